@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.18)
+
+file(STRINGS include/pslite/version.h version_lines REGEX "^#define PSLITE_VERSION_[A-Z]+ [0-9]+")
+string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
+list(JOIN version_parts . version)
+project(pslite VERSION ${version} LANGUAGES C)
+
+include(GNUInstallDirs)
+include(cmake/options.cmake)
+
+add_subdirectory(src)
+foreach(folder scheduler tools examples bench)
+  if(PSLITE_BUILD_PROGRAMS AND EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+if(PSLITE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

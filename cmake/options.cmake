@@ -1,0 +1,33 @@
+# The build's options, and the compiler flags that follow from them.
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" top_level)
+option(PSLITE_BUILD_PROGRAMS "Build pslite, pslite-scheduler and the examples" ${top_level})
+option(PSLITE_BUILD_TESTS "Build the tests (needs cmocka)" OFF)
+option(PSLITE_WERROR "Treat warnings as errors" OFF)
+set(PSLITE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+if(top_level AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+add_compile_definitions(_GNU_SOURCE)
+add_compile_options(-Wall -Wextra -Wshadow -Wformat=2 -Wno-format-truncation -Wvla
+                    $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes>
+                    $<$<COMPILE_LANGUAGE:C>:-Wmissing-prototypes>
+                    $<$<C_COMPILER_ID:Clang>:-Wno-unknown-warning-option>)
+if(PSLITE_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(PSLITE_SANITIZE)
+  add_compile_options(-fsanitize=${PSLITE_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${PSLITE_SANITIZE})
+endif()

@@ -1,0 +1,124 @@
+/* A node is one member of a job: the scheduler, a server, a worker, or a worker and a server
+ * together. A process can hold several nodes. */
+#ifndef PSLITE_NODE_H
+#define PSLITE_NODE_H
+
+#include "pslite/status.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct pslite_node pslite_node;
+
+/* Roles are bits. A joint node has both PSLITE_SERVER and PSLITE_WORKER. */
+enum { PSLITE_SCHEDULER = 1, PSLITE_SERVER = 2, PSLITE_WORKER = 4 };
+
+typedef enum pslite_log_level {
+  PSLITE_LOG_ERROR = 1,
+  PSLITE_LOG_WARNING = 2,
+  PSLITE_LOG_INFO = 3,
+  PSLITE_LOG_DEBUG = 4
+} pslite_log_level;
+
+typedef enum pslite_peer_state {
+  PSLITE_PEER_STATE_ALIVE = 0,
+  PSLITE_PEER_STATE_LOST = 1
+} pslite_peer_state;
+
+enum {
+  /* Take settings from pslite_options.settings alone. */
+  PSLITE_IGNORE_ENVIRONMENT = 1
+};
+
+typedef struct pslite_options {
+  size_t struct_size;
+  /* "NAME=value" strings, ending with NULL, such as "DMLC_ROLE=worker". They override the
+   * environment's. */
+  const char *const *settings;
+  /* Gets each message in place of stderr, from any thread. It must not call the library. */
+  void (*log)(void *context, pslite_log_level level, const char *message);
+  /* Told when a node is lost, and when a replacement takes its rank. Runs on the node's callback
+   * thread, and may call the library. */
+  void (*peer_changed)(void *context, unsigned role, int rank, pslite_peer_state state);
+  void *context;
+  uint64_t flags;
+} pslite_options;
+
+/* Joins the job, and returns when every node has joined and every worker has a link to every
+ * server. `options` may be NULL. On failure `*node` is NULL and nothing is left to free. */
+PSLITE_API pslite_status pslite_start(const pslite_options *options, pslite_node **node);
+
+/* Waits for this node's requests, then until every node has called pslite_finish; a server goes on
+ * serving meanwhile. Then frees the node with all its workers, tickets, requests and memory,
+ * whatever the status, except after PSLITE_DEADLOCK (called from a callback) and PSLITE_FORKED.
+ * Fails if a node was lost and not replaced, or if a request failed that nobody watched. */
+PSLITE_API pslite_status pslite_finish(pslite_node *node);
+
+/* Leaves the job at once and frees the node, as pslite_finish would. The other nodes see it as
+ * lost, with `reason` (which may be NULL) in their messages. Requests in flight fail. */
+PSLITE_API pslite_status pslite_leave(pslite_node *node, const char *reason);
+
+/* Returns when every node that has one of `roles` has called it with the same `roles`. This node
+ * must be one of them. A joint node calls once. */
+PSLITE_API pslite_status pslite_barrier(pslite_node *node, unsigned roles);
+
+PSLITE_API unsigned pslite_roles(const pslite_node *node);
+
+/* This node's rank in `role`, from 0, or -1 if it doesn't have that role. */
+PSLITE_API int pslite_rank(const pslite_node *node, unsigned role);
+
+/* How many nodes of the job have `role`. */
+PSLITE_API int pslite_count(const pslite_node *node, unsigned role);
+
+typedef struct pslite_peer_info {
+  size_t struct_size;
+  /* The van of the link to this peer; NULL where there is none. Static text. */
+  const char *van;
+  pslite_peer_state state;
+  /* 0 for the rank's first holder, 1 for its first replacement, and so on. */
+  uint32_t incarnation;
+  char host[256];
+} pslite_peer_info;
+
+/* Describes any node of the job, this one too. */
+PSLITE_API pslite_status pslite_peer(pslite_node *node, unsigned role, int rank,
+                                     pslite_peer_info *info);
+
+typedef struct pslite_stats {
+  size_t struct_size;
+  uint64_t pinned_bytes;   /* registered with a device now: the pool and the caller's memory */
+  uint64_t pinned_regions; /* registrations held now */
+  uint64_t held_bytes;     /* in the library's buffers now, for requests and replies */
+  /* The rest count from the start. */
+  uint64_t registrations;
+  uint64_t requests; /* sent by a worker or received by a server; one for each server reached */
+  uint64_t sent_bytes;
+  uint64_t received_bytes;
+  uint64_t copied_bytes;  /* of large values, copied into or out of the library's buffers */
+  uint64_t work_requests; /* posted to the send queues of an RDMA device */
+  uint64_t doorbells;     /* calls that posted them */
+  uint64_t completions;   /* polled from an RDMA device */
+} pslite_stats;
+
+PSLITE_API pslite_status pslite_get_stats(pslite_node *node, pslite_stats *stats);
+
+/* The ways in which a node slows down rather than stop. */
+typedef enum pslite_step {
+  PSLITE_STEP_SMALLER_POOL = 0,
+  PSLITE_STEP_SHALLOWER_QUEUES = 1,
+  PSLITE_STEP_STAGING = 2, /* a buffer could not be registered, and is copied through the pool */
+  PSLITE_STEP_NEXT_VAN = 3
+} pslite_step;
+
+/* The warning that was logged when this node first took `step`, or NULL if it has not. Valid until
+ * the node is freed. */
+PSLITE_API const char *pslite_step_down(pslite_node *node, pslite_step step);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,43 @@
+# Each folder is an object library; the shared and static libraries are made of them all.
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq>=4.3)
+pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c)
+pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET libsodium)
+find_program(PROTOC_C protoc-c REQUIRED)
+
+add_library(pslite_internals INTERFACE)
+target_include_directories(pslite_internals INTERFACE ${PROJECT_SOURCE_DIR}/include
+                           ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(pslite_internals INTERFACE PkgConfig::ZMQ PkgConfig::PROTOBUF_C
+                      PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS})
+
+set(objects)
+foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport control node kv)
+  string(REPLACE / _ name pslite_${folder})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  if(sources)
+    add_library(${name} OBJECT ${sources})
+    target_link_libraries(${name} PUBLIC pslite_internals)
+    list(APPEND objects $<TARGET_OBJECTS:${name}>)
+  endif()
+endforeach()
+
+if(TARGET pslite_control)
+  set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/control.pb-c)
+  add_custom_command(
+    OUTPUT ${generated}.c ${generated}.h
+    COMMAND ${PROTOC_C} --c_out=${CMAKE_CURRENT_BINARY_DIR} control/control.proto
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+    DEPENDS control/control.proto)
+  target_sources(pslite_control PRIVATE ${generated}.c)
+endif()
+
+add_library(pslite SHARED ${objects})
+add_library(pslite_static STATIC ${objects})
+foreach(library pslite pslite_static)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(${library} PRIVATE pslite_internals)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME pslite)
+endforeach()
+set_target_properties(pslite PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)

@@ -1,0 +1,66 @@
+/* A node's settings, read once from the caller's list and the environment through one table.
+ * Read-only afterwards. Text that is unset is "". */
+#ifndef PSLITE_BASE_SETTINGS_H
+#define PSLITE_BASE_SETTINGS_H
+
+#include "base/log.h"
+
+#define SETTING_TEXT_CAPACITY 256
+#define MAX_VANS 8
+#define VAN_NAME_CAPACITY 16
+#define MAX_THREADS 64
+#define MAX_RANKS 65536 /* of each role */
+
+struct van_list {
+  char names[MAX_VANS]
+            [VAN_NAME_CAPACITY]; /* lower case, no repeats; not checked against the vans */
+  unsigned count;                /* 0: the default, every van */
+};
+
+struct cpu_list {
+  int numbers[MAX_THREADS];
+  unsigned count; /* 0: threads are not pinned */
+};
+
+struct settings {
+  unsigned roles;                             /* DMLC_ROLE */
+  int server_count;                           /* DMLC_NUM_SERVER */
+  int worker_count;                           /* DMLC_NUM_WORKER */
+  char scheduler_host[SETTING_TEXT_CAPACITY]; /* DMLC_PS_ROOT_URI */
+  int scheduler_port;                         /* DMLC_PS_ROOT_PORT */
+  char node_host[SETTING_TEXT_CAPACITY];      /* DMLC_NODE_HOST: the address to advertise */
+  char interface[SETTING_TEXT_CAPACITY];      /* DMLC_INTERFACE */
+  char listen_host[SETTING_TEXT_CAPACITY];    /* PSLITE_LISTEN_HOST */
+  int port;                                   /* PSLITE_PORT: a server's first data port; 0: any */
+  int rank;                                   /* PSLITE_RANK; -1: the scheduler chooses */
+  char ordered_hosts[16 * SETTING_TEXT_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
+
+  struct van_list vans; /* PSLITE_VAN */
+  int threads;          /* PSLITE_THREADS, 1 */
+  struct cpu_list cpus; /* PSLITE_CPUS */
+  uint64_t window;      /* PSLITE_WINDOW, 4 MiB: what a link may have in flight; 64 KiB to 1 GiB */
+  uint64_t pool_size;   /* PSLITE_POOL_SIZE; 0: chosen from the limit */
+  uint64_t hold_limit;  /* PSLITE_HOLD_LIMIT: the cap on unpinned buffers; half of the memory */
+
+  char rdma_device[SETTING_TEXT_CAPACITY]; /* PSLITE_RDMA_DEVICE */
+  int rdma_port;                           /* PSLITE_RDMA_PORT; 0: any active one */
+  int rdma_traffic_class;                  /* PSLITE_RDMA_TRAFFIC_CLASS; -1: the device's */
+  int rdma_ack_timeout; /* PSLITE_RDMA_ACK_TIMEOUT, n for 4.096 us * 2^n; -1: the device's */
+
+  int64_t start_timeout;  /* PSLITE_START_TIMEOUT, 600 s */
+  int64_t peer_timeout;   /* PSLITE_PEER_TIMEOUT, 60 s */
+  int64_t rejoin_timeout; /* PSLITE_REJOIN_TIMEOUT, 0 */
+
+  char job_id[SETTING_TEXT_CAPACITY];    /* PSLITE_JOB_ID; by default the launcher's */
+  char token[4 * SETTING_TEXT_CAPACITY]; /* PSLITE_TOKEN or PSLITE_TOKEN_FILE; never logged */
+  bool encrypt;                          /* PSLITE_ENCRYPT */
+
+  pslite_log_level log_level; /* PSLITE_LOG_LEVEL */
+};
+
+/* `given` holds "NAME=value" strings up to a NULL, or is NULL; they override `environment`, which
+ * has the same form. Sets the level of `log`, and writes notices there. */
+pslite_status settings_read(struct settings *settings, const char *const *given,
+                            const char *const *environment, struct log *log);
+
+#endif

@@ -1,0 +1,46 @@
+/* A region is a range of memory that a van can reach without a copy: shared with the peers on this
+ * host, registered with a device, or both. Its fields are fixed while a reference is held. */
+#ifndef PSLITE_MEMORY_REGION_H
+#define PSLITE_MEMORY_REGION_H
+
+#include "base/util.h"
+
+#include <stdatomic.h>
+
+enum memory_kind { MEMORY_HOST, MEMORY_DEVICE };
+
+/* What a region offers, or what is asked of one. */
+enum {
+  REGION_SHARED = 1,   /* `fd` maps it */
+  REGION_PINNED = 2,   /* `registration` covers it */
+  REGION_WRITABLE = 4, /* a device may write to it */
+  REGION_PRIVATE = 8   /* when pinned, peers get no access: for message slots */
+};
+
+struct region {
+  char *address;
+  size_t size;
+  unsigned traits;
+  enum memory_kind kind;
+  uint64_t id;        /* never repeats within a node; not 0 */
+  int fd;             /* a memfd of exactly `size` bytes, sealed against shrinking; or -1 */
+  void *registration; /* the registrar's */
+};
+
+/* Bytes, and the region that holds them if there is one. */
+struct span {
+  char *address;
+  size_t size;
+  struct region *region;
+};
+
+/* References may be taken and dropped by any thread. Dropping the last one unpins and unmaps. */
+void region_hold(struct region *region);
+void region_drop(struct region *region);
+
+/* A peer that we have lost touch with may still be reading this region. While it is quarantined,
+ * what is freed in it is not reused or released. Calls nest; the caller holds a reference. */
+void region_quarantine(struct region *region);
+void region_end_quarantine(struct region *region);
+
+#endif

@@ -1,0 +1,195 @@
+/* What a van is: a way to move frames, reliably and in order, over links between two nodes. It
+ * knows nothing of keys, roles or ranks.
+ *
+ * A frame is a small head, which the sender builds in the van's own buffer, and optionally a large
+ * body, which stays in the sender's memory. The transport above does the flow control: it bounds
+ * the frames in flight, and it leaves a body unchanged until the peer's transport has said that it
+ * has all of it, or the link is stopped. A van therefore reports no completion of a send, and may
+ * queue what arrives. (A peer with more than VAN_MAX_UNREAD frames unread is breaking the rules.)
+ *
+ * A node opens a van once, and one endpoint of it for each lane. Every call on an endpoint and its
+ * links is made under that lane's lock, though not always by the same thread, and none blocks
+ * unless its comment says so. The sink's callbacks may release the lock while they run: `reserve`,
+ * `send`, `flush` and `can_send_from` can then be called on any link of the endpoint, but nothing
+ * else. Those four never call the sink; an error that they meet is kept and reported by `poll`. */
+#ifndef PSLITE_VAN_VAN_H
+#define PSLITE_VAN_VAN_H
+
+#include "base/net.h"
+#include "memory/memory.h"
+
+#define VAN_MIN_HEAD 256        /* every link takes heads of this size */
+#define VAN_MAX_HEAD (16 * KIB) /* and none takes larger ones than this */
+#define VAN_MAX_BODY (1 * MIB)
+#define VAN_MAX_UNREAD 8192
+#define VAN_ADDRESS_CAPACITY 256
+
+/* Each van's own structs begin with these three. The van fills them in; the transport reads. */
+struct van {
+  const struct van_ops *ops;
+};
+
+struct van_endpoint {
+  const struct van_ops *ops;
+  int fd; /* after `arm`, becomes readable when `poll` has work */
+  /* Of a listener: what peers pass to `connect`. Printable, without newlines. */
+  char address[VAN_ADDRESS_CAPACITY];
+  /* Where `ops->reach` is set: a slab with those traits, through which the transport copies the
+   * bodies that lie elsewhere. At least 8 KiB. The endpoint owns it. */
+  struct region *transit;
+  uint64_t work_requests, doorbells, completions; /* see pslite_stats */
+};
+
+struct van_link {
+  size_t max_head; /* known once connected */
+};
+
+/* Where a part of a body is to go. */
+struct van_landing {
+  struct span span; /* not empty; in a region with `ops->reach`, if that is set */
+  void *cookie;     /* the transport's */
+};
+
+/* A frame as it arrives. `head` is aligned to 8 bytes and valid during the callback. It may lie in
+ * memory that the peer can write, so the transport copies it before checking it. */
+struct van_frame {
+  const void *head;
+  size_t head_size;
+  size_t body_size; /* the van has checked both sizes against the maxima */
+};
+
+/* The transport's side. Only `poll` calls these. `owner` is the transport's handle for a link. */
+struct van_sink {
+  /* A peer has connected to a listener, and `link` can send. Returns its owner, or NULL to have the
+   * van close it. `from` describes the peer, for messages. */
+  void *(*accepted)(void *context, struct van_link *link, const char *from);
+
+  /* A link made by `connect` can now send. */
+  void (*connected)(void *owner);
+
+  /* The link could not be made, or has ended; frames that had arrived whole were delivered first,
+   * where the van can. At most once, and then nothing more for this link. `reason` is a message for
+   * users. `absent` means that nothing listens at the address. The transport will stop the link. */
+  void (*failed)(void *owner, const char *reason, bool absent);
+
+  /* A frame with no body, or with one that the van has in memory already: `body` is then readable
+   * during the call, and is aligned to 8 bytes or as the sender's was. If `in_place`, it is the
+   * sender's very memory, and stays mapped until `close`. */
+  void (*frame)(void *owner, const struct van_frame *frame, const void *body, bool in_place);
+
+  /* The other way to deliver a body, for a van that can put it where it is wanted. `place` names a
+   * landing for the body's next bytes, from `offset`: all the rest, or only a part, and then it is
+   * asked again. `landed` follows when they are all there.
+   *
+   * Bodies are placed in order, and `landed` and `frame` are called in the order sent. To keep
+   * several transfers going, a van may place bodies while earlier frames or landings of the link
+   * are still undelivered, with `ahead` true. `place` returns false for "not now": ask again after
+   * the next `landed` or `frame` on any link of the endpoint. It never does so to a van that
+   * neither runs ahead nor has a `reach`. At most VAN_MAX_LANDINGS of one link may be open at once;
+   * those of a stopped link are forgotten. */
+  bool (*place)(void *owner, const struct van_frame *frame, size_t offset, bool ahead,
+                struct van_landing *landing);
+  void (*landed)(void *owner, const struct van_landing *landing);
+
+  /* Ends a `close` that returned false. */
+  void (*closed)(void *owner);
+};
+
+#define VAN_MAX_LANDINGS 16
+
+/* What a van is opened with. The pointers outlive the van. */
+struct van_config {
+  const struct settings *settings;
+  const struct hosts *hosts;
+  struct log *log;
+  struct memory *memory;
+  unsigned endpoint_count; /* how many endpoints the node may open */
+  size_t link_count;       /* how many links it expects over all of them */
+  /* The address that the first link will go to; NULL on a node that listens. Valid during `open`.
+   */
+  const char *first_peer;
+};
+
+struct van_endpoint_config {
+  const struct van_sink *sink; /* outlives the endpoint */
+  void *context;               /* for `accepted` */
+  bool listens;
+  int port;          /* to listen on, for a van that has ports; 0: any */
+  size_t link_count; /* how many links to expect; more may come */
+};
+
+struct van_ops {
+  const char *name;
+  /* REGION_SHARED or REGION_PINNED: bodies and landings must lie in such regions. 0: anywhere. */
+  unsigned reach;
+  bool same_host_only;
+  bool can_encrypt;     /* honours settings->encrypt */
+  bool lends;           /* delivers every body through `frame` */
+  unsigned descriptors; /* that one link takes, at most */
+
+  /* Both may block briefly, and leave nothing behind when they fail. PSLITE_UNAVAILABLE from `open`
+   * means that the host simply has no such thing; any other failure is worth a warning. */
+  pslite_status (*open)(const struct van_config *config, struct van **van);
+  pslite_status (*open_endpoint)(struct van *van, const struct van_endpoint_config *config,
+                                 struct van_endpoint **endpoint);
+
+  /* After `close` on each of its links; ends those that linger, without calling the sink. May
+   * block briefly. */
+  void (*close_endpoint)(struct van_endpoint *endpoint);
+
+  /* After its endpoints. */
+  void (*close_van)(struct van *van);
+
+  /* Starts one attempt at a link: `connected` or `failed` follows. The transport sets the deadline
+   * and does the retrying. The connecting side always sends first. */
+  pslite_status (*connect)(struct van_endpoint *endpoint, const char *address, void *owner,
+                           struct van_link **link);
+
+  /* Room for a head of `head_size` bytes (a multiple of 8, up to `max_head`), aligned to 8 bytes;
+   * or NULL if the link is full for now. A later `poll` that makes room counts as work, and `arm`
+   * then covers it too. A reservation that is not sent is forgotten. */
+  void *(*reserve)(struct van_link *link, size_t head_size);
+
+  /* Queues the frame whose head was just reserved and filled. `body` is NULL, or not empty. */
+  void (*send)(struct van_link *link, size_t head_size, const struct span *body);
+
+  /* Sets queued frames on their way, together where that is cheaper. What can't go now goes during
+   * later calls of `poll`. A van may also send before it is flushed. */
+  void (*flush)(struct van_link *link);
+
+  /* Optional. Whether bodies in `region`, which has the traits of `reach`, can go over this link;
+   * always true for the transit slab. Called before each such `reserve`. */
+  bool (*can_send_from)(struct van_link *link, struct region *region);
+
+  /* Optional. False if the peer has stopped the link, so that bodies lent in place may have changed
+   * while they were read. Only inside `frame`. */
+  bool (*intact)(struct van_link *link);
+
+  /* Does a bounded amount of work, fairly among the links, and returns whether it did any. It is
+   * called in a tight loop, so it should be cheap when idle: it may leave rare events (connections,
+   * hang-ups) until `thorough`, which is true after every sleep and about every millisecond. */
+  bool (*poll)(struct van_endpoint *endpoint, bool thorough);
+
+  /* Before the lane sleeps on `fd`: false if there is work already. The next `poll` disarms. If
+   * another thread calls `reserve`, `send` or `flush` during the sleep, `fd` must still become
+   * readable when that leaves work for `poll`. */
+  bool (*arm)(struct van_endpoint *endpoint);
+
+  /* Ends the link's traffic, and makes the peer's end fail. On return no landing will be written,
+   * no body will be read by this process or its devices, and the sink gets no more calls but
+   * `closed`. Frames not yet sent may be lost. May block briefly, but not on the peer. */
+  void (*stop)(struct van_link *link);
+
+  /* Frees a stopped link, once the transport reads nothing in place any more. Returns false if the
+   * peer may still be reading our memory: the link then lingers until the peer has closed its end
+   * or died, and `closed` follows. */
+  bool (*close)(struct van_link *link);
+};
+
+/* Every van of this build, fastest first, up to a NULL. */
+extern const struct van_ops *const van_table[];
+
+/* NULL if there is none of that name. */
+const struct van_ops *van_named(const char *name);
+
+#endif

@@ -15,6 +15,17 @@ function(pslite_test_program name)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endfunction()
 
+# pslite_fuzz_program(fuzz_NAME SOURCES... [USES targets...]): a libFuzzer program, declared only
+# under PSLITE_FUZZ. The target `fuzzers` builds them all.
+add_custom_target(fuzzers)
+function(pslite_fuzz_program name)
+  if(PSLITE_FUZZ)
+    pslite_test_program(${name} ${ARGN})
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+    add_dependencies(fuzzers ${name})
+  endif()
+endfunction()
+
 file(GLOB_RECURSE lists CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */CMakeLists.txt)
 list(REMOVE_ITEM lists CMakeLists.txt)
 foreach(list IN LISTS lists)

@@ -7,6 +7,9 @@
 
 #define ERROR_CAPACITY 2048
 
+#define ERROR_DESCRIPTOR_FIX                                                                       \
+  "To raise it: ulimit -n in a shell, LimitNOFILE= in systemd, --ulimit nofile= in Docker."
+
 /* Sets this thread's message. The arguments may include pslite_last_error() itself, to add context.
  * Preserves errno. */
 void error_set(const char *format, ...) PRINTF_LIKE(1, 2);

@@ -27,6 +27,10 @@ struct address_text {
 struct address_text net_join(const char *host, int port);
 struct address_text net_format(const struct sockaddr *address);
 
+/* Writes the numeric host and returns the port, or -1 for another family. An IPv4 address that is
+ * mapped into IPv6 comes out as IPv4. */
+int net_split(const struct sockaddr *address, char host[HOST_CAPACITY]);
+
 /* Parses what net_join made. Numeric only, so it never blocks. */
 pslite_status net_parse(const char *text, struct sockaddr_storage *address, socklen_t *size);
 

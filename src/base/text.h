@@ -28,6 +28,12 @@ void text_escape(char *to, size_t capacity, const void *from, size_t size);
  * after it is indented if it was not. */
 void text_escape_lines(char *to, size_t capacity, const void *from, size_t size);
 
+/* A user's string, escaped and in double quotes. A long one is cut and ends in "...". */
+struct quoted_text {
+  char text[288];
+};
+struct quoted_text text_quote(const char *text);
+
 /* Appends to the string in `text`, truncating at `capacity`. */
 void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3, 4);
 

@@ -10,6 +10,8 @@
 #define VAN_NAME_CAPACITY 16
 #define MAX_THREADS 64
 #define MAX_RANKS 65536 /* of each role */
+#define MAX_SETTINGS 48
+#define SETTING_VALUE_CAPACITY (16 * SETTING_TEXT_CAPACITY) /* holds the longest value */
 
 struct van_list {
   char names[MAX_VANS]
@@ -22,6 +24,13 @@ struct cpu_list {
   unsigned count; /* 0: threads are not pinned */
 };
 
+enum setting_source { SETTING_FROM_DEFAULT, SETTING_FROM_GIVEN, SETTING_FROM_ENVIRONMENT };
+
+struct setting_origin {
+  enum setting_source source;
+  const char *alias; /* the variable that gave the value, where that was not the setting's own */
+};
+
 struct settings {
   unsigned roles;                             /* DMLC_ROLE */
   int server_count;                           /* DMLC_NUM_SERVER */
@@ -32,8 +41,9 @@ struct settings {
   char interface[SETTING_TEXT_CAPACITY];      /* DMLC_INTERFACE */
   char listen_host[SETTING_TEXT_CAPACITY];    /* PSLITE_LISTEN_HOST */
   int port;                                   /* PSLITE_PORT: a server's first data port; 0: any */
-  int rank;                                   /* PSLITE_RANK; -1: the scheduler chooses */
-  char ordered_hosts[16 * SETTING_TEXT_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
+  bool port_may_move; /* it came from PORT or DMLC_PORT: if it is busy, take any other */
+  int rank;           /* PSLITE_RANK; -1: the scheduler chooses */
+  char ordered_hosts[SETTING_VALUE_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
 
   struct van_list vans; /* PSLITE_VAN */
   int threads;          /* PSLITE_THREADS, 1 */
@@ -56,11 +66,33 @@ struct settings {
   bool encrypt;                          /* PSLITE_ENCRYPT */
 
   pslite_log_level log_level; /* PSLITE_LOG_LEVEL */
+
+  bool kubernetes; /* DMLC_USE_KUBERNETES */
+
+  /* Folded into the fields above already. */
+  bool local;                 /* DMLC_LOCAL */
+  bool enable_ipc;            /* BYTEPS_ENABLE_IPC */
+  int64_t heartbeat_interval; /* PS_HEARTBEAT_INTERVAL */
+
+  struct setting_origin origins[MAX_SETTINGS]; /* in the table's order */
 };
 
 /* `given` holds "NAME=value" strings up to a NULL, or is NULL; they override `environment`, which
  * has the same form. Sets the level of `log`, and writes notices there. */
 pslite_status settings_read(struct settings *settings, const char *const *given,
                             const char *const *environment, struct log *log);
+
+/* Where `name` is in the list, or -1. */
+int settings_van_index(const struct van_list *vans, const char *name);
+
+struct setting_description {
+  const char *name;
+  struct setting_origin origin;
+  char value[SETTING_VALUE_CAPACITY]; /* as it could be typed; "(hidden)" for a token */
+};
+
+/* Describes one setting after settings_read. Count `index` up from 0 until this returns false. */
+bool settings_describe(const struct settings *settings, size_t index,
+                       struct setting_description *description);
 
 #endif

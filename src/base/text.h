@@ -34,6 +34,19 @@ struct quoted_text {
 };
 struct quoted_text text_quote(const char *text);
 
+/* ASCII only, where tolower and strncasecmp would follow the locale. */
+static inline char text_lower(char letter) {
+  return letter >= 'A' && letter <= 'Z' ? (char)(letter - 'A' + 'a') : letter;
+}
+
+/* Whether the first `size` characters, or the whole strings if shorter, differ in case at most. */
+static inline bool text_same_word(const char *a, const char *b, size_t size) {
+  for (size_t i = 0; i < size && (a[i] || b[i]); i++)
+    if (text_lower(a[i]) != text_lower(b[i]))
+      return false;
+  return true;
+}
+
 /* Appends to the string in `text`, truncating at `capacity`. */
 void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3, 4);
 

@@ -1,0 +1,180 @@
+/* Chooses the addresses that a node listens on and advertises. */
+#include "base/net.h"
+
+#include "base/error.h"
+#include "base/net_local.h"
+#include "base/net_resolve.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+struct search {
+  const struct settings *settings;
+  struct log *log;
+  int64_t deadline;
+  struct resolved root;
+  struct hosts *hosts;
+};
+
+static void set_host(char to[HOST_CAPACITY], const char *from) {
+  (void)snprintf(to, HOST_CAPACITY, "%s", from);
+}
+
+static const char *wildcard(int family) {
+  return family == AF_INET6 ? "::" : "0.0.0.0";
+}
+
+static const char *loopback(int family) {
+  return family == AF_INET6 ? "::1" : "127.0.0.1";
+}
+
+static bool job_is_on_loopback(const struct search *search) {
+  return net_is_loopback(search->root.host) && !search->root.loopback_here_only;
+}
+
+/* A service's name may resolve only once its pod listens, so a scheduler that can listen without
+ * its name doesn't wait for it. */
+static pslite_status find_scheduler(struct search *search) {
+  const struct settings *settings = search->settings;
+  struct resolved *root = &search->root;
+  bool optional =
+      settings->roles == PSLITE_SCHEDULER && (settings->kubernetes || settings->listen_host[0]);
+  pslite_status status = net_resolve("DMLC_PS_ROOT_URI", settings->scheduler_host, AF_INET,
+                                     search->log, optional ? 0 : search->deadline, root);
+  if (status == PSLITE_TIMED_OUT && optional) {
+    if (!net_main_address(root->host))
+      set_host(root->host, wildcard(AF_INET));
+    root->any_ipv6 = net_family(root->host) == AF_INET6;
+    status = PSLITE_OK;
+  }
+  set_host(search->hosts->scheduler,
+           net_is_wildcard(root->host) ? loopback(net_family(root->host)) : root->host);
+  return status;
+}
+
+static pslite_status take_listen_host(struct search *search) {
+  const char *name = search->settings->listen_host;
+  struct resolved found;
+  pslite_status status = net_resolve("PSLITE_LISTEN_HOST", name, net_family(search->root.host),
+                                     search->log, search->deadline, &found);
+  if (status != PSLITE_OK)
+    return status;
+  if (!net_is_local(found.host))
+    return FAIL(PSLITE_BAD_SETTING,
+                "PSLITE_LISTEN_HOST is %s, but this host can't listen on %s.\n  It has %s.\n  Give "
+                "one of those addresses, or 0.0.0.0 for all.",
+                text_quote(name).text, found.host, net_list_interfaces().text);
+  set_host(search->hosts->listening, found.host);
+  return PSLITE_OK;
+}
+
+static void place_scheduler(struct search *search) {
+  const struct resolved *root = &search->root;
+  struct hosts *hosts = search->hosts;
+  bool kubernetes = search->settings->kubernetes;
+  set_host(hosts->advertised, hosts->scheduler);
+  if (hosts->listening[0])
+    return;
+  bool local = net_is_local(root->host);
+  bool exact = job_is_on_loopback(search) ||
+               (local && !kubernetes && !root->several && !root->loopback_here_only);
+  set_host(hosts->listening,
+           exact ? root->host : wildcard(root->any_ipv6 ? AF_INET6 : net_family(root->host)));
+  if (!local && !exact)
+    log_write(search->log, kubernetes ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING,
+              "DMLC_PS_ROOT_URI leads to %s, which is not an address of this host; listening on "
+              "all addresses, in case it is forwarded here",
+              root->host);
+}
+
+/* Leaves the advertised address unset where the setting gives peers nothing to use. */
+static pslite_status take_node_host(struct search *search) {
+  struct hosts *hosts = search->hosts;
+  const char *name = search->settings->node_host;
+  struct resolved found;
+  pslite_status status = net_resolve("DMLC_NODE_HOST", name, net_family(search->root.host),
+                                     search->log, search->deadline, &found);
+  if (status != PSLITE_OK)
+    return status;
+  if (net_is_wildcard(found.host)) {
+    if (!hosts->listening[0])
+      set_host(hosts->listening, found.host);
+  } else if (found.loopback_here_only) {
+    log_write(search->log, PSLITE_LOG_INFO,
+              "DMLC_NODE_HOST is %s, which is %s on this host only; choosing an address as if it "
+              "were unset",
+              text_quote(name).text, found.host);
+  } else {
+    set_host(hosts->advertised, found.host);
+  }
+  return PSLITE_OK;
+}
+
+static pslite_status advertise_route(struct search *search) {
+  struct hosts *hosts = search->hosts;
+  /* The scheduler is on this host, but the other nodes need not be. */
+  if (search->root.loopback_here_only && net_main_address(hosts->advertised))
+    return PSLITE_OK;
+  int number = net_route(hosts->scheduler, hosts->advertised);
+  if (number == EMFILE || number == ENFILE)
+    return FAIL_ERRNO(number, "could not find the route to the scheduler at %s", hosts->scheduler);
+  if (number != 0)
+    return FAIL(PSLITE_SYSTEM,
+                "there is no route to the scheduler at %s: %s.\n  This host has %s.\n  Check "
+                "DMLC_PS_ROOT_URI, which is %s.",
+                hosts->scheduler, errno_text(number).text, net_list_interfaces().text,
+                text_quote(search->settings->scheduler_host).text);
+  return PSLITE_OK;
+}
+
+static pslite_status place_member(struct search *search) {
+  const struct settings *settings = search->settings;
+  struct hosts *hosts = search->hosts;
+  char interface[HOST_CAPACITY] = "";
+  pslite_status status = PSLITE_OK;
+  if (settings->interface[0])
+    status = net_interface_address(settings->interface, net_family(search->root.host), interface);
+  if (status == PSLITE_OK && settings->node_host[0])
+    status = take_node_host(search);
+  if (status != PSLITE_OK)
+    return status;
+
+  if (!hosts->advertised[0])
+    set_host(hosts->advertised, hosts->listening[0] && !net_is_wildcard(hosts->listening)
+                                    ? hosts->listening
+                                    : interface);
+  if (!hosts->advertised[0])
+    status = advertise_route(search);
+  if (status != PSLITE_OK || hosts->listening[0])
+    return status;
+
+  int family = net_family(hosts->advertised);
+  if (net_is_local(hosts->advertised))
+    set_host(hosts->listening, hosts->advertised);
+  else if (interface[0])
+    set_host(hosts->listening, interface);
+  else
+    set_host(hosts->listening, job_is_on_loopback(search) ? loopback(family) : wildcard(family));
+  return PSLITE_OK;
+}
+
+pslite_status net_find_hosts(const struct settings *settings, struct log *log, int64_t deadline,
+                             struct hosts *hosts) {
+  *hosts = (struct hosts){0};
+  struct search search = {.settings = settings, .log = log, .deadline = deadline, .hosts = hosts};
+  pslite_status status = find_scheduler(&search);
+  if (status == PSLITE_OK && settings->listen_host[0])
+    status = take_listen_host(&search);
+  if (status != PSLITE_OK)
+    return status;
+  if (settings->roles == PSLITE_SCHEDULER)
+    place_scheduler(&search);
+  else
+    status = place_member(&search);
+  if (status == PSLITE_OK)
+    log_write(log, PSLITE_LOG_DEBUG,
+              "the scheduler is at %s; this node advertises %s and listens on %s", hosts->scheduler,
+              hosts->advertised, hosts->listening);
+  return status;
+}

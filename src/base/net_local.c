@@ -1,0 +1,159 @@
+#include "base/net_local.h"
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+int net_family(const char *host) {
+  return strchr(host, ':') ? AF_INET6 : AF_INET;
+}
+
+bool net_is_loopback(const char *host) {
+  return strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
+}
+
+bool net_is_wildcard(const char *host) {
+  return strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
+}
+
+/* Binds or connects a datagram socket, neither of which sends anything, and reports the address
+ * that it got. Returns 0 or an errno. */
+static int probe(const char *host, bool outward, char own[HOST_CAPACITY]) {
+  enum { DISCARD_PORT = 9 };
+  struct sockaddr_storage storage;
+  struct sockaddr *address = (struct sockaddr *)&storage;
+  socklen_t size = 0;
+  if (net_parse(net_join(host, outward ? DISCARD_PORT : 0).text, &storage, &size) != PSLITE_OK)
+    return EINVAL;
+  int descriptor = socket(storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  if (descriptor < 0)
+    return errno;
+  int result = outward ? connect(descriptor, address, size) : bind(descriptor, address, size);
+  if (result == 0)
+    result = getsockname(descriptor, address, &size);
+  int number = result == 0 ? 0 : errno;
+  close(descriptor);
+  if (result == 0)
+    net_split(address, own);
+  return number;
+}
+
+/* A lack of descriptors says nothing about the address, and the listener will report it. */
+bool net_is_local(const char *host) {
+  char own[HOST_CAPACITY];
+  int number = probe(host, false, own);
+  return number == 0 || number == EMFILE || number == ENFILE;
+}
+
+int net_route(const char *host, char source[HOST_CAPACITY]) {
+  return probe(host, true, source);
+}
+
+static bool entry_host(const struct ifaddrs *entry, char host[HOST_CAPACITY]) {
+  return entry->ifa_addr && net_split(entry->ifa_addr, host) >= 0;
+}
+
+static void append_interface(struct interfaces_text *list, const struct ifaddrs *all,
+                             const struct ifaddrs *interface) {
+  char details[256] = "";
+  if (!(interface->ifa_flags & IFF_UP))
+    text_append(details, sizeof details, "down");
+  char host[HOST_CAPACITY];
+  for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
+    if (strcmp(entry->ifa_name, interface->ifa_name) == 0 && entry_host(entry, host) &&
+        !strchr(host, '%'))
+      text_append(details, sizeof details, "%s%s", details[0] ? ", " : "", host);
+  text_append(list->text, sizeof list->text, "%s%s (%s)", list->text[0] ? ", " : "",
+              interface->ifa_name, details[0] ? details : "no address");
+}
+
+static const struct ifaddrs *first_named(const struct ifaddrs *all, const char *name) {
+  while (all && strcmp(all->ifa_name, name) != 0)
+    all = all->ifa_next;
+  return all;
+}
+
+struct interfaces_text net_list_interfaces(void) {
+  struct ifaddrs *all = NULL;
+  if (getifaddrs(&all) != 0)
+    return (struct interfaces_text){"interfaces that could not be listed"};
+  struct interfaces_text list = {""};
+  for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
+    if (first_named(all, entry->ifa_name) == entry)
+      append_interface(&list, all, entry);
+  freeifaddrs(all);
+  return list;
+}
+
+/* Of the interface `name`, or with NULL of any but loopback. A link-local address is left out: its
+ * scope would mean nothing on a peer. */
+static bool best_address(const struct ifaddrs *all, const char *name, int family,
+                         char host[HOST_CAPACITY]) {
+  int best = 0;
+  for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+    char found[HOST_CAPACITY];
+    bool wanted = name ? strcmp(entry->ifa_name, name) == 0 : !(entry->ifa_flags & IFF_LOOPBACK);
+    if (!wanted || !(entry->ifa_flags & IFF_UP) || !entry_host(entry, found) || strchr(found, '%'))
+      continue;
+    int merit = 1 + (net_family(found) == family) + (entry->ifa_flags & IFF_RUNNING ? 2 : 0);
+    if (merit > best) {
+      best = merit;
+      memcpy(host, found, sizeof found);
+    }
+  }
+  return best > 0;
+}
+
+pslite_status net_interface_address(const char *name, int family, char host[HOST_CAPACITY]) {
+  struct ifaddrs *all = NULL;
+  if (getifaddrs(&all) != 0)
+    return FAIL_ERRNO(errno, "could not list the network interfaces to find DMLC_INTERFACE");
+  const struct ifaddrs *interface = first_named(all, name);
+  const char *fault = NULL;
+  if (!interface)
+    fault = "there is no such interface";
+  else if (!(interface->ifa_flags & IFF_UP))
+    fault = "that interface is down";
+  else if (!best_address(all, name, family, host))
+    fault = "that interface has no address that peers could use";
+  freeifaddrs(all);
+  if (!fault)
+    return PSLITE_OK;
+  return FAIL(
+      PSLITE_BAD_SETTING,
+      "DMLC_INTERFACE is %s, but %s.\n  This host has %s.\n  Name one of those, or unset it "
+      "to use the one that routes to the scheduler.",
+      text_quote(name).text, fault, net_list_interfaces().text);
+}
+
+/* The kernel lists routes to one destination by rising metric. */
+static bool default_interface(char name[IF_NAMESIZE]) {
+  FILE *routes = fopen("/proc/net/route", "re");
+  if (!routes)
+    return false;
+  bool found = false;
+  char line[256];
+  char mask[9];
+  while (!found && fgets(line, sizeof line, routes))
+    found = sscanf(line, "%15s %*s %*s %*s %*s %*s %*s %8s", name, mask) == 2 &&
+            strcmp(mask, "00000000") == 0;
+  fclose(routes);
+  return found;
+}
+
+bool net_main_address(char host[HOST_CAPACITY]) {
+  struct ifaddrs *all = NULL;
+  if (getifaddrs(&all) != 0)
+    return false;
+  char name[IF_NAMESIZE];
+  bool found = (default_interface(name) && best_address(all, name, AF_INET, host)) ||
+               best_address(all, NULL, AF_INET, host);
+  freeifaddrs(all);
+  return found;
+}

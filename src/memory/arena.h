@@ -15,6 +15,9 @@ struct arena {
   size_t used;
   size_t committed; /* of a shared region, the part that has been given pages */
   uint64_t *taken;  /* a bit for each chunk */
+  uint64_t *parked; /* the taken chunks that were given back during a quarantine */
+  size_t parked_size;
+  size_t first_free; /* no chunk below this one is free */
 };
 
 /* `offset` and `size` are multiples of CHUNK_SIZE. */
@@ -23,10 +26,13 @@ pslite_status arena_init(struct arena *arena, struct region *region, size_t offs
 /* Harmless for a zeroed arena. */
 void arena_destroy(struct arena *arena);
 
-/* The first free run that holds `size` bytes (not 0), or NULL. */
+/* The first free run that holds `size` bytes (not 0). NULL if there is none, or no pages for it. */
 void *arena_take(struct arena *arena, size_t size);
 
-/* `size` is the one that was asked for. */
+/* `size` is the one that was asked for. While the region is quarantined, the run stays in use. */
 void arena_give(struct arena *arena, void *address, size_t size);
+
+/* Whether nothing is in use, counting as free what an ended quarantine held. */
+bool arena_empty(struct arena *arena);
 
 #endif

@@ -46,7 +46,8 @@ void memory_set_aside(struct memory *memory, size_t size);
 
 /* Makes a slab of exactly `size` bytes (whole pages) with `traits`, and gives the caller its one
  * reference. It counts in the pool's size but is not refused by it: the van plans its slabs within
- * settings->pool_size. A refusal to pin is PSLITE_UNAVAILABLE, explained as below. */
+ * settings->pool_size. A refusal to pin is PSLITE_UNAVAILABLE, explained as below. A slab that is
+ * only shared has no pages yet: cut it with an arena, or call region_commit. */
 pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned traits,
                                struct region **slab);
 
@@ -75,6 +76,10 @@ pslite_status memory_deregister(struct memory *memory, const void *address, size
  * reaches furthest beyond it, with a reference; or NULL. Cheap when there are none. */
 struct region *memory_find(struct memory *memory, const void *address, unsigned traits);
 
+/* Whether the region with that id still exists. One that the caller holds no reference to can go
+ * at any time, once nothing is allocated in it. Not for the data path. */
+bool memory_has_region(struct memory *memory, uint64_t id);
+
 /* A buffer for values in passing. Zero is an empty one. */
 struct buffer {
   char *address; /* aligned to a cache line */
@@ -98,7 +103,9 @@ void memory_put_buffer(struct memory *memory, struct buffer *buffer);
 /* Hands a buffer to the application, which ends it with memory_free, and zeroes `*buffer`. */
 pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer);
 
-/* Called about once a second: lets go of recycled buffers that have lain unused for a while. */
+/* Called about once a second: lets go of the recycled buffers and big empty slabs that have lain
+ * unused for IDLE_TRIMS calls, which outlasts the pause between two training steps. */
+#define IDLE_TRIMS 10
 void memory_trim(struct memory *memory);
 
 /* Fills pinned_bytes, pinned_regions, held_bytes and registrations. */

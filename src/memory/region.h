@@ -3,7 +3,7 @@
 #ifndef PSLITE_MEMORY_REGION_H
 #define PSLITE_MEMORY_REGION_H
 
-#include "base/util.h"
+#include "base/list.h"
 
 #include <stdatomic.h>
 
@@ -25,6 +25,14 @@ struct region {
   uint64_t id;        /* never repeats within a node; not 0 */
   int fd;             /* a memfd of exactly `size` bytes, sealed against shrinking; or -1 */
   void *registration; /* the registrar's */
+
+  /* The rest is for src/memory alone. */
+  atomic_size_t references;
+  atomic_uint quarantines;
+  bool owns_mapping;         /* a slab, not a range of the caller's */
+  bool for_van;              /* made by memory_make_slab */
+  struct registry *registry; /* NULL once that is gone */
+  struct list entry;         /* in the registry, under its lock */
 };
 
 /* Bytes, and the region that holds them if there is one. */
@@ -42,5 +50,17 @@ void region_drop(struct region *region);
  * what is freed in it is not reused or released. Calls nest; the caller holds a reference. */
 void region_quarantine(struct region *region);
 void region_end_quarantine(struct region *region);
+
+static inline bool region_quarantined(struct region *region) {
+  return atomic_load(&region->quarantines) != 0;
+}
+
+static inline bool region_has(const struct region *region, unsigned traits) {
+  return (region->traits & traits) == traits;
+}
+
+/* Gives pages to a part of a shared region, so that touching it can't raise SIGBUS. An arena does
+ * this itself. Returns 0 or an errno. */
+int region_commit(struct region *region, size_t offset, size_t size);
 
 #endif

@@ -1,0 +1,36 @@
+/* Finds regions by address. They may overlap. Any thread may call. */
+#ifndef PSLITE_MEMORY_INDEX_H
+#define PSLITE_MEMORY_INDEX_H
+
+#include "memory/region.h"
+#include "pslite/status.h"
+
+#include <pthread.h>
+
+struct index_entry {
+  uintptr_t start;
+  uintptr_t reach; /* the highest end of this entry and those before it */
+  struct region *region;
+};
+
+struct index {
+  /* Bounds of all the regions, read without the lock. */
+  atomic_uintptr_t low;
+  atomic_uintptr_t high;
+  _Alignas(CACHE_LINE) pthread_rwlock_t lock; /* also guards the traits of the regions */
+  struct index_entry *entries;                /* by `start` */
+  size_t count;
+  size_t capacity;
+};
+
+void index_init(struct index *index);
+void index_destroy(struct index *index);
+
+/* The index takes no reference: remove a region before dropping it. */
+pslite_status index_add(struct index *index, struct region *region);
+void index_remove(struct index *index, struct region *region);
+
+/* See memory_find. */
+struct region *index_find(struct index *index, const void *address, unsigned traits);
+
+#endif

@@ -1,0 +1,343 @@
+/* Joins the parts of a node's memory, and decides which of them serves each call. */
+#include "memory/memory.h"
+
+#include "base/text.h"
+#include "memory/allocations.h"
+#include "memory/pages.h"
+#include "memory/pool.h"
+#include "memory/ranges.h"
+#include "memory/recycler.h"
+#include "memory/refusal.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define REACH_TRAITS (REGION_SHARED | REGION_PINNED)
+
+/* Locks are taken in this order: `changes`, the pool's, the index's, the registry's. */
+struct memory {
+  struct index index;
+  _Alignas(CACHE_LINE) struct pool pool;
+  _Alignas(CACHE_LINE) struct recycler recycler;
+  struct allocations allocations;
+  /* By traits, the least size for which the pool has lately failed to grow; or SIZE_MAX. */
+  atomic_size_t stunted[REACH_TRAITS + 1];
+
+  /* Held to map or pin, which can take seconds: the data path never waits for it. */
+  pthread_mutex_t changes;
+  struct registry registry;
+  struct budget budget;
+  struct ranges ranges;
+  struct log *log;
+  unsigned trims;
+};
+
+/* After a change that may have made room. The caller holds `changes`. */
+static void forget_refusals(struct memory *memory) {
+  memory->pool.refused = SIZE_MAX;
+  for (size_t i = 0; i < COUNT_OF(memory->stunted); i++)
+    memory->stunted[i] = SIZE_MAX;
+}
+
+pslite_status memory_create(const struct settings *settings, struct log *log,
+                            struct memory **memory) {
+  struct memory *made = aligned_alloc(_Alignof(struct memory), sizeof *made);
+  *memory = made;
+  if (!made)
+    return FAIL(PSLITE_NO_MEMORY, "out of memory for a node's pool");
+  memset(made, 0, sizeof *made);
+  pthread_mutex_init(&made->changes, NULL);
+  made->log = log;
+  registry_init(&made->registry);
+  index_init(&made->index);
+  made->budget.registry = &made->registry;
+  made->ranges = (struct ranges){.budget = &made->budget, .index = &made->index, .log = log};
+  pool_init(&made->pool, &made->budget, &made->index, log, settings->pool_size);
+  recycler_init(&made->recycler, settings->hold_limit);
+  allocations_init(&made->allocations);
+  forget_refusals(made);
+  return PSLITE_OK;
+}
+
+static void release_plain(void *context, const struct buffer *buffer) {
+  if (!buffer->region)
+    recycler_put(context, buffer, false);
+}
+
+void memory_destroy(struct memory *memory) {
+  if (!memory)
+    return;
+  allocations_destroy(&memory->allocations, release_plain, &memory->recycler);
+  recycler_destroy(&memory->recycler);
+  ranges_destroy(&memory->ranges);
+  slabs_destroy(&memory->pool);
+  index_destroy(&memory->index);
+  registry_destroy(&memory->registry);
+  pthread_mutex_destroy(&memory->changes);
+  free(memory);
+}
+
+/* ---- For the van that pins ---- */
+
+void memory_attach(struct memory *memory, const struct registrar *registrar) {
+  pthread_mutex_lock(&memory->changes);
+  budget_start(&memory->budget);
+  registry_attach(&memory->registry, registrar);
+  forget_refusals(memory);
+  pthread_mutex_unlock(&memory->changes);
+}
+
+void memory_detach(struct memory *memory) {
+  pthread_mutex_lock(&memory->changes);
+  pthread_mutex_lock(&memory->pool.lock);
+  pthread_rwlock_wrlock(&memory->index.lock);
+  registry_detach(&memory->registry);
+  pthread_rwlock_unlock(&memory->index.lock);
+  pthread_mutex_unlock(&memory->pool.lock);
+  pthread_mutex_unlock(&memory->changes);
+}
+
+size_t memory_pin_room(struct memory *memory) {
+  pthread_mutex_lock(&memory->changes);
+  size_t room = budget_room(&memory->budget, 0);
+  pthread_mutex_unlock(&memory->changes);
+  return room;
+}
+
+void memory_set_aside(struct memory *memory, size_t size) {
+  pthread_mutex_lock(&memory->changes);
+  memory->budget.set_aside = size;
+  forget_refusals(memory);
+  pthread_mutex_unlock(&memory->changes);
+}
+
+static pslite_status pin_van_slab(struct memory *memory, struct region *slab) {
+  if (!memory->registry.attached)
+    return FAIL(PSLITE_UNAVAILABLE, "can't pin a slab: no device is open");
+  int number = region_commit(slab, 0, slab->size);
+  if (number)
+    return FAIL(PSLITE_NO_MEMORY, "fallocate failed for a slab of %s: %s",
+                size_text(slab->size).text, errno_text(number).text);
+  number = registry_pin(&memory->registry, slab);
+  if (number) {
+    char why[REFUSAL_CAPACITY];
+    refusal_explain_pin(&memory->budget, slab->size, number, why, sizeof why);
+    return FAIL(PSLITE_UNAVAILABLE, "%s", why);
+  }
+  slabs_report_limit(&memory->pool);
+  return PSLITE_OK;
+}
+
+pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned traits,
+                               struct region **slab) {
+  *slab = NULL;
+  if (!size || size > PAGES_MAX_SIZE)
+    return FAIL(PSLITE_INVALID, "can't make a slab of %zu bytes", size);
+  pthread_mutex_lock(&memory->changes);
+  pslite_status status = registry_add_slab(&memory->registry, size, traits, true, slab);
+  if (status == PSLITE_OK && (traits & REGION_PINNED))
+    status = pin_van_slab(memory, *slab);
+  pthread_mutex_unlock(&memory->changes);
+  if (status != PSLITE_OK && *slab) {
+    region_drop(*slab);
+    *slab = NULL;
+  }
+  return status;
+}
+
+void memory_explain_refusal(struct memory *memory, const char *call, size_t size, int number,
+                            char *text, size_t capacity) {
+  struct refusal refusal = refusal_gather(&memory->budget, call, size, number);
+  refusal.margin = size; /* drivers round the size of a queue up to a power of two */
+  refusal_explain(&refusal, text, capacity);
+}
+
+void memory_describe_limit(char *text, size_t capacity) {
+  struct memlock memlock = budget_read_memlock();
+  refusal_describe_limit(&memlock, text, capacity);
+}
+
+const char *memory_limit_fix(void) {
+  return place_memlock_fix(place_detect(""));
+}
+
+/* ---- For the caller ---- */
+
+/* Serves a buffer from pinned slabs where it can. The caller holds `changes`. */
+static pslite_status take_growing(struct memory *memory, size_t size, unsigned traits,
+                                  enum owner owner, struct buffer *buffer) {
+  struct pool *pool = &memory->pool;
+  char why[REFUSAL_CAPACITY] = "";
+  if (memory->registry.attached) {
+    enum pool_result result = pool_take(pool, size, traits | REGION_PINNED, owner, buffer);
+    if (result != POOL_NEEDS_SLAB)
+      return result == POOL_TAKEN ? PSLITE_OK : PSLITE_LIMIT;
+    pslite_status status = slabs_add_pinned(pool, size, traits, owner, buffer, why);
+    if (status == PSLITE_OK)
+      return status;
+    if (status != PSLITE_UNAVAILABLE)
+      text_escape_lines(why, sizeof why, pslite_last_error(), strlen(pslite_last_error()));
+  }
+  if (traits & REGION_PINNED)
+    return PSLITE_UNAVAILABLE;
+  enum pool_result result = pool_take(pool, size, traits, owner, buffer);
+  if (result == POOL_FULL)
+    return PSLITE_LIMIT;
+  pslite_status status =
+      result == POOL_TAKEN ? PSLITE_OK : slabs_add_unpinned(pool, size, traits, owner, buffer);
+  if (status == PSLITE_OK && owner == OWNER_CALLER && memory->registry.attached)
+    log_step(memory->log, PSLITE_STEP_STAGING,
+             "an allocation of %s is not pinned. The job continues; RDMA copies it through the "
+             "pool.\n  %s",
+             size_text(size).text, why);
+  return status;
+}
+
+static size_t whole_pages(size_t size) {
+  return round_up(max_size(size, 1), pages_size());
+}
+
+static pslite_status take_for_caller(struct memory *memory, size_t size, struct buffer *buffer) {
+  unsigned traits = memory->registry.attached ? REGION_PINNED : 0;
+  if (pool_take(&memory->pool, size, traits, OWNER_CALLER, buffer) == POOL_TAKEN)
+    return PSLITE_OK;
+  pthread_mutex_lock(&memory->changes);
+  pslite_status status = take_growing(memory, size, 0, OWNER_CALLER, buffer);
+  pthread_mutex_unlock(&memory->changes);
+  return status;
+}
+
+pslite_status memory_alloc(struct memory *memory, size_t size, void **address) {
+  if (!address)
+    return FAIL(PSLITE_INVALID, "can't allocate: `address` is NULL");
+  *address = NULL;
+  /* The kernel would accept such a memfd, and kill processes while filling it. */
+  if (size > SLAB_HUGE_SIZE && size > pages_on_host())
+    return FAIL(PSLITE_NO_MEMORY, "can't allocate %s: the host has %s of memory and swap",
+                size_text(size).text, size_text(pages_on_host()).text);
+  struct buffer buffer = {0};
+  pslite_status status = take_for_caller(memory, whole_pages(size), &buffer);
+  if (status != PSLITE_OK)
+    return FAIL(status, "can't allocate %s: %s", size_text(size).text, pslite_last_error());
+  status = allocations_add(&memory->allocations, &buffer);
+  if (status == PSLITE_OK)
+    *address = buffer.address;
+  else
+    pool_give(&memory->pool, &buffer, OWNER_CALLER);
+  return status;
+}
+
+pslite_status memory_free(struct memory *memory, void *address) {
+  if (!address)
+    return PSLITE_OK;
+  struct buffer buffer;
+  if (!allocations_remove(&memory->allocations, address, &buffer))
+    return FAIL(PSLITE_INVALID,
+                "can't free %p: it is freed already, or didn't come from this node's pslite_alloc "
+                "or pslite_take_values",
+                address);
+  if (!buffer.region) {
+    recycler_put(&memory->recycler, &buffer, false);
+  } else if (pool_give(&memory->pool, &buffer, OWNER_CALLER) &&
+             pthread_mutex_trylock(&memory->changes) == 0) {
+    slabs_free_huge(&memory->pool);
+    forget_refusals(memory);
+    pthread_mutex_unlock(&memory->changes);
+  }
+  return PSLITE_OK;
+}
+
+pslite_status memory_register(struct memory *memory, const void *address, size_t size) {
+  pthread_mutex_lock(&memory->changes);
+  pslite_status status = ranges_add(&memory->ranges, address, size);
+  pthread_mutex_unlock(&memory->changes);
+  return status;
+}
+
+pslite_status memory_deregister(struct memory *memory, const void *address, size_t size) {
+  pthread_mutex_lock(&memory->changes);
+  pslite_status status = ranges_remove(&memory->ranges, address, size);
+  forget_refusals(memory);
+  pthread_mutex_unlock(&memory->changes);
+  return status;
+}
+
+/* ---- For the transport ---- */
+
+struct region *memory_find(struct memory *memory, const void *address, unsigned traits) {
+  return index_find(&memory->index, address, traits);
+}
+
+bool memory_has_region(struct memory *memory, uint64_t id) {
+  return registry_has(&memory->registry, id);
+}
+
+/* A failure here is no failure of the caller's, whose thread may be holding a message. */
+static bool grow_quietly(struct memory *memory, size_t size, unsigned traits,
+                         struct buffer *buffer) {
+  atomic_size_t *stunted = &memory->stunted[traits & REACH_TRAITS];
+  if (size >= *stunted || pthread_mutex_trylock(&memory->changes) != 0)
+    return false;
+  char message[ERROR_CAPACITY] = "";
+  text_append(message, sizeof message, "%s", pslite_last_error());
+  pslite_status status = take_growing(memory, size, traits, OWNER_LIBRARY, buffer);
+  if (status != PSLITE_OK && status != PSLITE_LIMIT)
+    *stunted = size;
+  error_set("%s", message);
+  pthread_mutex_unlock(&memory->changes);
+  return status == PSLITE_OK;
+}
+
+bool memory_try_pool_buffer(struct memory *memory, size_t size, unsigned traits,
+                            struct buffer *buffer) {
+  *buffer = (struct buffer){0};
+  if (size > PAGES_MAX_SIZE)
+    return false;
+  size = whole_pages(size);
+  enum pool_result result = pool_take(&memory->pool, size, traits, OWNER_LIBRARY, buffer);
+  return result == POOL_TAKEN ||
+         (result == POOL_NEEDS_SLAB && grow_quietly(memory, size, traits, buffer));
+}
+
+pslite_status memory_get_buffer(struct memory *memory, size_t size, struct buffer *buffer) {
+  return recycler_get(&memory->recycler, size, buffer);
+}
+
+void memory_put_buffer(struct memory *memory, struct buffer *buffer) {
+  if (buffer->region)
+    pool_give(&memory->pool, buffer, OWNER_LIBRARY);
+  else if (buffer->address)
+    recycler_put(&memory->recycler, buffer, true);
+  *buffer = (struct buffer){0};
+}
+
+pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer) {
+  if (!buffer->address)
+    return PSLITE_OK;
+  pslite_status status = allocations_add(&memory->allocations, buffer);
+  if (status != PSLITE_OK)
+    return status;
+  if (buffer->region)
+    pool_disown(&memory->pool, buffer);
+  else
+    recycler_disown(&memory->recycler, buffer);
+  *buffer = (struct buffer){0};
+  return PSLITE_OK;
+}
+
+void memory_trim(struct memory *memory) {
+  recycler_trim(&memory->recycler);
+  if (pthread_mutex_trylock(&memory->changes) != 0)
+    return;
+  slabs_trim(&memory->pool);
+  if (++memory->trims % IDLE_TRIMS == 0)
+    forget_refusals(memory);
+  pthread_mutex_unlock(&memory->changes);
+}
+
+void memory_get_stats(struct memory *memory, pslite_stats *stats) {
+  stats->pinned_bytes = memory->registry.pinned_bytes;
+  stats->pinned_regions = memory->registry.pinned_regions;
+  stats->held_bytes = recycler_held(&memory->recycler) + pool_lent(&memory->pool);
+  stats->registrations = memory->registry.registrations;
+}

@@ -1,0 +1,179 @@
+#include "memory/ranges.h"
+
+#include "base/text.h"
+#include "memory/pages.h"
+#include "memory/refusal.h"
+
+#include <errno.h>
+#include <search.h>
+#include <stdlib.h>
+
+struct range {
+  const char *address;
+  size_t size;
+  size_t count; /* of the calls that registered it */
+  /* Pinned pieces that cover it exactly. None if it is staged, or lies in a pinned slab. */
+  struct region **pieces;
+  size_t piece_count;
+};
+
+static int compare_ranges(const void *left, const void *right) {
+  const struct range *a = left;
+  const struct range *b = right;
+  if (a->address != b->address)
+    return (uintptr_t)a->address < (uintptr_t)b->address ? -1 : 1;
+  return (a->size > b->size) - (a->size < b->size);
+}
+
+static struct range *find_range(struct ranges *ranges, const void *address, size_t size) {
+  struct range key = {.address = address, .size = size};
+  struct range **found = tfind(&key, &ranges->tree, compare_ranges);
+  return found ? *found : NULL;
+}
+
+static struct range *make_range(struct ranges *ranges, const void *address, size_t size) {
+  struct range *range = malloc(sizeof *range);
+  if (!range)
+    return NULL;
+  *range = (struct range){.address = address, .size = size};
+  if (tsearch(range, &ranges->tree, compare_ranges))
+    return range;
+  free(range);
+  return NULL;
+}
+
+static void drop_pieces(struct ranges *ranges, struct range *range) {
+  while (range->piece_count) {
+    struct region *piece = range->pieces[--range->piece_count];
+    index_remove(ranges->index, piece);
+    region_drop(piece);
+  }
+  free((void *)range->pieces);
+  range->pieces = NULL;
+}
+
+static void free_range(struct ranges *ranges, struct range *range) {
+  tdelete(range, &ranges->tree, compare_ranges);
+  drop_pieces(ranges, range);
+  free(range);
+}
+
+static pslite_status out_of_memory(size_t size) {
+  return FAIL(PSLITE_NO_MEMORY, "out of memory while registering %s", size_text(size).text);
+}
+
+/* Adds the range's next piece. A refusal is PSLITE_UNAVAILABLE, and is explained in `why`. */
+static pslite_status pin_piece(struct ranges *ranges, struct range *range, const char *address,
+                               size_t size, char *why) {
+  struct registry *registry = ranges->budget->registry;
+  struct region *piece = registry_add_range(registry, address, size);
+  if (!piece)
+    return out_of_memory(range->size);
+  range->pieces[range->piece_count++] = piece;
+  piece->traits = REGION_WRITABLE;
+  int number = registry_pin(registry, piece);
+  if (number == EFAULT || number == EACCES) {
+    piece->traits = 0;
+    number = registry_pin(registry, piece);
+  }
+  if (!number)
+    return index_add(ranges->index, piece);
+  refusal_explain_pin(ranges->budget, pages_spanned(address, size), number, why, REFUSAL_CAPACITY);
+  return PSLITE_UNAVAILABLE;
+}
+
+/* Cuts fall between pages, so that none is charged twice. */
+static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char *why) {
+  struct budget *budget = ranges->budget;
+  size_t page = pages_size();
+  size_t charge = pages_spanned(range->address, range->size);
+  size_t most = max_size(round_down(budget->registry->registrar.max_size, page), page);
+  size_t count = (charge - 1) / most + 1;
+  if (charge > budget_available(budget, charge)) {
+    refusal_explain_budget(budget, charge, why, REFUSAL_CAPACITY);
+    return PSLITE_UNAVAILABLE;
+  }
+  if (!budget_has_regions(budget, count)) {
+    refusal_explain_regions(budget, why, REFUSAL_CAPACITY);
+    return PSLITE_UNAVAILABLE;
+  }
+  range->pieces = (struct region **)calloc(count, sizeof(struct region *));
+  pslite_status status = range->pieces ? PSLITE_OK : out_of_memory(range->size);
+  for (size_t done = 0; done < range->size && status == PSLITE_OK;) {
+    const char *address = range->address + done;
+    size_t size = min_size(range->size - done, most - (uintptr_t)address % page);
+    status = pin_piece(ranges, range, address, size, why);
+    done += size;
+  }
+  return status;
+}
+
+static bool in_pinned_slab(struct ranges *ranges, const struct range *range) {
+  struct region *region = index_find(ranges->index, range->address, REGION_PINNED);
+  if (!region)
+    return false;
+  bool inside = region->owns_mapping &&
+                range->size <= (size_t)(region->address + region->size - range->address);
+  region_drop(region);
+  return inside;
+}
+
+static pslite_status pin_range(struct ranges *ranges, struct range *range) {
+  if (!ranges->budget->registry->attached ||
+      (range->piece_count && region_has(range->pieces[0], REGION_PINNED)) ||
+      in_pinned_slab(ranges, range))
+    return PSLITE_OK;
+  if (!pages_are_mapped(range->address, range->size))
+    return FAIL(PSLITE_INVALID, "can't register %s at %p: not all of it is mapped",
+                size_text(range->size).text, (const void *)range->address);
+  drop_pieces(ranges, range); /* those of an earlier registrar */
+  char why[REFUSAL_CAPACITY];
+  pslite_status status = pin_pieces(ranges, range, why);
+  if (status != PSLITE_OK)
+    drop_pieces(ranges, range);
+  if (status != PSLITE_UNAVAILABLE)
+    return status;
+  log_step(ranges->log, PSLITE_STEP_STAGING,
+           "a registered range of %s is not pinned. The job continues; RDMA copies it through the "
+           "pool.\n  %s",
+           size_text(range->size).text, why);
+  return PSLITE_OK;
+}
+
+pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size) {
+  if (!size)
+    return PSLITE_OK;
+  if (!address || size > PAGES_MAX_SIZE || (uintptr_t)address > UINTPTR_MAX - size)
+    return FAIL(PSLITE_INVALID, "can't register %zu bytes at %p: that is no range of memory", size,
+                address);
+  struct range *range = find_range(ranges, address, size);
+  if (!range)
+    range = make_range(ranges, address, size);
+  if (!range)
+    return out_of_memory(size);
+  pslite_status status = pin_range(ranges, range);
+  if (status == PSLITE_OK)
+    range->count++;
+  else if (!range->count)
+    free_range(ranges, range);
+  return status;
+}
+
+pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t size) {
+  if (!size)
+    return PSLITE_OK;
+  struct range *range = find_range(ranges, address, size);
+  if (!range)
+    return FAIL(PSLITE_INVALID,
+                "can't deregister %zu bytes at %p: no range is registered with that address and "
+                "size",
+                size, address);
+  if (--range->count == 0)
+    free_range(ranges, range);
+  return PSLITE_OK;
+}
+
+void ranges_destroy(struct ranges *ranges) {
+  while (ranges->tree)
+    free_range(ranges, *(struct range **)ranges->tree);
+}

@@ -1,0 +1,21 @@
+/* The ranges that the caller has registered. The owner makes one call at a time. */
+#ifndef PSLITE_MEMORY_RANGES_H
+#define PSLITE_MEMORY_RANGES_H
+
+#include "memory/budget.h"
+#include "memory/index.h"
+
+struct ranges {
+  struct budget *budget;
+  struct index *index;
+  struct log *log;
+  void *tree; /* for tsearch, by address and size */
+};
+
+/* The contracts are those of pslite_register and pslite_deregister. */
+pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size);
+pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t size);
+
+void ranges_destroy(struct ranges *ranges);
+
+#endif

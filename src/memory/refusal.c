@@ -1,0 +1,163 @@
+#include "memory/refusal.h"
+
+#include "base/text.h"
+#include "memory/pages.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* A registration splits up to two mappings, and others come and go while they are counted. */
+#define MAPPINGS_SLACK 16
+
+static size_t count_mappings(void) {
+  FILE *maps = fopen("/proc/self/maps", "re");
+  if (!maps)
+    return 0;
+  size_t count = 0;
+  for (int character; (character = fgetc(maps)) != EOF;)
+    count += character == '\n';
+  fclose(maps);
+  return count;
+}
+
+static size_t read_max_mappings(void) {
+  FILE *file = fopen("/proc/sys/vm/max_map_count", "re");
+  if (!file)
+    return SIZE_MAX;
+  char line[32];
+  size_t most = fgets(line, sizeof line, file) ? strtoull(line, NULL, 10) : SIZE_MAX;
+  fclose(file);
+  return most;
+}
+
+struct refusal refusal_gather(const struct budget *budget, const char *call, size_t size,
+                              int number) {
+  const struct registry *registry = budget->registry;
+  bool attached = registry->attached;
+  return (struct refusal){.call = call,
+                          .size = size,
+                          .number = number,
+                          .memlock = budget_memlock(budget),
+                          .lifted = budget->binding == LIMIT_LIFTED,
+                          .mappings = count_mappings(),
+                          .max_mappings = read_max_mappings(),
+                          .regions = registry->pinned_regions,
+                          .max_regions = attached ? registry->registrar.max_count : SIZE_MAX,
+                          .max_region_size = attached ? registry->registrar.max_size : SIZE_MAX,
+                          .place = place_detect("")};
+}
+
+static struct short_text limit_text(size_t limit) {
+  return limit == SIZE_MAX ? (struct short_text){"unlimited"} : size_text(limit);
+}
+
+static void append_limit(const struct memlock *memlock, char *text, size_t capacity) {
+  text_append(text, capacity, "RLIMIT_MEMLOCK is %s", limit_text(memlock->soft).text);
+  if (memlock->soft == memlock->hard)
+    text_append(text, capacity, " (soft and hard)");
+  else
+    text_append(text, capacity, " (soft) and %s (hard)", limit_text(memlock->hard).text);
+  text_append(text, capacity, ", with %s pinned already (VmPin)", size_text(memlock->pinned).text);
+}
+
+void refusal_describe_limit(const struct memlock *memlock, char *text, size_t capacity) {
+  if (!capacity)
+    return;
+  text[0] = '\0';
+  append_limit(memlock, text, capacity);
+}
+
+/* The kernel gives EPERM at a limit of 0, and ENOMEM beyond any other. */
+static bool limit_can_be_cause(const struct refusal *refusal) {
+  const struct memlock *memlock = &refusal->memlock;
+  if (refusal->lifted || memlock->soft == SIZE_MAX)
+    return false;
+  if (refusal->number == EPERM)
+    return memlock->soft == 0;
+  size_t room = round_down(saturating_subtract(memlock->soft, memlock->pinned), pages_size());
+  return refusal->number == ENOMEM &&
+         (!room || refusal->size > room || refusal->margin > room - refusal->size);
+}
+
+static const char *cause_by_errno(int number) {
+  switch (number) {
+  case EFAULT:
+  case EACCES:
+    return "the device can't reach this memory. Use ordinary mapped memory (not a file's, or "
+           "another device's), or allocate it with pslite_alloc";
+  case ENOMEM:
+    return "the host or the device is short of memory. Check free memory, the cgroup's memory.max "
+           "and dmesg";
+  case EAGAIN:
+    return "the kernel is short of some resource. Check the cgroup's rdma.max, vm.max_map_count "
+           "and dmesg";
+  case EPERM:
+    return "the call is not permitted. Check the seccomp profile and the access to /dev/infiniband";
+  default:
+    return "the device or its driver refused. Check dmesg and ibv_devinfo -v";
+  }
+}
+
+static void append_region_cause(size_t regions, size_t most, char *text, size_t capacity) {
+  text_append(text, capacity,
+              "the device allows %zu regions (max_mr), and this node has %zu. Register fewer and "
+              "larger ranges",
+              most, regions);
+}
+
+static void append_other_cause(const struct refusal *refusal, char *text, size_t capacity) {
+  bool shortage = refusal->number == ENOMEM || refusal->number == EAGAIN;
+  bool unreachable = refusal->number == EFAULT || refusal->number == EACCES;
+  if (!unreachable && refusal->size > refusal->max_region_size)
+    text_append(text, capacity,
+                "the device allows %s in one region (max_mr_size). Use smaller buffers",
+                size_text(refusal->max_region_size).text);
+  else if (!unreachable && refusal->regions >= refusal->max_regions)
+    append_region_cause(refusal->regions, refusal->max_regions, text, capacity);
+  else if (shortage && refusal->mappings + MAPPINGS_SLACK >= refusal->max_mappings)
+    text_append(text, capacity,
+                "the process has %zu mappings, and vm.max_map_count is %zu. To raise it: sysctl -w "
+                "vm.max_map_count=%zu",
+                refusal->mappings, refusal->max_mappings, refusal->max_mappings * 4);
+  else
+    text_append(text, capacity, "%s", cause_by_errno(refusal->number));
+}
+
+void refusal_explain(const struct refusal *refusal, char *text, size_t capacity) {
+  if (!capacity)
+    return;
+  snprintf(text, capacity, "%s failed for %s: %s.\n  ", refusal->call,
+           size_text(refusal->size).text, errno_text(refusal->number).text);
+  append_limit(&refusal->memlock, text, capacity);
+  if (limit_can_be_cause(refusal)) {
+    text_append(text, capacity, ".\n  %s", place_memlock_fix(refusal->place));
+    return;
+  }
+  text_append(text, capacity, ".\n  That is not the cause: ");
+  append_other_cause(refusal, text, capacity);
+  text_append(text, capacity, ".");
+}
+
+void refusal_explain_pin(const struct budget *budget, size_t size, int number, char *text,
+                         size_t capacity) {
+  struct refusal refusal = refusal_gather(budget, budget->registry->registrar.call, size, number);
+  refusal_explain(&refusal, text, capacity);
+}
+
+void refusal_explain_budget(const struct budget *budget, size_t size, char *text, size_t capacity) {
+  struct memlock memlock = budget_memlock(budget);
+  snprintf(text, capacity, "%s has no room for %s: ", budget->registry->registrar.call,
+           size_text(size).text);
+  append_limit(&memlock, text, capacity);
+  if (budget->set_aside)
+    text_append(text, capacity, " and %s kept for queues", size_text(budget->set_aside).text);
+  text_append(text, capacity, ".\n  %s", place_memlock_fix(place_detect("")));
+}
+
+void refusal_explain_regions(const struct budget *budget, char *text, size_t capacity) {
+  const struct registry *registry = budget->registry;
+  snprintf(text, capacity, "%s has too few regions left: ", registry->registrar.call);
+  append_region_cause(registry->pinned_regions, registry->registrar.max_count, text, capacity);
+  text_append(text, capacity, ".");
+}

@@ -1,0 +1,318 @@
+/* Sizes the pool's slabs, pins them within the budget, and frees empty ones. */
+#include "base/text.h"
+#include "memory/pages.h"
+#include "memory/pool.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A pinned slab has all its pages from the start; an unpinned one costs only addresses. */
+#define FIRST_PINNED_SIZE (8 * MIB)
+#define FIRST_UNPINNED_SIZE (64 * MIB)
+
+static struct slab *slab_at(struct list *entry) {
+  return CONTAINER_OF(entry, struct slab, entry);
+}
+
+static bool is_pinned(const struct slab *slab) {
+  return region_has(slab->arena.region, REGION_PINNED);
+}
+
+/* The slab is in neither the list nor the index. Peers on this host may keep it mapped for a while,
+ * so its pages are freed apart from it, unless whoever else holds it could still use them. */
+static void free_slab(struct pool *pool, struct slab *slab) {
+  struct region *region = slab->arena.region;
+  if (region->references == 1)
+    registry_unpin(pool->budget->registry, region);
+  if (!is_pinned(slab) && !region_quarantined(region))
+    pages_release(region->address, region->size);
+  arena_destroy(&slab->arena);
+  region_drop(region);
+  free(slab);
+}
+
+static pslite_status map_region(struct pool *pool, size_t size, unsigned traits,
+                                struct region **region) {
+  struct registry *registry = pool->budget->registry;
+  pslite_status status =
+      registry_add_slab(registry, size, REGION_SHARED | REGION_WRITABLE, false, region);
+  if (status != PSLITE_SYSTEM || (traits & REGION_SHARED))
+    return status;
+  log_step(pool->log, PSLITE_STEP_STAGING,
+           "the pool's memory is not shared: %s.\n  The job continues; values are copied to peers "
+           "on this host.",
+           pslite_last_error());
+  return registry_add_slab(registry, size, REGION_WRITABLE, false, region);
+}
+
+static pslite_status make_slab(struct pool *pool, size_t size, unsigned traits,
+                               struct slab **slab) {
+  struct region *region = NULL;
+  pslite_status status = map_region(pool, size, traits, &region);
+  if (status != PSLITE_OK)
+    return status;
+  *slab = calloc(1, sizeof **slab);
+  status = *slab ? arena_init(&(*slab)->arena, region, 0, size)
+                 : FAIL(PSLITE_NO_MEMORY, "out of memory for the record of a slab");
+  if (status != PSLITE_OK) {
+    free(*slab);
+    region_drop(region);
+    return status;
+  }
+  list_init(&(*slab)->entry);
+  return PSLITE_OK;
+}
+
+/* ---- Shrinking ---- */
+
+static bool is_empty(struct slab *slab) {
+  return !region_quarantined(slab->arena.region) && arena_empty(&slab->arena);
+}
+
+/* Frees the empty slabs that are `chosen`, and returns whether there were any. */
+static bool free_empty(struct pool *pool, bool (*chosen)(const struct slab *slab)) {
+  struct list leaving;
+  list_init(&leaving);
+  pthread_mutex_lock(&pool->lock);
+  LIST_EACH (entry, &pool->slabs) {
+    if (chosen(slab_at(entry)) && is_empty(slab_at(entry))) {
+      index_remove(pool->index, slab_at(entry)->arena.region);
+      list_remove(entry);
+      list_append(&leaving, entry);
+    }
+  }
+  pthread_mutex_unlock(&pool->lock);
+  if (list_empty(&leaving))
+    return false;
+  LIST_EACH (entry, &leaving)
+    free_slab(pool, slab_at(entry));
+  pool->refused = SIZE_MAX;
+  return true;
+}
+
+static bool is_huge(const struct slab *slab) {
+  return slab->made_for == OWNER_CALLER && slab->arena.committed > SLAB_HUGE_SIZE;
+}
+
+static bool is_big_and_idle(const struct slab *slab) {
+  return slab->arena.committed > SLAB_KEPT_SIZE && slab->idle_trims >= IDLE_TRIMS;
+}
+
+void slabs_free_huge(struct pool *pool) {
+  free_empty(pool, is_huge);
+}
+
+void slabs_trim(struct pool *pool) {
+  pthread_mutex_lock(&pool->lock);
+  LIST_EACH (entry, &pool->slabs)
+    slab_at(entry)->idle_trims = is_empty(slab_at(entry)) ? slab_at(entry)->idle_trims + 1 : 0;
+  pthread_mutex_unlock(&pool->lock);
+  free_empty(pool, is_big_and_idle);
+}
+
+/* ---- Growing ---- */
+
+static pslite_status no_pages(size_t size) {
+  return FAIL(PSLITE_NO_MEMORY, "the host has no free memory for %s more of the pool",
+              size_text(size).text);
+}
+
+/* Puts the slab to work, with its first buffer cut; or else frees it. */
+static pslite_status enter(struct pool *pool, struct slab *slab, size_t size, enum owner owner,
+                           struct buffer *buffer) {
+  slab->made_for = owner;
+  pslite_status status = index_add(pool->index, slab->arena.region);
+  if (status == PSLITE_OK && !pool_add_slab(pool, slab, size, buffer)) {
+    index_remove(pool->index, slab->arena.region);
+    status = no_pages(size);
+  }
+  if (status != PSLITE_OK)
+    free_slab(pool, slab);
+  return status;
+}
+
+struct census {
+  size_t unpinned;
+  size_t pinned;
+  size_t pinned_empty;
+  size_t pinned_for_library; /* its buffers, and the free part of the slabs made for them */
+};
+
+static struct census take_census(struct pool *pool) {
+  struct census census = {0};
+  pthread_mutex_lock(&pool->lock);
+  LIST_EACH (entry, &pool->slabs) {
+    struct slab *slab = slab_at(entry);
+    size_t size = slab->arena.size;
+    if (!is_pinned(slab)) {
+      census.unpinned += size;
+      continue;
+    }
+    census.pinned += size;
+    census.pinned_empty += is_empty(slab) ? size : 0;
+    census.pinned_for_library +=
+        slab->lent + (slab->made_for == OWNER_LIBRARY ? size - slab->arena.used : 0);
+  }
+  pthread_mutex_unlock(&pool->lock);
+  return census;
+}
+
+static size_t halve(size_t size, size_t least) {
+  return max_size(round_down(size / 2, pages_size()), least);
+}
+
+pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
+                                 struct buffer *buffer) {
+  size_t slab_size = max_size(max_size(size, FIRST_UNPINNED_SIZE), take_census(pool).unpinned);
+  for (;; slab_size = halve(slab_size, size)) {
+    struct slab *slab = NULL;
+    pslite_status status = make_slab(pool, slab_size, traits, &slab);
+    if (status == PSLITE_OK)
+      return enter(pool, slab, size, owner, buffer);
+    if (slab_size == size)
+      return status;
+  }
+}
+
+/* How much more the pool's size lets it pin. The default size bounds only the library's part. */
+static size_t room_in_size(struct pool *pool, enum owner owner) {
+  struct registry *registry = pool->budget->registry;
+  if (pool->setting)
+    return saturating_subtract(pool->setting, registry->pinned_slab_bytes);
+  if (owner == OWNER_CALLER)
+    return SIZE_MAX;
+  return saturating_subtract(POOL_DEFAULT_SIZE,
+                             take_census(pool).pinned_for_library + registry->van_bytes);
+}
+
+static size_t room_to_pin(struct pool *pool, size_t size, enum owner owner) {
+  size_t in_budget = saturating_subtract(budget_for_slabs(pool->budget, size),
+                                         pool->budget->registry->pinned_slab_bytes);
+  return round_down(min_size(in_budget, room_in_size(pool, owner)), pages_size());
+}
+
+/* The pool doubles while it is small, and then grows by a quarter. */
+static size_t next_pinned_size(struct pool *pool, size_t size, size_t room) {
+  size_t total = take_census(pool).pinned;
+  size_t step = max_size(max_size(FIRST_PINNED_SIZE, min_size(total, SLAB_HUGE_SIZE)), total / 4);
+  /* Buffers tend to have one size, and a remainder would be pinned in vain. */
+  step = max_size(step / size, 1) * size;
+  /* The last of the room is worth more in this slab than in a scrap of its own. */
+  return step > room || room - step < FIRST_PINNED_SIZE ? room : step;
+}
+
+static void report_smaller(struct pool *pool, size_t size, const char *cause, const char *fix) {
+  pool->told_smaller = true;
+  log_step(pool->log, PSLITE_STEP_SMALLER_POOL,
+           "the RDMA pool is %s, not %s: %s.\n  The job continues; large values are copied "
+           "through the pool.\n  %s",
+           size_text(size).text, size_text(pool_size(pool)).text, cause, fix);
+}
+
+void slabs_report_limit(struct pool *pool) {
+  if (pool->told_smaller)
+    return;
+  size_t size =
+      max_size(budget_for_slabs(pool->budget, 0), pool->budget->registry->pinned_slab_bytes);
+  if (size >= pool_size(pool))
+    return;
+  char limit[REFUSAL_CAPACITY];
+  struct memlock memlock = budget_memlock(pool->budget);
+  refusal_describe_limit(&memlock, limit, sizeof limit);
+  report_smaller(pool, size, limit, place_memlock_fix(place_detect("")));
+}
+
+/* Gives the slab its pages and pins it, or else frees it. `*number` is the errno of a refusal. */
+static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number, char *why) {
+  struct region *region = slab->arena.region;
+  pslite_status status = PSLITE_OK;
+  *number = ENOMEM;
+  if (region_commit(region, 0, region->size) != 0) {
+    status = no_pages(region->size);
+  } else if ((*number = registry_pin(pool->budget->registry, region)) != 0) {
+    refusal_explain_pin(pool->budget, region->size, *number, why, REFUSAL_CAPACITY);
+    status = PSLITE_UNAVAILABLE;
+  }
+  slab->arena.committed = region->size;
+  if (status != PSLITE_OK)
+    free_slab(pool, slab);
+  return status;
+}
+
+/* Tries slabs from `wanted` bytes down to `size`, for as long as memory is what is short. */
+static pslite_status make_pinned(struct pool *pool, size_t size, size_t wanted, unsigned traits,
+                                 struct slab **slab, char *why) {
+  for (;; wanted = halve(wanted, size)) {
+    int number = ENOMEM;
+    pslite_status status = make_slab(pool, wanted, traits, slab);
+    if (status == PSLITE_OK)
+      status = pin_slab(pool, *slab, &number, why);
+    if (status == PSLITE_OK || number != ENOMEM || wanted == size)
+      return status;
+  }
+}
+
+static void explain_no_room(struct pool *pool, size_t size, enum owner owner, char *why) {
+  const struct registry *registry = pool->budget->registry;
+  if (size > registry->registrar.max_size)
+    snprintf(why, REFUSAL_CAPACITY,
+             "%s takes at most %s in one region (max_mr_size). Allocate smaller buffers, or "
+             "register this one with pslite_register.",
+             registry->registrar.call, size_text(registry->registrar.max_size).text);
+  else if (!budget_has_regions(pool->budget, 1))
+    refusal_explain_regions(pool->budget, why, REFUSAL_CAPACITY);
+  else if (size > room_in_size(pool, owner))
+    snprintf(why, REFUSAL_CAPACITY,
+             "PSLITE_POOL_SIZE is %s, and the pool has pinned %s. Raise it, or leave it unset.",
+             size_text(pool_size(pool)).text, size_text(registry->pinned_slab_bytes).text);
+  else
+    refusal_explain_budget(pool->budget, size, why, REFUSAL_CAPACITY);
+}
+
+/* The largest slab that may be pinned now, after unpinning empty ones if `size` needs that. */
+static size_t make_room(struct pool *pool, size_t size, enum owner owner) {
+  size_t largest = round_down(pool->budget->registry->registrar.max_size, pages_size());
+  if (size > largest)
+    return 0;
+  size_t room = room_to_pin(pool, size, owner);
+  if (room < size && room + take_census(pool).pinned_empty >= size && free_empty(pool, is_pinned))
+    room = room_to_pin(pool, size, owner);
+  return budget_has_regions(pool->budget, 1) ? min_size(room, largest) : 0;
+}
+
+pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
+                               struct buffer *buffer, char *why) {
+  why[0] = '\0';
+  size_t room = make_room(pool, size, owner);
+  if (room < size) {
+    explain_no_room(pool, size, owner, why);
+    return PSLITE_UNAVAILABLE;
+  }
+  if (size >= pool->refused) {
+    memcpy(why, pool->refusal, REFUSAL_CAPACITY);
+    return PSLITE_UNAVAILABLE;
+  }
+  size_t wanted = next_pinned_size(pool, size, room);
+  struct slab *slab = NULL;
+  pslite_status status = make_pinned(pool, size, wanted, traits, &slab, why);
+  if (status == PSLITE_UNAVAILABLE) {
+    pool->refused = size;
+    memcpy(pool->refusal, why, REFUSAL_CAPACITY);
+  }
+  if (status == PSLITE_OK && !why[0])
+    slabs_report_limit(pool);
+  else if (why[0] && (status == PSLITE_OK || owner == OWNER_LIBRARY))
+    report_smaller(pool, pool->budget->registry->pinned_slab_bytes, "a further slab was refused",
+                   why);
+  return status == PSLITE_OK ? enter(pool, slab, size, owner, buffer) : status;
+}
+
+void slabs_destroy(struct pool *pool) {
+  for (struct list *entry; (entry = list_pop(&pool->slabs));) {
+    index_remove(pool->index, slab_at(entry)->arena.region);
+    free_slab(pool, slab_at(entry));
+  }
+  pthread_mutex_destroy(&pool->lock);
+}

@@ -1,0 +1,118 @@
+#include "van/sockets.h"
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define DESCRIPTOR_STEP 16
+
+static const char *advice_for_listening(int number) {
+  switch (number) {
+  case EADDRINUSE:
+    return "\n  The port is busy. End the process that holds it (ss -ltnp names it), or set "
+           "PSLITE_PORT to another port, or to 0 for any.";
+  case EADDRNOTAVAIL:
+    return "\n  No interface of this host has that address. Correct DMLC_NODE_HOST, or set "
+           "PSLITE_LISTEN_HOST to one that it has.";
+  case EACCES:
+    return "\n  Set PSLITE_PORT to 1024 or more, or to 0 for any port.";
+  default:
+    return "";
+  }
+}
+
+/* Replaces `address` with the one that was bound. Sets errno when it fails. */
+static bool bind_and_listen(int fd, struct sockaddr_storage *address, socklen_t size) {
+  const int on = 1;
+  const int off = 0;
+  /* The wildcard "::" serves IPv4 too, whatever the host's default is. */
+  if (address->ss_family == AF_INET6)
+    (void)setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+  return setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+         bind(fd, (struct sockaddr *)address, size) == 0 && listen(fd, SOMAXCONN) == 0 &&
+         getsockname(fd, (struct sockaddr *)address, &size) == 0;
+}
+
+static int port_of(const struct sockaddr_storage *address) {
+  return ntohs(address->ss_family == AF_INET6 ? ((const struct sockaddr_in6 *)address)->sin6_port
+                                              : ((const struct sockaddr_in *)address)->sin_port);
+}
+
+pslite_status sockets_listen(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
+                             int *fd) {
+  const char *van = endpoint->ops->name;
+  struct address_text wanted = net_join(hosts->listening, port);
+  struct sockaddr_storage address;
+  socklen_t size;
+  pslite_status status = net_parse(wanted.text, &address, &size);
+  if (status != PSLITE_OK)
+    return FAIL(status, "the %s van cannot listen: %s", van, pslite_last_error());
+  int listener = socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  if (listener < 0 || !bind_and_listen(listener, &address, size)) {
+    int number = errno;
+    if (listener >= 0)
+      close(listener);
+    error_set_errno(number, "the %s van cannot listen on %s", van, wanted.text);
+    return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice_for_listening(number));
+  }
+  (void)snprintf(endpoint->address, sizeof endpoint->address, "%s",
+                 net_join(hosts->advertised, port_of(&address)).text);
+  *fd = listener;
+  return PSLITE_OK;
+}
+
+bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int number,
+                       bool *warned) {
+  if (number == EMFILE && net_reserve_descriptors(DESCRIPTOR_STEP, "new connections") == PSLITE_OK)
+    return true;
+  if (!*warned) {
+    error_set_errno(number, "the %s van cannot accept a connection on %s", endpoint->ops->name,
+                    endpoint->address);
+    log_write(log, PSLITE_LOG_WARNING, "%s\n  The links that are open go on working.",
+              pslite_last_error());
+  }
+  *warned = true;
+  return false;
+}
+
+static const char *advice_for_connecting(int cause) {
+  switch (cause) {
+  case ECONNREFUSED:
+    return "; nothing listens there, or a firewall rejects the port";
+  case ETIMEDOUT:
+  case EHOSTUNREACH:
+  case ENETUNREACH:
+    return "; check the firewall, and DMLC_NODE_HOST or DMLC_INTERFACE on that node";
+  default:
+    return "";
+  }
+}
+
+static struct short_text cause_text(int cause) {
+  switch (cause) {
+  case SOCKETS_CLOSED:
+    return (struct short_text){"the other end closed it"};
+  case SOCKETS_GARBAGE:
+    return (struct short_text){"the other end sent bytes that are no pslite frame"};
+  case SOCKETS_FLOODED:
+    return (struct short_text){"more frames are unread than flow control allows"};
+  default:
+    return errno_text(cause);
+  }
+}
+
+struct sockets_reason sockets_explain(const struct van_ops *van, const char *peer, bool connected,
+                                      int cause) {
+  struct sockets_reason reason;
+  if (connected)
+    (void)snprintf(reason.text, sizeof reason.text, "the %s connection with %s ended: %s",
+                   van->name, peer, cause_text(cause).text);
+  else
+    (void)snprintf(reason.text, sizeof reason.text, "the %s van cannot connect to %s: %s%s",
+                   van->name, peer, cause_text(cause).text, advice_for_connecting(cause));
+  return reason;
+}

@@ -1,0 +1,28 @@
+/* What the vans over TCP share: listening, and the words for what goes wrong with a connection. */
+#ifndef PSLITE_VAN_SOCKETS_H
+#define PSLITE_VAN_SOCKETS_H
+
+#include "van/van.h"
+
+/* Opens a non-blocking listener on hosts->listening, and writes its advertised address to
+ * `endpoint`. Port 0 means any. */
+pslite_status sockets_listen(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
+                             int *fd);
+
+/* After `accept` has failed with `number`: whether the descriptor limit could be raised to cure
+ * that. If not, it warns unless `*warned`, which it sets. */
+bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int number,
+                       bool *warned);
+
+/* Causes of a link's end that are not errno values. */
+enum { SOCKETS_CLOSED = -1, SOCKETS_GARBAGE = -2, SOCKETS_FLOODED = -3 };
+
+struct sockets_reason {
+  char text[512];
+};
+
+/* The message for `failed`. `cause` is an errno value or one of the above. */
+struct sockets_reason sockets_explain(const struct van_ops *van, const char *peer, bool connected,
+                                      int cause);
+
+#endif

@@ -1,0 +1,187 @@
+/* A link's life, from connecting to closing, and the blocks that it borrows. */
+#include "van/tcp/tcp.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+/* What the kernel may hold that has not left yet. An urgent frame can't pass it. */
+#define KERNEL_BACKLOG (512 * KIB)
+
+struct tcp_block *tcp_take_block(struct tcp_endpoint *endpoint) {
+  struct tcp_block *block = endpoint->spares;
+  if (UNLIKELY(!block))
+    return malloc(sizeof *block);
+  endpoint->spares = block->next_spare;
+  endpoint->spare_count--;
+  return block;
+}
+
+void tcp_return_block(struct tcp_endpoint *endpoint, struct tcp_block **block) {
+  if (!*block)
+    return;
+  (*block)->next_spare = endpoint->spares;
+  endpoint->spares = *block;
+  endpoint->spare_count++;
+  *block = NULL;
+}
+
+void tcp_trim_blocks(struct tcp_endpoint *endpoint, size_t keep) {
+  while (endpoint->spare_count > keep)
+    free(tcp_take_block(endpoint));
+}
+
+bool tcp_watch(struct tcp_link *link) {
+  bool writes = link->congested || link->state == TCP_LINK_CONNECTING;
+  struct epoll_event event = {.events = writes ? EPOLLIN | EPOLLOUT : EPOLLIN, .data.ptr = link};
+  if (event.events == link->watched)
+    return true;
+  int operation = link->watched ? EPOLL_CTL_MOD : EPOLL_CTL_ADD;
+  if (epoll_ctl(link->endpoint->base.fd, operation, link->fd, &event) != 0)
+    return false;
+  link->watched = event.events;
+  return true;
+}
+
+void tcp_unwatch(struct tcp_link *link) {
+  if (link->watched)
+    (void)epoll_ctl(link->endpoint->base.fd, EPOLL_CTL_DEL, link->fd, NULL);
+  link->watched = 0;
+}
+
+struct tcp_link *tcp_link_create(struct tcp_endpoint *endpoint, int fd, enum tcp_state state,
+                                 struct address_text peer) {
+  const int on = 1;
+  const int backlog = KERNEL_BACKLOG;
+  (void)setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  (void)setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &backlog, sizeof backlog);
+  struct tcp_link *link = malloc(sizeof *link);
+  if (link)
+    *link = (struct tcp_link){.base.max_head = VAN_MAX_HEAD,
+                              .endpoint = endpoint,
+                              .fd = fd,
+                              .state = state,
+                              .in.appetite = TCP_FIRST_APPETITE,
+                              .peer = peer};
+  if (!link || !tcp_watch(link)) {
+    int number = errno;
+    free(link);
+    close(fd);
+    errno = number;
+    return NULL;
+  }
+  list_append(&endpoint->links, &link->entry);
+  endpoint->link_count++;
+  endpoint->connecting_count += state == TCP_LINK_CONNECTING;
+  return link;
+}
+
+static int open_socket(int family) {
+  const int type = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
+  int fd = socket(family, type, 0);
+  if (fd >= 0 || errno != EMFILE)
+    return fd;
+  (void)net_reserve_descriptors(1, "a tcp link");
+  return socket(family, type, 0);
+}
+
+pslite_status tcp_connect(struct van_endpoint *base, const char *address, void *owner,
+                          struct van_link **result) {
+  struct sockaddr_storage target;
+  socklen_t size;
+  pslite_status status = net_parse(address, &target, &size);
+  if (status != PSLITE_OK)
+    return FAIL(status, "the tcp van cannot connect: %s", pslite_last_error());
+  struct address_text peer = net_format((struct sockaddr *)&target);
+  int fd = open_socket(target.ss_family);
+  if (fd < 0)
+    return FAIL_ERRNO(errno, "the tcp van cannot open a socket for %s", peer.text);
+  int error = connect(fd, (struct sockaddr *)&target, size) == 0 ? 0 : errno;
+  struct tcp_link *link = tcp_link_create(tcp_endpoint_of(base), fd, TCP_LINK_CONNECTING, peer);
+  if (!link)
+    return FAIL_ERRNO(errno, "the tcp van cannot set up a link to %s", peer.text);
+  /* A socket that failed at once shows as hung up, so `poll` reports that too. */
+  link->error = error == EINPROGRESS ? 0 : error;
+  link->owner = owner;
+  *result = &link->base;
+  return PSLITE_OK;
+}
+
+/* Connecting to a free local port can pick that very port as the source, and succeed. */
+static bool meets_itself(const struct tcp_link *link) {
+  struct sockaddr_storage own = {0};
+  socklen_t size = sizeof own;
+  return getsockname(link->fd, (struct sockaddr *)&own, &size) == 0 &&
+         strcmp(net_format((struct sockaddr *)&own).text, link->peer.text) == 0;
+}
+
+void tcp_finish_connecting(struct tcp_link *link) {
+  int error = link->error;
+  socklen_t size = sizeof error;
+  if (!error && getsockopt(link->fd, SOL_SOCKET, SO_ERROR, &error, &size) != 0)
+    error = errno;
+  if (!error && meets_itself(link))
+    error = ECONNREFUSED;
+  if (error) {
+    tcp_fail(link, error);
+    return;
+  }
+  link->state = TCP_LINK_OPEN;
+  link->endpoint->connecting_count--;
+  if (tcp_watch(link))
+    link->endpoint->sink->connected(link->owner);
+  else
+    tcp_fail(link, errno);
+}
+
+void tcp_break(struct tcp_link *link, int cause) {
+  if (!link->error)
+    link->error = cause;
+  tcp_discard_outbox(link);
+  (void)shutdown(link->fd, SHUT_RDWR);
+}
+
+/* `shutdown` reaches the peer even while a forked child holds the socket. The reading side stays
+ * open, or the peer's next frame would draw a reset that drops what we have yet to send. */
+static void end_link(struct tcp_link *link) {
+  struct tcp_endpoint *endpoint = link->endpoint;
+  endpoint->connecting_count -= link->state == TCP_LINK_CONNECTING;
+  endpoint->link_count--;
+  list_remove(&link->entry);
+  link->state = TCP_LINK_ENDED;
+  tcp_unwatch(link);
+  tcp_discard_outbox(link);
+  (void)shutdown(link->fd, SHUT_WR);
+}
+
+void tcp_fail(struct tcp_link *link, int cause) {
+  bool connected = link->state == TCP_LINK_OPEN;
+  end_link(link);
+  link->endpoint->sink->failed(link->owner,
+                               sockets_explain(&tcp_van, link->peer.text, connected, cause).text,
+                               !connected && cause == ECONNREFUSED);
+}
+
+void tcp_stop(struct van_link *base) {
+  struct tcp_link *link = tcp_link_of(base);
+  if (link->state == TCP_LINK_ENDED)
+    return;
+  if (link->congested)
+    (void)tcp_resume_sending(link);
+  end_link(link);
+}
+
+bool tcp_close(struct van_link *base) {
+  struct tcp_link *link = tcp_link_of(base);
+  /* Closing a socket with unread bytes resets it too, so have the kernel drop them. */
+  (void)recv(link->fd, NULL, INT32_MAX, MSG_TRUNC);
+  close(link->fd);
+  tcp_return_block(link->endpoint, &link->in.block);
+  free(link);
+  return true;
+}

@@ -1,0 +1,133 @@
+/* The tcp van: one non-blocking socket for each link, with no thread of its own. Everything here is
+ * touched only under the lane's lock.
+ *
+ * A link borrows a block from its endpoint while it has a part of a frame to send or to receive, so
+ * an idle link holds no buffer and busy ones reuse the block that is in the cache. */
+#ifndef PSLITE_VAN_TCP_TCP_H
+#define PSLITE_VAN_TCP_TCP_H
+
+#include "base/list.h"
+#include "van/framing.h"
+#include "van/sockets.h"
+
+#include <stdalign.h>
+#include <sys/uio.h>
+
+#define TCP_BLOCK_SIZE (68 * KIB) /* four of the largest heads, with their prefixes */
+#define TCP_MAX_PIECES 128
+
+struct tcp_block {
+  struct tcp_block *next_spare;
+  struct iovec pieces[TCP_MAX_PIECES]; /* when sending: runs of `bytes`, and bodies */
+  alignas(FRAMING_ALIGNMENT) char bytes[TCP_BLOCK_SIZE];
+};
+
+/* What is queued and not yet in the kernel. All zero when there is no block. */
+struct tcp_outbox {
+  struct tcp_block *block;
+  size_t used;                   /* of the block's bytes */
+  size_t first_piece, end_piece; /* the unsent ones */
+  size_t unsent;                 /* bytes, with bodies */
+};
+
+/* Offsets in the block equal those in the stream, modulo the alignment. `start` is beyond `end`
+ * while a body's padding is still to come. */
+struct tcp_inbox {
+  struct tcp_block *block;
+  size_t start, end;
+  size_t appetite; /* how much to read beyond what is known to be a head */
+
+  /* A body on its way into landings. Its head stays in the block meanwhile. */
+  struct van_frame frame; /* `body_size` is 0 if there is none */
+  struct van_landing landing;
+  size_t placed;  /* bytes of the body that have a landing */
+  size_t missing; /* of the current landing */
+};
+
+enum tcp_state { TCP_LINK_CONNECTING, TCP_LINK_OPEN, TCP_LINK_ENDED };
+
+struct tcp_link {
+  struct van_link base;
+  struct tcp_endpoint *endpoint;
+  struct list entry; /* in the endpoint's `links` until it ends */
+  void *owner;
+  int fd;
+  enum tcp_state state;
+  int error;        /* met outside `poll`; reported once all that arrived is delivered */
+  bool congested;   /* the kernel took less than it was offered, so `poll` does the sending */
+  uint32_t watched; /* its events in the epoll set; 0 if it is not in the set */
+  struct tcp_outbox out;
+  struct tcp_inbox in;
+  struct address_text peer;
+};
+
+struct tcp_endpoint {
+  struct van_endpoint base; /* `fd` is a level-triggered epoll set */
+  const struct van_sink *sink;
+  void *context;
+  struct log *log;
+  struct list links;
+  size_t link_count, connecting_count;
+  unsigned streak; /* polls that found work since the last `arm` */
+  bool unwatched;  /* some links are not in the epoll set */
+  struct tcp_block *spares;
+  size_t spare_count;
+  int listener;    /* or -1 */
+  int retry_timer; /* ends a pause in accepting */
+  bool warned;
+};
+
+extern const struct van_ops tcp_van;
+
+/* link.c */
+
+/* NULL when out of memory. */
+struct tcp_block *tcp_take_block(struct tcp_endpoint *endpoint);
+/* Takes `*block` back, if there is one. */
+void tcp_return_block(struct tcp_endpoint *endpoint, struct tcp_block **block);
+void tcp_trim_blocks(struct tcp_endpoint *endpoint, size_t keep);
+
+/* Takes over `fd`. Returns NULL and sets errno when it fails. */
+struct tcp_link *tcp_link_create(struct tcp_endpoint *endpoint, int fd, enum tcp_state state,
+                                 struct address_text peer);
+pslite_status tcp_connect(struct van_endpoint *base, const char *address, void *owner,
+                          struct van_link **result);
+/* When a connecting link's socket has an event. */
+void tcp_finish_connecting(struct tcp_link *link);
+
+/* Puts the link in the epoll set, with the events that its state calls for. */
+bool tcp_watch(struct tcp_link *link);
+void tcp_unwatch(struct tcp_link *link);
+
+/* Keeps an error for `poll`, and makes the socket readable so that `poll` comes. */
+void tcp_break(struct tcp_link *link, int cause);
+/* Ends the link and tells the sink. Only inside `poll`. */
+void tcp_fail(struct tcp_link *link, int cause);
+void tcp_stop(struct van_link *base);
+bool tcp_close(struct van_link *base);
+
+/* send.c */
+
+void *tcp_reserve(struct van_link *base, size_t head_size);
+void tcp_send(struct van_link *base, size_t head_size, const struct span *body);
+void tcp_flush(struct van_link *base);
+/* Sends more on a congested link, and returns whether the kernel took any. */
+bool tcp_resume_sending(struct tcp_link *link);
+void tcp_discard_outbox(struct tcp_link *link);
+
+/* receive.c */
+
+#define TCP_FIRST_APPETITE (4 * KIB)
+
+/* Reads and delivers a bounded amount, and returns whether anything happened. */
+bool tcp_receive(struct tcp_link *link);
+
+static inline struct tcp_link *tcp_link_of(struct van_link *base) {
+  return CONTAINER_OF(base, struct tcp_link, base);
+}
+
+static inline struct tcp_endpoint *tcp_endpoint_of(struct van_endpoint *base) {
+  return CONTAINER_OF(base, struct tcp_endpoint, base);
+}
+
+#endif

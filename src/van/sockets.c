@@ -42,8 +42,8 @@ static int port_of(const struct sockaddr_storage *address) {
                                               : ((const struct sockaddr_in *)address)->sin_port);
 }
 
-pslite_status sockets_listen(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
-                             int *fd) {
+static pslite_status listen_on(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
+                               int *fd) {
   const char *van = endpoint->ops->name;
   struct address_text wanted = net_join(hosts->listening, port);
   struct sockaddr_storage address;
@@ -63,6 +63,14 @@ pslite_status sockets_listen(struct van_endpoint *endpoint, const struct hosts *
                  net_join(hosts->advertised, port_of(&address)).text);
   *fd = listener;
   return PSLITE_OK;
+}
+
+pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,
+                             int port, int *fd) {
+  pslite_status status = listen_on(endpoint, config->hosts, port, fd);
+  if (status == PSLITE_OK || port == 0 || !config->settings->port_may_move)
+    return status;
+  return listen_on(endpoint, config->hosts, 0, fd);
 }
 
 bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int number,
@@ -98,8 +106,6 @@ static struct short_text cause_text(int cause) {
     return (struct short_text){"the other end closed it"};
   case SOCKETS_GARBAGE:
     return (struct short_text){"the other end sent bytes that are no pslite frame"};
-  case SOCKETS_FLOODED:
-    return (struct short_text){"more frames are unread than flow control allows"};
   default:
     return errno_text(cause);
   }

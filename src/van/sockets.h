@@ -5,9 +5,9 @@
 #include "van/van.h"
 
 /* Opens a non-blocking listener on hosts->listening, and writes its advertised address to
- * `endpoint`. Port 0 means any. */
-pslite_status sockets_listen(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
-                             int *fd);
+ * `endpoint`. Port 0 means any, as does a busy one if the settings let the port move. */
+pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,
+                             int port, int *fd);
 
 /* After `accept` has failed with `number`: whether the descriptor limit could be raised to cure
  * that. If not, it warns unless `*warned`, which it sets. */
@@ -15,7 +15,7 @@ bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int
                        bool *warned);
 
 /* Causes of a link's end that are not errno values. */
-enum { SOCKETS_CLOSED = -1, SOCKETS_GARBAGE = -2, SOCKETS_FLOODED = -3 };
+enum { SOCKETS_CLOSED = -1, SOCKETS_GARBAGE = -2 };
 
 struct sockets_reason {
   char text[512];

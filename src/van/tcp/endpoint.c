@@ -23,8 +23,7 @@
 
 struct tcp {
   struct van base;
-  const struct hosts *hosts;
-  struct log *log;
+  struct van_config config;
 };
 
 static bool watch_listener(struct tcp_endpoint *endpoint, int operation, uint32_t events) {
@@ -172,9 +171,9 @@ static void close_endpoint(struct van_endpoint *base) {
   free(endpoint);
 }
 
-static pslite_status start_listening(struct tcp_endpoint *endpoint, const struct hosts *hosts,
+static pslite_status start_listening(struct tcp_endpoint *endpoint, const struct van_config *config,
                                      int port) {
-  pslite_status status = sockets_listen(&endpoint->base, hosts, port, &endpoint->listener);
+  pslite_status status = sockets_listen(&endpoint->base, config, port, &endpoint->listener);
   if (status != PSLITE_OK)
     return status;
   endpoint->retry_timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
@@ -198,14 +197,14 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
   *endpoint = (struct tcp_endpoint){.base = {.ops = &tcp_van, .fd = epoll_create1(EPOLL_CLOEXEC)},
                                     .sink = config->sink,
                                     .context = config->context,
-                                    .log = van->log,
+                                    .log = van->config.log,
                                     .listener = -1,
                                     .retry_timer = -1};
   list_init(&endpoint->links);
   if (endpoint->base.fd < 0)
     status = FAIL_ERRNO(errno, "the tcp van cannot create an epoll set");
   else if (config->listens)
-    status = start_listening(endpoint, van->hosts, config->port);
+    status = start_listening(endpoint, &van->config, config->port);
   if (status == PSLITE_OK)
     *result = &endpoint->base;
   else
@@ -217,7 +216,7 @@ static pslite_status open_van(const struct van_config *config, struct van **resu
   struct tcp *van = malloc(sizeof *van);
   if (!van)
     return FAIL(PSLITE_NO_MEMORY, "no memory for the tcp van");
-  *van = (struct tcp){.base.ops = &tcp_van, .hosts = config->hosts, .log = config->log};
+  *van = (struct tcp){.base.ops = &tcp_van, .config = *config};
   *result = &van->base;
   return PSLITE_OK;
 }

@@ -1,0 +1,200 @@
+/* The zmq van's operations, and an endpoint's loop. */
+#include "van/zmq/zeromq.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#define MAX_EVENTS 64
+#define ENDPOINT_DESCRIPTORS (ZEROMQ_CONTEXT_DESCRIPTORS + 10) /* with a listener's */
+#define SOCKETS_OF_A_LINK 3
+#define SPARE_SOCKETS 1024 /* closed ones count until ZeroMQ has reaped them */
+
+static void collect_events(struct zeromq_endpoint *endpoint) {
+  struct epoll_event events[MAX_EVENTS];
+  int count = epoll_wait(endpoint->base.fd, events, MAX_EVENTS, 0);
+  for (int i = 0; i < count; i++) {
+    eventfd_t rings;
+    if (events[i].data.ptr)
+      zeromq_mark_pending(endpoint, events[i].data.ptr);
+    else
+      (void)eventfd_read(endpoint->bell, &rings);
+  }
+}
+
+/* A source stays pending until a read finds it empty. */
+static bool serve_sources(struct zeromq_endpoint *endpoint) {
+  struct list round;
+  list_init(&round);
+  list_move_all(&round, &endpoint->pending);
+  bool worked = false;
+  for (struct list *entry; (entry = list_pop(&round));) {
+    struct zeromq_source *source = CONTAINER_OF(entry, struct zeromq_source, entry);
+    list_append(&endpoint->pending, entry);
+    worked |= source->serve(source);
+  }
+  return worked;
+}
+
+static bool advance_links(struct zeromq_endpoint *endpoint) {
+  struct list round;
+  list_init(&round);
+  list_move_all(&round, &endpoint->changed);
+  bool worked = !list_empty(&round);
+  for (struct list *entry; (entry = list_pop(&round));)
+    zeromq_advance(CONTAINER_OF(entry, struct zeromq_link, changed_entry));
+  return worked;
+}
+
+static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
+  struct zeromq_endpoint *endpoint = zeromq_endpoint_of(base);
+  endpoint->armed = false;
+  if (!thorough && endpoint->link_count == 0 && list_empty(&endpoint->pending))
+    return false;
+  if (thorough && endpoint->listener.number >= 0)
+    zeromq_restore_spare(endpoint);
+  collect_events(endpoint);
+  bool worked = serve_sources(endpoint);
+  return advance_links(endpoint) || worked;
+}
+
+static bool arm_endpoint(struct van_endpoint *base) {
+  struct zeromq_endpoint *endpoint = zeromq_endpoint_of(base);
+  if (!list_empty(&endpoint->changed))
+    return false;
+  LIST_EACH (entry, &endpoint->pending) {
+    if (zeromq_has_input(CONTAINER_OF(entry, struct zeromq_source, entry)))
+      return false;
+    list_remove(entry);
+  }
+  endpoint->armed = true;
+  return true;
+}
+
+static void close_descriptor(int fd) {
+  if (fd >= 0)
+    close(fd);
+}
+
+static void close_endpoint(struct van_endpoint *base) {
+  struct zeromq_endpoint *endpoint = zeromq_endpoint_of(base);
+  struct zeromq_listener *listener = &endpoint->listener;
+  /* Only links that the sink has not heard of are left. */
+  for (struct list *entry; (entry = list_pop(&endpoint->changed));)
+    (void)zeromq_close(&CONTAINER_OF(entry, struct zeromq_link, changed_entry)->base);
+  bool holds_port =
+      listener->number >= 0 && dup3(listener->number, endpoint->reserve, O_CLOEXEC) >= 0;
+  zeromq_close_channel(&listener->router);
+  zeromq_close_source(endpoint, &listener->gate);
+  zmq_msg_close(&endpoint->plug);
+  while (endpoint->context && zmq_ctx_term(endpoint->context) != 0 && errno == EINTR)
+    continue;
+  /* This frees the port even while a forked child holds the socket. Any sooner, and ZeroMQ's next
+   * accept would abort. */
+  if (holds_port)
+    (void)shutdown(endpoint->reserve, SHUT_RDWR);
+  close_descriptor(listener->spare);
+  close_descriptor(endpoint->reserve);
+  close_descriptor(endpoint->bell);
+  close_descriptor(base->fd);
+  for (size_t i = 0; i < COUNT_OF(endpoint->aligned); i++)
+    free(endpoint->aligned[i]);
+  free(endpoint);
+}
+
+/* ZeroMQ starts its threads with the first socket. Sets errno when it fails. */
+static bool start_endpoint(struct zeromq_endpoint *endpoint, size_t link_count) {
+  struct epoll_event ring = {.events = EPOLLIN};
+  endpoint->base.fd = epoll_create1(EPOLL_CLOEXEC);
+  if (endpoint->base.fd < 0)
+    return false;
+  endpoint->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+  if (endpoint->bell < 0 || epoll_ctl(endpoint->base.fd, EPOLL_CTL_ADD, endpoint->bell, &ring) != 0)
+    return false;
+  endpoint->reserve = fcntl(endpoint->bell, F_DUPFD_CLOEXEC, 0);
+  if (endpoint->reserve < 0)
+    return false;
+  endpoint->context = zmq_ctx_new();
+  if (!endpoint->context)
+    return false;
+  size_t sockets = min_size(SOCKETS_OF_A_LINK * link_count + SPARE_SOCKETS,
+                            (size_t)zmq_ctx_get(endpoint->context, ZMQ_SOCKET_LIMIT));
+  return zmq_ctx_set(endpoint->context, ZMQ_MAX_SOCKETS, (int)sockets) == 0;
+}
+
+static pslite_status open_endpoint(struct van *base, const struct van_endpoint_config *config,
+                                   struct van_endpoint **result) {
+  pslite_status status = net_reserve_descriptors(ENDPOINT_DESCRIPTORS, "the zmq van");
+  if (status != PSLITE_OK)
+    return status;
+  struct zeromq_endpoint *endpoint = malloc(sizeof *endpoint);
+  if (!endpoint)
+    return FAIL(PSLITE_NO_MEMORY, "no memory for an endpoint of the zmq van");
+  *endpoint = (struct zeromq_endpoint){.base = {.ops = &zmq_van, .fd = -1},
+                                       .van = CONTAINER_OF(base, struct zeromq, base),
+                                       .sink = config->sink,
+                                       .sink_context = config->context,
+                                       .bell = -1,
+                                       .reserve = -1,
+                                       .listener = {.number = -1, .spare = -1}};
+  list_init(&endpoint->pending);
+  list_init(&endpoint->changed);
+  list_init(&endpoint->listener.gate.entry);
+  zeromq_init_channel(endpoint, &endpoint->listener.router);
+  zmq_msg_init(&endpoint->plug);
+  if (!start_endpoint(endpoint, config->link_count))
+    status = FAIL_ERRNO(errno, "the zmq van cannot set up an endpoint");
+  else if (config->listens)
+    status = zeromq_listen(endpoint, config->port);
+  if (status == PSLITE_OK)
+    *result = &endpoint->base;
+  else
+    close_endpoint(&endpoint->base);
+  return status;
+}
+
+static void close_van(struct van *base) {
+  struct zeromq *van = CONTAINER_OF(base, struct zeromq, base);
+  sodium_memzero(van, sizeof *van);
+  free(van);
+}
+
+static pslite_status open_van(const struct van_config *config, struct van **result) {
+  struct zeromq *van = malloc(sizeof *van);
+  if (!van)
+    return FAIL(PSLITE_NO_MEMORY, "no memory for the zmq van");
+  *van = (struct zeromq){
+      .base.ops = &zmq_van, .config = *config, .encrypts = config->settings->encrypt};
+  pslite_status status =
+      van->encrypts ? zeromq_derive_keys(van, config->settings->token) : PSLITE_OK;
+  if (status == PSLITE_OK)
+    *result = &van->base;
+  else
+    close_van(&van->base);
+  return status;
+}
+
+const struct van_ops zmq_van = {
+    .name = "zmq",
+    .can_encrypt = true,
+    .lends = true,
+    .descriptors = ZEROMQ_LINK_DESCRIPTORS,
+    .open = open_van,
+    .open_endpoint = open_endpoint,
+    .close_endpoint = close_endpoint,
+    .close_van = close_van,
+    .connect = zeromq_connect,
+    .reserve = zeromq_reserve,
+    .send = zeromq_send,
+    .flush = zeromq_flush,
+    .poll = poll_endpoint,
+    .arm = arm_endpoint,
+    .stop = zeromq_stop,
+    .close = zeromq_close,
+};

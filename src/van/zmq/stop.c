@@ -1,0 +1,72 @@
+/* Stopping a link. ZeroMQ can't take a message back, and frees those that are queued for a dead
+ * connection only much later, so the fence is the connection's end: once the monitor has reported
+ * that, the I/O thread reads none of its bodies. Every wait here is for that thread alone. */
+#include "van/zmq/zeromq.h"
+
+#include "base/clock.h"
+
+#include <poll.h>
+#include <stdlib.h>
+
+/* How long the I/O thread gets to pass on what was flushed, before the connection is cut. */
+#define GRACE (500 * MILLISECOND)
+#define NAP (100 * MICROSECOND)
+
+/* A marker is a last message without frames, and a count of its two holders: we and ZeroMQ. */
+static void release_marker(void *data, void *holders) {
+  (void)data;
+  if (atomic_fetch_sub((atomic_int *)holders, 1) == 1)
+    free(holders);
+}
+
+static void await_event(struct zeromq_link *link, int64_t duration) {
+  struct pollfd monitor = {.fd = zeromq_descriptor(&link->channel->monitor), .events = POLLIN};
+  struct timespec timeout = clock_timespec(duration);
+  (void)ppoll(&monitor, 1, &timeout, NULL);
+  (void)zeromq_read_monitor(link->channel);
+}
+
+static bool kernel_has_room(const struct zeromq_link *link) {
+  struct pollfd connection = {.fd = link->connection.handle, .events = POLLOUT};
+  return poll(&connection, 1, 0) != 0;
+}
+
+/* Waits until the I/O thread has taken up all that was flushed, unless the peer holds it up. */
+static void await_sending(struct zeromq_link *link, int64_t deadline) {
+  atomic_int *holders = malloc(sizeof *holders);
+  zmq_msg_t marker;
+  if (!holders || zmq_msg_init_data(&marker, holders, 0, release_marker, holders) != 0) {
+    free(holders);
+    return;
+  }
+  atomic_init(holders, 2);
+  link->batch_size = 0;
+  zeromq_send_batch(link, &marker);
+  while (atomic_load(holders) > 1 && !link->connection.gone && kernel_has_room(link) &&
+         clock_now() < deadline)
+    await_event(link, NAP);
+  release_marker(NULL, holders);
+}
+
+/* Shutting only the reading side lets the I/O thread finish the write that it is in. */
+static void fence(struct zeromq_link *link) {
+  int64_t deadline = clock_now() + GRACE;
+  if (!link->error)
+    await_sending(link, deadline);
+  while (!link->connection.gone) {
+    (void)shutdown(link->connection.handle, clock_now() < deadline ? SHUT_RD : SHUT_RDWR);
+    await_event(link, 10 * MILLISECOND);
+  }
+}
+
+void zeromq_stop(struct van_link *base) {
+  struct zeromq_link *link = zeromq_link_of(base);
+  if (link->state != ZEROMQ_LINK_ENDED)
+    (void)zeromq_read_monitor(link->channel);
+  if (link->has_sent && !link->connection.gone)
+    fence(link);
+  zeromq_release_handle(link);
+  zeromq_close_channel(&link->dealer);
+  list_remove(&link->changed_entry);
+  link->state = ZEROMQ_LINK_ENDED;
+}

@@ -1,0 +1,65 @@
+#include "base/fixture.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <unistd.h>
+
+static void messages_carry_the_name_and_obey_the_level(void **state) {
+  (void)state;
+  struct log *log = recording_log();
+  log_write(log, PSLITE_LOG_WARNING, "one");
+  log_write(log, PSLITE_LOG_INFO, "hidden");
+  log_set_name(log, "worker 1");
+  log_set_level(log, PSLITE_LOG_INFO);
+  log_write(log, PSLITE_LOG_INFO, "%s", "two");
+  assert_string_equal(logged, "pslite: one\npslite worker 1: two\n");
+  log_destroy(log);
+}
+
+static void a_step_is_reported_once_and_remembered(void **state) {
+  (void)state;
+  struct log *log = recording_log();
+  log_step(log, PSLITE_STEP_STAGING, "first");
+  log_step(log, PSLITE_STEP_STAGING, "second");
+  log_set_level(log, PSLITE_LOG_ERROR);
+  log_step(log, PSLITE_STEP_NEXT_VAN, "quiet");
+  assert_string_equal(logged, "pslite: first\n");
+  assert_string_equal(log_step_message(log, PSLITE_STEP_STAGING), "first");
+  assert_string_equal(log_step_message(log, PSLITE_STEP_NEXT_VAN), "quiet");
+  assert_null(log_step_message(log, PSLITE_STEP_SMALLER_POOL));
+  assert_null(log_step_message(log, (pslite_step)99));
+  log_destroy(log);
+}
+
+static void stderr_gets_lines_and_may_lose_its_reader(void **state) {
+  (void)state;
+  int ends[2];
+  char line[64] = "";
+  assert_int_equal(pipe(ends), 0);
+  signal(SIGPIPE, SIG_DFL);
+  struct log *log = log_create(NULL, NULL);
+  int saved = dup(STDERR_FILENO);
+  dup2(ends[1], STDERR_FILENO);
+  log_write(log, PSLITE_LOG_ERROR, "heard");
+  ssize_t size = read(ends[0], line, sizeof line - 1);
+  close(ends[0]);
+  errno = EDOM;
+  log_write(log, PSLITE_LOG_ERROR, "unheard");
+  int number = errno;
+  dup2(saved, STDERR_FILENO);
+  close(saved);
+  close(ends[1]);
+  log_destroy(log);
+  assert_true(size > 0);
+  assert_string_equal(line, "pslite: heard\n");
+  assert_int_equal(number, EDOM);
+}
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      cmocka_unit_test(messages_carry_the_name_and_obey_the_level),
+      cmocka_unit_test(a_step_is_reported_once_and_remembered),
+      cmocka_unit_test(stderr_gets_lines_and_may_lose_its_reader),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,224 @@
+/* An endpoint polls its links' rings, and leaves their sockets, its listener and its timer to
+ * thorough polls. Its descriptor is the epoll set of those. */
+#include "van/shm/link.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#define TRANSIT_SIZE (16 * MIB)
+#define MIN_TRANSIT_SIZE (8 * KIB)
+#define VIEW_BUDGET 8192 /* for a node; at two mappings each, a quarter of vm.max_map_count */
+#define MIN_VIEWS 4
+#define SPARE_STRANGERS 64
+#define PATIENCE 256 /* empty polls, after which a busy link counts as quiet */
+#define QUIET_PER_POLL 8
+#define EVENTS_PER_POLL 64
+
+int shm_endpoint_watch(struct shm_endpoint *endpoint, int operation, int fd, uint32_t events,
+                       void *source) {
+  struct epoll_event event = {.events = events, .data.ptr = source};
+  return epoll_ctl(endpoint->base.fd, operation, fd, &event) == 0 ? 0 : errno;
+}
+
+/* ---- Opening and closing ---- */
+
+/* Under a cap, the transit slabs together take half of the pool. */
+static size_t transit_size(const struct van_config *config) {
+  size_t page = (size_t)sysconf(_SC_PAGESIZE);
+  size_t size = TRANSIT_SIZE;
+  if (config->settings->pool_size)
+    size = min_size(size, config->settings->pool_size / 2 / max_size(config->endpoint_count, 1));
+  return max_size(round_down(size, page), round_up(MIN_TRANSIT_SIZE, page));
+}
+
+static pslite_status open_descriptors(struct shm_endpoint *endpoint) {
+  endpoint->base.fd = epoll_create1(EPOLL_CLOEXEC);
+  if (endpoint->base.fd >= 0)
+    endpoint->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
+  int number = endpoint->timer < 0 ? errno
+                                   : shm_endpoint_watch(endpoint, EPOLL_CTL_ADD, endpoint->timer,
+                                                        EPOLLIN, &endpoint->timer);
+  return number ? FAIL_ERRNO(number, "cannot open a shm endpoint") : PSLITE_OK;
+}
+
+pslite_status shm_endpoint_open(const struct van_config *van_config,
+                                const struct van_endpoint_config *config,
+                                struct van_endpoint **opened) {
+  struct shm_endpoint *endpoint = malloc(sizeof *endpoint);
+  if (!endpoint)
+    return FAIL_ERRNO(ENOMEM, "cannot open a shm endpoint");
+  size_t views = VIEW_BUDGET / max_size(van_config->link_count, 1);
+  *endpoint = (struct shm_endpoint){
+      .base = {.ops = &shm_van, .fd = -1},
+      .sink = config->sink,
+      .context = config->context,
+      .memory = van_config->memory,
+      .log = van_config->log,
+      .view_count = (unsigned)min_size(max_size(views, MIN_VIEWS), SHM_MAX_SLOTS),
+      .stranger_limit = config->link_count + SPARE_STRANGERS,
+      .listener = -1,
+      .timer = -1,
+      .next_tick = NEVER};
+  list_init(&endpoint->busy);
+  list_init(&endpoint->quiet);
+  list_init(&endpoint->links);
+  pslite_status status = open_descriptors(endpoint);
+  if (status == PSLITE_OK)
+    status = memory_make_slab(endpoint->memory, transit_size(van_config), REGION_SHARED,
+                              &endpoint->base.transit);
+  if (status == PSLITE_OK && config->listens)
+    status = shm_listen(endpoint);
+  if (status != PSLITE_OK) {
+    shm_endpoint_close(&endpoint->base);
+    return status;
+  }
+  *opened = &endpoint->base;
+  return PSLITE_OK;
+}
+
+void shm_endpoint_close(struct van_endpoint *base) {
+  struct shm_endpoint *endpoint = shm_endpoint_of(base);
+  LIST_EACH (entry, &endpoint->links) {
+    shm_link_destroy(CONTAINER_OF(entry, struct shm_link, entry));
+  }
+  if (endpoint->listener >= 0)
+    shm_stop_listening(endpoint);
+  if (base->transit)
+    region_drop(base->transit);
+  if (endpoint->timer >= 0)
+    close(endpoint->timer);
+  if (base->fd >= 0)
+    close(base->fd);
+  free(endpoint);
+}
+
+/* ---- The timer ---- */
+
+static void set_timer(struct shm_endpoint *endpoint, int64_t time) {
+  struct itimerspec setting = {.it_value = clock_timespec(time == NEVER ? 0 : time)};
+  timerfd_settime(endpoint->timer, TFD_TIMER_ABSTIME, &setting, NULL);
+  endpoint->next_tick = time;
+}
+
+void shm_endpoint_schedule(struct shm_endpoint *endpoint, int64_t time) {
+  if (time < endpoint->next_tick)
+    set_timer(endpoint, time);
+}
+
+/* Whatever still needs the timer schedules it anew. */
+static void tick(struct shm_endpoint *endpoint, int64_t now) {
+  set_timer(endpoint, NEVER);
+  LIST_EACH (entry, &endpoint->links) {
+    shm_link_tick(CONTAINER_OF(entry, struct shm_link, entry), now);
+  }
+  if (endpoint->listener_paused)
+    shm_accept(endpoint);
+}
+
+/* ---- Polling ---- */
+
+static struct shm_link *polled_link(struct list *entry) {
+  return CONTAINER_OF(entry, struct shm_link, poll_entry);
+}
+
+static void move_link(struct shm_link *link, struct list *to) {
+  list_remove(&link->poll_entry);
+  list_append(to, &link->poll_entry);
+  link->idle_polls = 0;
+}
+
+/* Makes busy the links of `quiet` that have work, looking at `count` of them in turn. */
+static bool rouse_links(struct shm_endpoint *endpoint, size_t count) {
+  struct list *quiet = &endpoint->quiet;
+  struct list *entry = quiet->next;
+  bool found = false;
+  for (; count && entry != quiet; count--) {
+    struct shm_link *link = polled_link(entry);
+    entry = entry->next;
+    if (shm_ring_has_work(link)) {
+      move_link(link, &endpoint->busy);
+      found = true;
+    }
+  }
+  if (entry != quiet) { /* the next call starts here */
+    list_remove(quiet);
+    list_append(entry, quiet);
+  }
+  return found;
+}
+
+static bool poll_rings(struct shm_endpoint *endpoint, bool thorough) {
+  rouse_links(endpoint, thorough ? SIZE_MAX : QUIET_PER_POLL);
+  bool worked = false;
+  LIST_EACH (entry, &endpoint->busy) {
+    struct shm_link *link = polled_link(entry);
+    if (shm_ring_has_work(link)) {
+      link->idle_polls = 0;
+      shm_ring_work(link);
+      if (UNLIKELY(link->state == SHM_BROKEN)) /* else its bad frame would count as work for ever */
+        shm_link_tick(link, clock_now());
+      worked = true;
+    } else if (++link->idle_polls == PATIENCE) {
+      move_link(link, &endpoint->quiet);
+    }
+  }
+  return worked;
+}
+
+static bool poll_descriptors(struct shm_endpoint *endpoint) {
+  struct epoll_event events[EVENTS_PER_POLL];
+  int count = epoll_wait(endpoint->base.fd, events, EVENTS_PER_POLL, 0);
+  bool visitors = false;
+  for (int i = 0; i < count; i++) {
+    void *source = events[i].data.ptr;
+    if (source == &endpoint->listener)
+      visitors = true;
+    else if (source != &endpoint->timer)
+      shm_link_attend(source);
+  }
+  /* These two come last, because they may free a link that `events` names. */
+  if (visitors)
+    shm_accept(endpoint);
+  int64_t now = clock_now();
+  bool due = now >= endpoint->next_tick;
+  if (due)
+    tick(endpoint, now);
+  return count > 0 || due;
+}
+
+static void set_asleep(struct shm_endpoint *endpoint, bool asleep) {
+  endpoint->armed = asleep;
+  struct list *lists[] = {&endpoint->busy, &endpoint->quiet};
+  for (size_t i = 0; i < COUNT_OF(lists); i++) {
+    LIST_EACH (entry, lists[i]) {
+      atomic_uint *flag = &polled_link(entry)->ours->asleep;
+      if (asleep)
+        atomic_store(flag, 1);
+      else /* pairs with nothing: seen late, it only costs a doorbell */
+        atomic_store_explicit(flag, 0, memory_order_relaxed);
+    }
+  }
+}
+
+bool shm_endpoint_poll(struct van_endpoint *base, bool thorough) {
+  struct shm_endpoint *endpoint = shm_endpoint_of(base);
+  if (UNLIKELY(endpoint->armed))
+    set_asleep(endpoint, false);
+  bool worked = poll_rings(endpoint, thorough);
+  if (UNLIKELY(thorough))
+    worked |= poll_descriptors(endpoint);
+  return worked;
+}
+
+bool shm_endpoint_arm(struct van_endpoint *base) {
+  struct shm_endpoint *endpoint = shm_endpoint_of(base);
+  set_asleep(endpoint, true);
+  LIST_EACH (entry, &endpoint->busy) {
+    if (shm_ring_has_work(polled_link(entry)))
+      return false;
+  }
+  return !rouse_links(endpoint, SIZE_MAX);
+}

@@ -1,0 +1,120 @@
+/* The receiver's read-only mappings of the peer's regions. A mapping lasts as long as its slot, so
+ * a steady state takes no page faults.
+ *
+ * The sink may hold pointers into a mapping until the link is closed, whatever the peer says. So a
+ * retired region is not unmapped but covered with zero pages, and its window of address space is
+ * used again for the next region of that size class. */
+#include "base/text.h"
+#include "van/shm/link.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#define MIN_WINDOW (64 * KIB)
+
+static void *map_zeros(void *address, size_t size) {
+  return mmap(address, size, PROT_READ,
+              MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0), -1, 0);
+}
+
+static pslite_status take_window(struct shm_link *link, size_t size, struct shm_window **taken) {
+  size_t capacity = MIN_WINDOW;
+  while (capacity < size)
+    capacity *= 2;
+  struct shm_window *window = link->windows;
+  while (window && (window->taken || window->capacity != capacity))
+    window = window->next;
+  if (!window) {
+    window = malloc(sizeof *window);
+    void *address = window ? map_zeros(NULL, capacity) : MAP_FAILED;
+    if (address == MAP_FAILED) {
+      int number = errno;
+      free(window);
+      return FAIL_ERRNO(number, "cannot find %s of address space", size_text(capacity).text);
+    }
+    *window = (struct shm_window){.next = link->windows, .address = address, .capacity = capacity};
+    link->windows = window;
+  }
+  window->taken = true;
+  *taken = window;
+  return PSLITE_OK;
+}
+
+static pslite_status clear_view(struct shm_view *view) {
+  struct shm_window *window = view->window;
+  *view = (struct shm_view){0};
+  if (!window)
+    return PSLITE_OK;
+  if (map_zeros(window->address, window->capacity) == MAP_FAILED)
+    return FAIL_ERRNO(errno, "cannot replace a mapping of %s", size_text(window->capacity).text);
+  window->taken = false;
+  return PSLITE_OK;
+}
+
+static pslite_status fill_view(struct shm_link *link, struct shm_view *view, int fd, size_t size) {
+  pslite_status status = take_window(link, size, &view->window);
+  void *address;
+  if (status == PSLITE_OK)
+    status = shm_memfd_map(fd, size, PROT_READ, view->window->address, &address);
+  if (status != PSLITE_OK)
+    return status;
+  view->address = address;
+  view->size = size;
+  return PSLITE_OK;
+}
+
+static bool check_packet(struct shm_link *link, const struct shm_packet *packet, int fd) {
+  if (packet->slot >= link->endpoint->view_count)
+    shm_link_reject(link, "it names slot %" PRIu32 " of %u", packet->slot,
+                    link->endpoint->view_count);
+  else if (fd >= 0 && (packet->size == 0 || packet->size > SHM_MAX_REGION))
+    shm_link_reject(link, "it passes a region of %" PRIu64 " bytes", packet->size);
+  else if (fd >= 0 && shm_memfd_check(fd, packet->size) != PSLITE_OK)
+    shm_link_reject(link, "%s", pslite_last_error());
+  return link->state == SHM_OPEN;
+}
+
+void shm_views_update(struct shm_link *link, const struct shm_packet *packet, int fd) {
+  if (!check_packet(link, packet, fd))
+    return;
+  struct shm_view *view = &link->views[packet->slot];
+  pslite_status status = clear_view(view);
+  if (status == PSLITE_OK && fd >= 0)
+    status = fill_view(link, view, fd, packet->size);
+  view->generation = (uint16_t)packet->generation;
+  if (status != PSLITE_OK) {
+    error_set("cannot read the memory of %s: %s. Check `ulimit -v` and the sysctl "
+              "vm.max_map_count, or leave shm out of PSLITE_VAN",
+              link->peer, pslite_last_error());
+    shm_link_break(link);
+  }
+}
+
+const char *shm_views_find(struct shm_link *link, const struct shm_body *body) {
+  if (UNLIKELY(body->slot >= link->endpoint->view_count)) {
+    shm_link_reject(link, "it lends from slot %u of %u", body->slot, link->endpoint->view_count);
+    return NULL;
+  }
+  const struct shm_view *view = &link->views[body->slot];
+  if (UNLIKELY(view->generation != body->generation) &&
+      !shm_link_await_slot(link, body->slot, body->generation))
+    return NULL;
+  if (UNLIKELY(body->size == 0 || body->size > VAN_MAX_BODY || body->offset > view->size ||
+               body->size > view->size - body->offset)) {
+    shm_link_reject(link, "it lends %" PRIu32 " bytes at offset %" PRIu64 " of a region of %zu",
+                    body->size, body->offset, view->size);
+    return NULL;
+  }
+  return view->address + body->offset;
+}
+
+void shm_views_unmap(struct shm_link *link) {
+  while (link->windows) {
+    struct shm_window *window = link->windows;
+    link->windows = window->next;
+    munmap(window->address, window->capacity);
+    free(window);
+  }
+}

@@ -20,14 +20,9 @@ static bool is_pinned(const struct slab *slab) {
   return region_has(slab->arena.region, REGION_PINNED);
 }
 
-/* The slab is in neither the list nor the index. Peers on this host may keep it mapped for a while,
- * so its pages are freed apart from it, unless whoever else holds it could still use them. */
-static void free_slab(struct pool *pool, struct slab *slab) {
+/* The slab is in neither the list nor the index. */
+static void free_slab(struct slab *slab) {
   struct region *region = slab->arena.region;
-  if (region->references == 1)
-    registry_unpin(pool->budget->registry, region);
-  if (!is_pinned(slab) && !region_quarantined(region))
-    pages_release(region->address, region->size);
   arena_destroy(&slab->arena);
   region_drop(region);
   free(slab);
@@ -71,6 +66,15 @@ static bool is_empty(struct slab *slab) {
   return !region_quarantined(slab->arena.region) && arena_empty(&slab->arena);
 }
 
+/* Peers on this host may keep an empty slab mapped for a while, and its pages with it. */
+static void release_pages(struct pool *pool, struct slab *slab) {
+  struct region *region = slab->arena.region;
+  if (region->references == 1)
+    registry_unpin(pool->budget->registry, region);
+  if (!is_pinned(slab))
+    pages_release(region->address, region->size);
+}
+
 /* Frees the empty slabs that are `chosen`, and returns whether there were any. */
 static bool free_empty(struct pool *pool, bool (*chosen)(const struct slab *slab)) {
   struct list leaving;
@@ -86,8 +90,10 @@ static bool free_empty(struct pool *pool, bool (*chosen)(const struct slab *slab
   pthread_mutex_unlock(&pool->lock);
   if (list_empty(&leaving))
     return false;
-  LIST_EACH (entry, &leaving)
-    free_slab(pool, slab_at(entry));
+  LIST_EACH (entry, &leaving) {
+    release_pages(pool, slab_at(entry));
+    free_slab(slab_at(entry));
+  }
   pool->refused = SIZE_MAX;
   return true;
 }
@@ -129,7 +135,7 @@ static pslite_status enter(struct pool *pool, struct slab *slab, size_t size, en
     status = no_pages(size);
   }
   if (status != PSLITE_OK)
-    free_slab(pool, slab);
+    free_slab(slab);
   return status;
 }
 
@@ -171,7 +177,7 @@ pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits
     pslite_status status = make_slab(pool, slab_size, traits, &slab);
     if (status == PSLITE_OK)
       return enter(pool, slab, size, owner, buffer);
-    if (slab_size == size)
+    if (status != PSLITE_NO_MEMORY || slab_size == size)
       return status;
   }
 }
@@ -228,7 +234,6 @@ void slabs_report_limit(struct pool *pool) {
 static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number, char *why) {
   struct region *region = slab->arena.region;
   pslite_status status = PSLITE_OK;
-  *number = ENOMEM;
   if (region_commit(region, 0, region->size) != 0) {
     status = no_pages(region->size);
   } else if ((*number = registry_pin(pool->budget->registry, region)) != 0) {
@@ -237,7 +242,7 @@ static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number,
   }
   slab->arena.committed = region->size;
   if (status != PSLITE_OK)
-    free_slab(pool, slab);
+    free_slab(slab);
   return status;
 }
 
@@ -245,11 +250,11 @@ static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number,
 static pslite_status make_pinned(struct pool *pool, size_t size, size_t wanted, unsigned traits,
                                  struct slab **slab, char *why) {
   for (;; wanted = halve(wanted, size)) {
-    int number = ENOMEM;
+    int number = 0;
     pslite_status status = make_slab(pool, wanted, traits, slab);
     if (status == PSLITE_OK)
       status = pin_slab(pool, *slab, &number, why);
-    if (status == PSLITE_OK || number != ENOMEM || wanted == size)
+    if ((status != PSLITE_NO_MEMORY && number != ENOMEM) || wanted == size)
       return status;
   }
 }
@@ -309,10 +314,11 @@ pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, 
   return status == PSLITE_OK ? enter(pool, slab, size, owner, buffer) : status;
 }
 
+/* The pages stay as they are: a peer's handler may still be reading them. */
 void slabs_destroy(struct pool *pool) {
   for (struct list *entry; (entry = list_pop(&pool->slabs));) {
     index_remove(pool->index, slab_at(entry)->arena.region);
-    free_slab(pool, slab_at(entry));
+    free_slab(slab_at(entry));
   }
   pthread_mutex_destroy(&pool->lock);
 }

@@ -9,6 +9,7 @@ include(GNUInstallDirs)
 include(cmake/options.cmake)
 
 add_subdirectory(src)
+include(cmake/install.cmake)
 foreach(folder scheduler tools examples bench)
   if(PSLITE_BUILD_PROGRAMS AND EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})

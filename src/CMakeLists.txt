@@ -10,7 +10,7 @@ add_library(pslite_internals INTERFACE)
 target_include_directories(pslite_internals INTERFACE ${PROJECT_SOURCE_DIR}/include
                            ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(pslite_internals INTERFACE PkgConfig::ZMQ PkgConfig::PROTOBUF_C
-                      PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS})
+                      PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS} m)
 
 set(objects)
 foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport control node kv)
@@ -37,7 +37,17 @@ add_library(pslite SHARED ${objects})
 add_library(pslite_static STATIC ${objects})
 foreach(library pslite pslite_static)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${library} PRIVATE pslite_internals)
+  target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:pslite_internals>)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME pslite)
 endforeach()
-set_target_properties(pslite PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+add_library(pslite::pslite ALIAS pslite)
+add_library(pslite::static ALIAS pslite_static)
+
+set(version_script ${PROJECT_SOURCE_DIR}/cmake/pslite.map)
+set_target_properties(pslite PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
+                      LINK_DEPENDS ${version_script})
+target_link_options(pslite PRIVATE LINKER:--version-script=${version_script})
+
+set_target_properties(pslite_static PROPERTIES EXPORT_NAME static)
+target_link_libraries(pslite_static INTERFACE
+  "$<INSTALL_INTERFACE:PkgConfig::PSLITE_NEEDS;Threads::Threads;${CMAKE_DL_LIBS};m>")

@@ -1,0 +1,11 @@
+include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
+
+foreach(name bad_calls cancel flow model order server steady ticket worker)
+  pslite_suite_program(${name})
+endforeach()
+pslite_suite_program(placement ONCE)
+pslite_suite_program(huge FULL)
+
+foreach(function malloc calloc realloc aligned_alloc posix_memalign mmap)
+  target_link_options(suite_kv_steady PRIVATE LINKER:--wrap=${function})
+endforeach()

@@ -1,0 +1,251 @@
+/* What is particular to the zmq van: peers that speak ZeroMQ but not our frames, and CURVE. */
+#include "van/sockets/stranger.h"
+#include "van/zmq/zeromq.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#define TOKEN "the-right-token"
+#define HEAD 16
+#define FRAME (FRAMING_PREFIX + HEAD)
+
+static const struct shape small[] = {{HEAD, 0}};
+
+/* A bare DEALER. */
+struct dealer {
+  void *context;
+  void *socket;
+};
+
+static struct dealer dealer_open(void) {
+  struct dealer dealer = {.context = zmq_ctx_new()};
+  dealer.socket = zmq_socket(dealer.context, ZMQ_DEALER);
+  assert_true(zeromq_set(dealer.socket, ZMQ_LINGER, 0));
+  assert_true(zeromq_set(dealer.socket, ZMQ_RECONNECT_IVL, 1000000));
+  return dealer;
+}
+
+static struct end *dealer_connect(struct dealer dealer) {
+  char url[VAN_ADDRESS_CAPACITY + 8];
+  unsigned accepted = harness.server->accepted;
+  snprintf(url, sizeof url, "tcp://%s", harness.server->endpoint->address);
+  assert_int_equal(zmq_connect(dealer.socket, url), 0);
+  AWAIT(harness.server->accepted > accepted);
+  return harness.server->newest;
+}
+
+static void dealer_say(struct dealer dealer, const void *bytes, size_t size, bool more) {
+  assert_int_equal(zmq_send(dealer.socket, bytes, size, more ? ZMQ_SNDMORE : 0), size);
+}
+
+static void dealer_send_frame(struct dealer dealer, unsigned number) {
+  char batch[FRAME];
+  framing_write(batch, HEAD, 0);
+  frame_fill_head(batch + FRAMING_PREFIX, number, small[0]);
+  dealer_say(dealer, batch, sizeof batch, false);
+}
+
+static void dealer_close(struct dealer dealer) {
+  zmq_close(dealer.socket);
+  zmq_ctx_term(dealer.context);
+}
+
+/* ---- Messages ---- */
+
+TEST(small_frames_travel_as_one_message) {
+  struct dealer dealer = dealer_open();
+  struct end *end = dealer_connect(dealer);
+  dealer_send_frame(dealer, 0);
+  AWAIT(end->received == 1);
+  end_send(end, small, 1, 40);
+  char first;
+  int size;
+  AWAIT_QUIETLY((size = zmq_recv(dealer.socket, &first, 1, ZMQ_DONTWAIT)) >= 0);
+  assert_int_equal(size, 40 * FRAME);
+  dealer_close(dealer);
+}
+
+TEST(a_malformed_message_fails_the_link_and_ends_its_frames) {
+  static const struct {
+    struct shape claimed;
+    size_t batch_size, body_size;
+    int body_count;
+  } cases[] = {{{HEAD, 0}, FRAMING_PREFIX - 1, 0, 0},        /* half a prefix */
+               {{HEAD + 8, 0}, FRAME, 0, 0},                 /* a head cut short */
+               {{HEAD - 4, 0}, FRAME - 4, 0, 0},             /* an unaligned head */
+               {{HEAD, 10}, FRAME, 0, 0},                    /* no body */
+               {{HEAD, 10}, FRAME, 9, 1},                    /* a short body */
+               {{HEAD, 0}, FRAME, 9, 1},                     /* a body unannounced */
+               {{HEAD, 0}, 0, 9, 1},                         /* a body with no head */
+               {{HEAD, 10}, 2 * FRAME, 10, 1},               /* a body before the last frame */
+               {{HEAD, 10}, FRAME, 10, 4},                   /* too many parts */
+               {{HEAD, 10}, FRAME, VAN_MAX_BODY + 1000, 1}}; /* over ZeroMQ's own limit */
+  struct pair pair = harness_link();
+  for (size_t i = 0; i < COUNT_OF(cases); i++) {
+    struct dealer dealer = dealer_open();
+    struct end *end = dealer_connect(dealer);
+    char batch[2 * FRAME] = {0};
+    framing_write(batch, cases[i].claimed.head_size, cases[i].claimed.body_size);
+    dealer_send_frame(dealer, 0);
+    AWAIT(end->received == 1);
+    dealer_say(dealer, batch, cases[i].batch_size, cases[i].body_count > 0);
+    for (int left = cases[i].body_count; left > 0; left--)
+      dealer_say(dealer, frame_body(0), cases[i].body_size, left > 1);
+    dealer_send_frame(dealer, 1);
+    AWAIT(end->failed);
+    assert_int_equal(end->received, 1);
+    dealer_close(dealer);
+    expect_traffic(pair);
+  }
+}
+
+TEST(a_peer_that_names_its_own_route_is_refused) {
+  struct dealer dealer = dealer_open();
+  assert_int_equal(zmq_setsockopt(dealer.socket, ZMQ_ROUTING_ID, "other", 5), 0);
+  struct end *end = dealer_connect(dealer);
+  dealer_send_frame(dealer, 0);
+  AWAIT(end->failed);
+  assert_int_equal(end->received, 0);
+  dealer_close(dealer);
+}
+
+/* ---- Connections ---- */
+
+static bool is_gone(struct end *end) {
+  struct zeromq_link *link = zeromq_link_of(end->link);
+  zeromq_read_monitor(link->channel);
+  return link->connection.gone;
+}
+
+/* The sink checks the frames' numbers, so one that strays to the successor is caught. */
+TEST(unread_frames_stay_with_their_link_when_its_descriptor_is_reused) {
+  unsigned reused = 0;
+  for (int round = 0; round < 20 || (reused == 0 && round < 500); round++) {
+    struct pair old = harness_link();
+    int number = zeromq_link_of(old.far->link)->connection.number;
+    int successor = stranger_socket();
+    harness_settle();
+    for (int i = 0; i < 200; i++)
+      end_send(old.near, small, 1, 1);
+    zmq_van.stop(old.near->link);
+    for (int64_t deadline = clock_now() + TEST_PATIENCE; !is_gone(old.far);)
+      assert_true(clock_now() < deadline);
+    stranger_dial(successor);
+    if (round % 2)
+      end_close(old.far);
+    AWAIT(harness.server->newest != old.far && (old.far->closed || old.far->failed));
+    struct end *fresh = harness.server->newest;
+    reused += zeromq_link_of(fresh->link)->connection.number == number;
+    assert_int_equal(old.far->received, round % 2 ? 1 : 201);
+    harness_settle();
+    assert_false(fresh->failed);
+    end_close(fresh);
+    end_close(old.near);
+    if (!old.far->closed)
+      end_close(old.far);
+    stranger_await_hang_up(successor);
+  }
+  assert_true(reused > 0);
+}
+
+TEST(a_hang_up_is_noticed_beside_a_link_that_never_rests) {
+  struct pair busy = harness_link();
+  struct pair other = harness_link();
+  end_close(other.near);
+  for (int64_t deadline = clock_now() + TEST_PATIENCE; !other.far->failed;) {
+    assert_true(clock_now() < deadline);
+    while (busy.near->sent < busy.far->received + 2000)
+      end_send(busy.near, small, 1, 1);
+    side_poll(harness.server, true);
+  }
+}
+
+TEST(a_failed_link_does_not_connect_again) {
+  struct pair pair = harness_link();
+  end_close(pair.far);
+  AWAIT(pair.near->failed);
+  for (int64_t end = clock_now() + 500 * MILLISECOND; harness_step(end);)
+    continue;
+  assert_int_equal(harness.server->accepted, 1);
+}
+
+/* ---- CURVE ---- */
+
+/* Replaces a side with one that encrypts under `token`; or doesn't, if that is NULL. */
+static void reopen(struct side **side, const char *token) {
+  bool listens = side == &harness.server;
+  side_close(side);
+  harness.setting = token ? "PSLITE_ENCRYPT=1" : NULL;
+  setenv("PSLITE_TOKEN", token ? token : "", 1);
+  *side = side_open(listens ? NULL : harness.server->endpoint->address);
+  unsetenv("PSLITE_TOKEN");
+}
+
+static void expect_refusal(const char *server_token, const char *client_token) {
+  reopen(&harness.server, server_token);
+  reopen(&harness.client, client_token);
+  struct end *end = side_connect(harness.client, harness.server->endpoint->address);
+  end->wanted = 1;
+  AWAIT(end->failed);
+  assert_false(end->connected || end->absent);
+  expect_text(end->reason, "token");
+  assert_null(strstr(end->reason, TOKEN));
+  reopen(&harness.client, server_token);
+  expect_traffic(harness_link());
+}
+
+TEST(a_wrong_token_is_refused) {
+  expect_refusal(TOKEN, "a-wrong-token");
+}
+
+TEST(a_plain_connector_is_refused_by_an_encrypting_listener) {
+  expect_refusal(TOKEN, NULL);
+}
+
+TEST(an_encrypting_connector_refuses_a_plain_listener) {
+  expect_refusal(NULL, TOKEN);
+}
+
+TEST(knowing_the_listeners_public_key_is_not_enough) {
+  reopen(&harness.server, TOKEN);
+  struct zeromq holder = {0};
+  struct zeromq other = {.encrypts = true};
+  assert_int_equal(zeromq_derive_keys(&holder, TOKEN), PSLITE_OK);
+  assert_int_equal(zeromq_derive_keys(&other, "a-wrong-token"), PSLITE_OK);
+  memcpy(other.listener_keys.public_key, holder.listener_keys.public_key, ZEROMQ_KEY_SIZE);
+  struct dealer dealer = dealer_open();
+  assert_true(zeromq_secure_connector(&other, dealer.socket));
+  struct end *end = dealer_connect(dealer);
+  dealer_send_frame(dealer, 0);
+  AWAIT(end->failed || end->received);
+  assert_int_equal(end->received, 0);
+  dealer_close(dealer);
+}
+
+TEST(encryption_needs_a_token) {
+  struct van *van;
+  struct van_config config = {.settings = &harness.client->settings};
+  harness.client->settings.encrypt = true;
+  harness.client->settings.token[0] = '\0';
+  assert_int_equal(zmq_van.open(&config, &van), PSLITE_BAD_SETTING);
+  expect_text(pslite_last_error(), "PSLITE_TOKEN");
+}
+
+int main(void) {
+  harness.ops = &zmq_van;
+  harness.host = "127.0.0.1";
+  const struct CMUnitTest tests[] = {
+      HARNESS_TEST(small_frames_travel_as_one_message),
+      HARNESS_TEST(a_malformed_message_fails_the_link_and_ends_its_frames),
+      HARNESS_TEST(a_peer_that_names_its_own_route_is_refused),
+      HARNESS_TEST(unread_frames_stay_with_their_link_when_its_descriptor_is_reused),
+      HARNESS_TEST(a_hang_up_is_noticed_beside_a_link_that_never_rests),
+      HARNESS_TEST(a_failed_link_does_not_connect_again),
+      HARNESS_TEST(a_wrong_token_is_refused),
+      HARNESS_TEST(a_plain_connector_is_refused_by_an_encrypting_listener),
+      HARNESS_TEST(an_encrypting_connector_refuses_a_plain_listener),
+      HARNESS_TEST(knowing_the_listeners_public_key_is_not_enough),
+      HARNESS_TEST(encryption_needs_a_token),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -240,8 +240,6 @@ bool end_close(struct end *end) {
 /* ---- Driving ---- */
 
 bool side_poll(struct side *side, bool thorough) {
-  if (harness.ops->reach && !harness.ops->lends && !side->slots.address)
-    side->slots = side_allocate(side, LANDING_SLOTS * VAN_MAX_BODY);
   side->asleep = false;
   side->polling = true;
   bool worked = harness.ops->poll(side->endpoint, thorough);

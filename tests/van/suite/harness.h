@@ -98,7 +98,7 @@ int harness_teardown(void **state);
 
 /* Listens if `first_peer` is NULL. */
 struct side *side_open(const char *first_peer);
-void side_close(struct side **side);
+void side_close(struct side **closing);
 struct end *side_connect(struct side *side, const char *address);
 
 /* Polls once, and sends what is waiting if that did work. */

@@ -127,6 +127,8 @@ static bool find_space(struct side *side, struct landing *landing) {
     landing->span.address = malloc(landing->span.size);
     return true;
   }
+  if (!side->slots.address)
+    side->slots = side_allocate(side, LANDING_SLOTS * VAN_MAX_BODY);
   for (unsigned slot = 0; slot < side->landing_limit; slot++)
     if (!(side->slots_taken & 1U << slot)) {
       side->slots_taken |= 1U << slot;

@@ -69,11 +69,25 @@ static pslite_status take_listen_host(struct search *search) {
   return PSLITE_OK;
 }
 
+/* One script often sets it for hosts that differ, so it stops only a node that needs it. */
+static pslite_status take_interface(const struct search *search, char host[HOST_CAPACITY]) {
+  const char *name = search->settings->interface;
+  pslite_status status =
+      name[0] ? net_interface_address(name, net_family(search->root.host), host) : PSLITE_OK;
+  if (status == PSLITE_OK || !search->hosts->advertised[0])
+    return status;
+  log_write(search->log, PSLITE_LOG_WARNING, "%s\n  This node goes on without it, at %s.",
+            pslite_last_error(), search->hosts->advertised);
+  return PSLITE_OK;
+}
+
 static void place_scheduler(struct search *search) {
   const struct resolved *root = &search->root;
   struct hosts *hosts = search->hosts;
   bool kubernetes = search->settings->kubernetes;
+  char unused[HOST_CAPACITY];
   set_host(hosts->advertised, hosts->scheduler);
+  take_interface(search, unused);
   if (hosts->listening[0])
     return;
   bool local = net_is_local(root->host);
@@ -129,14 +143,11 @@ static pslite_status advertise_route(struct search *search) {
 }
 
 static pslite_status place_member(struct search *search) {
-  const struct settings *settings = search->settings;
   struct hosts *hosts = search->hosts;
   char interface[HOST_CAPACITY] = "";
-  pslite_status status = PSLITE_OK;
-  if (settings->interface[0])
-    status = net_interface_address(settings->interface, net_family(search->root.host), interface);
-  if (status == PSLITE_OK && settings->node_host[0])
-    status = take_node_host(search);
+  pslite_status status = search->settings->node_host[0] ? take_node_host(search) : PSLITE_OK;
+  if (status == PSLITE_OK)
+    status = take_interface(search, interface);
   if (status != PSLITE_OK)
     return status;
 

@@ -124,6 +124,16 @@ static void an_unusable_interface_is_refused_with_those_there_are(void **state) 
   assert_contains(WORKER("192.0.2.9", "DMLC_INTERFACE=bare0"), "has no address");
 }
 
+static void a_node_that_has_its_address_only_warns_of_the_interface(void **state) {
+  (void)state;
+  assert_string_equal(SCHEDULER("192.0.2.7", "DMLC_INTERFACE=eth9"),
+                      "192.0.2.7 192.0.2.7 192.0.2.7");
+  assert_contains(logged, "no such interface");
+  assert_string_equal(WORKER("192.0.2.9", "DMLC_INTERFACE=eth9", "DMLC_NODE_HOST=192.0.2.7"),
+                      "192.0.2.9 192.0.2.7 192.0.2.7");
+  assert_contains(logged, "goes on without it");
+}
+
 static void the_node_host_is_a_name_or_an_address(void **state) {
   (void)state;
   assert_string_equal(WORKER("203.0.113.5", "DMLC_NODE_HOST=here.invalid"),
@@ -211,6 +221,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_scheduler_without_a_route_is_named),
       cmocka_unit_test(a_chosen_interface_wins_over_the_route),
       cmocka_unit_test(an_unusable_interface_is_refused_with_those_there_are),
+      cmocka_unit_test(a_node_that_has_its_address_only_warns_of_the_interface),
       cmocka_unit_test(the_node_host_is_a_name_or_an_address),
       cmocka_unit_test(listening_and_advertised_addresses_can_differ),
       cmocka_unit_test(a_name_that_is_loopback_here_only_is_never_advertised),

@@ -172,7 +172,9 @@ TEST(every_frame_wakes_a_sleeping_peer) {
 TEST(a_frame_that_came_before_arm_is_not_slept_through) {
   struct pair pair = harness_link();
   for (int i = 0; i < 50; i++) {
-    side_poll(harness.server, true);
+    /* A van may treat a link that has long been idle differently. */
+    for (int polls = 0; polls < (i % 10 ? 1 : 1000); polls++)
+      side_poll(harness.server, polls == 0);
     SEND(pair.near, small, 1);
     harness.server->asleep = harness.ops->arm(harness.server->endpoint);
     await_all(pair);

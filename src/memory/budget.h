@@ -24,7 +24,7 @@ enum binding { LIMIT_UNTRIED, LIMIT_BINDS, LIMIT_LIFTED };
 struct budget {
   struct registry *registry;
   _Atomic enum binding binding; /* any thread may read it */
-  size_t set_aside;
+  atomic_size_t set_aside;      /* and may write this */
 };
 
 /* For a new registrar: raises the soft limit to the hard one. */

@@ -32,7 +32,7 @@ struct memory {
   unsigned trims;
 };
 
-/* After a change that may have made room. The caller holds `changes`. */
+/* After a change that may have made room. */
 static void forget_refusals(struct memory *memory) {
   memory->pool.refused = SIZE_MAX;
   for (size_t i = 0; i < COUNT_OF(memory->stunted); i++)
@@ -105,10 +105,8 @@ size_t memory_pin_room(struct memory *memory) {
 }
 
 void memory_set_aside(struct memory *memory, size_t size) {
-  pthread_mutex_lock(&memory->changes);
   memory->budget.set_aside = size;
   forget_refusals(memory);
-  pthread_mutex_unlock(&memory->changes);
 }
 
 static pslite_status pin_van_slab(struct memory *memory, struct region *slab) {

@@ -41,7 +41,7 @@ void memory_detach(struct memory *memory);
 size_t memory_pin_room(struct memory *memory);
 
 /* Keeps `size` bytes of that room out of the slabs and ranges pinned from now on, for queues that
- * the van has yet to make. Replaces the previous figure. */
+ * the van has yet to make. Replaces the previous figure. Never blocks. */
 void memory_set_aside(struct memory *memory, size_t size);
 
 /* Makes a slab of exactly `size` bytes (whole pages) with `traits`, and gives the caller its one
@@ -89,7 +89,7 @@ struct buffer {
 
 /* A buffer in a slab of the pool with all of `traits` (REGION_SHARED or REGION_PINNED), growing the
  * pool if its size and the budget allow. False, with no message, if there is none to be had; that
- * is cheap when repeated. */
+ * is cheap when repeated. It doesn't wait for another thread that is growing the pool. */
 bool memory_try_pool_buffer(struct memory *memory, size_t size, unsigned traits,
                             struct buffer *buffer);
 

@@ -34,7 +34,7 @@ struct pool {
   size_t lent;
 
   /* The rest belongs to slabs.c. */
-  size_t refused; /* the least size that the device has lately refused; or SIZE_MAX */
+  atomic_size_t refused; /* the least size that the device has lately refused; or SIZE_MAX */
   char refusal[REFUSAL_CAPACITY]; /* why */
   bool told_smaller;
 };

@@ -90,7 +90,7 @@ static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char
   size_t most = max_size(round_down(budget->registry->registrar.max_size, page), page);
   size_t count = (charge - 1) / most + 1;
   if (charge > budget_available(budget, charge)) {
-    refusal_explain_budget(budget, charge, why, REFUSAL_CAPACITY);
+    refusal_explain_budget(budget, charge, 0, why, REFUSAL_CAPACITY);
     return PSLITE_UNAVAILABLE;
   }
   if (!budget_has_regions(budget, count)) {

@@ -134,7 +134,7 @@ void refusal_explain(const struct refusal *refusal, char *text, size_t capacity)
     text_append(text, capacity, ".\n  %s", place_memlock_fix(refusal->place));
     return;
   }
-  text_append(text, capacity, ".\n  That is not the cause: ");
+  text_append(text, capacity, ".\n  The limit is not the cause: ");
   append_other_cause(refusal, text, capacity);
   text_append(text, capacity, ".");
 }
@@ -145,13 +145,16 @@ void refusal_explain_pin(const struct budget *budget, size_t size, int number, c
   refusal_explain(&refusal, text, capacity);
 }
 
-void refusal_explain_budget(const struct budget *budget, size_t size, char *text, size_t capacity) {
+void refusal_explain_budget(const struct budget *budget, size_t size, size_t pool_share, char *text,
+                            size_t capacity) {
   struct memlock memlock = budget_memlock(budget);
   snprintf(text, capacity, "%s has no room for %s: ", budget->registry->registrar.call,
            size_text(size).text);
   append_limit(&memlock, text, capacity);
   if (budget->set_aside)
     text_append(text, capacity, " and %s kept for queues", size_text(budget->set_aside).text);
+  if (pool_share)
+    text_append(text, capacity, "; the pool may take %s", size_text(pool_share).text);
   text_append(text, capacity, ".\n  %s", place_memlock_fix(place_detect("")));
 }
 

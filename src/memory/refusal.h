@@ -31,8 +31,10 @@ void refusal_explain(const struct refusal *refusal, char *text, size_t capacity)
 void refusal_explain_pin(const struct budget *budget, size_t size, int number, char *text,
                          size_t capacity);
 
-/* For a registration that was not tried, because it passes the budget or the device's regions. */
-void refusal_explain_budget(const struct budget *budget, size_t size, char *text, size_t capacity);
+/* For a registration that was not tried, because it passes the budget or the device's regions.
+ * `pool_share` is budget_for_slabs where that is the bound, and otherwise 0. */
+void refusal_explain_budget(const struct budget *budget, size_t size, size_t pool_share, char *text,
+                            size_t capacity);
 void refusal_explain_regions(const struct budget *budget, char *text, size_t capacity);
 
 void refusal_describe_limit(const struct memlock *memlock, char *text, size_t capacity);

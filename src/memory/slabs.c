@@ -204,7 +204,8 @@ static size_t next_pinned_size(struct pool *pool, size_t size, size_t room) {
   size_t total = take_census(pool).pinned;
   size_t step = max_size(max_size(FIRST_PINNED_SIZE, min_size(total, SLAB_HUGE_SIZE)), total / 4);
   /* Buffers tend to have one size, and a remainder would be pinned in vain. */
-  step = max_size(step / size, 1) * size;
+  size_t unit = max_size(size, CHUNK_SIZE);
+  step = max_size(step / unit, 1) * unit;
   /* The last of the room is worth more in this slab than in a scrap of its own. */
   return step > room || room - step < FIRST_PINNED_SIZE ? room : step;
 }
@@ -273,7 +274,8 @@ static void explain_no_room(struct pool *pool, size_t size, enum owner owner, ch
              "PSLITE_POOL_SIZE is %s, and the pool has pinned %s. Raise it, or leave it unset.",
              size_text(pool_size(pool)).text, size_text(registry->pinned_slab_bytes).text);
   else
-    refusal_explain_budget(pool->budget, size, why, REFUSAL_CAPACITY);
+    refusal_explain_budget(pool->budget, size, budget_for_slabs(pool->budget, 0), why,
+                           REFUSAL_CAPACITY);
 }
 
 /* The largest slab that may be pinned now, after unpinning empty ones if `size` needs that. */

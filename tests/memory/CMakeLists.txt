@@ -1,0 +1,12 @@
+add_library(memory_rig OBJECT rig.c faults.c)
+target_include_directories(memory_rig PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(memory_rig PUBLIC pslite_internals PkgConfig::CMOCKA)
+foreach(call getrlimit fopen memfd_create fallocate mmap malloc calloc aligned_alloc)
+  target_link_options(memory_rig INTERFACE LINKER:--wrap=${call})
+endforeach()
+
+foreach(part arena budget buffers pool ranges refusal threads)
+  pslite_test_program(test_memory_${part} test_${part}.c USES memory_rig pslite_memory pslite_base)
+  add_test(NAME memory_${part} COMMAND test_memory_${part})
+  set_tests_properties(memory_${part} PROPERTIES TIMEOUT 300)
+endforeach()

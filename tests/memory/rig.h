@@ -1,0 +1,84 @@
+/* A node's memory under test, with a registrar double that charges pages as the kernel does, and
+ * with a RLIMIT_MEMLOCK that a test can set without privilege. */
+#ifndef PSLITE_TESTS_MEMORY_RIG_H
+#define PSLITE_TESTS_MEMORY_RIG_H
+
+#include "memory/memory.h"
+
+#include <pthread.h>
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include <cmocka.h>
+
+#define UNLIMITED SIZE_MAX
+
+struct device {
+  pthread_mutex_t lock;
+  size_t limit; /* what it really grants, whatever RLIMIT_MEMLOCK says */
+  size_t max_size;
+  size_t max_count;
+  int refusal;           /* if not 0, the errno of every call */
+  const char *read_only; /* a page that can't be pinned for writing */
+  size_t charged;
+  size_t count;
+  size_t calls;
+  size_t misuses; /* empty ranges, and ranges unmapped before they were unpinned */
+};
+
+struct rig {
+  struct settings settings;
+  struct log *log;
+  struct memory *memory;
+  struct device device;
+  bool attached;
+  atomic_uint warnings;
+};
+
+/* The wrapped system and allocator calls. */
+struct faults {
+  bool real_memlock;
+  size_t memlock;
+  const char *process_status; /* in place of /proc/self/status */
+  int memfd_error;
+  int fallocate_error;
+  unsigned interruptions; /* of the next calls of fallocate */
+  atomic_size_t calls;    /* that a steady state must not make */
+};
+extern struct faults faults;
+
+/* Every test ends by checking that nothing stays pinned, open or mapped. */
+int rig_set_up(void **state);
+int rig_tear_down(void **state);
+#define RIG_TEST(test) cmocka_unit_test_setup_teardown(test, rig_set_up, rig_tear_down)
+
+/* Makes the memory anew, after a change of settings. */
+void rig_restart(struct rig *rig);
+
+/* Sets RLIMIT_MEMLOCK and the device's limit to `limit`, and attaches the device. */
+void rig_attach(struct rig *rig, size_t limit);
+void rig_detach(struct rig *rig);
+
+char *rig_alloc(struct rig *rig, size_t size);
+pslite_stats rig_stats(struct rig *rig);
+void rig_idle(struct rig *rig);
+
+/* Whether one region with `traits` holds the whole range. */
+bool rig_reaches(struct rig *rig, const void *address, size_t size, unsigned traits);
+
+/* The message of a step, or "". */
+const char *rig_step(struct rig *rig, pslite_step step);
+
+/* The mappings of memfds, and the open descriptors, in this process. */
+size_t count_slab_mappings(void);
+size_t count_descriptors(void);
+
+/* What the file has pages for. */
+size_t committed_size(int fd);
+
+uint64_t next_random(uint64_t *state);
+
+void assert_mentions(const char *text, const char *part);
+void assert_omits(const char *text, const char *part);
+
+#endif

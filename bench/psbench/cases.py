@@ -1,0 +1,93 @@
+"""What is measured, and against which targets. To measure something more, add a row to CASES.
+
+A Work can name other counts of nodes, settings, arguments, or another program that takes the
+options of pslite-throughput and prints its JSON; any number in that JSON can be a Metric. A Target
+can compare with a subject of another case.
+"""
+
+from .model import BANDWIDTH, KIB, LATENCY, MIB, RATE, Case, Metric, Target, Work, format_size
+from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite
+from .tools import IB_READ_BW, IB_SEND_LAT, IB_WRITE_BW, UCX_SHM, UCX_TCP
+
+INFLIGHT = 40
+HOST_VANS = ("shm", "tcp", "zmq")
+HEAP = tuple(pslite(van) for van in HOST_VANS)
+LIBRARY = tuple(pslite(van, "library") for van in HOST_VANS)
+PEERS = (SOCKET, ZEROMQ, UCX_SHM, UCX_TCP, PS_LITE)
+RDMA_REGISTERED = pslite("rdma", "registered")
+
+SWEEP_SIZES = (64, KIB, 16 * KIB, 256 * KIB, 4 * MIB, 32 * MIB, 256 * MIB)
+SWEEP_BYTES_IN_FLIGHT = 256 * MIB
+
+
+def beat_ps_lite(*, tcp: float, shm: float, zmq: float) -> tuple[Target, ...]:
+    ratios = {"shm": shm, "tcp": tcp, "zmq": zmq}
+    return tuple(Target(van, (PS_LITE.name,), ratio) for van, ratio in ratios.items())
+
+
+def headline(name: str, work: Work, metric: Metric, *targets: Target) -> Case:
+    memcpy = (MEMCPY,) if metric is BANDWIDTH else ()
+    return Case(name, "headline", work, metric, (*HEAP, *LIBRARY, *memcpy, *PEERS), targets)
+
+
+def sweep(group: str, work: Work, metric: Metric) -> Case:
+    name = f"{group}-{format_size(work.size).replace(' ', '')}"
+    memcpy = (MEMCPY,) if metric is BANDWIDTH else ()
+    subjects = (*HEAP, pslite("shm", "library"), *memcpy, *PEERS)
+    return Case(name, group, work, metric, subjects, seconds=0.25, repeats=1)
+
+
+def rdma(name: str, mode: str, size: int, inflight: int, metric: Metric, ratio: float) -> Case:
+    work = Work(mode, size, inflight, arguments=("--handler", "discard"))
+    tools = (IB_SEND_LAT,) if metric is LATENCY else (IB_WRITE_BW, IB_READ_BW)
+    target = Target(RDMA_REGISTERED.name, tuple(tool.name for tool in tools), ratio)
+    subjects = (RDMA_REGISTERED, pslite("rdma"), *tools)
+    return Case(name, "rdma", work, metric, subjects, (target,), seconds=2, repeats=2)
+
+
+CASES = (
+    headline(
+        "round-trip",
+        Work("pushpull", 64, 1),
+        LATENCY,
+        *beat_ps_lite(tcp=8, shm=50, zmq=1.5),
+        Target("tcp", (SOCKET.name,), 1 / 1.4),
+    ),
+    headline("push-64B", Work("push", 64, INFLIGHT), RATE, *beat_ps_lite(tcp=6, shm=20, zmq=2)),
+    *(
+        headline(
+            f"{mode}-64KiB",
+            Work(mode, 64 * KIB, INFLIGHT),
+            BANDWIDTH,
+            *beat_ps_lite(tcp=2, shm=4, zmq=1.2),
+        )
+        for mode in ("push", "pull")
+    ),
+    *(
+        headline(
+            f"{mode}-1MiB",
+            Work(mode, MIB, INFLIGHT),
+            BANDWIDTH,
+            *beat_ps_lite(tcp=1.3, shm=2.2, zmq=1.05),
+            Target("tcp", (SOCKET.name,), 0.9),
+            Target("shm", (MEMCPY.name,), 0.9),
+        )
+        for mode in ("push", "pull")
+    ),
+    rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
+    rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),
+    rdma("rdma-pull-1MiB", "pull", MIB, 8, BANDWIDTH, 0.9),
+    *(
+        sweep(
+            "bandwidth", Work("push", size, min(INFLIGHT, SWEEP_BYTES_IN_FLIGHT // size)), BANDWIDTH
+        )
+        for size in SWEEP_SIZES
+    ),
+    *(sweep("latency", Work("pushpull", size, 1), LATENCY) for size in SWEEP_SIZES),
+)
+
+# The groups that are drawn against size, with their titles.
+PLOTS = {
+    "bandwidth": f"Pushes, up to {INFLIGHT} in flight",
+    "latency": "Median push-pull, one at a time",
+}

@@ -1,0 +1,85 @@
+"""The subjects with the options and JSON of pslite-throughput: pslite, ps-lite, bare limits."""
+
+import contextlib
+import json
+import statistics
+from typing import Any
+
+from . import processes
+from .model import MeasurementError, Sample, Setup, Subject, Work
+
+
+def numbers(record: dict[str, Any], prefix: str = "") -> Sample:
+    """Flattens a line of JSON: {"servers": {"doorbells": 1}} gives "servers.doorbells"."""
+    found: Sample = {}
+    for name, value in record.items():
+        if isinstance(value, dict):
+            found |= numbers(value, f"{prefix}{name}.")
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            found[prefix + name] = value
+    return found
+
+
+def read_sample(output: str, work: Work, van: str | None = None) -> Sample:
+    """Combines the workers' lines: their rates add up, and of the rest the median counts."""
+    try:
+        records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    except json.JSONDecodeError as error:
+        raise MeasurementError(f"its output is not JSON ({error}): {output!r}") from None
+    if len(records) != work.workers or any("ops_per_s" not in record for record in records):
+        raise MeasurementError(f"expected {work.workers} JSON line(s) with ops_per_s: {output!r}")
+    for record in records:
+        if record.get("verified") is not True:
+            raise MeasurementError(f"the values were not verified: {record}")
+        if van and record["van"] != van:
+            raise MeasurementError(f"it ran on {record['van']}, not on {van}")
+    workers = [numbers(record) for record in records]
+    sample = {key: statistics.median(worker[key] for worker in workers) for key in workers[0]}
+    return sample | work.at_rate(sum(worker["ops_per_s"] for worker in workers))
+
+
+def pslite(van: str, buffers: str = "heap") -> Subject:
+    def measure(setup: Setup, work: Work, seconds: float) -> Sample:
+        job = [setup.program("pslite"), "run", "-s", str(work.servers), "-w", str(work.workers)]
+        node = [setup.program(work.program), *work.options(seconds), "--buffers", buffers]
+        settings = {**work.settings, "PSLITE_VAN": van}
+        output = processes.run([*job, "--", *node, *work.arguments], seconds, settings)
+        return read_sample(output, work, van)
+
+    name = van if buffers == "heap" else f"{van}/{buffers}"
+    return Subject(name, measure, (van,), buffers)
+
+
+def bare(name: str, *vans: str) -> Subject:
+    def measure(setup: Setup, work: Work, seconds: float) -> Sample:
+        command = [setup.program(f"bare-{name}"), *work.options(seconds)]
+        return read_sample(processes.run(command, seconds), work)
+
+    return Subject(f"bare-{name}", measure, vans)
+
+
+def measure_ps_lite(setup: Setup, work: Work, seconds: float) -> Sample:
+    command = [str(setup.ps_lite), *work.options(seconds)]
+    job = {
+        "DMLC_NUM_SERVER": str(work.servers),
+        "DMLC_NUM_WORKER": str(work.workers),
+        "DMLC_PS_ROOT_URI": processes.LOOPBACK,
+        "DMLC_PS_ROOT_PORT": str(processes.free_port()),
+        "DMLC_NODE_HOST": processes.LOOPBACK,
+    }
+    roles = ["scheduler", *["server"] * work.servers, *["worker"] * work.workers]
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(processes.started(command, {**job, "DMLC_ROLE": role}))
+            for role in roles
+        ]
+        output = "\n".join(worker.finish(seconds) for worker in nodes[-work.workers :])
+    return read_sample(output, work)
+
+
+MEMCPY = bare("memcpy", "shm")
+SOCKET = bare("socket", "tcp")
+ZEROMQ = bare("zmq", "zmq")
+PS_LITE = Subject(
+    "ps-lite", measure_ps_lite, lack=lambda setup: None if setup.ps_lite else "no --ps-lite BINARY"
+)

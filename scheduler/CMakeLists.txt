@@ -1,0 +1,3 @@
+add_executable(pslite-scheduler main.c)
+target_link_libraries(pslite-scheduler PRIVATE pslite)
+install(TARGETS pslite-scheduler)

@@ -1,0 +1,303 @@
+/* Who gets a place. A node that asks for one that is taken may be replacing a node whose death is
+ * not known yet. So it is refused only when the holders have answered a ping sent after it came. */
+#include "control/job.h"
+
+#include <limits.h>
+#include <string.h>
+
+static const char *count_setting(unsigned role) {
+  return role == PSLITE_SERVER ? "DMLC_NUM_SERVER" : "DMLC_NUM_WORKER";
+}
+
+static void refuse(struct scheduler *scheduler, struct caller *caller, const char *host) {
+  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host,
+            pslite_last_error());
+  error_set("%s refused this node: %s", roster_name(&scheduler->places[0]->member).text,
+            pslite_last_error());
+  job_dismiss(scheduler, caller, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED);
+}
+
+static bool is_well_formed(const Ctl__Join *join) {
+  return join->roles && !(join->roles & ~(unsigned)JOINT_ROLES) && *join->host &&
+         codec_is_word(join->host, HOST_CAPACITY) &&
+         codec_is_word(join->machine, sizeof(struct machine_id)) &&
+         strlen(join->addresses) <= CONTROL_MAX_ADDRESSES;
+}
+
+static pslite_status check_job(const struct settings *settings, const Ctl__Join *join) {
+  if (join->version != CONTROL_VERSION)
+    return FAIL(PSLITE_REFUSED,
+                "it speaks protocol version %u, and the scheduler version %d.\n"
+                "  Run the same release of pslite on every node.",
+                join->version, CONTROL_VERSION);
+  if (!is_well_formed(join))
+    return FAIL(PSLITE_REFUSED, "its request to join is malformed");
+  /* A node started by hand has no id, while its peers may have their launcher's. */
+  if (*join->job_id && *settings->job_id && strcmp(join->job_id, settings->job_id) != 0) {
+    char theirs[SETTING_TEXT_CAPACITY];
+    char ours[SETTING_TEXT_CAPACITY];
+    text_escape(theirs, sizeof theirs, join->job_id, strlen(join->job_id));
+    text_escape(ours, sizeof ours, settings->job_id, strlen(settings->job_id));
+    return FAIL(PSLITE_REFUSED,
+                "its job id is \"%s\", and the scheduler's is \"%s\".\n"
+                "  It may be left over from another job. If not, give every node the same "
+                "PSLITE_JOB_ID.",
+                theirs, ours);
+  }
+  if (join->encrypt != settings->encrypt)
+    return FAIL(PSLITE_REFUSED,
+                "it has PSLITE_ENCRYPT=%d, and the scheduler has PSLITE_ENCRYPT=%d.\n"
+                "  Set it alike on every node.",
+                !!join->encrypt, settings->encrypt);
+  return PSLITE_OK;
+}
+
+static pslite_status check_counts(struct scheduler *scheduler, const Ctl__Join *join) {
+  unsigned widest = 0;
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    uint32_t theirs = role == PSLITE_SERVER ? join->server_count : join->worker_count;
+    int ours = job_ranks(scheduler, role)->count;
+    if (theirs != (uint32_t)ours)
+      return FAIL(PSLITE_REFUSED,
+                  "it has %s=%u, and the scheduler has %s=%d.\n  Set it alike on every node.",
+                  count_setting(role), theirs, count_setting(role), ours);
+    if ((join->roles & role) && (!widest || ours > job_ranks(scheduler, widest)->count))
+      widest = role;
+  }
+  if (join->rank >= job_ranks(scheduler, widest)->count)
+    return FAIL(PSLITE_REFUSED, "it asks for rank %d, but ranks start at 0 and %s is %d",
+                join->rank, count_setting(widest), job_ranks(scheduler, widest)->count);
+  return PSLITE_OK;
+}
+
+static unsigned host_position(struct scheduler *scheduler, const Ctl__Join *join) {
+  const char *list = scheduler->settings->ordered_hosts;
+  if (!*list)
+    return join->host_position < 0 ? UINT_MAX : (unsigned)join->host_position;
+  int position = roster_host_position(list, join->host, join->host_name);
+  if (position >= 0)
+    return (unsigned)position;
+  log_write(scheduler->log, PSLITE_LOG_WARNING,
+            "%s is not in BYTEPS_ORDERED_HOSTS: its node ranks after those of the listed hosts",
+            join->host);
+  return UINT_MAX;
+}
+
+/* A joint node's chosen rank holds in each role that has so many. */
+static struct place *make_applicant(struct scheduler *scheduler, const Ctl__Join *join) {
+  struct place *place = job_make_place(join->roles, join->host, join->machine,
+                                       join->roles & PSLITE_SERVER ? join->addresses : "");
+  if (!place)
+    return NULL;
+  if (join->rank >= 0 && (join->roles & PSLITE_SERVER) && join->rank < scheduler->servers.count)
+    place->member.server_rank = join->rank;
+  if (join->rank >= 0 && (join->roles & PSLITE_WORKER) && join->rank < scheduler->workers.count)
+    place->member.worker_rank = join->rank;
+  place->host_position = host_position(scheduler, join);
+  place->arrival = ++scheduler->arrivals;
+  place->rejoin_timeout = join->rejoin_timeout;
+  pulse_start(&place->pulse, scheduler->awake, scheduler->settings->peer_timeout,
+              join->peer_timeout);
+  return place;
+}
+
+/* The holder of a rank that the applicant has chosen, or NULL. */
+static struct place *chosen_holder(struct scheduler *scheduler, const struct place *applicant) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    int rank = roster_rank(&applicant->member, role);
+    if (rank >= 0 && job_ranks(scheduler, role)->holders[rank])
+      return job_ranks(scheduler, role)->holders[rank];
+  }
+  return NULL;
+}
+
+/* One of the applicant's roles that has all its nodes, or 0. */
+static unsigned full_role(struct scheduler *scheduler, const struct place *applicant) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    const struct ranks *ranks = job_ranks(scheduler, role);
+    if ((applicant->member.roles & role) && ranks->joined >= ranks->count)
+      return role;
+  }
+  return 0;
+}
+
+static void count_joined(struct scheduler *scheduler, unsigned roles, int change) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1)
+    if (roles & role)
+      job_ranks(scheduler, role)->joined += change;
+}
+
+static void set_holder(struct scheduler *scheduler, const struct member *member,
+                       struct place *holder) {
+  if (member->server_rank >= 0)
+    scheduler->servers.holders[member->server_rank] = holder;
+  if (member->worker_rank >= 0)
+    scheduler->workers.holders[member->worker_rank] = holder;
+}
+
+static void seat(struct scheduler *scheduler, struct place *place, uint32_t index) {
+  list_remove(&place->applying);
+  place->index = index;
+  place->pulse.heard_at = scheduler->awake;
+  scheduler->places[index] = place;
+  set_holder(scheduler, &place->member, place);
+  place->caller->state = CALLER_MEMBER;
+  place->caller->operations->set_member(place->caller, true);
+  if (index && place->pulse.shorter_timeout < scheduler->shortest_timeout)
+    scheduler->shortest_timeout = place->pulse.shorter_timeout;
+  if (place->rejoin_timeout > scheduler->rejoin_timeout)
+    scheduler->rejoin_timeout = place->rejoin_timeout;
+}
+
+void admission_vacate(struct scheduler *scheduler, struct place *place) {
+  struct place *last = scheduler->places[--scheduler->place_count];
+  last->index = place->index;
+  scheduler->places[last->index] = last;
+  set_holder(scheduler, &place->member, NULL);
+  count_joined(scheduler, place->member.roles, -1);
+  scheduler->has_progressed = true;
+  job_free_place(place);
+}
+
+/* The lost node that the applicant can replace, if possible one from its own host. */
+static struct place *find_predecessor(struct scheduler *scheduler, const struct place *applicant) {
+  const struct place *chosen = chosen_holder(scheduler, applicant);
+  struct place *found = NULL;
+  for (uint32_t index = 1; index < scheduler->place_count; index++) {
+    struct place *place = scheduler->places[index];
+    if (!place->member.lost || place->member.roles != applicant->member.roles ||
+        (chosen && place != chosen))
+      continue;
+    if (!strcmp(place->member.host, applicant->member.host))
+      return place;
+    if (!found)
+      found = place;
+  }
+  return found;
+}
+
+static void replace(struct scheduler *scheduler, struct place *predecessor, struct place *place) {
+  place->member.server_rank = predecessor->member.server_rank;
+  place->member.worker_rank = predecessor->member.worker_rank;
+  place->member.incarnation = predecessor->member.incarnation + 1;
+  place->state = predecessor->state;
+  seat(scheduler, place, predecessor->index);
+  job_set_state(scheduler, place, PLACE_WORKING);
+  job_free_place(predecessor);
+  startup_introduce_replacement(scheduler, place);
+}
+
+static bool has_room(struct scheduler *scheduler, const struct place *applicant) {
+  return scheduler->phase == JOB_GATHERING && !full_role(scheduler, applicant) &&
+         !chosen_holder(scheduler, applicant);
+}
+
+/* Pings the nodes that stand in the applicant's way. True when all have answered. */
+static bool rivals_are_alive(struct scheduler *scheduler, const struct place *applicant) {
+  const struct place *chosen = chosen_holder(scheduler, applicant);
+  bool all_alive = true;
+  for (uint32_t index = 1; index < scheduler->place_count; index++) {
+    struct place *place = scheduler->places[index];
+    if (!place->caller || !(place->member.roles & applicant->member.roles) ||
+        (chosen && place != chosen) || place->answered >= applicant->arrival)
+      continue;
+    all_alive = false;
+    if (place->answered == place->asked) {
+      place->asked = scheduler->arrivals;
+      liveness_ping(scheduler, place, place->asked);
+    }
+  }
+  return all_alive;
+}
+
+static void explain_no_room(struct scheduler *scheduler, const struct place *applicant) {
+  const struct place *holder = chosen_holder(scheduler, applicant);
+  unsigned role = full_role(scheduler, applicant);
+  if (holder && holder->member.lost)
+    error_set("it asks for the rank of %s, which only a node with the same roles can replace",
+              roster_name(&holder->member).text);
+  else if (holder)
+    error_set("the rank that it asks for is already taken by %s.\n"
+              "  Give each node of a role its own rank (PSLITE_RANK, DMLC_RANK or "
+              "DMLC_WORKER_ID), or none.",
+              roster_name(&holder->member).text);
+  else
+    error_set("it is one %s too many: the job already has its %d (%s).\n"
+              "  Start fewer, or raise the count on every node.",
+              role_name(role), job_ranks(scheduler, role)->count, count_setting(role));
+}
+
+static void consider(struct scheduler *scheduler, struct place *applicant) {
+  struct place *predecessor =
+      scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, applicant) : NULL;
+  if (predecessor) {
+    replace(scheduler, predecessor, applicant);
+  } else if (has_room(scheduler, applicant)) {
+    count_joined(scheduler, applicant->member.roles, 1);
+    seat(scheduler, applicant, scheduler->place_count++);
+    startup_seated(scheduler, applicant);
+  } else if (rivals_are_alive(scheduler, applicant)) {
+    explain_no_room(scheduler, applicant);
+    refuse(scheduler, applicant->caller, applicant->member.host);
+  }
+}
+
+void admission_review(struct scheduler *scheduler) {
+  LIST_EACH (entry, &scheduler->applicants)
+    consider(scheduler, CONTAINER_OF(entry, struct place, applying));
+}
+
+/* It fails the start only if the job would have had it. */
+static void hear_failure(struct scheduler *scheduler, struct place *place, const char *failure) {
+  char reason[MAX_REASON_SIZE];
+  text_escape_lines(reason, sizeof reason, failure, strlen(failure));
+  if (place->caller->is_local || has_room(scheduler, place)) {
+    count_joined(scheduler, place->member.roles, 1);
+    startup_fail(scheduler, place, reason);
+  } else {
+    error_set("it could not start: %s", reason);
+    refuse(scheduler, place->caller, place->member.host);
+  }
+}
+
+static struct place *receive_applicant(struct scheduler *scheduler, struct caller *caller,
+                                       const Ctl__Join *join) {
+  pslite_status status = check_job(scheduler->settings, join);
+  if (!status)
+    status = check_counts(scheduler, join);
+  struct place *place = status ? NULL : make_applicant(scheduler, join);
+  if (place) {
+    caller->state = CALLER_APPLYING;
+    list_append(&scheduler->applicants, &place->applying);
+    return place;
+  }
+  if (!status)
+    error_set("the scheduler is out of memory");
+  char host[HOST_CAPACITY];
+  text_escape(host, sizeof host, join->host, strlen(join->host));
+  refuse(scheduler, caller, host);
+  return NULL;
+}
+
+void admission_apply(struct scheduler *scheduler, struct caller *caller, const Ctl__Join *join) {
+  struct place *place =
+      caller->is_local ? scheduler->places[0] : receive_applicant(scheduler, caller, join);
+  if (!place)
+    return;
+  caller->place = place;
+  place->caller = caller;
+  if (caller->is_local)
+    seat(scheduler, place, 0);
+
+  if (scheduler->phase == JOB_ENDED) {
+    count_joined(scheduler, place->member.roles, 1);
+    job_dismiss(scheduler, caller, CTL__DISMISSAL__CAUSE__REFUSED,
+                failure_report(&scheduler->ending));
+  } else if (*join->failure) {
+    hear_failure(scheduler, place, join->failure);
+  } else if (caller->is_local) {
+    startup_seated(scheduler, place);
+  } else {
+    consider(scheduler, place);
+  }
+}

@@ -1,0 +1,241 @@
+/* The calls of control.h that the node's threads make. They queue a message for the control thread
+ * and wait without a deadline: that thread keeps the time, and ends every wait. */
+#include "control/client.h"
+
+#include "base/text.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FIRST_NOTICE (3 * SECOND)
+/* How long a node that can't run looks for the scheduler, to tell it so. */
+#define FAILURE_PATIENCE (3 * SECOND)
+
+static struct client *lock_client(struct control *control) {
+  struct client *client = control_client(control);
+  pthread_mutex_lock(&client->lock);
+  return client;
+}
+
+static pslite_status unlock_client(struct client *client, pslite_status status) {
+  pthread_mutex_unlock(&client->lock);
+  return status;
+}
+
+/* Waits for a change. False if none can come. */
+static bool await_change(struct client *client) {
+  if (client->phase == CLIENT_ENDED || client->is_stopped)
+    return false;
+  pthread_cond_wait(&client->changed, &client->lock);
+  return true;
+}
+
+/* Why the client is not in the phase that a call needs. */
+static pslite_status explain_phase(const struct client *client) {
+  if (client->is_stopped || client->has_finished)
+    return FAIL(PSLITE_FINISHED, "this node has %s the job",
+                client->has_finished ? "finished" : "left");
+  if (client->outcome.status)
+    return failure_report(&client->outcome);
+  return FAIL(PSLITE_INVALID, "the control plane was called out of order");
+}
+
+static pslite_status check_running(const struct client *client) {
+  return client->phase == CLIENT_RUNNING ? PSLITE_OK : explain_phase(client);
+}
+
+static struct packet *encode_join(const struct control_config *config, const char *addresses,
+                                  const char *failure) {
+  const struct settings *settings = config->settings;
+  struct machine_id machine = net_machine_id();
+  char reason[MAX_REASON_SIZE] = "";
+  if (failure)
+    (void)snprintf(reason, sizeof reason, "%s", *failure ? failure : "it gave no reason");
+  Ctl__Join join = CTL__JOIN__INIT;
+  join.magic = CONTROL_MAGIC;
+  join.version = CONTROL_VERSION;
+  join.roles = settings->roles;
+  join.rank = settings->rank;
+  join.server_count = (uint32_t)settings->server_count;
+  join.worker_count = (uint32_t)settings->worker_count;
+  join.job_id = (char *)settings->job_id;
+  join.encrypt = settings->encrypt;
+  join.host = (char *)config->hosts->advertised;
+  join.host_name = (char *)settings->node_host;
+  join.host_position = roster_host_position(settings->ordered_hosts, join.host, join.host_name);
+  join.machine = machine.text;
+  join.addresses = (char *)(addresses ? addresses : "");
+  join.peer_timeout = settings->peer_timeout;
+  join.rejoin_timeout = settings->rejoin_timeout;
+  join.failure = reason;
+  return codec_encode(TO_SCHEDULER(JOIN, join, &join));
+}
+
+static void record_own_failure(struct client *client, const char *failure) {
+  error_set("%s", failure);
+  failure_record(&client->outcome, PSLITE_REFUSED);
+}
+
+static pslite_status start_knocking(struct client *client, const char *addresses,
+                                    const char *failure) {
+  if (client->phase != CLIENT_IDLE)
+    return explain_phase(client);
+  if (addresses && strlen(addresses) > CONTROL_MAX_ADDRESSES)
+    return FAIL(PSLITE_LIMIT, "this server's addresses take %s, and the limit is %s",
+                size_text(strlen(addresses)).text, size_text(CONTROL_MAX_ADDRESSES).text);
+  client->join = encode_join(&client->config, addresses, failure);
+  if (!client->join)
+    return FAIL(PSLITE_NO_MEMORY, "no memory to ask the scheduler for a place");
+  client->phase = CLIENT_KNOCKING;
+  client->deadline = client->config.start_deadline;
+  client->notice_at = clock_now() + FIRST_NOTICE;
+  if (failure) {
+    record_own_failure(client, failure);
+    client->deadline = clock_earlier(client->deadline, clock_now() + FAILURE_PATIENCE);
+    client->notice_at = NEVER;
+  }
+  client_wake(client);
+  return PSLITE_OK;
+}
+
+pslite_status control_join(struct control *control, const char *addresses, const char *failure,
+                           const struct control_job **job) {
+  struct client *client = lock_client(control);
+  pslite_status status = start_knocking(client, addresses, failure);
+  if (status)
+    return unlock_client(client, status);
+  client->job_result = job;
+  while (!client->has_joined && await_change(client))
+    continue;
+  return unlock_client(client, client->has_joined ? PSLITE_OK : explain_phase(client));
+}
+
+pslite_status control_ready(struct control *control, const char *failure) {
+  struct client *client = lock_client(control);
+  if (failure) {
+    record_own_failure(client, failure);
+    client_leave(client, CTL__LEAVE__CAUSE__FAILED, pslite_last_error());
+    return unlock_client(client, PSLITE_REFUSED);
+  }
+  pslite_status status = client->has_joined ? PSLITE_OK : explain_phase(client);
+  if (client->phase == CLIENT_RUNNING) {
+    client->has_started = true;
+  } else if (client->phase == CLIENT_LINKING) {
+    Ctl__Empty ready = CTL__EMPTY__INIT;
+    status = client_send(client, TO_SCHEDULER(READY, ready, &ready));
+  }
+  while (!status && !client->has_started)
+    if (!await_change(client))
+      status = explain_phase(client);
+  return unlock_client(client, status);
+}
+
+pslite_status control_start_failure(struct control *control) {
+  struct client *client = lock_client(control);
+  bool has_failed = !client->has_started && (client->phase == CLIENT_ENDED || client->is_stopped);
+  return unlock_client(client, has_failed ? explain_phase(client) : PSLITE_OK);
+}
+
+void control_visit_member(struct control *control, unsigned role, int rank,
+                          void (*visit)(void *context, const struct member *member),
+                          void *context) {
+  struct client *client = lock_client(control);
+  const struct member *member =
+      client->has_joined ? roster_find(&client->roster, role, rank) : NULL;
+  if (member)
+    visit(context, member);
+  pthread_mutex_unlock(&client->lock);
+}
+
+/* Threads of one node that call with the same roles take turns: each call is a barrier. */
+static pslite_status pass_barrier(struct client *client, unsigned roles) {
+  struct client_barrier *barrier = &client->barriers[roles];
+  while (barrier->state != BARRIER_FREE && await_change(client))
+    continue;
+  Ctl__Barrier arrival = CTL__BARRIER__INIT;
+  arrival.roles = roles;
+  pslite_status status = check_running(client);
+  if (!status)
+    status = client_send(client, TO_SCHEDULER(BARRIER, barrier, &arrival));
+  if (status)
+    return status;
+  barrier->state = BARRIER_WAITING;
+  while (barrier->state == BARRIER_WAITING && await_change(client))
+    continue;
+  status = barrier->state == BARRIER_ANSWERED ? failure_report(&barrier->failure)
+                                              : explain_phase(client);
+  failure_clear(&barrier->failure);
+  barrier->state = BARRIER_FREE;
+  pthread_cond_broadcast(&client->changed);
+  return status;
+}
+
+pslite_status control_barrier(struct control *control, unsigned roles) {
+  if (roles >= ROLE_SETS || !(roles & control_client(control)->config.settings->roles))
+    return FAIL(PSLITE_INVALID,
+                "the roles of a barrier (%u) must be role bits, and include one of "
+                "this node's",
+                roles);
+  struct client *client = lock_client(control);
+  pslite_status status = unlock_client(client, pass_barrier(client, roles));
+  return status ? FAIL(status, "the barrier failed: %s", pslite_last_error()) : PSLITE_OK;
+}
+
+static Ctl__Command write_command(const struct control_message *message) {
+  Ctl__Command command = CTL__COMMAND__INIT;
+  command.id = message->id;
+  command.role = message->role;
+  command.rank = message->rank;
+  command.app = message->app;
+  command.command = message->command;
+  command.status = message->status;
+  command.body = (ProtobufCBinaryData){message->body_size, (uint8_t *)message->body};
+  return command;
+}
+
+static pslite_status send_command(struct client *client, const struct control_message *message) {
+  struct control_message *record = malloc(sizeof *record);
+  Ctl__Command command = write_command(message);
+  if (!record || !(command.id = handles_add(&client->commands, record))) {
+    free(record);
+    return FAIL(PSLITE_NO_MEMORY, "no memory for a command");
+  }
+  *record = *message;
+  record->body = NULL;
+  pslite_status status = client_send(client, TO_SCHEDULER(COMMAND, command, &command));
+  if (status) {
+    handles_remove(&client->commands, command.id);
+    free(record);
+  }
+  return status;
+}
+
+pslite_status control_send(struct control *control, const struct control_message *command) {
+  struct client *client = lock_client(control);
+  pslite_status status = check_running(client);
+  return unlock_client(client, status ? status : send_command(client, command));
+}
+
+pslite_status control_reply(struct control *control, const struct control_message *reply) {
+  Ctl__Command message = write_command(reply);
+  struct client *client = lock_client(control);
+  pslite_status status = check_running(client);
+  if (!status)
+    status = client_send(client, TO_SCHEDULER(REPLY, reply, &message));
+  return unlock_client(client, status);
+}
+
+pslite_status control_finish(struct control *control) {
+  struct client *client = lock_client(control);
+  Ctl__Empty finish = CTL__EMPTY__INIT;
+  pslite_status status = check_running(client);
+  if (!status)
+    status = client_send(client, TO_SCHEDULER(FINISH, finish, &finish));
+  if (status)
+    return unlock_client(client, status);
+  while (await_change(client))
+    continue;
+  return unlock_client(client, client->has_finished ? failure_report(&client->outcome)
+                                                    : explain_phase(client));
+}

@@ -1,0 +1,159 @@
+/* The scheduler's state, shared by the files that make it up. */
+#ifndef PSLITE_CONTROL_JOB_H
+#define PSLITE_CONTROL_JOB_H
+
+#include "base/text.h"
+#include "control/handles.h"
+#include "control/pulse.h"
+#include "control/roster.h"
+#include "control/scheduler.h"
+
+#define JOINT_ROLES (PSLITE_SERVER | PSLITE_WORKER)
+
+enum job_phase {
+  JOB_GATHERING,
+  JOB_LINKING, /* the roster is out */
+  JOB_RUNNING,
+  JOB_ENDED
+};
+
+enum place_state {
+  PLACE_STARTING,
+  PLACE_WORKING,
+  PLACE_FINISHING,
+  PLACE_AWAITED,   /* lost; barriers and the finish wait for a replacement */
+  PLACE_ABANDONED, /* lost; they don't, though one may still come */
+  PLACE_STATES
+};
+
+/* A node that is in the job, was, or asks to be. */
+struct place {
+  struct member member;  /* until the roster, its ranks are those that it chose, or -1 */
+  struct caller *caller; /* NULL once it is lost or dismissed */
+  enum place_state state;
+  uint32_t index;
+  unsigned host_position; /* in the ordered hosts; the greatest number if it is not there */
+  uint64_t arrival;
+  struct list applying;
+
+  struct pulse pulse;
+  /* An applicant waits for its rivals to answer a ping whose number is at least its `arrival`. */
+  uint64_t asked;
+  uint64_t answered;
+  int64_t rejoin_timeout;
+  int64_t lost_at;
+  uint64_t loss_order;
+  struct failure loss;
+
+  unsigned barriers; /* a bit for each set of roles that it waits with */
+  size_t relayed_bytes;
+  char text[];
+};
+
+/* The holders of one role's ranks. */
+struct ranks {
+  struct place **holders;
+  int count;
+  int joined;
+};
+
+/* Counts of the places that have one of a set of roles. */
+struct role_set {
+  uint32_t size;
+  uint32_t in_state[PLACE_STATES];
+  uint32_t at_barrier;
+};
+
+struct scheduler {
+  const struct settings *settings;
+  struct log *log;
+  enum job_phase phase;
+  int64_t now;
+  int64_t awake;
+  int64_t shortest_timeout;
+  int64_t rejoin_timeout; /* the longest that any node asks for */
+  uint8_t secret[JOB_SECRET_SIZE];
+
+  struct place **places; /* the scheduler's own is first */
+  uint32_t place_count;
+  struct ranks servers;
+  struct ranks workers;
+  struct list applicants;
+  uint64_t arrivals;
+  uint64_t losses;
+  struct packet *rosters[2]; /* without and with addresses; NULL when out of date */
+  bool has_progressed;
+  int64_t progress_told_at;
+
+  struct role_set sets[ROLE_SETS]; /* from the roster on */
+  struct handles relays;
+
+  struct failure ending; /* what latecomers are told */
+  int64_t ended_at;
+  bool awaits_latecomers;
+  size_t awaited_goodbyes;
+};
+
+static inline struct ranks *job_ranks(struct scheduler *scheduler, unsigned role) {
+  return role == PSLITE_SERVER ? &scheduler->servers : &scheduler->workers;
+}
+
+static inline struct role_set *job_everyone(struct scheduler *scheduler) {
+  return &scheduler->sets[ROLE_SETS - 1];
+}
+
+/* job.c. A place that is lost gets nothing. A NULL packet is one that there was no memory for: the
+ * node is cut off rather than left waiting for it. */
+void job_send_packet(struct scheduler *scheduler, struct place *place, struct packet *packet);
+void job_send(struct scheduler *scheduler, struct place *place, const ProtobufCMessage *message);
+void job_broadcast(struct scheduler *scheduler, unsigned roles, const ProtobufCMessage *message);
+
+/* These two pass on this thread's error message, unless `status` is PSLITE_OK. */
+void job_dismiss(struct scheduler *scheduler, struct caller *caller, Ctl__Dismissal__Cause cause,
+                 pslite_status status);
+void job_end(struct scheduler *scheduler, Ctl__Dismissal__Cause cause, pslite_status status);
+
+/* Parts a caller from its place, if it has one. An applicant's is freed. */
+void job_release(struct scheduler *scheduler, struct caller *caller);
+void job_set_state(struct scheduler *scheduler, struct place *place, enum place_state state);
+void job_forget_rosters(struct scheduler *scheduler);
+
+/* NULL when out of memory. It has no ranks. */
+struct place *job_make_place(unsigned roles, const char *host, const char *machine,
+                             const char *addresses);
+void job_free_place(struct place *place);
+
+/* admission.c: who gets a place. */
+void admission_apply(struct scheduler *scheduler, struct caller *caller, const Ctl__Join *join);
+void admission_review(struct scheduler *scheduler);
+void admission_vacate(struct scheduler *scheduler, struct place *place);
+
+/* ranks.c */
+void ranks_assign(struct scheduler *scheduler);
+
+/* startup.c: from the first place to a running job. */
+void startup_seated(struct scheduler *scheduler, struct place *place);
+void startup_introduce_replacement(struct scheduler *scheduler, struct place *place);
+void startup_ready(struct scheduler *scheduler, struct place *place);
+void startup_tell_progress(struct scheduler *scheduler);
+void startup_fail(struct scheduler *scheduler, const struct place *place, const char *reason);
+void startup_time_out(struct scheduler *scheduler, int64_t timeout);
+
+/* barriers.c: barriers and the finish. The first returns false if the node broke the protocol. */
+bool barriers_enter(struct scheduler *scheduler, struct place *place, unsigned roles);
+void barriers_withdraw(struct scheduler *scheduler, struct place *place);
+void barriers_settle(struct scheduler *scheduler);
+
+/* relay.c: commands and replies. The first two return false if the node broke the protocol. */
+bool relay_command(struct scheduler *scheduler, struct place *sender, const Ctl__Command *command);
+bool relay_reply(struct scheduler *scheduler, struct place *replier, const Ctl__Command *reply);
+void relay_forget(struct scheduler *scheduler, struct place *lost);
+void relay_clear(struct scheduler *scheduler);
+
+/* liveness.c. The place may be freed. */
+void liveness_lose(struct scheduler *scheduler, struct place *place, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+void liveness_check(struct scheduler *scheduler);
+void liveness_ping(struct scheduler *scheduler, struct place *place, uint64_t number);
+
+#endif

@@ -1,0 +1,79 @@
+/* Finds the nodes that have fallen silent, and deals with every kind of loss. */
+#include "control/job.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void liveness_ping(struct scheduler *scheduler, struct place *place, uint64_t number) {
+  Ctl__Ping ping = CTL__PING__INIT;
+  ping.number = number;
+  job_send(scheduler, place, TO_NODE(PING, ping, &ping));
+}
+
+static void announce_loss(struct scheduler *scheduler, struct place *place) {
+  failure_record(&place->loss, PSLITE_PEER_LOST);
+  place->member.lost = true;
+  place->lost_at = scheduler->now;
+  place->loss_order = ++scheduler->losses;
+  job_set_state(scheduler, place, scheduler->rejoin_timeout ? PLACE_AWAITED : PLACE_ABANDONED);
+  job_forget_rosters(scheduler);
+
+  Ctl__Change change = CTL__CHANGE__INIT;
+  change.index = place->index;
+  change.text = (char *)pslite_last_error();
+  job_broadcast(scheduler, ROLE_SETS - 1, TO_NODE(LOST, lost, &change));
+  relay_forget(scheduler, place);
+  barriers_withdraw(scheduler, place);
+  barriers_settle(scheduler);
+}
+
+void liveness_lose(struct scheduler *scheduler, struct place *place, const char *format, ...) {
+  char reason[ERROR_CAPACITY];
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(reason, sizeof reason, format, arguments);
+  va_end(arguments);
+  if (place->index == 0) {
+    scheduler_leave(scheduler, reason);
+    return;
+  }
+  struct member_name name = roster_name(&place->member);
+  if (place->caller) {
+    error_set("the job has declared this node, %s, lost: %s", name.text, reason);
+    job_dismiss(scheduler, place->caller, CTL__DISMISSAL__CAUSE__EXPELLED, PSLITE_PEER_LOST);
+  }
+
+  error_set("%s was lost: %s", name.text, reason);
+  if (scheduler->phase == JOB_GATHERING) {
+    log_write(scheduler->log, PSLITE_LOG_WARNING, "%s\n  Its place is free again.",
+              pslite_last_error());
+    admission_vacate(scheduler, place);
+  } else if (scheduler->phase == JOB_LINKING) {
+    job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
+  } else {
+    announce_loss(scheduler, place);
+  }
+}
+
+static void check_place(struct scheduler *scheduler, struct place *place) {
+  int64_t timeout = scheduler->settings->peer_timeout;
+  if (place->state == PLACE_AWAITED &&
+      scheduler->now - place->lost_at >= scheduler->rejoin_timeout) {
+    job_set_state(scheduler, place, PLACE_ABANDONED);
+    barriers_settle(scheduler);
+  } else if (place->caller && pulse_has_stopped(&place->pulse, scheduler->awake, timeout)) {
+    liveness_lose(scheduler, place,
+                  "the scheduler heard nothing from it for %s.\n"
+                  "  It was frozen or cut off. If such pauses are normal, raise "
+                  "PSLITE_PEER_TIMEOUT.",
+                  duration_text(timeout).text);
+  } else if (place->caller && pulse_needs_ping(&place->pulse, scheduler->awake)) {
+    liveness_ping(scheduler, place, 0);
+  }
+}
+
+/* Backwards, because a vacated place is filled with the last. */
+void liveness_check(struct scheduler *scheduler) {
+  for (uint32_t index = scheduler->place_count - 1; index && scheduler->phase != JOB_ENDED; index--)
+    check_place(scheduler, scheduler->places[index]);
+}

@@ -1,0 +1,60 @@
+/* The scheduler: a state machine that takes messages and ticks, and sends messages. It knows no
+ * socket and reads no clock. For the control thread only. */
+#ifndef PSLITE_CONTROL_SCHEDULER_H
+#define PSLITE_CONTROL_SCHEDULER_H
+
+#include "control/codec.h"
+#include "control/control.h"
+
+struct scheduler;
+struct caller;
+
+/* None may call the scheduler. */
+struct caller_operations {
+  /* Doesn't take the packet. */
+  void (*send)(struct caller *caller, struct packet *packet);
+  /* The connection is a member's, and so may stay as long as it likes; or it no longer is. */
+  void (*set_member)(struct caller *caller, bool is_member);
+  /* scheduler_closed follows, later. */
+  void (*hang_up)(struct caller *caller);
+};
+
+enum caller_state {
+  CALLER_UNKNOWN,
+  CALLER_APPLYING, /* it has asked for a place that is taken, perhaps by a dead node */
+  CALLER_MEMBER,
+  CALLER_DISMISSED, /* its goodbye is awaited */
+  CALLER_DONE
+};
+
+/* The other end of a connection, embedded in it. It starts as zeros but for the first two fields,
+ * and lives until scheduler_closed or scheduler_destroy. */
+struct caller {
+  const struct caller_operations *operations;
+  bool is_local; /* the scheduler's own node */
+  enum caller_state state;
+  struct place *place;
+};
+
+/* Keeps the pointers in `config`. */
+pslite_status scheduler_create(const struct control_config *config, int64_t now,
+                               struct scheduler **scheduler);
+void scheduler_destroy(struct scheduler *scheduler);
+
+void scheduler_receive(struct scheduler *scheduler, struct caller *caller, const void *bytes,
+                       size_t size);
+void scheduler_closed(struct scheduler *scheduler, struct caller *caller);
+
+/* `awake` is the waking clock of pulse.h. */
+void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake);
+
+/* The shortest peer timeout in the job, which sets the pace of the ticks. */
+int64_t scheduler_shortest_timeout(const struct scheduler *scheduler);
+
+/* Unless the job has ended, tells every node that the scheduler is leaving. `reason` may be "". */
+void scheduler_leave(struct scheduler *scheduler, const char *reason);
+
+/* The job has ended and every node knows, or has had its time to find out. */
+bool scheduler_is_done(const struct scheduler *scheduler);
+
+#endif

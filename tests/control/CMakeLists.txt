@@ -1,0 +1,5 @@
+foreach(topic running)
+  pslite_test_program(test_control_${topic} test_${topic}.c rig.c USES pslite_control pslite_base)
+  add_test(NAME control.${topic} COMMAND test_control_${topic})
+  set_tests_properties(control.${topic} PROPERTIES TIMEOUT 300)
+endforeach()

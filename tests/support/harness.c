@@ -150,9 +150,12 @@ void fail_unless(bool holds) {
     fail();
 }
 
-void keep_waiting(double start, const char *text, const char *file, int line) {
+bool keep_waiting(bool done, double start, const char *text, const char *file, int line) {
+  if (done)
+    return false;
   fail_unless(check_that(seconds_now() - start < patience(), text, file, line));
   sleep_for(0.001);
+  return true;
 }
 
 static void *watch(void *unused) {

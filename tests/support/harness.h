@@ -97,11 +97,12 @@ void fail_unless(bool holds);
 bool check_contains(const char *text, const char *words, const char *file, int line);
 #define assert_contains(text, words) fail_unless(check_contains(text, words, __FILE__, __LINE__))
 
-/* Sleeps a little; fails the test if `patience` has passed since `start`. */
-void keep_waiting(double start, const char *text, const char *file, int line);
+/* Unless `done`, sleeps a little and returns true, or fails the test if patience has run out. */
+bool keep_waiting(bool done, double start, const char *text, const char *file, int line);
 
 #define await(condition)                                                                           \
-  for (double await_start = seconds_now(); !(condition);)                                          \
-  keep_waiting(await_start, #condition, __FILE__, __LINE__)
+  for (double await_start = seconds_now();                                                         \
+       keep_waiting(condition, await_start, #condition, __FILE__, __LINE__);)                      \
+  continue
 
 #endif

@@ -1,0 +1,126 @@
+"""Hosts as network namespaces on one switch. None of them has a way out of it."""
+
+import ctypes
+import functools
+import itertools
+import os
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+_numbers = itertools.count()
+_CLONE_NEWNET = 0x40000000
+_ETH_P_ALL = 3
+
+
+def _ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True)
+
+
+class Namespace:
+    def __init__(self, job):
+        self.name = f"pslite-test-{os.getpid()}-{next(_numbers)}"
+        self.prefix = ("ip", "netns", "exec", self.name)
+        self._job = job
+        try:
+            _ip("netns", "add", self.name)
+        except (OSError, subprocess.CalledProcessError) as error:
+            give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+            give_up(f"`ip netns add` needs iproute2 and root: {getattr(error, 'stderr', error)}")
+        job.cleanup.callback(_ip, "netns", "delete", self.name)
+        self.ip("link set lo up")
+
+    def ip(self, arguments):
+        _ip("-n", self.name, *arguments.split())
+
+    def launch(self, role, **settings):
+        return self._job.launch(role, self.prefix, **settings)
+
+    def open_socket(self, *arguments):
+        """A socket belongs to the namespace of the thread that makes it."""
+
+        def enter_and_open():
+            with open(f"/run/netns/{self.name}", "rb") as handle:
+                if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), _CLONE_NEWNET) != 0:
+                    raise OSError(ctypes.get_errno(), "setns failed")
+            return socket.socket(*arguments)
+
+        with ThreadPoolExecutor(1) as thread:
+            return self._job.cleanup.enter_context(thread.submit(enter_and_open).result())
+
+
+class Host(Namespace):
+    def __init__(self, job, switch, number):
+        super().__init__(job)
+        self.address = f"10.77.0.{number}"
+        self._switch = switch
+        self._port = f"port{number}"
+        switch.ip(f"link add name {self._port} type veth peer name eth0 netns {self.name}")
+        switch.ip(f"link set {self._port} master switch up")
+        self.ip(f"address add {self.address}/24 dev eth0")
+        self.ip("link set eth0 up")
+
+    def unplug(self):
+        """Its packets vanish, and its own interface stays up."""
+        self._switch.ip(f"link set {self._port} nomaster")
+
+    def plug(self):
+        self._switch.ip(f"link set {self._port} master switch")
+
+    def cut_from(self, other):
+        for here, there in ((self, other), (other, self)):
+            here.ip(f"neighbour replace {there.address} lladdr 02:00:00:00:00:99 dev eth0")
+
+    def throttle(self, rate):
+        shaping = f"qdisc add dev eth0 root tbf rate {rate} burst 64kb latency 100ms"
+        subprocess.run(["tc", "-n", self.name, *shaping.split()], check=True)
+
+
+class Network:
+    """Makes its first host the scheduler's."""
+
+    def __init__(self, job, host_count):
+        self._job = job
+        self._switch = Namespace(job)
+        self._switch.ip("link add name switch type bridge")
+        self._switch.ip("link set switch up")
+        self.hosts = [Host(job, self._switch, number + 1) for number in range(host_count)]
+        job.settings["DMLC_PS_ROOT_URI"] = self.hosts[0].address
+
+    def start(self, servers, workers, van=None, **settings):
+        """Starts the job, with the server and the worker of each rank on the hosts given."""
+        self._job.configure(len(servers), len(workers), **settings)
+        nodes = [self.hosts[0].launch("scheduler")]
+        for role, hosts in (("server", servers), ("worker", workers)):
+            nodes += [host.launch(role, PSLITE_RANK=rank) for rank, host in enumerate(hosts)]
+        self._job.gather(nodes, van)
+
+    def record(self):
+        """Records what crosses the switch. Returns a function that stops, and gives the bytes."""
+        tap = self._switch.open_socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
+        tap.settimeout(0.1)
+        packets = []
+        stopping = threading.Event()
+
+        def listen():
+            while True:
+                try:
+                    packets.append(tap.recv(1 << 17))
+                except TimeoutError:
+                    if stopping.is_set():
+                        return
+
+        thread = threading.Thread(target=listen)
+        thread.start()
+
+        @functools.cache
+        def stop():
+            stopping.set()
+            thread.join()
+            return b"".join(packets)
+
+        self._job.cleanup.callback(stop)
+        return stop

@@ -1,0 +1,136 @@
+"""Broken links and partitions between living nodes."""
+
+import time
+
+from faults.cases import OVER_IP, WITH_SOCKETS, case
+from faults.job import LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
+from faults.network import Network
+from faults.process import NEVER_ANSWER, ROLES, assert_fails, assert_ok, wait_until
+
+
+@case(
+    "A data link breaks between two living nodes",
+    "Its requests fail with `LINK_BROKEN`, each with its fate, and none is handled twice. The "
+    "link is made again on the same van.",
+    vans=WITH_SOCKETS,
+)
+def test_broken_link(job):
+    job.start(PSLITE_VAN=f"{job.van},{'tcp' if job.van == 'zmq' else 'zmq'}")
+    job.start_traffic(pause_ms=0)
+    server, worker = job.servers[0], job.workers[0]
+    for number, side in enumerate([worker, server] * 2):
+        worker.send(server, command=NEVER_ANSWER)
+        server.await_handled(number + 1)
+        assert side.ask("cut", job.port)["count"] > 0
+        assert assert_fails(worker.ask("wait"), "LINK_BROKEN", "server 0 at ")["unknown"] == 1
+        job.await_traffic()
+        job.assert_van(job.van)
+        assert server.handled() == number + 1
+    assert not any(node.reported("lost") for node in job.nodes())
+    job.finish()
+
+
+@case(
+    "A host is cut off from the network",
+    "Both sides know within `PSLITE_PEER_TIMEOUT`, and the rest of the job goes on.",
+    vans=OVER_IP,
+)
+def test_cut_off_host(job):
+    network = Network(job, 4)
+    network.start(network.hosts[1:3], network.hosts[3:], **SHORT_TIMEOUT)
+    job.start_traffic()
+    victim, worker = job.servers[1], job.workers[0]
+    network.hosts[2].unplug()
+    deadline = time.monotonic() + PEER_TIMEOUT + LATENESS
+    assert_fails(worker.push(victim), None, f"server 1 at {network.hosts[2].address}")
+    job.await_loss(victim, deadline)
+    assert victim.hear("lost", job.scheduler) <= deadline
+    job.await_traffic(but=[victim])
+    assert_fails(victim.ask("finish"), "PEER_LOST")
+    job.finish(lost=victim)
+
+
+@case(
+    "A worker and a server can't reach each other, but both reach the scheduler",
+    "The link can't be made again, so the worker takes that server for lost and its requests "
+    "fail. Other pairs go on.",
+    vans=OVER_IP,
+)
+def test_cut_between_two_hosts(job):
+    network = Network(job, 5)
+    network.start(network.hosts[1:3], network.hosts[3:], **SHORT_TIMEOUT)
+    job.start_traffic()
+    server, worker = job.servers[0], job.workers[0]
+    network.hosts[1].cut_from(network.hosts[3])
+    deadline = time.monotonic() + PEER_TIMEOUT + LATENESS
+    assert assert_fails(worker.push(server), None, "server 0 at ")["time"] <= deadline
+    assert worker.hear("lost", server) <= deadline
+    assert_fails(worker.push(server), "PEER_LOST", "server 0 at ")
+    worker.await_traffic(job.servers[1])
+    job.workers[1].await_traffic(server)
+    for node in job.nodes():
+        node.tell("finish")
+    assert_fails(worker.expect("finish"), "PEER_LOST", "server 0 at ")
+
+
+@case(
+    "The scheduler's host is cut off",
+    "As if the scheduler were killed, within `PSLITE_PEER_TIMEOUT`.",
+    vans=WITH_SOCKETS,
+)
+def test_cut_off_scheduler(job):
+    network = Network(job, 2)
+    network.start(network.hosts[1:], network.hosts[1:], **SHORT_TIMEOUT)
+    job.start_traffic()
+    network.hosts[0].unplug()
+    job.await_loss(job.scheduler, time.monotonic() + PEER_TIMEOUT + LATENESS)
+    assert_fails(job.workers[0].ask("barrier", ROLES["worker"]), "PEER_LOST", "scheduler")
+    job.await_traffic()
+    assert_fails(job.scheduler.ask("finish"), "PEER_LOST")
+    job.finish(lost=job.scheduler)
+
+
+@case(
+    "The network is out for a small part of `PSLITE_PEER_TIMEOUT`",
+    "Requests are late, and nothing fails.",
+    vans=OVER_IP,
+)
+def test_brief_outage(job):
+    network = Network(job, 3)
+    network.start(network.hosts[1:2], network.hosts[2:], PSLITE_PEER_TIMEOUT=2 * PEER_TIMEOUT)
+    job.start_traffic()
+    network.hosts[1].unplug()
+    time.sleep(PEER_TIMEOUT / 3)
+    network.hosts[1].plug()
+    job.assert_undisturbed()
+    job.finish()
+
+
+@case(
+    "A link is saturated for longer than `PSLITE_PEER_TIMEOUT`",
+    "Nobody is taken for lost, even if one window's worth takes longer than that.",
+    vans=OVER_IP,
+)
+def test_saturated_link(job):
+    network = Network(job, 3)
+    network.start(network.hosts[1:2], network.hosts[2:], **SHORT_TIMEOUT)
+    network.hosts[2].throttle(f"{int(3 * MIB * 8 / PEER_TIMEOUT)}bit")
+    assert_ok(job.workers[0].push(job.servers[0], size=3 * MIB, count=2))
+    assert not any(node.reported("lost") for node in job.nodes())
+    job.finish()
+
+
+@case(
+    "Some nodes share a host and others don't",
+    "Each pair takes the first van that works for it: `shm` within a host, `tcp` between hosts.",
+    vans=("shm",),
+)
+def test_vans_are_chosen_per_pair(job):
+    network = Network(job, 2)
+    network.start(network.hosts, network.hosts[1:], van="", PSLITE_VAN="shm,tcp")
+    assert [job.workers[0].peer(server)["van"] for server in job.servers] == ["tcp", "shm"]
+    job.start_traffic()
+    job.workers[0].ask("cut", job.port)
+    wait_until(lambda: job.workers[0].peer(job.servers[1])["van"] == "shm", "shm is back")
+    job.await_traffic()
+    job.finish()

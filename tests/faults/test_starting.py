@@ -1,0 +1,234 @@
+"""Jobs that don't start as planned."""
+
+import socket
+import tempfile
+from pathlib import Path
+
+from faults.cases import OVER_IP, WITH_SOCKETS, case
+from faults.job import HOST
+from faults.network import Namespace
+from faults.process import PACE, PATIENCE, assert_fails
+from faults.sockets import ZEROMQ_GREETING
+
+BRIEF_START = {"PSLITE_START_TIMEOUT": 3 * PACE}
+
+
+def launch_all_but_a_worker(job):
+    job.configure(1, 2)
+    nodes = [job.launch("scheduler"), job.launch("server"), job.launch("worker", PSLITE_RANK=0)]
+    for node in nodes:
+        node.await_log("1 of 2 workers")
+    return nodes
+
+
+@case(
+    "A node is late",
+    'The others say every few seconds what they wait for ("1 of 2 workers have joined").',
+    once=True,
+)
+def test_late_node(job):
+    nodes = launch_all_but_a_worker(job)
+    job.gather([*nodes, job.launch("worker")])
+    job.exchange_and_finish()
+
+
+@case(
+    "A node never comes",
+    "At `PSLITE_START_TIMEOUT` all fail with `TIMED_OUT` and the same count.",
+    once=True,
+)
+def test_missing_node(job):
+    job.configure(1, 2, **BRIEF_START)
+    for node in [job.launch(role) for role in ("scheduler", "server", "worker")]:
+        assert_fails(node.expect("start"), "TIMED_OUT", "1 of 2 workers", "PSLITE_START_TIMEOUT")
+
+
+@case(
+    "The scheduler never comes",
+    "Nodes say where they look for it, and fail with that at `PSLITE_START_TIMEOUT`.",
+    once=True,
+)
+def test_missing_scheduler(job):
+    worker = job.launch("worker", PSLITE_START_TIMEOUT=7)
+    worker.await_log(f"{HOST}:{job.port}")
+    assert_fails(worker.expect("start"), "TIMED_OUT", "scheduler", f"{HOST}:{job.port}")
+
+
+@case(
+    "A node dies while others have yet to join",
+    "Its place is free again, and the job starts once it is filled.",
+    once=True,
+)
+def test_death_while_joining(job):
+    scheduler, server, worker = launch_all_but_a_worker(job)
+    worker.kill()
+    scheduler.await_log("0 of 2 workers")
+    job.gather([scheduler, server, job.launch("worker", PSLITE_RANK=0), job.launch("worker")])
+    job.exchange_and_finish()
+
+
+@case(
+    "A node too many, a rank that is taken or out of range, or different counts",
+    "That node fails with `REFUSED` and the reason. The job goes on.",
+    once=True,
+)
+def test_refused_nodes(job):
+    nodes = launch_all_but_a_worker(job)
+    for role, settings, words in (
+        ("server", {}, ["server"]),
+        ("worker", {"PSLITE_RANK": 0}, ["rank", "0"]),
+        ("worker", {"DMLC_NUM_WORKER": 3}, ["DMLC_NUM_WORKER", "2", "3"]),
+        ("worker", {"DMLC_NUM_SERVER": 4}, ["DMLC_NUM_SERVER", "1", "4"]),
+    ):
+        assert_fails(job.launch(role, **settings).expect("start"), "REFUSED", *words)
+    assert_fails(job.launch("worker", PSLITE_RANK=2).expect("start"), None, "2")
+    job.gather([*nodes, job.launch("worker")])
+    job.start_traffic()
+    for node in [job.launch("worker"), job.launch("server", PSLITE_RANK=0)]:
+        assert_fails(node.expect("start"), "REFUSED")
+    job.assert_undisturbed()
+    job.finish()
+
+
+def zeromq_frame(flags, body):
+    return bytes([flags, len(body)]) + body
+
+
+@case(
+    "A node speaks another version of the protocol",
+    "It is refused with both versions. The job goes on.",
+    once=True,
+)
+def test_other_protocol_version(job):
+    job.start()
+    # The two fields of a request to join that every version has: see control.proto.
+    join = b"\x0d1psl" + b"\x10\x63"
+    with socket.create_connection((HOST, job.port), PATIENCE) as connection:
+        connection.sendall(ZEROMQ_GREETING)
+        connection.sendall(zeromq_frame(4, b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"))
+        connection.sendall(zeromq_frame(0, bytes([0x0A, len(join)]) + join))
+        answer = b""
+        while b"same release" not in answer:
+            received = connection.recv(4096)
+            assert received, answer
+            answer += received
+    assert b"protocol version 99" in answer
+    job.exchange_and_finish()
+
+
+def occupy(job, port):
+    listener = job.cleanup.enter_context(socket.socket())
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.bind((HOST, port))
+    listener.listen()
+
+
+@case("The scheduler's port is busy", "The scheduler fails and names the port.", once=True)
+def test_busy_scheduler_port(job):
+    occupy(job, job.port)
+    assert_fails(job.launch("scheduler").expect("start"), None, str(job.port), "in use")
+
+
+@case(
+    "A server's `PSLITE_PORT` is busy",
+    "Every node fails at once with the server's message. With ps-lite's `DMLC_PORT` or `PORT`, "
+    "the server takes another port.",
+    vans=OVER_IP,
+)
+def test_busy_data_port(job):
+    port = job.free_port()
+    occupy(job, port)
+    nodes = [job.launch("scheduler"), job.launch("worker")]
+    nodes[1].await_log("0 of 1 server")
+    for node in [*nodes, job.launch("server", PSLITE_PORT=port)]:
+        assert_fails(node.expect("start"), None, str(port), "in use")
+        node.await_exit()
+    job.start(DMLC_PORT=port)
+    job.exchange_and_finish()
+
+
+def isolate_names(job):
+    """Returns a hosts file, and the prefix for nodes that can look up names only there."""
+    folder = Path(job.cleanup.enter_context(tempfile.TemporaryDirectory()))
+    (folder / "hosts").write_text("127.0.0.1 localhost\n")
+    script = 'mount --bind "$0" /etc/hosts && exec "$1"'
+    return folder / "hosts", (*Namespace(job).prefix, "sh", "-c", script, folder / "hosts")
+
+
+@case(
+    "The scheduler's name doesn't resolve",
+    "Nodes say so and try again. They start once it resolves, or fail with the name at "
+    "`PSLITE_START_TIMEOUT`.",
+    vans=WITH_SOCKETS,
+    once=True,
+)
+def test_name_resolves_late(job):
+    hosts, prefix = isolate_names(job)
+    job.configure(DMLC_PS_ROOT_URI="scheduler.test")
+    hasty = job.launch("worker", prefix, **BRIEF_START)
+    nodes = job.launch_all(prefix=prefix)
+    assert_fails(hasty.expect("start"), None, "scheduler.test", "resolve")
+    nodes[-1].await_log("scheduler.test")
+    with hosts.open("a") as file:
+        file.write("127.0.0.1 scheduler.test\n")
+    job.gather(nodes)
+    job.exchange_and_finish()
+
+
+@case(
+    "`DMLC_INTERFACE` names no interface",
+    "The node fails, and lists those that exist.",
+    once=True,
+)
+def test_unknown_interface(job):
+    failed = job.launch("server", DMLC_INTERFACE="absent0").expect("start")
+    assert_fails(failed, "BAD_SETTING", "DMLC_INTERFACE", "absent0", "lo")
+
+
+@case(
+    "The RDMA device or port can't be used",
+    "With `PSLITE_VAN=rdma` the start fails and says why. With a further van in the list, the job "
+    "runs on that after one warning.",
+    once=True,
+)
+def test_unusable_rdma_port(job):
+    job.configure(PSLITE_VAN="rdma", PSLITE_RDMA_PORT=200)
+    for node in job.launch_all():
+        assert_fails(node.expect("start"), None, "RDMA")
+        node.await_exit()
+    job.gather(job.launch_all(PSLITE_VAN="rdma,tcp"), van="tcp")
+    job.servers[0].await_log("RDMA")
+    job.exchange_and_finish()
+
+
+def limit_descriptors(option, count):
+    return ("sh", "-c", f'ulimit {option} {count} && exec "$0"')
+
+
+@case(
+    "A node has too few file descriptors",
+    "It raises its soft limit as far as it needs. If the hard limit is too low, the start fails "
+    "with the limit and the fix.",
+)
+def test_few_descriptors(job):
+    for role, count in (("scheduler", 8), ("server", 8), ("worker", 12)):
+        node = job.launch(role, limit_descriptors("-n", count))
+        assert_fails(node.expect("start"), None, "descriptors", "ulimit -n")
+    job.configure(2, 2)
+    job.gather(job.launch_all(prefix=limit_descriptors("-Sn", 8)))
+    job.exchange_and_finish()
+
+
+@case(
+    "A setting is nonsense",
+    "The start fails with `BAD_SETTING`, the variable, its value and what is accepted.",
+    once=True,
+)
+def test_nonsense_settings(job):
+    for name, value, accepted in (
+        ("DMLC_ROLE", "chief", "worker"),
+        ("DMLC_NUM_WORKER", "two", "number"),
+        ("PSLITE_POOL_SIZE", "64 elephants", "64M"),
+    ):
+        failed = job.launch("worker", **{name: value}).expect("start")
+        assert_fails(failed, "BAD_SETTING", name, value, accepted)

@@ -11,3 +11,8 @@ target_link_options(rdma_double INTERFACE -Wl,--wrap=rdma_libraries_load)
 
 pslite_test_program(test_rdma_links test_rdma_links.c
                     USES rdma_double van_harness pslite_van_rdma pslite_memory pslite_base)
+
+foreach(name jobs faults)
+  pslite_test_program(test_rdma_${name} test_rdma_${name}.c cluster.c cluster_node.c
+                      USES rdma_double suite_support pslite_static)
+endforeach()

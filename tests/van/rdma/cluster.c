@@ -1,0 +1,176 @@
+/* Starting, confining and judging the processes of a job. */
+#include "van/rdma/cluster.h"
+
+#include <dirent.h>
+#include <limits.h>
+#include <linux/capability.h>
+#include <netinet/in.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define HANG_SECONDS 400
+
+static void require(bool holds, const char *what) {
+  if (!holds) {
+    perror(what);
+    exit(1);
+  }
+}
+
+size_t cluster_kernel_pinned(void) {
+  FILE *status = fopen("/proc/self/status", "re");
+  require(status, "/proc/self/status");
+  char line[256];
+  size_t pinned = SIZE_MAX;
+  while (fgets(line, sizeof line, status))
+    if (strncmp(line, "VmPin:", 6) == 0)
+      pinned = strtoull(line + 6, NULL, 10) * KIB;
+  fclose(status);
+  return pinned;
+}
+
+/* Leaves out those of RDMA devices, of which librdmacm keeps some; the double counts ours. */
+static int count_descriptors(void) {
+  DIR *folder = opendir("/proc/self/fd");
+  require(folder, "/proc/self/fd");
+  int count = 0;
+  for (struct dirent *entry; (entry = readdir(folder));) {
+    char target[PATH_MAX] = "";
+    count += readlinkat(dirfd(folder), entry->d_name, target, sizeof target - 1) > 0 &&
+             !strstr(target, "infiniband");
+  }
+  closedir(folder);
+  return count;
+}
+
+static void confine(rlim_t memlock) {
+  struct rlimit limit = {memlock, memlock};
+  require(setrlimit(RLIMIT_MEMLOCK, &limit) == 0, "this test needs `ulimit -Hl unlimited`");
+  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+  struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+  require(syscall(SYS_capget, &header, sets) == 0, "capget");
+  sets[0].effective &= ~CAP_TO_MASK(CAP_IPC_LOCK);
+  sets[0].permitted &= ~CAP_TO_MASK(CAP_IPC_LOCK);
+  require(syscall(SYS_capset, &header, sets) == 0, "capset");
+}
+
+static void be_node(const struct cluster *cluster, struct node_report *report) {
+  const struct cluster_plan *plan = &cluster->plan;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  alarm(HANG_SECONDS);
+  for (int number = 1; number < SIGRTMIN; number++) {
+    struct sigaction action;
+    /* cmocka's handlers would jump back into the parent's test. */
+    if (sigaction(number, NULL, &action) == 0 && action.sa_handler != SIG_IGN &&
+        !(action.sa_flags & SA_SIGINFO))
+      signal(number, SIG_DFL);
+  }
+  confine(plan->memlock);
+  if (!plan->device_roles || (plan->device_roles & report->roles))
+    double_options = plan->device;
+  int descriptors = count_descriptors();
+  cluster_run_node(cluster, report);
+  for (enum call call = 0; call < CALL_COUNT; call++)
+    report->calls[call] = double_count(call);
+  report->leaked_objects = double_live_objects();
+  report->leaked_descriptors = count_descriptors() - descriptors;
+  report->leaked_pinned = cluster_kernel_pinned();
+  /* `exit` has LeakSanitizer look, which is slow: only where the van ran. */
+  if (report->roles == PSLITE_SCHEDULER)
+    _exit(0);
+  exit(0);
+}
+
+/* A bound socket that doesn't listen keeps the port from others, but not from the scheduler. */
+static void hold_port(struct cluster *cluster) {
+  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+  socklen_t size = sizeof address;
+  int on = 1;
+  int fd = cluster->port_holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  require(bind(fd, (struct sockaddr *)&address, size) == 0 &&
+              setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+              getsockname(fd, (struct sockaddr *)&address, &size) == 0,
+          "finding a free port");
+  cluster->port = ntohs(address.sin_port);
+}
+
+static void add_nodes(struct cluster *cluster, unsigned roles, int count) {
+  for (int i = 0; i < count; i++) {
+    struct node_report *report = &cluster->nodes[cluster->node_count++];
+    report->roles = roles;
+    fflush(NULL);
+    pid_t process = fork();
+    require(process >= 0, "fork");
+    if (process == 0)
+      be_node(cluster, report);
+    report->process = process;
+  }
+}
+
+struct cluster *cluster_start(const struct cluster_plan *plan) {
+  struct cluster *cluster =
+      mmap(NULL, sizeof *cluster, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  require(cluster != MAP_FAILED, "mmap");
+  cluster->plan = *plan;
+  hold_port(cluster);
+  add_nodes(cluster, PSLITE_SCHEDULER, 1);
+  add_nodes(cluster, PSLITE_SERVER, plan->servers);
+  add_nodes(cluster, PSLITE_WORKER, plan->workers);
+  add_nodes(cluster, PSLITE_SERVER | PSLITE_WORKER, plan->joints);
+  return cluster;
+}
+
+static const char *judge(const struct node_report *report) {
+  if (WIFSIGNALED(report->exit_status) && WTERMSIG(report->exit_status) == SIGALRM)
+    return "a node hung";
+  if (report->exit_status != 0)
+    return "a node crashed, or a sanitizer complained";
+  if (report->leaked_objects || report->leaked_descriptors || report->leaked_pinned)
+    return "a node leaked";
+  if (report->status != PSLITE_OK && !report->error[0])
+    return "a node failed without a message";
+  if (report->status == PSLITE_OK && (report->roles & PSLITE_WORKER) && !report->verified)
+    return "a worker got wrong bytes";
+  return NULL;
+}
+
+const char *cluster_wait(struct cluster *cluster) {
+  const char *trouble = NULL;
+  for (int i = 0; i < cluster->node_count; i++) {
+    struct node_report *report = &cluster->nodes[i];
+    require(waitpid(report->process, &report->exit_status, 0) == report->process, "waitpid");
+    trouble = trouble ? trouble : judge(report);
+  }
+  return trouble;
+}
+
+bool cluster_succeeded(const struct cluster *cluster) {
+  for (int i = 0; i < cluster->node_count; i++)
+    if (cluster->nodes[i].status != PSLITE_OK)
+      return false;
+  return true;
+}
+
+void cluster_print(const struct cluster *cluster) {
+  for (int i = 0; i < cluster->node_count; i++) {
+    const struct node_report *report = &cluster->nodes[i];
+    printf("-- node %d, roles %u: %s on \"%s\", wait status %d; %zu bytes pinned in %zu regions; "
+           "leaked %d objects, %d descriptors, %zu bytes\n%s%s\n",
+           i, report->roles, pslite_status_name(report->status), report->van, report->exit_status,
+           report->kernel_pinned, (size_t)report->after.pinned_regions, report->leaked_objects,
+           report->leaked_descriptors, report->leaked_pinned, report->log, report->error);
+  }
+  fflush(stdout);
+}
+
+void cluster_free(struct cluster *cluster) {
+  close(cluster->port_holder);
+  munmap(cluster, sizeof *cluster);
+}

@@ -41,7 +41,7 @@ struct place {
   uint64_t asked;
   uint64_t answered;
   int64_t rejoin_timeout;
-  int64_t lost_at;
+  int64_t lost_at; /* the first tick after its loss, or 0 */
   uint64_t loss_order;
   struct failure loss;
 

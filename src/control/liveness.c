@@ -13,7 +13,6 @@ void liveness_ping(struct scheduler *scheduler, struct place *place, uint64_t nu
 static void announce_loss(struct scheduler *scheduler, struct place *place) {
   failure_record(&place->loss, PSLITE_PEER_LOST);
   place->member.lost = true;
-  place->lost_at = scheduler->now;
   place->loss_order = ++scheduler->losses;
   job_set_state(scheduler, place, scheduler->rejoin_timeout ? PLACE_AWAITED : PLACE_ABANDONED);
   job_forget_rosters(scheduler);
@@ -57,8 +56,10 @@ void liveness_lose(struct scheduler *scheduler, struct place *place, const char 
 
 static void check_place(struct scheduler *scheduler, struct place *place) {
   int64_t timeout = scheduler->settings->peer_timeout;
-  if (place->state == PLACE_AWAITED &&
-      scheduler->now - place->lost_at >= scheduler->rejoin_timeout) {
+  if (place->state == PLACE_AWAITED && !place->lost_at) {
+    place->lost_at = scheduler->now;
+  } else if (place->state == PLACE_AWAITED &&
+             scheduler->now - place->lost_at >= scheduler->rejoin_timeout) {
     job_set_state(scheduler, place, PLACE_ABANDONED);
     barriers_settle(scheduler);
   } else if (place->caller && pulse_has_stopped(&place->pulse, scheduler->awake, timeout)) {

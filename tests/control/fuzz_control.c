@@ -1,0 +1,290 @@
+/* The input is a script for a small job: raw and well-formed messages to the scheduler, closed
+ * connections and ticks. The scheduler's answers go to real clients, which get raw bytes too. A
+ * client must accept everything that the scheduler alone has told it. */
+#include "base/text.h"
+#include "control/client.h"
+#include "control/scheduler.h"
+
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SERVERS = 2, WORKERS = 2, PEERS = 8 };
+
+enum step {
+  STEP_RAW_TO_SCHEDULER,
+  STEP_RAW_TO_NODE,
+  STEP_JOIN,
+  STEP_START_JOB,
+  STEP_READY,
+  STEP_BARRIER,
+  STEP_COMMAND,
+  STEP_REPLY,
+  STEP_FINISH,
+  STEP_LEAVE,
+  STEP_CLOSE,
+  STEP_TICK,
+  STEPS
+};
+
+struct peer {
+  struct caller caller;
+  struct settings settings;
+  struct client client;
+  const struct control_job *job;
+  bool is_open;
+  bool is_misled; /* by raw bytes, to it or in its name */
+  uint64_t command;
+};
+
+struct script {
+  const uint8_t *bytes;
+  size_t size;
+  struct settings settings;
+  struct hosts hosts;
+  struct log *log;
+  struct scheduler *scheduler;
+  int64_t now;
+  struct peer peers[PEERS];
+};
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
+
+static uint8_t take(struct script *script) {
+  if (!script->size)
+    return 0;
+  script->size--;
+  return *script->bytes++;
+}
+
+static void on_log(void *context, pslite_log_level level, const char *message) {
+  (void)context;
+  (void)level;
+  (void)message;
+}
+
+static void on_replaced(void *context, const struct member *member) {
+  (void)context;
+  (void)roster_name(member);
+}
+
+static void on_lost(void *context, const struct member *member, const char *message) {
+  (void)message;
+  on_replaced(context, member);
+}
+
+static void on_command(void *context, const struct control_message *command) {
+  ((struct peer *)context)->command = command->id;
+}
+
+static void on_reply(void *context, const struct control_message *reply, bool last) {
+  (void)context;
+  (void)last;
+  char text[64];
+  text_escape(text, sizeof text, reply->body, reply->body_size);
+}
+
+static const struct control_events events = {on_lost, on_replaced, on_command, on_reply, NULL};
+
+static void send_packet(struct caller *caller, struct packet *packet) {
+  struct peer *peer = CONTAINER_OF(caller, struct peer, caller);
+  char error[ERROR_CAPACITY] = "";
+  text_append(error, sizeof error, "%s", pslite_last_error());
+  bool is_accepted =
+      client_on_message(&peer->client, zmq_msg_data(&packet->frame), zmq_msg_size(&packet->frame));
+  if (!peer->is_misled && (!is_accepted || peer->client.outcome.status == PSLITE_PROTOCOL))
+    abort();
+  error_set("%s", error); /* the scheduler's; a real client has its own thread */
+}
+
+static void set_member(struct caller *caller, bool is_member) {
+  (void)caller;
+  (void)is_member;
+}
+
+static void hang_up(struct caller *caller) {
+  (void)caller;
+}
+
+static const struct caller_operations operations = {send_packet, set_member, hang_up};
+
+static void close_peer(struct script *script, struct peer *peer) {
+  if (!peer->is_open)
+    return;
+  scheduler_closed(script->scheduler, &peer->caller);
+  client_destroy(&peer->client);
+  peer->is_open = false;
+}
+
+static void flush(struct script *script, struct peer *peer) {
+  struct list outbox;
+  client_take_outbox(&peer->client, &outbox);
+  for (struct packet *packet; (packet = codec_pop(&outbox)); codec_free(packet))
+    scheduler_receive(script->scheduler, &peer->caller, zmq_msg_data(&packet->frame),
+                      zmq_msg_size(&packet->frame));
+}
+
+static void tell(struct script *script, struct peer *peer, const ProtobufCMessage *message) {
+  if (!peer->is_open)
+    return;
+  (void)client_send(&peer->client, message);
+  flush(script, peer);
+}
+
+static void open_peer(struct script *script, struct peer *peer, unsigned roles) {
+  peer->caller = (struct caller){.operations = &operations, .is_local = peer == script->peers};
+  peer->settings.roles = roles;
+  peer->settings.server_count = SERVERS;
+  peer->settings.worker_count = WORKERS;
+  peer->settings.peer_timeout = script->settings.peer_timeout;
+  const struct control_config config = {&peer->settings, &script->hosts, script->log,
+                                        &events,         peer,           NEVER};
+  if (client_init(&peer->client, &config))
+    abort();
+  peer->client.phase = CLIENT_KNOCKING;
+  peer->client.job_result = &peer->job;
+  peer->is_open = true;
+  peer->is_misled = false;
+}
+
+/* The bits of `variant` choose the rank, the host, a rejoin timeout and a failure. */
+static void join(struct script *script, struct peer *peer, unsigned roles, uint8_t variant) {
+  if (peer->is_open)
+    return;
+  open_peer(script, peer, roles);
+  Ctl__Join message = CTL__JOIN__INIT;
+  message.magic = CONTROL_MAGIC;
+  message.version = CONTROL_VERSION;
+  message.roles = roles;
+  message.rank = (variant & 3) - 1;
+  message.server_count = SERVERS;
+  message.worker_count = WORKERS;
+  message.host = (char *)(variant & 4 ? "192.0.2.1" : "192.0.2.2");
+  message.addresses = (char *)"vans";
+  message.rejoin_timeout = variant & 8 ? 20 * SECOND : 0;
+  message.failure = (char *)(variant >= 240 ? "it failed" : "");
+  tell(script, peer, TO_SCHEDULER(JOIN, join, &message));
+}
+
+static void start_job(struct script *script) {
+  static const unsigned roles[] = {PSLITE_SERVER, PSLITE_WORKER, PSLITE_SERVER | PSLITE_WORKER};
+  Ctl__Empty empty = CTL__EMPTY__INIT;
+  for (size_t index = 0; index < COUNT_OF(roles); index++)
+    join(script, &script->peers[1 + index], roles[index], 0);
+  for (size_t index = 0; index < PEERS; index++)
+    if (script->peers[index].is_open && script->peers[index].client.phase == CLIENT_LINKING)
+      tell(script, &script->peers[index], TO_SCHEDULER(READY, ready, &empty));
+}
+
+static void pass_raw(struct script *script, struct peer *peer, enum step step) {
+  size_t size = take(script);
+  size = min_size(size, script->size);
+  peer->is_misled = true;
+  if (step == STEP_RAW_TO_SCHEDULER)
+    scheduler_receive(script->scheduler, &peer->caller, script->bytes, size);
+  else
+    client_on_message(&peer->client, script->bytes, size);
+  script->bytes += size;
+  script->size -= size;
+}
+
+static void pass_command(struct script *script, struct peer *peer, enum step step) {
+  Ctl__Command command = CTL__COMMAND__INIT;
+  command.body = (ProtobufCBinaryData){4, (uint8_t *)"body"};
+  if (step == STEP_REPLY) {
+    command.id = peer->command;
+    command.status = take(script) & 1 ? PSLITE_REJECTED : PSLITE_OK;
+    tell(script, peer, TO_SCHEDULER(REPLY, reply, &command));
+    return;
+  }
+  command.role = take(script) % ROLE_SETS;
+  command.rank = take(script) % 4 - 1;
+  command.id = handles_add(&peer->client.commands, calloc(1, sizeof(struct control_message)));
+  tell(script, peer, TO_SCHEDULER(COMMAND, command, &command));
+}
+
+static void act(struct script *script, struct peer *peer, enum step step) {
+  Ctl__Empty empty = CTL__EMPTY__INIT;
+  Ctl__Barrier barrier = CTL__BARRIER__INIT;
+  Ctl__Leave leave = CTL__LEAVE__INIT;
+  switch (step) {
+  case STEP_READY:
+    tell(script, peer, TO_SCHEDULER(READY, ready, &empty));
+    break;
+  case STEP_BARRIER:
+    barrier.roles = take(script) % ROLE_SETS;
+    peer->client.barriers[barrier.roles].state = BARRIER_WAITING;
+    tell(script, peer, TO_SCHEDULER(BARRIER, barrier, &barrier));
+    break;
+  case STEP_COMMAND:
+  case STEP_REPLY:
+    pass_command(script, peer, step);
+    break;
+  case STEP_FINISH:
+    tell(script, peer, TO_SCHEDULER(FINISH, finish, &empty));
+    break;
+  case STEP_LEAVE:
+    leave.cause = (Ctl__Leave__Cause)(take(script) % 3);
+    failure_record(&peer->client.outcome, FAIL(PSLITE_REFUSED, "it is leaving"));
+    peer->client.phase = CLIENT_LEAVING;
+    tell(script, peer, TO_SCHEDULER(LEAVE, leave, &leave));
+    break;
+  default:
+    pass_raw(script, peer, step);
+  }
+}
+
+static void run_step(struct script *script) {
+  static const unsigned roles[] = {PSLITE_SERVER, PSLITE_WORKER, PSLITE_SERVER | PSLITE_WORKER};
+  uint8_t byte = take(script);
+  enum step step = (enum step)(byte / PEERS % STEPS);
+  struct peer *peer = &script->peers[byte % PEERS];
+  if (step == STEP_START_JOB) {
+    start_job(script);
+  } else if (step == STEP_TICK) {
+    script->now += take(script) * LONGEST_TICK;
+    scheduler_tick(script->scheduler, script->now, script->now);
+    if (peer->is_open)
+      flush(script, peer);
+  } else if (step == STEP_JOIN) {
+    unsigned chosen = roles[take(script) % COUNT_OF(roles)];
+    join(script, peer, chosen, take(script));
+  } else if (step == STEP_CLOSE && peer != script->peers) {
+    close_peer(script, peer);
+  } else {
+    if (!peer->is_open)
+      open_peer(script, peer, PSLITE_WORKER);
+    act(script, peer, step);
+  }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
+  struct script *script = calloc(1, sizeof *script);
+  if (!script || sodium_init() < 0)
+    abort();
+  script->bytes = bytes;
+  script->size = size;
+  script->settings.server_count = SERVERS;
+  script->settings.worker_count = WORKERS;
+  script->settings.peer_timeout = 60 * SECOND;
+  text_append(script->hosts.advertised, HOST_CAPACITY, "192.0.2.0");
+  script->log = log_create(on_log, NULL);
+  const struct control_config config = {
+      .settings = &script->settings, .hosts = &script->hosts, .log = script->log};
+  if (scheduler_create(&config, 0, &script->scheduler))
+    abort();
+  join(script, script->peers, PSLITE_SCHEDULER, 0);
+  while (script->size)
+    run_step(script);
+  for (size_t index = PEERS; index--;)
+    close_peer(script, &script->peers[index]);
+  if (!scheduler_is_done(script->scheduler)) {
+    scheduler_tick(script->scheduler, script->now + 10 * SECOND, script->now + 10 * SECOND);
+    if (!scheduler_is_done(script->scheduler))
+      abort();
+  }
+  scheduler_destroy(script->scheduler);
+  log_destroy(script->log);
+  free(script);
+  return 0;
+}

@@ -1,0 +1,253 @@
+/* The scheduler's state machine with no sockets, at full size and on a clock of the test's. */
+#include "base/text.h"
+#include "control/pulse.h"
+#include "control/roster.h"
+#include "control/scheduler.h"
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+enum { SERVERS = 256, WORKERS = 4096, NODES = 1 + SERVERS + WORKERS };
+
+struct peer {
+  struct caller caller;
+  size_t received;
+  struct packet *latest;
+};
+
+struct bench {
+  struct settings settings;
+  struct hosts hosts;
+  struct log *log;
+  struct scheduler *scheduler;
+  struct peer peers[NODES];
+};
+
+static void keep_packet(struct caller *caller, struct packet *packet) {
+  struct peer *peer = CONTAINER_OF(caller, struct peer, caller);
+  peer->received++;
+  codec_free(peer->latest);
+  peer->latest = codec_share(packet);
+}
+
+static void ignore_membership(struct caller *caller, bool is_member) {
+  (void)caller;
+  (void)is_member;
+}
+
+static void refuse_hang_up(struct caller *caller) {
+  fail_msg("hung up on a caller in state %d", caller->state);
+}
+
+static const struct caller_operations operations = {keep_packet, ignore_membership, refuse_hang_up};
+
+static void tell(struct bench *bench, size_t first, size_t end, const ProtobufCMessage *message) {
+  struct packet *packet = codec_encode(message);
+  for (size_t index = first; index < end; index++)
+    scheduler_receive(bench->scheduler, &bench->peers[index].caller, zmq_msg_data(&packet->frame),
+                      zmq_msg_size(&packet->frame));
+  codec_free(packet);
+}
+
+/* Checks how many messages every remote node has had since the last check. */
+static void expect_each_received(struct bench *bench, size_t least, size_t most) {
+  for (size_t index = 1; index < NODES; index++) {
+    assert_in_range(bench->peers[index].received, least, most);
+    bench->peers[index].received = 0;
+  }
+}
+
+static const Ctl__ToNode *read_latest(struct peer *peer, struct decoding *decoding) {
+  zmq_msg_t *frame = &peer->latest->frame;
+  const Ctl__ToNode *message =
+      codec_read_to_node(decoding, zmq_msg_data(frame), zmq_msg_size(frame));
+  assert_non_null(message);
+  return message;
+}
+
+static void join(struct bench *bench, size_t index) {
+  char host[HOST_CAPACITY];
+  (void)snprintf(host, sizeof host, "2001:db8::%zx", index / 8);
+  Ctl__Join message = CTL__JOIN__INIT;
+  message.magic = CONTROL_MAGIC;
+  message.version = CONTROL_VERSION;
+  message.roles = index <= SERVERS ? PSLITE_SERVER : PSLITE_WORKER;
+  message.rank = message.host_position = -1;
+  message.server_count = SERVERS;
+  message.worker_count = WORKERS;
+  message.host = host;
+  message.machine = (char *)"01234567-89ab-cdef-0123-456789abcdef";
+  message.addresses = (char *)"a server's addresses";
+  bench->peers[index].caller = (struct caller){.operations = &operations, .is_local = index == 0};
+  tell(bench, index, index + 1, TO_SCHEDULER(JOIN, join, &message));
+}
+
+static int gather(void **state) {
+  struct bench *bench = calloc(1, sizeof *bench);
+  assert_non_null(bench);
+  bench->settings.server_count = SERVERS;
+  bench->settings.worker_count = WORKERS;
+  bench->settings.peer_timeout = 60 * SECOND;
+  text_append(bench->hosts.advertised, HOST_CAPACITY, "2001:db8::");
+  bench->log = log_create(NULL, NULL);
+  const struct control_config config = {
+      .settings = &bench->settings, .hosts = &bench->hosts, .log = bench->log};
+  assert_int_equal(scheduler_create(&config, 0, &bench->scheduler), PSLITE_OK);
+  for (size_t index = 0; index < NODES; index++)
+    join(bench, index);
+  *state = bench;
+  return 0;
+}
+
+static int dissolve(void **state) {
+  struct bench *bench = *state;
+  scheduler_destroy(bench->scheduler);
+  for (size_t index = 0; index < NODES; index++)
+    codec_free(bench->peers[index].latest);
+  log_destroy(bench->log);
+  free(bench);
+  return 0;
+}
+
+static void tell_all_ready(struct bench *bench) {
+  Ctl__Empty empty = CTL__EMPTY__INIT;
+  tell(bench, 0, NODES, TO_SCHEDULER(READY, ready, &empty));
+}
+
+static void the_roster_is_small_shared_and_complete(void **state) {
+  struct bench *bench = *state;
+  struct peer *worker = &bench->peers[NODES - 1];
+  assert_ptr_equal(zmq_msg_data(&worker->latest->frame),
+                   zmq_msg_data(&bench->peers[SERVERS + 1].latest->frame));
+  assert_in_range(zmq_msg_size(&worker->latest->frame), NODES, 20 * NODES);
+  struct decoding decoding;
+  const Ctl__ToNode *message = read_latest(worker, &decoding);
+  assert_int_equal(message->kind_case, CTL__TO_NODE__KIND_ROSTER);
+  struct roster roster = {0};
+  assert_int_equal(roster_read(&roster, message->roster, &bench->settings), PSLITE_OK);
+  codec_release(&decoding);
+  assert_string_equal(roster_find(&roster, PSLITE_SERVER, SERVERS - 1)->addresses,
+                      "a server's addresses");
+  assert_string_equal(roster_find(&roster, PSLITE_WORKER, WORKERS - 1)->addresses, "");
+  assert_int_equal(roster_find(&roster, PSLITE_WORKER, WORKERS - 1)->worker_rank, WORKERS - 1);
+  roster_clear(&roster);
+}
+
+static void each_node_costs_a_fixed_number_of_messages(void **state) {
+  struct bench *bench = *state;
+  tell_all_ready(bench);
+  expect_each_received(bench, 3, 4);
+
+  Ctl__Barrier barrier = CTL__BARRIER__INIT;
+  barrier.roles = PSLITE_SERVER | PSLITE_WORKER;
+  tell(bench, 1, NODES, TO_SCHEDULER(BARRIER, barrier, &barrier));
+  expect_each_received(bench, 1, 1);
+
+  Ctl__Ping ping = CTL__PING__INIT;
+  for (int64_t now = SECOND; now <= 60 * SECOND; now += SECOND) {
+    scheduler_tick(bench->scheduler, now, now);
+    if (now % (12 * SECOND) == 0)
+      tell(bench, 1, NODES, TO_SCHEDULER(PING, ping, &ping));
+  }
+  expect_each_received(bench, PINGS_PER_TIMEOUT, PINGS_PER_TIMEOUT);
+
+  Ctl__Empty empty = CTL__EMPTY__INIT;
+  tell(bench, 0, NODES, TO_SCHEDULER(FINISH, finish, &empty));
+  expect_each_received(bench, 1, 1);
+  assert_false(scheduler_is_done(bench->scheduler));
+  tell(bench, 0, NODES, TO_SCHEDULER(GOODBYE, goodbye, &empty));
+  assert_true(scheduler_is_done(bench->scheduler));
+}
+
+static void a_silent_node_is_lost_within_the_timeout_and_not_long_before(void **state) {
+  struct bench *bench = *state;
+  tell_all_ready(bench);
+  Ctl__Ping ping = CTL__PING__INIT;
+  scheduler_tick(bench->scheduler, 59 * SECOND, 59 * SECOND);
+  tell(bench, 2, NODES, TO_SCHEDULER(PING, ping, &ping));
+  assert_int_equal(bench->peers[1].caller.state, CALLER_MEMBER);
+  scheduler_tick(bench->scheduler, 3600 * SECOND, 59 * SECOND + LONGEST_TICK);
+  assert_int_equal(bench->peers[1].caller.state, CALLER_MEMBER);
+  scheduler_tick(bench->scheduler, 3601 * SECOND, 60 * SECOND - LONGEST_TICK);
+  assert_int_equal(bench->peers[1].caller.state, CALLER_DONE);
+  assert_int_equal(bench->peers[2].caller.state, CALLER_MEMBER);
+}
+
+static void unanswered_commands_are_bounded(void **state) {
+  struct bench *bench = *state;
+  tell_all_ready(bench);
+  expect_each_received(bench, 3, 4);
+  Ctl__Command command = CTL__COMMAND__INIT;
+  command.role = PSLITE_SERVER;
+  command.body = (ProtobufCBinaryData){PSLITE_MAX_COMMAND_SIZE, calloc(1, PSLITE_MAX_COMMAND_SIZE)};
+  struct peer *worker = &bench->peers[NODES - 1];
+  size_t count = 0;
+  for (; !worker->received && count < 100; count++)
+    tell(bench, NODES - 1, NODES, TO_SCHEDULER(COMMAND, command, &command));
+  free(command.body.data);
+  assert_int_equal(count, GIB / PSLITE_MAX_COMMAND_SIZE);
+  struct decoding decoding;
+  const Ctl__ToNode *message = read_latest(worker, &decoding);
+  assert_int_equal(message->kind_case, CTL__TO_NODE__KIND_REPLY);
+  assert_int_equal(message->reply->status, PSLITE_LIMIT);
+  assert_true(message->reply->last);
+  codec_release(&decoding);
+}
+
+static void a_node_that_breaks_the_protocol_is_the_only_one_lost(void **state) {
+  struct bench *bench = *state;
+  tell_all_ready(bench);
+  Ctl__Command command = CTL__COMMAND__INIT;
+  command.role = PSLITE_SERVER;
+  command.rank = SERVERS;
+  tell(bench, 1, 2, TO_SCHEDULER(COMMAND, command, &command));
+  struct decoding decoding;
+  const Ctl__ToNode *message = read_latest(&bench->peers[2], &decoding);
+  assert_int_equal(message->kind_case, CTL__TO_NODE__KIND_LOST);
+  assert_non_null(strstr(message->lost->text, "server 0 at 2001:db8::0 was lost: it broke"));
+  codec_release(&decoding);
+}
+
+static void a_message_of_tiny_fields_is_refused_within_its_budget(void **state) {
+  (void)state;
+  uint8_t *bytes = malloc(MIB);
+  assert_non_null(bytes);
+  for (size_t index = 0; index < MIB; index++)
+    bytes[index] = index % 2 ? 0 : 0x78; /* field 15, a zero */
+  struct decoding decoding;
+  assert_non_null(codec_read_to_scheduler(&decoding, bytes, 8));
+  codec_release(&decoding);
+  assert_null(codec_read_to_scheduler(&decoding, bytes, MIB));
+  codec_release(&decoding);
+  free(bytes);
+}
+
+static void a_host_is_found_in_every_form_of_list(void **state) {
+  (void)state;
+  static const char list[] = "10.0.0.12:80, 10.0.0.1,[::1]:80,2001:db8::1,Node7:9";
+  assert_int_equal(roster_host_position(list, "10.0.0.1", ""), 1);
+  assert_int_equal(roster_host_position(list, "::1", ""), 2);
+  assert_int_equal(roster_host_position(list, "2001:db8::1", ""), 3);
+  assert_int_equal(roster_host_position(list, "10.0.0.7", "node7"), 4);
+  assert_int_equal(roster_host_position(list, "10.0.0.2", ""), -1);
+}
+
+#define BENCH_TEST(name) cmocka_unit_test_setup_teardown(name, gather, dissolve)
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      BENCH_TEST(the_roster_is_small_shared_and_complete),
+      BENCH_TEST(each_node_costs_a_fixed_number_of_messages),
+      BENCH_TEST(a_silent_node_is_lost_within_the_timeout_and_not_long_before),
+      BENCH_TEST(unanswered_commands_are_bounded),
+      BENCH_TEST(a_node_that_breaks_the_protocol_is_the_only_one_lost),
+      cmocka_unit_test(a_message_of_tiny_fields_is_refused_within_its_budget),
+      cmocka_unit_test(a_host_is_found_in_every_form_of_list),
+  };
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}

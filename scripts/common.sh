@@ -1,8 +1,8 @@
 # shellcheck shell=bash
-# What the scripts share. Everything that they make lies under build/, or $PSLITE_BUILD_ROOT.
+# What the scripts share. Everything that they make lies under build/, or $BUILD_ROOT.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-builds=$(realpath -m "${PSLITE_BUILD_ROOT:-$root/build}")
+builds=$(realpath -m "${BUILD_ROOT:-$root/build}")
 venv=$builds/venv
 library_packages=(gcc libc6-dev cmake ninja-build pkg-config libzmq3-dev libprotobuf-c-dev
   protobuf-c-compiler libsodium-dev libibverbs-dev librdmacm-dev ibverbs-providers)
@@ -40,6 +40,13 @@ need_packages() {
   done
   "${apt[@]}" install -y --no-install-recommends "${known[@]}" >/dev/null ||
     echo "Could not install: ${known[*]}" >&2
+}
+
+# What the VM with Soft-RoCE needs.
+need_vm_packages() {
+  local packages
+  mapfile -t packages <"$root/tests/vm/packages.txt"
+  need_packages "${packages[@]}"
 }
 
 # Installs the named requirements files into $venv, unless they are unchanged since the last time.

@@ -70,10 +70,10 @@ static const float *aligned(const void *values, size_t size, float *spare) {
 
 static void serve(const struct work *work, int listener, char *store) {
   struct link *link = link_make(work);
-  float *spare = malloc(work->size);
+  float *spare = bare_allocate(work->size);
   fcntl(listener, F_SETFL, O_NONBLOCK);
   set_option(link, ZMQ_USE_FD, listener);
-  bare_require(spare && zmq_bind(link->socket, "tcp://127.0.0.1:*") == 0, "zmq_bind");
+  bare_require(zmq_bind(link->socket, "tcp://127.0.0.1:*") == 0, "zmq_bind");
   for (;;) {
     struct header header;
     const void *values = receive_message(link, &header);

@@ -15,7 +15,7 @@ from . import plan, rdma, table
 from .cases import CASES, PLOTS
 from .model import ROOT, Results, Setup, format_size
 
-BUILDS = Path(os.environ.get("PSLITE_BUILD_ROOT") or ROOT / "build")
+BUILDS = Path(os.environ.get("BUILD_ROOT") or ROOT / "build")
 EXAMPLE = "a quick look: bench/run --cases '*-1MiB' --vans shm --buffers heap --repeats 1"
 
 

@@ -35,7 +35,7 @@ def command_for_vm(plan: Plan, setup: Setup, selection: Selection, output: str) 
 
 def is_tuning(name: str) -> bool:
     """Whether a variable is a setting of the library that may be shown and passed on."""
-    others = ("PSLITE_TOKEN", "PSLITE_BUILD_", "PSLITE_TEST_")
+    others = ("PSLITE_TOKEN", "PSLITE_TEST_")
     return name.startswith("PSLITE_") and not name.startswith(others)
 
 

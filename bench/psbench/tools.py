@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable
 
 from . import processes
-from .model import MeasurementError, Sample, Setup, Subject, Work
+from .model import MIB, MeasurementError, Sample, Setup, Subject, Work
 
 # ucx_perftest takes no duration. These guesses only set how long it runs.
 UCX_BYTES_PER_SECOND = 4e9
@@ -56,11 +56,11 @@ def perftest_bandwidth(program: str) -> Subject:
         duration = max(1, round(seconds)) + 2
         command = [program, "-d", str(setup.rdma_device), "-F", "-s", str(work.size)]
         command += ["-t", str(work.inflight), "-Q", "1", "-D", str(duration), "-f", "1"]
-        # Bytes; iterations; peak and average bandwidth; millions of messages a second.
+        # Bytes; iterations; peak and average MiB a second; millions of messages a second.
         row = last_row(processes.run_pair(command, duration), 5)
-        if not row[4]:
+        if not row[3]:
             raise MeasurementError(f"{program} completed nothing in {duration} s")
-        return work.at_rate(row[4] * 1e6)
+        return work.at_rate(row[3] * MIB / work.size)
 
     return Subject(program, measure, ("rdma",), lack=lack_of(program))
 

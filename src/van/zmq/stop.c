@@ -6,17 +6,16 @@
 #include "base/clock.h"
 
 #include <poll.h>
-#include <stdlib.h>
 
 /* How long the I/O thread gets to pass on what was flushed, before the connection is cut. */
 #define GRACE (500 * MILLISECOND)
 #define NAP (100 * MICROSECOND)
 
-/* A marker is a last message without frames, and a count of its two holders: we and ZeroMQ. */
-static void release_marker(void *data, void *holders) {
-  (void)data;
-  if (atomic_fetch_sub((atomic_int *)holders, 1) == 1)
-    free(holders);
+/* A marker is a last message without frames, whose address is only its serial number. It may be
+ * freed long after the wait for it, on any thread, but not after the endpoint. */
+static void release_marker(void *serial, void *awaited) {
+  uintptr_t expected = (uintptr_t)serial;
+  atomic_compare_exchange_strong((atomic_uintptr_t *)awaited, &expected, 0);
 }
 
 static void await_event(struct zeromq_link *link, int64_t duration) {
@@ -33,19 +32,17 @@ static bool kernel_has_room(const struct zeromq_link *link) {
 
 /* Waits until the I/O thread has taken up all that was flushed, unless the peer holds it up. */
 static void await_sending(struct zeromq_link *link, int64_t deadline) {
-  atomic_int *holders = malloc(sizeof *holders);
+  struct zeromq_endpoint *endpoint = link->channel->endpoint;
+  uintptr_t serial = ++endpoint->marker_count;
   zmq_msg_t marker;
-  if (!holders || zmq_msg_init_data(&marker, holders, 0, release_marker, holders) != 0) {
-    free(holders);
+  if (zmq_msg_init_data(&marker, (void *)serial, 0, release_marker, &endpoint->awaited_marker) != 0)
     return;
-  }
-  atomic_init(holders, 2);
+  atomic_store(&endpoint->awaited_marker, serial);
   link->batch_size = 0;
   zeromq_send_batch(link, &marker);
-  while (atomic_load(holders) > 1 && !link->connection.gone && kernel_has_room(link) &&
-         clock_now() < deadline)
+  while (atomic_load(&endpoint->awaited_marker) != 0 && !link->connection.gone &&
+         kernel_has_room(link) && clock_now() < deadline)
     await_event(link, NAP);
-  release_marker(NULL, holders);
 }
 
 /* Shutting only the reading side lets the I/O thread finish the write that it is in. */

@@ -114,6 +114,8 @@ struct zeromq_endpoint {
   struct list changed; /* links that the sink may have to hear of */
   size_t link_count;
   uint64_t monitor_count;
+  uintptr_t marker_count;
+  atomic_uintptr_t awaited_marker; /* cleared by ZeroMQ's threads; see stop.c */
   bool armed;
   bool warned;
   int bell;    /* an eventfd, for work that appears while the lane sleeps */

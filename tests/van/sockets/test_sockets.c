@@ -132,9 +132,11 @@ TEST(a_forked_child_keeps_neither_a_link_nor_the_port_open) {
   struct pair pairs[] = {harness_link(), harness_link()};
   int port = server_port();
   pid_t child = fork();
-  while (child == 0) {
+  assert_true(child >= 0);
+  if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     pause();
+    _exit(0);
   }
   end_close(pairs[0].near);
   end_close(pairs[1].far);

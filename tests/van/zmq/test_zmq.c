@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #define TOKEN "the-right-token"
 #define HEAD 16
@@ -111,41 +112,56 @@ TEST(a_peer_that_names_its_own_route_is_refused) {
 
 /* ---- Connections ---- */
 
-static bool is_gone(struct end *end) {
-  struct zeromq_link *link = zeromq_link_of(end->link);
-  zeromq_read_monitor(link->channel);
-  return link->connection.gone;
+/* Leaves 200 frames unread on a connection that has ended, and has a stranger take its descriptor
+ * number. The sink checks the frames' numbers, so one that strays to the stranger is caught. */
+static struct end *reuse_a_descriptor(bool closes_first) {
+  int stranger = stranger_socket();
+  struct pair old = harness_link();
+  struct zeromq_listener *listener = &zeromq_endpoint_of(harness.server->endpoint)->listener;
+  int number = zeromq_link_of(old.far->link)->connection.number;
+  size_t remaining = count_descriptors() - ZEROMQ_LINK_DESCRIPTORS - 2;
+  for (int i = 0; i < 200; i++)
+    end_send(old.near, small, 1, 1);
+  end_close(old.near);
+  for (int64_t deadline = clock_now() + TEST_PATIENCE; count_descriptors() > remaining;) {
+    assert_true(clock_now() < deadline);
+    zeromq_read_monitor(&listener->router);
+    usleep(1000);
+  }
+  if (closes_first)
+    end_close(old.far);
+
+  int lower[64];
+  size_t count = 0;
+  while ((lower[count] = dup(stranger)) != number)
+    assert_true(++count < COUNT_OF(lower));
+  close(number);
+  stranger_dial(stranger);
+  for (int64_t deadline = clock_now() + TEST_PATIENCE; listener->arrivals < 2; usleep(1000)) {
+    assert_true(clock_now() < deadline);
+    zeromq_read_monitor(&listener->router);
+  }
+  while (count > 0)
+    close(lower[--count]);
+
+  harness.server->asleep = false;
+  AWAIT(harness.server->newest != old.far);
+  assert_int_equal(zeromq_link_of(harness.server->newest->link)->connection.number, number);
+  harness_settle();
+  assert_false(harness.server->newest->failed);
+  close(stranger);
+  return old.far;
 }
 
-/* The sink checks the frames' numbers, so one that strays to the successor is caught. */
 TEST(unread_frames_stay_with_their_link_when_its_descriptor_is_reused) {
-  unsigned reused = 0;
-  for (int round = 0; round < 20 || (reused == 0 && round < 500); round++) {
-    struct pair old = harness_link();
-    int number = zeromq_link_of(old.far->link)->connection.number;
-    int successor = stranger_socket();
-    harness_settle();
-    for (int i = 0; i < 200; i++)
-      end_send(old.near, small, 1, 1);
-    zmq_van.stop(old.near->link);
-    for (int64_t deadline = clock_now() + TEST_PATIENCE; !is_gone(old.far);)
-      assert_true(clock_now() < deadline);
-    stranger_dial(successor);
-    if (round % 2)
-      end_close(old.far);
-    AWAIT(harness.server->newest != old.far && (old.far->closed || old.far->failed));
-    struct end *fresh = harness.server->newest;
-    reused += zeromq_link_of(fresh->link)->connection.number == number;
-    assert_int_equal(old.far->received, round % 2 ? 1 : 201);
-    harness_settle();
-    assert_false(fresh->failed);
-    end_close(fresh);
-    end_close(old.near);
-    if (!old.far->closed)
-      end_close(old.far);
-    stranger_await_hang_up(successor);
-  }
-  assert_true(reused > 0);
+  struct end *end = reuse_a_descriptor(false);
+  assert_int_equal(end->received, 201);
+  assert_true(end->failed);
+}
+
+TEST(unread_frames_of_a_closed_link_do_not_pass_to_its_successor) {
+  reuse_a_descriptor(true);
+  assert_int_equal(harness.server->newest->received, 0);
 }
 
 TEST(a_hang_up_is_noticed_beside_a_link_that_never_rests) {
@@ -239,6 +255,7 @@ int main(void) {
       HARNESS_TEST(a_malformed_message_fails_the_link_and_ends_its_frames),
       HARNESS_TEST(a_peer_that_names_its_own_route_is_refused),
       HARNESS_TEST(unread_frames_stay_with_their_link_when_its_descriptor_is_reused),
+      HARNESS_TEST(unread_frames_of_a_closed_link_do_not_pass_to_its_successor),
       HARNESS_TEST(a_hang_up_is_noticed_beside_a_link_that_never_rests),
       HARNESS_TEST(a_failed_link_does_not_connect_again),
       HARNESS_TEST(a_wrong_token_is_refused),

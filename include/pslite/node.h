@@ -34,6 +34,12 @@ enum {
   PSLITE_IGNORE_ENVIRONMENT = 1
 };
 
+enum {
+  /* In the options of a worker or a server: run its callbacks or its handler on the node's callback
+   * thread, one at a time, where they may block and wait. Costs a thread switch each. */
+  PSLITE_CALLBACK_THREAD = 1
+};
+
 typedef struct pslite_options {
   size_t struct_size;
   /* "NAME=value" strings, ending with NULL, such as "DMLC_ROLE=worker". They override the

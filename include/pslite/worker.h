@@ -23,12 +23,6 @@ PSLITE_API int pslite_place_by_hash(void *context, uint64_t key, int server_coun
 /* ps-lite's placement: server r holds the keys from UINT64_MAX / server_count * r. */
 PSLITE_API int pslite_place_by_range(void *context, uint64_t key, int server_count);
 
-enum {
-  /* In the options of a worker or a server: run its callbacks or its handler on the node's callback
-   * thread, one at a time, where they may block and wait. Costs a thread switch each. */
-  PSLITE_CALLBACK_THREAD = 1
-};
-
 typedef struct pslite_worker_options {
   size_t struct_size;
   uint32_t app; /* requests go to the handler that servers set for this number */

@@ -6,7 +6,7 @@
 
 struct commands;
 
-pslite_status commands_create(pslite_node *node, struct commands **commands);
+pslite_status commands_create(pslite_node *node, struct commands **result);
 
 /* The control plane's events. They don't block. */
 void commands_on_command(struct commands *commands, const struct control_message *command);

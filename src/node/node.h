@@ -6,6 +6,16 @@
 #include "base/executor.h"
 #include "base/list.h"
 #include "control/control.h"
+#include "pslite/ticket.h"
+
+/* Something of a higher layer's that ends with the node. */
+struct node_part {
+  struct node_part *next;
+  /* Blocks until it is idle, and returns the first failure that nobody watched. */
+  pslite_status (*finish)(struct node_part *part);
+  bool (*is_idle)(struct node_part *part);
+  void (*destroy)(struct node_part *part);
+};
 
 struct pslite_node {
   const bool *is_ours; /* on a page that a forked child sees as zeros */
@@ -18,7 +28,17 @@ struct pslite_node {
   struct control *control;
   const struct control_job *job;
   struct commands *commands;
-  struct wakeup wakeup; /* of threads that wait for a ticket without driving a lane */
+  struct members *members;
+  struct vans *vans;
+  struct transport *worker; /* NULL without that role */
+  struct transport *server;
+
+  /* Any thread's. */
+  struct wakeup wakeup; /* of threads that wait without driving a lane */
+  _Atomic(struct node_part *) parts;
+  atomic_bool takes_no_requests;
+
+  int64_t trimmed_at; /* the control thread's */
 };
 
 pslite_status node_refuse_call(const pslite_node *node, const char *call);
@@ -27,5 +47,17 @@ pslite_status node_refuse_call(const pslite_node *node, const char *call);
 static inline pslite_status node_check(const pslite_node *node, const char *call) {
   return LIKELY(node && *node->is_ours) ? PSLITE_OK : node_refuse_call(node, call);
 }
+
+void node_adopt(pslite_node *node, struct node_part *part);
+
+/* Refuses a wait of `seconds` that would hold up the very thread that must end it. */
+pslite_status node_check_wait(const pslite_node *node, bool ends_on_callback_thread, double seconds,
+                              const char *call);
+
+/* Blocks until `done`; false if `deadline` comes first. Whoever makes it true raises the wakeup.
+ * With `on_data_path` that is a call's completion, and the waiter helps by driving the transport.
+ */
+bool node_wait(pslite_node *node, bool on_data_path, bool (*done)(void *context), void *context,
+               int64_t deadline);
 
 #endif

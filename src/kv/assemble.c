@@ -1,0 +1,115 @@
+/* Puts the servers' answers to a pull together, in the order of the caller's keys. */
+#include "kv/worker.h"
+
+#include <string.h>
+
+/* How far one part's answer has been read. */
+struct reader {
+  const char *value;
+  struct lengths lengths;
+};
+
+static struct lengths lengths_in(const struct call *call) {
+  return lengths_of((const uint64_t *)(void *)call->answer_lengths.address, call->answer_size,
+                    call->request.wire.key_count);
+}
+
+/* Where the length of each key's value is to be written, if anywhere. */
+static pslite_status find_lengths(struct request *request, uint64_t **lengths) {
+  *lengths = request->transfer.found_lengths;
+  if (!request_sizes_answer(request))
+    return PSLITE_OK;
+  pslite_status status =
+      memory_get_buffer(request->worker->node->memory,
+                        request->transfer.key_count * sizeof(uint64_t), &request->answer_lengths);
+  *lengths = (uint64_t *)(void *)request->answer_lengths.address;
+  return status;
+}
+
+static void adopt_only_answer(struct request *request, uint64_t *lengths) {
+  struct call *call = &request->parts[0].call;
+  request->answer = call->answer;
+  call->answer = (struct buffer){0};
+  struct lengths found = lengths_in(call);
+  for (size_t i = 0; lengths && i < request->transfer.key_count; i++)
+    lengths[i] = length_at(found, i);
+}
+
+static inline void interleave_equal(const struct request *request, struct reader *readers,
+                                    char *out, size_t size) {
+  const uint32_t *owners = (const uint32_t *)(void *)request->owners.address;
+  for (size_t i = 0, count = request->transfer.key_count; i < count; i++) {
+    const char *value = readers[owners[i]].value;
+    readers[owners[i]].value = value + size;
+    memcpy(out + i * size, value, size);
+  }
+}
+
+static void interleave(const struct request *request, struct reader *readers, char *out,
+                       uint64_t *lengths) {
+  const uint32_t *owners = (const uint32_t *)(void *)request->owners.address;
+  for (size_t i = 0; i < request->transfer.key_count; i++) {
+    struct reader *reader = &readers[owners[i]];
+    uint64_t length = reader->lengths.array ? *reader->lengths.array++ : reader->lengths.each;
+    if (lengths)
+      lengths[i] = length;
+    if (length) {
+      memcpy(out, reader->value, length);
+      out += length;
+      reader->value += length;
+    }
+  }
+}
+
+static pslite_status merge_answers(struct request *request, char *out, uint64_t *lengths) {
+  struct memory *memory = request->worker->node->memory;
+  struct buffer buffer = {0};
+  pslite_status status =
+      memory_get_buffer(memory, request->part_count * sizeof(struct reader), &buffer);
+  if (status != PSLITE_OK)
+    return status;
+  struct reader *readers = (struct reader *)(void *)buffer.address;
+  for (size_t i = 0; i < request->part_count; i++) {
+    const struct call *call = &request->parts[i].call;
+    readers[i] = (struct reader){call->answer.address, lengths_in(call)};
+  }
+  bool are_equal = !lengths && !request->transfer.out_lengths;
+  size_t size = are_equal ? request->answer_size / request->transfer.key_count : 0;
+  if (size == 4)
+    interleave_equal(request, readers, out, 4);
+  else if (size == 8)
+    interleave_equal(request, readers, out, 8);
+  else
+    interleave(request, readers, out, lengths);
+  memory_put_buffer(memory, &buffer);
+  return PSLITE_OK;
+}
+
+pslite_status request_assemble(struct request *request) {
+  const pslite_transfer *transfer = &request->transfer;
+  for (size_t i = 0; i < request->part_count; i++)
+    request->answer_size += request->parts[i].call.answer_size;
+  if (!request->part_count || (!request->is_assembled && !request_takes_any_lengths(request)))
+    return PSLITE_OK;
+  bool is_ours = request_sizes_answer(request);
+  if (!is_ours && request->answer_size > transfer->out_size)
+    return FAIL(PSLITE_WRONG_SIZE,
+                "a pull failed: the servers' answers have %zu bytes, but `out` holds only %zu",
+                request->answer_size, transfer->out_size);
+  uint64_t *lengths = NULL;
+  pslite_status status = find_lengths(request, &lengths);
+  if (status != PSLITE_OK)
+    return status;
+  if (!request->is_assembled) {
+    adopt_only_answer(request, lengths);
+  } else {
+    if (is_ours && request->answer_size)
+      status =
+          memory_get_buffer(request->worker->node->memory, request->answer_size, &request->answer);
+    if (status == PSLITE_OK)
+      status = merge_answers(request, is_ours ? request->answer.address : transfer->out, lengths);
+  }
+  if (status == PSLITE_OK && is_ours && transfer->found_lengths)
+    memcpy(transfer->found_lengths, lengths, transfer->key_count * sizeof *lengths);
+  return status;
+}

@@ -1,0 +1,278 @@
+/* A worker's request as a ticket: issued, completed, asked about and recycled. */
+#include "kv/worker.h"
+
+#include <stdlib.h>
+
+_Static_assert((int)PSLITE_PUSH == (int)WIRE_PUSH && (int)PSLITE_PULL == (int)WIRE_PULL,
+               "operations go on the wire as they are");
+
+static struct request *request_of(pslite_ticket *ticket) {
+  return CONTAINER_OF(ticket, struct request, ticket);
+}
+
+static void put_buffer(const struct request *request, struct buffer *buffer) {
+  if (UNLIKELY(buffer->address))
+    memory_put_buffer(request->worker->node->memory, buffer);
+}
+
+/* What only the transfer needed. */
+static void put_working_buffers(struct request *request) {
+  for (size_t i = 0; i < request->part_count; i++) {
+    struct call *call = &request->parts[i].call;
+    put_buffer(request, &call->answer);
+    put_buffer(request, &call->answer_lengths);
+    if (UNLIKELY(call->failure.status != PSLITE_OK))
+      failure_clear(&call->failure);
+  }
+  put_buffer(request, &request->owners);
+  put_buffer(request, &request->layout);
+}
+
+static void empty(struct request *request) {
+  request->part_count = 0;
+  put_buffer(request, &request->parts_buffer);
+  put_buffer(request, &request->answer);
+  put_buffer(request, &request->answer_lengths);
+  if (UNLIKELY(request->ticket.failure.status != PSLITE_OK))
+    failure_clear(&request->ticket.failure);
+}
+
+static void recycle(pslite_ticket *ticket) {
+  struct request *request = request_of(ticket);
+  pslite_worker *worker = request->worker;
+  empty(request);
+  lock_take(&worker->lock);
+  request->next_spare = worker->spare;
+  worker->spare = request;
+  lock_give(&worker->lock);
+}
+
+static struct request *take_request(pslite_worker *worker) {
+  lock_take(&worker->lock);
+  struct request *request = worker->spare;
+  if (LIKELY(request)) {
+    worker->spare = request->next_spare;
+  } else {
+    request = calloc(1, sizeof *request);
+    if (request) {
+      request->worker = worker;
+      request->next_made = worker->made;
+      worker->made = request;
+    }
+  }
+  lock_give(&worker->lock);
+  return request;
+}
+
+void requests_free(pslite_worker *worker) {
+  for (struct request *request = worker->made, *next; request; request = next) {
+    next = request->next_made;
+    empty(request);
+    free(request);
+  }
+}
+
+/* ---- Completing ---- */
+
+static void complete(struct task *task) {
+  struct request *request = CONTAINER_OF(task, struct request, completing);
+  pslite_worker *worker = request->worker;
+  if (UNLIKELY(request->ticket.failure.status != PSLITE_OK) && !request->is_watched) {
+    lock_take(&worker->lock);
+    failure_record(&worker->unwatched, failure_report(&request->ticket.failure));
+    lock_give(&worker->lock);
+  }
+  ticket_complete(&request->ticket);
+  if (atomic_fetch_sub(&worker->in_flight, 1) == 1 && atomic_load(&worker->waiters))
+    wakeup_all(&worker->node->wakeup);
+}
+
+/* A part that was merely cancelled says less than one that failed by itself. */
+static const struct failure *worst_failure(const struct request *request) {
+  const struct failure *worst = NULL;
+  for (size_t i = 0; i < request->part_count; i++) {
+    const struct failure *failure = &request->parts[i].call.failure;
+    if (failure->status != PSLITE_OK && (!worst || worst->status == PSLITE_CANCELLED))
+      worst = failure;
+  }
+  return worst;
+}
+
+static void conclude(struct request *request) {
+  struct task *task = &request->completing;
+  const struct failure *failure = worst_failure(request);
+  pslite_status status = UNLIKELY(failure) ? failure_report(failure) : PSLITE_OK;
+  if (status == PSLITE_OK && (request->operation & PSLITE_PULL))
+    status = request_assemble(request);
+  if (UNLIKELY(status != PSLITE_OK))
+    failure_record(&request->ticket.failure, status);
+  put_working_buffers(request);
+  task->run = complete;
+  if (request->ticket.on_callback_thread)
+    executor_post(request->worker->node->executor, task);
+  else
+    complete(task);
+}
+
+static void part_done(struct task *task) {
+  struct request *request = CONTAINER_OF(task, struct part, call.task)->request;
+  if (request->part_count <= 1 || atomic_fetch_sub(&request->unfinished, 1) == 1)
+    conclude(request);
+}
+
+static void cancel_part(struct task *task) {
+  struct part *part = CONTAINER_OF(task, struct part, cancelling);
+  call_cancel(&part->call);
+  ticket_drop(&part->request->ticket);
+}
+
+static void cancel(pslite_ticket *ticket) {
+  struct request *request = request_of(ticket);
+  if (atomic_exchange(&request->is_cancelled, true))
+    return;
+  for (size_t i = 0; i < request->part_count; i++) {
+    struct part *part = &request->parts[i];
+    ticket_hold(ticket);
+    part->cancelling.run = cancel_part;
+    call_post(&part->call, &part->cancelling);
+  }
+}
+
+static const struct ticket_kind request_kind = {
+    .on_data_path = true, .cancel = cancel, .destroy = recycle};
+
+/* ---- Issuing ---- */
+
+static void describe_call(struct request *request, struct part *part, int64_t deadline,
+                          bool unattended) {
+  struct call *call = &part->call;
+  struct wire_message *wire = &call->request.wire;
+  unsigned flags = request->operation | (call->request.lengths ? WIRE_LENGTHS : 0);
+  wire->head = (struct wire_head){.type = WIRE_REQUEST, .flags = (uint8_t)flags};
+  wire->command = request->transfer.command;
+  wire->priority = request->transfer.priority;
+  wire->app = request->worker->options.app;
+  wire->pull_size = call->any_lengths ? 0 : call->out_size;
+  call->request.region = request->layout.region;
+  call->deadline = deadline;
+  call->unattended = unattended;
+  call->done = part_done;
+  part->request = request;
+}
+
+static void forget_unused_fields(pslite_transfer *transfer, unsigned operation) {
+  if (!(operation & PSLITE_PUSH)) {
+    transfer->values = NULL;
+    transfer->values_size = 0;
+    transfer->lengths = NULL;
+  }
+  if (!(operation & PSLITE_PULL)) {
+    transfer->out_size = 0;
+    transfer->out_lengths = NULL;
+    transfer->found_lengths = NULL;
+  }
+}
+
+pslite_status request_issue(pslite_worker *worker, unsigned operation,
+                            const pslite_transfer *transfer, pslite_ticket **ticket) {
+  struct request *request = take_request(worker);
+  if (UNLIKELY(!request))
+    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+  request->transfer = *transfer;
+  forget_unused_fields(&request->transfer, operation);
+  request->operation = operation;
+  request->answer_size = 0;
+  pslite_status status = request_split(request);
+  if (UNLIKELY(status != PSLITE_OK)) {
+    request->part_count = 0;
+    put_working_buffers(request);
+    recycle(&request->ticket);
+    return status;
+  }
+  ticket_init(&request->ticket, &request_kind, worker->node, ticket != NULL);
+  request->ticket.callback = transfer->callback;
+  request->ticket.context = transfer->context;
+  request->ticket.on_callback_thread = worker->options.flags & PSLITE_CALLBACK_THREAD;
+  request->is_watched = ticket || transfer->callback;
+  /* Issuing the parts publishes these. */
+  atomic_store_explicit(&request->is_cancelled, false, memory_order_relaxed);
+  atomic_store_explicit(&request->unfinished, request->part_count, memory_order_relaxed);
+  atomic_fetch_add(&worker->in_flight, 1);
+  if (ticket)
+    *ticket = &request->ticket;
+
+  /* The last part's issue may end the request, so nothing is read from it afterwards. */
+  int64_t deadline = transfer->deadline > 0 ? clock_after(transfer->deadline) : NEVER;
+  bool unattended = request->ticket.on_callback_thread || (!ticket && transfer->callback);
+  struct part *parts = request->parts;
+  size_t part_count = request->part_count;
+  for (size_t i = 0; i < part_count; i++) {
+    describe_call(request, &parts[i], deadline, unattended);
+    call_issue(&parts[i].call);
+  }
+  if (UNLIKELY(!part_count)) {
+    request->only.request = request;
+    request->only.call.route = worker->routes[0];
+    request->only.call.done = part_done;
+    call_skip(&request->only.call);
+  }
+  return PSLITE_OK;
+}
+
+/* ---- Asking ---- */
+
+static pslite_status check_ended(pslite_ticket *ticket, const char *call) {
+  if (!ticket)
+    return FAIL(PSLITE_INVALID, "%s: the ticket is NULL", call);
+  pslite_status status = node_check(ticket->node, call);
+  if (status != PSLITE_OK)
+    return status;
+  if (ticket->kind != &request_kind)
+    return FAIL(PSLITE_INVALID, "%s: the ticket is a command's", call);
+  return ticket_has_ended(ticket) ? PSLITE_OK
+                                  : FAIL(PSLITE_PENDING, "%s: the request is in flight", call);
+}
+
+pslite_status pslite_pulled(pslite_ticket *ticket, const void **values, size_t *size,
+                            const uint64_t **lengths) {
+  pslite_status status = check_ended(ticket, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  const struct request *request = request_of(ticket);
+  const pslite_transfer *transfer = &request->transfer;
+  if (!(request->operation & PSLITE_PULL))
+    return FAIL(PSLITE_INVALID, "pslite_pulled: the request was a push");
+  if (ticket->failure.status != PSLITE_OK)
+    return failure_report(&ticket->failure);
+  bool is_ours = request_sizes_answer(request);
+  const uint64_t *theirs =
+      transfer->found_lengths ? transfer->found_lengths : transfer->out_lengths;
+  if (values)
+    *values = is_ours ? request->answer.address : transfer->out;
+  if (size)
+    *size = request->answer_size;
+  if (lengths)
+    *lengths = is_ours ? (const uint64_t *)(void *)request->answer_lengths.address : theirs;
+  return PSLITE_OK;
+}
+
+pslite_status pslite_get_fate(pslite_ticket *ticket, int server, pslite_fate *fate) {
+  pslite_status status = check_ended(ticket, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  const struct request *request = request_of(ticket);
+  if (!fate)
+    return FAIL(PSLITE_INVALID, "pslite_get_fate: `fate` is NULL");
+  if (server < 0 || (uint32_t)server >= request->worker->server_count)
+    return FAIL(PSLITE_INVALID, "pslite_get_fate: the job has no server %d", server);
+  *fate = PSLITE_FATE_NOT_HANDLED;
+  bool first = true;
+  for (size_t i = 0; i < request->part_count; i++) {
+    const struct part *part = &request->parts[i];
+    if (part->server != server)
+      continue;
+    *fate = first || *fate == part->call.fate ? part->call.fate : PSLITE_FATE_UNKNOWN;
+    first = false;
+  }
+  return PSLITE_OK;
+}

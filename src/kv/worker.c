@@ -1,0 +1,217 @@
+/* The public calls of a worker. */
+#include "kv/worker.h"
+
+#include "base/sized.h"
+
+#include <stdlib.h>
+
+/* A caller with more unsent requests than this is held until half of them have left. */
+#define MAX_UNSENT 65536
+
+static bool is_idle(void *context) {
+  pslite_worker *worker = context;
+  return atomic_load(&worker->in_flight) == 0;
+}
+
+static bool completes_on_executor(const pslite_worker *worker) {
+  return worker->options.flags & PSLITE_CALLBACK_THREAD;
+}
+
+static pslite_status wait_all(pslite_worker *worker, int64_t deadline) {
+  atomic_fetch_add(&worker->waiters, 1);
+  bool idle = node_wait(worker->node, !completes_on_executor(worker), is_idle, worker, deadline);
+  atomic_fetch_sub(&worker->waiters, 1);
+  if (!idle)
+    return FAIL(PSLITE_PENDING, "%zu requests are still in flight",
+                atomic_load(&worker->in_flight));
+  lock_take(&worker->lock);
+  pslite_status status = failure_report(&worker->unwatched);
+  failure_clear(&worker->unwatched);
+  lock_give(&worker->lock);
+  return status;
+}
+
+static pslite_status finish_worker(struct node_part *part) {
+  return wait_all(CONTAINER_OF(part, pslite_worker, part), NEVER);
+}
+
+static bool worker_is_idle(struct node_part *part) {
+  return is_idle(CONTAINER_OF(part, pslite_worker, part));
+}
+
+static void destroy_worker(struct node_part *part) {
+  pslite_worker *worker = CONTAINER_OF(part, pslite_worker, part);
+  requests_free(worker);
+  failure_clear(&worker->unwatched);
+  free(worker->servers);
+  free(worker->routes);
+  free(worker);
+}
+
+static bool list_routes(pslite_worker *worker) {
+  struct transport *transport = worker->node->worker;
+  worker->server_count = (uint32_t)worker->node->settings.server_count;
+  worker->servers = calloc(worker->server_count, sizeof *worker->servers);
+  if (!worker->servers)
+    return false;
+  for (uint32_t rank = 0; rank < worker->server_count; rank++) {
+    worker->servers[rank] =
+        (struct server_routes){worker->route_count, transport_route_count(transport, (int)rank)};
+    worker->route_count += worker->servers[rank].count;
+  }
+  worker->routes = calloc(worker->route_count + 1, sizeof(struct route *));
+  for (uint32_t rank = 0; worker->routes && rank < worker->server_count; rank++)
+    transport_list_routes(transport, (int)rank, worker->routes + worker->servers[rank].first);
+  return worker->routes != NULL;
+}
+
+pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *given,
+                                 pslite_worker **opened) {
+  if (!opened)
+    return FAIL(PSLITE_INVALID, "pslite_worker_open: `worker` is NULL");
+  *opened = NULL;
+  pslite_status status = node_check(node, __func__);
+  pslite_worker_options options;
+  if (status == PSLITE_OK)
+    status = sized_read(&options, sizeof options, given, "pslite_worker_options");
+  if (status != PSLITE_OK)
+    return status;
+  if (!node->worker)
+    return FAIL(PSLITE_INVALID,
+                "pslite_worker_open: this node is no worker. Check pslite_roles first");
+  if (!node->settings.server_count)
+    return FAIL(PSLITE_INVALID, "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
+  if (options.flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+    return FAIL(PSLITE_INVALID, "pslite_worker_open: unknown flags %#x", options.flags);
+  pslite_worker *worker = calloc(1, sizeof *worker);
+  if (!worker)
+    return FAIL(PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
+  worker->part = (struct node_part){
+      .finish = finish_worker, .is_idle = worker_is_idle, .destroy = destroy_worker};
+  worker->node = node;
+  worker->options = options;
+  if (options.placement == pslite_place_by_hash)
+    worker->options.placement = NULL;
+  if (!list_routes(worker)) {
+    destroy_worker(&worker->part);
+    return FAIL(PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
+  }
+  node_adopt(node, &worker->part);
+  *opened = worker;
+  return PSLITE_OK;
+}
+
+static pslite_status check_worker(const pslite_worker *worker, const char *call) {
+  return LIKELY(worker) ? node_check(worker->node, call)
+                        : FAIL(PSLITE_INVALID, "%s: the worker is NULL", call);
+}
+
+pslite_status pslite_wait_all(pslite_worker *worker, double seconds) {
+  pslite_status status = check_worker(worker, __func__);
+  if (status == PSLITE_OK && !is_idle(worker))
+    status = node_check_wait(worker->node, completes_on_executor(worker), seconds, __func__);
+  return status == PSLITE_OK ? wait_all(worker, clock_after(seconds)) : status;
+}
+
+/* ---- Issuing ---- */
+
+/* One side of a transfer, with its fields' names. */
+struct side_names {
+  const char *buffer, *size, *lengths;
+};
+
+static pslite_status check_side(const char *call, const struct side_names *names,
+                                const void *buffer, size_t size, const uint64_t *lengths,
+                                size_t key_count) {
+  if (UNLIKELY(size && !buffer))
+    return FAIL(PSLITE_INVALID, "%s: `%s` is NULL, but `%s` is %zu", call, names->buffer,
+                names->size, size);
+  if (UNLIKELY(size > WIRE_MAX_VALUE_SIZE))
+    return FAIL(PSLITE_INVALID, "%s: `%s` is %zu, beyond the limit of 16 TiB", call, names->size,
+                size);
+  if (lengths && !lengths_add_up(lengths, key_count, size))
+    return FAIL(PSLITE_INVALID, "%s: the %zu `%s` don't add up to `%s`, %zu", call, key_count,
+                names->lengths, names->size, size);
+  if (!lengths && key_count != 1 && (key_count ? size % key_count : size))
+    return FAIL(PSLITE_INVALID,
+                "%s: `%s`, %zu, is no multiple of the %zu keys. Give `%s` for values that differ",
+                call, names->size, size, key_count, names->lengths);
+  return PSLITE_OK;
+}
+
+static pslite_status check_transfer(const char *call, unsigned operation,
+                                    const pslite_transfer *transfer) {
+  static const struct side_names pushed = {"values", "values_size", "lengths"};
+  static const struct side_names pulled = {"out", "out_size", "out_lengths"};
+  size_t count = transfer->key_count;
+  if (UNLIKELY(count && !transfer->keys))
+    return FAIL(PSLITE_INVALID, "%s: `keys` is NULL, but `key_count` is %zu", call, count);
+  if (UNLIKELY(count > WIRE_MAX_KEYS))
+    return FAIL(PSLITE_LIMIT, "%s: a request has at most %zu keys, not %zu. Split it", call,
+                WIRE_MAX_KEYS, count);
+  if (UNLIKELY(!(transfer->deadline >= 0)))
+    return FAIL(PSLITE_INVALID, "%s: `deadline` is %g, but must be seconds from now, or 0 for none",
+                call, transfer->deadline);
+  pslite_status status = PSLITE_OK;
+  if (operation & PSLITE_PUSH)
+    status = check_side(call, &pushed, transfer->values, transfer->values_size, transfer->lengths,
+                        count);
+  if (status != PSLITE_OK || !(operation & PSLITE_PULL))
+    return status;
+  if (UNLIKELY(transfer->found_lengths && transfer->out_lengths))
+    return FAIL(PSLITE_INVALID, "%s: give `out_lengths` or `found_lengths`, not both", call);
+  return check_side(call, &pulled, transfer->out, transfer->out_size, transfer->out_lengths,
+                    transfer->found_lengths ? 1 : count);
+}
+
+static bool has_caught_up(void *context) {
+  return transport_unsent(context) <= MAX_UNSENT / 2;
+}
+
+static void hold_back(pslite_worker *worker) {
+  pslite_node *node = worker->node;
+  if (transport_unsent(node->worker) < MAX_UNSENT || transport_in_callback() ||
+      executor_is_current(node->executor))
+    return;
+  /* Nothing raises the wakeup for this, so look again now and then. */
+  while (!node_wait(node, true, has_caught_up, node->worker, clock_now() + 2 * MILLISECOND)) {
+  }
+}
+
+static pslite_status issue(const char *call, pslite_worker *worker, unsigned operation,
+                           const pslite_transfer *given, pslite_ticket **ticket) {
+  if (ticket)
+    *ticket = NULL;
+  pslite_status status = check_worker(worker, call);
+  if (UNLIKELY(status != PSLITE_OK))
+    return status;
+  if (UNLIKELY(!given))
+    return FAIL(PSLITE_INVALID, "%s: the transfer is NULL", call);
+  pslite_transfer transfer;
+  status = sized_read(&transfer, sizeof transfer, given, "pslite_transfer");
+  if (status == PSLITE_OK)
+    status = check_transfer(call, operation, &transfer);
+  if (UNLIKELY(status != PSLITE_OK))
+    return status;
+  if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))
+    return FAIL(PSLITE_FINISHED, "%s: this node has finished", call);
+  if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->route_count))
+    hold_back(worker);
+  status = request_issue(worker, operation, &transfer, ticket);
+  return LIKELY(status == PSLITE_OK) ? status : FAIL(status, "%s: %s", call, pslite_last_error());
+}
+
+pslite_status pslite_push(pslite_worker *worker, const pslite_transfer *transfer,
+                          pslite_ticket **ticket) {
+  return issue(__func__, worker, PSLITE_PUSH, transfer, ticket);
+}
+
+pslite_status pslite_pull(pslite_worker *worker, const pslite_transfer *transfer,
+                          pslite_ticket **ticket) {
+  return issue(__func__, worker, PSLITE_PULL, transfer, ticket);
+}
+
+pslite_status pslite_push_pull(pslite_worker *worker, const pslite_transfer *transfer,
+                               pslite_ticket **ticket) {
+  return issue(__func__, worker, PSLITE_PUSH | PSLITE_PULL, transfer, ticket);
+}

@@ -1,0 +1,102 @@
+/* A worker's request: cut into a part for each route that its keys take, and put together again. */
+#ifndef PSLITE_KV_WORKER_H
+#define PSLITE_KV_WORKER_H
+
+#include "node/node.h"
+#include "node/ticket.h"
+#include "pslite/server.h"
+#include "transport/call.h"
+
+struct server_routes {
+  uint32_t first; /* in the worker's `routes` */
+  uint32_t count;
+};
+
+struct pslite_worker {
+  struct node_part part;
+  pslite_node *node;
+  pslite_worker_options options;
+  struct server_routes *servers;
+  uint32_t server_count;
+  struct route **routes;
+  uint32_t route_count;
+
+  atomic_size_t in_flight;
+  atomic_uint waiters; /* for none to be in flight */
+
+  struct lock lock; /* of the rest */
+  struct request *spare;
+  struct request *made;
+  struct failure unwatched;
+};
+
+struct part {
+  struct call call;
+  struct request *request;
+  int server;
+  struct piece values, out; /* where one piece holds them */
+  struct task cancelling;
+};
+
+/* The issuing thread's until its parts are issued, and then that of the last part to end. */
+struct request {
+  pslite_ticket ticket;
+  pslite_worker *worker;
+  pslite_transfer transfer;
+  unsigned operation;
+  bool is_watched;
+  atomic_bool is_cancelled;
+  atomic_size_t unfinished; /* parts, where there are several */
+  struct part *parts;
+  size_t part_count;
+  struct part only;
+
+  /* Of a request with several parts. */
+  struct buffer parts_buffer;
+  struct buffer owners; /* for each key, the index of its part */
+  struct buffer layout; /* the parts' keys, lengths, pieces and gathered values */
+  bool is_assembled;    /* the parts' answers land in buffers of their own */
+
+  /* A pull's outcome; the buffers only where the library sizes them. */
+  size_t answer_size;
+  struct buffer answer, answer_lengths;
+
+  struct task completing;
+  struct request *next_spare, *next_made;
+};
+
+static inline bool request_sizes_answer(const struct request *request) {
+  return (request->operation & PSLITE_PULL) && !request->transfer.out &&
+         !request->transfer.out_lengths;
+}
+
+static inline bool request_takes_any_lengths(const struct request *request) {
+  return request->transfer.found_lengths || request_sizes_answer(request);
+}
+
+/* The lengths of values that lie back to back. */
+struct lengths {
+  const uint64_t *array; /* NULL: all are `each` */
+  uint64_t each;
+};
+
+static inline struct lengths lengths_of(const uint64_t *array, uint64_t size, size_t count) {
+  return (struct lengths){array, array ? 0 : size / count};
+}
+
+static inline uint64_t length_at(struct lengths lengths, size_t index) {
+  return lengths.array ? lengths.array[index] : lengths.each;
+}
+
+/* split.c: makes the parts, and fills in their calls' routes and buffers. */
+pslite_status request_split(struct request *request);
+
+/* assemble.c: after every part of a pull has succeeded, puts the answer in the caller's order. */
+pslite_status request_assemble(struct request *request);
+
+/* request.c */
+pslite_status request_issue(pslite_worker *worker, unsigned operation,
+                            const pslite_transfer *transfer, pslite_ticket **ticket);
+void requests_free(pslite_worker *worker);
+
+#endif

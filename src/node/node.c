@@ -1,0 +1,317 @@
+/* A node's life: starting, finishing and leaving. */
+#include "node/node.h"
+
+#include "base/await.h"
+#include "base/sized.h"
+#include "base/text.h"
+#include "node/commands.h"
+#include "node/members.h"
+#include "transport/transport.h"
+#include "transport/wire.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+_Static_assert(JOB_SECRET_SIZE == WIRE_SECRET_SIZE, "the links prove the job's secret");
+
+/* For conditions that raise no wakeup. */
+#define POLL_TIME (50 * MILLISECOND)
+
+pslite_status node_refuse_call(const pslite_node *node, const char *call) {
+  if (!node)
+    return FAIL(PSLITE_INVALID, "%s: the node is NULL", call);
+  return FAIL(PSLITE_FORKED,
+              "%s: the node belongs to the process that this one was forked from. Use it only "
+              "there, or start a node of this process's own",
+              call);
+}
+
+void node_adopt(pslite_node *node, struct node_part *part) {
+  part->next = atomic_load(&node->parts);
+  while (!atomic_compare_exchange_weak(&node->parts, &part->next, part)) {
+  }
+}
+
+static void each_transport(pslite_node *node, void (*act)(struct transport *transport)) {
+  if (node->worker)
+    act(node->worker);
+  if (node->server)
+    act(node->server);
+}
+
+/* ---- The control plane's events ---- */
+
+static void on_lost(void *context, const struct member *member, const char *message) {
+  members_hear(((pslite_node *)context)->members, member, message);
+}
+
+static void on_replaced(void *context, const struct member *member) {
+  members_hear(((pslite_node *)context)->members, member, NULL);
+}
+
+static void on_command(void *context, const struct control_message *command) {
+  commands_on_command(((pslite_node *)context)->commands, command);
+}
+
+static void on_reply(void *context, const struct control_message *reply, bool last) {
+  commands_on_reply(((pslite_node *)context)->commands, reply, last);
+}
+
+static void on_tick(void *context) {
+  pslite_node *node = context;
+  each_transport(node, transport_tick);
+  int64_t now = clock_now();
+  if (now - node->trimmed_at >= SECOND) {
+    node->trimmed_at = now;
+    memory_trim(node->memory);
+  }
+}
+
+static const struct control_events events = {.lost = on_lost,
+                                             .replaced = on_replaced,
+                                             .command = on_command,
+                                             .reply = on_reply,
+                                             .tick = on_tick};
+
+/* ---- Ending ---- */
+
+/* Callbacks and handlers that are under way may still answer and release, so the executor is
+ * drained between the steps, and nothing is freed before every thread has ended. */
+static void destroy(pslite_node *node, const char *reason) {
+  atomic_store(&node->takes_no_requests, true);
+  if (node->control)
+    control_stop(node->control, reason);
+  if (node->commands)
+    commands_stop(node->commands);
+  each_transport(node, transport_close);
+  if (node->executor)
+    executor_drain(node->executor);
+  each_transport(node, transport_stop);
+  executor_destroy(node->executor);
+
+  commands_destroy(node->commands);
+  for (struct node_part *part = atomic_load(&node->parts), *next; part; part = next) {
+    next = part->next;
+    part->destroy(part);
+  }
+  each_transport(node, transport_destroy);
+  vans_destroy(node->vans);
+  control_close(node->control);
+  members_destroy(node->members);
+  if (node->memory)
+    memory_destroy(node->memory);
+  if (node->log)
+    log_destroy(node->log);
+  if (node->is_ours)
+    munmap((void *)node->is_ours, 1);
+  explicit_bzero(node->settings.token, sizeof node->settings.token);
+  free(node);
+}
+
+/* Frees the node, and returns `*outcome` with its message. */
+static pslite_status end_with(pslite_node *node, struct failure *outcome, const char *reason) {
+  destroy(node, reason);
+  pslite_status status = failure_report(outcome);
+  failure_clear(outcome);
+  return status;
+}
+
+static void note(struct failure *outcome, pslite_status status) {
+  if (status != PSLITE_OK)
+    failure_record(outcome, status);
+}
+
+/* A callback of one worker may issue requests on another. */
+static void finish_parts(pslite_node *node, struct failure *outcome) {
+  bool idle = false;
+  while (!idle) {
+    for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
+      note(outcome, part->finish(part));
+    idle = true;
+    for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
+      idle &= part->is_idle(part);
+  }
+}
+
+static bool is_deserted(void *context) {
+  return transport_is_deserted(context);
+}
+
+static pslite_status check_end(pslite_node *node, const char *call) {
+  pslite_status status = node_check(node, call);
+  return status == PSLITE_OK ? node_check_wait(node, true, PSLITE_FOREVER, call) : status;
+}
+
+pslite_status pslite_finish(pslite_node *node) {
+  pslite_status status = check_end(node, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  struct failure outcome = {0};
+  if (node->server)
+    transport_finish(node->server);
+  finish_parts(node, &outcome);
+  note(&outcome, commands_finish(node->commands));
+  finish_parts(node, &outcome);
+  atomic_store(&node->takes_no_requests, true);
+  finish_parts(node, &outcome);
+  if (node->worker)
+    transport_finish(node->worker);
+  note(&outcome, control_finish(node->control));
+  if (node->server && members_is_lost(node->members, PSLITE_SCHEDULER, 0, 0))
+    while (!wakeup_await(&node->wakeup, is_deserted, node->server, clock_now() + POLL_TIME)) {
+    }
+  note(&outcome, members_check(node->members, PSLITE_SERVER | PSLITE_WORKER));
+  return end_with(node, &outcome, NULL);
+}
+
+pslite_status pslite_leave(pslite_node *node, const char *reason) {
+  pslite_status status = check_end(node, __func__);
+  if (status == PSLITE_OK)
+    destroy(node, reason);
+  return status;
+}
+
+/* ---- Starting ---- */
+
+static pslite_status mark_as_ours(pslite_node *node) {
+  bool *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED)
+    return FAIL_ERRNO(errno, "cannot map a page for the node");
+  *page = true;
+  node->is_ours = page;
+  if (madvise(page, 1, MADV_WIPEONFORK) != 0)
+    log_write(node->log, PSLITE_LOG_INFO, "a call from a forked child will not be noticed: %s",
+              errno_text(errno).text);
+  return PSLITE_OK;
+}
+
+static void set_name(pslite_node *node) {
+  unsigned roles = node->settings.roles;
+  bool joint = roles == (PSLITE_SERVER | PSLITE_WORKER);
+  char name[64];
+  (void)snprintf(name, sizeof name, "%s", joint ? "joint" : role_name(roles));
+  if (node->job && roles != PSLITE_SCHEDULER)
+    text_append(name, sizeof name, " %d", pslite_rank(node, joint ? PSLITE_WORKER : roles));
+  log_set_name(node->log, name);
+}
+
+/* What can be done without the network. */
+static pslite_status prepare(pslite_node *node) {
+  const pslite_options *options = &node->options;
+  if (options->flags & ~(uint64_t)PSLITE_IGNORE_ENVIRONMENT)
+    return FAIL(PSLITE_INVALID, "pslite_start: `flags` has unknown bits");
+  node->log = log_create(options->log, options->context);
+  if (!node->log)
+    return FAIL(PSLITE_NO_MEMORY, "pslite_start: out of memory");
+  const char *const *environment =
+      options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
+  pslite_status status = settings_read(&node->settings, options->settings, environment, node->log);
+  if (status != PSLITE_OK)
+    return status;
+  set_name(node);
+  status = mark_as_ours(node);
+  if (status == PSLITE_OK)
+    status = memory_create(&node->settings, node->log, &node->memory);
+  if (status == PSLITE_OK)
+    status = vans_create(&node->settings, &node->hosts, node->log, node->memory, &node->vans);
+  if (status == PSLITE_OK)
+    status = executor_create(&node->executor);
+  if (status == PSLITE_OK)
+    status = members_create(node, &node->members);
+  return status == PSLITE_OK ? commands_create(node, &node->commands) : status;
+}
+
+static pslite_status make_transport(pslite_node *node, unsigned role, struct transport **made) {
+  struct transport_config config = {.role = role,
+                                    .settings = &node->settings,
+                                    .log = node->log,
+                                    .memory = node->memory,
+                                    .vans = node->vans,
+                                    .executor = node->executor,
+                                    .wakeup = &node->wakeup,
+                                    .node = node,
+                                    .lost = members_lose};
+  return node->settings.roles & role ? transport_create(&config, made) : PSLITE_OK;
+}
+
+static const char *message_of(const struct failure *failure) {
+  if (failure->status == PSLITE_OK)
+    return NULL;
+  return failure->message ? failure->message : pslite_status_name(failure->status);
+}
+
+/* A node that can't run still tells the scheduler, so that the others don't wait for it. */
+static void join(pslite_node *node, int64_t deadline, struct failure *outcome) {
+  note(outcome, make_transport(node, PSLITE_SERVER, &node->server));
+  if (outcome->status == PSLITE_OK)
+    note(outcome, make_transport(node, PSLITE_WORKER, &node->worker));
+  struct control_config config = {&node->settings, &node->hosts, node->log,
+                                  &events,         node,         deadline};
+  pslite_status status = control_open(&config, &node->control);
+  if (status == PSLITE_OK)
+    status = control_join(node->control, node->server ? transport_addresses(node->server) : "",
+                          message_of(outcome), &node->job);
+  note(outcome, status);
+}
+
+static bool is_linked(void *context) {
+  return transport_linked(context) != PSLITE_PENDING;
+}
+
+static pslite_status make_links(pslite_node *node, int64_t deadline) {
+  const struct member *self = &node->job->self;
+  pslite_status status = PSLITE_OK;
+  members_introduce(node->members);
+  if (node->server)
+    status = transport_start(node->server, self->server_rank, self->incarnation, node->job->secret);
+  if (status == PSLITE_OK && node->worker)
+    status = transport_start(node->worker, self->worker_rank, self->incarnation, node->job->secret);
+  if (status != PSLITE_OK || !node->worker)
+    return status;
+  while (!wakeup_await(&node->wakeup, is_linked, node->worker, clock_now() + POLL_TIME)) {
+    status = control_start_failure(node->control);
+    if (status != PSLITE_OK)
+      return status;
+    if (clock_now() >= deadline)
+      return FAIL(PSLITE_TIMED_OUT,
+                  "the links to the servers were not all made within %s (PSLITE_START_TIMEOUT). "
+                  "Check that the servers' data ports can be reached from this host",
+                  duration_text(node->settings.start_timeout).text);
+  }
+  return transport_linked(node->worker);
+}
+
+static void start(pslite_node *node, struct failure *outcome) {
+  note(outcome, prepare(node));
+  if (outcome->status != PSLITE_OK)
+    return;
+  int64_t deadline = clock_now() + node->settings.start_timeout;
+  note(outcome, net_find_hosts(&node->settings, node->log, deadline, &node->hosts));
+  if (outcome->status == PSLITE_OK)
+    join(node, deadline, outcome);
+  if (outcome->status != PSLITE_OK)
+    return;
+  set_name(node);
+  note(outcome, make_links(node, deadline));
+  note(outcome, control_ready(node->control, message_of(outcome)));
+}
+
+pslite_status pslite_start(const pslite_options *options, pslite_node **started) {
+  if (!started)
+    return FAIL(PSLITE_INVALID, "pslite_start: `node` is NULL");
+  *started = NULL;
+  pslite_node *node = calloc(1, sizeof *node);
+  if (!node)
+    return FAIL(PSLITE_NO_MEMORY, "pslite_start: out of memory");
+  struct failure outcome = {0};
+  note(&outcome, sized_read(&node->options, sizeof node->options, options, "pslite_options"));
+  if (outcome.status == PSLITE_OK)
+    start(node, &outcome);
+  if (outcome.status != PSLITE_OK)
+    return end_with(node, &outcome, message_of(&outcome));
+  *started = node;
+  return PSLITE_OK;
+}

@@ -1,0 +1,112 @@
+/* The public calls on a running node that only pass to its parts. */
+#include "base/sized.h"
+#include "base/text.h"
+#include "node/members.h"
+#include "pslite/memory.h"
+#include "transport/transport.h"
+
+#include <stdio.h>
+
+#define ALL_ROLES (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
+
+unsigned pslite_roles(const pslite_node *node) {
+  return node ? node->settings.roles : 0;
+}
+
+int pslite_rank(const pslite_node *node, unsigned role) {
+  if (!(pslite_roles(node) & role))
+    return -1;
+  const struct member *self = &node->job->self;
+  if (role == PSLITE_SCHEDULER)
+    return 0;
+  return role == PSLITE_SERVER ? self->server_rank : role == PSLITE_WORKER ? self->worker_rank : -1;
+}
+
+int pslite_count(const pslite_node *node, unsigned role) {
+  if (!node)
+    return 0;
+  if (role == PSLITE_SERVER)
+    return node->settings.server_count;
+  return role == PSLITE_WORKER ? node->settings.worker_count : role == PSLITE_SCHEDULER;
+}
+
+pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
+  pslite_status status = node_check(node, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  if ((roles & ~(unsigned)ALL_ROLES) || !(roles & node->settings.roles))
+    return FAIL(
+        PSLITE_INVALID,
+        "pslite_barrier: `roles` is %#x, but must be a set of roles with one of this node's",
+        roles);
+  status = node_check_wait(node, false, PSLITE_FOREVER, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  if (node->worker)
+    transport_urge(node->worker);
+  return control_barrier(node->control, roles);
+}
+
+static void describe_member(void *context, const struct member *member) {
+  pslite_peer_info *info = context;
+  info->state = member->lost ? PSLITE_PEER_STATE_LOST : PSLITE_PEER_STATE_ALIVE;
+  info->incarnation = member->incarnation;
+  (void)snprintf(info->host, sizeof info->host, "%s", member->host);
+}
+
+pslite_status pslite_peer(pslite_node *node, unsigned role, int rank, pslite_peer_info *theirs) {
+  pslite_status status = node_check(node, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  if (rank < 0 || rank >= pslite_count(node, role))
+    return FAIL(PSLITE_INVALID, "pslite_peer: the job has no node of role %#x and rank %d", role,
+                rank);
+  pslite_peer_info info = {.struct_size = sizeof info};
+  control_visit_member(node->control, role, rank, describe_member, &info);
+  if (members_is_lost(node->members, role, rank, info.incarnation))
+    info.state = PSLITE_PEER_STATE_LOST;
+  struct transport *transport = role == PSLITE_SERVER ? node->worker : node->server;
+  if (transport && role != PSLITE_SCHEDULER)
+    info.van = transport_van(transport, rank);
+  return sized_write(theirs, &info, sizeof info, "pslite_peer_info");
+}
+
+pslite_status pslite_get_stats(pslite_node *node, pslite_stats *theirs) {
+  pslite_status status = node_check(node, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  pslite_stats stats = {.struct_size = sizeof stats};
+  memory_get_stats(node->memory, &stats);
+  if (node->worker)
+    transport_add_stats(node->worker, &stats);
+  if (node->server)
+    transport_add_stats(node->server, &stats);
+  return sized_write(theirs, &stats, sizeof stats, "pslite_stats");
+}
+
+const char *pslite_step_down(pslite_node *node, pslite_step step) {
+  return node && *node->is_ours ? log_step_message(node->log, step) : NULL;
+}
+
+pslite_status pslite_alloc(pslite_node *node, size_t size, void **address) {
+  pslite_status status = node_check(node, __func__);
+  if (!address)
+    return FAIL(PSLITE_INVALID, "pslite_alloc: `address` is NULL");
+  *address = NULL;
+  return status == PSLITE_OK ? memory_alloc(node->memory, size, address) : status;
+}
+
+pslite_status pslite_free(pslite_node *node, void *address) {
+  pslite_status status = node_check(node, __func__);
+  return status == PSLITE_OK ? memory_free(node->memory, address) : status;
+}
+
+pslite_status pslite_register(pslite_node *node, const void *address, size_t size) {
+  pslite_status status = node_check(node, __func__);
+  return status == PSLITE_OK ? memory_register(node->memory, address, size) : status;
+}
+
+pslite_status pslite_deregister(pslite_node *node, const void *address, size_t size) {
+  pslite_status status = node_check(node, __func__);
+  return status == PSLITE_OK ? memory_deregister(node->memory, address, size) : status;
+}

@@ -1,0 +1,134 @@
+#include "node/ticket.h"
+
+#include "base/await.h"
+#include "node/node.h"
+#include "transport/transport.h"
+
+#include <math.h>
+
+enum { ENDED = 1, COMPLETE = 2, AWAITED = 4, REFERENCE = 8 };
+
+void ticket_init(pslite_ticket *ticket, const struct ticket_kind *kind, pslite_node *node,
+                 bool has_handle) {
+  ticket->kind = kind;
+  ticket->node = node;
+  /* Whatever hands the ticket to another thread orders this for it. */
+  atomic_store_explicit(&ticket->state, (1U + has_handle) * REFERENCE, memory_order_relaxed);
+  ticket->on_callback_thread = false;
+  ticket->failure = (struct failure){0};
+  ticket->callback = NULL;
+  ticket->context = NULL;
+}
+
+void ticket_complete(pslite_ticket *ticket) {
+  unsigned flags = ENDED | COMPLETE;
+  if (ticket->callback) {
+    atomic_fetch_or(&ticket->state, ENDED);
+    flags = COMPLETE;
+    pslite_status status = ticket->failure.status;
+    if (UNLIKELY(status != PSLITE_OK))
+      failure_report(&ticket->failure);
+    ticket->callback(ticket->context, ticket, status);
+  }
+  pslite_node *node = ticket->node;
+  unsigned before = atomic_fetch_add(&ticket->state, flags - REFERENCE);
+  if (before & AWAITED)
+    wakeup_all(&node->wakeup);
+  if (before < 2 * REFERENCE)
+    ticket->kind->destroy(ticket);
+}
+
+bool ticket_has_ended(pslite_ticket *ticket) {
+  return atomic_load(&ticket->state) & ENDED;
+}
+
+void ticket_hold(pslite_ticket *ticket) {
+  atomic_fetch_add(&ticket->state, REFERENCE);
+}
+
+void ticket_drop(pslite_ticket *ticket) {
+  if (atomic_fetch_sub(&ticket->state, REFERENCE) < 2 * REFERENCE)
+    ticket->kind->destroy(ticket);
+}
+
+pslite_status node_check_wait(const pslite_node *node, bool ends_on_callback_thread, double seconds,
+                              const char *call) {
+  if (isnan(seconds))
+    return FAIL(PSLITE_INVALID, "%s: the time to wait is not a number", call);
+  if (seconds == 0)
+    return PSLITE_OK;
+  if (transport_in_callback())
+    return FAIL(PSLITE_DEADLOCK,
+                "%s was called from a callback or a handler, whose thread must go on for the wait "
+                "to end. Use PSLITE_CALLBACK_THREAD for code that waits",
+                call);
+  if (ends_on_callback_thread && executor_is_current(node->executor))
+    return FAIL(
+        PSLITE_DEADLOCK,
+        "%s was called on the node's callback thread, which is needed to end the wait. Wait "
+        "on another thread, or go on in a callback",
+        call);
+  return PSLITE_OK;
+}
+
+bool node_wait(pslite_node *node, bool on_data_path, bool (*done)(void *context), void *context,
+               int64_t deadline) {
+  if (done(context))
+    return true;
+  if (on_data_path && deadline != NEVER && deadline <= clock_now()) {
+    transport_poll(node->worker);
+    return done(context);
+  }
+  if (on_data_path)
+    return transport_wait(node->worker, done, context, deadline);
+  if (node->worker)
+    transport_urge(node->worker);
+  return wakeup_await(&node->wakeup, done, context, deadline);
+}
+
+static bool is_complete(void *context) {
+  pslite_ticket *ticket = context;
+  return atomic_load(&ticket->state) & COMPLETE;
+}
+
+static pslite_status check_ticket(const pslite_ticket *ticket, const char *call) {
+  return LIKELY(ticket) ? node_check(ticket->node, call)
+                        : FAIL(PSLITE_INVALID, "%s: the ticket is NULL", call);
+}
+
+static pslite_status wait_for(pslite_ticket *ticket, double seconds, const char *call) {
+  pslite_status status = check_ticket(ticket, call);
+  if (UNLIKELY(status != PSLITE_OK))
+    return status;
+  if (!is_complete(ticket)) {
+    status = node_check_wait(ticket->node, ticket->on_callback_thread, seconds, call);
+    if (UNLIKELY(status != PSLITE_OK))
+      return status;
+    if (seconds != 0)
+      atomic_fetch_or(&ticket->state, AWAITED);
+    bool helps = ticket->kind->on_data_path && !ticket->on_callback_thread;
+    if (!node_wait(ticket->node, helps, is_complete, ticket, clock_after(seconds)))
+      return FAIL(PSLITE_PENDING, "not complete yet");
+  }
+  return LIKELY(ticket->failure.status == PSLITE_OK) ? PSLITE_OK : failure_report(&ticket->failure);
+}
+
+pslite_status pslite_wait(pslite_ticket *ticket, double seconds) {
+  return wait_for(ticket, seconds, __func__);
+}
+
+pslite_status pslite_test(pslite_ticket *ticket) {
+  return wait_for(ticket, 0, __func__);
+}
+
+pslite_status pslite_cancel(pslite_ticket *ticket) {
+  pslite_status status = check_ticket(ticket, __func__);
+  if (status == PSLITE_OK && !ticket_has_ended(ticket))
+    ticket->kind->cancel(ticket);
+  return status;
+}
+
+void pslite_release(pslite_ticket *ticket) {
+  if (ticket && *ticket->node->is_ours)
+    ticket_drop(ticket);
+}

@@ -1,0 +1,178 @@
+/* A server's routes: admitting the links of the job's workers, and nobody else's. */
+#include "base/text.h"
+#include "transport/link.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define GREETING_TIME (30 * SECOND)
+
+/* Beyond the links that the job itself may be making. The oldest gives way to a new one. */
+#define MAX_STRANGERS 128
+
+/* A living worker makes a broken link again well within this time. */
+#define REDIAL_TIME (1500 * MILLISECOND)
+
+static void forget_stranger(struct link *link) {
+  if (!list_empty(&link->stranger))
+    link->lane->stranger_count--;
+  list_remove(&link->stranger);
+}
+
+void accept_stranger(struct link *link) {
+  struct lane *lane = link->lane;
+  if (lane->stranger_count >= MAX_STRANGERS + (size_t)lane->transport->peer_count) {
+    struct link *oldest = CONTAINER_OF(lane->strangers.next, struct link, stranger);
+    forget_stranger(oldest);
+    error_set("too many connections had yet to greet");
+    link_break(oldest, CAUSE_OURS, PSLITE_LIMIT);
+  }
+  list_append(&lane->strangers, &link->stranger);
+  lane->stranger_count++;
+  lane_set_timer(lane, &link->timer, clock_now() + GREETING_TIME);
+}
+
+static void refuse(struct link *link, const char *reason) {
+  struct {
+    struct wire_head head;
+    char text[160];
+  } refusal = {{.type = WIRE_REFUSAL}, ""};
+  (void)snprintf(refusal.text, sizeof refusal.text, "%s", reason);
+  greeting_send_frame(link, &refusal, sizeof refusal);
+  error_set("%s", reason);
+  link_break(link, CAUSE_OURS, PSLITE_REFUSED);
+}
+
+/* While the scheduler lives it judges the workers, and a link that stays down means little. */
+static void judge_absence(struct timer *timer) {
+  route_lose_peer(CONTAINER_OF(timer, struct route, timer),
+                  "its link broke and it has not made another, and the scheduler is lost too");
+}
+
+static struct route *find_route(struct link *link, struct peer *peer, unsigned index) {
+  for (struct route *route = peer->routes; route; route = route->next)
+    if (route->lane == link->lane && route->index == index)
+      return route;
+  struct route *route = calloc(1, sizeof *route);
+  if (route) {
+    *route = (struct route){.lane = link->lane,
+                            .peer = peer,
+                            .index = index,
+                            .next = peer->routes,
+                            .timer.fire = judge_absence};
+    peer->routes = route;
+    list_append(&link->lane->routes, &route->entry);
+  }
+  return route;
+}
+
+/* A replacement may greet before the scheduler's news of it comes. */
+static const char *admit(struct link *link, const struct wire_greeting *hello,
+                         struct route **route) {
+  struct transport *transport = link->lane->transport;
+  if (hello->server_rank != (uint32_t)transport->rank ||
+      hello->server_incarnation != transport->incarnation)
+    return "another server has this address now";
+  if (hello->worker_rank >= (uint32_t)transport->peer_count || hello->link_index >= WIRE_MAX_LINKS)
+    return "the job has no such worker";
+  struct peer *peer = &transport->peers[hello->worker_rank];
+  pthread_mutex_lock(&transport->peers_lock);
+  bool succeeds = hello->worker_incarnation > peer->incarnation;
+  if (succeeds)
+    peer_succeed(peer, hello->worker_incarnation);
+  bool lives = hello->worker_incarnation == peer->incarnation && !peer->lost;
+  *route = lives ? find_route(link, peer, hello->link_index) : NULL;
+  pthread_mutex_unlock(&transport->peers_lock);
+  if (succeeds)
+    transport_spread_news(transport);
+  if (!*route)
+    return lives ? "the server is out of memory" : "the server holds this worker to be lost";
+  if ((*route)->incarnation == hello->worker_incarnation && hello->attempt <= (*route)->attempt)
+    return "a later link has been made already";
+  return NULL;
+}
+
+static void drop_link(struct route *route, const char *reason) {
+  lane_clear_timer(route->lane, &route->timer);
+  if (route->link) {
+    error_set("%s", reason);
+    link_break(route->link, CAUSE_OURS, PSLITE_LINK_BROKEN);
+    route->link = NULL;
+  }
+}
+
+void accept_greet(struct link *link, const struct van_frame *frame) {
+  struct wire_greeting greeting;
+  struct route *route = NULL;
+  const char *fault = greeting_read(link, frame, WIRE_HELLO, &greeting);
+  if (!fault)
+    fault = admit(link, &greeting, &route);
+  if (fault) {
+    refuse(link, fault);
+    return;
+  }
+  greeting.window =
+      (uint32_t)min_size(greeting.window, link->lane->transport->config.settings->window);
+  drop_link(route, "the worker has made a new link");
+  forget_stranger(link);
+  route->incarnation = greeting.worker_incarnation;
+  route->attempt = greeting.attempt;
+  route->link = link;
+  link->route = route;
+  link_rise(link, greeting.window);
+  greeting_send(link, WIRE_WELCOME, &greeting);
+}
+
+void accept_notice(struct link *link, const struct wire_head *head) {
+  if (head->type != WIRE_LAST) {
+    link_violation(link, "a frame of unknown type");
+    return;
+  }
+  struct route *route = link->route;
+  struct transport *transport = link->lane->transport;
+  route->state = ROUTE_DONE;
+  pthread_mutex_lock(&transport->peers_lock);
+  route->peer->finished |= route->peer->incarnation == route->incarnation;
+  pthread_mutex_unlock(&transport->peers_lock);
+}
+
+void accept_ended(struct link *link) {
+  struct route *route = link->route;
+  struct transport *transport = link->lane->transport;
+  const char *reason = link->failure.message ? link->failure.message : "out of memory";
+  forget_stranger(link);
+  if (!route) {
+    log_write(transport->config.log, PSLITE_LOG_DEBUG, "dropped a connection from %s: %s",
+              link->from, reason);
+    return;
+  }
+  if (route->link != link)
+    return;
+  route->link = NULL;
+  if (route->state != ROUTE_UP)
+    return;
+  route->state = ROUTE_DOWN;
+  route->down_since = clock_now();
+  if (link->cause == CAUSE_SILENT)
+    route_lose_peer(route, reason);
+  else
+    log_write(transport->config.log,
+              link->cause == CAUSE_PROTOCOL ? PSLITE_LOG_WARNING : PSLITE_LOG_INFO,
+              "the link from %s ended: %s", peer_name(transport, route->peer).text, reason);
+  accept_refresh(route);
+}
+
+void accept_refresh(struct route *route) {
+  struct transport *transport = route->lane->transport;
+  pthread_mutex_lock(&transport->peers_lock);
+  bool lost = route->peer->lost || route->peer->incarnation != route->incarnation;
+  bool finished = route->peer->finished;
+  pthread_mutex_unlock(&transport->peers_lock);
+  if (lost || atomic_load(&transport->closing)) {
+    drop_link(route, lost ? "the worker was lost" : "this node left the job");
+    route->state = lost ? ROUTE_LOST : ROUTE_DONE;
+  } else if (route->state == ROUTE_DOWN && !finished && atomic_load(&transport->scheduler_lost)) {
+    lane_set_timer(route->lane, &route->timer, route->down_since + REDIAL_TIME);
+  }
+}

@@ -1,0 +1,79 @@
+/* A request at the server, from its first frame until its reply has been taken. */
+#ifndef PSLITE_TRANSPORT_SERVED_H
+#define PSLITE_TRANSPORT_SERVED_H
+
+#include "pslite/server.h"
+#include "transport/lane.h"
+#include "transport/message.h"
+#include "transport/transport.h"
+
+enum served_stage {
+  SERVED_ARRIVING,
+  SERVED_OPEN, /* the application may answer */
+  SERVED_ANSWERED
+};
+
+/* Its memory is recycled late and freed only with the node, so that a second answer is noticed. */
+struct served {
+  pslite_request request;
+  pslite_node *node;
+  _Atomic(enum served_stage) stage;
+  atomic_bool in_handler;
+
+  /* Fixed from the handler's call on. */
+  struct lane *lane;
+  struct link *link; /* holds a reference */
+  const pslite_server_options *service;
+
+  /* The handler's thread's, and then that of whoever answers. */
+  enum { VALUES_NONE, VALUES_BORROWED, VALUES_PLACED, VALUES_BUFFERED } values_are;
+  bool kept;
+  struct buffer values;
+  struct buffer answer; /* the reply buffer, or the copy of the answer */
+  struct buffer answer_lengths;
+  struct failure failure; /* to answer with */
+  void (*released)(void *context);
+  void *released_context;
+  struct piece answer_piece;
+  struct outgoing reply;
+  struct task answering;
+
+  /* Under the lane's lock. */
+  unsigned references; /* the arrival and the handler; the answer */
+  bool seen;           /* by `place` or `chunk` */
+  size_t backlog;      /* of the link, for the reply */
+  struct incoming incoming;
+  struct piece value_piece;
+  uint64_t small_index[4];
+  struct buffer index;
+  struct task handling;
+  struct list spare, made;
+};
+
+/* Sets an application's handler. `options` has been checked. */
+pslite_status transport_serve(struct transport *transport, const pslite_server_options *options);
+
+/* ---- answer.c: the arguments have been checked, and `stage` is SERVED_ANSWERED ---- */
+
+/* After a failure the worker has been sent that error. */
+pslite_status served_reply(struct served *served, const pslite_answer *answer);
+
+/* Sends `status` with this thread's message. */
+void served_fail(struct served *served, pslite_status status);
+
+/* ---- answer.c: before the answer ---- */
+
+pslite_status served_reply_buffer(struct served *served, size_t size, void **buffer);
+
+/* Inside the handler: moves the values into `served->values`, unless they are there. */
+pslite_status served_own_values(struct served *served);
+
+/* ---- Between answer.c and served.c, under the lane's lock ---- */
+
+void served_drop(struct served *served);
+void served_sent(struct link *link, struct outgoing *message);
+
+/* Answers a request that no handler will see, with `served->failure`. */
+void served_refuse(struct served *served);
+
+#endif

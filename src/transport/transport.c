@@ -1,0 +1,279 @@
+/* A transport's life, and what it knows of its peers. */
+#include "base/await.h"
+#include "base/text.h"
+#include "transport/link.h"
+
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static pslite_status make_parts(struct transport *transport) {
+  const struct settings *settings = transport->config.settings;
+  bool serves = transport->config.role == PSLITE_SERVER;
+  int peer_count = serves ? settings->worker_count : settings->server_count;
+  transport->peers = calloc((size_t)peer_count + 1, sizeof *transport->peers);
+  transport->lanes = calloc((size_t)settings->threads, sizeof *transport->lanes);
+  if (!transport->peers || !transport->lanes)
+    return FAIL(PSLITE_NO_MEMORY, "no memory for the table of %d peers", peer_count);
+  transport->peer_count = peer_count;
+  for (int rank = 0; rank < peer_count; rank++)
+    transport->peers[rank].rank = rank;
+  while (transport->lane_count < (unsigned)settings->threads) {
+    unsigned index = transport->lane_count++;
+    pslite_status status = lane_init(&transport->lanes[index], transport, index);
+    if (status != PSLITE_OK)
+      return status;
+  }
+  return serves && peer_count ? addresses_listen(transport) : PSLITE_OK;
+}
+
+pslite_status transport_create(const struct transport_config *config, struct transport **created) {
+  if (sodium_init() < 0)
+    return FAIL(PSLITE_SYSTEM, "libsodium cannot start");
+  struct transport *transport = calloc(1, sizeof *transport);
+  if (!transport)
+    return FAIL(PSLITE_NO_MEMORY, "no memory for the transport");
+  transport->config = *config;
+  transport->side = config->role == PSLITE_SERVER ? &server_side : &worker_side;
+  transport->machine = net_machine_id();
+  pthread_mutex_init(&transport->peers_lock, NULL);
+  pslite_status status = make_parts(transport);
+  if (status != PSLITE_OK) {
+    struct failure failure = {0};
+    failure_record(&failure, status);
+    transport_destroy(transport);
+    failure_report(&failure);
+    failure_clear(&failure);
+    return status;
+  }
+  *created = transport;
+  return PSLITE_OK;
+}
+
+const char *transport_addresses(const struct transport *transport) {
+  return transport->addresses ? transport->addresses : "";
+}
+
+pslite_status transport_start(struct transport *transport, int rank, uint32_t incarnation,
+                              const uint8_t *secret) {
+  transport->rank = rank;
+  transport->incarnation = incarnation;
+  memcpy(transport->secret, secret, sizeof transport->secret);
+  pslite_status status =
+      transport->config.role == PSLITE_WORKER ? dial_start(transport) : PSLITE_OK;
+  transport_spread_news(transport);
+  for (unsigned i = 0; i < transport->lane_count && status == PSLITE_OK; i++)
+    status = lane_start_thread(&transport->lanes[i]);
+  return status;
+}
+
+pslite_status transport_linked(struct transport *transport) {
+  pthread_mutex_lock(&transport->peers_lock);
+  pslite_status status = failure_report(&transport->start_failure);
+  if (status == PSLITE_OK && transport->awaited_routes)
+    status = PSLITE_PENDING;
+  pthread_mutex_unlock(&transport->peers_lock);
+  return status;
+}
+
+void transport_tick(struct transport *transport) {
+  for (unsigned i = 0; i < transport->lane_count; i++) {
+    struct lane *lane = &transport->lanes[i];
+    if (!atomic_exchange(&lane->ticking, true))
+      lane_post(lane, &lane->tick);
+  }
+}
+
+void transport_finish(struct transport *transport) {
+  pthread_mutex_lock(&transport->peers_lock);
+  atomic_store(&transport->finishing, true);
+  pthread_mutex_unlock(&transport->peers_lock);
+  transport_spread_news(transport);
+}
+
+void transport_add_stats(struct transport *transport, pslite_stats *stats) {
+  for (unsigned i = 0; i < transport->lane_count; i++) {
+    struct lane_counters *counters = &transport->lanes[i].counters;
+    stats->requests += atomic_load(&counters->requests);
+    stats->sent_bytes += atomic_load(&counters->sent_bytes);
+    stats->received_bytes += atomic_load(&counters->received_bytes);
+    stats->copied_bytes += atomic_load(&counters->copied_bytes);
+    stats->work_requests += atomic_load(&counters->work_requests);
+    stats->doorbells += atomic_load(&counters->doorbells);
+    stats->completions += atomic_load(&counters->completions);
+  }
+}
+
+static bool is_closed(void *context) {
+  struct lane *lane = context;
+  return !lane->has_thread || atomic_load(&lane->closed);
+}
+
+void transport_close(struct transport *transport) {
+  atomic_store(&transport->closing, true);
+  transport_spread_news(transport);
+  for (unsigned i = 0; i < transport->lane_count; i++)
+    wakeup_await(transport->config.wakeup, is_closed, &transport->lanes[i], NEVER);
+}
+
+void transport_stop(struct transport *transport) {
+  for (unsigned i = 0; i < transport->lane_count; i++)
+    lane_stop_thread(&transport->lanes[i]);
+}
+
+void transport_destroy(struct transport *transport) {
+  if (!transport)
+    return;
+  for (unsigned i = 0; i < transport->lane_count; i++)
+    lane_destroy(&transport->lanes[i]);
+  for (int rank = 0; rank < transport->peer_count; rank++) {
+    struct peer *peer = &transport->peers[rank];
+    for (struct route *route = peer->routes, *next; route; route = next) {
+      next = route->next;
+      free(route->passed_over);
+      free(route);
+    }
+    free(peer->loss);
+    free(peer->addresses);
+  }
+  for (unsigned i = 0; i < atomic_load(&transport->service_count); i++)
+    free(transport->services[i]);
+  failure_clear(&transport->start_failure);
+  pthread_mutex_destroy(&transport->peers_lock);
+  free(transport->addresses);
+  free(transport->peers);
+  free(transport->lanes);
+  free(transport);
+}
+
+/* ---- Peers ---- */
+
+struct peer_name peer_name(struct transport *transport, const struct peer *peer) {
+  struct peer_name name;
+  pthread_mutex_lock(&transport->peers_lock);
+  (void)snprintf(name.text, sizeof name.text, "%s %d at %s",
+                 role_name(transport_peer_role(transport)), peer->rank, peer->host);
+  pthread_mutex_unlock(&transport->peers_lock);
+  return name;
+}
+
+void peer_explain_loss(struct transport *transport, const struct peer *peer) {
+  pthread_mutex_lock(&transport->peers_lock);
+  if (peer->loss)
+    error_set("%s", peer->loss);
+  else
+    error_set("%s %d was lost", role_name(transport_peer_role(transport)), peer->rank);
+  pthread_mutex_unlock(&transport->peers_lock);
+}
+
+static void replace_text(char **text, const char *with) {
+  free(*text);
+  *text = strdup(with);
+}
+
+static void mark_lost(struct peer *peer, const char *message) {
+  peer->lost = true;
+  peer->van = NULL;
+  replace_text(&peer->loss, message);
+}
+
+void transport_meet(struct transport *transport, const struct peer_news *news) {
+  struct peer *peer = &transport->peers[news->rank];
+  pthread_mutex_lock(&transport->peers_lock);
+  if (news->incarnation > peer->incarnation)
+    peer_succeed(peer, news->incarnation);
+  if (news->incarnation == peer->incarnation && !peer->lost) {
+    (void)snprintf(peer->host, sizeof peer->host, "%s", news->host);
+    peer->same_machine = strcmp(news->machine, transport->machine.text) == 0;
+    if (transport->config.role == PSLITE_WORKER)
+      replace_text(&peer->addresses, news->addresses);
+    if (news->loss)
+      mark_lost(peer, news->loss);
+  }
+  pthread_mutex_unlock(&transport->peers_lock);
+  transport_spread_news(transport);
+}
+
+void route_lose_peer(struct route *route, const char *reason) {
+  struct transport *transport = route->lane->transport;
+  struct peer *peer = route->peer;
+  char message[ERROR_CAPACITY];
+  (void)snprintf(message, sizeof message, "%s was lost: %s", peer_name(transport, peer).text,
+                 reason);
+  pthread_mutex_lock(&transport->peers_lock);
+  bool is_news = peer->incarnation == route->incarnation && !peer->lost;
+  if (is_news)
+    mark_lost(peer, message);
+  pthread_mutex_unlock(&transport->peers_lock);
+  if (is_news)
+    transport->config.lost(transport->config.node, transport_peer_role(transport), peer->rank,
+                           route->incarnation, message);
+  transport_spread_news(transport);
+}
+
+void transport_lose_scheduler(struct transport *transport) {
+  atomic_store(&transport->scheduler_lost, true);
+  transport_spread_news(transport);
+}
+
+bool transport_is_deserted(struct transport *transport) {
+  bool deserted = true;
+  pthread_mutex_lock(&transport->peers_lock);
+  for (int rank = 0; rank < transport->peer_count && deserted; rank++) {
+    const struct peer *peer = &transport->peers[rank];
+    deserted = peer->lost || peer->finished || !peer->van;
+  }
+  pthread_mutex_unlock(&transport->peers_lock);
+  return deserted;
+}
+
+const char *transport_van(struct transport *transport, int rank) {
+  pthread_mutex_lock(&transport->peers_lock);
+  const char *van = transport->peers[rank].van;
+  pthread_mutex_unlock(&transport->peers_lock);
+  return van;
+}
+
+void transport_spread_news(struct transport *transport) {
+  for (unsigned i = 0; i < transport->lane_count; i++) {
+    atomic_store(&transport->lanes[i].has_news, true);
+    lane_rouse(&transport->lanes[i]);
+  }
+}
+
+static void report_closed(struct task *task) {
+  struct lane *lane = CONTAINER_OF(task, struct lane, closing);
+  atomic_store(&lane->closed, true);
+  wakeup_all(lane->transport->config.wakeup);
+}
+
+static void close_lane(struct lane *lane) {
+  error_set("this node is leaving the job");
+  while (!list_empty(&lane->links)) {
+    struct link *link = CONTAINER_OF(lane->links.next, struct link, entry);
+    link_break(link, CAUSE_OURS, PSLITE_FINISHED);
+    list_remove(&link->broken);
+    link_end(link);
+  }
+  if (!lane->closing.run) {
+    lane->closing.run = report_closed;
+    lane_make_ready(lane, &lane->closing);
+  }
+}
+
+void routes_read_news(struct lane *lane) {
+  bool closing = atomic_load(&lane->transport->closing);
+  LIST_EACH (entry, &lane->links) {
+    struct link *link = CONTAINER_OF(entry, struct link, entry);
+    if (link->state == LINK_UP) {
+      link->has_notices = true;
+      send_flush(link);
+    }
+  }
+  LIST_EACH (entry, &lane->routes) {
+    lane->transport->side->refresh(CONTAINER_OF(entry, struct route, entry));
+  }
+  if (closing)
+    close_lane(lane);
+}

@@ -284,7 +284,7 @@ static void a_lost_server_fails_its_part_and_no_other(void) {
     assert_fails(status, PSLITE_PEER_LOST, "server 1 at ");
   }
   assert_ok(perform(pslite_push, probe->worker, TRANSFER(KEY(0))));
-  job_end(job, PSLITE_PEER_LOST);
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 static void answering_a_worker_that_has_gone_is_no_failure(void) {
@@ -306,7 +306,7 @@ static void answering_a_worker_that_has_gone_is_no_failure(void) {
   assert_ok(pslite_reply(request, ANSWER(VALUES(test_memory(MIB), MIB), .released = count_release,
                                          .context = &releases)));
   await(releases == 1);
-  job_end(job, PSLITE_PEER_LOST);
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 int main(int argc, char **argv) {

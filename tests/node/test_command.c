@@ -232,7 +232,7 @@ static void a_command_completes_when_its_addressee_is_lost(void) {
   assert_fails(settle(ticket), PSLITE_PEER_LOST, "server 1 at ");
   assert_fails(settle(send_from(job->workers[0], command)), PSLITE_PEER_LOST, "server 1 at ");
   assert_int_equal(replies.count, 2);
-  job_end(job, PSLITE_PEER_LOST);
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 int main(int argc, char **argv) {

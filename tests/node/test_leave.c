@@ -23,7 +23,7 @@ static void everyone_is_told_who_left_and_why(void) {
   member_begin_finish(job->servers[0]);
   member_begin_finish(job->workers[0]);
   assert_fails(member_join(job->servers[0]), PSLITE_PEER_LOST, "out of data");
-  job_end(job, PSLITE_PEER_LOST);
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 static void leaving_fails_the_nodes_own_requests(void) {
@@ -42,7 +42,7 @@ static void leaving_fails_the_nodes_own_requests(void) {
   await_loss(job->servers[0], PSLITE_WORKER, 0);
   for (size_t i = 0; i < probe->seen; i++)
     assert_true(probe->sightings[i].patterned);
-  job_end(job, PSLITE_PEER_LOST);
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 static void a_joint_node_is_lost_in_both_roles(void) {
@@ -53,7 +53,7 @@ static void a_joint_node_is_lost_in_both_roles(void) {
   await(survivor->losses == 2);
   assert_int_equal(member_peer(survivor, PSLITE_WORKER, 1).state, PSLITE_PEER_STATE_LOST);
   assert_int_equal(member_peer(survivor, PSLITE_SERVER, server_rank).state, PSLITE_PEER_STATE_LOST);
-  job_end(job, PSLITE_PEER_LOST);
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 static void a_job_with_a_replacement_finishes_well(void) {
@@ -88,7 +88,7 @@ static void pushes_outlive_the_scheduler(void) {
   sleep_for(2 * A_MOMENT);
   assert_usable(probe);
   assert_false(job->servers[0]->returned);
-  job_end(job, PSLITE_PEER_LOST);
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 int main(int argc, char **argv) {

@@ -286,7 +286,7 @@ static void destroy(struct job *job) {
   free(job);
 }
 
-void job_end(struct job *job, pslite_status expected) {
+void job_finish_with(struct job *job, pslite_status expected) {
   for (int i = 0; i < job->member_count; i++)
     if (!job->members[i].busy && job->members[i].node)
       member_begin_finish(&job->members[i]);
@@ -297,7 +297,7 @@ void job_end(struct job *job, pslite_status expected) {
 }
 
 void job_finish(struct job *job) {
-  job_end(job, PSLITE_OK);
+  job_finish_with(job, PSLITE_OK);
 }
 
 struct job *job_shared(void) {

@@ -61,7 +61,7 @@ struct job {
 struct job *job_start(const struct job_plan *plan);
 
 /* Finishes every node that still runs, asserts that they all give `expected`, and frees the job. */
-void job_end(struct job *job, pslite_status expected);
+void job_finish_with(struct job *job, pslite_status expected);
 void job_finish(struct job *job);
 
 /* Two servers and two workers with default settings, for the tests that leave a job healthy. */

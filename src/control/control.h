@@ -69,7 +69,7 @@ struct control_job {
   uint8_t secret[JOB_SECRET_SIZE]; /* that data links must prove */
 };
 
-pslite_status control_open(const struct control_config *config, struct control **control);
+pslite_status control_open(const struct control_config *config, struct control **result);
 
 /* Blocks until every node has joined, saying every few seconds what it waits for. A node that
  * already knows that it can't run passes its message as `failure`, else NULL: it tells the

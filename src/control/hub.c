@@ -227,12 +227,13 @@ static void shed_strangers(struct hub *hub) {
  * have waited long enough. */
 static void report_closed(struct hub *hub, const struct list *last) {
   struct list *closed = &hub->in_state[CONNECTION_CLOSED];
-  for (struct connection *connection; (connection = oldest(hub, CONNECTION_CLOSED));) {
-    if (last == closed && hub->awake - connection->since < CLOSING_PATIENCE)
+  bool is_read = last != closed;
+  LIST_EACH (entry, closed) {
+    struct connection *connection = CONTAINER_OF(entry, struct connection, link);
+    if (!is_read && hub->awake - connection->since < CLOSING_PATIENCE)
       return;
-    if (last == &connection->link)
-      last = closed;
-    list_pop(closed);
+    is_read = is_read && entry != last;
+    list_remove(entry);
     scheduler_closed(hub->scheduler, &connection->caller);
     free(connection);
   }

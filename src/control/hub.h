@@ -14,7 +14,7 @@ struct hub;
 
 pslite_status hub_open(const struct control_config *config, void *context,
                        const struct security *security, struct scheduler *scheduler,
-                       struct hub **hub);
+                       struct hub **result);
 
 /* Doesn't tell the scheduler, which must not be run afterwards. NULL is allowed. */
 void hub_close(struct hub *hub);

@@ -38,7 +38,7 @@ struct caller {
 
 /* Keeps the pointers in `config`. */
 pslite_status scheduler_create(const struct control_config *config, int64_t now,
-                               struct scheduler **scheduler);
+                               struct scheduler **result);
 void scheduler_destroy(struct scheduler *scheduler);
 
 void scheduler_receive(struct scheduler *scheduler, struct caller *caller, const void *bytes,

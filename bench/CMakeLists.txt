@@ -9,3 +9,5 @@ foreach(name memcpy socket zmq)
   target_link_libraries(bare-${name} PRIVATE bare_driver)
 endforeach()
 target_link_libraries(bare-zmq PRIVATE PkgConfig::ZMQ)
+
+pslite_add_subfolders()

@@ -11,3 +11,5 @@ add_executable(pslite-throughput throughput/block.c throughput/main.c throughput
                                  throughput/server.c throughput/traffic.c throughput/worker.c)
 target_link_libraries(pslite-throughput PRIVATE throughput_work pslite)
 install(TARGETS pslite-throughput)
+
+pslite_add_subfolders()

@@ -13,7 +13,8 @@ target_link_libraries(pslite_internals INTERFACE PkgConfig::ZMQ PkgConfig::PROTO
                       PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS} m)
 
 set(objects)
-foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport control node kv)
+foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport control node kv aggregate
+               doctor)
   string(REPLACE / _ name pslite_${folder})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
   if(sources)

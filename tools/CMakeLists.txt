@@ -1,6 +1,13 @@
-add_executable(pslite_command main.c run/descendants.c run/keeper.c run/launch.c run/options.c
-                              run/relay.c run/run.c)
+# Each folder is a subcommand; the files beside this one serve them all.
+file(GLOB shared CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.c)
+list(TRANSFORM sources REPLACE "^([^/]+)/.*" "X(\\1)" OUTPUT_VARIABLE rows)
+list(REMOVE_DUPLICATES rows)
+list(JOIN rows " " rows)
+file(GENERATE OUTPUT subcommand_list.h CONTENT "#define SUBCOMMAND_LIST(X) ${rows}\n")
+
+add_executable(pslite_command ${shared} ${sources})
 set_target_properties(pslite_command PROPERTIES OUTPUT_NAME pslite)
-target_include_directories(pslite_command PRIVATE .)
-target_link_libraries(pslite_command PRIVATE pslite util)
+target_include_directories(pslite_command PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(pslite_command PRIVATE pslite util m)
 install(TARGETS pslite_command)

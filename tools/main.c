@@ -11,23 +11,21 @@
 static int help_main(int argc, char **argv);
 static int version_main(int argc, char **argv);
 
-static const struct subcommand {
-  const char *name;
-  const char *options[2]; /* that mean the same */
-  int (*main)(int argc, char **argv);
-  const char *summary;
-} subcommands[] = {
-    {"run", {NULL}, run_main, "start a whole job on this host"},
-    {"version", {"--version", "-V"}, version_main, "show the versions of pslite and its libraries"},
-    {"help", {"--help", "-h"}, help_main, "show this text, or a subcommand's options"},
-};
+static const struct subcommand version_subcommand = {
+    "version", version_main, "show the versions of pslite and its libraries", {"--version", "-V"}};
+static const struct subcommand help_subcommand = {
+    "help", help_main, "show this text, or a subcommand's options", {"--help", "-h"}};
+
+static const struct subcommand *const subcommands[] = {
+#define ADDRESS_OF(name) &name##_subcommand,
+    SUBCOMMAND_LIST(ADDRESS_OF) ADDRESS_OF(version) ADDRESS_OF(help)};
 
 #define SUBCOMMAND_COUNT (sizeof subcommands / sizeof subcommands[0])
 
 static void print_usage(FILE *stream) {
   fputs("usage: pslite SUBCOMMAND [ARGUMENT...]\n\n", stream);
   for (size_t i = 0; i < SUBCOMMAND_COUNT; i++)
-    fprintf(stream, "  %-10s%s\n", subcommands[i].name, subcommands[i].summary);
+    fprintf(stream, "  %-10s%s\n", subcommands[i]->name, subcommands[i]->summary);
   fputs("\nTo try it: pslite run -s 1 -w 1 -- pslite-throughput\n", stream);
 }
 
@@ -40,8 +38,8 @@ static bool is_named(const struct subcommand *subcommand, const char *word) {
 
 static int dispatch(int argc, char **argv) {
   for (size_t i = 0; i < SUBCOMMAND_COUNT; i++)
-    if (is_named(&subcommands[i], argv[0]))
-      return subcommands[i].main(argc, argv);
+    if (is_named(subcommands[i], argv[0]))
+      return subcommands[i]->main(argc, argv);
   fprintf(stderr, "pslite: there is no subcommand \"%s\"\n", argv[0]);
   print_usage(stderr);
   return EXIT_USAGE;

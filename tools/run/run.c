@@ -167,7 +167,7 @@ static int run_job(struct job *job) {
   return status == EXIT_SUCCESS && !taken ? EXIT_FAILURE : status;
 }
 
-int run_main(int argc, char **argv) {
+static int run_main(int argc, char **argv) {
   struct job job = {0};
   int status;
   if (!options_parse(argc, argv, &job.options, &status))
@@ -183,3 +183,5 @@ int run_main(int argc, char **argv) {
     raise(interruption);
   return 128 + interruption;
 }
+
+const struct subcommand run_subcommand = {"run", run_main, "start a whole job on this host", {0}};

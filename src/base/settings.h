@@ -24,6 +24,8 @@ struct cpu_list {
   unsigned count; /* 0: threads are not pinned */
 };
 
+enum gpu_direct { GPU_DIRECT_AUTO, GPU_DIRECT_OFF, GPU_DIRECT_REQUIRE };
+
 enum setting_source { SETTING_FROM_DEFAULT, SETTING_FROM_GIVEN, SETTING_FROM_ENVIRONMENT };
 
 struct setting_origin {
@@ -51,6 +53,7 @@ struct settings {
   uint64_t window;      /* PSLITE_WINDOW, 4 MiB: what a link may have in flight; 64 KiB to 1 GiB */
   uint64_t pool_size;   /* PSLITE_POOL_SIZE; 0: chosen from the limit */
   uint64_t hold_limit;  /* PSLITE_HOLD_LIMIT: the cap on unpinned buffers; half of the memory */
+  enum gpu_direct gpu_direct; /* PSLITE_GPU_DIRECT */
 
   char rdma_device[SETTING_TEXT_CAPACITY]; /* PSLITE_RDMA_DEVICE */
   int rdma_port;                           /* PSLITE_RDMA_PORT; 0: any active one */

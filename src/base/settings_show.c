@@ -18,6 +18,8 @@ struct accepted_text setting_accepted(const struct setting *setting) {
     return (struct accepted_text){"scheduler, server, worker or joint"};
   case SETTING_LEVEL:
     return (struct accepted_text){"error, warning, info or debug"};
+  case SETTING_GPU_DIRECT:
+    return (struct accepted_text){"auto, off or require"};
   case SETTING_HOST:
     return (struct accepted_text){"a host name or an IPv4 or IPv6 address, without a port"};
   case SETTING_VANS:
@@ -48,6 +50,11 @@ struct accepted_text setting_accepted(const struct setting *setting) {
 static const char *level_name(pslite_log_level level) {
   static const char *const names[] = {"error", "warning", "info", "debug"};
   return names[level - PSLITE_LOG_ERROR];
+}
+
+static const char *gpu_direct_name(enum gpu_direct choice) {
+  static const char *const names[] = {"auto", "off", "require"};
+  return names[choice];
 }
 
 /* Exact, which size_text is not. */
@@ -91,6 +98,9 @@ static void show(const struct setting *setting, const void *field, char *text, s
     break;
   case SETTING_LEVEL:
     text_append(text, capacity, "%s", level_name(*(const pslite_log_level *)field));
+    break;
+  case SETTING_GPU_DIRECT:
+    text_append(text, capacity, "%s", gpu_direct_name(*(const enum gpu_direct *)field));
     break;
   case SETTING_TEXT:
   case SETTING_HOST:

@@ -131,6 +131,9 @@ const struct setting setting_table[] = {
     {"PSLITE_HOLD_LIMIT", SECTION_VANS, FIELD(SETTING_SIZE, hold_limit), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "half of the host's or the container's memory",
      .help = "The most unpinned memory that the node may hold for requests and replies."},
+    {"PSLITE_GPU_DIRECT", SECTION_VANS, FIELD(SETTING_GPU_DIRECT, gpu_direct), .preset = "auto",
+     .help = "Whether GPU memory moves without a copy through the host. `auto` copies where it "
+             "must, `off` always copies, and `require` fails a request rather than copy."},
 
     {"PSLITE_RDMA_DEVICE", SECTION_RDMA, FIELD(SETTING_TEXT, rdma_device),
      .preset_help = "one that reaches the peer", .help = "The RDMA device, such as `mlx5_0`."},

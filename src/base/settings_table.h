@@ -19,17 +19,18 @@ enum setting_section {
 
 /* Each with the C type of its field. */
 enum setting_type {
-  SETTING_BOOLEAN,  /* bool */
-  SETTING_INTEGER,  /* int */
-  SETTING_SIZE,     /* uint64_t */
-  SETTING_DURATION, /* int64_t */
-  SETTING_ROLE,     /* unsigned */
-  SETTING_LEVEL,    /* pslite_log_level */
-  SETTING_TEXT,     /* char[] */
-  SETTING_SECRET,   /* char[]; never shown */
-  SETTING_HOST,     /* char[] */
-  SETTING_VANS,     /* struct van_list */
-  SETTING_CPUS      /* struct cpu_list */
+  SETTING_BOOLEAN,    /* bool */
+  SETTING_INTEGER,    /* int */
+  SETTING_SIZE,       /* uint64_t */
+  SETTING_DURATION,   /* int64_t */
+  SETTING_ROLE,       /* unsigned */
+  SETTING_LEVEL,      /* pslite_log_level */
+  SETTING_GPU_DIRECT, /* enum gpu_direct */
+  SETTING_TEXT,       /* char[] */
+  SETTING_SECRET,     /* char[]; never shown */
+  SETTING_HOST,       /* char[] */
+  SETTING_VANS,       /* struct van_list */
+  SETTING_CPUS        /* struct cpu_list */
 };
 
 /* A variable's value on its way to a setting. */

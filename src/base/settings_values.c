@@ -238,6 +238,10 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
                                        {"info", PSLITE_LOG_INFO},
                                        {"debug", PSLITE_LOG_DEBUG},
                                        {0}};
+  static const struct word gpu_directs[] = {{"auto|1|true|on|yes", GPU_DIRECT_AUTO},
+                                            {"off|0|false|no", GPU_DIRECT_OFF},
+                                            {"require|required", GPU_DIRECT_REQUIRE},
+                                            {0}};
   void *field = (char *)settings + setting->offset;
   int64_t number = 0;
   bool parsed = false;
@@ -258,6 +262,10 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
   case SETTING_LEVEL:
     parsed = parse_word(levels, text, &number);
     *(pslite_log_level *)field = (pslite_log_level)number;
+    return parsed;
+  case SETTING_GPU_DIRECT:
+    parsed = parse_word(gpu_directs, text, &number);
+    *(enum gpu_direct *)field = (enum gpu_direct)number;
     return parsed;
   case SETTING_TEXT:
   case SETTING_SECRET:

@@ -68,6 +68,12 @@ PSLITE_API pslite_status pslite_finish(pslite_node *node);
  * lost, with `reason` (which may be NULL) in their messages. Requests in flight fail. */
 PSLITE_API pslite_status pslite_leave(pslite_node *node, const char *reason);
 
+/* Has `function` called as the node is freed, after its last handler and callback: the place to
+ * free what they use. The latest comes first. Of the library it may call only pslite_release,
+ * pslite_free and pslite_deregister. */
+PSLITE_API pslite_status pslite_at_end(pslite_node *node, void (*function)(void *context),
+                                       void *context);
+
 /* Returns when every node that has one of `roles` has called it with the same `roles`. This node
  * must be one of them. A joint node calls once. */
 PSLITE_API pslite_status pslite_barrier(pslite_node *node, unsigned roles);

@@ -173,6 +173,14 @@ static void forget_unused_fields(pslite_transfer *transfer, unsigned operation) 
   }
 }
 
+static bool goes_to_own_node(const struct request *request) {
+  int rank = pslite_rank(request->worker->node, PSLITE_SERVER);
+  for (size_t i = 0; i < request->part_count; i++)
+    if (request->parts[i].server == rank)
+      return true;
+  return false;
+}
+
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
                             const pslite_transfer *transfer, pslite_ticket **ticket) {
   struct request *request = take_request(worker);
@@ -192,7 +200,10 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   ticket_init(&request->ticket, &request_kind, worker->node, ticket != NULL);
   request->ticket.callback = transfer->callback;
   request->ticket.context = transfer->context;
-  request->ticket.on_callback_thread = worker->options.flags & PSLITE_CALLBACK_THREAD;
+  request->ticket.on_callback_thread =
+      transfer->callback && (worker->options.flags & PSLITE_CALLBACK_THREAD);
+  if (worker->node->server && UNLIKELY(worker_blocks_own_handler(worker)))
+    request->ticket.needs_callback_thread = goes_to_own_node(request);
   request->is_watched = ticket || transfer->callback;
   /* Issuing the parts publishes these. */
   atomic_store_explicit(&request->is_cancelled, false, memory_order_relaxed);

@@ -2,6 +2,7 @@
 #include "kv/worker.h"
 
 #include "base/sized.h"
+#include "transport/served.h"
 
 #include <stdlib.h>
 
@@ -15,6 +16,14 @@ static bool is_idle(void *context) {
 
 static bool completes_on_executor(const pslite_worker *worker) {
   return worker->options.flags & PSLITE_CALLBACK_THREAD;
+}
+
+bool worker_blocks_own_handler(const pslite_worker *worker) {
+  pslite_node *node = worker->node;
+  if (!node->server || !executor_is_current(node->executor))
+    return false;
+  const pslite_server_options *service = transport_service(node->server, worker->options.app);
+  return service && (service->flags & PSLITE_CALLBACK_THREAD);
 }
 
 static pslite_status wait_all(pslite_worker *worker, int64_t deadline) {
@@ -109,7 +118,9 @@ static pslite_status check_worker(const pslite_worker *worker, const char *call)
 pslite_status pslite_wait_all(pslite_worker *worker, double seconds) {
   pslite_status status = check_worker(worker, __func__);
   if (status == PSLITE_OK && !is_idle(worker))
-    status = node_check_wait(worker->node, completes_on_executor(worker), seconds, __func__);
+    status = node_check_wait(worker->node,
+                             completes_on_executor(worker) || worker_blocks_own_handler(worker),
+                             seconds, __func__);
   return status == PSLITE_OK ? wait_all(worker, clock_after(seconds)) : status;
 }
 

@@ -88,6 +88,9 @@ static inline uint64_t length_at(struct lengths lengths, size_t index) {
   return lengths.array ? lengths.array[index] : lengths.each;
 }
 
+/* worker.c: whether this thread is the one on which the worker's own node handles its requests. */
+bool worker_blocks_own_handler(const pslite_worker *worker);
+
 /* split.c: makes the parts, and fills in their calls' routes and buffers. */
 pslite_status request_split(struct request *request);
 

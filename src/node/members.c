@@ -1,7 +1,7 @@
 #include "node/members.h"
 
 #include "base/text.h"
-#include "transport/transport.h"
+#include "transport/served.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -59,13 +59,14 @@ static struct standing *standing_of(struct members *members, unsigned role, int 
 static void deliver(struct task *task) {
   struct notice *notice = CONTAINER_OF(task, struct notice, task);
   const pslite_options *options = &notice->node->options;
-  options->peer_changed(options->context, notice->role, notice->rank, notice->state);
+  if (options->peer_changed)
+    options->peer_changed(options->context, notice->role, notice->rank, notice->state);
+  if (notice->role == PSLITE_WORKER && notice->node->server)
+    transport_tell_handlers(notice->node->server, notice->rank, notice->state);
   free(notice);
 }
 
 static void tell_application(pslite_node *node, unsigned role, int rank, pslite_peer_state state) {
-  if (!node->options.peer_changed)
-    return;
   struct notice *notice = malloc(sizeof *notice);
   if (!notice) {
     log_write(node->log, PSLITE_LOG_ERROR, "no memory to tell the application of %s %d",

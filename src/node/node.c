@@ -78,6 +78,36 @@ static const struct control_events events = {.lost = on_lost,
 
 /* ---- Ending ---- */
 
+struct farewell {
+  struct farewell *next;
+  void (*function)(void *context);
+  void *context;
+};
+
+pslite_status pslite_at_end(pslite_node *node, void (*function)(void *context), void *context) {
+  pslite_status status = node_check(node, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  if (!function)
+    return FAIL(PSLITE_INVALID, "pslite_at_end: `function` is NULL");
+  struct farewell *farewell = malloc(sizeof *farewell);
+  if (!farewell)
+    return FAIL(PSLITE_NO_MEMORY, "pslite_at_end: out of memory");
+  *farewell = (struct farewell){atomic_load(&node->farewells), function, context};
+  while (!atomic_compare_exchange_weak(&node->farewells, &farewell->next, farewell)) {
+  }
+  return PSLITE_OK;
+}
+
+static void say_farewells(pslite_node *node) {
+  for (struct farewell *farewell = atomic_load(&node->farewells), *next; farewell;
+       farewell = next) {
+    next = farewell->next;
+    farewell->function(farewell->context);
+    free(farewell);
+  }
+}
+
 /* Callbacks and handlers that are under way may still answer and release, so the executor is
  * drained between the steps, and nothing is freed before every thread has ended. */
 static void destroy(pslite_node *node, const char *reason) {
@@ -91,6 +121,7 @@ static void destroy(pslite_node *node, const char *reason) {
     executor_drain(node->executor);
   each_transport(node, transport_stop);
   executor_destroy(node->executor);
+  say_farewells(node);
 
   commands_destroy(node->commands);
   for (struct node_part *part = atomic_load(&node->parts), *next; part; part = next) {

@@ -36,6 +36,7 @@ struct pslite_node {
   /* Any thread's. */
   struct wakeup wakeup; /* of threads that wait without driving a lane */
   _Atomic(struct node_part *) parts;
+  _Atomic(struct farewell *) farewells; /* of pslite_at_end */
   atomic_bool takes_no_requests;
 
   int64_t trimmed_at; /* the control thread's */

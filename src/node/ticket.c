@@ -15,6 +15,7 @@ void ticket_init(pslite_ticket *ticket, const struct ticket_kind *kind, pslite_n
   /* Whatever hands the ticket to another thread orders this for it. */
   atomic_store_explicit(&ticket->state, (1U + has_handle) * REFERENCE, memory_order_relaxed);
   ticket->on_callback_thread = false;
+  ticket->needs_callback_thread = false;
   ticket->failure = (struct failure){0};
   ticket->callback = NULL;
   ticket->context = NULL;
@@ -101,7 +102,8 @@ static pslite_status wait_for(pslite_ticket *ticket, double seconds, const char 
   if (UNLIKELY(status != PSLITE_OK))
     return status;
   if (!is_complete(ticket)) {
-    status = node_check_wait(ticket->node, ticket->on_callback_thread, seconds, call);
+    status = node_check_wait(
+        ticket->node, ticket->on_callback_thread || ticket->needs_callback_thread, seconds, call);
     if (UNLIKELY(status != PSLITE_OK))
       return status;
     if (seconds != 0)

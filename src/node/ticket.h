@@ -19,9 +19,10 @@ struct ticket_kind {
 struct pslite_ticket {
   const struct ticket_kind *kind;
   pslite_node *node;
-  atomic_uint state;       /* the count of references, and flags */
-  bool on_callback_thread; /* it completes there, so a wait for it from there is a deadlock */
-  struct failure failure;  /* written by its kind, before ticket_complete */
+  atomic_uint state;          /* the count of references, and flags */
+  bool on_callback_thread;    /* it completes there, so a wait for it from there is a deadlock */
+  bool needs_callback_thread; /* as it is if only its handler has yet to run there */
+  struct failure failure;     /* written by its kind, before ticket_complete */
   pslite_callback callback;
   void *context;
 };

@@ -83,6 +83,14 @@ unsigned addresses_lane_count(const char *addresses) {
   return count <= MAX_THREADS ? (unsigned)count : 0;
 }
 
+void addresses_list_vans(const char *addresses, char *names, size_t capacity) {
+  names[0] = '\0';
+  char address[VAN_ADDRESS_CAPACITY];
+  for (const struct van_ops *const *van = van_table; *van; van++)
+    if (addresses_find(addresses, (*van)->name, 0, address))
+      text_append(names, capacity, "%s%s", names[0] ? ", " : "", (*van)->name);
+}
+
 bool addresses_find(const char *addresses, const char *van, unsigned lane,
                     char address[VAN_ADDRESS_CAPACITY]) {
   char start[VAN_NAME_CAPACITY + 16];

@@ -107,8 +107,12 @@ static const char *find_address(struct route *route, char address[VAN_ADDRESS_CA
   else if (ops->same_host_only && !peer->same_machine)
     obstacle = "the server is on another host";
   else if (!addresses_find(peer->addresses, ops->name, route->index / (peer->route_count / lanes),
-                           address))
-    obstacle = "the server does not offer it: see its log, and its PSLITE_VAN";
+                           address)) {
+    char offered[MAX_VANS * VAN_NAME_CAPACITY];
+    addresses_list_vans(peer->addresses, offered, sizeof offered);
+    error_set("the server offers only %s: see its log, and its PSLITE_VAN", offered);
+    obstacle = pslite_last_error();
+  }
   pthread_mutex_unlock(&transport->peers_lock);
   return obstacle;
 }

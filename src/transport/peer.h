@@ -154,6 +154,9 @@ pslite_status addresses_listen(struct transport *transport);
 /* How many lanes a server has; 0 if its addresses are malformed. */
 unsigned addresses_lane_count(const char *addresses);
 
+/* Writes the vans that a server offers, as "shm, tcp". */
+void addresses_list_vans(const char *addresses, char *names, size_t capacity);
+
 /* Copies the address of a server's lane on a van. False if it has none. */
 bool addresses_find(const char *addresses, const char *van, unsigned lane,
                     char address[VAN_ADDRESS_CAPACITY]);

@@ -17,7 +17,7 @@ static struct memory *memory_of(const struct lane *lane) {
   return lane->transport->config.memory;
 }
 
-static const pslite_server_options *find_service(struct transport *transport, uint32_t app) {
+const pslite_server_options *transport_service(struct transport *transport, uint32_t app) {
   unsigned count = atomic_load(&transport->service_count);
   for (unsigned i = 0; i < count; i++)
     if (transport->services[i]->app == app)
@@ -25,12 +25,20 @@ static const pslite_server_options *find_service(struct transport *transport, ui
   return NULL;
 }
 
+void transport_tell_handlers(struct transport *transport, int worker, pslite_peer_state state) {
+  for (unsigned i = 0; i < atomic_load(&transport->service_count); i++) {
+    const pslite_server_options *service = transport->services[i];
+    if (service->worker_changed)
+      service->worker_changed(service->context, worker, state);
+  }
+}
+
 static pslite_status add_service(struct transport *transport,
                                  const pslite_server_options *options) {
   unsigned count = atomic_load(&transport->service_count);
   if (atomic_load(&transport->finishing))
     return FAIL(PSLITE_FINISHED, "pslite_serve: this node has called pslite_finish");
-  if (find_service(transport, options->app))
+  if (transport_service(transport, options->app))
     return FAIL(PSLITE_INVALID, "pslite_serve: application %u has a handler already", options->app);
   if (count == WIRE_MAX_APPS)
     return FAIL(PSLITE_LIMIT, "pslite_serve: a node serves at most %d applications", WIRE_MAX_APPS);
@@ -122,7 +130,7 @@ static char *find_room_for_index(struct served *served, const struct wire_messag
 
 static struct incoming *begin(struct link *link, const struct wire_message *wire) {
   struct lane *lane = link->lane;
-  const pslite_server_options *service = find_service(lane->transport, wire->app);
+  const pslite_server_options *service = transport_service(lane->transport, wire->app);
   if (!service || !is_well_formed(wire)) {
     link_violation(link, "a malformed request");
     return NULL;

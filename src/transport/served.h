@@ -53,6 +53,12 @@ struct served {
 /* Sets an application's handler. `options` has been checked. */
 pslite_status transport_serve(struct transport *transport, const pslite_server_options *options);
 
+/* The handler of an application, or NULL. */
+const pslite_server_options *transport_service(struct transport *transport, uint32_t app);
+
+/* Calls each application's `worker_changed`, on this thread. */
+void transport_tell_handlers(struct transport *transport, int worker, pslite_peer_state state);
+
 /* ---- answer.c: the arguments have been checked, and `stage` is SERVED_ANSWERED ---- */
 
 /* After a failure the worker has been sent that error. */

@@ -90,7 +90,7 @@ static void kept_values_last_until_the_answer(void) {
         issue(pslite_push, probe->worker,
               TRANSFER(KEY(2 * i), VALUES(values_for(job, sizes[i / 2], i % 2), sizes[i / 2]),
                        .command = PROBE_HOLD));
-  churn(probe);
+  churn(probe_open(job));
   for (size_t i = 0; i < COUNT(tickets); i++) {
     const pslite_request *request = probe_await(probe, i)->request;
     assert_true(request->keys[0] == 2 * i && request->values_size == sizes[i / 2]);

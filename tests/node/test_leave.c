@@ -91,11 +91,53 @@ static void pushes_outlive_the_scheduler(void) {
   job_finish_with(job, PSLITE_PEER_LOST);
 }
 
+struct watcher {
+  atomic_int lost_rank;
+  int endings[2], ending_count;
+};
+
+static void reply_at_once(void *context, pslite_request *request) {
+  (void)context;
+  expect_ok(pslite_reply(request, NULL));
+}
+
+static void note_worker(void *context, int rank, pslite_peer_state state) {
+  expect(state == PSLITE_PEER_STATE_LOST);
+  ((struct watcher *)context)->lost_rank = rank;
+}
+
+static void end_first(void *context) {
+  struct watcher *watcher = context;
+  watcher->endings[watcher->ending_count++] = 1;
+}
+
+static void end_second(void *context) {
+  struct watcher *watcher = context;
+  watcher->endings[watcher->ending_count++] = 2;
+}
+
+static void a_handler_hears_of_lost_workers_and_of_the_end(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct watcher watcher = {.lost_rank = -1};
+  job_serve(job, (pslite_server_options){
+                     .handle = reply_at_once, .worker_changed = note_worker, .context = &watcher});
+  assert_ok(pslite_at_end(job->servers[0]->node, end_first, &watcher));
+  assert_ok(pslite_at_end(job->servers[0]->node, end_second, &watcher));
+  member_leave(job->workers[1], NULL);
+  await(watcher.lost_rank == 1);
+  assert_int_equal(watcher.ending_count, 0);
+  job_finish_with(job, PSLITE_PEER_LOST);
+  assert_true(watcher.ending_count == 2 && watcher.endings[0] == 2 && watcher.endings[1] == 1);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
-      TEST(everyone_is_told_who_left_and_why),  TEST(leaving_fails_the_nodes_own_requests),
-      TEST(a_joint_node_is_lost_in_both_roles), TEST(a_job_with_a_replacement_finishes_well),
+      TEST(everyone_is_told_who_left_and_why),
+      TEST(leaving_fails_the_nodes_own_requests),
+      TEST(a_joint_node_is_lost_in_both_roles),
+      TEST(a_job_with_a_replacement_finishes_well),
       TEST(pushes_outlive_the_scheduler),
+      TEST(a_handler_hears_of_lost_workers_and_of_the_end),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -1,6 +1,7 @@
 # The build's options, and the compiler flags that follow from them.
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" top_level)
-option(PSLITE_BUILD_PROGRAMS "Build pslite, pslite-scheduler and the examples" ${top_level})
+option(PSLITE_BUILD_PROGRAMS "Build pslite and pslite-scheduler" ${top_level})
+option(PSLITE_BUILD_EXAMPLES "With the programs, build the examples and the benchmarks" ON)
 option(PSLITE_BUILD_TESTS "Build the tests (needs cmocka)" OFF)
 option(PSLITE_WERROR "Treat warnings as errors" OFF)
 option(PSLITE_FUZZ "Instrument for libFuzzer and build the fuzz_* targets (needs clang)" OFF)

@@ -1,0 +1,17 @@
+# Sets PSLITE_HAVE_RDMA. The van needs only rdma-core's headers: its libraries load at run time.
+set(PSLITE_RDMA AUTO CACHE STRING "Build the rdma van: ON, OFF, or AUTO (where rdma-core is found)")
+set(PSLITE_HAVE_RDMA OFF)
+if(PSLITE_RDMA)
+  include(CheckIncludeFiles)
+  check_include_files("infiniband/verbs.h;rdma/rdma_cma.h" PSLITE_FOUND_RDMA_CORE)
+  set(advice "install rdma-core's headers (on Debian and Ubuntu, libibverbs-dev and librdmacm-dev)")
+  if(PSLITE_FOUND_RDMA_CORE)
+    set(PSLITE_HAVE_RDMA ON)
+  else()
+    unset(PSLITE_FOUND_RDMA_CORE CACHE) # so that the next run looks again
+    if(NOT PSLITE_RDMA STREQUAL AUTO)
+      message(FATAL_ERROR "PSLITE_RDMA is ${PSLITE_RDMA}: ${advice}")
+    endif()
+    message(NOTICE "pslite: the rdma van is left out. To have it, ${advice}.")
+  endif()
+endif()

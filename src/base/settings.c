@@ -114,8 +114,8 @@ static pslite_status check_required(const struct settings *settings) {
               missing);
 }
 
-pslite_status settings_read(struct settings *settings, const char *const *given,
-                            const char *const *environment, struct log *log) {
+static pslite_status read_table(struct settings *settings, const char *const *given,
+                                const char *const *environment, struct log *log) {
   memset(settings, 0, sizeof *settings);
   struct reader reader = {
       .settings = settings, .given = given, .environment = environment, .log = log};
@@ -124,7 +124,30 @@ pslite_status settings_read(struct settings *settings, const char *const *given,
     status = read_setting(&reader, i);
   explicit_bzero(&reader, sizeof reader);
   settings_warn_of_unknown(given, environment, log);
+  return status;
+}
+
+pslite_status settings_read_some(struct settings *settings, const char *const *given,
+                                 const char *const *environment, struct log *log) {
+  pslite_status status = read_table(settings, given, environment, log);
   if (status == PSLITE_OK)
-    status = check_required(settings);
+    status = settings_follow_launcher(settings, environment);
   return status == PSLITE_OK ? settings_apply_rules(settings, log) : status;
+}
+
+pslite_status settings_read(struct settings *settings, const char *const *given,
+                            const char *const *environment, struct log *log) {
+  pslite_status status = settings_read_some(settings, given, environment, log);
+  return status == PSLITE_OK ? check_required(settings) : status;
+}
+
+pslite_status settings_read_address(struct settings *settings, const char *const *given,
+                                    const char *const *environment, struct log *log) {
+  pslite_status status = read_table(settings, given, environment, log);
+  if (status == PSLITE_OK)
+    status = settings_follow_master(settings, environment);
+  if (status == PSLITE_OK && (!settings->scheduler_host[0] || !settings->scheduler_port))
+    return FAIL(PSLITE_BAD_SETTING,
+                "the scheduler's address is not known: set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
+  return status;
 }

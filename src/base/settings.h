@@ -26,11 +26,17 @@ struct cpu_list {
 
 enum gpu_direct { GPU_DIRECT_AUTO, GPU_DIRECT_OFF, GPU_DIRECT_REQUIRE };
 
-enum setting_source { SETTING_FROM_DEFAULT, SETTING_FROM_GIVEN, SETTING_FROM_ENVIRONMENT };
+enum setting_source {
+  SETTING_FROM_DEFAULT,
+  SETTING_FROM_GIVEN,
+  SETTING_FROM_ENVIRONMENT,
+  SETTING_FROM_LAUNCHER
+};
 
 struct setting_origin {
   enum setting_source source;
-  const char *alias; /* the variable that gave the value, where that was not the setting's own */
+  /* The launcher, or the variable that gave the value where that was not the setting's own. */
+  const char *alias;
 };
 
 struct settings {
@@ -46,6 +52,7 @@ struct settings {
   bool port_may_move; /* it came from PORT or DMLC_PORT: if it is busy, take any other */
   int rank;           /* PSLITE_RANK; -1: the scheduler chooses */
   char ordered_hosts[SETTING_VALUE_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
+  bool embed_scheduler; /* PSLITE_EMBED_SCHEDULER: it runs in the process of worker 0 */
 
   struct van_list vans; /* PSLITE_VAN */
   int threads;          /* PSLITE_THREADS, 1 */
@@ -68,7 +75,8 @@ struct settings {
   char token[4 * SETTING_TEXT_CAPACITY]; /* PSLITE_TOKEN or PSLITE_TOKEN_FILE; never logged */
   bool encrypt;                          /* PSLITE_ENCRYPT */
 
-  pslite_log_level log_level; /* PSLITE_LOG_LEVEL */
+  pslite_log_level log_level;         /* PSLITE_LOG_LEVEL */
+  char trace[SETTING_VALUE_CAPACITY]; /* PSLITE_TRACE */
 
   bool kubernetes; /* DMLC_USE_KUBERNETES */
 
@@ -84,6 +92,14 @@ struct settings {
  * has the same form. Sets the level of `log`, and writes notices there. */
 pslite_status settings_read(struct settings *settings, const char *const *given,
                             const char *const *environment, struct log *log);
+
+/* As settings_read, but the job may be unknown or known in part. */
+pslite_status settings_read_some(struct settings *settings, const char *const *given,
+                                 const char *const *environment, struct log *log);
+
+/* As settings_read, for a program that is no node: it needs only the scheduler's address. */
+pslite_status settings_read_address(struct settings *settings, const char *const *given,
+                                    const char *const *environment, struct log *log);
 
 /* Where `name` is in the list, or -1. */
 int settings_van_index(const struct van_list *vans, const char *name);

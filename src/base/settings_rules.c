@@ -9,15 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define ORIGIN(settings, member) origin_at((settings), offsetof(struct settings, member))
-
-static struct setting_origin *origin_at(struct settings *settings, size_t offset) {
-  size_t index = 0;
-  while (setting_table[index].offset != offset)
-    index++;
-  return &settings->origins[index];
-}
-
 int settings_van_index(const struct van_list *vans, const char *name) {
   for (unsigned i = 0; i < vans->count; i++)
     if (strcmp(vans->names[i], name) == 0)
@@ -79,7 +70,7 @@ static uint64_t usable_memory(void) {
   return min_size(host, container);
 }
 
-pslite_status settings_apply_rules(struct settings *settings, struct log *log) {
+static pslite_status check_job(struct settings *settings) {
   pslite_status status =
       check_role(settings, PSLITE_WORKER, settings->worker_count, "DMLC_NUM_WORKER");
   if (status == PSLITE_OK)
@@ -89,6 +80,18 @@ pslite_status settings_apply_rules(struct settings *settings, struct log *log) {
   if (settings->server_count + settings->worker_count == 0)
     return FAIL(PSLITE_BAD_SETTING, "DMLC_NUM_SERVER and DMLC_NUM_WORKER are both 0: a job needs "
                                     "at least one server or worker");
+  if (settings->embed_scheduler && (settings->roles & PSLITE_WORKER) && settings->rank < 0)
+    return FAIL(PSLITE_BAD_SETTING,
+                "PSLITE_EMBED_SCHEDULER is on, which puts the scheduler inside worker 0, but this "
+                "worker doesn't know its rank: give each its PSLITE_RANK");
+  settings->embed_scheduler &= settings->roles != PSLITE_SCHEDULER;
+  return PSLITE_OK;
+}
+
+pslite_status settings_apply_rules(struct settings *settings, struct log *log) {
+  pslite_status status = settings_are_complete(settings) ? check_job(settings) : PSLITE_OK;
+  if (status != PSLITE_OK)
+    return status;
   if (settings->encrypt && !settings->token[0])
     return FAIL(PSLITE_BAD_SETTING,
                 "PSLITE_ENCRYPT is on, which needs a token: give every node the "

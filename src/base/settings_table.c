@@ -85,6 +85,8 @@ static const struct setting_alias token_aliases[] = {
 const struct setting setting_table[] = {
     {"PSLITE_LOG_LEVEL", SECTION_LOG, FIELD(SETTING_LEVEL, log_level), .preset = "warning",
      .aliases = level_aliases, .help = "How much the node says."},
+    {"PSLITE_TRACE", SECTION_LOG, FIELD(SETTING_TEXT, trace),
+     .help = "A file to record every request in, for Perfetto. The job's nodes share it."},
 
     {"DMLC_ROLE", SECTION_JOB, FIELD(SETTING_ROLE, roles), .required = true,
      .help = "This node's role. `joint` is a worker and a server in one."},
@@ -101,6 +103,9 @@ const struct setting setting_table[] = {
      .help = "This node's rank in its role, from 0."},
     {"BYTEPS_ORDERED_HOSTS", SECTION_JOB, FIELD(SETTING_TEXT, ordered_hosts),
      .help = "Hosts, separated by commas, in the order in which the scheduler gives out ranks."},
+    {"PSLITE_EMBED_SCHEDULER", SECTION_JOB, FIELD(SETTING_BOOLEAN, embed_scheduler),
+     .preset_help = "on where one launch is the whole job",
+     .help = "Runs the scheduler inside the process of worker 0, which must be given its rank."},
 
     {"DMLC_NODE_HOST", SECTION_ADDRESSES, FIELD(SETTING_HOST, node_host),
      .preset_help = "the interface's address",
@@ -178,5 +183,19 @@ const struct setting setting_table[] = {
 };
 
 const size_t setting_count = COUNT_OF(setting_table);
+
+size_t setting_index_at(size_t offset) {
+  size_t index = 0;
+  while (setting_table[index].offset != offset)
+    index++;
+  return index;
+}
+
+bool settings_are_complete(const struct settings *settings) {
+  for (size_t i = 0; i < setting_count; i++)
+    if (setting_table[i].required && settings->origins[i].source == SETTING_FROM_DEFAULT)
+      return false;
+  return true;
+}
 
 _Static_assert(COUNT_OF(setting_table) <= MAX_SETTINGS, "raise MAX_SETTINGS");

@@ -80,6 +80,14 @@ struct setting {
 extern const struct setting setting_table[];
 extern const size_t setting_count;
 
+/* The row of a member of struct settings, and where its value came from. */
+size_t setting_index_at(size_t offset);
+#define INDEX_OF(member) setting_index_at(offsetof(struct settings, member))
+#define ORIGIN(settings, member) (&(settings)->origins[INDEX_OF(member)])
+
+/* Whether every required setting is set. */
+bool settings_are_complete(const struct settings *settings);
+
 /* settings_values.c */
 
 /* Narrows `*text` and `*size` to what lies within any white space and quotes. */
@@ -124,6 +132,14 @@ pslite_status settings_find(const char *const *given, const char *const *environ
 
 void settings_warn_of_unknown(const char *const *given, const char *const *environment,
                               struct log *log);
+
+/* settings_layout.c */
+
+/* Where a required setting is missing, fills in what follows from a launcher's variables. */
+pslite_status settings_follow_launcher(struct settings *settings, const char *const *environment);
+
+/* Fills in only the scheduler's address, from MASTER_ADDR and MASTER_PORT. */
+pslite_status settings_follow_master(struct settings *settings, const char *const *environment);
 
 /* settings_rules.c */
 

@@ -1,4 +1,5 @@
-foreach(name text error log thread sized net hosts settings settings_inherited settings_token)
+foreach(name text error log thread sized net hosts settings settings_inherited settings_token
+             settings_launch)
   pslite_test_program(test_base_${name} test_${name}.c fixture.c USES pslite_base)
   add_test(NAME base.${name} COMMAND test_base_${name})
   set_tests_properties(base.${name} PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77)

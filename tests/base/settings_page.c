@@ -29,7 +29,8 @@ static const struct {
   const char *title;
   const char *notes;
 } sections[SECTION_COUNT] = {
-    [SECTION_JOB] = {"The job", NULL},
+    [SECTION_JOB] = {"The job", "Under `srun`, `mpirun` and `torchrun` the required settings "
+                                "follow from the launcher: see\n[deployment](deployment.md).\n"},
     [SECTION_ADDRESSES] =
         {"Addresses",
          "A name that doesn't resolve is tried again until `PSLITE_START_TIMEOUT`. Of the settings "
@@ -51,7 +52,7 @@ static const struct {
     [SECTION_RDMA] = {"RDMA", NULL},
     [SECTION_TIMEOUTS] = {"Timeouts", NULL},
     [SECTION_ACCESS] = {"Who may join", NULL},
-    [SECTION_LOG] = {"The log", NULL},
+    [SECTION_LOG] = {"The log and the trace", NULL},
     [SECTION_INHERITED] = {"Other variables of ps-lite and BytePS", NULL},
 };
 

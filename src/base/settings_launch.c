@@ -1,0 +1,151 @@
+#include "base/settings_launch.h"
+
+#include "base/error.h"
+#include "base/settings_table.h"
+#include "base/text.h"
+
+#include <string.h>
+
+/* Below the ports that the kernel and Kubernetes give out, and those that PyTorch's users pick. The
+ * count doesn't divide the first, so a port never maps to itself. */
+#define FIRST_PORT 20000
+#define PORT_COUNT 9000
+
+enum { TORCHRUN, OPEN_MPI, MPICH, SRUN, LAUNCHER_COUNT };
+
+struct launcher {
+  const char *name;
+  const char *task;
+  const char *task_count;
+  const char *local_count; /* of the tasks on this host */
+  const char *identity[2]; /* equal for all tasks of one launch */
+  const char *advice;
+};
+
+/* Launchers nest, and the innermost comes first. A batch script has SLURM_PROCID and SLURM_NTASKS
+ * too, but only a step has SLURM_STEP_NUM_TASKS. */
+static const struct launcher launchers[LAUNCHER_COUNT] = {
+    [TORCHRUN] = {"torchrun",
+                  "RANK",
+                  "WORLD_SIZE",
+                  "LOCAL_WORLD_SIZE",
+                  {"TORCHELASTIC_RUN_ID"},
+                  "set MASTER_ADDR or DMLC_PS_ROOT_URI"},
+    [OPEN_MPI] = {"mpirun",
+                  "OMPI_COMM_WORLD_RANK",
+                  "OMPI_COMM_WORLD_SIZE",
+                  "OMPI_COMM_WORLD_LOCAL_SIZE",
+                  {"OMPI_MCA_ess_base_jobid", "PMIX_NAMESPACE"},
+                  "mpirun -x DMLC_PS_ROOT_URI=HOST"},
+    [MPICH] = {"mpiexec",
+               "PMI_RANK",
+               "PMI_SIZE",
+               "MPI_LOCALNRANKS",
+               {"SLURM_JOB_ID"},
+               "mpiexec -genv DMLC_PS_ROOT_URI HOST"},
+    [SRUN] = {"srun",
+              "SLURM_PROCID",
+              "SLURM_STEP_NUM_TASKS",
+              NULL,
+              {"SLURM_JOB_ID", "SLURM_STEP_ID"},
+              "export DMLC_PS_ROOT_URI=HOST"},
+};
+
+/* "" if it is unset. A list of hosts may be longer than any setting. */
+static const char *find(const char *const *environment, const char *variable) {
+  size_t length = variable ? strlen(variable) : 0;
+  for (; length && environment && *environment; environment++)
+    if (strncmp(*environment, variable, length) == 0 && (*environment)[length] == '=')
+      return *environment + length + 1;
+  return "";
+}
+
+/* -1 unless it is a number from 0 to `most`. */
+static int find_number(const char *const *environment, const char *variable, int most) {
+  int64_t number = 0;
+  bool fits =
+      setting_parse_integer(find(environment, variable), &number) && number >= 0 && number <= most;
+  return fits ? (int)number : -1;
+}
+
+static const struct launcher *choose(const char *const *environment) {
+  const struct launcher *srun = &launchers[SRUN];
+  for (const struct launcher *launcher = launchers; launcher <= srun; launcher++) {
+    const char *task = find(environment, launcher->task);
+    const char *count = find(environment, launcher->task_count);
+    /* srun --mpi=pmi2 sets MPICH's variables beside its own. */
+    bool is_srun = launcher == &launchers[MPICH] && !*find(environment, launcher->local_count) &&
+                   strcmp(count, find(environment, srun->task_count)) == 0;
+    if (*task && *count && !is_srun)
+      return launcher;
+  }
+  return NULL;
+}
+
+/* Of a list in Slurm's form: "rack[2-3]-gpu[07,09],login" begins with rack2-gpu07. */
+static void take_first_host(const char *list, char host[SETTING_TEXT_CAPACITY]) {
+  while (*list && *list != ',') {
+    bool is_range = *list == '[';
+    list += is_range;
+    size_t length = strcspn(list, is_range ? "-,]" : "[,");
+    text_append(host, SETTING_TEXT_CAPACITY, "%.*s", (int)length, list);
+    list += is_range ? strcspn(list, "]") : length;
+    list += is_range && *list;
+  }
+}
+
+/* FNV-1a. */
+static uint32_t mix(uint32_t hash, const char *text) {
+  do
+    hash = (hash ^ (unsigned char)*text) * UINT32_C(16777619);
+  while (*text++);
+  return hash;
+}
+
+static int derive_port(const char *const *environment, const struct launcher *launcher) {
+  uint32_t hash = mix(UINT32_C(2166136261), find(environment, "PSLITE_JOB_ID"));
+  for (size_t i = 0; i < COUNT_OF(launcher->identity); i++)
+    hash = mix(hash, find(environment, launcher->identity[i]));
+  return FIRST_PORT + (int)(hash % PORT_COUNT);
+}
+
+void launch_find_master(const char *const *environment, struct launch *launch) {
+  text_append(launch->host, sizeof launch->host, "%s", find(environment, "MASTER_ADDR"));
+  int port = find_number(environment, "MASTER_PORT", UINT16_MAX);
+  if (port > 0)
+    launch->port = FIRST_PORT + port % PORT_COUNT;
+}
+
+static bool is_on_one_host(const char *const *environment, const struct launcher *launcher,
+                           int task_count) {
+  if (launcher == &launchers[SRUN])
+    return find_number(environment, "SLURM_STEP_NUM_NODES", 1) == 1;
+  return find_number(environment, launcher->local_count, task_count) == task_count;
+}
+
+pslite_status launch_find(const char *const *environment, struct launch *launch) {
+  *launch = (struct launch){0};
+  const struct launcher *launcher = choose(environment);
+  if (!launcher)
+    return PSLITE_OK;
+  int count = find_number(environment, launcher->task_count, MAX_RANKS);
+  int task = find_number(environment, launcher->task, count - 1);
+  if (task < 0)
+    return FAIL(PSLITE_BAD_SETTING,
+                "%s is %s and %s is %s, but under %s they must be a task's number, from 0, and a "
+                "number of tasks up to %d",
+                launcher->task, text_quote(find(environment, launcher->task)).text,
+                launcher->task_count, text_quote(find(environment, launcher->task_count)).text,
+                launcher->name, MAX_RANKS);
+  *launch = (struct launch){.launcher = launcher->name,
+                            .advice = launcher->advice,
+                            .task = task,
+                            .task_count = count,
+                            .port = derive_port(environment, launcher)};
+  launch_find_master(environment, launch);
+  if (!launch->host[0] && is_on_one_host(environment, launcher, count))
+    text_append(launch->host, sizeof launch->host, "127.0.0.1");
+  if (!launch->host[0] && launcher == &launchers[SRUN])
+    take_first_host(find(environment, "SLURM_STEP_NODELIST"), launch->host);
+  return PSLITE_OK;
+}

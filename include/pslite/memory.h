@@ -17,6 +17,12 @@ PSLITE_API pslite_status pslite_alloc(pslite_node *node, size_t size, void **add
 /* Frees what pslite_alloc or pslite_take_values gave. NULL is allowed. */
 PSLITE_API pslite_status pslite_free(pslite_node *node, void *address);
 
+/* Between these two calls, which nest, the node's end frees nothing that pslite_alloc and
+ * pslite_take_values gave: for objects that may outlive it. After that end, the node serves only
+ * for pslite_drop_memory. */
+PSLITE_API pslite_status pslite_hold_memory(pslite_node *node);
+PSLITE_API void pslite_drop_memory(pslite_node *node);
+
 /* Lets RDMA move this range directly. It may be empty, unaligned, read-only, or overlap another.
  * It must stay mapped until it is deregistered. A refusal by the device is no failure: the range is
  * copied through the pool, and the node reports PSLITE_STEP_STAGING. */

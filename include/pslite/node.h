@@ -52,6 +52,10 @@ typedef struct pslite_options {
   void (*peer_changed)(void *context, unsigned role, int rank, pslite_peer_state state);
   void *context;
   uint64_t flags;
+  /* Asked about 20 times a second by a thread that is blocked in pslite_start, pslite_barrier or
+   * pslite_finish. If it returns non-zero, the node leaves the job and that call fails with
+   * PSLITE_CANCELLED. After a barrier, free the node with pslite_leave. */
+  int (*interrupted)(void *context);
 } pslite_options;
 
 /* Joins the job, and returns when every node has joined and every worker has a link to every

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/interrupt.h"
 #include "base/net_local.h"
 #include "base/text.h"
 
@@ -50,10 +51,15 @@ static void pick(const struct addrinfo *found, int family, struct resolved *reso
   }
 }
 
-static void pause_until(int64_t time) {
-  struct timespec until = clock_timespec(time);
-  while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL) == EINTR)
-    continue;
+/* False if interrupted. */
+static bool pause_until(int64_t time) {
+  while (!interrupted()) {
+    if (clock_now() >= time)
+      return true;
+    struct timespec until = clock_timespec(interrupt_deadline(time));
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+  }
+  return false;
 }
 
 pslite_status net_resolve(const char *variable, const char *name, int family, struct log *log,
@@ -82,7 +88,8 @@ pslite_status net_resolve(const char *variable, const char *name, int family, st
                 variable, quoted.text, gai_strerror(code));
       next_report = now + REPORT_INTERVAL;
     }
-    pause_until(clock_earlier(now + pause, deadline));
+    if (!pause_until(clock_earlier(now + pause, deadline)))
+      return FAIL(PSLITE_CANCELLED, "interrupted while looking up %s, %s", variable, quoted.text);
     pause = clock_earlier(2 * pause, LONGEST_PAUSE);
   }
   *resolved = (struct resolved){0};

@@ -2,6 +2,7 @@
  * and wait without a deadline: that thread keeps the time, and ends every wait. */
 #include "control/client.h"
 
+#include "base/interrupt.h"
 #include "base/text.h"
 
 #include <stdio.h>
@@ -27,7 +28,8 @@ static pslite_status unlock_client(struct client *client, pslite_status status) 
 static bool await_change(struct client *client) {
   if (client->phase == CLIENT_ENDED || client->is_stopped)
     return false;
-  pthread_cond_wait(&client->changed, &client->lock);
+  if (!interruptible_wait(&client->changed, &client->lock))
+    client_stop(client, "it was interrupted");
   return true;
 }
 

@@ -82,6 +82,8 @@ void client_wake(struct client *client);
 void client_queue(struct client *client, struct packet *packet);
 pslite_status client_send(struct client *client, const ProtobufCMessage *message);
 void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *reason);
+/* Leaves for good, and ends every wait. */
+void client_stop(struct client *client, const char *reason);
 
 /* These run events, and so are for the control thread; they let go of the lock meanwhile. The first
  * two take this thread's error message. */

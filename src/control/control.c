@@ -177,15 +177,21 @@ pslite_status control_open(const struct control_config *config, struct control *
   return status;
 }
 
+void client_stop(struct client *client, const char *reason) {
+  if (client->is_stopped)
+    return;
+  client->is_stopped = true;
+  client_leave(client, CTL__LEAVE__CAUSE__LEFT, reason);
+  pthread_cond_broadcast(&client->changed);
+  client_wake(client);
+}
+
 void control_stop(struct control *control, const char *reason) {
   struct client *client = &control->client;
   pthread_mutex_lock(&control->stop_lock);
   if (control->is_running) {
     pthread_mutex_lock(&client->lock);
-    client->is_stopped = true;
-    client_leave(client, CTL__LEAVE__CAUSE__LEFT, reason ? reason : "");
-    pthread_cond_broadcast(&client->changed);
-    client_wake(client);
+    client_stop(client, reason ? reason : "");
     pthread_mutex_unlock(&client->lock);
     pthread_join(control->thread, NULL);
     control->is_running = false;

@@ -2,6 +2,7 @@
  * which the control thread posted it. */
 #include "node/commands.h"
 
+#include "base/interrupt.h"
 #include "base/sized.h"
 #include "base/text.h"
 #include "node/node.h"
@@ -442,8 +443,8 @@ pslite_status commands_finish(struct commands *commands) {
     turn_away(commands, received->id, PSLITE_FINISHED);
     retire(received);
   }
-  while (commands->incomplete)
-    pthread_cond_wait(&commands->idle, &commands->lock);
+  while (commands->incomplete && interruptible_wait(&commands->idle, &commands->lock))
+    continue;
   pslite_status status = failure_report(&commands->unwatched);
   pthread_mutex_unlock(&commands->lock);
   return status;

@@ -29,6 +29,20 @@ pslite_status node_refuse_call(const pslite_node *node, const char *call) {
               call);
 }
 
+void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt) {
+  *interrupt =
+      (struct interrupt){.ask = node->options.interrupted, .context = node->options.context};
+  interrupt_begin(interrupt);
+}
+
+pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status,
+                                const char *call) {
+  interrupt_end(interrupt);
+  return interrupt->has_come && status != PSLITE_OK
+             ? FAIL(PSLITE_CANCELLED, "%s was interrupted, and this node has left the job", call)
+             : status;
+}
+
 void node_adopt(pslite_node *node, struct node_part *part) {
   part->next = atomic_load(&node->parts);
   while (!atomic_compare_exchange_weak(&node->parts, &part->next, part)) {
@@ -108,6 +122,30 @@ static void say_farewells(pslite_node *node) {
   }
 }
 
+static void drop_memory(pslite_node *node) {
+  if (atomic_fetch_sub(&node->holds, 1) > 1)
+    return;
+  if (node->memory)
+    memory_destroy(node->memory);
+  if (node->log)
+    log_destroy(node->log);
+  if (node->is_ours)
+    munmap((void *)node->is_ours, 1);
+  free(node);
+}
+
+pslite_status pslite_hold_memory(pslite_node *node) {
+  pslite_status status = node_check(node, __func__);
+  if (status == PSLITE_OK)
+    atomic_fetch_add(&node->holds, 1);
+  return status;
+}
+
+void pslite_drop_memory(pslite_node *node) {
+  if (node && *node->is_ours)
+    drop_memory(node);
+}
+
 /* Callbacks and handlers that are under way may still answer and release, so the executor is
  * drained between the steps, and nothing is freed before every thread has ended. */
 static void destroy(pslite_node *node, const char *reason) {
@@ -132,14 +170,8 @@ static void destroy(pslite_node *node, const char *reason) {
   vans_destroy(node->vans);
   control_close(node->control);
   members_destroy(node->members);
-  if (node->memory)
-    memory_destroy(node->memory);
-  if (node->log)
-    log_destroy(node->log);
-  if (node->is_ours)
-    munmap((void *)node->is_ours, 1);
   explicit_bzero(node->settings.token, sizeof node->settings.token);
-  free(node);
+  drop_memory(node);
 }
 
 /* Frees the node, and returns `*outcome` with its message. */
@@ -164,6 +196,7 @@ static void finish_parts(pslite_node *node, struct failure *outcome) {
     idle = true;
     for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
       idle &= part->is_idle(part);
+    idle = idle || interrupted();
   }
 }
 
@@ -181,6 +214,8 @@ pslite_status pslite_finish(pslite_node *node) {
   if (status != PSLITE_OK)
     return status;
   struct failure outcome = {0};
+  struct interrupt interrupt;
+  node_begin_blocking(node, &interrupt);
   if (node->server)
     transport_finish(node->server);
   finish_parts(node, &outcome);
@@ -188,14 +223,17 @@ pslite_status pslite_finish(pslite_node *node) {
   finish_parts(node, &outcome);
   atomic_store(&node->takes_no_requests, true);
   finish_parts(node, &outcome);
-  if (node->worker)
+  if (interrupt.has_come)
+    control_stop(node->control, "it was interrupted");
+  else if (node->worker)
     transport_finish(node->worker);
   note(&outcome, control_finish(node->control));
   if (node->server && members_is_lost(node->members, PSLITE_SCHEDULER, 0, 0))
-    while (!wakeup_await(&node->wakeup, is_deserted, node->server, clock_now() + POLL_TIME)) {
+    while (!wakeup_await(&node->wakeup, is_deserted, node->server, clock_now() + POLL_TIME) &&
+           !interrupted()) {
     }
   note(&outcome, members_check(node->members, PSLITE_SERVER | PSLITE_WORKER));
-  return end_with(node, &outcome, NULL);
+  return node_end_blocking(&interrupt, end_with(node, &outcome, NULL), __func__);
 }
 
 pslite_status pslite_leave(pslite_node *node, const char *reason) {
@@ -306,6 +344,8 @@ static pslite_status make_links(pslite_node *node, int64_t deadline) {
     status = control_start_failure(node->control);
     if (status != PSLITE_OK)
       return status;
+    if (interrupted())
+      return FAIL(PSLITE_CANCELLED, "it was interrupted");
     if (clock_now() >= deadline)
       return FAIL(PSLITE_TIMED_OUT,
                   "the links to the servers were not all made within %s (PSLITE_START_TIMEOUT). "
@@ -337,12 +377,17 @@ pslite_status pslite_start(const pslite_options *options, pslite_node **started)
   pslite_node *node = calloc(1, sizeof *node);
   if (!node)
     return FAIL(PSLITE_NO_MEMORY, "pslite_start: out of memory");
+  node->holds = 1;
   struct failure outcome = {0};
   note(&outcome, sized_read(&node->options, sizeof node->options, options, "pslite_options"));
+  struct interrupt interrupt;
+  node_begin_blocking(node, &interrupt);
   if (outcome.status == PSLITE_OK)
     start(node, &outcome);
-  if (outcome.status != PSLITE_OK)
-    return end_with(node, &outcome, message_of(&outcome));
-  *started = node;
-  return PSLITE_OK;
+  pslite_status status = PSLITE_OK;
+  if (outcome.status == PSLITE_OK)
+    *started = node;
+  else
+    status = end_with(node, &outcome, message_of(&outcome));
+  return node_end_blocking(&interrupt, status, __func__);
 }

@@ -4,6 +4,7 @@
 #define PSLITE_NODE_NODE_H
 
 #include "base/executor.h"
+#include "base/interrupt.h"
 #include "base/list.h"
 #include "control/control.h"
 #include "pslite/ticket.h"
@@ -38,6 +39,7 @@ struct pslite_node {
   _Atomic(struct node_part *) parts;
   _Atomic(struct farewell *) farewells; /* of pslite_at_end */
   atomic_bool takes_no_requests;
+  atomic_uint holds; /* on the memory: the node's own, and those of pslite_hold_memory */
 
   int64_t trimmed_at; /* the control thread's */
 };
@@ -48,6 +50,12 @@ pslite_status node_refuse_call(const pslite_node *node, const char *call);
 static inline pslite_status node_check(const pslite_node *node, const char *call) {
   return LIKELY(node && *node->is_ours) ? PSLITE_OK : node_refuse_call(node, call);
 }
+
+/* Bracket a public call that heeds pslite_options.interrupted. The second returns `status`, or
+ * PSLITE_CANCELLED if an interrupt made it a failure. */
+void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt);
+pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status,
+                                const char *call);
 
 void node_adopt(pslite_node *node, struct node_part *part);
 

@@ -44,7 +44,9 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
     return status;
   if (node->worker)
     transport_urge(node->worker);
-  return control_barrier(node->control, roles);
+  struct interrupt interrupt;
+  node_begin_blocking(node, &interrupt);
+  return node_end_blocking(&interrupt, control_barrier(node->control, roles), __func__);
 }
 
 static void describe_member(void *context, const struct member *member) {

@@ -80,11 +80,15 @@ bool node_wait(pslite_node *node, bool on_data_path, bool (*done)(void *context)
     transport_poll(node->worker);
     return done(context);
   }
-  if (on_data_path)
-    return transport_wait(node->worker, done, context, deadline);
-  if (node->worker)
+  if (!on_data_path && node->worker)
     transport_urge(node->worker);
-  return wakeup_await(&node->wakeup, done, context, deadline);
+  for (;;) {
+    int64_t until = interrupt_deadline(deadline);
+    bool is_done = on_data_path ? transport_wait(node->worker, done, context, until)
+                                : wakeup_await(&node->wakeup, done, context, until);
+    if (is_done || until == deadline || interrupted())
+      return is_done;
+  }
 }
 
 static bool is_complete(void *context) {

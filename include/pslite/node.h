@@ -26,7 +26,9 @@ typedef enum pslite_log_level {
 
 typedef enum pslite_peer_state {
   PSLITE_PEER_STATE_ALIVE = 0,
-  PSLITE_PEER_STATE_LOST = 1
+  PSLITE_PEER_STATE_LOST = 1,
+  /* A worker is in pslite_finish and sends nothing more. Only servers learn this. */
+  PSLITE_PEER_STATE_FINISHED = 2
 } pslite_peer_state;
 
 enum {

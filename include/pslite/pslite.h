@@ -9,6 +9,7 @@
 #ifndef PSLITE_PSLITE_H
 #define PSLITE_PSLITE_H
 
+#include "pslite/aggregate.h"
 #include "pslite/command.h"
 #include "pslite/memory.h"
 #include "pslite/node.h"

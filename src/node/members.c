@@ -59,7 +59,7 @@ static struct standing *standing_of(struct members *members, unsigned role, int 
 static void deliver(struct task *task) {
   struct notice *notice = CONTAINER_OF(task, struct notice, task);
   const pslite_options *options = &notice->node->options;
-  if (options->peer_changed)
+  if (options->peer_changed && notice->state != PSLITE_PEER_STATE_FINISHED)
     options->peer_changed(options->context, notice->role, notice->rank, notice->state);
   if (notice->role == PSLITE_WORKER && notice->node->server)
     transport_tell_handlers(notice->node->server, notice->rank, notice->state);
@@ -148,6 +148,10 @@ void members_lose(pslite_node *node, unsigned role, int rank, uint32_t incarnati
                   const char *message) {
   if (note(node->members, role, rank, incarnation, message, true))
     log_write(node->log, PSLITE_LOG_WARNING, "%s", message);
+}
+
+void members_see_finish(pslite_node *node, int worker) {
+  tell_application(node, PSLITE_WORKER, worker, PSLITE_PEER_STATE_FINISHED);
 }
 
 bool members_is_lost(struct members *members, unsigned role, int rank, uint32_t incarnation) {

@@ -17,6 +17,7 @@ void members_hear(struct members *members, const struct member *member, const ch
 /* A transport's. */
 void members_lose(pslite_node *node, unsigned role, int rank, uint32_t incarnation,
                   const char *message);
+void members_see_finish(pslite_node *node, int worker);
 
 /* Whether that holder of the rank, or a later one, is lost. */
 bool members_is_lost(struct members *members, unsigned role, int rank, uint32_t incarnation);

@@ -302,7 +302,8 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
                                     .executor = node->executor,
                                     .wakeup = &node->wakeup,
                                     .node = node,
-                                    .lost = members_lose};
+                                    .lost = members_lose,
+                                    .finished = members_see_finish};
   return node->settings.roles & role ? transport_create(&config, made) : PSLITE_OK;
 }
 

@@ -67,6 +67,8 @@ pslite_status pslite_peer(pslite_node *node, unsigned role, int rank, pslite_pee
   control_visit_member(node->control, role, rank, describe_member, &info);
   if (members_is_lost(node->members, role, rank, info.incarnation))
     info.state = PSLITE_PEER_STATE_LOST;
+  else if (role == PSLITE_WORKER && node->server && transport_has_finished(node->server, rank))
+    info.state = PSLITE_PEER_STATE_FINISHED;
   struct transport *transport = role == PSLITE_SERVER ? node->worker : node->server;
   if (transport && role != PSLITE_SCHEDULER)
     info.van = transport_van(transport, rank);

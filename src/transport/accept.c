@@ -133,8 +133,11 @@ void accept_notice(struct link *link, const struct wire_head *head) {
   struct transport *transport = link->lane->transport;
   route->state = ROUTE_DONE;
   pthread_mutex_lock(&transport->peers_lock);
-  route->peer->finished |= route->peer->incarnation == route->incarnation;
+  bool is_news = !route->peer->finished && route->peer->incarnation == route->incarnation;
+  route->peer->finished |= is_news;
   pthread_mutex_unlock(&transport->peers_lock);
+  if (is_news)
+    transport->config.finished(transport->config.node, route->peer->rank);
 }
 
 void accept_ended(struct link *link) {

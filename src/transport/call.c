@@ -266,6 +266,11 @@ static void fence(struct call *call) {
   int64_t now = clock_now();
   if (link->state != LINK_UP)
     return;
+  /* The reply may have begun since the last look. */
+  if (call->reply) {
+    call->reply->incoming.index = NULL;
+    call->reply->incoming.destination = TO_NOWHERE;
+  }
   if (is_fenced(call)) {
     uint32_t id = call->request.wire.head.id;
     if (call->request.state == OUTGOING_SENT)
@@ -297,10 +302,6 @@ static void stop(struct call *call, pslite_status status) {
   note_fate(call);
   if (call->request.state != OUTGOING_SENT)
     send_withdraw(link, &call->request);
-  if (call->reply) {
-    call->reply->incoming.index = NULL;
-    call->reply->incoming.destination = TO_NOWHERE;
-  }
   link->wants_ack |= call->request.exposed != 0;
   link_touch(link);
   call->stopping_since = clock_now();

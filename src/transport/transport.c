@@ -228,6 +228,13 @@ bool transport_is_deserted(struct transport *transport) {
   return deserted;
 }
 
+bool transport_has_finished(struct transport *transport, int rank) {
+  pthread_mutex_lock(&transport->peers_lock);
+  bool finished = transport->peers[rank].finished;
+  pthread_mutex_unlock(&transport->peers_lock);
+  return finished;
+}
+
 const char *transport_van(struct transport *transport, int rank) {
   pthread_mutex_lock(&transport->peers_lock);
   const char *van = transport->peers[rank].van;

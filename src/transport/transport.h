@@ -22,6 +22,8 @@ struct transport_config {
   /* The links show a peer to be lost. Runs with a lane's lock held, and must not block. */
   void (*lost)(pslite_node *node, unsigned role, int rank, uint32_t incarnation,
                const char *message);
+  /* A worker has said that it sends nothing more. Runs in the same way, once. */
+  void (*finished)(pslite_node *node, int rank);
 };
 
 /* What the job says of a peer. */
@@ -77,6 +79,8 @@ void transport_finish(struct transport *transport);
 
 /* Of a server: whether every worker has finished or is lost. */
 bool transport_is_deserted(struct transport *transport);
+
+bool transport_has_finished(struct transport *transport, int rank);
 
 /* The van of the link to a peer, or NULL. */
 const char *transport_van(struct transport *transport, int rank);

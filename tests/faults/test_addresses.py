@@ -57,7 +57,8 @@ def ranks_of_hosts(van, hosts, **settings):
         workers = {}
         for count, host in enumerate(hosts, 1):
             workers[host] = job.launch("worker", DMLC_NODE_HOST=host)
-            workers[host].await_log(f"{count} of {len(hosts)} workers")
+            if count < len(hosts):
+                workers[host].await_log(f"{count} of {len(hosts)} workers")
         job.gather([*nodes, *workers.values(), job.launch("server")])
         job.finish()
     return {host: worker.rank for host, worker in workers.items()}

@@ -92,7 +92,7 @@ static void pushes_outlive_the_scheduler(void) {
 }
 
 struct watcher {
-  atomic_int lost_rank;
+  atomic_int lost_rank, finished_rank;
   int endings[2], ending_count;
 };
 
@@ -102,8 +102,9 @@ static void reply_at_once(void *context, pslite_request *request) {
 }
 
 static void note_worker(void *context, int rank, pslite_peer_state state) {
-  expect(state == PSLITE_PEER_STATE_LOST);
-  ((struct watcher *)context)->lost_rank = rank;
+  struct watcher *watcher = context;
+  expect(state != PSLITE_PEER_STATE_ALIVE);
+  *(state == PSLITE_PEER_STATE_LOST ? &watcher->lost_rank : &watcher->finished_rank) = rank;
 }
 
 static void end_first(void *context) {
@@ -118,13 +119,17 @@ static void end_second(void *context) {
 
 static void a_handler_hears_of_lost_workers_and_of_the_end(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
-  struct watcher watcher = {.lost_rank = -1};
+  struct watcher watcher = {.lost_rank = -1, .finished_rank = -1};
   job_serve(job, (pslite_server_options){
                      .handle = reply_at_once, .worker_changed = note_worker, .context = &watcher});
   assert_ok(pslite_at_end(job->servers[0]->node, end_first, &watcher));
   assert_ok(pslite_at_end(job->servers[0]->node, end_second, &watcher));
   member_leave(job->workers[1], NULL);
   await(watcher.lost_rank == 1);
+  member_begin_finish(job->workers[0]);
+  await(watcher.finished_rank == 0);
+  assert_int_equal(member_peer(job->servers[0], PSLITE_WORKER, 0).state,
+                   PSLITE_PEER_STATE_FINISHED);
   assert_int_equal(watcher.ending_count, 0);
   job_finish_with(job, PSLITE_PEER_LOST);
   assert_true(watcher.ending_count == 2 && watcher.endings[0] == 2 && watcher.endings[1] == 1);

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "node/commands.h"
 #include "node/members.h"
+#include "pslite/memory.h"
 #include "transport/transport.h"
 #include "transport/wire.h"
 

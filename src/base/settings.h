@@ -52,7 +52,7 @@ struct settings {
   bool port_may_move; /* it came from PORT or DMLC_PORT: if it is busy, take any other */
   int rank;           /* PSLITE_RANK; -1: the scheduler chooses */
   char ordered_hosts[SETTING_VALUE_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
-  bool embed_scheduler; /* PSLITE_EMBED_SCHEDULER: it runs in the process of worker 0 */
+  bool embed_scheduler; /* PSLITE_EMBED_SCHEDULER; on a scheduler, that it is embedded */
 
   struct van_list vans; /* PSLITE_VAN */
   int threads;          /* PSLITE_THREADS, 1 */

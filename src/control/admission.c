@@ -280,6 +280,13 @@ static struct place *receive_applicant(struct scheduler *scheduler, struct calle
 }
 
 void admission_apply(struct scheduler *scheduler, struct caller *caller, const Ctl__Join *join) {
+  /* A launch that runs one job after another: the node knocks again, until the next scheduler has
+   * the port. */
+  if (scheduler->has_finished && scheduler->settings->embed_scheduler) {
+    job_release(scheduler, caller);
+    caller->operations->hang_up(caller);
+    return;
+  }
   struct place *place =
       caller->is_local ? scheduler->places[0] : receive_applicant(scheduler, caller, join);
   if (!place)

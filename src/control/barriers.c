@@ -14,16 +14,22 @@ static pslite_status report_loss(const struct scheduler *scheduler, const struct
   return PSLITE_PEER_LOST;
 }
 
+/* No program runs on an embedded scheduler, so no barrier waits for it. */
+static unsigned awaited_roles(const struct scheduler *scheduler, unsigned roles) {
+  return scheduler->settings->embed_scheduler ? roles & JOINT_ROLES : roles;
+}
+
 /* Of the places in `state` that a barrier lacks, the one that was lost first, or else any: one loss
  * tends to cause others. */
 static const struct place *find_absent(const struct scheduler *scheduler, unsigned roles,
                                        enum place_state state) {
   const struct place *found = NULL;
-  if (!scheduler->sets[roles].in_state[state])
+  unsigned awaited = awaited_roles(scheduler, roles);
+  if (!scheduler->sets[awaited].in_state[state])
     return NULL;
   for (uint32_t index = 0; index < scheduler->place_count; index++) {
     const struct place *place = scheduler->places[index];
-    if (place->state == state && (place->member.roles & roles) &&
+    if (place->state == state && (place->member.roles & awaited) &&
         !(place->barriers & bit_of(roles)) && (!found || place->loss_order < found->loss_order))
       found = place;
   }
@@ -32,8 +38,7 @@ static const struct place *find_absent(const struct scheduler *scheduler, unsign
 
 /* PSLITE_PENDING while it can still be passed. */
 static pslite_status judge(const struct scheduler *scheduler, unsigned roles) {
-  const struct role_set *set = &scheduler->sets[roles];
-  if (set->at_barrier == set->size)
+  if (scheduler->sets[roles].at_barrier == scheduler->sets[awaited_roles(scheduler, roles)].size)
     return PSLITE_OK;
   const struct place *absent = find_absent(scheduler, roles, PLACE_ABANDONED);
   if (absent)

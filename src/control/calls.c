@@ -91,7 +91,9 @@ static pslite_status start_knocking(struct client *client, const char *addresses
     return FAIL(PSLITE_NO_MEMORY, "no memory to ask the scheduler for a place");
   client->phase = CLIENT_KNOCKING;
   client->deadline = client->config.start_deadline;
-  client->notice_at = clock_now() + FIRST_NOTICE;
+  const struct settings *settings = client->config.settings;
+  bool is_embedded = settings->roles == PSLITE_SCHEDULER && settings->embed_scheduler;
+  client->notice_at = is_embedded ? NEVER : clock_now() + FIRST_NOTICE;
   if (failure) {
     record_own_failure(client, failure);
     client->deadline = clock_earlier(client->deadline, clock_now() + FAILURE_PATIENCE);

@@ -75,7 +75,8 @@ void job_end(struct scheduler *scheduler, Ctl__Dismissal__Cause cause, pslite_st
   for (uint32_t index = 0; index < scheduler->place_count; index++)
     if (scheduler->places[index]->caller)
       job_dismiss(scheduler, scheduler->places[index]->caller, cause, status);
-  if (cause == CTL__DISMISSAL__CAUSE__FINISHED)
+  scheduler->has_finished = cause == CTL__DISMISSAL__CAUSE__FINISHED;
+  if (scheduler->has_finished)
     status = FAIL(PSLITE_REFUSED, "the scheduler refused this node: its job has finished");
   failure_record(&scheduler->ending, status);
   LIST_EACH (entry, &scheduler->applicants)

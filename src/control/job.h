@@ -90,6 +90,7 @@ struct scheduler {
 
   struct failure ending; /* what latecomers are told */
   int64_t ended_at;
+  bool has_finished;
   bool awaits_latecomers;
   size_t awaited_goodbyes;
 };

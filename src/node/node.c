@@ -5,6 +5,7 @@
 #include "base/sized.h"
 #include "base/text.h"
 #include "node/commands.h"
+#include "node/embedded.h"
 #include "node/members.h"
 #include "pslite/memory.h"
 #include "transport/transport.h"
@@ -170,6 +171,7 @@ static void destroy(pslite_node *node, const char *reason) {
   each_transport(node, transport_destroy);
   vans_destroy(node->vans);
   control_close(node->control);
+  embedded_end(node->embedded);
   members_destroy(node->members);
   explicit_bzero(node->settings.token, sizeof node->settings.token);
   drop_memory(node);
@@ -362,7 +364,9 @@ static void start(pslite_node *node, struct failure *outcome) {
   if (outcome->status != PSLITE_OK)
     return;
   int64_t deadline = clock_now() + node->settings.start_timeout;
-  note(outcome, net_find_hosts(&node->settings, node->log, deadline, &node->hosts));
+  note(outcome, embedded_start(node, deadline, &node->embedded));
+  if (outcome->status == PSLITE_OK)
+    note(outcome, net_find_hosts(&node->settings, node->log, deadline, &node->hosts));
   if (outcome->status == PSLITE_OK)
     join(node, deadline, outcome);
   if (outcome->status != PSLITE_OK)

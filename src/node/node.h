@@ -26,6 +26,7 @@ struct pslite_node {
   struct log *log;
   struct memory *memory;
   struct executor *executor; /* the callback thread */
+  struct embedded *embedded; /* the scheduler, where it runs here; or NULL */
   struct control *control;
   const struct control_job *job;
   struct commands *commands;

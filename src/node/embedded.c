@@ -1,0 +1,97 @@
+#include "node/embedded.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct embedded {
+  struct settings settings;
+  struct hosts hosts;
+  struct log *log;
+  struct control *control;
+  const struct control_job *job;
+  pthread_t thread;
+  bool has_thread;
+};
+
+/* The node beside it hears of these too, and reports them. */
+static void on_lost(void *context, const struct member *member, const char *message) {
+  (void)context;
+  (void)member;
+  (void)message;
+}
+
+static void on_replaced(void *context, const struct member *member) {
+  (void)context;
+  (void)member;
+}
+
+static void on_command(void *context, const struct control_message *command) {
+  static const char text[] = "the scheduler runs inside worker 0 (PSLITE_EMBED_SCHEDULER), and has "
+                             "no handler. Send the command to a server or a worker";
+  struct embedded *embedded = context;
+  (void)control_reply(embedded->control, &(struct control_message){.id = command->id,
+                                                                   .status = PSLITE_REJECTED,
+                                                                   .body = text,
+                                                                   .body_size = sizeof text - 1});
+}
+
+static void on_tick(void *context) {
+  (void)context;
+}
+
+/* It sends no command, and so gets no reply. */
+static const struct control_events events = {
+    .lost = on_lost, .replaced = on_replaced, .command = on_command, .tick = on_tick};
+
+static void *run(void *context) {
+  struct embedded *embedded = context;
+  if (control_join(embedded->control, "", NULL, &embedded->job) == PSLITE_OK &&
+      control_ready(embedded->control, NULL) == PSLITE_OK)
+    (void)control_finish(embedded->control);
+  return NULL;
+}
+
+static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline) {
+  const struct settings *settings = &embedded->settings;
+  log_set_level(embedded->log, settings->log_level);
+  log_set_name(embedded->log, "scheduler");
+  pslite_status status = net_find_hosts(settings, embedded->log, deadline, &embedded->hosts);
+  struct control_config config = {settings, &embedded->hosts, embedded->log,
+                                  &events,  embedded,         deadline};
+  if (status == PSLITE_OK)
+    status = control_open(&config, &embedded->control);
+  if (status == PSLITE_OK)
+    status = thread_start(&embedded->thread, "pslite-schedule", run, embedded);
+  embedded->has_thread = status == PSLITE_OK;
+  if (status == PSLITE_OK)
+    log_write(embedded->log, PSLITE_LOG_INFO,
+              "running inside worker 0. To see the job: pslite status %s",
+              net_join(embedded->hosts.scheduler, settings->scheduler_port).text);
+  return status;
+}
+
+pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result) {
+  const struct settings *settings = &node->settings;
+  *result = NULL;
+  if (!settings->embed_scheduler || !(settings->roles & PSLITE_WORKER) || settings->rank != 0)
+    return PSLITE_OK;
+  struct embedded *embedded = *result = calloc(1, sizeof *embedded);
+  if (!embedded || !(embedded->log = log_create(node->options.log, node->options.context)))
+    return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler");
+  embedded->settings = *settings;
+  embedded->settings.roles = PSLITE_SCHEDULER;
+  return listen_and_run(embedded, deadline);
+}
+
+void embedded_end(struct embedded *embedded) {
+  if (!embedded)
+    return;
+  if (embedded->control)
+    control_stop(embedded->control, "it ran inside worker 0, which has left");
+  if (embedded->has_thread)
+    pthread_join(embedded->thread, NULL);
+  control_close(embedded->control);
+  log_destroy(embedded->log);
+  explicit_bzero(embedded->settings.token, sizeof embedded->settings.token);
+  free(embedded);
+}

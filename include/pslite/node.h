@@ -81,7 +81,8 @@ PSLITE_API pslite_status pslite_at_end(pslite_node *node, void (*function)(void 
                                        void *context);
 
 /* Returns when every node that has one of `roles` has called it with the same `roles`. This node
- * must be one of them. A joint node calls once. */
+ * must be one of them. A joint node calls once. A scheduler that has called pslite_finish, as
+ * pslite-scheduler does at once, counts as present. */
 PSLITE_API pslite_status pslite_barrier(pslite_node *node, unsigned roles);
 
 PSLITE_API unsigned pslite_roles(const pslite_node *node);
@@ -116,10 +117,16 @@ typedef struct pslite_stats {
   uint64_t requests; /* sent by a worker or received by a server; one for each server reached */
   uint64_t sent_bytes;
   uint64_t received_bytes;
-  uint64_t copied_bytes;  /* of large values, copied into or out of the library's buffers */
-  uint64_t work_requests; /* posted to the send queues of an RDMA device */
-  uint64_t doorbells;     /* calls that posted them */
-  uint64_t completions;   /* polled from an RDMA device */
+  uint64_t copied_bytes;    /* of large values, copied into or out of the library's buffers */
+  uint64_t work_requests;   /* posted to the send queues of an RDMA device */
+  uint64_t doorbells;       /* calls that posted them */
+  uint64_t completions;     /* polled from an RDMA device */
+  uint64_t served_requests; /* the server's part of `requests` */
+  uint64_t served_bytes;    /* the server's part of the bytes sent and received */
+  /* These are of now again. */
+  uint64_t requests_in_flight;  /* that the worker has issued, and that are not complete */
+  uint64_t requests_open;       /* that have reached the server, until their replies have left */
+  uint64_t requests_in_handler; /* whole requests whose handler has not returned */
 } pslite_stats;
 
 PSLITE_API pslite_status pslite_get_stats(pslite_node *node, pslite_stats *stats);
@@ -129,7 +136,9 @@ typedef enum pslite_step {
   PSLITE_STEP_SMALLER_POOL = 0,
   PSLITE_STEP_SHALLOWER_QUEUES = 1,
   PSLITE_STEP_STAGING = 2, /* a buffer could not be registered, and is copied through the pool */
-  PSLITE_STEP_NEXT_VAN = 3
+  PSLITE_STEP_NEXT_VAN = 3,
+  PSLITE_STEP_GPU_STAGING =
+      4 /* a GPU buffer is copied through the host, for want of a direct path */
 } pslite_step;
 
 /* The warning that was logged when this node first took `step`, or NULL if it has not. Valid until

@@ -14,7 +14,6 @@
 #include <unistd.h>
 
 enum {
-  STEP_COUNT = PSLITE_STEP_NEXT_VAN + 1,
   NAME_CAPACITY = 64,
   LINE_CAPACITY = 4096 /* a pipe keeps a write of this size whole */
 };
@@ -25,7 +24,7 @@ struct log {
   atomic_int level;
   pthread_mutex_t lock; /* guards the rest; never held during output */
   char name[NAME_CAPACITY];
-  char steps[STEP_COUNT][ERROR_CAPACITY]; /* each is written once */
+  char steps[LOG_STEP_COUNT][ERROR_CAPACITY]; /* each is written once */
 };
 
 struct log *log_create(log_output output, void *context) {
@@ -108,7 +107,7 @@ void log_step(struct log *log, pslite_step step, const char *format, ...) {
   va_end(arguments);
 
   pthread_mutex_lock(&log->lock);
-  bool first = (unsigned)step < STEP_COUNT && !log->steps[step][0];
+  bool first = (unsigned)step < LOG_STEP_COUNT && !log->steps[step][0];
   if (first)
     memcpy(log->steps[step], message, strlen(message) + 1);
   pthread_mutex_unlock(&log->lock);
@@ -117,7 +116,7 @@ void log_step(struct log *log, pslite_step step, const char *format, ...) {
 
 const char *log_step_message(struct log *log, pslite_step step) {
   pthread_mutex_lock(&log->lock);
-  bool taken = (unsigned)step < STEP_COUNT && log->steps[step][0];
+  bool taken = (unsigned)step < LOG_STEP_COUNT && log->steps[step][0];
   pthread_mutex_unlock(&log->lock);
   return taken ? log->steps[step] : NULL;
 }

@@ -6,6 +6,8 @@
 #include "base/util.h"
 #include "pslite/node.h"
 
+#define LOG_STEP_COUNT (PSLITE_STEP_GPU_STAGING + 1)
+
 struct log;
 
 typedef void (*log_output)(void *context, pslite_log_level level, const char *message);

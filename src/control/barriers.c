@@ -14,9 +14,11 @@ static pslite_status report_loss(const struct scheduler *scheduler, const struct
   return PSLITE_PEER_LOST;
 }
 
-/* No program runs on an embedded scheduler, so no barrier waits for it. */
+/* A scheduler that has called pslite_finish counts as present: most run no program of their own. */
 static unsigned awaited_roles(const struct scheduler *scheduler, unsigned roles) {
-  return scheduler->settings->embed_scheduler ? roles & JOINT_ROLES : roles;
+  const struct place *own = scheduler->places[0];
+  return own->state == PLACE_FINISHING && !(own->barriers & bit_of(roles)) ? roles & JOINT_ROLES
+                                                                           : roles;
 }
 
 /* Of the places in `state` that a barrier lacks, the one that was lost first, or else any: one loss

@@ -4,6 +4,7 @@
 #include "base/await.h"
 #include "base/sized.h"
 #include "base/text.h"
+#include "base/trace.h"
 #include "node/commands.h"
 #include "node/embedded.h"
 #include "node/members.h"
@@ -169,6 +170,7 @@ static void destroy(pslite_node *node, const char *reason) {
     part->destroy(part);
   }
   each_transport(node, transport_destroy);
+  trace_close(node->trace);
   vans_destroy(node->vans);
   control_close(node->control);
   embedded_end(node->embedded);
@@ -284,6 +286,8 @@ static pslite_status prepare(pslite_node *node) {
   if (status != PSLITE_OK)
     return status;
   set_name(node);
+  if (node->settings.roles != PSLITE_SCHEDULER)
+    node->trace = trace_open(node->settings.trace, node->log);
   status = mark_as_ours(node);
   if (status == PSLITE_OK)
     status = memory_create(&node->settings, node->log, &node->memory);
@@ -337,6 +341,7 @@ static bool is_linked(void *context) {
 static pslite_status make_links(pslite_node *node, int64_t deadline) {
   const struct member *self = &node->job->self;
   pslite_status status = PSLITE_OK;
+  trace_start(node->trace, self->server_rank, self->worker_rank, self->incarnation == 0);
   members_introduce(node->members);
   if (node->server)
     status = transport_start(node->server, self->server_rank, self->incarnation, node->job->secret);

@@ -24,6 +24,7 @@ struct pslite_node {
   struct settings settings;
   struct hosts hosts;
   struct log *log;
+  struct trace *trace; /* may be NULL */
   struct memory *memory;
   struct executor *executor; /* the callback thread */
   struct embedded *embedded; /* the scheduler, where it runs here; or NULL */

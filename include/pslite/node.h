@@ -127,6 +127,8 @@ typedef struct pslite_stats {
   uint64_t requests_in_flight;  /* that the worker has issued, and that are not complete */
   uint64_t requests_open;       /* that have reached the server, until their replies have left */
   uint64_t requests_in_handler; /* whole requests whose handler has not returned */
+  uint64_t pool_bytes;          /* the part of held_bytes that lies in the pool */
+  uint64_t pool_size;           /* the most that the pool may take */
 } pslite_stats;
 
 PSLITE_API pslite_status pslite_get_stats(pslite_node *node, pslite_stats *stats);

@@ -304,6 +304,7 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
   struct transport_config config = {.role = role,
                                     .settings = &node->settings,
                                     .log = node->log,
+                                    .trace = node->trace,
                                     .memory = node->memory,
                                     .vans = node->vans,
                                     .executor = node->executor,

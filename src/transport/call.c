@@ -2,6 +2,7 @@
 #include "transport/call.h"
 
 #include "transport/link.h"
+#include "transport/tracing.h"
 
 #include <stdlib.h>
 
@@ -45,6 +46,9 @@ void call_end(struct call *call) {
   lane_clear_timer(lane, &call->timer);
   if (UNLIKELY(call->request.staying))
     region_drop(call->request.staying);
+  lane_count(&lane->counters.open, -1);
+  if (UNLIKELY(lane->trace))
+    tracing_add_call(call);
   call->state = CALL_ENDED;
   call->task.run = call->done;
   lane_make_ready(lane, &call->task);
@@ -192,6 +196,9 @@ static void submit(struct task *task) {
   struct call *call = CONTAINER_OF(task, struct call, task);
   struct route *route = call->route;
   struct lane *lane = route->lane;
+  lane_count(&lane->counters.open, 1);
+  if (UNLIKELY(lane->trace))
+    call->traced_from = clock_now();
   if (UNLIKELY(call->deadline != NEVER))
     lane_set_timer(lane, &call->timer, call->deadline);
   /* The application may have heard of a replacement before this lane has. */

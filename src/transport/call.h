@@ -47,6 +47,7 @@ struct call {
   pslite_status stopping; /* CANCELLED or TIMED_OUT, once it is */
   int64_t stopping_since;
   struct timer timer;
+  int64_t traced_from;
 };
 
 /* The routes to a server are fixed by transport_start. A key must always take the same one. */

@@ -23,6 +23,7 @@ static void tick(struct task *task) {
 pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned index) {
   lane->transport = transport;
   lane->index = index;
+  lane->trace = transport->config.trace;
   lane->tick.run = tick;
   struct list *lists[] = {&lane->routes, &lane->links,     &lane->lingering, &lane->dirty,
                           &lane->broken, &lane->strangers, &lane->spares,    &lane->made};

@@ -42,6 +42,8 @@ struct lane_counters {
   atomic_uint_fast64_t requests, sent_bytes, received_bytes, copied_bytes;
   atomic_uint_fast64_t work_requests, doorbells, completions;
   atomic_uint_fast64_t unsent; /* calls of which nothing has left yet */
+  atomic_uint_fast64_t open;   /* calls or requests that have begun and not ended */
+  atomic_uint_fast64_t in_handler;
 };
 
 enum driver { DRIVER_NONE, DRIVER_OWN_THREAD, DRIVER_WAITER };
@@ -49,6 +51,7 @@ enum driver { DRIVER_NONE, DRIVER_OWN_THREAD, DRIVER_WAITER };
 struct lane {
   struct transport *transport;
   unsigned index;
+  struct trace *trace; /* the transport's, or NULL */
 
   /* Not under the lock. */
   struct lock lock;

@@ -2,6 +2,7 @@
 #include "transport/served.h"
 
 #include "transport/link.h"
+#include "transport/tracing.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -95,6 +96,9 @@ static void empty(struct served *served) {
 void served_drop(struct served *served) {
   if (--served->references)
     return;
+  lane_count(&served->lane->counters.open, -1);
+  if (UNLIKELY(served->lane->trace))
+    tracing_add_served(served);
   empty(served);
   list_append(&served->lane->spares, &served->spare);
   served->lane->spare_count++;
@@ -165,6 +169,9 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
                                      .values_size = wire->value_size,
                                      .pull_size = wire->pull_size};
   lane_count(&lane->counters.requests, 1);
+  lane_count(&lane->counters.open, 1);
+  if (UNLIKELY(lane->trace))
+    served->traced_from = clock_now();
   return &served->incoming;
 }
 
@@ -268,6 +275,7 @@ static void handle(struct served *served) {
 }
 
 static void after_handler(struct served *served) {
+  lane_count(&served->lane->counters.in_handler, -1);
   if (!served->kept)
     put_buffer(served->lane, &served->values);
   served_drop(served);
@@ -313,7 +321,10 @@ static void arrived(struct link *link, struct incoming *message) {
   if (UNLIKELY(served->failure.status != PSLITE_OK)) {
     served_refuse(served);
     abandoned(link, message);
-  } else if (served->service->flags & PSLITE_CALLBACK_THREAD) {
+    return;
+  }
+  lane_count(&link->lane->counters.in_handler, 1);
+  if (served->service->flags & PSLITE_CALLBACK_THREAD) {
     link->backlog += weight_of(served);
     served->handling.run = handle_on_executor;
     executor_post(link->lane->transport->config.executor, &served->handling);

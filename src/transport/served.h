@@ -48,6 +48,7 @@ struct served {
   struct buffer index;
   struct task handling;
   struct list spare, made;
+  int64_t traced_from;
 };
 
 /* Sets an application's handler. `options` has been checked. */

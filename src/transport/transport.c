@@ -102,6 +102,15 @@ void transport_add_stats(struct transport *transport, pslite_stats *stats) {
     stats->work_requests += atomic_load(&counters->work_requests);
     stats->doorbells += atomic_load(&counters->doorbells);
     stats->completions += atomic_load(&counters->completions);
+    if (transport->config.role == PSLITE_WORKER) {
+      stats->requests_in_flight += atomic_load(&counters->open);
+      continue;
+    }
+    stats->served_requests += atomic_load(&counters->requests);
+    stats->served_bytes +=
+        atomic_load(&counters->sent_bytes) + atomic_load(&counters->received_bytes);
+    stats->requests_open += atomic_load(&counters->open);
+    stats->requests_in_handler += atomic_load(&counters->in_handler);
   }
 }
 

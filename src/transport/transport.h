@@ -14,6 +14,7 @@ struct transport_config {
   unsigned role; /* PSLITE_WORKER or PSLITE_SERVER */
   const struct settings *settings;
   struct log *log;
+  struct trace *trace; /* may be NULL */
   struct memory *memory;
   struct vans *vans;
   struct executor *executor;

@@ -16,6 +16,9 @@ set(objects)
 foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport control node kv aggregate
                doctor)
   string(REPLACE / _ name pslite_${folder})
+  if(folder STREQUAL van/rdma AND NOT PSLITE_HAVE_RDMA)
+    set(folder van/rdma/absent)
+  endif()
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
   if(sources)
     add_library(${name} OBJECT ${sources})
@@ -34,21 +37,4 @@ if(TARGET pslite_control)
   target_sources(pslite_control PRIVATE ${generated}.c)
 endif()
 
-add_library(pslite SHARED ${objects})
-add_library(pslite_static STATIC ${objects})
-foreach(library pslite pslite_static)
-  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:pslite_internals>)
-  set_target_properties(${library} PROPERTIES OUTPUT_NAME pslite)
-endforeach()
-add_library(pslite::pslite ALIAS pslite)
-add_library(pslite::static ALIAS pslite_static)
-
-set(version_script ${PROJECT_SOURCE_DIR}/cmake/pslite.map)
-set_target_properties(pslite PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
-                      LINK_DEPENDS ${version_script})
-target_link_options(pslite PRIVATE LINKER:--version-script=${version_script})
-
-set_target_properties(pslite_static PROPERTIES EXPORT_NAME static)
-target_link_libraries(pslite_static INTERFACE
-  "$<INSTALL_INTERFACE:PkgConfig::PSLITE_NEEDS;Threads::Threads;${CMAKE_DL_LIBS};m>")
+include(${PROJECT_SOURCE_DIR}/cmake/libraries.cmake)

@@ -104,6 +104,16 @@ size_t memory_pin_room(struct memory *memory) {
   return room;
 }
 
+size_t memory_pool_capacity(struct memory *memory) {
+  pthread_mutex_lock(&memory->changes);
+  size_t size = pool_size(&memory->pool);
+  if (memory->registry.attached)
+    size = min_size(
+        size, max_size(budget_for_slabs(&memory->budget, 0), memory->registry.pinned_slab_bytes));
+  pthread_mutex_unlock(&memory->changes);
+  return size;
+}
+
 void memory_set_aside(struct memory *memory, size_t size) {
   memory->budget.set_aside = size;
   forget_refusals(memory);
@@ -337,5 +347,7 @@ void memory_get_stats(struct memory *memory, pslite_stats *stats) {
   stats->pinned_bytes = memory->registry.pinned_bytes;
   stats->pinned_regions = memory->registry.pinned_regions;
   stats->held_bytes = recycler_held(&memory->recycler) + pool_lent(&memory->pool);
+  stats->pool_size = pool_size(&memory->pool);
+  stats->pool_bytes = pool_lent(&memory->pool);
   stats->registrations = memory->registry.registrations;
 }

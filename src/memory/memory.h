@@ -40,6 +40,9 @@ void memory_detach(struct memory *memory);
  * if a trial shows that it doesn't bind. Needs a registrar. */
 size_t memory_pin_room(struct memory *memory);
 
+/* What the pool may grow to: its size, or less where the budget binds. */
+size_t memory_pool_capacity(struct memory *memory);
+
 /* Keeps `size` bytes of that room out of the slabs and ranges pinned from now on, for queues that
  * the van has yet to make. Replaces the previous figure. Never blocks. */
 void memory_set_aside(struct memory *memory, size_t size);
@@ -108,7 +111,7 @@ pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer);
 #define IDLE_TRIMS 10
 void memory_trim(struct memory *memory);
 
-/* Fills pinned_bytes, pinned_regions, held_bytes and registrations. */
+/* Fills pinned_bytes, pinned_regions, held_bytes, registrations and the pool's figures. */
 void memory_get_stats(struct memory *memory, pslite_stats *stats);
 
 #endif

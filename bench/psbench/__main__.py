@@ -42,6 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="a ps-lite program that takes the --mode, --size, --inflight, --seconds and --json of"
         " pslite-throughput, and prints ops_per_s, p50_us and verified as that does",
     )
+    add("--ps-lite-sparse", type=Path, metavar="BINARY", help="bench/ps-lite/sparse.cc, likewise")
     add(
         "--build", type=Path, default=BUILDS / "release", metavar="DIR", help="use this build as is"
     )
@@ -68,8 +69,9 @@ def check(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Non
                 parser.error(f"--{option} {pattern} is none of: {', '.join(dict.fromkeys(known))}")
     if any(value is not None and not value > 0 for value in (arguments.repeats, arguments.seconds)):
         parser.error("--repeats and --seconds must be above 0")
-    if arguments.ps_lite and not os.access(arguments.ps_lite, os.X_OK):
-        parser.error(f"--ps-lite {arguments.ps_lite} is not a program")
+    for program in (arguments.ps_lite, arguments.ps_lite_sparse):
+        if program and not os.access(program, os.X_OK):
+            parser.error(f"{program} is not a program")
     if arguments.report and not arguments.report.is_file():
         parser.error(f"--report {arguments.report} is not a file")
 
@@ -94,8 +96,8 @@ def list_cases(chosen: plan.Plan) -> None:
 
 
 def measure(chosen: plan.Plan, selection: plan.Selection, arguments: argparse.Namespace) -> Results:
-    ps_lite = arguments.ps_lite.absolute() if arguments.ps_lite else None
-    setup = Setup(arguments.build.absolute(), ps_lite, rdma.active_device())
+    dense, sparse = (p and p.absolute() for p in (arguments.ps_lite, arguments.ps_lite_sparse))
+    setup = Setup(arguments.build.absolute(), dense, rdma.active_device(), sparse)
     results = Results(describe_host())
     path = arguments.output / "results.json"
     on_rdma = [row for row in chosen if any("rdma" in subject.vans for subject in row[1])]

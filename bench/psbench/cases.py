@@ -5,7 +5,22 @@ options of pslite-throughput and prints its JSON; any number in that JSON can be
 can compare with a subject of another case.
 """
 
-from .model import BANDWIDTH, KIB, LATENCY, MIB, RATE, Case, Metric, Target, Work, format_size
+from dataclasses import replace
+
+from .model import (
+    BANDWIDTH,
+    KIB,
+    LATENCY,
+    MIB,
+    RATE,
+    Bound,
+    Case,
+    Metric,
+    Target,
+    Work,
+    format_size,
+)
+from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite
 from .tools import IB_READ_BW, IB_SEND_LAT, IB_WRITE_BW, UCX_SHM, UCX_TCP
 
@@ -45,6 +60,74 @@ def rdma(name: str, mode: str, size: int, inflight: int, metric: Metric, ratio: 
     return Case(name, "rdma", work, metric, subjects, (target,), seconds=2, repeats=2)
 
 
+def bounded(name: str, work: Work, metric: Metric, limit: float, seconds: float = 0.7) -> Case:
+    bounds = (Bound(metric, limit),)
+    return Case(name, "promises", work, metric, SCENARIOS, seconds=seconds, bounds=bounds)
+
+
+def gain(name: str, base: Case, work: Work, ratio: float) -> tuple[Case, Case]:
+    """`base`, and other work that should be `ratio` times as fast."""
+    targets = tuple(Target(van, (van,), ratio, base.name) for van in HOST_VANS)
+    return base, replace(base, name=name, work=work, targets=targets)
+
+
+SCENARIOS = tuple(scenario(van) for van in HOST_VANS)
+HANDLER_BOUND = Work("push", 64, INFLIGHT, program="scenario-handlers")
+ONE_PAIR = Work("push", MIB, INFLIGHT)
+JOB_TIME = Metric("job_seconds", "s for the whole job", False)
+PEER_MEMORY = Metric("kib_per_peer", "KiB resident per peer", False)
+
+PROMISES = (
+    Case(
+        "sparse",
+        "promises",
+        Work("push", 4 * 10_000_000, 1, servers=4, program="scenario-sparse"),
+        Metric("seconds", "s for 10 million ids", False),
+        (*SCENARIOS, PS_LITE_SPARSE),
+        beat_ps_lite(tcp=1, shm=1, zmq=1),
+    ),
+    bounded(
+        "priority",
+        Work("push", 64 * MIB, 3, program="scenario-priority"),
+        Metric("urgent_percent", "% of a large push's time", False),
+        10,
+    ),
+    bounded(
+        "overlap",
+        Work("push", 16 * MIB, 1, program="scenario-overlap"),
+        Metric("finished_percent", "% finished meanwhile", True),
+        100,
+    ),
+    *gain(
+        "two-threads",
+        Case("one-thread", "promises", HANDLER_BOUND, RATE, SCENARIOS),
+        replace(HANDLER_BOUND, settings={"PSLITE_THREADS": "2"}),
+        1.7,
+    ),
+    *gain(
+        "shared-cores",
+        Case("one-pair", "promises", ONE_PAIR, BANDWIDTH, HEAP),
+        replace(ONE_PAIR, servers=2, workers=8),
+        0.7,
+    ),
+    bounded(
+        "idle",
+        Work("push", KIB, 1, program="scenario-footprint"),
+        Metric("cpu_percent", "% of a core", False),
+        1,
+        seconds=1,
+    ),
+    Case(
+        "scale",
+        "promises",
+        Work("push", KIB, 1, servers=16, workers=128, program="scenario-footprint"),
+        JOB_TIME,
+        tuple(growth(van) for van in HOST_VANS),
+        seconds=0.1,
+        bounds=(Bound(JOB_TIME, 10), Bound(PEER_MEMORY, 128)),
+    ),
+)
+
 CASES = (
     headline(
         "round-trip",
@@ -74,6 +157,7 @@ CASES = (
         )
         for mode in ("push", "pull")
     ),
+    *PROMISES,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),
     rdma("rdma-pull-1MiB", "pull", MIB, 8, BANDWIDTH, 0.9),

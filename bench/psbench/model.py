@@ -62,6 +62,7 @@ class Setup:
     build: Path
     ps_lite: Path | None = None
     rdma_device: str | None = None
+    ps_lite_sparse: Path | None = None
 
     def program(self, name: str) -> str:
         return str(self.build / "bin" / name)
@@ -89,6 +90,14 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Bound:
+    """Every subject's `metric` should be at least as good as `limit`."""
+
+    metric: Metric
+    limit: float
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     group: str
@@ -98,6 +107,7 @@ class Case:
     targets: tuple[Target, ...] = ()
     seconds: float = 0.7
     repeats: int = 3
+    bounds: tuple[Bound, ...] = ()
 
 
 @dataclass

@@ -61,7 +61,7 @@ def interleave(plan: Plan, repeats: int | None) -> Iterator[tuple[Case, Subject]
 def run_once(setup: Setup, case: Case, subject: Subject, seconds: float, series: Series) -> str:
     try:
         sample = subject.measure(setup, case.work, seconds)
-        if not sample.get(case.metric.key):
+        if case.metric.key not in sample:
             raise MeasurementError(f"it gave no {case.metric.key}: {sample}")
     except MeasurementError as error:
         series.failures.append(str(error))

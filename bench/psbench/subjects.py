@@ -20,31 +20,43 @@ def numbers(record: dict[str, Any], prefix: str = "") -> Sample:
     return found
 
 
-def read_sample(output: str, work: Work, van: str | None = None) -> Sample:
-    """Combines the workers' lines: their rates add up, and of the rest the median counts."""
+def read_records(
+    output: str, count: int, van: str | None = None, *, checks: bool = True
+) -> list[Sample]:
+    """The figures in `count` lines of JSON. A program that `checks` must have verified them."""
     try:
         records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     except json.JSONDecodeError as error:
         raise MeasurementError(f"its output is not JSON ({error}): {output!r}") from None
-    if len(records) != work.workers or any("ops_per_s" not in record for record in records):
-        raise MeasurementError(f"expected {work.workers} JSON line(s) with ops_per_s: {output!r}")
+    if len(records) != count:
+        raise MeasurementError(f"expected {count} JSON line(s): {output!r}")
     for record in records:
-        if record.get("verified") is not True:
+        if checks and record.get("verified") is not True:
             raise MeasurementError(f"the values were not verified: {record}")
         if van and record["van"] != van:
             raise MeasurementError(f"it ran on {record['van']}, not on {van}")
-    workers = [numbers(record) for record in records]
+    return [numbers(record) for record in records]
+
+
+def read_sample(output: str, work: Work, van: str | None = None) -> Sample:
+    """Combines the workers' lines: their rates add up, and of the rest the median counts."""
+    workers = read_records(output, work.workers, van)
+    if any("ops_per_s" not in worker for worker in workers):
+        raise MeasurementError(f"it gave no ops_per_s: {output!r}")
     sample = {key: statistics.median(worker[key] for worker in workers) for key in workers[0]}
     return sample | work.at_rate(sum(worker["ops_per_s"] for worker in workers))
 
 
+def run_pslite(setup: Setup, work: Work, seconds: float, van: str, buffers: str) -> str:
+    job = [setup.program("pslite"), "run", "-s", str(work.servers), "-w", str(work.workers)]
+    node = [setup.program(work.program), *work.options(seconds), "--buffers", buffers]
+    settings = {**work.settings, "PSLITE_VAN": van}
+    return processes.run([*job, "--", *node, *work.arguments], seconds, settings)
+
+
 def pslite(van: str, buffers: str = "heap") -> Subject:
     def measure(setup: Setup, work: Work, seconds: float) -> Sample:
-        job = [setup.program("pslite"), "run", "-s", str(work.servers), "-w", str(work.workers)]
-        node = [setup.program(work.program), *work.options(seconds), "--buffers", buffers]
-        settings = {**work.settings, "PSLITE_VAN": van}
-        output = processes.run([*job, "--", *node, *work.arguments], seconds, settings)
-        return read_sample(output, work, van)
+        return read_sample(run_pslite(setup, work, seconds, van, buffers), work, van)
 
     name = van if buffers == "heap" else f"{van}/{buffers}"
     return Subject(name, measure, (van,), buffers)
@@ -58,8 +70,7 @@ def bare(name: str, *vans: str) -> Subject:
     return Subject(f"bare-{name}", measure, vans)
 
 
-def measure_ps_lite(setup: Setup, work: Work, seconds: float) -> Sample:
-    command = [str(setup.ps_lite), *work.options(seconds)]
+def run_ps_lite(command: list[str], work: Work, seconds: float) -> str:
     job = {
         "DMLC_NUM_SERVER": str(work.servers),
         "DMLC_NUM_WORKER": str(work.workers),
@@ -73,8 +84,12 @@ def measure_ps_lite(setup: Setup, work: Work, seconds: float) -> Sample:
             stack.enter_context(processes.started(command, {**job, "DMLC_ROLE": role}))
             for role in roles
         ]
-        output = "\n".join(worker.finish(seconds) for worker in nodes[-work.workers :])
-    return read_sample(output, work)
+        return "\n".join(worker.finish(seconds) for worker in nodes[-work.workers :])
+
+
+def measure_ps_lite(setup: Setup, work: Work, seconds: float) -> Sample:
+    command = [str(setup.ps_lite), *work.options(seconds)]
+    return read_sample(run_ps_lite(command, work, seconds), work)
 
 
 MEMCPY = bare("memcpy", "shm")

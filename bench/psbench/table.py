@@ -1,5 +1,6 @@
 """The results as Markdown tables, which read as well in a terminal."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ def format_number(value: float | None) -> str:
     """At least three significant digits, and no exponent."""
     if not value:
         return "" if value is None else "0"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
 def layout(title: str, rows: Sequence[Sequence[str]]) -> str:
@@ -121,6 +122,22 @@ def targets(results: Results, cases: Sequence[Case]) -> str:
     return layout("Targets", [["case", "subject", "against", "speed", "target", ""], *rows])
 
 
+def bounds(results: Results, cases: Sequence[Case]) -> str:
+    rows = [["case", "subject", "figure", "unit", "target", ""]]
+    for case in cases:
+        for bound, subject in itertools.product(case.bounds, case.subjects):
+            metric = bound.metric
+            figure = results.median(case.name, subject.name, metric.key)
+            if figure is not None:
+                met = figure >= bound.limit if metric.higher_is_better else figure <= bound.limit
+                limit = f"{'at least' if metric.higher_is_better else 'at most'} {bound.limit:g}"
+                word = "met" if met else "MISSED"
+                rows.append(
+                    [case.name, subject.name, format_number(figure), metric.unit, limit, word]
+                )
+    return layout("Bounds", rows)
+
+
 def render(results: Results, cases: Sequence[Case]) -> str:
     notes = [f"- {name}: {value}" for name, value in results.host.items()]
     notes += dict.fromkeys(
@@ -133,4 +150,4 @@ def render(results: Results, cases: Sequence[Case]) -> str:
         for buffers in ("heap", "library", "registered"):
             parts.append(figures(results, members, buffers, f"{group}: pslite, {buffers} buffers"))
         parts.append(figures(results, members, None, f"{group}: baselines"))
-    return "".join([*parts, costs(results), targets(results, cases)])
+    return "".join([*parts, costs(results), targets(results, cases), bounds(results, cases)])

@@ -10,7 +10,8 @@ import pytest
 
 from psbench import plan, table
 from psbench.cases import CASES
-from psbench.model import ROOT, MeasurementError, Results, Series, Work
+from psbench.model import ROOT, MeasurementError, Results, Series, Setup, Work
+from psbench.scenarios import scenario
 from psbench.subjects import read_sample
 
 BY_NAME = {case.name: case for case in CASES}
@@ -117,6 +118,27 @@ def test_a_run_gives_tables_json_and_a_plot(bench, build, tmp_path):
     assert "not measured" not in result.stdout
     texts = set(ElementTree.parse(tmp_path / "bandwidth.svg").getroot().itertext())
     assert {"pslite shm, heap buffers", "ps-lite", "16 KiB"} <= texts
+
+
+def test_a_figure_beyond_its_bound_is_missed():
+    results = results_of("idle", "cpu_percent", {"shm": [0.5], "tcp": [1.5]})
+    rows = [row.split() for row in table.bounds(results, CASES).splitlines() if "idle" in row]
+    assert [(row[3], row[-2]) for row in rows] == [("shm", "met"), ("tcp", "MISSED")]
+
+
+@pytest.mark.parametrize(
+    ("name", "figure"),
+    [
+        ("footprint", "server_kib"),
+        ("handlers", "ops_per_s"),
+        ("overlap", "finished_percent"),
+        ("priority", "urgent_percent"),
+        ("sparse", "seconds"),
+    ],
+)
+def test_a_scenario_is_verified_and_gives_its_figure(build, name, figure):
+    work = Work("push", 40000, 2, servers=2, program=f"scenario-{name}")
+    assert figure in scenario("tcp").measure(Setup(build), work, 0.02)
 
 
 def test_a_failed_run_is_shown_and_fails_the_command(bench):

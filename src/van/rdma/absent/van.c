@@ -18,3 +18,9 @@ void rdma_describe_libraries(char *text, size_t capacity) {
   text_append(text, capacity, "libibverbs left out of this build\n");
   text_append(text, capacity, "librdmacm left out of this build\n");
 }
+
+void rdma_survey_device(const struct van_config *config, size_t most, struct rdma_survey *survey) {
+  (void)config;
+  (void)most;
+  (void)survey;
+}

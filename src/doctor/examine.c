@@ -1,0 +1,175 @@
+/* An examination, from the settings to the verdict. */
+#include "pslite/examine.h"
+
+#include "base/clock.h"
+#include "base/settings_table.h"
+#include "base/sized.h"
+#include "base/text.h"
+#include "doctor/forecast.h"
+#include "doctor/host.h"
+#include "doctor/rehearsal.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define RESOLVE_TIME (2 * SECOND)
+
+struct examination {
+  struct report report;
+  struct settings settings;
+  struct hosts hosts;
+  struct trials trials;
+  struct forecast forecast;
+  struct failure failure; /* why the job could not run */
+};
+
+/* What stands for the parts of a job that nobody has described. */
+static const struct {
+  const char *name, *entry;
+} stand_ins[] = {{"DMLC_ROLE", "DMLC_ROLE=worker"},
+                 {"DMLC_NUM_SERVER", "DMLC_NUM_SERVER=1"},
+                 {"DMLC_NUM_WORKER", "DMLC_NUM_WORKER=1"},
+                 {"DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_URI=127.0.0.1"},
+                 {"DMLC_PS_ROOT_PORT", "DMLC_PS_ROOT_PORT=1"}};
+
+static void keep_warning(void *context, pslite_log_level level, const char *message) {
+  const char *after_name = strstr(message, ": ");
+  if (level <= PSLITE_LOG_WARNING)
+    report_finding(context, "%s", after_name ? after_name + 2 : message);
+}
+
+static pslite_status read_settings(struct settings *settings, const pslite_options *options,
+                                   struct log *log) {
+  const char *const *environment =
+      options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
+  size_t count = 0;
+  while (options->settings && options->settings[count])
+    count++;
+  const char **given = (const char **)calloc(count + COUNT_OF(stand_ins) + 2, sizeof *given);
+  if (!given)
+    return FAIL(PSLITE_NO_MEMORY, "no memory for the settings");
+  for (size_t i = 0; i < count; i++)
+    given[i] = options->settings[i];
+  for (size_t i = 0; i < COUNT_OF(stand_ins); i++) {
+    struct setting_value value;
+    if (settings_find(given, environment, stand_ins[i].name, &value) == PSLITE_OK &&
+        value.source == SETTING_FROM_DEFAULT)
+      given[count++] = stand_ins[i].entry;
+  }
+  /* A rank belongs to one node, and need not fit the job that is asked about. */
+  given[count] = "PSLITE_RANK=-1";
+  pslite_status status = settings_read(settings, given, environment, log);
+  free((void *)given);
+  return status;
+}
+
+static void report_settings(struct report *report, const struct settings *settings) {
+  struct setting_description setting;
+  char summary[ERROR_CAPACITY] = "";
+  for (size_t i = 0; settings_describe(settings, i, &setting); i++) {
+    if (setting.origin.source != SETTING_FROM_ENVIRONMENT)
+      continue;
+    char shown[SETTING_TEXT_CAPACITY];
+    text_escape(shown, sizeof shown, setting.value, strlen(setting.value));
+    text_append(summary, sizeof summary, "%s%s=%s", summary[0] ? " " : "", setting.name, shown);
+  }
+  report_heading(report, PSLITE_FACT_TOPIC, "settings", "%s",
+                 summary[0] ? summary : "none in the environment");
+  for (size_t i = 0; settings_describe(settings, i, &setting); i++)
+    if (setting.origin.source == SETTING_FROM_ENVIRONMENT)
+      report_text(report, setting.name, setting.value);
+}
+
+static void note(struct examination *examination, pslite_status status) {
+  if (status != PSLITE_OK)
+    failure_record(&examination->failure, status);
+}
+
+/* After a failure it leaves the defaults, so that the host is examined all the same. */
+static void configure(struct examination *examination, const pslite_options *options,
+                      struct log *log) {
+  struct settings *settings = &examination->settings;
+  pslite_status status = read_settings(settings, options, log);
+  note(examination, status);
+  if (status == PSLITE_OK) {
+    report_settings(&examination->report, settings);
+    settings->roles = settings->roles == JOINT ? JOINT : PSLITE_WORKER;
+    int64_t deadline = clock_now() + clock_earlier(RESOLVE_TIME, settings->start_timeout);
+    status = net_find_hosts(settings, log, deadline, &examination->hosts);
+    note(examination, status);
+  } else {
+    report_heading(&examination->report, PSLITE_FACT_TOPIC, "settings", "refused: see below");
+    note(examination,
+         read_settings(settings, &(pslite_options){.flags = PSLITE_IGNORE_ENVIRONMENT}, log));
+  }
+  if (status != PSLITE_OK)
+    examination->hosts = rehearsal_loopback;
+}
+
+static void report_job(struct examination *examination) {
+  struct report *report = &examination->report;
+  const struct settings *settings = &examination->settings;
+  const struct forecast *forecast = &examination->forecast;
+  bool runs = failure_report(&examination->failure) == PSLITE_OK;
+  const char *error = runs ? NULL : pslite_last_error();
+  const char *near = runs && forecast->near ? forecast->near->name : NULL;
+  const char *far = runs && forecast->far ? forecast->far->name : NULL;
+  if (runs)
+    report_heading(report, PSLITE_FACT_TOPIC, "job",
+                   "%d server%s and %d worker%s can run: %s within this host, %s between hosts",
+                   settings->server_count, settings->server_count == 1 ? "" : "s",
+                   settings->worker_count, settings->worker_count == 1 ? "" : "s",
+                   near ? near : "no van", far ? far : "no van");
+  else
+    report_heading(report, PSLITE_FACT_TOPIC, "job", "CANNOT RUN: %s", error);
+  report_boolean(report, "runs", runs);
+  report_text(report, "error", error);
+  report_number(report, "servers", (size_t)settings->server_count);
+  report_number(report, "workers", (size_t)settings->worker_count);
+  report_text(report, "van_within_host", near);
+  report_text(report, "van_between_hosts", far);
+}
+
+static void examine(struct examination *examination, const pslite_options *options,
+                    struct log *log) {
+  struct report *report = &examination->report;
+  host_report(report, "");
+  configure(examination, options, log);
+  size_t port_count = ports_report(report, "");
+  trials_run(report, &examination->settings, &examination->hosts, &examination->trials);
+  if (examination->failure.status == PSLITE_OK)
+    note(examination, forecast_make(report, &examination->settings, &examination->hosts,
+                                    &examination->trials, &examination->forecast));
+  topology_report(report, "", port_count > 0 && false);
+  report_findings(report);
+  forecast_report_nodes(report, &examination->forecast);
+  report_job(examination);
+}
+
+pslite_status pslite_examine(const pslite_options *theirs,
+                             void (*tell)(void *context, const pslite_fact *fact), void *context) {
+  pslite_options options;
+  pslite_status status = sized_read(&options, sizeof options, theirs, "pslite_options");
+  if (status != PSLITE_OK)
+    return status;
+  if (!tell)
+    return FAIL(PSLITE_INVALID, "pslite_examine: `tell` is NULL");
+  if (options.flags & ~(uint64_t)PSLITE_IGNORE_ENVIRONMENT)
+    return FAIL(PSLITE_INVALID, "pslite_examine: `flags` has unknown bits");
+  struct examination *examination = calloc(1, sizeof *examination);
+  struct log *log = examination ? log_create(keep_warning, &examination->report) : NULL;
+  if (!log) {
+    free(examination);
+    return FAIL(PSLITE_NO_MEMORY, "pslite_examine: out of memory");
+  }
+  examination->report.tell = tell;
+  examination->report.context = context;
+  examine(examination, &options, log);
+  log_destroy(log);
+  status = failure_report(&examination->failure);
+  failure_clear(&examination->failure);
+  explicit_bzero(examination->settings.token, sizeof examination->settings.token);
+  free(examination);
+  return status;
+}

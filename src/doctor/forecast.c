@@ -1,0 +1,120 @@
+#include "doctor/forecast.h"
+
+#include "base/text.h"
+#include "doctor/rehearsal.h"
+#include "transport/peer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const char *name_of(unsigned roles) {
+  return roles == JOINT ? "joint" : role_name(roles);
+}
+
+/* The roles take the same steps for the same reasons, so one finding stands for both. */
+static void observe(struct report *report, struct rehearsal *node, struct forecast *forecast) {
+  const struct role_forecast *earlier = forecast->role_count ? &forecast->roles[0] : NULL;
+  struct role_forecast *role = &forecast->roles[forecast->role_count++];
+  role->roles = node->settings.roles;
+  memory_get_stats(node->memory, &role->stats);
+  role->pool_capacity = memory_pool_capacity(node->memory);
+  for (int step = 0; step < FORECAST_STEPS; step++) {
+    const char *message = log_step_message(node->log, (pslite_step)step);
+    role->steps[step] = message != NULL;
+    if (message && !(earlier && earlier->steps[step]))
+      report_finding(report, "%s: %s", name_of(role->roles), message);
+  }
+}
+
+/* Goes down the list as a worker does, until it has a van for this host and one for others. */
+static pslite_status choose_vans(struct rehearsal *worker, const char *addresses,
+                                 const struct trials *trials, struct forecast *forecast) {
+  char reasons[ERROR_CAPACITY] = "";
+  for (unsigned index = 0; index < vans_count(worker->vans) && !forecast->far; index++) {
+    const struct van_ops *van = vans_ops(worker->vans, index);
+    const struct trial *trial = trials_find(trials, van);
+    char address[VAN_ADDRESS_CAPACITY];
+    if (!addresses_find(addresses, van->name, 0, address))
+      continue;
+    pslite_status status = rehearsal_open(worker, index, address);
+    if (status != PSLITE_OK || trial->outcome == OUTCOME_UNLINKED) {
+      text_append(reasons, sizeof reasons, "\n  %s: %s", van->name,
+                  status == PSLITE_OK ? trial->reason : pslite_last_error());
+      continue;
+    }
+    if (trial->outcome == OUTCOME_FAILS)
+      return FAIL(PSLITE_UNAVAILABLE,
+                  "the job would take %s, on which a transfer fails: %s\n  Leave it out of "
+                  "PSLITE_VAN.",
+                  van->name, trial->reason);
+    forecast->near = forecast->near ? forecast->near : van;
+    forecast->far = van->same_host_only ? NULL : van;
+  }
+  if (!forecast->near)
+    return FAIL(PSLITE_UNAVAILABLE, "no van in PSLITE_VAN works on a worker:%s", reasons);
+  if (reasons[0])
+    log_step(worker->log, PSLITE_STEP_NEXT_VAN, "the job continues on a van that may be slower:%s",
+             reasons);
+  return PSLITE_OK;
+}
+
+/* Gives a copy of the server's addresses, for the caller to free. */
+static pslite_status rehearse_server(struct rehearsal *node, char **addresses) {
+  pslite_status status = rehearsal_listen(node);
+  if (status != PSLITE_OK)
+    return status;
+  *addresses = strdup(transport_addresses(node->server));
+  return *addresses ? PSLITE_OK : FAIL(PSLITE_NO_MEMORY, "no memory for a server's addresses");
+}
+
+pslite_status forecast_make(struct report *report, const struct settings *settings,
+                            const struct hosts *hosts, const struct trials *trials,
+                            struct forecast *forecast) {
+  pslite_status status = rehearsal_schedule(settings);
+  if (!settings->server_count || !settings->worker_count)
+    return status;
+  char *addresses = NULL;
+  for (unsigned left = JOINT; left && status == PSLITE_OK;) {
+    unsigned roles = settings->roles == JOINT ? JOINT : left == JOINT ? PSLITE_SERVER : left;
+    left &= ~roles;
+    struct rehearsal *node = NULL;
+    status = rehearsal_begin(settings, hosts, roles, &node);
+    if (status == PSLITE_OK && (roles & PSLITE_SERVER))
+      status = rehearse_server(node, &addresses);
+    if (status == PSLITE_OK && (roles & PSLITE_WORKER))
+      status = choose_vans(node, addresses, trials, forecast);
+    if (status == PSLITE_OK)
+      observe(report, node, forecast);
+    rehearsal_end(node);
+  }
+  free(addresses);
+  return status;
+}
+
+static void report_node(struct report *report, const struct role_forecast *role,
+                        const struct forecast *forecast) {
+  /* A server listens on every van, but a worker opens only those that it takes. */
+  bool only_far = role->roles == PSLITE_WORKER && !(forecast->near->reach & REGION_PINNED);
+  char pins[256] = "pins nothing";
+  if (role->stats.pinned_bytes) {
+    pins[0] = '\0';
+    text_append(pins, sizeof pins, "pins %s at the start%s",
+                size_text(role->stats.pinned_bytes).text,
+                only_far ? " if a server is on another host" : "");
+  }
+  report_heading(report, PSLITE_FACT_ITEM, "nodes", "%s: %s; its pool may grow to %s",
+                 name_of(role->roles), pins, size_text(role->pool_capacity).text);
+  report_text(report, "role", name_of(role->roles));
+  report_number(report, "pinned_bytes", role->stats.pinned_bytes);
+  report_number(report, "pinned_regions", role->stats.pinned_regions);
+  report_number(report, "pool_bytes", role->pool_capacity);
+  report_boolean(report, "smaller_pool", role->steps[PSLITE_STEP_SMALLER_POOL]);
+  report_boolean(report, "shallower_queues", role->steps[PSLITE_STEP_SHALLOWER_QUEUES]);
+}
+
+void forecast_report_nodes(struct report *report, const struct forecast *forecast) {
+  unsigned count = forecast->near ? forecast->role_count : 0;
+  report_list(report, "nodes", count, NULL);
+  for (unsigned i = 0; i < count; i++)
+    report_node(report, &forecast->roles[i], forecast);
+}

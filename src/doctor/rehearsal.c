@@ -1,0 +1,100 @@
+#include "doctor/rehearsal.h"
+
+#include "base/clock.h"
+#include "control/control.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const struct hosts rehearsal_loopback = {"127.0.0.1", "127.0.0.1", "127.0.0.1"};
+
+void rehearsal_discard(void *context, pslite_log_level level, const char *message) {
+  (void)context;
+  (void)level;
+  (void)message;
+}
+
+pslite_status rehearsal_begin(const struct settings *settings, const struct hosts *hosts,
+                              unsigned roles, struct rehearsal **begun) {
+  struct rehearsal *rehearsal = *begun = calloc(1, sizeof *rehearsal);
+  if (rehearsal)
+    rehearsal->log = log_create(rehearsal_discard, NULL);
+  if (!rehearsal || !rehearsal->log)
+    return FAIL(PSLITE_NO_MEMORY, "no memory to try a node's start");
+  rehearsal->settings = *settings;
+  rehearsal->settings.roles = roles;
+  rehearsal->hosts = hosts;
+  pslite_status status = memory_create(&rehearsal->settings, rehearsal->log, &rehearsal->memory);
+  if (status != PSLITE_OK)
+    return status;
+  return vans_create(&rehearsal->settings, hosts, rehearsal->log, rehearsal->memory,
+                     &rehearsal->vans);
+}
+
+void rehearsal_end(struct rehearsal *rehearsal) {
+  if (!rehearsal)
+    return;
+  struct failure kept = {0};
+  failure_record(&kept, PSLITE_SYSTEM);
+  for (size_t i = 0; i < rehearsal->endpoint_count; i++)
+    rehearsal->endpoints[i]->ops->close_endpoint(rehearsal->endpoints[i]);
+  transport_destroy(rehearsal->server);
+  vans_destroy(rehearsal->vans);
+  memory_destroy(rehearsal->memory);
+  log_destroy(rehearsal->log);
+  explicit_bzero(rehearsal->settings.token, sizeof rehearsal->settings.token);
+  free(rehearsal);
+  failure_report(&kept);
+  failure_clear(&kept);
+}
+
+pslite_status rehearsal_listen(struct rehearsal *rehearsal) {
+  struct transport_config config = {.role = PSLITE_SERVER,
+                                    .settings = &rehearsal->settings,
+                                    .log = rehearsal->log,
+                                    .memory = rehearsal->memory,
+                                    .vans = rehearsal->vans,
+                                    .wakeup = &rehearsal->wakeup};
+  return transport_create(&config, &rehearsal->server);
+}
+
+pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const char *peer) {
+  static const struct van_sink never_polled;
+  const struct settings *settings = &rehearsal->settings;
+  struct van_endpoint_config config = {
+      .sink = &never_polled,
+      .listens = !peer,
+      .link_count = (size_t)(peer ? settings->server_count : settings->worker_count)};
+  for (int lane = 0; lane < settings->threads; lane++) {
+    pslite_status status = vans_open_endpoint(rehearsal->vans, van, peer, &config,
+                                              &rehearsal->endpoints[rehearsal->endpoint_count]);
+    if (status != PSLITE_OK)
+      return status;
+    rehearsal->endpoint_count++;
+  }
+  return PSLITE_OK;
+}
+
+static void ignore_tick(void *context) {
+  (void)context;
+}
+
+pslite_status rehearsal_schedule(const struct settings *settings) {
+  static const struct control_events events = {.tick = ignore_tick};
+  struct rehearsal *rehearsal = NULL;
+  pslite_status status =
+      rehearsal_begin(settings, &rehearsal_loopback, PSLITE_SCHEDULER, &rehearsal);
+  if (status == PSLITE_OK) {
+    rehearsal->settings.scheduler_port = 0;
+    struct control_config config = {.settings = &rehearsal->settings,
+                                    .hosts = &rehearsal_loopback,
+                                    .log = rehearsal->log,
+                                    .events = &events,
+                                    .start_deadline = NEVER};
+    struct control *control = NULL;
+    status = control_open(&config, &control);
+    control_close(control);
+  }
+  rehearsal_end(rehearsal);
+  return status;
+}

@@ -1,0 +1,45 @@
+/* The first steps of a node's start, made with start-up's own code, but with no job to join. */
+#ifndef PSLITE_DOCTOR_REHEARSAL_H
+#define PSLITE_DOCTOR_REHEARSAL_H
+
+#include "doctor/report.h"
+#include "transport/transport.h"
+
+#define JOINT (PSLITE_SERVER | PSLITE_WORKER)
+
+struct rehearsal {
+  struct settings settings;
+  const struct hosts *hosts;
+  struct log *log; /* shows nothing, but records the steps down */
+  struct memory *memory;
+  struct vans *vans;
+  struct transport *server;
+  struct wakeup wakeup;
+  struct van_endpoint *endpoints[MAX_VANS * MAX_THREADS];
+  size_t endpoint_count;
+};
+
+extern const struct hosts rehearsal_loopback;
+
+/* A log output that shows nothing. */
+void rehearsal_discard(void *context, pslite_log_level level, const char *message);
+
+/* Makes a node's memory and list of vans, for `roles` in the job of `settings`. `hosts` outlives
+ * it. End it after a failure too. */
+pslite_status rehearsal_begin(const struct settings *settings, const struct hosts *hosts,
+                              unsigned roles, struct rehearsal **rehearsal);
+
+/* NULL is allowed. Leaves this thread's error message alone. */
+void rehearsal_end(struct rehearsal *rehearsal);
+
+/* As a server does: listens on every van that opens. */
+pslite_status rehearsal_listen(struct rehearsal *rehearsal);
+
+/* Opens a van of the list on each lane: as a worker does before it connects to `peer`, or with
+ * `peer` NULL as a listener. Once for each van and role at most. */
+pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const char *peer);
+
+/* Opens and closes the scheduler of that job, on a loopback port of the kernel's choosing. */
+pslite_status rehearsal_schedule(const struct settings *settings);
+
+#endif

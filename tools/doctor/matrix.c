@@ -1,0 +1,120 @@
+/* Prints the matrix of pairs. */
+#include "doctor/doctor.h"
+#include "json.h"
+
+#include <stdio.h>
+
+#define COLUMNS 3
+#define CELL_WIDTH 29
+#define LABEL_WIDTH 14
+
+void print_indented(const char *text, int indent) {
+  for (; *text; text++) {
+    if (*text == '\n')
+      printf("\n%*s", indent, "");
+    else
+      putchar((unsigned char)*text < ' ' || *text == 0x7f ? '?' : *text);
+  }
+}
+
+static size_t index_of(const struct matrix *matrix, int worker, int server) {
+  return (size_t)worker * (size_t)matrix->server_count + (size_t)server;
+}
+
+static void print_cell(const struct matrix *matrix, size_t index, int width) {
+  const struct pair *pair = &matrix->pairs[index];
+  enum oddity oddity = matrix->oddities[index];
+  char cell[128];
+  if (oddity == ODD_FAILED)
+    snprintf(cell, sizeof cell, "%-4s FAILED *", pair->van[0] ? pair->van : "-");
+  else
+    snprintf(cell, sizeof cell, "%-4s %6.1f us %6.*f Gbps%s", pair->van, pair->latency_us,
+             pair->gbps < 1 ? 3 : 1, pair->gbps, oddity == ODD_NOT ? "" : " *");
+  printf(" %-*s", width, cell);
+}
+
+static void print_block(const struct matrix *matrix, int first, int end) {
+  printf("%*s", LABEL_WIDTH, "");
+  for (int server = first; server < end; server++)
+    printf(" server %-*d", server + 1 < end ? CELL_WIDTH - 7 : 0, server);
+  for (int worker = 0; worker < matrix->worker_count; worker++) {
+    printf("\nworker %-*d", LABEL_WIDTH - 7, worker);
+    for (int server = first; server < end; server++)
+      print_cell(matrix, index_of(matrix, worker, server), server + 1 < end ? CELL_WIDTH : 0);
+  }
+  puts("\n");
+}
+
+static void print_nodes(const struct matrix *matrix, unsigned role) {
+  bool works = role == PSLITE_WORKER;
+  for (int rank = 0; rank < (works ? matrix->worker_count : matrix->server_count); rank++) {
+    const struct host *host = &(works ? matrix->workers : matrix->servers)[rank];
+    bool is_blamed = matrix_blames(matrix, role, rank);
+    if (!is_blamed && !host->note[0])
+      continue;
+    printf("%s %d at ", works ? "worker" : "server", rank);
+    print_indented(host->address, 0);
+    fputs(is_blamed ? " is the odd one out" : "", stdout);
+    fputs(host->note[0] ? ": " : ": run `pslite doctor --alone` there", stdout);
+    print_indented(host->note, 0);
+    putchar('\n');
+  }
+}
+
+void matrix_print_text(const struct matrix *matrix) {
+  for (int first = 0; first < matrix->server_count; first += COLUMNS)
+    print_block(matrix, first,
+                first + COLUMNS < matrix->server_count ? first + COLUMNS : matrix->server_count);
+  size_t counts[ODD_FAILED + 1] = {0}, total = index_of(matrix, matrix->worker_count, 0);
+  for (size_t i = 0; i < total; i++)
+    counts[matrix->oddities[i]]++;
+  if (counts[ODD_NOT] == total)
+    printf("Every pair works (%zu in all), and none stands out.\n", total);
+  else
+    printf(
+        "* Of %zu pairs, %zu failed, %zu took an unusual van, %zu had low bandwidth and %zu high "
+        "latency.\n",
+        total, counts[ODD_FAILED], counts[ODD_VAN], counts[ODD_BANDWIDTH], counts[ODD_LATENCY]);
+  print_nodes(matrix, PSLITE_SERVER);
+  print_nodes(matrix, PSLITE_WORKER);
+}
+
+static void write_nodes(struct json *json, const struct matrix *matrix, unsigned role) {
+  bool works = role == PSLITE_WORKER;
+  json_open(json, works ? "workers" : "servers", '[');
+  for (int rank = 0; rank < (works ? matrix->worker_count : matrix->server_count); rank++) {
+    const struct host *host = &(works ? matrix->workers : matrix->servers)[rank];
+    json_open(json, NULL, '{');
+    json_text(json, "host", host->address);
+    json_boolean(json, "odd", matrix_blames(matrix, role, rank));
+    json_text(json, "note", host->note[0] ? host->note : NULL);
+    json_close(json, '}');
+  }
+  json_close(json, ']');
+}
+
+void matrix_print_json(const struct matrix *matrix) {
+  static const char *const oddity_names[] = {NULL, "latency", "bandwidth", "van", "failed"};
+  struct json json = {.stream = stdout};
+  json_open(&json, NULL, '{');
+  write_nodes(&json, matrix, PSLITE_SERVER);
+  write_nodes(&json, matrix, PSLITE_WORKER);
+  json_open(&json, "pairs", '[');
+  for (int worker = 0; worker < matrix->worker_count; worker++) {
+    for (int server = 0; server < matrix->server_count; server++) {
+      size_t index = index_of(matrix, worker, server);
+      const struct pair *pair = &matrix->pairs[index];
+      json_open(&json, NULL, '{');
+      json_integer(&json, "worker", worker);
+      json_integer(&json, "server", server);
+      json_text(&json, "van", pair->van[0] ? pair->van : NULL);
+      json_real(&json, "latency_us", pair->latency_us);
+      json_real(&json, "gbps", pair->gbps);
+      json_text(&json, "odd", oddity_names[matrix->oddities[index]]);
+      json_close(&json, '}');
+    }
+  }
+  json_close(&json, ']');
+  json_close(&json, '}');
+  putchar('\n');
+}

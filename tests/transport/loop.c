@@ -1,0 +1,236 @@
+#include "transport/loop.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_HEAD 1024
+#define TRANSIT_SIZE (128 * KIB)
+#define PLACED_BODY 2048 /* the stream van has smaller ones in memory already */
+
+struct end {
+  struct van_link base;
+  struct endpoint *endpoint;
+  struct end *other;
+  void *owner;
+  enum { END_NEW, END_OPEN, END_STOPPED } state;
+  struct loop_frame *incoming, *delivered;
+  _Alignas(8) char reserved[MAX_HEAD];
+};
+
+struct endpoint {
+  struct van_endpoint base;
+  struct van_endpoint_config config;
+  struct end *end; /* it has one link at a time */
+};
+
+struct loop {
+  struct van base;
+  struct memory *memory;
+};
+
+static struct endpoint *endpoints[2]; /* the worker's, the server's */
+
+static struct end *end_of(struct van_link *link) {
+  return CONTAINER_OF(link, struct end, base);
+}
+
+static struct loop_frame *make_frame(const void *head, size_t head_size, size_t body_size) {
+  struct loop_frame *frame = malloc(sizeof *frame);
+  *frame = (struct loop_frame){.head = memcpy(malloc(head_size), head, head_size),
+                               .body = body_size ? calloc(1, body_size) : NULL,
+                               .head_size = head_size,
+                               .body_size = body_size};
+  return frame;
+}
+
+static void free_frames(struct loop_frame *frame) {
+  for (struct loop_frame *next; frame; frame = next) {
+    next = frame->next;
+    free(frame->head);
+    free(frame->body);
+    free(frame);
+  }
+}
+
+static struct loop_frame *retire_frame(struct end *end) {
+  struct loop_frame *frame = end->incoming;
+  end->incoming = frame->next;
+  frame->next = end->delivered;
+  end->delivered = frame;
+  return frame;
+}
+
+static struct end *receiver(bool is_server) {
+  return endpoints[is_server] ? endpoints[is_server]->end : NULL;
+}
+
+struct loop_frame *loop_peek(bool to_server) {
+  return receiver(to_server) ? receiver(to_server)->incoming : NULL;
+}
+
+void loop_inject(bool to_server, const void *head, size_t head_size, size_t body_size) {
+  struct end *end = receiver(to_server);
+  if (end) {
+    struct loop_frame *frame = make_frame(head, head_size, body_size);
+    frame->next = end->incoming;
+    end->incoming = frame;
+  }
+}
+
+void loop_drop(bool to_server) {
+  if (loop_peek(to_server))
+    retire_frame(receiver(to_server));
+}
+
+static struct end *make_end(struct endpoint *endpoint) {
+  endpoint->end = calloc(1, sizeof *endpoint->end);
+  endpoint->end->base.max_head = MAX_HEAD;
+  endpoint->end->endpoint = endpoint;
+  return endpoint->end;
+}
+
+static pslite_status connect_link(struct van_endpoint *base, const char *address, void *owner,
+                                  struct van_link **link) {
+  (void)address;
+  if (endpoints[1]->end)
+    return FAIL(PSLITE_UNAVAILABLE, "the last link is still open");
+  struct end *ours = make_end(CONTAINER_OF(base, struct endpoint, base));
+  ours->owner = owner;
+  ours->other = make_end(endpoints[1]);
+  ours->other->other = ours;
+  *link = &ours->base;
+  return PSLITE_OK;
+}
+
+static void *reserve(struct van_link *link, size_t head_size) {
+  (void)head_size;
+  return end_of(link)->reserved;
+}
+
+static void send_frame(struct van_link *link, size_t head_size, const struct span *body) {
+  struct end *end = end_of(link);
+  if (!end->other)
+    return;
+  struct loop_frame **last = &end->other->incoming;
+  while (*last)
+    last = &(*last)->next;
+  *last = make_frame(end->reserved, head_size, body ? body->size : 0);
+  if (body)
+    memcpy((*last)->body, body->address, body->size);
+}
+
+static void flush(struct van_link *link) {
+  (void)link;
+}
+
+static void stop(struct van_link *link) {
+  end_of(link)->state = END_STOPPED;
+}
+
+static bool close_link(struct van_link *link) {
+  struct end *end = end_of(link);
+  if (end->other)
+    end->other->other = NULL;
+  end->endpoint->end = NULL;
+  free_frames(end->incoming);
+  free_frames(end->delivered);
+  free(end);
+  return true;
+}
+
+static void deliver(struct end *end) {
+  const struct van_sink *sink = end->endpoint->config.sink;
+  bool lends = end->endpoint->base.ops->lends;
+  const struct loop_frame *queued = retire_frame(end);
+  struct van_frame frame = {queued->head, queued->head_size, queued->body_size};
+  if (lends || frame.body_size < PLACED_BODY) {
+    sink->frame(end->owner, &frame, queued->body, lends && queued->body);
+    return;
+  }
+  struct van_landing landing;
+  for (size_t offset = 0; offset < frame.body_size; offset += landing.span.size) {
+    if (!sink->place(end->owner, &frame, offset, false, &landing) || !landing.span.size ||
+        landing.span.size > frame.body_size - offset)
+      abort();
+    memcpy(landing.span.address, queued->body + offset, landing.span.size);
+    sink->landed(end->owner, &landing);
+  }
+}
+
+static void open_end(struct end *end) {
+  const struct van_endpoint_config *config = &end->endpoint->config;
+  end->state = END_OPEN;
+  if (!config->listens) {
+    config->sink->connected(end->owner);
+    return;
+  }
+  end->owner = config->sink->accepted(config->context, &end->base, "the loop");
+  if (!end->owner)
+    close_link(&end->base);
+}
+
+/* One step at a time, so that a test can come between any two frames. */
+static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
+  (void)thorough;
+  struct end *end = CONTAINER_OF(base, struct endpoint, base)->end;
+  if (!end || end->state == END_STOPPED)
+    return false;
+  if (end->state == END_NEW) {
+    open_end(end);
+  } else if (end->incoming) {
+    deliver(end);
+  } else if (!end->other) {
+    end->state = END_STOPPED;
+    end->endpoint->config.sink->failed(end->owner, "the peer closed it", false);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+static pslite_status open_endpoint(struct van *van, const struct van_endpoint_config *config,
+                                   struct van_endpoint **opened) {
+  struct endpoint *endpoint = malloc(sizeof *endpoint);
+  *endpoint = (struct endpoint){{.ops = van->ops, .fd = -1, .address = "here"}, *config, NULL};
+  endpoints[config->listens] = endpoint;
+  *opened = &endpoint->base;
+  return van->ops->reach ? memory_make_slab(CONTAINER_OF(van, struct loop, base)->memory,
+                                            TRANSIT_SIZE, van->ops->reach, &endpoint->base.transit)
+                         : PSLITE_OK;
+}
+
+static void close_endpoint(struct van_endpoint *base) {
+  struct endpoint *endpoint = CONTAINER_OF(base, struct endpoint, base);
+  if (endpoint->end)
+    close_link(&endpoint->end->base);
+  if (base->transit)
+    region_drop(base->transit);
+  endpoints[endpoint->config.listens] = NULL;
+  free(endpoint);
+}
+
+static pslite_status open_van(const struct van_config *config, struct van **van) {
+  struct loop *loop = malloc(sizeof *loop);
+  *loop = (struct loop){{van_named(config->settings->vans.names[0])}, config->memory};
+  *van = &loop->base;
+  return PSLITE_OK;
+}
+
+static void close_van(struct van *van) {
+  free(CONTAINER_OF(van, struct loop, base));
+}
+
+#define OPERATIONS                                                                                 \
+  .open = open_van, .open_endpoint = open_endpoint, .close_endpoint = close_endpoint,              \
+  .close_van = close_van, .connect = connect_link, .reserve = reserve, .send = send_frame,         \
+  .flush = flush, .poll = poll_endpoint, .stop = stop, .close = close_link
+
+static const struct van_ops stream_van = {.name = "stream", OPERATIONS};
+static const struct van_ops lending_van = {
+    .name = "lending", .reach = REGION_SHARED, .lends = true, OPERATIONS};
+
+const struct van_ops *const van_table[] = {&stream_van, &lending_van, NULL};
+
+const struct van_ops *van_named(const char *name) {
+  return strcmp(name, stream_van.name) == 0 ? &stream_van : &lending_van;
+}

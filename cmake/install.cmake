@@ -4,9 +4,9 @@ include(CMakePackageConfigHelpers)
 
 install(DIRECTORY include/ TYPE INCLUDE)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/pslite)
-install(TARGETS pslite EXPORT pslite-shared INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-get_target_property(archive pslite::static ALIASED_TARGET)
-install(TARGETS ${archive} EXPORT pslite-static INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+set(includes ${CMAKE_INSTALL_INCLUDEDIR} ${CMAKE_INSTALL_INCLUDEDIR}/ps/fallback)
+install(TARGETS pslite EXPORT pslite-shared INCLUDES DESTINATION ${includes})
+install(TARGETS pslite_archive EXPORT pslite-static INCLUDES DESTINATION ${includes})
 install(EXPORT pslite-shared NAMESPACE pslite:: DESTINATION ${package_folder})
 install(EXPORT pslite-static NAMESPACE pslite:: DESTINATION ${package_folder})
 

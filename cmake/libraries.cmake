@@ -5,6 +5,7 @@ set(version_script ${PROJECT_SOURCE_DIR}/cmake/pslite.map)
 set_target_properties(pslite PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                       LINK_DEPENDS ${version_script})
 target_link_options(pslite PRIVATE LINKER:--version-script=${version_script})
+target_link_libraries(pslite INTERFACE pthread) # the C++ headers start threads
 
 # An archive ignores visibility, so internal names such as log_write would clash with a program's
 # own. The one that users get holds a single object, in which every hidden symbol is local.
@@ -34,7 +35,8 @@ add_library(pslite_static STATIC ${objects})
 set_target_properties(pslite_static PROPERTIES OUTPUT_NAME pslite-internal)
 
 foreach(library pslite pslite_archive pslite_static)
-  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                             $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include/ps/fallback>)
   target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:pslite_internals>)
 endforeach()
 add_library(pslite::pslite ALIAS pslite)

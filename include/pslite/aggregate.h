@@ -111,8 +111,7 @@ PSLITE_API pslite_status pslite_broadcast(pslite_group *group, const pslite_coll
 
 /* Pushes this worker's share of the next round: any keys, or none. It completes when every worker
  * has, and every server has applied the round. If the transfer has an `out`, that gets the keys'
- * new values. Its `command` is ignored. A round starts when this worker's last one has completed.
- */
+ * new values. Its `command` is ignored. A worker has one round in flight at a time. */
 PSLITE_API pslite_status pslite_push_round(pslite_group *group, const pslite_transfer *transfer,
                                            pslite_ticket **ticket);
 

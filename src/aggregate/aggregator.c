@@ -1,0 +1,183 @@
+#include "aggregate/aggregator.h"
+
+#include "base/sized.h"
+
+#include <stdlib.h>
+
+/* ---- Plain pushes and pulls ---- */
+
+static void handle_whole(void *context, pslite_request *request) {
+  struct store *store = &((struct aggregator *)context)->stores[shard_of(request)];
+  pthread_mutex_lock(&store->lock);
+  if (store_select(store, request, &store->selection) == PSLITE_OK) {
+    if (request->values_size)
+      store_apply(store, &store->selection, &(struct progress){0}, request->values,
+                  request->values_size);
+    store_answer(store, request, &store->selection);
+  } else {
+    (void)pslite_reject(request, pslite_last_error());
+  }
+  pthread_mutex_unlock(&store->lock);
+}
+
+static void begin_push(struct aggregator *aggregator, struct arrival *arrival) {
+  struct store *store = &aggregator->stores[shard_of(arrival->request)];
+  pthread_mutex_lock(&store->lock);
+  arrival_note(arrival, store_select(store, arrival->request, &arrival->selection));
+  pthread_mutex_unlock(&store->lock);
+}
+
+static void apply_chunk(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
+                        const void *bytes, size_t size) {
+  (void)offset;
+  struct store *store = &aggregator->stores[shard_of(arrival->request)];
+  pthread_mutex_lock(&store->lock);
+  if (arrival->refusal.status == PSLITE_OK)
+    store_apply(store, &arrival->selection, &arrival->progress, bytes, size);
+  pthread_mutex_unlock(&store->lock);
+}
+
+static void answer_push(struct aggregator *aggregator, struct arrival *arrival) {
+  if (arrival->refusal.status != PSLITE_OK) {
+    arrival_reject(arrival);
+    return;
+  }
+  struct store *store = &aggregator->stores[shard_of(arrival->request)];
+  pthread_mutex_lock(&store->lock);
+  store_answer(store, arrival->request, &arrival->selection);
+  pthread_mutex_unlock(&store->lock);
+  arrival_free(arrival);
+}
+
+/* ---- Requests that come in chunks ---- */
+
+static const struct desk *desk_of(const pslite_request *request) {
+  static const struct desk pushes_desk = {begin_push, apply_chunk, answer_push, NULL};
+  if (!(request->app & GROUP_APP_BIT))
+    return &pushes_desk;
+  enum kind kind = kind_of(request->command);
+  return kind == KIND_ABORT ? &abort_desk : kind < KIND_ABORT ? &pieces_desk : &rounds_desk;
+}
+
+static void begin(struct aggregator *aggregator, pslite_request *request) {
+  struct arrival *arrival = request->user = calloc(1, sizeof *arrival);
+  if (!arrival)
+    return;
+  arrival->request = request;
+  if (desk_of(request)->begin)
+    desk_of(request)->begin(aggregator, arrival);
+}
+
+static void take_chunk(void *context, pslite_request *request, size_t offset, const void *bytes,
+                       size_t size) {
+  if (!offset)
+    begin(context, request);
+  if (request->user)
+    desk_of(request)->chunk(context, request->user, offset, bytes, size);
+}
+
+static void handle_chunked(void *context, pslite_request *request) {
+  if (!request->values_size)
+    begin(context, request);
+  if (request->user)
+    desk_of(request)->arrived(context, request->user);
+  else
+    (void)pslite_reject(request, "the server is out of memory");
+}
+
+static void abandon(void *context, pslite_request *request) {
+  struct arrival *arrival = request->user;
+  if (!arrival)
+    return;
+  error_set("the rest of worker %d's share never came", request->worker);
+  if (desk_of(request)->abandoned)
+    desk_of(request)->abandoned(context, arrival);
+  else
+    arrival_free(arrival);
+}
+
+static void hear_of_worker(void *context, int rank, pslite_peer_state state) {
+  struct aggregator *aggregator = context;
+  (void)rank;
+  (void)state;
+  roster_hear(&aggregator->roster);
+  pieces_review(aggregator->pieces);
+  rounds_review(aggregator->rounds);
+}
+
+/* ---- Its life ---- */
+
+static void destroy(void *context) {
+  struct aggregator *aggregator = context;
+  pieces_destroy(aggregator->pieces);
+  rounds_destroy(aggregator->rounds);
+  for (size_t i = 0; i < SHARD_COUNT; i++)
+    store_destroy(&aggregator->stores[i]);
+  roster_destroy(&aggregator->roster);
+  free(aggregator);
+}
+
+static pslite_status create(pslite_node *node, const pslite_aggregate_options *options,
+                            struct aggregator **created) {
+  struct aggregator *aggregator = *created = calloc(1, sizeof *aggregator);
+  if (!aggregator)
+    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+  aggregator->options = *options;
+  aggregator->loops = loops_available(0);
+  roster_init(&aggregator->roster, node);
+  for (size_t i = 0; i < SHARD_COUNT; i++)
+    store_init(&aggregator->stores[i], aggregator->loops, options->type, options->rule);
+  aggregator->pieces = pieces_create(aggregator);
+  aggregator->rounds = rounds_create(aggregator);
+  pslite_status status = aggregator->pieces && aggregator->rounds
+                             ? pslite_at_end(node, destroy, aggregator)
+                             : FAIL(PSLITE_NO_MEMORY, "out of memory");
+  if (status != PSLITE_OK)
+    destroy(aggregator);
+  return status;
+}
+
+static pslite_status check_options(pslite_node *node, const pslite_aggregate_options *options) {
+  if (!node)
+    return FAIL(PSLITE_INVALID, "the node is NULL");
+  if (options->app & GROUP_APP_BIT)
+    return FAIL(PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
+  if (options->flags & ~(uint32_t)(PSLITE_FIXED_ORDER | PSLITE_APPLY_IN_PIECES))
+    return FAIL(PSLITE_INVALID, "unknown flags %#x", options->flags);
+  if ((unsigned)options->type >= TYPE_COUNT)
+    return FAIL(PSLITE_INVALID, "`type` is %d, which is no pslite_type", (int)options->type);
+  if ((unsigned)options->rule > PSLITE_ASSIGN)
+    return FAIL(PSLITE_INVALID, "`rule` is %d, which is no pslite_rule", (int)options->rule);
+  return PSLITE_OK;
+}
+
+static pslite_status serve(pslite_node *node, struct aggregator *aggregator) {
+  pslite_server_options chunked = {.struct_size = sizeof chunked,
+                                   .app = aggregator->options.app,
+                                   .handle = handle_chunked,
+                                   .chunk = take_chunk,
+                                   .abandon = abandon,
+                                   .context = aggregator};
+  pslite_server_options whole = {.struct_size = sizeof whole,
+                                 .app = aggregator->options.app,
+                                 .handle = handle_whole,
+                                 .context = aggregator};
+  pslite_status status =
+      pslite_serve(node, aggregator->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
+  chunked.app |= GROUP_APP_BIT;
+  chunked.worker_changed = hear_of_worker;
+  return status == PSLITE_OK ? pslite_serve(node, &chunked) : status;
+}
+
+pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options *given) {
+  pslite_aggregate_options options;
+  struct aggregator *aggregator = NULL;
+  pslite_status status = sized_read(&options, sizeof options, given, "pslite_aggregate_options");
+  if (status == PSLITE_OK)
+    status = check_options(node, &options);
+  if (status == PSLITE_OK)
+    status = create(node, &options, &aggregator);
+  if (status == PSLITE_OK)
+    status = serve(node, aggregator);
+  return status == PSLITE_OK ? status : FAIL(status, "pslite_aggregate: %s", pslite_last_error());
+}

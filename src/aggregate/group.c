@@ -1,0 +1,308 @@
+#include "aggregate/group.h"
+
+#include "aggregate/roster.h"
+#include "base/clock.h"
+#include "base/sized.h"
+#include "pslite/compose.h"
+
+#include <stdlib.h>
+
+/* ---- Flights; the group's lock is held, where they don't take it ---- */
+
+static struct flight *flight_at(struct list *entry) {
+  return CONTAINER_OF(entry, struct flight, entry);
+}
+
+static void let_go(pslite_group *group, struct flight *flight) {
+  if (--flight->holders)
+    return;
+  pslite_release(flight->ticket);
+  list_append(group->spare_flights.next, &flight->entry); /* first, while its buffer is in cache */
+}
+
+static bool has_more(const struct operation *operation) {
+  return operation->failure.status == PSLITE_OK && operation->next_flight < operation->flight_count;
+}
+
+/* NULL if there is no memory. */
+static struct flight *claim(struct operation *operation) {
+  pslite_group *group = operation->group;
+  struct list *spare = list_pop(&group->spare_flights);
+  struct flight *flight = spare ? flight_at(spare) : calloc(1, sizeof *flight);
+  if (!flight)
+    return NULL;
+  flight->operation = operation;
+  flight->index = operation->next_flight++;
+  flight->ticket = NULL;
+  flight->holders = 2;
+  list_append(&operation->flights, &flight->entry);
+  group->in_the_air++;
+  if (!has_more(operation))
+    list_remove(&operation->entry);
+  return flight;
+}
+
+static void take_down(pslite_group *group, struct flight *flight) {
+  list_remove(&flight->entry);
+  group->in_the_air--;
+  let_go(group, flight);
+}
+
+/* The first failure stops the operation. Returns whether this was it. */
+static bool note_failure(struct operation *operation, pslite_status status) {
+  if (status == PSLITE_OK || operation->failure.status != PSLITE_OK)
+    return false;
+  if (status == PSLITE_REJECTED && strstr(pslite_last_error(), LOSS_WORDS))
+    status = PSLITE_PEER_LOST;
+  failure_record(&operation->failure, status);
+  list_remove(&operation->entry);
+  return true;
+}
+
+static void on_landed(void *context, pslite_ticket *ticket, pslite_status status);
+
+/* With no lock held. After success the operation may have ended, and after a failure the flight has
+ * yet to be taken down. */
+static pslite_status send_flight(pslite_group *group, struct flight *flight) {
+  struct operation *operation = flight->operation;
+  pslite_transfer transfer = {
+      .struct_size = sizeof transfer, .callback = on_landed, .context = flight};
+  if (operation->deadline != NEVER)
+    transfer.deadline = (double)(operation->deadline - clock_now()) / (double)SECOND;
+  if (operation->deadline != NEVER && transfer.deadline <= 0)
+    transfer.deadline = 1e-9;
+  pslite_ticket *ticket = NULL;
+  pslite_status status =
+      operation->kind->send(flight, &transfer, operation->is_cancellable ? &ticket : NULL);
+  pthread_mutex_lock(&group->lock);
+  flight->ticket = ticket;
+  if (ticket && flight->holders == 2 && operation->is_cancelled)
+    (void)pslite_cancel(ticket);
+  let_go(group, flight);
+  pthread_mutex_unlock(&group->lock);
+  return status;
+}
+
+/* ---- Moving on ---- */
+
+static void complete(struct operation *operation) {
+  pslite_status status = failure_report(&operation->failure);
+  if (status != PSLITE_OK)
+    error_set("%s failed: %s", operation->kind->name, pslite_last_error());
+  if (operation->kind->ended)
+    operation->kind->ended(operation);
+  (void)pslite_ticket_complete(operation->ticket, status, pslite_last_error());
+}
+
+/* An operation with flights to send always has one in the air, whatever the window: so a small one
+ * never waits behind a large one, and a deadline or a cancel always has a request to act on.
+ * Returns that flight, if it has yet to be sent. */
+static struct flight *retire(struct flight *flight, pslite_status status) {
+  struct operation *operation = flight->operation;
+  pslite_group *group = operation->group;
+  struct flight *successor = NULL;
+  pthread_mutex_lock(&group->lock);
+  bool is_last = operation->flights.next == operation->flights.previous;
+  if (status == PSLITE_OK && has_more(operation)) {
+    if (operation->is_cancelled)
+      status = FAIL(PSLITE_CANCELLED, "it was cancelled");
+    else if (is_last && !(successor = claim(operation)))
+      status = FAIL(PSLITE_NO_MEMORY, "out of memory");
+  }
+  if (note_failure(operation, status)) {
+    pthread_mutex_unlock(&group->lock);
+    operation_abort(operation);
+    pthread_mutex_lock(&group->lock);
+  }
+  take_down(group, flight);
+  bool has_ended = list_empty(&operation->flights);
+  pthread_mutex_unlock(&group->lock);
+  if (has_ended)
+    complete(operation);
+  return successor;
+}
+
+static struct flight *claim_within_window(pslite_group *group) {
+  pthread_mutex_lock(&group->lock);
+  struct operation *oldest =
+      list_empty(&group->queue) ? NULL : CONTAINER_OF(group->queue.next, struct operation, entry);
+  bool has_room = oldest && !oldest->is_cancelled && group->in_the_air < oldest->window;
+  struct flight *flight = has_room ? claim(oldest) : NULL;
+  pthread_mutex_unlock(&group->lock);
+  return flight;
+}
+
+/* Sends `flight`, if there is one, and then what the window allows. */
+static void fill_window(pslite_group *group, struct flight *flight) {
+  while (flight || (flight = claim_within_window(group))) {
+    pslite_status status = send_flight(group, flight);
+    flight = status == PSLITE_OK ? NULL : retire(flight, status);
+  }
+}
+
+static void on_landed(void *context, pslite_ticket *ticket, pslite_status status) {
+  struct flight *flight = context;
+  const struct operation *operation = flight->operation;
+  pslite_group *group = operation->group;
+  if (status == PSLITE_OK && operation->kind->landed)
+    status = operation->kind->landed(flight, ticket);
+  fill_window(group, retire(flight, status));
+}
+
+/* ---- An operation's ticket ---- */
+
+static void tell_caller(void *context, pslite_ticket *ticket, pslite_status status) {
+  const struct operation *operation = context;
+  if (operation->callback)
+    operation->callback(operation->context, ticket, status);
+}
+
+static void cancel(void *context) {
+  struct operation *operation = context;
+  pthread_mutex_lock(&operation->group->lock);
+  operation->is_cancelled = true;
+  LIST_EACH (entry, &operation->flights) {
+    if (flight_at(entry)->ticket)
+      (void)pslite_cancel(flight_at(entry)->ticket);
+  }
+  pthread_mutex_unlock(&operation->group->lock);
+}
+
+static void free_operation(void *context) {
+  struct operation *operation = context;
+  failure_clear(&operation->failure);
+  free(operation);
+}
+
+/* Only once its first flight has left does the operation join the queue, so that a call that is
+ * refused has sent nothing. One that knows no window goes to the front. */
+static pslite_status send_first(struct operation *operation) {
+  pslite_group *group = operation->group;
+  pthread_mutex_lock(&group->lock);
+  struct flight *flight = claim(operation);
+  pthread_mutex_unlock(&group->lock);
+  if (!flight)
+    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+  pslite_status status = send_flight(group, flight);
+  pthread_mutex_lock(&group->lock);
+  if (status != PSLITE_OK)
+    take_down(group, flight);
+  else if (has_more(operation))
+    list_append(operation->window == SIZE_MAX ? group->queue.next : &group->queue,
+                &operation->entry);
+  pthread_mutex_unlock(&group->lock);
+  return status;
+}
+
+pslite_status operation_start(struct operation *operation, double deadline,
+                              pslite_ticket **ticket) {
+  pslite_group *group = operation->group;
+  operation->deadline = deadline > 0 ? clock_after(deadline) : NEVER;
+  operation->is_cancellable = ticket != NULL;
+  list_init(&operation->entry);
+  list_init(&operation->flights);
+  pslite_ticket_options options = {.struct_size = sizeof options,
+                                   .flags = group->options.flags,
+                                   .callback = operation->callback ? tell_caller : NULL,
+                                   .cancel = cancel,
+                                   .destroy = free_operation,
+                                   .context = operation};
+  pslite_status status = pslite_ticket_open(group->node, &options, &operation->ticket);
+  if (status != PSLITE_OK) {
+    free(operation);
+    return status;
+  }
+  pslite_ticket *handle = operation->ticket;
+  if (ticket)
+    *ticket = handle;
+  status = send_first(operation);
+  if (status == PSLITE_OK) {
+    fill_window(group, NULL);
+  } else {
+    operation->callback = NULL;
+    (void)pslite_ticket_complete(handle, PSLITE_OK, NULL);
+    if (ticket)
+      *ticket = NULL;
+  }
+  if (!ticket || status != PSLITE_OK)
+    pslite_release(handle);
+  return status;
+}
+
+/* ---- The group ---- */
+
+pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
+                               pslite_callback callback, pslite_ticket **ticket) {
+  if (!group || !arguments)
+    return FAIL(PSLITE_INVALID, "the %s argument is NULL", group ? "second" : "first");
+  if (!(deadline >= 0))
+    return FAIL(PSLITE_INVALID, "`deadline` is %g, but must be seconds from now, or 0 for none",
+                deadline);
+  if (!callback && !ticket)
+    return FAIL(PSLITE_INVALID, "give a ticket or a callback, to learn when it has completed");
+  return PSLITE_OK;
+}
+
+static void destroy_group(void *context) {
+  pslite_group *group = context;
+  LIST_EACH (entry, &group->spare_flights) {
+    free(flight_at(entry)->buffer);
+    free(flight_at(entry));
+  }
+  pthread_mutex_destroy(&group->lock);
+  free(group);
+}
+
+static int place_piece(void *context, uint64_t key, int server_count) {
+  (void)context;
+  return piece_server(key, server_count);
+}
+
+static pslite_status open_group(pslite_node *node, const pslite_worker_options *options,
+                                pslite_group *group) {
+  if (options->app & GROUP_APP_BIT)
+    return FAIL(PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
+  if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+    return FAIL(PSLITE_INVALID, "unknown flags %#x", options->flags);
+  pslite_worker_options inner = *options;
+  inner.struct_size = sizeof inner;
+  inner.app |= GROUP_APP_BIT;
+  inner.flags = 0;
+  pslite_status status = pslite_worker_open(node, &inner, &group->by_key);
+  inner.placement = place_piece;
+  if (status == PSLITE_OK)
+    status = pslite_worker_open(node, &inner, &group->by_piece);
+  if (status != PSLITE_OK)
+    return status;
+  group->node = node;
+  group->options = *options;
+  group->loops = loops_available(0);
+  group->rank = pslite_rank(node, PSLITE_WORKER);
+  group->worker_count = pslite_count(node, PSLITE_WORKER);
+  group->server_count = pslite_count(node, PSLITE_SERVER);
+  group->epoch = roster_survey(node).epoch;
+  return pslite_at_end(node, destroy_group, group);
+}
+
+pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *given,
+                                pslite_group **opened) {
+  if (!opened)
+    return FAIL(PSLITE_INVALID, "pslite_group_open: `group` is NULL");
+  *opened = NULL;
+  pslite_group *group = calloc(1, sizeof *group);
+  if (!group)
+    return FAIL(PSLITE_NO_MEMORY, "pslite_group_open: out of memory");
+  pthread_mutex_init(&group->lock, NULL);
+  list_init(&group->queue);
+  list_init(&group->spare_flights);
+  pslite_worker_options options;
+  pslite_status status = sized_read(&options, sizeof options, given, "pslite_worker_options");
+  if (status == PSLITE_OK)
+    status = open_group(node, &options, group);
+  if (status != PSLITE_OK) {
+    destroy_group(group);
+    return FAIL(status, "pslite_group_open: %s", pslite_last_error());
+  }
+  *opened = group;
+  return PSLITE_OK;
+}

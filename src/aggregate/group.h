@@ -1,0 +1,84 @@
+/* A group runs operations, each made of numbered requests: its flights. It keeps only a window of
+ * them in the air, so that a piece is still in cache when its sum comes back, and a server holds
+ * little. Every worker sends them in the same order, so the oldest can always complete. */
+#ifndef PSLITE_AGGREGATE_GROUP_H
+#define PSLITE_AGGREGATE_GROUP_H
+
+#include "aggregate/loops.h"
+#include "aggregate/protocol.h"
+#include "base/error.h"
+#include "base/list.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+struct pslite_group {
+  pslite_node *node;
+  pslite_worker_options options;
+  const struct loops *loops;
+  pslite_worker *by_piece; /* places by piece_server */
+  pslite_worker *by_key;   /* places as the options say */
+  int rank, worker_count, server_count;
+  unsigned epoch;
+  atomic_uint_fast64_t collectives; /* started so far */
+  atomic_bool is_in_round;
+  uint64_t rounds; /* started so far; belongs to whoever set is_in_round */
+
+  pthread_mutex_t lock; /* of the rest, and of its operations and flights */
+  struct list queue;    /* operations with flights yet to send */
+  size_t in_the_air;
+  struct list spare_flights;
+};
+
+struct flight {
+  struct operation *operation;
+  size_t index;
+  /* For its kind. The buffer stays with the struct, from one flight to the next. */
+  uint64_t key;
+  bool is_packed;
+  char *buffer;
+  size_t buffer_size;
+
+  struct list entry;
+  pslite_ticket *ticket;
+  unsigned holders; /* the thread that sends it, and its callback */
+};
+
+struct operation_kind {
+  const char *name;
+  /* Both run with no lock held. `transfer` has its size, callback and deadline filled in. */
+  pslite_status (*send)(struct flight *flight, pslite_transfer *transfer, pslite_ticket **ticket);
+  pslite_status (*landed)(struct flight *flight, pslite_ticket *ticket); /* optional */
+  void (*ended)(struct operation *operation);                            /* optional */
+};
+
+/* The first member of its kind's struct, which comes from calloc. The kind fills the first part. */
+struct operation {
+  const struct operation_kind *kind;
+  pslite_group *group;
+  size_t flight_count; /* at least 1 */
+  size_t window;       /* it waits while the group has this many flights in the air */
+  uint64_t abort_key;  /* the first of one for each server */
+  int32_t abort_command;
+  pslite_callback callback;
+  void *context;
+
+  int64_t deadline;
+  pslite_ticket *ticket;
+  bool is_cancellable, is_cancelled;
+  size_t next_flight;
+  struct list entry, flights;
+  struct failure failure;
+};
+
+/* The checks that every call on a group starts with. */
+pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
+                               pslite_callback callback, pslite_ticket **ticket);
+
+/* Takes over the operation. If it fails, nothing was sent and nothing is called. */
+pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket);
+
+/* abort.c: has every server fail the operation, for the reason in its `failure`. */
+void operation_abort(const struct operation *operation);
+
+#endif

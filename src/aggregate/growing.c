@@ -1,0 +1,27 @@
+#include "aggregate/growing.h"
+
+#include <sys/mman.h>
+
+#define HUGE_PAGE (2 * MIB)
+
+bool growing_reserve(struct growing *array, size_t size) {
+  if (LIKELY(size <= array->capacity && array->address))
+    return true;
+  size_t wanted = max_size(max_size(size, 1), array->capacity + array->capacity / 2);
+  size_t capacity = round_up(wanted, wanted < HUGE_PAGE ? 64 * KIB : HUGE_PAGE);
+  void *address = array->address ? mremap(array->address, array->capacity, capacity, MREMAP_MAYMOVE)
+                                 : mmap(NULL, capacity, PROT_READ | PROT_WRITE,
+                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED)
+    return false;
+  if (capacity >= HUGE_PAGE)
+    (void)madvise(address, capacity, MADV_HUGEPAGE);
+  *array = (struct growing){address, capacity};
+  return true;
+}
+
+void growing_free(struct growing *array) {
+  if (array->address)
+    munmap(array->address, array->capacity);
+  *array = (struct growing){0};
+}

@@ -1,0 +1,64 @@
+#include "aggregate/roster.h"
+
+#include "base/error.h"
+
+struct survey roster_survey(pslite_node *node) {
+  struct survey survey = {.lost = -1, .finished = -1};
+  for (int rank = pslite_count(node, PSLITE_WORKER) - 1; rank >= 0; rank--) {
+    pslite_peer_info peer = {.struct_size = sizeof peer};
+    if (pslite_peer(node, PSLITE_WORKER, rank, &peer) != PSLITE_OK)
+      continue;
+    survey.epoch = (unsigned)low_bits(survey.epoch + peer.incarnation, EPOCH_BITS);
+    if (peer.state == PSLITE_PEER_STATE_LOST)
+      survey.lost = rank;
+    if (peer.state == PSLITE_PEER_STATE_FINISHED)
+      survey.finished = rank;
+  }
+  return survey;
+}
+
+void roster_init(struct roster *roster, pslite_node *node) {
+  roster->node = node;
+  roster->worker_count = pslite_count(node, PSLITE_WORKER);
+  atomic_init(&roster->sound_epoch, -1);
+  pthread_mutex_init(&roster->lock, NULL);
+}
+
+void roster_destroy(struct roster *roster) {
+  pthread_mutex_destroy(&roster->lock);
+}
+
+void roster_hear(struct roster *roster) {
+  pthread_mutex_lock(&roster->lock);
+  atomic_store(&roster->sound_epoch, -1);
+  pthread_mutex_unlock(&roster->lock);
+}
+
+static pslite_status check_afresh(struct roster *roster, unsigned epoch) {
+  struct survey survey = roster_survey(roster->node);
+  if (survey.finished >= 0)
+    return FAIL(PSLITE_FINISHED,
+                "worker %d has called pslite_finish, and takes no part. Every worker must make the "
+                "same calls on its group",
+                survey.finished);
+  /* The group knows of a replacement that this server has yet to hear of. */
+  if (is_before(survey.epoch, epoch, EPOCH_BITS))
+    return PSLITE_OK;
+  if (survey.lost >= 0)
+    return FAIL(PSLITE_PEER_LOST, "worker %d" LOSS_WORDS ", and every worker must take part",
+                survey.lost);
+  if (survey.epoch != epoch)
+    return FAIL(PSLITE_PEER_LOST, "a worker" LOSS_WORDS " and has been replaced. Meet it at a "
+                                  "barrier, and then open a new group on every worker");
+  atomic_store(&roster->sound_epoch, (int)survey.epoch);
+  return PSLITE_OK;
+}
+
+pslite_status roster_check(struct roster *roster, unsigned epoch) {
+  if (LIKELY(atomic_load(&roster->sound_epoch) == (int)epoch))
+    return PSLITE_OK;
+  pthread_mutex_lock(&roster->lock);
+  pslite_status status = check_afresh(roster, epoch);
+  pthread_mutex_unlock(&roster->lock);
+  return status;
+}

@@ -1,0 +1,320 @@
+/* The server's side of rounds. A worker's share is its keys, in a request for each route that they
+ * take, and one more request that says how many keys to expect. One round is open at a time. */
+#include "aggregate/aggregator.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct share {
+  bool is_counted;
+  uint64_t expected, received; /* keys */
+};
+
+enum round_state { ROUND_NONE_YET, ROUND_OPEN, ROUND_ENDED };
+
+struct rounds {
+  struct aggregator *aggregator;
+  /* Rises when a round ends, before its sums are cleared: so whoever holds a store's lock and
+   * sees no change may add to them. */
+  atomic_uint_fast64_t generation;
+  pthread_mutex_t lock; /* of the rest; taken before any store's */
+  enum round_state state;
+  union round_command id; /* of the open round, or the latest */
+  struct failure failure; /* of the latest to end */
+  uint64_t completed;
+  size_t store_count;     /* that rounds have reached */
+  struct growing listing; /* room for the arrays of a pslite_round */
+  struct list waiting;    /* whole arrivals; in fixed order, sorted */
+  int whole_shares;
+  struct share shares[]; /* by rank */
+};
+
+static struct arrival *arrival_at(struct list *entry) {
+  return CONTAINER_OF(entry, struct arrival, entry);
+}
+
+static bool has_keys(const struct arrival *arrival) {
+  return kind_of(arrival->request->command) == KIND_ROUND_KEYS;
+}
+
+static bool has_fixed_order(const struct rounds *rounds) {
+  return rounds->aggregator->options.flags & PSLITE_FIXED_ORDER;
+}
+
+static struct store *store_of(const struct rounds *rounds, const struct arrival *arrival) {
+  return &rounds->aggregator->stores[shard_of(arrival->request)];
+}
+
+/* ---- Ending a round ---- */
+
+static pslite_status sum_stashes(struct rounds *rounds) {
+  LIST_EACH (entry, &rounds->waiting) {
+    struct arrival *arrival = arrival_at(entry);
+    if (!has_keys(arrival))
+      continue;
+    struct store *store = store_of(rounds, arrival);
+    pslite_status status = store_name(store, &arrival->selection);
+    if (status != PSLITE_OK)
+      return status;
+    store_sum(store, &arrival->selection, &arrival->progress, arrival->stash,
+              arrival->request->values_size);
+  }
+  return PSLITE_OK;
+}
+
+/* The arrays of a pslite_round, as they are filled. */
+struct listing {
+  size_t count;
+  uint64_t *keys;
+  size_t *counts;
+  const void **sums;
+  void **values;
+};
+
+static void list_named(const struct store *store, struct listing *listing) {
+  const uint64_t *keys = store->table.keys.address;
+  for (size_t i = 0; i < store->named.count; i++)
+    for (uint32_t j = 0; j < store->named.runs[i].count; j++, listing->count++) {
+      uint32_t position = store->named.runs[i].position + j;
+      listing->keys[listing->count] = keys[position];
+      listing->counts[listing->count] = table_extent(&store->table, (struct run){position, 1});
+      listing->sums[listing->count] = store_place(store, &store->sums, position);
+      listing->values[listing->count] = store_place(store, &store->values, position);
+    }
+}
+
+static pslite_status run_update(struct rounds *rounds) {
+  struct aggregator *aggregator = rounds->aggregator;
+  size_t count = 0;
+  for (size_t i = 0; i < rounds->store_count; i++)
+    for (size_t j = 0; j < aggregator->stores[i].named.count; j++)
+      count += aggregator->stores[i].named.runs[j].count;
+  if (!growing_reserve(&rounds->listing, count * (sizeof(uint64_t) + 3 * sizeof(void *))))
+    return FAIL(PSLITE_NO_MEMORY, "there is no memory to list the round's %zu keys", count);
+  struct listing listing = {.keys = rounds->listing.address};
+  listing.counts = (void *)(listing.keys + count);
+  listing.sums = (void *)(listing.counts + count);
+  listing.values = (void *)(listing.sums + count);
+  for (size_t i = 0; i < rounds->store_count; i++)
+    list_named(&aggregator->stores[i], &listing);
+  pslite_round round = {rounds->completed, listing.keys, count,
+                        listing.counts,    listing.sums, listing.values};
+  pslite_status status = aggregator->options.update(aggregator->options.context, &round);
+  return status == PSLITE_OK
+             ? status
+             : FAIL(status, "the server's `update` returned %s", pslite_status_name(status));
+}
+
+/* Does all that can fail. */
+static pslite_status prepare_to_publish(struct rounds *rounds) {
+  struct aggregator *aggregator = rounds->aggregator;
+  pslite_status status = has_fixed_order(rounds) ? sum_stashes(rounds) : PSLITE_OK;
+  if (status != PSLITE_OK)
+    return status;
+  for (size_t i = 0; i < rounds->store_count; i++)
+    store_take_means(&aggregator->stores[i], (uint64_t)aggregator->roster.worker_count);
+  return aggregator->options.update ? run_update(rounds) : PSLITE_OK;
+}
+
+static void answer_all(struct rounds *rounds) {
+  LIST_EACH (entry, &rounds->waiting) {
+    struct arrival *arrival = arrival_at(entry);
+    if (rounds->failure.status != PSLITE_OK)
+      (void)pslite_reject(arrival->request, rounds->failure.message);
+    else
+      store_answer(store_of(rounds, arrival), arrival->request, &arrival->selection);
+    arrival_free(arrival);
+  }
+  list_init(&rounds->waiting);
+}
+
+/* Publishes the open round, or fails it with this thread's message. Holding every store's lock, it
+ * shows the round to pulls all at once. */
+static void end_round(struct rounds *rounds, pslite_status status) {
+  struct aggregator *aggregator = rounds->aggregator;
+  atomic_fetch_add(&rounds->generation, 1);
+  rounds->state = ROUND_ENDED;
+  size_t store_count = rounds->store_count;
+  for (size_t i = 0; i < store_count; i++)
+    pthread_mutex_lock(&aggregator->stores[i].lock);
+  if (status == PSLITE_OK)
+    status = prepare_to_publish(rounds);
+  failure_clear(&rounds->failure);
+  if (status == PSLITE_OK)
+    rounds->completed++;
+  else
+    failure_record(&rounds->failure, status);
+  for (size_t i = 0; i < store_count; i++)
+    store_end_round(&aggregator->stores[i], status == PSLITE_OK && !aggregator->options.update);
+  answer_all(rounds);
+  for (size_t i = 0; i < store_count; i++)
+    pthread_mutex_unlock(&aggregator->stores[i].lock);
+}
+
+void rounds_review(struct rounds *rounds) {
+  pthread_mutex_lock(&rounds->lock);
+  pslite_status status = rounds->state == ROUND_OPEN
+                             ? roster_check(&rounds->aggregator->roster, rounds->id.epoch)
+                             : PSLITE_OK;
+  if (status != PSLITE_OK)
+    end_round(rounds, status);
+  pthread_mutex_unlock(&rounds->lock);
+}
+
+/* ---- Arriving ---- */
+
+static pslite_status refuse_latecomer(const struct rounds *rounds) {
+  if (rounds->failure.status != PSLITE_OK)
+    return failure_report(&rounds->failure);
+  return FAIL(PSLITE_INVALID, "the other workers have gone on to a later round. Every worker must "
+                              "take part in every round, through one group");
+}
+
+static pslite_status admit(struct rounds *rounds, const pslite_request *request) {
+  union round_command id = {request->command}, latest = rounds->id;
+  pslite_status status = roster_check(&rounds->aggregator->roster, id.epoch);
+  if (status != PSLITE_OK)
+    return status;
+  if (rounds->state != ROUND_NONE_YET) {
+    bool is_new = id.epoch == latest.epoch ? is_before(latest.sequence, id.sequence, ROUND_BITS)
+                                           : is_before(latest.epoch, id.epoch, EPOCH_BITS);
+    bool is_same = id.epoch == latest.epoch && id.sequence == latest.sequence;
+    if (!is_new)
+      return is_same && rounds->state == ROUND_OPEN ? PSLITE_OK : refuse_latecomer(rounds);
+  }
+  if (rounds->state == ROUND_OPEN)
+    end_round(rounds, FAIL(PSLITE_CANCELLED, "worker %d gave up the round", request->worker));
+  rounds->state = ROUND_OPEN;
+  rounds->id = id;
+  rounds->whole_shares = 0;
+  memset(rounds->shares, 0, (size_t)rounds->aggregator->roster.worker_count * sizeof(struct share));
+  return PSLITE_OK;
+}
+
+static bool is_current(struct rounds *rounds, const struct arrival *arrival) {
+  return arrival->generation == atomic_load(&rounds->generation);
+}
+
+static void begin(struct aggregator *aggregator, struct arrival *arrival) {
+  struct rounds *rounds = aggregator->rounds;
+  pthread_mutex_lock(&rounds->lock);
+  pslite_status status = admit(rounds, arrival->request);
+  if (status == PSLITE_OK)
+    arrival->generation = atomic_load(&rounds->generation);
+  rounds->store_count = max_size(rounds->store_count, shard_of(arrival->request) + 1);
+  pthread_mutex_unlock(&rounds->lock);
+  if (status == PSLITE_OK && has_keys(arrival)) {
+    struct store *store = store_of(rounds, arrival);
+    pthread_mutex_lock(&store->lock);
+    status = store_select(store, arrival->request, &arrival->selection);
+    if (status == PSLITE_OK && !has_fixed_order(rounds) && is_current(rounds, arrival))
+      status = store_name(store, &arrival->selection);
+    pthread_mutex_unlock(&store->lock);
+    if (status != PSLITE_OK)
+      error_set("in worker %d's share, %s", arrival->request->worker, pslite_last_error());
+  }
+  arrival_note(arrival, status);
+}
+
+static void take_chunk(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
+                       const void *bytes, size_t size) {
+  struct rounds *rounds = aggregator->rounds;
+  if (arrival->refusal.status != PSLITE_OK)
+    return;
+  if (has_fixed_order(rounds) || !has_keys(arrival)) {
+    arrival_stash(arrival, offset, bytes, size);
+    return;
+  }
+  struct store *store = store_of(rounds, arrival);
+  pthread_mutex_lock(&store->lock);
+  if (is_current(rounds, arrival))
+    store_sum(store, &arrival->selection, &arrival->progress, bytes, size);
+  pthread_mutex_unlock(&store->lock);
+}
+
+static bool comes_before(const pslite_request *a, const pslite_request *b) {
+  return a->worker != b->worker ? a->worker < b->worker : a->keys[0] < b->keys[0];
+}
+
+static void add_to_waiting(struct rounds *rounds, struct arrival *arrival) {
+  struct list *next = &rounds->waiting;
+  while (has_fixed_order(rounds) && next->previous != &rounds->waiting &&
+         comes_before(arrival->request, arrival_at(next->previous)->request))
+    next = next->previous;
+  list_append(next, &arrival->entry);
+}
+
+static pslite_status count_in(struct rounds *rounds, const struct arrival *arrival) {
+  const pslite_request *request = arrival->request;
+  struct share *share = &rounds->shares[request->worker];
+  bool is_count = kind_of(request->command) == KIND_ROUND_COUNT;
+  if (arrival->refusal.status != PSLITE_OK)
+    return failure_report(&arrival->refusal);
+  if (has_keys(arrival))
+    share->received += request->key_count;
+  else if (is_count && request->values_size == sizeof share->expected)
+    memcpy(&share->expected, arrival->stash, sizeof share->expected);
+  else
+    return arrival_read_reason(arrival);
+  bool is_repeated = is_count && share->is_counted;
+  share->is_counted |= is_count;
+  if (is_repeated || (share->is_counted && share->received > share->expected))
+    return FAIL(PSLITE_INVALID,
+                "worker %d sent more than one share. Open one group for an application, with a "
+                "placement that always gives a key the same server",
+                request->worker);
+  rounds->whole_shares += share->is_counted && share->received == share->expected;
+  return PSLITE_OK;
+}
+
+static void arrived(struct aggregator *aggregator, struct arrival *arrival) {
+  struct rounds *rounds = aggregator->rounds;
+  pthread_mutex_lock(&rounds->lock);
+  if (is_current(rounds, arrival)) {
+    add_to_waiting(rounds, arrival);
+    pslite_status status = count_in(rounds, arrival);
+    if (status != PSLITE_OK || rounds->whole_shares == aggregator->roster.worker_count)
+      end_round(rounds, status);
+  } else {
+    arrival_note(arrival, refuse_latecomer(rounds));
+    arrival_reject(arrival);
+  }
+  pthread_mutex_unlock(&rounds->lock);
+}
+
+static void abandoned(struct aggregator *aggregator, struct arrival *arrival) {
+  struct rounds *rounds = aggregator->rounds;
+  pthread_mutex_lock(&rounds->lock);
+  if (is_current(rounds, arrival))
+    end_round(rounds, PSLITE_LINK_BROKEN);
+  pthread_mutex_unlock(&rounds->lock);
+  arrival_free(arrival);
+}
+
+const struct desk rounds_desk = {begin, take_chunk, arrived, abandoned};
+
+/* ---- Its life ---- */
+
+struct rounds *rounds_create(struct aggregator *aggregator) {
+  size_t shares_size = (size_t)aggregator->roster.worker_count * sizeof(struct share);
+  struct rounds *rounds = calloc(1, sizeof *rounds + shares_size);
+  if (!rounds)
+    return NULL;
+  rounds->aggregator = aggregator;
+  atomic_init(&rounds->generation, 1); /* an arrival that was not admitted has 0 */
+  pthread_mutex_init(&rounds->lock, NULL);
+  list_init(&rounds->waiting);
+  return rounds;
+}
+
+void rounds_destroy(struct rounds *rounds) {
+  if (!rounds)
+    return;
+  LIST_EACH (entry, &rounds->waiting) {
+    arrival_free(arrival_at(entry));
+  }
+  failure_clear(&rounds->failure);
+  growing_free(&rounds->listing);
+  pthread_mutex_destroy(&rounds->lock);
+  free(rounds);
+}

@@ -1,0 +1,34 @@
+/* The sum of one piece, to which workers add densely, a part at a time, or in packed blocks. It has
+ * the bits that it would have if all had sent it densely. Not thread-safe. */
+#ifndef PSLITE_AGGREGATE_SUM_H
+#define PSLITE_AGGREGATE_SUM_H
+
+#include "aggregate/blocks.h"
+#include "aggregate/loops.h"
+
+struct sum {
+  const struct type_loops *type;
+  char *sums;
+  size_t size;   /* of the piece as it travels; so are all offsets */
+  size_t filled; /* how much of the sums, from their start, has been written densely */
+  bool has_blocks;
+  struct blocks any, all; /* that any packed contribution has, and that all have */
+};
+
+/* `sums` has room for the piece in the type that accumulates it. */
+void sum_init(struct sum *sum, const struct loops *loops, pslite_type type, size_t size,
+              void *sums);
+
+/* Each worker's parts come in order. */
+void sum_add(struct sum *sum, size_t offset, const char *bytes, size_t size);
+
+/* `blocks` are of the same size as any before. */
+void sum_add_blocks(struct sum *sum, const struct blocks *blocks, const char *bytes);
+
+/* Divides, and rounds to the type that travels. If any worker sent the piece densely, `sums` then
+ * starts with the result. Returns the size of the packed result, or 0 if nobody sent blocks. */
+size_t sum_finish(struct sum *sum, uint64_t divisor);
+
+void sum_pack(const struct sum *sum, char *packed);
+
+#endif

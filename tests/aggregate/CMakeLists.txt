@@ -1,0 +1,15 @@
+include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
+
+add_library(aggregate_rig STATIC rig.c)
+target_link_libraries(aggregate_rig PUBLIC suite_support m)
+
+pslite_suite_program(loops ONCE)
+foreach(name collectives store)
+  pslite_suite_program(${name})
+endforeach()
+foreach(name rounds failures)
+  pslite_suite_program(${name})
+endforeach()
+foreach(name loops collectives store rounds failures)
+  target_link_libraries(suite_aggregate_${name} PRIVATE aggregate_rig)
+endforeach()

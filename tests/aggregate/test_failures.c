@@ -1,0 +1,226 @@
+/* What a group does when workers disagree, give up or go: it tells everyone, and never hangs. */
+#include "aggregate/rig.h"
+#include "pslite/compose.h"
+
+#define LARGE (12 * MIB)
+
+static pslite_ticket *start_zeros(const struct rig *rig, int rank, size_t size) {
+  void *tensor = test_memory(size);
+  return start_reduce(rig, rank, COLLECTIVE(IN_PLACE(tensor, size)));
+}
+
+static void assert_still_works(const struct rig *rig) {
+  float numbers[] = {1, 2}, before = pull_float(rig, 9);
+  pslite_ticket *tickets[2];
+  for (int rank = 0; rank < 2; rank++)
+    tickets[rank] = start_reduce(rig, rank, COLLECTIVE(IN_PLACE(&numbers[rank], 4)));
+  assert_all_succeed(tickets, 2);
+  for (int rank = 0; rank < 2; rank++)
+    tickets[rank] = start_round(rig, rank, TRANSFER(KEY(9), VALUES(&numbers[rank], 4)));
+  assert_all_succeed(tickets, 2);
+  assert_true(pull_float(rig, 9) == before + 6);
+}
+
+static void calls_that_differ_fail_for_both_workers(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  const struct {
+    pslite_collective second;
+    const char *words;
+  } cases[] = {{{.size = LARGE - MIB}, "differ in size"},
+               {{.size = 4}, "differ in size"},
+               {{.size = LARGE, .type = PSLITE_INT32}, "differ in type or rule"},
+               {{.size = LARGE, .rule = PSLITE_AVERAGE}, "differ in type or rule"},
+               {{.size = LARGE, .block_size = 64}, "differ in block size"},
+               {{.size = LARGE, .root = 1}, "differ in kind"}};
+  void *tensors[] = {test_memory(LARGE), test_memory(LARGE)};
+  for (size_t i = 0; i < COUNT(cases); i++) {
+    pslite_collective second = cases[i].second;
+    second.struct_size = sizeof second;
+    second.values = second.out = tensors[1];
+    pslite_ticket *tickets[] = {
+        start_reduce(&rig, 0,
+                     COLLECTIVE(IN_PLACE(tensors[0], LARGE), .block_size = 2 * second.block_size)),
+        (second.root ? start_broadcast : start_reduce)(&rig, 1, &second)};
+    for (int rank = 0; rank < 2; rank++)
+      assert_fails(settle(tickets[rank]), PSLITE_REJECTED, cases[i].words);
+  }
+  pslite_ticket *roots[2];
+  for (int rank = 0; rank < 2; rank++)
+    roots[rank] = start_broadcast(&rig, rank, COLLECTIVE(IN_PLACE(tensors[rank], 8), .root = rank));
+  for (int rank = 0; rank < 2; rank++)
+    assert_fails(settle(roots[rank]), PSLITE_REJECTED, "size or root");
+  assert_still_works(&rig);
+}
+
+static void a_latecomer_learns_why_a_worker_gave_up(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  float *number = test_memory(4);
+  *number = 1000;
+  pslite_ticket *cancelled = start_zeros(&rig, 0, LARGE);
+  assert_fails(settle(start_reduce(&rig, 0, COLLECTIVE(IN_PLACE(number, 4), .deadline = 0.02))),
+               PSLITE_TIMED_OUT, "an all-reduce failed");
+  assert_fails(settle(start_round(&rig, 0, TRANSFER(KEY(9), VALUES(number, 4), .deadline = 0.02))),
+               PSLITE_TIMED_OUT, "a round failed");
+  assert_pending(pslite_test(cancelled));
+  rig_flush(&rig, 0);
+  assert_ok(pslite_cancel(cancelled));
+  assert_fails(settle(cancelled), PSLITE_CANCELLED, "cancelled");
+  rig_flush(&rig, 0);
+  assert_fails(settle(start_zeros(&rig, 1, LARGE)), PSLITE_REJECTED, "worker 0 gave up");
+  assert_fails(settle(start_zeros(&rig, 1, 4)), PSLITE_REJECTED, "deadline passed");
+  assert_fails(settle(start_round(&rig, 1, TRANSFER())), PSLITE_REJECTED, "worker 0 gave up");
+  assert_true(pull_float(&rig, 9) == 0);
+  assert_still_works(&rig);
+}
+
+static void a_bad_share_fails_the_round_and_leaves_no_trace(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  const float numbers[] = {50, 60};
+  pslite_ticket *good = start_round(&rig, 0, TRANSFER(KEY(9), VALUES(numbers, 4)));
+  rig_flush(&rig, 0);
+  assert_fails(settle(start_round(&rig, 1, TRANSFER(KEY(9), VALUES(numbers, 8)))), PSLITE_REJECTED,
+               "in worker 1's share, the value of key 9 has 8 bytes");
+  assert_fails(settle(good), PSLITE_REJECTED, "in worker 1's share");
+  assert_true(pull_float(&rig, 9) == 0);
+  assert_still_works(&rig);
+}
+
+static void a_lost_worker_fails_all_who_wait_until_it_is_replaced(void) {
+  struct job *job =
+      job_start(PLAN(.servers = 2, .workers = 2, .settings = {"PSLITE_REJOIN_TIMEOUT=60"}));
+  struct rig rig = rig_open(job, SUMMING());
+  const float number = 1000;
+  assert_still_works(&rig);
+  pslite_ticket *waiting[] = {start_zeros(&rig, 0, LARGE),
+                              start_round(&rig, 0, TRANSFER(KEY(9), VALUES(&number, 4)))};
+  rig_flush(&rig, 0);
+  struct member *lost = job->workers[1];
+  member_leave(lost, "a test");
+  for (size_t i = 0; i < COUNT(waiting); i++)
+    assert_fails(settle(waiting[i]), PSLITE_PEER_LOST, "worker 1 was lost");
+  assert_fails(settle(start_zeros(&rig, 0, 4)), PSLITE_PEER_LOST, "worker 1 was lost");
+  assert_true(pull_float(&rig, 9) == 6);
+
+  lost->setting = "PSLITE_RANK=1";
+  member_begin_start(lost);
+  assert_ok(member_join(lost));
+  for (int rank = 0; rank < 2; rank++)
+    member_begin_barrier(job->workers[rank], PSLITE_WORKER);
+  for (int rank = 0; rank < 2; rank++)
+    assert_ok(member_join(job->workers[rank]));
+  assert_fails(settle(start_zeros(&rig, 0, 4)), PSLITE_PEER_LOST, " was lost");
+  for (int rank = 0; rank < 2; rank++)
+    rig.groups[rank] = rig_open_group(&rig, job->workers[rank]->node, 0);
+  assert_still_works(&rig);
+  job_finish(job);
+}
+
+static void a_lost_server_fails_what_waits_on_the_others(void) {
+  struct job *job = job_start(PLAN(.servers = 2, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  pslite_ticket *waiting[] = {start_zeros(&rig, 0, LARGE), start_round(&rig, 0, TRANSFER())};
+  member_leave(job->servers[1], "a test");
+  for (size_t i = 0; i < COUNT(waiting); i++)
+    assert_fails(settle(waiting[i]), PSLITE_PEER_LOST, "server 1");
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
+static void a_worker_that_finishes_early_is_named(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  pslite_ticket *waiting[] = {start_zeros(&rig, 0, MIB), start_round(&rig, 0, TRANSFER())};
+  member_begin_finish(job->workers[1]);
+  for (size_t i = 0; i < COUNT(waiting); i++)
+    assert_fails(settle(waiting[i]), PSLITE_REJECTED, "worker 1 has called pslite_finish");
+  job_finish(job);
+}
+
+static void leaving_completes_what_is_in_flight(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  struct outcome *outcome = test_memory(sizeof *outcome);
+  for (int i = 0; i < 3; i++) {
+    void *tensor = test_memory(LARGE);
+    start_reduce(&rig, 0, COLLECTIVE(IN_PLACE(tensor, LARGE), NOTE(outcome)));
+  }
+  member_leave(job->workers[0], "a test");
+  assert_true(outcome->calls == 3 && outcome->failures == 3);
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
+static void a_refused_call_sends_nothing_and_takes_no_turn(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  pslite_group *group = rig.groups[0];
+  pslite_ticket *ticket = NULL;
+  struct outcome outcome = {0};
+  char bytes[16] = {0};
+  const pslite_collective wrong[] = {*COLLECTIVE(IN_PLACE(bytes, 6)),
+                                     *COLLECTIVE(IN_PLACE(bytes, 8), .type = (pslite_type)TYPES),
+                                     *COLLECTIVE(IN_PLACE(bytes, 8), .rule = PSLITE_ASSIGN),
+                                     *COLLECTIVE(IN_PLACE(bytes, 8), .block_size = 100),
+                                     *COLLECTIVE(IN_PLACE(bytes, 8), .deadline = -1),
+                                     *COLLECTIVE(.values = bytes, .size = 8),
+                                     *COLLECTIVE(.values = bytes, .out = bytes + 4, .size = 8),
+                                     {0}};
+  for (size_t i = 0; i < COUNT(wrong); i++)
+    assert_invalid(pslite_all_reduce(group, &wrong[i], &ticket));
+  assert_invalid(pslite_all_reduce(NULL, COLLECTIVE(), &ticket));
+  assert_invalid(pslite_all_reduce(group, NULL, &ticket));
+  assert_invalid(pslite_all_reduce(group, COLLECTIVE(), NULL));
+  assert_invalid(pslite_broadcast(group, COLLECTIVE(IN_PLACE(bytes, 8), .root = 2), &ticket));
+  assert_invalid(
+      pslite_push_round(group, TRANSFER(KEYS(0, 3), VALUES(bytes, 4), NOTE(&outcome)), &ticket));
+  assert_true(!ticket && !outcome.calls);
+  pslite_node *server = rig.job->servers[0]->node;
+  assert_invalid(pslite_group_open(server, NULL, &group));
+  assert_invalid(pslite_aggregate(rig.job->workers[0]->node, NULL));
+  assert_invalid(pslite_aggregate(server, &SUMMING(.app = rig.app)));
+  assert_invalid(pslite_aggregate(server, &SUMMING(.app = UINT32_C(1) << 31)));
+  assert_invalid(pslite_aggregate(server, &SUMMING(.app = 900, .rule = (pslite_rule)3)));
+  assert_still_works(&rig);
+}
+
+static void requests_that_no_group_would_send_are_rejected(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  pslite_worker *worker = job_open_worker(rig.job, 0, rig.app | UINT32_C(1) << 31, 0);
+  const int32_t commands[] = {0, 1, 1 | 7 << 3, 1 | 3 << 7, 2 | 1 << 7};
+  char *values = patterned(101, 1);
+  for (size_t i = 0; i < COUNT(commands); i++)
+    assert_fails(perform(pslite_push_pull, worker,
+                         TRANSFER(KEY(i), VALUES(values, 101), .command = commands[i])),
+                 PSLITE_REJECTED, "no group would");
+}
+
+static void *complete_soon(void *ticket) {
+  sleep_for(A_MOMENT);
+  expect_ok(pslite_ticket_complete(ticket, PSLITE_LIMIT, "its own words"));
+  return NULL;
+}
+
+static void a_composed_ticket_completes_once_from_any_thread(void) {
+  struct outcome outcome = {0};
+  pslite_ticket_options options = {.struct_size = sizeof options, NOTE(&outcome)};
+  pslite_ticket *ticket = NULL;
+  assert_invalid(pslite_ticket_open(job_shared()->servers[0]->node, &options, &ticket));
+  assert_ok(pslite_ticket_open(job_shared()->workers[0]->node, &options, &ticket));
+  pthread_t thread = start_thread(complete_soon, ticket);
+  assert_fails(pslite_wait(ticket, PSLITE_FOREVER), PSLITE_LIMIT, "its own words");
+  pthread_join(thread, NULL);
+  assert_invalid(pslite_ticket_complete(ticket, PSLITE_OK, NULL));
+  assert_true(outcome.calls == 1 && outcome.status == PSLITE_LIMIT);
+  pslite_release(ticket);
+}
+
+int main(int argc, char **argv) {
+  const struct test tests[] = {TEST(calls_that_differ_fail_for_both_workers),
+                               TEST(a_latecomer_learns_why_a_worker_gave_up),
+                               TEST(a_bad_share_fails_the_round_and_leaves_no_trace),
+                               TEST(a_lost_worker_fails_all_who_wait_until_it_is_replaced),
+                               TEST(a_lost_server_fails_what_waits_on_the_others),
+                               TEST(a_worker_that_finishes_early_is_named),
+                               TEST(leaving_completes_what_is_in_flight),
+                               TEST(a_refused_call_sends_nothing_and_takes_no_turn),
+                               TEST(requests_that_no_group_would_send_are_rejected),
+                               TEST(a_composed_ticket_completes_once_from_any_thread)};
+  return run_suite(argc, argv, tests, COUNT(tests));
+}

@@ -293,6 +293,11 @@ void admission_apply(struct scheduler *scheduler, struct caller *caller, const C
     return;
   caller->place = place;
   place->caller = caller;
+  struct process *process = &place->process;
+  text_escape(process->host_name, sizeof process->host_name, join->own_name,
+              strlen(join->own_name));
+  text_escape(process->release, sizeof process->release, join->release, strlen(join->release));
+  process->id = join->process_id;
   if (caller->is_local)
     seat(scheduler, place, 0);
 

@@ -78,6 +78,7 @@ bool barriers_enter(struct scheduler *scheduler, struct place *place, unsigned r
   if (roles >= ROLE_SETS || !(place->member.roles & roles) || (place->barriers & bit_of(roles)))
     return false;
   place->barriers |= bit_of(roles);
+  place->waits_since = scheduler->now;
   scheduler->sets[roles].at_barrier++;
   settle(scheduler, roles);
   return true;

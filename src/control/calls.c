@@ -4,10 +4,13 @@
 
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "pslite/version.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
 
 #define FIRST_NOTICE (3 * SECOND)
 /* How long a node that can't run looks for the scheduler, to tell it so. */
@@ -71,6 +74,11 @@ static struct packet *encode_join(const struct control_config *config, const cha
   join.peer_timeout = settings->peer_timeout;
   join.rejoin_timeout = settings->rejoin_timeout;
   join.failure = reason;
+  struct utsname system;
+  if (uname(&system) == 0)
+    join.own_name = system.nodename;
+  join.process_id = getpid();
+  join.release = (char *)pslite_version();
   return codec_encode(TO_SCHEDULER(JOIN, join, &join));
 }
 

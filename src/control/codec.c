@@ -15,13 +15,25 @@ struct decoding_block {
   max_align_t bytes[];
 };
 
-struct packet *codec_encode(const ProtobufCMessage *message) {
+static struct packet *make_packet(size_t size) {
   struct packet *packet = malloc(sizeof *packet);
-  if (!packet || zmq_msg_init_size(&packet->frame, protobuf_c_message_get_packed_size(message))) {
-    free(packet);
-    return NULL;
-  }
-  protobuf_c_message_pack(message, zmq_msg_data(&packet->frame));
+  if (packet && zmq_msg_init_size(&packet->frame, size) == 0)
+    return packet;
+  free(packet);
+  return NULL;
+}
+
+struct packet *codec_copy(const void *bytes, size_t size) {
+  struct packet *packet = make_packet(size);
+  if (packet)
+    memcpy(zmq_msg_data(&packet->frame), bytes, size);
+  return packet;
+}
+
+struct packet *codec_encode(const ProtobufCMessage *message) {
+  struct packet *packet = make_packet(protobuf_c_message_get_packed_size(message));
+  if (packet)
+    protobuf_c_message_pack(message, zmq_msg_data(&packet->frame));
   return packet;
 }
 
@@ -92,6 +104,11 @@ const Ctl__ToNode *codec_read_to_node(struct decoding *decoding, const void *byt
   size_t expansion = min_size(size * ROSTER_EXPANSION, MAX_EXPANSION);
   *decoding = (struct decoding){.budget = 2 * size + expansion + BASE_BUDGET};
   return size <= MAX_SIZE_TO_NODE ? decode(decoding, &ctl__to_node__descriptor, bytes, size) : NULL;
+}
+
+const Ctl__Report *codec_read_report(struct decoding *decoding, const void *bytes, size_t size) {
+  *decoding = (struct decoding){.budget = size + BASE_BUDGET};
+  return decode(decoding, &ctl__report__descriptor, bytes, size);
 }
 
 void codec_release(struct decoding *decoding) {

@@ -29,13 +29,19 @@
                   .field = (content)}                                                              \
         .base)
 
+/* A pslite_stats as an array: after its size, it holds nothing but 64-bit counters. */
+#define CODEC_COUNTERS(stats) ((char *)(stats) + offsetof(pslite_stats, pinned_bytes))
+#define CODEC_COUNTER_COUNT                                                                        \
+  ((sizeof(pslite_stats) - offsetof(pslite_stats, pinned_bytes)) / sizeof(uint64_t))
+
 /* An encoded message. Packets made by codec_share have the same bytes, not a copy. */
 struct packet {
   zmq_msg_t frame;
   struct list link;
 };
 
-/* Both return NULL when out of memory. */
+/* These return NULL when out of memory. */
+struct packet *codec_copy(const void *bytes, size_t size);
 struct packet *codec_encode(const ProtobufCMessage *message);
 struct packet *codec_share(struct packet *packet);
 
@@ -56,6 +62,7 @@ struct decoding {
 const Ctl__ToScheduler *codec_read_to_scheduler(struct decoding *decoding, const void *bytes,
                                                 size_t size);
 const Ctl__ToNode *codec_read_to_node(struct decoding *decoding, const void *bytes, size_t size);
+const Ctl__Report *codec_read_report(struct decoding *decoding, const void *bytes, size_t size);
 void codec_release(struct decoding *decoding);
 
 /* A status from a peer. One that can't end a call becomes PSLITE_PROTOCOL. */

@@ -37,8 +37,21 @@ struct control_message {
   size_t body_size;
 };
 
+/* What a node adds to the job's status. */
+struct control_report {
+  pslite_stats stats;
+  pslite_stats earlier_stats;
+  int64_t interval;
+  int64_t worker_idle;
+  int64_t server_idle;
+  size_t van_count;
+  const char *vans[MAX_VANS];
+  uint32_t van_peers[MAX_VANS];
+};
+
 /* All run on the control thread, with no lock held, and must not block. They may call the control
- * functions that don't block. None but `tick` runs before control_join has succeeded. */
+ * functions that don't block. None but `tick` and `report` runs before control_join has succeeded.
+ */
 struct control_events {
   /* A node, perhaps the scheduler, was lost: `message` says who, where and why. */
   void (*lost)(void *context, const struct member *member, const char *message);
@@ -51,6 +64,8 @@ struct control_events {
   void (*reply)(void *context, const struct control_message *reply, bool last);
   /* About four times a second, and at least eight times in each peer timeout. */
   void (*tick)(void *context);
+  /* Optional. Somebody asks for the job's status; `report` starts as zeros. */
+  void (*report)(void *context, struct control_report *report);
 };
 
 /* The pointers outlive the control. */

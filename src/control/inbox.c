@@ -41,6 +41,44 @@ static pslite_status on_ping(struct client *client, const Ctl__Ping *ping) {
   return ping->number ? client_send(client, TO_SCHEDULER(PING, ping, &answer)) : PSLITE_OK;
 }
 
+static struct packet *encode_report(const struct control_config *config) {
+  struct control_report own = {0};
+  if (config->events->report)
+    config->events->report(config->context, &own);
+  uint64_t counters[2][CODEC_COUNTER_COUNT];
+  char *steps[LOG_STEP_COUNT];
+  Ctl__Report report = CTL__REPORT__INIT;
+  report.n_counters = report.n_earlier_counters = CODEC_COUNTER_COUNT;
+  report.counters = memcpy(counters[0], CODEC_COUNTERS(&own.stats), sizeof counters[0]);
+  report.earlier_counters =
+      memcpy(counters[1], CODEC_COUNTERS(&own.earlier_stats), sizeof counters[1]);
+  report.interval = own.interval;
+  report.worker_idle = own.worker_idle;
+  report.server_idle = own.server_idle;
+  report.n_vans = report.n_van_peers = own.van_count;
+  report.vans = (char **)own.vans;
+  report.van_peers = own.van_peers;
+  report.steps = steps;
+  for (; report.n_steps < LOG_STEP_COUNT; report.n_steps++) {
+    const char *step = log_step_message(config->log, (pslite_step)report.n_steps);
+    steps[report.n_steps] = (char *)(step ? step : "");
+  }
+  return codec_encode(&report.base);
+}
+
+/* Looking must not harm the job, so a lack of memory only leaves the survey unanswered. */
+static pslite_status on_survey(struct client *client) {
+  pthread_mutex_unlock(&client->lock);
+  struct packet *report = encode_report(&client->config);
+  pthread_mutex_lock(&client->lock);
+  if (report) {
+    ProtobufCBinaryData bytes = {zmq_msg_size(&report->frame), zmq_msg_data(&report->frame)};
+    (void)client_send(client, TO_SCHEDULER(REPORT, report, bytes));
+  }
+  codec_free(report);
+  return PSLITE_OK;
+}
+
 static void take_seat(struct client *client, int64_t scheduler_timeout) {
   if (client->phase != CLIENT_KNOCKING)
     return;
@@ -204,6 +242,8 @@ static pslite_status hear(struct client *client, const Ctl__ToNode *message) {
     return PSLITE_PROTOCOL;
   case CTL__TO_NODE__KIND_PING:
     return on_ping(client, message->ping);
+  case CTL__TO_NODE__KIND_SURVEY:
+    return on_survey(client);
   case CTL__TO_NODE__KIND_PROGRESS:
     return on_progress(client, message->progress);
   case CTL__TO_NODE__KIND_WELCOME:

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void deliver(struct caller *caller, struct packet *packet) {
+void job_deliver(struct caller *caller, struct packet *packet) {
   if (packet)
     caller->operations->send(caller, packet);
   else
@@ -15,7 +15,7 @@ void job_send_packet(struct scheduler *scheduler, struct place *place, struct pa
   if (!place->caller)
     return;
   place->pulse.sent_at = scheduler->awake;
-  deliver(place->caller, packet);
+  job_deliver(place->caller, packet);
 }
 
 void job_send(struct scheduler *scheduler, struct place *place, const ProtobufCMessage *message) {
@@ -41,6 +41,9 @@ void job_release(struct scheduler *scheduler, struct caller *caller) {
     caller->place->caller = NULL;
     caller->operations->set_member(caller, false);
     break;
+  case CALLER_ASKING:
+    list_remove(&caller->asking);
+    break;
   case CALLER_DISMISSED:
     scheduler->awaited_goodbyes--;
     break;
@@ -59,7 +62,7 @@ void job_dismiss(struct scheduler *scheduler, struct caller *caller, Ctl__Dismis
   if (status)
     dismissal.text = (char *)pslite_last_error();
   struct packet *packet = codec_encode(TO_NODE(DISMISSAL, dismissal, &dismissal));
-  deliver(caller, packet);
+  job_deliver(caller, packet);
   codec_free(packet);
   job_release(scheduler, caller);
   /* Closing before the goodbye could reset the connection, and the dismissal with it. */
@@ -123,5 +126,6 @@ struct place *job_make_place(unsigned roles, const char *host, const char *machi
 void job_free_place(struct place *place) {
   list_remove(&place->applying);
   failure_clear(&place->loss);
+  codec_free(place->report);
   free(place);
 }

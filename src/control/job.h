@@ -8,6 +8,8 @@
 #include "control/roster.h"
 #include "control/scheduler.h"
 
+#include <limits.h>
+
 #define JOINT_ROLES (PSLITE_SERVER | PSLITE_WORKER)
 
 enum job_phase {
@@ -24,6 +26,13 @@ enum place_state {
   PLACE_AWAITED,   /* lost; barriers and the finish wait for a replacement */
   PLACE_ABANDONED, /* lost; they don't, though one may still come */
   PLACE_STATES
+};
+
+/* What a node says of itself, for people. */
+struct process {
+  char host_name[HOST_NAME_MAX + 1];
+  char release[32];
+  int id;
 };
 
 /* A node that is in the job, was, or asks to be. */
@@ -45,8 +54,13 @@ struct place {
   uint64_t loss_order;
   struct failure loss;
 
-  unsigned barriers; /* a bit for each set of roles that it waits with */
+  unsigned barriers;   /* a bit for each set of roles that it waits with */
+  int64_t waits_since; /* at a barrier or the finish */
   size_t relayed_bytes;
+
+  struct process process;
+  uint64_t owed_survey;  /* the number of the one that it has yet to answer, or 0 */
+  struct packet *report; /* its answer, or NULL */
   char text[];
 };
 
@@ -64,10 +78,19 @@ struct role_set {
   uint32_t at_barrier;
 };
 
+/* It is under way while there are askers. */
+struct survey {
+  struct list askers;
+  uint64_t number;
+  int64_t began_at; /* on the waking clock */
+  uint32_t awaited;
+};
+
 struct scheduler {
   const struct settings *settings;
   struct log *log;
   enum job_phase phase;
+  int64_t created_at;
   int64_t now;
   int64_t awake;
   int64_t shortest_timeout;
@@ -87,6 +110,7 @@ struct scheduler {
 
   struct role_set sets[ROLE_SETS]; /* from the roster on */
   struct handles relays;
+  struct survey survey;
 
   struct failure ending; /* what latecomers are told */
   int64_t ended_at;
@@ -105,6 +129,7 @@ static inline struct role_set *job_everyone(struct scheduler *scheduler) {
 
 /* job.c. A place that is lost gets nothing. A NULL packet is one that there was no memory for: the
  * node is cut off rather than left waiting for it. */
+void job_deliver(struct caller *caller, struct packet *packet);
 void job_send_packet(struct scheduler *scheduler, struct place *place, struct packet *packet);
 void job_send(struct scheduler *scheduler, struct place *place, const ProtobufCMessage *message);
 void job_broadcast(struct scheduler *scheduler, unsigned roles, const ProtobufCMessage *message);
@@ -150,6 +175,11 @@ bool relay_command(struct scheduler *scheduler, struct place *sender, const Ctl_
 bool relay_reply(struct scheduler *scheduler, struct place *replier, const Ctl__Command *reply);
 void relay_forget(struct scheduler *scheduler, struct place *lost);
 void relay_clear(struct scheduler *scheduler);
+
+/* survey.c: the job's status. survey_hear returns false if the node broke the protocol. */
+void survey_ask(struct scheduler *scheduler, struct caller *caller);
+bool survey_hear(struct scheduler *scheduler, struct place *place, ProtobufCBinaryData report);
+void survey_review(struct scheduler *scheduler);
 
 /* liveness.c. The place may be freed. */
 void liveness_lose(struct scheduler *scheduler, struct place *place, const char *format, ...)

@@ -27,6 +27,7 @@ pslite_status scheduler_create(const struct control_config *config, int64_t now,
   *scheduler = (struct scheduler){
       .settings = settings,
       .log = config->log,
+      .created_at = now,
       .now = now,
       .shortest_timeout = settings->peer_timeout,
       .rejoin_timeout = settings->rejoin_timeout,
@@ -36,6 +37,7 @@ pslite_status scheduler_create(const struct control_config *config, int64_t now,
       .workers = {places + most + settings->server_count, settings->worker_count, 0},
   };
   list_init(&scheduler->applicants);
+  list_init(&scheduler->survey.askers);
   randombytes_buf(scheduler->secret, sizeof scheduler->secret);
   *result = scheduler;
   return PSLITE_OK;
@@ -85,6 +87,7 @@ static void on_leave(struct scheduler *scheduler, struct place *place, const Ctl
 
 static bool on_finish(struct scheduler *scheduler, struct place *place) {
   job_set_state(scheduler, place, PLACE_FINISHING);
+  place->waits_since = scheduler->now;
   barriers_settle(scheduler);
   return true;
 }
@@ -102,6 +105,8 @@ static bool hear_member(struct scheduler *scheduler, struct place *place,
   case CTL__TO_SCHEDULER__KIND_LEAVE:
     on_leave(scheduler, place, message->leave);
     return true;
+  case CTL__TO_SCHEDULER__KIND_REPORT:
+    return survey_hear(scheduler, place, message->report);
   case CTL__TO_SCHEDULER__KIND_READY:
     if (scheduler->phase != JOB_LINKING)
       return false;
@@ -126,6 +131,9 @@ static void hear_outsider(struct scheduler *scheduler, struct caller *caller,
   if (caller->state == CALLER_UNKNOWN && kind == CTL__TO_SCHEDULER__KIND_JOIN &&
       message->join->magic == CONTROL_MAGIC) {
     admission_apply(scheduler, caller, message->join);
+  } else if (caller->state == CALLER_UNKNOWN && kind == CTL__TO_SCHEDULER__KIND_QUERY &&
+             message->query->magic == CONTROL_MAGIC) {
+    survey_ask(scheduler, caller);
   } else if (kind == CTL__TO_SCHEDULER__KIND_GOODBYE) {
     job_release(scheduler, caller);
   } else if (caller->state == CALLER_APPLYING && kind == CTL__TO_SCHEDULER__KIND_LEAVE) {
@@ -167,6 +175,7 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake) {
   liveness_check(scheduler);
   admission_review(scheduler);
   startup_tell_progress(scheduler);
+  survey_review(scheduler);
 }
 
 int64_t scheduler_shortest_timeout(const struct scheduler *scheduler) {

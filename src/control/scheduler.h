@@ -23,6 +23,7 @@ enum caller_state {
   CALLER_UNKNOWN,
   CALLER_APPLYING, /* it has asked for a place that is taken, perhaps by a dead node */
   CALLER_MEMBER,
+  CALLER_ASKING,    /* it is no node, and waits for the job's status */
   CALLER_DISMISSED, /* its goodbye is awaited */
   CALLER_DONE
 };
@@ -34,6 +35,7 @@ struct caller {
   bool is_local; /* the scheduler's own node */
   enum caller_state state;
   struct place *place;
+  struct list asking;
 };
 
 /* Keeps the pointers in `config`. */

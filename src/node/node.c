@@ -81,17 +81,23 @@ static void on_tick(void *context) {
   pslite_node *node = context;
   each_transport(node, transport_tick);
   int64_t now = clock_now();
+  meter_tick(node, now);
   if (now - node->trimmed_at >= SECOND) {
     node->trimmed_at = now;
     memory_trim(node->memory);
   }
 }
 
+static void on_report(void *context, struct control_report *report) {
+  meter_report(context, report);
+}
+
 static const struct control_events events = {.lost = on_lost,
                                              .replaced = on_replaced,
                                              .command = on_command,
                                              .reply = on_reply,
-                                             .tick = on_tick};
+                                             .tick = on_tick,
+                                             .report = on_report};
 
 /* ---- Ending ---- */
 

@@ -7,6 +7,7 @@
 #include "base/interrupt.h"
 #include "base/list.h"
 #include "control/control.h"
+#include "node/meter.h"
 #include "pslite/ticket.h"
 
 /* Something of a higher layer's that ends with the node. */
@@ -43,7 +44,9 @@ struct pslite_node {
   atomic_bool takes_no_requests;
   atomic_uint holds; /* on the memory: the node's own, and those of pslite_hold_memory */
 
-  int64_t trimmed_at; /* the control thread's */
+  /* The control thread's. */
+  int64_t trimmed_at;
+  struct meter meter;
 };
 
 pslite_status node_refuse_call(const pslite_node *node, const char *call);
@@ -58,6 +61,8 @@ static inline pslite_status node_check(const pslite_node *node, const char *call
 void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt);
 pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status,
                                 const char *call);
+
+pslite_stats node_stats(pslite_node *node);
 
 void node_adopt(pslite_node *node, struct node_part *part);
 

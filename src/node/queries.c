@@ -75,16 +75,21 @@ pslite_status pslite_peer(pslite_node *node, unsigned role, int rank, pslite_pee
   return sized_write(theirs, &info, sizeof info, "pslite_peer_info");
 }
 
-pslite_status pslite_get_stats(pslite_node *node, pslite_stats *theirs) {
-  pslite_status status = node_check(node, __func__);
-  if (status != PSLITE_OK)
-    return status;
+pslite_stats node_stats(pslite_node *node) {
   pslite_stats stats = {.struct_size = sizeof stats};
   memory_get_stats(node->memory, &stats);
   if (node->worker)
     transport_add_stats(node->worker, &stats);
   if (node->server)
     transport_add_stats(node->server, &stats);
+  return stats;
+}
+
+pslite_status pslite_get_stats(pslite_node *node, pslite_stats *theirs) {
+  pslite_status status = node_check(node, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  pslite_stats stats = node_stats(node);
   return sized_write(theirs, &stats, sizeof stats, "pslite_stats");
 }
 

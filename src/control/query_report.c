@@ -1,0 +1,186 @@
+/* Turns a scheduler's Status into the public report. It trusts none of the text or the counts. */
+#include "control/query.h"
+
+#include "base/text.h"
+#include "control/codec.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_STEPS 64
+
+struct block {
+  struct block *next;
+  max_align_t bytes[];
+};
+
+struct owner {
+  pslite_job_report report;
+  struct block *blocks;
+  bool lacks_memory;
+};
+
+/* Zeroed, and freed with the report. */
+static void *take(struct owner *owner, size_t count, size_t size) {
+  struct block *block = calloc(1, sizeof *block + count * size);
+  owner->lacks_memory |= !block;
+  if (!block)
+    return NULL;
+  block->next = owner->blocks;
+  owner->blocks = block;
+  return block->bytes;
+}
+
+static const char *copy(struct owner *owner, const char *escaped) {
+  size_t size = strlen(escaped) + 1;
+  char *text = take(owner, size, 1);
+  return text ? memcpy(text, escaped, size) : NULL;
+}
+
+static const char *copy_word(struct owner *owner, const char *word) {
+  char escaped[SETTING_TEXT_CAPACITY];
+  text_escape(escaped, sizeof escaped, word, strlen(word));
+  return copy(owner, escaped);
+}
+
+/* NULL for "". */
+static const char *copy_message(struct owner *owner, const char *message) {
+  char escaped[ERROR_CAPACITY];
+  text_escape_lines(escaped, sizeof escaped, message, strlen(message));
+  return *message ? copy(owner, escaped) : NULL;
+}
+
+static double seconds(int64_t time) {
+  return time > 0 ? (double)time / SECOND : 0;
+}
+
+static const pslite_stats *read_stats(struct owner *owner, const uint64_t *counters, size_t count) {
+  pslite_stats *stats = take(owner, 1, sizeof *stats);
+  if (stats)
+    stats->struct_size = sizeof *stats;
+  if (stats && count)
+    memcpy(CODEC_COUNTERS(stats), counters,
+           min_size(count, CODEC_COUNTER_COUNT) * sizeof *counters);
+  return stats;
+}
+
+static void read_answer(struct owner *owner, const Ctl__Report *from, pslite_node_report *node) {
+  node->stats = read_stats(owner, from->counters, from->n_counters);
+  node->earlier_stats = read_stats(owner, from->earlier_counters, from->n_earlier_counters);
+  node->interval = seconds(from->interval);
+  node->worker_idle = seconds(from->worker_idle);
+  node->server_idle = seconds(from->server_idle);
+  node->van_count = min_size(min_size(from->n_vans, from->n_van_peers), MAX_VANS);
+  node->step_count = min_size(from->n_steps, MAX_STEPS);
+  const char **vans = take(owner, node->van_count, sizeof *vans);
+  uint32_t *van_peers = take(owner, node->van_count, sizeof *van_peers);
+  const char **steps = take(owner, node->step_count, sizeof *steps);
+  if (owner->lacks_memory)
+    return;
+  for (size_t i = 0; i < node->van_count; i++) {
+    vans[i] = copy_word(owner, from->vans[i]);
+    van_peers[i] = from->van_peers[i];
+  }
+  for (size_t i = 0; i < node->step_count; i++)
+    steps[i] = copy_message(owner, from->steps[i]);
+  node->vans = vans;
+  node->van_peers = van_peers;
+  node->steps = steps;
+}
+
+static int read_rank(int rank, int count, bool has_role) {
+  return has_role && rank >= 0 && rank < count ? rank : -1;
+}
+
+static const pslite_node_report *read_node(struct owner *owner, const Ctl__Standing *from) {
+  pslite_node_report *node = take(owner, 1, sizeof *node);
+  if (!node)
+    return NULL;
+  const pslite_job_report *job = &owner->report;
+  *node = (pslite_node_report){
+      .roles = from->roles,
+      .server_rank = read_rank(from->server_rank, job->server_count, from->roles & PSLITE_SERVER),
+      .worker_rank = read_rank(from->worker_rank, job->worker_count, from->roles & PSLITE_WORKER),
+      .incarnation = from->incarnation,
+      .phase = (pslite_phase)min_size(from->phase, PSLITE_PHASE_LOST),
+      .address = copy_word(owner, from->host),
+      .host_name = copy_word(owner, from->host_name),
+      .process_id = from->process_id,
+      .version = copy_word(owner, from->release),
+      .loss = copy_message(owner, from->loss),
+      .barriers = from->barriers,
+      .waited = seconds(from->waited),
+      .silence = seconds(from->silence)};
+  struct decoding decoding;
+  const Ctl__Report *answer = codec_read_report(&decoding, from->report.data, from->report.len);
+  if (answer)
+    read_answer(owner, answer, node);
+  codec_release(&decoding);
+  return node;
+}
+
+static int64_t order_of(const pslite_node_report *node) {
+  if (node->roles & PSLITE_WORKER)
+    return (uint32_t)node->worker_rank;
+  return node->roles & PSLITE_SERVER ? (INT64_C(1) << 32) + (uint32_t)node->server_rank : -1;
+}
+
+static int compare_nodes(const void *left, const void *right) {
+  int64_t a = order_of(*(const pslite_node_report *const *)left);
+  int64_t b = order_of(*(const pslite_node_report *const *)right);
+  return (a > b) - (a < b);
+}
+
+static void read_job(struct owner *owner, const Ctl__Status *from, const char *scheduler) {
+  const pslite_node_report **nodes = take(owner, from->n_nodes, sizeof(pslite_node_report *));
+  owner->report =
+      (pslite_job_report){.scheduler = copy(owner, scheduler),
+                          .job_id = copy_word(owner, from->job_id),
+                          .phase = (pslite_phase)min_size(from->phase, PSLITE_PHASE_LOST),
+                          .age = seconds(from->age),
+                          .server_count = (int)min_size(from->server_count, MAX_RANKS),
+                          .worker_count = (int)min_size(from->worker_count, MAX_RANKS),
+                          .node_count = from->n_nodes,
+                          .nodes = nodes};
+  for (size_t i = 0; i < from->n_nodes && !owner->lacks_memory; i++)
+    nodes[i] = read_node(owner, from->nodes[i]);
+  if (!owner->lacks_memory)
+    qsort((void *)nodes, from->n_nodes, sizeof(pslite_node_report *), compare_nodes);
+}
+
+static pslite_status read_status(const Ctl__Status *from, const char *scheduler,
+                                 pslite_job_report **report) {
+  struct owner *owner = calloc(1, sizeof *owner);
+  if (owner)
+    read_job(owner, from, scheduler);
+  if (owner && !owner->lacks_memory) {
+    *report = &owner->report;
+    return PSLITE_OK;
+  }
+  query_free_report(owner ? &owner->report : NULL);
+  return FAIL(PSLITE_NO_MEMORY, "no memory for the report of %zu nodes", from->n_nodes);
+}
+
+pslite_status query_read_report(const void *bytes, size_t size, const char *scheduler,
+                                pslite_job_report **report) {
+  struct decoding decoding;
+  const Ctl__ToNode *message = codec_read_to_node(&decoding, bytes, size);
+  pslite_status status =
+      message && message->kind_case == CTL__TO_NODE__KIND_STATUS
+          ? read_status(message->status, scheduler, report)
+          : FAIL(PSLITE_PROTOCOL, "%s does not answer as a scheduler does", scheduler);
+  codec_release(&decoding);
+  return status;
+}
+
+void query_free_report(pslite_job_report *report) {
+  if (!report)
+    return;
+  struct owner *owner = CONTAINER_OF(report, struct owner, report);
+  while (owner->blocks) {
+    struct block *block = owner->blocks;
+    owner->blocks = block->next;
+    free(block);
+  }
+  free(owner);
+}

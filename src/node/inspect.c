@@ -1,0 +1,105 @@
+/* The public calls that read the settings as a node would, without becoming one. */
+#include "pslite/inspect.h"
+
+#include "base/interrupt.h"
+#include "base/settings_table.h"
+#include "base/sized.h"
+#include "control/query.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+struct reading {
+  pslite_options options;
+  struct log *log;
+  struct settings settings;
+};
+
+typedef pslite_status settings_reader(struct settings *settings, const char *const *given,
+                                      const char *const *environment, struct log *log);
+
+/* Call end_reading after a failure too. */
+static pslite_status begin_reading(struct reading *reading, const pslite_options *theirs,
+                                   settings_reader *reader, const char *call) {
+  pslite_options *options = &reading->options;
+  reading->log = NULL;
+  pslite_status status = sized_read(options, sizeof *options, theirs, "pslite_options");
+  if (status != PSLITE_OK)
+    return status;
+  if (options->flags & ~(uint64_t)PSLITE_IGNORE_ENVIRONMENT)
+    return FAIL(PSLITE_INVALID, "%s: `flags` has unknown bits", call);
+  reading->log = log_create(options->log, options->context);
+  if (!reading->log)
+    return FAIL(PSLITE_NO_MEMORY, "%s: out of memory", call);
+  const char *const *environment =
+      options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
+  return reader(&reading->settings, options->settings, environment, reading->log);
+}
+
+static void end_reading(struct reading *reading) {
+  log_destroy(reading->log);
+  explicit_bzero(reading->settings.token, sizeof reading->settings.token);
+}
+
+pslite_status pslite_inspect_job(const pslite_options *options, double timeout,
+                                 pslite_job_report **report) {
+  if (!report)
+    return FAIL(PSLITE_INVALID, "pslite_inspect_job: `report` is NULL");
+  *report = NULL;
+  struct reading reading;
+  pslite_status status = begin_reading(&reading, options, settings_read_address, __func__);
+  if (status == PSLITE_OK) {
+    struct interrupt interrupt = {.ask = reading.options.interrupted,
+                                  .context = reading.options.context};
+    interrupt_begin(&interrupt);
+    status = query_job(&reading.settings, reading.log, clock_after(timeout), report);
+    interrupt_end(&interrupt);
+  }
+  end_reading(&reading);
+  return status;
+}
+
+void pslite_free_report(pslite_job_report *report) {
+  query_free_report(report);
+}
+
+static void visit_settings(const struct settings *settings,
+                           void (*visit)(void *context, const pslite_setting *setting),
+                           void *context) {
+  static const char *const sources[] = {[SETTING_FROM_DEFAULT] = "default",
+                                        [SETTING_FROM_GIVEN] = "options",
+                                        [SETTING_FROM_ENVIRONMENT] = "environment",
+                                        [SETTING_FROM_LAUNCHER] = "launcher"};
+  for (enum setting_section section = SECTION_JOB; section < SECTION_COUNT; section++) {
+    for (size_t index = 0; index < setting_count; index++) {
+      const struct setting *row = &setting_table[index];
+      struct setting_description described;
+      if (row->section != section || !settings_describe(settings, index, &described))
+        continue;
+      struct accepted_text accepted = setting_accepted(row);
+      enum setting_source source = described.origin.source;
+      visit(context,
+            &(pslite_setting){.name = row->name,
+                              .value = described.value,
+                              .source = sources[source],
+                              .origin = described.origin.alias,
+                              .meaning = source == SETTING_FROM_DEFAULT ? row->preset_help : NULL,
+                              .help = row->help,
+                              .accepted = accepted.text,
+                              .is_required = row->required});
+    }
+  }
+}
+
+pslite_status pslite_inspect_settings(const pslite_options *options,
+                                      void (*visit)(void *context, const pslite_setting *setting),
+                                      void *context) {
+  if (!visit)
+    return FAIL(PSLITE_INVALID, "pslite_inspect_settings: `visit` is NULL");
+  struct reading reading;
+  pslite_status status = begin_reading(&reading, options, settings_read_some, __func__);
+  if (status == PSLITE_OK)
+    visit_settings(&reading.settings, visit, context);
+  end_reading(&reading);
+  return status;
+}

@@ -1,0 +1,143 @@
+/* The command line of `pslite status`, and its loop. */
+#include "status/status.h"
+
+#include "subcommands.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MAX_SECONDS 86400
+
+static const char usage[] =
+    "usage: pslite status [--watch[=SECONDS]] [--json] [--timeout SECONDS] [HOST:PORT]\n"
+    "\n"
+    "Shows each node of a job, and whom the job is waiting for. The scheduler is at HOST:PORT,\n"
+    "or else where DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT say. If the job has a token, set\n"
+    "PSLITE_TOKEN or PSLITE_TOKEN_FILE.\n"
+    "\n"
+    "  -w, --watch[=T]   show it again every T seconds (default 1) until the job ends\n"
+    "      --json        a line of JSON each time, for scripts\n"
+    "      --timeout T   how long to wait for the scheduler (default 10)\n"
+    "\n"
+    "Exits with 1 if the scheduler can't be asked.\n";
+
+struct request {
+  double period; /* 0: once */
+  double timeout;
+  bool is_json;
+  char host[320];
+  char port[64];
+  const char *settings[3];
+};
+
+static bool parse_seconds(const char *option, const char *text, double *seconds) {
+  char *end;
+  *seconds = strtod(text, &end);
+  if (end != text && !*end && *seconds >= 0.01 && *seconds <= MAX_SECONDS)
+    return true;
+  fprintf(stderr, "pslite status: %s takes seconds from 0.01 to %d\n", option, MAX_SECONDS);
+  return false;
+}
+
+/* HOST:PORT, [IPV6]:PORT, or a host alone. The library checks the parts. */
+static void take_address(struct request *request, const char *address) {
+  const char *colon = strrchr(address, ':');
+  bool has_port = colon && (colon == strchr(address, ':') || colon[-1] == ']');
+  snprintf(request->host, sizeof request->host, "DMLC_PS_ROOT_URI=%.*s",
+           (int)(has_port ? (size_t)(colon - address) : strlen(address)), address);
+  request->settings[0] = request->host;
+  if (has_port) {
+    snprintf(request->port, sizeof request->port, "DMLC_PS_ROOT_PORT=%s", colon + 1);
+    request->settings[1] = request->port;
+  }
+}
+
+static bool parse_option(int letter, struct request *request) {
+  switch (letter) {
+  case 'w':
+    return parse_seconds("--watch", optarg ? optarg : "1", &request->period);
+  case 't':
+    return parse_seconds("--timeout", optarg, &request->timeout);
+  case 'j':
+    request->is_json = true;
+    return true;
+  default:
+    fputs("Try: pslite status --help\n", stderr);
+    return false;
+  }
+}
+
+static bool print(const struct request *request, const pslite_job_report *job, bool is_first) {
+  struct findings findings;
+  bool is_drawn = findings_draw(&findings, job);
+  if (!is_drawn) {
+    fputs("pslite status: out of memory\n", stderr);
+  } else if (request->is_json) {
+    print_json(job, &findings);
+  } else {
+    bool clears = request->period > 0 && isatty(STDOUT_FILENO);
+    fputs(clears ? "\033[H\033[2J" : is_first ? "" : "\n", stdout);
+    print_table(job, &findings);
+  }
+  findings_clear(&findings);
+  return is_drawn && fflush(stdout) == 0;
+}
+
+static void pause_for(double seconds) {
+  time_t whole = (time_t)seconds;
+  nanosleep(&(struct timespec){whole, (long)((seconds - (double)whole) * 1e9)}, NULL);
+}
+
+/* Once a job has been seen, a watch outlasts a frozen scheduler and ends when it is gone. */
+static int show(const struct request *request) {
+  pslite_options options = {.struct_size = sizeof options, .settings = request->settings};
+  for (bool is_first = true;; is_first = false) {
+    pslite_job_report *job;
+    pslite_status status = pslite_inspect_job(&options, request->timeout, &job);
+    if (status == PSLITE_PEER_LOST && !is_first) {
+      fputs("pslite status: the scheduler has gone\n", stderr);
+      return EXIT_SUCCESS;
+    }
+    if (status != PSLITE_OK)
+      fprintf(stderr, "pslite status: %s\n", pslite_last_error());
+    bool goes_on = status == PSLITE_OK ? print(request, job, is_first)
+                                       : status == PSLITE_TIMED_OUT && !is_first;
+    pslite_free_report(job);
+    if (!goes_on || request->period == 0)
+      return goes_on ? EXIT_SUCCESS : EXIT_FAILURE;
+    pause_for(request->period);
+  }
+}
+
+static int status_main(int argc, char **argv) {
+  static const struct option names[] = {{"watch", optional_argument, NULL, 'w'},
+                                        {"json", no_argument, NULL, 'j'},
+                                        {"timeout", required_argument, NULL, 't'},
+                                        {"help", no_argument, NULL, 'h'},
+                                        {NULL, 0, NULL, 0}};
+  struct request request = {.timeout = 10};
+  argv[0] = "pslite status"; /* for getopt's messages */
+  for (int letter; (letter = getopt_long(argc, argv, "w::h", names, NULL)) != -1;) {
+    if (letter == 'h') {
+      fputs(usage, stdout);
+      return EXIT_SUCCESS;
+    }
+    if (!parse_option(letter, &request))
+      return EXIT_USAGE;
+  }
+  /* A number alone would be taken for an address, where --watch=N was meant. */
+  if (argc - optind > 1 || (optind < argc && !argv[optind][strspn(argv[optind], "0123456789")])) {
+    fputs(usage, stderr);
+    return EXIT_USAGE;
+  }
+  if (optind < argc)
+    take_address(&request, argv[optind]);
+  return show(&request);
+}
+
+const struct subcommand status_subcommand = {
+    "status", status_main, "show a job's nodes, and whom it is waiting for", {NULL}};

@@ -1,0 +1,26 @@
+/* The words that the table and the JSON share. */
+#include "status/status.h"
+
+const char *role_name(unsigned roles) {
+  if (roles == (PSLITE_SERVER | PSLITE_WORKER))
+    return "joint";
+  return roles == PSLITE_WORKER ? "worker" : roles == PSLITE_SERVER ? "server" : "scheduler";
+}
+
+const char *phase_name(pslite_phase phase) {
+  static const char *const names[] = {"joining", "linking", "running", "finishing", "lost"};
+  return (size_t)phase < sizeof names / sizeof names[0] ? names[phase] : "unknown";
+}
+
+/* A server or a scheduler spends the whole job in pslite_finish. */
+const char *node_state(const pslite_node_report *node) {
+  if (node->silence > 0)
+    return "silent";
+  if (node->barriers)
+    return "barrier";
+  if (node->phase == PSLITE_PHASE_JOINING)
+    return "joined";
+  if (node->phase == PSLITE_PHASE_FINISHING && !(node->roles & PSLITE_WORKER))
+    return "serving";
+  return phase_name(node->phase);
+}

@@ -1,0 +1,1 @@
+"""Launching jobs, and looking at them."""

@@ -30,7 +30,7 @@ typedef struct pslite_node_report {
   const char *loss;  /* why it was lost, or NULL */
   unsigned barriers; /* has the bit 1 << roles for each barrier that it waits at */
   double waited;     /* at a barrier, or in pslite_finish */
-  double silence;    /* 0 if it answered; otherwise the time since the scheduler heard from it */
+  double silence;    /* 0 if it answered; otherwise for how long it has not */
 
   /* The rest is the node's own answer. It is zero where there is none, as for the scheduler. */
   const pslite_stats *stats;

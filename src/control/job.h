@@ -59,7 +59,8 @@ struct place {
   size_t relayed_bytes;
 
   struct process process;
-  uint64_t owed_survey;  /* the number of the one that it has yet to answer, or 0 */
+  uint64_t owed_survey; /* the number of the one that it has yet to answer, or 0 */
+  int64_t surveyed_at;
   struct packet *report; /* its answer, or NULL */
   char text[];
 };

@@ -106,7 +106,8 @@ static pslite_status await_answer(struct query *query, int64_t deadline,
       return FAIL(PSLITE_CANCELLED, "the query was interrupted");
     if (clock_now() >= deadline)
       return FAIL(PSLITE_TIMED_OUT,
-                  "the scheduler at %s did not answer in time: it is frozen, or cut off from here",
+                  "the scheduler at %s did not answer in time: it is frozen, or cut off from "
+                  "here.\n  If it runs inside worker 0, look at that process.",
                   query->address.text);
     zmq_pollitem_t items[] = {{.socket = query->channel.socket, .events = ZMQ_POLLIN},
                               {.socket = query->channel.monitor, .events = ZMQ_POLLIN}};

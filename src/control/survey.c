@@ -43,7 +43,7 @@ static void describe(const struct scheduler *scheduler, struct place *place, Ctl
   if (place->barriers || place->state == PLACE_FINISHING)
     to->waited = scheduler->now - place->waits_since;
   if (place->owed_survey && place->caller)
-    to->silence = scheduler->awake - place->pulse.heard_at + 1;
+    to->silence = scheduler->awake - place->surveyed_at;
   if (place->report)
     to->report = (ProtobufCBinaryData){zmq_msg_size(&place->report->frame),
                                        zmq_msg_data(&place->report->frame)};
@@ -107,6 +107,7 @@ static void begin(struct scheduler *scheduler) {
     if (!place->caller || place->owed_survey)
       continue;
     place->owed_survey = survey->number;
+    place->surveyed_at = scheduler->awake;
     survey->awaited++;
     job_send_packet(scheduler, place, packet);
   }

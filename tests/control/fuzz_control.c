@@ -3,6 +3,7 @@
  * client must accept everything that the scheduler alone has told it. */
 #include "base/text.h"
 #include "control/client.h"
+#include "control/query.h"
 #include "control/scheduler.h"
 
 #include <sodium.h>
@@ -24,6 +25,8 @@ enum step {
   STEP_LEAVE,
   STEP_CLOSE,
   STEP_TICK,
+  STEP_QUERY,
+  STEP_RAW_TO_ASKER,
   STEPS
 };
 
@@ -84,9 +87,22 @@ static void on_reply(void *context, const struct control_message *reply, bool la
   text_escape(text, sizeof text, reply->body, reply->body_size);
 }
 
-static const struct control_events events = {on_lost, on_replaced, on_command, on_reply, NULL};
+static const struct control_events events = {
+    .lost = on_lost, .replaced = on_replaced, .command = on_command, .reply = on_reply};
+
+static bool read_status(const void *bytes, size_t size) {
+  pslite_job_report *report = NULL;
+  bool is_read = query_read_report(bytes, size, "192.0.2.0:1", &report) == PSLITE_OK;
+  query_free_report(report);
+  return is_read;
+}
 
 static void send_packet(struct caller *caller, struct packet *packet) {
+  if (caller->state == CALLER_ASKING) {
+    if (!read_status(zmq_msg_data(&packet->frame), zmq_msg_size(&packet->frame)))
+      abort();
+    return;
+  }
   struct peer *peer = CONTAINER_OF(caller, struct peer, caller);
   char error[ERROR_CAPACITY] = "";
   text_append(error, sizeof error, "%s", pslite_last_error());
@@ -182,6 +198,8 @@ static void pass_raw(struct script *script, struct peer *peer, enum step step) {
   peer->is_misled = true;
   if (step == STEP_RAW_TO_SCHEDULER)
     scheduler_receive(script->scheduler, &peer->caller, script->bytes, size);
+  else if (step == STEP_RAW_TO_ASKER)
+    (void)read_status(script->bytes, size);
   else
     client_on_message(&peer->client, script->bytes, size);
   script->bytes += size;
@@ -207,7 +225,12 @@ static void act(struct script *script, struct peer *peer, enum step step) {
   Ctl__Empty empty = CTL__EMPTY__INIT;
   Ctl__Barrier barrier = CTL__BARRIER__INIT;
   Ctl__Leave leave = CTL__LEAVE__INIT;
+  Ctl__Query query = CTL__QUERY__INIT;
   switch (step) {
+  case STEP_QUERY:
+    query.magic = CONTROL_MAGIC;
+    tell(script, peer, TO_SCHEDULER(QUERY, query, &query));
+    break;
   case STEP_READY:
     tell(script, peer, TO_SCHEDULER(READY, ready, &empty));
     break;

@@ -67,7 +67,11 @@ static void on_tick(void *context) {
   ((struct rig_node *)context)->ticks++;
 }
 
-static const struct control_events events = {on_lost, on_replaced, on_command, on_reply, on_tick};
+static const struct control_events events = {.lost = on_lost,
+                                             .replaced = on_replaced,
+                                             .command = on_command,
+                                             .reply = on_reply,
+                                             .tick = on_tick};
 
 /* The port stays bound, though not listening, so that nothing else on the host is given it. */
 int rig_setup(void **state) {

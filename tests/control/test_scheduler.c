@@ -1,6 +1,7 @@
 /* The scheduler's state machine with no sockets, at full size and on a clock of the test's. */
 #include "base/text.h"
 #include "control/pulse.h"
+#include "control/query.h"
 #include "control/roster.h"
 #include "control/scheduler.h"
 
@@ -239,8 +240,57 @@ static void a_host_is_found_in_every_form_of_list(void **state) {
 
 #define BENCH_TEST(name) cmocka_unit_test_setup_teardown(name, gather, dissolve)
 
+static void queries_share_a_survey_that_outlasts_a_silent_node(void **state) {
+  struct bench *bench = *state;
+  struct peer askers[3] = {0};
+  Ctl__Query query = CTL__QUERY__INIT;
+  query.magic = CONTROL_MAGIC;
+  struct packet *packet = codec_encode(TO_SCHEDULER(QUERY, query, &query));
+  expect_each_received(bench, 0, SIZE_MAX);
+  for (size_t i = 0; i < COUNT_OF(askers); i++) {
+    askers[i].caller.operations = &operations;
+    scheduler_receive(bench->scheduler, &askers[i].caller, zmq_msg_data(&packet->frame),
+                      zmq_msg_size(&packet->frame));
+  }
+  codec_free(packet);
+  expect_each_received(bench, 1, 1);
+  scheduler_closed(bench->scheduler, &askers[1].caller);
+
+  Ctl__Report report = CTL__REPORT__INIT;
+  report.n_steps = 1;
+  report.steps = (char *[]){(char *)"\x1b[2J"};
+  packet = codec_encode(&report.base);
+  ProtobufCBinaryData bytes = {zmq_msg_size(&packet->frame), zmq_msg_data(&packet->frame)};
+  tell(bench, 2, NODES, TO_SCHEDULER(REPORT, report, bytes));
+  codec_free(packet);
+  assert_int_equal(askers[0].received, 0);
+  scheduler_tick(bench->scheduler, SECOND, SECOND);
+  assert_int_equal(askers[1].received, 0);
+  assert_int_equal(askers[2].received, 1);
+
+  pslite_job_report *job = NULL;
+  zmq_msg_t *frame = &askers[0].latest->frame;
+  assert_int_equal(query_read_report(zmq_msg_data(frame), zmq_msg_size(frame), "", &job),
+                   PSLITE_OK);
+  assert_int_equal(job->node_count, NODES);
+  size_t silent = 0;
+  for (size_t index = 1; index < NODES; index++) {
+    const pslite_node_report *node = job->nodes[index];
+    silent += node->silence > 0;
+    assert_int_equal(node->worker_rank, index <= WORKERS ? (int)index - 1 : -1);
+    if (node->silence == 0)
+      assert_string_equal(node->steps[0], "\\x1b[2J");
+  }
+  assert_int_equal(silent, 1);
+  query_free_report(job);
+  codec_free(askers[0].latest);
+  codec_free(askers[2].latest);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
+      cmocka_unit_test_setup_teardown(queries_share_a_survey_that_outlasts_a_silent_node, gather,
+                                      dissolve),
       BENCH_TEST(the_roster_is_small_shared_and_complete),
       BENCH_TEST(each_node_costs_a_fixed_number_of_messages),
       BENCH_TEST(a_silent_node_is_lost_within_the_timeout_and_not_long_before),

@@ -255,7 +255,7 @@ static void find_stragglers(struct search *search) {
 }
 
 static void weigh_servers(struct findings *findings, const pslite_job_report *job) {
-  size_t servers = 0;
+  int servers = 0;
   uint64_t bytes = 0;
   const pslite_node_report *busiest = NULL;
   for (size_t i = 0; i < job->node_count; i++) {
@@ -268,7 +268,7 @@ static void weigh_servers(struct findings *findings, const pslite_job_report *jo
         (!busiest || node->stats->served_bytes > busiest->stats->served_bytes))
       busiest = node;
   }
-  if (!busiest || !bytes)
+  if (!busiest || !bytes || servers < job->server_count)
     return;
   findings->served_bytes = bytes;
   findings->busiest = busiest;

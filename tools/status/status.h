@@ -34,7 +34,7 @@ struct findings {
   size_t wait_count;
   struct parties stragglers; /* awaited for a while, and waiting for nobody themselves */
 
-  uint64_t served_bytes;             /* by all servers; 0 before the first request */
+  uint64_t served_bytes; /* by all servers; 0 before the first request, or if one is silent */
   const pslite_node_report *busiest; /* of the servers, or NULL */
   double imbalance;                  /* its bytes over their mean */
 };

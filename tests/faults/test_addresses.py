@@ -117,7 +117,7 @@ def test_launch_scripts_of_ps_lite(job):
     }
     for settings, van, notice in (
         ({"DMLC_PS_VAN_TYPE": "p3", "DMLC_GROUP_SIZE": 2}, "zmq", "p3"),
-        ({"DMLC_ENABLE_RDMA": "ibverbs"}, "tcp", "RDMA"),
+        ({"DMLC_ENABLE_RDMA": "ibverbs"}, "tcp", "rdma: "),
         ({"DMLC_ENABLE_UCX": 1, "BYTEPS_ENABLE_IPC": 1}, "shm", "DMLC_ENABLE_UCX"),
     ):
         job.configure(1, 2, **inherited)

@@ -191,7 +191,8 @@ def test_slow_handler(job):
     "They are held back. Memory stays bounded on both sides, and the full link is no death.",
 )
 def test_slow_server(job):
-    job.start(1, 1, **SHORT_TIMEOUT)
+    # ZeroMQ allocates each body, and the sanitizer would keep 256 MiB of freed ones.
+    job.start(1, 1, ASAN_OPTIONS="quarantine_size_mb=4", **SHORT_TIMEOUT)
     server, worker = job.servers[0], job.workers[0]
     assert_ok(worker.push(server, size=4 * MIB, count=4))
     before = {node: node.resident_bytes() for node in (server, worker)}

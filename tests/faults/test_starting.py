@@ -90,6 +90,15 @@ def test_refused_nodes(job):
     job.finish()
 
 
+def read_until(connection, words):
+    answer = b""
+    while words not in answer:
+        received = connection.recv(4096)
+        assert received, answer
+        answer += received
+    return answer
+
+
 def zeromq_frame(flags, body):
     return bytes([flags, len(body)]) + body
 
@@ -106,13 +115,9 @@ def test_other_protocol_version(job):
     with socket.create_connection((HOST, job.port), PATIENCE) as connection:
         connection.sendall(ZEROMQ_GREETING)
         connection.sendall(zeromq_frame(4, b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"))
+        read_until(connection, b"READY")
         connection.sendall(zeromq_frame(0, bytes([0x0A, len(join)]) + join))
-        answer = b""
-        while b"same release" not in answer:
-            received = connection.recv(4096)
-            assert received, answer
-            answer += received
-    assert b"protocol version 99" in answer
+        assert b"protocol version 99" in read_until(connection, b"same release")
     job.exchange_and_finish()
 
 

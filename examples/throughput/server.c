@@ -55,6 +55,19 @@ static void handle(void *context, pslite_request *request) {
     pslite_reject(request, pslite_last_error());
 }
 
+static void add_whole(void *context, pslite_request *request) {
+  const struct server *server = context;
+  void *taken = NULL;
+  if (server->work->handler == HANDLER_TAKE && pslite_take_values(request, &taken) != PSLITE_OK) {
+    pslite_reject(request, pslite_last_error());
+    return;
+  }
+  add_chunk(context, request, 0, taken ? taken : request->values, request->values_size);
+  handle(context, request);
+  if (taken)
+    pslite_free(server->node, taken);
+}
+
 static void tell_stats(void *context, pslite_message *command) {
   const struct server *server = context;
   pslite_stats stats = {.struct_size = sizeof stats};
@@ -75,6 +88,8 @@ bool server_start(struct server *server, pslite_node *node, const struct work *w
       .struct_size = sizeof options, .handle = handle, .context = server};
   if (work->handler == HANDLER_SUM)
     options.chunk = add_chunk;
+  else if (work->handler != HANDLER_DISCARD)
+    options.handle = add_whole;
   else if (work->buffers == BUFFERS_HEAP)
     options.chunk = discard_chunk;
   else

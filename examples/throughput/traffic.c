@@ -56,7 +56,7 @@ static pslite_status issue_timed(struct slot *slot, pslite_ticket **ticket) {
 static int64_t count_completion(struct slot *slot) {
   const struct work *work = slot->worker->work;
   int64_t now = stopwatch_stop(&slot->stopwatch, &slot->worker->latencies);
-  if (work->mode != MODE_PULL && work->handler == HANDLER_SUM)
+  if (work->mode != MODE_PULL && work->handler != HANDLER_DISCARD)
     tally_push(&slot->tally, slot->values, work->size);
   /* Relaxed: it has one writer, and the final count is read after busy_slots has reached 0. */
   atomic_store_explicit(&slot->completed, slot->completed + 1, memory_order_relaxed);

@@ -17,7 +17,7 @@
 
 const char *const work_mode_names[] = {"push", "pull", "pushpull", NULL};
 const char *const work_buffers_names[] = {"heap", "library", "registered", NULL};
-const char *const work_handler_names[] = {"sum", "discard", NULL};
+const char *const work_handler_names[] = {"sum", "discard", "whole", "take", NULL};
 
 static const char option_help[] =
     "  --mode push|pull|pushpull   the kind of request (default push)\n"
@@ -29,7 +29,9 @@ static const char option_help[] =
     "  --buffers heap|library|registered\n"
     "                              where the workers' buffers and the servers' stores lie:\n"
     "                              malloc, pslite_alloc or pslite_register (default heap)\n"
-    "  --handler sum|discard       add pushed floats to the store, or leave the bytes alone\n"
+    "  --handler sum|whole|take|discard\n"
+    "                              add pushed floats to the store chunk by chunk, once they are\n"
+    "                              whole, or after pslite_take_values; or leave the bytes alone\n"
     "                              (default sum)\n"
     "  --json                      print the result as one line of JSON\n";
 

@@ -9,7 +9,7 @@
 
 enum mode { MODE_PUSH, MODE_PULL, MODE_PUSHPULL };
 enum buffers { BUFFERS_HEAP, BUFFERS_LIBRARY, BUFFERS_REGISTERED };
-enum handler { HANDLER_SUM, HANDLER_DISCARD };
+enum handler { HANDLER_SUM, HANDLER_DISCARD, HANDLER_WHOLE, HANDLER_TAKE };
 
 extern const char *const work_mode_names[];
 extern const char *const work_buffers_names[];

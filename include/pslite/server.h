@@ -20,6 +20,7 @@ typedef struct pslite_request {
   uint32_t app;
   int32_t command;
   int32_t priority;
+  uint64_t tag;
   unsigned thread; /* which of the PSLITE_THREADS received it; a key always gets the same one */
   const uint64_t *keys;
   size_t key_count;

@@ -59,6 +59,7 @@ typedef struct pslite_transfer {
 
   int32_t command;  /* passed to the handler */
   int32_t priority; /* higher goes first */
+  uint64_t tag;     /* passed to the handler */
   double deadline;  /* seconds from now, after which it fails with PSLITE_TIMED_OUT; 0: none */
   pslite_callback callback;
   void *context;

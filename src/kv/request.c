@@ -151,6 +151,7 @@ static void describe_call(struct request *request, struct part *part, int64_t de
   wire->head = (struct wire_head){.type = WIRE_REQUEST, .flags = (uint8_t)flags};
   wire->command = request->transfer.command;
   wire->priority = request->transfer.priority;
+  wire->tag = request->transfer.tag;
   wire->app = request->worker->options.app;
   wire->pull_size = call->any_lengths ? 0 : call->out_size;
   call->request.region = request->layout.region;

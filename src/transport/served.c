@@ -162,6 +162,7 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
                                      .app = wire->app,
                                      .command = wire->command,
                                      .priority = wire->priority,
+                                     .tag = wire->tag,
                                      .thread = lane->index,
                                      .keys = keys,
                                      .key_count = wire->key_count,

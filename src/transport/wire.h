@@ -68,6 +68,7 @@ struct wire_message {
   uint32_t key_count;
   uint64_t value_size;
   uint64_t pull_size;
+  uint64_t tag;
 };
 
 struct wire_data {

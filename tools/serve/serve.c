@@ -1,0 +1,123 @@
+/* `pslite serve`: the summing server as a program. */
+#include "subcommands.h"
+
+#include <pslite/pslite.h>
+
+#include <getopt.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+static const char usage[] =
+    "usage: pslite serve [--type TYPE] [--rule RULE] [--app N] [--fixed-order] [--in-pieces]\n"
+    "\n"
+    "Joins the job that the DMLC_* variables describe as a server, and sums what its workers\n"
+    "send until they finish: pushes, rounds, all-reduces and broadcasts.\n"
+    "\n"
+    "      --type TYPE    of stored values: float32 (default), float64, float16, bfloat16\n"
+    "                     or int32; an all-reduce brings its own\n"
+    "      --rule RULE    what a push or a round does: add (default), average or assign\n"
+    "      --app N        the application to serve (default 0)\n"
+    "      --fixed-order  sum in the order of the workers' ranks, to repeat bit for bit\n"
+    "      --in-pieces    apply a large push as it arrives; a pull may see half of it\n";
+
+static const char *const types[] = {
+    [PSLITE_FLOAT32] = "float32",   [PSLITE_FLOAT64] = "float64", [PSLITE_FLOAT16] = "float16",
+    [PSLITE_BFLOAT16] = "bfloat16", [PSLITE_INT32] = "int32",     NULL};
+static const char *const rules[] = {
+    [PSLITE_ADD] = "add", [PSLITE_AVERAGE] = "average", [PSLITE_ASSIGN] = "assign", NULL};
+
+/* Returns the word's index, or -1 after saying which there are. */
+static int choose(const char *option, const char *const *words, const char *word) {
+  for (int i = 0; words[i]; i++)
+    if (strcasecmp(word, words[i]) == 0)
+      return i;
+  fprintf(stderr, "pslite serve: %s takes one of:", option);
+  for (int i = 0; words[i]; i++)
+    fprintf(stderr, " %s", words[i]);
+  fputc('\n', stderr);
+  return -1;
+}
+
+static bool parse_app(const char *text, uint32_t *app) {
+  char *end;
+  long long number = strtoll(text, &end, 10);
+  *app = (uint32_t)number;
+  if (end != text && !*end && number >= 0 && number <= INT32_MAX)
+    return true;
+  fprintf(stderr, "pslite serve: --app takes a whole number from 0 to %d\n", INT32_MAX);
+  return false;
+}
+
+static bool parse_option(int letter, pslite_aggregate_options *options) {
+  int index = 0;
+  if (letter == 'a')
+    return parse_app(optarg, &options->app);
+  if (letter == 't')
+    options->type = (pslite_type)(index = choose("--type", types, optarg));
+  else if (letter == 'r')
+    options->rule = (pslite_rule)(index = choose("--rule", rules, optarg));
+  else if (letter == 'f' || letter == 'p')
+    options->flags |= letter == 'f' ? PSLITE_FIXED_ORDER : PSLITE_APPLY_IN_PIECES;
+  else
+    index = -1;
+  return index >= 0;
+}
+
+static int report(const char *message) {
+  fprintf(stderr, "pslite serve: %s\n", message);
+  return EXIT_FAILURE;
+}
+
+static int leave(pslite_node *node, const char *message) {
+  char reason[2048];
+  (void)snprintf(reason, sizeof reason, "%s", message);
+  (void)pslite_leave(node, reason);
+  return report(reason);
+}
+
+/* As the scheduler it only waits, so that one command line can start both. */
+static int serve(const pslite_aggregate_options *options) {
+  const char *role = getenv("DMLC_ROLE"), *as_server[] = {"DMLC_ROLE=server", NULL};
+  pslite_options start = {.struct_size = sizeof start,
+                          .settings = role && *role ? NULL : as_server};
+  pslite_node *node = NULL;
+  if (pslite_start(&start, &node) != PSLITE_OK)
+    return report(pslite_last_error());
+  if (pslite_roles(node) & PSLITE_WORKER)
+    return leave(node, "DMLC_ROLE makes this node a worker, but `pslite serve` only serves. Run "
+                       "your own program for the workers");
+  if ((pslite_roles(node) & PSLITE_SERVER) && pslite_aggregate(node, options) != PSLITE_OK)
+    return leave(node, pslite_last_error());
+  return pslite_finish(node) == PSLITE_OK ? EXIT_SUCCESS : report(pslite_last_error());
+}
+
+static int serve_main(int argc, char **argv) {
+  static const struct option names[] = {{"type", required_argument, NULL, 't'},
+                                        {"rule", required_argument, NULL, 'r'},
+                                        {"app", required_argument, NULL, 'a'},
+                                        {"fixed-order", no_argument, NULL, 'f'},
+                                        {"in-pieces", no_argument, NULL, 'p'},
+                                        {"help", no_argument, NULL, 'h'},
+                                        {NULL, 0, NULL, 0}};
+  pslite_aggregate_options options = {.struct_size = sizeof options};
+  argv[0] = "pslite serve"; /* for getopt's messages */
+  bool is_right = true;
+  for (int letter; is_right && (letter = getopt_long(argc, argv, "h", names, NULL)) != -1;) {
+    if (letter == 'h') {
+      fputs(usage, stdout);
+      return EXIT_SUCCESS;
+    }
+    is_right = parse_option(letter, &options);
+  }
+  if (is_right && optind == argc)
+    return serve(&options);
+  if (is_right)
+    report("it takes options only");
+  fputs("Try: pslite serve --help\n", stderr);
+  return EXIT_USAGE;
+}
+
+const struct subcommand serve_subcommand = {
+    "serve", serve_main, "be a server that sums pushes, rounds and all-reduces", {NULL}};

@@ -1,0 +1,24 @@
+"""Key-value pushes and pulls, all-reduce and broadcast between the nodes of a training job."""
+
+from pslite._core import version as __version__
+from pslite._errors import Error
+from pslite._group import Group
+from pslite._node import Node, Peer, Registration, Role, start
+from pslite._server import Request, Round
+from pslite._ticket import Ticket
+from pslite._worker import Worker
+
+__all__ = [
+    "Error",
+    "Group",
+    "Node",
+    "Peer",
+    "Registration",
+    "Request",
+    "Role",
+    "Round",
+    "Ticket",
+    "Worker",
+    "__version__",
+    "start",
+]

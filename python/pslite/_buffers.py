@@ -1,0 +1,216 @@
+"""Finds the memory under arrays and tensors, and refuses what would be misread."""
+
+import array
+import functools
+import numbers
+import operator
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pslite import _core
+
+Tensor: TypeAlias = Any  # whatever has the buffer protocol or DLPack
+DType: TypeAlias = Any  # a name, or a dtype of NumPy's or PyTorch's
+Numbers: TypeAlias = int | Iterable[int] | NDArray[Any]
+
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_BOOL = 6
+_DLPACK_HOST = (1, 3)  # plain and pinned
+_DLPACK_CUDA = (2, 13)  # device and managed
+_DLPACK_DEFAULT_STREAM = 1
+
+
+class Span(NamedTuple):
+    address: int
+    size: int
+    dtype: str
+    stream: int | None  # that produces it, on a GPU
+    owner: object  # keeps the memory alive
+
+
+NOTHING = Span(0, 0, "", None, None)
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+
+
+class Element(NamedTuple):
+    """The type of an application's values."""
+
+    name: str
+    carrier: np.dtype[Any]  # NumPy has no bfloat16, whose bits it holds as uint16
+
+    @staticmethod
+    def of(dtype: DType) -> "Element":
+        if type(dtype).__module__ == "torch":
+            dtype = str(dtype).removeprefix("torch.")
+        if isinstance(dtype, str) and dtype == "bfloat16":
+            return Element(dtype, np.dtype(np.uint16))
+        found = np.dtype(dtype)
+        if not found.isnative or (found.kind not in "biufc" and found.name != "bfloat16"):
+            raise TypeError(f"`dtype` is {_name_of(found)}, but must be a type of number")
+        return Element(found.name, found)
+
+    def span(self, tensor: Tensor, what: str, stream: int | None, writable: bool = False) -> Span:
+        span = span_of(tensor, what, stream, writable)
+        if span.dtype != self.name and span.dtype != _name_of(self.carrier):
+            raise TypeError(
+                f"`{what}` has dtype {span.dtype}, but this application's is {self.name}. "
+                f"Convert it, or give the worker and the server dtype={span.dtype!r}"
+            )
+        return span
+
+    def lengths(self, lengths: Numbers | None, what: str, key_count: int, span: Span) -> Span:
+        """Checks that the lengths cut up `span`, and turns them from elements into bytes."""
+        count = span.size // self.carrier.itemsize
+        if lengths is None:
+            if count % key_count if key_count else count:
+                raise ValueError(
+                    f"{count} elements can't be shared equally among {key_count} keys. "
+                    f"Give `{what}` for values that differ"
+                )
+            return NOTHING
+        given = as_uint64(lengths, what)
+        if given.size != key_count:
+            raise ValueError(f"there are {given.size} `{what}` for {key_count} keys")
+        if given.max(initial=0) > count or given.sum() != count:
+            raise ValueError(f"the `{what}` add up to {sum(given.tolist())} elements, not {count}")
+        return span_of(given * np.uint64(self.carrier.itemsize), what)
+
+
+def _not_contiguous(what: str, tensor: Tensor) -> ValueError:
+    return ValueError(
+        f"`{what}`, of shape {tuple(getattr(tensor, 'shape', ()))}, is not contiguous in row-major "
+        "order. Make it so with numpy.ascontiguousarray() or .contiguous()"
+    )
+
+
+def _read_only(what: str) -> ValueError:
+    return ValueError(f"`{what}` is read-only, but the answer must be written to it")
+
+
+def _from_array(given: NDArray[Any], what: str, writable: bool) -> Span:
+    if given.dtype.hasobject:
+        raise TypeError(f"`{what}` holds Python objects, not numbers")
+    if hasattr(given, "mask"):
+        raise TypeError(f"`{what}` is a masked array, whose mask can't travel. Use .filled()")
+    if not given.flags.c_contiguous:
+        raise _not_contiguous(what, given)
+    if not given.flags.aligned:
+        raise ValueError(f"`{what}` is not aligned for {given.dtype.name}. Use .copy()")
+    if writable and not given.flags.writeable:
+        raise _read_only(what)
+    return Span(_core.address_of(given), given.nbytes, _name_of(given.dtype), None, given)
+
+
+def _from_capsule(capsule: object, tensor: Tensor, what: str, stream: int, writable: bool) -> Span:
+    address, count, device, code, bits, lanes, contiguous, mutable = _core.read_capsule(capsule)
+    if device not in _DLPACK_HOST + _DLPACK_CUDA:
+        raise TypeError(f"`{what}` is on DLPack's device {device}, not on the CPU or a CUDA GPU")
+    if lanes != 1 or bits % 8:
+        raise TypeError(f"`{what}` has packed elements, {lanes} of {bits} bits")
+    if not contiguous:
+        raise _not_contiguous(what, tensor)
+    if writable and not mutable:
+        raise _read_only(what)
+    kind = _DLPACK_KINDS.get(code, f"DLPack's type {code} of width ")
+    dtype = "bool" if code == _DLPACK_BOOL else f"{kind}{bits}"
+    return Span(
+        address, count * bits // 8, dtype, stream if device in _DLPACK_CUDA else None, capsule
+    )
+
+
+def _from_torch(torch: Any, tensor: Tensor, what: str, writable: bool) -> Span:
+    if tensor.layout != torch.strided:
+        raise TypeError(f"`{what}` has the layout {tensor.layout}. Use .to_dense()")
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise TypeError(f"`{what}` is on {tensor.device}, not on the CPU or a CUDA GPU")
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError(f"`{what}` is a lazy view. Use .resolve_conj() and .resolve_neg()")
+    stream = torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
+    capsule = torch.utils.dlpack.to_dlpack(tensor.detach())
+    return _from_capsule(capsule, tensor, what, stream, writable)
+
+
+def _from_dlpack(tensor: Tensor, what: str, stream: int | None, writable: bool) -> Span:
+    on_gpu = tensor.__dlpack_device__()[0] in _DLPACK_CUDA
+    ordering = {"stream": stream or _DLPACK_DEFAULT_STREAM} if on_gpu else {}
+    try:
+        capsule = tensor.__dlpack__(max_version=(1, 0), **ordering)
+    except TypeError:
+        capsule = tensor.__dlpack__(**ordering)
+    return _from_capsule(capsule, tensor, what, 0, writable)
+
+
+def span_of(tensor: Tensor, what: str, stream: int | None = None, writable: bool = False) -> Span:
+    if isinstance(tensor, np.ndarray):
+        return _from_array(tensor, what, writable)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        return _from_torch(torch, tensor, what, writable)
+    try:
+        view = memoryview(tensor)
+    except (TypeError, BufferError):
+        if hasattr(tensor, "__dlpack__"):
+            return _from_dlpack(tensor, what, stream, writable)
+        raise TypeError(
+            f"`{what}` is a {type(tensor).__name__}, but must be an array, a tensor or a buffer"
+        ) from None
+    return _from_array(np.asarray(view), what, writable)
+
+
+def stream_for(given: int | None, *spans: Span) -> int:
+    """The one stream that a request waits for."""
+    if given is not None:
+        return given
+    for span in spans:
+        if span.stream is not None:
+            return span.stream
+    return 0
+
+
+def as_uint64(given: Numbers, what: str) -> NDArray[np.uint64]:
+    """Whole numbers from 0, without a copy if they have 64 bits already."""
+    if not hasattr(given, "__array__"):
+        items: Any = [given] if isinstance(given, numbers.Number) else given
+        try:
+            return np.frombuffer(array.array("Q", iter(items)), np.uint64)
+        except (TypeError, OverflowError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"`{what}` must be whole numbers from 0 to 2**64 - 1: {error}") from None
+    if getattr(given, "is_cuda", False):
+        raise TypeError(f"`{what}` is on a GPU, where only values may be. Use .cpu()")
+    found = np.asarray(given).ravel()
+    if found.dtype.kind not in "iu" and found.size:
+        raise TypeError(f"`{what}` has dtype {found.dtype.name}, but must be whole numbers")
+    if found.dtype.kind == "i" and found.min(initial=0) < 0:
+        raise ValueError(f"`{what}` has {found.min()}, but must be whole numbers from 0")
+    if found.dtype == np.int64:
+        found = found.view(np.uint64)
+    return np.require(found, np.uint64, "A")
+
+
+def as_uint32(number: int, what: str) -> int:
+    if not 0 <= operator.index(number) < 2**32:
+        raise ValueError(f"`{what}` is {number}, but must be from 0 to 2**32 - 1")
+    return operator.index(number)
+
+
+def choice(given: str, what: str, choices: tuple[str, ...]) -> int:
+    if given not in choices:
+        raise ValueError(f"`{what}` is {given!r}, but must be one of {', '.join(choices)}")
+    return choices.index(given)
+
+
+def summable(dtype: str, what: str) -> int:
+    """The pslite_type of a dtype."""
+    types = ("float32", "float64", "float16", "bfloat16", "int32")
+    if dtype not in types:
+        raise TypeError(f"{what} {dtype}, but the server sums only {', '.join(types)}")
+    return types.index(dtype)

@@ -1,0 +1,98 @@
+/* The module, and what its files share. */
+#include "core.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <string.h>
+#include <time.h>
+
+PyTypeObject *node_type, *ticket_type, *request_type, *block_type;
+unsigned generation;
+static PyObject *error_class;
+
+PyObject *raise_error(pslite_status status, const char *message) {
+  PyObject *text = PyUnicode_DecodeUTF8(message, (Py_ssize_t)strlen(message), "replace");
+  PyObject *error =
+      text ? PyObject_CallFunction(error_class, "Os", text, pslite_status_name(status)) : NULL;
+  if (error)
+    PyErr_SetObject(error_class, error);
+  Py_XDECREF(error);
+  Py_XDECREF(text);
+  return NULL;
+}
+
+PyObject *check_status(pslite_status status) {
+  return status == PSLITE_OK ? Py_NewRef(Py_None) : raise_error(status, pslite_last_error());
+}
+
+int to_pointer(PyObject *object, void *pointer) {
+  void *value = PyLong_AsVoidPtr(object);
+  *(void **)pointer = value;
+  return value || !PyErr_Occurred();
+}
+
+int to_deadline(PyObject *object, void *deadline) {
+  double seconds = object == Py_None ? INFINITY : PyFloat_AsDouble(object);
+  if (!(seconds >= 0)) {
+    if (!PyErr_Occurred())
+      PyErr_Format(PyExc_ValueError, "`timeout` is %R, but must be seconds or None", object);
+    return 0;
+  }
+  *(double *)deadline = now() + seconds;
+  return 1;
+}
+
+double now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+void nap(void) {
+  nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+}
+
+double slice_until(double deadline) {
+  return fmax(0, fmin(SLICE, deadline - now()));
+}
+
+void free_object(PyObject *object) {
+  PyTypeObject *type = Py_TYPE(object);
+  PyObject_Free(object);
+  Py_DECREF((PyObject *)type);
+}
+
+static void count_fork(void) {
+  generation++;
+}
+
+static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type,
+                     PyMethodDef *functions) {
+  *type = (PyTypeObject *)PyType_FromSpec(spec);
+  return *type && PyModule_AddType(module, *type) == 0 &&
+         PyModule_AddFunctions(module, functions) == 0;
+}
+
+static bool fill(PyObject *module) {
+  PyObject *errors = PyImport_ImportModule("pslite._errors");
+  error_class = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
+  Py_XDECREF(errors);
+  if (error_class && pthread_atfork(NULL, NULL, count_fork) != 0)
+    PyErr_NoMemory();
+  return !PyErr_Occurred() && add_type(module, &node_spec, &node_type, node_functions) &&
+         add_type(module, &ticket_spec, &ticket_type, ticket_functions) &&
+         add_type(module, &request_spec, &request_type, server_functions) &&
+         add_type(module, &block_spec, &block_type, memory_functions) &&
+         PyModule_AddStringConstant(module, "version", pslite_version()) == 0;
+}
+
+PyMODINIT_FUNC PyInit__core(void);
+
+PyMODINIT_FUNC PyInit__core(void) {
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pslite._core", .m_size = -1,
+                                   .m_methods = worker_functions};
+  PyObject *module = PyModule_Create(&definition);
+  if (module && !fill(module))
+    Py_CLEAR(module);
+  return module;
+}

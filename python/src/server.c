@@ -1,0 +1,238 @@
+/* Handlers and optimisers written in Python. Only these take the GIL on a thread of the library's,
+ * and the package ends every node before the interpreter ends. */
+#include "core.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct request {
+  PyObject base;
+  struct node *node;
+  pslite_request *handle; /* NULL once answered */
+};
+
+/* Rejects the request unless it is answered, or its node has ended. Returns whether it was open. */
+static bool turn_down(struct request *request, const char *message) {
+  pslite_request *handle = request->handle;
+  request->handle = NULL;
+  if (handle && node_try_enter(request->node, STAGE_FINISHING)) {
+    UNLOCKED(pslite_reject(handle, message));
+    node_exit(request->node);
+  }
+  return handle != NULL;
+}
+
+static void dealloc(PyObject *object) {
+  struct request *request = (struct request *)object;
+  turn_down(request, "the handler dropped the request without calling reply() or reject()");
+  Py_DECREF(&request->node->base);
+  free_object(object);
+}
+
+/* A callback's context is a tuple of the node and the function, which the node keeps. */
+static struct node *node_of(void *service) {
+  return (struct node *)PyTuple_GetItem(service, 0);
+}
+
+static PyObject *new_service(struct node *node, PyObject *function) {
+  PyObject *service = PyTuple_Pack(2, &node->base, function);
+  bool is_kept = service && PyList_Append(node->services, service) == 0;
+  Py_XDECREF(service);
+  return is_kept ? service : NULL;
+}
+
+/* ---- Handlers ---- */
+
+static PyObject *copy_numbers(const uint64_t *numbers, size_t count) {
+  return PyBytes_FromStringAndSize((const char *)numbers,
+                                   numbers ? (Py_ssize_t)(count * sizeof *numbers) : 0);
+}
+
+static void call_handler(PyObject *service, pslite_request *handle, void *values) {
+  struct node *node = node_of(service);
+  PyObject *function = PyTuple_GetItem(service, 1), *result = NULL;
+  tickets_reap(node);
+  PyObject *block = block_new(values ? node : NULL, values, handle->values_size);
+  struct request *request = block ? (struct request *)PyType_GenericAlloc(request_type, 0) : NULL;
+  if (request) {
+    request->node = (struct node *)Py_NewRef(&node->base);
+    request->handle = handle;
+    result = PyObject_CallFunction(
+        function, "OIiiiNNOn", request, handle->operation, handle->worker, handle->command,
+        handle->priority, copy_numbers(handle->keys, handle->key_count),
+        copy_numbers(handle->lengths, handle->key_count), block, (Py_ssize_t)handle->pull_size);
+  } else {
+    pslite_reject(handle, "the server is out of memory");
+  }
+  if (!result)
+    PyErr_WriteUnraisable(function);
+  Py_XDECREF(result);
+  Py_XDECREF((PyObject *)request);
+  Py_XDECREF(block);
+}
+
+/* On the callback thread the values lie in the node's own memory, so taking them copies nothing,
+ * and an array that the handler stores stays valid. */
+static void handle_request(void *service, pslite_request *handle) {
+  void *values;
+  if (pslite_take_values(handle, &values) != PSLITE_OK) {
+    char *message = strdup(pslite_last_error());
+    pslite_reject(handle, message);
+    free(message);
+    return;
+  }
+  PyGILState_STATE state = PyGILState_Ensure();
+  in_handler = true;
+  if (node_of(service)->stage != STAGE_ENDED)
+    call_handler(service, handle, values);
+  in_handler = false;
+  PyGILState_Release(state);
+}
+
+static PyObject *serve(PyObject *module, PyObject *arguments) {
+  struct node *node;
+  PyObject *function;
+  pslite_server_options options = {
+      .struct_size = sizeof options, .flags = PSLITE_CALLBACK_THREAD, .handle = handle_request};
+  if (!PyArg_ParseTuple(arguments, "O!IO", node_type, &node, &options.app, &function) ||
+      !node_enter(node, STAGE_RUNNING))
+    return NULL;
+  options.context = new_service(node, function);
+  pslite_status status = PSLITE_OK;
+  if (options.context)
+    UNLOCKED(status = pslite_serve(node->handle, &options));
+  node_exit(node);
+  return options.context ? check_status(status) : NULL;
+}
+
+static void on_released(void *ticket) {
+  ticket_completed(ticket, NULL, PSLITE_OK);
+}
+
+/* With a ticket, which keeps them alive, the values are sent from where they are. */
+static PyObject *reply(PyObject *module, PyObject *arguments) {
+  struct request *request;
+  PyObject *lender;
+  pslite_answer answer = {.struct_size = sizeof answer};
+  if (!PyArg_ParseTuple(arguments, "O!O&nO&O&O", request_type, &request, to_pointer, &answer.values,
+                        &answer.values_size, to_pointer, &answer.lengths, to_pointer,
+                        &(void *){NULL}, &lender))
+    return NULL;
+  struct ticket *ticket = Py_TYPE(lender) == ticket_type ? (struct ticket *)lender : NULL;
+  answer.released = ticket ? on_released : NULL;
+  answer.context = ticket;
+  pslite_request *handle = request->handle;
+  if (!handle)
+    return raise_error(PSLITE_INVALID, "the request has been answered already");
+  request->handle = NULL;
+  if (!(ticket ? ticket_begin(ticket, STAGE_FINISHING)
+               : node_enter(request->node, STAGE_FINISHING))) {
+    request->handle = handle;
+    return NULL;
+  }
+  pslite_status status;
+  UNLOCKED(status = pslite_reply(handle, &answer));
+  if (status == PSLITE_INVALID)
+    request->handle = handle;
+  if (ticket)
+    return ticket_issued(ticket, status);
+  node_exit(request->node);
+  return check_status(status);
+}
+
+static PyObject *reject(PyObject *module, PyObject *arguments) {
+  struct request *request;
+  const char *message;
+  if (!PyArg_ParseTuple(arguments, "O!y", request_type, &request, &message) ||
+      !node_check_process(request->node))
+    return NULL;
+  return PyBool_FromLong(turn_down(request, message));
+}
+
+/* ---- The summing server ---- */
+
+/* One key after another, so that an optimiser works on whole arrays. */
+static PyObject *gather(const pslite_round *round, const void *const *parts, size_t unit) {
+  size_t size = 0;
+  for (size_t i = 0; i < round->key_count; i++)
+    size += round->counts[i] * unit;
+  PyObject *whole = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
+  char *next = whole ? PyByteArray_AsString(whole) : NULL;
+  for (size_t i = 0; next && i < round->key_count; next += round->counts[i++] * unit)
+    if (round->counts[i])
+      memcpy(next, parts[i], round->counts[i] * unit);
+  return whole;
+}
+
+static void scatter(const pslite_round *round, const char *next, size_t unit) {
+  for (size_t i = 0; i < round->key_count; next += round->counts[i++] * unit)
+    if (round->counts[i])
+      memcpy(round->values[i], next, round->counts[i] * unit);
+}
+
+_Static_assert(sizeof(size_t) == sizeof(uint64_t), "a round's counts are passed as uint64");
+
+static pslite_status update(PyObject *service, const pslite_round *round, size_t unit) {
+  PyGILState_STATE state = PyGILState_Ensure();
+  in_handler = true;
+  PyObject *function = PyTuple_GetItem(service, 1), *result = NULL;
+  PyObject *values = gather(round, (const void *const *)round->values, unit);
+  PyObject *view = values ? PyMemoryView_FromObject(values) : NULL; /* fixes its size */
+  if (view)
+    result = PyObject_CallFunction(function, "KNNNO", (unsigned long long)round->number,
+                                   copy_numbers(round->keys, round->key_count),
+                                   copy_numbers((const uint64_t *)round->counts, round->key_count),
+                                   gather(round, round->sums, unit), values);
+  bool is_updated = result == Py_True;
+  if (is_updated)
+    scatter(round, PyByteArray_AsString(values), unit);
+  if (!result)
+    PyErr_WriteUnraisable(function);
+  Py_XDECREF(result);
+  Py_XDECREF(view);
+  Py_XDECREF(values);
+  in_handler = false;
+  PyGILState_Release(state);
+  return is_updated ? PSLITE_OK : PSLITE_REJECTED;
+}
+
+static pslite_status update_narrow(void *service, const pslite_round *round) {
+  return update(service, round, sizeof(float));
+}
+
+static pslite_status update_wide(void *service, const pslite_round *round) {
+  return update(service, round, sizeof(double));
+}
+
+static PyObject *aggregate(PyObject *module, PyObject *arguments) {
+  struct node *node;
+  PyObject *function;
+  int type, rule, fixed_order, in_pieces;
+  pslite_aggregate_options options = {.struct_size = sizeof options};
+  if (!PyArg_ParseTuple(arguments, "O!IiippO", node_type, &node, &options.app, &type, &rule,
+                        &fixed_order, &in_pieces, &function) ||
+      !node_enter(node, STAGE_RUNNING))
+    return NULL;
+  options.flags = (fixed_order ? PSLITE_FIXED_ORDER : 0) | (in_pieces ? PSLITE_APPLY_IN_PIECES : 0);
+  options.type = type;
+  options.rule = rule;
+  if (function != Py_None)
+    options.update = type == PSLITE_FLOAT64 ? update_wide : update_narrow;
+  options.context = new_service(node, function);
+  pslite_status status = PSLITE_OK;
+  if (options.context)
+    UNLOCKED(status = pslite_aggregate(node->handle, &options));
+  node_exit(node);
+  return options.context ? check_status(status) : NULL;
+}
+
+PyMethodDef server_functions[] = {{"serve", serve, METH_VARARGS, NULL},
+                                  {"reply", reply, METH_VARARGS, NULL},
+                                  {"reject", reject, METH_VARARGS, NULL},
+                                  {"aggregate", aggregate, METH_VARARGS, NULL},
+                                  {0}};
+
+static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {0}};
+
+PyType_Spec request_spec = {"pslite._core.Request", sizeof(struct request), 0,
+                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

@@ -1,0 +1,44 @@
+"""PyTorch, under a real torchrun."""
+
+import re
+import shutil
+
+import pytest
+from processes import ROOT, free_port, run
+
+
+@pytest.fixture
+def torchrun(installed):
+    def launch(*arguments, workers=2):
+        return run(
+            *(installed / "python", "-m", "torch.distributed.run", f"--nproc-per-node={workers}"),
+            *("--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments),
+            GLOO_SOCKET_IFNAME="lo",
+        )
+
+    return launch
+
+
+@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.full)])
+def test_the_example_learns_what_it_learns_on_gloo(torchrun, workers):
+    output = torchrun(ROOT / "examples/torch/digits.py", "--epochs=3", "--compare", workers=workers)
+    reports = re.findall(r"accuracy (\S+), parameters within (\S+) of", output)
+    assert len(reports) == workers
+    assert all(float(accuracy) > 0.8 and float(gap) < 1e-4 for accuracy, gap in reports)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_tensors_and_the_hook(installed, torchrun, device):
+    ask = "import torch; print(torch.cuda.is_available())"
+    if device == "cuda" and not (
+        shutil.which("nvidia-smi") and "True" in run(installed / "python", "-c", ask)
+    ):
+        pytest.skip("needs a GPU, and a PyTorch built for it")
+    assert torchrun(ROOT / "tests/python/tensors.py", device).count("check_loss passed") == 2
+
+
+@pytest.mark.full
+def test_the_benchmark_fills_its_table(installed):
+    small = "--sizes=1,0.01", "--width=64", "--repeats=1", "--devices=cpu"
+    output = run(installed / "python", ROOT / "bench/torch/against_gloo.py", *small)
+    assert len(re.findall(r"\*\*[\d.]+x\*\*", output)) == 6

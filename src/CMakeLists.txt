@@ -27,6 +27,10 @@ foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport contro
   endif()
 endforeach()
 
+# Regions and vans call the GPU's driver, so whatever links the memory gets that too.
+file(GLOB device_sources CONFIGURE_DEPENDS device/*.c)
+target_sources(pslite_memory PRIVATE ${device_sources})
+
 if(TARGET pslite_control)
   set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/control.pb-c)
   add_custom_command(

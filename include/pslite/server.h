@@ -44,7 +44,8 @@ typedef struct pslite_server_options {
   void (*handle)(void *context, pslite_request *request);
 
   /* Optional. Called before a push's values come: returns a buffer of values_size bytes for them to
-   * land in, or NULL. The buffer is the library's until `handle` or `abandon`. */
+   * land in, or NULL. The buffer is the library's until `handle` or `abandon`. It may lie on a
+   * GPU, if no kernel is still using it. */
   void *(*place)(void *context, pslite_request *request);
 
   /* Optional. Takes the values of each push that was not placed, piece by piece and in order, while
@@ -79,6 +80,8 @@ typedef struct pslite_answer {
    * whether or not they arrived. */
   void (*released)(void *context);
   void *context;
+  /* As in pslite_transfer. Without `released`, pslite_reply waits for it in order to copy. */
+  void *stream;
 } pslite_answer;
 
 /* Answers a request, and ends it. `answer` is NULL for a push. If the call fails with

@@ -63,6 +63,11 @@ typedef struct pslite_transfer {
   double deadline;  /* seconds from now, after which it fails with PSLITE_TIMED_OUT; 0: none */
   pslite_callback callback;
   void *context;
+
+  /* `values` and `out` may lie on a GPU. The request waits for the work that is queued on this
+   * cudaStream_t now, and at completion the answer is visible to every stream. NULL: the default
+   * stream of a GPU's buffer, and no wait for the host's. See also PSLITE_NO_STREAM. */
+  void *stream;
 } pslite_transfer;
 
 /* These issue a request and return. (Only a caller that is tens of thousands of unsent requests

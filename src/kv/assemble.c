@@ -103,11 +103,16 @@ pslite_status request_assemble(struct request *request) {
   if (!request->is_assembled) {
     adopt_only_answer(request, lengths);
   } else {
-    if (is_ours && request->answer_size)
+    bool for_device = device_values_are_used(&request->device_out);
+    bool is_built_here = is_ours || for_device;
+    if (is_built_here && request->answer_size)
       status =
           memory_get_buffer(request->worker->node->memory, request->answer_size, &request->answer);
     if (status == PSLITE_OK)
-      status = merge_answers(request, is_ours ? request->answer.address : transfer->out, lengths);
+      status =
+          merge_answers(request, is_built_here ? request->answer.address : transfer->out, lengths);
+    if (status == PSLITE_OK && for_device)
+      status = request_deliver_to_device(request);
   }
   if (status == PSLITE_OK && is_ours && transfer->found_lengths)
     memcpy(transfer->found_lengths, lengths, transfer->key_count * sizeof *lengths);

@@ -26,6 +26,8 @@ static void put_working_buffers(struct request *request) {
   }
   put_buffer(request, &request->owners);
   put_buffer(request, &request->layout);
+  if (UNLIKELY(request->uses_device))
+    request_close_device(request);
 }
 
 static void empty(struct request *request) {
@@ -155,6 +157,11 @@ static void describe_call(struct request *request, struct part *part, int64_t de
   wire->app = request->worker->options.app;
   wire->pull_size = call->any_lengths ? 0 : call->out_size;
   call->request.region = request->layout.region;
+  call->request.gate = NULL;
+  call->request.device = NULL;
+  call->out_device = NULL;
+  if (UNLIKELY(request->uses_device))
+    request_describe_device(request, call);
   call->deadline = deadline;
   call->unattended = unattended;
   call->done = part_done;
@@ -182,6 +189,15 @@ static bool goes_to_own_node(const struct request *request) {
   return false;
 }
 
+static pslite_status prepare(struct request *request) {
+  if (LIKELY(!request->transfer.stream) && !device_in_use())
+    return request_split(request);
+  pslite_status status = request_open_device(request);
+  if (status == PSLITE_OK)
+    status = request_split(request);
+  return status == PSLITE_OK && request->uses_device ? request_check_device(request) : status;
+}
+
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
                             const pslite_transfer *transfer, pslite_ticket **ticket) {
   struct request *request = take_request(worker);
@@ -191,7 +207,7 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   forget_unused_fields(&request->transfer, operation);
   request->operation = operation;
   request->answer_size = 0;
-  pslite_status status = request_split(request);
+  pslite_status status = prepare(request);
   if (UNLIKELY(status != PSLITE_OK)) {
     request->part_count = 0;
     put_working_buffers(request);

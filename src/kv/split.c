@@ -232,7 +232,8 @@ static inline void gather_equal(struct split *split, size_t size) {
 }
 
 static void gather_keys_and_values(struct split *split) {
-  size_t size = split->gathers_values ? split->values.each : 0;
+  bool copies = split->gathers_values && !split->request->gathers_late;
+  size_t size = copies ? split->values.each : 0;
   if (size == 0)
     gather_equal(split, 0);
   else if (size == 4)
@@ -246,7 +247,7 @@ static void gather_keys_and_values(struct split *split) {
     struct share *share = &split->shares[split->owners[i]];
     uint64_t length = split->values.array[i];
     *share->next_length++ = length;
-    if (split->gathers_values && length) {
+    if (copies && length) {
       memcpy(share->next_value, value, length);
       share->next_value += length;
       value += length;
@@ -300,6 +301,8 @@ static pslite_status make_parts(struct split *split) {
   request->is_assembled = (request->operation & PSLITE_PULL) &&
                           (request_takes_any_lengths(request) || answers_could_trample(transfer) ||
                            (!is_sliced && transfer->out_size / split->runs < LONG_RUN));
+  request->gathers_late = !is_sliced && split->gathers_values && transfer->values_size &&
+                          request_values_come_late(request);
   size_t parts_size = request->part_count * sizeof(struct part);
   pslite_status status =
       memory_get_buffer(request->worker->node->memory, parts_size, &request->parts_buffer);
@@ -321,7 +324,8 @@ static pslite_status make_parts(struct split *split) {
     gather_keys_and_values(split);
   if (!is_sliced && (!split->gathers_values || (transfer->out_size && !request->is_assembled)))
     list_pieces(split);
-  if (request->is_assembled && request->part_count < request->worker->route_count)
+  if ((request->is_assembled || request->gathers_late) &&
+      request->part_count < request->worker->route_count)
     for (size_t i = 0; i < transfer->key_count; i++)
       split->owners[i] = split->shares[split->owners[i]].part;
   return PSLITE_OK;

@@ -6,6 +6,8 @@
 #include "node/ticket.h"
 #include "pslite/server.h"
 #include "transport/call.h"
+#include "transport/device_values.h"
+#include "transport/gate.h"
 
 struct server_routes {
   uint32_t first; /* in the worker's `routes` */
@@ -45,6 +47,7 @@ struct request {
   pslite_transfer transfer;
   unsigned operation;
   bool is_watched;
+  bool uses_device; /* any of the last four fields */
   atomic_bool is_cancelled;
   atomic_size_t unfinished; /* parts, where there are several */
   struct part *parts;
@@ -63,7 +66,16 @@ struct request {
 
   struct task completing;
   struct request *next_spare, *next_made;
+
+  struct device_values device_values, device_out;
+  struct gate gate;
+  bool gathers_late; /* when the gate opens */
 };
+
+/* Whether the issuing thread may not read the values. */
+static inline bool request_values_come_late(const struct request *request) {
+  return device_values_are_used(&request->device_values) || gate_is_needed(&request->gate);
+}
 
 static inline bool request_sizes_answer(const struct request *request) {
   return (request->operation & PSLITE_PULL) && !request->transfer.out &&
@@ -96,6 +108,13 @@ pslite_status request_split(struct request *request);
 
 /* assemble.c: after every part of a pull has succeeded, puts the answer in the caller's order. */
 pslite_status request_assemble(struct request *request);
+
+/* device.c: the first before the split; the others only with `uses_device`, in this order. */
+pslite_status request_open_device(struct request *request);
+pslite_status request_check_device(struct request *request);
+void request_describe_device(struct request *request, struct call *call);
+pslite_status request_deliver_to_device(struct request *request); /* from `answer` */
+void request_close_device(struct request *request);
 
 /* request.c */
 pslite_status request_issue(pslite_worker *worker, unsigned operation,

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "memory/allocations.h"
+#include "memory/exposures.h"
 #include "memory/pages.h"
 #include "memory/pool.h"
 #include "memory/ranges.h"
@@ -14,7 +15,8 @@
 
 #define REACH_TRAITS (REGION_SHARED | REGION_PINNED)
 
-/* Locks are taken in this order: `changes`, the pool's, the index's, the registry's. */
+/* Locks are taken in this order: the exposures', `changes`, the pool's, the index's, the
+ * registry's. */
 struct memory {
   struct index index;
   _Alignas(CACHE_LINE) struct pool pool;
@@ -30,6 +32,9 @@ struct memory {
   struct ranges ranges;
   struct log *log;
   unsigned trims;
+
+  struct exposures exposures;
+  char gpu_bus[DEVICE_BUS_CAPACITY];
 };
 
 /* After a change that may have made room. */
@@ -55,6 +60,8 @@ pslite_status memory_create(const struct settings *settings, struct log *log,
   pool_init(&made->pool, &made->budget, &made->index, log, settings->pool_size);
   recycler_init(&made->recycler, settings->hold_limit);
   allocations_init(&made->allocations);
+  exposures_init(&made->exposures, &made->registry, &made->changes, log);
+  device_current_bus(made->gpu_bus);
   forget_refusals(made);
   return PSLITE_OK;
 }
@@ -69,6 +76,7 @@ void memory_destroy(struct memory *memory) {
     return;
   allocations_destroy(&memory->allocations, release_plain, &memory->recycler);
   recycler_destroy(&memory->recycler);
+  exposures_destroy(&memory->exposures);
   ranges_destroy(&memory->ranges);
   slabs_destroy(&memory->pool);
   index_destroy(&memory->index);
@@ -78,6 +86,10 @@ void memory_destroy(struct memory *memory) {
 }
 
 /* ---- For the van that pins ---- */
+
+const char *memory_gpu_bus(const struct memory *memory) {
+  return memory->gpu_bus;
+}
 
 void memory_attach(struct memory *memory, const struct registrar *registrar) {
   pthread_mutex_lock(&memory->changes);
@@ -256,13 +268,19 @@ pslite_status memory_free(struct memory *memory, void *address) {
 }
 
 pslite_status memory_register(struct memory *memory, const void *address, size_t size) {
+  struct device_buffer buffer;
+  pslite_status status = device_locate(address, size, &buffer);
+  if (status != PSLITE_OK || buffer.kind != DEVICE_NONE)
+    return status == PSLITE_OK ? exposures_promise(&memory->exposures, address, size) : status;
   pthread_mutex_lock(&memory->changes);
-  pslite_status status = ranges_add(&memory->ranges, address, size);
+  status = ranges_add(&memory->ranges, address, size);
   pthread_mutex_unlock(&memory->changes);
   return status;
 }
 
 pslite_status memory_deregister(struct memory *memory, const void *address, size_t size) {
+  if (exposures_end_promise(&memory->exposures, address, size))
+    return PSLITE_OK;
   pthread_mutex_lock(&memory->changes);
   pslite_status status = ranges_remove(&memory->ranges, address, size);
   forget_refusals(memory);
@@ -274,6 +292,12 @@ pslite_status memory_deregister(struct memory *memory, const void *address, size
 
 struct region *memory_find(struct memory *memory, const void *address, unsigned traits) {
   return index_find(&memory->index, address, traits);
+}
+
+pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,
+                            struct span wanted, const struct direct_trial *trial,
+                            struct region **region) {
+  return exposures_get(&memory->exposures, buffer, wanted, trial, region);
 }
 
 bool memory_has_region(struct memory *memory, uint64_t id) {
@@ -335,6 +359,7 @@ pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer) {
 
 void memory_trim(struct memory *memory) {
   recycler_trim(&memory->recycler);
+  exposures_trim(&memory->exposures);
   if (pthread_mutex_trylock(&memory->changes) != 0)
     return;
   slabs_trim(&memory->pool);

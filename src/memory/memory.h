@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "device/device.h"
 #include "memory/region.h"
 
 struct memory;
@@ -27,7 +28,13 @@ struct registrar {
   /* Returns 0 or an errno. `traits` has REGION_WRITABLE and REGION_PRIVATE as they apply. */
   int (*pin)(void *context, void *address, size_t size, unsigned traits, void **registration);
   void (*unpin)(void *context, void *registration);
+  /* Optional. As a writable `pin`, for the whole of a dma-buf that stands for those addresses. */
+  int (*pin_dmabuf)(void *context, int fd, void *address, size_t size, void **registration);
+  const char *dmabuf_call;
 };
+
+/* The PCI address of the GPU that was current when the node started, or "". */
+const char *memory_gpu_bus(const struct memory *memory);
 
 /* From now on new slabs and ranges are pinned. Raises the soft RLIMIT_MEMLOCK to the hard one.
  * The registrar is copied. A node has one at most. */
@@ -82,6 +89,19 @@ struct region *memory_find(struct memory *memory, const void *address, unsigned 
 /* Whether the region with that id still exists. One that the caller holds no reference to can go
  * at any time, once nothing is allocated in it. Not for the data path. */
 bool memory_has_region(struct memory *memory, uint64_t id);
+
+/* Shows that the adapter can both read and write `scratch`, which lies on that GPU. */
+struct direct_trial {
+  pslite_status (*run)(void *context, int device, struct span scratch);
+  void *context;
+};
+
+/* A pinned region, with a reference, that holds `wanted`, which lies in `buffer`. The first use of
+ * each way to register a GPU's memory blocks for the trial. A failure names its cause and the fix,
+ * and is cheap when repeated. */
+pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,
+                            struct span wanted, const struct direct_trial *trial,
+                            struct region **region);
 
 /* A buffer for values in passing. Zero is an empty one. */
 struct buffer {

@@ -124,13 +124,31 @@ int registry_pin(struct registry *registry, struct region *region) {
   return 0;
 }
 
+int registry_pin_device(struct registry *registry, struct region *region, int fd) {
+  const struct registrar *registrar = &registry->registrar;
+  region->kind = MEMORY_DEVICE;
+  region->is_dmabuf = fd >= 0;
+  void *registration = NULL;
+  int number = fd >= 0 ? registrar->pin_dmabuf(registrar->context, fd, region->address,
+                                               region->size, &registration)
+                       : registrar->pin(registrar->context, region->address, region->size,
+                                        REGION_WRITABLE, &registration);
+  if (number)
+    return number;
+  region->registration = registration;
+  region->traits = REGION_PINNED | REGION_WRITABLE;
+  registry->pinned_regions++;
+  registry->registrations++;
+  return 0;
+}
+
 void registry_unpin(struct registry *registry, struct region *region) {
   if (!region_has(region, REGION_PINNED))
     return;
   registry->registrar.unpin(registry->registrar.context, region->registration);
   region->registration = NULL;
   region->traits &= ~(unsigned)REGION_PINNED;
-  size_t size = pages_spanned(region->address, region->size);
+  size_t size = region->kind == MEMORY_HOST ? pages_spanned(region->address, region->size) : 0;
   registry->pinned_bytes -= size;
   registry->pinned_slab_bytes -= region->owns_mapping ? size : 0;
   registry->pinned_regions--;
@@ -154,6 +172,8 @@ void region_drop(struct region *region) {
     return;
   if (region->registry)
     leave_registry(region->registry, region);
+  if (region->device_pin == PIN_HELD)
+    device_unpin(region->pinned_device, region->address);
   if (region->owns_mapping)
     munmap(region->address, region->size);
   if (region->fd >= 0)
@@ -167,6 +187,15 @@ void region_quarantine(struct region *region) {
 
 void region_end_quarantine(struct region *region) {
   region->quarantines--;
+}
+
+pslite_status region_pin_for_device(struct region *region, int device) {
+  int number = region_commit(region, 0, region->size);
+  pslite_status status = number ? FAIL_ERRNO(number, "fallocate failed")
+                                : device_pin(device, region->address, region->size, false);
+  region->device_pin = status == PSLITE_OK ? PIN_HELD : PIN_REFUSED;
+  region->pinned_device = device;
+  return status;
 }
 
 int region_commit(struct region *region, size_t offset, size_t size) {

@@ -4,6 +4,7 @@
 #define PSLITE_MEMORY_REGION_H
 
 #include "base/list.h"
+#include "pslite/status.h"
 
 #include <stdatomic.h>
 
@@ -25,6 +26,11 @@ struct region {
   uint64_t id;        /* never repeats within a node; not 0 */
   int fd;             /* a memfd of exactly `size` bytes, sealed against shrinking; or -1 */
   void *registration; /* the registrar's */
+  bool is_dmabuf;     /* of a GPU's memory: how it is registered */
+
+  /* Of a slab, by region_pin_for_device; its owner's. */
+  enum { PIN_UNTRIED, PIN_HELD, PIN_REFUSED } device_pin;
+  int pinned_device;
 
   /* The rest is for src/memory alone. */
   atomic_size_t references;
@@ -58,6 +64,9 @@ static inline bool region_quarantined(struct region *region) {
 static inline bool region_has(const struct region *region, unsigned traits) {
   return (region->traits & traits) == traits;
 }
+
+/* Pins a slab, until it ends, for copies to and from any GPU. */
+pslite_status region_pin_for_device(struct region *region, int device);
 
 /* Gives pages to a part of a shared region, so that touching it can't raise SIGBUS. An arena does
  * this itself. Returns 0 or an errno. */

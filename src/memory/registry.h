@@ -44,4 +44,8 @@ pslite_status registry_add_slab(struct registry *registry, size_t size, unsigned
 int registry_pin(struct registry *registry, struct region *region);
 void registry_unpin(struct registry *registry, struct region *region);
 
+/* As registry_pin, for a GPU's memory, which RLIMIT_MEMLOCK does not cover. `fd` is a dma-buf of
+ * the region, or -1. */
+int registry_pin_device(struct registry *registry, struct region *region, int fd);
+
 #endif

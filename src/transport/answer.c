@@ -81,6 +81,8 @@ static void describe_reply(struct served *served, pslite_status status, const vo
   reply->lengths = lengths;
   reply->region = NULL;
   reply->chunked = false;
+  reply->gate = NULL;
+  reply->device = NULL;
   served->answer_piece = (struct piece){(char *)values, size};
   reply->values = (struct cursor){&served->answer_piece, 0};
   served->answering.run = send_reply;
@@ -98,6 +100,16 @@ void served_refuse(struct served *served) {
   send_reply(&served->answering);
 }
 
+/* The answer was accepted, so its owner must still hear that it is released. */
+void served_refused(struct link *link, struct outgoing *message, pslite_status status) {
+  struct served *served = CONTAINER_OF(message, struct served, reply);
+  void (*released)(void *context) = served->released;
+  failure_record(&served->failure, status);
+  describe_failure(served);
+  served->released = released;
+  send_ungated(link, message);
+}
+
 void served_fail(struct served *served, pslite_status status) {
   failure_record(&served->failure, status);
   describe_failure(served);
@@ -107,7 +119,8 @@ void served_fail(struct served *served, pslite_status status) {
 /* The common case: a small answer goes straight from the caller's memory into the van. */
 static bool reply_at_once(struct served *served) {
   struct lane *lane = served->lane;
-  if (served->answer_piece.size > served->link->max_head || !lane_try_lock(lane))
+  if (served->answer_piece.size > served->link->max_head || served->reply.gate ||
+      !lane_try_lock(lane))
     return false;
   struct link *link = served->link;
   void *head = send_reserve_whole(link, &served->reply);
@@ -158,13 +171,20 @@ static pslite_status copy_what_must_last(struct served *served) {
   if (!will_last(served)) {
     memory_put_buffer(memory_of(served), &served->answer);
     pslite_status status = get_sendable_buffer(served, piece->size, &served->answer);
+    if (status == PSLITE_OK && UNLIKELY(reply->gate))
+      status = gate_wait(reply->gate);
+    if (status == PSLITE_OK)
+      status = served_copy(&served->answered, served->answer.address, piece->address, piece->size);
     if (status != PSLITE_OK)
       return status;
-    piece->address = memcpy(served->answer.address, piece->address, piece->size);
+    piece->address = served->answer.address;
+    reply->device = NULL;
     count_copy(served, piece->size);
   }
   reply->region =
       served->answer.region || !served->kept ? served->answer.region : served->values.region;
+  if (UNLIKELY(reply->device))
+    reply->region = reply->device->span.region;
   return PSLITE_OK;
 }
 
@@ -172,9 +192,17 @@ pslite_status served_reply(struct served *served, const pslite_answer *answer) {
   served->released = answer->released;
   served->released_context = answer->context;
   describe_reply(served, PSLITE_OK, answer->values, answer->values_size, answer->lengths);
-  if (reply_at_once(served))
+  pslite_status status = PSLITE_OK;
+  if (answer->values_size && (UNLIKELY(answer->stream) || device_in_use()))
+    status = served_open_answer(served, answer->stream);
+  if (UNLIKELY(status == PSLITE_INVALID)) {
+    atomic_store(&served->stage, SERVED_OPEN);
+    return status;
+  }
+  if (status == PSLITE_OK && reply_at_once(served))
     return PSLITE_OK;
-  pslite_status status = copy_what_must_last(served);
+  if (status == PSLITE_OK)
+    status = copy_what_must_last(served);
   if (status == PSLITE_OK) {
     lane_post(served->lane, &served->answering);
     return PSLITE_OK;
@@ -214,7 +242,12 @@ pslite_status served_own_values(struct served *served) {
       memory_get_buffer(memory_of(served), request->values_size, &served->values);
   if (status != PSLITE_OK)
     return status;
-  memcpy(served->values.address, request->values, request->values_size);
+  status =
+      served_copy(&served->placed, served->values.address, request->values, request->values_size);
+  if (status != PSLITE_OK) {
+    memory_put_buffer(memory_of(served), &served->values);
+    return status;
+  }
   count_copy(served, request->values_size);
   if (!was_intact(served))
     return FAIL(PSLITE_LINK_BROKEN, "worker %d closed its link while the values were being copied",

@@ -1,5 +1,6 @@
 /* The bodies of outgoing frames: sent from where they lie if the van can reach them, and otherwise
  * staged in its transit slab; and kept until the peer has taken them. */
+#include "transport/device_link.h"
 #include "transport/link.h"
 
 #include <stdlib.h>
@@ -29,6 +30,15 @@ static bool make_room(struct link *link) {
   return true;
 }
 
+struct piece body_cut(struct outgoing *message, struct cursor *values, uint64_t offset,
+                      size_t limit) {
+  struct piece piece = cursor_at(values, offset);
+  if (piece.size > limit)
+    piece.size = message->chunked ? cutter_cut(&message->cutter, offset + limit) - offset
+                                  : round_down(limit, CUT_UNIT);
+  return piece;
+}
+
 struct piece body_source(struct outgoing *message, uint64_t offset, size_t limit) {
   uint64_t array_size = message->wire.key_count * sizeof(uint64_t);
   const uint64_t *arrays[] = {message->keys, message->lengths};
@@ -39,11 +49,7 @@ struct piece body_source(struct outgoing *message, uint64_t offset, size_t limit
       return (struct piece){(char *)arrays[i] + offset, min_size(array_size - offset, limit)};
     offset -= array_size;
   }
-  struct piece piece = cursor_at(&message->values, offset);
-  if (piece.size > limit)
-    piece.size = message->chunked ? cutter_cut(&message->cutter, offset + limit) - offset
-                                  : round_down(limit, CUT_UNIT);
-  return piece;
+  return body_cut(message, &message->values, offset, limit);
 }
 
 static bool is_streamed(const struct outgoing *message) {
@@ -118,11 +124,24 @@ static bool choose_staged(struct link *link, struct outgoing *message, uint64_t 
   return false;
 }
 
+/* Values that are to be offered have no body. */
+static void choose_from_device(struct link *link, struct outgoing *message, uint64_t offset,
+                               struct sent_body *body, struct span *span, bool *go_inline) {
+  uint64_t in_values = offset - wire_index_size(&message->wire);
+  if (device_ipc_is_due(link, message, in_values))
+    *go_inline = true;
+  else if (!(link->port->ops->reach & REGION_PINNED) ||
+           !choose_direct(link, message, offset, body, span))
+    device_send_choose(link, message, in_values, body, span, go_inline);
+}
+
 void body_choose(struct link *link, struct outgoing *message, uint64_t offset,
                  struct sent_body *body, struct span *span, bool *go_inline) {
   const struct van_ops *ops = link->port->ops;
   if (!make_room(link)) {
     *go_inline = true;
+  } else if (UNLIKELY(message->device) && offset >= wire_index_size(&message->wire)) {
+    choose_from_device(link, message, offset, body, span, go_inline);
   } else if (!ops->reach) {
     size_t limit = ops->lends && is_streamed(message) ? STREAMED_BODY : VAN_MAX_BODY;
     struct piece source = body_source(message, offset, min_size(limit, link->max_body));
@@ -138,7 +157,10 @@ void body_choose(struct link *link, struct outgoing *message, uint64_t offset,
 void body_commit(struct link *link, struct outgoing *message, uint64_t offset,
                  const struct sent_body *body) {
   if (body->staged) {
-    memcpy(body->staged, body_source(message, offset, SIZE_MAX).address, body->size);
+    if (UNLIKELY(body->is_prefetched))
+      device_send_commit(link);
+    else
+      memcpy(body->staged, body_source(message, offset, SIZE_MAX).address, body->size);
     atomic_fetch_add(&link->lane->counters.copied_bytes, body->size);
   } else {
     message->exposed++;

@@ -1,6 +1,7 @@
 /* A call's way from its issue to its end, by reply, cancel, deadline or the loss of its link. */
 #include "transport/call.h"
 
+#include "transport/device_link.h"
 #include "transport/link.h"
 #include "transport/tracing.h"
 
@@ -143,6 +144,7 @@ static void send_call(struct link *link, struct call *call, const struct open_ap
   call->link = link;
   call->is_seen_early = app->flags & (WIRE_CHUNKS | WIRE_PLACES);
   call->request.chunked = app->flags & WIRE_CHUNKS;
+  call->request.ipc = app->flags & WIRE_PLACES ? IPC_POSSIBLE : IPC_NEVER;
   call->request.wire.head.id = id;
   lane_count(&link->lane->counters.requests, 1);
   send_message(link, &call->request);
@@ -284,8 +286,12 @@ static void fence(struct call *call) {
       link->slots[id].call = NULL;
     else
       free_slot(link, id);
-    if (call->reply)
+    if (call->reply) {
+      device_receive_drain(link);
       call->reply->call = NULL;
+      call->reply->incoming.device = NULL;
+      call->reply->incoming.region = NULL;
+    }
     end_stopped(call);
   } else if (now - call->stopping_since < FENCE_TIME) {
     lane_set_timer(link->lane, &call->timer, now + MILLISECOND);
@@ -400,6 +406,11 @@ static void on_sent(struct link *link, struct outgoing *message) {
   (void)message;
 }
 
+static void on_refused(struct link *link, struct outgoing *message, pslite_status status) {
+  free_slot(link, message->wire.head.id);
+  end_with(CONTAINER_OF(message, struct call, request), status);
+}
+
 static bool always(struct link *link, struct incoming *message) {
   (void)link;
   (void)message;
@@ -425,6 +436,7 @@ const struct side worker_side = {.incoming_type = WIRE_REPLY,
                                  .arrived = reply_arrived,
                                  .abandoned = reply_recycle,
                                  .sent = on_sent,
+                                 .refused = on_refused,
                                  .ended = on_ended,
                                  .refresh = dial_refresh,
                                  .free_spare = free_reply};

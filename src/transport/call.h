@@ -18,12 +18,14 @@ enum call_state {
 };
 
 struct call {
-  /* The owner fills these in, and of `request` the part that message.h names, but for `chunked`. */
+  /* The owner fills these in, and of `request` the part that message.h names, but for `chunked`
+   * and `ipc`. */
   struct route *route;
   struct outgoing request;
   const struct piece *out;     /* where a pull's values go; NULL: into `answer` */
   uint64_t out_size;           /* what they must add up to, or with `any_lengths` at most */
   const uint64_t *out_lengths; /* NULL: all equal */
+  const struct device_values *out_device; /* where `out` is on a GPU */
   bool any_lengths;
   bool unattended; /* nobody is expected to wait for it */
   int64_t deadline;

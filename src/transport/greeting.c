@@ -4,6 +4,20 @@
 
 #include <sodium.h>
 #include <string.h>
+#include <unistd.h>
+
+static uint64_t process_seed;
+
+static void choose_seed(void) {
+  randombytes_buf(&process_seed, sizeof process_seed);
+}
+
+/* A forked child has its parent's seed. */
+static uint64_t greeting_process(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, choose_seed);
+  return process_seed + (uint64_t)getpid();
+}
 
 static void prove(const struct transport *transport, const struct wire_greeting *greeting,
                   uint8_t proof[WIRE_PROOF_SIZE]) {
@@ -29,6 +43,7 @@ bool greeting_send_frame(struct link *link, const void *head, size_t size) {
 bool greeting_send(struct link *link, enum wire_type type, struct wire_greeting *greeting) {
   greeting->head = (struct wire_head){.type = (uint8_t)type};
   greeting->version = WIRE_VERSION;
+  greeting->process = greeting_process();
   prove(link->lane->transport, greeting, greeting->proof);
   return greeting_send_frame(link, greeting, sizeof *greeting);
 }
@@ -48,5 +63,7 @@ const char *greeting_read(struct link *link, const struct van_frame *frame, enum
     return "the two ends belong to different jobs";
   if (greeting->window < WIRE_MIN_WINDOW || greeting->window > WIRE_MAX_WINDOW)
     return "its window is out of range";
+  link->peer_process = greeting->process;
+  link->is_in_process = greeting->process == greeting_process();
   return NULL;
 }

@@ -1,5 +1,6 @@
 /* Tells a van where to put a body: where it is wanted if the van can reach that, and otherwise in a
  * chunk from which it is copied or handed to the application. */
+#include "transport/device_link.h"
 #include "transport/link.h"
 
 #include <stdlib.h>
@@ -38,6 +39,8 @@ static void release(struct link *link, struct landing *landing) {
     arena_give(&link->port->in, landing->span.address, landing->span.size);
   else if (landing->kind == LANDING_CHUNK)
     give_chunk(link->lane, landing->span.address);
+  else if (landing->kind == LANDING_FOR_DEVICE)
+    device_receive_release(link->lane, landing->chunk);
   else if (landing->span.region)
     region_drop(landing->span.region);
   landing->message->landings--;
@@ -63,6 +66,10 @@ static struct piece find_target(struct incoming *message, size_t size) {
 
 static bool wants_chunks(const struct incoming *message, uint64_t offset) {
   return message->destination == TO_CHUNKS && offset >= message->index_size;
+}
+
+static bool is_for_device(const struct landing *landing) {
+  return UNLIKELY(landing->message->device) && landing->offset >= landing->message->index_size;
 }
 
 static size_t cut(struct incoming *message, size_t size, size_t limit) {
@@ -98,6 +105,8 @@ static bool land_within_reach(struct link *link, struct landing *landing, struct
 
 static bool land_anywhere(struct link *link, struct landing *landing, struct piece target) {
   struct incoming *message = landing->message;
+  if (target.address && is_for_device(landing))
+    return device_receive_place(link, landing, target);
   if (target.address) {
     landing->span = (struct span){target.address, target.size, NULL};
   } else if (!wants_chunks(message, message->placed)) {
@@ -190,7 +199,9 @@ void landing_landed(void *owner, const struct van_landing *landed) {
   link->heard = true;
   struct incoming *message = landing->message;
   const struct span *span = &landing->span;
-  if (landing->target) {
+  if (landing->target && is_for_device(landing)) {
+    device_receive_landed(link, landing);
+  } else if (landing->target) {
     memcpy(landing->target, span->address, span->size);
     atomic_fetch_add(&link->lane->counters.copied_bytes, span->size);
   } else if (wants_chunks(message, landing->offset)) {

@@ -1,5 +1,6 @@
 #include "transport/lane.h"
 
+#include "transport/device_link.h"
 #include "transport/link.h"
 #include "transport/peer.h"
 
@@ -53,6 +54,8 @@ void lane_destroy(struct lane *lane) {
       port->ops->close_endpoint(port->endpoint);
     failure_clear(&port->failure);
   }
+  if (lane->device)
+    device_lane_destroy(lane);
   landing_trim(lane, 0);
   free(lane->drain);
   if (lane->bell >= 0)
@@ -64,7 +67,7 @@ static pslite_status divide_transit(struct port *port, size_t link_count) {
   struct region *transit = port->endpoint->transit;
   size_t in = port->ops->lends ? 0 : round_down(transit->size / 2, CHUNK_SIZE);
   size_t out = round_down(transit->size - in, CHUNK_SIZE);
-  port->share = max_size(out / max_size(link_count, 1), min_size(out / 2, 512 * KIB));
+  port->share = port_share(out, link_count);
   pslite_status status = arena_init(&port->out, transit, 0, out);
   return status == PSLITE_OK && in ? arena_init(&port->in, transit, out, in) : status;
 }

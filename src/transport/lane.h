@@ -26,6 +26,10 @@ struct port {
   bool woken; /* its descriptor ended the last sleep */
 };
 
+static inline size_t port_share(size_t size, size_t link_count) {
+  return max_size(size / max_size(link_count, 1), min_size(size / 2, 512 * KIB));
+}
+
 /* Fires on the driver, outside any van's poll. Zero is one that isn't set. */
 struct timer {
   struct heap_entry entry;
@@ -105,7 +109,8 @@ struct lane {
   char *drain;        /* where bytes land that nobody wants */
   struct list spares; /* recycled structs for incoming messages */
   size_t spare_count;
-  struct list made; /* all of those, in use or not */
+  struct list made;           /* all of those, in use or not */
+  struct device_lane *device; /* NULL until values on a GPU have passed */
 };
 
 #define LANE_DRAIN_SIZE (64 * KIB)

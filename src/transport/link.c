@@ -2,6 +2,7 @@
 #include "transport/link.h"
 
 #include "base/text.h"
+#include "transport/device_link.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,8 +23,8 @@ struct link *link_create(struct port *port) {
   link->port = port;
   link->references = 1;
   link->timer.fire = time_out;
-  struct list *lists[] = {&link->dirty, &link->broken, &link->stranger, &link->sending,
-                          &link->open};
+  struct list *lists[] = {&link->dirty,   &link->broken, &link->stranger,
+                          &link->sending, &link->open,   &link->gated};
   for (size_t i = 0; i < COUNT_OF(lists); i++)
     list_init(lists[i]);
   list_append(&link->lane->links, &link->entry);
@@ -59,6 +60,8 @@ void link_rise(struct link *link, uint32_t window) {
   atomic_fetch_or(&transport->reach, link->port->ops->reach);
   pthread_mutex_lock(&transport->peers_lock);
   route->peer->van = link->port->ops->name;
+  route->peer->in_process = link->is_in_process;
+  atomic_store(&route->peer->ipc_fails, false);
   pthread_mutex_unlock(&transport->peers_lock);
 }
 
@@ -89,6 +92,8 @@ void link_end(struct link *link) {
   if (link->unflushed)
     ops->flush(link->van);
   ops->stop(link->van);
+  if (link->device)
+    device_link_end(link);
   landing_forget_all(link);
   send_abandon(link);
   receive_abandon(link);

@@ -28,6 +28,7 @@ struct sent_body {
   struct region *region;    /* held, or NULL */
   char *staged;
   size_t size;
+  bool is_prefetched; /* from a GPU */
 };
 
 /* A part of a body that the van is putting in place. */
@@ -35,8 +36,9 @@ struct landing {
   struct incoming *message;
   uint64_t offset;
   struct span span;
-  enum { LANDING_DIRECT, LANDING_STAGED, LANDING_CHUNK } kind;
-  char *target; /* to copy a staged part to */
+  enum { LANDING_DIRECT, LANDING_STAGED, LANDING_CHUNK, LANDING_FOR_DEVICE } kind;
+  struct device_chunk *chunk; /* of the last kind */
+  char *target;               /* to copy a staged part to */
   /* If this is its frame's last part. */
   uint32_t cost;
   bool answer;
@@ -75,6 +77,8 @@ struct link {
   uint32_t frame_cost;
   size_t max_head;
   size_t max_body;
+  uint64_t peer_process;
+  bool is_in_process;
 
   /* Sending. */
   struct heap queue;
@@ -89,7 +93,7 @@ struct link {
   size_t unflushed; /* bytes */
   uint32_t aborts[WIRE_MAX_NESTING];
   unsigned abort_count;
-  bool has_notices; /* an ABORT, OPEN or LAST may be due */
+  bool has_notices; /* an ABORT, OPEN, LAST or VERDICT may be due */
   unsigned apps_announced;
   bool said_last;
   bool owes_ack, wants_ack;
@@ -114,6 +118,12 @@ struct link {
   } placing; /* the frame whose body is being placed */
   struct landing landings[VAN_MAX_LANDINGS];
   unsigned landings_made, landings_done;
+
+  /* Messages that wait for a stream, in the order issued; and values on a GPU. */
+  struct list gated;
+  struct timer gate_timer;
+  int64_t gated_since;
+  struct device_link *device; /* NULL until it is needed */
 
   /* The keepalive. */
   bool heard, spoke;
@@ -178,6 +188,14 @@ static inline bool link_owes_credit(const struct link *link) {
 /* Queues a message on a link that is up, and sends what it can. `sent` follows, perhaps at once. */
 void send_message(struct link *link, struct outgoing *message);
 
+/* The same for a message that has passed its gate. */
+void send_ungated(struct link *link, struct outgoing *message);
+
+enum progress { MOVED, WAITS_FOR_PEER, VAN_IS_FULL };
+
+/* Sends a frame of `size` bytes that needs no credit. False if the van is full. */
+bool send_control(struct link *link, struct wire_head *head, size_t size);
+
 /* Room for the whole of a message in one head, if it can go now; or NULL. */
 void *send_reserve_whole(struct link *link, const struct outgoing *message);
 
@@ -205,6 +223,10 @@ void body_choose(struct link *link, struct outgoing *message, uint64_t offset,
 
 /* The payload's contiguous bytes from `offset`, at most `limit`, ending where a cut may fall. */
 struct piece body_source(struct outgoing *message, uint64_t offset, size_t limit);
+
+/* The same from `offset` in the values, through a cursor of the caller's. */
+struct piece body_cut(struct outgoing *message, struct cursor *values, uint64_t offset,
+                      size_t limit);
 
 /* One of these two follows a choice. The first fills a staged body. */
 void body_commit(struct link *link, struct outgoing *message, uint64_t offset,
@@ -245,7 +267,9 @@ void receive_settle(struct link *link);
 /* After the van's stop: ends every incoming message. */
 void receive_abandon(struct link *link);
 
-/* The steps that landing.c shares. Each has broken the link if it fails. */
+/* The steps that other files share. Each has broken the link if it fails. */
+bool receive_is_next(struct link *link, const struct wire_head *head);
+struct incoming *receive_find(struct link *link, const struct wire_head *head);
 bool receive_head(struct link *link, const struct van_frame *from, struct frame *frame);
 struct incoming *receive_open(struct link *link, struct frame *frame, size_t body_size);
 void receive_inline(struct link *link, struct incoming *message, const struct frame *frame);

@@ -64,7 +64,16 @@ static inline bool lengths_add_up(const uint64_t *lengths, size_t count, uint64_
   return size == 0;
 }
 
-enum outgoing_state { OUTGOING_IDLE, OUTGOING_QUEUED, OUTGOING_SENDING, OUTGOING_SENT };
+enum outgoing_state {
+  OUTGOING_IDLE,
+  OUTGOING_GATED,
+  OUTGOING_QUEUED,
+  OUTGOING_SENDING,
+  OUTGOING_SENT
+};
+
+/* An owner whose peer may want the values on a GPU sets IPC_POSSIBLE. */
+enum ipc_state { IPC_NEVER, IPC_POSSIBLE, IPC_TO_OFFER, IPC_TO_CONFIRM };
 
 struct outgoing {
   /* The owner fills these in. */
@@ -74,6 +83,9 @@ struct outgoing {
   struct cursor values;
   struct region *region; /* of the values, where they are in a buffer of the pool */
   bool chunked;          /* the peer takes the values piece by piece */
+  enum ipc_state ipc;
+  struct gate *gate;                  /* that it must pass, or NULL */
+  const struct device_values *device; /* where the values are on a GPU, and not empty */
 
   enum outgoing_state state;
   unsigned exposed;       /* bodies in the owner's memory that the peer has yet to take */
@@ -81,7 +93,7 @@ struct outgoing {
   uint64_t sent;
   struct cutter cutter;
   struct heap_entry queued;
-  struct list sending;
+  struct list sending; /* or gated */
 };
 
 enum destination {
@@ -101,13 +113,15 @@ struct incoming {
   uint64_t arrived;
   unsigned landings; /* that the van may be writing to */
   const char *view;
+  uint64_t fetched; /* bytes copied from the sender's GPU, which it has yet to confirm */
 
   /* The owner fills these in. */
   char *index; /* NULL: dropped */
   enum destination destination;
-  struct cursor values;  /* TO_PIECES */
-  struct region *region; /* TO_PIECES, where they are a buffer of the pool */
-  struct cutter cutter;  /* TO_CHUNKS */
+  struct cursor values;               /* TO_PIECES */
+  struct region *region;              /* TO_PIECES, where they are a buffer of the pool */
+  struct cutter cutter;               /* TO_CHUNKS */
+  const struct device_values *device; /* TO_PIECES, where they are on a GPU */
 };
 
 #endif

@@ -16,6 +16,8 @@ struct peer {
   bool lost;
   bool finished;
   bool same_machine;
+  bool in_process;       /* as of its latest link */
+  atomic_bool ipc_fails; /* not under the lock */
   char host[HOST_CAPACITY];
   char *loss;      /* the message for the latest loss of this rank, or NULL */
   char *addresses; /* of a server */
@@ -87,6 +89,8 @@ struct side {
   void (*abandoned)(struct link *link, struct incoming *message);
   /* The link has done with an outgoing message, which is sent or never will be. */
   void (*sent)(struct link *link, struct outgoing *message);
+  /* A message that waited at a gate can't be sent; this thread's message says why. */
+  void (*refused)(struct link *link, struct outgoing *message, pslite_status status);
   /* The link is stopped, and holds no message any more. */
   void (*ended)(struct link *link);
   /* Brings a route in line with its peer and the transport. */
@@ -116,6 +120,7 @@ struct transport {
   atomic_bool scheduler_lost;
   atomic_bool finishing;
   atomic_bool closing;
+  atomic_uint staging_told; /* a bit for each enum staging_cause */
 
   /* A server's handlers. Entries are fixed once `service_count` covers them. */
   pslite_server_options *services[WIRE_MAX_APPS];

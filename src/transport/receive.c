@@ -1,5 +1,6 @@
 /* Checks a link's frames and joins them into messages. Bodies that the van has in memory are
  * handled here; those that it puts in place, in landing.c. */
+#include "transport/device_link.h"
 #include "transport/link.h"
 
 #include <string.h>
@@ -71,7 +72,7 @@ static bool charge(struct link *link, const struct frame *frame, size_t body_siz
          violation(link, "more than its credit allows");
 }
 
-static struct incoming *find_open(struct link *link, const struct wire_head *head) {
+struct incoming *receive_find(struct link *link, const struct wire_head *head) {
   for (struct list *entry = link->open.previous; entry != &link->open; entry = entry->previous) {
     struct incoming *message = CONTAINER_OF(entry, struct incoming, open);
     if (message->wire.head.id == head->id && message->placed < message->total)
@@ -97,6 +98,8 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
   message->landings = 0;
   message->view = NULL;
   message->region = NULL;
+  message->device = NULL;
+  message->fetched = 0;
   message->destination = TO_UNDECIDED;
   list_append(&link->open, &message->open);
   link->open_count++;
@@ -108,16 +111,16 @@ static void close_message(struct link *link, struct incoming *message) {
   link->open_count--;
 }
 
-static bool check_ordinal(struct link *link, const struct wire_head *head) {
+bool receive_is_next(struct link *link, const struct wire_head *head) {
   return head->ordinal == link->expected_ordinal++ || violation(link, "a frame out of order");
 }
 
 struct incoming *receive_open(struct link *link, struct frame *frame, size_t body_size) {
-  if (!check_ordinal(link, &frame->head) || !charge(link, frame, body_size))
+  if (!receive_is_next(link, &frame->head) || !charge(link, frame, body_size))
     return NULL;
   bool continues = frame->head.type == WIRE_DATA;
   struct incoming *message =
-      continues ? find_open(link, &frame->head) : begin(link, &frame->message);
+      continues ? receive_find(link, &frame->head) : begin(link, &frame->message);
   if (!message)
     return NULL;
   if ((continues && frame->data.offset != message->placed) ||
@@ -169,7 +172,9 @@ static void absorb_values(struct link *link, struct incoming *message, const cha
   } else if (message->destination == TO_VIEW && (!stays || bytes != message->view + offset)) {
     leave_view(link, message, offset);
   }
-  if (message->destination == TO_PIECES) {
+  if (UNLIKELY(message->device) && message->destination == TO_PIECES) {
+    device_receive_bytes(link, message, offset, bytes, size, offer == OFFER_BODY);
+  } else if (message->destination == TO_PIECES) {
     copy_to_pieces(message, offset, bytes, size);
     if (offer == OFFER_BODY)
       atomic_fetch_add(&link->lane->counters.copied_bytes, size);
@@ -212,6 +217,8 @@ void receive_advance(struct link *link, struct incoming *message) {
   if (message && message->arrived == message->total && link->state == LINK_UP) {
     if (message->destination == TO_UNDECIDED)
       link_side(link)->choose(link, message, OFFER_NONE);
+    if (UNLIKELY(message->device))
+      device_receive_finish(link, message);
     if (message->destination == TO_VIEW)
       link->unsettled.borrower = message;
     else
@@ -231,8 +238,9 @@ void receive_advance(struct link *link, struct incoming *message) {
 static void receive_notice(struct link *link, const struct frame *frame) {
   if (frame->head.type == WIRE_ABORT && link_side(link)->incoming_type == WIRE_REQUEST) {
     struct incoming *message =
-        check_ordinal(link, &frame->head) ? find_open(link, &frame->head) : NULL;
+        receive_is_next(link, &frame->head) ? receive_find(link, &frame->head) : NULL;
     if (message) {
+      device_receive_drain(link);
       close_message(link, message);
       link_side(link)->abandoned(link, message);
     }
@@ -256,7 +264,9 @@ void receive_frame(void *owner, const struct van_frame *from, const void *body, 
   link->unsettled.answer = frame.head.flags & WIRE_ANSWER;
   link->unsettled.in_place = in_place && from->body_size;
   struct incoming *message = NULL;
-  if (frame.head.type != link_side(link)->incoming_type && frame.head.type != WIRE_DATA) {
+  if (UNLIKELY(frame.head.type >= WIRE_OFFER && frame.head.type <= WIRE_FETCHED)) {
+    message = device_ipc_receive(link, from, &frame.head);
+  } else if (frame.head.type != link_side(link)->incoming_type && frame.head.type != WIRE_DATA) {
     receive_notice(link, &frame);
   } else {
     message = receive_open(link, &frame, from->body_size);
@@ -264,6 +274,8 @@ void receive_frame(void *owner, const struct van_frame *from, const void *body, 
       return;
     receive_inline(link, message, &frame);
     if (from->body_size) {
+      if (UNLIKELY(link->device))
+        device_receive_next(link, message);
       absorb(link, message, body, from->body_size, OFFER_BODY,
              in_place && (frame.head.flags & WIRE_STAYS));
       is_intact(link);

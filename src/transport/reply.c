@@ -1,6 +1,7 @@
 /* A reply at the worker: checked against what its call expects before a byte of it lands. */
 #include "base/text.h"
 #include "transport/call.h"
+#include "transport/device_values.h"
 #include "transport/link.h"
 
 #include <inttypes.h>
@@ -108,6 +109,9 @@ void reply_choose(struct link *link, struct incoming *message) {
     message->values = (struct cursor){&reply->piece, 0};
   } else {
     message->values = (struct cursor){call->out, 0};
+    message->device = call->out_device;
+    if (UNLIKELY(message->device))
+      message->region = message->device->span.region;
   }
   if (status == PSLITE_OK)
     message->destination = TO_PIECES;

@@ -1,4 +1,6 @@
 /* Turns a link's messages into frames, the most urgent first, as far as its credit goes. */
+#include "transport/device_link.h"
+#include "transport/gate.h"
 #include "transport/link.h"
 
 #include <string.h>
@@ -59,7 +61,7 @@ static size_t whole_size(const struct outgoing *message) {
 }
 
 static bool fits_whole(const struct link *link, const struct outgoing *message) {
-  return whole_size(message) <= link->max_head;
+  return whole_size(message) <= link->max_head && LIKELY(!message->device);
 }
 
 void *send_reserve_whole(struct link *link, const struct outgoing *message) {
@@ -104,7 +106,7 @@ static bool plan_frame(struct link *link, struct outgoing *message, struct plan 
   size_t room = link->max_head - plan->struct_size;
   uint64_t index_size = wire_index_size(&message->wire);
   uint64_t rest = payload_size(message) - message->sent;
-  if (!first && rest <= room) {
+  if (!first && rest <= room && !message->device) {
     plan->inline_size = rest;
     return true;
   }
@@ -118,7 +120,8 @@ static bool plan_frame(struct link *link, struct outgoing *message, struct plan 
   return plan->body.size || go_inline;
 }
 
-static void write_head(struct link *link, struct outgoing *message, const struct plan *plan,
+/* False if the link has broken. */
+static bool write_head(struct link *link, struct outgoing *message, const struct plan *plan,
                        char *head) {
   struct wire_message first = message->wire;
   struct wire_data data = {
@@ -132,7 +135,10 @@ static void write_head(struct link *link, struct outgoing *message, const struct
   if (message->staying && plan->body.region == message->staying)
     common->flags |= WIRE_STAYS;
   memcpy(head, common, plan->struct_size);
+  if (UNLIKELY(message->device) && plan->inline_size && message->sent >= wire_index_size(&first))
+    return device_send_inline(link, message, head + plan->struct_size, plan->inline_size);
   copy_payload(message, message->sent, head + plan->struct_size, plan->inline_size);
+  return true;
 }
 
 static void dequeue(struct link *link, struct outgoing *message) {
@@ -145,7 +151,20 @@ static void stop_sending(struct link *link, struct outgoing *message) {
   link->nesting--;
 }
 
-enum progress { MOVED, WAITS_FOR_PEER, VAN_IS_FULL };
+static void end_if_sent(struct link *link, struct outgoing *message) {
+  if (message->sent != payload_size(message))
+    return;
+  stop_sending(link, message);
+  message->state = OUTGOING_SENT;
+  if (!message->exposed)
+    link_side(link)->sent(link, message);
+}
+
+static bool goes_by_ipc(struct link *link, struct outgoing *message) {
+  uint64_t index_size = wire_index_size(&message->wire);
+  return message->sent >= index_size &&
+         device_ipc_is_due(link, message, message->sent - index_size);
+}
 
 static enum progress send_queued_whole(struct link *link, struct outgoing *message) {
   void *head = link->port->ops->reserve(link->van, whole_size(message));
@@ -161,16 +180,23 @@ static enum progress send_frame(struct link *link, struct outgoing *message) {
   bool first = message->state == OUTGOING_QUEUED;
   if (first && fits_whole(link, message))
     return send_queued_whole(link, message);
+  if (UNLIKELY(message->device) && !first && goes_by_ipc(link, message)) {
+    enum progress progress = device_ipc_send(link, message);
+    end_if_sent(link, message);
+    return progress;
+  }
   struct plan plan;
   if (!plan_frame(link, message, &plan))
     return WAITS_FOR_PEER;
   size_t head_size = plan.struct_size + round_up(plan.inline_size, 8);
   char *head = link->port->ops->reserve(link->van, head_size);
   if (!head) {
-    body_release(link, &plan.body);
+    if (!plan.body.is_prefetched)
+      body_release(link, &plan.body);
     return VAN_IS_FULL;
   }
-  write_head(link, message, &plan, head);
+  if (!write_head(link, message, &plan, head))
+    return WAITS_FOR_PEER;
   message->sent += plan.inline_size;
   if (plan.body.size)
     body_commit(link, message, message->sent, &plan.body);
@@ -184,12 +210,7 @@ static enum progress send_frame(struct link *link, struct outgoing *message) {
     list_append(&link->sending, &message->sending);
     link->nesting++;
   }
-  if (message->sent == payload_size(message)) {
-    stop_sending(link, message);
-    message->state = OUTGOING_SENT;
-    if (!message->exposed)
-      link_side(link)->sent(link, message);
-  }
+  end_if_sent(link, message);
   return MOVED;
 }
 
@@ -207,17 +228,21 @@ static struct outgoing *most_urgent(struct link *link) {
 
 /* ---- Notices, which need no credit ---- */
 
-static bool send_notice(struct link *link, enum wire_type type, unsigned flags, uint32_t id) {
-  void *room = link->port->ops->reserve(link->van, sizeof(struct wire_head));
+bool send_control(struct link *link, struct wire_head *head, size_t size) {
+  void *room = link->port->ops->reserve(link->van, size);
   if (!room)
     return false;
-  struct wire_head head = {.type = (uint8_t)type, .flags = (uint8_t)flags, .id = id};
-  if (type == WIRE_ABORT)
-    head.ordinal = link->next_ordinal++;
-  stamp(link, &head);
-  memcpy(room, &head, sizeof head);
-  hand_over(link, sizeof head, NULL);
+  if (head->type == WIRE_ABORT || head->type == WIRE_FETCHED)
+    head->ordinal = link->next_ordinal++;
+  stamp(link, head);
+  memcpy(room, head, size);
+  hand_over(link, size, NULL);
   return true;
+}
+
+static bool send_notice(struct link *link, enum wire_type type, unsigned flags, uint32_t id) {
+  struct wire_head head = {.type = (uint8_t)type, .flags = (uint8_t)flags, .id = id};
+  return send_control(link, &head, sizeof head);
 }
 
 static bool send_notices(struct link *link) {
@@ -225,6 +250,8 @@ static bool send_notices(struct link *link) {
   for (; link->abort_count; link->abort_count--)
     if (!send_notice(link, WIRE_ABORT, 0, link->aborts[link->abort_count - 1]))
       return false;
+  if (link->device && !device_ipc_send_verdict(link))
+    return false;
   bool finishing = atomic_load(&transport->finishing);
   for (; link->apps_announced < atomic_load(&transport->service_count); link->apps_announced++) {
     const pslite_server_options *service = transport->services[link->apps_announced];
@@ -275,6 +302,11 @@ void send_flush(struct link *link) {
 void send_message(struct link *link, struct outgoing *message) {
   message->exposed = 0;
   message->staying = NULL;
+  if (LIKELY(!message->gate && list_empty(&link->gated)) || !gates_hold(link, message))
+    send_ungated(link, message);
+}
+
+void send_ungated(struct link *link, struct outgoing *message) {
   void *head = send_reserve_whole(link, message);
   if (head) {
     send_whole(link, message, head);
@@ -292,7 +324,11 @@ void send_message(struct link *link, struct outgoing *message) {
 }
 
 void send_withdraw(struct link *link, struct outgoing *message) {
-  if (message->state == OUTGOING_QUEUED) {
+  if (link->device && link->device->out.message == message)
+    device_send_discard(link);
+  if (message->state == OUTGOING_GATED) {
+    gates_withdraw(link, message);
+  } else if (message->state == OUTGOING_QUEUED) {
     dequeue(link, message);
   } else {
     stop_sending(link, message);
@@ -318,6 +354,11 @@ bool send_take_counters(struct link *link, const struct wire_head *head) {
 
 void send_abandon(struct link *link) {
   bodies_detach(link);
+  LIST_EACH (entry, &link->gated) {
+    struct outgoing *message = CONTAINER_OF(entry, struct outgoing, sending);
+    gates_withdraw(link, message);
+    link_side(link)->sent(link, message);
+  }
   while (link->nesting) {
     struct outgoing *message = CONTAINER_OF(link->sending.next, struct outgoing, sending);
     stop_sending(link, message);

@@ -86,6 +86,8 @@ static void empty(struct served *served) {
   put_buffer(lane, &served->values);
   put_buffer(lane, &served->answer);
   put_buffer(lane, &served->answer_lengths);
+  if (UNLIKELY(served->uses_device))
+    served_close_device(served);
   if (served->failure.status != PSLITE_OK)
     failure_clear(&served->failure);
   if (served->link)
@@ -213,12 +215,18 @@ static bool land_where_placed(struct served *served) {
   served->seen = true;
   lane_leave(served->lane);
   void *address = served->service->place(served->service->context, &served->request);
+  if (address && device_in_use())
+    served_open_placed(served, address);
   lane_return(served->lane);
-  if (address) {
-    served->values_are = VALUES_PLACED;
-    land_in(served, address);
+  if (!address || UNLIKELY(served->failure.status != PSLITE_OK))
+    return address != NULL;
+  served->values_are = VALUES_PLACED;
+  land_in(served, address);
+  if (UNLIKELY(served->uses_device) && device_values_are_used(&served->placed)) {
+    served->incoming.device = &served->placed;
+    served->incoming.region = served->placed.span.region;
   }
-  return address != NULL;
+  return true;
 }
 
 static void choose(struct link *link, struct incoming *message, enum offer offer) {
@@ -344,6 +352,7 @@ const struct side server_side = {.incoming_type = WIRE_REQUEST,
                                  .arrived = arrived,
                                  .abandoned = abandoned,
                                  .sent = served_sent,
+                                 .refused = served_refused,
                                  .ended = accept_ended,
                                  .refresh = accept_refresh,
                                  .free_spare = free_served};

@@ -3,6 +3,8 @@
 #define PSLITE_TRANSPORT_SERVED_H
 
 #include "pslite/server.h"
+#include "transport/device_values.h"
+#include "transport/gate.h"
 #include "transport/lane.h"
 #include "transport/message.h"
 #include "transport/transport.h"
@@ -37,6 +39,7 @@ struct served {
   struct piece answer_piece;
   struct outgoing reply;
   struct task answering;
+  bool uses_device; /* one of the last three fields */
 
   /* Under the lane's lock. */
   unsigned references; /* the arrival and the handler; the answer */
@@ -49,6 +52,9 @@ struct served {
   struct task handling;
   struct list spare, made;
   int64_t traced_from;
+
+  struct device_values placed, answered;
+  struct gate gate;
 };
 
 /* Sets an application's handler. `options` has been checked. */
@@ -62,7 +68,8 @@ void transport_tell_handlers(struct transport *transport, int worker, pslite_pee
 
 /* ---- answer.c: the arguments have been checked, and `stage` is SERVED_ANSWERED ---- */
 
-/* After a failure the worker has been sent that error. */
+/* After PSLITE_INVALID the request is open again; after another failure the worker has been sent
+ * that error. */
 pslite_status served_reply(struct served *served, const pslite_answer *answer);
 
 /* Sends `status` with this thread's message. */
@@ -79,8 +86,23 @@ pslite_status served_own_values(struct served *served);
 
 void served_drop(struct served *served);
 void served_sent(struct link *link, struct outgoing *message);
+void served_refused(struct link *link, struct outgoing *message, pslite_status status);
 
 /* Answers a request that no handler will see, with `served->failure`. */
 void served_refuse(struct served *served);
+
+/* ---- served_device.c ---- */
+
+/* Without the lock: notes what `place` returned, if it lies on a GPU, or sets `failure`. */
+void served_open_placed(struct served *served, void *address);
+
+/* Adds to the described reply what its values need, if they lie on a GPU or wait for `stream`. */
+pslite_status served_open_answer(struct served *served, void *stream);
+
+/* Copies values that may lie on a GPU. */
+pslite_status served_copy(const struct device_values *values, void *to, const void *from,
+                          size_t size);
+
+void served_close_device(struct served *served);
 
 #endif

@@ -14,6 +14,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are read as th
 #define WIRE_VERSION 1
 #define WIRE_SECRET_SIZE 32
 #define WIRE_PROOF_SIZE 32
+#define WIRE_HANDLE_SIZE 64
 #define WIRE_MAX_KEYS ((size_t)1 << 28)
 #define WIRE_MAX_VALUE_SIZE ((uint64_t)1 << 44)
 #define WIRE_MAX_ERROR_SIZE 2000
@@ -34,27 +35,35 @@ enum wire_type {
   WIRE_ABORT,     /* the rest of request `id` will not come, and it gets no reply */
   WIRE_ACK,       /* carries only the counters; also the keepalive */
   WIRE_OPEN,      /* the server has a handler for application `id` */
-  WIRE_LAST       /* from a server: it will open no more; from a worker: it has finished */
+  WIRE_LAST,      /* from a server: it will open no more; from a worker: it has finished */
+  WIRE_OFFER,     /* wire_offer: the next bytes of message `id` can be copied from a GPU */
+  WIRE_VERDICT,   /* on the open offer; `id` is a wire_verdict */
+  WIRE_FETCHED    /* the offered bytes of message `id` count as sent */
 };
+
+enum wire_verdict { WIRE_COPIED, WIRE_DECLINED, WIRE_FAILED };
 
 enum {
   /* Of a message. */
   WIRE_PUSH = 1,
   WIRE_PULL = 2,
   WIRE_LENGTHS = 4,
-  WIRE_UNHANDLED = 8, /* of a failed reply: no handler saw the request */
+  WIRE_UNHANDLED = 8,   /* of a failed reply: no handler saw the request */
+  WIRE_FOR_DEVICE = 64, /* of a request: its answer goes to a GPU */
   /* Of any frame. */
   WIRE_ANSWER = 16, /* send the counters back soon */
   WIRE_STAYS = 32,  /* the body stays unchanged until the reply, also once it is taken */
   /* Of WIRE_OPEN: the handler sees a push before it is whole. */
   WIRE_CHUNKS = 1,
-  WIRE_PLACES = 2
+  WIRE_PLACES = 2,
+  /* Of WIRE_OFFER. */
+  WIRE_HAS_HANDLE = 1
 };
 
 struct wire_head {
   uint8_t type;
   uint8_t flags;
-  uint16_t ordinal; /* counts REQUEST, REPLY, DATA and ABORT frames */
+  uint16_t ordinal; /* counts REQUEST, REPLY, DATA, ABORT and FETCHED frames */
   uint32_t id;      /* the worker's number for a request, reused after the reply */
   uint32_t credit;  /* the total cost of the peer's frames that no longer count against it */
   uint32_t taken;   /* how many of the peer's bodies have been read to the end */
@@ -77,10 +86,20 @@ struct wire_data {
   uint64_t inline_size; /* 0 if the frame has a body */
 };
 
+struct wire_offer {
+  struct wire_head head;
+  uint64_t offset; /* in the payload */
+  uint64_t size;
+  uint64_t address; /* in the sender's process, as are the rest */
+  uint64_t allocation_id, allocation_base, allocation_size;
+  uint8_t handle[WIRE_HANDLE_SIZE];
+};
+
 struct wire_greeting {
   struct wire_head head;
   uint32_t version; /* stays here in every version */
   uint32_t window;
+  uint64_t process; /* a random number that stands for the sender's */
   uint32_t worker_rank, worker_incarnation;
   uint32_t server_rank, server_incarnation;
   uint32_t link_index;

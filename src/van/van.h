@@ -162,8 +162,12 @@ struct van_ops {
   bool (*can_send_from)(struct van_link *link, struct region *region);
 
   /* Optional. False if the peer has stopped the link, so that bodies lent in place may have changed
-   * while they were read. Only inside `frame`. */
+   * while they were read. */
   bool (*intact)(struct van_link *link);
+
+  /* Optional. Inside `frame`: pins the memory of a body that is lent in place, for copies to a GPU.
+   * May block. A refusal is PSLITE_SYSTEM, and PSLITE_UNAVAILABLE with no message when repeated. */
+  pslite_status (*pin_body)(struct van_link *link, const void *body, int device);
 
   /* Does a bounded amount of work, fairly among the links, and returns whether it did any. It is
    * called in a tight loop, so it should be cheap when idle: it may leave rare events (connections,

@@ -103,6 +103,8 @@ struct shm_view {
   size_t size; /* 0: the slot is free */
   struct shm_window *window;
   uint16_t generation;
+  enum { SHM_UNPINNED, SHM_PINNED, SHM_PIN_REFUSED } pin; /* for a GPU */
+  int device;
 };
 
 struct shm_link {
@@ -247,6 +249,7 @@ void shm_views_update(struct shm_link *link, const struct shm_packet *packet, in
 /* Checks a body and finds it in our mappings. NULL if the link broke. */
 const char *shm_views_find(struct shm_link *link, const struct shm_body *body);
 
+pslite_status shm_views_pin(struct van_link *base, const void *body, int device);
 void shm_views_unmap(struct shm_link *link);
 
 /* ---- packet.c ---- */

@@ -42,7 +42,13 @@ static pslite_status take_window(struct shm_link *link, size_t size, struct shm_
   return PSLITE_OK;
 }
 
+static void unpin(const struct shm_view *view) {
+  if (view->pin == SHM_PINNED)
+    device_unpin(view->device, view->address);
+}
+
 static pslite_status clear_view(struct shm_view *view) {
+  unpin(view);
   struct shm_window *window = view->window;
   *view = (struct shm_view){0};
   if (!window)
@@ -110,7 +116,22 @@ const char *shm_views_find(struct shm_link *link, const struct shm_body *body) {
   return view->address + body->offset;
 }
 
+/* A region keeps its pages for as long as the peer lends from it, so the pin stays true. */
+pslite_status shm_views_pin(struct van_link *base, const void *body, int device) {
+  struct shm_view *view = shm_link_of(base)->views;
+  while ((uintptr_t)body - (uintptr_t)view->address >= view->size)
+    view++;
+  if (view->pin != SHM_UNPINNED)
+    return view->pin == SHM_PINNED ? PSLITE_OK : PSLITE_UNAVAILABLE;
+  pslite_status status = device_pin(device, view->address, view->size, true);
+  view->pin = status == PSLITE_OK ? SHM_PINNED : SHM_PIN_REFUSED;
+  view->device = device;
+  return status;
+}
+
 void shm_views_unmap(struct shm_link *link) {
+  for (unsigned i = 0; link->views && i < link->endpoint->view_count; i++)
+    unpin(&link->views[i]);
   while (link->windows) {
     struct shm_window *window = link->windows;
     link->windows = window->next;

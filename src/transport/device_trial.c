@@ -1,0 +1,171 @@
+/* GPUDirect can register and then hang, or drop the data. So before it is used, the adapter must
+ * carry a pattern from one half of a scratch buffer to the other, over a link to itself. */
+#include "base/text.h"
+#include "transport/device_values.h"
+#include "transport/peer.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CONNECT_TIME (10 * SECOND)
+#define TRANSFER_TIME (2 * SECOND)
+
+#define BLOCKED_FIX                                                                                \
+  "PCIe ACS or the IOMMU is likely to block traffic between the GPU and the adapter: turn ACS "    \
+  "off, or boot with iommu=pt. PSLITE_GPU_DIRECT=off skips this trial"
+
+struct trial {
+  struct van_endpoint *endpoint;
+  struct van_link *sender, *receiver;
+  struct span from, to;
+  bool connected, landed;
+  struct failure failure;
+};
+
+static void *on_accepted(void *context, struct van_link *link, const char *from) {
+  (void)from;
+  struct trial *trial = context;
+  if (trial->receiver)
+    return NULL;
+  trial->receiver = link;
+  return trial;
+}
+
+static void on_connected(void *owner) {
+  ((struct trial *)owner)->connected = true;
+}
+
+static void on_failed(void *owner, const char *reason, bool absent) {
+  (void)absent;
+  error_set("%s", reason);
+  failure_record(&((struct trial *)owner)->failure, PSLITE_UNAVAILABLE);
+}
+
+static void on_frame(void *owner, const struct van_frame *frame, const void *body, bool in_place) {
+  (void)frame;
+  (void)body;
+  (void)in_place;
+  on_failed(owner, "another frame came first", false);
+}
+
+static bool on_place(void *owner, const struct van_frame *frame, size_t offset, bool ahead,
+                     struct van_landing *landing) {
+  struct trial *trial = owner;
+  *landing = (struct van_landing){trial->to, NULL};
+  return frame->body_size == trial->to.size && !offset && !ahead;
+}
+
+static void on_landed(void *owner, const struct van_landing *landing) {
+  (void)landing;
+  ((struct trial *)owner)->landed = true;
+}
+
+static void on_closed(void *owner) {
+  (void)owner;
+}
+
+static const struct van_sink sink = {.accepted = on_accepted,
+                                     .connected = on_connected,
+                                     .failed = on_failed,
+                                     .frame = on_frame,
+                                     .place = on_place,
+                                     .landed = on_landed,
+                                     .closed = on_closed};
+
+static pslite_status await(struct trial *trial, const bool *done, int64_t time) {
+  struct van_endpoint *endpoint = trial->endpoint;
+  for (int64_t deadline = clock_now() + time; !*done && trial->failure.status == PSLITE_OK;) {
+    bool is_late = clock_now() >= deadline;
+    if (endpoint->ops->poll(endpoint, true) && !is_late)
+      continue;
+    if (is_late && !*done)
+      return FAIL(PSLITE_TIMED_OUT, "it did not end within %s", duration_text(time).text);
+    if (!*done && endpoint->ops->arm(endpoint))
+      poll(&(struct pollfd){.fd = endpoint->fd, .events = POLLIN}, 1, 10);
+  }
+  return failure_report(&trial->failure);
+}
+
+static pslite_status send_body(struct trial *trial) {
+  const struct van_ops *ops = trial->endpoint->ops;
+  void *head = ops->reserve(trial->sender, sizeof(uint64_t));
+  if (!head)
+    return FAIL(PSLITE_UNAVAILABLE, "a new link had no room for it");
+  memset(head, 0, sizeof(uint64_t));
+  ops->send(trial->sender, sizeof(uint64_t), &trial->from);
+  ops->flush(trial->sender);
+  return await(trial, &trial->landed, TRANSFER_TIME);
+}
+
+static pslite_status open_link(struct transport *transport, struct trial *trial) {
+  struct vans *vans = transport->config.vans;
+  unsigned van = 0;
+  while (van + 1 < vans_count(vans) && !(vans_ops(vans, van)->reach & REGION_PINNED))
+    van++;
+  struct van_endpoint_config config = {
+      .sink = &sink, .context = trial, .listens = true, .link_count = 2};
+  struct van_endpoint *endpoint = NULL;
+  pslite_status status = vans_open_endpoint(vans, van, NULL, &config, &endpoint);
+  if (status != PSLITE_OK)
+    return status;
+  trial->endpoint = endpoint;
+  struct van_link *sender = NULL;
+  status = endpoint->ops->connect(endpoint, endpoint->address, trial, &sender);
+  if (status != PSLITE_OK)
+    return status;
+  trial->sender = sender;
+  return await(trial, &trial->connected, CONNECT_TIME);
+}
+
+static void close_link(struct trial *trial) {
+  struct van_link *links[] = {trial->receiver, trial->sender};
+  for (size_t i = 0; i < COUNT_OF(links); i++) {
+    if (!links[i])
+      continue;
+    trial->endpoint->ops->stop(links[i]);
+    trial->endpoint->ops->close(links[i]);
+  }
+  if (trial->endpoint)
+    trial->endpoint->ops->close_endpoint(trial->endpoint);
+}
+
+static pslite_status carry(struct transport *transport, struct span scratch) {
+  size_t half = scratch.size / 2;
+  struct trial trial = {.from = {scratch.address, half, scratch.region},
+                        .to = {scratch.address + half, half, scratch.region}};
+  pslite_status status = open_link(transport, &trial);
+  if (status != PSLITE_OK)
+    error_set("the adapter could not link to itself for a trial: %s", pslite_last_error());
+  else if ((status = send_body(&trial)) != PSLITE_OK)
+    error_set("a trial transfer failed: %s. " BLOCKED_FIX, pslite_last_error());
+  struct failure outcome = {0};
+  if (status != PSLITE_OK)
+    failure_record(&outcome, status);
+  close_link(&trial);
+  failure_report(&outcome);
+  failure_clear(&outcome);
+  failure_clear(&trial.failure);
+  return status;
+}
+
+pslite_status device_trial(void *transport, int device, struct span scratch) {
+  size_t half = scratch.size / 2;
+  unsigned char *bytes = calloc(1, scratch.size);
+  if (!bytes)
+    return FAIL(PSLITE_NO_MEMORY, "no memory for a trial transfer");
+  for (size_t i = 0; i < half; i++)
+    bytes[i] = (unsigned char)(1 + i % 251);
+  pslite_status status =
+      device_copy(device, DEVICE_FROM_HOST, scratch.address, bytes, scratch.size);
+  if (status == PSLITE_OK)
+    status = carry(transport, scratch);
+  if (status == PSLITE_OK)
+    status = device_flush_direct(device);
+  if (status == PSLITE_OK)
+    status = device_copy(device, DEVICE_TO_HOST, bytes + half, scratch.address + half, half);
+  if (status == PSLITE_OK && memcmp(bytes, bytes + half, half) != 0)
+    status = FAIL(PSLITE_UNAVAILABLE, "a trial transfer delivered wrong bytes. " BLOCKED_FIX);
+  free(bytes);
+  return status;
+}

@@ -65,7 +65,8 @@ int main(int argc, char **argv) try {
                                   ps::KVServer<float> *self) { self->Response(meta); });
     ps::RegisterExitCallback([server] { delete server; });
   }
-  ps::Postoffice::Get()->Barrier(0, ps::kScheduler + ps::kServerGroup + ps::kWorkerGroup);
+  if (!ps::IsScheduler())
+    ps::Postoffice::Get()->Barrier(0, ps::kServerGroup + ps::kWorkerGroup);
   if (ps::IsWorker())
     Measure(options);
   ps::Finalize(0);

@@ -211,7 +211,8 @@ int main(int argc, char **argv) try {
     server->set_request_handle(Store());
     ps::RegisterExitCallback([server] { delete server; });
   }
-  ps::Postoffice::Get()->Barrier(0, ps::kScheduler + ps::kServerGroup + ps::kWorkerGroup);
+  if (!ps::IsScheduler())
+    ps::Postoffice::Get()->Barrier(0, ps::kServerGroup + ps::kWorkerGroup);
   const bool verified = !ps::IsWorker() || Worker(options).Run();
   ps::Finalize(0);
   return verified ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -1,0 +1,113 @@
+// One application object's identity and state: its thread, what it has sent, and what it owes.
+#ifndef PS_INTERNAL_CUSTOMER_H_
+#define PS_INTERNAL_CUSTOMER_H_
+
+#include "ps/internal/desk.h"
+#include "ps/internal/ledger.h"
+
+namespace ps {
+namespace face {
+
+// A function that one thread may replace while another calls it. Every call reaches the same
+// object, which may have state.
+template <typename Function> class Replaceable {
+public:
+  void Set(const Function &function) {
+    auto fresh = std::make_shared<const Function>(function);
+    const std::lock_guard<std::mutex> lock(mutex_);
+    function_.swap(fresh);
+  }
+  std::shared_ptr<const Function> Get() const {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return function_;
+  }
+
+private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Function> function_;
+};
+
+} // namespace face
+
+class Customer {
+public:
+  Customer(int app_id, int customer_id) : app_id_(app_id), customer_id_(customer_id) {}
+
+  int app_id() const {
+    return app_id_;
+  }
+  int customer_id() const {
+    return customer_id_;
+  }
+  void WaitRequest(int timestamp) {
+    ledger->Wait(timestamp);
+  }
+
+  // ---- The rest is the face's own ----
+
+  // Has `handle(serial)` run on the customer's thread. If it throws, the sender gets its message.
+  template <typename Handle>
+  static void Deliver(const std::shared_ptr<Customer> &customer, const face::Debt &debt,
+                      size_t weight, const Handle &handle) {
+    const auto run = [customer, debt, handle] {
+      uint64_t serial = 0;
+      const std::exception_ptr thrown = face::Attempt([&] {
+        if (customer->is_closed_)
+          throw Failure(PSLITE_FINISHED, "its application has been destroyed");
+        serial = customer->desk.Add(debt);
+        handle(serial);
+      });
+      if (thrown)
+        customer->OnThrow(debt, serial, thrown);
+    };
+#ifdef PS_EXPERIMENT
+    if (weight)
+      return run();
+#endif
+    if (!customer->mailbox->Post(run, weight))
+      debt.Reject("its application has been destroyed");
+  }
+
+  // Waits for its requests and its handlers, unless one of those is the caller.
+  void Close() {
+    if (!mailbox->IsCurrent())
+      ledger->AwaitAll();
+    mailbox->Close();
+    is_closed_ = true;
+    desk.GiveUp("its application was destroyed before it answered",
+                [](face::Debt &) { return true; });
+  }
+
+  bool is_closed() const {
+    return is_closed_;
+  }
+
+  const std::shared_ptr<face::Mailbox> mailbox = std::make_shared<face::Mailbox>();
+  const std::shared_ptr<face::Ledger> ledger = std::make_shared<face::Ledger>(mailbox);
+  face::Desk desk;
+  std::atomic<bool> takes_commands{false}; // with a handler of the program's
+
+  // Fixed before the customer is listed. Only a KVServer has the last two.
+  std::function<void(const SimpleData &)> on_command;
+  std::function<void(const KVMeta &, const KVPairs<char> &)> on_request;
+  size_t element_size = 1;
+
+private:
+  void OnThrow(face::Debt debt, uint64_t serial, const std::exception_ptr &thrown) noexcept {
+    face::Warn("a handler failed", thrown);
+    face::Attempt([&] {
+      if (!serial || desk.Take(serial, &debt))
+        debt.Reject(face::TextOf(thrown));
+      else
+        debt.session->Note(thrown, false);
+    });
+  }
+
+  const int app_id_;
+  const int customer_id_;
+  std::atomic<bool> is_closed_{false};
+};
+
+} // namespace ps
+
+#endif

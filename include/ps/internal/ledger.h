@@ -1,0 +1,148 @@
+// The requests that a customer has sent, by timestamp. Only those in flight or failed take room.
+#ifndef PS_INTERNAL_LEDGER_H_
+#define PS_INTERNAL_LEDGER_H_
+
+#include "ps/internal/mailbox.h"
+#include "ps/internal/session.h"
+
+namespace ps {
+namespace face {
+
+class Ledger;
+
+// A push, a pull or a command, from its issue until its callback has returned.
+struct Exchange {
+  Exchange() = default;
+  Exchange(const Exchange &) = delete;
+  Exchange &operator=(const Exchange &) = delete;
+  virtual ~Exchange() {
+    if (!ticket)
+      return;
+    const Session::Use use(*session);
+    if (use)
+      pslite_release(ticket);
+  }
+
+  // Drops the program's arrays, before a waiter is let go.
+  virtual void Release() {}
+
+  // Keeps the first failure. Any thread may call it, before Ledger::End has run its course.
+  void Remember(const std::exception_ptr &thrown) {
+    if (thrown && !has_failed.exchange(true))
+      failure = thrown;
+  }
+
+  std::shared_ptr<Session> session;
+  std::shared_ptr<Ledger> ledger;
+  int timestamp = 0;
+  std::function<void()> callback;
+  bool ends_in_mailbox = false;
+  pslite_ticket *ticket = nullptr; // if there is one, a waiter moves the data itself
+  std::atomic<bool> has_failed{false};
+  std::exception_ptr failure;
+};
+
+class Ledger : public std::enable_shared_from_this<Ledger> {
+public:
+  explicit Ledger(std::shared_ptr<Mailbox> mailbox) : mailbox_(std::move(mailbox)) {}
+
+  // Gives it a timestamp. Either Discard or End must follow.
+  void Open(const std::shared_ptr<Exchange> &exchange) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    exchange->ledger = shared_from_this();
+    exchange->timestamp = next_timestamp_;
+    next_timestamp_ = next_timestamp_ == INT32_MAX ? 0 : next_timestamp_ + 1;
+    failed_.erase(exchange->timestamp);
+    open_[exchange->timestamp] = exchange;
+    exchange->session->requests().Add();
+  }
+
+  // For one that could not be sent.
+  void Discard(Exchange *exchange) {
+    const std::shared_ptr<Session> session = exchange->session;
+    std::shared_ptr<Exchange> last; // is destroyed outside the lock
+    {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      const auto found = open_.find(exchange->timestamp);
+      last = std::move(found->second);
+      open_.erase(found);
+      if (exchange->failure)
+        failed_[exchange->timestamp] = Failed{session, exchange->failure};
+      ended_.notify_all();
+    }
+    session->requests().Remove();
+  }
+
+  // Has the callback run, unless the exchange has failed, and then lets its waiters go.
+  static void End(Exchange *exchange) noexcept {
+    const std::shared_ptr<Ledger> ledger = exchange->ledger;
+    bool posted = false;
+    if (exchange->ends_in_mailbox)
+      Attempt([&] { posted = ledger->mailbox_->Post([exchange] { Conclude(exchange); }); });
+    if (!posted)
+      Conclude(exchange);
+  }
+
+  void Wait(int timestamp) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    const auto found = open_.find(timestamp);
+    if (found != open_.end()) {
+      std::shared_ptr<Exchange> exchange = found->second;
+      lock.unlock();
+      Help(*exchange);
+      exchange = nullptr;
+      lock.lock();
+      ended_.wait(lock, [&] { return !open_.count(timestamp); });
+    }
+    const auto failed = failed_.find(timestamp);
+    if (failed != failed_.end()) {
+      failed->second.session->TakeUntold();
+      std::rethrow_exception(failed->second.failure);
+    }
+  }
+
+  void AwaitAll() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    ended_.wait(lock, [this] { return open_.empty(); });
+  }
+
+private:
+  struct Failed {
+    std::shared_ptr<Session> session;
+    std::exception_ptr failure;
+  };
+
+  static void Conclude(Exchange *exchange) noexcept {
+    const std::shared_ptr<Ledger> ledger = exchange->ledger;
+    if (exchange->callback && !exchange->failure)
+      exchange->failure = Attempt(exchange->callback);
+    if (exchange->failure)
+      exchange->session->Note(exchange->failure, exchange->callback != nullptr);
+    exchange->callback = nullptr;
+    exchange->Release();
+    ledger->Discard(exchange);
+  }
+
+  void Help(const Exchange &exchange) const {
+    if (exchange.ends_in_mailbox && mailbox_->IsCurrent())
+      throw Failure(
+          PSLITE_DEADLOCK,
+          "Wait was called in a handler or a callback of the same application, whose thread "
+          "is needed to end the wait. Wait on another thread, or go on in a callback");
+    const Session::Use use(*exchange.session);
+    if (use && exchange.ticket && pslite_wait(exchange.ticket, PSLITE_FOREVER) == PSLITE_FORKED)
+      Check(PSLITE_FORKED);
+  }
+
+  const std::shared_ptr<Mailbox> mailbox_;
+  std::mutex mutex_; // guards the rest
+  std::condition_variable ended_;
+  int next_timestamp_ = 0;
+  std::unordered_map<int, std::shared_ptr<Exchange>> open_;
+  std::unordered_map<int, Failed> failed_;
+};
+
+} // namespace face
+} // namespace ps
+
+#endif

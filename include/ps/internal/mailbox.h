@@ -1,0 +1,98 @@
+// A customer's own thread, which runs its handlers and callbacks one at a time and in order.
+#ifndef PS_INTERNAL_MAILBOX_H_
+#define PS_INTERNAL_MAILBOX_H_
+
+#include "ps/internal/utils.h"
+
+#include <deque>
+
+namespace ps {
+namespace face {
+
+class Mailbox : public std::enable_shared_from_this<Mailbox> {
+public:
+  // Returns false once the mailbox is closed. `run` must not throw. A letter that weighs anything
+  // waits for room, which holds the workers back when a handler is slower than they are.
+  bool Post(std::function<void()> run, size_t weight = 0) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    lighter_.wait(lock, [&] { return !weight || weight_ < kMaxWeight; });
+    if (closed_)
+      return false;
+    if (!thread_.joinable()) {
+      thread_ = std::thread(&Mailbox::Work, shared_from_this());
+      thread_id_ = thread_.get_id();
+    }
+    letters_.push_back(Letter{std::move(run), weight});
+    weight_ += weight;
+    posted_count_++;
+    lock.unlock();
+    posted_.notify_one();
+    return true;
+  }
+
+  bool IsCurrent() const {
+    return thread_id_.load() == std::this_thread::get_id();
+  }
+
+  // Waits for the letters that have been posted so far.
+  void Drain() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    const uint64_t wanted = posted_count_;
+    lighter_.wait(lock, [&] { return done_count_ >= wanted; });
+  }
+
+  // Runs what was posted, and ends the thread.
+  void Close() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    closed_ = true;
+    std::thread thread = std::move(thread_);
+    lock.unlock();
+    posted_.notify_one();
+    if (thread.joinable() && IsCurrent())
+      thread.detach();
+    else if (thread.joinable())
+      thread.join();
+  }
+
+private:
+  struct Letter {
+    std::function<void()> run;
+    size_t weight;
+  };
+
+  enum : size_t { kMaxWeight = 2 << 20 };
+
+  void Work() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    for (;;) {
+      posted_.wait(lock, [this] { return closed_ || !letters_.empty(); });
+      if (letters_.empty())
+        break;
+      Letter letter = std::move(letters_.front());
+      letters_.pop_front();
+      weight_ -= letter.weight;
+      lock.unlock();
+      lighter_.notify_all();
+      letter.run();
+      letter.run = nullptr;
+      lock.lock();
+      done_count_++;
+      lighter_.notify_all();
+    }
+    thread_id_ = std::thread::id();
+  }
+
+  std::atomic<std::thread::id> thread_id_{std::thread::id()};
+  std::mutex mutex_; // guards the rest
+  std::condition_variable posted_, lighter_;
+  std::thread thread_;
+  std::deque<Letter> letters_;
+  size_t weight_ = 0; // of the letters that wait
+  uint64_t posted_count_ = 0, done_count_ = 0;
+  bool closed_ = false;
+};
+
+} // namespace face
+} // namespace ps
+
+#endif

@@ -1,0 +1,255 @@
+// One pslite node, from Start to Finalize. A session outlives its node, since a program may keep
+// its applications, and answer their requests, for as long as it likes.
+#ifndef PS_INTERNAL_SESSION_H_
+#define PS_INTERNAL_SESSION_H_
+
+#include "ps/internal/message.h"
+#include "pslite/pslite.h"
+
+#include <map>
+#include <set>
+
+namespace ps {
+namespace face {
+
+// How many seconds a program gets to deal with trouble itself, before the face ends a wait that
+// would otherwise last for ever.
+constexpr int kPatience = 5;
+
+// One of the C interface's structs, with nothing set.
+template <typename Struct> Struct Blank() {
+  Struct blank = {};
+  blank.struct_size = sizeof blank;
+  return blank;
+}
+
+// A count of things under way, whose end can be awaited.
+class Tally {
+public:
+  void Add() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    count_++;
+  }
+  void Remove() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (--count_ == 0)
+      zero_.notify_all();
+  }
+  void AwaitZero() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    zero_.wait(lock, [this] { return count_ == 0; });
+  }
+
+private:
+  std::mutex mutex_;
+  std::condition_variable zero_;
+  size_t count_ = 0;
+};
+
+class Session : public std::enable_shared_from_this<Session> {
+public:
+  // Keeps the node, with its tickets and requests, from being freed. False if it has been.
+  class Use {
+  public:
+    explicit Use(Session &session) : session_(session) {
+      session_.uses_.Add();
+      node_ = session_.node_;
+    }
+    Use(const Use &) = delete;
+    Use &operator=(const Use &) = delete;
+    ~Use() {
+      session_.uses_.Remove();
+    }
+
+    explicit operator bool() const {
+      return node_ != nullptr;
+    }
+    pslite_node *node() const {
+      if (!node_)
+        throw Failure(PSLITE_FINISHED, "this node has finished: ps::Finalize has been called");
+      return node_;
+    }
+
+  private:
+    Session &session_;
+    pslite_node *node_;
+  };
+
+  enum { kByRange = -1 };
+
+  // Joins the job.
+  Session() {
+    const std::vector<std::string> texts = Environment::Get()->settings();
+    std::vector<const char *> settings(texts.size() + 1);
+    for (size_t i = 0; i < texts.size(); i++)
+      settings[i] = texts[i].c_str();
+    auto options = Blank<pslite_options>();
+    options.settings = settings.data();
+    pslite_node *node = nullptr;
+    Check(pslite_start(&options, &node));
+    node_ = node;
+    const std::exception_ptr thrown = Attempt([&] {
+      Check(pslite_at_end(node, OnEnd, this));
+      Describe(node);
+    });
+    if (thrown) {
+      pslite_leave(node, "ps::Start failed there");
+      std::rethrow_exception(thrown);
+    }
+  }
+
+  const Node &self() const {
+    return self_;
+  }
+  int roles() const {
+    return roles_;
+  }
+  int count(unsigned role) const {
+    return role == PSLITE_SERVER ? server_count_ : role == PSLITE_WORKER ? worker_count_ : 1;
+  }
+
+  // This node's requests whose callbacks have yet to return.
+  Tally &requests() {
+    return requests_;
+  }
+
+  // The handle that sends an application's keys to one server, or kByRange.
+  pslite_worker *WorkerFor(const Use &use, int app, int server) {
+    pslite_node *node = use.node();
+    const std::lock_guard<std::mutex> lock(mutex_);
+    Route &route = routes_[std::make_pair(app, server)];
+    if (!route.worker) {
+      route.server = server;
+      auto options = Blank<pslite_worker_options>();
+      options.app = static_cast<uint32_t>(app);
+      options.placement = server != kByRange ? PlaceOnOne
+                          : sizeof(Key) == 8 ? pslite_place_by_range
+                                             : PlaceNarrowKey;
+      options.placement_context = &route;
+      Check(pslite_worker_open(node, &options, &route.worker));
+    }
+    return route.worker;
+  }
+
+  // These two do nothing the second time. The handlers get this session as their context.
+  void ServeRequests(pslite_server_options options) {
+    const Use use(*this);
+    const std::lock_guard<std::mutex> lock(mutex_);
+    options.context = this;
+    if (use && (roles_ & kServerGroup) && request_apps_.insert(options.app).second)
+      Check(pslite_serve(use.node(), &options));
+  }
+  void ServeCommands(uint32_t app, void (*handle)(void *, pslite_message *)) {
+    const Use use(*this);
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (use && command_apps_.insert(app).second)
+      Check(pslite_serve_commands(use.node(), app, handle, this));
+  }
+
+  // The ids of the nodes that are lost and not replaced.
+  std::vector<int> LostNodes(int group) {
+    const Use use(*this);
+    std::vector<int> lost;
+    for (const unsigned role : {PSLITE_SCHEDULER, PSLITE_SERVER, PSLITE_WORKER})
+      for (int rank = 0; use && (RolesOf(group) & role) && rank < count(role); rank++) {
+        auto peer = Blank<pslite_peer_info>();
+        Check(pslite_peer(use.node(), role, rank, &peer));
+        if (peer.state == PSLITE_PEER_STATE_LOST)
+          lost.push_back(IDOf(role, rank));
+      }
+    return lost;
+  }
+
+  // Keeps the first failure that the program has not been told of, for Finalize to throw. It is
+  // `urgent` if a callback was withheld, for which the program may be waiting.
+  void Note(const std::exception_ptr &thrown, bool urgent) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (urgent && !urgent_)
+      Warn("a request's callback will not finish", thrown);
+    if (!untold_ || (urgent && !urgent_))
+      untold_ = thrown;
+    urgent_ = urgent_ || urgent;
+  }
+
+  // The program is being told of a failure.
+  std::exception_ptr TakeUntold() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    std::exception_ptr untold = nullptr;
+    std::swap(untold, untold_);
+    urgent_ = false;
+    urgent_seconds_ = 0;
+    return untold;
+  }
+
+  // Called every second: whether an urgent failure has waited too long.
+  bool IsOverdue() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return urgent_ && ++urgent_seconds_ > kPatience;
+  }
+
+  // Frees the node. With `stays_open` it can issue requests and open applications until the
+  // scheduler finishes, as programs need whose work is done in the handlers of its commands.
+  void Finish(bool stays_open) {
+    requests_.AwaitZero();
+    // This fails if another node goes straight to pslite_finish, or is lost, which that call
+    // reports.
+    if (stays_open && roles_ != kScheduler)
+      pslite_barrier(node_, RolesOf(roles_ | kScheduler));
+    requests_.AwaitZero();
+    Check(pslite_finish(node_));
+  }
+
+private:
+  struct Route {
+    int server;
+    pslite_worker *worker;
+  };
+
+  static int PlaceOnOne(void *route, uint64_t, int) {
+    return static_cast<Route *>(route)->server;
+  }
+
+  static int PlaceNarrowKey(void *, uint64_t key, int server_count) {
+    const auto count = static_cast<uint64_t>(server_count);
+    return static_cast<int>(std::min(key / (kMaxKey / count), count - 1));
+  }
+
+  static void OnEnd(void *context) {
+    auto *session = static_cast<Session *>(context);
+    session->node_ = nullptr;
+    session->uses_.AwaitZero();
+  }
+
+  void Describe(pslite_node *node) {
+    roles_ = static_cast<int>(pslite_roles(node));
+    server_count_ = pslite_count(node, PSLITE_SERVER);
+    worker_count_ = pslite_count(node, PSLITE_WORKER);
+    const unsigned role = RolesOf(roles_ & kWorkerGroup ? kWorkerGroup : roles_);
+    const int rank = pslite_rank(node, role);
+    auto peer = Blank<pslite_peer_info>();
+    Check(pslite_peer(node, role, rank, &peer));
+    self_.role = role == PSLITE_WORKER   ? Node::WORKER
+                 : role == PSLITE_SERVER ? Node::SERVER
+                                         : Node::SCHEDULER;
+    self_.id = IDOf(role, rank);
+    self_.hostname = peer.host;
+    self_.is_recovery = peer.incarnation != 0;
+  }
+
+  Node self_;
+  int roles_ = 0, server_count_ = 0, worker_count_ = 0;
+  std::atomic<pslite_node *> node_{nullptr};
+  Tally uses_, requests_;
+
+  std::mutex mutex_; // guards the rest
+  std::map<std::pair<int, int>, Route> routes_;
+  std::set<uint32_t> request_apps_, command_apps_;
+  std::exception_ptr untold_;
+  bool urgent_ = false;
+  int urgent_seconds_ = 0;
+};
+
+} // namespace face
+} // namespace ps
+
+#endif

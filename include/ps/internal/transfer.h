@@ -1,0 +1,248 @@
+// A push or a pull of a KVWorker, in bytes: its way to the C interface, and its answer's way back.
+#ifndef PS_INTERNAL_TRANSFER_H_
+#define PS_INTERNAL_TRANSFER_H_
+
+#include "ps/internal/arrival.h"
+#include "ps/internal/customer.h"
+
+#include <numeric>
+
+namespace ps {
+namespace face {
+
+// Where a pull's answer goes.
+struct Destination {
+  // An array that is empty now is sized when the answer has come.
+  template <typename Values, typename Lens> static Destination Of(Values *values, Lens *lens) {
+    Require(values != nullptr, "a pull's array of values is null");
+    Destination to;
+    to.address = reinterpret_cast<char *>(values->data());
+    to.size = values->size() * sizeof *values->data();
+    to.resize = [values](size_t count) {
+      values->resize(count);
+      return reinterpret_cast<char *>(values->data());
+    };
+    if (lens) {
+      to.given_lens = lens->data();
+      to.given_lens_count = lens->size();
+      to.resize_lens = [lens](size_t count) {
+        lens->resize(count);
+        return lens->data();
+      };
+    }
+    return to;
+  }
+
+  char *address = nullptr;
+  size_t size = 0;
+  std::function<char *(size_t)> resize;
+  const int *given_lens = nullptr;
+  size_t given_lens_count = 0;
+  std::function<int *(size_t)> resize_lens; // empty if the caller wants none
+  // Set by the Z calls, whose answers land in place wherever their layout can be foreseen.
+  std::shared_ptr<void> in_place;
+};
+
+inline std::vector<uint64_t> LengthsInBytes(const int *lens, size_t count, size_t element_size) {
+  Require(std::all_of(lens, lens + count, [](int length) { return length >= 0; }),
+          "`lens` holds a negative length");
+  std::vector<uint64_t> lengths(lens, lens + count);
+  for (uint64_t &length : lengths)
+    length *= element_size;
+  return lengths;
+}
+
+inline uint64_t Sum(const std::vector<uint64_t> &lengths) {
+  return std::accumulate(lengths.begin(), lengths.end(), uint64_t{0});
+}
+
+class Transfer : public Exchange {
+public:
+  // `operation` has the bits PSLITE_PUSH and PSLITE_PULL.
+  Transfer(unsigned operation, int command, size_t element_size, const KVPairs<char> &pairs,
+           Destination to)
+      : operation_(operation), command_(command), priority_(pairs.priority),
+        element_size_(element_size), keys_(pairs.keys), to_(std::move(to)) {
+    Require(!to_.given_lens_count || to_.given_lens_count == keys_.size(),
+            "a pull's `lens` must be empty, or have an entry for each key");
+  }
+
+  // Adds what goes to `server`: either all the pairs, for Session::kByRange, or a slicer's slice.
+  void AddPart(int server, const KVPairs<char> &pairs) {
+    Require(pairs.lens.empty() || pairs.lens.size() == pairs.keys.size(),
+            "`lens` must be empty, or have an entry for each key");
+    parts_.emplace_back();
+    Part &part = parts_.back();
+    part.transfer = this;
+    part.server = server;
+    part.pairs = pairs;
+    part.lengths = LengthsInBytes(pairs.lens.data(), pairs.lens.size(), element_size_);
+    if (sizeof(Key) != sizeof(uint64_t))
+      part.wide_keys.assign(pairs.keys.begin(), pairs.keys.end());
+    if (server != Session::kByRange && pairs.keys.empty())
+      part.wide_keys.push_back(0);
+  }
+
+  // Returns the timestamp. If it throws, nothing was sent.
+  static int Send(const std::shared_ptr<Transfer> &self, const Customer &customer) {
+    const Session::Use use(*self->session);
+    self->ends_in_mailbox = self->callback != nullptr;
+    self->unfinished_ = self->parts_.size() + 1;
+    customer.ledger->Open(self);
+    for (Part &part : self->parts_) {
+      const std::exception_ptr failure = Attempt([&] { self->Issue(use, customer, part); });
+      if (failure && &part == self->parts_.data()) {
+        customer.ledger->Discard(self.get());
+        std::rethrow_exception(failure);
+      }
+      if (failure)
+        self->EndPart(failure);
+    }
+    self->EndPart(nullptr);
+    return self->timestamp;
+  }
+
+  void Release() override {
+    parts_.clear();
+    keys_.clear();
+    to_ = Destination();
+  }
+
+private:
+  struct Part {
+    Transfer *transfer;
+    int server;
+    KVPairs<char> pairs;
+    std::vector<uint64_t> wide_keys, lengths, out_lengths;
+    bool is_foreseen;
+    std::vector<char> answer; // of a slice
+  };
+
+  void Issue(const Session::Use &use, const Customer &customer, Part &part) {
+    const bool keyless = part.server != Session::kByRange && part.pairs.keys.empty();
+    auto transfer = Blank<pslite_transfer>();
+    transfer.keys = part.wide_keys.empty()
+                        ? reinterpret_cast<const uint64_t *>(part.pairs.keys.data())
+                        : part.wide_keys.data();
+    transfer.key_count = keyless ? 1 : part.pairs.keys.size();
+    transfer.values = part.pairs.vals.data();
+    transfer.values_size = keyless ? 0 : part.pairs.vals.size();
+    transfer.lengths = part.lengths.empty() ? nullptr : part.lengths.data();
+    Require(transfer.lengths || !transfer.key_count ||
+                transfer.values_size / element_size_ % transfer.key_count == 0,
+            "the number of values is no multiple of the number of keys. Give `lens` for values "
+            "that differ");
+    if ((operation_ & PSLITE_PULL) && part.server == Session::kByRange && to_.size)
+      DescribeOut(part, &transfer);
+    transfer.command = command_;
+    transfer.priority = priority_;
+    transfer.tag = Stamp{timestamp, customer.customer_id(), keyless}.Pack();
+    transfer.callback = OnEnd;
+    transfer.context = &part;
+    const auto call = operation_ == PSLITE_PUSH   ? pslite_push
+                      : operation_ == PSLITE_PULL ? pslite_pull
+                                                  : pslite_push_pull;
+    Check(call(session->WorkerFor(use, customer.app_id(), part.server), &transfer,
+               !ends_in_mailbox && &part == &parts_.back() ? &ticket : nullptr));
+  }
+
+  // Where the lengths are not foreseen, the answers of several servers are copied together.
+  void DescribeOut(Part &part, pslite_transfer *transfer) const {
+    const size_t count = keys_.size();
+    transfer->out = to_.address;
+    transfer->out_size = to_.size;
+    if (to_.in_place && to_.resize_lens) {
+      part.out_lengths.assign(to_.given_lens, to_.given_lens + to_.given_lens_count);
+      for (uint64_t &length : part.out_lengths)
+        length *= element_size_;
+      part.is_foreseen = Sum(part.out_lengths) == to_.size;
+      transfer->out_lengths = part.is_foreseen ? part.out_lengths.data() : nullptr;
+    } else {
+      part.is_foreseen = to_.in_place && count && to_.size / element_size_ % count == 0;
+    }
+    if (!part.is_foreseen) {
+      part.out_lengths.resize(std::max<size_t>(count, 1));
+      transfer->found_lengths = part.out_lengths.data();
+    }
+  }
+
+  static void OnEnd(void *context, pslite_ticket *ticket, pslite_status status) {
+    Part &part = *static_cast<Part *>(context);
+    part.transfer->EndPart(Attempt([&] {
+      Check(status);
+      if ((part.transfer->operation_ & PSLITE_PULL) && !part.is_foreseen)
+        part.transfer->Receive(part, ticket);
+    }));
+  }
+
+  void Receive(Part &part, pslite_ticket *answered) {
+    const void *values = nullptr;
+    size_t size = 0;
+    const uint64_t *lengths = nullptr;
+    Check(pslite_pulled(answered, &values, &size, &lengths));
+    const char *bytes = static_cast<const char *>(values);
+    if (part.server == Session::kByRange) {
+      char *out = MakeRoom(size, lengths);
+      if (out != bytes)
+        std::copy_n(bytes, size, out);
+    } else {
+      part.answer.assign(bytes, bytes + size);
+      part.out_lengths.assign(lengths, lengths + part.pairs.keys.size());
+    }
+  }
+
+  // Fills the caller's `lens`, and returns where the values go.
+  char *MakeRoom(size_t size, const uint64_t *lengths) const {
+    if (to_.size ? size != to_.size : size % element_size_ != 0)
+      throw Failure(PSLITE_WRONG_SIZE,
+                    "a pull failed: the answer has " + std::to_string(size) +
+                        " bytes, but the array has " + std::to_string(to_.size / element_size_) +
+                        " elements of " + std::to_string(element_size_) +
+                        ". Give an array of the answer's size and type, or an empty one");
+    int *lens = to_.resize_lens ? to_.resize_lens(keys_.size()) : nullptr;
+    for (size_t i = 0; lens && i < keys_.size(); i++)
+      lens[i] = LengthInElements(lengths[i], element_size_);
+    return to_.size ? to_.address : to_.resize(size / element_size_);
+  }
+
+  // Puts the slices' answers in the order of the caller's keys.
+  void JoinSlices() const {
+    std::unordered_map<Key, std::pair<const char *, uint64_t>> answers;
+    for (const Part &part : parts_) {
+      const char *value = part.answer.data();
+      for (size_t i = 0; i < part.out_lengths.size(); value += part.out_lengths[i++])
+        answers[part.pairs.keys[i]] = std::make_pair(value, part.out_lengths[i]);
+    }
+    std::vector<uint64_t> lengths;
+    for (const Key key : keys_) {
+      Require(answers.count(key) != 0, "a pull failed: the slicer left out one of its keys");
+      lengths.push_back(answers[key].second);
+    }
+    char *out = MakeRoom(Sum(lengths), lengths.data());
+    for (const Key key : keys_)
+      out = std::copy_n(answers[key].first, answers[key].second, out);
+  }
+
+  void EndPart(const std::exception_ptr &thrown) {
+    Remember(thrown);
+    if (--unfinished_)
+      return;
+    const bool is_sliced = parts_.empty() || parts_[0].server != Session::kByRange;
+    if (!failure && is_sliced && (operation_ & PSLITE_PULL))
+      Remember(Attempt([this] { JoinSlices(); }));
+    Ledger::End(this);
+  }
+
+  const unsigned operation_;
+  const int command_, priority_;
+  const size_t element_size_;
+  SArray<Key> keys_;
+  Destination to_;
+  std::vector<Part> parts_;
+  std::atomic<size_t> unfinished_{0}; // the parts, and Send itself
+};
+
+} // namespace face
+} // namespace ps
+
+#endif

@@ -1,0 +1,28 @@
+// What programs ask ps-lite's van about their own node. pslite's vans are inside the library.
+#ifndef PS_INTERNAL_VAN_H_
+#define PS_INTERNAL_VAN_H_
+
+#include "ps/internal/message.h"
+
+namespace ps {
+
+class Van {
+public:
+  const Node &my_node() const {
+    face::Require(node_.id != 0, "this node has no id yet. Call ps::Start first");
+    return node_;
+  }
+  bool IsReady() const {
+    return ready_;
+  }
+
+private:
+  friend class Postoffice;
+
+  Node node_;
+  std::atomic<bool> ready_{false};
+};
+
+} // namespace ps
+
+#endif

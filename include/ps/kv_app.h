@@ -1,0 +1,183 @@
+// Pushing and pulling key-value pairs, and serving them.
+#ifndef PS_KV_APP_H_
+#define PS_KV_APP_H_
+
+#include "ps/internal/answer.h"
+#include "ps/simple_app.h"
+
+namespace ps {
+
+// Each call returns at once with a timestamp for Wait, and any thread may make it. Keys may be in
+// any order. `cmd` goes to the server's handler, and a higher `priority` goes first.
+template <typename Val> class KVWorker : public SimpleApp {
+public:
+  using SimpleApp::obj_;
+  // Runs on this worker's own thread when a request has succeeded, before its Wait returns.
+  using Callback = std::function<void()>;
+  // For each server: whether to send to it, and what.
+  using SlicedKVs = std::vector<std::pair<bool, KVPairs<Val>>>;
+  using Slicer = std::function<void(const KVPairs<Val> &send, const std::vector<Range> &ranges,
+                                    SlicedKVs *sliced)>;
+
+  explicit KVWorker(int app_id, int customer_id) : SimpleApp(app_id, customer_id) {}
+  ~KVWorker() override {
+    Close();
+  }
+
+  // These three copy what they send. `out` and a pull's `lens` must last until the request is
+  // complete, and are sized for the answer if they are empty.
+  int Push(const std::vector<Key> &keys, const std::vector<Val> &vals,
+           const std::vector<int> &lens = {}, int cmd = 0, const Callback &callback = nullptr,
+           int priority = 0) {
+    return ZPush(SArray<Key>(keys), SArray<Val>(vals), SArray<int>(lens), cmd, callback, priority);
+  }
+
+  int Pull(const std::vector<Key> &keys, std::vector<Val> *out, std::vector<int> *lens = nullptr,
+           int cmd = 0, const Callback &callback = nullptr, int priority = 0) {
+    return Send(PSLITE_PULL, Pairs(SArray<Key>(keys), {}, {}, priority),
+                face::Destination::Of(out, lens), cmd, callback);
+  }
+
+  // `lens` gives the pushed lengths, and takes the pulled ones.
+  int PushPull(const std::vector<Key> &keys, const std::vector<Val> &vals, std::vector<Val> *out,
+               std::vector<int> *lens = nullptr, int cmd = 0, const Callback &callback = nullptr,
+               int priority = 0) {
+    if (out && out->empty())
+      out->resize(vals.size());
+    return Send(PSLITE_PUSH | PSLITE_PULL,
+                Pairs(SArray<Key>(keys), SArray<Val>(vals),
+                      lens ? SArray<int>(*lens) : SArray<int>(), priority),
+                face::Destination::Of(out, lens), cmd, callback);
+  }
+
+  // These three copy nothing: leave the arrays unchanged until the request is complete.
+  int ZPush(const SArray<Key> &keys, const SArray<Val> &vals, const SArray<int> &lens = {},
+            int cmd = 0, const Callback &callback = nullptr, int priority = 0) {
+    return Send(PSLITE_PUSH, Pairs(keys, vals, lens, priority), face::Destination(), cmd, callback);
+  }
+
+  int ZPull(const SArray<Key> &keys, SArray<Val> *out, SArray<int> *lens = nullptr, int cmd = 0,
+            const Callback &callback = nullptr, int priority = 0) {
+    return Send(PSLITE_PULL, Pairs(keys, {}, {}, priority), InPlace(out, lens), cmd, callback);
+  }
+
+  int ZPushPull(const SArray<Key> &keys, const SArray<Val> &vals, SArray<Val> *out,
+                SArray<int> *lens = nullptr, int cmd = 0, const Callback &callback = nullptr,
+                int priority = 0) {
+    return Send(PSLITE_PUSH | PSLITE_PULL,
+                Pairs(keys, vals, lens ? *lens : SArray<int>(), priority), InPlace(out, lens), cmd,
+                callback);
+  }
+
+  // Replaces placement by range.
+  void set_slicer(const Slicer &slicer) {
+    face::Require(slicer != nullptr, "set_slicer: the slicer is empty");
+    slicer_.Set(slicer);
+  }
+
+private:
+  static KVPairs<Val> Pairs(const SArray<Key> &keys, const SArray<Val> &vals,
+                            const SArray<int> &lens, int priority) {
+    KVPairs<Val> pairs;
+    pairs.keys = keys;
+    pairs.vals = vals;
+    pairs.lens = lens;
+    pairs.priority = priority;
+    return pairs;
+  }
+
+  static face::Destination InPlace(SArray<Val> *out, SArray<int> *lens) {
+    face::Destination to = face::Destination::Of(out, lens);
+    to.in_place = out->ptr();
+    return to;
+  }
+
+  int Send(unsigned operation, const KVPairs<Val> &pairs, face::Destination to, int cmd,
+           const Callback &callback) {
+    const KVPairs<char> bytes = face::Cast<char>(pairs);
+    const auto transfer =
+        std::make_shared<face::Transfer>(operation, cmd, sizeof(Val), bytes, std::move(to));
+    transfer->session = Postoffice::Get()->SessionOf(obj_->customer_id());
+    transfer->callback = callback;
+    if (const std::shared_ptr<const Slicer> slicer = slicer_.Get()) {
+      const std::vector<Range> &ranges = Postoffice::Get()->GetServerKeyRanges();
+      SlicedKVs slices;
+      (*slicer)(pairs, ranges, &slices);
+      face::Require(slices.size() <= ranges.size(),
+                    "the slicer made more slices than there are servers");
+      for (size_t server = 0; server < slices.size(); server++)
+        if (slices[server].first)
+          transfer->AddPart(static_cast<int>(server), face::Cast<char>(slices[server].second));
+    } else {
+      transfer->AddPart(face::Session::kByRange, bytes);
+    }
+    return face::Transfer::Send(transfer, *obj_);
+  }
+
+  face::Replaceable<Slicer> slicer_;
+};
+
+template <typename Val> class KVServer : public SimpleApp {
+public:
+  // Runs on this server's own thread, and may block. It may keep and change the request's arrays.
+  // If it throws, the worker's request fails with that message.
+  using ReqHandle =
+      std::function<void(const KVMeta &meta, const KVPairs<Val> &request, KVServer *server)>;
+
+  explicit KVServer(int app_id) : SimpleApp(MakeCustomer(app_id, this)) {}
+  ~KVServer() override {
+    Close();
+  }
+
+  // Requests wait until there is one.
+  void set_request_handle(const ReqHandle &handle) {
+    face::Require(handle != nullptr, "set_request_handle: the handle is empty");
+    handle_.Set(handle);
+    face::Directory::Get().Open(obj_, face::Directory::kRequests);
+  }
+
+  // Answers a request, once: in the handler, or later from any thread. Large values are not copied,
+  // so the worker may see a change that is made to them while they are on their way.
+  void Response(const KVMeta &meta, const KVPairs<Val> &answer = KVPairs<Val>()) {
+    face::Debt debt = {};
+    if (obj_->desk.Take(meta, false, &debt))
+      face::Answer(debt, face::Cast<char>(answer), sizeof(Val));
+  }
+
+private:
+  static std::shared_ptr<Customer> MakeCustomer(int app_id, KVServer *server) {
+    auto customer = std::make_shared<Customer>(app_id, app_id);
+    customer->element_size = sizeof(Val);
+    customer->on_request = [server](const KVMeta &meta, const KVPairs<char> &request) {
+      (*server->handle_.Get())(meta, face::Cast<Val>(request), server);
+    };
+    return customer;
+  }
+
+  face::Replaceable<ReqHandle> handle_;
+};
+
+// A handler for one number a key: pushes add to it, and it starts as zero.
+template <typename Val> struct KVServerDefaultHandle {
+  void operator()(const KVMeta &meta, const KVPairs<Val> &request, KVServer<Val> *server) {
+    const size_t count = request.keys.size();
+    face::Require(!meta.push || request.vals.size() == count,
+                  "KVServerDefaultHandle takes one value for each key");
+    KVPairs<Val> answer;
+    answer.vals.resize(meta.pull ? count : 0);
+    for (size_t i = 0; i < count; i++) {
+      Val &sum = store[request.keys[i]];
+      if (meta.push)
+        sum += request.vals[i];
+      if (meta.pull)
+        answer.vals[i] = sum;
+    }
+    server->Response(meta, answer);
+  }
+
+  std::unordered_map<Key, Val> store;
+};
+
+} // namespace ps
+
+#endif

@@ -1,0 +1,220 @@
+// An array whose copies, segments and casts all share its elements.
+#ifndef PS_SARRAY_H_
+#define PS_SARRAY_H_
+
+#include "ps/range.h"
+
+#include <initializer_list>
+#include <iterator>
+
+namespace ps {
+
+template <typename V> class SArray {
+public:
+  SArray() = default;
+  // There is no move: an array that was moved from stays whole.
+  SArray(const SArray &) = default;
+  SArray &operator=(const SArray &) = default;
+  ~SArray() = default;
+
+  explicit SArray(size_t size, V value = V()) {
+    resize(size, value);
+  }
+
+  // These three copy the elements.
+  explicit SArray(const std::vector<V> &elements) {
+    CopyFrom(elements.data(), elements.size());
+  }
+  template <typename W> SArray(const std::initializer_list<W> &elements) {
+    *this = elements;
+  }
+  template <typename W> SArray &operator=(const std::initializer_list<W> &elements) {
+    CopyFrom(elements.begin(), elements.end());
+    return *this;
+  }
+
+  // Refers to the caller's elements. If they are `deletable`, the last reference calls delete[].
+  SArray(V *elements, size_t size, bool deletable = false) {
+    reset(elements, size, [deletable](V *address) {
+      if (deletable)
+        delete[] address;
+    });
+  }
+
+  explicit SArray(const std::shared_ptr<std::vector<V>> &elements)
+      : first_(elements, elements->data()), count_(elements->size()), room_(count_) {}
+
+  // These two view another array's bytes as elements of this type.
+  template <typename W> explicit SArray(const SArray<W> &other) {
+    *this = other;
+  }
+  template <typename W> SArray &operator=(const SArray<W> &other) {
+    const size_t bytes = other.size() * sizeof(W);
+    face::Require(bytes % sizeof(V) == 0,
+                  "SArray: the bytes to cast make no whole number of elements");
+    first_ = std::shared_ptr<V>(other.ptr(), reinterpret_cast<V *>(other.data()));
+    count_ = bytes / sizeof(V);
+    room_ = other.capacity() * sizeof(W) / sizeof(V);
+    return *this;
+  }
+
+  template <typename Deleter> void reset(V *elements, size_t size, Deleter deleter) {
+    first_.reset(elements, deleter);
+    count_ = room_ = size;
+  }
+
+  // Overwrites the shared elements if there is room for the new ones.
+  void CopyFrom(const V *elements, size_t size) {
+    if (size > room_)
+      return CopyFrom(elements, elements + size);
+    if (elements != data())
+      std::copy(elements, elements + size, data());
+    count_ = size;
+  }
+  void CopyFrom(const SArray &other) {
+    CopyFrom(other.data(), other.size());
+  }
+
+  // Always makes a new array.
+  template <typename Iterator> void CopyFrom(const Iterator &first, const Iterator &last) {
+    SArray fresh = Uninitialized(static_cast<size_t>(std::distance(first, last)));
+    std::copy(first, last, fresh.data());
+    *this = fresh;
+  }
+
+  // Growing beyond capacity() moves this array away from those that it shared with.
+  void reserve(size_t size) {
+    if (size <= room_)
+      return;
+    SArray larger = Uninitialized(size);
+    std::copy(begin(), end(), larger.data());
+    first_ = larger.first_;
+    room_ = size;
+  }
+
+  void resize(size_t size, V value = V()) {
+    reserve(size);
+    if (size > count_)
+      std::fill(end(), begin() + size, value);
+    count_ = size;
+  }
+
+  void push_back(const V &value) {
+    const V copy = value; // it may be one of ours
+    Extend(1);
+    data()[count_++] = copy;
+  }
+
+  void append(const SArray &other) {
+    Extend(other.size());
+    std::copy(other.begin(), other.end(), end());
+    count_ += other.size();
+  }
+
+  void pop_back() {
+    count_ -= count_ != 0;
+  }
+  void clear() {
+    *this = SArray();
+  }
+
+  SArray segment(size_t begin, size_t end) const {
+    face::Require(begin <= end && end <= count_,
+                  "SArray::segment: the range lies outside the array");
+    SArray part;
+    part.first_ = std::shared_ptr<V>(first_, data() + begin);
+    part.count_ = part.room_ = end - begin;
+    return part;
+  }
+
+  bool empty() const {
+    return count_ == 0;
+  }
+  size_t size() const {
+    return count_;
+  }
+  size_t capacity() const {
+    return room_;
+  }
+  V *data() const {
+    return first_.get();
+  }
+  V *begin() {
+    return data();
+  }
+  V *end() {
+    return data() + count_;
+  }
+  const V *begin() const {
+    return data();
+  }
+  const V *end() const {
+    return data() + count_;
+  }
+  V &operator[](size_t index) {
+    return data()[index];
+  }
+  const V &operator[](size_t index) const {
+    return data()[index];
+  }
+  V front() const {
+    face::Require(!empty(), "SArray::front: the array is empty");
+    return *begin();
+  }
+  V back() const {
+    face::Require(!empty(), "SArray::back: the array is empty");
+    return end()[-1];
+  }
+  std::shared_ptr<V> &ptr() {
+    return first_;
+  }
+  const std::shared_ptr<V> &ptr() const {
+    return first_;
+  }
+
+private:
+  static SArray Uninitialized(size_t size) {
+    return size ? SArray(new V[size], size, true) : SArray();
+  }
+
+  void Extend(size_t more) {
+    if (more > room_ - count_)
+      reserve(count_ + std::max(count_, more));
+  }
+
+  std::shared_ptr<V> first_;
+  size_t count_ = 0;
+  size_t room_ = 0;
+};
+
+// The positions, in a sorted array, of the values from `lower` up to but without `upper`.
+template <typename V> Range FindRange(const SArray<V> &sorted, V lower, V upper) {
+  const auto position = [&sorted](V value) {
+    return static_cast<uint64_t>(std::lower_bound(sorted.begin(), sorted.end(), value) -
+                                 sorted.begin());
+  };
+  return lower < upper ? Range(position(lower), position(upper)) : Range();
+}
+
+// The count, and the elements: of a long array only `shown` at each end.
+template <typename V> std::string DebugStr(const V *elements, size_t count, size_t shown = 5) {
+  std::ostringstream text;
+  text << '[' << count << "]: ";
+  for (size_t i = 0; i < count; i++) {
+    if (i == shown && count >= 2 * shown) {
+      text << "... ";
+      i = count - shown;
+    }
+    if (i < count)
+      text << elements[i] << ' ';
+  }
+  return text.str();
+}
+
+template <typename V> std::ostream &operator<<(std::ostream &stream, const SArray<V> &array) {
+  return stream << DebugStr(array.data(), array.size());
+}
+
+} // namespace ps
+
+#endif

@@ -23,6 +23,25 @@ static void describe_linking(struct scheduler *scheduler, char *text, size_t cap
   }
 }
 
+/* The first rank of a role that is missing, where those who have come chose theirs; or -1. */
+static int first_missing(const struct ranks *ranks) {
+  int missing = -1;
+  int held = 0;
+  for (int rank = ranks->count - 1; rank >= 0; rank--) {
+    held += ranks->holders[rank] != NULL;
+    missing = ranks->holders[rank] ? missing : rank;
+  }
+  return held > 0 && held == ranks->joined ? missing : -1;
+}
+
+static void name_missing(struct scheduler *scheduler, char *text, size_t capacity) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    int rank = first_missing(job_ranks(scheduler, role));
+    if (rank >= 0)
+      text_append(text, capacity, "; %s %d has not", role_name(role), rank);
+  }
+}
+
 static struct progress_text describe_progress(struct scheduler *scheduler) {
   struct progress_text progress = {""};
   if (scheduler->phase == JOB_LINKING) {
@@ -37,6 +56,7 @@ static struct progress_text describe_progress(struct scheduler *scheduler) {
   }
   text_append(progress.text, sizeof progress.text, "%s have joined",
               *progress.text ? "" : "all nodes but the scheduler's own");
+  name_missing(scheduler, progress.text, sizeof progress.text);
   return progress;
 }
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import pytest
 from faults.job import HOST
 from faults.network import Namespace, Network
 from faults.process import ROLES, assert_fails, assert_ok
@@ -33,6 +34,7 @@ def test_open_mpi_on_one_host(build, run, job, need):
     assert_summed(run(*mpirun, "-n", 2, build / "bin/first"), 2)
 
 
+@pytest.mark.full
 def test_open_mpi_across_hosts(build, run, job, need, tmp_path):
     need(shutil.which("mpirun"), "Open MPI")
     first, second = Network(job, 2).hosts

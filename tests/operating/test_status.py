@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from faults.job import HOST, MIB
+from faults.network import Namespace
 from faults.process import NEVER_ANSWER, ROLES, assert_ok, wait_until
 
 
@@ -109,6 +110,7 @@ def test_it_names_the_ranks_that_are_missing_at_the_start(job, status):
     job.launch("worker", PSLITE_RANK=0)
     job.launch("worker", PSLITE_RANK=2)
     assert status.until_waiting("start", "worker 1", "server 0") == ["worker 1", "server 0"]
+    job.launched[1].await_log("2 of 3 workers have joined; worker 1 has not")
     job.launch("worker", PSLITE_RANK=1)
     job.launch("server")
     job.gather(job.launched)
@@ -191,6 +193,21 @@ def test_it_needs_the_jobs_token(job, status, run):
         assert words in result.stderr
     assert "worker 0" in run(*status.command, f"{HOST}:{job.port}", PSLITE_TOKEN="sesame").stdout
     job.exchange_and_finish()
+
+
+def test_it_finds_a_job_through_one_of_its_processes(job, status, run, tmp_path):
+    (tmp_path / "token").write_text("sesame")
+    host = Namespace(job)
+    job.settings = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 1, "SLURM_JOB_ID": 7}
+    prefix = (*host.prefix, "env", "--chdir", tmp_path)
+    tasks = [job.launch("joint", prefix, SLURM_PROCID=n, PSLITE_TOKEN_FILE="token") for n in (0, 1)]
+    for task in tasks:
+        task.await_start()
+    result = run(*host.prefix, *status.command, "--pid", tasks[1].process.pid, PSLITE_TOKEN="stale")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Job 7 at 127.0.0.1:2" in result.stdout
+    assert "joint 1" in result.stdout
+    assert "cannot read the environment" in run(*status.command, "--pid", 2**31 - 1).stderr
 
 
 def test_it_says_why_it_has_no_answer(job, status, run):

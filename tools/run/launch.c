@@ -52,8 +52,9 @@ static int reserve_port(void) {
 
 bool launch_prepare(const struct run_options *options) {
   /* These describe one node of some other job. */
-  static const char *const stale[] = {"PSLITE_TOKEN_FILE", "PSLITE_RANK", "DMLC_RANK",
-                                      "DMLC_WORKER_ID", "BYTEPS_ORDERED_HOSTS"};
+  static const char *const stale[] = {
+      "PSLITE_TOKEN_FILE", "PSLITE_RANK",          "DMLC_RANK",
+      "DMLC_WORKER_ID",    "BYTEPS_ORDERED_HOSTS", "PSLITE_EMBED_SCHEDULER"};
   for (size_t i = 0; i < sizeof stale / sizeof stale[0]; i++)
     unsetenv(stale[i]);
   int port = reserve_port();

@@ -4,6 +4,7 @@
 #include "subcommands.h"
 
 #include <getopt.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,12 +14,14 @@
 #define MAX_SECONDS 86400
 
 static const char usage[] =
-    "usage: pslite status [--watch[=SECONDS]] [--json] [--timeout SECONDS] [HOST:PORT]\n"
+    "usage: pslite status [--watch[=SECONDS]] [--json] [--timeout SECONDS] [HOST:PORT | --pid "
+    "PID]\n"
     "\n"
     "Shows each node of a job, and whom the job is waiting for. The scheduler is at HOST:PORT,\n"
     "or else where DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT say. If the job has a token, set\n"
     "PSLITE_TOKEN or PSLITE_TOKEN_FILE.\n"
     "\n"
+    "  -p, --pid PID     take the address and the token from a node that runs on this host\n"
     "  -w, --watch[=T]   show it again every T seconds (default 1) until the job ends\n"
     "      --json        a line of JSON each time, for scripts\n"
     "      --timeout T   how long to wait for the scheduler (default 10)\n"
@@ -29,9 +32,8 @@ struct request {
   double period; /* 0: once */
   double timeout;
   bool is_json;
-  char host[320];
-  char port[64];
-  const char *settings[3];
+  int process; /* 0: none */
+  struct address address;
 };
 
 static bool parse_seconds(const char *option, const char *text, double *seconds) {
@@ -44,16 +46,22 @@ static bool parse_seconds(const char *option, const char *text, double *seconds)
 }
 
 /* HOST:PORT, [IPV6]:PORT, or a host alone. The library checks the parts. */
-static void take_address(struct request *request, const char *address) {
-  const char *colon = strrchr(address, ':');
-  bool has_port = colon && (colon == strchr(address, ':') || colon[-1] == ']');
-  snprintf(request->host, sizeof request->host, "DMLC_PS_ROOT_URI=%.*s",
-           (int)(has_port ? (size_t)(colon - address) : strlen(address)), address);
-  request->settings[0] = request->host;
-  if (has_port) {
-    snprintf(request->port, sizeof request->port, "DMLC_PS_ROOT_PORT=%s", colon + 1);
-    request->settings[1] = request->port;
-  }
+static void parse_address(const char *text, struct address *address) {
+  const char *colon = strrchr(text, ':');
+  bool has_port = colon && (colon == strchr(text, ':') || colon[-1] == ']');
+  snprintf(address->host, sizeof address->host, "DMLC_PS_ROOT_URI=%.*s",
+           (int)(has_port ? (size_t)(colon - text) : strlen(text)), text);
+  if (has_port)
+    snprintf(address->port, sizeof address->port, "DMLC_PS_ROOT_PORT=%s", colon + 1);
+}
+
+static bool parse_process(const char *text, int *process) {
+  char *end;
+  long number = strtol(text, &end, 10);
+  *process = !*end && number > 0 && number <= INT_MAX ? (int)number : 0;
+  if (!*process)
+    fputs("pslite status: --pid takes the id of one process\n", stderr);
+  return *process != 0;
 }
 
 static bool parse_option(int letter, struct request *request) {
@@ -62,6 +70,8 @@ static bool parse_option(int letter, struct request *request) {
     return parse_seconds("--watch", optarg ? optarg : "1", &request->period);
   case 't':
     return parse_seconds("--timeout", optarg, &request->timeout);
+  case 'p':
+    return parse_process(optarg, &request->process);
   case 'j':
     request->is_json = true;
     return true;
@@ -94,7 +104,10 @@ static void pause_for(double seconds) {
 
 /* Once a job has been seen, a watch outlasts a frozen scheduler and ends when it is gone. */
 static int show(const struct request *request) {
-  pslite_options options = {.struct_size = sizeof options, .settings = request->settings};
+  const struct address *address = &request->address;
+  const char *settings[] = {*address->host ? address->host : NULL,
+                            *address->port ? address->port : NULL, NULL};
+  pslite_options options = {.struct_size = sizeof options, .settings = settings};
   for (bool is_first = true;; is_first = false) {
     pslite_job_report *job;
     pslite_status status = pslite_inspect_job(&options, request->timeout, &job);
@@ -114,14 +127,13 @@ static int show(const struct request *request) {
 }
 
 static int status_main(int argc, char **argv) {
-  static const struct option names[] = {{"watch", optional_argument, NULL, 'w'},
-                                        {"json", no_argument, NULL, 'j'},
-                                        {"timeout", required_argument, NULL, 't'},
-                                        {"help", no_argument, NULL, 'h'},
-                                        {NULL, 0, NULL, 0}};
+  static const struct option names[] = {
+      {"watch", optional_argument, NULL, 'w'}, {"pid", required_argument, NULL, 'p'},
+      {"json", no_argument, NULL, 'j'},        {"timeout", required_argument, NULL, 't'},
+      {"help", no_argument, NULL, 'h'},        {NULL, 0, NULL, 0}};
   struct request request = {.timeout = 10};
   argv[0] = "pslite status"; /* for getopt's messages */
-  for (int letter; (letter = getopt_long(argc, argv, "w::h", names, NULL)) != -1;) {
+  for (int letter; (letter = getopt_long(argc, argv, "w::p:h", names, NULL)) != -1;) {
     if (letter == 'h') {
       fputs(usage, stdout);
       return EXIT_SUCCESS;
@@ -134,8 +146,10 @@ static int status_main(int argc, char **argv) {
     fputs(usage, stderr);
     return EXIT_USAGE;
   }
+  if (request.process && !borrow_settings(request.process, &request.address))
+    return EXIT_FAILURE;
   if (optind < argc)
-    take_address(&request, argv[optind]);
+    parse_address(argv[optind], &request.address);
   return show(&request);
 }
 

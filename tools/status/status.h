@@ -43,6 +43,15 @@ struct findings {
 bool findings_draw(struct findings *findings, const pslite_job_report *job);
 void findings_clear(struct findings *findings);
 
+/* The scheduler's, as "NAME=value" settings; "" leaves one to the environment. */
+struct address {
+  char host[320];
+  char port[64];
+};
+
+/* borrow.c. Makes the job's variables in another process this one's. Says why if it can't. */
+bool borrow_settings(int process, struct address *address);
+
 /* words.c */
 const char *role_name(unsigned roles);
 const char *phase_name(pslite_phase phase);

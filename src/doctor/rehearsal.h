@@ -27,7 +27,7 @@ void rehearsal_discard(void *context, pslite_log_level level, const char *messag
 /* Makes a node's memory and list of vans, for `roles` in the job of `settings`. `hosts` outlives
  * it. End it after a failure too. */
 pslite_status rehearsal_begin(const struct settings *settings, const struct hosts *hosts,
-                              unsigned roles, struct rehearsal **rehearsal);
+                              unsigned roles, struct rehearsal **begun);
 
 /* NULL is allowed. Leaves this thread's error message alone. */
 void rehearsal_end(struct rehearsal *rehearsal);

@@ -44,7 +44,7 @@ int examine_job(bool as_json);
 struct gauge;
 
 /* Has a server answer, and readies a worker. The gauge is freed with the node. */
-pslite_status gauge_open(pslite_node *node, struct gauge **gauge);
+pslite_status gauge_open(pslite_node *node, struct gauge **opened);
 
 /* Checks and times the link to one server, for about `seconds`. False, with `error`, if it fails.
  */

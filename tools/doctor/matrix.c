@@ -71,10 +71,9 @@ void matrix_print_text(const struct matrix *matrix) {
   if (counts[ODD_NOT] == total)
     printf("Every pair works (%zu in all), and none stands out.\n", total);
   else
-    printf(
-        "* Of %zu pairs, %zu failed, %zu took an unusual van, %zu had low bandwidth and %zu high "
-        "latency.\n",
-        total, counts[ODD_FAILED], counts[ODD_VAN], counts[ODD_BANDWIDTH], counts[ODD_LATENCY]);
+    printf("* Of %zu pairs, %zu failed, %zu took a slower van, %zu had low bandwidth and %zu high "
+           "latency.\n",
+           total, counts[ODD_FAILED], counts[ODD_VAN], counts[ODD_BANDWIDTH], counts[ODD_LATENCY]);
   print_nodes(matrix, PSLITE_SERVER);
   print_nodes(matrix, PSLITE_WORKER);
 }

@@ -15,31 +15,29 @@ static size_t pair_count(const struct matrix *matrix) {
 /* Whether the pair is of that kind, and nothing has been found against it yet. */
 static bool is_usual(const struct matrix *matrix, size_t index, bool local) {
   size_t width = (size_t)matrix->server_count;
-  return matrix->oddities[index] == ODD_NOT &&
-         local == (strcmp(matrix->workers[index / width].address,
-                          matrix->servers[index % width].address) == 0);
+  const char *worker = matrix->workers[index / width].address;
+  const char *server = matrix->servers[index % width].address;
+  bool is_local = strcmp(worker, server) == 0 || strcmp(matrix->pairs[index].van, "shm") == 0;
+  return matrix->oddities[index] == ODD_NOT && is_local == local;
 }
 
-/* The van of most pairs; of two with as many, the one that was faster. */
-static const char *find_usual_van(const struct matrix *matrix, bool local) {
-  struct tally {
-    const char *van;
-    size_t count;
-    double gbps;
-  } tallies[16] = {0}, *best = tallies, *last = &tallies[15];
-  for (size_t i = 0; i < pair_count(matrix); i++) {
-    if (!is_usual(matrix, i, local))
-      continue;
-    struct tally *tally = tallies;
-    while (tally < last && tally->van && strcmp(tally->van, matrix->pairs[i].van) != 0)
-      tally++;
-    tally->van = matrix->pairs[i].van;
-    tally->count++;
-    tally->gbps += matrix->pairs[i].gbps;
-    if (tally->count > best->count || (tally->count == best->count && tally->gbps > best->gbps))
-      best = tally;
-  }
-  return best->van;
+static size_t slowness(const struct pair *pair) {
+  static const char *const fastest_first[] = {"shm", "rdma", "tcp", "zmq", NULL};
+  size_t index = 0;
+  while (fastest_first[index] && strcmp(fastest_first[index], pair->van) != 0)
+    index++;
+  return index;
+}
+
+/* One fast pair shows what the others could have. */
+static void mark_slower_vans(struct matrix *matrix, bool local) {
+  size_t best = SIZE_MAX;
+  for (size_t i = 0; i < pair_count(matrix); i++)
+    if (is_usual(matrix, i, local) && slowness(&matrix->pairs[i]) < best)
+      best = slowness(&matrix->pairs[i]);
+  for (size_t i = 0; i < pair_count(matrix); i++)
+    if (is_usual(matrix, i, local) && slowness(&matrix->pairs[i]) > best)
+      matrix->oddities[i] = ODD_VAN;
 }
 
 /* Higher is better. */
@@ -68,10 +66,7 @@ bool matrix_judge(struct matrix *matrix) {
     matrix->oddities[i] = pair->latency_us > 0 && pair->gbps > 0 ? ODD_NOT : ODD_FAILED;
   }
   for (int local = 0; local < 2; local++) {
-    const char *van = find_usual_van(matrix, local);
-    for (size_t i = 0; van && i < pair_count(matrix); i++)
-      if (is_usual(matrix, i, local) && strcmp(matrix->pairs[i].van, van) != 0)
-        matrix->oddities[i] = ODD_VAN;
+    mark_slower_vans(matrix, local);
     mark_slow(matrix, local, ODD_BANDWIDTH, SLOW_BANDWIDTH, merits);
     mark_slow(matrix, local, ODD_LATENCY, SLOW_LATENCY, merits);
   }

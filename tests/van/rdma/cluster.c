@@ -1,6 +1,9 @@
 /* Starting, confining and judging the processes of a job. */
 #include "van/rdma/cluster.h"
 
+#include "base/text.h"
+#include "pslite/examine.h"
+
 #include <dirent.h>
 #include <limits.h>
 #include <linux/capability.h>
@@ -16,6 +19,7 @@
 #include <unistd.h>
 
 #define HANG_SECONDS 400
+#define FORECAST_CAPACITY (32 * KIB)
 
 static void require(bool holds, const char *what) {
   if (!holds) {
@@ -61,8 +65,7 @@ static void confine(rlim_t memlock) {
   require(syscall(SYS_capset, &header, sets) == 0, "capset");
 }
 
-static void be_node(const struct cluster *cluster, struct node_report *report) {
-  const struct cluster_plan *plan = &cluster->plan;
+static void become_child(const struct cluster_plan *plan) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(HANG_SECONDS);
   for (int number = 1; number < SIGRTMIN; number++) {
@@ -73,6 +76,11 @@ static void be_node(const struct cluster *cluster, struct node_report *report) {
       signal(number, SIG_DFL);
   }
   confine(plan->memlock);
+}
+
+static void be_node(const struct cluster *cluster, struct node_report *report) {
+  const struct cluster_plan *plan = &cluster->plan;
+  become_child(plan);
   if (!plan->device_roles || (plan->device_roles & report->roles))
     double_options = plan->device;
   int descriptors = count_descriptors();
@@ -125,6 +133,44 @@ struct cluster *cluster_start(const struct cluster_plan *plan) {
   add_nodes(cluster, PSLITE_WORKER, plan->workers);
   add_nodes(cluster, PSLITE_SERVER | PSLITE_WORKER, plan->joints);
   return cluster;
+}
+
+static void keep_fact(void *text, const pslite_fact *fact) {
+  if (fact->kind <= PSLITE_FACT_ITEM)
+    text_append(text, FORECAST_CAPACITY, "\n%s:", fact->name);
+  else if (fact->kind == PSLITE_FACT_TEXT)
+    text_append(text, FORECAST_CAPACITY, " %s=%s", fact->name, fact->text ? fact->text : "");
+  else
+    text_append(text, FORECAST_CAPACITY, " %s=%.0f", fact->name, fact->number);
+}
+
+static void be_doctor(const struct cluster_plan *plan, char *text) {
+  become_child(plan);
+  double_options = plan->device;
+  char made[3][64];
+  snprintf(made[0], sizeof made[0], "DMLC_NUM_SERVER=%d", plan->servers + plan->joints);
+  snprintf(made[1], sizeof made[1], "DMLC_NUM_WORKER=%d", plan->workers + plan->joints);
+  snprintf(made[2], sizeof made[2], "PSLITE_VAN=%s", plan->vans ? plan->vans : "rdma");
+  const char *settings[] = {made[0], made[1], made[2], plan->joints ? "DMLC_ROLE=joint" : NULL,
+                            NULL};
+  pslite_examine(&(pslite_options){.struct_size = sizeof(pslite_options), .settings = settings},
+                 keep_fact, text);
+  exit(double_live_objects() || cluster_kernel_pinned());
+}
+
+const char *cluster_forecast(const struct cluster_plan *plan) {
+  static char *text;
+  if (!text)
+    text = mmap(NULL, FORECAST_CAPACITY, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  require(text != MAP_FAILED, "mmap");
+  text[0] = '\0';
+  fflush(NULL);
+  pid_t process = fork();
+  if (process == 0)
+    be_doctor(plan, text);
+  int status = 0;
+  require(process > 0 && waitpid(process, &status, 0) == process, "running the doctor");
+  return status == 0 ? text : "the doctor crashed, hung or leaked";
 }
 
 static const char *judge(const struct node_report *report) {

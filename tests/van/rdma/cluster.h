@@ -25,7 +25,8 @@ struct cluster_plan {
   const char *vans; /* NULL: rdma alone */
   const char *settings[3];
   size_t value_size;
-  unsigned rounds; /* after the first */
+  bool one_server_each; /* a worker uses only the server of its own rank */
+  unsigned rounds;      /* after the first */
   enum buffers buffers;
   struct double_options device;
   unsigned device_roles; /* the nodes that get `device`; 0: all */
@@ -39,10 +40,10 @@ struct node_report {
   char error[ERROR_CAPACITY];
   char log[8 * KIB];
 
-  bool verified;            /* a worker has had every value back */
-  char van[16];             /* of all its links; "mixed" if they differ */
-  pslite_stats warm, after; /* the first round, and the last */
-  size_t kernel_pinned;     /* VmPin, while every node was at work */
+  bool verified;                     /* a worker has had every value back */
+  char van[16];                      /* of all its links; "mixed" if they differ */
+  pslite_stats started, warm, after; /* before any round, after the first, and after the last */
+  size_t kernel_pinned;              /* VmPin, while every node was at work */
   bool stepped[CLUSTER_STEPS];
 
   /* Once the node is gone. */
@@ -65,6 +66,10 @@ struct cluster *cluster_start(const struct cluster_plan *plan);
 /* Waits for every node. Returns what went wrong whatever the plan (a crash, a hang, a leak, a wrong
  * byte), or NULL. */
 const char *cluster_wait(struct cluster *cluster);
+
+/* What the doctor says of that job, in a process confined as its nodes are: a line for each
+ * heading, with " NAME=VALUE" for each value. Valid until the next call. */
+const char *cluster_forecast(const struct cluster_plan *plan);
 
 bool cluster_succeeded(const struct cluster *cluster);
 void cluster_print(const struct cluster *cluster);

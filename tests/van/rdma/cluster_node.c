@@ -134,8 +134,12 @@ static int place_at_key(void *context, uint64_t key, int server_count) {
   return (int)(key % (uint64_t)server_count);
 }
 
+static size_t value_count(const struct run *run) {
+  return run->plan->one_server_each ? 1 : (size_t)pslite_count(run->node, PSLITE_SERVER);
+}
+
 static size_t all_values_size(const struct run *run) {
-  return run->plan->value_size * (size_t)pslite_count(run->node, PSLITE_SERVER);
+  return run->plan->value_size * value_count(run);
 }
 
 static pslite_status open_worker(struct run *run) {
@@ -149,8 +153,9 @@ static pslite_status exchange(struct run *run) {
   static const uint64_t keys[] = {0, 1, 2, 3};
   size_t size = run->plan->value_size;
   memset(run->out, 0, all_values_size(run));
-  for (size_t i = 0; i < (size_t)pslite_count(run->node, PSLITE_SERVER); i++) {
-    pslite_transfer push = {.struct_size = sizeof push, .keys = &keys[i], .key_count = 1};
+  int first = run->plan->one_server_each ? pslite_rank(run->node, PSLITE_WORKER) : 0;
+  for (size_t i = 0; i < value_count(run); i++) {
+    pslite_transfer push = {.struct_size = sizeof push, .keys = keys + first + i, .key_count = 1};
     pslite_transfer pull = push;
     push.values = run->values + i * size;
     push.values_size = size;
@@ -192,6 +197,7 @@ static pslite_status note_vans(struct run *run) {
 
 static pslite_status work(struct run *run) {
   struct node_report *report = run->report;
+  TRY(measure(run, &report->started));
   if (report->roles & PSLITE_SERVER)
     TRY(serve(run));
   if (report->roles & PSLITE_WORKER)

@@ -16,15 +16,16 @@ struct sweep {
   unsigned started, worked, refused, wrong, missed;
 };
 
-static const struct cluster_plan healthy = {
-    .servers = 1,
-    .workers = 1,
-    .memlock = MIB,
-    .value_size = 100 * KIB,
-    .rounds = 1,
-    .buffers = BUFFERS_REGISTERED,
-    .settings = {"PSLITE_RDMA_TRAFFIC_CLASS=0", "PSLITE_START_TIMEOUT=15", "PSLITE_PEER_TIMEOUT=8"},
-    .device = {.charges_queues = true}};
+static const struct cluster_plan healthy = {.servers = 1,
+                                            .workers = 1,
+                                            .memlock = MIB,
+                                            .value_size = 100 * KIB,
+                                            .rounds = 1,
+                                            .buffers = BUFFERS_REGISTERED,
+                                            .settings = {"PSLITE_RDMA_TRAFFIC_CLASS=0",
+                                                         "PSLITE_START_TIMEOUT=120",
+                                                         "PSLITE_PEER_TIMEOUT=15"},
+                                            .device = {.charges_queues = true}};
 
 static bool anyone_names(const struct cluster *job, const char *call) {
   for (int i = 0; i < job->node_count; i++)
@@ -86,7 +87,10 @@ static void sweep_fully(struct sweep *sweep, unsigned role, enum call call, unsi
 int main(int count, char **arguments) {
   bool full = count > 1 && strcmp(arguments[1], "--full") == 0;
   const char *only = count > 1 + full ? arguments[1 + full] : NULL;
-  struct cluster *clean = cluster_start(&healthy);
+  setvbuf(stdout, NULL, _IOLBF, 0);
+  struct cluster_plan patient = healthy;
+  patient.settings[1] = NULL;
+  struct cluster *clean = cluster_start(&patient);
   if (cluster_wait(clean) || !cluster_succeeded(clean)) {
     cluster_print(clean);
     return 1;

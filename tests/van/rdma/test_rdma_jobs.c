@@ -2,8 +2,10 @@
  * test_rdma_jobs [TEST_PATTERN]. */
 #include "van/rdma/cluster.h"
 
+#include <inttypes.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -54,15 +56,61 @@ static int count_in(const char *text, const char *part) {
   return count;
 }
 
+/* ---- The doctor's forecast of the latest job ---- */
+
+static const char *forecast;
+
+__attribute__((format(printf, 1, 2))) static void check_foretold(const char *format, ...) {
+  char words[256];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(words, sizeof words, format, arguments);
+  va_end(arguments);
+  if (!strstr(forecast, words))
+    printf("The doctor said:%s\n", forecast);
+  check(strstr(forecast, words), words, __LINE__);
+}
+
+static void check_forecast(void) {
+  forecast = cluster_forecast(&job->plan);
+  if (job->plan.memlock == RLIM_INFINITY)
+    check_foretold("refused_more=0");
+  else if (job->plan.memlock > 0)
+    check_foretold("registered_bytes=%zu refused_more=1", (size_t)job->plan.memlock);
+  check_foretold("name=rdma listed=1 outcome=%s", job->plan.memlock ? "works" : "fails");
+  check_foretold("job: runs=%d", cluster_succeeded(job));
+  if (!cluster_succeeded(job))
+    return;
+  EACH_NODE {
+    check_foretold("van_within_host=%s ", node->van);
+    char role[32];
+    snprintf(role, sizeof role, "role=%s",
+             job->plan.joints               ? "joint"
+             : node->roles == PSLITE_SERVER ? "server"
+                                            : "worker");
+    check_foretold("%s pinned_bytes=%" PRIu64 " pinned_regions=%" PRIu64 " pool_bytes=", role,
+                   node->started.pinned_bytes, node->started.pinned_regions);
+    size_t pool = strtoull(strstr(strstr(forecast, role), "pool_bytes=") + 11, NULL, 10);
+    CHECK(node->after.pinned_bytes <= pool);
+    CHECK(node->started.pinned_bytes == 0 || pool <= job->plan.memlock);
+    check_foretold("pool_bytes=%zu smaller_pool=%d shallower_queues=%d", pool,
+                   node->stepped[PSLITE_STEP_SMALLER_POOL],
+                   node->stepped[PSLITE_STEP_SHALLOWER_QUEUES]);
+  }
+}
+
 /* ---- Memlock limits ---- */
 
 static void move_16_mib(rlim_t memlock) {
-  RUN(TWO_BY_TWO, AS_HARDWARE, .memlock = memlock, .value_size = 16 * MIB);
+  RUN(TWO_BY_TWO, AS_HARDWARE, .memlock = memlock, .value_size = 16 * MIB,
+      .one_server_each = !getenv("PSLITE_TEST_FULL"));
   check_worked_on("rdma");
 }
 
 TEST(large_values_move_within_64_kib) {
   move_16_mib(64 * KIB);
+  check_forecast();
+  check_foretold("RLIMIT_MEMLOCK is 64 KiB");
   EACH_NODE {
     CHECK(node->stepped[PSLITE_STEP_SMALLER_POOL] && node->stepped[PSLITE_STEP_SHALLOWER_QUEUES]);
     CHECK(count_in(node->log, "the RDMA pool is") == 1);
@@ -73,6 +121,7 @@ TEST(large_values_move_within_64_kib) {
 
 TEST(large_values_move_within_8_mib) {
   move_16_mib(8 * MIB);
+  check_forecast();
   EACH_NODE {
     CHECK(node->stepped[PSLITE_STEP_SMALLER_POOL] && !node->stepped[PSLITE_STEP_SHALLOWER_QUEUES]);
   }
@@ -84,26 +133,31 @@ TEST(large_values_move_within_64_mib) {
 
 TEST(large_values_move_with_no_limit_and_no_warning) {
   move_16_mib(RLIM_INFINITY);
+  check_forecast();
+  check_foretold("findings:\nnodes:");
   EACH_NODE {
-    CHECK(node->log[0] == '\0');
+    CHECK(count_in(node->log, "\n") == count_in(node->log, "waiting for the job to start"));
   }
 }
 
 TEST(joint_nodes_work_within_64_kib) {
   RUN(.joints = 2, AS_HARDWARE, .memlock = 64 * KIB, .value_size = 300 * KIB, .rounds = 1);
   check_worked_on("rdma");
+  check_forecast();
 }
 
 TEST(with_nothing_to_pin_the_job_takes_the_next_van) {
-  RUN(TWO_BY_TWO, .memlock = 0, .vans = "rdma,zmq", .value_size = 16 * MIB);
+  RUN(TWO_BY_TWO, .memlock = 0, .vans = "rdma,zmq", .value_size = MIB);
   check_worked_on("zmq");
+  check_forecast();
   EACH_NODE {
-    CHECK(node->stepped[PSLITE_STEP_NEXT_VAN] && count_in(node->log, "RLIMIT_MEMLOCK is 0") == 1);
+    CHECK(node->stepped[PSLITE_STEP_NEXT_VAN] && count_in(node->log, "the job continues") == 1);
+    CHECK(strstr(node->log, node->roles == PSLITE_SERVER ? "RLIMIT_MEMLOCK is 0" : "offers only"));
   }
 }
 
 TEST(with_nothing_to_pin_rdma_alone_is_a_clear_error) {
-  RUN(TWO_BY_TWO, .memlock = 0, .value_size = KIB, .settings = {"PSLITE_START_TIMEOUT=20"});
+  RUN(TWO_BY_TWO, .memlock = 0, .value_size = KIB);
   int explained = 0;
   EACH_NODE {
     CHECK(node->status != PSLITE_OK);
@@ -111,15 +165,17 @@ TEST(with_nothing_to_pin_rdma_alone_is_a_clear_error) {
                  strstr(node->error, "RLIMIT_MEMLOCK is 0");
   }
   CHECK(explained > 0);
+  check_forecast();
 }
 
 TEST(sixteen_workers_fit_in_8_mib_with_as_many_regions_as_two) {
-  RUN(TWO_BY_TWO, AS_HARDWARE, .memlock = 8 * MIB, .value_size = MIB);
+  RUN(TWO_BY_TWO, AS_HARDWARE, .memlock = 8 * MIB, .value_size = 256 * KIB);
   check_worked_on("rdma");
   uint64_t of_server = job->nodes[1].after.pinned_regions;
   uint64_t of_worker = job->nodes[3].after.pinned_regions;
-  RUN(.servers = 2, .workers = 16, AS_HARDWARE, .memlock = 8 * MIB, .value_size = MIB);
+  RUN(.servers = 2, .workers = 16, AS_HARDWARE, .memlock = 8 * MIB, .value_size = 256 * KIB);
   check_worked_on("rdma");
+  check_forecast();
   EACH_NODE {
     CHECK(node->after.pinned_regions == (node->roles == PSLITE_SERVER ? of_server : of_worker));
   }

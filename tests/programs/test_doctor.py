@@ -1,0 +1,171 @@
+"""pslite doctor foretells what a job on this host does, and finds the odd one among its pairs."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+
+import pytest
+from faults.job import Job
+from faults.network import Network
+
+NO_RDMA = {"PSLITE_RDMA_DEVICE": "none"}
+
+
+@pytest.fixture
+def program(build):
+    return build / "bin/pslite"
+
+
+@pytest.fixture
+def examine(pslite):
+    def run(*options, **settings):
+        result = pslite("doctor", "--json", *options, **settings)
+        report = json.loads(result.stdout)
+        assert (result.returncode, result.stderr) == (0 if report["job"]["runs"] else 1, "")
+        return report
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"PSLITE_VAN": "rdma,zmq"},
+        {"PSLITE_VAN": "tcp,shm", "PSLITE_THREADS": "2"},
+        {"PSLITE_VAN": "tcp,zmq", "PSLITE_ENCRYPT": "1", "PSLITE_TOKEN": "a long enough secret"},
+        {"DMLC_ENABLE_RDMA": "1"},
+    ],
+    ids=str,
+)
+def test_the_forecast_is_what_a_job_gets(examine, pslite, build, settings):
+    report = examine("-s", 1, "-w", 2, **NO_RDMA, **settings)
+    command = [build / "bin/pslite-throughput", "--json", "--seconds", 0.02, "--size", "64K"]
+    job = pslite("run", "-s", 1, "-w", 2, "--", *command, **NO_RDMA, **settings)
+    assert job.returncode == 0, job.stderr
+    pinned = {node["role"]: node["pinned_bytes"] for node in report["nodes"]}
+    first, second = map(json.loads, job.stdout.splitlines())
+    assert first["van"] == second["van"] == report["job"]["van_within_host"]
+    assert pinned == {"worker": first["pinned_bytes"], "server": first["servers"]["pinned_bytes"]}
+    about_vans = [f["message"] for f in report["findings"] if f["message"].startswith("server: ")]
+    assert bool(about_vans) == ("offering only" in job.stderr)
+    assert all(
+        finding.splitlines()[0].removeprefix("server: ") in job.stderr for finding in about_vans
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"PSLITE_VAN": "rdma"}, "no van in PSLITE_VAN works"),
+        ({"PSLITE_VAN": "pigeon"}, '"pigeon", which is not a van'),
+        ({"PSLITE_WINDOW": "wide"}, 'PSLITE_WINDOW is "wide"'),
+        ({"DMLC_INTERFACE": "nowhere0"}, "nowhere0"),
+    ],
+    ids=str,
+)
+def test_it_fails_where_the_job_does_and_in_its_words(examine, pslite, program, settings, cause):
+    report = examine(**NO_RDMA, **settings)
+    job = pslite("run", "--grace", 0, "--", program, "doctor", **NO_RDMA, **settings)
+    assert job.returncode != 0
+    assert cause in report["job"]["error"]
+    assert cause in job.stderr
+    assert [van["outcome"] for van in report["vans"] if van["name"] != "rdma"] == ["works"] * 3
+
+
+def test_a_busy_data_port_is_foretold(examine):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        assert f"PSLITE_PORT {port}" in examine(PSLITE_PORT=str(port))["job"]["error"]
+
+
+def test_descriptors_are_judged_for_the_size_of_the_job(program):
+    def verdict(workers):
+        script = f'ulimit -n 256 && exec "$0" doctor -w {workers}'
+        return subprocess.run(["sh", "-c", script, program], capture_output=True, text=True)
+
+    small, large = verdict(2), verdict(500)
+    assert (small.returncode, large.returncode) == (0, 1)
+    assert "1 server and 2 workers can run: shm within this host" in small.stdout.splitlines()[-1]
+    assert "CANNOT RUN: too few file descriptors" in large.stdout
+    assert "ulimit -n" in large.stdout
+
+
+def test_no_secret_shows_and_text_stays_text(examine, pslite, tmp_path):
+    secret = "correct horse battery staple"
+    (tmp_path / "token").write_text(secret)
+    settings = {
+        "PSLITE_TOKEN_FILE": str(tmp_path / "token"),
+        "PSLITE_TOKNE": secret,
+        "PSLITE_JOB_ID": 'a "job" \\ ü',
+        "SLURM_JOB_ID": "7",
+    }
+    report = examine(**settings)
+    assert report["settings"] == {"PSLITE_TOKEN": "(hidden)", "PSLITE_JOB_ID": 'a "job" \\ ü'}
+    assert report["host"]["place"] == "slurm"
+    assert "the nearest is PSLITE_TOKEN" in report["findings"][0]["message"]
+    assert secret not in json.dumps(report) + pslite("doctor", **settings).stdout
+
+
+def test_alone_it_joins_no_job(examine):
+    node = {"DMLC_ROLE": "joint", "DMLC_NUM_SERVER": "3", "DMLC_NUM_WORKER": "3", "DMLC_RANK": "2"}
+    report = examine("--alone", **node)
+    assert (report["job"]["servers"], [n["role"] for n in report["nodes"]]) == (3, ["joint"])
+    assert examine("-s", 1, "-w", 1, **node)["job"]["runs"]
+
+
+@pytest.mark.parametrize("options", ["-s", "-s -1", "-w 2x", "--frob", "extra"])
+def test_nonsense_is_a_usage_error(pslite, options):
+    result = pslite("doctor", *options.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("pslite doctor: ")
+
+
+def test_the_matrix_marks_a_worker_on_another_van(pslite, program):
+    script = f"""
+    [ $DMLC_ROLE$PSLITE_RANK != worker1 ] || export PSLITE_VAN=rdma,tcp
+    exec {shlex.quote(str(program))} doctor
+    """
+    result = pslite("run", "-s", 2, "-w", 3, "--", "sh", "-c", script, **NO_RDMA)
+    assert result.returncode == 0, result.stderr
+    rows = result.stdout.splitlines()[1:4]
+    assert [(row.count("shm"), row.count("tcp")) for row in rows] == [(2, 0), (0, 2), (2, 0)]
+    assert rows[1].count("Gbps *") == 2
+    assert "worker 1 at 127.0.0.1 is the odd one out: the job continues with" in result.stdout
+
+
+def run_tasks(program, prefixes, settings):
+    """As a launcher would. Returns the matrix."""
+    tasks = [
+        subprocess.Popen(
+            [*prefix, program, "doctor", "--json"],
+            env=os.environ | settings | {"RANK": str(rank), "WORLD_SIZE": str(len(prefixes))},
+            stdout=subprocess.PIPE,
+        )
+        for rank, prefix in enumerate(prefixes)
+    ]
+    try:
+        outputs = [task.communicate(timeout=180)[0] for task in tasks]
+    finally:
+        for task in tasks:
+            task.kill()
+    assert not any(task.returncode for task in tasks) and not any(outputs[1:])
+    return json.loads(outputs[0])
+
+
+def test_under_a_launcher_the_matrix_finds_a_throttled_host(program):
+    with Job("tcp") as job:
+        hosts = Network(job, 3).hosts
+        hosts[2].throttle("10mbit")
+        settings = {"DMLC_PS_ROOT_URI": hosts[0].address, "DMLC_PS_ROOT_PORT": str(job.port)}
+        matrix = run_tasks(program, [host.prefix for host in hosts], settings | NO_RDMA)
+    assert [worker["host"] for worker in matrix["workers"]] == [host.address for host in hosts]
+    assert len(matrix["pairs"]) == 9
+    for pair in matrix["pairs"]:
+        assert pair["van"] == ("shm" if pair["worker"] == pair["server"] else "tcp")
+        assert pair["latency_us"] > 0
+        if pair["worker"] == 2 != pair["server"]:
+            assert (pair["odd"], pair["gbps"] < 0.012) == ("bandwidth", True)
+    assert matrix["workers"][2]["odd"]

@@ -251,6 +251,24 @@ static void ignore_finish(pslite_node *node, int rank) {
   (void)node, (void)rank;
 }
 
+/* Read once: it takes longer than the rest of a run. */
+static const struct settings *settings_for(bool lends, struct log *log) {
+  static struct settings both[2];
+  const char *given[] = {"DMLC_ROLE=joint",
+                         "DMLC_NUM_SERVER=1",
+                         "DMLC_NUM_WORKER=1",
+                         "DMLC_PS_ROOT_URI=127.0.0.1",
+                         "DMLC_PS_ROOT_PORT=1",
+                         "PSLITE_WINDOW=64K",
+                         "PSLITE_HOLD_LIMIT=32M",
+                         "PSLITE_POOL_SIZE=1M",
+                         lends ? "PSLITE_VAN=lending" : "PSLITE_VAN=stream",
+                         NULL};
+  if (!both[lends].roles)
+    REQUIRE(settings_read(&both[lends], given, NULL, log) == PSLITE_OK);
+  return &both[lends];
+}
+
 static void start_ends(struct transport_config *config) {
   static const uint8_t secret[WIRE_SECRET_SIZE];
   for (int is_server = 1; is_server >= 0; is_server--) {
@@ -285,31 +303,20 @@ static void end_ends(void) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-  static struct settings settings;
   static struct hosts hosts;
   static struct wakeup wakeup;
   memset(&world, 0, sizeof world);
   world.input = data;
   world.input_end = data + size;
   unsigned choices = next_byte();
-  const char *given[] = {"DMLC_ROLE=joint",
-                         "DMLC_NUM_SERVER=1",
-                         "DMLC_NUM_WORKER=1",
-                         "DMLC_PS_ROOT_URI=127.0.0.1",
-                         "DMLC_PS_ROOT_PORT=1",
-                         "PSLITE_WINDOW=64K",
-                         "PSLITE_HOLD_LIMIT=32M",
-                         "PSLITE_POOL_SIZE=1M",
-                         choices & 1 ? "PSLITE_VAN=lending" : "PSLITE_VAN=stream",
-                         NULL};
-  struct transport_config config = {.settings = &settings,
-                                    .log = log_create(ignore_log, NULL),
+  struct transport_config config = {.log = log_create(ignore_log, NULL),
                                     .wakeup = &wakeup,
                                     .lost = ignore_loss,
                                     .finished = ignore_finish};
-  REQUIRE(settings_read(&settings, given, NULL, config.log) == PSLITE_OK);
-  REQUIRE(memory_create(&settings, config.log, &config.memory) == PSLITE_OK);
-  REQUIRE(vans_create(&settings, &hosts, config.log, config.memory, &config.vans) == PSLITE_OK);
+  config.settings = settings_for(choices & 1, config.log);
+  REQUIRE(memory_create(config.settings, config.log, &config.memory) == PSLITE_OK);
+  REQUIRE(vans_create(config.settings, &hosts, config.log, config.memory, &config.vans) ==
+          PSLITE_OK);
   start_ends(&config);
   if (choices < 240) /* else the greetings are fair game too */
     settle();

@@ -6,10 +6,10 @@
 
 #include <stdlib.h>
 
-/* Pieces in the air for each server, and for all. Packed ones are small, so more of them fit. */
-#define WINDOW_PER_SERVER 8
+/* Pieces in the air: enough to fill a fast link, and few enough to stay in cache. */
+#define WINDOW_PER_SERVER 4
+#define MIN_WINDOW 8
 #define MAX_WINDOW 128
-#define SPARSE_WINDOW_FACTOR 1
 
 /* Sizes that differ by less than this prime have different digests. */
 #define DIGEST_MODULUS 2097143
@@ -185,8 +185,7 @@ static void plan(struct collective *collective, enum kind kind) {
   collective->terms.digest = (call->size + root * 1000003) % DIGEST_MODULUS;
   operation->kind = kind == KIND_REDUCE ? &reduction : &broadcast;
   operation->flight_count = call->size ? (call->size - 1) / collective->piece_size + 1 : 1;
-  operation->window = min_size(WINDOW_PER_SERVER * server_count, MAX_WINDOW) *
-                      (call->block_size ? SPARSE_WINDOW_FACTOR : 1);
+  operation->window = min_size(max_size(WINDOW_PER_SERVER * server_count, MIN_WINDOW), MAX_WINDOW);
   operation->abort_key = piece_key(collective->id, 0);
   operation->abort_command = KIND_ABORT;
   operation->callback = call->callback;

@@ -139,6 +139,8 @@ TARGET static inline bool is_set(const char *block, size_t size) {
     words vector;
     memcpy(&vector, block + i, WIDTH);
     any |= vector;
+    /* The processor's own prefetcher stops at the end of each page. */
+    __builtin_prefetch((const void *)((uintptr_t)block + i + 4 * KIB));
   }
   for (; i < size; i++)
     first |= (unsigned char)block[i];

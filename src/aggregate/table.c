@@ -9,7 +9,7 @@
 /* Keys are looked up this many at a time, so that their cache misses overlap. */
 #define BATCH 64
 
-/* At most half of the slots are used, and 32 bits of a hash choose one. */
+/* 32 bits of a hash choose a slot. */
 #define MAX_KEYS ((size_t)1 << 31)
 
 struct slot {
@@ -46,13 +46,14 @@ static void index_all(struct table *table) {
   }
 }
 
-static bool has_slots_for(const struct table *table, size_t count) {
-  return table->slots.address && count <= (size_t)1 << (table->slot_bits - 1);
+/* Three quarters of the slots may be used. */
+static size_t most_keys(unsigned slot_bits) {
+  return (size_t)3 << (slot_bits - 2);
 }
 
 static bool grow_index(struct table *table, size_t count) {
   unsigned bits = 10;
-  while (count > (size_t)1 << (bits - 1))
+  while (count > most_keys(bits))
     bits++;
   struct growing slots = {0};
   if (!growing_reserve(&slots, sizeof(struct slot) << bits))
@@ -182,7 +183,7 @@ static bool follow_guess(struct search *search) {
 static struct slot *insert(struct search *search, struct slot *slot, uint32_t hash) {
   struct table *table = search->table;
   uint64_t key = search->request->keys[search->done];
-  if (!has_slots_for(table, table->count + 1)) {
+  if (table->count == min_size(most_keys(table->slot_bits), MAX_KEYS)) {
     size_t most = table->count + search->request->key_count - search->done;
     if (table->count == MAX_KEYS || !grow_index(table, min_size(most, MAX_KEYS)))
       return NULL;

@@ -8,6 +8,7 @@ target_link_libraries(suite_aggregate_loops PRIVATE aggregate_rig)
 foreach(name collectives failures rounds store)
   pslite_suite_program(${name})
   target_link_libraries(suite_aggregate_${name} PRIVATE aggregate_rig)
+  set_tests_properties(aggregate.${name}.zmq PROPERTIES LABELS full)
 endforeach()
 
 pslite_test_program(aggregate_client client.c USES suite_support)

@@ -148,6 +148,54 @@ static void leaving_completes_what_is_in_flight(void) {
   job_finish_with(job, PSLITE_PEER_LOST);
 }
 
+struct gambler {
+  pslite_group *group;
+  int rank;
+  float *tensor;
+  int successes;
+};
+
+enum { GAMBLES = 60, GAMBLED_COUNT = 400000 };
+
+/* Rounds, dense and sparse all-reduces, of which it gives up some at a random moment. */
+static void *gamble(void *context) {
+  struct gambler *gambler = context;
+  uint64_t state = test_seed() + (uint64_t)gambler->rank;
+  float *tensor = gambler->tensor;
+  const size_t size = GAMBLED_COUNT * sizeof *tensor;
+  for (size_t turn = 0; turn < rounds(GAMBLES); turn++) {
+    memset(tensor, 0, size);
+    tensor[0] = tensor[GAMBLED_COUNT - 1] = (float)turn;
+    pslite_ticket *ticket = NULL;
+    const pslite_transfer *share = TRANSFER(KEYS(0, 4), VALUES(tensor, size), OUT(tensor, size));
+    const pslite_collective *sum = COLLECTIVE(IN_PLACE(tensor, size), .block_size = turn % 2 * 64);
+    expect_ok(turn % 3 ? pslite_all_reduce(gambler->group, sum, &ticket)
+                       : pslite_push_round(gambler->group, share, &ticket));
+    if (turn + 1 < rounds(GAMBLES) && next_random(&state) % 4 == 0) {
+      (void)pslite_wait(ticket, (double)(next_random(&state) % 4) * 2e-4);
+      expect_ok(pslite_cancel(ticket));
+    }
+    pslite_status status = settle(ticket);
+    expect(status != PSLITE_PENDING);
+    expect(status != PSLITE_OK ||
+           (tensor[0] == (float)(3 * turn) && tensor[GAMBLED_COUNT - 1] == tensor[0]));
+    gambler->successes += status == PSLITE_OK;
+  }
+  return NULL;
+}
+
+static void a_call_that_succeeds_among_cancelled_ones_is_right(void) {
+  struct job *job = job_start(
+      PLAN(.servers = 2, .workers = 3, .settings = {"PSLITE_THREADS=2", "PSLITE_WINDOW=128K"}));
+  struct rig rig = rig_open(job, SUMMING(.rule = PSLITE_ASSIGN));
+  struct gambler gamblers[3];
+  for (int rank = 0; rank < 3; rank++)
+    gamblers[rank] = (struct gambler){rig.groups[rank], rank, test_memory(4 * GAMBLED_COUNT), 0};
+  run_threads(gamble, gamblers, sizeof *gamblers, 3);
+  assert_true(gamblers[0].successes > 0);
+  job_finish(job);
+}
+
 static void a_refused_call_sends_nothing_and_takes_no_turn(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   pslite_group *group = rig.groups[0];
@@ -219,6 +267,7 @@ int main(int argc, char **argv) {
                                TEST(a_lost_server_fails_what_waits_on_the_others),
                                TEST(a_worker_that_finishes_early_is_named),
                                TEST(leaving_completes_what_is_in_flight),
+                               TEST(a_call_that_succeeds_among_cancelled_ones_is_right),
                                TEST(a_refused_call_sends_nothing_and_takes_no_turn),
                                TEST(requests_that_no_group_would_send_are_rejected),
                                TEST(a_composed_ticket_completes_once_from_any_thread)};

@@ -116,7 +116,7 @@ static PyObject *reply(PyObject *module, PyObject *arguments) {
   pslite_answer answer = {.struct_size = sizeof answer};
   if (!PyArg_ParseTuple(arguments, "O!O&nO&O&O", request_type, &request, to_pointer, &answer.values,
                         &answer.values_size, to_pointer, &answer.lengths, to_pointer,
-                        &(void *){NULL}, &lender))
+                        &answer.stream, &lender))
     return NULL;
   struct ticket *ticket = Py_TYPE(lender) == ticket_type ? (struct ticket *)lender : NULL;
   answer.released = ticket ? on_released : NULL;

@@ -45,7 +45,7 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
                         &given.values, &given.values_size, to_pointer, &given.lengths, to_pointer,
                         &given.out, &given.out_size, to_pointer, &given.out_lengths, &is_sized,
                         &given.command, &given.priority, &given.deadline, to_pointer,
-                        &(void *){NULL}) ||
+                        &given.stream) ||
       !ticket_begin(ticket, STAGE_RUNNING))
     return NULL;
   given.context = ticket;

@@ -3,6 +3,7 @@
 #include "aggregate/blocks.h"
 #include "aggregate/group.h"
 #include "base/sized.h"
+#include "pslite/memory.h"
 
 #include <stdlib.h>
 
@@ -10,9 +11,6 @@
 #define WINDOW_PER_SERVER 4
 #define MIN_WINDOW 8
 #define MAX_WINDOW 128
-
-/* Sizes that differ by less than this prime have different digests. */
-#define DIGEST_MODULUS 2097143
 
 struct collective {
   struct operation operation;
@@ -41,6 +39,8 @@ static void describe_piece(struct flight *flight, pslite_transfer *transfer) {
   transfer->keys = &flight->key;
   transfer->key_count = 1;
   transfer->command = collective->terms.command;
+  transfer->tag = call->size;
+  transfer->stream = flight->is_gated ? call->stream : PSLITE_NO_STREAM;
   transfer->values = call->values ? (const char *)call->values + piece.offset : NULL;
   transfer->out = call->out ? (char *)call->out + piece.offset : NULL;
   transfer->values_size = transfer->out_size = piece.size;
@@ -170,6 +170,29 @@ static pslite_status check_tensors(const pslite_collective *call) {
   return PSLITE_OK;
 }
 
+static pslite_status note_if_on_gpu(const pslite_group *group, const void *tensor, size_t size,
+                                    bool *is_on_gpu) {
+  pslite_path_info info = {.struct_size = sizeof info};
+  pslite_status status = tensor && size
+                             ? pslite_get_path(group->node, PSLITE_SERVER, 0, tensor, size, &info)
+                             : PSLITE_OK;
+  *is_on_gpu |= info.path != PSLITE_PATH_HOST;
+  return status;
+}
+
+/* Zeros can be looked for only in a host's tensor that is ready now. */
+static pslite_status locate_tensors(const pslite_group *group, pslite_collective *call,
+                                    bool *is_gated) {
+  bool is_on_gpu = false;
+  pslite_status status = note_if_on_gpu(group, call->values, call->size, &is_on_gpu);
+  if (status == PSLITE_OK && call->out != call->values)
+    status = note_if_on_gpu(group, call->out, call->size, &is_on_gpu);
+  *is_gated = call->stream ? call->stream != PSLITE_NO_STREAM : is_on_gpu;
+  if (is_on_gpu || *is_gated)
+    call->block_size = 0;
+  return status;
+}
+
 static void plan(struct collective *collective, enum kind kind) {
   static const struct operation_kind reduction = {"an all-reduce", send_share, unpack, NULL};
   static const struct operation_kind broadcast = {"a broadcast", send_or_ask, NULL, NULL};
@@ -178,11 +201,10 @@ static void plan(struct collective *collective, enum kind kind) {
   size_t server_count = (size_t)operation->group->server_count;
   size_t share = round_up(call->size / server_count + 1, MAX_BLOCK_SIZE);
   collective->piece_size = min_size(share, MAX_PIECE_SIZE);
-  uint64_t root = kind == KIND_BROADCAST ? (uint64_t)call->root : 0;
   collective->terms.kind = kind;
   collective->terms.type = call->type;
   collective->terms.averages = call->rule == PSLITE_AVERAGE;
-  collective->terms.digest = (call->size + root * 1000003) % DIGEST_MODULUS;
+  collective->terms.root = kind == KIND_BROADCAST ? (uint32_t)call->root : 0;
   operation->kind = kind == KIND_REDUCE ? &reduction : &broadcast;
   operation->flight_count = call->size ? (call->size - 1) / collective->piece_size + 1 : 1;
   operation->window = min_size(max_size(WINDOW_PER_SERVER * server_count, MIN_WINDOW), MAX_WINDOW);
@@ -204,12 +226,16 @@ static pslite_status start(pslite_group *group, enum kind kind, const pslite_col
     status = kind == KIND_REDUCE ? check_reduction(group, &call) : check_broadcast(group, &call);
   if (status == PSLITE_OK)
     status = check_tensors(&call);
+  bool is_gated = false;
+  if (status == PSLITE_OK)
+    status = locate_tensors(group, &call, &is_gated);
   if (status != PSLITE_OK)
     return status;
   struct collective *collective = calloc(1, sizeof *collective);
   if (!collective)
     return FAIL(PSLITE_NO_MEMORY, "out of memory");
   collective->operation.group = group;
+  collective->operation.is_gated = is_gated;
   collective->call = call;
   collective->id = piece_id(group->epoch, atomic_fetch_add(&group->collectives, 1));
   plan(collective, kind);

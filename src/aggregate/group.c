@@ -33,6 +33,7 @@ static struct flight *claim(struct operation *operation) {
     return NULL;
   flight->operation = operation;
   flight->index = operation->next_flight++;
+  flight->is_gated = operation->is_gated;
   flight->ticket = NULL;
   flight->holders = 2;
   list_append(&operation->flights, &flight->entry);
@@ -102,6 +103,7 @@ static struct flight *retire(struct flight *flight, pslite_status status) {
   pslite_group *group = operation->group;
   struct flight *successor = NULL;
   pthread_mutex_lock(&group->lock);
+  operation->is_gated &= status != PSLITE_OK;
   bool is_last = operation->flights.next == operation->flights.previous;
   if (status == PSLITE_OK && has_more(operation)) {
     if (operation->is_cancelled)
@@ -126,7 +128,8 @@ static struct flight *claim_within_window(pslite_group *group) {
   pthread_mutex_lock(&group->lock);
   struct operation *oldest =
       list_empty(&group->queue) ? NULL : CONTAINER_OF(group->queue.next, struct operation, entry);
-  bool has_room = oldest && !oldest->is_cancelled && group->in_the_air < oldest->window;
+  bool has_room =
+      oldest && !oldest->is_cancelled && !oldest->is_gated && group->in_the_air < oldest->window;
   struct flight *flight = has_room ? claim(oldest) : NULL;
   pthread_mutex_unlock(&group->lock);
   return flight;
@@ -194,6 +197,20 @@ static pslite_status send_first(struct operation *operation) {
   return status;
 }
 
+static void send_gated(struct operation *operation) {
+  pslite_group *group = operation->group;
+  for (;;) {
+    pthread_mutex_lock(&group->lock);
+    bool has_room =
+        operation->is_gated && has_more(operation) && operation->next_flight < operation->window;
+    struct flight *flight = has_room ? claim(operation) : NULL;
+    pthread_mutex_unlock(&group->lock);
+    if (!flight)
+      return;
+    fill_window(group, flight);
+  }
+}
+
 pslite_status operation_start(struct operation *operation, double deadline,
                               pslite_ticket **ticket) {
   pslite_group *group = operation->group;
@@ -217,6 +234,7 @@ pslite_status operation_start(struct operation *operation, double deadline,
     *ticket = handle;
   status = send_first(operation);
   if (status == PSLITE_OK) {
+    send_gated(operation);
     fill_window(group, NULL);
   } else {
     operation->callback = NULL;

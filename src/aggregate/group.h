@@ -33,6 +33,7 @@ struct pslite_group {
 struct flight {
   struct operation *operation;
   size_t index;
+  bool is_gated; /* as its operation was when it was claimed */
   /* For its kind. The buffer stays with the struct, from one flight to the next. */
   uint64_t key;
   bool is_packed;
@@ -60,6 +61,9 @@ struct operation {
   size_t window;       /* it waits while the group has this many flights in the air */
   uint64_t abort_key;  /* the first of one for each server */
   int32_t abort_command;
+  /* Its data awaits the work that was on a stream when it started. A flight sent later would await
+   * later work too, so a window of them leaves at the start, and the rest once one has landed. */
+  bool is_gated;
   pslite_callback callback;
   void *context;
 

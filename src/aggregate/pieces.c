@@ -4,6 +4,8 @@
 #include "aggregate/shelf.h"
 #include "aggregate/sum.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,6 +18,7 @@ struct slot {
   struct list entry;
   uint64_t key;
   union piece_command terms; /* its first worker's, but for `block_shift` */
+  uint64_t tensor_size;
   int first_worker;
   int folded; /* how many workers' shares are in the sum; in fixed order, also whose turn it is */
   struct tray *tray; /* NULL until the piece's size is known */
@@ -182,8 +185,14 @@ static pslite_status join(struct pieces *pieces, struct slot *slot, struct arriv
     return refuse_mismatch(slot, arrival, "kind: one is a broadcast, and one an all-reduce");
   if (terms.type != slot->terms.type || terms.averages != slot->terms.averages)
     return refuse_mismatch(slot, arrival, "type or rule");
-  if (terms.digest != slot->terms.digest)
-    return refuse_mismatch(slot, arrival, terms.kind == KIND_REDUCE ? "size" : "size or root");
+  if (terms.root != slot->terms.root)
+    return refuse_mismatch(slot, arrival, "root");
+  if (request->tag != slot->tensor_size) {
+    char sizes[80];
+    (void)snprintf(sizes, sizeof sizes, "size: %" PRIu64 " and %" PRIu64 " bytes",
+                   slot->tensor_size, request->tag);
+    return refuse_mismatch(slot, arrival, sizes);
+  }
   if (terms.block_shift)
     return PSLITE_OK;
   return agree_on_size(pieces, slot, arrival, max_size(request->values_size, request->pull_size));
@@ -209,6 +218,7 @@ static pslite_status find_slot(struct pieces *pieces, struct shard *shard,
   slot->key = key;
   slot->terms = terms_of(arrival);
   slot->first_worker = arrival->request->worker;
+  slot->tensor_size = arrival->request->tag;
   slot->folded = 0;
   slot->tray = NULL;
   memset(slot->arrivals, 0, arrivals_size);

@@ -44,7 +44,7 @@ static inline enum kind kind_of(int32_t command) {
   return (enum kind)low_bits((uint32_t)command, KIND_BITS);
 }
 
-/* ---- Pieces: the key holds the id, and the command what all workers must agree on ---- */
+/* ---- Pieces: the key holds the id, the tag the tensor's size, and the command the rest ---- */
 
 #define PIECE_BITS 22
 #define SEQUENCE_BITS (64 - PIECE_BITS - EPOCH_BITS)
@@ -69,7 +69,7 @@ union piece_command {
     uint32_t type : 3;
     uint32_t averages : 1;
     uint32_t block_shift : 4; /* 0: dense; else packed, in blocks of 32 bytes shifted by this */
-    uint32_t digest : 21;     /* of the tensor's size and the root */
+    uint32_t root : 21;
   };
 };
 

@@ -48,7 +48,7 @@ static void calls_that_differ_fail_for_both_workers(void) {
   for (int rank = 0; rank < 2; rank++)
     roots[rank] = start_broadcast(&rig, rank, COLLECTIVE(IN_PLACE(tensors[rank], 8), .root = rank));
   for (int rank = 0; rank < 2; rank++)
-    assert_fails(settle(roots[rank]), PSLITE_REJECTED, "size or root");
+    assert_fails(settle(roots[rank]), PSLITE_REJECTED, "differ in root");
   assert_still_works(&rig);
 }
 

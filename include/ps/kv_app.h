@@ -5,9 +5,13 @@
 #include "ps/internal/answer.h"
 #include "ps/simple_app.h"
 
+// KVServer hides two of SimpleApp's virtual functions, as in ps-lite.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverloaded-virtual"
+
 namespace ps {
 
-// Each call returns at once with a timestamp for Wait, and any thread may make it. Keys may be in
+// Each call returns a timestamp for Wait, and any thread may make it. Keys may be in
 // any order. `cmd` goes to the server's handler, and a higher `priority` goes first.
 template <typename Val> class KVWorker : public SimpleApp {
 public:
@@ -24,18 +28,19 @@ public:
     Close();
   }
 
-  // These three copy what they send. `out` and a pull's `lens` must last until the request is
-  // complete, and are sized for the answer if they are empty.
+  // These three copy what they send, and wait while 256 MiB of copies are in flight. `out` and a
+  // pull's `lens` must last until the request is complete, and are sized for the answer if they are
+  // empty.
   int Push(const std::vector<Key> &keys, const std::vector<Val> &vals,
            const std::vector<int> &lens = {}, int cmd = 0, const Callback &callback = nullptr,
            int priority = 0) {
-    return ZPush(SArray<Key>(keys), SArray<Val>(vals), SArray<int>(lens), cmd, callback, priority);
+    return SendCopy(PSLITE_PUSH, keys, vals, lens, face::Destination(), cmd, callback, priority);
   }
 
   int Pull(const std::vector<Key> &keys, std::vector<Val> *out, std::vector<int> *lens = nullptr,
            int cmd = 0, const Callback &callback = nullptr, int priority = 0) {
-    return Send(PSLITE_PULL, Pairs(SArray<Key>(keys), {}, {}, priority),
-                face::Destination::Of(out, lens), cmd, callback);
+    return SendCopy(PSLITE_PULL, keys, {}, {}, face::Destination::Of(out, lens), cmd, callback,
+                    priority);
   }
 
   // `lens` gives the pushed lengths, and takes the pulled ones.
@@ -44,10 +49,8 @@ public:
                int priority = 0) {
     if (out && out->empty())
       out->resize(vals.size());
-    return Send(PSLITE_PUSH | PSLITE_PULL,
-                Pairs(SArray<Key>(keys), SArray<Val>(vals),
-                      lens ? SArray<int>(*lens) : SArray<int>(), priority),
-                face::Destination::Of(out, lens), cmd, callback);
+    return SendCopy(PSLITE_PUSH | PSLITE_PULL, keys, vals, lens ? *lens : std::vector<int>(),
+                    face::Destination::Of(out, lens), cmd, callback, priority);
   }
 
   // These three copy nothing: leave the arrays unchanged until the request is complete.
@@ -92,13 +95,23 @@ private:
     return to;
   }
 
+  int SendCopy(unsigned operation, const std::vector<Key> &keys, const std::vector<Val> &vals,
+               const std::vector<int> &lens, face::Destination to, int cmd,
+               const Callback &callback, int priority) {
+    obj_->ledger->AwaitRoomForCopies();
+    return Send(operation, Pairs(SArray<Key>(keys), SArray<Val>(vals), SArray<int>(lens), priority),
+                std::move(to), cmd, callback,
+                keys.size() * sizeof(Key) + vals.size() * sizeof(Val));
+  }
+
   int Send(unsigned operation, const KVPairs<Val> &pairs, face::Destination to, int cmd,
-           const Callback &callback) {
+           const Callback &callback, size_t copied = 0) {
     const KVPairs<char> bytes = face::Cast<char>(pairs);
     const auto transfer =
         std::make_shared<face::Transfer>(operation, cmd, sizeof(Val), bytes, std::move(to));
     transfer->session = Postoffice::Get()->SessionOf(obj_->customer_id());
     transfer->callback = callback;
+    transfer->copied = copied;
     if (const std::shared_ptr<const Slicer> slicer = slicer_.Get()) {
       const std::vector<Range> &ranges = Postoffice::Get()->GetServerKeyRanges();
       SlicedKVs slices;
@@ -179,5 +192,7 @@ template <typename Val> struct KVServerDefaultHandle {
 };
 
 } // namespace ps
+
+#pragma GCC diagnostic pop
 
 #endif

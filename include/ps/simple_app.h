@@ -4,6 +4,10 @@
 
 #include "ps/internal/postoffice.h"
 
+// KVServer hides two of the virtual functions, as in ps-lite.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Woverloaded-virtual"
+
 namespace ps {
 
 // Its handlers run on a thread of its own, one at a time, and may block.
@@ -122,7 +126,8 @@ private:
     }
 
     static void OnReply(void *context, const pslite_message *reply) {
-      auto *self = static_cast<Command *>(context);
+      const auto self =
+          std::static_pointer_cast<Command>(static_cast<Command *>(context)->shared_from_this());
       self->Remember(face::Attempt([&] {
         const SimpleData response = {
             reply->command,
@@ -157,5 +162,7 @@ private:
 };
 
 } // namespace ps
+
+#pragma GCC diagnostic pop
 
 #endif

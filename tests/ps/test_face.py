@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -128,6 +126,11 @@ def test_job(job, scenario):
 
 
 @pytest.mark.full
+def test_copies_are_held_back_for_a_while(job):
+    run(job("copies_are_held_back_for_a_while", servers=1, workers=1))
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("van", ["shm", "tcp", "zmq"])
 def test_a_value_exceeds_2_gib(job, van):
     run(job("a_value_exceeds_2_gib", servers=1, workers=1, PSLITE_VAN=van))
@@ -183,15 +186,7 @@ def test_the_benchmark_verifies_its_sums(build, mode):
 
 
 @pytest.mark.full
-def test_keys_of_32_bits(build, job, tmp_path):
-    here = Path(__file__).resolve().parent
-    cache = (build / "CMakeCache.txt").read_text()
-    sanitizers = re.findall(r"^PSLITE_SANITIZE:\w+=(.+)$", cache, re.MULTILINE)
-    flags = ["-DUSE_KEY32=1", "-DPSLITE_USE_DMLC_CORE=0", f"-I{here.parents[1]}/include"]
-    flags += [f"-fsanitize={names}" for names in sanitizers]
-    libraries = [f"-L{build}/lib", f"-Wl,-rpath,{build}/lib", "-lpslite", "-pthread"]
-    program = tmp_path / "narrow"
-    sources = [here / "main.cc", here / "values.cc"]
-    subprocess.run(["c++", *flags, *sources, *libraries, "-o", program], check=True, timeout=900)
+def test_keys_of_32_bits(compiled, job):
+    program = compiled(["main.cc", "values.cc"], "-DUSE_KEY32=1", "-DPSLITE_USE_DMLC_CORE=0")
     run(job("keys_of_any_order_go_to_their_range", program=program))
     run(job("a_slicer_chooses_the_servers", program=program))

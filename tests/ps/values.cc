@@ -232,6 +232,24 @@ SCENARIO(a_slow_handler_holds_the_workers_back) {
   });
 }
 
+// No answer comes before the last push, so a limit that never gave way would be a hang.
+SCENARIO(copies_are_held_back_for_a_while) {
+  std::vector<ps::KVMeta> owed;
+  const auto handle = [&](const ps::KVMeta &meta, const Pairs &, Server *server) {
+    owed.push_back(meta);
+    for (size_t i = 0; meta.cmd == 1 && i < owed.size(); i++)
+      server->Response(owed[i]);
+  };
+  RunJob(handle, [](Worker &worker) {
+    const Floats values(4 << 20);
+    for (int i = 0; i < 16; i++)
+      worker.Push({1}, values);
+    const auto start = std::chrono::steady_clock::now();
+    worker.Push({1}, {1}, {}, 1);
+    CHECK(std::chrono::steady_clock::now() - start >= std::chrono::seconds(1));
+  });
+}
+
 SCENARIO(callbacks_run_apart_and_may_wait) {
   RunJob(ps::KVServerDefaultHandle<float>(), [](Worker &worker) {
     Worker other(0, 1);

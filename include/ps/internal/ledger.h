@@ -11,7 +11,7 @@ namespace face {
 class Ledger;
 
 // A push, a pull or a command, from its issue until its callback has returned.
-struct Exchange {
+struct Exchange : std::enable_shared_from_this<Exchange> {
   Exchange() = default;
   Exchange(const Exchange &) = delete;
   Exchange &operator=(const Exchange &) = delete;
@@ -36,6 +36,7 @@ struct Exchange {
   std::shared_ptr<Ledger> ledger;
   int timestamp = 0;
   std::function<void()> callback;
+  size_t copied = 0; // bytes of the caller's that it holds a copy of
   bool ends_in_mailbox = false;
   pslite_ticket *ticket = nullptr; // if there is one, a waiter moves the data itself
   std::atomic<bool> has_failed{false};
@@ -54,6 +55,7 @@ public:
     next_timestamp_ = next_timestamp_ == INT32_MAX ? 0 : next_timestamp_ + 1;
     failed_.erase(exchange->timestamp);
     open_[exchange->timestamp] = exchange;
+    copied_ += exchange->copied;
     exchange->session->requests().Add();
   }
 
@@ -66,6 +68,7 @@ public:
       const auto found = open_.find(exchange->timestamp);
       last = std::move(found->second);
       open_.erase(found);
+      copied_ -= exchange->copied;
       if (exchange->failure)
         failed_[exchange->timestamp] = Failed{session, exchange->failure};
       ended_.notify_all();
@@ -101,12 +104,23 @@ public:
     }
   }
 
+  // Holds back a caller who copies faster than the servers answer. If they stall, they may be
+  // waiting for its next request, so it is allowed more.
+  void AwaitRoomForCopies() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    while (copied_ >= allowance_)
+      if (ended_.wait_for(lock, std::chrono::seconds(1)) == std::cv_status::timeout)
+        allowance_ = copied_ + kAllowance;
+  }
+
   void AwaitAll() {
     std::unique_lock<std::mutex> lock(mutex_);
     ended_.wait(lock, [this] { return open_.empty(); });
   }
 
 private:
+  enum : size_t { kAllowance = 256 << 20 };
+
   struct Failed {
     std::shared_ptr<Session> session;
     std::exception_ptr failure;
@@ -138,6 +152,7 @@ private:
   std::mutex mutex_; // guards the rest
   std::condition_variable ended_;
   int next_timestamp_ = 0;
+  size_t copied_ = 0, allowance_ = kAllowance;
   std::unordered_map<int, std::shared_ptr<Exchange>> open_;
   std::unordered_map<int, Failed> failed_;
 };

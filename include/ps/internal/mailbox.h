@@ -4,6 +4,7 @@
 
 #include "ps/internal/utils.h"
 
+#include <chrono>
 #include <deque>
 
 namespace ps {

@@ -5,7 +5,6 @@
 #include "ps/internal/van.h"
 #include "ps/internal/watch.h"
 
-#include <future>
 #include <unistd.h>
 
 namespace ps {
@@ -23,14 +22,14 @@ public:
   // Returns when every node has joined. A customer that starts while another is still joining is a
   // worker of its own, if the job has room; any other shares the node of the first.
   void Start(int customer_id, const char * /*argv0*/, bool /*do_barrier*/) {
-    AwaitLeavers(std::chrono::hours(24));
     std::unique_lock<std::mutex> lock(mutex_);
+    changed_.wait(lock, [this] { return !leaving_; });
     if (started_.count(customer_id))
       return;
     std::shared_ptr<face::Session> session;
     if (members_.empty() && (!joining_ || HasRoomForAnother()))
       session = Join(lock);
-    joined_.wait(lock, [this] { return !members_.empty() || !joining_; });
+    changed_.wait(lock, [this] { return !members_.empty() || !joining_; });
     if (members_.empty() && start_failure_)
       std::rethrow_exception(start_failure_);
     started_[customer_id] =
@@ -42,21 +41,22 @@ public:
   void Finalize(int customer_id, bool do_barrier = true) {
     RefuseOwnThreads();
     face::Directory::Get().OpenDefaults(false);
-    std::exception_ptr failure;
-    bool was_last = false;
-    if (const std::shared_ptr<face::Session> session = Retire(customer_id)) {
-      failure = face::Attempt(
-          [&] { do_barrier ? session->Finish(TakesCommands()) : FinishInBackground(session); });
-      for (const std::shared_ptr<Customer> &customer : face::Directory::Get().Customers())
-        customer->mailbox->Drain();
-      was_last = Dismiss(session);
-      const std::exception_ptr untold = session->TakeUntold();
-      failure = untold ? untold : failure;
-    }
-    if (was_last)
+    const std::shared_ptr<face::Session> session = Retire(customer_id);
+    if (!session)
+      return;
+    if (do_barrier)
+      session->requests().AwaitZero();
+    const std::exception_ptr before = session->TakeUntold();
+    const std::exception_ptr own = face::Attempt(
+        [&] { do_barrier ? session->Finish(TakesCommands()) : FinishInBackground(session); });
+    for (const std::shared_ptr<Customer> &customer : face::Directory::Get().Customers())
+      customer->mailbox->Drain();
+    const std::exception_ptr meanwhile = session->TakeUntold();
+    if (Dismiss(session))
       RunExitCallback();
-    if (failure)
-      std::rethrow_exception(failure);
+    for (const std::exception_ptr &failure : {before, own, meanwhile})
+      if (failure)
+        std::rethrow_exception(failure);
   }
 
   // Replaces the function that Finalize calls when the process's last node has ended.
@@ -229,7 +229,7 @@ private:
         face::Attempt([&] { session = std::make_shared<face::Session>(); });
     lock.lock();
     joining_--;
-    joined_.notify_all();
+    changed_.notify_all();
     start_failure_ = failure;
     if (!session)
       return nullptr;
@@ -296,10 +296,7 @@ private:
       if (entry.second.session == session)
         return nullptr;
     for (Member &member : members_)
-      if (member.session == session) {
-        member.is_ending = true;
-        member.watch->StopReporting();
-      }
+      member.is_ending = member.is_ending || member.session == session;
     return session;
   }
 
@@ -328,43 +325,40 @@ private:
 
   // Leaving at once would make this node a lost one, and the job a failure.
   void FinishInBackground(const std::shared_ptr<face::Session> &session) {
-    std::packaged_task<void()> finish([session] {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    std::thread([this, session] {
       if (const std::exception_ptr failure = face::Attempt([&] { session->Finish(false); }))
         face::Warn("ps::Finalize failed", failure);
-    });
-    const std::lock_guard<std::mutex> lock(mutex_);
-    leavers_.push_back(finish.get_future().share());
-    std::thread(std::move(finish)).detach();
-    if (!leavers_process_)
-      atexit([] {
-        if (Get()->leavers_process_ == getpid())
-          Get()->AwaitLeavers(std::chrono::seconds(face::kPatience));
-      });
-    leavers_process_ = getpid();
+      const std::lock_guard<std::mutex> again(mutex_);
+      leaving_--;
+      changed_.notify_all();
+    }).detach();
+    leaving_++;
+    if (!leaving_process_.exchange(getpid()))
+      atexit([] { Get()->AwaitLeaving(); });
   }
 
-  void AwaitLeavers(std::chrono::seconds limit) {
+  void AwaitLeaving() {
+    if (leaving_process_ != getpid())
+      return;
     std::unique_lock<std::mutex> lock(mutex_);
-    const std::vector<std::shared_future<void>> leavers = leavers_;
-    lock.unlock();
-    for (const std::shared_future<void> &leaver : leavers)
-      leaver.wait_for(limit);
+    changed_.wait_for(lock, std::chrono::seconds(int{face::kPatience}),
+                      [this] { return !leaving_; });
   }
 
   face::Replaceable<face::FailureHandle> failure_handle_;
   std::atomic<const Layout *> layout_{nullptr};
   std::atomic<int> verbose_{0};
-  std::atomic<pid_t> leavers_process_{0};
+  std::atomic<pid_t> leaving_process_{0};
   Van van_;
 
   mutable std::mutex mutex_; // guards the rest
-  std::condition_variable joined_;
-  int joining_ = 0;
+  std::condition_variable changed_;
+  int joining_ = 0, leaving_ = 0; // nodes
   std::exception_ptr start_failure_;
   std::deque<Layout> layouts_; // of every job so far: the program may hold references into them
   std::vector<Member> members_;
   std::map<int, Started> started_; // by customer id
-  std::vector<std::shared_future<void>> leavers_;
   Callback exit_callback_;
 };
 

@@ -5,8 +5,6 @@
 
 #include "ps/internal/directory.h"
 
-#include <chrono>
-
 namespace ps {
 namespace face {
 
@@ -29,11 +27,6 @@ public:
 
   bool IsCurrent() const {
     return thread_.get_id() == std::this_thread::get_id();
-  }
-
-  // From now on Finalize will throw what the program has not been told.
-  void StopReporting() {
-    reports_ = false;
   }
 
 private:
@@ -61,7 +54,7 @@ private:
       lock.unlock();
       Attempt([] { Directory::Get().OpenDefaults(true); });
       Attempt([this] { GiveUpRounds(); });
-      if (reports_ && session_->IsOverdue())
+      if (session_->IsOverdue())
         Report(session_->TakeUntold());
       lock.lock();
     }
@@ -96,7 +89,6 @@ private:
   const std::shared_ptr<Session> session_;
   const Replaceable<FailureHandle> *const failure_handle_;
   const double patience_ = kPatience + RejoinSeconds();
-  std::atomic<bool> reports_{true};
   std::mutex mutex_;
   std::condition_variable stop_;
   bool stopping_ = false;

@@ -20,7 +20,9 @@ struct examination {
   struct settings settings;
   struct hosts hosts;
   struct trials trials;
+  struct gpus gpus;
   struct forecast forecast;
+  struct gpu_paths gpu_paths;
   struct failure failure; /* why the job could not run */
 };
 
@@ -107,6 +109,10 @@ static void configure(struct examination *examination, const pslite_options *opt
     examination->hosts = rehearsal_loopback;
 }
 
+static const char *path_name(pslite_path path) {
+  return path == PSLITE_PATH_HOST ? NULL : pslite_path_name(path);
+}
+
 static void report_job(struct examination *examination) {
   struct report *report = &examination->report;
   const struct settings *settings = &examination->settings;
@@ -115,12 +121,18 @@ static void report_job(struct examination *examination) {
   const char *error = runs ? NULL : pslite_last_error();
   const char *near = runs && forecast->near ? forecast->near->name : NULL;
   const char *far = runs && forecast->far ? forecast->far->name : NULL;
+  const char *gpu_near = path_name(examination->gpu_paths.near);
+  const char *gpu_far = path_name(examination->gpu_paths.far);
+  char gpu[128] = "";
+  if (gpu_near)
+    text_append(gpu, sizeof gpu, "\nGPU buffers: %s within this host, %s between hosts", gpu_near,
+                gpu_far ? gpu_far : "no path");
   if (runs)
     report_heading(report, PSLITE_FACT_TOPIC, "job",
-                   "%d server%s and %d worker%s can run: %s within this host, %s between hosts",
+                   "%d server%s and %d worker%s can run: %s within this host, %s between hosts%s",
                    settings->server_count, settings->server_count == 1 ? "" : "s",
                    settings->worker_count, settings->worker_count == 1 ? "" : "s",
-                   near ? near : "no van", far ? far : "no van");
+                   near ? near : "no van", far ? far : "no van", gpu);
   else
     report_heading(report, PSLITE_FACT_TOPIC, "job", "CANNOT RUN: %s", error);
   report_boolean(report, "runs", runs);
@@ -129,6 +141,8 @@ static void report_job(struct examination *examination) {
   report_number(report, "workers", (size_t)settings->worker_count);
   report_text(report, "van_within_host", near);
   report_text(report, "van_between_hosts", far);
+  report_text(report, "gpu_path_within_host", gpu_near);
+  report_text(report, "gpu_path_between_hosts", gpu_far);
 }
 
 static void examine(struct examination *examination, const pslite_options *options,
@@ -137,11 +151,17 @@ static void examine(struct examination *examination, const pslite_options *optio
   host_report(report, "");
   configure(examination, options, log);
   size_t port_count = ports_report(report, "");
-  trials_run(report, &examination->settings, &examination->hosts, &examination->trials);
+  gpus_probe(report, &examination->gpus);
+  trials_run(report, &examination->settings, &examination->hosts, &examination->gpus,
+             &examination->trials);
   if (examination->failure.status == PSLITE_OK)
     note(examination, forecast_make(report, &examination->settings, &examination->hosts,
                                     &examination->trials, &examination->forecast));
-  topology_report(report, "", port_count > 0 && false);
+  if (examination->failure.status == PSLITE_OK)
+    note(examination, gpus_forecast(report, &examination->gpus, &examination->settings,
+                                    examination->forecast.near, examination->forecast.far,
+                                    &examination->gpu_paths));
+  topology_report(report, "", port_count > 0 && examination->gpus.probe.gpu_count > 0);
   report_findings(report);
   forecast_report_nodes(report, &examination->forecast);
   report_job(examination);

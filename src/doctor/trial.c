@@ -155,7 +155,7 @@ static void conclude(struct trial *trial, enum outcome outcome) {
 }
 
 static void transfer_on(const struct settings *settings, const struct van_ops *van,
-                        struct trial *trial) {
+                        struct gpus *gpus, struct trial *trial) {
   int holder = -1, port = 0;
   pslite_node *node = NULL;
   char *values = calloc(2, VALUE_SIZE);
@@ -165,6 +165,9 @@ static void transfer_on(const struct settings *settings, const struct van_ops *v
     status = start_node(settings, van, port, &node);
   if (status == PSLITE_OK) {
     conclude(trial, exchange(node, values) == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_FAILS);
+    if (trial->outcome == OUTCOME_WORKS && (van->reach & REGION_PINNED) &&
+        settings->gpu_direct != GPU_DIRECT_OFF)
+      gpus_try_rdma(gpus, node);
     pslite_leave(node, NULL);
   } else {
     conclude(trial, status == PSLITE_UNAVAILABLE ? OUTCOME_UNLINKED : OUTCOME_UNTRIED);
@@ -198,7 +201,7 @@ static void report_trial(struct report *report, const struct settings *settings,
 }
 
 void trials_run(struct report *report, const struct settings *settings, const struct hosts *hosts,
-                struct trials *trials) {
+                struct gpus *gpus, struct trials *trials) {
   struct rdma_survey survey = {0};
   report_pinning(report, settings, hosts, &survey);
   /* The trials are on loopback, which must not lead them to another device than the job's. */
@@ -211,7 +214,7 @@ void trials_run(struct report *report, const struct settings *settings, const st
     struct trial *trial = &trials->vans[i];
     conclude(trial, open_both_ends(&chosen, van_table[i]));
     if (trial->outcome == OUTCOME_WORKS)
-      transfer_on(&chosen, van_table[i], trial);
+      transfer_on(&chosen, van_table[i], gpus, trial);
     report_trial(report, settings, van_table[i], trial);
   }
 }

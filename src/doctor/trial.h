@@ -2,8 +2,7 @@
 #ifndef PSLITE_DOCTOR_TRIAL_H
 #define PSLITE_DOCTOR_TRIAL_H
 
-#include "doctor/report.h"
-#include "van/van.h"
+#include "doctor/gpu.h"
 
 enum outcome {
   OUTCOME_WORKS,
@@ -22,10 +21,10 @@ struct trials {
   } vans[MAX_VANS];
 };
 
-/* Tries every van, whether or not `settings` allows it. Reports the topic "pinning" and the list
- * "vans". */
+/* Tries every van, whether or not `settings` allows it, and the GPUs on RDMA. Reports the topic
+ * "pinning" and the list "vans". */
 void trials_run(struct report *report, const struct settings *settings, const struct hosts *hosts,
-                struct trials *trials);
+                struct gpus *gpus, struct trials *trials);
 
 const struct trial *trials_find(const struct trials *trials, const struct van_ops *van);
 

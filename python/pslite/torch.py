@@ -75,6 +75,8 @@ def all_reduce_hook(
         block_size=state.block_size,
         callback=None if is_last else lambda _: future.set_result(gradients),
     )
+    if bucket.index() == 0:
+        state._flying.clear()  # the step before may have skipped its last bucket
     state._flying.append(ticket)
     if not is_last:
         return future.then(lambda _: ticket.wait())

@@ -58,7 +58,7 @@ double slice_until(double deadline) {
 
 void free_object(PyObject *object) {
   PyTypeObject *type = Py_TYPE(object);
-  PyObject_Free(object);
+  ((freefunc)PyType_GetSlot(type, Py_tp_free))(object);
   Py_DECREF((PyObject *)type);
 }
 

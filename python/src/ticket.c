@@ -5,8 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A callback refers to its ticket. One in flight is out of the collector's reach, in its node. */
+static int traverse(PyObject *object, visitproc visit, void *arg) {
+  Py_VISIT(((struct ticket *)object)->callback);
+  return 0;
+}
+
 static void dealloc(PyObject *object) {
   struct ticket *ticket = (struct ticket *)object;
+  PyObject_GC_UnTrack(object);
   if (ticket->handle && node_try_enter(ticket->node, STAGE_FINISHING)) {
     pslite_release(ticket->handle);
     node_exit(ticket->node);
@@ -266,7 +273,8 @@ PyMethodDef ticket_functions[] = {{"new_ticket", new_ticket, METH_VARARGS, NULL}
                                   {"cancel", cancel, METH_VARARGS, NULL},
                                   {0}};
 
-static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {0}};
+static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_traverse, traverse}, {0}};
 
-PyType_Spec ticket_spec = {"pslite._core.Ticket", sizeof(struct ticket), 0,
-                           Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+PyType_Spec ticket_spec = {
+    "pslite._core.Ticket", sizeof(struct ticket), 0,
+    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

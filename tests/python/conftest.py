@@ -55,7 +55,7 @@ def installed(install):
 def pslite(installed):
     """The installed package."""
     (packages,) = installed.parent.glob("lib/python*/site-packages")
-    sys.path.append(str(packages))
+    sys.path.insert(0, str(packages))
     return importlib.import_module("pslite")
 
 

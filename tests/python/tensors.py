@@ -69,6 +69,7 @@ def check_stream(state):
 
 def check_hook(state):
     """With several buckets, and a worker that runs out of batches early."""
+    state._pins = True  # as under rdma
     torch.manual_seed(0)
     ours = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4)))
     theirs = copy.deepcopy(ours)
@@ -84,6 +85,8 @@ def check_hook(state):
                 model(torch.randn(4, 600)).square().mean().backward()
                 optimiser.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    sizes = [size for _, size in state._pinned]
+    assert len(sizes) > 1 and sum(sizes) == sum(map(torch.numel, ours.parameters()))
 
 
 def check_subgroup(state):

@@ -170,6 +170,16 @@ def test_buffers_live_as_long_as_a_dropped_ticket_needs_them(held):
     assert all(reference() is None for reference in alive)
 
 
+def test_a_call_that_fails_keeps_nothing(worker):
+    values = floats(1)
+    alive = weakref.ref(values)
+    with pytest.raises(OverflowError):
+        worker.push(1, values, command=2**31, callback=print)
+    del values
+    gc.collect()
+    assert alive() is None
+
+
 def test_a_lent_answer_is_kept_alive_and_then_let_go(held):
     node, worker, next_request = held
     ticket, answer = worker.pull(1), np.arange(1 << 22, dtype=np.float32)

@@ -7,3 +7,13 @@ foreach(name keys reduce)
   add_executable(bench-${name} ${name}.c)
   target_link_libraries(bench-${name} PRIVATE pslite)
 endforeach()
+
+# ps-lite's side of the comparison also builds against include/ps.
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+  add_executable(ps-keys ps_keys.cc)
+  target_link_libraries(ps-keys PRIVATE pslite pthread)
+  set_target_properties(ps-keys PROPERTIES CXX_STANDARD 11)
+endif()

@@ -2,8 +2,11 @@
  *   WIDTH            the bytes in a vector
  *   TARGET           the attribute that allows its instructions
  *   LOOPS, NAME      the struct to define, and its name
- *   WIDEN_FLOAT16, NARROW_FLOAT16   optional: a vector of `halves` to and from one of `floats`
- *   IS_ZERO          optional: whether a vector of `words` is */
+ * and either all of these, or none:
+ *   WIDEN_FLOAT16    a vector of `halves` as one of `floats`
+ *   NARROW_FLOAT16   the reverse
+ *   EXTEND           a vector of `halves` as one of `words`
+ *   IS_ZERO          whether a vector of `words` is */
 #include "aggregate/halves.h"
 #include "aggregate/loops.h"
 
@@ -11,24 +14,38 @@
 typedef VECTOR(float, WIDTH) floats;
 typedef VECTOR(double, WIDTH) doubles;
 typedef VECTOR(uint32_t, WIDTH) words;
+typedef VECTOR(int32_t, WIDTH) signed_words;
 typedef VECTOR(uint16_t, WIDTH / 2) halves;
 
 #define LANES (WIDTH / sizeof(float))
 #define SAME(value) (value)
 
+/* Lane by lane, `then` where the comparison holds. */
+#define CHOOSE(comparison, then, otherwise)                                                        \
+  (((words)(comparison) & (then)) | (~(words)(comparison) & (otherwise)))
+
+/* These follow halves.h, with choices in place of its branches. */
 #ifndef WIDEN_FLOAT16
+#define EXTEND(narrow) __builtin_convertvector(narrow, words)
+
 TARGET static inline floats WIDEN_FLOAT16(halves narrow) {
-  floats wide = {0};
-  for (size_t i = 0; i < LANES; i++)
-    wide[i] = float16_widen(narrow[i]);
-  return wide;
+  signed_words rest = (signed_words)(EXTEND(narrow) & 0x7fff);
+  words shifted = (words)rest << 13;
+  words small = (words)(__builtin_convertvector(rest, floats) * 0x1p-24F);
+  words special = shifted | 0x7f800000 | ((words)(rest > 0x7c00) & 0x400000);
+  words size =
+      CHOOSE(rest < 0x400, small, CHOOSE(rest < 0x7c00, shifted + ((127 - 15) << 23), special));
+  return (floats)((EXTEND(narrow) & 0x8000) << 16 | size);
 }
 
 TARGET static inline halves NARROW_FLOAT16(floats wide) {
-  halves narrow = {0};
-  for (size_t i = 0; i < LANES; i++)
-    narrow[i] = float16_narrow(wide[i]);
-  return narrow;
+  words rest = (words)wide & 0x7fffffff;
+  words small = (words)((floats)rest + 0.5F) - float_bits(0.5F);
+  words normal = (rest - ((127 - 15) << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+  words special = 0x7c00 | ((words)(rest > 0x7f800000) & (0x200 | (rest >> 13 & 0x3ff)));
+  words size = CHOOSE(rest < float_bits(0x1p-14F), small,
+                      CHOOSE(rest < float_bits(65520.0F), normal, special));
+  return __builtin_convertvector(((words)wide >> 16 & 0x8000) | size, halves);
 }
 
 TARGET static inline bool IS_ZERO(words vector) {
@@ -40,14 +57,13 @@ TARGET static inline bool IS_ZERO(words vector) {
 #endif
 
 TARGET static inline floats widen_bfloat16(halves narrow) {
-  return (floats)(__builtin_convertvector(narrow, words) << 16);
+  return (floats)(EXTEND(narrow) << 16);
 }
 
 TARGET static inline halves narrow_bfloat16(floats wide) {
-  words bits = (words)wide, is_nan = (words)((bits & 0x7fffffff) > 0x7f800000);
-  words rounded = bits + 0x7fff + (bits >> 16 & 1);
-  return __builtin_convertvector(((rounded & ~is_nan) | ((bits | 0x400000) & is_nan)) >> 16,
-                                 halves);
+  words bits = (words)wide, rounded = bits + 0x7fff + (bits >> 16 & 1);
+  return __builtin_convertvector(
+      CHOOSE((bits & 0x7fffffff) > 0x7f800000, bits | 0x400000, rounded) >> 16, halves);
 }
 
 /* From index `i` on, while whole steps fit: loads `number`, runs the statement, stores `result`. */

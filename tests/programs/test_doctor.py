@@ -169,3 +169,16 @@ def test_under_a_launcher_the_matrix_finds_a_throttled_host(program):
         if pair["worker"] == 2 != pair["server"]:
             assert (pair["odd"], pair["gbps"] < 0.012) == ("bandwidth", True)
     assert matrix["workers"][2]["odd"]
+
+
+def test_the_matrix_shows_the_pairs_of_a_server_that_is_no_doctor(pslite, program):
+    script = f"""
+    [ $DMLC_ROLE$PSLITE_RANK != server1 ] || exec {shlex.quote(str(program))} serve
+    exec {shlex.quote(str(program))} doctor --json
+    """
+    result = pslite("run", "-s", 2, "-w", 2, "--grace", 60, "--", "sh", "-c", script)
+    assert result.returncode == 1
+    matrix = json.loads(result.stdout)
+    assert [pair["odd"] == "failed" for pair in matrix["pairs"]] == [False, True] * 2
+    assert matrix["servers"][1]["odd"]
+    assert all(worker["note"].startswith("with server 1: ") for worker in matrix["workers"])

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <cmocka.h>
 
@@ -73,10 +74,11 @@ __attribute__((format(printf, 1, 2))) static void check_foretold(const char *for
 
 static void check_forecast(void) {
   forecast = cluster_forecast(&job->plan);
+  size_t doorbells = job->plan.device.charges_queues ? (size_t)sysconf(_SC_PAGESIZE) : 0;
   if (job->plan.memlock == RLIM_INFINITY)
     check_foretold("refused_more=0");
   else if (job->plan.memlock > 0)
-    check_foretold("registered_bytes=%zu refused_more=1", (size_t)job->plan.memlock);
+    check_foretold("registered_bytes=%zu refused_more=1", (size_t)job->plan.memlock - doorbells);
   check_foretold("name=rdma listed=1 outcome=%s", job->plan.memlock ? "works" : "fails");
   check_foretold("job: runs=%d", cluster_succeeded(job));
   if (!cluster_succeeded(job))

@@ -11,6 +11,9 @@
 
 #include "pslite/aggregate.h"
 #include "pslite/command.h"
+#include "pslite/compose.h"
+#include "pslite/examine.h"
+#include "pslite/inspect.h"
 #include "pslite/memory.h"
 #include "pslite/node.h"
 #include "pslite/server.h"

@@ -149,7 +149,8 @@ static void describe_call(struct request *request, struct part *part, int64_t de
                           bool unattended) {
   struct call *call = &part->call;
   struct wire_message *wire = &call->request.wire;
-  unsigned flags = request->operation | (call->request.lengths ? WIRE_LENGTHS : 0);
+  unsigned flags = request->operation | (call->request.lengths ? WIRE_LENGTHS : 0) |
+                   (request->transfer.tag ? WIRE_TAG : 0);
   wire->head = (struct wire_head){.type = WIRE_REQUEST, .flags = (uint8_t)flags};
   wire->command = request->transfer.command;
   wire->priority = request->transfer.priority;

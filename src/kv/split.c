@@ -1,36 +1,12 @@
 /* Cuts a request into a part for each route. Keys that follow each other on one route make a run.
  * A part of one run is a slice of the caller's arrays. Otherwise its keys are gathered, and its
  * values too unless the runs are long enough to be sent from where they lie. */
+#include "kv/split.h"
+
 #include "kv/placement.h"
-#include "kv/worker.h"
 
 #include <inttypes.h>
 #include <string.h>
-
-/* A shorter run costs less to copy than to send in a frame of its own. */
-#define LONG_RUN (32 * KIB)
-
-/* A route's share of the request, and where its next key's things go. */
-struct share {
-  size_t keys, runs;
-  uint64_t values_size, out_size;
-  size_t first_key;
-  uint64_t values_start, out_start;
-  uint32_t part;
-  uint64_t *next_key, *next_length, *next_out_length;
-  char *next_value;
-  struct piece *next_piece, *next_out_piece;
-};
-
-struct split {
-  struct request *request;
-  const pslite_transfer *transfer;
-  struct lengths values, out;
-  uint32_t *owners; /* each key's route */
-  struct share *shares;
-  size_t runs;
-  bool gathers_values;
-};
 
 static pslite_status refuse_placement(const pslite_worker *worker, uint64_t key, int server) {
   return FAIL(PSLITE_INVALID,
@@ -127,6 +103,17 @@ static pslite_status find_owners(struct split *split) {
   return status;
 }
 
+static void number_parts(struct split *split) {
+  for (uint32_t route = 0; route < split->request->worker->route_count; route++) {
+    struct share *share = &split->shares[route];
+    share->values_size += share->keys * split->values.each;
+    share->out_size += share->keys * split->out.each;
+    share->part = (uint32_t)split->request->part_count;
+    split->request->part_count += share->keys != 0;
+    split->runs += share->runs;
+  }
+}
+
 static void count_shares(struct split *split) {
   const uint32_t *owners = split->owners;
   struct share *shares = split->shares;
@@ -140,14 +127,7 @@ static void count_shares(struct split *split) {
     shares[owners[i]].values_size += split->values.array[i];
   for (size_t i = 0; split->out.array && i < count; i++)
     shares[owners[i]].out_size += split->out.array[i];
-  for (uint32_t route = 0; route < split->request->worker->route_count; route++) {
-    struct share *share = &shares[route];
-    share->values_size += share->keys * split->values.each;
-    share->out_size += share->keys * split->out.each;
-    share->part = (uint32_t)split->request->part_count;
-    split->request->part_count += share->keys != 0;
-    split->runs += share->runs;
-  }
+  number_parts(split);
 }
 
 /* Where each route has one run. */
@@ -280,7 +260,7 @@ static void list_pieces(struct split *split) {
 /* ---- The whole ---- */
 
 /* Gathered keys and values are built where the van can send them from, if the pool has room. */
-static pslite_status get_layout(struct split *split) {
+pslite_status split_get_layout(struct split *split) {
   struct request *request = split->request;
   pslite_node *node = request->worker->node;
   size_t size = lay_out(split, NULL);
@@ -293,6 +273,33 @@ static pslite_status get_layout(struct split *split) {
   return status;
 }
 
+static pslite_status open_parts(struct split *split, bool is_sliced) {
+  struct request *request = split->request;
+  size_t parts_size = request->part_count * sizeof(struct part);
+  pslite_status status =
+      memory_get_buffer(request->worker->node->memory, parts_size, &request->parts_buffer);
+  if (status != PSLITE_OK)
+    return status;
+  request->parts = memset(request->parts_buffer.address, 0, parts_size);
+  for (uint32_t route = 0; route < request->worker->route_count; route++) {
+    const struct share *share = &split->shares[route];
+    if (share->keys)
+      slice(request, &request->parts[share->part], route, share);
+    if (share->keys && !is_sliced)
+      point_at_layout(&request->parts[share->part], share);
+  }
+  return PSLITE_OK;
+}
+
+/* Those who read the owners later want parts, not routes. */
+static void renumber_owners(struct split *split) {
+  const struct request *request = split->request;
+  if ((request->is_assembled || request->gathers_late) &&
+      request->part_count < request->worker->route_count)
+    for (size_t i = 0; i < split->transfer->key_count; i++)
+      split->owners[i] = split->shares[split->owners[i]].part;
+}
+
 static pslite_status make_parts(struct split *split) {
   struct request *request = split->request;
   const pslite_transfer *transfer = split->transfer;
@@ -303,31 +310,18 @@ static pslite_status make_parts(struct split *split) {
                            (!is_sliced && transfer->out_size / split->runs < LONG_RUN));
   request->gathers_late = !is_sliced && split->gathers_values && transfer->values_size &&
                           request_values_come_late(request);
-  size_t parts_size = request->part_count * sizeof(struct part);
-  pslite_status status =
-      memory_get_buffer(request->worker->node->memory, parts_size, &request->parts_buffer);
-  if (status == PSLITE_OK && !is_sliced)
-    status = get_layout(split);
-  if (status != PSLITE_OK)
-    return status;
-  request->parts = memset(request->parts_buffer.address, 0, parts_size);
   if (is_sliced)
     find_starts(split);
-  for (uint32_t route = 0; route < request->worker->route_count; route++) {
-    const struct share *share = &split->shares[route];
-    if (share->keys)
-      slice(request, &request->parts[share->part], route, share);
-    if (share->keys && !is_sliced)
-      point_at_layout(&request->parts[share->part], share);
-  }
+  pslite_status status = is_sliced ? PSLITE_OK : split_get_layout(split);
+  if (status == PSLITE_OK)
+    status = open_parts(split, is_sliced);
+  if (status != PSLITE_OK)
+    return status;
   if (!is_sliced)
     gather_keys_and_values(split);
   if (!is_sliced && (!split->gathers_values || (transfer->out_size && !request->is_assembled)))
     list_pieces(split);
-  if ((request->is_assembled || request->gathers_late) &&
-      request->part_count < request->worker->route_count)
-    for (size_t i = 0; i < transfer->key_count; i++)
-      split->owners[i] = split->shares[split->owners[i]].part;
+  renumber_owners(split);
   return PSLITE_OK;
 }
 
@@ -347,6 +341,11 @@ static pslite_status split_by_route(struct request *request) {
                         .shares = memset(request->owners.address + owners_size, 0, shares_size)};
   if (!request_takes_any_lengths(request))
     split.out = lengths_of(transfer->out_lengths, transfer->out_size, count);
+  if (split_sparse(&split)) {
+    number_parts(&split);
+    renumber_owners(&split);
+    return open_parts(&split, false);
+  }
   status = find_owners(&split);
   if (status != PSLITE_OK)
     return status;

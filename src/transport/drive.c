@@ -27,7 +27,7 @@ struct errand {
 };
 
 static bool prepare_to_sleep(struct lane *lane, const struct errand *errand, struct pollfd *fds) {
-  if (lane->ready.first || !list_empty(&lane->broken))
+  if (lane->ready.first || lane->has_more_to_send || !list_empty(&lane->broken))
     return false;
   for (unsigned i = 0; i < lane->open_port_count; i++) {
     struct port *port = lane->open_ports[i];

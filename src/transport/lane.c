@@ -290,7 +290,8 @@ bool lane_pass(struct lane *lane) {
   lane->now = clock_now();
   lane->flushed_at = lane->now;
   lane->passes++;
-  bool worked = empty_inbox(lane);
+  bool worked = empty_inbox(lane) || lane->has_more_to_send;
+  lane->has_more_to_send = false;
   lane_flush(lane);
   worked |= poll_ports(lane);
   worked |= keep_house(lane);

@@ -95,6 +95,7 @@ struct lane {
   struct heap timers;
   struct task_queue ready; /* to run on the driver, without the lock */
   bool needs_driver;       /* rouse one when the lock is released */
+  bool has_more_to_send;   /* a link has stopped only to give others a turn */
   bool may_delay;          /* leave the flush to the next driver, this once */
   bool slow_callbacks;     /* so what they send is flushed at once */
   int64_t flushed_at;

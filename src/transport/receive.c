@@ -12,8 +12,8 @@ static bool violation(struct link *link, const char *what) {
   return false;
 }
 
-static bool read_struct(struct link *link, const struct van_frame *from, struct frame *frame,
-                        size_t size) {
+static inline bool read_struct(struct link *link, const struct van_frame *from, struct frame *frame,
+                               size_t size) {
   if (from->head_size < size)
     return violation(link, "a frame that is cut short");
   size_t common = sizeof frame->head;
@@ -25,7 +25,10 @@ static bool read_struct(struct link *link, const struct van_frame *from, struct 
 
 static bool read_message(struct link *link, const struct van_frame *from, struct frame *frame) {
   const struct wire_message *wire = &frame->message;
-  if (!read_struct(link, from, frame, sizeof *wire))
+  frame->message.tag = 0;
+  if (!(frame->head.flags & WIRE_TAG
+            ? read_struct(link, from, frame, sizeof *wire)
+            : read_struct(link, from, frame, offsetof(struct wire_message, tag))))
     return false;
   if (wire->key_count > WIRE_MAX_KEYS || wire->value_size > WIRE_MAX_VALUE_SIZE)
     return violation(link, "a message beyond the limits");

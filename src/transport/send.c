@@ -8,6 +8,9 @@
 /* Past this much, frames gain nothing from waiting for company. */
 #define FLUSH_SIZE (64 * KIB)
 
+/* After this much a link lets the driver look for answers, urgent messages and other links. */
+#define TURN_SIZE (512 * KIB)
+
 static bool has_credit(const struct link *link) {
   return link->spent - link->peer_credit < link->window;
 }
@@ -57,7 +60,7 @@ static void copy_payload(struct outgoing *message, uint64_t offset, char *to, si
 static size_t whole_size(const struct outgoing *message) {
   return message->wire.head.type == WIRE_DONE
              ? sizeof(struct wire_head)
-             : sizeof(struct wire_message) + round_up(payload_size(message), 8);
+             : wire_message_size(&message->wire.head) + round_up(payload_size(message), 8);
 }
 
 static bool fits_whole(const struct link *link, const struct outgoing *message) {
@@ -79,8 +82,10 @@ void send_whole(struct link *link, struct outgoing *message, void *head) {
     memcpy(head, &wire->head, sizeof wire->head);
   } else {
     wire->head.ordinal = link->next_ordinal++;
-    memcpy(head, wire, sizeof *wire);
-    copy_payload(message, 0, (char *)head + sizeof *wire, payload_size(message));
+    memcpy(head, wire, offsetof(struct wire_message, tag));
+    if (wire->head.flags & WIRE_TAG)
+      memcpy((char *)head + offsetof(struct wire_message, tag), &wire->tag, sizeof wire->tag);
+    copy_payload(message, 0, (char *)head + wire_message_size(&wire->head), payload_size(message));
   }
   message->state = OUTGOING_SENT;
   link->spent += link_cost(link, size, 0, wire->pull_size);
@@ -101,8 +106,8 @@ struct plan {
 /* False if the link must wait for the peer to take a staged body. */
 static bool plan_frame(struct link *link, struct outgoing *message, struct plan *plan) {
   bool first = message->state == OUTGOING_QUEUED;
-  *plan =
-      (struct plan){.struct_size = first ? sizeof(struct wire_message) : sizeof(struct wire_data)};
+  *plan = (struct plan){.struct_size = first ? wire_message_size(&message->wire.head)
+                                             : sizeof(struct wire_data)};
   size_t room = link->max_head - plan->struct_size;
   uint64_t index_size = wire_index_size(&message->wire);
   uint64_t rest = payload_size(message) - message->sent;
@@ -268,12 +273,17 @@ static bool send_notices(struct link *link) {
   return true;
 }
 
-/* False if the van is full. */
+/* False if the van is full, or the link has had its turn. */
 static bool pump(struct link *link) {
   if (UNLIKELY(link->has_notices) && !send_notices(link))
     return false;
-  while (link->state == LINK_UP && has_credit(link)) {
+  for (uint32_t start = link->spent; link->state == LINK_UP && has_credit(link);) {
     struct outgoing *message = most_urgent(link);
+    if (message && link->spent - start >= TURN_SIZE) {
+      link->lane->has_more_to_send = true;
+      link->lane->needs_driver = true;
+      return false;
+    }
     enum progress progress = message ? send_frame(link, message) : WAITS_FOR_PEER;
     if (progress != MOVED)
       return progress != VAN_IS_FULL;

@@ -50,6 +50,7 @@ enum {
   WIRE_LENGTHS = 4,
   WIRE_UNHANDLED = 8,   /* of a failed reply: no handler saw the request */
   WIRE_FOR_DEVICE = 64, /* of a request: its answer goes to a GPU */
+  WIRE_TAG = 128,
   /* Of any frame. */
   WIRE_ANSWER = 16, /* send the counters back soon */
   WIRE_STAYS = 32,  /* the body stays unchanged until the reply, also once it is taken */
@@ -77,7 +78,7 @@ struct wire_message {
   uint32_t key_count;
   uint64_t value_size;
   uint64_t pull_size;
-  uint64_t tag;
+  uint64_t tag; /* travels only with WIRE_TAG */
 };
 
 struct wire_data {
@@ -106,6 +107,11 @@ struct wire_greeting {
   uint32_t attempt; /* rises with each HELLO for this link, so that none can be replayed */
   uint8_t proof[WIRE_PROOF_SIZE]; /* a hash of the above, keyed with the job's secret */
 };
+
+/* Without a tag, a key and 64 bytes of value fill just two cache lines of a shm ring. */
+static inline size_t wire_message_size(const struct wire_head *head) {
+  return head->flags & WIRE_TAG ? sizeof(struct wire_message) : offsetof(struct wire_message, tag);
+}
 
 static inline uint64_t wire_index_size(const struct wire_message *message) {
   unsigned arrays = (message->head.type == WIRE_REQUEST) + !!(message->head.flags & WIRE_LENGTHS);

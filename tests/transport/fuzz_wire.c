@@ -150,12 +150,14 @@ static void issue(void) {
   call->any_lengths = choices & 8;
   call->out = call->any_lengths && (choices & 16) ? NULL : &issued->out;
   call->out_size = call->out ? out_size : WIRE_MAX_VALUE_SIZE;
-  call->request.wire = (struct wire_message){
-      .head = {.type = WIRE_REQUEST, .flags = operation | (has_lengths ? WIRE_LENGTHS : 0)},
-      .priority = (int32_t)(choices >> 6),
-      .key_count = count,
-      .value_size = issued->values.size,
-      .pull_size = call->any_lengths ? 0 : out_size};
+  call->request.wire =
+      (struct wire_message){.head = {.type = WIRE_REQUEST,
+                                     .flags = operation | (has_lengths ? WIRE_LENGTHS : 0) |
+                                              (choices & 32 ? WIRE_TAG : 0)},
+                            .priority = (int32_t)(choices >> 6),
+                            .key_count = count,
+                            .value_size = issued->values.size,
+                            .pull_size = call->any_lengths ? 0 : out_size};
   call->request.wire.command = (int32_t)(next_byte() % COMMAND_COUNT);
   call->request.wire.app = next_byte() % APP_COUNT;
   call->request.keys = keys;

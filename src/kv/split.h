@@ -1,0 +1,39 @@
+/* A request while it is being cut into parts, on the thread that issues it. */
+#ifndef PSLITE_KV_SPLIT_H
+#define PSLITE_KV_SPLIT_H
+
+#include "kv/worker.h"
+
+/* A shorter run costs less to copy than to send in a frame of its own. */
+#define LONG_RUN (32 * KIB)
+
+/* A route's share of the request, and where its next key's things go. */
+struct share {
+  size_t keys, runs;
+  uint64_t values_size, out_size;
+  size_t first_key;
+  uint64_t values_start, out_start;
+  uint32_t part;
+  uint64_t *next_key, *next_length, *next_out_length;
+  char *next_value;
+  struct piece *next_piece, *next_out_piece;
+};
+
+struct split {
+  struct request *request;
+  const pslite_transfer *transfer;
+  struct lengths values, out;
+  uint32_t *owners; /* each key's route */
+  struct share *shares;
+  size_t runs;
+  bool gathers_values;
+};
+
+/* split.c: gets `request->layout` for shares of these sizes, and points each share into it. */
+pslite_status split_get_layout(struct split *split);
+
+/* sparse.c: gathers the keys and values of a sparse request, and counts each share's keys. False,
+ * with nothing changed, for any other request. */
+bool split_sparse(struct split *split);
+
+#endif

@@ -1,0 +1,71 @@
+/* Many keys with short values, placed by the default hash. */
+#include "support/job.h"
+#include "support/requests.h"
+
+#define KEY_COUNT 30000
+#define MAX_FLOATS 3
+
+static float float_of(uint64_t key, size_t index) {
+  return (float)(key % 9973 + index);
+}
+
+/* Checks what was pushed, and answers with its negative. */
+static void handle(void *context, pslite_request *request) {
+  size_t floats = *(_Atomic size_t *)context, count = request->key_count * floats;
+  const float *pushed = request->values;
+  float *answer = NULL;
+  expect(!(request->operation & PSLITE_PUSH) || request->values_size == count * sizeof(float));
+  expect_ok(pslite_reply_buffer(request, count * sizeof(float), (void **)&answer));
+  for (size_t i = 0; i < count; i++) {
+    answer[i] = -float_of(request->keys[i / floats], i % floats);
+    expect(!pushed || pushed[i] == -answer[i]);
+  }
+  expect_ok(pslite_reply(request, request->operation & PSLITE_PULL
+                                      ? ANSWER(VALUES(answer, count * sizeof(float)))
+                                      : NULL));
+}
+
+static void exchange(pslite_worker *worker, const uint64_t *keys, size_t floats) {
+  size_t count = KEY_COUNT * floats, size = count * sizeof(float);
+  float *values = test_memory(size), *out = test_memory(size);
+  for (size_t i = 0; i < count; i++)
+    values[i] = float_of(keys[i / floats], i % floats);
+  pslite_transfer *transfer =
+      TRANSFER(.keys = keys, .key_count = KEY_COUNT, VALUES(values, size), OUT(out, size));
+  assert_ok(perform(pslite_push, worker, transfer));
+  assert_ok(perform(pslite_pull, worker, transfer));
+  transfer->out = values;
+  assert_ok(perform(pslite_push_pull, worker, transfer));
+  for (size_t i = 0; i < count; i++)
+    assert_true(out[i] == -float_of(keys[i / floats], i % floats) && values[i] == out[i]);
+}
+
+/* One key in `period` is the same one. */
+static void exchange_with_repeats(size_t period) {
+  static _Atomic size_t floats;
+  struct job *job = job_shared();
+  job_serve(job, (pslite_server_options){.handle = handle, .context = &floats});
+  pslite_worker_options options = {.struct_size = sizeof options, .app = job->last_app};
+  pslite_worker *worker;
+  assert_ok(pslite_worker_open(job->workers[0]->node, &options, &worker));
+  uint64_t *keys = test_memory(KEY_COUNT * sizeof *keys);
+  for (size_t i = 0; i < KEY_COUNT; i++)
+    keys[i] = i % period ? i * UINT64_C(0x9e3779b97f4a7c15) : 7;
+  for (floats = 1; floats <= MAX_FLOATS; floats++)
+    exchange(worker, keys, floats);
+}
+
+static void unsorted_ids_get_their_own_answers(void) {
+  exchange_with_repeats(KEY_COUNT);
+}
+
+static void so_they_do_when_repeats_crowd_one_server(void) {
+  exchange_with_repeats(2);
+  exchange_with_repeats(1);
+}
+
+int main(int argc, char **argv) {
+  static const struct test tests[] = {TEST(unsorted_ids_get_their_own_answers),
+                                      TEST(so_they_do_when_repeats_crowd_one_server)};
+  return run_suite(argc, argv, tests, COUNT(tests));
+}

@@ -9,6 +9,9 @@
 /* Keys are looked up this many at a time, so that their cache misses overlap. */
 #define BATCH 64
 
+/* Among sorted keys, this many after the last one found are simply read through. */
+#define NEARBY ((size_t)64)
+
 /* 32 bits of a hash choose a slot. */
 #define MAX_KEYS ((size_t)1 << 31)
 
@@ -96,10 +99,11 @@ static bool append(struct table *table, uint64_t key, size_t numbers) {
 /* No earlier key's search passes through a later key's slot, so the latest can just be cleared. */
 void table_truncate(struct table *table, size_t count) {
   const uint64_t *keys = table->keys.address;
-  for (; table->count > count; table->count--) {
+  for (; table->slots.address && table->count > count; table->count--) {
     uint64_t key = keys[table->count - 1];
     *find_slot(table, key, hash_of(key)) = (struct slot){0};
   }
+  table->count = count;
 }
 
 void table_free(struct table *table) {
@@ -179,18 +183,30 @@ static bool follow_guess(struct search *search) {
   return !count || add_run(search->selection, run);
 }
 
+static bool append_next(struct search *search) {
+  /* A number's size is a power of two, and a shift is much faster than a division. */
+  return search->table->count < MAX_KEYS &&
+         append(search->table, search->request->keys[search->done],
+                length_of(search, search->done) >> __builtin_ctzl(search->number_size));
+}
+
+/* Makes an index with room for the rest of a push. */
+static bool make_room(struct search *search) {
+  const pslite_request *request = search->request;
+  size_t more = request->operation & PSLITE_PUSH ? request->key_count - search->done : 0;
+  return grow_index(search->table, min_size(search->table->count + more, MAX_KEYS));
+}
+
 /* Returns NULL if the key can't be added. */
 static struct slot *insert(struct search *search, struct slot *slot, uint32_t hash) {
   struct table *table = search->table;
   uint64_t key = search->request->keys[search->done];
-  if (table->count == min_size(most_keys(table->slot_bits), MAX_KEYS)) {
-    size_t most = table->count + search->request->key_count - search->done;
-    if (table->count == MAX_KEYS || !grow_index(table, min_size(most, MAX_KEYS)))
+  if (table->count == most_keys(table->slot_bits)) {
+    if (!make_room(search))
       return NULL;
     slot = find_slot(table, key, hash);
   }
-  /* A number's size is a power of two, and a shift is much faster than a division. */
-  if (!append(table, key, length_of(search, search->done) >> __builtin_ctzl(search->number_size)))
+  if (!append_next(search))
     return NULL;
   *slot = (struct slot){hash, (uint32_t)table->count};
   return slot;
@@ -221,11 +237,58 @@ static bool look_up_batch(struct search *search) {
   return true;
 }
 
+/* In a table without an index: the first position whose key is not below `key`. */
+static size_t find_sorted(struct table *table, size_t guess, uint64_t key) {
+  const uint64_t *keys = table->keys.address;
+  size_t low = guess, high = table->count;
+  if (low && keys[low - 1] >= key) {
+    high = low;
+    low = 0;
+  } else {
+    for (size_t end = min_size(low + NEARBY, high); low < end && keys[low] < key;)
+      low++;
+    if (low == high || keys[low] >= key)
+      return low;
+    if (low + NEARBY * NEARBY < high && keys[low + NEARBY * NEARBY] >= key)
+      high = low + NEARBY * NEARBY;
+  }
+  table->bisections += high - low > NEARBY * NEARBY ? 4 : 1;
+  while (low < high) {
+    size_t middle = low + (high - low) / 2;
+    if (keys[middle] < key)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return low;
+}
+
+/* Makes the index when a key must go in out of order, or when bisecting has cost about as much. */
+static bool walk_batch(struct search *search) {
+  struct table *table = search->table;
+  size_t end = min_size(search->done + BATCH, search->request->key_count);
+  for (; search->done < end; search->done++) {
+    uint64_t key = search->request->keys[search->done];
+    size_t position = find_sorted(table, search->guess, key);
+    bool is_there = position < table->count && ((uint64_t *)table->keys.address)[position] == key;
+    if (!is_there && (search->request->operation & PSLITE_PUSH)) {
+      if (position < table->count)
+        return make_room(search);
+      is_there = append_next(search);
+      if (!is_there)
+        return false;
+    }
+    if (!add_run(search->selection, (struct run){is_there ? (uint32_t)position : ABSENT, 1}))
+      return false;
+    search->guess = position + is_there;
+  }
+  return table->bisections <= table->count / 4 + BATCH || grow_index(table, table->count);
+}
+
 static bool find_all(struct search *search) {
-  if (!search->table->slots.address && !grow_index(search->table, 0))
-    return false;
   while (search->done < search->request->key_count)
-    if (!follow_guess(search) || !look_up_batch(search))
+    if (!follow_guess(search) ||
+        !(search->table->slots.address ? look_up_batch(search) : walk_batch(search)))
       return false;
   return true;
 }

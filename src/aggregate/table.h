@@ -13,8 +13,10 @@ struct table {
   bool is_ragged;        /* the values differ in length */
   size_t each;           /* otherwise, how many numbers each has */
   struct growing starts; /* if ragged: count + 1 offsets, in numbers */
-  struct growing slots;  /* the hash index */
+  /* The hash index. Until there is one, the keys are sorted. */
+  struct growing slots;
   unsigned slot_bits;
+  size_t bisections; /* what searching has cost without it */
 };
 
 #define ABSENT UINT32_MAX

@@ -98,6 +98,30 @@ static void many_scalar_keys_are_found_in_any_order(void) {
     assert_true(out[i] == (float)(count - 1 + i));
 }
 
+/* Sorted keys need no index, until requests that jump about have made one worth its cost. */
+static void sorted_keys_are_found_across_gaps_of_any_size(void) {
+  enum { ALL = 60000 };
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  uint64_t *keys = test_memory(8 * ALL), state = test_seed();
+  float *values = test_memory(4 * ALL);
+  for (size_t i = 0; i < ALL; i++) {
+    keys[i] = 4 * i + 4;
+    values[i] = (float)keys[i];
+  }
+  assert_ok(perform(pslite_push, rig.workers[0],
+                    TRANSFER(.keys = keys, .key_count = ALL, VALUES(values, 4 * ALL))));
+  const uint64_t gaps[] = {8, 200, 10000, 2 * ALL, 2 * ALL, 8};
+  for (size_t i = 0; i < COUNT(gaps); i++) {
+    size_t count = i == 4 ? ALL : 1500;
+    for (size_t j = 0; j < count; j++)
+      keys[j] = j ? (keys[j - 1] + 2 * (next_random(&state) % gaps[i])) % (4 * ALL + 100) : 0;
+    assert_ok(perform(pslite_pull, rig.workers[0],
+                      TRANSFER(.keys = keys, .key_count = count, OUT(values, 4 * count))));
+    for (size_t j = 0; j < count; j++)
+      assert_true(values[j] == (keys[j] % 4 || keys[j] > 4 * ALL ? 0 : (float)keys[j]));
+  }
+}
+
 static void a_key_that_was_never_pushed_reads_as_zeros(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   float pushed[] = {1, 2}, out[8], expected[8] = {[4] = 1, [5] = 2};
@@ -116,11 +140,15 @@ static void a_push_with_a_wrong_length_changes_nothing(void) {
     struct rig rig = rig_open(job_shared(), SUMMING(.flags = flags));
     pslite_worker *worker = rig.workers[0];
     const float values[] = {1, 2, 3, 4};
-    const uint64_t keys[] = {4, 2};
+    const uint64_t keys[] = {4, 2}, lower[] = {0, 2};
     assert_ok(perform(pslite_push, worker, TRANSFER(KEY(2), VALUES(values, 4))));
     assert_fails(
         perform(pslite_push, worker, TRANSFER(.keys = keys, .key_count = 2, VALUES(values, 16))),
         PSLITE_REJECTED, "key 2 has 8 bytes, but its first push had 4");
+    assert_fails(
+        perform(pslite_push, worker, TRANSFER(.keys = lower, .key_count = 2, VALUES(values, 16))),
+        PSLITE_REJECTED, "key 2 has 8 bytes");
+    assert_ok(perform(pslite_push, worker, TRANSFER(KEY(0), VALUES(values, 12))));
     assert_fails(perform(pslite_push, worker, TRANSFER(KEY(6), VALUES(values, 6))), PSLITE_REJECTED,
                  "numbers have 4 each");
     assert_ok(perform(pslite_push, worker, TRANSFER(KEY(4), VALUES(values + 2, 4))));
@@ -160,6 +188,7 @@ int main(int argc, char **argv) {
   const struct test tests[] = {TEST(every_type_and_rule_follows_a_model),
                                TEST(applying_in_pieces_on_several_threads_gives_the_same),
                                TEST(many_scalar_keys_are_found_in_any_order),
+                               TEST(sorted_keys_are_found_across_gaps_of_any_size),
                                TEST(a_key_that_was_never_pushed_reads_as_zeros),
                                TEST(a_push_with_a_wrong_length_changes_nothing),
                                TEST(a_pull_never_sees_half_of_a_push),

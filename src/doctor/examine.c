@@ -48,7 +48,7 @@ static pslite_status read_settings(struct settings *settings, const pslite_optio
   size_t count = 0;
   while (options->settings && options->settings[count])
     count++;
-  const char **given = (const char **)calloc(count + COUNT_OF(stand_ins) + 2, sizeof *given);
+  const char **given = (const char **)calloc(count + COUNT_OF(stand_ins) + 3, sizeof *given);
   if (!given)
     return FAIL(PSLITE_NO_MEMORY, "no memory for the settings");
   for (size_t i = 0; i < count; i++)
@@ -59,8 +59,9 @@ static pslite_status read_settings(struct settings *settings, const pslite_optio
         value.source == SETTING_FROM_DEFAULT)
       given[count++] = stand_ins[i].entry;
   }
-  /* A rank belongs to one node, and need not fit the job that is asked about. */
-  given[count] = "PSLITE_RANK=-1";
+  /* These describe one node, and need not fit the job that is asked about. */
+  given[count++] = "PSLITE_RANK=-1";
+  given[count] = "PSLITE_EMBED_SCHEDULER=0";
   pslite_status status = settings_read(settings, given, environment, log);
   free((void *)given);
   return status;

@@ -111,7 +111,7 @@ def test_no_secret_shows_and_text_stays_text(examine, pslite, tmp_path):
 
 def test_alone_it_joins_no_job(examine):
     node = {"DMLC_ROLE": "joint", "DMLC_NUM_SERVER": "3", "DMLC_NUM_WORKER": "3", "DMLC_RANK": "2"}
-    report = examine("--alone", **node)
+    report = examine("--alone", PSLITE_EMBED_SCHEDULER="1", **node)
     assert (report["job"]["servers"], [n["role"] for n in report["nodes"]]) == (3, ["joint"])
     assert examine("-s", 1, "-w", 1, **node)["job"]["runs"]
 

@@ -1,4 +1,4 @@
-/* The three kinds of memory that values can lie in. */
+/* The kinds of memory that values can lie in. */
 #include "throughput/throughput.h"
 
 #include <stdio.h>
@@ -14,7 +14,8 @@ static bool no_room(double size) {
   return false;
 }
 
-bool block_open(struct block *block, pslite_node *node, const struct work *work, size_t count) {
+bool block_open(struct block *block, pslite_node *node, const struct work *work, size_t count,
+                enum memory memory) {
   double wanted = (double)work->stride * (double)count;
   if (wanted > (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE))
     return no_room(wanted);
@@ -29,5 +30,15 @@ bool block_open(struct block *block, pslite_node *node, const struct work *work,
       return no_room(wanted);
   }
   block->bytes = memset(bytes, 0, size);
+  if (memory == MEMORY_CUDA)
+    return gpu_open() && (block->on_gpu = gpu_allocate(size)) && block_upload(block, bytes, size);
   return work->buffers != BUFFERS_REGISTERED || succeeded(pslite_register(node, bytes, size));
+}
+
+bool block_upload(const struct block *block, void *bytes, size_t size) {
+  return !block->on_gpu || gpu_copy(block_twin(block, bytes), bytes, size);
+}
+
+bool block_download(const struct block *block, void *bytes, size_t size) {
+  return !block->on_gpu || gpu_copy(bytes, block_twin(block, bytes), size);
 }

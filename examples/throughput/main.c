@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static const char about[] =
     "Measures pushes and pulls of floats, and checks the sums. Its role comes from the\n"
@@ -23,11 +24,19 @@ static bool play_roles(pslite_node *node, const struct work *work, struct server
   return !(roles & PSLITE_WORKER) || (worker_open(worker, node, work) && worker_run(worker));
 }
 
+/* A node that will need a GPU fails before it joins, and can then choose the adapter nearest it. */
+static bool will_use_gpu(const struct work *work) {
+  const char *role = getenv("DMLC_ROLE");
+  bool serves = !role || strcmp(role, "server") == 0 || strcmp(role, "joint") == 0;
+  bool works = !role || strcmp(role, "worker") == 0 || strcmp(role, "joint") == 0;
+  return (works && work->memory == MEMORY_CUDA) || (serves && work->server_memory == MEMORY_CUDA);
+}
+
 int main(int argc, char **argv) {
   struct work work;
   work_parse(argc, argv, about, &work);
   pslite_node *node;
-  if (!succeeded(pslite_start(NULL, &node)))
+  if ((will_use_gpu(&work) && !gpu_open()) || !succeeded(pslite_start(NULL, &node)))
     return EXIT_FAILURE;
 
   struct server server = {0};

@@ -41,6 +41,8 @@ static void print_json(const struct worker *worker, const struct result *result,
          "\"buffers\": \"%s\", \"handler\": \"%s\", ",
          pslite_rank(worker->node, PSLITE_WORKER), vans, work_mode_names[work->mode], work->size,
          work->inflight, work_buffers_names[work->buffers], work_handler_names[work->handler]);
+  printf("\"memory\": \"%s\", \"server_memory\": \"%s\", ", work_memory_names[work->memory],
+         work_memory_names[work->server_memory]);
   printf("\"requests\": %" PRIu64 ", \"seconds\": %g, \"gbps\": %g, \"ops_per_s\": %.9g, "
          "\"p50_us\": %g, \"p99_us\": %g, \"verified\": %s, ",
          result->requests, result->seconds, work_gbps(work, rate), rate,
@@ -66,6 +68,8 @@ static void print_text(const struct worker *worker, const struct result *result,
   double rate = (double)result->requests / result->seconds;
   printf("%s: %s of ", vans, work_mode_names[work->mode]);
   print_size(work->size);
+  if (work->memory == MEMORY_CUDA)
+    printf(" on a GPU");
   printf(", %zu in flight: %.3g Gbps, %.*f requests/s, median %.1f us, p99 %.1f us, ",
          work->inflight, work_gbps(work, rate), rate < 100 ? 1 : 0, rate,
          histogram_quantile(&worker->latencies, 0.5), histogram_quantile(&worker->latencies, 0.99));

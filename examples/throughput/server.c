@@ -10,7 +10,8 @@ static char *find_value(const struct server *server, const pslite_request *reque
   if (request->key_count != 1 || request->keys[0] >= server->key_count ||
       size != server->work->size)
     return NULL;
-  return server->store.bytes + request->keys[0] / server->server_count * server->work->stride;
+  size_t offset = request->keys[0] / server->server_count * server->work->stride;
+  return block_twin(&server->store, server->store.bytes + offset);
 }
 
 static char *value_of(const struct server *server, pslite_request *request) {
@@ -90,12 +91,13 @@ bool server_start(struct server *server, pslite_node *node, const struct work *w
     options.chunk = add_chunk;
   else if (work->handler != HANDLER_DISCARD)
     options.handle = add_whole;
-  else if (work->buffers == BUFFERS_HEAP)
+  else if (work->server_memory == MEMORY_HOST &&
+           (work->buffers == BUFFERS_HEAP || work->memory == MEMORY_CUDA))
     options.chunk = discard_chunk;
   else
     options.place = place_value;
   size_t places = (server->key_count + server->server_count - 1) / server->server_count;
-  return block_open(&server->store, node, work, places) &&
+  return block_open(&server->store, node, work, places, work->server_memory) &&
          succeeded(pslite_serve(node, &options)) &&
          succeeded(pslite_serve_commands(node, 0, tell_stats, server));
 }

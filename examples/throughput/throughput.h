@@ -6,6 +6,7 @@
 #define THROUGHPUT_THROUGHPUT_H
 
 #include "throughput/floats.h"
+#include "throughput/gpu.h"
 #include "throughput/latency.h"
 #include "throughput/work.h"
 
@@ -21,9 +22,20 @@ bool succeeded(pslite_status status);
 struct block {
   char *bytes;
   void *from_heap; /* to free once the node has gone */
+  char *on_gpu;    /* their twins, which requests use in their place; or NULL */
 };
 
-bool block_open(struct block *block, pslite_node *node, const struct work *work, size_t count);
+bool block_open(struct block *block, pslite_node *node, const struct work *work, size_t count,
+                enum memory memory);
+
+/* What a request is given for some of `bytes`. */
+static inline char *block_twin(const struct block *block, void *bytes) {
+  return block->on_gpu ? block->on_gpu + ((char *)bytes - block->bytes) : bytes;
+}
+
+/* These copy to the twin and from it, if there is one. */
+bool block_upload(const struct block *block, void *bytes, size_t size);
+bool block_download(const struct block *block, void *bytes, size_t size);
 
 struct server {
   const struct work *work;

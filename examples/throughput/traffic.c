@@ -21,11 +21,11 @@ void traffic_prepare(struct slot *slot, enum mode mode) {
   slot->transfer = (pslite_transfer){
       .struct_size = sizeof slot->transfer, .keys = &slot->key, .key_count = 1, .context = slot};
   if (mode != MODE_PULL) {
-    slot->transfer.values = slot->values;
+    slot->transfer.values = block_twin(&slot->worker->buffers, slot->values);
     slot->transfer.values_size = size;
   }
   if (mode != MODE_PUSH) {
-    slot->transfer.out = slot->out;
+    slot->transfer.out = block_twin(&slot->worker->buffers, slot->out);
     slot->transfer.out_size = size;
   }
 }
@@ -56,8 +56,12 @@ static pslite_status issue_timed(struct slot *slot, pslite_ticket **ticket) {
 static int64_t count_completion(struct slot *slot) {
   const struct work *work = slot->worker->work;
   int64_t now = stopwatch_stop(&slot->stopwatch, &slot->worker->latencies);
+  bool was_falling = slot->tally.falling;
   if (work->mode != MODE_PULL && work->handler != HANDLER_DISCARD)
     tally_push(&slot->tally, slot->values, work->size);
+  /* After a failure the sums will be wrong, which ends the run. */
+  if (slot->tally.falling != was_falling)
+    block_upload(&slot->worker->buffers, slot->values, work->size);
   /* Relaxed: it has one writer, and the final count is read after busy_slots has reached 0. */
   atomic_store_explicit(&slot->completed, slot->completed + 1, memory_order_relaxed);
   return now;

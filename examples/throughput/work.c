@@ -17,6 +17,7 @@
 
 const char *const work_mode_names[] = {"push", "pull", "pushpull", NULL};
 const char *const work_buffers_names[] = {"heap", "library", "registered", NULL};
+const char *const work_memory_names[] = {"host", "cuda", NULL};
 const char *const work_handler_names[] = {"sum", "discard", "whole", "take", NULL};
 
 static const char option_help[] =
@@ -29,6 +30,8 @@ static const char option_help[] =
     "  --buffers heap|library|registered\n"
     "                              where the workers' buffers and the servers' stores lie:\n"
     "                              malloc, pslite_alloc or pslite_register (default heap)\n"
+    "  --memory host|cuda          puts the workers' buffers on their first GPU (default host)\n"
+    "  --server-memory host|cuda   the same for the servers' stores, with --handler discard\n"
     "  --handler sum|whole|take|discard\n"
     "                              add pushed floats to the store chunk by chunk, once they are\n"
     "                              whole, or after pslite_take_values; or leave the bytes alone\n"
@@ -97,6 +100,12 @@ static void parse_option(int letter, const char *about, struct work *work) {
   case 'b':
     work->buffers = (enum buffers)parse_choice("--buffers", work_buffers_names, optarg);
     break;
+  case 'y':
+    work->memory = (enum memory)parse_choice("--memory", work_memory_names, optarg);
+    break;
+  case 'Y':
+    work->server_memory = (enum memory)parse_choice("--server-memory", work_memory_names, optarg);
+    break;
   case 'a':
     work->handler = (enum handler)parse_choice("--handler", work_handler_names, optarg);
     break;
@@ -127,6 +136,8 @@ void work_parse(int argc, char **argv, const char *about, struct work *work) {
                                         {"inflight", required_argument, NULL, 'i'},
                                         {"seconds", required_argument, NULL, 't'},
                                         {"buffers", required_argument, NULL, 'b'},
+                                        {"memory", required_argument, NULL, 'y'},
+                                        {"server-memory", required_argument, NULL, 'Y'},
                                         {"handler", required_argument, NULL, 'a'},
                                         {"json", no_argument, NULL, 'j'},
                                         {"help", no_argument, NULL, 'h'},
@@ -136,6 +147,8 @@ void work_parse(int argc, char **argv, const char *about, struct work *work) {
     parse_option(letter, about, work);
   if (optind < argc)
     refuse("the command line", "only options", argv[optind]);
+  if (work->server_memory == MEMORY_CUDA && work->handler != HANDLER_DISCARD)
+    refuse("--server-memory cuda", "--handler discard", work_handler_names[work->handler]);
   if (!work->inflight)
     work->inflight =
         (size_t)fmax(1, fmin(DEFAULT_INFLIGHT, DEFAULT_BYTES_IN_FLIGHT / (double)work->size));

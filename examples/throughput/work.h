@@ -9,15 +9,18 @@
 
 enum mode { MODE_PUSH, MODE_PULL, MODE_PUSHPULL };
 enum buffers { BUFFERS_HEAP, BUFFERS_LIBRARY, BUFFERS_REGISTERED };
+enum memory { MEMORY_HOST, MEMORY_CUDA };
 enum handler { HANDLER_SUM, HANDLER_DISCARD, HANDLER_WHOLE, HANDLER_TAKE };
 
 extern const char *const work_mode_names[];
 extern const char *const work_buffers_names[];
+extern const char *const work_memory_names[];
 extern const char *const work_handler_names[];
 
 struct work {
   enum mode mode;
   enum buffers buffers;
+  enum memory memory, server_memory;
   enum handler handler;
   size_t size;   /* of a value: whole floats */
   size_t stride; /* from one value to the next in memory: whole cache lines */

@@ -15,7 +15,7 @@ bool worker_open(struct worker *worker, pslite_node *node, const struct work *wo
   worker->work = work;
   worker->node = node;
   size_t buffers_each = work->mode == MODE_PUSHPULL ? 2 : 1;
-  if (!block_open(&worker->buffers, node, work, buffers_each * work->inflight))
+  if (!block_open(&worker->buffers, node, work, buffers_each * work->inflight, work->memory))
     return false;
   worker->slots = aligned_alloc(CACHE_LINE, work->inflight * sizeof *worker->slots);
   if (!worker->slots) {
@@ -51,19 +51,26 @@ static bool push_pattern(struct worker *worker, int multiple) {
     struct slot *slot = &worker->slots[i];
     floats_fill(slot->values, worker->work->size, slot->key, multiple);
     slot->tally.multiple = multiple;
+    if (!block_upload(&worker->buffers, slot->values, worker->work->size))
+      return false;
   }
   return run_round(worker, MODE_PUSH);
 }
 
-static void clear_answers(struct worker *worker) {
-  for (size_t i = 0; i < worker->work->inflight; i++)
+static bool clear_answers(struct worker *worker) {
+  for (size_t i = 0; i < worker->work->inflight; i++) {
     memset(worker->slots[i].out, 0, worker->work->size);
+    if (!block_upload(&worker->buffers, worker->slots[i].out, worker->work->size))
+      return false;
+  }
+  return true;
 }
 
 static bool answers_are_right(const struct worker *worker) {
   for (size_t i = 0; i < worker->work->inflight; i++) {
     const struct slot *slot = &worker->slots[i];
-    if (!floats_check(slot->out, worker->work->size, slot->key, slot->tally.multiple))
+    if (!block_download(&worker->buffers, slot->out, worker->work->size) ||
+        !floats_check(slot->out, worker->work->size, slot->key, slot->tally.multiple))
       return false;
   }
   return true;
@@ -74,8 +81,7 @@ static bool verify(struct worker *worker, bool *verified) {
   *verified = worker->work->mode == MODE_PUSH || answers_are_right(worker);
   if (worker->work->handler == HANDLER_DISCARD && !push_pattern(worker, 2))
     return false;
-  clear_answers(worker);
-  if (!run_round(worker, MODE_PULL))
+  if (!clear_answers(worker) || !run_round(worker, MODE_PULL))
     return false;
   *verified = *verified && answers_are_right(worker);
   return true;
@@ -91,8 +97,8 @@ static bool take_stats(struct worker *worker, pslite_stats *own, pslite_stats *s
 }
 
 static bool measure(struct worker *worker, struct result *result) {
-  if (worker->work->mode != MODE_PUSH)
-    clear_answers(worker);
+  if (worker->work->mode != MODE_PUSH && !clear_answers(worker))
+    return false;
   if (!take_stats(worker, &result->worker.before, &result->servers.before))
     return false;
   bool show_progress = pslite_rank(worker->node, PSLITE_WORKER) == 0;

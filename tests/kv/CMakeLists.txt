@@ -9,3 +9,8 @@ pslite_suite_program(huge FULL)
 foreach(function malloc calloc realloc aligned_alloc posix_memalign mmap)
   target_link_options(suite_kv_steady PRIVATE LINKER:--wrap=${function})
 endforeach()
+
+# These also run on GPU buffers: see tests/gpu/CMakeLists.txt.
+foreach(name cancel flow model order server ticket worker)
+  target_link_libraries(suite_kv_${name} PRIVATE suite_shadow)
+endforeach()

@@ -48,8 +48,7 @@ pslite_status rdma_device_refused(const struct rdma_device *device, struct memor
   return FAIL(PSLITE_SYSTEM, "%s", text);
 }
 
-static int pin(void *context, void *address, size_t size, unsigned traits, void **registration) {
-  const struct rdma_device *device = context;
+static int access_for(const struct rdma_device *device, unsigned traits) {
   int access = traits & REGION_WRITABLE ? IBV_ACCESS_LOCAL_WRITE : 0;
   if (!(traits & REGION_PRIVATE)) {
     /* On iWARP the answer to a READ arrives as a remote write. */
@@ -57,8 +56,24 @@ static int pin(void *context, void *address, size_t size, unsigned traits, void 
       access |= IBV_ACCESS_REMOTE_WRITE;
     access |= IBV_ACCESS_REMOTE_READ;
   }
+  return access;
+}
+
+static int pin(void *context, void *address, size_t size, unsigned traits, void **registration) {
+  const struct rdma_device *device = context;
+  int access = access_for(device, traits);
   errno = EIO;
   *registration = (device->libraries.verbs.reg_mr)(device->domain, address, size, access);
+  return *registration ? 0 : errno;
+}
+
+/* Work requests then name the bytes by their addresses on the GPU. Those begin a page, as the
+ * offset in the dma-buf does. */
+static int pin_dmabuf(void *context, int fd, void *address, size_t size, void **registration) {
+  const struct rdma_device *device = context;
+  errno = EIO;
+  *registration = device->libraries.verbs.reg_dmabuf_mr(device->domain, 0, size, (uintptr_t)address,
+                                                        fd, access_for(device, REGION_WRITABLE));
   return *registration ? 0 : errno;
 }
 
@@ -86,7 +101,9 @@ static struct registrar make_registrar(struct rdma_device *device) {
                             .max_count = (size_t)device->limits.max_mr,
                             .numa_node = find_numa_node(device),
                             .pin = pin,
-                            .unpin = unpin};
+                            .unpin = unpin,
+                            .pin_dmabuf = device->libraries.verbs.reg_dmabuf_mr ? pin_dmabuf : NULL,
+                            .dmabuf_call = device->dmabuf_call};
 }
 
 static pslite_status open_context(struct rdma_device *device, struct ibv_device **list) {
@@ -100,6 +117,8 @@ static pslite_status open_context(struct rdma_device *device, struct ibv_device 
     return FAIL_ERRNO(errno, "ibv_open_device failed on %s", device->name);
   device->iwarp = (*list)->transport_type == IBV_TRANSPORT_IWARP;
   snprintf(device->registration_call, sizeof device->registration_call, "ibv_reg_mr on %s",
+           device->name);
+  snprintf(device->dmabuf_call, sizeof device->dmabuf_call, "ibv_reg_dmabuf_mr on %s",
            device->name);
   int error = verbs->query_device(device->context, &device->limits);
   if (error)

@@ -34,6 +34,7 @@ struct rdma_device {
   struct ibv_device_attr limits;
   const char *name;
   char registration_call[IBV_SYSFS_NAME_MAX + 16];
+  char dmabuf_call[IBV_SYSFS_NAME_MAX + 32];
   bool iwarp;
   uint32_t max_message; /* the least among the ports of `interfaces` */
   uint32_t max_inline;

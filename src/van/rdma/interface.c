@@ -2,6 +2,7 @@
 #include "van/rdma/device.h"
 
 #include "base/text.h"
+#include "van/rdma/nearness.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -196,18 +197,23 @@ static pslite_status gather(const struct rdma_device *device, const struct setti
   return status;
 }
 
-/* A node that connects wants to be near its first peer; one that listens, near its own address. */
+/* A node that connects wants to be near its first peer; one that listens, near its own address.
+ * Among equals, the one nearest the GPU wins. */
 static const struct rdma_interface *choose(const struct candidates *found,
                                            const struct van_config *config) {
   struct peer_addresses near = parse_peer(
       config->first_peer ? config->first_peer : net_join(config->hosts->advertised, 1).text);
   const struct rdma_interface *chosen = found->list;
   enum affinity best = OTHER_FAMILY;
+  int nearest = 0;
   for (unsigned theirs = 0; theirs < near.count; theirs++)
     for (size_t ours = 0; ours < found->count; ours++) {
       enum affinity affinity = affinity_of(&found->list[ours], &near.list[theirs]);
-      if (affinity > best) {
+      int nearness =
+          rdma_nearness("/sys", found->list[ours].device, memory_gpu_bus(config->memory));
+      if (affinity > best || (affinity == best && nearness > nearest)) {
         best = affinity;
+        nearest = nearness;
         chosen = &found->list[ours];
       }
     }

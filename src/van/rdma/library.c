@@ -50,12 +50,14 @@ static pslite_status load(const char *file, const struct symbol *symbols, size_t
 }
 
 pslite_status rdma_libraries_load(struct rdma_libraries *libraries) {
-  static const struct symbol optional[] = {VERBS_SYMBOL(is_fork_initialized)};
+  static const struct symbol optional[] = {VERBS_SYMBOL(is_fork_initialized)
+                                               VERBS_SYMBOL(reg_dmabuf_mr)};
   pslite_status status = load(VERBS_FILE, verbs_symbols, COUNT_OF(verbs_symbols),
                               &libraries->verbs_handle, &libraries->verbs);
   if (status != PSLITE_OK)
     return status;
-  resolve(libraries->verbs_handle, optional, &libraries->verbs);
+  for (size_t i = 0; i < COUNT_OF(optional); i++)
+    resolve(libraries->verbs_handle, &optional[i], &libraries->verbs);
 #define SET_INLINE(name) libraries->verbs.name = ibv_##name;
   VERBS_INLINE_CALLS(SET_INLINE)
   return load(CM_FILE, cm_symbols, COUNT_OF(cm_symbols), &libraries->cm_handle, &libraries->cm);

@@ -71,6 +71,9 @@ struct verbs_calls {
   VERBS_EXPORTED_CALLS(VERBS_FIELD)
   VERBS_INLINE_CALLS(VERBS_FIELD)
   int (*is_fork_initialized)(void); /* 0 if not; NULL before rdma-core 35 */
+  /* NULL before rdma-core 34, whose header lacks it too. */
+  struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *domain, uint64_t offset, size_t size,
+                                  uint64_t address, int fd, int access);
 };
 
 struct cm_calls {

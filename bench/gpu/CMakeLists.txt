@@ -1,0 +1,2 @@
+add_executable(bare-gpu copy.c)
+target_link_libraries(bare-gpu PRIVATE throughput_work)

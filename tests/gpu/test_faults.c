@@ -19,10 +19,10 @@ static void memory_that_cannot_be_pinned_is_copied_all_the_same(void) {
 static void a_node_unpins_what_it_pinned_and_pins_once(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
   pslite_worker *worker = store_open(job, STORE_WHOLE);
-  char *buffer = job_gpu_memory(job, GPU_PLAIN, LARGE);
-  assert_round_trip(worker, buffer, LARGE, 1);
+  char *buffer = job_gpu_memory(job, GPU_PLAIN, 4 * MIB);
+  assert_round_trip(worker, buffer, 4 * MIB, 1);
   unsigned pins = gpu_calls("cuMemHostRegister_v2");
-  assert_round_trip(worker, buffer, LARGE, 2);
+  assert_round_trip(worker, buffer, 4 * MIB, 2);
   assert_int_equal(gpu_calls("cuMemHostRegister_v2"), pins);
   assert_true(gpu_live_objects() > 0);
   job_finish(job);

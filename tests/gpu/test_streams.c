@@ -71,7 +71,7 @@ static void a_pull_leaves_its_buffer_to_earlier_work(void) {
   expect(pslite_wait(ticket, A_MOMENT) == PSLITE_PENDING);
   gpu_resume(&stall);
   assert_ok(settle(ticket));
-  assert_true(pattern_matches(stall.bytes.address, MIB, STALE));
+  assert_true(gpu_matches(stall.bytes.address, MIB, STALE));
   assert_true(gpu_matches(buffer, MIB, FRESH));
   gpu_end_stall(&stall);
 }

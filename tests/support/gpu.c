@@ -194,9 +194,10 @@ static atomic_uint *word_of(const struct gpu_stall *stall) {
   return (atomic_uint *)(void *)stall->word.address;
 }
 
+/* The bytes are on the GPU, since a copy from host to host would block. */
 static struct gpu_stall prepare(size_t size) {
   struct gpu_stall stall = {.word = gpu_allocate(GPU_PINNED, sizeof(atomic_uint)),
-                            .bytes = gpu_allocate(GPU_PINNED, size)};
+                            .bytes = gpu_allocate(GPU_PLAIN, size)};
   *word_of(&stall) = 0;
   return stall;
 }
@@ -212,7 +213,7 @@ static void stall_and_copy(struct gpu_stall *stall, void *to, const void *from, 
 
 struct gpu_stall gpu_fill_later(void *address, size_t size, uint64_t seed, bool on_default) {
   struct gpu_stall stall = prepare(size);
-  pattern_fill(stall.bytes.address, size, seed);
+  gpu_fill(stall.bytes.address, size, seed);
   stall_and_copy(&stall, address, stall.bytes.address, on_default);
   return stall;
 }

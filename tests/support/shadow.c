@@ -41,6 +41,7 @@ static struct pull {
   const void *ours, *theirs;
 } pulls[REMEMBERED_PULLS];
 static size_t pull_count;
+static _Thread_local bool in_callback;
 
 /* GPU_KIND_COUNT for the host. */
 static enum gpu_kind chosen_kind(void) {
@@ -83,16 +84,20 @@ static void complete(void *context, pslite_ticket *ticket, pslite_status status)
   pulls[pull_count++ % REMEMBERED_PULLS] = (struct pull){ticket, request->out.ours, original.out};
   pthread_mutex_unlock(&lock);
   end_request(request);
+  bool was_in_callback = in_callback;
+  in_callback = true;
   if (original.callback)
     original.callback(original.context, ticket, status);
+  in_callback = was_in_callback;
 }
 
 typedef pslite_status (*issuer)(pslite_worker *, const pslite_transfer *, pslite_ticket **);
 
-/* A callback would hide an unwatched request's failure from pslite_wait_all. */
+/* A callback of ours would hide an unwatched request's failure from pslite_wait_all, and would keep
+ * another callback from waiting for its request. */
 static pslite_status issue(issuer call, unsigned operation, pslite_worker *worker,
                            const pslite_transfer *given, pslite_ticket **ticket) {
-  if (!is_on() || !given || given->struct_size != sizeof *given || (!ticket && !given->callback))
+  if (!is_on() || !given || given->struct_size != sizeof *given || (!given->callback && (!ticket || in_callback)))
     return call(worker, given, ticket);
   struct shadowed_request *request = memset(must_allocate(sizeof *request), 0, sizeof *request);
   request->original = *given;

@@ -128,6 +128,8 @@ void device_send_commit(struct link *link) {
 }
 
 bool device_send_inline(struct link *link, struct outgoing *message, char *to, size_t size) {
+  if (link->device)
+    device_send_discard(link);
   memset(to + size, 0, round_up(size, 8) - size);
   const char *from = body_source(message, message->sent, size).address;
   return device_link_survives(

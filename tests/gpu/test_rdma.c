@@ -10,7 +10,8 @@
 #include <errno.h>
 #include <fcntl.h>
 
-#define SIZE (MIB + 4099)
+/* Its last part is too large for a head, from which it would be copied. */
+#define SIZE (MIB + 50001)
 
 enum behaviour { REFUSES, WORKS, DROPS_BYTES };
 

@@ -3,9 +3,10 @@
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
-from processes import job_settings
+from processes import PATIENCE, job_settings
 
 # It takes part until its input ends, and then says how the job has fared.
 BYSTANDER = """
@@ -31,7 +32,9 @@ def pair(script):
 
 def interrupt(process, number=signal.SIGINT):
     process.expect("blocking")
-    time.sleep(0.3)
+    time.sleep(0.2)
+    while Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] in "RD":
+        time.sleep(0.01)
     process.send_signal(number)
 
 
@@ -112,7 +115,7 @@ def test_ctrl_c_in_a_barrier_or_a_finish_leaves_the_job(pair, call):
 def test_ctrl_c_ends_the_finish_at_exit(pair):
     process, bystander = pair("node = pslite.start(); print('blocking')")
     interrupt(process)
-    process.wait()
+    process.wait(PATIENCE)
     assert "PEER_LOST" in bystander.end()
 
 

@@ -12,3 +12,6 @@ foreach(name collectives failures rounds store)
 endforeach()
 
 pslite_test_program(aggregate_client client.c USES suite_support)
+
+pslite_suite_program(gpu ONCE)
+target_link_libraries(suite_aggregate_gpu PRIVATE aggregate_rig gpu_depot)

@@ -257,7 +257,7 @@ static pslite_status check_ended(pslite_ticket *ticket, const char *call) {
   if (status != PSLITE_OK)
     return status;
   if (ticket->kind != &request_kind)
-    return FAIL(PSLITE_INVALID, "%s: the ticket is a command's", call);
+    return FAIL(PSLITE_INVALID, "%s: the ticket is not that of a push or a pull", call);
   return ticket_has_ended(ticket) ? PSLITE_OK
                                   : FAIL(PSLITE_PENDING, "%s: the request is in flight", call);
 }

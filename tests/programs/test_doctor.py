@@ -116,6 +116,28 @@ def test_alone_it_joins_no_job(examine):
     assert examine("-s", 1, "-w", 1, **node)["job"]["runs"]
 
 
+@pytest.mark.parametrize(
+    ("failing", "direct", "paths", "finding"),
+    [
+        ("", "auto", ("ipc", "staged"), None),
+        ("", "off", ("staged", "staged"), None),
+        ("", "require", ("ipc", "staged"), "GPU buffers to other hosts will fail"),
+        ("cuInit", "require", (None, None), None),
+        ("cuIpcGetMemHandle", "auto", ("staged", "staged"), "GPU 0 has no CUDA IPC"),
+        ("cuIpcGetMemHandle", "require", None, "GPU 0 has no CUDA IPC"),
+    ],
+)
+def test_gpu_paths_follow_the_drivers_double(examine, build, failing, direct, paths, finding):
+    double = {"LD_LIBRARY_PATH": str(build / "tests/gpu-double"), "CUDA_DOUBLE_FAIL": failing}
+    report = examine(PSLITE_VAN="shm,tcp", PSLITE_GPU_DIRECT=direct, **double)
+    job = report["job"]
+    assert len(report["gpus"]) == (0 if failing == "cuInit" else 2)
+    assert job["runs"] == (paths is not None)
+    assert not paths or (job["gpu_path_within_host"], job["gpu_path_between_hosts"]) == paths
+    about_gpus = [f["message"] for f in report["findings"] if "GPU" in f["message"]]
+    assert finding in about_gpus[0] if finding else not about_gpus
+
+
 @pytest.mark.parametrize("options", ["-s", "-s -1", "-w 2x", "--frob", "extra"])
 def test_nonsense_is_a_usage_error(pslite, options):
     result = pslite("doctor", *options.split())

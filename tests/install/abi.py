@@ -110,7 +110,7 @@ def drop_added_fields(old_tree, new_tree):
     old_structs = structs(old_tree)
     for name, new in structs(new_tree).items():
         old = old_structs.get(name)
-        if old is None or len(new) <= len(old):
+        if old is None or len(new) <= len(old) or field_names(new)[: len(old)] != field_names(old):
             continue
         size = old.get("size-in-bits")
         in_padding = int(new[len(old)].get("layout-offset-in-bits")) < int(size)

@@ -90,7 +90,7 @@ enum device_direction { DEVICE_TO_HOST, DEVICE_FROM_HOST, DEVICE_WITHIN };
 /* Copies that run in order, apart from the program's streams. It has no lock. */
 struct device_queue;
 
-pslite_status device_queue_create(int device, struct device_queue **queue);
+pslite_status device_queue_create(int device, struct device_queue **created);
 
 /* NULL is allowed. */
 void device_queue_destroy(struct device_queue *queue);

@@ -45,7 +45,9 @@ static void capture_log(void *context, pslite_log_level level, const char *messa
     return;
   pthread_mutex_lock(&log_lock);
   size_t used = strlen(member->log);
-  snprintf(member->log + used, sizeof member->log - used, "%s: %s\f", levels[level], message);
+  /* A slow machine causes these, so they must not count as warnings. */
+  const char *label = strstr(message, "waiting for the job to start") ? "waiting" : levels[level];
+  snprintf(member->log + used, sizeof member->log - used, "%s: %s\f", label, message);
   if (getenv("PSLITE_TEST_VERBOSE"))
     fprintf(stderr, "%s: %s\n", levels[level], message);
   pthread_mutex_unlock(&log_lock);

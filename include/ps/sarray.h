@@ -173,8 +173,14 @@ public:
   }
 
 private:
+  // A large array starts on a cache line, where vector instructions are fastest.
   static SArray Uninitialized(size_t size) {
-    return size ? SArray(new V[size], size, true) : SArray();
+    const size_t line = 64;
+    if (size < 4096 || size > SIZE_MAX - line || line % sizeof(V))
+      return size ? SArray(new V[size], size, true) : SArray();
+    const SArray padded(new V[size + line / sizeof(V)], size + line / sizeof(V), true);
+    const size_t skipped = -reinterpret_cast<uintptr_t>(padded.data()) % line / sizeof(V);
+    return padded.segment(skipped, skipped + size);
   }
 
   void Extend(size_t more) {

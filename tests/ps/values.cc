@@ -220,7 +220,7 @@ SCENARIO(a_slow_handler_holds_the_workers_back) {
   const auto handle = [&](const ps::KVMeta &meta, const Pairs &, Server *server) {
     if (!has_slept) {
       std::this_thread::sleep_for(std::chrono::milliseconds(500));
-      CHECK_LT(Stats().received_bytes, 16U << 20);
+      CHECK_LT(Stats().received_bytes, 24U << 20);
     }
     has_slept = true;
     server->Response(meta);

@@ -28,7 +28,7 @@ inline std::vector<uint64_t> AnswerLengths(const KVPairs<char> &pairs, size_t ke
   const uint64_t sum = Sum(lengths);
   Require(sum == size || (sum && size && size % sum == 0),
           "Response: `lens` don't add up to the number of values");
-  for (size_t i = 0; sum != size && i < key_count; i++)
+  for (size_t i = 0; sum && sum != size && i < key_count; i++)
     lengths[i] *= size / sum;
   return lengths;
 }

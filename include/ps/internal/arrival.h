@@ -19,7 +19,7 @@ public:
       return size ? SArray<char>(new char[size], size, true) : SArray<char>();
     Block block = Only().Reuse(size);
     if (!block.address)
-      block = Block{new char[size], size};
+      block = Block{Allocate(size), size};
     SArray<char> array;
     array.reset(block.address, size, [block](char *) { Only().Keep(block); });
     return array;
@@ -35,6 +35,14 @@ private:
 
   Blocks() {
     spare_.reserve(kMaxCount + 1);
+  }
+
+  static char *Allocate(size_t size) {
+    void *address = nullptr;
+    if (posix_memalign(&address, 64, size) != 0)
+      throw Failure(PSLITE_NO_MEMORY,
+                    "no memory for " + std::to_string(size) + " bytes of a request");
+    return static_cast<char *>(address);
   }
 
   static Blocks &Only() {
@@ -62,7 +70,7 @@ private:
     total_ += block.size;
     while (spare_.size() > kMaxCount || total_ > kMaxTotal) {
       total_ -= spare_.front().size;
-      delete[] spare_.front().address;
+      free(spare_.front().address);
       spare_.erase(spare_.begin());
     }
   }

@@ -60,10 +60,6 @@ public:
       if (thrown)
         customer->OnThrow(debt, serial, thrown);
     };
-#ifdef PS_EXPERIMENT
-    if (weight)
-      return run();
-#endif
     if (!customer->mailbox->Post(run, weight))
       debt.Reject("its application has been destroyed");
   }

@@ -16,7 +16,8 @@ public:
   // waits for room, which holds the workers back when a handler is slower than they are.
   bool Post(std::function<void()> run, size_t weight = 0) {
     std::unique_lock<std::mutex> lock(mutex_);
-    lighter_.wait(lock, [&] { return !weight || weight_ < kMaxWeight; });
+    if (weight && weight_ >= kMaxWeight)
+      lighter_.wait(lock, [this] { return HasRoom(); });
     if (closed_)
       return false;
     if (!thread_.joinable()) {
@@ -39,7 +40,7 @@ public:
   void Drain() {
     std::unique_lock<std::mutex> lock(mutex_);
     const uint64_t wanted = posted_count_;
-    lighter_.wait(lock, [&] { return done_count_ >= wanted; });
+    done_.wait(lock, [&] { return done_count_ >= wanted; });
   }
 
   // Runs what was posted, and ends the thread.
@@ -61,7 +62,12 @@ private:
     size_t weight;
   };
 
-  enum : size_t { kMaxWeight = 2 << 20 };
+  enum : size_t { kMaxWeight = 8 << 20 };
+
+  // Half, so that a poster who had to wait is woken once for many letters.
+  bool HasRoom() const {
+    return weight_ <= kMaxWeight / 2;
+  }
 
   void Work() {
     std::unique_lock<std::mutex> lock(mutex_);
@@ -72,20 +78,22 @@ private:
       Letter letter = std::move(letters_.front());
       letters_.pop_front();
       weight_ -= letter.weight;
+      const bool has_room = HasRoom();
       lock.unlock();
-      lighter_.notify_all();
+      if (has_room)
+        lighter_.notify_all();
       letter.run();
       letter.run = nullptr;
       lock.lock();
       done_count_++;
-      lighter_.notify_all();
+      done_.notify_all();
     }
     thread_id_ = std::thread::id();
   }
 
   std::atomic<std::thread::id> thread_id_{std::thread::id()};
   std::mutex mutex_; // guards the rest
-  std::condition_variable posted_, lighter_;
+  std::condition_variable posted_, lighter_, done_;
   std::thread thread_;
   std::deque<Letter> letters_;
   size_t weight_ = 0; // of the letters that wait

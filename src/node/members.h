@@ -5,7 +5,7 @@
 
 #include "node/node.h"
 
-pslite_status members_create(pslite_node *node, struct members **members);
+pslite_status members_create(pslite_node *node, struct members **created);
 void members_destroy(struct members *members);
 
 /* After control_join: introduces every peer to the transports. */

@@ -259,7 +259,7 @@ struct frame {
   uint32_t cost;
 };
 
-void receive_frame(void *owner, const struct van_frame *frame, const void *body, bool in_place);
+void receive_frame(void *owner, const struct van_frame *from, const void *body, bool in_place);
 
 /* Tells the peer, with the next head, that the frame being delivered has been read. */
 void receive_settle(struct link *link);
@@ -279,7 +279,7 @@ void receive_advance(struct link *link, struct incoming *message);
 
 bool landing_place(void *owner, const struct van_frame *frame, size_t offset, bool ahead,
                    struct van_landing *landing);
-void landing_landed(void *owner, const struct van_landing *landing);
+void landing_landed(void *owner, const struct van_landing *landed);
 void landing_forget_all(struct link *link);
 
 /* A buffer for all of a message's values, which the van can reach if the pool has one. */

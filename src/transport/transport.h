@@ -38,7 +38,7 @@ struct peer_news {
 };
 
 /* A server listens from here on, on every van that it can open. */
-pslite_status transport_create(const struct transport_config *config, struct transport **transport);
+pslite_status transport_create(const struct transport_config *config, struct transport **created);
 
 /* How to reach this server. Valid as long as the transport. */
 const char *transport_addresses(const struct transport *transport);

@@ -10,7 +10,7 @@ struct vans;
 /* Refuses a list that names an unknown van, or none that can encrypt where that is asked for. The
  * pointers outlive it; `hosts` may be filled in later. */
 pslite_status vans_create(const struct settings *settings, const struct hosts *hosts,
-                          struct log *log, struct memory *memory, struct vans **vans);
+                          struct log *log, struct memory *memory, struct vans **created);
 
 /* After every endpoint is closed. NULL is allowed. */
 void vans_destroy(struct vans *vans);

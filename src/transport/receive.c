@@ -146,15 +146,6 @@ static void copy_to_pieces(struct incoming *message, uint64_t offset, const char
   }
 }
 
-/* A view can grow only by bytes that follow it in the sender's own memory. */
-static void leave_view(struct link *link, struct incoming *message, uint64_t size) {
-  const char *view = message->view;
-  message->view = NULL;
-  link_side(link)->choose(link, message, OFFER_NONE);
-  if (message->destination == TO_PIECES)
-    copy_to_pieces(message, 0, view, size);
-}
-
 static bool is_intact(struct link *link) {
   const struct van_ops *ops = link->port->ops;
   if (!link->unsettled.in_place || !ops->intact || ops->intact(link->van))
@@ -162,6 +153,18 @@ static bool is_intact(struct link *link) {
   error_set("the peer closed it while a value was being read");
   link_break(link, CAUSE_FAILED, PSLITE_LINK_BROKEN);
   return false;
+}
+
+/* A view can grow only by bytes that follow it in the sender's own memory. */
+static void leave_view(struct link *link, struct incoming *message, uint64_t size) {
+  const char *view = message->view;
+  message->view = NULL;
+  link_side(link)->choose(link, message, OFFER_NONE);
+  if (message->destination == TO_PIECES)
+    copy_to_pieces(message, 0, view, size);
+  /* This frame may have no body, but those of earlier ones have been read only now. */
+  link->unsettled.in_place = true;
+  is_intact(link);
 }
 
 static void absorb_values(struct link *link, struct incoming *message, const char *bytes,

@@ -1,6 +1,6 @@
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 
-foreach(name bad_calls cancel flow model order server sparse steady ticket worker)
+foreach(name bad_calls cancel flow model order server sparse stall steady ticket worker)
   pslite_suite_program(${name})
 endforeach()
 pslite_suite_program(placement ONCE)

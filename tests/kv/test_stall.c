@@ -1,0 +1,35 @@
+/* A server that is stalled in a handler is no dead one, and resumes with the right bytes. */
+#include "support/probe.h"
+
+/* Four bodies fill the window and are read in place. The rest comes in a head, behind a blocker. */
+static void values_taken_back_before_their_last_frame_are_not_handled(void) {
+  const size_t size = 64 * KIB + 64;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {"PSLITE_WINDOW=64K"}));
+  struct probe *first = probe_open(job), *second = probe_open(job);
+  void *values = NULL;
+  assert_ok(pslite_alloc(job->workers[0]->node, size, &values));
+  pattern_fill(values, size, PROBE_SEED);
+  assert_usable(second);
+  pslite_release(probe_block(first, 0));
+  pslite_ticket *ticket = issue(pslite_push, first->worker, TRANSFER(KEY(2), VALUES(values, size)));
+  pslite_release(
+      issue(pslite_push, second->worker, TRANSFER(KEY(0), .command = PROBE_BLOCK, .priority = 1)));
+  first->open = true;
+  probe_await(second, 1);
+  assert_pending(pslite_wait(ticket, A_MOMENT));
+  assert_ok(pslite_cancel(ticket));
+  assert_fails(settle(ticket), PSLITE_CANCELLED, "");
+  memset(values, 0, size);
+  second->open = true;
+  assert_usable(first);
+  if (probe_count(first, 2))
+    assert_true(first->sightings[probe_find(first, 2)].patterned);
+  job_finish(job);
+}
+
+int main(int argc, char **argv) {
+  static const struct test tests[] = {
+      TEST(values_taken_back_before_their_last_frame_are_not_handled),
+  };
+  return run_suite(argc, argv, tests, COUNT(tests));
+}

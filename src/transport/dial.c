@@ -74,6 +74,16 @@ static void retry(struct route *route) {
   lane_set_timer(route->lane, &route->timer, clock_now() + clock_earlier(pause, MAX_PAUSE));
 }
 
+/* A server answers only between handlers, and a slow handler is no death: while the scheduler
+ * vouches for the server, the wait is long. */
+static int64_t time_to_answer(const struct route *route) {
+  const struct settings *settings = settings_of(route);
+  bool vouched = !atomic_load(&route->lane->transport->scheduler_lost);
+  return vouched && !route->is_awaited && settings->start_timeout > settings->peer_timeout
+             ? settings->start_timeout
+             : settings->peer_timeout;
+}
+
 static void attempt_failed(struct route *route, enum link_cause cause, const char *reason) {
   route->failures++;
   const struct van_ops *ops = route->lane->ports[route->van].ops;
@@ -81,6 +91,9 @@ static void attempt_failed(struct route *route, enum link_cause cause, const cha
     int64_t patience = cause == CAUSE_ABSENT || cause == CAUSE_REFUSED
                            ? OBITUARY_TIME
                            : settings_of(route)->peer_timeout;
+    /* Within a host no network can be cut, so the server has only yet to answer. */
+    if (cause == CAUSE_SILENT && ops->same_host_only)
+      patience = time_to_answer(route);
     if (clock_now() - route->down_since >= patience) {
       error_set("its link over %s broke, and cannot be made again: %s", ops->name, reason);
       give_up(route, pslite_last_error());
@@ -210,16 +223,9 @@ static struct wire_greeting hello_of(const struct route *route) {
                                 .attempt = route->attempt};
 }
 
-/* A server answers only between handlers, and a slow handler is no death: while the scheduler
- * vouches for the server, the wait is long. */
 void dial_connected(struct link *link) {
   struct route *route = link->route;
-  const struct settings *settings = settings_of(route);
-  bool vouched = !atomic_load(&link->lane->transport->scheduler_lost);
-  int64_t patience = settings->peer_timeout;
-  if (vouched && !route->is_awaited && settings->start_timeout > patience)
-    patience = settings->start_timeout;
-  lane_set_timer(link->lane, &link->timer, clock_now() + patience);
+  lane_set_timer(link->lane, &link->timer, clock_now() + time_to_answer(route));
   struct wire_greeting hello = hello_of(route);
   greeting_send(link, WIRE_HELLO, &hello);
 }

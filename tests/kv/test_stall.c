@@ -27,9 +27,32 @@ static void values_taken_back_before_their_last_frame_are_not_handled(void) {
   job_finish(job);
 }
 
+#define SHORT_TIMEOUT "PSLITE_PEER_TIMEOUT=2"
+#define PAST_THE_TIMEOUT 3.0
+
+/* Only on shm does a silent listener rule out a cut in the network. */
+static void a_reset_link_waits_for_a_slow_handler(void) {
+  if (!test_van_is("shm"))
+    return;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT}));
+  struct probe *probe = probe_open(job);
+  void *values = NULL;
+  assert_ok(pslite_alloc(job->workers[0]->node, MIB, &values));
+  pslite_ticket *blocker = probe_block(probe, 0);
+  assert_fails(
+      perform(pslite_push, probe->worker, TRANSFER(KEY(2), VALUES(values, MIB), .deadline = 0.01)),
+      PSLITE_TIMED_OUT, "");
+  assert_fails(settle(blocker), PSLITE_LINK_BROKEN, "was reset");
+  sleep_for(PAST_THE_TIMEOUT);
+  probe->open = true;
+  assert_usable(probe);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
+      TEST(a_reset_link_waits_for_a_slow_handler),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -49,10 +49,47 @@ static void a_reset_link_waits_for_a_slow_handler(void) {
   job_finish(job);
 }
 
+struct pause {
+  atomic_bool begun, over;
+};
+
+static void stop_reading(void *context, pslite_ticket *ticket, pslite_status status) {
+  struct pause *pause = context;
+  (void)ticket;
+  expect_ok(status);
+  pause->begun = true;
+  wait_at_gate(&pause->over);
+}
+
+static void a_slow_handler_behind_a_full_socket_is_no_death(void) {
+  if (!test_van_is("tcp"))
+    return;
+  const size_t size = 8 * MIB;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT}));
+  struct probe *probe = probe_open(job);
+  struct pause *pause = job_memory(job, sizeof *pause);
+  char *out = test_memory(size);
+  assert_ok(pslite_push(probe->worker, TRANSFER(KEY(1), .callback = stop_reading, .context = pause),
+                        NULL));
+  await(pause->begun);
+  pslite_ticket *ticket = issue(pslite_pull, probe->worker, TRANSFER(KEY(2), OUT(out, size)));
+  await(member_stats(job->servers[0]).sent_bytes >= MIB);
+  sleep_for(A_MOMENT);
+  pslite_ticket *blocker = probe_block(probe, 0);
+  pause->over = true;
+  sleep_for(PAST_THE_TIMEOUT);
+  probe->open = true;
+  assert_ok(settle(blocker));
+  assert_ok(settle(ticket));
+  assert_true(pattern_matches(out, size, 2));
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
       TEST(a_reset_link_waits_for_a_slow_handler),
+      TEST(a_slow_handler_behind_a_full_socket_is_no_death),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

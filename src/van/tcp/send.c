@@ -1,11 +1,14 @@
 /* Sending: heads gather in a block, and go to the kernel with their bodies in one call. */
 #include "van/tcp/tcp.h"
 
+#include "base/clock.h"
+
 #include <errno.h>
 
 /* Beyond this the backlog stays with the transport, where an urgent frame can pass it. */
 #define QUEUE_LIMIT (256 * KIB)
 #define PIECES_OF_A_FRAME 3 /* head, body, padding */
+#define NUDGE_PAUSE (5 * MILLISECOND)
 
 void tcp_discard_outbox(struct tcp_link *link) {
   tcp_return_block(link->endpoint, &link->out.block);
@@ -50,17 +53,31 @@ static void set_congested(struct tcp_link *link, bool congested) {
     tcp_break(link, errno);
 }
 
+/* No poll comes while a callback runs, and the keepalive must still get out. The link stays
+ * congested, so that the next poll finds the room. */
+static void nudge(struct tcp_link *link) {
+  int64_t now = clock_now();
+  if (now - link->nudged_at < NUDGE_PAUSE)
+    return;
+  link->nudged_at = now;
+  (void)transmit(link);
+}
+
 void tcp_flush(struct van_link *base) {
   struct tcp_link *link = tcp_link_of(base);
-  if (link->congested || link->out.unsent == 0)
+  if (link->out.unsent == 0)
     return;
+  if (UNLIKELY(link->congested)) {
+    nudge(link);
+    return;
+  }
   (void)transmit(link);
   if (UNLIKELY(link->out.unsent > 0))
     set_congested(link, true);
 }
 
 bool tcp_resume_sending(struct tcp_link *link) {
-  bool moved = link->out.unsent > 0 && transmit(link);
+  bool moved = link->out.unsent == 0 || transmit(link);
   if (link->out.unsent == 0)
     set_congested(link, false);
   return moved;

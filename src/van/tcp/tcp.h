@@ -56,6 +56,7 @@ struct tcp_link {
   int error;        /* met outside `poll`; reported once all that arrived is delivered */
   bool congested;   /* the kernel took less than it was offered, so `poll` does the sending */
   uint32_t watched; /* its events in the epoll set; 0 if it is not in the set */
+  int64_t nudged_at;
   struct tcp_outbox out;
   struct tcp_inbox in;
   struct address_text peer;
@@ -111,7 +112,7 @@ bool tcp_close(struct van_link *base);
 void *tcp_reserve(struct van_link *base, size_t head_size);
 void tcp_send(struct van_link *base, size_t head_size, const struct span *body);
 void tcp_flush(struct van_link *base);
-/* Sends more on a congested link, and returns whether the kernel took any. */
+/* Sends more on a congested link, and returns whether that changed anything. */
 bool tcp_resume_sending(struct tcp_link *link);
 void tcp_discard_outbox(struct tcp_link *link);
 

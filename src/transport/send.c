@@ -345,6 +345,10 @@ void send_withdraw(struct link *link, struct outgoing *message) {
     link->aborts[link->abort_count++] = message->wire.head.id;
     link->has_notices = true;
   }
+  /* It will reach no handler, so nothing of it need stay beyond the bodies that are exposed. */
+  if (message->staying)
+    region_drop(message->staying);
+  message->staying = NULL;
   message->state = OUTGOING_IDLE;
   link_touch(link);
 }

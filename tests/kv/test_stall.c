@@ -85,11 +85,42 @@ static void a_slow_handler_behind_a_full_socket_is_no_death(void) {
   job_finish(job);
 }
 
+static bool cancel_spares_the_link(struct probe *probe, const void *values, size_t size) {
+  pslite_ticket *blocker = probe_block(probe, 0);
+  pslite_ticket *ticket = issue(pslite_push, probe->worker, TRANSFER(KEY(2), VALUES(values, size)));
+  assert_ok(pslite_cancel(ticket));
+  pslite_ticket *held = issue(pslite_push, probe->worker, TRANSFER(KEY(4), .command = PROBE_HOLD));
+  probe->open = true;
+  assert_fails(settle(ticket), PSLITE_CANCELLED, "");
+  bool spared = pslite_wait(held, A_MOMENT) == PSLITE_PENDING;
+  assert_ok(pslite_cancel(held));
+  (void)settle(held);
+  (void)settle(blocker);
+  assert_usable(probe);
+  return spared;
+}
+
+/* A server that gets no processor for a while does lose its link, hence the tries. */
+static void cancelling_a_half_sent_push_need_not_reset_the_link(void) {
+  const size_t size = 256 * KIB;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {"PSLITE_WINDOW=64K"}));
+  struct probe *probe = probe_open(job);
+  void *values = NULL;
+  assert_ok(pslite_alloc(job->workers[0]->node, size, &values));
+  bool spared = false;
+  for (int tries = 0; tries < 20 && !spared; tries++)
+    spared = cancel_spares_the_link(probe, values, size);
+  assert_true(spared);
+  assert_int_equal(probe_count(probe, 2), 0);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
       TEST(a_reset_link_waits_for_a_slow_handler),
       TEST(a_slow_handler_behind_a_full_socket_is_no_death),
+      TEST(cancelling_a_half_sent_push_need_not_reset_the_link),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

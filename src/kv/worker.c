@@ -184,8 +184,9 @@ static void hold_back(pslite_worker *worker) {
   if (transport_unsent(node->worker) < MAX_UNSENT || transport_in_callback() ||
       executor_is_current(node->executor))
     return;
-  /* Nothing raises the wakeup for this, so look again now and then. */
-  while (!node_wait(node, true, has_caught_up, node->worker, clock_now() + 2 * MILLISECOND)) {
+  /* Nothing raises the wakeup for this, so look again now and then. Driving would run callbacks
+   * inside the caller's push. */
+  while (!node_wait(node, false, has_caught_up, node->worker, clock_now() + 2 * MILLISECOND)) {
   }
 }
 

@@ -153,23 +153,36 @@ static void a_stalled_callback_thread_takes_in_little(void) {
 
 struct flood {
   pslite_worker *worker;
+  pslite_callback callback;
   atomic_size_t issued;
   atomic_bool stop;
 };
 
 enum { FAR_AHEAD = 200000 };
 
+static _Thread_local bool is_flooding;
+
 static void *flood_server(void *argument) {
   struct flood *flood = argument;
+  const pslite_transfer *transfer =
+      TRANSFER(KEY(0), VALUES(counting_keys(), 8), .callback = flood->callback);
+  is_flooding = true;
   while (!flood->stop && flood->issued < FAR_AHEAD &&
-         expect_ok(pslite_push(flood->worker, TRANSFER(KEY(0), VALUES(counting_keys(), 8)), NULL)))
+         expect_ok(pslite_push(flood->worker, transfer, NULL)))
     flood->issued++;
+  is_flooding = false;
   return NULL;
+}
+
+static void expect_no_push_under_way(void *context, pslite_ticket *ticket, pslite_status status) {
+  (void)context;
+  (void)ticket;
+  expect(status == PSLITE_OK && !is_flooding);
 }
 
 static void only_a_caller_far_ahead_is_held_back(void) {
   struct probe *probe = probe_open(job_shared());
-  struct flood flood = {.worker = probe->worker};
+  struct flood flood = {.worker = probe->worker, .callback = expect_no_push_under_way};
   pslite_ticket *blocker = probe_block(probe, 0);
   pthread_t thread = start_thread(flood_server, &flood);
   await(flood.issued >= 10000);

@@ -11,7 +11,8 @@
 
 #define BUCKET_COUNT 64
 
-/* A worker that comes late to one of the latest failed calls learns why it failed. */
+/* A worker that comes late to one of the latest failed calls learns why it failed. Older calls all
+ * count as failed, since nobody may be left waiting for one. */
 #define REMEMBERED_FAILURES 1024
 
 struct slot {
@@ -44,6 +45,7 @@ struct pieces {
   struct shard shards[SHARD_COUNT];
   pthread_mutex_t failures_lock; /* taken after a shard's */
   atomic_size_t failure_count;
+  uint64_t first_remembered; /* the id after that of the latest call to be forgotten */
   struct failed_call failures[REMEMBERED_FAILURES];
 };
 
@@ -65,6 +67,11 @@ static void free_slot(struct slot *slot) {
 
 /* ---- Failing ---- */
 
+static bool is_forgotten(const struct pieces *pieces, uint64_t id) {
+  return id >> SEQUENCE_BITS == pieces->first_remembered >> SEQUENCE_BITS &&
+         id < pieces->first_remembered;
+}
+
 /* Why the key's call can't complete, if it can't. */
 static pslite_status check_call(struct pieces *pieces, uint64_t key) {
   pslite_status status =
@@ -76,6 +83,10 @@ static pslite_status check_call(struct pieces *pieces, uint64_t key) {
   for (size_t i = 0; i < count && status == PSLITE_OK; i++)
     if (pieces->failures[i].id == key >> PIECE_BITS)
       status = failure_report(&pieces->failures[i].failure);
+  if (status == PSLITE_OK && is_forgotten(pieces, key >> PIECE_BITS))
+    status =
+        FAIL(PSLITE_CANCELLED, "the other workers have gone on, and %d later calls have failed",
+             REMEMBERED_FAILURES);
   pthread_mutex_unlock(&pieces->failures_lock);
   return status;
 }
@@ -92,6 +103,8 @@ static void remember_failure(struct pieces *pieces, uint64_t key, pslite_status 
   pthread_mutex_lock(&pieces->failures_lock);
   struct failed_call *call =
       &pieces->failures[atomic_fetch_add(&pieces->failure_count, 1) % REMEMBERED_FAILURES];
+  if (call->failure.status != PSLITE_OK && !is_forgotten(pieces, call->id))
+    pieces->first_remembered = call->id + 1;
   failure_clear(&call->failure);
   *call = (struct failed_call){key >> PIECE_BITS, failure};
   pthread_mutex_unlock(&pieces->failures_lock);

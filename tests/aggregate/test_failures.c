@@ -73,6 +73,25 @@ static void a_latecomer_learns_why_a_worker_gave_up(void) {
   assert_still_works(&rig);
 }
 
+static void a_latecomer_to_a_forgotten_failure_does_not_wait(void) {
+  enum { MORE_THAN_ARE_REMEMBERED = 1030 };
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  float *number = test_memory(4);
+  rig_flush(&rig, 0);
+  for (int i = 0; i < MORE_THAN_ARE_REMEMBERED; i++) {
+    pslite_ticket *ticket = start_reduce(&rig, 0, COLLECTIVE(IN_PLACE(number, 4)));
+    assert_ok(pslite_cancel(ticket));
+    assert_fails(settle(ticket), PSLITE_CANCELLED, "cancelled");
+  }
+  rig_flush(&rig, 0);
+  for (int i = 0; i < MORE_THAN_ARE_REMEMBERED; i++)
+    assert_fails(settle(start_reduce(&rig, 1, COLLECTIVE(IN_PLACE(number, 4)))), PSLITE_REJECTED,
+                 i ? "" : "later calls have failed");
+  assert_still_works(&rig);
+  job_finish(job);
+}
+
 static void a_bad_share_fails_the_round_and_leaves_no_trace(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   const float numbers[] = {50, 60};
@@ -262,6 +281,7 @@ static void a_composed_ticket_completes_once_from_any_thread(void) {
 int main(int argc, char **argv) {
   const struct test tests[] = {TEST(calls_that_differ_fail_for_both_workers),
                                TEST(a_latecomer_learns_why_a_worker_gave_up),
+                               TEST(a_latecomer_to_a_forgotten_failure_does_not_wait),
                                TEST(a_bad_share_fails_the_round_and_leaves_no_trace),
                                TEST(a_lost_worker_fails_all_who_wait_until_it_is_replaced),
                                TEST(a_lost_server_fails_what_waits_on_the_others),

@@ -41,7 +41,7 @@ void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt) {
 pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status,
                                 const char *call) {
   interrupt_end(interrupt);
-  return interrupt->has_come && status != PSLITE_OK
+  return interrupt->has_come
              ? FAIL(PSLITE_CANCELLED, "%s was interrupted, and this node has left the job", call)
              : status;
 }
@@ -402,6 +402,8 @@ pslite_status pslite_start(const pslite_options *options, pslite_node **started)
   node_begin_blocking(node, &interrupt);
   if (outcome.status == PSLITE_OK)
     start(node, &outcome);
+  if (interrupt.has_come)
+    note(&outcome, FAIL(PSLITE_CANCELLED, "it was interrupted"));
   pslite_status status = PSLITE_OK;
   if (outcome.status == PSLITE_OK)
     *started = node;

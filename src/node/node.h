@@ -57,7 +57,7 @@ static inline pslite_status node_check(const pslite_node *node, const char *call
 }
 
 /* Bracket a public call that heeds pslite_options.interrupted. The second returns `status`, or
- * PSLITE_CANCELLED if an interrupt made it a failure. */
+ * PSLITE_CANCELLED after an interrupt, which has made the node leave even if the wait ended too. */
 void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt);
 pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status,
                                 const char *call);

@@ -10,3 +10,6 @@ foreach(topic starting running losses strangers scheduler)
 endforeach()
 
 pslite_fuzz_program(fuzz_control fuzz_control.c USES pslite_control pslite_base)
+
+include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
+pslite_suite_program(embedded ONCE)

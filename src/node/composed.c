@@ -14,6 +14,7 @@ struct composer {
   pslite_node *node;
   atomic_size_t in_flight;
   atomic_bool is_awaited;
+  atomic_uint completers; /* threads that may still use the node, though a wait has ended */
   pthread_mutex_t lock;
   struct list tickets;
 };
@@ -52,6 +53,8 @@ static pslite_status finish_composer(struct node_part *part) {
 
 static void destroy_composer(struct node_part *part) {
   struct composer *composer = CONTAINER_OF(part, struct composer, part);
+  while (atomic_load(&composer->completers))
+    nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
   LIST_EACH (entry, &composer->tickets) {
     free_composed(CONTAINER_OF(entry, struct composed, entry));
   }
@@ -138,11 +141,13 @@ static void complete(struct task *task) {
   /* A waiter that drives the transport sleeps there, where the node's wakeup doesn't reach. */
   bool waiter_may_sleep = !composed->ticket.on_callback_thread &&
                           !(lane_calling && lane_calling->transport == node->worker);
+  atomic_fetch_add(&composer->completers, 1);
   ticket_complete(&composed->ticket);
   if (waiter_may_sleep)
     transport_spread_news(node->worker);
   if (atomic_fetch_sub(&composer->in_flight, 1) == 1 && atomic_load(&composer->is_awaited))
     wakeup_all(&node->wakeup);
+  atomic_fetch_sub(&composer->completers, 1);
 }
 
 pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_status status,

@@ -278,6 +278,26 @@ static void a_composed_ticket_completes_once_from_any_thread(void) {
   pslite_release(ticket);
 }
 
+static void dawdle(void *has_begun) {
+  *(atomic_bool *)has_begun = true;
+  sleep_for(10 * A_MOMENT);
+}
+
+static void a_node_outlasts_a_thread_that_is_completing_a_ticket(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  atomic_bool has_begun = false;
+  pslite_ticket_options options = {
+      .struct_size = sizeof options, .destroy = dawdle, .context = &has_begun};
+  pslite_ticket *ticket = NULL;
+  assert_ok(pslite_ticket_open(job->workers[0]->node, &options, &ticket));
+  pslite_release(ticket);
+  pthread_t thread = start_thread(complete_soon, ticket);
+  await(has_begun);
+  member_leave(job->workers[0], "a test");
+  pthread_join(thread, NULL);
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
 int main(int argc, char **argv) {
   const struct test tests[] = {TEST(calls_that_differ_fail_for_both_workers),
                                TEST(a_latecomer_learns_why_a_worker_gave_up),
@@ -290,6 +310,7 @@ int main(int argc, char **argv) {
                                TEST(a_call_that_succeeds_among_cancelled_ones_is_right),
                                TEST(a_refused_call_sends_nothing_and_takes_no_turn),
                                TEST(requests_that_no_group_would_send_are_rejected),
-                               TEST(a_composed_ticket_completes_once_from_any_thread)};
+                               TEST(a_composed_ticket_completes_once_from_any_thread),
+                               TEST(a_node_outlasts_a_thread_that_is_completing_a_ticket)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -1,5 +1,7 @@
 #include "node/embedded.h"
 
+#include "base/net_local.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -51,11 +53,24 @@ static void *run(void *context) {
   return NULL;
 }
 
+/* PSLITE_LISTEN_HOST is the node's too, and may be on another network than the one that the nodes
+ * look for the scheduler on. */
+static pslite_status find_hosts(struct embedded *embedded, int64_t deadline) {
+  struct settings *settings = &embedded->settings;
+  struct hosts *hosts = &embedded->hosts;
+  pslite_status status = net_find_hosts(settings, embedded->log, deadline, hosts);
+  if (status != PSLITE_OK || !settings->listen_host[0] || net_is_wildcard(hosts->listening) ||
+      strcmp(hosts->listening, hosts->scheduler) == 0 || !net_is_local(hosts->scheduler))
+    return status;
+  settings->listen_host[0] = '\0';
+  return net_find_hosts(settings, embedded->log, deadline, hosts);
+}
+
 static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline) {
   const struct settings *settings = &embedded->settings;
   log_set_level(embedded->log, settings->log_level);
   log_set_name(embedded->log, "scheduler");
-  pslite_status status = net_find_hosts(settings, embedded->log, deadline, &embedded->hosts);
+  pslite_status status = find_hosts(embedded, deadline);
   struct control_config config = {settings, &embedded->hosts, embedded->log,
                                   &events,  embedded,         deadline};
   if (status == PSLITE_OK)

@@ -82,7 +82,14 @@ static void an_interrupted_barrier_fails_even_if_it_was_passed(void) {
   leave_pair(pair);
 }
 
+static void the_scheduler_is_found_though_data_has_another_address(void) {
+  struct joint pair[2];
+  start_pair(pair, "PSLITE_LISTEN_HOST=127.0.0.2");
+  leave_pair(pair);
+}
+
 int main(int argc, char **argv) {
-  const struct test tests[] = {TEST(an_interrupted_barrier_fails_even_if_it_was_passed)};
+  const struct test tests[] = {TEST(an_interrupted_barrier_fails_even_if_it_was_passed),
+                               TEST(the_scheduler_is_found_though_data_has_another_address)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -12,6 +12,14 @@ target_include_directories(pslite_internals INTERFACE ${PROJECT_SOURCE_DIR}/incl
 target_link_libraries(pslite_internals INTERFACE PkgConfig::ZMQ PkgConfig::PROTOBUF_C
                       PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS} m)
 
+# A small request passes through many files, and gains about a sixth from inlining across them. The
+# tests wrap internal functions, so their build goes without.
+if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_BUILD_TYPE MATCHES "^Rel" AND NOT PSLITE_BUILD_TESTS
+   AND NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION LANGUAGES C)
+endif()
+
 set(objects)
 foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport control node kv aggregate
                doctor)

@@ -2,10 +2,11 @@
 
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .model import Case, Results, Series, Subject, Target
+from .model import Case, Metric, Results, Series, Subject, Target
 
 COSTS = ("work_requests", "doorbells", "completions", "copied_bytes", "registrations")
 
@@ -23,17 +24,22 @@ class Verdict:
         return "met" if self.ratio >= self.target.ratio else "MISSED"
 
 
+def speed(own: Series | None, other: Series | None, metric: Metric) -> float | None:
+    """The median of each round's ratio: a noisy host changes less within a round than between."""
+    ours, theirs = (series.values(metric.key) if series else [] for series in (own, other))
+    if not ours or not theirs:
+        return None
+    if len(ours) != len(theirs):
+        ours, theirs = [statistics.median(ours)], [statistics.median(theirs)]
+    pairs = zip(ours, theirs, strict=True)
+    return statistics.median(a / b if metric.higher_is_better else b / a for a, b in pairs)
+
+
 def judge(results: Results, case: Case, target: Target) -> Verdict:
-    key = case.metric.key
-    own = results.median(case.name, target.subject, key)
-    medians = [
-        results.median(target.reference_case or case.name, name, key) for name in target.references
-    ]
-    others = [median for median in medians if median]
-    if not own or not others:
-        return Verdict(case, target, None)
-    ratio = own / max(others) if case.metric.higher_is_better else min(others) / own
-    return Verdict(case, target, ratio)
+    own = results.find(case.name, target.subject)
+    others = (results.find(target.reference_case or case.name, name) for name in target.references)
+    speeds = (speed(own, other, case.metric) for other in others)
+    return Verdict(case, target, min(filter(None, speeds), default=None))
 
 
 def format_number(value: float | None) -> str:

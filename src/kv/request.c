@@ -43,14 +43,14 @@ static void recycle(pslite_ticket *ticket) {
   struct request *request = request_of(ticket);
   pslite_worker *worker = request->worker;
   empty(request);
-  lock_take(&worker->lock);
+  spinlock_take(&worker->lock);
   request->next_spare = worker->spare;
   worker->spare = request;
-  lock_give(&worker->lock);
+  spinlock_give(&worker->lock);
 }
 
 static struct request *take_request(pslite_worker *worker) {
-  lock_take(&worker->lock);
+  spinlock_take(&worker->lock);
   struct request *request = worker->spare;
   if (LIKELY(request)) {
     worker->spare = request->next_spare;
@@ -62,7 +62,7 @@ static struct request *take_request(pslite_worker *worker) {
       worker->made = request;
     }
   }
-  lock_give(&worker->lock);
+  spinlock_give(&worker->lock);
   return request;
 }
 
@@ -80,9 +80,9 @@ static void complete(struct task *task) {
   struct request *request = CONTAINER_OF(task, struct request, completing);
   pslite_worker *worker = request->worker;
   if (UNLIKELY(request->ticket.failure.status != PSLITE_OK) && !request->is_watched) {
-    lock_take(&worker->lock);
+    spinlock_take(&worker->lock);
     failure_record(&worker->unwatched, failure_report(&request->ticket.failure));
-    lock_give(&worker->lock);
+    spinlock_give(&worker->lock);
   }
   ticket_complete(&request->ticket);
   if (atomic_fetch_sub(&worker->in_flight, 1) == 1 && atomic_load(&worker->waiters))

@@ -17,13 +17,13 @@ static bool is_sparse(const struct split *split) {
          split->out.each <= MAX_SPARSE_VALUE && !request_values_come_late(split->request);
 }
 
-static inline bool scatter(struct split *split, size_t room, size_t size) {
+static inline bool scatter(struct split *split, size_t first, size_t room, size_t size) {
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
   uint32_t *owners = split->request->is_assembled ? split->owners : NULL;
   uint32_t server_count = split->request->worker->server_count;
   struct share *shares = split->shares;
-  for (size_t i = 0, count = split->transfer->key_count; i < count; i++) {
+  for (size_t i = first, count = split->transfer->key_count; i < count; i++) {
     uint64_t key = keys[i];
     uint32_t server = placement_server(key, server_count);
     struct share *share = &shares[server];
@@ -55,12 +55,13 @@ bool split_sparse(struct split *split) {
   bool fits = split_get_layout(split) == PSLITE_OK;
   for (uint32_t route = 0; route < route_count; route++)
     split->shares[route].keys = split->shares[route].values_size = 0;
+  size_t first = fits ? split_sparse_wide(split, room) : 0;
   if (fits && size == 0)
-    fits = scatter(split, room, 0);
+    fits = scatter(split, first, room, 0);
   else if (fits && size == 4)
-    fits = scatter(split, room, 4);
+    fits = scatter(split, first, room, 4);
   else if (fits)
-    fits = scatter(split, room, size);
+    fits = scatter(split, first, room, size);
   if (!fits) {
     memory_put_buffer(request->worker->node->memory, &request->layout);
     memset(split->shares, 0, route_count * sizeof *split->shares);

@@ -36,4 +36,8 @@ pslite_status split_get_layout(struct split *split);
  * with nothing changed, for any other request. */
 bool split_sparse(struct split *split);
 
+/* sparse_avx512.c: does that for as many of the first keys as it can, leaving each share within
+ * `room` keys, and returns how many. */
+size_t split_sparse_wide(struct split *split, size_t room);
+
 #endif

@@ -33,10 +33,10 @@ static pslite_status wait_all(pslite_worker *worker, int64_t deadline) {
   if (!idle)
     return FAIL(PSLITE_PENDING, "%zu requests are still in flight",
                 atomic_load(&worker->in_flight));
-  lock_take(&worker->lock);
+  spinlock_take(&worker->lock);
   pslite_status status = failure_report(&worker->unwatched);
   failure_clear(&worker->unwatched);
-  lock_give(&worker->lock);
+  spinlock_give(&worker->lock);
   return status;
 }
 

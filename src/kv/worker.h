@@ -26,7 +26,7 @@ struct pslite_worker {
   atomic_size_t in_flight;
   atomic_uint waiters; /* for none to be in flight */
 
-  struct lock lock; /* of the rest */
+  struct spinlock lock; /* of the rest */
   struct request *spare;
   struct request *made;
   struct failure unwatched;

@@ -43,4 +43,25 @@ static inline void lock_give(struct lock *lock) {
     wakeup_all(&lock->wakeup);
 }
 
+/* For sections of a few instructions, where a plain store to release it is worth more than
+ * sleeping. Zero is a free one. */
+struct spinlock {
+  atomic_bool held;
+};
+
+static inline void spinlock_take(struct spinlock *lock) {
+  /* Pairs with the store in spinlock_give. The holder may be of lower priority, so sleep. */
+  for (unsigned tries = 1; atomic_exchange_explicit(&lock->held, true, memory_order_acquire);
+       tries++) {
+    if (tries % 64)
+      cpu_relax();
+    else
+      nanosleep(&(struct timespec){.tv_nsec = MICROSECOND}, NULL);
+  }
+}
+
+static inline void spinlock_give(struct spinlock *lock) {
+  atomic_store_explicit(&lock->held, false, memory_order_release);
+}
+
 #endif

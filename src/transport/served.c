@@ -159,18 +159,22 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
   served->incoming.index = find_room_for_index(served, wire);
   const uint64_t *keys = (const uint64_t *)(void *)served->incoming.index;
   bool has_lengths = keys && (wire->head.flags & WIRE_LENGTHS);
-  served->request = (pslite_request){.operation = wire->head.flags & (WIRE_PUSH | WIRE_PULL),
-                                     .worker = link->route->peer->rank,
-                                     .app = wire->app,
-                                     .command = wire->command,
-                                     .priority = wire->priority,
-                                     .tag = wire->tag,
-                                     .thread = lane->index,
-                                     .keys = keys,
-                                     .key_count = wire->key_count,
-                                     .lengths = has_lengths ? keys + wire->key_count : NULL,
-                                     .values_size = wire->value_size,
-                                     .pull_size = wire->pull_size};
+  /* Field by field: to clear the whole struct first costs a string instruction. */
+  pslite_request *request = &served->request;
+  request->operation = wire->head.flags & (WIRE_PUSH | WIRE_PULL);
+  request->worker = link->route->peer->rank;
+  request->app = wire->app;
+  request->command = wire->command;
+  request->priority = wire->priority;
+  request->tag = wire->tag;
+  request->thread = lane->index;
+  request->keys = keys;
+  request->key_count = wire->key_count;
+  request->lengths = has_lengths ? keys + wire->key_count : NULL;
+  request->values = NULL;
+  request->values_size = wire->value_size;
+  request->pull_size = wire->pull_size;
+  request->user = NULL;
   lane_count(&lane->counters.requests, 1);
   lane_count(&lane->counters.open, 1);
   if (UNLIKELY(lane->trace))

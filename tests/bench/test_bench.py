@@ -59,6 +59,12 @@ def test_a_lower_latency_is_a_higher_speed():
     assert found["shm", "ps-lite"] == (None, "not measured")
 
 
+def test_each_round_is_compared_with_itself():
+    runs = {"tcp": [10, 40, 30], "bare-socket": [10, 40, 10]}
+    found = verdicts(results_of("push-1MiB", "gbps", runs), "push-1MiB")
+    assert found["tcp", "bare-socket"] == (1, "met")
+
+
 def test_the_best_reference_counts():
     medians = {"rdma/registered": [4], "ib_write_bw": [4], "ib_read_bw": [8]}
     found = verdicts(results_of("rdma-push-1MiB", "gbps", medians), "rdma-push-1MiB")

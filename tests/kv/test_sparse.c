@@ -16,6 +16,9 @@ static void handle(void *context, pslite_request *request) {
   float *answer = NULL;
   expect(!(request->operation & PSLITE_PUSH) || request->values_size == count * sizeof(float));
   expect_ok(pslite_reply_buffer(request, count * sizeof(float), (void **)&answer));
+  for (size_t i = 0; i < request->key_count; i++)
+    expect(pslite_place_by_hash(NULL, request->keys[i], 2) ==
+           pslite_place_by_hash(NULL, request->keys[0], 2));
   for (size_t i = 0; i < count; i++) {
     answer[i] = -float_of(request->keys[i / floats], i % floats);
     expect(!pushed || pushed[i] == -answer[i]);

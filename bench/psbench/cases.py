@@ -6,6 +6,7 @@ can compare with a subject of another case.
 """
 
 from dataclasses import replace
+from typing import Any
 
 from .model import (
     BANDWIDTH,
@@ -65,15 +66,16 @@ def bounded(name: str, work: Work, metric: Metric, limit: float, seconds: float 
     return Case(name, "promises", work, metric, SCENARIOS, seconds=seconds, bounds=bounds)
 
 
-def gain(name: str, base: Case, work: Work, ratio: float) -> tuple[Case, Case]:
-    """`base`, and other work that should be `ratio` times as fast."""
+def gain(name: str, base: Case, ratio: float, **changes: Any) -> Case:
+    """The work of `base` with some changes, which should make it `ratio` times as fast."""
     targets = tuple(Target(van, (van,), ratio, base.name) for van in HOST_VANS)
-    return base, replace(base, name=name, work=work, targets=targets)
+    return replace(base, name=name, work=replace(base.work, **changes), targets=targets)
 
 
 SCENARIOS = tuple(scenario(van) for van in HOST_VANS)
 HANDLER_BOUND = Work("push", 64, INFLIGHT, program="scenario-handlers")
-ONE_PAIR = Work("push", MIB, INFLIGHT)
+ONE_THREAD = Case("one-thread", "promises", HANDLER_BOUND, RATE, SCENARIOS)
+ONE_PAIR = Case("one-pair", "promises", Work("push", MIB, INFLIGHT), BANDWIDTH, HEAP)
 JOB_TIME = Metric("job_seconds", "s for the whole job", False)
 PEER_MEMORY = Metric("kib_per_peer", "KiB resident per peer", False)
 
@@ -98,18 +100,11 @@ PROMISES = (
         Metric("finished_percent", "% finished meanwhile", True),
         100,
     ),
-    *gain(
-        "two-threads",
-        Case("one-thread", "promises", HANDLER_BOUND, RATE, SCENARIOS),
-        replace(HANDLER_BOUND, settings={"PSLITE_THREADS": "2"}),
-        1.7,
-    ),
-    *gain(
-        "shared-cores",
-        Case("one-pair", "promises", ONE_PAIR, BANDWIDTH, HEAP),
-        replace(ONE_PAIR, servers=2, workers=8),
-        0.7,
-    ),
+    ONE_THREAD,
+    gain("two-threads", ONE_THREAD, 1.7, settings={"PSLITE_THREADS": "2"}),
+    ONE_PAIR,
+    gain("shared-cores", ONE_PAIR, 0.7, servers=2, workers=8),
+    gain("shared-cores-same-bytes", ONE_PAIR, 0.7, servers=2, workers=8, inflight=INFLIGHT // 8),
     bounded(
         "idle",
         Work("push", KIB, 1, program="scenario-footprint"),

@@ -87,7 +87,7 @@ def execute(
     began = time.monotonic()
     for number, (case, subject) in enumerate(runs, 1):
         place = f"[{number:3}/{len(runs)} {time.monotonic() - began:3.0f} s]"
-        print(f"{place} {case.name:18} {subject.name:16}", end=" ", file=sys.stderr, flush=True)
+        print(f"{place} {case.name:23} {subject.name:16}", end=" ", file=sys.stderr, flush=True)
         seconds = selection.seconds or case.seconds
         outcome = run_once(setup, case, subject, seconds, series[case.name, subject.name])
         print(outcome, file=sys.stderr)

@@ -10,6 +10,9 @@
  * is read, and the next is being copied meanwhile. */
 #define STREAMED_BODY (256 * KIB)
 
+/* The same for an answer that is copied out of a van's own buffers, where each body costs more. */
+#define LENT_REPLY_BODY (512 * KIB)
+
 static struct sent_body *body_at(struct link *link, uint32_t number) {
   return &link->bodies[number & (link->body_capacity - 1)];
 }
@@ -143,7 +146,8 @@ void body_choose(struct link *link, struct outgoing *message, uint64_t offset,
   } else if (UNLIKELY(message->device) && offset >= wire_index_size(&message->wire)) {
     choose_from_device(link, message, offset, body, span, go_inline);
   } else if (!ops->reach) {
-    size_t limit = ops->lends && is_streamed(message) ? STREAMED_BODY : VAN_MAX_BODY;
+    bool is_copied = ops->lends && message->wire.head.type == WIRE_REPLY;
+    size_t limit = is_copied ? LENT_REPLY_BODY : VAN_MAX_BODY;
     struct piece source = body_source(message, offset, min_size(limit, link->max_body));
     *body = (struct sent_body){.message = message, .size = source.size};
     *span = (struct span){source.address, source.size, NULL};

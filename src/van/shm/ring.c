@@ -8,7 +8,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#define BURST_SIZE 512          /* a longer burst is published early, so that both ends can work */
+#define BURST_SIZE KIB          /* a longer burst is published early, so that both ends can work */
 #define TURN_SIZE (8 * KIB)     /* what one link may deliver in one poll */
 #define TURN_BODIES (512 * KIB) /* and of bodies, which the sink takes time to read */
 #define ANNOUNCE_LAG (SHM_RING_SIZE / 4)

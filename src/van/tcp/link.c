@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* What the kernel may hold that has not left yet. An urgent frame can't pass it. */
-#define KERNEL_BACKLOG (512 * KIB)
+#define KERNEL_BACKLOG MIB
 
 struct tcp_block *tcp_take_block(struct tcp_endpoint *endpoint) {
   struct tcp_block *block = endpoint->spares;

@@ -30,19 +30,43 @@ static void values_taken_back_before_their_last_frame_are_not_handled(void) {
 #define SHORT_TIMEOUT "PSLITE_PEER_TIMEOUT=2"
 #define PAST_THE_TIMEOUT 3.0
 
+/* More frames than a send queue of RDMA holds. Keepalives would take far longer to fill it. */
+static void a_server_keeps_sending_during_a_slow_handler(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  struct probe *probe = probe_open(job);
+  pslite_ticket *held[120];
+  for (size_t i = 0; i < COUNT(held); i++)
+    held[i] = issue(pslite_push, probe->worker, TRANSFER(KEY(2), .command = PROBE_HOLD));
+  probe_await(probe, COUNT(held) - 1);
+  pslite_ticket *blocker = probe_block(probe, 0);
+  pslite_ticket *behind = issue(pslite_push, probe->worker, TRANSFER(KEY(4)));
+  for (size_t i = 0; i < COUNT(held); i++) {
+    probe_answer(probe, i);
+    assert_ok(settle(held[i]));
+  }
+  probe->open = true;
+  assert_ok(settle(blocker));
+  assert_ok(settle(behind));
+  job_finish(job);
+}
+
+static void reset_link_behind_handler(struct probe *probe) {
+  void *values = NULL;
+  assert_ok(pslite_alloc(probe->job->workers[0]->node, MIB, &values));
+  pslite_ticket *blocker = probe_block(probe, 0);
+  assert_fails(
+      perform(pslite_push, probe->worker, TRANSFER(KEY(2), VALUES(values, MIB), .deadline = 0.01)),
+      PSLITE_TIMED_OUT, "");
+  assert_fails(settle(blocker), PSLITE_LINK_BROKEN, "was reset");
+}
+
 /* Only on shm does a silent listener rule out a cut in the network. */
 static void a_reset_link_waits_for_a_slow_handler(void) {
   if (!test_van_is("shm"))
     return;
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT}));
   struct probe *probe = probe_open(job);
-  void *values = NULL;
-  assert_ok(pslite_alloc(job->workers[0]->node, MIB, &values));
-  pslite_ticket *blocker = probe_block(probe, 0);
-  assert_fails(
-      perform(pslite_push, probe->worker, TRANSFER(KEY(2), VALUES(values, MIB), .deadline = 0.01)),
-      PSLITE_TIMED_OUT, "");
-  assert_fails(settle(blocker), PSLITE_LINK_BROKEN, "was reset");
+  reset_link_behind_handler(probe);
   sleep_for(PAST_THE_TIMEOUT);
   probe->open = true;
   assert_usable(probe);
@@ -118,6 +142,7 @@ static void cancelling_a_half_sent_push_need_not_reset_the_link(void) {
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
+      TEST(a_server_keeps_sending_during_a_slow_handler),
       TEST(a_reset_link_waits_for_a_slow_handler),
       TEST(a_slow_handler_behind_a_full_socket_is_no_death),
       TEST(cancelling_a_half_sent_push_need_not_reset_the_link),

@@ -262,5 +262,6 @@ void rdma_endpoint_close(struct van_endpoint *base) {
   rdma_van_account(endpoint->van, -1, 0);
   failure_clear(&endpoint->ruin);
   free(endpoint->free_slots);
+  free(endpoint->set_aside);
   free(endpoint);
 }

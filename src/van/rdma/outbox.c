@@ -120,6 +120,9 @@ static bool make_room(struct rdma_link *link, size_t size) {
     seal(link);
   }
   size_t max_inline = link->endpoint->van->device.max_inline;
+  /* No poll comes while a callback runs, and the keepalive must still get out. */
+  if (outbox->sends == outbox->max_sends || (size > max_inline && !may_take_slot(link)))
+    rdma_progress_reap(link->endpoint);
   if (outbox->sends == outbox->max_sends) {
     outbox->full = true;
   } else if (size <= max_inline) {

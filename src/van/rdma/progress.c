@@ -2,14 +2,17 @@
  * link's turn with it. */
 #include "van/rdma/rdma.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #define BATCH 32
 #define SOURCE_COUNT 4
+#define REAP_PAUSE (5 * MILLISECOND)
 
 static const char *advice_for(enum ibv_wc_status status) {
   switch (status) {
@@ -53,21 +56,23 @@ static void ruin_by_call(struct rdma_endpoint *endpoint, const char *call, int e
   rdma_endpoint_ruin(endpoint);
 }
 
-/* Returns how many completions it took. */
-static int harvest(struct rdma_endpoint *endpoint) {
+static int poll_batch(struct rdma_endpoint *endpoint, struct ibv_wc completions[BATCH]) {
   if (UNLIKELY(endpoint->ruin.status != PSLITE_OK))
     return 0;
-  struct ibv_wc completions[BATCH];
   int count = endpoint->verbs->poll_cq(endpoint->completion_queue, BATCH, completions);
-  if (count <= 0) {
-    if (UNLIKELY(count < 0))
-      ruin_by_call(endpoint, "ibv_poll_cq", EIO);
+  if (UNLIKELY(count < 0)) {
+    ruin_by_call(endpoint, "ibv_poll_cq", EIO);
     return 0;
   }
   endpoint->base.completions += (unsigned)count;
+  return count;
+}
+
+static void take_batch(struct rdma_endpoint *endpoint, const struct ibv_wc *completions,
+                       size_t count) {
   unsigned slots[BATCH];
   unsigned slot_count = 0;
-  for (int i = 0; i < count; i++) {
+  for (size_t i = 0; i < count; i++) {
     take_completion(endpoint, &completions[i]);
     if (completions[i].wr_id & RECEIVE_ID)
       slots[slot_count++] = (unsigned)completions[i].wr_id;
@@ -75,7 +80,56 @@ static int harvest(struct rdma_endpoint *endpoint) {
   int error = slot_count ? rdma_endpoint_post_receives(endpoint, slots, slot_count) : 0;
   if (UNLIKELY(error))
     ruin_by_call(endpoint, "ibv_post_srq_recv", error);
+}
+
+static void take_set_aside(struct rdma_endpoint *endpoint) {
+  size_t count = endpoint->set_aside_count;
+  for (size_t first = 0; first < count; first += BATCH)
+    take_batch(endpoint, endpoint->set_aside + first, min_size(count - first, BATCH));
+  endpoint->set_aside_count = 0;
+}
+
+/* Returns how many completions it took from the queue. */
+static int harvest(struct rdma_endpoint *endpoint) {
+  if (UNLIKELY(endpoint->set_aside_count))
+    take_set_aside(endpoint);
+  struct ibv_wc completions[BATCH];
+  int count = poll_batch(endpoint, completions);
+  if (count > 0)
+    take_batch(endpoint, completions, (size_t)count);
   return count;
+}
+
+static bool can_set_batch_aside(struct rdma_endpoint *endpoint) {
+  if (endpoint->set_aside_count + BATCH <= endpoint->set_aside_capacity)
+    return true;
+  size_t capacity = 2 * (endpoint->set_aside_count + BATCH);
+  struct ibv_wc *grown = realloc(endpoint->set_aside, capacity * sizeof *grown);
+  if (!grown)
+    return false;
+  endpoint->set_aside = grown;
+  endpoint->set_aside_capacity = capacity;
+  return true;
+}
+
+/* A failure waits with the receives, since what arrived before it is still delivered. Neither is
+ * posted again meanwhile, so they are no more than the completion queue holds. */
+void rdma_progress_reap(struct rdma_endpoint *endpoint) {
+  int64_t now = clock_now();
+  if (now - endpoint->reaped_at < REAP_PAUSE)
+    return;
+  endpoint->reaped_at = now;
+  struct ibv_wc completions[BATCH];
+  for (int count = BATCH; count == BATCH && can_set_batch_aside(endpoint);) {
+    count = poll_batch(endpoint, completions);
+    for (int i = 0; i < count; i++) {
+      if (completions[i].status != IBV_WC_SUCCESS || (completions[i].wr_id & RECEIVE_ID))
+        endpoint->set_aside[endpoint->set_aside_count++] = completions[i];
+      else
+        take_completion(endpoint, &completions[i]);
+    }
+  }
+  rdma_progress_prompt(endpoint);
 }
 
 void rdma_progress_drain(struct rdma_endpoint *endpoint) {
@@ -297,6 +351,7 @@ bool rdma_progress_arm(struct van_endpoint *base) {
     rdma_progress_drain(endpoint);
   }
   endpoint->sleeping = list_empty(&endpoint->ready) && !endpoint->room_made &&
+                       !endpoint->set_aside_count &&
                        !(endpoint->retry_places && !list_empty(&endpoint->waiting));
   return endpoint->sleeping;
 }

@@ -55,6 +55,11 @@ struct rdma_endpoint {
   int *free_slots; /* a stack of send slots */
   unsigned free_count;
 
+  /* Completions that rdma_progress_reap has met, and left for `poll`. */
+  struct ibv_wc *set_aside;
+  size_t set_aside_count, set_aside_capacity;
+  int64_t reaped_at;
+
   struct ibv_comp_channel *completion_channel;
   struct rdma_event_channel *connection_channel;
   struct rdma_cm_id *listeners[MAX_INTERFACES];
@@ -262,6 +267,10 @@ bool rdma_progress_arm(struct van_endpoint *base);
 
 /* Takes in every completion that is in the queue now. Doesn't call the sink. */
 void rdma_progress_drain(struct rdma_endpoint *endpoint);
+
+/* Retires the sends and READs that have completed, unless it has just done so. It touches no frame
+ * that has arrived, so it may run while the sink is reading one. */
+void rdma_progress_reap(struct rdma_endpoint *endpoint);
 
 /* Passes the device's events on to the endpoints and links that they concern. Needs no lock. */
 void rdma_progress_read_device_events(struct rdma_van *van);

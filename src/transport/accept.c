@@ -14,6 +14,28 @@
 /* A living worker makes a broken link again well within this time. */
 #define REDIAL_TIME (1500 * MILLISECOND)
 
+/* A peer gets no answer while a handler runs, so its time passes in steps, and a step that ends
+ * late counts no more than another. */
+#define STEPS 16
+
+/* For a timer that has fired: false, with the next step set, unless the lane has listened for
+ * `time` after `*since`. */
+static bool has_listened(struct lane *lane, struct timer *timer, int64_t *since, int64_t time) {
+  *since += lane->now - timer->entry.key;
+  int64_t rest = *since + time - lane->now;
+  if (rest > 0)
+    lane_set_timer(lane, timer, lane->now + clock_earlier(rest, time / STEPS));
+  return rest <= 0;
+}
+
+static void judge_stranger(struct timer *timer) {
+  struct link *link = CONTAINER_OF(timer, struct link, timer);
+  if (!has_listened(link->lane, timer, &link->spoke_at, GREETING_TIME))
+    return;
+  error_set("it did not greet in time");
+  link_break(link, CAUSE_SILENT, PSLITE_LINK_BROKEN);
+}
+
 static void forget_stranger(struct link *link) {
   if (!list_empty(&link->stranger))
     link->lane->stranger_count--;
@@ -30,7 +52,9 @@ void accept_stranger(struct link *link) {
   }
   list_append(&lane->strangers, &link->stranger);
   lane->stranger_count++;
-  lane_set_timer(lane, &link->timer, clock_now() + GREETING_TIME);
+  link->spoke_at = clock_now();
+  link->timer.fire = judge_stranger;
+  lane_set_timer(lane, &link->timer, link->spoke_at + GREETING_TIME / STEPS);
 }
 
 static void refuse(struct link *link, const char *reason) {
@@ -46,8 +70,10 @@ static void refuse(struct link *link, const char *reason) {
 
 /* While the scheduler lives it judges the workers, and a link that stays down means little. */
 static void judge_absence(struct timer *timer) {
-  route_lose_peer(CONTAINER_OF(timer, struct route, timer),
-                  "its link broke and it has not made another, and the scheduler is lost too");
+  struct route *route = CONTAINER_OF(timer, struct route, timer);
+  if (has_listened(route->lane, timer, &route->down_since, REDIAL_TIME))
+    route_lose_peer(route,
+                    "its link broke and it has not made another, and the scheduler is lost too");
 }
 
 static struct route *find_route(struct link *link, struct peer *peer, unsigned index) {
@@ -156,7 +182,6 @@ void accept_ended(struct link *link) {
   if (route->state != ROUTE_UP)
     return;
   route->state = ROUTE_DOWN;
-  route->down_since = clock_now();
   if (link->cause == CAUSE_SILENT)
     route_lose_peer(route, reason);
   else
@@ -175,7 +200,9 @@ void accept_refresh(struct route *route) {
   if (lost || atomic_load(&transport->closing)) {
     drop_link(route, lost ? "the worker was lost" : "this node left the job");
     route->state = lost ? ROUTE_LOST : ROUTE_DONE;
-  } else if (route->state == ROUTE_DOWN && !finished && atomic_load(&transport->scheduler_lost)) {
-    lane_set_timer(route->lane, &route->timer, route->down_since + REDIAL_TIME);
+  } else if (route->state == ROUTE_DOWN && !finished && atomic_load(&transport->scheduler_lost) &&
+             !route->timer.entry.origin) {
+    route->down_since = clock_now();
+    lane_set_timer(route->lane, &route->timer, route->down_since + REDIAL_TIME / STEPS);
   }
 }

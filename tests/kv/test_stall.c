@@ -85,6 +85,46 @@ static void stop_reading(void *context, pslite_ticket *ticket, pslite_status sta
   wait_at_gate(&pause->over);
 }
 
+static void hold_the_lane(void *context, pslite_ticket *ticket, pslite_status status) {
+  struct pause *pause = context;
+  (void)ticket;
+  expect(status == PSLITE_TIMED_OUT);
+  pause->begun = true;
+  wait_at_gate(&pause->over);
+}
+
+/* The worker's callback delays its new link until another worker has the server in a handler. */
+static void time_in_a_handler_is_not_held_against_a_worker(void) {
+  if (!test_van_is("shm"))
+    return;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct probe *first = probe_open(job), *second = probe_open(job);
+  pslite_worker *other = job_open_worker(job, 1, second->app, 0);
+  struct pause *pause = job_memory(job, sizeof *pause);
+  void *values = NULL;
+  assert_ok(pslite_alloc(job->workers[0]->node, MIB, &values));
+  assert_ok(perform(pslite_push, other, TRANSFER(KEY(0))));
+  member_leave(&job->members[0], NULL);
+  await(job->servers[0]->losses == 1);
+  pslite_release(probe_block(first, 0));
+  assert_ok(pslite_push(first->worker,
+                        TRANSFER(KEY(2), VALUES(values, MIB), .deadline = 0.01,
+                                 .callback = hold_the_lane, .context = pause),
+                        NULL));
+  await(pause->begun);
+  first->open = true;
+  sleep_for(A_MOMENT);
+  pslite_ticket *blocker = issue(pslite_push, other, TRANSFER(KEY(0), .command = PROBE_BLOCK));
+  probe_await(second, 1);
+  pause->over = true;
+  sleep_for(2.0);
+  second->open = true;
+  assert_ok(settle(blocker));
+  assert_usable(first);
+  assert_int_equal(job->servers[0]->losses, 1);
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
 static void a_slow_handler_behind_a_full_socket_is_no_death(void) {
   if (!test_van_is("tcp"))
     return;
@@ -144,6 +184,7 @@ int main(int argc, char **argv) {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
       TEST(a_server_keeps_sending_during_a_slow_handler),
       TEST(a_reset_link_waits_for_a_slow_handler),
+      TEST(time_in_a_handler_is_not_held_against_a_worker),
       TEST(a_slow_handler_behind_a_full_socket_is_no_death),
       TEST(cancelling_a_half_sent_push_need_not_reset_the_link),
   };

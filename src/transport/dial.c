@@ -210,6 +210,11 @@ void dial_refresh(struct route *route) {
   }
   if (!lost && incarnation != route->incarnation)
     begin_with(route, incarnation);
+  /* The scheduler may have stopped vouching for a server that has yet to answer. */
+  struct link *link = route->link;
+  if (link && link->state == LINK_GREETING)
+    lane_set_timer(route->lane, &link->timer,
+                   clock_earlier(link->timer.entry.key, clock_now() + time_to_answer(route)));
 }
 
 static struct wire_greeting hello_of(const struct route *route) {

@@ -50,12 +50,10 @@ static void a_server_keeps_sending_during_a_slow_handler(void) {
   job_finish(job);
 }
 
-static void reset_link_behind_handler(struct probe *probe) {
-  void *values = NULL;
-  assert_ok(pslite_alloc(probe->job->workers[0]->node, MIB, &values));
+static void reset_link_behind_handler(struct probe *probe, const void *values, size_t size) {
   pslite_ticket *blocker = probe_block(probe, 0);
   assert_fails(
-      perform(pslite_push, probe->worker, TRANSFER(KEY(2), VALUES(values, MIB), .deadline = 0.01)),
+      perform(pslite_push, probe->worker, TRANSFER(KEY(2), VALUES(values, size), .deadline = 0.01)),
       PSLITE_TIMED_OUT, "");
   assert_fails(settle(blocker), PSLITE_LINK_BROKEN, "was reset");
 }
@@ -66,11 +64,30 @@ static void a_reset_link_waits_for_a_slow_handler(void) {
     return;
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT}));
   struct probe *probe = probe_open(job);
-  reset_link_behind_handler(probe);
+  void *values = NULL;
+  assert_ok(pslite_alloc(job->workers[0]->node, MIB, &values));
+  reset_link_behind_handler(probe, values, MIB);
   sleep_for(PAST_THE_TIMEOUT);
   probe->open = true;
   assert_usable(probe);
   job_finish(job);
+}
+
+/* The kernel makes the new connection, so it is the greeting that waits. */
+static void a_silent_server_is_given_up_when_the_scheduler_goes(void) {
+  if (!test_van_is("tcp"))
+    return;
+  const size_t size = 64 * MIB;
+  struct job *job = job_start(
+      PLAN(.servers = 1, .workers = 1,
+           .settings = {SHORT_TIMEOUT, "PSLITE_START_TIMEOUT=3600", "PSLITE_WINDOW=64M"}));
+  struct probe *probe = probe_open(job);
+  reset_link_behind_handler(probe, test_memory(size), size);
+  sleep_for(4 * A_MOMENT);
+  member_leave(&job->members[0], NULL);
+  assert_fails(perform(pslite_push, probe->worker, TRANSFER(KEY(2))), PSLITE_PEER_LOST, "server 0");
+  probe->open = true;
+  job_finish_with(job, PSLITE_PEER_LOST);
 }
 
 struct pause {
@@ -184,6 +201,7 @@ int main(int argc, char **argv) {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
       TEST(a_server_keeps_sending_during_a_slow_handler),
       TEST(a_reset_link_waits_for_a_slow_handler),
+      TEST(a_silent_server_is_given_up_when_the_scheduler_goes),
       TEST(time_in_a_handler_is_not_held_against_a_worker),
       TEST(a_slow_handler_behind_a_full_socket_is_no_death),
       TEST(cancelling_a_half_sent_push_need_not_reset_the_link),

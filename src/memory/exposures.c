@@ -34,18 +34,17 @@ void exposures_init(struct exposures *exposures, struct registry *registry,
 }
 
 /* Transfers that use the region hold their own references. */
-static void forget(struct exposures *exposures, struct exposure *exposure) {
+static void forget(struct exposure *exposure) {
   if (exposure->region)
     region_drop(exposure->region);
   failure_clear(&exposure->refusal);
   list_remove(&exposure->entry);
-  exposures->count--;
   free(exposure);
 }
 
 void exposures_destroy(struct exposures *exposures) {
   LIST_EACH (entry, &exposures->entries)
-    forget(exposures, exposure_at(entry));
+    forget(exposure_at(entry));
   for (size_t device = 0; device < MAX_DEVICES; device++)
     for (size_t way = 0; way < DIRECT_WAY_COUNT; way++)
       failure_clear(&exposures->verdicts[device][way].failure);
@@ -61,7 +60,6 @@ static struct exposure *add(struct exposures *exposures, const void *address, si
   exposure->address = (char *)address;
   exposure->size = size;
   list_append(&exposures->entries, &exposure->entry);
-  exposures->count++;
   return exposure;
 }
 
@@ -219,10 +217,15 @@ static struct exposure *find(struct exposures *exposures, const struct device_bu
 
 static struct exposure *add_allocation(struct exposures *exposures,
                                        const struct device_buffer *buffer) {
+  size_t count = 0;
+  LIST_EACH (entry, &exposures->entries)
+    count += !exposure_at(entry)->promises;
   LIST_EACH (entry, &exposures->entries) {
     struct exposure *old = exposure_at(entry);
-    if (!old->promises && (exposures->count >= MAX_EXPOSURES || overlaps(old, buffer)))
-      forget(exposures, old);
+    if (!old->promises && (count >= MAX_EXPOSURES || overlaps(old, buffer))) {
+      forget(old);
+      count--;
+    }
   }
   struct exposure *exposure = add(exposures, buffer->base, buffer->size);
   if (exposure)
@@ -295,7 +298,7 @@ bool exposures_end_promise(struct exposures *exposures, const void *address, siz
   struct exposure *exposure = find_promise(exposures, address, size);
   bool found = exposure != NULL;
   if (found && --exposure->promises == 0)
-    forget(exposures, exposure);
+    forget(exposure);
   pthread_mutex_unlock(&exposures->lock);
   return found;
 }
@@ -306,7 +309,7 @@ void exposures_trim(struct exposures *exposures) {
   LIST_EACH (entry, &exposures->entries) {
     struct exposure *exposure = exposure_at(entry);
     if (!exposure->promises && ++exposure->idle_trims >= IDLE_TRIMS)
-      forget(exposures, exposure);
+      forget(exposure);
   }
   pthread_mutex_unlock(&exposures->lock);
 }

@@ -14,7 +14,6 @@ struct exposures {
 
   pthread_mutex_t lock;
   struct list entries; /* the least recently used first */
-  size_t count;
   struct verdict {
     bool is_known;
     struct failure failure;

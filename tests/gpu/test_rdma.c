@@ -121,6 +121,20 @@ static void dmabuf_comes_first_and_is_cached_by_buffer_id(void) {
   job_finish(job);
 }
 
+static void registered_ranges_do_not_crowd_the_cache(void) {
+  struct job *job = start_with((struct adapter){.dmabuf = WORKS});
+  char *first = job_gpu_memory(job, GPU_PLAIN, SIZE),
+       *second = job_gpu_memory(job, GPU_PLAIN, SIZE);
+  for (size_t i = 0; i < 300; i++)
+    assert_ok(pslite_register(job->workers[0]->node, first + i * KIB, KIB));
+  assert_direct(job, first, 1);
+  assert_direct(job, second, 2);
+  unsigned before = registrations;
+  assert_direct(job, first, 3);
+  assert_int_equal(registrations, before);
+  job_finish(job);
+}
+
 static void a_server_places_and_answers_directly(void) {
   struct job *job = start_with((struct adapter){.dmabuf = WORKS});
   struct depot *depot = depot_open(job, GPU_PLAIN);
@@ -184,6 +198,7 @@ static void a_buffer_beyond_the_window_on_the_bus_is_staged_alone(void) {
 
 int main(int argc, char **argv) {
   static const struct test tests[] = {TEST(dmabuf_comes_first_and_is_cached_by_buffer_id),
+                                      TEST(registered_ranges_do_not_crowd_the_cache),
                                       TEST(a_server_places_and_answers_directly),
                                       TEST(peermem_comes_next),
                                       TEST(a_refused_registration_is_staged),

@@ -149,13 +149,19 @@ static bool make_room(struct exposures *exposures) {
   return made;
 }
 
-static pslite_status expose_by(struct exposures *exposures, enum direct_way way, int device,
-                               struct exposure *exposure, const struct direct_trial *trial) {
+static pslite_status expose_by(struct exposures *exposures, enum direct_way way,
+                               const struct device_buffer *buffer, struct exposure *exposure,
+                               const struct direct_trial *trial) {
+  int device = buffer->device;
   pslite_status status = check_way(exposures, way, device, trial);
   if (status != PSLITE_OK)
     return status;
   struct region *region = NULL;
   status = pin_by(exposures, way, device, exposure->address, exposure->size, &region);
+  /* Such buffers are short-lived, and each refusal would cost the others their registrations. */
+  if (status != PSLITE_OK && buffer->kind == DEVICE_POOLED)
+    return FAIL(status, "%s. The driver may keep %s from adapters. Use cudaMalloc",
+                pslite_last_error(), device_kind_name(buffer->kind));
   if (status != PSLITE_OK && make_room(exposures))
     status = pin_by(exposures, way, device, exposure->address, exposure->size, &region);
   exposure->region = region;
@@ -174,12 +180,12 @@ static pslite_status expose(struct exposures *exposures, const struct device_buf
   if (status != PSLITE_OK)
     return status;
   device_expose(buffer);
-  if (expose_by(exposures, BY_DMABUF, device, exposure, trial) == PSLITE_OK)
+  if (expose_by(exposures, BY_DMABUF, buffer, exposure, trial) == PSLITE_OK)
     return PSLITE_OK;
   char first[ERROR_CAPACITY / 2] = "";
   text_append(first, sizeof first, "%s", pslite_last_error());
   bool is_news = !exposures->verdicts[device][BY_PEERMEM].is_known;
-  if (expose_by(exposures, BY_PEERMEM, device, exposure, trial) != PSLITE_OK)
+  if (expose_by(exposures, BY_PEERMEM, buffer, exposure, trial) != PSLITE_OK)
     return FAIL(PSLITE_UNAVAILABLE,
                 "GPUDirect RDMA does not work on GPU %d.\n  Through dma-buf: %s\n  Through "
                 "nvidia-peermem: %s",

@@ -196,6 +196,17 @@ static void a_buffer_beyond_the_window_on_the_bus_is_staged_alone(void) {
   job_finish(job);
 }
 
+static void a_refused_pooled_buffer_costs_the_others_nothing(void) {
+  struct job *job = start_with((struct adapter){.dmabuf = WORKS, .most_bytes = 2 * MIB});
+  char *plain = job_gpu_memory(job, GPU_PLAIN, SIZE);
+  assert_direct(job, plain, 1);
+  unsigned before = registrations;
+  assert_staged(job, job_gpu_memory(job, GPU_POOLED, 4 * MIB), "cudaMallocAsync", "Use cudaMalloc");
+  assert_direct(job, plain, 2);
+  assert_int_equal(registrations, before);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {TEST(dmabuf_comes_first_and_is_cached_by_buffer_id),
                                       TEST(registered_ranges_do_not_crowd_the_cache),
@@ -206,6 +217,7 @@ int main(int argc, char **argv) {
                                       TEST(mapped_memory_is_direct_only_while_it_is_registered),
                                       TEST(a_transfer_that_hangs_is_found_by_the_trial),
                                       TEST(a_transfer_that_drops_bytes_is_found_by_the_trial),
-                                      TEST(a_buffer_beyond_the_window_on_the_bus_is_staged_alone)};
+                                      TEST(a_buffer_beyond_the_window_on_the_bus_is_staged_alone),
+                                      TEST(a_refused_pooled_buffer_costs_the_others_nothing)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

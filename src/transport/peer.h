@@ -58,6 +58,7 @@ struct route {
   /* A worker's. */
   unsigned van;
   bool van_is_chosen;
+  bool was_reset;  /* this end broke its last link, and not the network */
   bool is_awaited; /* by transport_linked */
   unsigned failures;
   char *passed_over;  /* why the vans before `van` were, a line each */

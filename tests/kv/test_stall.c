@@ -58,9 +58,9 @@ static void reset_link_behind_handler(struct probe *probe, const void *values, s
   assert_fails(settle(blocker), PSLITE_LINK_BROKEN, "was reset");
 }
 
-/* Only on shm does a silent listener rule out a cut in the network. */
+/* On these vans a link can't even connect until the server polls. */
 static void a_reset_link_waits_for_a_slow_handler(void) {
-  if (!test_van_is("shm"))
+  if (!test_van_is("shm") && !test_van_is("rdma"))
     return;
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT}));
   struct probe *probe = probe_open(job);

@@ -120,8 +120,8 @@ static void keep_alive(struct link *link, int64_t now, int64_t listened, int64_t
     link->owes_ack = true;
     link_touch(link);
   }
-  link->silence = link->heard ? 0 : link->silence + listened;
-  link->heard = false;
+  link->silence = link->heard || link->van->heard ? 0 : link->silence + listened;
+  link->heard = link->van->heard = false;
   /* The peer may have fallen silent just after one tick, and is judged only at another. */
   if (link->silence >= timeout - clock_earlier(timeout / 4, SECOND)) {
     error_set("it has sent nothing over %s for %s (PSLITE_PEER_TIMEOUT): it is frozen, or the "

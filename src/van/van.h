@@ -42,6 +42,8 @@ struct van_endpoint {
 
 struct van_link {
   size_t max_head; /* known once connected */
+  bool
+      heard; /* set when frames arrive, by a van that may hold them back; the transport clears it */
 };
 
 /* Where a part of a body is to go. */

@@ -50,6 +50,32 @@ static void a_server_keeps_sending_during_a_slow_handler(void) {
   job_finish(job);
 }
 
+/* The pushes use up the server's receives, so the worker can't fetch the answer's body either. */
+static void an_answer_that_waits_for_a_slow_handler_is_no_silence(void) {
+  if (!test_van_is("rdma"))
+    return;
+  const size_t size = 16 * KIB;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT},
+                                   .server_settings = {"PSLITE_POOL_SIZE=64K"}));
+  struct probe *probe = probe_open(job);
+  char *out = test_memory(size);
+  void *values = patterned(256, PROBE_SEED);
+  pslite_ticket *pull =
+      issue(pslite_pull, probe->worker, TRANSFER(KEY(2), OUT(out, size), .command = PROBE_HOLD));
+  probe_await(probe, 0);
+  pslite_ticket *blocker = probe_block(probe, 0);
+  for (int i = 0; i < 100; i++)
+    pslite_release(issue(pslite_push, probe->worker, TRANSFER(KEY(4), VALUES(values, 256))));
+  sleep_for(A_MOMENT);
+  probe_answer(probe, 0);
+  sleep_for(PAST_THE_TIMEOUT);
+  probe->open = true;
+  assert_ok(settle(blocker));
+  assert_ok(settle(pull));
+  assert_true(pattern_matches(out, size, 2));
+  job_finish(job);
+}
+
 static void reset_link_behind_handler(struct probe *probe, const void *values, size_t size) {
   pslite_ticket *blocker = probe_block(probe, 0);
   assert_fails(
@@ -200,6 +226,7 @@ int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
       TEST(a_server_keeps_sending_during_a_slow_handler),
+      TEST(an_answer_that_waits_for_a_slow_handler_is_no_silence),
       TEST(a_reset_link_waits_for_a_slow_handler),
       TEST(a_silent_server_is_given_up_when_the_scheduler_goes),
       TEST(time_in_a_handler_is_not_held_against_a_worker),

@@ -63,6 +63,8 @@ void rdma_inbox_add(struct rdma_link *link, const char *message, size_t size) {
     return;
   }
   memcpy(inbox->bytes + inbox->size, message, size);
+  /* Keepalives wait behind a body, whose READ may wait behind sends to a peer in a callback. */
+  link->base.heard = true;
   rdma_link_make_ready(link);
   for (size_t end = inbox->size + size; inbox->size < end; inbox->frame_count++) {
     size_t frame_size = check_frame(link, inbox->bytes + inbox->size, end - inbox->size);

@@ -128,7 +128,7 @@ static bool conclude(struct job *job) {
   uint64_t expected = job->pushed_bytes * (uint64_t)pslite_count(job->node, PSLITE_WORKER);
   bool verified = usage_of_servers(job).handled_bytes == expected;
   pslite_peer_info server = {.struct_size = sizeof server};
-  require(pslite_peer(job->node, PSLITE_SERVER, 0, &server));
+  require(pslite_get_peer(job->node, PSLITE_SERVER, 0, &server));
   printf("{\"van\": \"%s\", \"verified\": %s%s}\n", server.van, verified ? "true" : "false",
          job->figures);
   return verified;

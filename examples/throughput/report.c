@@ -12,7 +12,7 @@ static void name_vans(pslite_node *node, char names[VANS_CAPACITY]) {
   names[0] = '\0';
   for (int rank = 0; rank < pslite_count(node, PSLITE_SERVER); rank++) {
     pslite_peer_info peer = {.struct_size = sizeof peer};
-    if (pslite_peer(node, PSLITE_SERVER, rank, &peer) != PSLITE_OK || !peer.van ||
+    if (pslite_get_peer(node, PSLITE_SERVER, rank, &peer) != PSLITE_OK || !peer.van ||
         strstr(names, peer.van))
       continue;
     size_t used = strlen(names);

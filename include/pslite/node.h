@@ -104,8 +104,8 @@ typedef struct pslite_peer_info {
 } pslite_peer_info;
 
 /* Describes any node of the job, this one too. */
-PSLITE_API pslite_status pslite_peer(pslite_node *node, unsigned role, int rank,
-                                     pslite_peer_info *info);
+PSLITE_API pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
+                                         pslite_peer_info *info);
 
 typedef struct pslite_stats {
   size_t struct_size;

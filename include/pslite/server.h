@@ -59,7 +59,7 @@ typedef struct pslite_server_options {
   void (*abandon)(void *context, pslite_request *request);
 
   /* Optional. Told on the node's callback thread when a worker has finished or is lost, and when a
-   * replacement takes its rank. pslite_peer knows what happened earlier. */
+   * replacement takes its rank. pslite_get_peer knows what happened earlier. */
   void (*worker_changed)(void *context, int rank, pslite_peer_state state);
 
   void *context;

@@ -48,7 +48,7 @@ typedef struct pslite_transfer {
   const uint64_t *lengths; /* one for each key; NULL: all are values_size / key_count */
 
   /* Where a pull's answer goes; it may be `values` itself. With `out` NULL and `out_size` 0 the
-   * library sizes a buffer: see pslite_pulled. */
+   * library sizes a buffer: see pslite_get_pulled. */
   void *out;
   size_t out_size;
   /* The length to expect for each key; NULL: all are out_size / key_count. Any other answer fails
@@ -88,8 +88,8 @@ PSLITE_API pslite_status pslite_wait_all(pslite_worker *worker, double seconds);
 /* The answer of a pull that has succeeded. Where the library sized the buffer, `*values` and
  * `*lengths` (one for each key) last as long as the ticket; otherwise they are the caller's own
  * arrays. Any of the three outputs may be NULL. */
-PSLITE_API pslite_status pslite_pulled(pslite_ticket *ticket, const void **values, size_t *size,
-                                       const uint64_t **lengths);
+PSLITE_API pslite_status pslite_get_pulled(pslite_ticket *ticket, const void **values, size_t *size,
+                                           const uint64_t **lengths);
 
 typedef enum pslite_fate {
   PSLITE_FATE_NOT_HANDLED = 0, /* certainly reached no handler there: safe to send again */

@@ -266,7 +266,7 @@ static PyObject *peer(PyObject *module, PyObject *arguments) {
       !node_enter(node, STAGE_FINISHING))
     return NULL;
   pslite_peer_info info = {.struct_size = sizeof info};
-  pslite_status status = pslite_peer(node->handle, role, rank, &info);
+  pslite_status status = pslite_get_peer(node->handle, role, rank, &info);
   node_exit(node);
   if (status != PSLITE_OK)
     return check_status(status);

@@ -96,7 +96,7 @@ static bool copy_answer(struct ticket *ticket, pslite_ticket *handle) {
   const void *values;
   const uint64_t *lengths;
   size_t size, lengths_size = ticket->sized_keys * sizeof *lengths;
-  if (pslite_pulled(handle, &values, &size, &lengths) != PSLITE_OK)
+  if (pslite_get_pulled(handle, &values, &size, &lengths) != PSLITE_OK)
     return false;
   char *answer = malloc(lengths_size + size);
   if (!answer)

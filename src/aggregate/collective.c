@@ -96,7 +96,7 @@ static pslite_status unpack(struct flight *flight, pslite_ticket *ticket) {
   const pslite_collective *call = &collective_of(flight)->call;
   const void *packed = NULL;
   size_t size = 0;
-  pslite_status status = pslite_pulled(ticket, &packed, &size, NULL);
+  pslite_status status = pslite_get_pulled(ticket, &packed, &size, NULL);
   if (status != PSLITE_OK)
     return status;
   struct blocks blocks;

@@ -6,7 +6,7 @@ struct survey roster_survey(pslite_node *node) {
   struct survey survey = {.lost = -1, .finished = -1};
   for (int rank = pslite_count(node, PSLITE_WORKER) - 1; rank >= 0; rank--) {
     pslite_peer_info peer = {.struct_size = sizeof peer};
-    if (pslite_peer(node, PSLITE_WORKER, rank, &peer) != PSLITE_OK)
+    if (pslite_get_peer(node, PSLITE_WORKER, rank, &peer) != PSLITE_OK)
       continue;
     survey.epoch = (unsigned)low_bits(survey.epoch + peer.incarnation, EPOCH_BITS);
     if (peer.state == PSLITE_PEER_STATE_LOST)

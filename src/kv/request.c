@@ -262,15 +262,15 @@ static pslite_status check_ended(pslite_ticket *ticket, const char *call) {
                                   : FAIL(PSLITE_PENDING, "%s: the request is in flight", call);
 }
 
-pslite_status pslite_pulled(pslite_ticket *ticket, const void **values, size_t *size,
-                            const uint64_t **lengths) {
+pslite_status pslite_get_pulled(pslite_ticket *ticket, const void **values, size_t *size,
+                                const uint64_t **lengths) {
   pslite_status status = check_ended(ticket, __func__);
   if (status != PSLITE_OK)
     return status;
   const struct request *request = request_of(ticket);
   const pslite_transfer *transfer = &request->transfer;
   if (!(request->operation & PSLITE_PULL))
-    return FAIL(PSLITE_INVALID, "pslite_pulled: the request was a push");
+    return FAIL(PSLITE_INVALID, "pslite_get_pulled: the request was a push");
   if (ticket->failure.status != PSLITE_OK)
     return failure_report(&ticket->failure);
   bool is_ours = request_sizes_answer(request);

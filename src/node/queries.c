@@ -56,13 +56,14 @@ static void describe_member(void *context, const struct member *member) {
   (void)snprintf(info->host, sizeof info->host, "%s", member->host);
 }
 
-pslite_status pslite_peer(pslite_node *node, unsigned role, int rank, pslite_peer_info *theirs) {
+pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
+                              pslite_peer_info *theirs) {
   pslite_status status = node_check(node, __func__);
   if (status != PSLITE_OK)
     return status;
   if (rank < 0 || rank >= pslite_count(node, role))
-    return FAIL(PSLITE_INVALID, "pslite_peer: the job has no node of role %#x and rank %d", role,
-                rank);
+    return FAIL(PSLITE_INVALID, "pslite_get_peer: the job has no node of role %#x and rank %d",
+                role, rank);
   pslite_peer_info info = {.struct_size = sizeof info};
   control_visit_member(node->control, role, rank, describe_member, &info);
   if (members_is_lost(node->members, role, rank, info.incarnation))

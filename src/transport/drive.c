@@ -6,14 +6,19 @@
 #include <poll.h>
 #include <sched.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 
 /* The lane's own thread takes over when no caller has waited for this long. */
 #define STANDBY_TIME (500 * MICROSECOND)
 
-/* An idle driver polls for between MIN_SPIN and MAX_SPIN before it sleeps, and after MIN_SPIN it
- * offers its core to other threads between polls. */
+/* An idle driver polls for between MIN_SPIN and MAX_SPIN before it sleeps. The latter must outlast
+ * a peer's wake-up, or two ends that have both slept once would never stop sleeping. After MIN_SPIN
+ * it offers its core to other threads between polls; after LONE_SPIN, if none has taken it lately.
+ */
 #define MIN_SPIN (3 * MICROSECOND)
-#define MAX_SPIN (200 * MICROSECOND)
+#define LONE_SPIN (50 * MICROSECOND)
+#define YIELDS_PER_LOOK 16
+#define MAX_SPIN MILLISECOND
 
 /* A yield that lasts this long has met a thread that computes. A sleeper would have been woken
  * ahead of that thread, so for a while the driver sleeps instead. */
@@ -63,6 +68,14 @@ static void sleep_until_work(struct lane *lane, const struct errand *errand) {
   }
 }
 
+static void look_for_company(struct lane *lane) {
+  struct rusage usage;
+  if (getrusage(RUSAGE_THREAD, &usage) != 0)
+    return;
+  lane->is_alone = usage.ru_nivcsw == lane->switches;
+  lane->switches = usage.ru_nivcsw;
+}
+
 static void yield(struct lane *lane) {
   lane->needs_driver = false;
   lane_unlock(lane);
@@ -70,6 +83,8 @@ static void yield(struct lane *lane) {
   int64_t now = clock_now();
   if (now - lane->now > LONG_YIELD)
     lane->crowded_until = now + CROWDED_TIME;
+  if (lane->is_alone || ++lane->yields % YIELDS_PER_LOOK == 0)
+    look_for_company(lane);
   lane_lock(lane);
 }
 
@@ -99,7 +114,8 @@ static void drive(struct lane *lane, const struct errand *errand) {
     if (!idle_since)
       idle_since = lane->now;
     int64_t idle_time = lane->now - idle_since;
-    if (idle_time < MIN_SPIN) {
+    if (idle_time < MIN_SPIN ||
+        (lane->is_alone && idle_time < clock_earlier(LONE_SPIN, lane->spin))) {
       cpu_relax();
     } else if (idle_time < lane->spin && lane->now >= lane->crowded_until) {
       yield(lane);

@@ -80,6 +80,9 @@ struct lane {
   int64_t next_thorough;
   int64_t spin;          /* how long to poll before sleeping */
   int64_t crowded_until; /* spinning has cost another thread's time slice; don't, until then */
+  bool is_alone;         /* no other thread took its core between the last two looks */
+  unsigned yields;
+  long switches;
   struct task_queue afterwards;
 
   struct port ports[MAX_VANS];

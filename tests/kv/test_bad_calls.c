@@ -82,7 +82,7 @@ static void null_handles_are_refused(void) {
   assert_invalid(pslite_wait(NULL, 0));
   assert_invalid(pslite_test(NULL));
   assert_invalid(pslite_cancel(NULL));
-  assert_invalid(pslite_pulled(NULL, NULL, NULL, NULL));
+  assert_invalid(pslite_get_pulled(NULL, NULL, NULL, NULL));
   assert_invalid(pslite_get_fate(NULL, 0, &fate));
   assert_invalid(pslite_serve(NULL, NULL));
   assert_invalid(pslite_serve(job->servers[0]->node, NULL));
@@ -189,11 +189,11 @@ static void a_ticket_tells_only_what_it_knows(void) {
   size_t size = 0;
   pslite_ticket *ticket =
       issue(pslite_pull, probe->worker, TRANSFER(KEY(0), .command = PROBE_HOLD));
-  assert_int_not_equal(pslite_pulled(ticket, NULL, &size, NULL), PSLITE_OK);
+  assert_int_not_equal(pslite_get_pulled(ticket, NULL, &size, NULL), PSLITE_OK);
   assert_int_not_equal(pslite_get_fate(ticket, 0, &fate), PSLITE_OK);
   assert_ok(pslite_reject(probe_await(probe, 0)->request, "no"));
   assert_fails(pslite_wait(ticket, patience()), PSLITE_REJECTED, "");
-  assert_int_not_equal(pslite_pulled(ticket, NULL, &size, NULL), PSLITE_OK);
+  assert_int_not_equal(pslite_get_pulled(ticket, NULL, &size, NULL), PSLITE_OK);
   assert_invalid(pslite_get_fate(ticket, -1, &fate));
   assert_invalid(pslite_get_fate(ticket, 2, &fate));
   assert_invalid(pslite_get_fate(ticket, 0, NULL));
@@ -201,7 +201,7 @@ static void a_ticket_tells_only_what_it_knows(void) {
 
   ticket = issue(pslite_push, probe->worker, TRANSFER(KEY(0)));
   assert_ok(pslite_wait(ticket, patience()));
-  assert_invalid(pslite_pulled(ticket, NULL, &size, NULL));
+  assert_invalid(pslite_get_pulled(ticket, NULL, &size, NULL));
   pslite_release(ticket);
 }
 

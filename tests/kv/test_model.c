@@ -166,7 +166,7 @@ static bool check_answer(const struct operation *operation) {
   const void *values = NULL;
   const uint64_t *lengths = NULL;
   size_t size = 0, offset = 0;
-  if (!expect_ok(pslite_pulled(operation->ticket, &values, &size, &lengths)))
+  if (!expect_ok(pslite_get_pulled(operation->ticket, &values, &size, &lengths)))
     return false;
   if (operation->way != PULL_LIBRARY) {
     expect(values == transfer->out);

@@ -21,7 +21,7 @@ static void assert_pulls_see_pushes(struct job *job, enum store_kind kind) {
   for (size_t i = 0; i < rounds(MOST); i++) {
     const void *values = NULL;
     size_t size = 0;
-    assert_ok(pslite_pulled(pulls[i], &values, &size, NULL));
+    assert_ok(pslite_get_pulled(pulls[i], &values, &size, NULL));
     assert_int_equal(size, lengths[i % COUNT(lengths)]);
     assert_true(memcmp(values, pushed[i], size) == 0);
     pslite_release(pulls[i]);

@@ -127,7 +127,7 @@ static void a_pull_may_state_each_length(void) {
   const void *values = NULL;
   const uint64_t *lengths = NULL;
   size_t size = 0;
-  assert_ok(pslite_pulled(ticket, &values, &size, &lengths));
+  assert_ok(pslite_get_pulled(ticket, &values, &size, &lengths));
   assert_true(values == out && size == UNEVEN_SIZE && lengths == uneven);
   pslite_release(ticket);
 }
@@ -142,7 +142,7 @@ static void a_pull_may_accept_any_lengths_that_fit(void) {
   assert_memory_equal(found, uneven, sizeof found);
   assert_true(pattern_matches(out, UNEVEN_SIZE, 2));
   size_t size = 0;
-  assert_ok(pslite_pulled(ticket, NULL, &size, NULL));
+  assert_ok(pslite_get_pulled(ticket, NULL, &size, NULL));
   assert_int_equal(size, UNEVEN_SIZE);
   pslite_release(ticket);
 }
@@ -154,8 +154,8 @@ static void the_library_can_size_the_buffer(void) {
   const void *values = NULL;
   const uint64_t *lengths = NULL;
   size_t size = 0;
-  assert_ok(pslite_pulled(ticket, NULL, NULL, NULL));
-  assert_ok(pslite_pulled(ticket, &values, &size, &lengths));
+  assert_ok(pslite_get_pulled(ticket, NULL, NULL, NULL));
+  assert_ok(pslite_get_pulled(ticket, &values, &size, &lengths));
   /* They last as long as the ticket, whatever happens meanwhile. */
   for (int i = 0; i < 4; i++)
     assert_ok(perform(pslite_push_pull, worker,
@@ -173,7 +173,7 @@ static void values_may_be_empty(void) {
   assert_ok(pslite_wait(ticket, PSLITE_FOREVER));
   const uint64_t *lengths = NULL;
   size_t size = 1;
-  assert_ok(pslite_pulled(ticket, NULL, &size, &lengths));
+  assert_ok(pslite_get_pulled(ticket, NULL, &size, &lengths));
   assert_true(size == 0 && lengths[0] == 0 && lengths[1] == 0 && lengths[2] == 0);
   pslite_release(ticket);
 }

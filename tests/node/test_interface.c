@@ -55,7 +55,7 @@ static void a_null_node_is_refused(void) {
   pslite_stats stats = {.struct_size = sizeof stats};
   assert_invalid(pslite_finish(NULL));
   assert_invalid(pslite_leave(NULL, NULL));
-  assert_invalid(pslite_peer(NULL, PSLITE_SERVER, 0, &info));
+  assert_invalid(pslite_get_peer(NULL, PSLITE_SERVER, 0, &info));
   assert_invalid(pslite_get_stats(NULL, &stats));
   assert_int_equal(pslite_roles(NULL), 0);
   assert_true(pslite_rank(NULL, PSLITE_WORKER) == -1);
@@ -66,11 +66,11 @@ static void a_null_node_is_refused(void) {
 static void questions_about_what_does_not_exist_are_refused(void) {
   pslite_node *node = job_shared()->workers[0]->node;
   pslite_peer_info info = {.struct_size = sizeof info};
-  assert_invalid(pslite_peer(node, PSLITE_SERVER, 2, &info));
-  assert_invalid(pslite_peer(node, PSLITE_SERVER, -1, &info));
-  assert_invalid(pslite_peer(node, JOINT, 0, &info));
-  assert_invalid(pslite_peer(node, PSLITE_SERVER, 0, NULL));
-  assert_invalid(pslite_peer(node, PSLITE_SERVER, 0, &(pslite_peer_info){0}));
+  assert_invalid(pslite_get_peer(node, PSLITE_SERVER, 2, &info));
+  assert_invalid(pslite_get_peer(node, PSLITE_SERVER, -1, &info));
+  assert_invalid(pslite_get_peer(node, JOINT, 0, &info));
+  assert_invalid(pslite_get_peer(node, PSLITE_SERVER, 0, NULL));
+  assert_invalid(pslite_get_peer(node, PSLITE_SERVER, 0, &(pslite_peer_info){0}));
   assert_invalid(pslite_get_stats(node, NULL));
   assert_invalid(pslite_get_stats(node, &(pslite_stats){0}));
   assert_null(pslite_step_down(node, 99));

@@ -197,7 +197,7 @@ pslite_stats member_stats(struct member *member) {
 
 pslite_peer_info member_peer(struct member *member, unsigned role, int rank) {
   pslite_peer_info info = {.struct_size = sizeof info};
-  assert_ok(pslite_peer(member->node, role, rank, &info));
+  assert_ok(pslite_get_peer(member->node, role, rank, &info));
   return info;
 }
 

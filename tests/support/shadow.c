@@ -97,7 +97,8 @@ typedef pslite_status (*issuer)(pslite_worker *, const pslite_transfer *, pslite
  * another callback from waiting for its request. */
 static pslite_status issue(issuer call, unsigned operation, pslite_worker *worker,
                            const pslite_transfer *given, pslite_ticket **ticket) {
-  if (!is_on() || !given || given->struct_size != sizeof *given || (!given->callback && (!ticket || in_callback)))
+  if (!is_on() || !given || given->struct_size != sizeof *given ||
+      (!given->callback && (!ticket || in_callback)))
     return call(worker, given, ticket);
   struct shadowed_request *request = memset(must_allocate(sizeof *request), 0, sizeof *request);
   request->original = *given;
@@ -201,7 +202,7 @@ static void worker_changed(void *context, int rank, pslite_peer_state state) {
 WRAPPED(pslite_push);
 WRAPPED(pslite_pull);
 WRAPPED(pslite_push_pull);
-WRAPPED(pslite_pulled);
+WRAPPED(pslite_get_pulled);
 WRAPPED(pslite_serve);
 WRAPPED(pslite_reply);
 WRAPPED(pslite_take_values);

@@ -86,7 +86,7 @@ static struct host *list_hosts(pslite_node *node, unsigned role) {
   struct host *hosts = calloc((size_t)pslite_count(node, role) + 1, sizeof *hosts);
   for (int rank = 0; hosts && rank < pslite_count(node, role); rank++) {
     pslite_peer_info peer = {.struct_size = sizeof peer};
-    if (pslite_peer(node, role, rank, &peer) == PSLITE_OK)
+    if (pslite_get_peer(node, role, rank, &peer) == PSLITE_OK)
       memcpy(hosts[rank].address, peer.host, sizeof peer.host);
   }
   return hosts;

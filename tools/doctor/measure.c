@@ -86,7 +86,7 @@ static pslite_status check_pull(struct gauge *gauge, const uint64_t *server, boo
   if (status == PSLITE_OK)
     status = pslite_wait(ticket, PSLITE_FOREVER);
   if (status == PSLITE_OK)
-    status = pslite_pulled(ticket, &values, &size, NULL);
+    status = pslite_get_pulled(ticket, &values, &size, NULL);
   *intact = status == PSLITE_OK && size == VALUE_SIZE && memcmp(values, gauge->pattern, size) == 0;
   pslite_release(ticket);
   return status;
@@ -136,7 +136,7 @@ bool gauge_measure(struct gauge *gauge, int server, double seconds, struct pair 
   uint64_t key = (uint64_t)server;
   pslite_peer_info peer = {.struct_size = sizeof peer};
   *pair = (struct pair){0};
-  if (pslite_peer(gauge->node, PSLITE_SERVER, server, &peer) == PSLITE_OK && peer.van)
+  if (pslite_get_peer(gauge->node, PSLITE_SERVER, server, &peer) == PSLITE_OK && peer.van)
     snprintf(pair->van, sizeof pair->van, "%s", peer.van);
   bool intact = false;
   pslite_status status = check_pull(gauge, &key, &intact);

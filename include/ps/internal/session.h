@@ -153,7 +153,7 @@ public:
     for (const unsigned role : {PSLITE_SCHEDULER, PSLITE_SERVER, PSLITE_WORKER})
       for (int rank = 0; use && (RolesOf(group) & role) && rank < count(role); rank++) {
         auto peer = Blank<pslite_peer_info>();
-        Check(pslite_peer(use.node(), role, rank, &peer));
+        Check(pslite_get_peer(use.node(), role, rank, &peer));
         if (peer.state == PSLITE_PEER_STATE_LOST)
           lost.push_back(IDOf(role, rank));
       }
@@ -227,7 +227,7 @@ private:
     const unsigned role = RolesOf(roles_ & kWorkerGroup ? kWorkerGroup : roles_);
     const int rank = pslite_rank(node, role);
     auto peer = Blank<pslite_peer_info>();
-    Check(pslite_peer(node, role, rank, &peer));
+    Check(pslite_get_peer(node, role, rank, &peer));
     self_.role = role == PSLITE_WORKER   ? Node::WORKER
                  : role == PSLITE_SERVER ? Node::SERVER
                                          : Node::SCHEDULER;

@@ -179,7 +179,7 @@ private:
     const void *values = nullptr;
     size_t size = 0;
     const uint64_t *lengths = nullptr;
-    Check(pslite_pulled(answered, &values, &size, &lengths));
+    Check(pslite_get_pulled(answered, &values, &size, &lengths));
     const char *bytes = static_cast<const char *>(values);
     if (part.server == Session::kByRange) {
       char *out = MakeRoom(size, lengths);

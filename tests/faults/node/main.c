@@ -110,7 +110,7 @@ static void order_command(const long *numbers) {
 /* peer ROLE RANK */
 static void order_peer(const long *numbers) {
   pslite_peer_info info = {.struct_size = sizeof info};
-  require_ok(pslite_peer(node, (unsigned)numbers[0], (int)numbers[1], &info));
+  require_ok(pslite_get_peer(node, (unsigned)numbers[0], (int)numbers[1], &info));
   report_begin("peer");
   report_text("van", info.van ? info.van : "");
   report_text("host", info.host);

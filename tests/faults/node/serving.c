@@ -13,7 +13,7 @@ static _Atomic int64_t handled;
 uint32_t own_incarnation(pslite_node *node) {
   unsigned role = pslite_roles(node) & PSLITE_WORKER ? PSLITE_WORKER : pslite_roles(node);
   pslite_peer_info info = {.struct_size = sizeof info};
-  require_ok(pslite_peer(node, role, pslite_rank(node, role), &info));
+  require_ok(pslite_get_peer(node, role, pslite_rank(node, role), &info));
   return info.incarnation;
 }
 

@@ -185,7 +185,7 @@ static pslite_status note_vans(struct run *run) {
   unsigned peers = report->roles & PSLITE_WORKER ? PSLITE_SERVER : PSLITE_WORKER;
   for (int rank = 0; rank < pslite_count(run->node, peers); rank++) {
     pslite_peer_info info = {.struct_size = sizeof info};
-    TRY(pslite_peer(run->node, peers, rank, &info));
+    TRY(pslite_get_peer(run->node, peers, rank, &info));
     const char *van = info.van ? info.van : "none";
     snprintf(report->van, sizeof report->van, "%s",
              rank == 0 || strcmp(report->van, van) == 0 ? van : "mixed");

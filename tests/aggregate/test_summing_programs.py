@@ -51,10 +51,12 @@ def test_serve_says_what_is_wrong(command, options, status, words):
     assert words in result.stderr
 
 
-def test_serve_refuses_to_be_a_worker(command, build):
-    job = command("run", "--", build / "bin/pslite", "serve")
-    assert job.returncode == 1
-    assert "only serves" in job.stderr
+@pytest.mark.parametrize("role", ["worker", " Joint"])
+def test_serve_refuses_to_be_a_worker_before_it_looks_for_the_job(command, monkeypatch, role):
+    monkeypatch.setenv("DMLC_ROLE", role)
+    result = command("serve")
+    assert result.returncode == 1
+    assert "only serves" in result.stderr
 
 
 def make_examples(count):

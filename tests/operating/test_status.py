@@ -211,7 +211,9 @@ def test_it_finds_a_job_through_one_of_its_processes(job, status, run, tmp_path)
 
 
 def test_it_says_why_it_has_no_answer(job, status, run):
-    assert "set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT" in run(*status.command).stderr
+    unnamed = run(*status.command).stderr
+    assert "set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT" in unnamed
+    assert "--pid" in unnamed
     assert run(*status.command, "--watch", "2").returncode == 2
     assert run(*status.command, "--watch=soon").returncode == 2
     result = status.ask()

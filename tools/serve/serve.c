@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 static const char usage[] =
@@ -77,17 +78,37 @@ static int leave(pslite_node *node, const char *message) {
   return report(reason);
 }
 
+static void find_worker_role(void *works, const pslite_setting *setting) {
+  if (strcmp(setting->name, "DMLC_ROLE") == 0)
+    *(bool *)works = strcmp(setting->value, "worker") == 0 || strcmp(setting->value, "joint") == 0;
+}
+
+static void drop_message(void *context, pslite_log_level level, const char *message) {
+  (void)context;
+  (void)level;
+  (void)message;
+}
+
+/* Asked before joining, since a worker that joins and leaves ends its job. The start repeats any
+ * warning or failure of the settings. */
+static bool would_work(pslite_options start) {
+  bool works = false;
+  start.log = drop_message;
+  (void)pslite_inspect_settings(&start, find_worker_role, &works);
+  return works;
+}
+
 /* As the scheduler it only waits, so that one command line can start both. */
 static int serve(const pslite_aggregate_options *options) {
   const char *role = getenv("DMLC_ROLE"), *as_server[] = {"DMLC_ROLE=server", NULL};
   pslite_options start = {.struct_size = sizeof start,
                           .settings = role && *role ? NULL : as_server};
+  if (would_work(start))
+    return report("DMLC_ROLE makes this node a worker, but `pslite serve` only serves.\n"
+                  "  Unset DMLC_ROLE here, and run your own program for the workers.");
   pslite_node *node = NULL;
   if (pslite_start(&start, &node) != PSLITE_OK)
     return report(pslite_last_error());
-  if (pslite_roles(node) & PSLITE_WORKER)
-    return leave(node, "DMLC_ROLE makes this node a worker, but `pslite serve` only serves. Run "
-                       "your own program for the workers");
   if ((pslite_roles(node) & PSLITE_SERVER) && pslite_aggregate(node, options) != PSLITE_OK)
     return leave(node, pslite_last_error());
   return pslite_finish(node) == PSLITE_OK ? EXIT_SUCCESS : report(pslite_last_error());

@@ -117,6 +117,9 @@ static int show(const struct request *request) {
     }
     if (status != PSLITE_OK)
       fprintf(stderr, "pslite status: %s\n", pslite_last_error());
+    if (status == PSLITE_BAD_SETTING && !*address->host && !request->process)
+      fputs("  To name a job, give HOST:PORT, or --pid with one of its nodes on this host.\n",
+            stderr);
     bool goes_on = status == PSLITE_OK ? print(request, job, is_first)
                                        : status == PSLITE_TIMED_OUT && !is_first;
     pslite_free_report(job);

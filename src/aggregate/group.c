@@ -261,8 +261,38 @@ pslite_status group_check_call(const pslite_group *group, const void *arguments,
   return PSLITE_OK;
 }
 
+/* Of all the process's nodes, the latest for each application. */
+static struct list groups = {&groups, &groups};
+static pthread_mutex_t groups_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* Two groups of one epoch would give their calls the same ids. */
+static pslite_status enlist(pslite_group *group) {
+  pthread_mutex_lock(&groups_lock);
+  pslite_group *earlier = NULL;
+  LIST_EACH (entry, &groups) {
+    pslite_group *other = CONTAINER_OF(entry, pslite_group, entry);
+    if (other->node == group->node && other->options.app == group->options.app)
+      earlier = other;
+  }
+  bool is_repeated = earlier && earlier->epoch == group->epoch;
+  if (earlier && !is_repeated)
+    list_remove(&earlier->entry);
+  if (!is_repeated)
+    list_append(&groups, &group->entry);
+  pthread_mutex_unlock(&groups_lock);
+  if (!is_repeated)
+    return PSLITE_OK;
+  return FAIL(PSLITE_INVALID,
+              "this node has a group for application %u already, and no worker has been replaced "
+              "since. Go on with that one, or use another application",
+              group->options.app);
+}
+
 static void destroy_group(void *context) {
   pslite_group *group = context;
+  pthread_mutex_lock(&groups_lock);
+  list_remove(&group->entry);
+  pthread_mutex_unlock(&groups_lock);
   LIST_EACH (entry, &group->spare_flights) {
     free(flight_at(entry)->buffer);
     free(flight_at(entry));
@@ -299,7 +329,8 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
   group->worker_count = pslite_count(node, PSLITE_WORKER);
   group->server_count = pslite_count(node, PSLITE_SERVER);
   group->epoch = roster_survey(node).epoch;
-  return pslite_at_end(node, destroy_group, group);
+  status = enlist(group);
+  return status == PSLITE_OK ? pslite_at_end(node, destroy_group, group) : status;
 }
 
 pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *given,
@@ -311,6 +342,7 @@ pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *
   if (!group)
     return FAIL(PSLITE_NO_MEMORY, "pslite_group_open: out of memory");
   pthread_mutex_init(&group->lock, NULL);
+  list_init(&group->entry);
   list_init(&group->queue);
   list_init(&group->spare_flights);
   pslite_worker_options options;

@@ -20,6 +20,7 @@ struct pslite_group {
   pslite_worker *by_key;   /* places as the options say */
   int rank, worker_count, server_count;
   unsigned epoch;
+  struct list entry;                /* among the process's groups */
   atomic_uint_fast64_t collectives; /* started so far */
   atomic_bool is_in_round;
   uint64_t rounds; /* started so far; belongs to whoever set is_in_round */

@@ -65,8 +65,13 @@ static void a_tensor_beyond_the_window_is_spread_over_the_servers(void) {
 /* One worker starts them all before the other starts any. */
 static void many_are_in_flight_and_each_calls_back_once(void) {
   enum { CALLS = 40 };
-  struct rig rig = rig_open(job_shared(), SUMMING());
-  rig.groups[1] = rig_open_group(&rig, rig.job->workers[1]->node, PSLITE_CALLBACK_THREAD);
+  struct rig rig = {.job = job_shared()};
+  rig.app = ++rig.job->last_app;
+  for (int rank = 0; rank < 2; rank++) {
+    assert_ok(pslite_aggregate(rig.job->servers[rank]->node, &SUMMING(.app = rig.app)));
+    rig.groups[rank] =
+        rig_open_group(&rig, rig.job->workers[rank]->node, rank ? PSLITE_CALLBACK_THREAD : 0);
+  }
   struct outcome *outcome = test_memory(sizeof *outcome);
   int32_t *tensors[2][CALLS];
   for (int rank = 0; rank < 2; rank++)

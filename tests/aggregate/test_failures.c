@@ -247,6 +247,16 @@ static void a_refused_call_sends_nothing_and_takes_no_turn(void) {
   assert_still_works(&rig);
 }
 
+static void a_second_group_for_an_application_is_refused(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  pslite_worker_options options = {.struct_size = sizeof options, .app = rig.app};
+  pslite_group *second = NULL;
+  assert_fails(pslite_group_open(rig.job->workers[0]->node, &options, &second), PSLITE_INVALID,
+               "already");
+  assert_null(second);
+  assert_still_works(&rig);
+}
+
 static void requests_that_no_group_would_send_are_rejected(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   pslite_worker *worker = job_open_worker(rig.job, 0, rig.app | UINT32_C(1) << 31, 0);
@@ -309,6 +319,7 @@ int main(int argc, char **argv) {
                                TEST(leaving_completes_what_is_in_flight),
                                TEST(a_call_that_succeeds_among_cancelled_ones_is_right),
                                TEST(a_refused_call_sends_nothing_and_takes_no_turn),
+                               TEST(a_second_group_for_an_application_is_refused),
                                TEST(requests_that_no_group_would_send_are_rejected),
                                TEST(a_composed_ticket_completes_once_from_any_thread),
                                TEST(a_node_outlasts_a_thread_that_is_completing_a_ticket)};

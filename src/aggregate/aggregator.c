@@ -1,6 +1,7 @@
 #include "aggregate/aggregator.h"
 
 #include "base/sized.h"
+#include "node/node.h"
 
 #include <stdlib.h>
 
@@ -64,6 +65,7 @@ static void begin(struct aggregator *aggregator, pslite_request *request) {
   if (!arrival)
     return;
   arrival->request = request;
+  arrival->memory = aggregator->roster.node->memory;
   if (desk_of(request)->begin)
     desk_of(request)->begin(aggregator, arrival);
 }

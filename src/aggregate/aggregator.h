@@ -7,6 +7,7 @@
 #include "aggregate/store.h"
 #include "base/error.h"
 #include "base/list.h"
+#include "memory/memory.h"
 
 /* The most that PSLITE_THREADS allows. A key always comes on the same thread. */
 #define SHARD_COUNT 64
@@ -24,7 +25,8 @@ struct aggregator {
 struct arrival {
   pslite_request *request;
   struct failure refusal; /* why it will be rejected */
-  char *stash;            /* its values, if they can't be used as they come */
+  struct buffer stash;    /* its values, if they can't be used as they come */
+  struct memory *memory;  /* that lends the stash, within PSLITE_HOLD_LIMIT */
   bool is_whole;
   /* Of a piece. */
   struct slot *slot;
@@ -49,7 +51,7 @@ static inline size_t shard_of(const pslite_request *request) {
   return request->thread % SHARD_COUNT;
 }
 
-/* arrival.c. A lack of memory becomes the refusal. */
+/* arrival.c. A lack of memory, or its limit, becomes the refusal. */
 void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, size_t size);
 
 /* Notes a failed status, with this thread's message, as the refusal. */

@@ -9,21 +9,18 @@ void arrival_note(struct arrival *arrival, pslite_status status) {
 }
 
 void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, size_t size) {
-  size_t whole_size = arrival->request->values_size;
   if (!offset)
-    arrival->stash = malloc(whole_size);
-  if (arrival->stash)
-    memcpy(arrival->stash + offset, bytes, size);
-  else
-    arrival_note(arrival,
-                 FAIL(PSLITE_NO_MEMORY, "there is no memory to hold %zu bytes", whole_size));
+    arrival_note(arrival, memory_get_buffer(arrival->memory, arrival->request->values_size,
+                                            &arrival->stash));
+  if (arrival->stash.address)
+    memcpy(arrival->stash.address + offset, bytes, size);
 }
 
 pslite_status arrival_read_reason(const struct arrival *arrival) {
   const pslite_request *request = arrival->request;
-  size_t size = arrival->stash ? min_size(request->values_size, ERROR_CAPACITY) : 0;
+  size_t size = arrival->stash.address ? min_size(request->values_size, ERROR_CAPACITY) : 0;
   return FAIL(PSLITE_CANCELLED, "worker %d gave up: %.*s", request->worker, (int)size,
-              arrival->stash ? arrival->stash : "");
+              size ? arrival->stash.address : "");
 }
 
 void arrival_reject(struct arrival *arrival) {
@@ -34,6 +31,6 @@ void arrival_reject(struct arrival *arrival) {
 void arrival_free(struct arrival *arrival) {
   failure_clear(&arrival->refusal);
   selection_free(&arrival->selection);
-  free(arrival->stash);
+  memory_put_buffer(arrival->memory, &arrival->stash);
   free(arrival);
 }

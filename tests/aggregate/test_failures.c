@@ -247,6 +247,19 @@ static void a_refused_call_sends_nothing_and_takes_no_turn(void) {
   assert_still_works(&rig);
 }
 
+static void a_share_that_must_wait_counts_against_the_hold_limit(void) {
+  struct job *job =
+      job_start(PLAN(.servers = 1, .workers = 2, .server_settings = {"PSLITE_HOLD_LIMIT=1M"}));
+  struct rig rig = rig_open(job, SUMMING(.flags = PSLITE_FIXED_ORDER));
+  void *values = test_memory(2 * MIB);
+  pslite_ticket *tickets[] = {start_round(&rig, 0, TRANSFER(KEY(1), VALUES(values, 2 * MIB))),
+                              start_round(&rig, 1, TRANSFER())};
+  for (size_t i = 0; i < COUNT(tickets); i++)
+    assert_fails(settle(tickets[i]), PSLITE_REJECTED, "PSLITE_HOLD_LIMIT");
+  assert_still_works(&rig);
+  job_finish(job);
+}
+
 static void a_second_group_for_an_application_is_refused(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   pslite_worker_options options = {.struct_size = sizeof options, .app = rig.app};
@@ -319,6 +332,7 @@ int main(int argc, char **argv) {
                                TEST(leaving_completes_what_is_in_flight),
                                TEST(a_call_that_succeeds_among_cancelled_ones_is_right),
                                TEST(a_refused_call_sends_nothing_and_takes_no_turn),
+                               TEST(a_share_that_must_wait_counts_against_the_hold_limit),
                                TEST(a_second_group_for_an_application_is_refused),
                                TEST(requests_that_no_group_would_send_are_rejected),
                                TEST(a_composed_ticket_completes_once_from_any_thread),

@@ -144,7 +144,9 @@ static pslite_status pin_van_slab(struct memory *memory, struct region *slab) {
     refusal_explain_pin(&memory->budget, slab->size, number, why, sizeof why);
     return FAIL(PSLITE_UNAVAILABLE, "%s", why);
   }
-  slabs_report_limit(&memory->pool);
+  /* A van's private slab comes before its other one, without which the pool would seem smaller. */
+  if (!region_has(slab, REGION_PRIVATE))
+    slabs_report_limit(&memory->pool);
   return PSLITE_OK;
 }
 

@@ -46,6 +46,18 @@ static void the_pool_takes_three_quarters_of_a_limit(void **state) {
   assert_int_equal(rig->warnings, 1);
 }
 
+static void the_warning_counts_both_slabs_of_the_van(void **state) {
+  struct rig *rig = *state;
+  rig_attach(rig, 8 * MIB);
+  struct region *slots = NULL, *transit = NULL;
+  assert_int_equal(memory_make_slab(rig->memory, 2 * MIB, REGION_PINNED | REGION_PRIVATE, &slots),
+                   PSLITE_OK);
+  assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, REGION_PINNED, &transit), PSLITE_OK);
+  assert_mentions(rig_step(rig, PSLITE_STEP_SMALLER_POOL), "pool is 7 MiB");
+  region_drop(slots);
+  region_drop(transit);
+}
+
 static void room_is_left_for_the_van(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, 10 * MIB);
@@ -53,9 +65,9 @@ static void room_is_left_for_the_van(void **state) {
   unsigned traits = REGION_PINNED | REGION_PRIVATE;
   assert_int_equal(memory_make_slab(rig->memory, MIB, traits, &slots), PSLITE_OK);
   assert_int_equal(slots->traits, traits);
-  assert_mentions(rig_step(rig, PSLITE_STEP_SMALLER_POOL), "RLIMIT_MEMLOCK is 10 MiB");
   memory_set_aside(rig->memory, 2 * MIB);
   assert_int_equal(exhaust(rig, MIB), 5 * MIB);
+  assert_mentions(rig_step(rig, PSLITE_STEP_SMALLER_POOL), "RLIMIT_MEMLOCK is 10 MiB");
 
   struct region *refused = NULL;
   assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, traits, &refused), PSLITE_UNAVAILABLE);
@@ -231,6 +243,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       RIG_TEST(with_no_limit_only_the_library_stops_at_the_default_size),
       RIG_TEST(the_pool_takes_three_quarters_of_a_limit),
+      RIG_TEST(the_warning_counts_both_slabs_of_the_van),
       RIG_TEST(room_is_left_for_the_van),
       RIG_TEST(a_limit_that_does_not_bind_is_found_by_trial),
       RIG_TEST(a_high_limit_is_not_tried_for_a_small_pool),

@@ -136,6 +136,21 @@ SCENARIO(a_node_ends_with_its_last_customer) {
   });
 }
 
+// The callback keeps the first Finalize from ending the node before the latecomer has started.
+SCENARIO(a_customer_starts_while_its_node_ends) {
+  RunJob(ps::KVServerDefaultHandle<float>(), [](Worker &worker) {
+    std::promise<void> started;
+    const std::shared_future<void> has_started = started.get_future();
+    worker.Push({1}, {1}, {}, 0, [has_started] { has_started.wait(); });
+    std::future<void> first = std::async(std::launch::async, [] { ps::Finalize(0); });
+    first.wait_for(std::chrono::milliseconds(200));
+    ps::Start(1);
+    started.set_value();
+    ps::Finalize(1);
+    first.get();
+  });
+}
+
 // The test lets the workers end only when the others have said that they are past Finalize.
 SCENARIO(finalize_need_not_wait) {
   ps::Start(0);

@@ -114,6 +114,7 @@ def test_on_every_van(job, scenario, van):
         "applications_outlive_the_job",
         "the_scheduler_drives_the_work",
         "a_node_ends_with_its_last_customer",
+        "a_customer_starts_while_its_node_ends",
         "a_process_joins_twice",
         "wait_throws_what_a_handler_threw",
         "finalize_throws_what_nobody_waited_for",

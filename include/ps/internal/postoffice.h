@@ -295,9 +295,13 @@ private:
     for (const auto &entry : started_)
       if (entry.second.session == session)
         return nullptr;
+    // A customer may have started on a node that another is ending already.
     for (Member &member : members_)
-      member.is_ending = member.is_ending || member.session == session;
-    return session;
+      if (member.session == session && !member.is_ending) {
+        member.is_ending = true;
+        return session;
+      }
+    return nullptr;
   }
 
   // Returns whether it was the last.
@@ -309,6 +313,8 @@ private:
     });
     watch = found->watch;
     members_.erase(found);
+    for (auto entry = started_.begin(); entry != started_.end();)
+      entry = entry->second.session == session ? started_.erase(entry) : std::next(entry);
     Publish();
     return members_.empty();
   }

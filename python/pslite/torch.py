@@ -76,7 +76,8 @@ def all_reduce_hook(
         callback=None if is_last else lambda _: future.set_result(gradients),
     )
     if bucket.index() == 0:
-        state._flying.clear()  # the step before may have skipped its last bucket
+        # The step before may have skipped its last bucket, and another model may be amid its own.
+        state._flying = [earlier for earlier in state._flying if not earlier.done()]
     state._flying.append(ticket)
     if not is_last:
         return future.then(lambda _: ticket.wait())

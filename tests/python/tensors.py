@@ -3,6 +3,7 @@
 import copy
 import sys
 import unittest
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -89,6 +90,23 @@ def check_hook(state):
     assert len(sizes) > 1 and sum(sizes) == sum(map(torch.numel, ours.parameters()))
 
 
+def check_two_models(state):
+    """One model's first bucket doesn't hide another's, whose registration must outlast it."""
+
+    def send(is_last):
+        gradients = torch.ones(4)
+        bucket = SimpleNamespace(buffer=lambda: gradients, index=lambda: 0, is_last=lambda: is_last)
+        return pslite.torch.all_reduce_hook(state, bucket)
+
+    if rank == 1:
+        dist.barrier()
+    futures = [send(False), send(False)]
+    if rank == 0:
+        assert len(state._flying) == 2
+        dist.barrier()
+    assert all(future.wait().sum() == 4 for future in [*futures, send(True)])
+
+
 def check_subgroup(state):
     alone = [dist.new_group([member]) for member in range(2)][rank]
     with raises(ValueError, "1 replicas, but pslite's job has 2"):
@@ -109,7 +127,8 @@ device = torch.device(sys.argv[1])
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 started = pslite.torch.start()
-checks = [check_all_reduce, check_refusals, check_handler, check_hook, check_subgroup]
+checks = [check_all_reduce, check_refusals, check_handler, check_hook]
+checks += [check_two_models, check_subgroup]
 for check in checks + [check_stream] * (device.type == "cuda") + [check_loss]:
     with device:
         check(started)

@@ -39,6 +39,8 @@ if(PSLITE_SANITIZE)
   add_compile_options(-fsanitize=${PSLITE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${PSLITE_SANITIZE})
+  # Optimising instrumented C++ would take several times as long as all its tests.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0> $<$<COMPILE_LANGUAGE:CXX>:-g1>)
 endif()
 if(PSLITE_FUZZ)
   if(NOT CMAKE_C_COMPILER_ID MATCHES Clang)

@@ -222,9 +222,9 @@ pslite_status __wrap_pslite_push_pull(pslite_worker *worker, const pslite_transf
   return issue(__real_pslite_push_pull, PSLITE_PUSH | PSLITE_PULL, worker, transfer, ticket);
 }
 
-pslite_status __wrap_pslite_pulled(pslite_ticket *ticket, const void **values, size_t *size,
-                                   const uint64_t **lengths) {
-  pslite_status status = __real_pslite_pulled(ticket, values, size, lengths);
+pslite_status __wrap_pslite_get_pulled(pslite_ticket *ticket, const void **values, size_t *size,
+                                       const uint64_t **lengths) {
+  pslite_status status = __real_pslite_get_pulled(ticket, values, size, lengths);
   pthread_mutex_lock(&lock);
   for (size_t age = 1; status == PSLITE_OK && values && age <= pull_count; age++) {
     const struct pull *pull = &pulls[(pull_count - age) % REMEMBERED_PULLS];

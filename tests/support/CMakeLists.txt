@@ -12,6 +12,6 @@ add_dependencies(suite_gpu cuda_double)
 
 add_library(suite_shadow OBJECT shadow.c)
 target_link_libraries(suite_shadow PUBLIC suite_gpu)
-foreach(call push pull push_pull pulled serve reply take_values)
+foreach(call push pull push_pull get_pulled serve reply take_values)
   target_link_options(suite_shadow INTERFACE LINKER:--wrap=pslite_${call})
 endforeach()

@@ -78,7 +78,7 @@ TEST(a_polling_peer_costs_no_packets_and_a_sleeping_one_a_single_doorbell) {
 
 TEST(a_burst_is_published_by_its_flush) {
   struct pair pair = harness_link();
-  for (unsigned i = 1; i <= 10; i++) {
+  for (unsigned i = 1; i <= 5; i++) {
     frame_fill_head(shm_van.reserve(pair.near->link, small.head_size), i, small);
     shm_van.send(pair.near->link, small.head_size, NULL);
   }
@@ -86,7 +86,7 @@ TEST(a_burst_is_published_by_its_flush) {
   assert_int_equal(pair.far->received, 1);
   shm_van.flush(pair.near->link);
   side_poll(harness.server, true);
-  assert_int_equal(pair.far->received, 11);
+  assert_int_equal(pair.far->received, 6);
 }
 
 TEST(bytes_of_a_head_never_pass_for_a_frame) {

@@ -75,7 +75,8 @@ def gain(name: str, base: Case, ratio: float, **changes: Any) -> Case:
 SCENARIOS = tuple(scenario(van) for van in HOST_VANS)
 HANDLER_BOUND = Work("push", 64, INFLIGHT, program="scenario-handlers")
 ONE_THREAD = Case("one-thread", "promises", HANDLER_BOUND, RATE, SCENARIOS)
-ONE_PAIR = Case("one-pair", "promises", Work("push", MIB, INFLIGHT), BANDWIDTH, HEAP)
+# Ten processes need longer than two to touch all their pages.
+ONE_PAIR = Case("one-pair", "promises", Work("push", MIB, INFLIGHT), BANDWIDTH, HEAP, seconds=1.5)
 JOB_TIME = Metric("job_seconds", "s for the whole job", False)
 PEER_MEMORY = Metric("kib_per_peer", "KiB resident per peer", False)
 

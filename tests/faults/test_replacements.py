@@ -12,7 +12,8 @@ PATIENT = {"PSLITE_REJOIN_TIMEOUT": 600}
 @case(
     "A new server starts in place of a lost one",
     "It takes the rank, on the same address or another, and `pslite_get_peer` gives it an "
-    "incarnation above 0. The others are told, traffic resumes, and the job can finish without an error.",
+    "incarnation above 0. The others are told, traffic resumes, and the job can finish "
+    "without an error.",
 )
 def test_replaced_server(job):
     job.configure(2, 2)

@@ -30,7 +30,8 @@ endforeach()
 # The shared suite: a sample by default, and every van with every kind of memory under "full".
 set(sample model.shm.plain model.tcp.mapped model.zmq.pooled cancel.shm.plain cancel.tcp.plain
            worker.shm.managed worker.tcp.pinned server.zmq.plain order.shm.plain)
-foreach(name cancel flow model order server ticket worker)
+# `flow` is left to run-real: the double takes two mappings for each buffer, and would run out.
+foreach(name cancel model order server ticket worker)
   foreach(van shm tcp zmq)
     foreach(kind plain pooled mapped managed pinned)
       set(test ${name}.${van}.${kind})

@@ -41,18 +41,30 @@ def leave(job, victim, _):
     retire(job, victim)
 
 
-def freeze_briefly(_, victim, chance):
-    victim.freeze()
-    time.sleep(chance.uniform(0, PEER_TIMEOUT / 8))
-    victim.thaw()
-
-
-def freeze_until_replaced(job, victim, _):
-    victim.freeze()
+def thaw_when_replaced(job, victim):
     rejoin(job, victim)
     victim.thaw()
     assert_fails(victim.ask("finish"), "PEER_LOST")
     retire(job, victim)
+
+
+def thaw_after(job, victim, frozen_at, seconds):
+    """A busy machine can make the freeze so long that the others may rightly give the node up."""
+    time.sleep(seconds)
+    if time.monotonic() - frozen_at < PEER_TIMEOUT / 2:
+        victim.thaw()
+        return True
+    thaw_when_replaced(job, victim)
+    return False
+
+
+def freeze_briefly(job, victim, chance):
+    thaw_after(job, victim, victim.freeze(), chance.uniform(0, PEER_TIMEOUT / 8))
+
+
+def freeze_until_replaced(job, victim, _):
+    victim.freeze()
+    thaw_when_replaced(job, victim)
 
 
 def cut_links(job, victim, _):
@@ -62,11 +74,10 @@ def cut_links(job, victim, _):
 def miss_deadline(job, _, chance):
     """Against a frozen server, which makes the worker reset the link on any van."""
     server, worker = chance.choice(job.servers), chance.choice(job.workers)
-    server.freeze()
+    frozen_at = server.freeze()
     worker.send(server, size=256 * KIB, deadline=0.01)
-    time.sleep(PEER_TIMEOUT / 4)
-    server.thaw()
-    assert worker.ask("wait")["status"] in ("OK", "TIMED_OUT")
+    lives = thaw_after(job, server, frozen_at, PEER_TIMEOUT / 4)
+    assert worker.ask("wait")["status"] in ("OK", "TIMED_OUT", *([] if lives else ["PEER_LOST"]))
 
 
 WEIGHTS = {

@@ -47,8 +47,14 @@ static void handle_traffic(void *context, pslite_request *request) {
   size_t size = request->values_size;
   void *buffer = NULL;
   memcpy(&stamp, request->values, sizeof stamp);
-  if (!pattern_matches((const char *)request->values + sizeof stamp, size - sizeof stamp,
-                       stamp.sequence))
+  bool is_right = pattern_matches((const char *)request->values + sizeof stamp, size - sizeof stamp,
+                                  stamp.sequence);
+  /* A worker that has given this server up may have reused values that are read in place. */
+  if (pslite_keep_values(request) == PSLITE_LINK_BROKEN) {
+    require_ok(pslite_reject(request, "the values were taken back"));
+    return;
+  }
+  if (!is_right)
     report_violation("a push of %zu bytes from worker %d has wrong bytes", size, request->worker);
   stamp.count = add_one(request, &stamp);
   stamp.incarnation = incarnation;

@@ -8,7 +8,7 @@ static void a_barrier_waits_for_exactly_its_roles(void **state) {
   struct rig *rig = *state;
   rig_start_job(rig, 2, 2);
   for (unsigned roles = 1; roles <= RIG_EVERYONE; roles++) {
-    struct rig_node *party[5];
+    struct rig_node *party[5] = {0};
     size_t count = 0;
     for (size_t index = 0; index < rig->node_count; index++)
       if (rig->nodes[index]->settings.roles & roles)

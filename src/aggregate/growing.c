@@ -9,11 +9,15 @@ bool growing_reserve(struct growing *array, size_t size) {
     return true;
   size_t wanted = max_size(max_size(size, 1), array->capacity + array->capacity / 2);
   size_t capacity = round_up(wanted, wanted < HUGE_PAGE ? 64 * KIB : HUGE_PAGE);
-  void *address = array->address ? mremap(array->address, array->capacity, capacity, MREMAP_MAYMOVE)
-                                 : mmap(NULL, capacity, PROT_READ | PROT_WRITE,
-                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void *address = mmap(NULL, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED)
     return false;
+  /* ThreadSanitizer doesn't see mremap, and would hold an address's last use against the next. */
+  if (array->address && mremap(array->address, array->capacity, capacity,
+                               MREMAP_MAYMOVE | MREMAP_FIXED, address) == MAP_FAILED) {
+    munmap(address, capacity);
+    return false;
+  }
   if (capacity >= HUGE_PAGE)
     (void)madvise(address, capacity, MADV_HUGEPAGE);
   *array = (struct growing){address, capacity};

@@ -110,10 +110,25 @@ void served_refused(struct link *link, struct outgoing *message, pslite_status s
   send_ungated(link, message);
 }
 
+/* Keeps the lane until `leave`, unless this is its own callback, which does that already. */
+static struct lane *visit(struct served *served) {
+  if (LIKELY(lane_calling == served->lane))
+    return NULL;
+  atomic_fetch_add(&served->lane->answerers, 1);
+  return served->lane;
+}
+
+static void leave(struct lane *lane) {
+  if (lane)
+    atomic_fetch_sub(&lane->answerers, 1);
+}
+
 void served_fail(struct served *served, pslite_status status) {
+  struct lane *visited = visit(served);
   failure_record(&served->failure, status);
   describe_failure(served);
   lane_post(served->lane, &served->answering);
+  leave(visited);
 }
 
 /* The common case: a small answer goes straight from the caller's memory into the van. */
@@ -188,7 +203,7 @@ static pslite_status copy_what_must_last(struct served *served) {
   return PSLITE_OK;
 }
 
-pslite_status served_reply(struct served *served, const pslite_answer *answer) {
+static pslite_status answer_with(struct served *served, const pslite_answer *answer) {
   served->released = answer->released;
   served->released_context = answer->context;
   describe_reply(served, PSLITE_OK, answer->values, answer->values_size, answer->lengths);
@@ -212,6 +227,13 @@ pslite_status served_reply(struct served *served, const pslite_answer *answer) {
   served_fail(served, status);
   failure_report(&failure);
   failure_clear(&failure);
+  return status;
+}
+
+pslite_status served_reply(struct served *served, const pslite_answer *answer) {
+  struct lane *visited = visit(served);
+  pslite_status status = answer_with(served, answer);
+  leave(visited);
   return status;
 }
 

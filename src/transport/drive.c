@@ -213,6 +213,8 @@ void lane_stop_thread(struct lane *lane) {
     pthread_join(lane->thread, NULL);
     lane->has_thread = false;
   }
+  while (atomic_load(&lane->answerers))
+    nanosleep(&(struct timespec){.tv_nsec = 100 * MICROSECOND}, NULL);
   lane_lock(lane);
   while (lane->ready.first) {
     lane_leave(lane);

@@ -61,14 +61,15 @@ struct lane {
   struct lock lock;
   _Atomic(struct task *) inbox; /* the latest first */
   _Atomic(enum driver) driver;
-  atomic_uint waiters;  /* callers who would like to drive */
-  atomic_uint turns;    /* that waiters have ended */
-  atomic_bool asleep;   /* the driver is, until `bell` is written */
-  atomic_bool urged;    /* the lane's own thread should drive now */
-  atomic_bool parked;   /* that thread sleeps until the waiter's turn ends */
-  atomic_bool has_news; /* of peers, or of the transport's state */
-  atomic_bool ticking;  /* `tick` is posted */
-  atomic_bool closed;   /* its links and calls have all ended */
+  atomic_uint waiters;   /* callers who would like to drive */
+  atomic_uint answerers; /* threads in an answer, which may let the job end before they return */
+  atomic_uint turns;     /* that waiters have ended */
+  atomic_bool asleep;    /* the driver is, until `bell` is written */
+  atomic_bool urged;     /* the lane's own thread should drive now */
+  atomic_bool parked;    /* that thread sleeps until the waiter's turn ends */
+  atomic_bool has_news;  /* of peers, or of the transport's state */
+  atomic_bool ticking;   /* `tick` is posted */
+  atomic_bool closed;    /* its links and calls have all ended */
   atomic_bool stopping;
   struct wakeup standby;
   int bell;

@@ -19,7 +19,8 @@ def output_of(*command, **settings):
 
 def assert_sums(output, workers):
     sums = " ".join(str(workers * value) for value in (1, 2, 3, 4))
-    assert sorted(output.splitlines()) == [f"worker {i} pulled {sums}" for i in range(workers)]
+    expected = (f"worker {i} pulled {sums}" for i in range(workers))
+    assert sorted(output.splitlines()) == sorted(expected)
 
 
 def assert_works(prefix, program, **settings):

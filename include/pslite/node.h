@@ -56,7 +56,8 @@ typedef struct pslite_options {
   uint64_t flags;
   /* Asked about 20 times a second by a thread that is blocked in pslite_start, pslite_barrier or
    * pslite_finish. If it returns non-zero, the node leaves the job and that call fails with
-   * PSLITE_CANCELLED. After a barrier, free the node with pslite_leave. */
+   * PSLITE_CANCELLED. After a barrier, free the node with pslite_leave. A push or a pull that is
+   * held back asks too, and then just issues its request. */
   int (*interrupted)(void *context);
 } pslite_options;
 

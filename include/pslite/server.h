@@ -58,7 +58,7 @@ typedef struct pslite_server_options {
    * will never come. It takes no answer. */
   void (*abandon)(void *context, pslite_request *request);
 
-  /* Optional. Told on the node's callback thread when a worker has finished or is lost, and when a
+  /* Optional. Told on a thread of its own when a worker has finished or is lost, and when a
    * replacement takes its rank. pslite_get_peer knows what happened earlier. */
   void (*worker_changed)(void *context, int rank, pslite_peer_state state);
 

@@ -55,9 +55,21 @@ static void close_gate(void *context) {
     nap();
 }
 
+/* Runs no signal handler: the interpreter does that once the call has returned. */
+static bool is_ctrl_c_pending(void) {
+  PyGILState_STATE state = PyGILState_Ensure();
+  bool is_pending = PyOS_InterruptOccurred();
+  if (is_pending)
+    PyErr_SetInterrupt();
+  PyGILState_Release(state);
+  return is_pending;
+}
+
 /* Without the GIL. An exception from a signal handler stays set for the blocked call to raise. */
 static int is_interrupted(void *context) {
   struct node *node = context;
+  if (!blocked) /* a request that is held back */
+    return node->stage == STAGE_ENDED || is_ctrl_c_pending();
   PyGILState_STATE state = PyGILState_Ensure();
   bool has_raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
   PyGILState_Release(state);

@@ -4,30 +4,26 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The failure may have been a link's, which takes the first notice with it. */
-#define ATTEMPTS 3
-
 struct notice {
   pslite_worker *worker;
   uint64_t key;
   int32_t command;
-  int attempts;
   char reason[];
 };
 
 static void send_notice(struct notice *notice);
 
+/* A link that breaks takes the notice with it. It is then made again, or its server is lost. */
 static void notice_ended(void *context, pslite_ticket *ticket, pslite_status status) {
   (void)ticket;
   struct notice *notice = context;
-  if (status == PSLITE_LINK_BROKEN && notice->attempts < ATTEMPTS)
+  if (status == PSLITE_LINK_BROKEN)
     send_notice(notice);
   else
     free(notice);
 }
 
 static void send_notice(struct notice *notice) {
-  notice->attempts++;
   pslite_transfer transfer = {.struct_size = sizeof transfer,
                               .keys = &notice->key,
                               .key_count = 1,

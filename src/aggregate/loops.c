@@ -4,6 +4,14 @@
 #define TARGET
 #define LOOPS portable_loops
 #define NAME "portable"
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#define WIDEN_FLOAT16(narrow) ((floats)vcvt_f32_f16((float16x4_t)(narrow)))
+#define NARROW_FLOAT16(wide) ((halves)vcvt_f16_f32((float32x4_t)(wide)))
+#define EXTEND(narrow) ((words)vmovl_u16((uint16x4_t)(narrow)))
+#define IS_ZERO(vector) (vmaxvq_u32((uint32x4_t)(vector)) == 0)
+#endif
 #include "aggregate/loops_body.h"
 
 #ifdef __x86_64__

@@ -52,16 +52,16 @@ static void free_executor(struct executor *executor) {
   free(executor);
 }
 
-pslite_status executor_create(struct executor **executor) {
+pslite_status executor_create(const char *name, struct executor **executor) {
   *executor = NULL;
   struct executor *made = calloc(1, sizeof *made);
   if (!made)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the callback thread");
+    return FAIL(PSLITE_NO_MEMORY, "no memory for the thread %s", name);
   made->end = &made->first;
   pthread_mutex_init(&made->lock, NULL);
   pthread_cond_init(&made->posted, NULL);
   pthread_cond_init(&made->drained, NULL);
-  pslite_status status = thread_start(&made->thread, "pslite-callback", run_executor, made);
+  pslite_status status = thread_start(&made->thread, name, run_executor, made);
   if (status == PSLITE_OK)
     *executor = made;
   else

@@ -6,7 +6,8 @@
 
 struct executor;
 
-pslite_status executor_create(struct executor **executor);
+/* `name` is the thread's, as in thread_start. */
+pslite_status executor_create(const char *name, struct executor **executor);
 
 /* From any thread. Never blocks. */
 void executor_post(struct executor *executor, struct task *task);

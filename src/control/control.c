@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 /* ZeroMQ aborts if it can't make its pollers, so there must be room for them beforehand. */
 #define CONTROL_DESCRIPTORS 20
@@ -114,12 +115,19 @@ static bool is_done(struct control *control) {
 }
 
 static void close_sockets(struct control *control) {
+  int listener = control->hub ? hub_copy_listener(control->hub) : -1;
   hub_close(control->hub);
   control->hub = NULL;
   spoke_close(&control->spoke);
   while (control->context && zmq_ctx_term(control->context) && errno == EINTR)
     continue;
   control->context = NULL;
+  /* This frees the port even while a forked child holds the socket. Any sooner, and ZeroMQ's next
+   * accept would abort. */
+  if (listener >= 0) {
+    (void)shutdown(listener, SHUT_RDWR);
+    close(listener);
+  }
 }
 
 static void *run(void *context) {

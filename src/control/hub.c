@@ -38,6 +38,7 @@ struct hub {
   const struct security *security;
   struct channel channel;
   void *gate;
+  int listener; /* ZeroMQ's descriptor, or -1 */
   int64_t awake;
   uint64_t next_serial;
 
@@ -115,6 +116,8 @@ static void read_events(struct hub *hub) {
       on_accepted(hub, event.value);
     else if (event.kind == ZMQ_EVENT_DISCONNECTED)
       on_disconnected(hub, event.value);
+    else if (event.kind == ZMQ_EVENT_LISTENING)
+      hub->listener = event.value;
   }
 }
 
@@ -290,8 +293,9 @@ static pslite_status explain_bind(int number, const char *host, int port) {
 }
 
 static pslite_status start_listening(struct hub *hub, void *context, const char *host, int port) {
+  int events = ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED;
   pslite_status status = control_channel_open(&hub->channel, context, ZMQ_ROUTER,
-                                              ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED, host,
+                                              events, host,
                                               MAX_SIZE_TO_SCHEDULER);
   if (status)
     return status;
@@ -311,7 +315,7 @@ pslite_status hub_open(const struct control_config *config, void *context,
   struct hub *hub = malloc(sizeof *hub);
   if (!hub)
     return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler's socket");
-  *hub = (struct hub){.scheduler = scheduler, .security = security, .grip = -1, .placeholder = -1};
+  *hub = (struct hub){.scheduler = scheduler, .security = security, .listener = -1, .grip = -1, .placeholder = -1};
   for (size_t state = 0; state < COUNT_OF(hub->in_state); state++)
     list_init(&hub->in_state[state]);
   pslite_status status = reserve_descriptors(hub, config->settings);
@@ -323,6 +327,10 @@ pslite_status hub_open(const struct control_config *config, void *context,
   else
     *result = hub;
   return status;
+}
+
+int hub_copy_listener(const struct hub *hub) {
+  return hub->listener >= 0 ? fcntl(hub->listener, F_DUPFD_CLOEXEC, 0) : -1;
 }
 
 void hub_close(struct hub *hub) {

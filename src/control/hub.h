@@ -16,6 +16,9 @@ pslite_status hub_open(const struct control_config *config, void *context,
                        const struct security *security, struct scheduler *scheduler,
                        struct hub **result);
 
+/* A copy of the listening descriptor for the caller to close, or -1. */
+int hub_copy_listener(const struct hub *hub);
+
 /* Doesn't tell the scheduler, which must not be run afterwards. NULL is allowed. */
 void hub_close(struct hub *hub);
 

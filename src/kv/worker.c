@@ -151,7 +151,7 @@ static pslite_status check_side(const char *call, const struct side_names *names
 }
 
 static pslite_status check_transfer(const char *call, unsigned operation,
-                                    const pslite_transfer *transfer) {
+                                    const pslite_transfer *transfer, bool is_watched) {
   static const struct side_names pushed = {"values", "values_size", "lengths"};
   static const struct side_names pulled = {"out", "out_size", "out_lengths"};
   size_t count = transfer->key_count;
@@ -169,6 +169,8 @@ static pslite_status check_transfer(const char *call, unsigned operation,
                         count);
   if (status != PSLITE_OK || !(operation & PSLITE_PULL))
     return status;
+  if (UNLIKELY(operation == PSLITE_PULL && transfer->values && !transfer->out && !is_watched))
+    return FAIL(PSLITE_INVALID, "%s: a pull's buffer is `out`, not `values`", call);
   if (UNLIKELY(transfer->found_lengths && transfer->out_lengths))
     return FAIL(PSLITE_INVALID, "%s: give `out_lengths` or `found_lengths`, not both", call);
   return check_side(call, &pulled, transfer->out, transfer->out_size, transfer->out_lengths,
@@ -184,10 +186,19 @@ static void hold_back(pslite_worker *worker) {
   if (transport_unsent(node->worker) < MAX_UNSENT || transport_in_callback() ||
       executor_is_current(node->executor))
     return;
+  struct interrupt interrupt;
+  node_begin_blocking(node, &interrupt);
   /* Nothing raises the wakeup for this, so look again now and then. Driving would run callbacks
    * inside the caller's push. */
+  int64_t ask_at = interrupt_deadline(NEVER);
   while (!node_wait(node, false, has_caught_up, node->worker, clock_now() + 2 * MILLISECOND)) {
+    if (clock_now() < ask_at)
+      continue;
+    if (interrupted())
+      break;
+    ask_at = interrupt_deadline(NEVER);
   }
+  interrupt_end(&interrupt);
 }
 
 static pslite_status issue(const char *call, pslite_worker *worker, unsigned operation,
@@ -202,7 +213,7 @@ static pslite_status issue(const char *call, pslite_worker *worker, unsigned ope
   pslite_transfer transfer;
   status = sized_read(&transfer, sizeof transfer, given, "pslite_transfer");
   if (status == PSLITE_OK)
-    status = check_transfer(call, operation, &transfer);
+    status = check_transfer(call, operation, &transfer, ticket || transfer.callback);
   if (UNLIKELY(status != PSLITE_OK))
     return status;
   if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))

@@ -56,25 +56,35 @@ static struct standing *standing_of(struct members *members, unsigned role, int 
   return &members->standings[first + rank];
 }
 
-static void deliver(struct task *task) {
+static void tell_options(struct task *task) {
   struct notice *notice = CONTAINER_OF(task, struct notice, task);
   const pslite_options *options = &notice->node->options;
-  if (options->peer_changed && notice->state != PSLITE_PEER_STATE_FINISHED)
-    options->peer_changed(options->context, notice->role, notice->rank, notice->state);
-  if (notice->role == PSLITE_WORKER && notice->node->server)
-    transport_tell_handlers(notice->node->server, notice->rank, notice->state);
+  options->peer_changed(options->context, notice->role, notice->rank, notice->state);
   free(notice);
 }
 
-static void tell_application(pslite_node *node, unsigned role, int rank, pslite_peer_state state) {
-  struct notice *notice = malloc(sizeof *notice);
-  if (!notice) {
-    log_write(node->log, PSLITE_LOG_ERROR, "no memory to tell the application of %s %d",
-              role_name(role), rank);
+static void tell_handlers(struct task *task) {
+  struct notice *notice = CONTAINER_OF(task, struct notice, task);
+  transport_tell_handlers(notice->node->server, notice->rank, notice->state);
+  free(notice);
+}
+
+static void post(struct executor *executor, struct notice notice) {
+  struct notice *copy = malloc(sizeof *copy);
+  if (!copy) {
+    log_write(notice.node->log, PSLITE_LOG_ERROR, "no memory to tell the application of %s %d",
+              role_name(notice.role), notice.rank);
     return;
   }
-  *notice = (struct notice){{.run = deliver}, node, role, rank, state};
-  executor_post(node->executor, &notice->task);
+  *copy = notice;
+  executor_post(executor, &copy->task);
+}
+
+static void tell_application(pslite_node *node, unsigned role, int rank, pslite_peer_state state) {
+  if (node->options.peer_changed && state != PSLITE_PEER_STATE_FINISHED)
+    post(node->executor, (struct notice){{.run = tell_options}, node, role, rank, state});
+  if (role == PSLITE_WORKER && node->server)
+    post(node->news, (struct notice){{.run = tell_handlers}, node, role, rank, state});
 }
 
 /* Returns whether this was news. */

@@ -155,7 +155,7 @@ void pslite_drop_memory(pslite_node *node) {
     drop_memory(node);
 }
 
-/* Callbacks and handlers that are under way may still answer and release, so the executor is
+/* Callbacks and handlers that are under way may still answer and release, so the executors are
  * drained between the steps, and nothing is freed before every thread has ended. */
 static void destroy(pslite_node *node, const char *reason) {
   atomic_store(&node->takes_no_requests, true);
@@ -164,9 +164,12 @@ static void destroy(pslite_node *node, const char *reason) {
   if (node->commands)
     commands_stop(node->commands);
   each_transport(node, transport_close);
+  if (node->news)
+    executor_drain(node->news);
   if (node->executor)
     executor_drain(node->executor);
   each_transport(node, transport_stop);
+  executor_destroy(node->news);
   executor_destroy(node->executor);
   say_farewells(node);
 
@@ -217,6 +220,11 @@ static bool is_deserted(void *context) {
 
 static pslite_status check_end(pslite_node *node, const char *call) {
   pslite_status status = node_check(node, call);
+  if (status == PSLITE_OK && node->news && executor_is_current(node->news))
+    return FAIL(PSLITE_DEADLOCK,
+                "%s was called from `worker_changed`, whose thread it must end. Call it on a "
+                "thread of your own",
+                call);
   return status == PSLITE_OK ? node_check_wait(node, true, PSLITE_FOREVER, call) : status;
 }
 
@@ -300,7 +308,9 @@ static pslite_status prepare(pslite_node *node) {
   if (status == PSLITE_OK)
     status = vans_create(&node->settings, &node->hosts, node->log, node->memory, &node->vans);
   if (status == PSLITE_OK)
-    status = executor_create(&node->executor);
+    status = executor_create("pslite-callback", &node->executor);
+  if (status == PSLITE_OK && (node->settings.roles & PSLITE_SERVER))
+    status = executor_create("pslite-news", &node->news);
   if (status == PSLITE_OK)
     status = members_create(node, &node->members);
   return status == PSLITE_OK ? commands_create(node, &node->commands) : status;

@@ -28,6 +28,8 @@ struct pslite_node {
   struct trace *trace; /* may be NULL */
   struct memory *memory;
   struct executor *executor; /* the callback thread */
+  /* A server's thread for `worker_changed`. What that fails may be what a callback waits for. */
+  struct executor *news;
   struct embedded *embedded; /* the scheduler, where it runs here; or NULL */
   struct control *control;
   const struct control_job *job;

@@ -134,6 +134,37 @@ static void a_lost_worker_fails_all_who_wait_until_it_is_replaced(void) {
   job_finish(job);
 }
 
+struct waiter {
+  pslite_ticket *ticket;
+  atomic_bool is_waiting, is_done;
+};
+
+static void wait_in_handler(void *context, pslite_message *command) {
+  struct waiter *waiter = context;
+  expect_ok(pslite_reply_command(command, NULL, 0));
+  waiter->is_waiting = true;
+  expect(pslite_wait(waiter->ticket, patience()) == PSLITE_PEER_LOST);
+  waiter->is_done = true;
+}
+
+static void a_loss_ends_a_wait_on_the_servers_own_callback_thread(void) {
+  struct job *job = job_start(PLAN(.joints = 1, .workers = 1));
+  struct rig rig = rig_open(job, SUMMING());
+  pslite_node *joint = job->servers[0]->node;
+  int rank = pslite_rank(joint, PSLITE_WORKER);
+  struct waiter *waiter = job_memory(job, sizeof *waiter);
+  waiter->ticket = start_zeros(&rig, rank, 4);
+  rig_flush(&rig, rank);
+  assert_ok(pslite_serve_commands(joint, rig.app, wait_in_handler, waiter));
+  pslite_command command = {.struct_size = sizeof command, .roles = PSLITE_SERVER, .app = rig.app};
+  assert_ok(pslite_send_command(joint, &command, NULL));
+  await(waiter->is_waiting);
+  member_leave(job->workers[1 - rank], "a test");
+  await(waiter->is_done);
+  pslite_release(waiter->ticket);
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
 static void a_lost_server_fails_what_waits_on_the_others(void) {
   struct job *job = job_start(PLAN(.servers = 2, .workers = 2));
   struct rig rig = rig_open(job, SUMMING());
@@ -327,6 +358,7 @@ int main(int argc, char **argv) {
                                TEST(a_latecomer_to_a_forgotten_failure_does_not_wait),
                                TEST(a_bad_share_fails_the_round_and_leaves_no_trace),
                                TEST(a_lost_worker_fails_all_who_wait_until_it_is_replaced),
+                               TEST(a_loss_ends_a_wait_on_the_servers_own_callback_thread),
                                TEST(a_lost_server_fails_what_waits_on_the_others),
                                TEST(a_worker_that_finishes_early_is_named),
                                TEST(leaving_completes_what_is_in_flight),

@@ -2,6 +2,7 @@
 
 import bz2
 import math
+import platform
 import random
 import re
 import subprocess
@@ -183,3 +184,12 @@ def test_the_benchmark_prints_every_part(build):
     assert "| pull | tcp |" in result.stdout
     share = re.search(r"^\| 1% set \| tcp .*\| ([\d.]+)% \| 4", result.stdout, re.MULTILINE)[1]
     assert 0 < float(share) < 3
+
+
+@pytest.mark.full
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="the loops' own tests run on it")
+def test_the_float16_instructions_of_arm64_give_the_same_bits(tmp_path):
+    sources = [ROOT / "tests/aggregate/halves.c", ROOT / "src/aggregate/loops.c"]
+    options = ["-O2", "-static", f"-I{ROOT}/src", f"-I{ROOT}/include", "-o", tmp_path / "halves"]
+    subprocess.run(["aarch64-linux-gnu-gcc", *options, *sources], check=True)
+    assert subprocess.check_output(["qemu-aarch64", tmp_path / "halves"], text=True) == "0 wrong\n"

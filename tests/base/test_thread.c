@@ -85,7 +85,7 @@ static void tasks_run_in_order_on_the_executors_thread(void **state) {
   (void)state;
   struct executor *executor = NULL;
   int in_order = 0;
-  assert_success(executor_create(&executor));
+  assert_success(executor_create("test", &executor));
   assert_false(executor_is_current(executor));
   for (int i = 0; i < 1000; i++) {
     struct numbered_task *numbered = malloc(sizeof *numbered);
@@ -106,7 +106,7 @@ static void post_again(struct task *task) {
 static void destroying_runs_what_tasks_post_meanwhile(void **state) {
   (void)state;
   struct numbered_task numbered = {.task.run = post_again};
-  assert_success(executor_create(&numbered.executor));
+  assert_success(executor_create("test", &numbered.executor));
   executor_post(numbered.executor, &numbered.task);
   executor_destroy(numbered.executor);
   assert_int_equal(numbered.number, 100);

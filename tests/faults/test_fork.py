@@ -1,6 +1,7 @@
 """Processes that fork."""
 
 import os
+import socket
 
 from faults.cases import case
 from faults.job import LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
@@ -22,6 +23,8 @@ def test_fork(job):
         node.ask("fork", 2 * PATIENCE)
     job.assert_undisturbed()
     job.finish()
+    # Nor may they keep the next job from the scheduler's port.
+    socket.create_server(("127.0.0.1", job.port)).close()
 
 
 @case(

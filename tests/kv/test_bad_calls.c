@@ -46,6 +46,8 @@ static void null_arrays_and_senseless_fields_are_refused(void) {
   assert_not_issued(pslite_pull, probe, TRANSFER(KEY(0), OUT(NULL, 8)));
   assert_not_issued(pslite_push, probe, TRANSFER(KEY(0), .deadline = NAN));
   assert_not_issued(pslite_push, probe, &(pslite_transfer){KEY(0)});
+  assert_fails(pslite_pull(probe->worker, TRANSFER(KEY(0), VALUES(test_memory(8), 8)), NULL),
+               PSLITE_INVALID, "`out`, not `values`");
 }
 
 static void an_absurd_count_is_refused_without_reading_the_keys(void) {
@@ -261,7 +263,7 @@ static void a_second_reply_from_another_thread_is_refused(void) {
       issue(pslite_push, probe->worker, TRANSFER(KEY(0), .command = PROBE_HOLD));
   probe_answer(probe, 0);
   assert_ok(settle(ticket));
-  assert_invalid(pslite_reply(probe->sightings[0].request, NULL));
+  assert_invalid(pslite_reply(probe_sighting(probe, 0)->request, NULL));
   assert_usable(probe);
 }
 

@@ -140,7 +140,7 @@ static void cancel_at_stalled_server(bool allocated) {
   await_links(probe);
   assert_in_range(probe_count(probe, 2), 0, fate_at(ticket, 0) != PSLITE_FATE_NOT_HANDLED);
   if (probe_count(probe, 2))
-    assert_true(probe->sightings[probe_find(probe, 2)].patterned);
+    assert_true(probe_sighting(probe, probe_find(probe, 2))->patterned);
   assert_string_equal(member_peer(job->workers[0], PSLITE_SERVER, 0).van, test_van());
   assert_int_equal(job->workers[0]->losses, 0);
   pslite_release(ticket);
@@ -257,7 +257,7 @@ static void fates_are_true_when_cancels_race_with_answers(void) {
     int times = probe_count(probe, key);
     assert_in_range(times, fates[key] == PSLITE_FATE_HANDLED,
                     fates[key] != PSLITE_FATE_NOT_HANDLED);
-    assert_true(times == 0 || probe->sightings[probe_find(probe, key)].patterned);
+    assert_true(times == 0 || probe_sighting(probe, probe_find(probe, key))->patterned);
   }
 }
 

@@ -122,13 +122,28 @@ static size_t resident_bytes(void) {
   return strtoull(strchr(text, ' '), NULL, 10) * (size_t)sysconf(_SC_PAGESIZE);
 }
 
+static void acknowledge_once_open(void *open, pslite_request *request) {
+  wait_at_gate(open);
+  acknowledge(NULL, request);
+}
+
+static void push_many(pslite_worker *worker, size_t count) {
+  for (size_t i = 0; i < count; i++)
+    assert_ok(pslite_push(worker, TRANSFER(KEY(i % 64), VALUES(counting_keys(), 64)), NULL));
+}
+
+/* The warm-up gets as far ahead of the servers as a worker can, whichever of them is faster. */
 static void memory_is_flat_over_millions_of_requests(void) {
+  enum { MAX_UNSENT = 65536 };
+  static atomic_bool open;
   allow_seconds(900);
-  pslite_worker *worker = job_serve(job_shared(), (pslite_server_options){.handle = acknowledge});
+  pslite_worker *worker = job_serve(
+      job_shared(), (pslite_server_options){.handle = acknowledge_once_open, .context = &open});
+  push_many(worker, MAX_UNSENT);
+  open = true;
   size_t after_warming_up = 0;
   for (size_t million = 0; million < 4; million++) {
-    for (size_t i = 0; i < rounds(1000000); i++)
-      assert_ok(pslite_push(worker, TRANSFER(KEY(i % 64), VALUES(counting_keys(), 64)), NULL));
+    push_many(worker, rounds(1000000));
     assert_ok(pslite_wait_all(worker, patience()));
     if (million == 0)
       after_warming_up = resident_bytes();

@@ -46,7 +46,7 @@ static void order_holds_between_handles_of_one_node(void) {
   assert_ok(pslite_wait_all(other, patience()));
   assert_ok(pslite_wait_all(probe->worker, patience()));
   for (size_t i = 0; i < 12; i++)
-    assert_int_equal(probe->sightings[i].fields.command, 100 + i);
+    assert_int_equal(probe_sighting(probe, i)->fields.command, 100 + i);
 }
 
 /* The blocked server fills the link's window, so that what follows is still queued at the worker.
@@ -91,7 +91,7 @@ static void a_higher_priority_passes_between_chunks(void) {
   assert_ok(settle(blocker));
   assert_ok(pslite_wait_all(probe->worker, patience()));
   for (size_t i = 1; i <= 3; i++)
-    assert_true(probe->sightings[i].keys[0] == 4 - i && probe->sightings[i].patterned);
+    assert_true(probe_sighting(probe, i)->keys[0] == 4 - i && probe_sighting(probe, i)->patterned);
   job_finish(job);
 }
 
@@ -109,7 +109,7 @@ static void many_priorities_in_flight_keep_their_bytes(void) {
   assert_ok(pslite_wait_all(probe->worker, patience()));
   assert_int_equal(probe->seen, count + 1);
   for (size_t i = 0; i <= count; i++)
-    assert_true(probe->sightings[i].patterned);
+    assert_true(probe_sighting(probe, i)->patterned);
 }
 
 enum { LANE_KEYS = 64 };
@@ -177,7 +177,7 @@ static void a_blocked_thread_does_not_stop_the_other(void) {
   for (size_t key = 1; key <= 32; key++)
     assert_ok(pslite_push(probe->worker, TRANSFER(KEY(key), NOTE(&outcome)), NULL));
   await(outcome.calls > 0);
-  assert_int_not_equal(probe_await(probe, 1)->fields.thread, probe->sightings[0].fields.thread);
+  assert_int_not_equal(probe_await(probe, 1)->fields.thread, probe_sighting(probe, 0)->fields.thread);
   probe->open = true;
   assert_ok(settle(blocker));
   assert_ok(pslite_wait_all(probe->worker, patience()));

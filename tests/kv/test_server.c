@@ -62,7 +62,7 @@ static void a_rejection_names_the_server_and_gives_its_message(void) {
             TRANSFER(KEYS(0, 2), OUT(test_memory(16), 16), .command = PROBE_HOLD));
   probe_await(probe, 1);
   probe_answer(probe, (size_t)probe_find(probe, 0));
-  assert_ok(pslite_reject(probe->sightings[probe_find(probe, 1)].request, "100%s wrong %n"));
+  assert_ok(pslite_reject(probe_sighting(probe, probe_find(probe, 1))->request, "100%s wrong %n"));
   assert_fails(pslite_wait(ticket, patience()), PSLITE_REJECTED, "100%s wrong %n");
   assert_fails(pslite_test(ticket), PSLITE_REJECTED, "server 1");
   assert_int_equal(fate_at(ticket, 0), PSLITE_FATE_HANDLED);
@@ -240,8 +240,8 @@ static void requests_wait_for_the_handler_in_order(void) {
   assert_ok(pslite_wait_all(late->worker, patience()));
   assert_int_equal(late->seen, 2 * COUNT(sizes) + 1);
   for (size_t i = 0; i < late->seen; i++) {
-    assert_int_equal(late->sightings[i].fields.command, 100 + i);
-    assert_true(late->sightings[i].patterned);
+    assert_int_equal(probe_sighting(late, i)->fields.command, 100 + i);
+    assert_true(probe_sighting(late, i)->patterned);
   }
 }
 
@@ -277,7 +277,7 @@ static void a_handler_on_the_callback_thread_holds_up_no_other(void) {
   blocking->open = true;
   assert_ok(settle(first));
   assert_ok(settle(second));
-  assert_true(blocking->sightings[1].patterned);
+  assert_true(probe_sighting(blocking, 1)->patterned);
 }
 
 static void run_alone(void *context, pslite_request *request) {

@@ -23,7 +23,7 @@ static void values_taken_back_before_their_last_frame_are_not_handled(void) {
   second->open = true;
   assert_usable(first);
   if (probe_count(first, 2))
-    assert_true(first->sightings[probe_find(first, 2)].patterned);
+    assert_true(probe_sighting(first, probe_find(first, 2))->patterned);
   job_finish(job);
 }
 

@@ -32,7 +32,7 @@ static void a_push_pull_may_use_one_buffer(void) {
     char *buffer = patterned(sizes[i], PROBE_SEED);
     assert_ok(perform(pslite_push_pull, probe->worker,
                       TRANSFER(KEY(i), VALUES(buffer, sizes[i]), OUT(buffer, sizes[i]))));
-    assert_true(probe->sightings[i].patterned);
+    assert_true(probe_sighting(probe, i)->patterned);
     assert_true(pattern_matches(buffer, sizes[i], i));
   }
 }
@@ -53,7 +53,7 @@ static void one_buffer_is_not_overwritten_before_it_is_sent(void) {
   probe->open = true;
   assert_ok(settle(blocker));
   assert_ok(settle(ticket));
-  assert_true(probe->sightings[probe_find(probe, 3)].patterned);
+  assert_true(probe_sighting(probe, probe_find(probe, 3))->patterned);
   assert_true(pattern_matches(buffer, size / 2, 2));
   assert_true(pattern_matches(buffer + size / 2, size / 2, 3));
 }
@@ -69,7 +69,7 @@ static void answers_come_in_the_callers_order(void) {
     assert_true(pattern_matches(out[i], sizeof out[i], keys[i]));
   assert_int_equal(probe->seen, 2);
   for (size_t i = 0; i < 2; i++) {
-    const struct sighting *seen = &probe->sightings[i];
+    const struct sighting *seen = probe_sighting(probe, i);
     assert_int_equal(seen->fields.key_count, 4);
     assert_memory_equal(seen->keys, at_server[seen->server], sizeof at_server[0]);
   }

@@ -165,12 +165,12 @@ static void joint_nodes_serve_themselves_and_each_other(void) {
       assert_ok(perform(pslite_push_pull, worker,
                         TRANSFER(KEYS(0, 2), VALUES(buffer, 2 * size), OUT(buffer, 2 * size))));
       assert_true(pattern_matches(buffer, size, 0) && pattern_matches(buffer + size, size, 1));
-      assert_int_equal(probe->sightings[probe->seen - 1].fields.worker, rank);
+      assert_int_equal(probe_sighting(probe, probe->seen - 1)->fields.worker, rank);
     }
   }
   /* A worker's wait never runs a server's handler. */
   for (size_t i = 0; i < probe->seen; i++)
-    assert_false(pthread_equal(probe->sightings[i].thread, pthread_self()));
+    assert_false(pthread_equal(probe_sighting(probe, i)->thread, pthread_self()));
   job_finish(job);
 }
 

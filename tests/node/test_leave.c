@@ -41,7 +41,7 @@ static void leaving_fails_the_nodes_own_requests(void) {
   probe->open = true;
   await_loss(job->servers[0], PSLITE_WORKER, 0);
   for (size_t i = 0; i < probe->seen; i++)
-    assert_true(probe->sightings[i].patterned);
+    assert_true(probe_sighting(probe, i)->patterned);
   job_finish_with(job, PSLITE_PEER_LOST);
 }
 
@@ -92,6 +92,7 @@ static void pushes_outlive_the_scheduler(void) {
 }
 
 struct watcher {
+  pslite_node *node;
   atomic_int lost_rank, finished_rank;
   int endings[2], ending_count;
 };
@@ -104,6 +105,7 @@ static void reply_at_once(void *context, pslite_request *request) {
 static void note_worker(void *context, int rank, pslite_peer_state state) {
   struct watcher *watcher = context;
   expect(state != PSLITE_PEER_STATE_ALIVE);
+  expect(pslite_leave(watcher->node, NULL) == PSLITE_DEADLOCK);
   *(state == PSLITE_PEER_STATE_LOST ? &watcher->lost_rank : &watcher->finished_rank) = rank;
 }
 
@@ -119,7 +121,7 @@ static void end_second(void *context) {
 
 static void a_handler_hears_of_lost_workers_and_of_the_end(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
-  struct watcher watcher = {.lost_rank = -1, .finished_rank = -1};
+  struct watcher watcher = {.node = job->servers[0]->node, .lost_rank = -1, .finished_rank = -1};
   job_serve(job, (pslite_server_options){
                      .handle = reply_at_once, .worker_changed = note_worker, .context = &watcher});
   assert_ok(pslite_at_end(job->servers[0]->node, end_first, &watcher));

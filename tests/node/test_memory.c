@@ -71,7 +71,7 @@ static void a_push_from_allocated_memory_is_not_copied(void) {
     char *values = allocate(job->workers[0], size);
     pattern_fill(values, size, PROBE_SEED);
     uint64_t copied = copied_by_push(job, probe->worker, values, size);
-    assert_true(probe->sightings[probe->seen - 1].patterned);
+    assert_true(probe_sighting(probe, probe->seen - 1)->patterned);
     /* ZeroMQ receives into buffers of its own, from which the pieces must be put together. */
     assert_in_range(copied, 0, test_van_is("zmq") ? size : 0);
     assert_ok(pslite_free(job->workers[0]->node, values));
@@ -161,7 +161,7 @@ static void many_allocations_come_and_go(void) {
     pattern_fill(block + size - sent, sent, PROBE_SEED);
     assert_ok(
         perform(pslite_push, probe->worker, TRANSFER(KEY(i), VALUES(block + size - sent, sent))));
-    assert_true(probe->sightings[i].patterned);
+    assert_true(probe_sighting(probe, i)->patterned);
     memset(block + size - sent, 0, sent);
     assert_ok(pslite_free(job->workers[0]->node, block));
   }

@@ -85,6 +85,28 @@ def test_ctrl_c_ends_a_wait_and_the_request_goes_on(script, wait):
     assert "pulled [7.]" in process.end()
 
 
+def test_ctrl_c_reaches_a_push_that_is_held_back(script):
+    process = script(
+        """
+        node = pslite.start()
+        worker, nothing = node.worker(), np.zeros(0, "f")
+        for _ in range(65536):
+            worker.push(1, nothing)
+        try:
+            print("blocking")
+            worker.push(1, nothing)
+            print("not held back")
+        except KeyboardInterrupt:
+            print("interrupted")
+        node.leave()
+        """,
+        **job_settings(1, PSLITE_RANK=0),
+    )
+    interrupt(process)
+    output = process.end()
+    assert "interrupted" in output and "not held back" not in output
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -72,10 +72,14 @@ struct probe *probe_open(struct job *job) {
   return probe;
 }
 
-const struct sighting *probe_await(struct probe *probe, size_t index) {
-  assert_true(index < PROBE_MAX_SIGHTINGS);
-  await(probe->seen > index);
+const struct sighting *probe_sighting(struct probe *probe, size_t index) {
+  assert_true(index < PROBE_MAX_SIGHTINGS && index < probe->seen);
   return &probe->sightings[index];
+}
+
+const struct sighting *probe_await(struct probe *probe, size_t index) {
+  await(probe->seen > index);
+  return probe_sighting(probe, index);
 }
 
 void probe_answer(struct probe *probe, size_t index) {

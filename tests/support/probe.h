@@ -32,8 +32,8 @@ struct probe {
   pslite_worker *worker; /* of rank 0; places by remainder */
   atomic_bool open;
   atomic_size_t seen; /* only the first sightings are recorded */
-  struct sighting sightings[PROBE_MAX_SIGHTINGS];
 
+  struct sighting sightings[PROBE_MAX_SIGHTINGS];
   struct job *job;
   pthread_mutex_t lock;
   struct probe_server {
@@ -47,6 +47,10 @@ struct probe *probe_open(struct job *job);
 
 struct probe *probe_create(struct job *job);
 void probe_serve(struct probe *probe, int server, uint32_t flags);
+
+/* A sighting that must have been made. Reading through this orders it after the handler's write in
+ * a way that ThreadSanitizer can see, which a van does not. */
+const struct sighting *probe_sighting(struct probe *probe, size_t index);
 
 /* Waits until there is a sighting with that index. */
 const struct sighting *probe_await(struct probe *probe, size_t index);

@@ -5,7 +5,8 @@
 
 #include <string.h>
 
-#ifdef __x86_64__
+/* The clones' resolver would run before ThreadSanitizer is ready. */
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
 #define WIDEST __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define WIDEST __attribute__((noinline))

@@ -30,7 +30,7 @@ typedef enum pslite_rule {
 
 enum {
   /* Sum rounds and all-reduces in the order of the workers' ranks, so that runs repeat bit for bit.
-   * Costs a copy of what arrives out of turn. */
+   * Costs a copy of every share of a round, and of what arrives out of turn in an all-reduce. */
   PSLITE_FIXED_ORDER = 2,
   /* Outside rounds, apply a large push piece by piece as it arrives. That saves a pass over memory,
    * but a pull may see half of a push, and half stays if the rest never comes. */

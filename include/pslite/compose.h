@@ -12,7 +12,7 @@ extern "C" {
 
 typedef struct pslite_ticket_options {
   size_t struct_size;
-  uint64_t flags; /* PSLITE_CALLBACK_THREAD */
+  uint32_t flags; /* PSLITE_CALLBACK_THREAD */
   /* All are optional, and get `context`. */
   pslite_callback callback;
   void (*cancel)(void *context);  /* inside pslite_cancel; it may race with the completion */

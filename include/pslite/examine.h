@@ -29,11 +29,11 @@ typedef struct pslite_fact {
 
 /* Examines this host by trying what pslite_start would, and by a transfer on each van within this
  * process. It joins no job. `options` may be NULL; of its fields only `settings` and `flags` count.
- * Counts that are not set are 1. `tell` gets each fact on the calling thread, valid during the
+ * Counts that are not set are 1. `visit` gets each fact on the calling thread, valid during the
  * call, and never a token. Fails, with the reason, only if the job could not run here. It raises
  * soft limits as pslite_start does, and initialises CUDA where there is a driver. */
 PSLITE_API pslite_status pslite_examine(const pslite_options *options,
-                                        void (*tell)(void *context, const pslite_fact *fact),
+                                        void (*visit)(void *context, const pslite_fact *fact),
                                         void *context);
 
 #ifdef __cplusplus

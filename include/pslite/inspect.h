@@ -42,7 +42,7 @@ typedef struct pslite_node_report {
   const char *const *vans;
   const uint32_t *van_peers; /* how many peers it reaches over each */
   size_t step_count;
-  const char *const *steps; /* what pslite_step_down gives for each step, NULL included */
+  const char *const *steps; /* what pslite_get_step gives for each step, NULL included */
 } pslite_node_report;
 
 typedef struct pslite_job_report {
@@ -58,8 +58,8 @@ typedef struct pslite_job_report {
 
 /* Asks the scheduler that the settings name, with their token, and it asks every node. That takes
  * about a second if one doesn't answer. `options` may be NULL. PSLITE_PEER_LOST means that no
- * scheduler is there, and PSLITE_TIMED_OUT that it did not answer within `timeout`. */
-PSLITE_API pslite_status pslite_inspect_job(const pslite_options *options, double timeout,
+ * scheduler is there, and PSLITE_TIMED_OUT that it did not answer within `seconds`. */
+PSLITE_API pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
                                             pslite_job_report **report);
 
 /* NULL is allowed. */
@@ -73,8 +73,8 @@ typedef struct pslite_setting {
   const char *origin;  /* the launcher, or another variable that gave the value; or NULL */
   const char *meaning; /* of the default, where it is in force and its value doesn't say; or NULL */
   const char *help;
-  const char *accepted;
-  int is_required;
+  const char *accepts;
+  int required;
 } pslite_setting;
 
 /* Reads the settings as pslite_start would, and calls `visit` with each, which is valid during the

@@ -31,12 +31,10 @@ typedef enum pslite_peer_state {
   PSLITE_PEER_STATE_FINISHED = 2
 } pslite_peer_state;
 
+/* No two flags of the interface have the same value, so one in the wrong place is refused. */
 enum {
-  /* Take settings from pslite_options.settings alone. */
-  PSLITE_IGNORE_ENVIRONMENT = 1
-};
-
-enum {
+  /* In pslite_options: take settings from `settings` alone. */
+  PSLITE_IGNORE_ENVIRONMENT = 8,
   /* In the options of a worker or a server: run its callbacks or its handler on the node's callback
    * thread, one at a time, where they may block and wait. Costs a thread switch each. */
   PSLITE_CALLBACK_THREAD = 1
@@ -53,7 +51,7 @@ typedef struct pslite_options {
    * thread, and may call the library. */
   void (*peer_changed)(void *context, unsigned role, int rank, pslite_peer_state state);
   void *context;
-  uint64_t flags;
+  uint32_t flags;
   /* Asked about 20 times a second by a thread that is blocked in pslite_start, pslite_barrier or
    * pslite_finish. If it returns non-zero, the node leaves the job and that call fails with
    * PSLITE_CANCELLED. After a barrier, free the node with pslite_leave. A push or a pull that is
@@ -101,7 +99,7 @@ typedef struct pslite_peer_info {
   pslite_peer_state state;
   /* 0 for the rank's first holder, 1 for its first replacement, and so on. */
   uint32_t incarnation;
-  char host[256];
+  char address[256]; /* by which the job knows its host */
 } pslite_peer_info;
 
 /* Describes any node of the job, this one too. */
@@ -146,7 +144,7 @@ typedef enum pslite_step {
 
 /* The warning that was logged when this node first took `step`, or NULL if it has not. Valid until
  * the node is freed. */
-PSLITE_API const char *pslite_step_down(pslite_node *node, pslite_step step);
+PSLITE_API const char *pslite_get_step(pslite_node *node, pslite_step step);
 
 #ifdef __cplusplus
 }

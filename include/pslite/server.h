@@ -86,7 +86,8 @@ typedef struct pslite_answer {
 
 /* Answers a request, and ends it. `answer` is NULL for a push. If the call fails with
  * PSLITE_INVALID, the request is still unanswered; after any other failure the worker has been sent
- * that error. `released` runs only after success. A worker that has gone is no failure. */
+ * that error. `released` runs only after success. A worker that has gone is no failure. A second
+ * answer is refused, but only until 32 more requests have ended: then `request` may be another. */
 PSLITE_API pslite_status pslite_reply(pslite_request *request, const pslite_answer *answer);
 
 /* Answers with an error: the worker's request fails with PSLITE_REJECTED and `message`. */
@@ -95,6 +96,10 @@ PSLITE_API pslite_status pslite_reject(pslite_request *request, const char *mess
 /* Gives a buffer in which to build this request's answer, which pslite_reply then sends without
  * copying it. It ends with the request. */
 PSLITE_API pslite_status pslite_reply_buffer(pslite_request *request, size_t size, void **buffer);
+
+/* Gives a buffer for the application's own use, such as to gather chunks in. It counts against
+ * PSLITE_HOLD_LIMIT, and ends with the request. Once for a request, from `place` or `chunk` on. */
+PSLITE_API pslite_status pslite_scratch_buffer(pslite_request *request, size_t size, void **buffer);
 
 /* Inside the handler: keeps `request->values` valid until the answer. It may move them. */
 PSLITE_API pslite_status pslite_keep_values(pslite_request *request);

@@ -33,7 +33,7 @@ class Role(enum.IntFlag):
 
 
 class Peer(NamedTuple):
-    host: str
+    address: str
     van: str | None
     state: str
     """One of "alive", "lost" and "finished"."""

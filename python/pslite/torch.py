@@ -96,12 +96,21 @@ def _stand_in_for_launcher() -> None:
         os.environ.setdefault("WORLD_SIZE", str(dist.get_world_size()))
 
 
+def _layout(given_servers: object) -> dict[str, object]:
+    """Every process is a worker. Where there are fewer servers, the first processes have them."""
+    servers = str(given_servers or os.environ.get("DMLC_NUM_SERVER", "")).strip()
+    tasks = os.environ.get("WORLD_SIZE", "")
+    if servers.isdecimal() and tasks.isdecimal() and int(servers) < int(tasks):
+        return {"DMLC_NUM_WORKER": tasks}
+    return {"DMLC_ROLE": "joint"}
+
+
 def start(*, block_size: int = 0, fixed_order: bool = False, **settings: object) -> State:
     """Joins the job as a worker with a summing server beside it, unless DMLC_ROLE says otherwise.
     `fixed_order` makes runs repeat bit for bit; `settings` are as for pslite.start."""
     _stand_in_for_launcher()
-    if not os.environ.get("DMLC_ROLE"):
-        settings.setdefault("DMLC_ROLE", "joint")
+    if not os.environ.get("DMLC_ROLE") and "DMLC_ROLE" not in settings:
+        settings = _layout(settings.get("DMLC_NUM_SERVER")) | settings
     node = pslite.start(**settings)
     node._exit_timeout = _EXIT_TIMEOUT
     try:

@@ -285,7 +285,7 @@ static PyObject *peer(PyObject *module, PyObject *arguments) {
   const char *state = info.state == PSLITE_PEER_STATE_ALIVE  ? "alive"
                       : info.state == PSLITE_PEER_STATE_LOST ? "lost"
                                                              : "finished";
-  return Py_BuildValue("szsI", info.host, info.van, state, info.incarnation);
+  return Py_BuildValue("szsI", info.address, info.van, state, info.incarnation);
 }
 
 #define STAT(name) #name, (unsigned long long)stats.name

@@ -1,7 +1,6 @@
 #include "aggregate/aggregator.h"
 
 #include "base/sized.h"
-#include "node/node.h"
 
 #include <stdlib.h>
 
@@ -65,7 +64,6 @@ static void begin(struct aggregator *aggregator, pslite_request *request) {
   if (!arrival)
     return;
   arrival->request = request;
-  arrival->memory = aggregator->roster.node->memory;
   if (desk_of(request)->begin)
     desk_of(request)->begin(aggregator, arrival);
 }

@@ -7,7 +7,6 @@
 #include "aggregate/store.h"
 #include "base/error.h"
 #include "base/list.h"
-#include "memory/memory.h"
 
 /* The most that PSLITE_THREADS allows. A key always comes on the same thread. */
 #define SHARD_COUNT 64
@@ -25,8 +24,7 @@ struct aggregator {
 struct arrival {
   pslite_request *request;
   struct failure refusal; /* why it will be rejected */
-  struct buffer stash;    /* its values, if they can't be used as they come */
-  struct memory *memory;  /* that lends the stash, within PSLITE_HOLD_LIMIT */
+  void *stash;            /* its values, if they can't be used as they come: the scratch buffer */
   bool is_whole;
   /* Of a piece. */
   struct slot *slot;

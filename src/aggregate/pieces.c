@@ -297,7 +297,7 @@ static bool takes_turns(const struct pieces *pieces, const struct slot *slot) {
 }
 
 static bool must_wait(const struct pieces *pieces, const struct arrival *arrival, size_t size) {
-  return arrival->stash.address ||
+  return arrival->stash ||
          (takes_turns(pieces, arrival->slot) &&
           arrival->slot->folded != arrival->request->worker) ||
          (terms_of(arrival).block_shift && size != arrival->request->values_size);
@@ -325,8 +325,8 @@ static pslite_status catch_up(struct pieces *pieces, struct slot *slot, struct a
     arrival = slot->arrivals[slot->folded];
   pslite_status status = PSLITE_OK;
   while (status == PSLITE_OK && arrival && arrival->is_whole) {
-    if (arrival->stash.address)
-      status = fold(pieces, arrival, 0, arrival->stash.address, arrival->request->values_size);
+    if (arrival->stash)
+      status = fold(pieces, arrival, 0, arrival->stash, arrival->request->values_size);
     slot->folded++;
     arrival = in_turn && slot->folded < pieces->worker_count ? slot->arrivals[slot->folded] : NULL;
   }

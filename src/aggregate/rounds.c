@@ -56,7 +56,7 @@ static pslite_status sum_stashes(struct rounds *rounds) {
     pslite_status status = store_name(store, &arrival->selection);
     if (status != PSLITE_OK)
       return status;
-    store_sum(store, &arrival->selection, &arrival->progress, arrival->stash.address,
+    store_sum(store, &arrival->selection, &arrival->progress, arrival->stash,
               arrival->request->values_size);
   }
   return PSLITE_OK;
@@ -253,7 +253,7 @@ static pslite_status count_in(struct rounds *rounds, const struct arrival *arriv
   if (has_keys(arrival))
     share->received += request->key_count;
   else if (is_count && request->values_size == sizeof share->expected)
-    memcpy(&share->expected, arrival->stash.address, sizeof share->expected);
+    memcpy(&share->expected, arrival->stash, sizeof share->expected);
   else
     return arrival_read_reason(arrival);
   bool is_repeated = is_count && share->is_counted;

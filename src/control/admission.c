@@ -2,6 +2,8 @@
  * not known yet. So it is refused only when the holders have answered a ping sent after it came. */
 #include "control/job.h"
 
+#include "base/settings_table.h"
+
 #include <limits.h>
 #include <string.h>
 
@@ -33,7 +35,8 @@ static pslite_status check_job(const struct settings *settings, const Ctl__Join 
   if (!is_well_formed(join))
     return FAIL(PSLITE_REFUSED, "its request to join is malformed");
   /* A node started by hand has no id, while its peers may have their launcher's. */
-  if (*join->job_id && *settings->job_id && strcmp(join->job_id, settings->job_id) != 0) {
+  bool is_excused = !*join->job_id && ORIGIN(settings, job_id)->alias;
+  if (!is_excused && *settings->job_id && strcmp(join->job_id, settings->job_id) != 0) {
     char theirs[SETTING_TEXT_CAPACITY];
     char ours[SETTING_TEXT_CAPACITY];
     text_escape(theirs, sizeof theirs, join->job_id, strlen(join->job_id));

@@ -294,9 +294,8 @@ static pslite_status explain_bind(int number, const char *host, int port) {
 
 static pslite_status start_listening(struct hub *hub, void *context, const char *host, int port) {
   int events = ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED;
-  pslite_status status = control_channel_open(&hub->channel, context, ZMQ_ROUTER,
-                                              events, host,
-                                              MAX_SIZE_TO_SCHEDULER);
+  pslite_status status =
+      control_channel_open(&hub->channel, context, ZMQ_ROUTER, events, host, MAX_SIZE_TO_SCHEDULER);
   if (status)
     return status;
   void *socket = hub->channel.socket;
@@ -315,7 +314,8 @@ pslite_status hub_open(const struct control_config *config, void *context,
   struct hub *hub = malloc(sizeof *hub);
   if (!hub)
     return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler's socket");
-  *hub = (struct hub){.scheduler = scheduler, .security = security, .listener = -1, .grip = -1, .placeholder = -1};
+  *hub = (struct hub){
+      .scheduler = scheduler, .security = security, .listener = -1, .grip = -1, .placeholder = -1};
   for (size_t state = 0; state < COUNT_OF(hub->in_state); state++)
     list_init(&hub->in_state[state]);
   pslite_status status = reserve_descriptors(hub, config->settings);

@@ -121,7 +121,7 @@ static void welcome(struct scheduler *scheduler, struct place *place) {
   Ctl__Welcome message = CTL__WELCOME__INIT;
   message.index = place->index;
   message.secret = (ProtobufCBinaryData){sizeof scheduler->secret, scheduler->secret};
-  message.peer_timeout = scheduler->settings->peer_timeout;
+  message.peer_timeout = scheduler->shortest_timeout;
   job_send(scheduler, place, TO_NODE(WELCOME, welcome, &message));
 
   bool with_addresses = place->member.roles & PSLITE_WORKER;

@@ -9,6 +9,7 @@
 #include "doctor/host.h"
 #include "doctor/rehearsal.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -41,10 +42,20 @@ static void keep_warning(void *context, pslite_log_level level, const char *mess
     report_finding(context, "%s", after_name ? after_name + 2 : message);
 }
 
+static bool describe_a_job(struct settings *scratch, const char *const *given,
+                           const char *const *environment) {
+  struct log *silent = log_create(rehearsal_discard, NULL);
+  bool are_whole = silent && settings_read(scratch, given, environment, silent) == PSLITE_OK;
+  log_destroy(silent);
+  return are_whole;
+}
+
 static pslite_status read_settings(struct settings *settings, const pslite_options *options,
                                    struct log *log) {
   const char *const *environment =
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
+  if (describe_a_job(settings, options->settings, environment))
+    return settings_read(settings, options->settings, environment, log);
   size_t count = 0;
   while (options->settings && options->settings[count])
     count++;
@@ -63,6 +74,7 @@ static pslite_status read_settings(struct settings *settings, const pslite_optio
   given[count++] = "PSLITE_RANK=-1";
   given[count] = "PSLITE_EMBED_SCHEDULER=0";
   pslite_status status = settings_read(settings, given, environment, log);
+  settings->embed_scheduler = settings->roles == JOINT; /* as under every launcher */
   free((void *)given);
   return status;
 }
@@ -84,6 +96,21 @@ static void report_settings(struct report *report, const struct settings *settin
       report_text(report, setting.name, setting.value);
 }
 
+static void check_cpus(struct report *report, const struct cpu_list *cpus) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return;
+  for (size_t i = 0; i < cpus->count; i++) {
+    if (!CPU_ISSET(cpus->numbers[i], &allowed)) {
+      report_finding(report,
+                     "PSLITE_CPUS names CPU %d, which this process may not use. See taskset -p "
+                     "for the CPUs that it may",
+                     cpus->numbers[i]);
+      return;
+    }
+  }
+}
+
 static void note(struct examination *examination, pslite_status status) {
   if (status != PSLITE_OK)
     failure_record(&examination->failure, status);
@@ -97,7 +124,10 @@ static void configure(struct examination *examination, const pslite_options *opt
   note(examination, status);
   if (status == PSLITE_OK) {
     report_settings(&examination->report, settings);
+    check_cpus(&examination->report, &settings->cpus);
+    /* The first worker needs the most. */
     settings->roles = settings->roles == JOINT ? JOINT : PSLITE_WORKER;
+    settings->rank = 0;
     int64_t deadline = clock_now() + clock_earlier(RESOLVE_TIME, settings->start_timeout);
     status = net_find_hosts(settings, log, deadline, &examination->hosts);
     note(examination, status);
@@ -169,14 +199,14 @@ static void examine(struct examination *examination, const pslite_options *optio
 }
 
 pslite_status pslite_examine(const pslite_options *theirs,
-                             void (*tell)(void *context, const pslite_fact *fact), void *context) {
+                             void (*visit)(void *context, const pslite_fact *fact), void *context) {
   pslite_options options;
   pslite_status status = sized_read(&options, sizeof options, theirs, "pslite_options");
   if (status != PSLITE_OK)
     return status;
-  if (!tell)
-    return FAIL(PSLITE_INVALID, "pslite_examine: `tell` is NULL");
-  if (options.flags & ~(uint64_t)PSLITE_IGNORE_ENVIRONMENT)
+  if (!visit)
+    return FAIL(PSLITE_INVALID, "pslite_examine: `visit` is NULL");
+  if (options.flags & ~(uint32_t)PSLITE_IGNORE_ENVIRONMENT)
     return FAIL(PSLITE_INVALID, "pslite_examine: `flags` has unknown bits");
   struct examination *examination = calloc(1, sizeof *examination);
   struct log *log = examination ? log_create(keep_warning, &examination->report) : NULL;
@@ -184,7 +214,7 @@ pslite_status pslite_examine(const pslite_options *theirs,
     free(examination);
     return FAIL(PSLITE_NO_MEMORY, "pslite_examine: out of memory");
   }
-  examination->report.tell = tell;
+  examination->report.tell = visit;
   examination->report.context = context;
   examine(examination, &options, log);
   log_destroy(log);

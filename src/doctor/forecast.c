@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "doctor/rehearsal.h"
+#include "node/embedded.h"
 #include "transport/peer.h"
 
 #include <stdlib.h>
@@ -79,6 +80,8 @@ pslite_status forecast_make(struct report *report, const struct settings *settin
     left &= ~roles;
     struct rehearsal *node = NULL;
     status = rehearsal_begin(settings, hosts, roles, &node);
+    if (status == PSLITE_OK)
+      vans_leave_descriptors(node->vans, embedded_descriptors(&node->settings));
     if (status == PSLITE_OK && (roles & PSLITE_SERVER))
       status = rehearse_server(node, &addresses);
     if (status == PSLITE_OK && (roles & PSLITE_WORKER))

@@ -105,6 +105,23 @@ pslite_status pslite_reply_buffer(pslite_request *request, size_t size, void **b
   return served_reply_buffer(served_of(request), size, buffer);
 }
 
+pslite_status pslite_scratch_buffer(pslite_request *request, size_t size, void **buffer) {
+  if (!request || !buffer)
+    return FAIL(PSLITE_INVALID, "pslite_scratch_buffer: the request or `buffer` is NULL");
+  *buffer = NULL;
+  struct served *served = served_of(request);
+  pslite_status status = node_check(served->node, __func__);
+  if (status != PSLITE_OK)
+    return status;
+  if (atomic_load(&served->stage) == SERVED_ANSWERED)
+    return refuse_stage(SERVED_ANSWERED, __func__);
+  if (served->scratch.address)
+    return FAIL(PSLITE_INVALID, "pslite_scratch_buffer: the request has one already");
+  status = memory_get_buffer(served->node->memory, max_size(size, 1), &served->scratch);
+  *buffer = served->scratch.address;
+  return status;
+}
+
 static pslite_status check_in_handler(pslite_request *request, const char *call) {
   pslite_status status = check_open(request, call);
   if (status != PSLITE_OK)

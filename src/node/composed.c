@@ -109,7 +109,7 @@ pslite_status pslite_ticket_open(pslite_node *node, const pslite_ticket_options 
     return status;
   if (!node->worker)
     return FAIL(PSLITE_INVALID, "pslite_ticket_open: this node is no worker");
-  if (options.flags & ~(uint64_t)PSLITE_CALLBACK_THREAD)
+  if (options.flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
     return FAIL(PSLITE_INVALID, "pslite_ticket_open: `flags` has unknown bits");
   if (atomic_load(&node->takes_no_requests))
     return FAIL(PSLITE_FINISHED, "this node has finished");

@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Of the scheduler's sockets and spare connections, and of the node's own control plane. */
+#define OWN_DESCRIPTORS 48
+
 struct embedded {
   struct settings settings;
   struct hosts hosts;
@@ -85,10 +88,20 @@ static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline)
   return status;
 }
 
+static bool is_host(const struct settings *settings) {
+  return settings->embed_scheduler && (settings->roles & PSLITE_WORKER) && settings->rank == 0;
+}
+
+/* This counts a joint node twice, as the scheduler does. */
+size_t embedded_descriptors(const struct settings *settings) {
+  size_t nodes = (size_t)settings->server_count + (size_t)settings->worker_count;
+  return is_host(settings) ? nodes + OWN_DESCRIPTORS : 0;
+}
+
 pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result) {
   const struct settings *settings = &node->settings;
   *result = NULL;
-  if (!settings->embed_scheduler || !(settings->roles & PSLITE_WORKER) || settings->rank != 0)
+  if (!is_host(settings))
     return PSLITE_OK;
   struct embedded *embedded = *result = calloc(1, sizeof *embedded);
   if (!embedded || !(embedded->log = log_create(node->options.log, node->options.context)))

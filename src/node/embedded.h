@@ -7,6 +7,9 @@
 
 struct embedded;
 
+/* How many descriptors a node with these settings needs for it; 0 if it does not run it. */
+size_t embedded_descriptors(const struct settings *settings);
+
 /* Returns once it listens. `*result` is NULL where this node is not the one to run it. */
 pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result);
 

@@ -26,7 +26,7 @@ static pslite_status begin_reading(struct reading *reading, const pslite_options
   pslite_status status = sized_read(options, sizeof *options, theirs, "pslite_options");
   if (status != PSLITE_OK)
     return status;
-  if (options->flags & ~(uint64_t)PSLITE_IGNORE_ENVIRONMENT)
+  if (options->flags & ~(uint32_t)PSLITE_IGNORE_ENVIRONMENT)
     return FAIL(PSLITE_INVALID, "%s: `flags` has unknown bits", call);
   reading->log = log_create(options->log, options->context);
   if (!reading->log)
@@ -41,7 +41,7 @@ static void end_reading(struct reading *reading) {
   explicit_bzero(reading->settings.token, sizeof reading->settings.token);
 }
 
-pslite_status pslite_inspect_job(const pslite_options *options, double timeout,
+pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
                                  pslite_job_report **report) {
   if (!report)
     return FAIL(PSLITE_INVALID, "pslite_inspect_job: `report` is NULL");
@@ -52,7 +52,7 @@ pslite_status pslite_inspect_job(const pslite_options *options, double timeout,
     struct interrupt interrupt = {.ask = reading.options.interrupted,
                                   .context = reading.options.context};
     interrupt_begin(&interrupt);
-    status = query_job(&reading.settings, reading.log, clock_after(timeout), report);
+    status = query_job(&reading.settings, reading.log, clock_after(seconds), report);
     interrupt_end(&interrupt);
   }
   end_reading(&reading);
@@ -85,8 +85,8 @@ static void visit_settings(const struct settings *settings,
                               .origin = described.origin.alias,
                               .meaning = source == SETTING_FROM_DEFAULT ? row->preset_help : NULL,
                               .help = row->help,
-                              .accepted = accepted.text,
-                              .is_required = row->required});
+                              .accepts = accepted.text,
+                              .required = row->required});
     }
   }
 }

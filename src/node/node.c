@@ -289,7 +289,7 @@ static void set_name(pslite_node *node) {
 /* What can be done without the network. */
 static pslite_status prepare(pslite_node *node) {
   const pslite_options *options = &node->options;
-  if (options->flags & ~(uint64_t)PSLITE_IGNORE_ENVIRONMENT)
+  if (options->flags & ~(uint32_t)PSLITE_IGNORE_ENVIRONMENT)
     return FAIL(PSLITE_INVALID, "pslite_start: `flags` has unknown bits");
   node->log = log_create(options->log, options->context);
   if (!node->log)
@@ -339,12 +339,18 @@ static const char *message_of(const struct failure *failure) {
 
 /* A node that can't run still tells the scheduler, so that the others don't wait for it. */
 static void join(pslite_node *node, int64_t deadline, struct failure *outcome) {
+  /* A server listens before its scheduler does, so that its descriptors are counted alike each
+   * time. */
+  vans_leave_descriptors(node->vans, embedded_descriptors(&node->settings));
   note(outcome, make_transport(node, PSLITE_SERVER, &node->server));
+  vans_leave_descriptors(node->vans, 0);
   if (outcome->status == PSLITE_OK)
     note(outcome, make_transport(node, PSLITE_WORKER, &node->worker));
   struct control_config config = {&node->settings, &node->hosts, node->log,
                                   &events,         node,         deadline};
-  pslite_status status = control_open(&config, &node->control);
+  pslite_status status = embedded_start(node, deadline, &node->embedded);
+  if (status == PSLITE_OK)
+    status = control_open(&config, &node->control);
   if (status == PSLITE_OK)
     status = control_join(node->control, node->server ? transport_addresses(node->server) : "",
                           message_of(outcome), &node->job);
@@ -386,9 +392,7 @@ static void start(pslite_node *node, struct failure *outcome) {
   if (outcome->status != PSLITE_OK)
     return;
   int64_t deadline = clock_now() + node->settings.start_timeout;
-  note(outcome, embedded_start(node, deadline, &node->embedded));
-  if (outcome->status == PSLITE_OK)
-    note(outcome, net_find_hosts(&node->settings, node->log, deadline, &node->hosts));
+  note(outcome, net_find_hosts(&node->settings, node->log, deadline, &node->hosts));
   if (outcome->status == PSLITE_OK)
     join(node, deadline, outcome);
   if (outcome->status != PSLITE_OK)

@@ -53,7 +53,7 @@ static void describe_member(void *context, const struct member *member) {
   pslite_peer_info *info = context;
   info->state = member->lost ? PSLITE_PEER_STATE_LOST : PSLITE_PEER_STATE_ALIVE;
   info->incarnation = member->incarnation;
-  (void)snprintf(info->host, sizeof info->host, "%s", member->host);
+  (void)snprintf(info->address, sizeof info->address, "%s", member->host);
 }
 
 pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
@@ -94,7 +94,7 @@ pslite_status pslite_get_stats(pslite_node *node, pslite_stats *theirs) {
   return sized_write(theirs, &stats, sizeof stats, "pslite_stats");
 }
 
-const char *pslite_step_down(pslite_node *node, pslite_step step) {
+const char *pslite_get_step(pslite_node *node, pslite_step step) {
   return node && *node->is_ours ? log_step_message(node->log, step) : NULL;
 }
 

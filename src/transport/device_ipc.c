@@ -6,9 +6,6 @@
 
 #include <string.h>
 
-/* A smaller piece is staged in less time than an offer takes. */
-#define LEAST_OFFER (64 * KIB)
-
 /* A peer that has declined this many offers in a row gets only one in this many. */
 #define PATIENCE 8
 
@@ -64,7 +61,7 @@ static bool is_worth_offering(struct link *link, const struct outgoing *message)
 bool device_ipc_is_due(struct link *link, struct outgoing *message, uint64_t offset) {
   if (message->ipc == IPC_NEVER)
     return false;
-  if (cursor_at(&message->values, offset).size < LEAST_OFFER ||
+  if (cursor_at(&message->values, offset).size < DEVICE_LEAST_OFFER ||
       (message->ipc == IPC_POSSIBLE && !is_worth_offering(link, message)))
     message->ipc = IPC_NEVER;
   else if (message->ipc == IPC_POSSIBLE)

@@ -101,6 +101,9 @@ void device_values_path(struct transport *transport, int rank, const struct devi
   bool on_device = device_values_are_used(values);
   info->device = on_device ? values->buffer.device : -1;
   info->path = on_device ? choose_path(transport, rank, values, sent) : PSLITE_PATH_HOST;
+  if (info->path == PSLITE_PATH_IPC && values->span.size < DEVICE_LEAST_OFFER)
+    info->path =
+        FAIL(PSLITE_PATH_STAGED, "a buffer under 64 KiB costs less to stage than to share");
   info->reason[0] = '\0';
   if (info->path == PSLITE_PATH_STAGED)
     text_append(info->reason, sizeof info->reason, "%s", pslite_last_error());

@@ -33,6 +33,9 @@ pslite_status device_values_check(struct transport *transport, int rank,
 
 /* ---- Within the transport ---- */
 
+/* A smaller piece is staged in less time than an offer of CUDA IPC takes. */
+#define DEVICE_LEAST_OFFER (64 * KIB)
+
 enum staging_cause { STAGING_NO_RDMA, STAGING_KIND_NO_RDMA, STAGING_NO_IPC, STAGING_NO_PIN };
 
 /* Warns, once for each cause, with this thread's message as the reason. */

@@ -94,10 +94,9 @@ static void attempt_failed(struct route *route, enum link_cause cause, const cha
     /* Within a host no network can be cut, so the server has only yet to answer. */
     if (cause == CAUSE_SILENT && ops->same_host_only)
       patience = time_to_answer(route);
-    /* Over RDMA a server in a handler can't accept, which looks like a cut in the network. But it
-     * was not the network that ended the last link. */
-    if ((ops->reach & REGION_PINNED) && route->was_reset && cause != CAUSE_ABSENT &&
-        cause != CAUSE_REFUSED)
+    /* A server in a handler can't accept, which looks like a cut in the network. But it was not the
+     * network that ended the last link. */
+    if (ops->accepts_in_poll && route->was_reset && cause != CAUSE_ABSENT && cause != CAUSE_REFUSED)
       patience = time_to_answer(route);
     if (clock_now() - route->down_since >= patience) {
       error_set("its link over %s broke, and cannot be made again: %s", ops->name, reason);

@@ -44,6 +44,7 @@ bool greeting_send(struct link *link, enum wire_type type, struct wire_greeting 
   greeting->head = (struct wire_head){.type = (uint8_t)type};
   greeting->version = WIRE_VERSION;
   greeting->process = greeting_process();
+  greeting->peer_timeout = link->lane->transport->config.settings->peer_timeout;
   prove(link->lane->transport, greeting, greeting->proof);
   return greeting_send_frame(link, greeting, sizeof *greeting);
 }
@@ -63,6 +64,8 @@ const char *greeting_read(struct link *link, const struct van_frame *frame, enum
     return "the two ends belong to different jobs";
   if (greeting->window < WIRE_MIN_WINDOW || greeting->window > WIRE_MAX_WINDOW)
     return "its window is out of range";
+  link->shorter_timeout =
+      clock_earlier(greeting->peer_timeout, link->lane->transport->config.settings->peer_timeout);
   link->peer_process = greeting->process;
   link->is_in_process = greeting->process == greeting_process();
   return NULL;

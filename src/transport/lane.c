@@ -12,6 +12,10 @@
 /* Frames wait for company for about this long while callbacks run. */
 #define FLUSH_DELAY (30 * MICROSECOND)
 
+/* What an unanswered request is taken to cost its server, and how many any hold limit allows. */
+#define OPEN_REQUEST_SIZE KIB
+#define LEAST_OPEN_REQUESTS 4096
+
 _Thread_local struct lane *lane_calling;
 
 static void tick(struct task *task) {
@@ -26,6 +30,9 @@ pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned
   lane->index = index;
   lane->trace = transport->config.trace;
   lane->tick.run = tick;
+  const struct settings *settings = transport->config.settings;
+  lane->max_open = max_size(settings->hold_limit / OPEN_REQUEST_SIZE / (size_t)settings->threads,
+                            LEAST_OPEN_REQUESTS);
   struct list *lists[] = {&lane->routes, &lane->links,     &lane->lingering, &lane->dirty,
                           &lane->broken, &lane->strangers, &lane->spares,    &lane->made};
   for (size_t i = 0; i < COUNT_OF(lists); i++)

@@ -114,7 +114,8 @@ struct lane {
   char *drain;        /* where bytes land that nobody wants */
   struct list spares; /* recycled structs for incoming messages */
   size_t spare_count;
-  struct list made;           /* all of those, in use or not */
+  uint64_t max_open; /* a server's requests whose structs fit its share of the hold limit */
+  struct list made;  /* all of those, in use or not */
   struct device_lane *device; /* NULL until values on a GPU have passed */
 };
 

@@ -116,7 +116,7 @@ static void keep_alive(struct link *link, int64_t now, int64_t listened, int64_t
   if (link->spoke) {
     link->spoke_at = now;
     link->spoke = false;
-  } else if (now - link->spoke_at >= timeout / 8) {
+  } else if (now - link->spoke_at >= link->shorter_timeout / 8) {
     link->owes_ack = true;
     link_touch(link);
   }

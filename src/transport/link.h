@@ -77,6 +77,7 @@ struct link {
   uint32_t frame_cost;
   size_t max_head;
   size_t max_body;
+  int64_t shorter_timeout; /* of the two ends; it paces the keepalive */
   uint64_t peer_process;
   bool is_in_process;
 

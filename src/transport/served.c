@@ -4,6 +4,7 @@
 #include "transport/link.h"
 #include "transport/tracing.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -86,6 +87,7 @@ static void empty(struct served *served) {
   put_buffer(lane, &served->values);
   put_buffer(lane, &served->answer);
   put_buffer(lane, &served->answer_lengths);
+  put_buffer(lane, &served->scratch);
   if (UNLIKELY(served->uses_device))
     served_close_device(served);
   if (served->failure.status != PSLITE_OK)
@@ -134,6 +136,14 @@ static char *find_room_for_index(struct served *served, const struct wire_messag
   return served->index.address;
 }
 
+/* Unanswered requests use up no credit, so nothing else bounds them. */
+static void refuse_one_too_many(struct served *served) {
+  error_set("%" PRIu64 " requests await their answers there, which is all that its "
+            "PSLITE_HOLD_LIMIT allows. Keep fewer in flight, or raise that",
+            served->lane->max_open);
+  failure_record(&served->failure, PSLITE_LIMIT);
+}
+
 static struct incoming *begin(struct link *link, const struct wire_message *wire) {
   struct lane *lane = link->lane;
   const pslite_server_options *service = transport_service(lane->transport, wire->app);
@@ -156,6 +166,8 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
   served->values_are = VALUES_NONE;
   /* No thread may look at it before the handler is called, which orders this for them. */
   atomic_store_explicit(&served->stage, SERVED_ARRIVING, memory_order_relaxed);
+  if (UNLIKELY(atomic_load(&lane->counters.open) >= lane->max_open))
+    refuse_one_too_many(served);
   served->incoming.index = find_room_for_index(served, wire);
   const uint64_t *keys = (const uint64_t *)(void *)served->incoming.index;
   bool has_lengths = keys && (wire->head.flags & WIRE_LENGTHS);

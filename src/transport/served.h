@@ -33,6 +33,7 @@ struct served {
   struct buffer values;
   struct buffer answer; /* the reply buffer, or the copy of the answer */
   struct buffer answer_lengths;
+  struct buffer scratch;  /* the application's */
   struct failure failure; /* to answer with */
   void (*released)(void *context);
   void *released_context;

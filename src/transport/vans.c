@@ -10,6 +10,7 @@ struct choice {
   const struct van_ops *ops;
   struct van *van;
   struct failure failure; /* of its one opening */
+  bool has_descriptors;   /* for all its links, some of which may be open by now */
 };
 
 struct vans {
@@ -17,6 +18,7 @@ struct vans {
   struct van_config config;
   struct choice choices[MAX_VANS];
   unsigned count;
+  size_t other_descriptors;
 };
 
 static pslite_status refuse_name(const char *name) {
@@ -96,6 +98,21 @@ bool vans_are_named(const struct vans *vans) {
   return vans->config.settings->vans.count > 0;
 }
 
+void vans_leave_descriptors(struct vans *vans, size_t count) {
+  vans->other_descriptors = count;
+}
+
+static pslite_status reserve_descriptors(const struct vans *vans, struct choice *choice) {
+  size_t count = vans->config.link_count * choice->ops->descriptors + 16 + vans->other_descriptors;
+  const char *purpose = vans->other_descriptors
+                            ? "the links to this node's peers, and the scheduler that runs in it"
+                            : "the links to this node's peers";
+  pslite_status status =
+      choice->has_descriptors ? PSLITE_OK : net_reserve_descriptors(count, purpose);
+  choice->has_descriptors = status == PSLITE_OK;
+  return status;
+}
+
 static pslite_status open_van(struct vans *vans, struct choice *choice, const char *first_peer) {
   if (choice->van || choice->failure.status != PSLITE_OK)
     return failure_report(&choice->failure);
@@ -114,11 +131,10 @@ pslite_status vans_open_endpoint(struct vans *vans, unsigned index, const char *
                                  const struct van_endpoint_config *config,
                                  struct van_endpoint **endpoint) {
   struct choice *choice = &vans->choices[index];
-  size_t descriptors = vans->config.link_count * choice->ops->descriptors + 16;
   pthread_mutex_lock(&vans->lock);
   pslite_status status = open_van(vans, choice, first_peer);
   if (status == PSLITE_OK)
-    status = net_reserve_descriptors(descriptors, "the links to this node's peers");
+    status = reserve_descriptors(vans, choice);
   if (status == PSLITE_OK)
     status = choice->ops->open_endpoint(choice->van, config, endpoint);
   pthread_mutex_unlock(&vans->lock);

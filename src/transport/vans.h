@@ -21,6 +21,9 @@ const struct van_ops *vans_ops(const struct vans *vans, unsigned index);
 /* Whether the user named the vans, so that passing one over deserves a warning. */
 bool vans_are_named(const struct vans *vans);
 
+/* While no endpoint is opening: the next ones must leave that many descriptors for a scheduler. */
+void vans_leave_descriptors(struct vans *vans, size_t count);
+
 /* Opens an endpoint, and the van too if this is its first. May block briefly. */
 pslite_status vans_open_endpoint(struct vans *vans, unsigned index, const char *first_peer,
                                  const struct van_endpoint_config *config,

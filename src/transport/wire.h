@@ -100,7 +100,8 @@ struct wire_greeting {
   struct wire_head head;
   uint32_t version; /* stays here in every version */
   uint32_t window;
-  uint64_t process; /* a random number that stands for the sender's */
+  uint64_t process;     /* a random number that stands for the sender's */
+  int64_t peer_timeout; /* the sender's, in nanoseconds */
   uint32_t worker_rank, worker_incarnation;
   uint32_t server_rank, server_incarnation;
   uint32_t link_index;

@@ -125,6 +125,7 @@ struct van_ops {
   /* REGION_SHARED or REGION_PINNED: bodies and landings must lie in such regions. 0: anywhere. */
   unsigned reach;
   bool same_host_only;
+  bool accepts_in_poll; /* `connected` comes only once the listener has polled */
   bool can_encrypt;     /* honours settings->encrypt */
   bool lends;           /* delivers every body through `frame` */
   unsigned descriptors; /* that one link takes, at most */

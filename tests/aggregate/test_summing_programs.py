@@ -2,9 +2,11 @@
 
 import bz2
 import math
+import os
 import platform
 import random
 import re
+import socket
 import subprocess
 from pathlib import Path
 
@@ -34,6 +36,21 @@ def test_serve_sums_for_workers_with_no_server_code(command, build, options, sto
     job = command("run", "-s", 2, "-w", 2, "--", "sh", "-c", SERVE_OR_WORK, client, *serve)
     assert job.returncode == 0, job.stderr
     assert job.stdout.splitlines() == [f"stored {stored}, sum 30"] * 2
+
+
+def test_serve_may_be_the_last_task_of_a_launch(build):
+    client = [build / "tests/bin/aggregate_client"]
+    serve = [build / "bin/pslite", "serve", "--app", "7", "--type", "int32"]
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        launch = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "DMLC_NUM_SERVER": "1"}
+        launch |= {"DMLC_PS_ROOT_PORT": str(holder.getsockname()[1]), "PSLITE_START_TIMEOUT": "60"}
+        tasks = [
+            subprocess.Popen(command, env={**os.environ, **launch, "RANK": str(task)})
+            for task, command in enumerate([client, client, serve])
+        ]
+        assert [task.wait() for task in tasks] == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

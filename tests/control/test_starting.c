@@ -133,6 +133,7 @@ static void a_node_that_does_not_fit_is_refused_and_the_job_goes_on(void **state
   expect_refusal(rig, "worker", "DMLC_NUM_WORKER=3", "DMLC_NUM_WORKER=3, and the scheduler has");
   expect_refusal(rig, "worker", "DMLC_NUM_SERVER=2", "DMLC_NUM_SERVER=2, and the scheduler has");
   expect_refusal(rig, "worker", "PSLITE_JOB_ID=monday", "its job id is \"monday\"");
+  expect_refusal(rig, "worker", "PSLITE_JOB_ID=", "its job id is \"\"");
   expect_refusal(rig, "worker", "PSLITE_ENCRYPT=1", "PSLITE_ENCRYPT=1, and the scheduler has");
   expect_refusal(rig, "worker", "PSLITE_TOKEN=wrong horse battery staple", "token is not the");
   rig_set(rig, "PSLITE_TOKEN=");

@@ -19,6 +19,7 @@ static void every_kind_goes_to_a_gpu_server_in_this_process_without_the_host(voi
     struct depot *depot = depot_open(job, (kind + 1) % GPU_PINNED);
     char *buffer = job_gpu_memory(job, kind, LARGE + 1) + 1;
     assert_int_equal(path_to_server(job->workers[0], buffer, LARGE).path, PSLITE_PATH_IPC);
+    assert_int_equal(path_to_server(job->workers[0], buffer, 4 * KIB).path, PSLITE_PATH_STAGED);
     assert_round_trip(depot->worker, buffer, LARGE, kind);
     assert_true(gpu_matches(depot_slot(depot, 0), LARGE, kind));
   }
@@ -104,7 +105,7 @@ static void the_setting_turns_direct_paths_off(void) {
   assert_contains(info.reason, "PSLITE_GPU_DIRECT");
   assert_round_trip(depot_open(job, GPU_PLAIN)->worker, buffer, LARGE, 1);
   assert_true(member_stats(job->workers[0]).copied_bytes >= 2 * LARGE);
-  assert_null(pslite_step_down(job->workers[0]->node, PSLITE_STEP_GPU_STAGING));
+  assert_null(pslite_get_step(job->workers[0]->node, PSLITE_STEP_GPU_STAGING));
 
   info = path_to_server(job->workers[0], job_gpu_memory(job, GPU_PINNED, 8), 8);
   assert_true(info.path == PSLITE_PATH_HOST && info.device == -1);

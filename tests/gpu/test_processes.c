@@ -112,7 +112,7 @@ static void memory_that_cannot_be_shared_is_staged_with_one_warning(void) {
     assert_int_equal(member_stats(pair.member).copied_bytes - copied, LARGE);
   }
   assert_int_equal(member_logged(pair.member, "warning: "), 1);
-  assert_contains(pslite_step_down(pair.member->node, PSLITE_STEP_GPU_STAGING), "cudaMallocAsync");
+  assert_contains(pslite_get_step(pair.member->node, PSLITE_STEP_GPU_STAGING), "cudaMallocAsync");
   finish_pair(pair);
 }
 
@@ -144,7 +144,7 @@ static void an_answer_that_cannot_be_mapped_is_staged(void) {
   gpu_fail("cuIpcOpenMemHandle_v2", 217);
   assert_round_trip(pair.worker, job_gpu_memory(pair.job, GPU_PLAIN, LARGE), LARGE, 1);
   gpu_fail("cuIpcOpenMemHandle_v2", 0);
-  const char *warning = pslite_step_down(pair.member->node, PSLITE_STEP_GPU_STAGING);
+  const char *warning = pslite_get_step(pair.member->node, PSLITE_STEP_GPU_STAGING);
   assert_contains(warning, "cuIpcOpenMemHandle failed");
   assert_contains(warning, "peer access");
   finish_pair(pair);

@@ -104,8 +104,8 @@ static void assert_staged(struct job *job, char *buffer, const char *cause, cons
   assert_round_trip(store_open(job, STORE_WHOLE), buffer, SIZE, 1);
   assert_int_equal(member_stats(worker).copied_bytes - copied, 2 * SIZE);
   assert_int_equal(member_logged(worker, "warning: "), 1);
-  assert_contains(pslite_step_down(worker->node, PSLITE_STEP_GPU_STAGING), cause);
-  assert_contains(pslite_step_down(worker->node, PSLITE_STEP_GPU_STAGING), fix);
+  assert_contains(pslite_get_step(worker->node, PSLITE_STEP_GPU_STAGING), cause);
+  assert_contains(pslite_get_step(worker->node, PSLITE_STEP_GPU_STAGING), fix);
 }
 
 static void dmabuf_comes_first_and_is_cached_by_buffer_id(void) {

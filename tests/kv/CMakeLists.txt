@@ -4,7 +4,9 @@ foreach(name bad_calls cancel flow model order server sparse stall steady ticket
   pslite_suite_program(${name})
 endforeach()
 pslite_suite_program(placement ONCE)
-pslite_suite_program(huge FULL)
+if(NOT PSLITE_SANITIZE MATCHES thread) # whose shadow of these values would not fit in memory
+  pslite_suite_program(huge FULL)
+endif()
 
 foreach(function malloc calloc realloc aligned_alloc posix_memalign mmap)
   target_link_options(suite_kv_steady PRIVATE LINKER:--wrap=${function})

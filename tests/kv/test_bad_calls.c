@@ -68,6 +68,26 @@ static void a_struct_from_a_later_release_works_if_its_new_fields_are_zero(void)
   assert_invalid(pslite_push(probe->worker, &transfer.known, NULL));
 }
 
+static void ask_for_scratch(void *context, pslite_request *request) {
+  (void)context;
+  void *buffer = NULL;
+  expect(pslite_scratch_buffer(request, 8, NULL) == PSLITE_INVALID);
+  expect(pslite_scratch_buffer(request, SIZE_MAX, &buffer) == PSLITE_LIMIT && !buffer);
+  if (expect_ok(pslite_scratch_buffer(request, MIB, &buffer)))
+    memset(buffer, 1, MIB);
+  expect(pslite_scratch_buffer(request, 8, &buffer) == PSLITE_INVALID);
+  expect_ok(pslite_reply(request, NULL));
+  expect(pslite_scratch_buffer(request, 8, &buffer) == PSLITE_INVALID);
+}
+
+static void a_request_has_one_scratch_buffer_until_its_answer(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  pslite_worker *worker = job_serve(job, (pslite_server_options){.handle = ask_for_scratch});
+  assert_ok(perform(pslite_push, worker, TRANSFER(KEY(0))));
+  await(member_stats(job->servers[0]).held_bytes == 0);
+  job_finish(job);
+}
+
 static void null_handles_are_refused(void) {
   struct job *job = job_shared();
   struct probe *probe = probe_open(job);
@@ -337,6 +357,7 @@ int main(int argc, char **argv) {
       TEST(null_arrays_and_senseless_fields_are_refused),
       TEST(an_absurd_count_is_refused_without_reading_the_keys),
       TEST(a_struct_from_a_later_release_works_if_its_new_fields_are_zero),
+      TEST(a_request_has_one_scratch_buffer_until_its_answer),
       TEST(null_handles_are_refused),
       TEST(calls_need_the_right_role_and_options),
       TEST(a_placement_out_of_range_sends_nothing),

@@ -116,6 +116,26 @@ static void unanswered_requests_use_up_no_credit(void) {
   assert_ok(pslite_wait_all(worker, patience()));
 }
 
+static void unanswered_requests_are_bounded_by_the_hold_limit(void) {
+  enum { ALLOWED = 5000 };
+  struct job *job =
+      job_start(PLAN(.servers = 1, .workers = 1, .server_settings = {"PSLITE_HOLD_LIMIT=5000K"}));
+  struct crowd *crowd = test_memory(sizeof *crowd + ALLOWED * sizeof(pslite_request *));
+  pslite_worker *worker =
+      job_serve(job, (pslite_server_options){.handle = join_crowd, .context = crowd});
+  for (size_t i = 0; i < ALLOWED; i++)
+    assert_ok(pslite_push(worker, TRANSFER(KEY(0)), NULL));
+  pslite_ticket *refused = issue(pslite_push, worker, TRANSFER(KEY(0)));
+  assert_fails(pslite_wait(refused, patience()), PSLITE_LIMIT, "PSLITE_HOLD_LIMIT");
+  assert_int_equal(fate_at(refused, 0), PSLITE_FATE_NOT_HANDLED);
+  pslite_release(refused);
+  assert_int_equal(crowd->count, ALLOWED);
+  for (size_t i = 0; i < ALLOWED; i++)
+    assert_ok(pslite_reply(crowd->requests[i], NULL));
+  assert_ok(pslite_wait_all(worker, patience()));
+  job_finish(job);
+}
+
 static void a_stalled_server_takes_in_little_and_delays_no_other(void) {
   struct job *job = job_shared();
   struct probe *probe = probe_open(job);
@@ -235,6 +255,7 @@ int main(int argc, char **argv) {
       TEST(a_synchronous_round_fits_a_64k_pool_with_opposite_orders),
       TEST(a_synchronous_round_fits_the_smallest_window),
       TEST(unanswered_requests_use_up_no_credit),
+      TEST(unanswered_requests_are_bounded_by_the_hold_limit),
       TEST(a_stalled_server_takes_in_little_and_delays_no_other),
       TEST(a_stalled_callback_thread_takes_in_little),
       TEST(only_a_caller_far_ahead_is_held_back),

@@ -177,7 +177,8 @@ static void a_blocked_thread_does_not_stop_the_other(void) {
   for (size_t key = 1; key <= 32; key++)
     assert_ok(pslite_push(probe->worker, TRANSFER(KEY(key), NOTE(&outcome)), NULL));
   await(outcome.calls > 0);
-  assert_int_not_equal(probe_await(probe, 1)->fields.thread, probe_sighting(probe, 0)->fields.thread);
+  assert_int_not_equal(probe_await(probe, 1)->fields.thread,
+                       probe_sighting(probe, 0)->fields.thread);
   probe->open = true;
   assert_ok(settle(blocker));
   assert_ok(pslite_wait_all(probe->worker, patience()));

@@ -30,6 +30,17 @@ static void values_taken_back_before_their_last_frame_are_not_handled(void) {
 #define SHORT_TIMEOUT "PSLITE_PEER_TIMEOUT=2"
 #define PAST_THE_TIMEOUT 3.0
 
+static void an_idle_link_lives_whichever_end_has_the_shorter_timeout(void) {
+  struct job *jobs[] = {
+      job_start(PLAN(.servers = 1, .workers = 1, .server_settings = {SHORT_TIMEOUT})),
+      job_start(PLAN(.servers = 1, .workers = 1, .worker_settings = {SHORT_TIMEOUT}))};
+  sleep_for(PAST_THE_TIMEOUT);
+  for (size_t i = 0; i < COUNT(jobs); i++) {
+    assert_usable(probe_open(jobs[i]));
+    job_finish(jobs[i]);
+  }
+}
+
 /* More frames than a send queue of RDMA holds. Keepalives would take far longer to fill it. */
 static void a_server_keeps_sending_during_a_slow_handler(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
@@ -84,10 +95,8 @@ static void reset_link_behind_handler(struct probe *probe, const void *values, s
   assert_fails(settle(blocker), PSLITE_LINK_BROKEN, "was reset");
 }
 
-/* On these vans a link can't even connect until the server polls. */
+/* On most vans a link can't even connect until the server polls. */
 static void a_reset_link_waits_for_a_slow_handler(void) {
-  if (!test_van_is("shm") && !test_van_is("rdma"))
-    return;
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT}));
   struct probe *probe = probe_open(job);
   void *values = NULL;
@@ -225,6 +234,7 @@ static void cancelling_a_half_sent_push_need_not_reset_the_link(void) {
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
+      TEST(an_idle_link_lives_whichever_end_has_the_shorter_timeout),
       TEST(a_server_keeps_sending_during_a_slow_handler),
       TEST(an_answer_that_waits_for_a_slow_handler_is_no_silence),
       TEST(a_reset_link_waits_for_a_slow_handler),

@@ -4,10 +4,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static void an_allocation_can_be_mapped_from_its_sealed_file(void **state) {
@@ -206,6 +208,15 @@ static void the_pool_size_caps_the_library_but_not_the_caller(void **state) {
   assert_ptr_equal(first.address, given);
 }
 
+static void slabs_prefer_the_numa_node_of_the_device(void **state) {
+  struct rig *rig = *state;
+  rig_attach(rig, UNLIMITED);
+  int policy = MPOL_DEFAULT;
+  if (syscall(SYS_get_mempolicy, &policy, NULL, 0UL, rig_alloc(rig, 1), MPOL_F_ADDR) != 0)
+    skip(); /* a kernel without NUMA, or a container that hides it */
+  assert_int_equal(policy, MPOL_PREFERRED);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       RIG_TEST(an_allocation_can_be_mapped_from_its_sealed_file),
@@ -218,6 +229,7 @@ int main(void) {
       RIG_TEST(a_peer_keeps_its_bytes_when_the_node_ends),
       RIG_TEST(a_quarantined_slab_is_neither_reused_nor_released),
       RIG_TEST(the_pool_size_caps_the_library_but_not_the_caller),
+      RIG_TEST(slabs_prefer_the_numa_node_of_the_device),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

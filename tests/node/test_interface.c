@@ -45,7 +45,7 @@ static void a_start_that_fails_gives_no_node(void) {
   unsetenv("DMLC_ROLE");
   assert_fails(pslite_start(NULL, &node), PSLITE_BAD_SETTING, "DMLC_ROLE");
   assert_invalid(pslite_start(&options, NULL));
-  options.flags = (uint64_t)1 << 40;
+  options.flags = PSLITE_CALLBACK_THREAD;
   assert_invalid(pslite_start(&options, &node));
   assert_invalid(pslite_start(&(pslite_options){0}, &node));
 }
@@ -60,7 +60,7 @@ static void a_null_node_is_refused(void) {
   assert_int_equal(pslite_roles(NULL), 0);
   assert_true(pslite_rank(NULL, PSLITE_WORKER) == -1);
   assert_true(pslite_count(NULL, PSLITE_WORKER) <= 0);
-  assert_null(pslite_step_down(NULL, PSLITE_STEP_STAGING));
+  assert_null(pslite_get_step(NULL, PSLITE_STEP_STAGING));
 }
 
 static void questions_about_what_does_not_exist_are_refused(void) {
@@ -73,7 +73,7 @@ static void questions_about_what_does_not_exist_are_refused(void) {
   assert_invalid(pslite_get_peer(node, PSLITE_SERVER, 0, &(pslite_peer_info){0}));
   assert_invalid(pslite_get_stats(node, NULL));
   assert_invalid(pslite_get_stats(node, &(pslite_stats){0}));
-  assert_null(pslite_step_down(node, 99));
+  assert_null(pslite_get_step(node, 99));
 }
 
 static void a_larger_struct_is_filled_and_keeps_its_size(void) {

@@ -2,6 +2,7 @@
 #include "support/probe.h"
 
 #include <dirent.h>
+#include <sched.h>
 
 #define EVERY_ROLE (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
 
@@ -56,7 +57,7 @@ static void any_node_describes_any_other(void) {
       for (int rank = 0; rank < pslite_count(member->node, role); rank++) {
         pslite_peer_info info = member_peer(member, role, rank);
         assert_true(info.state == PSLITE_PEER_STATE_ALIVE && info.incarnation == 0);
-        assert_true(strlen(info.host) > 0);
+        assert_true(strlen(info.address) > 0);
         if ((member->roles | role) == JOINT)
           assert_contains(info.van, test_van());
         else
@@ -70,11 +71,11 @@ static void a_healthy_job_gives_no_warning(void) {
   assert_usable(probe_open(job));
   for (int i = 0; i < job->member_count; i++) {
     struct member *member = &job->members[i];
-    bool pins_little = pslite_step_down(member->node, PSLITE_STEP_SMALLER_POOL) != NULL;
+    bool pins_little = pslite_get_step(member->node, PSLITE_STEP_SMALLER_POOL) != NULL;
     assert_true(!pins_little || test_van_is("rdma"));
     assert_int_equal(member_logged(member, "error: "), 0);
     assert_true(pins_little || member_logged(member, "warning: ") == 0);
-    assert_null(pslite_step_down(member->node, PSLITE_STEP_NEXT_VAN));
+    assert_null(pslite_get_step(member->node, PSLITE_STEP_NEXT_VAN));
     assert_true(member->losses == 0 && member->replacements == 0);
   }
 }
@@ -242,6 +243,24 @@ static void settings_in_code_override_the_environment(void) {
   unsetenv("PSLITE_THREADS");
 }
 
+static void note_cpus(void *cpus, pslite_request *request) {
+  expect(sched_getaffinity(0, sizeof(cpu_set_t), cpus) == 0);
+  expect_ok(pslite_reply(request, NULL));
+}
+
+static void a_servers_thread_stays_on_the_cpu_that_it_is_given(void) {
+  int cpu = sched_getcpu();
+  char setting[32];
+  (void)snprintf(setting, sizeof setting, "PSLITE_CPUS=%d", cpu);
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .server_settings = {setting}));
+  cpu_set_t cpus;
+  pslite_worker *worker =
+      job_serve(job, (pslite_server_options){.handle = note_cpus, .context = &cpus});
+  assert_ok(perform(pslite_push, worker, TRANSFER(KEY(0))));
+  job_finish(job);
+  assert_true(CPU_COUNT(&cpus) == 1 && CPU_ISSET(cpu, &cpus));
+}
+
 static int count_entries(const char *path) {
   int count = 0;
   DIR *folder = opendir(path);
@@ -285,6 +304,7 @@ int main(int argc, char **argv) {
       TEST(finishing_reports_a_failure_that_nobody_watched),
       TEST(requests_fail_if_the_server_finishes_without_a_handler),
       TEST(settings_in_code_override_the_environment),
+      TEST(a_servers_thread_stays_on_the_cpu_that_it_is_given),
       TEST(a_finished_job_leaves_no_descriptor_or_thread),
   };
   return run_suite(argc, argv, tests, COUNT(tests));

@@ -96,7 +96,7 @@ static void registered_memory_is_pinned_only_for_rdma(void) {
   assert_ok(pslite_register(member->node, values, MIB));
   if (!test_van_is("rdma")) {
     assert_int_equal(member_stats(member).pinned_bytes, 0);
-  } else if (!pslite_step_down(member->node, PSLITE_STEP_STAGING)) {
+  } else if (!pslite_get_step(member->node, PSLITE_STEP_STAGING)) {
     assert_int_equal(member_stats(member).pinned_bytes, before.pinned_bytes + MIB);
     assert_int_equal(copied_by_push(job, worker, values, MIB), 0);
   }
@@ -175,7 +175,7 @@ static void an_allocation_may_exceed_the_pool(void) {
   assert_round_trip(store_open(job, STORE_WHOLE), in, allocate(job->workers[0], 3 * MIB), 3 * MIB);
   assert_in_range(member_stats(job->workers[0]).pinned_bytes, 0, 256 * KIB);
   if (test_van_is("rdma"))
-    assert_contains(pslite_step_down(job->workers[0]->node, PSLITE_STEP_STAGING),
+    assert_contains(pslite_get_step(job->workers[0]->node, PSLITE_STEP_STAGING),
                     "PSLITE_POOL_SIZE");
   job_finish(job);
 }

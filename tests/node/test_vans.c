@@ -28,7 +28,7 @@ static void by_default_one_host_uses_shared_memory_quietly(void) {
   struct job *job =
       job_start(PLAN(.servers = 1, .workers = 1, .settings = {"PSLITE_VAN="}, .van = "shm"));
   assert_usable(probe_open(job));
-  assert_null(pslite_step_down(job->workers[0]->node, PSLITE_STEP_NEXT_VAN));
+  assert_null(pslite_get_step(job->workers[0]->node, PSLITE_STEP_NEXT_VAN));
   assert_int_equal(member_logged(job->workers[0], "warning: "), 0);
   job_finish(job);
 }
@@ -68,7 +68,7 @@ static void a_van_that_fails_falls_back_with_one_warning(void) {
   assert_usable(probe_open(job));
   assert_int_equal(member_logged(&job->members[0], "warning: "), 0);
   for (int i = 1; i < job->member_count; i++) {
-    const char *warning = pslite_step_down(job->members[i].node, PSLITE_STEP_NEXT_VAN);
+    const char *warning = pslite_get_step(job->members[i].node, PSLITE_STEP_NEXT_VAN);
     assert_contains(warning, "rdma");
     assert_contains(warning, next);
     assert_int_equal(member_logged(&job->members[i], "warning: "), 1);

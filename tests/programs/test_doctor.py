@@ -93,6 +93,43 @@ def test_descriptors_are_judged_for_the_size_of_the_job(program):
     assert "ulimit -n" in large.stdout
 
 
+def run_within(descriptors, *command, **settings):
+    script = f'ulimit -n {descriptors} && exec "$@"'
+    environment = {**os.environ, "PSLITE_VAN": "tcp", "PSLITE_START_TIMEOUT": "60", **settings}
+    return subprocess.Popen(
+        ["sh", "-c", script, "sh", *map(str, command)],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize(("descriptors", "runs"), [(90, False), (120, True)])
+def test_a_scheduler_inside_a_node_counts_against_its_descriptors(
+    program, build, descriptors, runs
+):
+    tasks = 8
+    with Job("tcp") as ports:
+        launch = {"WORLD_SIZE": str(tasks), "MASTER_ADDR": "127.0.0.1"}
+        launch["DMLC_PS_ROOT_PORT"] = str(ports.port)
+        for options, settings in (["-j", tasks], {}), (["--alone"], {"RANK": "3", **launch}):
+            doctor = run_within(descriptors, program, "doctor", *options, **settings)
+            verdict = doctor.communicate()[0]
+            assert ("8 servers and 8 workers can run" in verdict) == runs, verdict
+        job = [
+            run_within(descriptors, build / "bin/first", RANK=str(task), **launch)
+            for task in range(tasks if runs else 1)
+        ]
+        for node in job:
+            output = node.communicate()[0]
+            assert node.returncode == 0 if runs else "too few file descriptors" in output, output
+
+
+def test_a_cpu_that_is_not_there_is_a_finding(examine):
+    assert "CPU 900" in examine(PSLITE_CPUS="900")["findings"][0]["message"]
+
+
 def test_no_secret_shows_and_text_stays_text(examine, pslite, tmp_path):
     secret = "correct horse battery staple"
     (tmp_path / "token").write_text(secret)

@@ -202,6 +202,8 @@ SCENARIO(z_calls_copy_nothing) {
     const int timestamp = worker.ZPush(keys, values);
     CHECK_GT(values.ptr().use_count(), 1);
     std::iota(values.begin(), values.end(), 0.0F);
+    // ThreadSanitizer can't see that the barrier orders those writes, but it sees this call's lock.
+    worker.Push({KeyOn(0, 9)}, {0});
     Barrier(ps::kServerGroup + ps::kWorkerGroup);
     worker.Wait(timestamp);
     CHECK_EQ(values.ptr().use_count(), 1);

@@ -9,19 +9,24 @@ from processes import ROOT, free_port, run
 
 @pytest.fixture
 def torchrun(installed):
-    def launch(*arguments, workers=2):
+    def launch(*arguments, workers=2, **settings):
         return run(
             *(installed / "python", "-m", "torch.distributed.run", f"--nproc-per-node={workers}"),
             *("--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments),
             GLOO_SOCKET_IFNAME="lo",
+            **settings,
         )
 
     return launch
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(3, marks=pytest.mark.full)])
-def test_the_example_learns_what_it_learns_on_gloo(torchrun, workers):
-    output = torchrun(ROOT / "examples/torch/digits.py", "--epochs=3", "--compare", workers=workers)
+@pytest.mark.parametrize(
+    ("workers", "settings"),
+    [(2, {}), pytest.param(3, {"DMLC_NUM_SERVER": "2"}, marks=pytest.mark.full)],
+)
+def test_the_example_learns_what_it_learns_on_gloo(torchrun, workers, settings):
+    example = ROOT / "examples/torch/digits.py"
+    output = torchrun(example, "--epochs=3", "--compare", workers=workers, **settings)
     reports = re.findall(r"accuracy (\S+), parameters within (\S+) of", output)
     assert len(reports) == workers
     assert all(float(accuracy) > 0.8 and float(gap) < 1e-4 for accuracy, gap in reports)

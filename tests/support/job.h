@@ -22,7 +22,7 @@ struct member {
   struct job *job;
   unsigned roles;
   const char *setting; /* one more, for this node alone */
-  uint64_t flags;
+  uint32_t flags;
   pslite_node *node; /* NULL unless it is running */
 
   /* The call that runs on a thread of its own, and how it ended. */

@@ -43,7 +43,7 @@ static void print_help(const char *help) {
 }
 
 static void print_text(const pslite_setting *setting) {
-  bool is_missing = setting->is_required && !*setting->value;
+  bool is_missing = setting->required && !*setting->value;
   printf("%s=%s  (%s", setting->name, setting->value,
          is_missing ? "required, and not set" : setting->source);
   if (setting->origin || setting->meaning)
@@ -58,9 +58,9 @@ static void print_json(struct json *json, const pslite_setting *setting) {
   json_text(json, "value", setting->value);
   json_text(json, "source", setting->source);
   json_text(json, "origin", setting->origin);
-  json_boolean(json, "required", setting->is_required);
+  json_boolean(json, "required", setting->required);
   json_text(json, "help", setting->help);
-  json_text(json, "accepts", setting->accepted);
+  json_text(json, "accepts", setting->accepts);
   json_close(json, '}');
 }
 

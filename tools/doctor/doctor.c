@@ -8,14 +8,14 @@
 #include <string.h>
 
 static const char usage[] =
-    "usage: pslite doctor [-s SERVERS] [-w WORKERS] [--joint] [--alone] [--json]\n"
+    "usage: pslite doctor [-s SERVERS] [-w WORKERS] [-j JOINTS] [--alone] [--json]\n"
     "\n"
     "Tries this host's limits, devices and vans, gives the fix for each finding, and ends\n"
     "with what a job here will get. It fails only if that job could not run.\n"
     "\n"
     "  -s, --servers N    the job's servers (default DMLC_NUM_SERVER, or 1)\n"
     "  -w, --workers N    its workers (default DMLC_NUM_WORKER, or 1)\n"
-    "  -j, --joint        each node is a server and a worker in one process\n"
+    "  -j, --joint N      further nodes that are both; -s and -w then default to 0\n"
     "      --alone        examine this host even inside a job; -s, -w and -j do too\n"
     "      --json         one line for scripts and bug reports, without secrets\n"
     "\n"
@@ -25,32 +25,52 @@ static const char usage[] =
     "  pslite run -s 2 -w 2 -- pslite doctor\n"
     "  mpirun -n 4 pslite doctor\n";
 
+enum { NOT_GIVEN = -1 };
+
 struct options {
-  char servers[64], workers[64];
-  bool joint, alone, json;
+  long servers, workers, joints;
+  bool alone, json;
 };
 
-static bool parse_count(const char *option, const char *variable, char setting[64]) {
+static bool parse_count(const char *option, long *count) {
   size_t digits = strspn(optarg, "0123456789");
   if (digits == 0 || digits > 9 || optarg[digits]) {
     fprintf(stderr, "pslite doctor: %s takes a whole number, not \"%s\"\n", option, optarg);
     return false;
   }
-  snprintf(setting, 64, "%s=%s", variable, optarg);
+  *count = strtol(optarg, NULL, 10);
   return true;
 }
 
 static bool take_option(int letter, struct options *options) {
   options->alone |= letter != 'J';
   options->json |= letter == 'J';
-  options->joint |= letter == 'j';
   if (letter == 's')
-    return parse_count("--servers", "DMLC_NUM_SERVER", options->servers);
+    return parse_count("--servers", &options->servers);
   if (letter == 'w')
-    return parse_count("--workers", "DMLC_NUM_WORKER", options->workers);
+    return parse_count("--workers", &options->workers);
+  if (letter == 'j')
+    return parse_count("--joint", &options->joints);
   if (letter == '?')
     fputs("Try: pslite doctor --help\n", stderr);
   return letter != '?';
+}
+
+static int examine_for_size(const struct options *options) {
+  const char *names[] = {"DMLC_NUM_SERVER", "DMLC_NUM_WORKER"}, *settings[4] = {0};
+  const long given[] = {options->servers, options->workers};
+  char texts[2][64];
+  size_t count = 0;
+  for (size_t i = 0; i < 2; i++) {
+    if (given[i] == NOT_GIVEN && !options->joints)
+      continue;
+    (void)snprintf(texts[i], sizeof texts[i], "%s=%ld", names[i],
+                   options->joints + (given[i] == NOT_GIVEN ? 0 : given[i]));
+    settings[count++] = texts[i];
+  }
+  if (options->joints)
+    settings[count] = "DMLC_ROLE=joint";
+  return examine_host(settings, options->json);
 }
 
 /* A launcher's only task has no peer, and is there to look at its host. */
@@ -71,14 +91,14 @@ static bool is_in_job(void) {
 static int doctor_main(int argc, char **argv) {
   static const struct option names[] = {{"servers", required_argument, NULL, 's'},
                                         {"workers", required_argument, NULL, 'w'},
-                                        {"joint", no_argument, NULL, 'j'},
+                                        {"joint", required_argument, NULL, 'j'},
                                         {"alone", no_argument, NULL, 'a'},
                                         {"json", no_argument, NULL, 'J'},
                                         {"help", no_argument, NULL, 'h'},
                                         {NULL, 0, NULL, 0}};
-  struct options options = {0};
+  struct options options = {.servers = NOT_GIVEN, .workers = NOT_GIVEN};
   argv[0] = "pslite doctor"; /* for getopt's messages */
-  for (int letter; (letter = getopt_long(argc, argv, "s:w:jh", names, NULL)) != -1;) {
+  for (int letter; (letter = getopt_long(argc, argv, "s:w:j:h", names, NULL)) != -1;) {
     if (letter == 'h') {
       fputs(usage, stdout);
       return EXIT_SUCCESS;
@@ -90,17 +110,7 @@ static int doctor_main(int argc, char **argv) {
     fprintf(stderr, "pslite doctor: \"%s\" is not an option\n%s", argv[optind], usage);
     return EXIT_USAGE;
   }
-  if (!options.alone && is_in_job())
-    return examine_job(options.json);
-  const char *settings[4] = {0};
-  size_t count = 0;
-  if (options.servers[0])
-    settings[count++] = options.servers;
-  if (options.workers[0])
-    settings[count++] = options.workers;
-  if (options.joint)
-    settings[count] = "DMLC_ROLE=joint";
-  return examine_host(settings, options.json);
+  return !options.alone && is_in_job() ? examine_job(options.json) : examine_for_size(&options);
 }
 
 const struct subcommand doctor_subcommand = {

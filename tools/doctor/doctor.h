@@ -22,7 +22,7 @@ struct pair {
 };
 
 struct host {
-  char address[sizeof((pslite_peer_info){0}).host];
+  char address[sizeof((pslite_peer_info){0}).address];
   char note[NOTE_CAPACITY]; /* its first failure, or else its gravest step down */
 };
 

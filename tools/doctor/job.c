@@ -55,7 +55,7 @@ static void note_step_down(struct checker *checker) {
                                               PSLITE_STEP_SMALLER_POOL};
   char *note = checker->findings->note;
   for (size_t i = 0; i < sizeof gravest_first / sizeof gravest_first[0] && !note[0]; i++) {
-    const char *message = pslite_step_down(checker->node, gravest_first[i]);
+    const char *message = pslite_get_step(checker->node, gravest_first[i]);
     snprintf(note, NOTE_CAPACITY, "%s", message ? message : "");
   }
 }
@@ -87,7 +87,7 @@ static struct host *list_hosts(pslite_node *node, unsigned role) {
   for (int rank = 0; hosts && rank < pslite_count(node, role); rank++) {
     pslite_peer_info peer = {.struct_size = sizeof peer};
     if (pslite_get_peer(node, role, rank, &peer) == PSLITE_OK)
-      memcpy(hosts[rank].address, peer.host, sizeof peer.host);
+      memcpy(hosts[rank].address, peer.address, sizeof peer.address);
   }
   return hosts;
 }

@@ -78,9 +78,12 @@ static int leave(pslite_node *node, const char *message) {
   return report(reason);
 }
 
-static void find_worker_role(void *works, const pslite_setting *setting) {
-  if (strcmp(setting->name, "DMLC_ROLE") == 0)
-    *(bool *)works = strcmp(setting->value, "worker") == 0 || strcmp(setting->value, "joint") == 0;
+static void find_roles(void *roles, const pslite_setting *setting) {
+  if (strcmp(setting->name, "DMLC_ROLE") != 0)
+    return;
+  bool is_joint = strcmp(setting->value, "joint") == 0;
+  *(unsigned *)roles = (is_joint || strcmp(setting->value, "worker") == 0 ? PSLITE_WORKER : 0) |
+                       (is_joint || strcmp(setting->value, "server") == 0 ? PSLITE_SERVER : 0);
 }
 
 static void drop_message(void *context, pslite_log_level level, const char *message) {
@@ -91,19 +94,20 @@ static void drop_message(void *context, pslite_log_level level, const char *mess
 
 /* Asked before joining, since a worker that joins and leaves ends its job. The start repeats any
  * warning or failure of the settings. */
-static bool would_work(pslite_options start) {
-  bool works = false;
-  start.log = drop_message;
-  (void)pslite_inspect_settings(&start, find_worker_role, &works);
-  return works;
+static unsigned roles_with(const char *const *settings) {
+  unsigned roles = 0;
+  pslite_options start = {.struct_size = sizeof start, .settings = settings, .log = drop_message};
+  (void)pslite_inspect_settings(&start, find_roles, &roles);
+  return roles;
 }
 
 /* As the scheduler it only waits, so that one command line can start both. */
 static int serve(const pslite_aggregate_options *options) {
   const char *role = getenv("DMLC_ROLE"), *as_server[] = {"DMLC_ROLE=server", NULL};
-  pslite_options start = {.struct_size = sizeof start,
-                          .settings = role && *role ? NULL : as_server};
-  if (would_work(start))
+  /* A launcher that starts the workers too deals this task its role. */
+  bool has_role = (role && *role) || (!roles_with(as_server) && roles_with(NULL) == PSLITE_SERVER);
+  pslite_options start = {.struct_size = sizeof start, .settings = has_role ? NULL : as_server};
+  if (roles_with(start.settings) & PSLITE_WORKER)
     return report("DMLC_ROLE makes this node a worker, but `pslite serve` only serves.\n"
                   "  Unset DMLC_ROLE here, and run your own program for the workers.");
   pslite_node *node = NULL;

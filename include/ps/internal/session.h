@@ -232,7 +232,7 @@ private:
                  : role == PSLITE_SERVER ? Node::SERVER
                                          : Node::SCHEDULER;
     self_.id = IDOf(role, rank);
-    self_.hostname = peer.host;
+    self_.hostname = peer.address;
     self_.is_recovery = peer.incarnation != 0;
   }
 

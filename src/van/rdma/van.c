@@ -72,6 +72,7 @@ static void close_van(struct van *base) {
 
 const struct van_ops rdma_van = {.name = "rdma",
                                  .reach = REGION_PINNED,
+                                 .accepts_in_poll = true,
                                  .open = open_van,
                                  .open_endpoint = rdma_endpoint_open,
                                  .close_endpoint = rdma_endpoint_close,

@@ -35,6 +35,7 @@ const struct van_ops shm_van = {
     .name = "shm",
     .reach = REGION_SHARED,
     .same_host_only = true,
+    .accepts_in_poll = true,
     .lends = true,
     .descriptors = 2, /* the socket, and a memfd for as long as it takes to pass or map it */
     .open = open_van,

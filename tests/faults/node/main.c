@@ -113,7 +113,7 @@ static void order_peer(const long *numbers) {
   require_ok(pslite_get_peer(node, (unsigned)numbers[0], (int)numbers[1], &info));
   report_begin("peer");
   report_text("van", info.van ? info.van : "");
-  report_text("host", info.host);
+  report_text("host", info.address);
   report_number("lost", info.state == PSLITE_PEER_STATE_LOST);
   report_number("incarnation", info.incarnation);
   report_end();

@@ -191,7 +191,7 @@ static pslite_status note_vans(struct run *run) {
              rank == 0 || strcmp(report->van, van) == 0 ? van : "mixed");
   }
   for (int step = 0; step < CLUSTER_STEPS; step++)
-    report->stepped[step] = pslite_step_down(run->node, (pslite_step)step) != NULL;
+    report->stepped[step] = pslite_get_step(run->node, (pslite_step)step) != NULL;
   return PSLITE_OK;
 }
 

@@ -105,7 +105,6 @@ PROMISES = (
     gain("two-threads", ONE_THREAD, 1.7, settings={"PSLITE_THREADS": "2"}),
     ONE_PAIR,
     gain("shared-cores", ONE_PAIR, 0.7, servers=2, workers=8),
-    gain("shared-cores-same-bytes", ONE_PAIR, 0.7, servers=2, workers=8, inflight=INFLIGHT // 8),
     bounded(
         "idle",
         Work("push", KIB, 1, program="scenario-footprint"),

@@ -25,6 +25,10 @@
 #define LONG_YIELD (1500 * MICROSECOND)
 #define CROWDED_TIME (50 * MILLISECOND)
 
+/* So it does while a van's own threads move large bodies. Beside a driver that polls, the kernel
+ * sees no idle core, and leaves those threads to share one. */
+#define BUSY_VAN_TIME (5 * MILLISECOND)
+
 struct errand {
   bool (*done)(void *context);
   void *context;
@@ -96,6 +100,13 @@ static void learn(struct lane *lane, int64_t idle_time) {
     lane->spin /= 2;
 }
 
+static int64_t time_to_spin(struct lane *lane) {
+  if (lane->has_busy_van && lane->crowded_until < lane->now + BUSY_VAN_TIME)
+    lane->crowded_until = lane->now + BUSY_VAN_TIME;
+  lane->has_busy_van = false;
+  return lane->now < lane->crowded_until ? 0 : lane->spin;
+}
+
 static void drive(struct lane *lane, const struct errand *errand) {
   lane_lock(lane);
   int64_t idle_since = 0;
@@ -113,11 +124,10 @@ static void drive(struct lane *lane, const struct errand *errand) {
     }
     if (!idle_since)
       idle_since = lane->now;
-    int64_t idle_time = lane->now - idle_since;
-    if (idle_time < MIN_SPIN ||
-        (lane->is_alone && idle_time < clock_earlier(LONE_SPIN, lane->spin))) {
+    int64_t idle_time = lane->now - idle_since, spin = time_to_spin(lane);
+    if (idle_time < MIN_SPIN || (lane->is_alone && idle_time < clock_earlier(LONE_SPIN, spin))) {
       cpu_relax();
-    } else if (idle_time < lane->spin && lane->now >= lane->crowded_until) {
+    } else if (idle_time < spin) {
       yield(lane);
     } else {
       sleep_until_work(lane, errand);

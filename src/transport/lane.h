@@ -80,7 +80,7 @@ struct lane {
   int64_t now;
   int64_t next_thorough;
   int64_t spin;          /* how long to poll before sleeping */
-  int64_t crowded_until; /* spinning has cost another thread's time slice; don't, until then */
+  int64_t crowded_until; /* another thread needs the core: don't spin until then */
   bool is_alone;         /* no other thread took its core between the last two looks */
   unsigned yields;
   long switches;
@@ -100,6 +100,7 @@ struct lane {
   struct task_queue ready; /* to run on the driver, without the lock */
   bool needs_driver;       /* rouse one when the lock is released */
   bool has_more_to_send;   /* a link has stopped only to give others a turn */
+  bool has_busy_van;       /* a van's own threads have had a large body to move */
   bool may_delay;          /* leave the flush to the next driver, this once */
   bool slow_callbacks;     /* so what they send is flushed at once */
   int64_t flushed_at;

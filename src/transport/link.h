@@ -176,6 +176,11 @@ static inline uint32_t link_cost(const struct link *link, size_t head_size, size
          (uint32_t)min_size(pull_size, link->window / 16);
 }
 
+static inline void link_note_body(struct link *link, size_t size) {
+  if (size >= 256 * KIB && link->port->ops->has_threads)
+    link->lane->has_busy_van = true;
+}
+
 static inline bool link_is_backed_up(const struct link *link) {
   return link->backlog > 2 * (size_t)link->window;
 }

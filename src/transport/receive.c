@@ -280,6 +280,7 @@ void receive_frame(void *owner, const struct van_frame *from, const void *body, 
       return;
     receive_inline(link, message, &frame);
     if (from->body_size) {
+      link_note_body(link, from->body_size);
       if (UNLIKELY(link->device))
         device_receive_next(link, message);
       absorb(link, message, body, from->body_size, OFFER_BODY,

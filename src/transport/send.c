@@ -205,6 +205,7 @@ static enum progress send_frame(struct link *link, struct outgoing *message) {
   message->sent += plan.inline_size;
   if (plan.body.size)
     body_commit(link, message, message->sent, &plan.body);
+  link_note_body(link, plan.body.size);
   message->sent += plan.body.size;
   link->spent += link_cost(link, head_size, plan.body.size, first ? message->wire.pull_size : 0);
   hand_over(link, head_size, plan.body.size ? &plan.span : NULL);

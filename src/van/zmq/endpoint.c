@@ -183,6 +183,7 @@ static pslite_status open_van(const struct van_config *config, struct van **resu
 const struct van_ops zmq_van = {
     .name = "zmq",
     .accepts_in_poll = true,
+    .has_threads = true,
     .can_encrypt = true,
     .lends = true,
     .descriptors = ZEROMQ_LINK_DESCRIPTORS,

@@ -59,11 +59,11 @@ WIDE static inline void take_share(struct share *share, uint32_t server, const u
   share->keys = place;
 }
 
-WIDE static size_t scatter_blocks(struct split *split, size_t room) {
+WIDE static size_t scatter_blocks(struct split *split, size_t first, size_t room) {
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
   uint32_t server_count = split->request->worker->server_count, own_owners[BLOCK];
-  size_t size = split->values.each, first = 0;
+  size_t size = split->values.each;
   for (size_t fullest = 0;
        first + AHEAD + BLOCK <= split->transfer->key_count && fullest + (size_t)2 * BLOCK <= room;
        first += BLOCK) {
@@ -84,17 +84,25 @@ WIDE static size_t scatter_blocks(struct split *split, size_t room) {
   return first;
 }
 
-size_t split_sparse_wide(struct split *split, size_t room) {
+bool split_sparse_is_wide(const struct split *split) {
   size_t size = split->values.each;
-  bool suits = split->request->worker->server_count <= MAX_SERVERS &&
-               (size == 0 || size == 4 || size == 8) && __builtin_cpu_supports("avx512f") &&
-               __builtin_cpu_supports("avx512dq");
-  return suits ? scatter_blocks(split, room) : 0;
+  return split->request->worker->server_count <= MAX_SERVERS &&
+         (size == 0 || size == 4 || size == 8) && __builtin_cpu_supports("avx512f") &&
+         __builtin_cpu_supports("avx512dq");
+}
+
+size_t split_sparse_wide(struct split *split, size_t first, size_t room) {
+  return split_sparse_is_wide(split) ? scatter_blocks(split, first, room) : first;
 }
 #else
-size_t split_sparse_wide(struct split *split, size_t room) {
+bool split_sparse_is_wide(const struct split *split) {
+  (void)split;
+  return false;
+}
+
+size_t split_sparse_wide(struct split *split, size_t first, size_t room) {
   (void)split;
   (void)room;
-  return 0;
+  return first;
 }
 #endif

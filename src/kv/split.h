@@ -10,6 +10,7 @@
 /* A route's share of the request, and where its next key's things go. */
 struct share {
   size_t keys, runs;
+  size_t keys_below; /* that the second thread of sparse.c has put before `next_key` */
   uint64_t values_size, out_size;
   size_t first_key;
   uint64_t values_start, out_start;
@@ -36,8 +37,9 @@ pslite_status split_get_layout(struct split *split);
  * with nothing changed, for any other request. */
 bool split_sparse(struct split *split);
 
-/* sparse_avx512.c: does that for as many of the first keys as it can, leaving each share within
- * `room` keys, and returns how many. */
-size_t split_sparse_wide(struct split *split, size_t room);
+/* sparse_avx512.c: where the processor and the request suit it, does that from key `first` on for
+ * as far as it can, leaving each share within `room` keys. Returns the key at which it stopped. */
+bool split_sparse_is_wide(const struct split *split);
+size_t split_sparse_wide(struct split *split, size_t first, size_t room);
 
 #endif

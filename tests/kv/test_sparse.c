@@ -2,7 +2,8 @@
 #include "support/job.h"
 #include "support/requests.h"
 
-#define KEY_COUNT 30000
+#define SOME_KEYS 30000
+#define KEYS_FOR_TWO_THREADS 1100000
 #define MAX_FLOATS 3
 
 static float float_of(uint64_t key, size_t index) {
@@ -28,13 +29,13 @@ static void handle(void *context, pslite_request *request) {
                                       : NULL));
 }
 
-static void exchange(pslite_worker *worker, const uint64_t *keys, size_t floats) {
-  size_t count = KEY_COUNT * floats, size = count * sizeof(float);
+static void exchange(pslite_worker *worker, const uint64_t *keys, size_t key_count, size_t floats) {
+  size_t count = key_count * floats, size = count * sizeof(float);
   float *values = test_memory(size), *out = test_memory(size);
   for (size_t i = 0; i < count; i++)
     values[i] = float_of(keys[i / floats], i % floats);
   pslite_transfer *transfer =
-      TRANSFER(.keys = keys, .key_count = KEY_COUNT, VALUES(values, size), OUT(out, size));
+      TRANSFER(.keys = keys, .key_count = key_count, VALUES(values, size), OUT(out, size));
   assert_ok(perform(pslite_push, worker, transfer));
   assert_ok(perform(pslite_pull, worker, transfer));
   transfer->out = values;
@@ -44,31 +45,39 @@ static void exchange(pslite_worker *worker, const uint64_t *keys, size_t floats)
 }
 
 /* One key in `period` is the same one. */
-static void exchange_with_repeats(size_t period) {
+static void exchange_with_repeats(size_t key_count, size_t period) {
   static _Atomic size_t floats;
   struct job *job = job_shared();
   job_serve(job, (pslite_server_options){.handle = handle, .context = &floats});
   pslite_worker_options options = {.struct_size = sizeof options, .app = job->last_app};
   pslite_worker *worker;
   assert_ok(pslite_worker_open(job->workers[0]->node, &options, &worker));
-  uint64_t *keys = test_memory(KEY_COUNT * sizeof *keys);
-  for (size_t i = 0; i < KEY_COUNT; i++)
+  uint64_t *keys = test_memory(key_count * sizeof *keys);
+  for (size_t i = 0; i < key_count; i++)
     keys[i] = i % period ? i * UINT64_C(0x9e3779b97f4a7c15) : 7;
   for (floats = 1; floats <= MAX_FLOATS; floats++)
-    exchange(worker, keys, floats);
+    exchange(worker, keys, key_count, floats);
 }
 
 static void unsorted_ids_get_their_own_answers(void) {
-  exchange_with_repeats(KEY_COUNT);
+  exchange_with_repeats(SOME_KEYS, SOME_KEYS);
 }
 
 static void so_they_do_when_repeats_crowd_one_server(void) {
-  exchange_with_repeats(2);
-  exchange_with_repeats(1);
+  exchange_with_repeats(SOME_KEYS, 2);
+  exchange_with_repeats(SOME_KEYS, 1);
+}
+
+static void and_when_two_threads_place_them(void) {
+  if (!test_van_is("tcp")) /* placing is the same on every van */
+    return;
+  exchange_with_repeats(KEYS_FOR_TWO_THREADS, KEYS_FOR_TWO_THREADS);
+  exchange_with_repeats(KEYS_FOR_TWO_THREADS, 2);
 }
 
 int main(int argc, char **argv) {
   static const struct test tests[] = {TEST(unsorted_ids_get_their_own_answers),
-                                      TEST(so_they_do_when_repeats_crowd_one_server)};
+                                      TEST(so_they_do_when_repeats_crowd_one_server),
+                                      TEST(and_when_two_threads_place_them)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -22,13 +22,14 @@ from .model import (
     format_size,
 )
 from .scenarios import PS_LITE_SPARSE, growth, scenario
-from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite
+from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite, recompiled
 from .tools import IB_READ_BW, IB_SEND_LAT, IB_WRITE_BW, UCX_SHM, UCX_TCP
 
 INFLIGHT = 40
 HOST_VANS = ("shm", "tcp", "zmq")
 HEAP = tuple(pslite(van) for van in HOST_VANS)
 LIBRARY = tuple(pslite(van, "library") for van in HOST_VANS)
+RECOMPILED = tuple(recompiled(van) for van in HOST_VANS)
 PEERS = (SOCKET, ZEROMQ, UCX_SHM, UCX_TCP, PS_LITE)
 RDMA_REGISTERED = pslite("rdma", "registered")
 
@@ -43,7 +44,8 @@ def beat_ps_lite(*, tcp: float, shm: float, zmq: float) -> tuple[Target, ...]:
 
 def headline(name: str, work: Work, metric: Metric, *targets: Target) -> Case:
     memcpy = (MEMCPY,) if metric is BANDWIDTH else ()
-    return Case(name, "headline", work, metric, (*HEAP, *LIBRARY, *memcpy, *PEERS), targets)
+    subjects = (*HEAP, *RECOMPILED, *LIBRARY, *memcpy, *PEERS)
+    return Case(name, "headline", work, metric, subjects, targets)
 
 
 def sweep(group: str, work: Work, metric: Metric) -> Case:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import statistics
+from pathlib import Path
 from typing import Any
 
 from . import processes
@@ -70,8 +71,8 @@ def bare(name: str, *vans: str) -> Subject:
     return Subject(f"bare-{name}", measure, vans)
 
 
-def run_ps_lite(command: list[str], work: Work, seconds: float) -> str:
-    job = {
+def run_ps_lite(command: list[str], work: Work, seconds: float, **settings: str) -> str:
+    job = settings | {
         "DMLC_NUM_SERVER": str(work.servers),
         "DMLC_NUM_WORKER": str(work.workers),
         "DMLC_PS_ROOT_URI": processes.LOOPBACK,
@@ -90,6 +91,19 @@ def run_ps_lite(command: list[str], work: Work, seconds: float) -> str:
 def measure_ps_lite(setup: Setup, work: Work, seconds: float) -> Sample:
     command = [str(setup.ps_lite), *work.options(seconds)]
     return read_sample(run_ps_lite(command, work, seconds), work)
+
+
+def recompiled(van: str) -> Subject:
+    """The program that is measured on ps-lite, built against pslite instead."""
+
+    def measure(setup: Setup, work: Work, seconds: float) -> Sample:
+        command = [setup.program("ps-throughput"), *work.options(seconds)]
+        return read_sample(run_ps_lite(command, work, seconds, PSLITE_VAN=van), work)
+
+    def lack(setup: Setup) -> str | None:
+        return None if Path(setup.program("ps-throughput")).exists() else "no C++ compiler"
+
+    return Subject(f"{van}/recompiled", measure, (van,), "heap", lack)
 
 
 MEMCPY = bare("memcpy", "shm")

@@ -25,9 +25,9 @@
 #define LONG_YIELD (1500 * MICROSECOND)
 #define CROWDED_TIME (50 * MILLISECOND)
 
-/* So it does while a van's own threads move large bodies. Beside a driver that polls, the kernel
- * sees no idle core, and leaves those threads to share one. */
-#define BUSY_VAN_TIME (5 * MILLISECOND)
+/* So it does while other threads of the node work on large values. Beside a driver that polls, the
+ * kernel sees no idle core, and leaves those threads to share one. */
+#define BUSY_NEIGHBOUR_TIME (5 * MILLISECOND)
 
 struct errand {
   bool (*done)(void *context);
@@ -101,9 +101,9 @@ static void learn(struct lane *lane, int64_t idle_time) {
 }
 
 static int64_t time_to_spin(struct lane *lane) {
-  if (lane->has_busy_van && lane->crowded_until < lane->now + BUSY_VAN_TIME)
-    lane->crowded_until = lane->now + BUSY_VAN_TIME;
-  lane->has_busy_van = false;
+  if (lane->has_busy_neighbour && lane->crowded_until < lane->now + BUSY_NEIGHBOUR_TIME)
+    lane->crowded_until = lane->now + BUSY_NEIGHBOUR_TIME;
+  lane->has_busy_neighbour = false;
   return lane->now < lane->crowded_until ? 0 : lane->spin;
 }
 

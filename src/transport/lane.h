@@ -100,7 +100,7 @@ struct lane {
   struct task_queue ready; /* to run on the driver, without the lock */
   bool needs_driver;       /* rouse one when the lock is released */
   bool has_more_to_send;   /* a link has stopped only to give others a turn */
-  bool has_busy_van;       /* a van's own threads have had a large body to move */
+  bool has_busy_neighbour; /* a van's thread, or the application's, has had LARGE_WORK to do */
   bool may_delay;          /* leave the flush to the next driver, this once */
   bool slow_callbacks;     /* so what they send is flushed at once */
   int64_t flushed_at;
@@ -121,6 +121,7 @@ struct lane {
 };
 
 #define LANE_DRAIN_SIZE (64 * KIB)
+#define LARGE_WORK (256 * KIB)
 
 /* The lane whose callback this thread is running, or NULL. */
 extern _Thread_local struct lane *lane_calling;

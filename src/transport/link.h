@@ -177,8 +177,8 @@ static inline uint32_t link_cost(const struct link *link, size_t head_size, size
 }
 
 static inline void link_note_body(struct link *link, size_t size) {
-  if (size >= 256 * KIB && link->port->ops->has_threads)
-    link->lane->has_busy_van = true;
+  if (size >= LARGE_WORK && link->port->ops->has_threads)
+    link->lane->has_busy_neighbour = true;
 }
 
 static inline bool link_is_backed_up(const struct link *link) {

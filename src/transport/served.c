@@ -301,6 +301,11 @@ static void handle(struct served *served) {
 
 static void after_handler(struct served *served) {
   lane_count(&served->lane->counters.in_handler, -1);
+  const pslite_server_options *service = served->service;
+  /* Whole values that the handler has not dealt with here are some other thread's work. */
+  if (served->request.values_size >= LARGE_WORK && !service->chunk &&
+      ((service->flags & PSLITE_CALLBACK_THREAD) || atomic_load(&served->stage) == SERVED_OPEN))
+    served->lane->has_busy_neighbour = true;
   if (!served->kept)
     put_buffer(served->lane, &served->values);
   served_drop(served);

@@ -126,7 +126,7 @@ struct van_ops {
   unsigned reach;
   bool same_host_only;
   bool accepts_in_poll; /* `connected` comes only once the listener has polled */
-  bool has_threads; /* of its own, which move the bytes */
+  bool has_threads;     /* of its own, which move the bytes */
   bool can_encrypt;     /* honours settings->encrypt */
   bool lends;           /* delivers every body through `frame` */
   unsigned descriptors; /* that one link takes, at most */

@@ -108,6 +108,7 @@ def test_on_every_van(job, scenario, van):
         "handlers_see_who_asked",
         "a_slicer_chooses_the_servers",
         "z_calls_copy_nothing",
+        "a_handler_may_wait_for_a_request_to_another_application",
         "callbacks_run_apart_and_may_wait",
         "nodes_have_ids_and_ranges",
         "every_node_asks_every_node",

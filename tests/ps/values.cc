@@ -234,6 +234,37 @@ SCENARIO(a_slow_handler_holds_the_workers_back) {
   });
 }
 
+SCENARIO(a_handler_may_wait_for_a_request_to_another_application) {
+  ps::Start(0);
+  if (ps::IsServer()) {
+    std::promise<void> go;
+    const std::shared_future<void> gone = go.get_future().share();
+    Server waiting(0), releasing(1);
+    waiting.set_request_handle([&](const ps::KVMeta &meta, const Pairs &, Server *self) {
+      gone.wait();
+      self->Response(meta);
+    });
+    releasing.set_request_handle([&](const ps::KVMeta &meta, const Pairs &, Server *self) {
+      go.set_value();
+      self->Response(meta);
+    });
+    Barrier(ps::kServerGroup + ps::kWorkerGroup);
+    return ps::Finalize(0);
+  }
+  if (ps::IsWorker())
+    Barrier(ps::kServerGroup + ps::kWorkerGroup);
+  if (ps::IsWorker() && ps::MyRank() == 0) {
+    Worker first(0, 0), second(1, 1);
+    const ps::SArray<float> values(1 << 18);
+    int last = 0;
+    for (int i = 0; i < 5; i++)
+      last = first.ZPush({ps::Key{0}}, values);
+    second.Wait(second.Push({0}, {1}));
+    first.Wait(last);
+  }
+  ps::Finalize(0);
+}
+
 // No answer comes before the last push, so a limit that never gave way would be a hang.
 SCENARIO(copies_are_held_back_for_a_while) {
   std::vector<ps::KVMeta> owed;

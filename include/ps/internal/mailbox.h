@@ -16,8 +16,8 @@ public:
   // waits for room, which holds the workers back when a handler is slower than they are.
   bool Post(std::function<void()> run, size_t weight = 0) {
     std::unique_lock<std::mutex> lock(mutex_);
-    if (weight && weight_ >= kMaxWeight)
-      lighter_.wait(lock, [this] { return HasRoom(); });
+    if (weight && weight_ >= max_weight_)
+      AwaitRoom(&lock);
     if (closed_)
       return false;
     if (!thread_.joinable()) {
@@ -62,11 +62,25 @@ private:
     size_t weight;
   };
 
-  enum : size_t { kMaxWeight = 8 << 20 };
+  // So little that values are still in cache when their handler reads them.
+  enum : size_t { kAllowance = 2 << 20 };
 
   // Half, so that a poster who had to wait is woken once for many letters.
   bool HasRoom() const {
-    return weight_ <= kMaxWeight / 2;
+    return weight_ <= max_weight_ / 2;
+  }
+
+  // A handler that stalls may be waiting for a request to another application, which lies behind
+  // this one. So each second of that allows more.
+  void AwaitRoom(std::unique_lock<std::mutex> *lock) {
+    while (!HasRoom()) {
+      const uint64_t before = done_count_;
+      if (!lighter_.wait_for(*lock, std::chrono::seconds(1), [this] { return HasRoom(); }) &&
+          done_count_ == before) {
+        max_weight_ = weight_ + kAllowance;
+        return;
+      }
+    }
   }
 
   void Work() {
@@ -78,6 +92,8 @@ private:
       Letter letter = std::move(letters_.front());
       letters_.pop_front();
       weight_ -= letter.weight;
+      if (letters_.empty())
+        max_weight_ = kAllowance;
       const bool has_room = HasRoom();
       lock.unlock();
       if (has_room)
@@ -97,6 +113,7 @@ private:
   std::thread thread_;
   std::deque<Letter> letters_;
   size_t weight_ = 0; // of the letters that wait
+  size_t max_weight_ = kAllowance;
   uint64_t posted_count_ = 0, done_count_ = 0;
   bool closed_ = false;
 };

@@ -13,11 +13,12 @@ struct notice {
 
 static void send_notice(struct notice *notice);
 
-/* A link that breaks takes the notice with it. It is then made again, or its server is lost. */
+/* A link that breaks takes the notice with it. It is then made again, or its server is lost. A
+ * server with too many of this worker's requests has room again once the others catch up. */
 static void notice_ended(void *context, pslite_ticket *ticket, pslite_status status) {
   (void)ticket;
   struct notice *notice = context;
-  if (status == PSLITE_LINK_BROKEN)
+  if (status == PSLITE_LINK_BROKEN || status == PSLITE_LIMIT)
     send_notice(notice);
   else
     free(notice);

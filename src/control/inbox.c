@@ -97,6 +97,9 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
   if (client->has_joined || welcome->secret.len != JOB_SECRET_SIZE)
     return PSLITE_PROTOCOL;
   take_seat(client, welcome->peer_timeout);
+  if (welcome->peer_timeout > 0)
+    client->pulse.shorter_timeout =
+        clock_earlier(client->pulse.shorter_timeout, welcome->peer_timeout);
   client->index = welcome->index;
   memcpy(client->job.secret, welcome->secret.data, JOB_SECRET_SIZE);
   return PSLITE_OK;

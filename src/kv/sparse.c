@@ -96,9 +96,11 @@ static void *scatter_first(void *context) {
   struct share *shares = helper->split->shares;
   uint32_t server_count = helper->split->request->worker->server_count;
   size_t size = helper->split->values.each;
-  struct descent descents[MAX_HELPED_SERVERS] = {0};
-  for (uint32_t server = 0; server < server_count; server++)
-    descents[server] = (struct descent){shares[server].next_key, shares[server].next_value, 0};
+  struct descent descents[MAX_HELPED_SERVERS];
+  for (uint32_t server = 0; server < MAX_HELPED_SERVERS; server++) {
+    const struct share *share = &shares[server < server_count ? server : 0];
+    descents[server] = (struct descent){share->next_key, share->next_value, 0};
+  }
   helper->fits = size == 0   ? descend(helper, descents, 0)
                  : size == 4 ? descend(helper, descents, 4)
                              : descend(helper, descents, size);

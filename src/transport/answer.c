@@ -219,6 +219,9 @@ static pslite_status answer_with(struct served *served, const pslite_answer *ans
   if (status == PSLITE_OK)
     status = copy_what_must_last(served);
   if (status == PSLITE_OK) {
+    /* The reply may wait for its link, and the next one may need this room. */
+    if (!overlaps(&served->answer_piece, served->scratch.address, served->scratch.capacity))
+      memory_put_buffer(memory_of(served), &served->scratch);
     lane_post(served->lane, &served->answering);
     return PSLITE_OK;
   }

@@ -246,8 +246,10 @@ void call_post(struct call *call, struct task *task) {
 
 uint64_t transport_unsent(struct transport *transport) {
   uint64_t count = 0;
-  for (unsigned i = 0; i < transport->lane_count; i++)
-    count += atomic_load(&transport->lanes[i].counters.unsent);
+  /* Calls pile up in an inbox while the lock's holder is kept from the processor. */
+  for (struct lane *lane = transport->lanes; lane < transport->lanes + transport->lane_count;
+       lane++)
+    count += atomic_load(&lane->inbox_size) + atomic_load(&lane->counters.unsent);
   return count;
 }
 

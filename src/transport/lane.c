@@ -31,8 +31,9 @@ pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned
   lane->trace = transport->config.trace;
   lane->tick.run = tick;
   const struct settings *settings = transport->config.settings;
-  lane->max_open = max_size(settings->hold_limit / OPEN_REQUEST_SIZE / (size_t)settings->threads,
-                            LEAST_OPEN_REQUESTS);
+  size_t link_count = max_size((size_t)settings->worker_count, 1) * (size_t)settings->threads;
+  lane->max_unanswered =
+      max_size(settings->hold_limit / OPEN_REQUEST_SIZE / link_count, LEAST_OPEN_REQUESTS);
   struct list *lists[] = {&lane->routes, &lane->links,     &lane->lingering, &lane->dirty,
                           &lane->broken, &lane->strangers, &lane->spares,    &lane->made};
   for (size_t i = 0; i < COUNT_OF(lists); i++)
@@ -125,12 +126,15 @@ static bool empty_inbox(struct lane *lane) {
   if (LIKELY(!atomic_load(&lane->inbox)))
     return false;
   struct task *first = NULL;
+  size_t count = 0;
   for (struct task *task = atomic_exchange(&lane->inbox, NULL), *earlier; task; task = earlier) {
     earlier = task->next;
     task->next = first;
     first = task;
+    count++;
   }
   run_all(first);
+  atomic_fetch_sub(&lane->inbox_size, count);
   return true;
 }
 
@@ -177,6 +181,7 @@ void lane_post(struct lane *lane, struct task *task) {
     lane_unlock(lane);
     return;
   }
+  atomic_fetch_add(&lane->inbox_size, 1);
   task->next = atomic_load(&lane->inbox);
   while (!atomic_compare_exchange_weak(&lane->inbox, &task->next, task)) {
   }

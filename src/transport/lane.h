@@ -60,6 +60,7 @@ struct lane {
   /* Not under the lock. */
   struct lock lock;
   _Atomic(struct task *) inbox; /* the latest first */
+  atomic_size_t inbox_size;     /* about */
   _Atomic(enum driver) driver;
   atomic_uint waiters;   /* callers who would like to drive */
   atomic_uint answerers; /* threads in an answer, which may let the job end before they return */
@@ -115,8 +116,8 @@ struct lane {
   char *drain;        /* where bytes land that nobody wants */
   struct list spares; /* recycled structs for incoming messages */
   size_t spare_count;
-  uint64_t max_open; /* a server's requests whose structs fit its share of the hold limit */
-  struct list made;  /* all of those, in use or not */
+  uint64_t max_unanswered;    /* on one link of a server: its share of the hold limit */
+  struct list made;           /* all of those, in use or not */
   struct device_lane *device; /* NULL until values on a GPU have passed */
 };
 

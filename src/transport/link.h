@@ -130,6 +130,8 @@ struct link {
   bool heard, spoke;
   int64_t silence, spoke_at;
 
+  uint64_t unanswered; /* a server's requests, until their replies have left */
+
   /* A worker's. */
   struct call_slot *slots;
   uint32_t slot_count, free_slot, calls_in_flight;

@@ -100,6 +100,7 @@ static void empty(struct served *served) {
 void served_drop(struct served *served) {
   if (--served->references)
     return;
+  served->link->unanswered--;
   lane_count(&served->lane->counters.open, -1);
   if (UNLIKELY(served->lane->trace))
     tracing_add_served(served);
@@ -138,9 +139,10 @@ static char *find_room_for_index(struct served *served, const struct wire_messag
 
 /* Unanswered requests use up no credit, so nothing else bounds them. */
 static void refuse_one_too_many(struct served *served) {
-  error_set("%" PRIu64 " requests await their answers there, which is all that its "
+  error_set("%" PRIu64
+            " of this worker's requests await their answers there, which is all that its "
             "PSLITE_HOLD_LIMIT allows. Keep fewer in flight, or raise that",
-            served->lane->max_open);
+            served->lane->max_unanswered);
   failure_record(&served->failure, PSLITE_LIMIT);
 }
 
@@ -166,7 +168,7 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
   served->values_are = VALUES_NONE;
   /* No thread may look at it before the handler is called, which orders this for them. */
   atomic_store_explicit(&served->stage, SERVED_ARRIVING, memory_order_relaxed);
-  if (UNLIKELY(atomic_load(&lane->counters.open) >= lane->max_open))
+  if (UNLIKELY(link->unanswered++ >= lane->max_unanswered))
     refuse_one_too_many(served);
   served->incoming.index = find_room_for_index(served, wire);
   const uint64_t *keys = (const uint64_t *)(void *)served->incoming.index;

@@ -291,6 +291,22 @@ static void a_share_that_must_wait_counts_against_the_hold_limit(void) {
   job_finish(job);
 }
 
+static void a_call_too_far_ahead_fails_for_the_latecomer_too(void) {
+  enum { ALLOWED = 4096 };
+  struct job *job =
+      job_start(PLAN(.servers = 1, .workers = 2, .server_settings = {"PSLITE_HOLD_LIMIT=4M"}));
+  struct rig rig = rig_open(job, SUMMING());
+  pslite_ticket **early = test_memory(ALLOWED * sizeof(pslite_ticket *));
+  for (size_t i = 0; i < ALLOWED; i++)
+    early[i] = start_zeros(&rig, 0, 4);
+  assert_fails(settle(start_zeros(&rig, 0, 4)), PSLITE_LIMIT, "PSLITE_HOLD_LIMIT");
+  for (size_t i = 0; i < ALLOWED; i++)
+    assert_ok(settle(start_zeros(&rig, 1, 4)));
+  assert_all_succeed(early, ALLOWED);
+  assert_fails(settle(start_zeros(&rig, 1, 4)), PSLITE_REJECTED, "worker 0 gave up");
+  job_finish(job);
+}
+
 static void a_second_group_for_an_application_is_refused(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   pslite_worker_options options = {.struct_size = sizeof options, .app = rig.app};
@@ -365,6 +381,7 @@ int main(int argc, char **argv) {
                                TEST(a_call_that_succeeds_among_cancelled_ones_is_right),
                                TEST(a_refused_call_sends_nothing_and_takes_no_turn),
                                TEST(a_share_that_must_wait_counts_against_the_hold_limit),
+                               TEST(a_call_too_far_ahead_fails_for_the_latecomer_too),
                                TEST(a_second_group_for_an_application_is_refused),
                                TEST(requests_that_no_group_would_send_are_rejected),
                                TEST(a_composed_ticket_completes_once_from_any_thread),

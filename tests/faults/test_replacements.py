@@ -73,6 +73,7 @@ def test_no_replacement(job):
 def test_nothing_reaches_the_replacement(job):
     job.start(PSLITE_PORT=job.free_port(), **PATIENT)
     victim, worker = job.servers[0], job.workers[0]
+    assert_ok(worker.push(victim))  # until it knows of a handler, a worker sends nothing
     victim.freeze()
     worker.send(victim, size=256 * KIB, count=100)
     # The worker sleeps through the change, and wakes with requests still queued for that address.

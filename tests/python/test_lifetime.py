@@ -90,7 +90,7 @@ def test_ctrl_c_reaches_a_push_that_is_held_back(script):
         """
         node = pslite.start()
         worker, nothing = node.worker(), np.zeros(0, "f")
-        for _ in range(65536):
+        for _ in range(65537):
             worker.push(1, nothing)
         try:
             print("blocking")

@@ -63,7 +63,7 @@ private:
   };
 
   // So little that values are still in cache when their handler reads them.
-  enum : size_t { kAllowance = 2 << 20 };
+  enum : size_t { kAllowance = 2 << 20, kCeiling = 256 << 20 };
 
   // Half, so that a poster who had to wait is woken once for many letters.
   bool HasRoom() const {
@@ -71,12 +71,12 @@ private:
   }
 
   // A handler that stalls may be waiting for a request to another application, which lies behind
-  // this one. So each second of that allows more.
+  // this one. So each second of that allows more, up to a ceiling.
   void AwaitRoom(std::unique_lock<std::mutex> *lock) {
     while (!HasRoom()) {
       const uint64_t before = done_count_;
       if (!lighter_.wait_for(*lock, std::chrono::seconds(1), [this] { return HasRoom(); }) &&
-          done_count_ == before) {
+          done_count_ == before && weight_ < kCeiling) {
         max_weight_ = weight_ + kAllowance;
         return;
       }

@@ -182,11 +182,13 @@ void accept_ended(struct link *link) {
   if (route->state != ROUTE_UP)
     return;
   route->state = ROUTE_DOWN;
+  /* Of any cause but a mere break, the worker can't know. */
+  bool is_news =
+      link->failure.status != PSLITE_LINK_BROKEN && link->failure.status != PSLITE_FINISHED;
   if (link->cause == CAUSE_SILENT)
     route_lose_peer(route, reason);
   else
-    log_write(transport->config.log,
-              link->cause == CAUSE_PROTOCOL ? PSLITE_LOG_WARNING : PSLITE_LOG_INFO,
+    log_write(transport->config.log, is_news ? PSLITE_LOG_WARNING : PSLITE_LOG_INFO,
               "the link from %s ended: %s", peer_name(transport, route->peer).text, reason);
   accept_refresh(route);
 }

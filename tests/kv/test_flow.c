@@ -184,8 +184,8 @@ static _Thread_local bool is_flooding;
 
 static void *flood_server(void *argument) {
   struct flood *flood = argument;
-  const pslite_transfer *transfer =
-      TRANSFER(KEY(0), VALUES(counting_keys(), 8), .callback = flood->callback);
+  /* No values: on a GPU each would get a mapping of its own, of 2 MiB. */
+  const pslite_transfer *transfer = TRANSFER(KEY(0), .callback = flood->callback);
   is_flooding = true;
   while (!flood->stop && flood->issued < FAR_AHEAD &&
          expect_ok(pslite_push(flood->worker, transfer, NULL)))

@@ -12,6 +12,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+int rdma_device_destroy_pair(const struct rdma_device *device, struct ibv_qp *pair) {
+  return device->libraries.verbs.destroy_qp(pair) ? device->libraries.verbs.destroy_qp(pair) : 0;
+}
+
 pslite_status rdma_make_nonblocking(int fd) {
   int flags = fcntl(fd, F_GETFL);
   if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) < 0)
@@ -196,7 +200,7 @@ static pslite_status probe_queue_pair(struct rdma_device *device, struct memory 
   }
   pslite_status status = PSLITE_OK;
   if (pair)
-    verbs->destroy_qp(pair);
+    (void)rdma_device_destroy_pair(device, pair);
   else if (error == EOPNOTSUPP || error == ENOSYS || error == EINVAL)
     status = unsupported(device, "reliable connections (ibv_create_qp refuses type RC)");
   else

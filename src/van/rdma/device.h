@@ -57,6 +57,10 @@ pslite_status rdma_device_refused(const struct rdma_device *device, struct memor
 pslite_status rdma_device_open_channel(const struct rdma_device *device,
                                        struct rdma_event_channel **channel);
 
+/* Tries twice, since a pair that stays keeps its queues and the domain too. Returns 0 or an errno.
+ */
+int rdma_device_destroy_pair(const struct rdma_device *device, struct ibv_qp *pair);
+
 pslite_status rdma_make_nonblocking(int fd);
 
 /* ---- interface.c ---- */

@@ -60,6 +60,7 @@ void rdma_inbox_add(struct rdma_link *link, const char *message, size_t size) {
   }
   if (inbox->size + size > inbox->capacity && !make_room(inbox, size)) {
     rdma_link_fail(link, "no memory for %zu unread frames", inbox->frame_count);
+    rdma_link_own_up(link);
     return;
   }
   memcpy(inbox->bytes + inbox->size, message, size);

@@ -121,6 +121,13 @@ void rdma_link_fail(struct rdma_link *link, const char *format, ...) {
   rdma_progress_prompt(link->endpoint);
 }
 
+void rdma_link_own_up(struct rdma_link *link) {
+  if (!link->incoming || link->endpoint->warned_of_fault || !link->fault.message)
+    return;
+  link->endpoint->warned_of_fault = true;
+  log_write(link->endpoint->van->log, PSLITE_LOG_WARNING, "%s", link->fault.message);
+}
+
 /* Destroying a queue pair discards its completions on some devices, and with them the shared
  * receive slots that it had taken. So first wait for the device to say that it has taken its last.
  * A device that never says so (Soft-RoCE before Linux 6.4) is soon not waited for. */
@@ -152,8 +159,8 @@ static void destroy_pair(struct rdma_link *link) {
   while (*entry != link)
     entry = &(*entry)->next_in_bucket;
   *entry = link->next_in_bucket;
-  int error = endpoint->verbs->destroy_qp(link->pair);
-  if (error && (error = endpoint->verbs->destroy_qp(link->pair)) != 0) {
+  int error = rdma_device_destroy_pair(&endpoint->van->device, link->pair);
+  if (error) {
     /* It is in the error state, so still fenced; its events must not lead to a freed link. */
     link->pair->qp_context = NULL;
     log_write(endpoint->van->log, PSLITE_LOG_WARNING, "ibv_destroy_qp failed on %s: %s",

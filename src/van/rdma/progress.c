@@ -217,9 +217,11 @@ static void act_on_device_events(struct rdma_endpoint *endpoint) {
   LIST_EACH (entry, &endpoint->links) {
     struct rdma_link *link = CONTAINER_OF(entry, struct rdma_link, in_links);
     event = atomic_load(&link->fatal_event);
-    if (event != NO_EVENT)
-      rdma_link_fail(link, "the device shut the queue pair down: %s",
-                     endpoint->verbs->event_type_str((enum ibv_event_type)event));
+    if (event == NO_EVENT)
+      continue;
+    rdma_link_fail(link, "the device shut the queue pair down: %s",
+                   endpoint->verbs->event_type_str((enum ibv_event_type)event));
+    rdma_link_own_up(link);
   }
 }
 

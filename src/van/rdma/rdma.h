@@ -77,7 +77,7 @@ struct rdma_endpoint {
   bool retry_places; /* something has happened that `waiting` waits for */
   bool short_of_slots;
   bool room_made; /* a `reserve` that failed may now succeed */
-  bool warned_of_refusal;
+  bool warned_of_refusal, warned_of_fault;
   atomic_bool has_device_events;
   atomic_int fatal_event; /* of the completion or receive queue, or NO_EVENT */
   struct failure ruin;    /* why no link can work any more */
@@ -220,6 +220,10 @@ struct rdma_link *rdma_link_find(const struct rdma_endpoint *endpoint, uint32_t 
 /* Records why the link has ended, unless that is known already; `poll` reports it. The arguments
  * may include pslite_last_error(). */
 void rdma_link_fail(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* After a failure whose cause lies on this host. The peer sees only a disconnection, and no request
+ * of a listener's fails with the cause, so it is logged, once. */
+void rdma_link_own_up(struct rdma_link *link);
 void rdma_link_stop(struct van_link *base);
 bool rdma_link_close(struct van_link *base);
 

@@ -12,6 +12,20 @@ pslite_group *rig_open_group(const struct rig *rig, pslite_node *node, uint32_t 
   return group;
 }
 
+static void acknowledge(void *context, pslite_request *request) {
+  (void)context;
+  expect_ok(pslite_reply(request, NULL));
+}
+
+/* A worker holds an application's requests back until it has heard of its handler, and it hears of
+ * handlers in order. Before that, rig_flush could pass a group's requests. */
+static void await_handlers(struct job *job) {
+  job_serve(job, (pslite_server_options){.handle = acknowledge});
+  for (int rank = 0; rank < job->worker_count; rank++)
+    assert_ok(perform(pslite_push, job_open_worker(job, rank, job->last_app, 0),
+                      TRANSFER(KEYS(0, (size_t)job->server_count))));
+}
+
 struct rig rig_open(struct job *job, pslite_aggregate_options options) {
   struct rig rig = {.job = job, .app = ++job->last_app};
   options.app = rig.app;
@@ -21,6 +35,7 @@ struct rig rig_open(struct job *job, pslite_aggregate_options options) {
     rig.groups[rank] = rig_open_group(&rig, job->workers[rank]->node, 0);
     rig.workers[rank] = job_open_worker(job, rank, rig.app, 0);
   }
+  await_handlers(job);
   return rig;
 }
 

@@ -28,9 +28,10 @@ Job = list[subprocess.Popen[str]]
 
 
 def start(stack: contextlib.ExitStack, command: list[str], van: str) -> Job:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    holder = stack.enter_context(socket.socket())  # keeps the port for the scheduler
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
     settings = {"DMLC_NUM_SERVER": "1", "DMLC_NUM_WORKER": "1", "PSLITE_VAN": van}
     settings |= {"DMLC_PS_ROOT_URI": "127.0.0.1", "DMLC_PS_ROOT_PORT": str(port)}
     job = []

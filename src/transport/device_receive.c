@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define DEVICE_CHUNK_SIZE (512 * KIB)
+/* So small that all the chunks in use fit in a core's own cache. */
+#define DEVICE_CHUNK_SIZE (128 * KIB)
 
 /* A chunk rests behind this many others, by when its copy has usually ended. */
 #define RESTING_CHUNKS 3

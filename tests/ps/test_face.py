@@ -11,17 +11,18 @@ import pytest
 PATIENCE = 180
 
 
-def free_ports():
-    with socket.socket() as first, socket.socket() as second:
-        first.bind(("127.0.0.1", 0))
-        second.bind(("127.0.0.1", 0))
-        return str(first.getsockname()[1]), str(second.getsockname()[1])
+def hold_port(stack):
+    """Bound without listening, the socket keeps the port from everyone but our own scheduler."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("", 0))
+    return str(holder.getsockname()[1])
 
 
 class Job:
     def __init__(self, stack, command, servers, workers, settings):
         self.stack, self.command = stack, command
-        port, second_port = free_ports()
+        port, second_port = hold_port(stack), hold_port(stack)
         self.environment = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("DMLC_", "PSLITE_"))},
             "DMLC_NUM_SERVER": str(servers),

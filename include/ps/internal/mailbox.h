@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <deque>
+#include <sched.h>
 
 namespace ps {
 namespace face {
@@ -83,7 +84,15 @@ private:
     }
   }
 
+  // Where cores are short, this thread would otherwise displace its poster for each single letter.
+  static void StopPreempting() {
+    const sched_param none = {};
+    if (sched_getscheduler(0) == SCHED_OTHER)
+      sched_setscheduler(0, SCHED_BATCH, &none);
+  }
+
   void Work() {
+    StopPreempting();
     std::unique_lock<std::mutex> lock(mutex_);
     for (;;) {
       posted_.wait(lock, [this] { return closed_ || !letters_.empty(); });

@@ -131,7 +131,7 @@ public:
     return route.worker;
   }
 
-  // These two do nothing the second time. The handlers get this session as their context.
+  // These two do nothing the second time. The handlers get `this` as their context.
   void ServeRequests(pslite_server_options options) {
     const Use use(*this);
     const std::lock_guard<std::mutex> lock(mutex_);

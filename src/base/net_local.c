@@ -55,6 +55,22 @@ int net_route(const char *host, char source[HOST_CAPACITY]) {
   return probe(host, true, source);
 }
 
+int net_hold_port(const char *host, int *port, int *holder) {
+  struct sockaddr_storage storage;
+  struct sockaddr *address = (struct sockaddr *)&storage;
+  socklen_t size = 0;
+  *holder = -1;
+  if (net_parse(net_join(host, *port).text, &storage, &size) != PSLITE_OK)
+    return EINVAL;
+  *holder = socket(storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (*holder < 0 || setsockopt(*holder, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+      bind(*holder, address, size) != 0 || getsockname(*holder, address, &size) != 0)
+    return errno;
+  char own[HOST_CAPACITY];
+  *port = net_split(address, own);
+  return 0;
+}
+
 static bool entry_host(const struct ifaddrs *entry, char host[HOST_CAPACITY]) {
   return entry->ifa_addr && net_split(entry->ifa_addr, host) >= 0;
 }

@@ -17,6 +17,11 @@ bool net_is_local(const char *host);
 /* The address that this host would send to `host` from. Returns 0 or an errno. */
 int net_route(const char *host, char source[HOST_CAPACITY]);
 
+/* Keeps the kernel from handing out the TCP port `*port` of `host`, while a listener that asks for
+ * it by number still gets it. For 0 it chooses a free one. Returns 0 or an errno. Unless `*holder`
+ * is negative the caller closes it, after a failure too. */
+int net_hold_port(const char *host, int *port, int *holder);
+
 /* An address of the named interface, of `family` if it has one. */
 pslite_status net_interface_address(const char *name, int family, char host[HOST_CAPACITY]);
 

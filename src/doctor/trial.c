@@ -1,12 +1,11 @@
 #include "doctor/trial.h"
 
+#include "base/net_local.h"
 #include "base/text.h"
 #include "doctor/rehearsal.h"
 #include "pslite/pslite.h"
 #include "van/rdma/describe.h"
 
-#include <arpa/inet.h>
-#include <errno.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -68,18 +67,9 @@ static enum outcome open_both_ends(const struct settings *settings, const struct
   return outcome;
 }
 
-/* A socket that is bound but doesn't listen keeps its port from all but the scheduler. */
 static pslite_status hold_port(int *holder, int *port) {
-  struct sockaddr_in address = {.sin_family = AF_INET};
-  socklen_t size = sizeof address;
-  inet_pton(AF_INET, rehearsal_loopback.scheduler, &address.sin_addr);
-  *holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  if (*holder < 0 || setsockopt(*holder, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
-      bind(*holder, (struct sockaddr *)&address, size) ||
-      getsockname(*holder, (struct sockaddr *)&address, &size))
-    return FAIL_ERRNO(errno, "can't find a free port on 127.0.0.1");
-  *port = ntohs(address.sin_port);
-  return PSLITE_OK;
+  int number = net_hold_port(rehearsal_loopback.scheduler, port, holder);
+  return number ? FAIL_ERRNO(number, "can't find a free port on 127.0.0.1") : PSLITE_OK;
 }
 
 /* The job has its own token, and of the caller's settings only those that shape a link. */

@@ -2,6 +2,7 @@
 #include "node/node.h"
 
 #include "base/await.h"
+#include "base/net_local.h"
 #include "base/sized.h"
 #include "base/text.h"
 #include "base/trace.h"
@@ -337,8 +338,20 @@ static const char *message_of(const struct failure *failure) {
   return failure->message ? failure->message : pslite_status_name(failure->status);
 }
 
+/* Until a scheduler on this host listens, the kernel may give its port to one of this node's
+ * listeners or connections. Returns a descriptor to close once the node has joined, or -1. */
+static int keep_off_schedulers_port(const pslite_node *node) {
+  const char *host = node->hosts.scheduler;
+  int port = node->settings.scheduler_port, holder = -1;
+  if (node->settings.roles != PSLITE_SCHEDULER &&
+      (embedded_descriptors(&node->settings) || net_is_local(host)))
+    (void)net_hold_port(net_family(host) == AF_INET ? "0.0.0.0" : "::", &port, &holder);
+  return holder;
+}
+
 /* A node that can't run still tells the scheduler, so that the others don't wait for it. */
 static void join(pslite_node *node, int64_t deadline, struct failure *outcome) {
+  int holder = keep_off_schedulers_port(node);
   /* A server listens before its scheduler does, so that its descriptors are counted alike each
    * time. */
   vans_leave_descriptors(node->vans, embedded_descriptors(&node->settings));
@@ -355,6 +368,8 @@ static void join(pslite_node *node, int64_t deadline, struct failure *outcome) {
     status = control_join(node->control, node->server ? transport_addresses(node->server) : "",
                           message_of(outcome), &node->job);
   note(outcome, status);
+  if (holder >= 0)
+    close(holder);
 }
 
 static bool is_linked(void *context) {

@@ -6,11 +6,11 @@ import os
 import platform
 import random
 import re
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
+from ports import held_port
 from programs.conftest import no_inherited_job, pslite  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -41,11 +41,9 @@ def test_serve_sums_for_workers_with_no_server_code(command, build, options, sto
 def test_serve_may_be_the_last_task_of_a_launch(build):
     client = [build / "tests/bin/aggregate_client"]
     serve = [build / "bin/pslite", "serve", "--app", "7", "--type", "int32"]
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+    with held_port() as port:
         launch = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "DMLC_NUM_SERVER": "1"}
-        launch |= {"DMLC_PS_ROOT_PORT": str(holder.getsockname()[1]), "PSLITE_START_TIMEOUT": "60"}
+        launch |= {"DMLC_PS_ROOT_PORT": str(port), "PSLITE_START_TIMEOUT": "60"}
         tasks = [
             subprocess.Popen(command, env={**os.environ, **launch, "RANK": str(task)})
             for task, command in enumerate([client, client, serve])

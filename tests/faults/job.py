@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-import socket
+
+from ports import held_port
 
 from faults.process import PACE, Node, assert_fails, assert_ok
 
@@ -58,11 +59,7 @@ class Job:
             raise JobError(f"{error}\n{told}") from error
 
     def free_port(self):
-        """Bound without listening, the socket keeps the port from everyone but our own nodes."""
-        holder = self.cleanup.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        return holder.getsockname()[1]
+        return self.cleanup.enter_context(held_port())
 
     def configure(self, servers=1, workers=1, **settings):
         self.settings |= {"DMLC_NUM_SERVER": servers, "DMLC_NUM_WORKER": workers} | settings

@@ -32,9 +32,18 @@ class Namespace:
             give_up(f"`ip netns add` needs iproute2 and root: {getattr(error, 'stderr', error)}")
         job.cleanup.callback(_ip, "netns", "delete", self.name)
         self.ip("link set lo up")
+        self.hand_out_ports()
 
     def ip(self, arguments):
         _ip("-n", self.name, *arguments.split())
+
+    def hand_out_ports(self, first=10000, last=20000):
+        """Sets those from which the kernel chooses, for connections and listeners on any port.
+
+        The job holds its own ports only outside the namespace, so the default lies below them.
+        """
+        script = f"echo {first} {last} >/proc/sys/net/ipv4/ip_local_port_range"
+        subprocess.run([*self.prefix, "sh", "-c", script], check=True)
 
     def launch(self, role, **settings):
         return self._job.launch(role, self.prefix, **settings)

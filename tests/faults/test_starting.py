@@ -7,7 +7,7 @@ from pathlib import Path
 from faults.cases import OVER_IP, WITH_SOCKETS, case
 from faults.job import HOST
 from faults.network import Namespace
-from faults.process import PACE, PATIENCE, assert_fails
+from faults.process import PACE, PATIENCE, assert_fails, assert_ok
 from faults.sockets import ZEROMQ_GREETING
 
 BRIEF_START = {"PSLITE_START_TIMEOUT": 3 * PACE}
@@ -132,6 +132,45 @@ def occupy(job, port):
 def test_busy_scheduler_port(job):
     occupy(job, job.port)
     assert_fails(job.launch("scheduler").expect("start"), None, str(job.port), "in use")
+
+
+@case(
+    "The scheduler's port is one that the kernel hands out, and nodes on its host start before it",
+    "Their own listeners and connections keep off that port, and the job starts.",
+    vans=OVER_IP,
+)
+def test_early_nodes_leave_the_schedulers_port_alone(job):
+    for early, late, spare_ports in ("server", "worker", 1), ("worker", "server", 0):
+        host = Namespace(job)
+        host.hand_out_ports(job.port, job.port + spare_ports)
+        first = host.launch(early, DMLC_PS_ROOT_URI="127.0.0.1")
+        first.await_log("does not answer")
+        host.hand_out_ports()
+        others = [host.launch(role, DMLC_PS_ROOT_URI="127.0.0.1") for role in ("scheduler", late)]
+        job.gather([*others, first])
+        job.exchange_and_finish()
+
+
+@case(
+    "The scheduler runs inside a server, on a port that the kernel hands out",
+    "The server's listeners keep off that port, and the job starts.",
+    vans=OVER_IP,
+)
+def test_a_server_leaves_its_own_schedulers_port_alone(job):
+    job.configure(2, 2, DMLC_PS_ROOT_URI="127.0.0.1", PSLITE_EMBED_SCHEDULER=1)
+    host = Namespace(job)
+    # The kernel's first choice for a listener is the second port.
+    host.hand_out_ports(job.port - 1, job.port)
+    nodes = [host.launch("joint", PSLITE_RANK=0)]
+    nodes[0].await_log("waiting for the job to start")
+    host.hand_out_ports()
+    nodes.append(host.launch("joint", PSLITE_RANK=1))
+    for node in nodes:
+        node.await_start()
+    for node in nodes:
+        node.tell("finish")
+    for node in nodes:
+        assert_ok(node.expect("finish"))
 
 
 @case(

@@ -3,11 +3,11 @@
 import os
 import re
 import shlex
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
+from ports import held_port
 
 SOURCE = Path(__file__).resolve().parents[2] / "examples/first.c"
 
@@ -72,9 +72,7 @@ def test_a_large_job_finishes(pslite, build):
 
 
 def test_it_can_be_the_scheduler_too(build):
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+    with held_port() as port:
         output = output_of(
             "sh",
             "-c",
@@ -83,7 +81,7 @@ def test_it_can_be_the_scheduler_too(build):
             DMLC_NUM_SERVER="1",
             DMLC_NUM_WORKER="1",
             DMLC_PS_ROOT_URI="127.0.0.1",
-            DMLC_PS_ROOT_PORT=str(holder.getsockname()[1]),
+            DMLC_PS_ROOT_PORT=str(port),
             PSLITE_START_TIMEOUT="120",
         )
     assert_sums(output, 1)

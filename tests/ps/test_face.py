@@ -3,26 +3,18 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 
 import pytest
+from ports import held_port
 
 PATIENCE = 180
-
-
-def hold_port(stack):
-    """Bound without listening, the socket keeps the port from everyone but our own scheduler."""
-    holder = stack.enter_context(socket.socket())
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("", 0))
-    return str(holder.getsockname()[1])
 
 
 class Job:
     def __init__(self, stack, command, servers, workers, settings):
         self.stack, self.command = stack, command
-        port, second_port = hold_port(stack), hold_port(stack)
+        port, second_port = (str(stack.enter_context(held_port())) for _ in range(2))
         self.environment = {
             **{k: v for k, v in os.environ.items() if not k.startswith(("DMLC_", "PSLITE_"))},
             "DMLC_NUM_SERVER": str(servers),

@@ -1,27 +1,15 @@
 """Jobs on loopback, and scripts that take part in them."""
 
 import os
-import random
-import socket
 import subprocess
 import textwrap
 import threading
 from pathlib import Path
 
+from psbench.processes import free_port
+
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 180
-
-
-def free_port():
-    """Below the ports that the kernel hands out, so that no connection takes it meanwhile."""
-    while True:
-        with socket.socket() as probe:
-            port = random.randrange(10000, 20000)
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-            return port
 
 
 def job_settings(count, **settings):

@@ -4,7 +4,9 @@ import re
 import shutil
 
 import pytest
-from processes import ROOT, free_port, run
+from processes import ROOT, run
+
+from psbench.processes import free_port
 
 
 @pytest.fixture

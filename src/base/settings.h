@@ -57,7 +57,7 @@ struct settings {
   struct van_list vans; /* PSLITE_VAN */
   int threads;          /* PSLITE_THREADS, 1 */
   struct cpu_list cpus; /* PSLITE_CPUS */
-  uint64_t window;      /* PSLITE_WINDOW, 4 MiB: what a link may have in flight; 64 KiB to 1 GiB */
+  uint64_t window;      /* PSLITE_WINDOW: what a link may have in flight; 0: see settings_window */
   uint64_t pool_size;   /* PSLITE_POOL_SIZE; 0: chosen from the limit */
   uint64_t hold_limit;  /* PSLITE_HOLD_LIMIT: the cap on unpinned buffers; half of the memory */
   enum gpu_direct gpu_direct; /* PSLITE_GPU_DIRECT */
@@ -100,6 +100,11 @@ pslite_status settings_read_some(struct settings *settings, const char *const *g
 /* As settings_read, for a program that is no node: it needs only the scheduler's address. */
 pslite_status settings_read_address(struct settings *settings, const char *const *given,
                                     const char *const *environment, struct log *log);
+
+/* What a link may have in flight, unless its van needs more and PSLITE_WINDOW is not set. */
+static inline uint64_t settings_window(const struct settings *settings) {
+  return settings->window ? settings->window : 4 * MIB;
+}
 
 /* Where `name` is in the list, or -1. */
 int settings_van_index(const struct van_list *vans, const char *name);

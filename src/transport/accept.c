@@ -138,8 +138,7 @@ void accept_greet(struct link *link, const struct van_frame *frame) {
     refuse(link, fault);
     return;
   }
-  greeting.window =
-      (uint32_t)min_size(greeting.window, link->lane->transport->config.settings->window);
+  greeting.window = (uint32_t)min_size(greeting.window, link_choose_window(link));
   drop_link(route, "the worker has made a new link");
   forget_stranger(link);
   route->incarnation = greeting.worker_incarnation;

@@ -142,6 +142,8 @@ static bool reply_at_once(struct served *served) {
   if (head) {
     end_borrowing(served);
     send_whole(link, &served->reply, head);
+    if (link->unanswered > 1)
+      lane_join_burst(lane, link);
     let_go(served);
   }
   lane_unlock(lane);

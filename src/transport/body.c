@@ -10,8 +10,9 @@
  * is read, and the next is being copied meanwhile. */
 #define STREAMED_BODY (256 * KIB)
 
-/* The same for an answer that is copied out of a van's own buffers, where each body costs more. */
-#define LENT_REPLY_BODY (512 * KIB)
+/* The same where a van sends from anywhere and each body costs more: for values that pass through
+ * its own buffers, and on a link with priorities. */
+#define SHORT_BODY (512 * KIB)
 
 static struct sent_body *body_at(struct link *link, uint32_t number) {
   return &link->bodies[number & (link->body_capacity - 1)];
@@ -146,8 +147,8 @@ void body_choose(struct link *link, struct outgoing *message, uint64_t offset,
   } else if (UNLIKELY(message->device) && offset >= wire_index_size(&message->wire)) {
     choose_from_device(link, message, offset, body, span, go_inline);
   } else if (!ops->reach) {
-    bool is_copied = ops->lends && message->wire.head.type == WIRE_REPLY;
-    size_t limit = is_copied ? LENT_REPLY_BODY : VAN_MAX_BODY;
+    bool is_short = ops->lends ? is_streamed(message) : link->has_priorities;
+    size_t limit = is_short ? SHORT_BODY : VAN_MAX_BODY;
     struct piece source = body_source(message, offset, min_size(limit, link->max_body));
     *body = (struct sent_body){.message = message, .size = source.size};
     *span = (struct span){source.address, source.size, NULL};

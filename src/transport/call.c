@@ -14,9 +14,6 @@
 /* How long the calls of a broken link wait to learn whether the server has died. */
 #define DOOM_TIME (1500 * MILLISECOND)
 
-/* A small call issued this soon after the previous one is part of a burst. */
-#define BURST_GAP (20 * MICROSECOND)
-
 #define MAX_SLOTS ((uint32_t)1 << 26)
 
 static struct lane *lane_of(const struct call *call) {
@@ -140,6 +137,8 @@ static void send_call(struct link *link, struct call *call, const struct open_ap
   link->free_slot = link->slots[id].next_free;
   link->slots[id] = (struct call_slot){.call = call, .state = SLOT_AWAITS};
   link->calls_in_flight++;
+  if (UNLIKELY(call->request.wire.priority))
+    link_heed_priorities(link);
   call->state = CALL_LINKED;
   call->link = link;
   call->is_seen_early = app->flags & (WIRE_CHUNKS | WIRE_PLACES);
@@ -180,18 +179,14 @@ void calls_unpark(struct route *route) {
   }
 }
 
-/* A burst of small calls leaves in one go when the caller waits, or the lane's own thread takes
- * over. Anything that needs more than a flush gets that thread at once. */
+/* Without a driver, a burst of small calls leaves when the caller waits, or the lane's own thread
+ * takes over. Anything that needs more than a flush gets that thread at once. */
 static void plan_progress(struct lane *lane, const struct call *call) {
-  if (atomic_load(&lane->driver) != DRIVER_NONE)
-    return;
-  if (call->unattended || call->state != CALL_LINKED || call->request.state != OUTGOING_SENT) {
+  bool is_sent = call->state == CALL_LINKED && call->request.state == OUTGOING_SENT;
+  if (atomic_load(&lane->driver) == DRIVER_NONE && (call->unattended || !is_sent))
     lane->needs_driver = true;
-  } else if (call->link->calls_in_flight > 1) {
-    int64_t now = clock_now();
-    lane->may_delay = now - lane->issued_at < BURST_GAP && call->link->unflushed < 32 * KIB;
-    lane->issued_at = now;
-  }
+  else if (is_sent && call->link->calls_in_flight > 1)
+    lane_join_burst(lane, call->link);
 }
 
 static void submit(struct task *task) {

@@ -223,7 +223,7 @@ void dial_refresh(struct route *route) {
 
 static struct wire_greeting hello_of(const struct route *route) {
   const struct transport *transport = route->lane->transport;
-  return (struct wire_greeting){.window = (uint32_t)settings_of(route)->window,
+  return (struct wire_greeting){.window = link_choose_window(route->link),
                                 .worker_rank = (uint32_t)transport->rank,
                                 .worker_incarnation = transport->incarnation,
                                 .server_rank = (uint32_t)route->peer->rank,

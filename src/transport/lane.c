@@ -12,6 +12,10 @@
 /* Frames wait for company for about this long while callbacks run. */
 #define FLUSH_DELAY (30 * MICROSECOND)
 
+/* A small frame that is sent this soon after the previous one is part of a burst. */
+#define BURST_GAP (20 * MICROSECOND)
+#define BURST_SIZE (32 * KIB)
+
 /* What an unanswered request is taken to cost its server, and how many any hold limit allows. */
 #define OPEN_REQUEST_SIZE KIB
 #define LEAST_OPEN_REQUESTS 4096
@@ -134,6 +138,7 @@ static bool empty_inbox(struct lane *lane) {
     count++;
   }
   run_all(first);
+  lane->may_delay = false;
   atomic_fetch_sub(&lane->inbox_size, count);
   return true;
 }
@@ -197,6 +202,22 @@ void lane_rouse(struct lane *lane) {
   }
 }
 
+void lane_join_burst(struct lane *lane, const struct link *link) {
+  const struct van_ops *ops = link->port->ops;
+  bool has_driver = atomic_load(&lane->driver) != DRIVER_NONE;
+  /* A callback may block, and a van with a reach flushes for less than it costs to wake a driver.
+   */
+  if (lane->is_calling || (has_driver && ops->reach))
+    return;
+  int64_t now = clock_now();
+  lane->may_delay = now - lane->issued_at < BURST_GAP && link->unflushed < BURST_SIZE;
+  lane->issued_at = now;
+  if (lane->may_delay && has_driver) {
+    lane->needs_driver = true;
+    lane->has_busy_neighbour |= ops->has_threads;
+  }
+}
+
 void lane_make_ready(struct lane *lane, struct task *task) {
   enqueue(&lane->ready, task);
   lane->needs_driver = true;
@@ -226,6 +247,7 @@ void lane_leave(struct lane *lane) {
   struct task *ready = lane->ready.first;
   lane->ready.first = NULL;
   lane->needs_driver = false;
+  lane->is_calling = true;
   release(lane, lane->slow_callbacks);
   lane_calling = lane;
   run_all(ready);
@@ -236,6 +258,7 @@ void lane_return(struct lane *lane) {
   int64_t before = lane->now;
   lane->now = clock_now();
   lane_lock(lane);
+  lane->is_calling = false;
   struct task *afterwards = lane->afterwards.first;
   lane->afterwards.first = NULL;
   run_all(afterwards);

@@ -13,6 +13,8 @@
 #include "transport/lock.h"
 #include "van/van.h"
 
+struct link;
+
 /* A lane's use of one van. */
 struct port {
   struct lane *lane;
@@ -101,11 +103,12 @@ struct lane {
   struct task_queue ready; /* to run on the driver, without the lock */
   bool needs_driver;       /* rouse one when the lock is released */
   bool has_more_to_send;   /* a link has stopped only to give others a turn */
-  bool has_busy_neighbour; /* a van's thread, or the application's, has had LARGE_WORK to do */
+  bool has_busy_neighbour; /* a van's thread, or the application's, has LARGE_WORK or a burst */
+  bool is_calling;         /* the driver is in the application's callbacks */
   bool may_delay;          /* leave the flush to the next driver, this once */
   bool slow_callbacks;     /* so what they send is flushed at once */
   int64_t flushed_at;
-  int64_t issued_at; /* the latest call from outside, while there was no driver */
+  int64_t issued_at; /* the latest frame that could have been part of a burst */
   uint64_t passes, passes_at_tick;
   int64_t ticked_at;
   struct task tick;
@@ -150,6 +153,10 @@ void lane_rouse(struct lane *lane);
 
 /* Has the driver run `task`, without the lock. */
 void lane_make_ready(struct lane *lane, struct task *task);
+
+/* After a small frame that others are likely to follow. If they come in quick succession, the flush
+ * is left to the driver, so that they share a system call. */
+void lane_join_burst(struct lane *lane, const struct link *link);
 
 void lane_set_timer(struct lane *lane, struct timer *timer, int64_t time);
 

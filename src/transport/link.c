@@ -8,6 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A van's own threads need more in flight to stay busy, unless the node has many links. With many,
+ * what they may queue counts for more. */
+#define FEW_PEERS 16
+
 static void time_out(struct timer *timer) {
   struct link *link = CONTAINER_OF(timer, struct link, timer);
   error_set(link->state == LINK_CONNECTING ? "the connection was not answered in time"
@@ -42,11 +46,25 @@ void link_drop(struct link *link) {
   free(link);
 }
 
+uint32_t link_choose_window(const struct link *link) {
+  const struct transport *transport = link->lane->transport;
+  const struct settings *settings = transport->config.settings;
+  bool is_deep =
+      !settings->window && link->port->ops->has_threads && transport->peer_count <= FEW_PEERS;
+  return (uint32_t)settings_window(settings) * (is_deep ? 2 : 1);
+}
+
+void link_heed_priorities(struct link *link) {
+  link->has_priorities = true;
+  link->send_limit =
+      (uint32_t)min_size(link->window, settings_window(link->lane->transport->config.settings));
+}
+
 void link_rise(struct link *link, uint32_t window) {
   lane_clear_timer(link->lane, &link->timer);
   link->state = LINK_UP;
   link->was_up = true;
-  link->window = window;
+  link->window = link->send_limit = window;
   link->frame_cost = (uint32_t)max_size(KIB, window / (VAN_MAX_UNREAD / 4));
   link->max_head = round_down(min_size(link->van->max_head, window / 8), 8);
   link->max_body = round_down(min_size(VAN_MAX_BODY, window / 4), CHUNK_SIZE);

@@ -86,7 +86,9 @@ struct link {
   struct list sending; /* begun and not ended, the most urgent last */
   unsigned nesting;
   uint16_t next_ordinal;
+  bool has_priorities;
   uint32_t spent, peer_credit;
+  uint32_t send_limit; /* the window, or less */
   uint32_t bodies_sent, bodies_taken;
   struct sent_body *bodies; /* a ring, indexed by those counts */
   uint32_t body_capacity;
@@ -147,6 +149,13 @@ extern const struct van_sink link_sink;
 /* With one reference, which the van's link holds. NULL when out of memory. */
 struct link *link_create(struct port *port);
 void link_drop(struct link *link);
+
+/* What this end would let the link have in flight. */
+uint32_t link_choose_window(const struct link *link);
+
+/* A request with a priority has passed. From here on the link gives up a little bandwidth, to keep
+ * less in the van where an urgent frame can't pass it. */
+void link_heed_priorities(struct link *link);
 
 /* The greeting has succeeded. */
 void link_rise(struct link *link, uint32_t window);

@@ -12,7 +12,7 @@
 #define TURN_SIZE (512 * KIB)
 
 static bool has_credit(const struct link *link) {
-  return link->spent - link->peer_credit < link->window;
+  return link->spent - link->peer_credit < link->send_limit;
 }
 
 static uint64_t payload_size(const struct outgoing *message) {

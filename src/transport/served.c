@@ -170,6 +170,8 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
   atomic_store_explicit(&served->stage, SERVED_ARRIVING, memory_order_relaxed);
   if (UNLIKELY(link->unanswered++ >= lane->max_unanswered))
     refuse_one_too_many(served);
+  if (UNLIKELY(wire->priority))
+    link_heed_priorities(link);
   served->incoming.index = find_room_for_index(served, wire);
   const uint64_t *keys = (const uint64_t *)(void *)served->incoming.index;
   bool has_lengths = keys && (wire->head.flags & WIRE_LENGTHS);

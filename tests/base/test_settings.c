@@ -22,7 +22,7 @@ static void defaults_fill_what_is_not_set(void **state) {
   assert_int_equal(parsed.rank, -1);
   assert_int_equal(parsed.vans.count, 0);
   assert_int_equal(parsed.threads, 1);
-  assert_int_equal(parsed.window, 4 * MIB);
+  assert_int_equal(settings_window(&parsed), 4 * MIB);
   assert_int_equal(parsed.rdma_traffic_class, -1);
   assert_int_equal(parsed.start_timeout, 600 * SECOND);
   assert_int_equal(parsed.peer_timeout, 60 * SECOND);
@@ -169,7 +169,7 @@ static void what_is_given_overrides_the_environment(void **state) {
       LIST(JOB, "PSLITE_THREADS=nonsense", "PSLITE_WINDOW=1M", "PSLITE_RANK=2", "PS_VERBOSE=1")));
   assert_string_equal(logged, "");
   assert_int_equal(parsed.threads, 3);
-  assert_int_equal(parsed.window, 4 * MIB);
+  assert_int_equal(settings_window(&parsed), 4 * MIB);
   assert_int_equal(parsed.rank, 1);
   assert_int_equal(described("PSLITE_THREADS")->origin.source, SETTING_FROM_GIVEN);
   assert_null(described("PSLITE_THREADS")->origin.alias);

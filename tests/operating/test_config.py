@@ -25,7 +25,7 @@ def test_it_lists_the_settings_of_the_reference_page(config):
     assert all(setting["help"] in page for setting in settings.values())
     text = config().stdout
     assert "DMLC_ROLE=  (required, and not set)\n    This node's role." in text
-    assert "PSLITE_WINDOW=4MiB  (default)" in text
+    assert "PSLITE_THREADS=1  (default)" in text
 
 
 def test_it_gives_the_source_of_each_value(config):

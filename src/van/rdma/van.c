@@ -27,7 +27,7 @@ static struct rdma_needs find_needs(const struct rdma_van *van, const struct van
   const struct ibv_device_attr *limits = &van->device.limits;
   return (struct rdma_needs){.room = memory_pin_room(config->memory),
                              .pool_size = config->settings->pool_size,
-                             .window = config->settings->window,
+                             .window = settings_window(config->settings),
                              .endpoint_count = max_size(config->endpoint_count, 1),
                              .link_count = config->link_count,
                              .page_size = (size_t)sysconf(_SC_PAGESIZE),

@@ -42,3 +42,13 @@ bool interruptible_wait(pthread_cond_t *condition, pthread_mutex_t *mutex) {
   pthread_mutex_lock(mutex);
   return goes_on;
 }
+
+bool interruptible_sleep(int64_t time) {
+  while (!interrupted()) {
+    if (clock_now() >= time)
+      return true;
+    struct timespec until = clock_timespec(interrupt_deadline(time));
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
+  }
+  return false;
+}

@@ -27,4 +27,7 @@ int64_t interrupt_deadline(int64_t deadline);
 /* As pthread_cond_wait, but false once interrupted. */
 bool interruptible_wait(pthread_cond_t *condition, pthread_mutex_t *mutex);
 
+/* Until `time`. False once interrupted. */
+bool interruptible_sleep(int64_t time);
+
 #endif

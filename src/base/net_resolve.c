@@ -51,17 +51,6 @@ static void pick(const struct addrinfo *found, int family, struct resolved *reso
   }
 }
 
-/* False if interrupted. */
-static bool pause_until(int64_t time) {
-  while (!interrupted()) {
-    if (clock_now() >= time)
-      return true;
-    struct timespec until = clock_timespec(interrupt_deadline(time));
-    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
-  }
-  return false;
-}
-
 pslite_status net_resolve(const char *variable, const char *name, int family, struct log *log,
                           int64_t deadline, struct resolved *resolved) {
   bool numeric = is_numeric(name);
@@ -88,7 +77,7 @@ pslite_status net_resolve(const char *variable, const char *name, int family, st
                 variable, quoted.text, gai_strerror(code));
       next_report = now + REPORT_INTERVAL;
     }
-    if (!pause_until(clock_earlier(now + pause, deadline)))
+    if (!interruptible_sleep(clock_earlier(now + pause, deadline)))
       return FAIL(PSLITE_CANCELLED, "interrupted while looking up %s, %s", variable, quoted.text);
     pause = clock_earlier(2 * pause, LONGEST_PAUSE);
   }

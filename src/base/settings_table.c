@@ -129,7 +129,7 @@ const struct setting setting_table[] = {
     {"PSLITE_CPUS", SECTION_VANS, FIELD(SETTING_CPUS, cpus), .preset_help = "not pinned",
      .help = "The cores to pin those threads to, in order."},
     {"PSLITE_WINDOW", SECTION_VANS, FIELD(SETTING_SIZE, window), RANGE(64 * KIB, GIB),
-     .preset_help = "4 MiB, or 8 on zmq between nodes of up to 16 peers",
+     .preset_help = "4 MiB; on zmq 8, for up to 16 links with 32 MiB of the hold limit each",
      .help = "How much one link may have in flight."},
     {"PSLITE_POOL_SIZE", SECTION_VANS, FIELD(SETTING_SIZE, pool_size), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "chosen from RLIMIT_MEMLOCK",

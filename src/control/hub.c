@@ -3,6 +3,7 @@
  * queued, so the gate also gives each connection a rising serial that its messages carry. */
 #include "control/hub.h"
 
+#include "base/interrupt.h"
 #include "control/channel.h"
 
 #include <errno.h>
@@ -18,6 +19,9 @@
 #define MAX_ROUTING_ID 255
 /* How long the last messages of a closed connection may wait behind those of others. */
 #define CLOSING_PATIENCE (500 * MILLISECOND)
+/* The port may be held by the job before this one, as it ends, or by some brief connection. */
+#define BUSY_PORT_PATIENCE (5 * SECOND)
+#define BUSY_PORT_PAUSE (50 * MILLISECOND)
 
 enum connection_state { CONNECTION_STRANGER, CONNECTION_MEMBER, CONNECTION_CUT, CONNECTION_CLOSED };
 
@@ -292,7 +296,26 @@ static pslite_status explain_bind(int number, const char *host, int port) {
   return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice);
 }
 
-static pslite_status start_listening(struct hub *hub, void *context, const char *host, int port) {
+static pslite_status bind_port(void *socket, const struct control_config *config) {
+  const char *host = config->hosts->listening;
+  int port = config->settings->scheduler_port;
+  int64_t deadline = clock_earlier(clock_now() + BUSY_PORT_PATIENCE, config->start_deadline);
+  for (bool is_first = true; zmq_bind(socket, control_channel_endpoint(host, port).text);
+       is_first = false) {
+    int number = errno;
+    int64_t next = clock_now() + BUSY_PORT_PAUSE;
+    if (number != EADDRINUSE || next > deadline || !interruptible_sleep(next))
+      return explain_bind(number, host, port);
+    if (is_first)
+      log_write(config->log, PSLITE_LOG_WARNING, "%s is busy; waiting a few seconds for it",
+                net_join(host, port).text);
+  }
+  return PSLITE_OK;
+}
+
+static pslite_status start_listening(struct hub *hub, void *context,
+                                     const struct control_config *config) {
+  const char *host = config->hosts->listening;
   int events = ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED;
   pslite_status status =
       control_channel_open(&hub->channel, context, ZMQ_ROUTER, events, host, MAX_SIZE_TO_SCHEDULER);
@@ -303,9 +326,7 @@ static pslite_status start_listening(struct hub *hub, void *context, const char 
       !control_socket_set(socket, ZMQ_BACKLOG, (int)hub->open_limit) ||
       !security_guard_scheduler(hub->security, context, socket, &hub->gate))
     return FAIL_ERRNO(errno, "could not set up the scheduler's socket");
-  if (zmq_bind(socket, control_channel_endpoint(host, port).text))
-    return explain_bind(errno, host, port);
-  return PSLITE_OK;
+  return bind_port(socket, config);
 }
 
 pslite_status hub_open(const struct control_config *config, void *context,
@@ -320,8 +341,7 @@ pslite_status hub_open(const struct control_config *config, void *context,
     list_init(&hub->in_state[state]);
   pslite_status status = reserve_descriptors(hub, config->settings);
   if (!status)
-    status =
-        start_listening(hub, context, config->hosts->listening, config->settings->scheduler_port);
+    status = start_listening(hub, context, config);
   if (status)
     hub_close(hub);
   else

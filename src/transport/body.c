@@ -10,8 +10,8 @@
  * is read, and the next is being copied meanwhile. */
 #define STREAMED_BODY (256 * KIB)
 
-/* The same where a van sends from anywhere and each body costs more: for values that pass through
- * its own buffers, and on a link with priorities. */
+/* The same where a van sends from anywhere and each body costs more: for values that are streamed
+ * through its own buffers, or, if it has none, on a link with priorities. */
 #define SHORT_BODY (512 * KIB)
 
 static struct sent_body *body_at(struct link *link, uint32_t number) {

@@ -8,9 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A van's own threads need more in flight to stay busy, unless the node has many links. With many,
- * what they may queue counts for more. */
-#define FEW_PEERS 16
+/* A van's own threads need a deeper window to stay busy, unless the node has many links. It is
+ * taken only where the hold limit leaves each link room for all that it may then pile up. */
+#define FEW_LINKS 16
+#define ROOM_FOR_A_DEEP_LINK (32 * MIB)
 
 static void time_out(struct timer *timer) {
   struct link *link = CONTAINER_OF(timer, struct link, timer);
@@ -49,8 +50,9 @@ void link_drop(struct link *link) {
 uint32_t link_choose_window(const struct link *link) {
   const struct transport *transport = link->lane->transport;
   const struct settings *settings = transport->config.settings;
-  bool is_deep =
-      !settings->window && link->port->ops->has_threads && transport->peer_count <= FEW_PEERS;
+  size_t link_count = (size_t)transport->peer_count * transport->lane_count;
+  bool is_deep = !settings->window && link->port->ops->has_threads && link_count <= FEW_LINKS &&
+                 link_count * ROOM_FOR_A_DEEP_LINK <= settings->hold_limit;
   return (uint32_t)settings_window(settings) * (is_deep ? 2 : 1);
 }
 

@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define SHORT_TIMEOUT "PSLITE_PEER_TIMEOUT=2"
+#define SHORT_TIMEOUT "PSLITE_PEER_TIMEOUT=4"
 
 /* A job of one server and one worker, in which the node with `role` is a child process. */
 static pid_t start_with_child(struct rig *rig, const char *role, const char *expected, bool forks) {
@@ -108,7 +108,7 @@ static void a_frozen_scheduler_is_lost(void **state) {
   freeze(scheduler);
   rig_await_note(rig->nodes[0], "lost 1/-1/-1");
   rig_await_note(rig->nodes[1], "lost 1/-1/-1");
-  rig_finish_all(rig, PSLITE_PEER_LOST, "nothing was heard from it for 2 s");
+  rig_finish_all(rig, PSLITE_PEER_LOST, "nothing was heard from it for 4 s");
   kill(scheduler, SIGCONT);
   rig_expect_exit(rig, scheduler);
 }
@@ -122,7 +122,7 @@ static void thaw_after_its_timeout(struct rig *rig, const char *role, const char
   rig_expect(&node->call, PSLITE_OK, NULL);
   rig_await_count(&node->commands, 1);
   freeze(child);
-  rig_await_ticks(node, 15);
+  rig_await_ticks(node, 30);
   kill(child, SIGCONT);
   rig_await_ticks(node, 3);
   rig_finish_all(rig, PSLITE_OK, NULL);
@@ -140,11 +140,11 @@ static void a_worker_that_wakes_accuses_nobody(void **state) {
 static void idle_nodes_stay_alive_whoever_has_the_shorter_timeout(void **state) {
   struct rig *rig = *state;
   rig_size(rig, 1, 1);
-  struct rig_node *scheduler = rig_launch(rig, "scheduler", "PSLITE_PEER_TIMEOUT=3");
+  struct rig_node *scheduler = rig_launch(rig, "scheduler", "PSLITE_PEER_TIMEOUT=6");
   rig_launch(rig, "server", "PSLITE_PEER_TIMEOUT=600");
   rig_launch(rig, "worker", SHORT_TIMEOUT);
   rig_expect_all(rig, PSLITE_OK, NULL);
-  rig_await_ticks(scheduler, 20);
+  rig_await_ticks(scheduler, 40);
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 

@@ -13,7 +13,8 @@ import time
 from faults.job import KIB, MIB, Job
 from faults.process import PACE, assert_fails, assert_ok, wait_until
 
-PEER_TIMEOUT = 2 * PACE
+PEER_TIMEOUT = max(5, 2 * PACE)
+BRIEF_FREEZE = 0.5 * PACE
 
 
 def rejoin(job, victim):
@@ -51,7 +52,7 @@ def thaw_when_replaced(job, victim):
 def thaw_after(job, victim, frozen_at, seconds):
     """A busy machine can make the freeze so long that the others may rightly give the node up."""
     time.sleep(seconds)
-    if time.monotonic() - frozen_at < PEER_TIMEOUT / 2:
+    if time.monotonic() - frozen_at < 2 * BRIEF_FREEZE:
         victim.thaw()
         return True
     thaw_when_replaced(job, victim)
@@ -59,7 +60,7 @@ def thaw_after(job, victim, frozen_at, seconds):
 
 
 def freeze_briefly(job, victim, chance):
-    thaw_after(job, victim, victim.freeze(), chance.uniform(0, PEER_TIMEOUT / 8))
+    thaw_after(job, victim, victim.freeze(), chance.uniform(0, BRIEF_FREEZE / 2))
 
 
 def freeze_until_replaced(job, victim, _):
@@ -76,7 +77,7 @@ def miss_deadline(job, _, chance):
     server, worker = chance.choice(job.servers), chance.choice(job.workers)
     frozen_at = server.freeze()
     worker.send(server, size=256 * KIB, deadline=0.01)
-    lives = thaw_after(job, server, frozen_at, PEER_TIMEOUT / 4)
+    lives = thaw_after(job, server, frozen_at, BRIEF_FREEZE)
     assert worker.ask("wait")["status"] in ("OK", "TIMED_OUT", *([] if lives else ["PEER_LOST"]))
 
 

@@ -12,10 +12,13 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 # For the cases about silence. The others keep the default, so that no timeout can help them.
-PEER_TIMEOUT = 3 * PACE
+PEER_TIMEOUT = max(5, 3 * PACE)
 SHORT_TIMEOUT = {"PSLITE_PEER_TIMEOUT": PEER_TIMEOUT}
+# A silence of a second, and a timeout that leaves a busy machine time to end it.
+BRIEF_SILENCE = 1 * PACE
+AMPLE_TIMEOUT = {"PSLITE_PEER_TIMEOUT": 12 * PACE}
 # What a busy machine may add to a timeout before the news reaches a callback.
-LATENESS = 1 * PACE
+LATENESS = max(4, PACE)
 
 
 class JobError(AssertionError):

@@ -151,8 +151,9 @@ class Node:
         wait_until(lambda: self.progress(server)["answered"] >= enough, f"{server} answers {self}")
 
     def signal(self, number):
+        now = time.monotonic()
         os.kill(self.process.pid, number)
-        return time.monotonic()
+        return now
 
     def kill(self):
         self.killed = True

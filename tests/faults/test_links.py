@@ -3,7 +3,7 @@
 import time
 
 from faults.cases import OVER_IP, WITH_SOCKETS, case
-from faults.job import LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
+from faults.job import AMPLE_TIMEOUT, BRIEF_SILENCE, LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
 from faults.network import Network
 from faults.process import NEVER_ANSWER, ROLES, assert_fails, assert_ok, wait_until
 
@@ -97,10 +97,10 @@ def test_cut_off_scheduler(job):
 )
 def test_brief_outage(job):
     network = Network(job, 3)
-    network.start(network.hosts[1:2], network.hosts[2:], PSLITE_PEER_TIMEOUT=2 * PEER_TIMEOUT)
+    network.start(network.hosts[1:2], network.hosts[2:], **AMPLE_TIMEOUT)
     job.start_traffic()
     network.hosts[1].unplug()
-    time.sleep(PEER_TIMEOUT / 3)
+    time.sleep(BRIEF_SILENCE)
     network.hosts[1].plug()
     job.assert_undisturbed()
     job.finish()

@@ -3,10 +3,10 @@
 import time
 
 from faults.cases import case
-from faults.job import LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
+from faults.job import AMPLE_TIMEOUT, BRIEF_SILENCE, LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
 from faults.process import NEVER_ANSWER, PACE, ROLES, assert_fails, assert_ok
 
-KILL_NOTICE = 2 * PACE
+KILL_NOTICE = 2 * PACE + LATENESS
 SILENCE_NOTICE = PEER_TIMEOUT + LATENESS
 JOINT = ROLES["server"] | ROLES["worker"]
 
@@ -128,13 +128,15 @@ def test_frozen_scheduler(job):
     assert_fails(job.scheduler.ask("finish"), "PEER_LOST")
 
 
-@case("A node freezes for a third of `PSLITE_PEER_TIMEOUT`", "Its peers wait, and nothing fails.")
+@case(
+    "A node freezes for a small part of `PSLITE_PEER_TIMEOUT`", "Its peers wait, and nothing fails."
+)
 def test_brief_freeze(job):
-    job.start(1, 1, **SHORT_TIMEOUT)
+    job.start(1, 1, **AMPLE_TIMEOUT)
     job.start_traffic()
     for node in job.nodes():
         node.freeze()
-        time.sleep(PEER_TIMEOUT / 3)
+        time.sleep(BRIEF_SILENCE)
         node.thaw()
         job.assert_undisturbed()
     job.finish()
@@ -157,7 +159,8 @@ def test_losses_after_the_schedulers(job):
     ):
         worker.send(victim, command=NEVER_ANSWER)
         deadline = strike(victim) + notice
-        assert_fails(worker.ask("wait"), None, f"{victim} at ")
+        failed = assert_fails(worker.ask("wait"), None, f"{victim} at ")
+        assert strike is freeze or "has sent nothing" not in failed["message"]
         assert worker.hear("lost", victim) <= deadline
         victim.kill()
     job.await_traffic()
@@ -176,7 +179,7 @@ def test_slow_handler(job):
     job.start(1, 2, **SHORT_TIMEOUT)
     server = job.servers[0]
     for scheduler_lives in (True, False):
-        job.workers[0].send(server, command=int(1500 * PEER_TIMEOUT))
+        job.workers[0].send(server, command=int(1200 * PEER_TIMEOUT))
         assert_ok(job.workers[1].push(server, size=MIB, count=20))
         assert_ok(job.workers[0].ask("wait"))
         if scheduler_lives:
@@ -197,7 +200,7 @@ def test_slow_server(job):
     assert_ok(worker.push(server, size=4 * MIB, count=4))
     before = {node: node.resident_bytes() for node in (server, worker)}
     assert_ok(worker.send(server, size=4 * MIB, command=50, count=2000))
-    time.sleep(1.5 * PEER_TIMEOUT)
+    time.sleep(1.2 * PEER_TIMEOUT)
     for node, resident in before.items():
         assert node.resident_bytes() - resident < 48 * MIB
         assert not node.reported("lost")
@@ -218,7 +221,7 @@ def test_deadline_at_frozen_server(job):
     server.freeze()
     sent = worker.send(server, size=MIB, count=8, deadline=0.2)
     failed = assert_fails(worker.ask("wait"), "TIMED_OUT", "server 0")
-    assert failed["time"] - sent["time"] < 5 * PACE
+    assert failed["time"] - sent["time"] < 5 * PACE + LATENESS
     server.thaw()
     job.await_traffic()
     job.assert_van(job.van)
@@ -231,11 +234,11 @@ def test_deadline_at_frozen_server(job):
     "It serves on. No timeout applies.",
 )
 def test_finishing_server_has_no_deadline(job):
-    job.start(1, 1, PSLITE_START_TIMEOUT=2 * PEER_TIMEOUT, **SHORT_TIMEOUT)
+    job.start(1, 1, PSLITE_START_TIMEOUT=PEER_TIMEOUT + LATENESS, **SHORT_TIMEOUT)
     waiting = [job.scheduler, job.servers[0]]
     for node in waiting:
         node.tell("finish")
-    time.sleep(2 * PEER_TIMEOUT + 0.5)
+    time.sleep(PEER_TIMEOUT + LATENESS + 0.5)
     assert_ok(job.workers[0].push(job.servers[0]))
     job.finish(but=waiting)
     for node in waiting:

@@ -38,7 +38,7 @@ def test_late_node(job):
     once=True,
 )
 def test_missing_node(job):
-    job.configure(1, 2, **BRIEF_START)
+    job.configure(1, 2, PSLITE_START_TIMEOUT=8 * PACE)
     for node in [job.launch(role) for role in ("scheduler", "server", "worker")]:
         assert_fails(node.expect("start"), "TIMED_OUT", "1 of 2 workers", "PSLITE_START_TIMEOUT")
 
@@ -126,12 +126,23 @@ def occupy(job, port):
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.bind((HOST, port))
     listener.listen()
+    return listener
 
 
-@case("The scheduler's port is busy", "The scheduler fails and names the port.", once=True)
+@case(
+    "The scheduler's port is busy",
+    "The scheduler says so, and takes it if it is free within 5 s. Otherwise it fails and names "
+    "the port.",
+    once=True,
+)
 def test_busy_scheduler_port(job):
-    occupy(job, job.port)
+    listener = occupy(job, job.port)
     assert_fails(job.launch("scheduler").expect("start"), None, str(job.port), "in use")
+    scheduler = job.launch("scheduler")
+    scheduler.await_log(f":{job.port} is busy")
+    listener.close()
+    job.gather([scheduler, job.launch("server"), job.launch("worker")])
+    job.exchange_and_finish()
 
 
 @case(
@@ -237,7 +248,9 @@ def test_unknown_interface(job):
 )
 def test_unusable_rdma_port(job):
     job.configure(PSLITE_VAN="rdma", PSLITE_RDMA_PORT=200)
-    for node in job.launch_all():
+    nodes = [job.launch("scheduler"), job.launch("worker")]
+    nodes[1].await_log("0 of 1 server")
+    for node in [*nodes, job.launch("server")]:
         assert_fails(node.expect("start"), None, "RDMA")
         node.await_exit()
     job.gather(job.launch_all(PSLITE_VAN="rdma,tcp"), van="tcp")

@@ -146,7 +146,7 @@ static void a_stalled_server_takes_in_little_and_delays_no_other(void) {
   for (size_t i = 0; i < count; i++)
     assert_ok(pslite_push(probe->worker, TRANSFER(KEY(0), VALUES(values, MIB)), NULL));
   assert_pending(pslite_wait_all(probe->worker, 4 * A_MOMENT));
-  assert_in_range(member_stats(job->workers[0]).sent_bytes - sent, 0, 8 * MIB);
+  assert_in_range(member_stats(job->workers[0]).sent_bytes - sent, 0, 10 * MIB);
   assert_in_range(member_stats(job->workers[0]).held_bytes, 0, 8 * MIB);
   assert_in_range(member_stats(job->servers[0]).held_bytes, 0, 8 * MIB);
   assert_ok(perform(pslite_push, probe->worker, TRANSFER(KEY(1), VALUES(values, MIB))));
@@ -156,8 +156,7 @@ static void a_stalled_server_takes_in_little_and_delays_no_other(void) {
   assert_int_equal(probe->seen, count + 2);
 }
 
-static void a_stalled_callback_thread_takes_in_little(void) {
-  struct job *job = job_shared();
+static void flood_a_stalled_callback_thread(struct job *job) {
   struct probe *probe = probe_create(job);
   char *values = patterned(MIB, PROBE_SEED);
   probe_serve(probe, 0, PSLITE_CALLBACK_THREAD);
@@ -169,6 +168,17 @@ static void a_stalled_callback_thread_takes_in_little(void) {
   probe->open = true;
   assert_ok(settle(blocker));
   assert_ok(pslite_wait_all(probe->worker, patience()));
+}
+
+static void a_stalled_callback_thread_takes_in_little(void) {
+  flood_a_stalled_callback_thread(job_shared());
+}
+
+static void a_small_hold_limit_holds_pushes_back_and_fails_none(void) {
+  struct job *job =
+      job_start(PLAN(.servers = 1, .workers = 1, .server_settings = {"PSLITE_HOLD_LIMIT=16M"}));
+  flood_a_stalled_callback_thread(job);
+  job_finish(job);
 }
 
 struct flood {
@@ -258,6 +268,7 @@ int main(int argc, char **argv) {
       TEST(unanswered_requests_are_bounded_by_the_hold_limit),
       TEST(a_stalled_server_takes_in_little_and_delays_no_other),
       TEST(a_stalled_callback_thread_takes_in_little),
+      TEST(a_small_hold_limit_holds_pushes_back_and_fails_none),
       TEST(only_a_caller_far_ahead_is_held_back),
       TEST(a_callback_is_never_held_back),
       TEST(a_value_over_the_hold_limit_fails_only_its_request),

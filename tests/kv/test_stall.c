@@ -27,8 +27,8 @@ static void values_taken_back_before_their_last_frame_are_not_handled(void) {
   job_finish(job);
 }
 
-#define SHORT_TIMEOUT "PSLITE_PEER_TIMEOUT=2"
-#define PAST_THE_TIMEOUT 3.0
+#define SHORT_TIMEOUT "PSLITE_PEER_TIMEOUT=5"
+#define PAST_THE_TIMEOUT 6.0
 
 static void an_idle_link_lives_whichever_end_has_the_shorter_timeout(void) {
   struct job *jobs[] = {

@@ -109,7 +109,7 @@ def test_a_start_that_times_out_ends_the_scheduler_too(job):
     assert_fails(alone.expect("start"), "TIMED_OUT", "did not start within 2 s")
 
 
-def test_a_busy_port_fails_worker_0_at_once(job):
+def test_a_busy_port_fails_worker_0(job):
     job.start()
     intruder = job.launch("joint", RANK=0, WORLD_SIZE=1, DMLC_NUM_WORKER=None)
     assert_fails(intruder.expect("start"), "SYSTEM", "The port is busy")

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 from faults.process import NEVER_ANSWER, assert_fails, assert_ok, wait_until
+from output import without_waiting
 
 
 def read_spans(path):
@@ -26,7 +27,7 @@ def test_one_file_has_each_request_at_both_ends(build, run, tmp_path):
     path.write_text("from an earlier job " * 10000)
     command = (build / "bin/pslite", "run", "-s", 1, "-w", 2, "-j", 1, "--", build / "bin/first")
     result = run(*command, PSLITE_TRACE=path)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_waiting(result.stderr)) == (0, "")
     spans = read_spans(path)
     sent = Counter(
         (s["node"], f"server {s['args']['server']}", s["name"])

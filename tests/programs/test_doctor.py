@@ -217,7 +217,7 @@ def run_tasks(program, prefixes, settings):
 def test_under_a_launcher_the_matrix_finds_a_throttled_host(program):
     with Job("tcp") as job:
         hosts = Network(job, 3).hosts
-        hosts[2].throttle("10mbit")
+        hosts[2].throttle("4mbit")
         settings = {"DMLC_PS_ROOT_URI": hosts[0].address, "DMLC_PS_ROOT_PORT": str(job.port)}
         matrix = run_tasks(program, [host.prefix for host in hosts], settings | NO_RDMA)
     assert [worker["host"] for worker in matrix["workers"]] == [host.address for host in hosts]
@@ -226,7 +226,7 @@ def test_under_a_launcher_the_matrix_finds_a_throttled_host(program):
         assert pair["van"] == ("shm" if pair["worker"] == pair["server"] else "tcp")
         assert pair["latency_us"] > 0
         if pair["worker"] == 2 != pair["server"]:
-            assert (pair["odd"], pair["gbps"] < 0.012) == ("bandwidth", True)
+            assert (pair["odd"], pair["gbps"] < 0.005) == ("bandwidth", True)
     assert matrix["workers"][2]["odd"]
 
 

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
+from output import without_waiting
 
 PATIENCE = 60
 
@@ -91,7 +92,7 @@ def test_version_names_pslite_and_its_libraries(pslite):
 )
 def test_help_goes_to_stdout(pslite, arguments, text):
     result = pslite(*arguments)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_waiting(result.stderr)) == (0, "")
     assert text in result.stdout
 
 
@@ -123,7 +124,7 @@ def test_a_missing_program_is_named_once(pslite):
 def test_nodes_get_their_roles_ranks_and_counts(pslite):
     script = "echo $DMLC_ROLE $PSLITE_RANK $DMLC_NUM_SERVER $DMLC_NUM_WORKER $DMLC_RANK"
     result = pslite("run", "-j", 1, "-s", 1, "-w", 2, "sh", "-c", script, DMLC_RANK="7")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, without_waiting(result.stderr)) == (0, "")
     expected = ["joint 0 2 3", "server 1 2 3", "worker 1 2 3", "worker 2 2 3"]
     assert sorted(result.stdout.splitlines()) == expected
 
@@ -152,7 +153,8 @@ def test_the_scheduler_listens_on_the_port_that_the_nodes_are_told(start):
 def test_only_stderr_is_labelled_in_a_pipe(pslite):
     result = pslite("run", "sh", "-c", "echo out; printf unfinished >&2")
     assert result.stdout == "out\nout\n"
-    assert sorted(result.stderr.splitlines()) == ["[server 0] unfinished", "[worker 0] unfinished"]
+    lines = without_waiting(result.stderr).splitlines()
+    assert sorted(lines) == ["[server 0] unfinished", "[worker 0] unfinished"]
 
 
 def test_stdout_is_labelled_on_a_terminal_and_is_one_for_the_nodes(start):

@@ -88,7 +88,7 @@ def test_a_value_may_be_gigabytes(measure):
 
 
 def test_people_get_progress_and_one_readable_line(pslite, program):
-    result = pslite("run", program, "--size", "64KiB", "--seconds", 2.5, PSLITE_VAN="tcp")
+    result = pslite("run", program, "--size", "64KiB", "--seconds", 5, PSLITE_VAN="tcp")
     assert result.stdout.startswith("tcp: push of 64 KiB, 40 in flight: ")
     assert result.stdout.endswith("verified\n")
     assert "Gbps" in result.stderr

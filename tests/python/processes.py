@@ -6,6 +6,8 @@ import textwrap
 import threading
 from pathlib import Path
 
+from output import without_waiting
+
 from psbench.processes import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -81,4 +83,4 @@ class Script(subprocess.Popen):
         self.wait()
         watchdog.cancel()
         assert self.returncode == status, output
-        return output
+        return without_waiting(output)

@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <deque>
+#include <pthread.h>
 #include <sched.h>
 
 namespace ps {
@@ -92,6 +93,7 @@ private:
   }
 
   void Work() {
+    pthread_setname_np(pthread_self(), "ps-customer");
     StopPreempting();
     std::unique_lock<std::mutex> lock(mutex_);
     for (;;) {

@@ -116,10 +116,11 @@ static void report_steps(const struct rdma_endpoint *endpoint, const char *refus
   }
   if (rdma_plan_slabs(plan) < rdma_plan_slabs(&full))
     log_step(van->log, PSLITE_STEP_SMALLER_POOL,
-             "the RDMA pool is %s, not %s: %s%s\n  The job continues; large values that are not "
+             "the RDMA pool is %s, not %s%s: %s%s\n  The job continues; large values that are not "
              "registered are copied through it in smaller pieces.%s",
-             size_text(rdma_plan_slabs(plan)).text, size_text(rdma_plan_slabs(&full)).text, limit,
-             refusal, fix);
+             size_text(rdma_plan_slabs(plan)).text, size_text(rdma_plan_slabs(&full)).text,
+             van->needs.endpoint_count > 1 ? ", for each thread of each role" : "", limit, refusal,
+             fix);
   if (plan->depth < full.depth ||
       plan->receive_slots < min_size(full.receive_slots, AMPLE_RECEIVE_SLOTS))
     log_step(van->log, PSLITE_STEP_SHALLOWER_QUEUES,

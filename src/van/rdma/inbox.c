@@ -59,8 +59,7 @@ void rdma_inbox_add(struct rdma_link *link, const char *message, size_t size) {
     return;
   }
   if (inbox->size + size > inbox->capacity && !make_room(inbox, size)) {
-    rdma_link_fail(link, "no memory for %zu unread frames", inbox->frame_count);
-    rdma_link_own_up(link);
+    rdma_link_fail_here(link, "no memory for %zu unread frames", inbox->frame_count);
     return;
   }
   memcpy(inbox->bytes + inbox->size, message, size);

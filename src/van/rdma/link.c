@@ -105,14 +105,12 @@ pslite_status rdma_link_make_pair(struct rdma_link *link) {
   return PSLITE_OK;
 }
 
-void rdma_link_fail(struct rdma_link *link, const char *format, ...) {
+PRINTF_LIKE(2, 0)
+static void record_fault(struct rdma_link *link, const char *format, va_list arguments) {
   if (link->fault.status != PSLITE_OK)
     return;
   char cause[ERROR_CAPACITY];
-  va_list arguments;
-  va_start(arguments, format);
   vsnprintf(cause, sizeof cause, format, arguments);
-  va_end(arguments);
   error_set("RDMA %s %s on %s %s: %s", link->incoming ? "from" : "to", link->peer.text,
             link->endpoint->van->device.name,
             link->state < LINK_ESTABLISHED ? "could not connect" : "ended", cause);
@@ -121,7 +119,18 @@ void rdma_link_fail(struct rdma_link *link, const char *format, ...) {
   rdma_progress_prompt(link->endpoint);
 }
 
-void rdma_link_own_up(struct rdma_link *link) {
+void rdma_link_fail(struct rdma_link *link, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  record_fault(link, format, arguments);
+  va_end(arguments);
+}
+
+void rdma_link_fail_here(struct rdma_link *link, const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  record_fault(link, format, arguments);
+  va_end(arguments);
   if (!link->incoming || link->endpoint->warned_of_fault || !link->fault.message)
     return;
   link->endpoint->warned_of_fault = true;

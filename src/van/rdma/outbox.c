@@ -98,8 +98,8 @@ static void post(struct rdma_link *link) {
   struct ibv_send_wr *refused = NULL;
   int error = link->endpoint->verbs->post_send(link->pair, requests, &refused);
   if (UNLIKELY(error)) {
-    rdma_link_fail(link, "ibv_post_send failed: %s", errno_text(error < 0 ? errno : error).text);
-    rdma_link_own_up(link);
+    rdma_link_fail_here(link, "ibv_post_send failed: %s",
+                        errno_text(error < 0 ? errno : error).text);
   }
 }
 
@@ -158,8 +158,7 @@ static void allow_reads(struct rdma_link *link) {
   struct ibv_qp_attr attributes = {.qp_access_flags = IBV_ACCESS_REMOTE_READ};
   int error = link->endpoint->verbs->modify_qp(link->pair, &attributes, IBV_QP_ACCESS_FLAGS);
   if (error) {
-    rdma_link_fail(link, "ibv_modify_qp failed to allow READs: %s", errno_text(error).text);
-    rdma_link_own_up(link);
+    rdma_link_fail_here(link, "ibv_modify_qp failed to allow READs: %s", errno_text(error).text);
   }
   link->readable = true;
 }

@@ -219,9 +219,8 @@ static void act_on_device_events(struct rdma_endpoint *endpoint) {
     event = atomic_load(&link->fatal_event);
     if (event == NO_EVENT)
       continue;
-    rdma_link_fail(link, "the device shut the queue pair down: %s",
-                   endpoint->verbs->event_type_str((enum ibv_event_type)event));
-    rdma_link_own_up(link);
+    rdma_link_fail_here(link, "the device shut the queue pair down: %s",
+                        endpoint->verbs->event_type_str((enum ibv_event_type)event));
   }
 }
 

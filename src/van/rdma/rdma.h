@@ -221,9 +221,9 @@ struct rdma_link *rdma_link_find(const struct rdma_endpoint *endpoint, uint32_t 
  * may include pslite_last_error(). */
 void rdma_link_fail(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* After a failure whose cause lies on this host. The peer sees only a disconnection, and no request
+/* The same, for a cause that lies on this host. The peer sees only a disconnection, and no request
  * of a listener's fails with the cause, so it is logged, once. */
-void rdma_link_own_up(struct rdma_link *link);
+void rdma_link_fail_here(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);
 void rdma_link_stop(struct van_link *base);
 bool rdma_link_close(struct van_link *base);
 

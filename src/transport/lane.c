@@ -205,8 +205,7 @@ void lane_rouse(struct lane *lane) {
 void lane_join_burst(struct lane *lane, const struct link *link) {
   const struct van_ops *ops = link->port->ops;
   bool has_driver = atomic_load(&lane->driver) != DRIVER_NONE;
-  /* A callback may block, and a van with a reach flushes for less than it costs to wake a driver.
-   */
+  /* A callback may block. A van with a reach flushes for less than it costs to wake a driver. */
   if (lane->is_calling || (has_driver && ops->reach))
     return;
   int64_t now = clock_now();

@@ -92,7 +92,7 @@ def test_version_names_pslite_and_its_libraries(pslite):
 )
 def test_help_goes_to_stdout(pslite, arguments, text):
     result = pslite(*arguments)
-    assert (result.returncode, without_waiting(result.stderr)) == (0, "")
+    assert (result.returncode, result.stderr) == (0, "")
     assert text in result.stdout
 
 

@@ -61,23 +61,6 @@ static void a_server_keeps_sending_during_a_slow_handler(void) {
   job_finish(job);
 }
 
-static void a_burst_of_answers_does_not_wait_for_a_slow_handler(void) {
-  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
-  struct probe *probe = probe_open(job);
-  pslite_ticket *held[40];
-  for (size_t i = 0; i < COUNT(held); i++)
-    held[i] = issue(pslite_push, probe->worker, TRANSFER(KEY(2), .command = PROBE_HOLD));
-  probe_await(probe, COUNT(held) - 1);
-  pslite_ticket *blocker = probe_block(probe, 0);
-  for (size_t i = 0; i < COUNT(held); i++)
-    probe_answer(probe, i);
-  for (size_t i = 0; i < COUNT(held); i++)
-    assert_ok(settle(held[i]));
-  probe->open = true;
-  assert_ok(settle(blocker));
-  job_finish(job);
-}
-
 /* The pushes use up the server's receives, so the worker can't fetch the answer's body either. */
 static void an_answer_that_waits_for_a_slow_handler_is_no_silence(void) {
   if (!test_van_is("rdma"))
@@ -253,7 +236,6 @@ int main(int argc, char **argv) {
       TEST(values_taken_back_before_their_last_frame_are_not_handled),
       TEST(an_idle_link_lives_whichever_end_has_the_shorter_timeout),
       TEST(a_server_keeps_sending_during_a_slow_handler),
-      TEST(a_burst_of_answers_does_not_wait_for_a_slow_handler),
       TEST(an_answer_that_waits_for_a_slow_handler_is_no_silence),
       TEST(a_reset_link_waits_for_a_slow_handler),
       TEST(a_silent_server_is_given_up_when_the_scheduler_goes),

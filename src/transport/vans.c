@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define VAN_DESCRIPTORS 16 /* beside those of its links */
+
 struct choice {
   const struct van_ops *ops;
   struct van *van;
@@ -103,7 +105,8 @@ void vans_leave_descriptors(struct vans *vans, size_t count) {
 }
 
 static pslite_status reserve_descriptors(const struct vans *vans, struct choice *choice) {
-  size_t count = vans->config.link_count * choice->ops->descriptors + 16 + vans->other_descriptors;
+  size_t count = vans->config.link_count * choice->ops->descriptors + VAN_DESCRIPTORS +
+                 vans->other_descriptors;
   const char *purpose = vans->other_descriptors
                             ? "the links to this node's peers, and the scheduler that runs in it"
                             : "the links to this node's peers";
@@ -119,6 +122,8 @@ static pslite_status open_van(struct vans *vans, struct choice *choice, const ch
   struct van_config config = vans->config;
   config.first_peer = first_peer;
   struct van *van = NULL;
+  /* A shortage is reported later, and only if this host has the van. */
+  (void)net_reserve_descriptors(VAN_DESCRIPTORS, "a van");
   pslite_status status = choice->ops->open(&config, &van);
   if (status == PSLITE_OK)
     choice->van = van;

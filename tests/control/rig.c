@@ -1,9 +1,9 @@
 #include "control/rig.h"
 
+#include "base/net_local.h"
 #include "base/text.h"
 
 #include <inttypes.h>
-#include <netinet/in.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
@@ -73,18 +73,10 @@ static const struct control_events events = {.lost = on_lost,
                                              .reply = on_reply,
                                              .tick = on_tick};
 
-/* The port stays bound, though not listening, so that nothing else on the host is given it. */
 int rig_setup(void **state) {
   struct rig *rig = calloc(1, sizeof *rig);
-  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-  socklen_t size = sizeof address;
-  const int on = 1;
   assert_non_null(rig);
-  rig->port_holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  assert_int_equal(setsockopt(rig->port_holder, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on), 0);
-  assert_int_equal(bind(rig->port_holder, (struct sockaddr *)&address, size), 0);
-  assert_int_equal(getsockname(rig->port_holder, (struct sockaddr *)&address, &size), 0);
-  rig->port = ntohs(address.sin_port);
+  assert_int_equal(net_hold_port("127.0.0.1", &rig->port, &rig->port_holder), 0);
   rig_set(rig, "DMLC_PS_ROOT_URI=127.0.0.1");
   rig_set(rig, "DMLC_PS_ROOT_PORT=%d", rig->port);
   rig_set(rig, "PSLITE_START_TIMEOUT=60");

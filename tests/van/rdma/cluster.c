@@ -1,13 +1,13 @@
 /* Starting, confining and judging the processes of a job. */
 #include "van/rdma/cluster.h"
 
+#include "base/net_local.h"
 #include "base/text.h"
 #include "pslite/examine.h"
 
 #include <dirent.h>
 #include <limits.h>
 #include <linux/capability.h>
-#include <netinet/in.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -96,19 +96,6 @@ static void be_node(const struct cluster *cluster, struct node_report *report) {
   exit(0);
 }
 
-/* A bound socket that doesn't listen keeps the port from others, but not from the scheduler. */
-static void hold_port(struct cluster *cluster) {
-  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-  socklen_t size = sizeof address;
-  int on = 1;
-  int fd = cluster->port_holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-  require(bind(fd, (struct sockaddr *)&address, size) == 0 &&
-              setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-              getsockname(fd, (struct sockaddr *)&address, &size) == 0,
-          "finding a free port");
-  cluster->port = ntohs(address.sin_port);
-}
-
 static void add_nodes(struct cluster *cluster, unsigned roles, int count) {
   for (int i = 0; i < count; i++) {
     struct node_report *report = &cluster->nodes[cluster->node_count++];
@@ -127,7 +114,8 @@ struct cluster *cluster_start(const struct cluster_plan *plan) {
       mmap(NULL, sizeof *cluster, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   require(cluster != MAP_FAILED, "mmap");
   cluster->plan = *plan;
-  hold_port(cluster);
+  require(net_hold_port("127.0.0.1", &cluster->port, &cluster->port_holder) == 0,
+          "finding a free port");
   add_nodes(cluster, PSLITE_SCHEDULER, 1);
   add_nodes(cluster, PSLITE_SERVER, plan->servers);
   add_nodes(cluster, PSLITE_WORKER, plan->workers);

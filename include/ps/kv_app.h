@@ -133,11 +133,13 @@ private:
 template <typename Val> class KVServer : public SimpleApp {
 public:
   // Runs on this server's own thread, and may block. It may keep and change the request's arrays.
+  // A pull of unsorted keys, or any request where PSLITE_THREADS is above 1, may come in parts.
   // If it throws, the worker's request fails with that message.
   using ReqHandle =
       std::function<void(const KVMeta &meta, const KVPairs<Val> &request, KVServer *server)>;
 
-  explicit KVServer(int app_id) : SimpleApp(MakeCustomer(app_id, this)) {}
+  explicit KVServer(int app_id)
+      : SimpleApp(face::WithResources([&] { return MakeCustomer(app_id, this); })) {}
   ~KVServer() override {
     Close();
   }
@@ -145,19 +147,35 @@ public:
   // Requests wait until there is one.
   void set_request_handle(const ReqHandle &handle) {
     face::Require(handle != nullptr, "set_request_handle: the handle is empty");
+    obj_->mailbox->Start();
     handle_.Set(handle);
     face::Directory::Get().Open(obj_, face::Directory::kRequests);
   }
 
-  // Answers a request, once: in the handler, or later from any thread. Large values are not copied,
-  // so the worker may see a change that is made to them while they are on their way.
+  // Answers a request, once: in the handler, or later from any thread. The answer is copied, so the
+  // program may change its arrays as soon as this returns.
   void Response(const KVMeta &meta, const KVPairs<Val> &answer = KVPairs<Val>()) {
-    face::Debt debt = {};
-    if (obj_->desk.Take(meta, false, &debt))
-      face::Answer(debt, face::Cast<char>(answer), sizeof(Val));
+    Respond(meta, answer, false);
+  }
+
+  // The same, but it empties `answer`. Values that it alone owned are sent without a copy, so keep
+  // no plain pointer to them.
+  void ZResponse(const KVMeta &meta, KVPairs<Val> *answer) {
+    face::Require(answer != nullptr, "ZResponse: the answer is null");
+    const KVPairs<Val> taken = *answer;
+    *answer = KVPairs<Val>();
+    const std::shared_ptr<Val> &values = taken.vals.ptr();
+    Respond(meta, taken,
+            values.use_count() == 1 && std::get_deleter<face::DeleteArray<Val>>(values));
   }
 
 private:
+  void Respond(const KVMeta &meta, const KVPairs<Val> &answer, bool is_private) {
+    face::Debt debt;
+    if (obj_->desk.Take(meta, false, answer.keys, &debt))
+      face::Answer(debt, face::Cast<char>(answer), sizeof(Val), is_private);
+  }
+
   static std::shared_ptr<Customer> MakeCustomer(int app_id, KVServer *server) {
     auto customer = std::make_shared<Customer>(app_id, app_id);
     customer->element_size = sizeof(Val);
@@ -178,6 +196,7 @@ template <typename Val> struct KVServerDefaultHandle {
                   "KVServerDefaultHandle takes one value for each key");
     KVPairs<Val> answer;
     answer.vals.resize(meta.pull ? count : 0);
+    answer.lens.resize(meta.pull ? count : 0, 1);
     for (size_t i = 0; i < count; i++) {
       Val &sum = store[request.keys[i]];
       if (meta.push)
@@ -185,7 +204,7 @@ template <typename Val> struct KVServerDefaultHandle {
       if (meta.pull)
         answer.vals[i] = sum;
     }
-    server->Response(meta, answer);
+    server->ZResponse(meta, &answer);
   }
 
   std::unordered_map<Key, Val> store;

@@ -31,7 +31,8 @@ inline void RegisterExitCallback(const std::function<void()> &callback) {
 }
 
 // A failed request's callback doesn't run. If no Wait throws the failure within five seconds,
-// `handle` gets it on a thread of the face's; without one it is an uncaught exception there.
+// `handle` gets it on a thread of the face's; without one, or if it throws, the node leaves the
+// job.
 inline void SetFailureHandle(const std::function<void(const std::exception_ptr &)> &handle) {
   Postoffice::Get()->set_failure_handle(handle);
 }

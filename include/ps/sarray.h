@@ -9,6 +9,17 @@
 
 namespace ps {
 
+namespace face {
+
+// Marks the elements that an SArray owns.
+template <typename V> struct DeleteArray {
+  void operator()(V *elements) const {
+    delete[] elements;
+  }
+};
+
+} // namespace face
+
 template <typename V> class SArray {
 public:
   SArray() = default;
@@ -35,10 +46,10 @@ public:
 
   // Refers to the caller's elements. If they are `deletable`, the last reference calls delete[].
   SArray(V *elements, size_t size, bool deletable = false) {
-    reset(elements, size, [deletable](V *address) {
-      if (deletable)
-        delete[] address;
-    });
+    if (deletable)
+      reset(elements, size, face::DeleteArray<V>());
+    else
+      reset(elements, size, [](V *) {});
   }
 
   explicit SArray(const std::shared_ptr<std::vector<V>> &elements)

@@ -18,7 +18,8 @@ public:
   // It talks to the applications with the same `app_id`. `customer_id` tells apart those in one
   // process.
   explicit SimpleApp(int app_id, int customer_id)
-      : SimpleApp(std::make_shared<Customer>(app_id, customer_id)) {}
+      : SimpleApp(
+            face::WithResources([=] { return std::make_shared<Customer>(app_id, customer_id); })) {}
   SimpleApp(const SimpleApp &) = delete;
   SimpleApp &operator=(const SimpleApp &) = delete;
 
@@ -32,6 +33,7 @@ public:
     const auto exchange = std::make_shared<Command>();
     exchange->session = Postoffice::Get()->SessionOf(obj_->customer_id());
     Postoffice::Get()->GetNodeIDs(receiver_id);
+    obj_->mailbox->Start();
     face::Directory::Get().Open(obj_, face::Directory::kCommands);
     exchange->app = this;
     exchange->customer = customer_;
@@ -53,15 +55,15 @@ public:
 
   // Answers a request, once: in the handler, or later from any thread.
   virtual void Response(const SimpleData &request, const std::string &body = "") {
-    face::Debt debt = {};
-    if (!obj_->desk.Take(request, true, &debt))
+    face::Debt debt;
+    if (!obj_->desk.Take(request, true, {}, &debt))
       return;
     const face::Session::Use use(*debt.session);
     const pslite_status status =
         use ? pslite_reply_command(debt.command, body.data(), body.size()) : PSLITE_OK;
     if (status == PSLITE_LIMIT || status == PSLITE_NO_MEMORY) {
       const std::string message = pslite_last_error();
-      debt.Reject(message);
+      debt.Reject(message.c_str());
       throw Failure(status, message);
     }
   }
@@ -69,6 +71,7 @@ public:
   // The default answers each request with an empty body.
   virtual void set_request_handle(const Handle &handle) {
     face::Require(handle != nullptr, "set_request_handle: the handle is empty");
+    obj_->mailbox->Start();
     request_handle_.Set(handle);
     obj_->takes_commands = true;
     face::Directory::Get().Open(obj_, face::Directory::kCommands);
@@ -92,7 +95,7 @@ protected:
       else
         SimpleApp::Response(request);
     };
-    face::Directory::Get().Add(customer_);
+    face::WithResources([this] { face::Directory::Get().Add(customer_); });
   }
 
   // After this no handler runs. A destructor calls it before its class's members go.
@@ -108,7 +111,8 @@ protected:
 private:
   struct Command : face::Exchange {
     void Send(int head, const std::string &body, int receiver_id) {
-      const uint64_t tag = face::Stamp{timestamp, customer->customer_id(), false}.Pack();
+      const uint64_t tag =
+          face::Stamp{timestamp, customer->customer_id(), face::Stamp::kOrder}.Pack();
       const std::string stamped =
           std::string(reinterpret_cast<const char *>(&tag), sizeof tag) + body;
       auto command = face::Blank<pslite_command>();

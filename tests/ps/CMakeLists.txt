@@ -2,7 +2,8 @@
 enable_language(CXX)
 find_package(Threads REQUIRED)
 
-add_executable(ps_scenarios main.cc arrays.cc failures.cc jobs.cc values.cc)
+add_executable(ps_scenarios main.cc answers.cc arrays.cc exits.cc failures.cc jobs.cc resources.cc
+               values.cc)
 target_link_libraries(ps_scenarios PRIVATE pslite Threads::Threads)
 target_compile_definitions(ps_scenarios PRIVATE PSLITE_USE_DMLC_CORE=0)
 # Optimising would treble the time that it takes to build.

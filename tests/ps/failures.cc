@@ -51,17 +51,25 @@ SCENARIO(a_destroyed_server_rejects_what_it_owes) {
   ps::Finalize(0);
 }
 
-// Both workers wait for a callback. Worker 0 has a failure handle, and worker 1 ends for want of
-// it.
+// Every worker waits for a callback. Worker 0 has a failure handle. Worker 1 has none, and worker 2
+// one that throws, so they leave the job; the test ends their waits when the others have noticed.
 SCENARIO(a_withheld_callback_is_no_hang) {
   RunJob(Refuse, [](Worker &worker) {
     std::promise<void> done;
     if (ps::MyRank() == 0)
       ps::SetFailureHandle(
           [&done](const std::exception_ptr &failure) { done.set_exception(failure); });
+    if (ps::MyRank() == 2)
+      ps::SetFailureHandle(std::rethrow_exception);
     worker.Push({1}, {1}, {}, 0, [&done] { done.set_value(); });
-    CheckFails(PSLITE_REJECTED, "not today", [&] { done.get_future().get(); });
-    puts("handled");
+    if (ps::MyRank() == 0) {
+      CheckFails(PSLITE_REJECTED, "not today", [&] { done.get_future().get(); });
+      return Say("handled");
+    }
+    getchar();
+    CheckFails(PSLITE_REJECTED, "not today", [] { Barrier(ps::kWorkerGroup); });
+    CheckFails(PSLITE_REJECTED, "not today", [&] { worker.Push({1}, {1}); });
+    Say("left");
   });
 }
 
@@ -74,4 +82,30 @@ SCENARIO(a_round_ends_when_a_worker_is_lost) {
                       [&] { worker.Wait(worker.Push({1}, {1})); });
            puts("released");
          });
+}
+
+// The handler waits for the test, which waits for the server's warning.
+SCENARIO(a_full_queue_is_announced) {
+  const auto handle = [](const ps::KVMeta &meta, const Pairs &, Server *server) {
+    getchar();
+    server->Response(meta);
+  };
+  RunJob(handle, [](Worker &worker) {
+    const ps::SArray<float> values(64 << 20);
+    worker.Push({1}, {1});
+    worker.ZPush({ps::Key{1}}, values);
+    worker.Wait(worker.Push({1}, {1}));
+  });
+}
+
+// The test doesn't read the server's stderr, which gets a warning for each request.
+SCENARIO(a_full_stderr_stops_no_handler) {
+  const auto handle = [](const ps::KVMeta &, const Pairs &, Server *) {
+    throw std::runtime_error(std::string(1000, 'x'));
+  };
+  RunJob(handle, [](Worker &worker) {
+    for (int i = 0; i < 200; i++)
+      CheckFails(PSLITE_REJECTED, "xxx", [&] { worker.Wait(worker.Push({1}, {1})); });
+    Say("served");
+  });
 }

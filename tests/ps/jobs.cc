@@ -157,8 +157,7 @@ SCENARIO(finalize_need_not_wait) {
   if (ps::IsWorker())
     getchar();
   ps::Finalize(0, false);
-  puts("finalized");
-  fflush(stdout);
+  Say("finalized");
   getchar();
 }
 
@@ -185,8 +184,7 @@ SCENARIO(a_dead_worker_is_replaced) {
     if (ps::MyRank() == 0) {
       while (office.GetDeadNodes(1) != Ids({11}))
         std::this_thread::sleep_for(std::chrono::milliseconds(10));
-      puts("noticed");
-      fflush(stdout);
+      Say("noticed");
     }
     Barrier(ps::kWorkerGroup);
     Floats out;

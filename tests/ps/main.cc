@@ -59,6 +59,11 @@ Server::ReqHandle LatestValues() {
   };
 }
 
+void Say(const char *line) {
+  puts(line);
+  fflush(stdout);
+}
+
 void Barrier(int group) {
   ps::Postoffice::Get()->Barrier(0, group);
 }

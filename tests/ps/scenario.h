@@ -30,6 +30,9 @@ void CheckFails(pslite_status status, const std::string &text, const std::functi
 // Keeps the latest value of each key, of any length. Command 1 answers without `lens`.
 Server::ReqHandle LatestValues();
 
+// Writes a line for the test to read.
+void Say(const char *line);
+
 void Barrier(int group);
 pslite_stats Stats();
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 
@@ -68,13 +69,28 @@ def assert_succeed(*nodes):
         assert status == 0, errors
 
 
+def let_go(node):
+    node.stdin.write("\n")
+    node.stdin.flush()
+
+
+def first_error(node):
+    assert select.select([node.stderr], [], [], PATIENCE)[0]
+    return node.stderr.readline()
+
+
 def run(job):
     assert_succeed(*job.start_workers(), *job.others)
 
 
 @pytest.mark.parametrize(
     "scenario",
-    ["arrays_share_and_copy", "checks_throw_and_evaluate_once", "calls_before_start_say_so"],
+    [
+        "arrays_share_and_copy",
+        "checks_throw_and_evaluate_once",
+        "calls_before_start_say_so",
+        "a_constructor_without_memory_throws_a_failure",
+    ],
 )
 def test_alone(build, scenario):
     subprocess.run([build / "tests/bin/ps_scenarios", scenario], check=True, timeout=PATIENCE)
@@ -114,10 +130,42 @@ def test_on_every_van(job, scenario, van):
         "finalize_throws_what_nobody_waited_for",
         "a_barrier_that_cannot_end_throws",
         "a_destroyed_server_rejects_what_it_owes",
+        "unsorted_keys_need_no_lens",
+        "slices_need_no_lens",
+        "sorted_keys_need_lens_only_if_the_worker_wants_them",
+        "a_push_pull_without_lens_must_be_like_its_push",
+        "an_answers_keys_say_whose_the_values_are",
+        "an_application_without_its_thread_says_so",
     ],
 )
 def test_job(job, scenario):
     run(job(scenario))
+
+
+@pytest.mark.parametrize("setting", ["PSLITE_THREADS", "DMLC_GROUP_SIZE"])
+def test_a_servers_threads_need_no_lens(job, setting):
+    run(job("a_servers_threads_need_no_lens", workers=1, **{setting: "2"}))
+
+
+def test_parts_may_be_answered_later_but_only_once(job):
+    run(job("parts_may_be_answered_later_but_only_once", workers=1))
+
+
+@pytest.mark.parametrize("van", ["shm", "tcp", "zmq"])
+def test_an_answer_is_what_the_array_held_at_response(job, van):
+    run(job("an_answer_is_what_the_array_held_at_response", servers=1, workers=1, PSLITE_VAN=van))
+
+
+def test_a_stopped_worker_costs_neither_a_wait_nor_a_copy_for_each_pull(job):
+    scenario = "a_stopped_worker_costs_neither_a_wait_nor_a_copy_for_each_pull"
+    started = job(scenario, servers=1, workers=1, PSLITE_PEER_TIMEOUT="3m")
+    [worker], server = started.start_workers(), started.others[1]
+    assert server.stdout.readline() == "asked\n"
+    worker.send_signal(signal.SIGSTOP)
+    let_go(server)
+    assert server.stdout.readline() == "answered\n"
+    worker.send_signal(signal.SIGCONT)
+    assert_succeed(worker, *started.others)
 
 
 @pytest.mark.full
@@ -160,17 +208,77 @@ def test_a_dead_worker_is_replaced(job):
 
 def test_failures_end_the_waits_that_would_be_endless(job):
     """Two jobs at once, since each takes the face's five seconds of patience."""
-    handled, unhandled = job("a_withheld_callback_is_no_hang", servers=1).start_workers()
-    left, _ = job("a_round_ends_when_a_worker_is_lost", servers=1).start_workers()
-    status, _, errors = outcome(unhandled)
-    assert status == -signal.SIGABRT
-    assert "terminat" in errors
-    assert "not today" in errors
-    for node, said in ((handled, "handled\n"), (left, "released\n")):
+    withheld = job("a_withheld_callback_is_no_hang", servers=1, workers=3)
+    handled, *unhandled = withheld.start_workers()
+    released, _ = job("a_round_ends_when_a_worker_is_lost", servers=1).start_workers()
+    status, output, errors = outcome(released)
+    assert (status, output) == (1, "released\n"), errors
+    assert "worker 1" in errors
+    for node in (handled, *withheld.others):
         status, output, errors = outcome(node)
-        assert (status, output) == (1, said), errors
-        assert "failed: " in errors
-        assert "worker 1" in errors
+        assert (status, output) == (1, "handled\n" if node is handled else ""), errors
+        assert "not today" in errors.split("failed: ")[-1]
+    for node in unhandled:
+        status, output, errors = outcome(node)
+        assert (status, output) == (1, "left\n"), errors
+        assert "SetFailureHandle" in errors
+
+
+@pytest.mark.parametrize("status", [0, 1])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "the_worker_exits_after_finalize_without_a_barrier",
+        "the_worker_exits_and_a_destructor_finalizes",
+    ],
+)
+def test_a_failure_status_fails_the_job(job, scenario, status):
+    started = job(scenario, servers=1, workers=1, STATUS=str(status))
+    for node in (*started.start_workers(), *started.others):
+        ended, _, errors = outcome(node)
+        assert ended == status, errors
+
+
+def test_a_failure_status_takes_back_a_finalize(job):
+    started = job("the_worker_exits_a_while_after_finalize", servers=1, workers=1, STATUS="1")
+    assert outcome(*started.start_workers())[0] == 1
+    status, _, errors = outcome(started.others[1])
+    assert status == 1
+    assert "interrupted" in errors
+
+
+def test_a_worker_that_exits_early_and_well_is_no_loss(job):
+    started = job("the_worker_exits_long_before_the_server", servers=1, workers=1)
+    [worker] = started.start_workers()
+    assert "waits to exit" in first_error(worker)
+    assert_succeed(started.others[1], started.others[0], worker)
+
+
+def test_a_start_without_threads_throws_a_failure(job):
+    started = job("a_start_without_threads_throws_a_failure", servers=1)
+    scheduler, server = started.others
+    assert "waiting" in first_error(started.start("worker", 0))
+    let_go(scheduler)
+    assert scheduler.stdout.readline() == "limited\n"
+    started.start("worker", 1)
+    status, output, errors = outcome(scheduler)
+    assert (status, output) == (1, "refused\n"), errors
+    assert "ulimit -u" in errors
+    assert outcome(server)[0] == 1
+
+
+@pytest.mark.full
+def test_a_full_queue_is_announced(job):
+    started = job("a_full_queue_is_announced", servers=1, workers=1)
+    [worker], server = started.start_workers(), started.others[1]
+    assert "until its handler returns" in first_error(server)
+    assert_succeed(server, worker)
+
+
+def test_a_full_stderr_stops_no_handler(job):
+    started = job("a_full_stderr_stops_no_handler", servers=1, workers=1)
+    [worker] = started.start_workers()
+    assert outcome(worker)[:2] == (0, "served\n")
 
 
 @pytest.mark.parametrize("mode", ["push", "pull", "pushpull"])

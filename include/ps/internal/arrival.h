@@ -6,6 +6,8 @@
 #include "ps/internal/message.h"
 #include "pslite/server.h"
 
+#include <numeric>
+
 namespace ps {
 namespace face {
 
@@ -107,7 +109,7 @@ inline int LengthInElements(uint64_t bytes, size_t element_size) {
 inline KVPairs<char> PairsOf(const pslite_request &request, const SArray<char> &placed,
                              size_t element_size) {
   KVPairs<char> pairs;
-  if (Stamp::Unpack(request.tag).keyless)
+  if (Stamp::Unpack(request.tag).need == Stamp::kNoKeys)
     return pairs;
   Require(request.values_size % element_size == 0,
           "the pushed bytes make no whole number of elements. Give KVWorker and KVServer the same "
@@ -126,6 +128,22 @@ inline KVPairs<char> PairsOf(const pslite_request &request, const SArray<char> &
       pairs.lens[i] = LengthInElements(request.lengths[i], element_size);
   }
   return pairs;
+}
+
+// The pairs from the key at `first` on, whose values begin at `*offset`, which it moves past them.
+inline KVPairs<char> SegmentOf(const KVPairs<char> &pairs, size_t first, size_t count,
+                               size_t element_size, size_t *offset) {
+  KVPairs<char> segment;
+  segment.priority = pairs.priority;
+  segment.keys = pairs.keys.segment(first, first + count);
+  size_t size = pairs.vals.size() / pairs.keys.size() * count;
+  if (!pairs.lens.empty()) {
+    segment.lens = pairs.lens.segment(first, first + count);
+    size = std::accumulate(segment.lens.begin(), segment.lens.end(), size_t{0}) * element_size;
+  }
+  segment.vals = pairs.vals.segment(*offset, *offset + size);
+  *offset += size;
+  return segment;
 }
 
 } // namespace face

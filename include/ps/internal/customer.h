@@ -45,23 +45,33 @@ public:
 
   // ---- The rest is the face's own ----
 
-  // Has `handle(serial)` run on the customer's thread. If it throws, the sender gets its message.
-  template <typename Handle>
+  // Has `serve(Customer &)` run on the customer's thread. It must not throw.
+  template <typename Serve>
   static void Deliver(const std::shared_ptr<Customer> &customer, const face::Debt &debt,
-                      size_t weight, const Handle &handle) {
-    const auto run = [customer, debt, handle] {
-      uint64_t serial = 0;
-      const std::exception_ptr thrown = face::Attempt([&] {
-        if (customer->is_closed_)
-          throw Failure(PSLITE_FINISHED, "its application has been destroyed");
-        serial = customer->desk.Add(debt);
-        handle(serial);
-      });
-      if (thrown)
-        customer->OnThrow(debt, serial, thrown);
-    };
-    if (!customer->mailbox->Post(run, weight))
+                      size_t weight, const Serve &serve) {
+    if (!customer->mailbox->Post([customer, serve] { serve(*customer); }, weight))
       debt.Reject("its application has been destroyed");
+  }
+
+  // Runs `handle(serial)`, which owes `debt` from then on. If it throws, the sender gets its
+  // message.
+  template <typename Handle> void Ask(const face::Debt &debt, const Handle &handle) noexcept {
+    uint64_t serial = 0;
+    bool is_listed = false;
+    const std::exception_ptr thrown = face::Attempt([&] {
+      if (is_closed_)
+        throw Failure(PSLITE_FINISHED, "its application has been destroyed");
+      serial = desk.Add(debt);
+      is_listed = true;
+      handle(serial);
+    });
+    if (!thrown)
+      return;
+    face::Warn("a handler failed", thrown);
+    if (!is_listed || desk.Remove(serial, debt))
+      debt.Reject(thrown);
+    else
+      debt.session->Note(thrown, false);
   }
 
   // Waits for its requests and its handlers, unless one of those is the caller.
@@ -89,16 +99,6 @@ public:
   size_t element_size = 1;
 
 private:
-  void OnThrow(face::Debt debt, uint64_t serial, const std::exception_ptr &thrown) noexcept {
-    face::Warn("a handler failed", thrown);
-    face::Attempt([&] {
-      if (!serial || desk.Take(serial, &debt))
-        debt.Reject(face::TextOf(thrown));
-      else
-        debt.session->Note(thrown, false);
-    });
-  }
-
   const int app_id_;
   const int customer_id_;
   std::atomic<bool> is_closed_{false};

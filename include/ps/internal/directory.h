@@ -122,14 +122,37 @@ private:
     return best->customer;
   }
 
+  // Whether the worker puts other values between those of this request. A push-pull stays whole
+  // where it can, since handlers count those to end a round.
+  static bool NeedsEachValue(const Debt &debt) {
+    const unsigned operation = debt.request->operation;
+    return (operation & PSLITE_PULL) && debt.key_count > 1 &&
+           (debt.session->has_threads() ||
+            (debt.stamp.need == Stamp::kEachValue && !(operation & PSLITE_PUSH)));
+  }
+
+  // An answer for one key needs no `lens`. A handler that gives them anyway gets the rest at once.
+  static void AskKeyByKey(Customer &customer, Debt debt, KVMeta meta, const KVPairs<char> &pairs) {
+    size_t offset = 0;
+    for (; debt.first < pairs.keys.size(); debt.first += debt.key_count) {
+      {
+        const std::lock_guard<std::mutex> lock(debt.pieces->mutex);
+        if (debt.pieces->is_over)
+          return;
+        debt.key_count = debt.pieces->has_lens ? pairs.keys.size() - debt.first : 1;
+      }
+      debt.first_key = pairs.keys[debt.first];
+      customer.Ask(debt, [&](uint64_t serial) {
+        meta.serial = serial;
+        customer.on_request(
+            meta, SegmentOf(pairs, debt.first, debt.key_count, customer.element_size, &offset));
+      });
+    }
+  }
+
   static void OnRequest(void *session, pslite_request *request) {
     const SArray<char> placed = TakePlaced(request);
-    const Debt debt = {static_cast<Session *>(session)->shared_from_this(),
-                       request,
-                       nullptr,
-                       IDOf(PSLITE_WORKER, request->worker),
-                       Stamp::Unpack(request->tag),
-                       0};
+    Debt debt(static_cast<Session *>(session), request);
     Accept(debt, [&] {
       const std::shared_ptr<Customer> customer =
           Get().Find(request->app, debt.stamp.customer_id, kRequests);
@@ -142,11 +165,18 @@ private:
                            debt.stamp.customer_id,
                            0};
       const size_t weight = 512 + request->key_count * sizeof(Key) + request->values_size;
-      const Customer *receiver = customer.get();
-      Customer::Deliver(customer, debt, weight, [receiver, meta, pairs](uint64_t serial) {
-        KVMeta numbered = meta;
-        numbered.serial = serial;
-        receiver->on_request(numbered, pairs);
+      if (NeedsEachValue(debt)) {
+        debt.pieces = std::make_shared<Pieces>(debt.key_count);
+        debt.has_siblings = true;
+      }
+      Customer::Deliver(customer, debt, weight, [debt, meta, pairs](Customer &receiver) {
+        if (debt.pieces)
+          return AskKeyByKey(receiver, debt, meta, pairs);
+        receiver.Ask(debt, [&](uint64_t serial) {
+          KVMeta numbered = meta;
+          numbered.serial = serial;
+          receiver.on_request(numbered, pairs);
+        });
       });
     });
   }
@@ -154,12 +184,7 @@ private:
   static void OnCommand(void *session, pslite_message *command) {
     uint64_t tag = 0;
     memcpy(&tag, command->body, std::min(sizeof tag, command->body_size));
-    const Debt debt = {static_cast<Session *>(session)->shared_from_this(),
-                       nullptr,
-                       command,
-                       IDOf(command->role, command->rank),
-                       Stamp::Unpack(tag),
-                       0};
+    const Debt debt(static_cast<Session *>(session), command, tag);
     Accept(debt, [&] {
       Require(command->body_size >= sizeof tag, "a SimpleApp takes commands only from another");
       const std::shared_ptr<Customer> customer =
@@ -169,10 +194,11 @@ private:
                      std::string(static_cast<const char *>(command->body) + sizeof tag,
                                  command->body_size - sizeof tag),
                      debt.sender, debt.stamp.timestamp, debt.stamp.customer_id, 0});
-      const Customer *receiver = customer.get();
-      Customer::Deliver(customer, debt, 0, [receiver, data](uint64_t serial) {
-        data->serial = serial;
-        receiver->on_command(*data);
+      Customer::Deliver(customer, debt, 0, [debt, data](Customer &receiver) {
+        receiver.Ask(debt, [&](uint64_t serial) {
+          data->serial = serial;
+          receiver.on_command(*data);
+        });
       });
     });
   }
@@ -180,7 +206,7 @@ private:
   template <typename Deliver> static void Accept(const Debt &debt, const Deliver &deliver) {
     const std::exception_ptr thrown = Attempt(deliver);
     if (thrown)
-      Attempt([&] { debt.Reject(TextOf(thrown)); });
+      debt.Reject(thrown);
   }
 
   std::mutex mutex_; // guards the rest

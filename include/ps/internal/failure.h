@@ -7,8 +7,10 @@
 
 #include <cstdio>
 #include <exception>
+#include <poll.h>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 namespace ps {
 namespace face {
@@ -55,7 +57,29 @@ template <typename Action> std::exception_ptr Attempt(const Action &action) noex
   }
 }
 
-inline std::string TextOf(const std::exception_ptr &thrown) {
+// It is made while there is memory for it. A copy shares its text.
+inline const Failure &NoMemory() {
+  static const auto *const only =
+      new Failure(PSLITE_NO_MEMORY, "out of memory. Check `ulimit -v` and the container's limit");
+  return *only;
+}
+
+// Runs `action`, and throws a want of memory or of threads as a Failure.
+template <typename Action> auto WithResources(const Action &action) -> decltype(action()) {
+  const Failure &no_memory = NoMemory();
+  try {
+    return action();
+  } catch (const std::bad_alloc &) {
+    throw Failure(no_memory);
+  } catch (const std::system_error &error) {
+    throw Failure(PSLITE_SYSTEM, std::string("cannot start a thread: ") + error.what() +
+                                     ". Check `ulimit -u`, `ulimit -v` and the container's limit "
+                                     "on processes");
+  }
+}
+
+// The text lasts as long as `thrown`.
+inline const char *TextOf(const std::exception_ptr &thrown) noexcept {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::exception &exception) {
@@ -65,8 +89,15 @@ inline std::string TextOf(const std::exception_ptr &thrown) {
   }
 }
 
+// Drops the line if stderr is a full pipe, which must not stop a thread that others wait for.
+inline void Warn(const char *what, const char *detail) noexcept {
+  pollfd errors = {fileno(stderr), POLLOUT, 0};
+  if (poll(&errors, 1, 0) == 1 && errors.revents == POLLOUT)
+    fprintf(stderr, "pslite: %s: %.3000s\n", what, detail);
+}
+
 inline void Warn(const char *what, const std::exception_ptr &thrown) noexcept {
-  Attempt([&] { fprintf(stderr, "pslite: %s: %s\n", what, TextOf(thrown).c_str()); });
+  Warn(what, TextOf(thrown));
 }
 
 } // namespace face

@@ -51,8 +51,10 @@ public:
   void Open(const std::shared_ptr<Exchange> &exchange) {
     const std::lock_guard<std::mutex> lock(mutex_);
     exchange->ledger = shared_from_this();
-    exchange->timestamp = next_timestamp_;
-    next_timestamp_ = next_timestamp_ == INT32_MAX ? 0 : next_timestamp_ + 1;
+    do {
+      exchange->timestamp = next_timestamp_;
+      next_timestamp_ = next_timestamp_ == Stamp::kMaxTimestamp ? 0 : next_timestamp_ + 1;
+    } while (open_.count(exchange->timestamp));
     failed_.erase(exchange->timestamp);
     open_[exchange->timestamp] = exchange;
     copied_ += exchange->copied;
@@ -69,8 +71,9 @@ public:
       last = std::move(found->second);
       open_.erase(found);
       copied_ -= exchange->copied;
-      if (exchange->failure)
-        failed_[exchange->timestamp] = Failed{session, exchange->failure};
+      const Failed failed = {exchange->failure ? session : nullptr, exchange->failure};
+      if (failed.failure && Attempt([&] { failed_[exchange->timestamp] = failed; }))
+        unlisted_ = failed;
       ended_.notify_all();
     }
     session->requests().Remove();
@@ -81,7 +84,8 @@ public:
     const std::shared_ptr<Ledger> ledger = exchange->ledger;
     bool posted = false;
     if (exchange->ends_in_mailbox)
-      Attempt([&] { posted = ledger->mailbox_->Post([exchange] { Conclude(exchange); }); });
+      exchange->Remember(
+          Attempt([&] { posted = ledger->mailbox_->Post([exchange] { Conclude(exchange); }); }));
     if (!posted)
       Conclude(exchange);
   }
@@ -97,10 +101,11 @@ public:
       lock.lock();
       ended_.wait(lock, [&] { return !open_.count(timestamp); });
     }
-    const auto failed = failed_.find(timestamp);
-    if (failed != failed_.end()) {
-      failed->second.session->TakeUntold();
-      std::rethrow_exception(failed->second.failure);
+    const auto listed = failed_.find(timestamp);
+    const Failed &failed = listed != failed_.end() ? listed->second : unlisted_;
+    if (failed.failure) {
+      failed.session->TakeUntold();
+      std::rethrow_exception(failed.failure);
     }
   }
 
@@ -155,6 +160,7 @@ private:
   size_t copied_ = 0, allowance_ = kAllowance;
   std::unordered_map<int, std::shared_ptr<Exchange>> open_;
   std::unordered_map<int, Failed> failed_;
+  Failed unlisted_; // one that `failed_` had no memory for: any Wait may be for it
 };
 
 } // namespace face

@@ -14,6 +14,14 @@ namespace face {
 
 class Mailbox : public std::enable_shared_from_this<Mailbox> {
 public:
+  // Starts the thread now, where a failure can be thrown to the program.
+  void Start() {
+    if (thread_id_.load() != std::thread::id())
+      return;
+    const std::lock_guard<std::mutex> lock(mutex_);
+    StartThread();
+  }
+
   // Returns false once the mailbox is closed. `run` must not throw. A letter that weighs anything
   // waits for room, which holds the workers back when a handler is slower than they are.
   bool Post(std::function<void()> run, size_t weight = 0) {
@@ -22,10 +30,7 @@ public:
       AwaitRoom(&lock);
     if (closed_)
       return false;
-    if (!thread_.joinable()) {
-      thread_ = std::thread(&Mailbox::Work, shared_from_this());
-      thread_id_ = thread_.get_id();
-    }
+    StartThread();
     letters_.push_back(Letter{std::move(run), weight});
     weight_ += weight;
     posted_count_++;
@@ -67,6 +72,13 @@ private:
   // So little that values are still in cache when their handler reads them.
   enum : size_t { kAllowance = 2 << 20, kCeiling = 256 << 20 };
 
+  void StartThread() {
+    if (closed_ || thread_.joinable())
+      return;
+    thread_ = WithResources([this] { return std::thread(&Mailbox::Work, shared_from_this()); });
+    thread_id_ = thread_.get_id();
+  }
+
   // Half, so that a poster who had to wait is woken once for many letters.
   bool HasRoom() const {
     return weight_ <= max_weight_ / 2;
@@ -77,11 +89,18 @@ private:
   void AwaitRoom(std::unique_lock<std::mutex> *lock) {
     while (!HasRoom()) {
       const uint64_t before = done_count_;
-      if (!lighter_.wait_for(*lock, std::chrono::seconds(1), [this] { return HasRoom(); }) &&
-          done_count_ == before && weight_ < kCeiling) {
+      if (lighter_.wait_for(*lock, std::chrono::seconds(1), [this] { return HasRoom(); }) ||
+          done_count_ != before)
+        continue;
+      if (weight_ < kCeiling) {
         max_weight_ = weight_ + kAllowance;
         return;
       }
+      if (!has_warned_)
+        Warn("this server receives nothing more until its handler returns",
+             "256 MiB of requests wait for that handler. If it waits for a later request, let it "
+             "keep the KVMeta and return, and call Response afterwards");
+      has_warned_ = true;
     }
   }
 
@@ -126,7 +145,7 @@ private:
   size_t weight_ = 0; // of the letters that wait
   size_t max_weight_ = kAllowance;
   uint64_t posted_count_ = 0, done_count_ = 0;
-  bool closed_ = false;
+  bool closed_ = false, has_warned_ = false;
 };
 
 } // namespace face

@@ -9,7 +9,7 @@
 namespace ps {
 
 // The values lie back to back in the keys' order. `lens` counts each one's elements; if it is
-// empty, all are equally long.
+// empty, a push's values are equally long.
 template <typename Val> struct KVPairs {
   SArray<Key> keys;
   SArray<Val> vals;
@@ -87,17 +87,26 @@ template <typename To, typename From> KVPairs<To> Cast(const KVPairs<From> &from
 
 // Travels with every request: as the tag of a push or a pull, and in front of a command's body.
 struct Stamp {
+  // What the worker needs of one server's answer.
+  enum Need : unsigned {
+    kEachValue, // its keys alternate with another server's, so each value goes to its own place
+    kLengths,   // its values go in a row, and the caller wants their lengths
+    kOrder,     // its values go in a row
+    kNoKeys     // a slicer sent it with no keys, and its one key means nothing
+  };
+  enum { kMaxTimestamp = (1 << 30) - 1 };
+
   int timestamp;
   int customer_id;
-  bool keyless; // a slicer sent it with no keys, and its one key means nothing
+  Need need;
 
   uint64_t Pack() const {
-    return uint64_t{keyless} << 63 | static_cast<uint64_t>(timestamp) << 32 |
+    return uint64_t{need} << 62 | static_cast<uint64_t>(timestamp) << 32 |
            static_cast<uint32_t>(customer_id);
   }
   static Stamp Unpack(uint64_t tag) {
-    return {static_cast<int>(tag >> 32 & INT32_MAX), static_cast<int>(static_cast<uint32_t>(tag)),
-            tag >> 63 != 0};
+    return {static_cast<int>(tag >> 32 & kMaxTimestamp),
+            static_cast<int>(static_cast<uint32_t>(tag)), static_cast<Need>(tag >> 62)};
   }
 };
 

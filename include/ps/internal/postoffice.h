@@ -5,8 +5,6 @@
 #include "ps/internal/van.h"
 #include "ps/internal/watch.h"
 
-#include <unistd.h>
-
 namespace ps {
 
 // The queries may be called from any thread, and keep their answers after Finalize.
@@ -22,23 +20,14 @@ public:
   // Returns when every node has joined. A customer that starts while another is still joining is a
   // worker of its own, if the job has room; any other shares the node of the first.
   void Start(int customer_id, const char * /*argv0*/, bool /*do_barrier*/) {
-    std::unique_lock<std::mutex> lock(mutex_);
-    changed_.wait(lock, [this] { return !leaving_; });
-    if (started_.count(customer_id))
-      return;
-    std::shared_ptr<face::Session> session;
-    if (members_.empty() && (!joining_ || HasRoomForAnother()))
-      session = Join(lock);
-    changed_.wait(lock, [this] { return !members_.empty() || !joining_; });
-    if (members_.empty() && start_failure_)
-      std::rethrow_exception(start_failure_);
-    started_[customer_id] =
-        Started{session ? session : FindSession(customer_id), std::this_thread::get_id()};
+    face::WithResources([&] { Enter(customer_id); });
   }
 
   // A node ends with the last customer that started on it. Without `do_barrier` it ends in the
-  // background, and the process's exit waits a few seconds for that.
+  // background, and the process's exit waits for that.
   void Finalize(int customer_id, bool do_barrier = true) {
+    if (face::Exit::Get().is_failure())
+      return; // a destructor or an atexit function calls, and the node must not count as finished
     RefuseOwnThreads();
     face::Directory::Get().OpenDefaults(false);
     const std::shared_ptr<face::Session> session = Retire(customer_id);
@@ -54,7 +43,7 @@ public:
     const std::exception_ptr meanwhile = session->TakeUntold();
     if (Dismiss(session))
       RunExitCallback();
-    for (const std::exception_ptr &failure : {before, own, meanwhile})
+    for (const std::exception_ptr &failure : {session->left_for(), before, own, meanwhile})
       if (failure)
         std::rethrow_exception(failure);
   }
@@ -65,7 +54,7 @@ public:
     exit_callback_ = callback;
   }
 
-  // Replaces the default, which is to let the exception go uncaught. See ps::SetFailureHandle.
+  // Replaces the default, which is to leave the job. See ps::SetFailureHandle.
   void set_failure_handle(const face::FailureHandle &handle) {
     failure_handle_.Set(handle);
   }
@@ -209,6 +198,21 @@ private:
            (role == "worker" || role == "joint") * kWorkerGroup;
   }
 
+  void Enter(int customer_id) {
+    face::Exit::Get().AwaitEndings();
+    std::unique_lock<std::mutex> lock(mutex_);
+    if (started_.count(customer_id))
+      return;
+    std::shared_ptr<face::Session> session;
+    if (members_.empty() && (!joining_ || HasRoomForAnother()))
+      session = Join(lock);
+    changed_.wait(lock, [this] { return !members_.empty() || !joining_; });
+    if (members_.empty() && start_failure_)
+      std::rethrow_exception(start_failure_);
+    started_[customer_id] =
+        Started{session ? session : FindSession(customer_id), std::this_thread::get_id()};
+  }
+
   // ---- Under the lock ----
 
   // A process that was given a rank is one node.
@@ -222,27 +226,59 @@ private:
 
   // Returns null after a failure.
   std::shared_ptr<face::Session> Join(std::unique_lock<std::mutex> &lock) {
-    std::shared_ptr<face::Session> session;
+    Member member = {};
     joining_++;
     lock.unlock();
-    const std::exception_ptr failure =
-        face::Attempt([&] { session = std::make_shared<face::Session>(); });
+    std::exception_ptr failure = face::Attempt([&] {
+      face::WithResources([&] {
+        face::Exit::Get().Watch();
+        member.session = std::make_shared<face::Session>();
+        member.watch = std::make_shared<face::Watch>(member.session, &failure_handle_);
+      });
+    });
     lock.lock();
+    if (!failure)
+      failure = face::Attempt([&] { face::WithResources([&] { Admit(member); }); });
+    if (failure && member.session) {
+      Remove(member.session);
+      lock.unlock();
+      member.session->Leave(failure);
+      member.watch = nullptr;
+      lock.lock();
+    }
     joining_--;
     changed_.notify_all();
     start_failure_ = failure;
-    if (!session)
-      return nullptr;
+    return failure ? nullptr : member.session;
+  }
+
+  void Admit(const Member &member) {
     if (members_.empty()) {
-      layouts_.emplace_back(*session);
+      layouts_.emplace_back(*member.session);
       layout_ = &layouts_.back();
       verbose_ = GetEnv("PS_VERBOSE", 0);
-      van_.node_ = session->self();
+      van_.node_ = member.session->self();
     }
-    members_.push_back(
-        Member{session, std::make_shared<face::Watch>(session, &failure_handle_), false});
+    members_.push_back(member);
     Publish();
-    return session;
+  }
+
+  std::vector<Member>::iterator FindMember(const std::shared_ptr<face::Session> &session) {
+    return std::find_if(members_.begin(), members_.end(),
+                        [&](const Member &member) { return member.session == session; });
+  }
+
+  // Returns its watch, to be joined outside the lock.
+  std::shared_ptr<face::Watch> Remove(const std::shared_ptr<face::Session> &session) {
+    const auto found = FindMember(session);
+    if (found == members_.end())
+      return nullptr;
+    std::shared_ptr<face::Watch> watch = found->watch;
+    members_.erase(found);
+    for (auto entry = started_.begin(); entry != started_.end();)
+      entry = entry->second.session == session ? started_.erase(entry) : std::next(entry);
+    face::Attempt([this] { Publish(); }); // a node that stays listed is one that does nothing
+    return watch;
   }
 
   void Publish() {
@@ -273,12 +309,16 @@ private:
         [](Customer &customer) { return customer.takes_commands.load(); });
   }
 
-  void RefuseOwnThreads() const {
-    bool is_ours = face::Directory::Get().Any(
+  static bool IsInHandler() {
+    return face::Directory::Get().Any(
         [](Customer &customer) { return customer.mailbox->IsCurrent(); });
+  }
+
+  void RefuseOwnThreads() const {
+    bool is_ours = IsInHandler();
     const std::lock_guard<std::mutex> lock(mutex_);
     for (const Member &member : members_)
-      is_ours = is_ours || member.watch->IsCurrent();
+      is_ours = is_ours || member.watch->thread_id() == std::this_thread::get_id();
     if (is_ours)
       throw Failure(PSLITE_DEADLOCK, "ps::Finalize was called from a handler or a callback, whose "
                                      "end it waits for. Call it on a thread of the program's own");
@@ -306,16 +346,9 @@ private:
 
   // Returns whether it was the last.
   bool Dismiss(const std::shared_ptr<face::Session> &session) {
-    std::shared_ptr<face::Watch> watch; // is joined outside the lock
+    std::shared_ptr<face::Watch> watch;
     const std::lock_guard<std::mutex> lock(mutex_);
-    const auto found = std::find_if(members_.begin(), members_.end(), [&](const Member &member) {
-      return member.session == session;
-    });
-    watch = found->watch;
-    members_.erase(found);
-    for (auto entry = started_.begin(); entry != started_.end();)
-      entry = entry->second.session == session ? started_.erase(entry) : std::next(entry);
-    Publish();
+    watch = Remove(session);
     return members_.empty();
   }
 
@@ -330,37 +363,36 @@ private:
   }
 
   // Leaving at once would make this node a lost one, and the job a failure.
+  // The watch goes along, to end the rounds that a loss would make endless.
   void FinishInBackground(const std::shared_ptr<face::Session> &session) {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    std::thread([this, session] {
-      if (const std::exception_ptr failure = face::Attempt([&] { session->Finish(false); }))
-        face::Warn("ps::Finalize failed", failure);
-      const std::lock_guard<std::mutex> again(mutex_);
-      leaving_--;
-      changed_.notify_all();
-    }).detach();
-    leaving_++;
-    if (!leaving_process_.exchange(getpid()))
-      atexit([] { Get()->AwaitLeaving(); });
-  }
-
-  void AwaitLeaving() {
-    if (leaving_process_ != getpid())
-      return;
     std::unique_lock<std::mutex> lock(mutex_);
-    changed_.wait_for(lock, std::chrono::seconds(int{face::kPatience}),
-                      [this] { return !leaving_; });
+    const std::shared_ptr<face::Watch> watch = FindMember(session)->watch;
+    lock.unlock();
+    const std::thread::id watcher = watch->thread_id();
+    const auto can_end = [session, watcher] {
+      return session->requests().IsZero() && !IsInHandler() &&
+             std::this_thread::get_id() != watcher;
+    };
+    const auto end = [session, watch] {
+      if (face::Exit::Get().is_failure())
+        session->Leave(face::Exit::Get().Cause());
+      else if (const std::exception_ptr failure = face::Attempt([&] { session->Finish(false); }))
+        face::Warn("ps::Finalize failed", failure);
+    };
+    const std::exception_ptr failure = face::Attempt(
+        [&] { face::WithResources([&] { face::Exit::Get().EndLater(end, can_end); }); });
+    if (failure)
+      session->Leave(failure);
   }
 
   face::Replaceable<face::FailureHandle> failure_handle_;
   std::atomic<const Layout *> layout_{nullptr};
   std::atomic<int> verbose_{0};
-  std::atomic<pid_t> leaving_process_{0};
   Van van_;
 
   mutable std::mutex mutex_; // guards the rest
   std::condition_variable changed_;
-  int joining_ = 0, leaving_ = 0; // nodes
+  int joining_ = 0; // nodes
   std::exception_ptr start_failure_;
   std::deque<Layout> layouts_; // of every job so far: the program may hold references into them
   std::vector<Member> members_;

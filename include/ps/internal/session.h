@@ -3,7 +3,9 @@
 #ifndef PS_INTERNAL_SESSION_H_
 #define PS_INTERNAL_SESSION_H_
 
+#include "ps/internal/exit.h"
 #include "ps/internal/message.h"
+#include "pslite/inspect.h"
 #include "pslite/pslite.h"
 
 #include <map>
@@ -11,10 +13,6 @@
 
 namespace ps {
 namespace face {
-
-// How many seconds a program gets to deal with trouble itself, before the face ends a wait that
-// would otherwise last for ever.
-constexpr int kPatience = 5;
 
 // One of the C interface's structs, with nothing set.
 template <typename Struct> Struct Blank() {
@@ -34,6 +32,10 @@ public:
     const std::lock_guard<std::mutex> lock(mutex_);
     if (--count_ == 0)
       zero_.notify_all();
+  }
+  bool IsZero() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return count_ == 0;
   }
   void AwaitZero() {
     std::unique_lock<std::mutex> lock(mutex_);
@@ -65,9 +67,11 @@ public:
       return node_ != nullptr;
     }
     pslite_node *node() const {
-      if (!node_)
-        throw Failure(PSLITE_FINISHED, "this node has finished: ps::Finalize has been called");
-      return node_;
+      if (node_)
+        return node_;
+      if (const std::exception_ptr cause = session_.left_for())
+        std::rethrow_exception(cause);
+      throw Failure(PSLITE_FINISHED, "this node has finished: ps::Finalize has been called");
     }
 
   private:
@@ -85,12 +89,14 @@ public:
       settings[i] = texts[i].c_str();
     auto options = Blank<pslite_options>();
     options.settings = settings.data();
+    options.interrupted = [](void *) -> int { return Exit::Get().is_failure(); };
     pslite_node *node = nullptr;
     Check(pslite_start(&options, &node));
     node_ = node;
     const std::exception_ptr thrown = Attempt([&] {
       Check(pslite_at_end(node, OnEnd, this));
       Describe(node);
+      ReadThreads(options);
     });
     if (thrown) {
       pslite_leave(node, "ps::Start failed there");
@@ -108,6 +114,17 @@ public:
     return role == PSLITE_SERVER ? server_count_ : role == PSLITE_WORKER ? worker_count_ : 1;
   }
 
+  // Whether this server has several threads, among which workers deal the keys of each request.
+  bool has_threads() const {
+    return has_threads_;
+  }
+
+  // ps-lite's placement, for keys of either width.
+  static int PlaceByRange(void *, uint64_t key, int server_count) {
+    const auto count = static_cast<uint64_t>(server_count);
+    return static_cast<int>(std::min(key / (kMaxKey / count), count - 1));
+  }
+
   // This node's requests whose callbacks have yet to return.
   Tally &requests() {
     return requests_;
@@ -116,7 +133,7 @@ public:
   // The handle that sends an application's keys to one server, or kByRange.
   pslite_worker *WorkerFor(const Use &use, int app, int server) {
     pslite_node *node = use.node();
-    const std::lock_guard<std::mutex> lock(mutex_);
+    const std::lock_guard<std::mutex> lock(routes_mutex_);
     Route &route = routes_[std::make_pair(app, server)];
     if (!route.worker) {
       route.server = server;
@@ -124,7 +141,7 @@ public:
       options.app = static_cast<uint32_t>(app);
       options.placement = server != kByRange ? PlaceOnOne
                           : sizeof(Key) == 8 ? pslite_place_by_range
-                                             : PlaceNarrowKey;
+                                             : PlaceByRange;
       options.placement_context = &route;
       Check(pslite_worker_open(node, &options, &route.worker));
     }
@@ -162,7 +179,7 @@ public:
 
   // Keeps the first failure that the program has not been told of, for Finalize to throw. It is
   // `urgent` if a callback was withheld, for which the program may be waiting.
-  void Note(const std::exception_ptr &thrown, bool urgent) {
+  void Note(const std::exception_ptr &thrown, bool urgent) noexcept {
     const std::lock_guard<std::mutex> lock(mutex_);
     if (urgent && !urgent_)
       Warn("a request's callback will not finish", thrown);
@@ -193,10 +210,24 @@ public:
     requests_.AwaitZero();
     // This fails if another node goes straight to pslite_finish, or is lost, which that call
     // reports.
-    if (stays_open && roles_ != kScheduler)
-      pslite_barrier(node_, RolesOf(roles_ | kScheduler));
+    if (stays_open && roles_ != kScheduler) {
+      const Use use(*this);
+      pslite_barrier(use.node(), RolesOf(roles_ | kScheduler));
+    }
     requests_.AwaitZero();
-    Check(pslite_finish(node_));
+    if (Claim(nullptr))
+      Check(pslite_finish(node_));
+  }
+
+  // Frees the node at once. The others see it as lost, and this node's later calls throw `cause`.
+  // Returns false if it is ending already.
+  bool Leave(const std::exception_ptr &cause) noexcept {
+    return Claim(cause) && pslite_leave(node_.exchange(nullptr), TextOf(cause)) == PSLITE_OK;
+  }
+
+  std::exception_ptr left_for() {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    return left_for_;
   }
 
 private:
@@ -205,13 +236,27 @@ private:
     pslite_worker *worker;
   };
 
+  // Makes the caller the one who frees the node.
+  bool Claim(const std::exception_ptr &left_for) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (is_claimed_)
+      return false;
+    is_claimed_ = true;
+    left_for_ = left_for;
+    return true;
+  }
+
   static int PlaceOnOne(void *route, uint64_t, int) {
     return static_cast<Route *>(route)->server;
   }
 
-  static int PlaceNarrowKey(void *, uint64_t key, int server_count) {
-    const auto count = static_cast<uint64_t>(server_count);
-    return static_cast<int>(std::min(key / (kMaxKey / count), count - 1));
+  void ReadThreads(pslite_options options) {
+    const auto visit = [](void *has_threads, const pslite_setting *setting) {
+      if (strcmp(setting->name, "PSLITE_THREADS") == 0)
+        *static_cast<bool *>(has_threads) = strcmp(setting->value, "1") != 0;
+    };
+    options.log = [](void *, pslite_log_level, const char *) {}; // the start has said it all
+    Check(pslite_inspect_settings(&options, visit, &has_threads_));
   }
 
   static void OnEnd(void *context) {
@@ -238,11 +283,16 @@ private:
 
   Node self_;
   int roles_ = 0, server_count_ = 0, worker_count_ = 0;
+  bool has_threads_ = false;
   std::atomic<pslite_node *> node_{nullptr};
   Tally uses_, requests_;
 
-  std::mutex mutex_; // guards the rest
+  std::mutex routes_mutex_; // is held while an opening waits for the scheduler
   std::map<std::pair<int, int>, Route> routes_;
+
+  std::mutex mutex_; // guards the rest
+  bool is_claimed_ = false;
+  std::exception_ptr left_for_;
   std::set<uint32_t> request_apps_, command_apps_;
   std::exception_ptr untold_;
   bool urgent_ = false;

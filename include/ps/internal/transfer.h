@@ -4,8 +4,7 @@
 
 #include "ps/internal/arrival.h"
 #include "ps/internal/customer.h"
-
-#include <numeric>
+#include "ps/internal/pieces.h"
 
 namespace ps {
 namespace face {
@@ -87,6 +86,10 @@ public:
   static int Send(const std::shared_ptr<Transfer> &self, const Customer &customer) {
     const Session::Use use(*self->session);
     self->ends_in_mailbox = self->callback != nullptr;
+    if (self->ends_in_mailbox)
+      customer.mailbox->Start();
+    if (self->operation_ & PSLITE_PULL)
+      self->is_in_rows_ = self->is_sliced() ? self->OrderSlices() : self->RangesMakeRows();
     self->unfinished_ = self->parts_.size() + 1;
     customer.ledger->Open(self);
     for (Part &part : self->parts_) {
@@ -115,8 +118,58 @@ private:
     KVPairs<char> pairs;
     std::vector<uint64_t> wide_keys, lengths, out_lengths;
     bool is_foreseen;
+    size_t position;          // of a slice's first key among the caller's, if the slices make rows
     std::vector<char> answer; // of a slice
   };
+
+  bool is_sliced() const {
+    return parts_.empty() || parts_[0].server != Session::kByRange;
+  }
+
+  // Whether each server's keys follow each other, so that its answer goes to one place as a whole.
+  bool RangesMakeRows() const {
+    const int server_count = session->count(PSLITE_SERVER);
+    if (server_count == 1 || std::is_sorted(keys_.begin(), keys_.end()))
+      return true;
+    std::vector<bool> has_row(static_cast<size_t>(server_count));
+    size_t previous = SIZE_MAX;
+    for (const Key key : keys_) {
+      const auto server = static_cast<size_t>(Session::PlaceByRange(nullptr, key, server_count));
+      if (server != previous && has_row[server])
+        return false;
+      has_row[server] = true;
+      previous = server;
+    }
+    return true;
+  }
+
+  // The same for slices. If they make rows, it gives each its position.
+  bool OrderSlices() {
+    std::vector<Part *> unplaced;
+    for (Part &part : parts_)
+      if (!part.pairs.keys.empty())
+        unplaced.push_back(&part);
+    size_t position = 0;
+    while (!unplaced.empty()) {
+      const auto next = std::find_if(unplaced.begin(), unplaced.end(), [&](const Part *part) {
+        const SArray<Key> &slice = part->pairs.keys;
+        return slice.size() <= keys_.size() - position &&
+               std::equal(slice.begin(), slice.end(), keys_.begin() + position);
+      });
+      if (next == unplaced.end())
+        return false;
+      (*next)->position = position;
+      position += (*next)->pairs.keys.size();
+      unplaced.erase(next);
+    }
+    return position == keys_.size();
+  }
+
+  Stamp::Need NeedOf(const Part &part) const {
+    if (!is_in_rows_)
+      return Stamp::kEachValue;
+    return to_.resize_lens && !part.is_foreseen ? Stamp::kLengths : Stamp::kOrder;
+  }
 
   void Issue(const Session::Use &use, const Customer &customer, Part &part) {
     const bool keyless = part.server != Session::kByRange && part.pairs.keys.empty();
@@ -136,7 +189,8 @@ private:
       DescribeOut(part, &transfer);
     transfer.command = command_;
     transfer.priority = priority_;
-    transfer.tag = Stamp{timestamp, customer.customer_id(), keyless}.Pack();
+    transfer.tag =
+        Stamp{timestamp, customer.customer_id(), keyless ? Stamp::kNoKeys : NeedOf(part)}.Pack();
     transfer.callback = OnEnd;
     transfer.context = &part;
     const auto call = operation_ == PSLITE_PUSH   ? pslite_push
@@ -207,28 +261,42 @@ private:
 
   // Puts the slices' answers in the order of the caller's keys.
   void JoinSlices() const {
-    std::unordered_map<Key, std::pair<const char *, uint64_t>> answers;
+    if (!is_in_rows_)
+      return JoinByKey();
+    Pieces pieces(keys_.size());
     for (const Part &part : parts_) {
       const char *value = part.answer.data();
       for (size_t i = 0; i < part.out_lengths.size(); value += part.out_lengths[i++])
-        answers[part.pairs.keys[i]] = std::make_pair(value, part.out_lengths[i]);
+        pieces.Set(part.position + i, value, part.out_lengths[i]);
     }
-    std::vector<uint64_t> lengths;
-    for (const Key key : keys_) {
-      Require(answers.count(key) != 0, "a pull failed: the slicer left out one of its keys");
-      lengths.push_back(answers[key].second);
+    pieces.Join(MakeRoom(pieces.size(), pieces.lengths().data()));
+  }
+
+  // A key that is repeated takes its answers in turn, and the last one again if it has too few.
+  void JoinByKey() const {
+    using Value = std::pair<const char *, uint64_t>;
+    std::unordered_map<Key, std::pair<size_t, std::vector<Value>>> answers;
+    for (const Part &part : parts_) {
+      const char *value = part.answer.data();
+      for (size_t i = 0; i < part.out_lengths.size(); value += part.out_lengths[i++])
+        answers[part.pairs.keys[i]].second.emplace_back(value, part.out_lengths[i]);
     }
-    char *out = MakeRoom(Sum(lengths), lengths.data());
-    for (const Key key : keys_)
-      out = std::copy_n(answers[key].first, answers[key].second, out);
+    Pieces pieces(keys_.size());
+    for (size_t i = 0; i < keys_.size(); i++) {
+      const auto found = answers.find(keys_[i]);
+      Require(found != answers.end(), "a pull failed: the slicer left out one of its keys");
+      const std::vector<Value> &values = found->second.second;
+      const Value &value = values[std::min(found->second.first++, values.size() - 1)];
+      pieces.Set(i, value.first, value.second);
+    }
+    pieces.Join(MakeRoom(pieces.size(), pieces.lengths().data()));
   }
 
   void EndPart(const std::exception_ptr &thrown) {
     Remember(thrown);
     if (--unfinished_)
       return;
-    const bool is_sliced = parts_.empty() || parts_[0].server != Session::kByRange;
-    if (!failure && is_sliced && (operation_ & PSLITE_PULL))
+    if (!failure && is_sliced() && (operation_ & PSLITE_PULL))
       Remember(Attempt([this] { JoinSlices(); }));
     Ledger::End(this);
   }
@@ -239,6 +307,7 @@ private:
   SArray<Key> keys_;
   Destination to_;
   std::vector<Part> parts_;
+  bool is_in_rows_ = true;            // each server's answer goes to one place as a whole
   std::atomic<size_t> unfinished_{0}; // the parts, and Send itself
 };
 

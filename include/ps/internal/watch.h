@@ -25,8 +25,8 @@ public:
     thread_.join();
   }
 
-  bool IsCurrent() const {
-    return thread_.get_id() == std::this_thread::get_id();
+  std::thread::id thread_id() const {
+    return thread_.get_id();
   }
 
 private:
@@ -70,20 +70,22 @@ private:
                                 " was lost, and this request has been kept unanswered since. To "
                                 "wait for a replacement, set PSLITE_REJOIN_TIMEOUT";
     for (const std::shared_ptr<Customer> &customer : Directory::Get().Customers())
-      customer->desk.GiveUp(message, [&](Debt &debt) {
+      customer->desk.GiveUp(message.c_str(), [&](Debt &debt) {
         if (debt.session == session_)
           debt.bereft_seconds = id ? debt.bereft_seconds + 1 : 0;
         return debt.bereft_seconds > patience_;
       });
   }
 
-  // With no handle, the exception leaves this thread as it would leave main.
+  // With nobody to tell, the node leaves: the job then fails, in place of waiting for this program.
   void Report(const std::exception_ptr &failure) const {
     const std::shared_ptr<const FailureHandle> handle = failure_handle_->Get();
-    if (failure && handle && *handle)
-      (*handle)(failure);
-    else if (failure)
-      std::rethrow_exception(failure);
+    const std::exception_ptr untold =
+        failure && handle && *handle ? Attempt([&] { (*handle)(failure); }) : failure;
+    if (untold && session_->Leave(untold))
+      Warn("this node has left the job, since its program was not told of a failure. Call Wait for "
+           "each request, or give ps::SetFailureHandle a function that stops the program",
+           untold);
   }
 
   const std::shared_ptr<Session> session_;

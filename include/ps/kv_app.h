@@ -133,7 +133,7 @@ private:
 template <typename Val> class KVServer : public SimpleApp {
 public:
   // Runs on this server's own thread, and may block. It may keep and change the request's arrays.
-  // A pull of unsorted keys, or any request where PSLITE_THREADS is above 1, may come in parts.
+  // A request may come in parts: see "Answers" in docs/migrating.md.
   // If it throws, the worker's request fails with that message.
   using ReqHandle =
       std::function<void(const KVMeta &meta, const KVPairs<Val> &request, KVServer *server)>;
@@ -173,7 +173,7 @@ private:
   void Respond(const KVMeta &meta, const KVPairs<Val> &answer, bool is_private) {
     face::Debt debt;
     if (obj_->desk.Take(meta, false, answer.keys, &debt))
-      face::Answer(debt, face::Cast<char>(answer), sizeof(Val), is_private);
+      face::Answer(obj_, debt, face::Cast<char>(answer), is_private);
   }
 
   static std::shared_ptr<Customer> MakeCustomer(int app_id, KVServer *server) {

@@ -99,17 +99,41 @@ SCENARIO(slices_need_no_lens) {
 }
 
 // As in ps-lite, the handler sees such a request once and whole.
-SCENARIO(sorted_keys_need_lens_only_if_the_worker_wants_them) {
-  const auto handle = [](const ps::KVMeta &meta, const Pairs &request, Server *server) {
-    CHECK_EQ(request.keys.size(), 2U);
+SCENARIO(sorted_keys_reach_the_handler_together) {
+  int calls = 0;
+  const auto handle = [&calls](const ps::KVMeta &meta, const Pairs &request, Server *server) {
+    calls++;
     AnswerByCommand(meta, request, server);
   };
   RunJob(handle, [](Worker &worker) {
     for (const Keys &keys : {Keys{1, 3, Far(1), Far(2)}, Keys{Far(3), Far(1), 2, 1}}) {
       CheckPulls(worker, keys, kBare, false);
       CheckPulls(worker, keys, kWithLens, true);
-      CheckFails(PSLITE_REJECTED, "needs `lens`", [&] { CheckPulls(worker, keys, kBare, true); });
     }
+  });
+  CHECK_EQ(calls, ps::IsServer() ? 12 * ps::NumWorkers() : 0);
+}
+
+// Command 1 answers from another thread, and command 2 with other values each time.
+SCENARIO(a_worker_that_wants_lens_gets_the_true_ones) {
+  float calls = 0;
+  const auto handle = [&calls](const ps::KVMeta &meta, const Pairs &request, Server *server) {
+    Pairs answer = PairsFor(Elements(request.keys), false);
+    std::fill_n(request.keys.data(), request.keys.size(), 0);
+    if (meta.cmd == 2)
+      answer.vals[0] = ++calls;
+    if (meta.cmd == 1)
+      std::thread([&] { server->Response(meta, answer); }).join();
+    else
+      server->Response(meta, answer);
+  };
+  RunJob(handle, [](Worker &worker) {
+    for (const Keys &keys : {Keys{1, 3, Far(1), Far(2)}, Keys{2, 10, 18}, Keys{2, 8}})
+      CheckPulls(worker, keys, 0, true);
+    for (const int command : {1, 2})
+      CheckFails(PSLITE_REJECTED, "needs `lens`", [&] {
+        CheckPulls(worker, {1, 3}, command, true);
+      });
   });
 }
 

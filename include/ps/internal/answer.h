@@ -115,6 +115,10 @@ inline bool AddPiece(Pieces *pieces, const Debt &debt, const KVPairs<char> &pair
     return false;
   *joined = Blocks::Take(pieces->size());
   pieces->Join(joined->data());
+  const SArray<char> &expected = pieces->expected;
+  if (!expected.empty() && (expected.size() != joined->size() ||
+                            memcmp(expected.data(), joined->data(), expected.size()) != 0))
+    throw LensNeeded();
   return true;
 }
 
@@ -137,37 +141,50 @@ inline pslite_status AnswerPull(const Debt &debt, const KVPairs<char> &pairs, si
   return Reply(debt.request, joined, pieces->lengths());
 }
 
-// With `is_private`, nobody else can reach the values, and they are sent from where they lie.
-inline void Answer(const Debt &debt, const KVPairs<char> &pairs, size_t element_size,
-                   bool is_private) {
+// Ends the request, unless pieces are missing. With `is_private`, nobody else can reach the values,
+// and they are sent from where they lie. The request is open while `*status` is INVALID.
+inline void TryAnswer(const Debt &debt, const KVPairs<char> &pairs, size_t element_size,
+                      bool is_private, pslite_status *status) {
   const Session::Use use(*debt.session);
   std::unique_lock<std::mutex> lock;
   if (debt.pieces)
     lock = std::unique_lock<std::mutex>(debt.pieces->mutex);
   if (!use || (debt.pieces && debt.pieces->is_over))
     return;
-  pslite_status status = PSLITE_INVALID;
   const bool has_values =
       (debt.request->operation & PSLITE_PULL) && debt.stamp.need != Stamp::kNoKeys;
-  bool needs_lens = false;
+  *status = has_values ? AnswerPull(debt, pairs, element_size, is_private)
+                       : Reply(debt.request, SArray<char>(), {});
+  if (*status == PSLITE_PENDING)
+    return;
+  if (debt.pieces)
+    debt.pieces->is_over = *status != PSLITE_INVALID;
+  Check(*status);
+}
+
+// Has the handler asked again, key by key, where it can be. Otherwise the request fails.
+inline void LearnLengths(Customer *customer, const Debt &debt, const SArray<char> &values) {
+  if (!customer->mailbox->IsCurrent() || customer->repeatable != debt.request)
+    return debt.Reject(LensNeeded().what());
+  const auto pieces = std::make_shared<Pieces>(debt.key_count);
+  pieces->expected.CopyFrom(values);
+  customer->repetition = pieces;
+}
+
+// Whatever it throws, the worker gets an answer or an error.
+inline void Answer(Customer *customer, const Debt &debt, const KVPairs<char> &pairs,
+                   bool is_private) {
+  pslite_status status = PSLITE_INVALID;
   const std::exception_ptr failure = Attempt([&] {
     try {
-      status = has_values ? AnswerPull(debt, pairs, element_size, is_private)
-                          : Reply(debt.request, SArray<char>(), {});
+      TryAnswer(debt, pairs, customer->element_size, is_private, &status);
     } catch (const LensNeeded &) {
-      needs_lens = true;
-      throw;
+      LearnLengths(customer, debt, pairs.vals);
     }
-    if (status != PSLITE_PENDING)
-      Check(status);
   });
-  if (debt.pieces) {
-    debt.pieces->is_over = status != PSLITE_PENDING && status != PSLITE_INVALID;
-    lock.unlock();
-  }
   if (failure && status == PSLITE_INVALID)
     debt.Reject(failure);
-  if (failure && !needs_lens)
+  if (failure)
     std::rethrow_exception(failure);
 }
 

@@ -92,6 +92,12 @@ public:
   const std::shared_ptr<face::Ledger> ledger = std::make_shared<face::Ledger>(mailbox);
   face::Desk desk;
   std::atomic<bool> takes_commands{false}; // with a handler of the program's
+  std::atomic<bool> has_warned_of_calls{false};
+
+  // For the customer's own thread. While the handler has a pull, nothing else can change the
+  // values, so Response may have it repeated key by key in order to learn their lengths.
+  const pslite_request *repeatable = nullptr;
+  std::shared_ptr<face::Pieces> repetition;
 
   // Fixed before the customer is listed. Only a KVServer has the last two.
   std::function<void(const SimpleData &)> on_command;

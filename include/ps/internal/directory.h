@@ -3,8 +3,7 @@
 #ifndef PS_INTERNAL_DIRECTORY_H_
 #define PS_INTERNAL_DIRECTORY_H_
 
-#include "ps/internal/arrival.h"
-#include "ps/internal/customer.h"
+#include "ps/internal/asking.h"
 
 namespace ps {
 namespace face {
@@ -122,34 +121,6 @@ private:
     return best->customer;
   }
 
-  // Whether the worker puts other values between those of this request. A push-pull stays whole
-  // where it can, since handlers count those to end a round.
-  static bool NeedsEachValue(const Debt &debt) {
-    const unsigned operation = debt.request->operation;
-    return (operation & PSLITE_PULL) && debt.key_count > 1 &&
-           (debt.session->has_threads() ||
-            (debt.stamp.need == Stamp::kEachValue && !(operation & PSLITE_PUSH)));
-  }
-
-  // An answer for one key needs no `lens`. A handler that gives them anyway gets the rest at once.
-  static void AskKeyByKey(Customer &customer, Debt debt, KVMeta meta, const KVPairs<char> &pairs) {
-    size_t offset = 0;
-    for (; debt.first < pairs.keys.size(); debt.first += debt.key_count) {
-      {
-        const std::lock_guard<std::mutex> lock(debt.pieces->mutex);
-        if (debt.pieces->is_over)
-          return;
-        debt.key_count = debt.pieces->has_lens ? pairs.keys.size() - debt.first : 1;
-      }
-      debt.first_key = pairs.keys[debt.first];
-      customer.Ask(debt, [&](uint64_t serial) {
-        meta.serial = serial;
-        customer.on_request(
-            meta, SegmentOf(pairs, debt.first, debt.key_count, customer.element_size, &offset));
-      });
-    }
-  }
-
   static void OnRequest(void *session, pslite_request *request) {
     const SArray<char> placed = TakePlaced(request);
     Debt debt(static_cast<Session *>(session), request);
@@ -165,18 +136,10 @@ private:
                            debt.stamp.customer_id,
                            0};
       const size_t weight = 512 + request->key_count * sizeof(Key) + request->values_size;
-      if (NeedsEachValue(debt)) {
+      if (NeedsEachValue(debt))
         debt.pieces = std::make_shared<Pieces>(debt.key_count);
-        debt.has_siblings = true;
-      }
       Customer::Deliver(customer, debt, weight, [debt, meta, pairs](Customer &receiver) {
-        if (debt.pieces)
-          return AskKeyByKey(receiver, debt, meta, pairs);
-        receiver.Ask(debt, [&](uint64_t serial) {
-          KVMeta numbered = meta;
-          numbered.serial = serial;
-          receiver.on_request(numbered, pairs);
-        });
+        AskHandler(receiver, debt, meta, pairs);
       });
     });
   }

@@ -39,6 +39,7 @@ public:
   std::mutex mutex;
   bool is_over = false;  // the request has been answered or rejected, and is gone
   bool has_lens = false; // a piece has come with `lens`
+  SArray<char> expected; // the handler's answer for all keys, if this repeats it
 
 private:
   std::vector<char> bytes_;

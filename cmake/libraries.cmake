@@ -5,6 +5,8 @@ set(version_script ${PROJECT_SOURCE_DIR}/cmake/pslite.map)
 set_target_properties(pslite PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0
                       LINK_DEPENDS ${version_script})
 target_link_options(pslite PRIVATE LINKER:--version-script=${version_script})
+# A log's thread may outlive its node, blocked on stderr, so the code must stay mapped.
+target_link_options(pslite PRIVATE LINKER:-z,nodelete)
 target_link_libraries(pslite INTERFACE pthread) # the C++ headers start threads
 
 # An archive ignores visibility, so internal names such as log_write would clash with a program's

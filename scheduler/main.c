@@ -17,7 +17,7 @@ static const char help[] =
     "  DMLC_NUM_WORKER     how many workers\n"
     "  DMLC_PS_ROOT_URI    this host's name or address, as the other nodes know it\n"
     "  DMLC_PS_ROOT_PORT   the port to listen on\n"
-    "  PSLITE_TOKEN_FILE   optional: a file with a secret that every node must hold\n"
+    "  PSLITE_TOKEN_FILE   a file with a secret that every node must hold (~/.pslite-token)\n"
     "\n"
     "DMLC_ROLE is ignored. docs/settings.md lists the other settings.\n"
     "Exits with 0 if the job finished, 1 if it failed to start or lost a node, and 2 for a\n"

@@ -10,7 +10,8 @@ extern "C" {
 #endif
 
 /* 16-bit floats are summed and stored as float32, and rounded to nearest even when they are sent
- * back. Sums of int32 wrap round, and their averages are rounded towards zero. */
+ * back. Sums of int32 wrap round, and their averages are rounded towards zero. An average never
+ * overflows. */
 typedef enum pslite_type {
   PSLITE_FLOAT32 = 0,
   PSLITE_FLOAT64 = 1,
@@ -34,7 +35,9 @@ enum {
   PSLITE_FIXED_ORDER = 2,
   /* Outside rounds, apply a large push piece by piece as it arrives. That saves a pass over memory,
    * but a pull may see half of a push, and half stays if the rest never comes. */
-  PSLITE_APPLY_IN_PIECES = 4
+  PSLITE_APPLY_IN_PIECES = 4,
+  /* On a replacement, let the values that were lost with its predecessor start from zero. */
+  PSLITE_ACCEPT_LOSS = 16
 };
 
 /* The keys that a complete round named on this server, each once. Valid during the callback. */
@@ -56,17 +59,31 @@ typedef struct pslite_aggregate_options {
   pslite_rule rule;
   /* Optional. The optimiser: updates the values at the end of each round, in place of the rule, and
    * before anyone is answered. It runs as a handler does, and must not call the library. Any status
-   * but PSLITE_OK fails the round. */
+   * but PSLITE_OK fails the round: return it before writing to `values`. */
   pslite_status (*update)(void *context, const pslite_round *round);
   void *context;
 } pslite_aggregate_options;
 
 /* Serves one application for the life of the node. Plain pushes are applied at once; a key that was
- * never pushed reads as zeros. `options` may be NULL. */
+ * never pushed reads as zeros. `options` may be NULL.
+ *
+ * A server that replaces a lost one can't know which keys that one held. It fails a request that
+ * needs the value of a key that it doesn't hold with PSLITE_VALUES_LOST, until the key has been
+ * restored or the loss accepted. All-reduce and broadcast store nothing, and go on. */
 PSLITE_API pslite_status pslite_aggregate(pslite_node *node,
                                           const pslite_aggregate_options *options);
 
 /* ---- On a worker ---- */
+
+/* As the `command` of a push to a summing server. A handler of your own may honour them too. */
+enum {
+  PSLITE_COMMAND_RESTORE = INT32_MIN, /* the push sets its keys' values, whatever the rule */
+  PSLITE_COMMAND_ACCEPT_LOSS          /* what pslite_accept_loss sends, with an empty value */
+};
+
+/* Lets the keys that a replaced server doesn't hold read as zeros again. `server` is a rank, or -1
+ * for all. One worker's call serves the whole job. Blocks until the servers have answered. */
+PSLITE_API pslite_status pslite_accept_loss(pslite_node *node, uint32_t app, int server);
 
 /* A worker's place among all the job's workers, for one application. Freed with the node. Every
  * worker makes the same calls on its group, in the same order. A call that fails for one worker
@@ -74,7 +91,7 @@ PSLITE_API pslite_status pslite_aggregate(pslite_node *node,
 typedef struct pslite_group pslite_group;
 
 /* Open one group for an application; and after a lost worker has been replaced, a new one on every
- * worker. `options` may be NULL; their placement is that of the keys of rounds. */
+ * worker. `options` may be NULL; their placement and type are those of rounds. */
 PSLITE_API pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *options,
                                            pslite_group **group);
 
@@ -111,7 +128,7 @@ PSLITE_API pslite_status pslite_broadcast(pslite_group *group, const pslite_coll
 
 /* Pushes this worker's share of the next round: any keys, or none. It completes when every worker
  * has, and every server has applied the round. If the transfer has an `out`, that gets the keys'
- * new values. Its `command` is ignored. A worker has one round in flight at a time. */
+ * new values. Its `command` and `tag` are ignored. A worker has one round in flight at a time. */
 PSLITE_API pslite_status pslite_push_round(pslite_group *group, const pslite_transfer *transfer,
                                            pslite_ticket **ticket);
 

@@ -84,6 +84,14 @@ PSLITE_API pslite_status pslite_inspect_settings(const pslite_options *options,
                                                                const pslite_setting *setting),
                                                  void *context);
 
+#define PSLITE_FINGERPRINT_SIZE 33
+
+/* Writes a digest of the token that pslite_start would use, as text; "" for a job that is open to
+ * anyone. Nodes can compare these without showing their tokens. Like pslite_start, it makes the
+ * user's own token file if that is needed and missing. `options` may be NULL. */
+PSLITE_API pslite_status pslite_get_token_fingerprint(const pslite_options *options,
+                                                      char fingerprint[PSLITE_FINGERPRINT_SIZE]);
+
 #ifdef __cplusplus
 }
 #endif

@@ -27,7 +27,8 @@ typedef enum pslite_log_level {
 typedef enum pslite_peer_state {
   PSLITE_PEER_STATE_ALIVE = 0,
   PSLITE_PEER_STATE_LOST = 1,
-  /* A worker is in pslite_finish and sends nothing more. Only servers learn this. */
+  /* A worker is in pslite_finish and sends nothing more, which only servers learn; or a node has
+   * departed in pslite_finish_within. */
   PSLITE_PEER_STATE_FINISHED = 2
 } pslite_peer_state;
 
@@ -45,7 +46,8 @@ typedef struct pslite_options {
   /* "NAME=value" strings, ending with NULL, such as "DMLC_ROLE=worker". They override the
    * environment's. */
   const char *const *settings;
-  /* Gets each message in place of stderr, from any thread. It must not call the library. */
+  /* Gets each message in place of stderr, from any thread. It must not call the library. If it
+   * blocks, the node goes on and keeps some messages for it; only the node's end waits for it. */
   void (*log)(void *context, pslite_log_level level, const char *message);
   /* Told when a node is lost, and when a replacement takes its rank. Runs on the node's callback
    * thread, and may call the library. */
@@ -68,6 +70,11 @@ PSLITE_API pslite_status pslite_start(const pslite_options *options, pslite_node
  * whatever the status, except after PSLITE_DEADLOCK (called from a callback) and PSLITE_FORKED.
  * Fails if a node was lost and not replaced, or if a request failed that nobody watched. */
 PSLITE_API pslite_status pslite_finish(pslite_node *node);
+
+/* As pslite_finish, but waits for the other nodes for at most `seconds`. It then departs, which is
+ * no failure: no node reports a loss, and their pslite_finish succeeds. Whatever needs this node
+ * after that, or the scheduler that runs inside it, fails with PSLITE_PEER_LOST. */
+PSLITE_API pslite_status pslite_finish_within(pslite_node *node, double seconds);
 
 /* Leaves the job at once and frees the node, as pslite_finish would. The other nodes see it as
  * lost, with `reason` (which may be NULL) in their messages. Requests in flight fail. */

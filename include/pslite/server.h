@@ -63,6 +63,9 @@ typedef struct pslite_server_options {
   void (*worker_changed)(void *context, int rank, pslite_peer_state state);
 
   void *context;
+
+  /* Optional. Names the type of the values, as `type` in pslite_worker_options does. Copied. */
+  const char *type;
 } pslite_server_options;
 
 /* Sets the handler of one application, once, for the life of the node. Until then that
@@ -86,12 +89,19 @@ typedef struct pslite_answer {
 
 /* Answers a request, and ends it. `answer` is NULL for a push. If the call fails with
  * PSLITE_INVALID, the request is still unanswered; after any other failure the worker has been sent
- * that error. `released` runs only after success. A worker that has gone is no failure. A second
- * answer is refused, but only until 32 more requests have ended: then `request` may be another. */
+ * that error. `released` runs only after success. A worker that has gone is no failure.
+ *
+ * Once a request is answered and its handler has returned, it is freed. A second answer is then a
+ * use after free in the caller, which AddressSanitizer reports if the program is built with it. */
 PSLITE_API pslite_status pslite_reply(pslite_request *request, const pslite_answer *answer);
 
 /* Answers with an error: the worker's request fails with PSLITE_REJECTED and `message`. */
 PSLITE_API pslite_status pslite_reject(pslite_request *request, const char *message);
+
+/* As pslite_reject, with the status that the worker gets: PSLITE_REJECTED, PSLITE_PEER_LOST or
+ * PSLITE_VALUES_LOST. */
+PSLITE_API pslite_status pslite_reject_as(pslite_request *request, pslite_status status,
+                                          const char *message);
 
 /* Gives a buffer in which to build this request's answer, which pslite_reply then sends without
  * copying it. It ends with the request. */

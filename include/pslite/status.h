@@ -28,7 +28,8 @@ extern "C" {
   X(PROTOCOL, 15, "a peer broke the protocol")                                                     \
   X(DEADLOCK, 16, "the call could only wait forever")                                              \
   X(FORKED, 17, "the node belongs to the parent process")                                          \
-  X(FINISHED, 18, "the node has finished")
+  X(FINISHED, 18, "the node has finished")                                                         \
+  X(VALUES_LOST, 19, "the values were lost with a server that has been replaced")
 
 typedef enum pslite_status {
 #define PSLITE_STATUS_VALUE(name, number, text) PSLITE_##name = (number),

@@ -29,9 +29,20 @@ typedef struct pslite_worker_options {
   uint32_t flags;
   pslite_placement placement; /* NULL: pslite_place_by_hash */
   void *placement_context;
+
+  /* Optional. Names the type of the values in up to 15 printable characters, such as "float32".
+   * If the server names another, requests fail with PSLITE_INVALID and reach no handler. Copied. */
+  const char *type;
+
+  /* Optional. Told on a thread of its own when a server is lost, and when a replacement takes its
+   * rank. It may issue requests and wait for them. */
+  void (*server_changed)(void *context, int rank, pslite_peer_state state);
+  void *context;
 } pslite_worker_options;
 
-/* `options` may be NULL. */
+/* `options` may be NULL. In a job with several servers, an application that is placed by hash
+ * anywhere in the job can't be placed by range too: the later opening fails with PSLITE_INVALID. To
+ * learn that, the call waits for the scheduler's answer. */
 PSLITE_API pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *options,
                                             pslite_worker **worker);
 

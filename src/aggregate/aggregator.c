@@ -6,53 +6,75 @@
 
 /* ---- Plain pushes and pulls ---- */
 
+/* The store's lock is held. */
+static pslite_status select_plain(struct aggregator *aggregator, struct store *store,
+                                  const pslite_request *request, struct selection *selection) {
+  bool pushes = request->operation & PSLITE_PUSH;
+  if (UNLIKELY(request->command == PSLITE_COMMAND_ACCEPT_LOSS) && pushes && !request->values_size) {
+    atomic_store(&aggregator->loss.is_pending, false);
+    selection->count = 0;
+    return request->operation == PSLITE_PUSH
+               ? PSLITE_OK
+               : FAIL(PSLITE_INVALID, "PSLITE_COMMAND_ACCEPT_LOSS takes a push, not a push-pull");
+  }
+  return store_select(store, request,
+                      pushes && push_replaces(aggregator, request) ? SELECT_REPLACING : 0,
+                      selection);
+}
+
 static void handle_whole(void *context, pslite_request *request) {
   struct store *store = &((struct aggregator *)context)->stores[shard_of(request)];
   pthread_mutex_lock(&store->lock);
-  if (store_select(store, request, &store->selection) == PSLITE_OK) {
+  pslite_status status = select_plain(context, store, request, &store->selection);
+  if (status == PSLITE_OK) {
     if (request->values_size)
-      store_apply(store, &store->selection, &(struct progress){0}, request->values,
-                  request->values_size);
+      store_apply(store, &store->selection, push_replaces(context, request), &(struct progress){0},
+                  request->values, request->values_size);
     store_answer(store, request, &store->selection);
   } else {
-    (void)pslite_reject(request, pslite_last_error());
+    request_reject(request, status, pslite_last_error());
   }
   pthread_mutex_unlock(&store->lock);
 }
 
-static void begin_push(struct aggregator *aggregator, struct arrival *arrival) {
+/* Locks the push's store. A round that has failed since the last chunk may have moved the keys. */
+static struct store *resume_push(struct aggregator *aggregator, struct arrival *arrival,
+                                 size_t offset) {
   struct store *store = &aggregator->stores[shard_of(arrival->request)];
   pthread_mutex_lock(&store->lock);
-  arrival_note(arrival, store_select(store, arrival->request, &arrival->selection));
-  pthread_mutex_unlock(&store->lock);
+  if (arrival->generation == store->layout || arrival->refusal.status != PSLITE_OK)
+    return store;
+  arrival->generation = store->layout;
+  arrival_note(arrival, select_plain(aggregator, store, arrival->request, &arrival->selection));
+  if (arrival->refusal.status == PSLITE_OK)
+    arrival->progress = store_progress_at(store, &arrival->selection, offset);
+  return store;
 }
 
 static void apply_chunk(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
                         const void *bytes, size_t size) {
-  (void)offset;
-  struct store *store = &aggregator->stores[shard_of(arrival->request)];
-  pthread_mutex_lock(&store->lock);
+  struct store *store = resume_push(aggregator, arrival, offset);
   if (arrival->refusal.status == PSLITE_OK)
-    store_apply(store, &arrival->selection, &arrival->progress, bytes, size);
+    store_apply(store, &arrival->selection, push_replaces(aggregator, arrival->request),
+                &arrival->progress, bytes, size);
   pthread_mutex_unlock(&store->lock);
 }
 
 static void answer_push(struct aggregator *aggregator, struct arrival *arrival) {
-  if (arrival->refusal.status != PSLITE_OK) {
+  struct store *store = resume_push(aggregator, arrival, 0);
+  if (arrival->refusal.status == PSLITE_OK) {
+    store_answer(store, arrival->request, &arrival->selection);
+    arrival_free(arrival);
+  } else {
     arrival_reject(arrival);
-    return;
   }
-  struct store *store = &aggregator->stores[shard_of(arrival->request)];
-  pthread_mutex_lock(&store->lock);
-  store_answer(store, arrival->request, &arrival->selection);
   pthread_mutex_unlock(&store->lock);
-  arrival_free(arrival);
 }
 
 /* ---- Requests that come in chunks ---- */
 
 static const struct desk *desk_of(const pslite_request *request) {
-  static const struct desk pushes_desk = {begin_push, apply_chunk, answer_push, NULL};
+  static const struct desk pushes_desk = {NULL, apply_chunk, answer_push, NULL};
   if (!(request->app & GROUP_APP_BIT))
     return &pushes_desk;
   enum kind kind = kind_of(request->command);
@@ -125,8 +147,10 @@ static pslite_status create(pslite_node *node, const pslite_aggregate_options *o
   aggregator->options = *options;
   aggregator->loops = loops_available(0);
   roster_init(&aggregator->roster, node);
+  loss_init(&aggregator->loss, node, options->flags & PSLITE_ACCEPT_LOSS);
   for (size_t i = 0; i < SHARD_COUNT; i++)
-    store_init(&aggregator->stores[i], aggregator->loops, options->type, options->rule);
+    store_init(&aggregator->stores[i], aggregator->loops, options->type, options->rule,
+               &aggregator->loss);
   aggregator->pieces = pieces_create(aggregator);
   aggregator->rounds = rounds_create(aggregator);
   pslite_status status = aggregator->pieces && aggregator->rounds
@@ -142,7 +166,8 @@ static pslite_status check_options(pslite_node *node, const pslite_aggregate_opt
     return FAIL(PSLITE_INVALID, "the node is NULL");
   if (options->app & GROUP_APP_BIT)
     return FAIL(PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
-  if (options->flags & ~(uint32_t)(PSLITE_FIXED_ORDER | PSLITE_APPLY_IN_PIECES))
+  if (options->flags &
+      ~(uint32_t)(PSLITE_FIXED_ORDER | PSLITE_APPLY_IN_PIECES | PSLITE_ACCEPT_LOSS))
     return FAIL(PSLITE_INVALID, "unknown flags %#x", options->flags);
   if ((unsigned)options->type >= TYPE_COUNT)
     return FAIL(PSLITE_INVALID, "`type` is %d, which is no pslite_type", (int)options->type);
@@ -152,16 +177,19 @@ static pslite_status check_options(pslite_node *node, const pslite_aggregate_opt
 }
 
 static pslite_status serve(pslite_node *node, struct aggregator *aggregator) {
+  const char *type = aggregator->loops->types[aggregator->options.type].name;
   pslite_server_options chunked = {.struct_size = sizeof chunked,
                                    .app = aggregator->options.app,
                                    .handle = handle_chunked,
                                    .chunk = take_chunk,
                                    .abandon = abandon,
-                                   .context = aggregator};
+                                   .context = aggregator,
+                                   .type = type};
   pslite_server_options whole = {.struct_size = sizeof whole,
                                  .app = aggregator->options.app,
                                  .handle = handle_whole,
-                                 .context = aggregator};
+                                 .context = aggregator,
+                                 .type = type};
   pslite_status status =
       pslite_serve(node, aggregator->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
   chunked.app |= GROUP_APP_BIT;

@@ -17,6 +17,7 @@ struct aggregator {
   struct roster roster;
   struct pieces *pieces;
   struct rounds *rounds;
+  struct loss loss;
   struct store stores[SHARD_COUNT];
 };
 
@@ -31,7 +32,7 @@ struct arrival {
   /* Of keys. */
   struct selection selection;
   struct progress progress;
-  uint64_t generation;
+  uint64_t generation; /* of the round, or for a plain push of the store's layout */
   struct list entry;
 };
 
@@ -49,6 +50,12 @@ static inline size_t shard_of(const pslite_request *request) {
   return request->thread % SHARD_COUNT;
 }
 
+/* Whether a plain push replaces its keys' values, so that what they were doesn't matter. */
+static inline bool push_replaces(const struct aggregator *aggregator,
+                                 const pslite_request *request) {
+  return aggregator->options.rule == PSLITE_ASSIGN || request->command == PSLITE_COMMAND_RESTORE;
+}
+
 /* arrival.c. A lack of memory, or its limit, becomes the refusal. */
 void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, size_t size);
 
@@ -57,6 +64,8 @@ void arrival_note(struct arrival *arrival, pslite_status status);
 
 /* Makes the text that a worker pushed with its abort this thread's message. */
 pslite_status arrival_read_reason(const struct arrival *arrival);
+
+void request_reject(pslite_request *request, pslite_status status, const char *message);
 
 /* Rejects the request with the refusal, and frees the arrival. */
 void arrival_reject(struct arrival *arrival);

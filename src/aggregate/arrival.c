@@ -16,15 +16,25 @@ void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, si
     memcpy((char *)arrival->stash + offset, bytes, size);
 }
 
+/* The statuses that reach every worker as they are. Others become PSLITE_REJECTED. */
+static bool is_loss(pslite_status status) {
+  return status == PSLITE_PEER_LOST || status == PSLITE_VALUES_LOST;
+}
+
 pslite_status arrival_read_reason(const struct arrival *arrival) {
   const pslite_request *request = arrival->request;
   size_t size = arrival->stash ? min_size(request->values_size, ERROR_CAPACITY) : 0;
-  return FAIL(PSLITE_CANCELLED, "worker %d gave up: %.*s", request->worker, (int)size,
-              size ? (const char *)arrival->stash : "");
+  const char *reason = size ? arrival->stash : "";
+  error_set("worker %d gave up: %.*s", request->worker, size ? (int)size - 1 : 0, reason + !!size);
+  return is_loss((pslite_status)reason[0]) ? (pslite_status)reason[0] : PSLITE_CANCELLED;
+}
+
+void request_reject(pslite_request *request, pslite_status status, const char *message) {
+  (void)pslite_reject_as(request, is_loss(status) ? status : PSLITE_REJECTED, message);
 }
 
 void arrival_reject(struct arrival *arrival) {
-  (void)pslite_reject(arrival->request, arrival->refusal.message);
+  request_reject(arrival->request, arrival->refusal.status, arrival->refusal.message);
   arrival_free(arrival);
 }
 

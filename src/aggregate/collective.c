@@ -16,7 +16,6 @@ struct collective {
   struct operation operation;
   pslite_collective call;
   union piece_command terms;
-  uint64_t id;
   size_t piece_size;
 };
 
@@ -34,12 +33,12 @@ static void describe_piece(struct flight *flight, pslite_transfer *transfer) {
   const struct collective *collective = collective_of(flight);
   const pslite_collective *call = &collective->call;
   struct extent piece = piece_of(flight);
-  flight->key = piece_key(collective->id, flight->index);
+  flight->key = piece_key(flight->operation->id, flight->index);
   flight->is_packed = false;
   transfer->keys = &flight->key;
   transfer->key_count = 1;
   transfer->command = collective->terms.command;
-  transfer->tag = call->size;
+  transfer->tag = with_epoch(epoch_of(flight->operation->id), call->size);
   transfer->stream = flight->is_gated ? call->stream : PSLITE_NO_STREAM;
   transfer->values = call->values ? (const char *)call->values + piece.offset : NULL;
   transfer->out = call->out ? (char *)call->out + piece.offset : NULL;
@@ -208,8 +207,6 @@ static void plan(struct collective *collective, enum kind kind) {
   operation->kind = kind == KIND_REDUCE ? &reduction : &broadcast;
   operation->flight_count = call->size ? (call->size - 1) / collective->piece_size + 1 : 1;
   operation->window = min_size(max_size(WINDOW_PER_SERVER * server_count, MIN_WINDOW), MAX_WINDOW);
-  operation->abort_key = piece_key(collective->id, 0);
-  operation->abort_command = KIND_ABORT;
   operation->callback = call->callback;
   operation->context = call->context;
 }
@@ -237,9 +234,13 @@ static pslite_status start(pslite_group *group, enum kind kind, const pslite_col
   collective->operation.group = group;
   collective->operation.is_gated = is_gated;
   collective->call = call;
-  collective->id = piece_id(group->epoch, atomic_fetch_add(&group->collectives, 1));
   plan(collective, kind);
-  status = operation_start(&collective->operation, call.deadline, ticket);
+  status =
+      group_make_id(group, atomic_fetch_add(&group->collectives, 1), &collective->operation.id);
+  if (status == PSLITE_OK)
+    status = operation_start(&collective->operation, call.deadline, ticket);
+  else
+    free(collective);
   if (status != PSLITE_OK)
     atomic_fetch_sub(&group->collectives, 1);
   return status;

@@ -53,8 +53,6 @@ static void take_down(pslite_group *group, struct flight *flight) {
 static bool note_failure(struct operation *operation, pslite_status status) {
   if (status == PSLITE_OK || operation->failure.status != PSLITE_OK)
     return false;
-  if (status == PSLITE_REJECTED && strstr(pslite_last_error(), LOSS_WORDS))
-    status = PSLITE_PEER_LOST;
   failure_record(&operation->failure, status);
   list_remove(&operation->entry);
   return true;
@@ -150,6 +148,15 @@ static void on_landed(void *context, pslite_ticket *ticket, pslite_status status
   if (status == PSLITE_OK && operation->kind->landed)
     status = operation->kind->landed(flight, ticket);
   fill_window(group, retire(flight, status));
+}
+
+void operation_extend(struct operation *operation, size_t flight_count) {
+  pslite_group *group = operation->group;
+  pthread_mutex_lock(&group->lock);
+  operation->flight_count += flight_count;
+  if (has_more(operation) && list_empty(&operation->entry))
+    list_append(group->queue.next, &operation->entry);
+  pthread_mutex_unlock(&group->lock);
 }
 
 /* ---- An operation's ticket ---- */
@@ -261,6 +268,14 @@ pslite_status group_check_call(const pslite_group *group, const void *arguments,
   return PSLITE_OK;
 }
 
+pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id) {
+  *id = with_epoch(group->epoch, number);
+  if (number >> NUMBER_BITS)
+    return FAIL(PSLITE_LIMIT, "a group takes at most 2^%d calls. Use another application",
+                NUMBER_BITS);
+  return PSLITE_OK;
+}
+
 /* Of all the process's nodes, the latest for each application. */
 static struct list groups = {&groups, &groups};
 static pthread_mutex_t groups_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -288,15 +303,21 @@ static pslite_status enlist(pslite_group *group) {
               group->options.app);
 }
 
-static void destroy_group(void *context) {
-  pslite_group *group = context;
+static void delist(pslite_group *group) {
   pthread_mutex_lock(&groups_lock);
   list_remove(&group->entry);
   pthread_mutex_unlock(&groups_lock);
+}
+
+static void destroy_group(void *context) {
+  pslite_group *group = context;
+  delist(group);
   LIST_EACH (entry, &group->spare_flights) {
     free(flight_at(entry)->buffer);
     free(flight_at(entry));
   }
+  for (size_t i = 0; i < COUNT_OF(group->latest_failed); i++)
+    failure_clear(&group->latest_failed[i].failure);
   pthread_mutex_destroy(&group->lock);
   free(group);
 }
@@ -312,25 +333,30 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
     return FAIL(PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
   if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
     return FAIL(PSLITE_INVALID, "unknown flags %#x", options->flags);
-  pslite_worker_options inner = *options;
-  inner.struct_size = sizeof inner;
-  inner.app |= GROUP_APP_BIT;
-  inner.flags = 0;
-  pslite_status status = pslite_worker_open(node, &inner, &group->by_key);
-  inner.placement = place_piece;
-  if (status == PSLITE_OK)
-    status = pslite_worker_open(node, &inner, &group->by_piece);
-  if (status != PSLITE_OK)
-    return status;
   group->node = node;
   group->options = *options;
+  group->options.type = NULL;
   group->loops = loops_available(0);
   group->rank = pslite_rank(node, PSLITE_WORKER);
   group->worker_count = pslite_count(node, PSLITE_WORKER);
   group->server_count = pslite_count(node, PSLITE_SERVER);
   group->epoch = roster_survey(node).epoch;
-  status = enlist(group);
-  return status == PSLITE_OK ? pslite_at_end(node, destroy_group, group) : status;
+  if (group->epoch >> EPOCH_BITS)
+    return FAIL(PSLITE_LIMIT, "the job has replaced 2^%d workers, which is all that groups allow",
+                EPOCH_BITS);
+  pslite_worker_options by_key = *options;
+  by_key.struct_size = sizeof by_key;
+  by_key.app |= GROUP_APP_BIT;
+  by_key.flags = 0;
+  pslite_worker_options by_piece = {.struct_size = sizeof by_piece,
+                                    .app = by_key.app,
+                                    .placement = place_piece,
+                                    .server_changed = group_hear_of_server,
+                                    .context = group};
+  pslite_status status = enlist(group);
+  if (status == PSLITE_OK)
+    status = pslite_worker_open(node, &by_key, &group->by_key);
+  return status == PSLITE_OK ? pslite_worker_open(node, &by_piece, &group->by_piece) : status;
 }
 
 pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *given,
@@ -348,9 +374,12 @@ pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *
   pslite_worker_options options;
   pslite_status status = sized_read(&options, sizeof options, given, "pslite_worker_options");
   if (status == PSLITE_OK)
-    status = open_group(node, &options, group);
-  if (status != PSLITE_OK) {
+    status = pslite_at_end(node, destroy_group, group);
+  if (status != PSLITE_OK)
     destroy_group(group);
+  else if ((status = open_group(node, &options, group)) != PSLITE_OK)
+    delist(group);
+  if (status != PSLITE_OK) {
     return FAIL(status, "pslite_group_open: %s", pslite_last_error());
   }
   *opened = group;

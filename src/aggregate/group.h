@@ -12,6 +12,12 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+struct failed_operation {
+  uint64_t id;
+  bool is_round;
+  struct failure failure;
+};
+
 struct pslite_group {
   pslite_node *node;
   pslite_worker_options options;
@@ -19,16 +25,22 @@ struct pslite_group {
   pslite_worker *by_piece; /* places by piece_server */
   pslite_worker *by_key;   /* places as the options say */
   int rank, worker_count, server_count;
-  unsigned epoch;
+  uint64_t epoch;
   struct list entry;                /* among the process's groups */
   atomic_uint_fast64_t collectives; /* started so far */
   atomic_bool is_in_round;
-  uint64_t rounds; /* started so far; belongs to whoever set is_in_round */
+  /* These two belong to whoever set is_in_round. */
+  uint64_t rounds; /* started so far */
+  bool has_declared_placement;
 
   pthread_mutex_t lock; /* of the rest, and of its operations and flights */
   struct list queue;    /* operations with flights yet to send */
   size_t in_the_air;
   struct list spare_flights;
+  /* For a server's replacement: the latest all-reduce or broadcast that failed, and the latest
+   * round.
+   */
+  struct failed_operation latest_failed[2];
 };
 
 struct flight {
@@ -60,8 +72,8 @@ struct operation {
   pslite_group *group;
   size_t flight_count; /* at least 1 */
   size_t window;       /* it waits while the group has this many flights in the air */
-  uint64_t abort_key;  /* the first of one for each server */
-  int32_t abort_command;
+  uint64_t id;
+  bool is_round;
   /* Its data awaits the work that was on a stream when it started. A flight sent later would await
    * later work too, so a window of them leaves at the start, and the rest once one has landed. */
   bool is_gated;
@@ -80,10 +92,20 @@ struct operation {
 pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
                                pslite_callback callback, pslite_ticket **ticket);
 
+/* Makes the id of a group's call from its number. */
+pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id);
+
+/* From `landed`: adds flights to the operation. */
+void operation_extend(struct operation *operation, size_t flight_count);
+
 /* Takes over the operation. If it fails, nothing was sent and nothing is called. */
 pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket);
 
 /* abort.c: has every server fail the operation, for the reason in its `failure`. */
 void operation_abort(const struct operation *operation);
+
+/* abort.c: tells a replacement which calls have failed, since other workers may yet come to them.
+ */
+void group_hear_of_server(void *context, int rank, pslite_peer_state state);
 
 #endif

@@ -18,6 +18,9 @@ struct type_loops {
   sum_loop set, add;
   /* Divides sums into numbers, which may start where the sums do. */
   void (*get)(void *numbers, const void *sums, size_t count, uint64_t divisor);
+  /* As `add`, but may stop early, and does before a sum that is not finite. Returns how many it
+   * added. NULL where sums can't overflow to infinity. */
+  size_t (*add_finite)(void *sums, const void *numbers, size_t count);
 };
 
 struct loops {
@@ -29,6 +32,9 @@ struct loops {
 };
 
 extern const struct loops portable_loops, avx2_loops, avx512_loops;
+
+/* Their `sum_type` is the type of a mean as `update` sees it, and not that of their sums. */
+extern const struct type_loops wide_loops[TYPE_COUNT];
 
 /* Those that this processor runs, fastest first; NULL after the last. */
 const struct loops *loops_available(size_t index);

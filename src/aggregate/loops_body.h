@@ -87,6 +87,19 @@ TARGET static inline halves narrow_bfloat16(floats wide) {
     STEPS(one_sum, one, 1, ADDED(widen_one(number)));                                              \
   }
 
+/* A number less itself has no bit set unless it is infinite or NaN. */
+#define DEFINE_ADD_FINITE(name, one_sum, sums, many, widen)                                        \
+  TARGET static size_t add_finite_##name(void *to, const void *from, size_t count) {               \
+    size_t i = 0;                                                                                  \
+    _Pragma("GCC unroll 4") STEPS(sums, many, WIDTH / sizeof(one_sum), {                           \
+      ADDED(widen(number));                                                                        \
+      sums copy = result;                                                                          \
+      if (UNLIKELY(!IS_ZERO((words)(result - copy))))                                              \
+        break;                                                                                     \
+    });                                                                                            \
+    return i;                                                                                      \
+  }
+
 #define DEFINE_WIDEN(name, widen_one, widen)                                                       \
   TARGET static void set_##name(void *to, const void *from, size_t count) {                        \
     size_t i = 0;                                                                                  \
@@ -112,6 +125,9 @@ DEFINE_ADD(float64, double, double, doubles, doubles, SAME, SAME)
 DEFINE_ADD(int32, uint32_t, uint32_t, words, words, SAME, SAME)
 DEFINE_ADD(float16, float, uint16_t, floats, halves, float16_widen, WIDEN_FLOAT16)
 DEFINE_ADD(bfloat16, float, uint16_t, floats, halves, bfloat16_widen, widen_bfloat16)
+DEFINE_ADD_FINITE(float32, float, floats, floats, SAME)
+DEFINE_ADD_FINITE(float64, double, doubles, doubles, SAME)
+DEFINE_ADD_FINITE(bfloat16, float, floats, halves, widen_bfloat16)
 DEFINE_WIDEN(float16, float16_widen, WIDEN_FLOAT16)
 DEFINE_WIDEN(bfloat16, bfloat16_widen, widen_bfloat16)
 DEFINE_GET(float32, float, float, floats, floats, SAME, SAME)
@@ -171,10 +187,13 @@ TARGET static void scan(uint64_t *bits, const void *bytes, size_t size, size_t b
 
 const struct loops LOOPS = {
     NAME,
-    {[PSLITE_FLOAT32] = {"float32", 4, 4, PSLITE_FLOAT32, set_4_bytes, add_float32, get_float32},
-     [PSLITE_FLOAT64] = {"float64", 8, 8, PSLITE_FLOAT64, set_8_bytes, add_float64, get_float64},
-     [PSLITE_FLOAT16] = {"float16", 2, 4, PSLITE_FLOAT32, set_float16, add_float16, get_float16},
+    {[PSLITE_FLOAT32] = {"float32", 4, 4, PSLITE_FLOAT32, set_4_bytes, add_float32, get_float32,
+                         add_finite_float32},
+     [PSLITE_FLOAT64] = {"float64", 8, 8, PSLITE_FLOAT64, set_8_bytes, add_float64, get_float64,
+                         add_finite_float64},
+     [PSLITE_FLOAT16] = {"float16", 2, 4, PSLITE_FLOAT32, set_float16, add_float16, get_float16,
+                         NULL},
      [PSLITE_BFLOAT16] = {"bfloat16", 2, 4, PSLITE_FLOAT32, set_bfloat16, add_bfloat16,
-                          get_bfloat16},
-     [PSLITE_INT32] = {"int32", 4, 4, PSLITE_INT32, set_4_bytes, add_int32, get_int32}},
+                          get_bfloat16, add_finite_bfloat16},
+     [PSLITE_INT32] = {"int32", 4, 4, PSLITE_INT32, set_4_bytes, add_int32, get_int32, NULL}},
     scan};

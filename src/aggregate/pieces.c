@@ -17,7 +17,7 @@
 
 struct slot {
   struct list entry;
-  uint64_t key;
+  uint64_t id, key;
   union piece_command terms; /* its first worker's, but for `block_shift` */
   uint64_t tensor_size;
   int first_worker;
@@ -45,7 +45,8 @@ struct pieces {
   struct shard shards[SHARD_COUNT];
   pthread_mutex_t failures_lock; /* taken after a shard's */
   atomic_size_t failure_count;
-  uint64_t first_remembered; /* the id after that of the latest call to be forgotten */
+  uint64_t first_remembered;     /* the id after that of the latest call to be forgotten */
+  uint64_t first_of_this_server; /* calls before it may have failed with a predecessor */
   struct failed_call failures[REMEMBERED_FAILURES];
 };
 
@@ -61,29 +62,34 @@ static struct shard *lock_shard(struct pieces *pieces, const struct arrival *arr
 
 static void free_slot(struct slot *slot) {
   list_remove(&slot->entry);
+  if (slot->tray)
+    sum_destroy(&slot->sum);
   tray_drop(slot->tray);
   free(slot);
 }
 
 /* ---- Failing ---- */
 
-static bool is_forgotten(const struct pieces *pieces, uint64_t id) {
-  return id >> SEQUENCE_BITS == pieces->first_remembered >> SEQUENCE_BITS &&
-         id < pieces->first_remembered;
+static bool is_before(uint64_t id, uint64_t bound) {
+  return epoch_of(id) == epoch_of(bound) && id < bound;
 }
 
-/* Why the key's call can't complete, if it can't. */
-static pslite_status check_call(struct pieces *pieces, uint64_t key) {
-  pslite_status status =
-      roster_check(&pieces->aggregator->roster, (unsigned)(key >> (64 - EPOCH_BITS)));
+/* Why the call can't complete, if it can't. */
+static pslite_status check_call(struct pieces *pieces, uint64_t id) {
+  pslite_status status = roster_check(&pieces->aggregator->roster, epoch_of(id));
   size_t count = min_size(atomic_load(&pieces->failure_count), REMEMBERED_FAILURES);
   if (status != PSLITE_OK || LIKELY(!count))
     return status;
   pthread_mutex_lock(&pieces->failures_lock);
   for (size_t i = 0; i < count && status == PSLITE_OK; i++)
-    if (pieces->failures[i].id == key >> PIECE_BITS)
+    if (pieces->failures[i].id == id)
       status = failure_report(&pieces->failures[i].failure);
-  if (status == PSLITE_OK && is_forgotten(pieces, key >> PIECE_BITS))
+  if (status == PSLITE_OK && is_before(id, pieces->first_of_this_server))
+    status = FAIL(PSLITE_PEER_LOST,
+                  "server %d was lost and has been replaced, and another worker has given up this "
+                  "call or a later one",
+                  pieces->aggregator->loss.rank);
+  if (status == PSLITE_OK && is_before(id, pieces->first_remembered))
     status =
         FAIL(PSLITE_CANCELLED, "the other workers have gone on, and %d later calls have failed",
              REMEMBERED_FAILURES);
@@ -92,10 +98,10 @@ static pslite_status check_call(struct pieces *pieces, uint64_t key) {
 }
 
 /* Keeps the first reason only. */
-static void remember_failure(struct pieces *pieces, uint64_t key, pslite_status status) {
+static void remember_failure(struct pieces *pieces, uint64_t id, pslite_status status) {
   struct failure failure = {0};
   failure_record(&failure, status);
-  if (check_call(pieces, key) != PSLITE_OK) {
+  if (check_call(pieces, id) != PSLITE_OK) {
     failure_clear(&failure);
     return;
   }
@@ -103,16 +109,16 @@ static void remember_failure(struct pieces *pieces, uint64_t key, pslite_status 
   pthread_mutex_lock(&pieces->failures_lock);
   struct failed_call *call =
       &pieces->failures[atomic_fetch_add(&pieces->failure_count, 1) % REMEMBERED_FAILURES];
-  if (call->failure.status != PSLITE_OK && !is_forgotten(pieces, call->id))
-    pieces->first_remembered = call->id + 1;
+  if (call->failure.status != PSLITE_OK)
+    pieces->first_remembered = max_size(pieces->first_remembered, call->id + 1);
   failure_clear(&call->failure);
-  *call = (struct failed_call){key >> PIECE_BITS, failure};
+  *call = (struct failed_call){id, failure};
   pthread_mutex_unlock(&pieces->failures_lock);
 }
 
 /* Its workers then abort the call, which clears the call's other slots. */
 static void fail_slot(struct pieces *pieces, struct slot *slot, pslite_status status) {
-  remember_failure(pieces, slot->key, status);
+  remember_failure(pieces, slot->id, status);
   for (int rank = 0; rank < pieces->worker_count; rank++) {
     struct arrival *arrival = slot->arrivals[rank];
     if (!arrival)
@@ -131,7 +137,7 @@ void pieces_review(struct pieces *pieces) {
     for (size_t i = 0; i < BUCKET_COUNT; i++)
       LIST_EACH (entry, &shard->buckets[i]) {
         struct slot *slot = CONTAINER_OF(entry, struct slot, entry);
-        pslite_status status = check_call(pieces, slot->key);
+        pslite_status status = check_call(pieces, slot->id);
         if (status != PSLITE_OK)
           fail_slot(pieces, slot, status);
       }
@@ -146,8 +152,14 @@ static void stash_reason(struct aggregator *aggregator, struct arrival *arrival,
 }
 
 static void abort_call(struct aggregator *aggregator, struct arrival *arrival) {
-  remember_failure(aggregator->pieces, arrival->request->keys[0], arrival_read_reason(arrival));
-  pieces_review(aggregator->pieces);
+  struct pieces *pieces = aggregator->pieces;
+  uint64_t id = piece_id(arrival->request);
+  remember_failure(pieces, id, arrival_read_reason(arrival));
+  pthread_mutex_lock(&pieces->failures_lock);
+  if (terms_of(arrival).and_earlier)
+    pieces->first_of_this_server = max_size(pieces->first_of_this_server, id);
+  pthread_mutex_unlock(&pieces->failures_lock);
+  pieces_review(pieces);
   (void)pslite_reply(arrival->request, NULL);
   arrival_free(arrival);
 }
@@ -175,14 +187,15 @@ static pslite_status agree_on_size(struct pieces *pieces, struct slot *slot,
                                    const struct arrival *arrival, size_t size) {
   if (slot->tray)
     return size == slot->sum.size ? PSLITE_OK : refuse_mismatch(slot, arrival, "size");
-  const struct loops *loops = pieces->aggregator->loops;
-  const struct type_loops *type = &loops->types[slot->terms.type];
+  uint64_t divisor = slot->terms.averages ? (uint64_t)pieces->worker_count : 1;
+  const struct type_loops *type =
+      sum_choose_loops(pieces->aggregator->loops, (pslite_type)slot->terms.type, divisor);
   if (size > MAX_PIECE_SIZE || (slot->terms.kind == KIND_REDUCE && size % type->size))
     return refuse_malformed(arrival);
   slot->tray = shelf_take(&pieces->shelf, size * (type->sum_size / type->size));
   if (!slot->tray)
     return PSLITE_NO_MEMORY;
-  sum_init(&slot->sum, loops, (pslite_type)slot->terms.type, size, slot->tray->bytes);
+  sum_init(&slot->sum, type, divisor, size, slot->tray->bytes);
   return PSLITE_OK;
 }
 
@@ -200,10 +213,11 @@ static pslite_status join(struct pieces *pieces, struct slot *slot, struct arriv
     return refuse_mismatch(slot, arrival, "type or rule");
   if (terms.root != slot->terms.root)
     return refuse_mismatch(slot, arrival, "root");
-  if (request->tag != slot->tensor_size) {
+  uint64_t tensor_size = low_bits(request->tag, NUMBER_BITS);
+  if (tensor_size != slot->tensor_size) {
     char sizes[80];
     (void)snprintf(sizes, sizeof sizes, "size: %" PRIu64 " and %" PRIu64 " bytes",
-                   slot->tensor_size, request->tag);
+                   slot->tensor_size, tensor_size);
     return refuse_mismatch(slot, arrival, sizes);
   }
   if (terms.block_shift)
@@ -213,25 +227,27 @@ static pslite_status join(struct pieces *pieces, struct slot *slot, struct arriv
 
 static pslite_status find_slot(struct pieces *pieces, struct shard *shard,
                                const struct arrival *arrival, struct slot **found) {
-  uint64_t key = arrival->request->keys[0];
+  uint64_t key = arrival->request->keys[0], id = piece_id(arrival->request);
   struct list *bucket = &shard->buckets[(key * UINT64_C(0x9e3779b97f4a7c15) >> 32) % BUCKET_COUNT];
   LIST_EACH (entry, bucket) {
-    if (CONTAINER_OF(entry, struct slot, entry)->key == key) {
-      *found = CONTAINER_OF(entry, struct slot, entry);
+    struct slot *slot = CONTAINER_OF(entry, struct slot, entry);
+    if (slot->key == key && slot->id == id) {
+      *found = slot;
       return PSLITE_OK;
     }
   }
-  pslite_status status = check_call(pieces, key);
+  pslite_status status = check_call(pieces, id);
   if (status != PSLITE_OK)
     return status;
   size_t arrivals_size = (size_t)pieces->worker_count * sizeof(struct arrival *);
   struct slot *slot = *found = malloc(sizeof *slot + arrivals_size);
   if (!slot)
     return FAIL(PSLITE_NO_MEMORY, "the server is out of memory");
+  slot->id = id;
   slot->key = key;
   slot->terms = terms_of(arrival);
   slot->first_worker = arrival->request->worker;
-  slot->tensor_size = arrival->request->tag;
+  slot->tensor_size = low_bits(arrival->request->tag, NUMBER_BITS);
   slot->folded = 0;
   slot->tray = NULL;
   memset(slot->arrivals, 0, arrivals_size);
@@ -352,8 +368,10 @@ static void answer(pslite_request *request, struct tray *tray, size_t size) {
 
 static pslite_status publish(struct pieces *pieces, struct slot *slot) {
   size_t packed_size = 0;
+  if (slot->sum.overflow.lacks_memory)
+    return FAIL(PSLITE_NO_MEMORY, "the server is out of memory");
   if (slot->terms.kind == KIND_REDUCE)
-    packed_size = sum_finish(&slot->sum, slot->terms.averages ? (uint64_t)pieces->worker_count : 1);
+    packed_size = sum_finish(&slot->sum);
   else if (slot->sum.filled != slot->sum.size)
     return FAIL(PSLITE_INVALID, "no worker is the root of the broadcast");
   struct tray *packed = packed_size ? shelf_take(&pieces->shelf, packed_size) : NULL;

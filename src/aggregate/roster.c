@@ -8,7 +8,7 @@ struct survey roster_survey(pslite_node *node) {
     pslite_peer_info peer = {.struct_size = sizeof peer};
     if (pslite_get_peer(node, PSLITE_WORKER, rank, &peer) != PSLITE_OK)
       continue;
-    survey.epoch = (unsigned)low_bits(survey.epoch + peer.incarnation, EPOCH_BITS);
+    survey.epoch += peer.incarnation;
     if (peer.state == PSLITE_PEER_STATE_LOST)
       survey.lost = rank;
     if (peer.state == PSLITE_PEER_STATE_FINISHED)
@@ -34,7 +34,7 @@ void roster_hear(struct roster *roster) {
   pthread_mutex_unlock(&roster->lock);
 }
 
-static pslite_status check_afresh(struct roster *roster, unsigned epoch) {
+static pslite_status check_afresh(struct roster *roster, uint64_t epoch) {
   struct survey survey = roster_survey(roster->node);
   if (survey.finished >= 0)
     return FAIL(PSLITE_FINISHED,
@@ -42,20 +42,20 @@ static pslite_status check_afresh(struct roster *roster, unsigned epoch) {
                 "same calls on its group",
                 survey.finished);
   /* The group knows of a replacement that this server has yet to hear of. */
-  if (is_before(survey.epoch, epoch, EPOCH_BITS))
+  if (survey.epoch < epoch)
     return PSLITE_OK;
   if (survey.lost >= 0)
-    return FAIL(PSLITE_PEER_LOST, "worker %d" LOSS_WORDS ", and every worker must take part",
+    return FAIL(PSLITE_PEER_LOST, "worker %d was lost, and every worker must take part",
                 survey.lost);
   if (survey.epoch != epoch)
-    return FAIL(PSLITE_PEER_LOST, "a worker" LOSS_WORDS " and has been replaced. Meet it at a "
+    return FAIL(PSLITE_PEER_LOST, "a worker was lost and has been replaced. Meet it at a "
                                   "barrier, and then open a new group on every worker");
-  atomic_store(&roster->sound_epoch, (int)survey.epoch);
+  atomic_store(&roster->sound_epoch, (int64_t)survey.epoch);
   return PSLITE_OK;
 }
 
-pslite_status roster_check(struct roster *roster, unsigned epoch) {
-  if (LIKELY(atomic_load(&roster->sound_epoch) == (int)epoch))
+pslite_status roster_check(struct roster *roster, uint64_t epoch) {
+  if (LIKELY(atomic_load(&roster->sound_epoch) == (int64_t)epoch))
     return PSLITE_OK;
   pthread_mutex_lock(&roster->lock);
   pslite_status status = check_afresh(roster, epoch);

@@ -10,13 +10,13 @@
 struct roster {
   pslite_node *node;
   int worker_count;
-  atomic_int sound_epoch; /* the current one, or -1 while a worker is missing */
-  pthread_mutex_t lock;   /* so that news is not overwritten by an older survey */
+  _Atomic int64_t sound_epoch; /* the current one, or -1 while a worker is missing */
+  pthread_mutex_t lock;        /* so that news is not overwritten by an older survey */
 };
 
 /* The job's workers as this node knows them. */
 struct survey {
-  unsigned epoch;
+  uint64_t epoch;
   int lost, finished; /* the rank of one that is, or -1 */
 };
 
@@ -29,6 +29,6 @@ void roster_destroy(struct roster *roster);
 void roster_hear(struct roster *roster);
 
 /* Fails, with the reason, if a call of a group of this epoch could never complete. */
-pslite_status roster_check(struct roster *roster, unsigned epoch);
+pslite_status roster_check(struct roster *roster, uint64_t epoch);
 
 #endif

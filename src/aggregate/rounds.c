@@ -1,12 +1,16 @@
 /* The server's side of rounds. A worker's share is its keys, in a request for each route that they
- * take, and one more request that says how many keys to expect. One round is open at a time. */
+ * take, and one more request that says how many keys to expect. One round is open at a time.
+ *
+ * With several servers, each answers that request once it has accepted the share. A worker commits
+ * its share when all have, so a share that one server refuses is applied by none. */
 #include "aggregate/aggregator.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 struct share {
-  bool is_counted;
+  enum { SHARE_UNCOUNTED, SHARE_COUNTED, SHARE_WHOLE, SHARE_COMMITTED } state;
+  struct arrival *count;       /* while it is SHARE_COUNTED */
   uint64_t expected, received; /* keys */
 };
 
@@ -19,13 +23,13 @@ struct rounds {
   atomic_uint_fast64_t generation;
   pthread_mutex_t lock; /* of the rest; taken before any store's */
   enum round_state state;
-  union round_command id; /* of the open round, or the latest */
+  uint64_t id;            /* of the open round, or the latest */
   struct failure failure; /* of the latest to end */
   uint64_t completed;
   size_t store_count;     /* that rounds have reached */
   struct growing listing; /* room for the arrays of a pslite_round */
   struct list waiting;    /* whole arrivals; in fixed order, sorted */
-  int whole_shares;
+  int committed_shares;
   struct share shares[]; /* by rank */
 };
 
@@ -79,7 +83,7 @@ static void list_named(const struct store *store, struct listing *listing) {
       listing->keys[listing->count] = keys[position];
       listing->counts[listing->count] = table_extent(&store->table, (struct run){position, 1});
       listing->sums[listing->count] = store_place(store, &store->sums, position);
-      listing->values[listing->count] = store_place(store, &store->values, position);
+      listing->values[listing->count] = store_place_for_update(store, position);
     }
 }
 
@@ -120,7 +124,7 @@ static void answer_all(struct rounds *rounds) {
   LIST_EACH (entry, &rounds->waiting) {
     struct arrival *arrival = arrival_at(entry);
     if (rounds->failure.status != PSLITE_OK)
-      (void)pslite_reject(arrival->request, rounds->failure.message);
+      request_reject(arrival->request, rounds->failure.status, rounds->failure.message);
     else
       store_answer(store_of(rounds, arrival), arrival->request, &arrival->selection);
     arrival_free(arrival);
@@ -144,8 +148,9 @@ static void end_round(struct rounds *rounds, pslite_status status) {
     rounds->completed++;
   else
     failure_record(&rounds->failure, status);
+  enum round_outcome outcome = aggregator->options.update ? ROUND_BY_UPDATE : ROUND_BY_RULE;
   for (size_t i = 0; i < store_count; i++)
-    store_end_round(&aggregator->stores[i], status == PSLITE_OK && !aggregator->options.update);
+    store_end_round(&aggregator->stores[i], status == PSLITE_OK ? outcome : ROUND_FAILED);
   answer_all(rounds);
   for (size_t i = 0; i < store_count; i++)
     pthread_mutex_unlock(&aggregator->stores[i].lock);
@@ -154,7 +159,7 @@ static void end_round(struct rounds *rounds, pslite_status status) {
 void rounds_review(struct rounds *rounds) {
   pthread_mutex_lock(&rounds->lock);
   pslite_status status = rounds->state == ROUND_OPEN
-                             ? roster_check(&rounds->aggregator->roster, rounds->id.epoch)
+                             ? roster_check(&rounds->aggregator->roster, epoch_of(rounds->id))
                              : PSLITE_OK;
   if (status != PSLITE_OK)
     end_round(rounds, status);
@@ -171,28 +176,34 @@ static pslite_status refuse_latecomer(const struct rounds *rounds) {
 }
 
 static pslite_status admit(struct rounds *rounds, const pslite_request *request) {
-  union round_command id = {request->command}, latest = rounds->id;
-  pslite_status status = roster_check(&rounds->aggregator->roster, id.epoch);
+  uint64_t id = request->tag;
+  pslite_status status = roster_check(&rounds->aggregator->roster, epoch_of(id));
   if (status != PSLITE_OK)
     return status;
-  if (rounds->state != ROUND_NONE_YET) {
-    bool is_new = id.epoch == latest.epoch ? is_before(latest.sequence, id.sequence, ROUND_BITS)
-                                           : is_before(latest.epoch, id.epoch, EPOCH_BITS);
-    bool is_same = id.epoch == latest.epoch && id.sequence == latest.sequence;
-    if (!is_new)
-      return is_same && rounds->state == ROUND_OPEN ? PSLITE_OK : refuse_latecomer(rounds);
-  }
+  if (rounds->state != ROUND_NONE_YET && id <= rounds->id)
+    return id == rounds->id && rounds->state == ROUND_OPEN ? PSLITE_OK : refuse_latecomer(rounds);
   if (rounds->state == ROUND_OPEN)
     end_round(rounds, FAIL(PSLITE_CANCELLED, "worker %d gave up the round", request->worker));
   rounds->state = ROUND_OPEN;
   rounds->id = id;
-  rounds->whole_shares = 0;
+  rounds->committed_shares = 0;
   memset(rounds->shares, 0, (size_t)rounds->aggregator->roster.worker_count * sizeof(struct share));
   return PSLITE_OK;
 }
 
 static bool is_current(struct rounds *rounds, const struct arrival *arrival) {
   return arrival->generation == atomic_load(&rounds->generation);
+}
+
+static pslite_status select_keys(struct rounds *rounds, struct store *store,
+                                 struct arrival *arrival) {
+  const pslite_aggregate_options *options = &rounds->aggregator->options;
+  bool replaces = options->rule != PSLITE_ADD && !options->update;
+  pslite_status status =
+      store_select(store, arrival->request, SELECT_FOR_ROUND | (replaces ? SELECT_REPLACING : 0),
+                   &arrival->selection);
+  return status == PSLITE_OK && !has_fixed_order(rounds) ? store_name(store, &arrival->selection)
+                                                         : status;
 }
 
 static void begin(struct aggregator *aggregator, struct arrival *arrival) {
@@ -206,9 +217,8 @@ static void begin(struct aggregator *aggregator, struct arrival *arrival) {
   if (status == PSLITE_OK && has_keys(arrival)) {
     struct store *store = store_of(rounds, arrival);
     pthread_mutex_lock(&store->lock);
-    status = store_select(store, arrival->request, &arrival->selection);
-    if (status == PSLITE_OK && !has_fixed_order(rounds) && is_current(rounds, arrival))
-      status = store_name(store, &arrival->selection);
+    if (is_current(rounds, arrival))
+      status = select_keys(rounds, store, arrival);
     pthread_mutex_unlock(&store->lock);
     if (status != PSLITE_OK)
       error_set("in worker %d's share, %s", arrival->request->worker, pslite_last_error());
@@ -244,26 +254,52 @@ static void add_to_waiting(struct rounds *rounds, struct arrival *arrival) {
   list_append(next, &arrival->entry);
 }
 
-static pslite_status count_in(struct rounds *rounds, const struct arrival *arrival) {
+static void commit(struct rounds *rounds, struct share *share) {
+  share->state = SHARE_COMMITTED;
+  rounds->committed_shares++;
+}
+
+/* The only server of a job need not wait for the worker to hear from others. */
+static void accept_share(struct rounds *rounds, struct share *share) {
+  if (pslite_count(rounds->aggregator->roster.node, PSLITE_SERVER) == 1) {
+    commit(rounds, share);
+    return;
+  }
+  share->state = SHARE_WHOLE;
+  list_remove(&share->count->entry);
+  (void)pslite_reply(share->count->request, NULL);
+  arrival_free(share->count);
+}
+
+/* May free the arrival. */
+static pslite_status count_in(struct rounds *rounds, struct arrival *arrival) {
   const pslite_request *request = arrival->request;
   struct share *share = &rounds->shares[request->worker];
-  bool is_count = kind_of(request->command) == KIND_ROUND_COUNT;
+  enum kind kind = kind_of(request->command);
   if (arrival->refusal.status != PSLITE_OK)
     return failure_report(&arrival->refusal);
-  if (has_keys(arrival))
-    share->received += request->key_count;
-  else if (is_count && request->values_size == sizeof share->expected)
-    memcpy(&share->expected, arrival->stash, sizeof share->expected);
-  else
+  if (kind == KIND_ROUND_ABORT)
     return arrival_read_reason(arrival);
-  bool is_repeated = is_count && share->is_counted;
-  share->is_counted |= is_count;
-  if (is_repeated || (share->is_counted && share->received > share->expected))
+  if (kind == KIND_ROUND_COMMIT && share->state == SHARE_WHOLE) {
+    commit(rounds, share);
+    return PSLITE_OK;
+  }
+  bool counts = kind == KIND_ROUND_COUNT && share->state == SHARE_UNCOUNTED &&
+                request->operation == PSLITE_PUSH && request->values_size == sizeof share->expected;
+  if (counts) {
+    memcpy(&share->expected, arrival->stash, sizeof share->expected);
+    share->state = SHARE_COUNTED;
+    share->count = arrival;
+  }
+  share->received += has_keys(arrival) ? request->key_count : 0;
+  if ((!counts && !has_keys(arrival)) ||
+      (share->state != SHARE_UNCOUNTED && share->received > share->expected))
     return FAIL(PSLITE_INVALID,
                 "worker %d sent more than one share. Open one group for an application, with a "
                 "placement that always gives a key the same server",
                 request->worker);
-  rounds->whole_shares += share->is_counted && share->received == share->expected;
+  if (share->state == SHARE_COUNTED && share->received == share->expected)
+    accept_share(rounds, share);
   return PSLITE_OK;
 }
 
@@ -273,7 +309,7 @@ static void arrived(struct aggregator *aggregator, struct arrival *arrival) {
   if (is_current(rounds, arrival)) {
     add_to_waiting(rounds, arrival);
     pslite_status status = count_in(rounds, arrival);
-    if (status != PSLITE_OK || rounds->whole_shares == aggregator->roster.worker_count)
+    if (status != PSLITE_OK || rounds->committed_shares == aggregator->roster.worker_count)
       end_round(rounds, status);
   } else {
     arrival_note(arrival, refuse_latecomer(rounds));

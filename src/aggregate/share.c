@@ -1,5 +1,6 @@
 /* The worker's side of a round. Its first flight is the caller's transfer; then one for each server
- * says how many of the keys are that server's, which may be none. */
+ * says how many of the keys are that server's, which may be none. Where there are several servers,
+ * a further flight to each commits the share, once all have accepted it. */
 #include "aggregate/group.h"
 #include "base/sized.h"
 
@@ -8,36 +9,50 @@
 struct share {
   struct operation operation;
   pslite_transfer transfer;
-  union round_command id;
+  atomic_int acceptances;
   uint64_t key_counts[]; /* by server */
 };
 
-static int32_t command_of(const struct share *share, enum kind kind) {
-  union round_command id = share->id;
-  id.kind = kind;
-  return id.command;
+static enum kind kind_of_flight(const struct flight *flight) {
+  size_t server_count = (size_t)flight->operation->group->server_count;
+  return !flight->index                  ? KIND_ROUND_KEYS
+         : flight->index <= server_count ? KIND_ROUND_COUNT
+                                         : KIND_ROUND_COMMIT;
 }
 
 static pslite_status send_part(struct flight *flight, pslite_transfer *transfer,
                                pslite_ticket **ticket) {
   const struct share *share = CONTAINER_OF(flight->operation, struct share, operation);
   const pslite_group *group = share->operation.group;
-  if (flight->index) {
-    flight->key = flight->index - 1;
+  enum kind kind = kind_of_flight(flight);
+  if (kind != KIND_ROUND_KEYS) {
+    flight->key = (flight->index - 1) % (size_t)group->server_count;
     transfer->keys = &flight->key;
     transfer->key_count = 1;
     transfer->values = &share->key_counts[flight->key];
-    transfer->values_size = sizeof(uint64_t);
-    transfer->command = command_of(share, KIND_ROUND_COUNT);
+    transfer->values_size = kind == KIND_ROUND_COUNT ? sizeof(uint64_t) : 0;
+    transfer->command = kind;
+    transfer->tag = share->operation.id;
     transfer->priority = share->transfer.priority;
     return pslite_push(group->by_piece, transfer, ticket);
   }
   pslite_transfer keys = share->transfer;
   keys.struct_size = sizeof keys;
-  keys.command = command_of(share, KIND_ROUND_KEYS);
+  keys.command = kind;
+  keys.tag = share->operation.id;
   keys.callback = transfer->callback;
   keys.context = transfer->context;
   return (keys.out ? pslite_push_pull : pslite_push)(group->by_key, &keys, ticket);
+}
+
+static pslite_status commit_when_accepted(struct flight *flight, pslite_ticket *ticket) {
+  (void)ticket;
+  struct share *share = CONTAINER_OF(flight->operation, struct share, operation);
+  int server_count = share->operation.group->server_count;
+  if (server_count > 1 && kind_of_flight(flight) == KIND_ROUND_COUNT &&
+      ++share->acceptances == server_count)
+    operation_extend(&share->operation, (size_t)server_count);
+  return PSLITE_OK;
 }
 
 static void allow_next_round(struct operation *operation) {
@@ -60,25 +75,46 @@ static void count_keys(const pslite_group *group, struct share *share) {
   }
 }
 
+/* Rounds name the same keys as the application's plain pushes and pulls, and must place them alike.
+ * Opening a worker checks that. A group that only all-reduces has no need to. */
+static pslite_status declare_placement(pslite_group *group) {
+  pslite_worker_options options = {.struct_size = sizeof options,
+                                   .app = group->options.app,
+                                   .placement = group->options.placement};
+  pslite_worker *unused = NULL;
+  pslite_status status = group->has_declared_placement
+                             ? PSLITE_OK
+                             : pslite_worker_open(group->node, &options, &unused);
+  group->has_declared_placement = status == PSLITE_OK;
+  return status;
+}
+
 static pslite_status start(pslite_group *group, const pslite_transfer *transfer,
                            pslite_ticket **ticket) {
-  static const struct operation_kind round = {"a round", send_part, NULL, allow_next_round};
+  static const struct operation_kind round = {"a round", send_part, commit_when_accepted,
+                                              allow_next_round};
+  uint64_t id = 0;
+  pslite_status status = declare_placement(group);
+  if (status == PSLITE_OK)
+    status = group_make_id(group, group->rounds, &id);
+  if (status != PSLITE_OK)
+    return status;
   size_t server_count = (size_t)group->server_count;
   struct share *share = calloc(1, sizeof *share + server_count * sizeof(uint64_t));
   if (!share)
     return FAIL(PSLITE_NO_MEMORY, "out of memory");
   share->transfer = *transfer;
-  share->id.epoch = group->epoch;
-  share->id.sequence = low_bits(group->rounds++, ROUND_BITS);
+  group->rounds++;
   count_keys(group, share);
   share->operation = (struct operation){.kind = &round,
                                         .group = group,
                                         .flight_count = 1 + server_count,
                                         .window = SIZE_MAX,
-                                        .abort_command = command_of(share, KIND_ROUND_ABORT),
+                                        .id = id,
+                                        .is_round = true,
                                         .callback = transfer->callback,
                                         .context = transfer->context};
-  pslite_status status = operation_start(&share->operation, transfer->deadline, ticket);
+  status = operation_start(&share->operation, transfer->deadline, ticket);
   if (status != PSLITE_OK)
     group->rounds--;
   return status;

@@ -1,14 +1,26 @@
 #include "aggregate/sum.h"
 
+#include <stdlib.h>
 #include <string.h>
 
-void sum_init(struct sum *sum, const struct loops *loops, pslite_type type, size_t size,
+const struct type_loops *sum_choose_loops(const struct loops *loops, pslite_type type,
+                                          uint64_t divisor) {
+  return type == PSLITE_INT32 && divisor > 1 ? &wide_loops[type] : &loops->types[type];
+}
+
+void sum_init(struct sum *sum, const struct type_loops *type, uint64_t divisor, size_t size,
               void *sums) {
-  sum->type = &loops->types[type];
+  sum->type = type;
   sum->sums = sums;
   sum->size = size;
   sum->filled = 0;
   sum->has_blocks = false;
+  sum->divisor = divisor;
+  sum->overflow = (struct overflow){.type = type, .count = size / type->size, .addends = divisor};
+}
+
+void sum_destroy(struct sum *sum) {
+  free(sum->overflow.is_scaled);
 }
 
 static size_t spread_of(const struct sum *sum) {
@@ -22,6 +34,14 @@ static size_t numbers_in(const struct sum *sum, size_t size) {
 static void run_loop(const struct sum *sum, sum_loop loop, struct extent extent,
                      const char *bytes) {
   loop(sum->sums + extent.offset * spread_of(sum), bytes, numbers_in(sum, extent.size));
+}
+
+static void add(struct sum *sum, struct extent extent, const char *bytes) {
+  if (sum->divisor > 1 && sum->type->add_finite)
+    overflow_add(&sum->overflow, sum->sums, numbers_in(sum, extent.offset), bytes,
+                 numbers_in(sum, extent.size));
+  else
+    run_loop(sum, sum->type->add, extent, bytes);
 }
 
 /* Adding to a negative zero changes nothing, where a positive one would lose the sign of a zero. */
@@ -43,19 +63,22 @@ void sum_add(struct sum *sum, size_t offset, const char *bytes, size_t size) {
     sum->filled = sum->size;
   }
   size_t old = min_size(size, sum->filled - offset);
-  run_loop(sum, sum->type->add, (struct extent){offset, old}, bytes);
+  add(sum, (struct extent){offset, old}, bytes);
   run_loop(sum, sum->type->set, (struct extent){offset + old, size - old}, bytes + old);
   sum->filled = max_size(sum->filled, offset + size);
 }
 
 /* Copies the blocks that are new, and adds the others. */
-static void merge_blocks(const struct sum *sum, const struct blocks *blocks, const char *bytes) {
+static void merge_blocks(struct sum *sum, const struct blocks *blocks, const char *bytes) {
   for (struct extent extent = {0}; blocks_next(blocks, true, &extent);)
     for (size_t offset = extent.offset, end = offset + extent.size; offset < end;) {
       size_t block = offset >> __builtin_ctzl(blocks->block_size);
       bool is_old = sum->filled || (sum->any.bits[block / 64] >> block % 64 & 1);
       size_t size = min_size(blocks->block_size, end - offset);
-      run_loop(sum, is_old ? sum->type->add : sum->type->set, (struct extent){offset, size}, bytes);
+      if (is_old)
+        add(sum, (struct extent){offset, size}, bytes);
+      else
+        run_loop(sum, sum->type->set, (struct extent){offset, size}, bytes);
       bytes += size;
       offset += size;
     }
@@ -92,21 +115,24 @@ static void add_missing_zeros(struct sum *sum) {
                zeros);
 }
 
-static void conclude(const struct sum *sum, struct extent extent, uint64_t divisor) {
+static void conclude(const struct sum *sum, struct extent extent) {
   char *place = sum->sums + extent.offset * spread_of(sum);
-  sum->type->get(place, place, numbers_in(sum, extent.size), divisor);
+  size_t count = numbers_in(sum, extent.size);
+  if (sum->overflow.is_scaled)
+    overflow_divide(&sum->overflow, sum->sums, numbers_in(sum, extent.offset), count);
+  sum->type->get(place, place, count, sum->overflow.is_scaled ? 1 : sum->divisor);
 }
 
-size_t sum_finish(struct sum *sum, uint64_t divisor) {
+size_t sum_finish(struct sum *sum) {
   if (sum->has_blocks && sum->filled)
     memset(sum->any.bits, 0xff, sum->any.words * sizeof(uint64_t));
   if (sum->has_blocks)
     add_missing_zeros(sum);
-  conclude(sum, (struct extent){0, sum->filled}, divisor);
+  conclude(sum, (struct extent){0, sum->filled});
   if (!sum->has_blocks)
     return 0;
   for (struct extent extent = {0}; !sum->filled && blocks_next(&sum->any, true, &extent);)
-    conclude(sum, extent, divisor);
+    conclude(sum, extent);
   return blocks_header_size(&sum->any) + blocks_set_size(&sum->any);
 }
 

@@ -106,6 +106,23 @@ void table_truncate(struct table *table, size_t count) {
   table->count = count;
 }
 
+void table_drop(struct table *table, size_t first, const char *drops) {
+  uint64_t *keys = table->keys.address;
+  size_t *starts = table->starts.address, end = table->count;
+  table_truncate(table, first);
+  for (size_t i = first; i < end; i++) {
+    if (drops[i])
+      continue;
+    size_t position = table->count++;
+    keys[position] = keys[i];
+    if (table->is_ragged)
+      starts[position + 1] = starts[position] + (starts[i + 1] - starts[i]);
+    uint32_t hash = hash_of(keys[position]);
+    if (table->slots.address)
+      *find_slot(table, keys[position], hash) = (struct slot){hash, (uint32_t)position + 1};
+  }
+}
+
 void table_free(struct table *table) {
   growing_free(&table->keys);
   growing_free(&table->starts);
@@ -157,6 +174,10 @@ struct search {
 
 static size_t length_of(const struct search *search, size_t index) {
   return search->request->lengths ? search->request->lengths[index] : search->each;
+}
+
+static bool adds_next(const struct search *search) {
+  return (search->request->operation & PSLITE_PUSH) && length_of(search, search->done);
 }
 
 static size_t common_prefix(const uint64_t *a, const uint64_t *b, size_t count) {
@@ -228,7 +249,7 @@ static bool look_up_batch(struct search *search) {
   }
   for (size_t i = 0; i < count; i++, search->done++) {
     struct slot *slot = find_slot(table, keys[i], hashes[i]);
-    if (!slot->next_position && (search->request->operation & PSLITE_PUSH))
+    if (!slot->next_position && adds_next(search))
       slot = insert(search, slot, hashes[i]);
     if (!slot || !add_run(search->selection, (struct run){slot->next_position - 1, 1}))
       return false;
@@ -271,7 +292,7 @@ static bool walk_batch(struct search *search) {
     uint64_t key = search->request->keys[search->done];
     size_t position = find_sorted(table, search->guess, key);
     bool is_there = position < table->count && ((uint64_t *)table->keys.address)[position] == key;
-    if (!is_there && (search->request->operation & PSLITE_PUSH)) {
+    if (!is_there && adds_next(search)) {
       if (position < table->count)
         return make_room(search);
       is_there = append_next(search);
@@ -313,7 +334,10 @@ static pslite_status check_lengths(const struct search *search) {
   for (size_t i = 0; i < search->selection->count; i++) {
     struct run run = search->selection->runs[i];
     for (uint32_t j = 0; j < run.count; j++, index++) {
-      size_t length = table_extent(table, (struct run){run.position + j, 1}) * search->number_size;
+      size_t length =
+          run.position == ABSENT
+              ? 0
+              : table_extent(table, (struct run){run.position + j, 1}) * search->number_size;
       if (length != length_of(search, index))
         return FAIL(PSLITE_INVALID,
                     "the value of key %" PRIu64 " has %zu bytes, but its first push had %zu. A key "

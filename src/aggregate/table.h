@@ -32,8 +32,9 @@ struct selection {
   size_t count, capacity;
 };
 
-/* Finds a request's keys. A push adds those that are new, after its lengths have been checked
- * against `number_size` and the lengths that its keys have. A failure adds none. */
+/* Finds a request's keys. A push adds those that are new and have a value that is not empty, after
+ * its lengths have been checked against `number_size` and the lengths that its keys have. A failure
+ * adds none. */
 pslite_status table_select(struct table *table, const pslite_request *request, size_t number_size,
                            struct selection *selection);
 
@@ -50,6 +51,9 @@ static inline size_t table_extent(const struct table *table, struct run run) {
 
 /* Forgets the latest keys, leaving `count`. */
 void table_truncate(struct table *table, size_t count);
+
+/* Forgets the keys from position `first` on whose byte in `drops` is set. The others close up. */
+void table_drop(struct table *table, size_t first, const char *drops);
 
 void table_free(struct table *table);
 

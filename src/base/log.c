@@ -1,17 +1,16 @@
 #include "base/log.h"
 
 #include "base/error.h"
+#include "base/log_queue.h"
 #include "base/text.h"
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum {
   NAME_CAPACITY = 64,
@@ -19,8 +18,7 @@ enum {
 };
 
 struct log {
-  log_output output;
-  void *context;
+  struct log_queue *queue;
   atomic_int level;
   pthread_mutex_t lock; /* guards the rest; never held during output */
   char name[NAME_CAPACITY];
@@ -29,10 +27,10 @@ struct log {
 
 struct log *log_create(log_output output, void *context) {
   struct log *log = calloc(1, sizeof *log);
-  if (!log)
+  if (!log || !(log->queue = log_queue_create(output, context))) {
+    free(log);
     return NULL;
-  log->output = output;
-  log->context = context;
+  }
   atomic_init(&log->level, PSLITE_LOG_WARNING);
   pthread_mutex_init(&log->lock, NULL);
   return log;
@@ -41,6 +39,7 @@ struct log *log_create(log_output output, void *context) {
 void log_destroy(struct log *log) {
   if (!log)
     return;
+  log_queue_destroy(log->queue);
   pthread_mutex_destroy(&log->lock);
   free(log);
 }
@@ -55,20 +54,8 @@ void log_set_name(struct log *log, const char *name) {
   pthread_mutex_unlock(&log->lock);
 }
 
-/* A reader of stderr that has gone must not end the process with SIGPIPE. */
-static void write_stderr(const char *line, size_t size) {
-  sigset_t pipe_signal;
-  sigset_t previous;
-  sigemptyset(&pipe_signal);
-  sigaddset(&pipe_signal, SIGPIPE);
-  pthread_sigmask(SIG_BLOCK, &pipe_signal, &previous);
-  ssize_t written = 0;
-  do
-    written = write(STDERR_FILENO, line, size);
-  while (written < 0 && errno == EINTR);
-  if (written < 0 && errno == EPIPE && !sigismember(&previous, SIGPIPE))
-    sigtimedwait(&pipe_signal, NULL, &(struct timespec){0});
-  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+void log_flush(struct log *log) {
+  log_queue_flush(log->queue);
 }
 
 PRINTF_LIKE(3, 0)
@@ -79,13 +66,7 @@ static void emit(struct log *log, pslite_log_level level, const char *format, va
       (size_t)snprintf(line, sizeof line, "pslite%s%s: ", log->name[0] ? " " : "", log->name);
   pthread_mutex_unlock(&log->lock);
   (void)vsnprintf(line + size, sizeof line - size, format, arguments);
-  if (log->output) {
-    log->output(log->context, level, line);
-    return;
-  }
-  size = strlen(line);
-  line[size] = '\n';
-  write_stderr(line, size + 1);
+  log_queue_add(log->queue, level, line);
 }
 
 void log_write(struct log *log, pslite_log_level level, const char *format, ...) {

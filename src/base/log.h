@@ -1,5 +1,5 @@
-/* A node's log, and the record of its steps down. Any thread may write; no call blocks on anything
- * but the output. */
+/* A node's log, and the record of its steps down. Any thread may write; an output that blocks holds
+ * a writer up for a tenth of a second at most. */
 #ifndef PSLITE_BASE_LOG_H
 #define PSLITE_BASE_LOG_H
 
@@ -16,6 +16,10 @@ typedef void (*log_output)(void *context, pslite_log_level level, const char *me
  * NULL when out of memory. */
 struct log *log_create(log_output output, void *context);
 void log_destroy(struct log *log);
+
+/* Waits until the output has every message, and ends the thread that brings them there. It gives a
+ * blocked stderr a second. No other thread may be writing. */
+void log_flush(struct log *log);
 
 void log_set_level(struct log *log, pslite_log_level level);
 

@@ -13,6 +13,9 @@ struct hosts {
   char scheduler[HOST_CAPACITY];
   char advertised[HOST_CAPACITY]; /* where peers find this node */
   char listening[HOST_CAPACITY];  /* what its listeners bind, perhaps a wildcard */
+  /* This node is on the scheduler's host, and can't know by which address other hosts reach that.
+   * It listens on all, and each peer uses the one at which it reached the scheduler. */
+  bool follows_scheduler;
 };
 
 /* Resolves the scheduler's name, trying again and saying so until `deadline`, and chooses this

@@ -7,7 +7,9 @@
 #include "base/text.h"
 
 #include <errno.h>
+#include <net/if.h>
 #include <stdio.h>
+#include <string.h>
 
 struct search {
   const struct settings *settings;
@@ -29,8 +31,38 @@ static const char *loopback(int family) {
   return family == AF_INET6 ? "::1" : "127.0.0.1";
 }
 
+/* Whether the scheduler is on this host, and other hosts may come to it at another address than the
+ * one that DMLC_PS_ROOT_URI gives here. Only a job that has a token listens more widely on a guess.
+ */
+static bool is_reached_otherwise(const struct search *search) {
+  const struct resolved *root = &search->root;
+  if (net_is_wildcard(root->host) || root->loopback_here_only)
+    return true;
+  if (search->settings->allow_anyone)
+    return false;
+  return root->is_name ? net_is_local(root->host)
+                       : net_is_loopback(root->host) && search->settings->may_span_hosts;
+}
+
 static bool job_is_on_loopback(const struct search *search) {
-  return net_is_loopback(search->root.host) && !search->root.loopback_here_only;
+  return net_is_loopback(search->root.host) && !is_reached_otherwise(search);
+}
+
+/* One link-local address is often given to every host, with the scope of one of them or with none.
+ */
+static pslite_status scope_scheduler(const struct settings *settings, char name[HOST_CAPACITY]) {
+  const char *scope = strchr(settings->scheduler_host, '%');
+  char own[HOST_CAPACITY];
+  set_host(name, settings->scheduler_host);
+  if (scope && (if_nametoindex(scope + 1) || !scope[1 + strspn(scope + 1, "0123456789")]))
+    return PSLITE_OK;
+  if (!net_find_link(name, settings->interface, own))
+    return FAIL(PSLITE_BAD_SETTING,
+                "DMLC_PS_ROOT_URI is %s, a link-local address, but it is not clear which interface "
+                "of this host is on that link.\n  This host has %s.\n  Name one in DMLC_INTERFACE.",
+                text_quote(name).text, net_list_interfaces().text);
+  net_take_scope(name, own);
+  return PSLITE_OK;
 }
 
 /* A service's name may resolve only once its pod listens, so a scheduler that can listen without
@@ -40,12 +72,15 @@ static pslite_status find_scheduler(struct search *search) {
   struct resolved *root = &search->root;
   bool optional =
       settings->roles == PSLITE_SCHEDULER && (settings->kubernetes || settings->listen_host[0]);
-  pslite_status status = net_resolve("DMLC_PS_ROOT_URI", settings->scheduler_host, AF_INET,
-                                     search->log, optional ? 0 : search->deadline, root);
+  char scoped[HOST_CAPACITY];
+  bool is_link_local = net_is_link_local(settings->scheduler_host);
+  pslite_status status = is_link_local ? scope_scheduler(settings, scoped) : PSLITE_OK;
+  if (status == PSLITE_OK)
+    status = net_resolve("DMLC_PS_ROOT_URI", is_link_local ? scoped : settings->scheduler_host,
+                         AF_INET, search->log, optional ? 0 : search->deadline, root);
   if (status == PSLITE_TIMED_OUT && optional) {
     if (!net_main_address(root->host))
       set_host(root->host, wildcard(AF_INET));
-    root->any_ipv6 = net_family(root->host) == AF_INET6;
     status = PSLITE_OK;
   }
   set_host(search->hosts->scheduler,
@@ -92,9 +127,8 @@ static void place_scheduler(struct search *search) {
     return;
   bool local = net_is_local(root->host);
   bool exact = job_is_on_loopback(search) ||
-               (local && !kubernetes && !root->several && !root->loopback_here_only);
-  set_host(hosts->listening,
-           exact ? root->host : wildcard(root->any_ipv6 ? AF_INET6 : net_family(root->host)));
+               (local && !kubernetes && !root->several && !is_reached_otherwise(search));
+  set_host(hosts->listening, exact ? root->host : net_any_address());
   if (!local && !exact)
     log_write(search->log, kubernetes ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING,
               "DMLC_PS_ROOT_URI leads to %s, which is not an address of this host; listening on "
@@ -155,13 +189,17 @@ static pslite_status place_member(struct search *search) {
     set_host(hosts->advertised, hosts->listening[0] && !net_is_wildcard(hosts->listening)
                                     ? hosts->listening
                                     : interface);
-  if (!hosts->advertised[0])
+  if (!hosts->advertised[0]) {
+    hosts->follows_scheduler = is_reached_otherwise(search);
     status = advertise_route(search);
+  }
   if (status != PSLITE_OK || hosts->listening[0])
     return status;
 
   int family = net_family(hosts->advertised);
-  if (net_is_local(hosts->advertised))
+  if (hosts->follows_scheduler)
+    set_host(hosts->listening, net_any_address());
+  else if (net_is_local(hosts->advertised))
     set_host(hosts->listening, hosts->advertised);
   else if (interface[0])
     set_host(hosts->listening, interface);

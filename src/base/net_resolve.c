@@ -39,11 +39,10 @@ static void pick(const struct addrinfo *found, int family, struct resolved *reso
     char source[HOST_CAPACITY];
     if (net_split(found->ai_addr, host) < 0)
       continue;
-    /* A link-local address is of no use to a peer, for whom its scope differs. */
+    /* A link-local address is the last choice: it reaches only the hosts of one link. */
     bool routed = !strchr(host, '%') && net_route(host, source) == 0;
     int merit = 1 + 4 * routed + 2 * !net_is_loopback(host) + (net_family(host) == family);
     resolved->several |= best > 0 && strcmp(host, resolved->host) != 0;
-    resolved->any_ipv6 |= routed && net_family(host) == AF_INET6;
     if (merit > best) {
       best = merit;
       memcpy(resolved->host, host, sizeof host);
@@ -84,6 +83,7 @@ pslite_status net_resolve(const char *variable, const char *name, int family, st
   *resolved = (struct resolved){0};
   pick(found, family, resolved);
   freeaddrinfo(found);
-  resolved->loopback_here_only = !numeric && net_is_loopback(resolved->host) && !is_localhost(name);
+  resolved->is_name = !numeric && !is_localhost(name);
+  resolved->loopback_here_only = resolved->is_name && net_is_loopback(resolved->host);
   return PSLITE_OK;
 }

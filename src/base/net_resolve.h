@@ -6,8 +6,8 @@
 
 struct resolved {
   char host[HOST_CAPACITY]; /* the best of its addresses */
+  bool is_name;             /* it was not numeric, nor a name of loopback such as "localhost" */
   bool several;             /* it has others */
-  bool any_ipv6;            /* this host has a route to an IPv6 one among them */
   /* It is a name of this host that /etc/hosts maps to loopback, as Debian does with 127.0.1.1.
    * Unlike "localhost", it gives other hosts another address. */
   bool loopback_here_only;

@@ -114,8 +114,8 @@ static pslite_status check_required(const struct settings *settings) {
               missing);
 }
 
-static pslite_status read_table(struct settings *settings, const char *const *given,
-                                const char *const *environment, struct log *log) {
+pslite_status settings_read_given(struct settings *settings, const char *const *given,
+                                  const char *const *environment, struct log *log) {
   memset(settings, 0, sizeof *settings);
   struct reader reader = {
       .settings = settings, .given = given, .environment = environment, .log = log};
@@ -129,7 +129,7 @@ static pslite_status read_table(struct settings *settings, const char *const *gi
 
 pslite_status settings_read_some(struct settings *settings, const char *const *given,
                                  const char *const *environment, struct log *log) {
-  pslite_status status = read_table(settings, given, environment, log);
+  pslite_status status = settings_read_given(settings, given, environment, log);
   if (status == PSLITE_OK)
     status = settings_follow_launcher(settings, environment);
   return status == PSLITE_OK ? settings_apply_rules(settings, log) : status;
@@ -143,7 +143,7 @@ pslite_status settings_read(struct settings *settings, const char *const *given,
 
 pslite_status settings_read_address(struct settings *settings, const char *const *given,
                                     const char *const *environment, struct log *log) {
-  pslite_status status = read_table(settings, given, environment, log);
+  pslite_status status = settings_read_given(settings, given, environment, log);
   if (status == PSLITE_OK)
     status = settings_follow_master(settings, environment);
   if (status == PSLITE_OK && (!settings->scheduler_host[0] || !settings->scheduler_port))

@@ -73,12 +73,20 @@ struct settings {
 
   char job_id[SETTING_TEXT_CAPACITY];    /* PSLITE_JOB_ID; by default the launcher's */
   char token[4 * SETTING_TEXT_CAPACITY]; /* PSLITE_TOKEN or PSLITE_TOKEN_FILE; never logged */
+  bool allow_anyone;                     /* PSLITE_ALLOW_ANYONE; off where a token is given */
   bool encrypt;                          /* PSLITE_ENCRYPT */
 
   pslite_log_level log_level;         /* PSLITE_LOG_LEVEL */
   char trace[SETTING_VALUE_CAPACITY]; /* PSLITE_TRACE */
 
   bool kubernetes; /* DMLC_USE_KUBERNETES */
+
+  /* Under a launcher that starts the scheduler too. */
+  uint64_t launch_id;           /* equal for the tasks of one launch; 0 without a launcher */
+  bool may_span_hosts;          /* the launch is not known to be on one host */
+  bool scheduler_port_may_move; /* to one of settings_scheduler_port, if another job has it */
+
+  char token_file[SETTING_TEXT_CAPACITY]; /* the per-user file that gave the token, or "" */
 
   /* Folded into the fields above already. */
   bool local;                 /* DMLC_LOCAL */
@@ -93,6 +101,10 @@ struct settings {
 pslite_status settings_read(struct settings *settings, const char *const *given,
                             const char *const *environment, struct log *log);
 
+/* As settings_read, but only what is set: nothing is taken from a launcher, or checked together. */
+pslite_status settings_read_given(struct settings *settings, const char *const *given,
+                                  const char *const *environment, struct log *log);
+
 /* As settings_read, but the job may be unknown or known in part. */
 pslite_status settings_read_some(struct settings *settings, const char *const *given,
                                  const char *const *environment, struct log *log);
@@ -100,6 +112,17 @@ pslite_status settings_read_some(struct settings *settings, const char *const *g
 /* As settings_read, for a program that is no node: it needs only the scheduler's address. */
 pslite_status settings_read_address(struct settings *settings, const char *const *given,
                                     const char *const *environment, struct log *log);
+
+/* After reading: unless a token is given or the job is open to anyone, takes the token from the
+ * user's own file, and makes that file if there is none. */
+pslite_status settings_find_token(struct settings *settings);
+
+/* Whether PSLITE_JOB_ID itself is set, rather than a launcher's variable. */
+bool settings_name_job(const struct settings *settings);
+
+/* The ports that a scheduler whose port may move tries in turn. The first is `scheduler_port`. */
+#define SCHEDULER_PORT_CHOICES 8
+int settings_scheduler_port(const struct settings *settings, unsigned choice);
 
 /* What a link may have in flight, unless its van needs more and PSLITE_WINDOW is not set. */
 static inline uint64_t settings_window(const struct settings *settings) {

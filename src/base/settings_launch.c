@@ -5,11 +5,13 @@
 #include "base/text.h"
 
 #include <string.h>
+#include <sys/socket.h>
 
 /* Below the ports that the kernel and Kubernetes give out, and those that PyTorch's users pick. The
  * count doesn't divide the first, so a port never maps to itself. */
 #define FIRST_PORT 20000
 #define PORT_COUNT 9000
+#define PORT_STEP 1013
 
 enum { TORCHRUN, OPEN_MPI, MPICH, SRUN, LAUNCHER_COUNT };
 
@@ -102,11 +104,34 @@ static uint32_t mix(uint32_t hash, const char *text) {
   return hash;
 }
 
-static int derive_port(const char *const *environment, const struct launcher *launcher) {
+static uint32_t hash_identity(const char *const *environment, const struct launcher *launcher) {
   uint32_t hash = mix(UINT32_C(2166136261), find(environment, "PSLITE_JOB_ID"));
   for (size_t i = 0; i < COUNT_OF(launcher->identity); i++)
     hash = mix(hash, find(environment, launcher->identity[i]));
-  return FIRST_PORT + (int)(hash % PORT_COUNT);
+  return hash;
+}
+
+int settings_scheduler_port(const struct settings *settings, unsigned choice) {
+  int first = settings->scheduler_port;
+  return choice ? FIRST_PORT + (first - FIRST_PORT + (int)choice * PORT_STEP) % PORT_COUNT : first;
+}
+
+/* MPICH gives a launch no name. On one host, its tasks' sockets all lead to one process. */
+static uint32_t find_proxy(const char *const *environment) {
+  struct ucred proxy = {0};
+  socklen_t size = sizeof proxy;
+  (void)getsockopt(find_number(environment, "PMI_FD", INT32_MAX), SOL_SOCKET, SO_PEERCRED, &proxy,
+                   &size);
+  return (uint32_t)proxy.pid;
+}
+
+static uint64_t derive_id(const char *const *environment, const struct launcher *launcher,
+                          bool is_local) {
+  uint32_t hash = hash_identity(environment, launcher);
+  if (launcher == &launchers[MPICH] && is_local)
+    hash ^= find_proxy(environment);
+  int port = find_number(environment, "MASTER_PORT", UINT16_MAX);
+  return (uint64_t)hash << 32 | (uint32_t)(port + 2);
 }
 
 void launch_find_master(const char *const *environment, struct launch *launch) {
@@ -137,13 +162,16 @@ pslite_status launch_find(const char *const *environment, struct launch *launch)
                 launcher->task, text_quote(find(environment, launcher->task)).text,
                 launcher->task_count, text_quote(find(environment, launcher->task_count)).text,
                 launcher->name, MAX_RANKS);
-  *launch = (struct launch){.launcher = launcher->name,
-                            .advice = launcher->advice,
-                            .task = task,
-                            .task_count = count,
-                            .port = derive_port(environment, launcher)};
+  *launch =
+      (struct launch){.launcher = launcher->name,
+                      .advice = launcher->advice,
+                      .task = task,
+                      .task_count = count,
+                      .port = FIRST_PORT + (int)(hash_identity(environment, launcher) % PORT_COUNT),
+                      .is_on_one_host = is_on_one_host(environment, launcher, count)};
+  launch->id = derive_id(environment, launcher, launch->is_on_one_host);
   launch_find_master(environment, launch);
-  if (!launch->host[0] && is_on_one_host(environment, launcher, count))
+  if (!launch->host[0] && launch->is_on_one_host)
     text_append(launch->host, sizeof launch->host, "127.0.0.1");
   if (!launch->host[0] && launcher == &launchers[SRUN])
     take_first_host(find(environment, "SLURM_STEP_NODELIST"), launch->host);

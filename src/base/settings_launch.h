@@ -11,6 +11,8 @@ struct launch {
   int task_count;
   char host[SETTING_TEXT_CAPACITY]; /* of task 0; "" if the launcher doesn't say */
   int port;                         /* the same for every task, and seldom for two launches */
+  uint64_t id;                      /* the same for every task, and never 0 */
+  bool is_on_one_host;
 };
 
 /* Fails if a launcher's variables make no sense. */

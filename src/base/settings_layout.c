@@ -107,6 +107,13 @@ pslite_status settings_follow_launcher(struct settings *settings, const char *co
   if (!settings->embed_scheduler)
     return PSLITE_OK;
   status = take_address(settings, launch);
+  settings->launch_id = launch->id;
+  settings->may_span_hosts =
+      !launch->is_on_one_host && ORIGIN(settings, scheduler_host)->source == SETTING_FROM_LAUNCHER;
+  /* Nodes that are started by hand look only at the first port. */
+  settings->scheduler_port_may_move =
+      ORIGIN(settings, scheduler_port)->source == SETTING_FROM_LAUNCHER &&
+      settings->server_count <= launch->task_count && settings->worker_count <= launch->task_count;
   if (status == PSLITE_OK && !settings->scheduler_host[0])
     return FAIL(PSLITE_BAD_SETTING,
                 "the scheduler runs inside task 0, and %s doesn't say which host has that.\n  Name "

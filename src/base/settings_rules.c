@@ -16,6 +16,10 @@ int settings_van_index(const struct van_list *vans, const char *name) {
   return -1;
 }
 
+bool settings_name_job(const struct settings *settings) {
+  return settings->job_id[0] && !ORIGIN(settings, job_id)->alias;
+}
+
 static pslite_status check_role(struct settings *settings, unsigned role, int count,
                                 const char *count_variable) {
   if (!(settings->roles & role))
@@ -92,10 +96,11 @@ pslite_status settings_apply_rules(struct settings *settings, struct log *log) {
   pslite_status status = settings_are_complete(settings) ? check_job(settings) : PSLITE_OK;
   if (status != PSLITE_OK)
     return status;
-  if (settings->encrypt && !settings->token[0])
+  settings->allow_anyone &= !settings->token[0];
+  if (settings->encrypt && settings->allow_anyone)
     return FAIL(PSLITE_BAD_SETTING,
-                "PSLITE_ENCRYPT is on, which needs a token: give every node the "
-                "same PSLITE_TOKEN or PSLITE_TOKEN_FILE");
+                "PSLITE_ENCRYPT is on, which needs a token, but PSLITE_ALLOW_ANYONE asks for a job "
+                "without one. Unset one of them");
 
   fold_shared_memory(settings);
   settings->port_may_move = ORIGIN(settings, port)->alias != NULL;

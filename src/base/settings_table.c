@@ -165,11 +165,16 @@ const struct setting setting_table[] = {
     {"PSLITE_JOB_ID", SECTION_ACCESS, FIELD(SETTING_TEXT, job_id), .preset_help = "the launcher's",
      .aliases = job_aliases,
      .help = "Names the job, so that a leftover process of another is refused. Set it where "
-             "separate launches make up one job."},
+             "separate launches make up one job, and where lost nodes are to be replaced."},
     {"PSLITE_TOKEN", SECTION_ACCESS, FIELD(SETTING_SECRET, token), .aliases = token_aliases,
+     .preset_help = "the one in ~/.pslite-token",
      .help = "A secret that every node must hold in order to join. It is never logged."},
+    {"PSLITE_ALLOW_ANYONE", SECTION_ACCESS, FIELD(SETTING_BOOLEAN, allow_anyone), .preset = "0",
+     .help =
+         "Runs the job without a token, so that anyone who reaches the scheduler can join it. A "
+         "token that is given comes first."},
     {"PSLITE_ENCRYPT", SECTION_ACCESS, FIELD(SETTING_BOOLEAN, encrypt), .preset = "0",
-     .help = "Sends all data between hosts through `zmq`, encrypted. Needs a token."},
+     .help = "Sends all data between hosts through `zmq`, encrypted."},
 
     {"BYTEPS_ENABLE_IPC", SECTION_INHERITED, FIELD(SETTING_BOOLEAN, enable_ipc),
      .help = "Without `PSLITE_VAN`: 1 puts `shm` first among the vans, and 0 leaves it out."},

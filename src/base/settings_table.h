@@ -146,4 +146,8 @@ pslite_status settings_follow_master(struct settings *settings, const char *cons
 /* Checks the settings against each other, and fills in those that follow from others. */
 pslite_status settings_apply_rules(struct settings *settings, struct log *log);
 
+/* Reads a token from what open() has just returned, and closes that. A failure's message begins
+ * with `name`. */
+bool token_read(int descriptor, const char *name, struct setting_value *value);
+
 #endif

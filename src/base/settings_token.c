@@ -40,15 +40,6 @@ static int read_to_end(int descriptor, struct token_file *file) {
   return EFBIG;
 }
 
-static int read_file(const char *path, struct token_file *file) {
-  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-  if (descriptor < 0)
-    return errno;
-  int number = read_to_end(descriptor, file);
-  close(descriptor);
-  return number;
-}
-
 /* Windows PowerShell writes UTF-16 with a byte order mark. Returns false if it is not all ASCII. */
 static bool narrow_utf16(struct token_file *file) {
   bool little = memcmp(file->bytes, "\xff\xfe", 2) == 0;
@@ -84,19 +75,27 @@ static const char *extract_token(struct token_file *file, struct setting_value *
   return NULL;
 }
 
+bool token_read(int descriptor, const char *name, struct setting_value *value) {
+  struct token_file file = {0};
+  int number = descriptor < 0 ? errno : read_to_end(descriptor, &file);
+  const char *fault = number ? NULL : extract_token(&file, value);
+  explicit_bzero(&file, sizeof file);
+  if (descriptor >= 0)
+    close(descriptor);
+  if (number)
+    error_set_errno(number, "%s, which could not be read", name);
+  if (fault)
+    error_set("%s, which %s. It must hold the token as its only line; to make one:\n"
+              "  head -c 32 /dev/urandom | base64",
+              name, fault);
+  return !number && !fault;
+}
+
 enum translation setting_from_token_file(const struct settings *settings,
                                          struct setting_value *value) {
   (void)settings;
-  struct quoted_text path = text_quote(value->text);
-  struct token_file file = {0};
-  int number = read_file(value->text, &file);
-  const char *fault = number ? NULL : extract_token(&file, value);
-  explicit_bzero(&file, sizeof file);
-  if (number)
-    error_set_errno(number, "%s is %s, which could not be read", value->variable, path.text);
-  if (fault)
-    error_set("%s is %s, which %s. It must hold the token as its only line; to make one:\n"
-              "  head -c 32 /dev/urandom | base64",
-              value->variable, path.text, fault);
-  return number || fault ? TRANSLATION_FAILED : TRANSLATION_DONE;
+  char name[2 * sizeof(struct quoted_text)] = "";
+  text_append(name, sizeof name, "%s is %s", value->variable, text_quote(value->text).text);
+  int descriptor = open(value->text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+  return token_read(descriptor, name, value) ? TRANSLATION_DONE : TRANSLATION_FAILED;
 }

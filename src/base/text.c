@@ -185,3 +185,10 @@ void text_append(char *text, size_t capacity, const char *format, ...) {
   (void)vsnprintf(text + used, capacity - used, format, arguments);
   va_end(arguments);
 }
+
+bool text_is_word(const char *text, size_t capacity) {
+  size_t length = 0;
+  while (length < capacity && text[length] > ' ' && text[length] <= '~')
+    length++;
+  return length < capacity && !text[length];
+}

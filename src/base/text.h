@@ -50,4 +50,8 @@ static inline bool text_same_word(const char *a, const char *b, size_t size) {
 /* Appends to the string in `text`, truncating at `capacity`. */
 void text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3, 4);
 
+/* Whether the text fits `capacity` with its terminator, and is all printable ASCII without spaces.
+ */
+bool text_is_word(const char *text, size_t capacity);
+
 #endif

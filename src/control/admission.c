@@ -2,8 +2,6 @@
  * not known yet. So it is refused only when the holders have answered a ping sent after it came. */
 #include "control/job.h"
 
-#include "base/settings_table.h"
-
 #include <limits.h>
 #include <string.h>
 
@@ -21,12 +19,45 @@ static void refuse(struct scheduler *scheduler, struct caller *caller, const cha
 
 static bool is_well_formed(const Ctl__Join *join) {
   return join->roles && !(join->roles & ~(unsigned)JOINT_ROLES) && *join->host &&
-         codec_is_word(join->host, HOST_CAPACITY) &&
-         codec_is_word(join->machine, sizeof(struct machine_id)) &&
-         strlen(join->addresses) <= CONTROL_MAX_ADDRESSES;
+         text_is_word(join->host, HOST_CAPACITY) &&
+         text_is_word(join->machine, sizeof(struct machine_id)) &&
+         strlen(join->addresses) <= CONTROL_MAX_ADDRESSES &&
+         strlen(join->job_id) < SETTING_TEXT_CAPACITY;
 }
 
-static pslite_status check_job(const struct settings *settings, const Ctl__Join *join) {
+static pslite_status refuse_job_id(const char *id, const char *whose, const char *other_id) {
+  char theirs[SETTING_TEXT_CAPACITY];
+  char ours[SETTING_TEXT_CAPACITY];
+  text_escape(theirs, sizeof theirs, id, strlen(id));
+  text_escape(ours, sizeof ours, other_id, strlen(other_id));
+  return FAIL(PSLITE_REFUSED,
+              "its job id is \"%s\", and %s is \"%s\".\n"
+              "  It may be left over from another job. If not, give every node the same "
+              "PSLITE_JOB_ID.",
+              theirs, whose, ours);
+}
+
+/* Where the scheduler has no id, the nodes that were given one must agree. */
+static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join) {
+  const struct settings *settings = scheduler->settings;
+  /* A node started by hand has no id, while its peers may have their launcher's. */
+  bool is_excused = !*join->job_id && !settings_name_job(settings);
+  if (*settings->job_id)
+    return is_excused || strcmp(join->job_id, settings->job_id) == 0
+               ? PSLITE_OK
+               : refuse_job_id(join->job_id, "the scheduler's", settings->job_id);
+  for (uint32_t index = 1; join->names_job && index < scheduler->place_count; index++) {
+    const struct place *place = scheduler->places[index];
+    if (place->names_job)
+      return strcmp(join->job_id, place->job_id) == 0
+                 ? PSLITE_OK
+                 : refuse_job_id(join->job_id, "that of the nodes before it", place->job_id);
+  }
+  return PSLITE_OK;
+}
+
+static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Join *join) {
+  const struct settings *settings = scheduler->settings;
   if (join->version != CONTROL_VERSION)
     return FAIL(PSLITE_REFUSED,
                 "it speaks protocol version %u, and the scheduler version %d.\n"
@@ -34,19 +65,8 @@ static pslite_status check_job(const struct settings *settings, const Ctl__Join 
                 join->version, CONTROL_VERSION);
   if (!is_well_formed(join))
     return FAIL(PSLITE_REFUSED, "its request to join is malformed");
-  /* A node started by hand has no id, while its peers may have their launcher's. */
-  bool is_excused = !*join->job_id && ORIGIN(settings, job_id)->alias;
-  if (!is_excused && *settings->job_id && strcmp(join->job_id, settings->job_id) != 0) {
-    char theirs[SETTING_TEXT_CAPACITY];
-    char ours[SETTING_TEXT_CAPACITY];
-    text_escape(theirs, sizeof theirs, join->job_id, strlen(join->job_id));
-    text_escape(ours, sizeof ours, settings->job_id, strlen(settings->job_id));
-    return FAIL(PSLITE_REFUSED,
-                "its job id is \"%s\", and the scheduler's is \"%s\".\n"
-                "  It may be left over from another job. If not, give every node the same "
-                "PSLITE_JOB_ID.",
-                theirs, ours);
-  }
+  if (check_job_id(scheduler, join) != PSLITE_OK)
+    return PSLITE_REFUSED;
   if (join->encrypt != settings->encrypt)
     return FAIL(PSLITE_REFUSED,
                 "it has PSLITE_ENCRYPT=%d, and the scheduler has PSLITE_ENCRYPT=%d.\n"
@@ -88,14 +108,18 @@ static unsigned host_position(struct scheduler *scheduler, const Ctl__Join *join
 
 /* A joint node's chosen rank holds in each role that has so many. */
 static struct place *make_applicant(struct scheduler *scheduler, const Ctl__Join *join) {
-  struct place *place = job_make_place(join->roles, join->host, join->machine,
-                                       join->roles & PSLITE_SERVER ? join->addresses : "");
+  struct place *place =
+      job_make_place(join->roles, join->host, join->machine,
+                     join->roles & PSLITE_SERVER ? join->addresses : "", join->job_id);
   if (!place)
     return NULL;
   if (join->rank >= 0 && (join->roles & PSLITE_SERVER) && join->rank < scheduler->servers.count)
     place->member.server_rank = join->rank;
   if (join->rank >= 0 && (join->roles & PSLITE_WORKER) && join->rank < scheduler->workers.count)
     place->member.worker_rank = join->rank;
+  place->member.follows_scheduler = join->follows_scheduler;
+  place->member.threads = join->threads;
+  place->names_job = join->names_job;
   place->host_position = host_position(scheduler, join);
   place->arrival = ++scheduler->arrivals;
   place->rejoin_timeout = join->rejoin_timeout;
@@ -168,8 +192,8 @@ static struct place *find_predecessor(struct scheduler *scheduler, const struct 
   struct place *found = NULL;
   for (uint32_t index = 1; index < scheduler->place_count; index++) {
     struct place *place = scheduler->places[index];
-    if (!place->member.lost || place->member.roles != applicant->member.roles ||
-        (chosen && place != chosen))
+    if (!place->member.lost || place->member.departed ||
+        place->member.roles != applicant->member.roles || (chosen && place != chosen))
       continue;
     if (!strcmp(place->member.host, applicant->member.host))
       return place;
@@ -177,6 +201,13 @@ static struct place *find_predecessor(struct scheduler *scheduler, const struct 
       found = place;
   }
   return found;
+}
+
+/* Without an id, nothing tells a restarted node from one of the next job on the same port. */
+static bool shares_identity(const struct scheduler *scheduler, const struct place *applicant,
+                            const struct place *predecessor) {
+  const char *id = *scheduler->settings->job_id ? scheduler->settings->job_id : predecessor->job_id;
+  return *id && strcmp(applicant->job_id, id) == 0;
 }
 
 static void replace(struct scheduler *scheduler, struct place *predecessor, struct place *place) {
@@ -233,7 +264,14 @@ static void explain_no_room(struct scheduler *scheduler, const struct place *app
 static void consider(struct scheduler *scheduler, struct place *applicant) {
   struct place *predecessor =
       scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, applicant) : NULL;
-  if (predecessor) {
+  if (predecessor && !shares_identity(scheduler, applicant, predecessor)) {
+    error_set("a job is running here, and has lost %s. This node may be one of a later job, and "
+              "must not take that place.\n"
+              "  To start a new job, end that one first, or use another DMLC_PS_ROOT_PORT. To have "
+              "lost nodes replaced, start every node of a job with the same PSLITE_JOB_ID.",
+              roster_name(&predecessor->member).text);
+    refuse(scheduler, applicant->caller, applicant->member.host);
+  } else if (predecessor) {
     replace(scheduler, predecessor, applicant);
   } else if (has_room(scheduler, applicant)) {
     count_joined(scheduler, applicant->member.roles, 1);
@@ -265,7 +303,7 @@ static void hear_failure(struct scheduler *scheduler, struct place *place, const
 
 static struct place *receive_applicant(struct scheduler *scheduler, struct caller *caller,
                                        const Ctl__Join *join) {
-  pslite_status status = check_job(scheduler->settings, join);
+  pslite_status status = check_job(scheduler, join);
   if (!status)
     status = check_counts(scheduler, join);
   struct place *place = status ? NULL : make_applicant(scheduler, join);

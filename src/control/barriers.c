@@ -8,7 +8,7 @@ static unsigned bit_of(unsigned roles) {
 
 static pslite_status report_loss(const struct scheduler *scheduler, const struct place *place) {
   failure_report(&place->loss);
-  if (scheduler->rejoin_timeout)
+  if (scheduler->rejoin_timeout && !place->member.departed)
     error_set("%s\n  No replacement came within %s (PSLITE_REJOIN_TIMEOUT).", pslite_last_error(),
               duration_text(scheduler->rejoin_timeout).text);
   return PSLITE_PEER_LOST;
@@ -101,5 +101,5 @@ void barriers_settle(struct scheduler *scheduler) {
     return;
   const struct place *lost = find_absent(scheduler, ROLE_SETS - 1, PLACE_ABANDONED);
   job_end(scheduler, CTL__DISMISSAL__CAUSE__FINISHED,
-          lost ? report_loss(scheduler, lost) : PSLITE_OK);
+          lost && !lost->member.departed ? report_loss(scheduler, lost) : PSLITE_OK);
 }

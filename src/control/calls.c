@@ -32,7 +32,7 @@ static bool await_change(struct client *client) {
   if (client->phase == CLIENT_ENDED || client->is_stopped)
     return false;
   if (!interruptible_wait(&client->changed, &client->lock))
-    client_stop(client, "it was interrupted");
+    client_stop(client, CTL__LEAVE__CAUSE__LEFT, "it was interrupted");
   return true;
 }
 
@@ -65,6 +65,9 @@ static struct packet *encode_join(const struct control_config *config, const cha
   join.server_count = (uint32_t)settings->server_count;
   join.worker_count = (uint32_t)settings->worker_count;
   join.job_id = (char *)settings->job_id;
+  join.names_job = settings_name_job(settings);
+  join.follows_scheduler = config->hosts->follows_scheduler;
+  join.threads = (uint32_t)settings->threads;
   join.encrypt = settings->encrypt;
   join.host = (char *)config->hosts->advertised;
   join.host_name = (char *)settings->node_host;
@@ -160,25 +163,26 @@ void control_visit_member(struct control *control, unsigned role, int rank,
   pthread_mutex_unlock(&client->lock);
 }
 
-/* Threads of one node that call with the same roles take turns: each call is a barrier. */
-static pslite_status pass_barrier(struct client *client, unsigned roles) {
-  struct client_barrier *barrier = &client->barriers[roles];
-  while (barrier->state != BARRIER_FREE && await_change(client))
+static void await_turn(struct client *client, const struct client_question *question) {
+  while (question->state != QUESTION_FREE && await_change(client))
     continue;
-  Ctl__Barrier arrival = CTL__BARRIER__INIT;
-  arrival.roles = roles;
+}
+
+/* After await_turn. */
+static pslite_status ask(struct client *client, struct client_question *question,
+                         const ProtobufCMessage *message) {
   pslite_status status = check_running(client);
   if (!status)
-    status = client_send(client, TO_SCHEDULER(BARRIER, barrier, &arrival));
+    status = client_send(client, message);
   if (status)
     return status;
-  barrier->state = BARRIER_WAITING;
-  while (barrier->state == BARRIER_WAITING && await_change(client))
+  question->state = QUESTION_WAITING;
+  while (question->state == QUESTION_WAITING && await_change(client))
     continue;
-  status = barrier->state == BARRIER_ANSWERED ? failure_report(&barrier->failure)
-                                              : explain_phase(client);
-  failure_clear(&barrier->failure);
-  barrier->state = BARRIER_FREE;
+  status = question->state == QUESTION_ANSWERED ? failure_report(&question->failure)
+                                                : explain_phase(client);
+  failure_clear(&question->failure);
+  question->state = QUESTION_FREE;
   pthread_cond_broadcast(&client->changed);
   return status;
 }
@@ -190,8 +194,43 @@ pslite_status control_barrier(struct control *control, unsigned roles) {
                 "this node's",
                 roles);
   struct client *client = lock_client(control);
-  pslite_status status = unlock_client(client, pass_barrier(client, roles));
+  Ctl__Barrier arrival = CTL__BARRIER__INIT;
+  arrival.roles = roles;
+  await_turn(client, &client->barriers[roles]);
+  pslite_status status = unlock_client(
+      client, ask(client, &client->barriers[roles], TO_SCHEDULER(BARRIER, barrier, &arrival)));
   return status ? FAIL(status, "the barrier failed: %s", pslite_last_error()) : PSLITE_OK;
+}
+
+pslite_status control_declare(struct control *control, uint32_t app, const char *placement) {
+  Ctl__Declaration message = CTL__DECLARATION__INIT;
+  message.app = app;
+  message.placement = (char *)placement;
+  struct client *client = lock_client(control);
+  await_turn(client, &client->declaration);
+  client->placement = placement;
+  pslite_status status =
+      ask(client, &client->declaration, TO_SCHEDULER(DECLARATION, declaration, &message));
+  /* Pushes and pulls go on without the scheduler. */
+  bool is_unanswered = client->phase != CLIENT_RUNNING && status != PSLITE_INVALID;
+  return unlock_client(client, is_unanswered ? PSLITE_OK : status);
+}
+
+void control_report_cut(struct control *control, const struct cut *cut) {
+  char reason[MAX_REASON_SIZE];
+  (void)snprintf(reason, sizeof reason, "%s", cut->reason);
+  Ctl__Cut message = CTL__CUT__INIT;
+  message.role = cut->role;
+  message.rank = cut->rank;
+  message.incarnation = cut->incarnation;
+  message.text = reason;
+  message.is_doubt = cut->is_doubt;
+  message.link_index = cut->link_index;
+  message.attempt = cut->attempt;
+  struct client *client = lock_client(control);
+  if (client->phase == CLIENT_RUNNING)
+    (void)client_send(client, TO_SCHEDULER(CUT, cut, &message));
+  pthread_mutex_unlock(&client->lock);
 }
 
 static Ctl__Command write_command(const struct control_message *message) {
@@ -238,16 +277,24 @@ pslite_status control_reply(struct control *control, const struct control_messag
   return unlock_client(client, status);
 }
 
-pslite_status control_finish(struct control *control) {
-  struct client *client = lock_client(control);
-  Ctl__Empty finish = CTL__EMPTY__INIT;
+static pslite_status finish(struct client *client, int64_t deadline) {
+  Ctl__Empty message = CTL__EMPTY__INIT;
   pslite_status status = check_running(client);
   if (!status)
-    status = client_send(client, TO_SCHEDULER(FINISH, finish, &finish));
+    status = client_send(client, TO_SCHEDULER(FINISH, finish, &message));
   if (status)
-    return unlock_client(client, status);
-  while (await_change(client))
+    return status;
+  client->finish_deadline = deadline;
+  while (clock_now() < deadline && await_change(client))
     continue;
-  return unlock_client(client, client->has_finished ? failure_report(&client->outcome)
-                                                    : explain_phase(client));
+  if (client->phase == CLIENT_RUNNING && !client->is_stopped)
+    return PSLITE_PENDING;
+  return client->has_finished ? failure_report(&client->outcome) : explain_phase(client);
+}
+
+pslite_status control_finish(struct control *control, int64_t deadline) {
+  struct client *client = lock_client(control);
+  pslite_status status = finish(client, deadline);
+  bool is_released = client->has_joined && client->roster.entries[0].member.departed;
+  return unlock_client(client, is_released ? PSLITE_OK : status);
 }

@@ -1,6 +1,7 @@
 /* The client's phases, deadlines and liveness. */
 #include "control/client.h"
 
+#include "base/net_local.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -16,6 +17,8 @@
 
 pslite_status client_init(struct client *client, const struct control_config *config) {
   *client = (struct client){.config = *config,
+                            .scheduler_port = config->settings->scheduler_port,
+                            .finish_deadline = NEVER,
                             .wake_descriptor = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .changed = PTHREAD_COND_INITIALIZER};
@@ -32,6 +35,7 @@ void client_destroy(struct client *client) {
   handles_clear(&client->commands);
   for (size_t roles = 0; roles < ROLE_SETS; roles++)
     failure_clear(&client->barriers[roles].failure);
+  failure_clear(&client->declaration.failure);
   failure_clear(&client->outcome);
   roster_clear(&client->roster);
   codec_free_all(&client->outbox);
@@ -154,24 +158,33 @@ void client_lose_scheduler(struct client *client, pslite_status status, bool and
 
 void client_fail(struct client *client, pslite_status status) {
   pthread_mutex_lock(&client->lock);
-  client_end(client, status);
+  client_lose_scheduler(client, status, false);
   pthread_mutex_unlock(&client->lock);
 }
 
-static struct address_text scheduler_address(const struct client *client) {
-  return net_join(client->config.hosts->scheduler, client->config.settings->scheduler_port);
+struct address_text client_scheduler_address(const struct client *client) {
+  return net_join(client->config.hosts->scheduler, client->scheduler_port);
 }
 
 static void set_progress(struct client *client, const char *state) {
   (void)snprintf(client->progress, sizeof client->progress, "the scheduler at %s %s",
-                 scheduler_address(client).text, state);
+                 client_scheduler_address(client).text, state);
 }
 
-void client_on_connected(struct client *client) {
+void client_on_absence(struct client *client, const char *reason) {
+  pthread_mutex_lock(&client->lock);
+  client->scheduler_port = client->config.settings->scheduler_port;
+  if (client->phase == CLIENT_KNOCKING)
+    set_progress(client, reason);
+  pthread_mutex_unlock(&client->lock);
+}
+
+void client_on_connected(struct client *client, int port) {
   pthread_mutex_lock(&client->lock);
   if (client->phase == CLIENT_KNOCKING && !client->is_connected) {
     struct packet *join = codec_share(client->join);
     client->is_connected = true;
+    client->scheduler_port = port;
     set_progress(client, "has not given this node a place yet");
     if (join)
       client_queue(client, join);
@@ -189,7 +202,7 @@ void client_on_closed(struct client *client) {
   } else if (client->phase != CLIENT_ENDED) {
     error_set("the scheduler at %s was lost: its connection closed.\n"
               "  Its process has probably exited or been killed: see its own output.",
-              scheduler_address(client).text);
+              client_scheduler_address(client).text);
     client_lose_scheduler(client, PSLITE_PEER_LOST, false);
   }
   pthread_mutex_unlock(&client->lock);
@@ -227,8 +240,9 @@ static void watch_scheduler(struct client *client) {
     (void)client_send(client, TO_SCHEDULER(LEAVE, leave, &leave));
     error_set("the scheduler at %s was lost: nothing was heard from it for %s.\n"
               "  It was frozen, or this node is cut off. If such pauses are normal, raise "
-              "PSLITE_PEER_TIMEOUT.",
-              scheduler_address(client).text, duration_text(timeout).text);
+              "PSLITE_PEER_TIMEOUT.%s",
+              client_scheduler_address(client).text, duration_text(timeout).text,
+              net_advise_on_mtu(client->config.hosts->scheduler).text);
     client_lose_scheduler(client, PSLITE_PEER_LOST, false);
   } else if (pulse_needs_ping(&client->pulse, client->awake)) {
     Ctl__Ping ping = CTL__PING__INIT;
@@ -246,5 +260,7 @@ void client_on_tick(struct client *client, int64_t now, int64_t awake) {
     watch_scheduler(client);
   if (client->phase == CLIENT_LEAVING && now >= client->deadline)
     client_end(client, PSLITE_OK);
+  if (now >= client->finish_deadline)
+    pthread_cond_broadcast(&client->changed);
   pthread_mutex_unlock(&client->lock);
 }

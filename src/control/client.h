@@ -19,10 +19,11 @@ enum client_phase {
   CLIENT_ENDED
 };
 
-enum barrier_state { BARRIER_FREE, BARRIER_WAITING, BARRIER_ANSWERED };
+enum question_state { QUESTION_FREE, QUESTION_WAITING, QUESTION_ANSWERED };
 
-struct client_barrier {
-  enum barrier_state state;
+/* A barrier or a declaration. Threads that have the same one to ask take turns. */
+struct client_question {
+  enum question_state state;
   struct failure failure;
 };
 
@@ -39,6 +40,7 @@ struct client {
 
   struct packet *join;
   bool is_connected;
+  int scheduler_port;
   int64_t notice_at;
   char progress[256];
   uint32_t index;
@@ -54,7 +56,10 @@ struct client {
 
   int64_t awake;
   struct pulse pulse;
-  struct client_barrier barriers[ROLE_SETS];
+  struct client_question barriers[ROLE_SETS];
+  struct client_question declaration;
+  const char *placement; /* of that declaration, while it is waiting */
+  int64_t finish_deadline;
   struct handles commands; /* of struct control_message, without bodies */
 };
 
@@ -64,7 +69,9 @@ void client_destroy(struct client *client);
 struct client *control_client(struct control *control);
 
 /* For the control thread, which doesn't hold the lock. */
-void client_on_connected(struct client *client);
+void client_on_connected(struct client *client, int port);
+/* While it is knocking: "the scheduler at ..." and `reason` say what it waits for. */
+void client_on_absence(struct client *client, const char *reason);
 void client_on_closed(struct client *client);
 void client_on_tick(struct client *client, int64_t now, int64_t awake);
 /* Returns false if the other end has turned out to be no scheduler. */
@@ -83,7 +90,8 @@ void client_queue(struct client *client, struct packet *packet);
 pslite_status client_send(struct client *client, const ProtobufCMessage *message);
 void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *reason);
 /* Leaves for good, and ends every wait. */
-void client_stop(struct client *client, const char *reason);
+void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *reason);
+struct address_text client_scheduler_address(const struct client *client);
 
 /* These run events, and so are for the control thread; they let go of the lock meanwhile. The first
  * two take this thread's error message. */

@@ -1,5 +1,6 @@
 #include "control/codec.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,40 +16,53 @@ struct decoding_block {
   max_align_t bytes[];
 };
 
+struct shared_bytes {
+  atomic_size_t references;
+  uint8_t bytes[];
+};
+
+static struct shared_bytes *shared_bytes_of(const struct packet *packet) {
+  return CONTAINER_OF(packet->bytes, struct shared_bytes, bytes);
+}
+
 static struct packet *make_packet(size_t size) {
   struct packet *packet = malloc(sizeof *packet);
-  if (packet && zmq_msg_init_size(&packet->frame, size) == 0)
-    return packet;
-  free(packet);
-  return NULL;
+  struct shared_bytes *shared = packet ? malloc(sizeof *shared + size) : NULL;
+  if (!shared) {
+    free(packet);
+    return NULL;
+  }
+  atomic_init(&shared->references, 1);
+  *packet = (struct packet){.bytes = shared->bytes, .size = size};
+  return packet;
 }
 
 struct packet *codec_copy(const void *bytes, size_t size) {
   struct packet *packet = make_packet(size);
-  if (packet)
-    memcpy(zmq_msg_data(&packet->frame), bytes, size);
+  if (packet && size)
+    memcpy(packet->bytes, bytes, size);
   return packet;
 }
 
 struct packet *codec_encode(const ProtobufCMessage *message) {
   struct packet *packet = make_packet(protobuf_c_message_get_packed_size(message));
   if (packet)
-    protobuf_c_message_pack(message, zmq_msg_data(&packet->frame));
+    protobuf_c_message_pack(message, packet->bytes);
   return packet;
 }
 
 struct packet *codec_share(struct packet *packet) {
   struct packet *twin = malloc(sizeof *twin);
   if (twin) {
-    zmq_msg_init(&twin->frame);
-    zmq_msg_copy(&twin->frame, &packet->frame);
+    *twin = (struct packet){.bytes = packet->bytes, .size = packet->size};
+    shared_bytes_of(packet)->references++;
   }
   return twin;
 }
 
 void codec_free(struct packet *packet) {
-  if (packet)
-    zmq_msg_close(&packet->frame);
+  if (packet && --shared_bytes_of(packet)->references == 0)
+    free(shared_bytes_of(packet));
   free(packet);
 }
 
@@ -120,13 +134,6 @@ void codec_release(struct decoding *decoding) {
 }
 
 pslite_status codec_status(uint32_t number) {
-  return number == PSLITE_PENDING || number > PSLITE_FINISHED ? PSLITE_PROTOCOL
-                                                              : (pslite_status)number;
-}
-
-bool codec_is_word(const char *text, size_t capacity) {
-  size_t length = 0;
-  while (length < capacity && text[length] > ' ' && text[length] <= '~')
-    length++;
-  return length < capacity && !text[length];
+  return number == PSLITE_PENDING || number > PSLITE_VALUES_LOST ? PSLITE_PROTOCOL
+                                                                 : (pslite_status)number;
 }

@@ -8,10 +8,8 @@
 #include "control/control.pb-c.h"
 #include "pslite/command.h"
 
-#include <zmq.h>
-
 #define CONTROL_MAGIC UINT32_C(0x6c737031)
-#define CONTROL_VERSION 1
+#define CONTROL_VERSION 2
 #define MAX_SIZE_TO_SCHEDULER (PSLITE_MAX_COMMAND_SIZE + 4 * KIB)
 #define MAX_SIZE_TO_NODE (256 * MIB) /* the roster is the largest */
 #define MAX_REASON_SIZE 1536 /* of a node's own words; leaves room for the words round them */
@@ -36,7 +34,8 @@
 
 /* An encoded message. Packets made by codec_share have the same bytes, not a copy. */
 struct packet {
-  zmq_msg_t frame;
+  uint8_t *bytes;
+  size_t size;
   struct list link;
 };
 
@@ -67,8 +66,5 @@ void codec_release(struct decoding *decoding);
 
 /* A status from a peer. One that can't end a call becomes PSLITE_PROTOCOL. */
 pslite_status codec_status(uint32_t number);
-
-/* Whether a peer's text fits `capacity` and is all printable ASCII, without spaces. */
-bool codec_is_word(const char *text, size_t capacity);
 
 #endif

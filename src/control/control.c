@@ -6,13 +6,12 @@
 #include "control/hub.h"
 #include "control/spoke.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* ZeroMQ aborts if it can't make its pollers, so there must be room for them beforehand. */
-#define CONTROL_DESCRIPTORS 20
+/* The connection to the scheduler, and a few for looking up addresses. */
+#define CONTROL_DESCRIPTORS 4
 
 struct control {
   struct client client;
@@ -22,7 +21,6 @@ struct control {
   pthread_t thread;
 
   /* The rest is the thread's, while it runs. */
-  void *context;
   int64_t ticked_at;
   int64_t tick;
   int64_t awake;
@@ -61,15 +59,15 @@ static const struct caller_operations local_operations = {send_local, set_local_
 /* Returns when to call again, if nothing arrives. */
 static int64_t run_scheduler(struct control *control) {
   struct client *client = &control->client;
-  bool is_busy = hub_run(control->hub, control->awake);
-  client_on_connected(client);
+  bool is_busy = false;
+  hub_read(control->hub, control->awake);
+  client_on_connected(client, hub_port(control->hub));
   struct list outbox;
   enum client_phase phase = client_take_outbox(client, &outbox);
   for (struct packet *packet; (packet = codec_pop(&outbox)); codec_free(packet))
-    scheduler_receive(control->scheduler, &control->local, zmq_msg_data(&packet->frame),
-                      zmq_msg_size(&packet->frame));
+    scheduler_receive(control->scheduler, &control->local, packet->bytes, packet->size);
   for (struct packet *packet; (packet = codec_pop(&control->local_inbox)); codec_free(packet))
-    client_on_message(client, zmq_msg_data(&packet->frame), zmq_msg_size(&packet->frame));
+    client_on_message(client, packet->bytes, packet->size);
   if (phase == CLIENT_ENDED) {
     scheduler_closed(control->scheduler, &control->local);
     scheduler_leave(control->scheduler, "");
@@ -77,6 +75,7 @@ static int64_t run_scheduler(struct control *control) {
     client_fail(client, FAIL(PSLITE_NO_MEMORY, "the scheduler is out of memory"));
     is_busy = true;
   }
+  hub_flush(control->hub);
   return is_busy ? 0 : NEVER;
 }
 
@@ -96,14 +95,14 @@ static void keep_time(struct control *control) {
 }
 
 static void sleep_until(struct control *control, int64_t deadline) {
-  zmq_pollitem_t items[1 + HUB_POLL_ITEMS + SPOKE_POLL_ITEMS] = {
-      {.fd = control->client.wake_descriptor, .events = ZMQ_POLLIN}};
-  int count = 1 + (control->hub ? hub_poll_items(control->hub, items + 1)
-                                : spoke_poll_items(&control->spoke, items + 1));
+  struct pollfd items[] = {
+      {.fd = control->client.wake_descriptor, .events = POLLIN},
+      control->hub ? (struct pollfd){.fd = hub_descriptor(control->hub), .events = POLLIN}
+                   : spoke_poll_item(&control->spoke)};
   control->tick = pulse_tick(control->scheduler ? scheduler_shortest_timeout(control->scheduler)
                                                 : client_shorter_timeout(&control->client));
   int64_t rest = clock_earlier(deadline, control->ticked_at + control->tick) - clock_now();
-  zmq_poll(items, count, rest > 0 ? (long)((rest + MILLISECOND - 1) / MILLISECOND) : 0);
+  (void)poll(items, COUNT_OF(items), rest > 0 ? (int)((rest + MILLISECOND - 1) / MILLISECOND) : 0);
   eventfd_t wakes;
   if (items[0].revents)
     eventfd_read(control->client.wake_descriptor, &wakes);
@@ -115,26 +114,17 @@ static bool is_done(struct control *control) {
 }
 
 static void close_sockets(struct control *control) {
-  int listener = control->hub ? hub_copy_listener(control->hub) : -1;
   hub_close(control->hub);
   control->hub = NULL;
   spoke_close(&control->spoke);
-  while (control->context && zmq_ctx_term(control->context) && errno == EINTR)
-    continue;
-  control->context = NULL;
-  /* This frees the port even while a forked child holds the socket. Any sooner, and ZeroMQ's next
-   * accept would abort. */
-  if (listener >= 0) {
-    (void)shutdown(listener, SHUT_RDWR);
-    close(listener);
-  }
 }
 
 static void *run(void *context) {
   struct control *control = context;
   for (;;) {
     keep_time(control);
-    int64_t deadline = control->hub ? run_scheduler(control) : spoke_run(&control->spoke);
+    int64_t deadline =
+        control->hub ? run_scheduler(control) : spoke_run(&control->spoke, control->awake);
     if (is_done(control))
       break;
     sleep_until(control, list_empty(&control->local_inbox) ? deadline : 0);
@@ -151,17 +141,10 @@ static pslite_status open_parts(struct control *control, const struct control_co
     status = security_init(&control->security, config->settings->token);
   if (status)
     return status;
-  control->context = zmq_ctx_new();
-  if (!control->context)
-    return FAIL_ERRNO(errno, "could not start ZeroMQ for the control plane");
-  control->spoke = (struct spoke){
-      .client = &control->client, .context = control->context, .security = &control->security};
   if (config->settings->roles != PSLITE_SCHEDULER)
     return PSLITE_OK;
   status = scheduler_create(config, control->ticked_at, &control->scheduler);
-  return status ? status
-                : hub_open(config, control->context, &control->security, control->scheduler,
-                           &control->hub);
+  return status ? status : hub_open(config, &control->security, control->scheduler, &control->hub);
 }
 
 pslite_status control_open(const struct control_config *config, struct control **result) {
@@ -174,6 +157,7 @@ pslite_status control_open(const struct control_config *config, struct control *
   control->tick = pulse_tick(config->settings->peer_timeout);
   control->local = (struct caller){.operations = &local_operations, .is_local = true};
   list_init(&control->local_inbox);
+  spoke_init(&control->spoke, &control->client, &control->security);
   pslite_status status = open_parts(control, config);
   if (!status)
     status = thread_start(&control->thread, "pslite-control", run, control);
@@ -185,26 +169,34 @@ pslite_status control_open(const struct control_config *config, struct control *
   return status;
 }
 
-void client_stop(struct client *client, const char *reason) {
+void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *reason) {
   if (client->is_stopped)
     return;
   client->is_stopped = true;
-  client_leave(client, CTL__LEAVE__CAUSE__LEFT, reason);
+  client_leave(client, cause, reason);
   pthread_cond_broadcast(&client->changed);
   client_wake(client);
 }
 
-void control_stop(struct control *control, const char *reason) {
+static void stop(struct control *control, Ctl__Leave__Cause cause, const char *reason) {
   struct client *client = &control->client;
   pthread_mutex_lock(&control->stop_lock);
   if (control->is_running) {
     pthread_mutex_lock(&client->lock);
-    client_stop(client, reason ? reason : "");
+    client_stop(client, cause, reason);
     pthread_mutex_unlock(&client->lock);
     pthread_join(control->thread, NULL);
     control->is_running = false;
   }
   pthread_mutex_unlock(&control->stop_lock);
+}
+
+void control_stop(struct control *control, const char *reason) {
+  stop(control, CTL__LEAVE__CAUSE__LEFT, reason ? reason : "");
+}
+
+void control_depart(struct control *control) {
+  stop(control, CTL__LEAVE__CAUSE__DEPARTED, "");
 }
 
 void control_close(struct control *control) {

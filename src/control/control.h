@@ -19,6 +19,10 @@ struct member {
   int worker_rank;
   uint32_t incarnation; /* 0, and higher for each replacement */
   bool lost;
+  bool finished;          /* a worker that is in control_finish; only servers are kept informed */
+  bool departed;          /* it counts as lost, but had finished: that is no failure of the job */
+  bool follows_scheduler; /* as in struct hosts; `host` is then as this node reached that host */
+  unsigned threads;
   const char *host;    /* numeric */
   const char *machine; /* its net_machine_id */
   /* How to reach a server's vans; opaque text. Only workers are told it: "" elsewhere. */
@@ -35,6 +39,19 @@ struct control_message {
   pslite_status status; /* of a reply; after a failure the body is the message */
   const void *body;
   size_t body_size;
+};
+
+/* A worker's or a server's word to the other, that their link can't be made. */
+struct cut {
+  unsigned role; /* these three are the addressee's when sending, and the origin's when receiving */
+  int rank;
+  uint32_t incarnation;
+  const char *reason;
+  /* Otherwise the origin has given the addressee up. A worker in doubt goes on trying, and leaves
+   * the verdict to the server, or to the scheduler if the server's connection has closed too. */
+  bool is_doubt;
+  unsigned link_index; /* of a doubt: the link, and the attempt that last made it */
+  uint32_t attempt;
 };
 
 /* What a node adds to the job's status. */
@@ -57,6 +74,10 @@ struct control_events {
   void (*lost)(void *context, const struct member *member, const char *message);
   /* A replacement has taken a lost node's ranks. It is starting: a server accepts links soon. */
   void (*replaced)(void *context, const struct member *member);
+  /* Optional. A worker has called control_finish. */
+  void (*finished)(void *context, const struct member *member);
+  /* Optional. */
+  void (*cut)(void *context, const struct cut *cut);
   /* Answer with control_reply. */
   void (*command)(void *context, const struct control_message *command);
   /* One addressee's reply to our command `id`, or its failure. `last` is set exactly once for each
@@ -109,17 +130,28 @@ void control_visit_member(struct control *control, unsigned role, int rank,
  * timeout, or has called control_finish and so will never come (PSLITE_DEADLOCK). */
 pslite_status control_barrier(struct control *control, unsigned roles);
 
+/* Blocks until the scheduler has answered, or is lost. PSLITE_INVALID if a worker has declared
+ * another `placement` for the application. */
+pslite_status control_declare(struct control *control, uint32_t app, const char *placement);
+
+/* Doesn't block. Does nothing once the scheduler is lost. */
+void control_report_cut(struct control *control, const struct cut *cut);
+
 /* Neither blocks. The caller has checked the addressees and the size. */
 pslite_status control_send(struct control *control, const struct control_message *command);
 pslite_status control_reply(struct control *control, const struct control_message *reply);
 
 /* Blocks until every node has called it or is lost; events go on meanwhile. PSLITE_PEER_LOST if one
- * was lost and not replaced, or at once if the scheduler is. */
-pslite_status control_finish(struct control *control);
+ * was lost and not replaced, or at once if the scheduler is. PSLITE_PENDING at `deadline`, which is
+ * kept to within a tick. */
+pslite_status control_finish(struct control *control, int64_t deadline);
 
 /* Ends the thread, so that no event follows; the other calls then fail with PSLITE_FINISHED. Before
  * control_finish has returned, the others see this node as lost, with `reason` if it isn't NULL. */
 void control_stop(struct control *control, const char *reason);
+
+/* As control_stop, during control_finish or after its deadline: the others see no failure. */
+void control_depart(struct control *control);
 
 /* Stops it if need be, and frees it. NULL is allowed. */
 void control_close(struct control *control);

@@ -1,347 +1,371 @@
-/* A ROUTER socket doesn't say when a peer goes, but its monitor does, by descriptor; and a message
- * names the descriptor that it came on. Descriptors are reused while older messages are still
- * queued, so the gate also gives each connection a rising serial that its messages carry. */
 #include "control/hub.h"
 
-#include "base/interrupt.h"
-#include "control/channel.h"
+#include "control/listener.h"
+#include "control/session.h"
 
 #include <errno.h>
-#include <fcntl.h>
+#include <poll.h>
+#include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
+#include <sys/epoll.h>
 #include <unistd.h>
 
-#define MESSAGES_PER_RUN 256
+#define EVENTS_PER_RUN 64
+#define FRAMES_PER_TURN 32
 #define FEWEST_SPARE_CONNECTIONS 8
-#define HUB_DESCRIPTORS 16
-#define MAX_ROUTING_ID 255
-/* How long the last messages of a closed connection may wait behind those of others. */
-#define CLOSING_PATIENCE (500 * MILLISECOND)
-/* The port may be held by the job before this one, as it ends, or by some brief connection. */
-#define BUSY_PORT_PATIENCE (5 * SECOND)
-#define BUSY_PORT_PAUSE (50 * MILLISECOND)
+#define HUB_DESCRIPTORS 4
+#define MOST_REFUSALS_LOGGED 8
 
-enum connection_state { CONNECTION_STRANGER, CONNECTION_MEMBER, CONNECTION_CUT, CONNECTION_CLOSED };
+enum connection_state {
+  CONNECTION_STRANGER,
+  CONNECTION_MEMBER,
+  CONNECTION_AWAY, /* it has no channel, and its node may yet resume the session */
+  CONNECTION_ENDED /* the scheduler has yet to be told */
+};
 
 struct connection {
   struct caller caller;
   struct hub *hub;
   enum connection_state state;
   int64_t since;
-  struct list link; /* in the hub's list for its state, oldest first */
-  int descriptor;
-  uint64_t least_serial;
-  size_t id_size;
-  uint8_t id[MAX_ROUTING_ID];
+  struct list link;  /* in the hub's list for its state, oldest first */
+  struct list dirty; /* in the hub's, while it may have something to send */
+  struct channel channel;
+  uint32_t watched; /* the epoll events */
+  bool has_session;
+  struct session session;
 };
 
 struct hub {
+  const struct settings *settings;
+  struct log *log;
   struct scheduler *scheduler;
   const struct security *security;
-  struct channel channel;
-  void *gate;
-  int listener; /* ZeroMQ's descriptor, or -1 */
+  int listener, port, poller;
+  bool is_paused; /* the listener is not watched until the next tick, since accepting failed */
   int64_t awake;
-  uint64_t next_serial;
+  unsigned refusals;
 
-  struct connection **by_descriptor; /* those that are not closed */
-  size_t descriptor_capacity;
-  struct list in_state[CONNECTION_CLOSED + 1];
+  struct list in_state[CONNECTION_ENDED + 1];
+  struct list dirty;
   size_t open_count; /* strangers and members */
   size_t open_limit;
-
-  /* Held in reserve, since hanging up needs a descriptor most when none is left. */
-  int grip;
-  int placeholder;
 };
+
+static struct connection *connection_of(struct caller *caller) {
+  return CONTAINER_OF(caller, struct connection, caller);
+}
 
 static struct connection *oldest(struct hub *hub, enum connection_state state) {
   struct list *list = &hub->in_state[state];
   return list_empty(list) ? NULL : CONTAINER_OF(list->next, struct connection, link);
 }
 
+static bool is_open(const struct connection *connection) {
+  return connection->state < CONNECTION_AWAY;
+}
+
 static void set_state(struct connection *connection, enum connection_state state) {
   struct hub *hub = connection->hub;
-  if (connection->state < CONNECTION_CUT && state >= CONNECTION_CUT)
-    hub->open_count--;
+  hub->open_count -= is_open(connection);
   connection->state = state;
+  hub->open_count += is_open(connection);
+  connection->caller.is_away = state == CONNECTION_AWAY;
   connection->since = hub->awake;
   list_remove(&connection->link);
   list_append(&hub->in_state[state], &connection->link);
 }
 
-static void on_disconnected(struct hub *hub, int descriptor) {
-  if ((size_t)descriptor >= hub->descriptor_capacity || !hub->by_descriptor[descriptor])
+static void touch(struct connection *connection) {
+  if (list_empty(&connection->dirty))
+    list_append(&connection->hub->dirty, &connection->dirty);
+}
+
+static bool watch(struct connection *connection, int operation, uint32_t events) {
+  connection->watched = events;
+  struct epoll_event event = {.events = events, .data.ptr = connection};
+  return epoll_ctl(connection->hub->poller, operation, connection->channel.descriptor, &event) == 0;
+}
+
+static void drop_channel(struct connection *connection) {
+  if (connection->channel.state == CHANNEL_CLOSED)
     return;
-  set_state(hub->by_descriptor[descriptor], CONNECTION_CLOSED);
-  hub->by_descriptor[descriptor] = NULL;
+  (void)channel_flush(&connection->channel);
+  (void)watch(connection, EPOLL_CTL_DEL, 0);
+  channel_close(&connection->channel);
 }
 
-static bool make_room(struct hub *hub, size_t descriptor) {
-  if (descriptor < hub->descriptor_capacity)
-    return true;
-  size_t capacity = 2 * descriptor + 1;
-  struct connection **table = realloc(hub->by_descriptor, capacity * sizeof(struct connection *));
-  if (!table)
-    return false;
-  while (hub->descriptor_capacity < capacity)
-    table[hub->descriptor_capacity++] = NULL;
-  hub->by_descriptor = table;
-  return true;
+static void end(struct connection *connection) {
+  drop_channel(connection);
+  set_state(connection, CONNECTION_ENDED);
 }
 
-static void send_packet(struct caller *caller, struct packet *packet);
-static void set_member(struct caller *caller, bool is_member);
-static void hang_up(struct caller *caller);
-static const struct caller_operations operations = {send_packet, set_member, hang_up};
+/* ---- The scheduler's calls ---- */
 
-/* Without memory for it, the connection's messages are dropped. */
-static void on_accepted(struct hub *hub, int descriptor) {
-  on_disconnected(hub, descriptor);
-  struct connection *connection =
-      make_room(hub, (size_t)descriptor) ? calloc(1, sizeof *connection) : NULL;
-  if (!connection)
-    return;
-  connection->caller.operations = &operations;
-  connection->hub = hub;
-  connection->descriptor = descriptor;
-  connection->least_serial = hub->next_serial;
-  list_init(&connection->link);
-  set_state(connection, CONNECTION_STRANGER);
-  hub->by_descriptor[descriptor] = connection;
-  hub->open_count++;
-}
-
-static void read_events(struct hub *hub) {
-  for (struct channel_event event; control_channel_next_event(&hub->channel, &event);) {
-    if (event.kind == ZMQ_EVENT_ACCEPTED && event.value >= 0)
-      on_accepted(hub, event.value);
-    else if (event.kind == ZMQ_EVENT_DISCONNECTED)
-      on_disconnected(hub, event.value);
-    else if (event.kind == ZMQ_EVENT_LISTENING)
-      hub->listener = event.value;
-  }
-}
-
-/* ZeroMQ has no call for this, and its thread may close the descriptor at any time. But it reports
- * that first: if there is no report after we took our copy, the copy is of the right socket. */
 static void hang_up(struct caller *caller) {
-  struct connection *connection = CONTAINER_OF(caller, struct connection, caller);
-  struct hub *hub = connection->hub;
-  if (connection->state >= CONNECTION_CUT)
-    return;
-  bool is_held = dup3(connection->descriptor, hub->grip, O_CLOEXEC) >= 0;
-  read_events(hub);
-  if (connection->state != CONNECTION_CLOSED) {
-    if (is_held)
-      shutdown(hub->grip, SHUT_RDWR);
-    set_state(connection, CONNECTION_CUT);
-  }
-  dup3(hub->placeholder, hub->grip, O_CLOEXEC);
+  end(connection_of(caller));
 }
 
 static void set_member(struct caller *caller, bool is_member) {
-  struct connection *connection = CONTAINER_OF(caller, struct connection, caller);
-  if (connection->state < CONNECTION_CUT)
-    set_state(connection, is_member ? CONNECTION_MEMBER : CONNECTION_STRANGER);
+  if (is_open(connection_of(caller)))
+    set_state(connection_of(caller), is_member ? CONNECTION_MEMBER : CONNECTION_STRANGER);
 }
 
-/* A send fails only on a connection that is closing, which the monitor reports. */
 static void send_packet(struct caller *caller, struct packet *packet) {
-  struct connection *connection = CONTAINER_OF(caller, struct connection, caller);
-  void *socket = connection->hub->channel.socket;
-  if (connection->state >= CONNECTION_CUT ||
-      zmq_send(socket, connection->id, connection->id_size, ZMQ_SNDMORE | ZMQ_DONTWAIT) < 0)
+  struct connection *connection = connection_of(caller);
+  struct packet *twin = codec_share(packet);
+  if (!twin) {
+    end(connection);
     return;
-  zmq_msg_t frame;
-  zmq_msg_init(&frame);
-  zmq_msg_copy(&frame, &packet->frame);
-  if (zmq_msg_send(&frame, socket, ZMQ_DONTWAIT) < 0)
-    zmq_msg_close(&frame);
+  }
+  session_queue(&connection->session, twin);
+  touch(connection);
 }
 
-static struct connection *find_origin(struct hub *hub, const zmq_msg_t *frame) {
-  const char *user = zmq_msg_gets(frame, "User-Id");
-  int descriptor = zmq_msg_get(frame, ZMQ_SRCFD);
-  if (!user || (size_t)descriptor >= hub->descriptor_capacity)
-    return NULL;
-  uint64_t serial = strtoull(user, NULL, 10);
-  struct connection *connection = hub->by_descriptor[descriptor];
-  if (connection && connection->least_serial <= serial)
-    return connection;
-  struct list *closed = &hub->in_state[CONNECTION_CLOSED];
-  for (struct list *entry = closed->previous; entry != closed; entry = entry->previous) {
-    connection = CONTAINER_OF(entry, struct connection, link);
-    if (connection->descriptor == descriptor && connection->least_serial <= serial)
-      return connection;
-  }
+static const struct caller_operations operations = {send_packet, set_member, hang_up};
+
+/* ---- Reading ---- */
+
+static struct connection *find_session(struct hub *hub, const struct receipt *receipt) {
+  for (size_t state = 0; state < CONNECTION_ENDED; state++)
+    LIST_EACH (entry, &hub->in_state[state]) {
+      struct connection *connection = CONTAINER_OF(entry, struct connection, link);
+      if (connection->has_session &&
+          sodium_memcmp(connection->session.ours.session, receipt->session, SESSION_ID_SIZE) == 0)
+        return connection;
+    }
   return NULL;
 }
 
-static void deliver(struct hub *hub, zmq_msg_t *id, zmq_msg_t *frame) {
-  struct connection *connection = find_origin(hub, frame);
-  if (!connection || connection->state == CONNECTION_CUT)
-    return;
-  if (zmq_msg_more(frame) || zmq_msg_size(id) > sizeof connection->id) {
-    hang_up(&connection->caller);
+/* Moves the channel to the connection that has the session, which may not have seen its own end
+ * yet. */
+static void resume(struct connection *fresh, const struct receipt *receipt) {
+  struct connection *connection = find_session(fresh->hub, receipt);
+  if (!connection || !session_rewind(&connection->session, receipt)) {
+    channel_write(&fresh->channel, FRAME_UNKNOWN_SESSION, NULL, 0);
     return;
   }
-  connection->id_size = zmq_msg_size(id);
-  memcpy(connection->id, zmq_msg_data(id), connection->id_size);
-  scheduler_receive(hub->scheduler, &connection->caller, zmq_msg_data(frame), zmq_msg_size(frame));
+  drop_channel(connection);
+  connection->channel = fresh->channel;
+  fresh->channel = (struct channel){0};
+  (void)watch(connection, EPOLL_CTL_MOD, EPOLLIN);
+  set_state(connection,
+            connection->caller.state == CALLER_MEMBER ? CONNECTION_MEMBER : CONNECTION_STRANGER);
+  session_send_receipt(&connection->session, &connection->channel, FRAME_RESUME);
+  touch(connection);
 }
 
-/* Returns false if there was none. */
-static bool read_message(struct hub *hub) {
-  void *socket = hub->channel.socket;
-  zmq_msg_t id;
-  zmq_msg_t frame;
-  zmq_msg_init(&id);
-  zmq_msg_init(&frame);
-  bool found = zmq_msg_recv(&id, socket, ZMQ_DONTWAIT) >= 0;
-  if (found && zmq_msg_recv(&frame, socket, ZMQ_DONTWAIT) >= 0) {
-    control_socket_skip_frames(socket);
-    deliver(hub, &id, &frame);
+static void begin_session(struct connection *connection, const struct receipt *receipt) {
+  connection->has_session = true;
+  memcpy(connection->session.ours.session, receipt->session, SESSION_ID_SIZE);
+  struct sockaddr_storage own;
+  socklen_t size = sizeof own;
+  if (getsockname(connection->channel.descriptor, (struct sockaddr *)&own, &size) == 0)
+    (void)net_split((struct sockaddr *)&own, connection->caller.reached_at);
+}
+
+/* False if the connection has no further use. */
+static bool on_frame(struct connection *connection, const struct channel_frame *frame) {
+  struct session *session = &connection->session;
+  struct receipt receipt;
+  uint32_t kind = frame->kind;
+  if (kind == FRAME_MESSAGE && connection->has_session) {
+    session_count(session, &connection->channel, frame->size);
+    scheduler_receive(connection->hub->scheduler, &connection->caller, frame->bytes, frame->size);
+    return true;
   }
-  zmq_msg_close(&frame);
-  zmq_msg_close(&id);
-  return found;
+  if (!session_read_receipt(frame, &receipt))
+    return false;
+  if (kind == FRAME_RECEIPT && connection->has_session) {
+    if (session->unconfirmed_bytes)
+      session_send_receipt(session, &connection->channel, FRAME_RECEIPT);
+    return session_confirm(session, &receipt);
+  }
+  if (kind == FRAME_BEGIN && !connection->has_session) {
+    begin_session(connection, &receipt);
+    return true;
+  }
+  if (kind == FRAME_RESUME && !connection->has_session)
+    resume(connection, &receipt);
+  return false;
 }
 
-/* The events come first, so that the connection is known before it gets a serial. */
-static void answer_gate(struct hub *hub) {
-  struct gate_request request;
-  for (int count = 0;
-       count < MESSAGES_PER_RUN && security_next_request(hub->security, hub->gate, &request);
+static void tell_of_refusal(struct connection *connection) {
+  struct hub *hub = connection->hub;
+  struct sockaddr_storage from = {0};
+  socklen_t size = sizeof from;
+  char host[HOST_CAPACITY];
+  (void)getpeername(connection->channel.descriptor, (struct sockaddr *)&from, &size);
+  (void)net_split((struct sockaddr *)&from, host);
+  const char *file = hub->settings->token_file;
+  hub->refusals += hub->refusals <= MOST_REFUSALS_LOGGED;
+  log_write(hub->log, hub->refusals > MOST_REFUSALS_LOGGED ? PSLITE_LOG_DEBUG : PSLITE_LOG_WARNING,
+            "refused a node at %s: it does not have this job's token%s%s%s", host,
+            *file ? ".\n  If it belongs to the job, copy " : "", file,
+            *file ? " to its host." : "");
+}
+
+static bool may_come_back(const struct connection *connection) {
+  enum caller_state state = connection->caller.state;
+  return connection->channel.error != ENOMEM &&
+         (state == CALLER_MEMBER || state == CALLER_DISMISSED);
+}
+
+static void read_connection(struct connection *connection) {
+  touch(connection);
+  enum channel_event event = CHANNEL_FRAME;
+  for (int count = 0; count < FRAMES_PER_TURN && event != CHANNEL_IDLE && is_open(connection);
        count++) {
-    read_events(hub);
-    security_answer(hub->gate, &request, hub->next_serial++);
+    struct channel_frame frame;
+    event = channel_read(&connection->channel, &frame);
+    if (event == CHANNEL_REFUSED)
+      tell_of_refusal(connection);
+    if (event >= CHANNEL_ENDED && may_come_back(connection)) {
+      drop_channel(connection);
+      set_state(connection, CONNECTION_AWAY);
+    } else if (event >= CHANNEL_ENDED ||
+               (event == CHANNEL_FRAME && !on_frame(connection, &frame))) {
+      end(connection);
+    }
   }
 }
 
-static void shed_strangers(struct hub *hub) {
-  for (struct connection *stranger; (stranger = oldest(hub, CONNECTION_STRANGER));) {
-    if (hub->open_count <= hub->open_limit &&
-        hub->awake - stranger->since < GREETING_SECONDS * SECOND)
-      return;
-    hang_up(&stranger->caller);
-  }
+static bool watch_listener(struct hub *hub, int operation, bool is_paused) {
+  struct epoll_event event = {.events = is_paused ? 0 : EPOLLIN};
+  hub->is_paused = is_paused;
+  return epoll_ctl(hub->poller, operation, hub->listener, &event) == 0;
 }
 
-/* Reports the closed connections up to `last`, whose messages have all been read, and those that
- * have waited long enough. */
-static void report_closed(struct hub *hub, const struct list *last) {
-  struct list *closed = &hub->in_state[CONNECTION_CLOSED];
-  bool is_read = last != closed;
-  LIST_EACH (entry, closed) {
-    struct connection *connection = CONTAINER_OF(entry, struct connection, link);
-    if (!is_read && hub->awake - connection->since < CLOSING_PATIENCE)
-      return;
-    is_read = is_read && entry != last;
-    list_remove(entry);
-    scheduler_closed(hub->scheduler, &connection->caller);
+/* Returns 0 or an errno. */
+static int accept_connection(struct hub *hub) {
+  struct connection *connection = malloc(sizeof *connection);
+  if (!connection)
+    return ENOMEM;
+  *connection =
+      (struct connection){.caller.operations = &operations, .hub = hub, .state = CONNECTION_ENDED};
+  int number =
+      channel_accept(&connection->channel, hub->security, hub->listener, hub->settings->launch_id);
+  if (!number && !watch(connection, EPOLL_CTL_ADD, EPOLLIN))
+    number = errno;
+  if (number) {
+    channel_close(&connection->channel);
     free(connection);
+    return number;
   }
+  list_init(&connection->link);
+  list_init(&connection->dirty);
+  session_init(&connection->session);
+  set_state(connection, CONNECTION_STRANGER);
+  touch(connection);
+  return 0;
 }
 
-bool hub_run(struct hub *hub, int64_t awake) {
-  struct list *closed = &hub->in_state[CONNECTION_CLOSED];
+/* A listener that can't accept stays readable, so it must rest. */
+static void accept_connections(struct hub *hub) {
+  int number = 0;
+  for (int count = 0; count < FEWEST_SPARE_CONNECTIONS / 2 && !number; count++)
+    number = accept_connection(hub);
+  if (!number || number == EAGAIN || number == ECONNABORTED || number == EINTR)
+    return;
+  struct connection *stranger = oldest(hub, CONNECTION_STRANGER);
+  if (stranger && !stranger->has_session && stranger->since != hub->awake)
+    end(stranger);
+  else
+    (void)watch_listener(hub, EPOLL_CTL_MOD, true);
+}
+
+static void end_overdue(struct hub *hub) {
+  for (struct connection *stranger;
+       (stranger = oldest(hub, CONNECTION_STRANGER)) &&
+       (hub->open_count > hub->open_limit || hub->awake - stranger->since >= GREETING_TIME);)
+    end(stranger);
+  for (struct connection *away;
+       (away = oldest(hub, CONNECTION_AWAY)) && hub->awake - away->since >= RECONNECT_TIME;)
+    end(away);
+}
+
+void hub_read(struct hub *hub, int64_t awake) {
+  if (hub->is_paused && awake != hub->awake)
+    (void)watch_listener(hub, EPOLL_CTL_MOD, false);
   hub->awake = awake;
-  answer_gate(hub);
-  read_events(hub);
-  const struct list *last_closed = closed->previous;
-  int count = 0;
-  while (count < MESSAGES_PER_RUN && read_message(hub))
-    count++;
-  report_closed(hub, count < MESSAGES_PER_RUN ? last_closed : closed);
-  shed_strangers(hub);
-  return count == MESSAGES_PER_RUN || !list_empty(closed);
+  struct epoll_event events[EVENTS_PER_RUN];
+  int count = epoll_wait(hub->poller, events, EVENTS_PER_RUN, 0);
+  for (int i = 0; i < count; i++) {
+    if (events[i].data.ptr)
+      read_connection(events[i].data.ptr);
+    else
+      accept_connections(hub);
+  }
+  end_overdue(hub);
 }
 
-int hub_poll_items(const struct hub *hub, zmq_pollitem_t items[HUB_POLL_ITEMS]) {
-  items[0] = (zmq_pollitem_t){.socket = hub->channel.socket, .events = ZMQ_POLLIN};
-  items[1] = (zmq_pollitem_t){.socket = hub->channel.monitor, .events = ZMQ_POLLIN};
-  items[2] = (zmq_pollitem_t){.socket = hub->gate, .events = ZMQ_POLLIN};
-  return HUB_POLL_ITEMS;
+/* ---- Writing ---- */
+
+static void free_connection(struct connection *connection) {
+  list_remove(&connection->link);
+  list_remove(&connection->dirty);
+  channel_close(&connection->channel);
+  session_clear(&connection->session);
+  free(connection);
 }
 
-static pslite_status reserve_descriptors(struct hub *hub, const struct settings *settings) {
+void hub_flush(struct hub *hub) {
+  for (struct connection *ended; (ended = oldest(hub, CONNECTION_ENDED)); free_connection(ended))
+    scheduler_closed(hub->scheduler, &ended->caller);
+  for (struct list *entry; (entry = list_pop(&hub->dirty));) {
+    struct connection *connection = CONTAINER_OF(entry, struct connection, dirty);
+    if (!is_open(connection))
+      continue;
+    session_flush(&connection->session, &connection->channel);
+    uint32_t events =
+        channel_poll_events(&connection->channel) & POLLOUT ? EPOLLIN | EPOLLOUT : EPOLLIN;
+    if (events != connection->watched)
+      (void)watch(connection, EPOLL_CTL_MOD, events);
+  }
+}
+
+/* ---- Its life ---- */
+
+int hub_descriptor(const struct hub *hub) {
+  return hub->poller;
+}
+
+int hub_port(const struct hub *hub) {
+  return hub->port;
+}
+
+static pslite_status reserve_descriptors(struct hub *hub) {
   static const char purpose[] = "the scheduler's connection to each node";
-  size_t nodes = (size_t)settings->server_count + (size_t)settings->worker_count;
+  size_t nodes = (size_t)hub->settings->server_count + (size_t)hub->settings->worker_count;
+  size_t own = HUB_DESCRIPTORS + FEWEST_SPARE_CONNECTIONS;
   hub->open_limit = nodes + HUB_SPARE_CONNECTIONS;
-  pslite_status status = net_reserve_descriptors(hub->open_limit + HUB_DESCRIPTORS, purpose);
-  if (status) {
-    hub->open_limit = nodes + FEWEST_SPARE_CONNECTIONS;
-    status = net_reserve_descriptors(hub->open_limit + HUB_DESCRIPTORS, purpose);
-  }
-  if (!status && ((hub->placeholder = eventfd(0, EFD_CLOEXEC)) < 0 ||
-                  (hub->grip = fcntl(hub->placeholder, F_DUPFD_CLOEXEC, 0)) < 0))
-    status = FAIL_ERRNO(errno, "could not open a descriptor for the scheduler");
-  return status;
+  if (net_reserve_descriptors(hub->open_limit + own, purpose) == PSLITE_OK)
+    return PSLITE_OK;
+  hub->open_limit = nodes + FEWEST_SPARE_CONNECTIONS;
+  return net_reserve_descriptors(hub->open_limit + own, purpose);
 }
 
-static pslite_status explain_bind(int number, const char *host, int port) {
-  error_set_errno(number, "the scheduler could not listen on %s", net_join(host, port).text);
-  const char *advice = "";
-  if (number == EADDRINUSE)
-    advice = "\n  The port is busy, perhaps with the scheduler of another job. Stop that, or set "
-             "another DMLC_PS_ROOT_PORT on every node.";
-  else if (number == EADDRNOTAVAIL || number == ENODEV)
-    advice = "\n  That is not an address of this host. Check DMLC_PS_ROOT_URI, or set "
-             "PSLITE_LISTEN_HOST.";
-  else if (number == EACCES)
-    advice = "\n  Choose a DMLC_PS_ROOT_PORT of 1024 or more.";
-  return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice);
-}
-
-static pslite_status bind_port(void *socket, const struct control_config *config) {
-  const char *host = config->hosts->listening;
-  int port = config->settings->scheduler_port;
-  int64_t deadline = clock_earlier(clock_now() + BUSY_PORT_PATIENCE, config->start_deadline);
-  for (bool is_first = true; zmq_bind(socket, control_channel_endpoint(host, port).text);
-       is_first = false) {
-    int number = errno;
-    int64_t next = clock_now() + BUSY_PORT_PAUSE;
-    if (number != EADDRINUSE || next > deadline || !interruptible_sleep(next))
-      return explain_bind(number, host, port);
-    if (is_first)
-      log_write(config->log, PSLITE_LOG_WARNING, "%s is busy; waiting a few seconds for it",
-                net_join(host, port).text);
-  }
-  return PSLITE_OK;
-}
-
-static pslite_status start_listening(struct hub *hub, void *context,
-                                     const struct control_config *config) {
-  const char *host = config->hosts->listening;
-  int events = ZMQ_EVENT_LISTENING | ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_DISCONNECTED;
-  pslite_status status =
-      control_channel_open(&hub->channel, context, ZMQ_ROUTER, events, host, MAX_SIZE_TO_SCHEDULER);
-  if (status)
-    return status;
-  void *socket = hub->channel.socket;
-  if (!control_socket_set(socket, ZMQ_ROUTER_MANDATORY, 1) ||
-      !control_socket_set(socket, ZMQ_BACKLOG, (int)hub->open_limit) ||
-      !security_guard_scheduler(hub->security, context, socket, &hub->gate))
-    return FAIL_ERRNO(errno, "could not set up the scheduler's socket");
-  return bind_port(socket, config);
-}
-
-pslite_status hub_open(const struct control_config *config, void *context,
-                       const struct security *security, struct scheduler *scheduler,
-                       struct hub **result) {
+pslite_status hub_open(const struct control_config *config, const struct security *security,
+                       struct scheduler *scheduler, struct hub **result) {
   struct hub *hub = malloc(sizeof *hub);
   if (!hub)
     return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler's socket");
-  *hub = (struct hub){
-      .scheduler = scheduler, .security = security, .listener = -1, .grip = -1, .placeholder = -1};
+  *hub = (struct hub){.settings = config->settings,
+                      .log = config->log,
+                      .scheduler = scheduler,
+                      .security = security,
+                      .listener = -1,
+                      .poller = -1};
+  list_init(&hub->dirty);
   for (size_t state = 0; state < COUNT_OF(hub->in_state); state++)
     list_init(&hub->in_state[state]);
-  pslite_status status = reserve_descriptors(hub, config->settings);
+  pslite_status status = reserve_descriptors(hub);
   if (!status)
-    status = start_listening(hub, context, config);
+    status = listener_open(config, security, &hub->listener, &hub->port);
+  if (!status && ((hub->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
+                  !watch_listener(hub, EPOLL_CTL_ADD, false)))
+    status = FAIL_ERRNO(errno, "could not set up the scheduler's socket");
   if (status)
     hub_close(hub);
   else
@@ -349,23 +373,18 @@ pslite_status hub_open(const struct control_config *config, void *context,
   return status;
 }
 
-int hub_copy_listener(const struct hub *hub) {
-  return hub->listener >= 0 ? fcntl(hub->listener, F_DUPFD_CLOEXEC, 0) : -1;
-}
-
 void hub_close(struct hub *hub) {
   if (!hub)
     return;
-  control_channel_close(&hub->channel, 0);
-  if (hub->gate)
-    zmq_close(hub->gate);
+  if (hub->listener >= 0) {
+    /* A child that has just been forked may still hold the socket. */
+    (void)shutdown(hub->listener, SHUT_RDWR);
+    close(hub->listener);
+  }
   for (size_t state = 0; state < COUNT_OF(hub->in_state); state++)
     LIST_EACH (entry, &hub->in_state[state])
-      free(CONTAINER_OF(entry, struct connection, link));
-  if (hub->grip >= 0)
-    close(hub->grip);
-  if (hub->placeholder >= 0)
-    close(hub->placeholder);
-  free(hub->by_descriptor);
+      free_connection(CONTAINER_OF(entry, struct connection, link));
+  if (hub->poller >= 0)
+    close(hub->poller);
   free(hub);
 }

@@ -2,8 +2,10 @@
  * returns PSLITE_PROTOCOL, with no message, if the scheduler's has no place in the protocol. */
 #include "control/client.h"
 
+#include "base/net_local.h"
 #include "base/text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -20,6 +22,7 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
   Ctl__Empty goodbye = CTL__EMPTY__INIT;
   (void)client_send(client, TO_SCHEDULER(GOODBYE, goodbye, &goodbye));
   pslite_status status = codec_status(dismissal->status);
+  bool has_departed = dismissal->cause == CTL__DISMISSAL__CAUSE__DEPARTED;
   set_error(dismissal->text);
   if (dismissal->cause == CTL__DISMISSAL__CAUSE__FINISHED && client->phase == CLIENT_RUNNING)
     client->has_finished = true;
@@ -29,7 +32,9 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
     failure_clear(&client->outcome);
 
   bool is_expelled = dismissal->cause == CTL__DISMISSAL__CAUSE__EXPELLED;
-  if (is_expelled || dismissal->cause == CTL__DISMISSAL__CAUSE__ABANDONED)
+  if (has_departed && client->has_joined)
+    client->roster.entries[0].member.departed = true;
+  if (is_expelled || has_departed || dismissal->cause == CTL__DISMISSAL__CAUSE__ABANDONED)
     client_lose_scheduler(client, status, is_expelled);
   else
     client_end(client, status);
@@ -72,7 +77,7 @@ static pslite_status on_survey(struct client *client) {
   struct packet *report = encode_report(&client->config);
   pthread_mutex_lock(&client->lock);
   if (report) {
-    ProtobufCBinaryData bytes = {zmq_msg_size(&report->frame), zmq_msg_data(&report->frame)};
+    ProtobufCBinaryData bytes = {report->size, report->bytes};
     (void)client_send(client, TO_SCHEDULER(REPORT, report, bytes));
   }
   codec_free(report);
@@ -101,6 +106,9 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
     client->pulse.shorter_timeout =
         clock_earlier(client->pulse.shorter_timeout, welcome->peer_timeout);
   client->index = welcome->index;
+  /* A connection that ends on loopback comes from the scheduler's own host, or through a tunnel. */
+  if (text_is_word(welcome->reached_at, HOST_CAPACITY) && !net_is_loopback(welcome->reached_at))
+    (void)snprintf(client->roster.reached_at, HOST_CAPACITY, "%s", welcome->reached_at);
   memcpy(client->job.secret, welcome->secret.data, JOB_SECRET_SIZE);
   return PSLITE_OK;
 }
@@ -138,10 +146,10 @@ static pslite_status on_started(struct client *client) {
 }
 
 static pslite_status on_barrier(struct client *client, const Ctl__Barrier *answer) {
-  if (answer->roles >= ROLE_SETS || client->barriers[answer->roles].state != BARRIER_WAITING)
+  if (answer->roles >= ROLE_SETS || client->barriers[answer->roles].state != QUESTION_WAITING)
     return PSLITE_PROTOCOL;
-  struct client_barrier *barrier = &client->barriers[answer->roles];
-  barrier->state = BARRIER_ANSWERED;
+  struct client_question *barrier = &client->barriers[answer->roles];
+  barrier->state = QUESTION_ANSWERED;
   if (answer->status) {
     set_error(answer->text);
     failure_record(&barrier->failure, codec_status(answer->status));
@@ -198,7 +206,58 @@ static pslite_status on_lost(struct client *client, const Ctl__Change *change) {
     return PSLITE_PROTOCOL;
   char message[ERROR_CAPACITY];
   text_escape_lines(message, sizeof message, change->text, strlen(change->text));
+  client->roster.entries[change->index].member.departed = change->departed;
   client_lose_member(client, change->index, message);
+  return PSLITE_OK;
+}
+
+static pslite_status on_finished(struct client *client, const Ctl__Finishers *finishers) {
+  for (size_t i = 0; i < finishers->n_indexes; i++) {
+    uint32_t index = finishers->indexes[i];
+    if (index >= client->roster.count || client->roster.entries[index].member.worker_rank < 0)
+      return PSLITE_PROTOCOL;
+    struct member *member = &client->roster.entries[index].member;
+    member->finished = true;
+    pthread_mutex_unlock(&client->lock);
+    if (client->config.events->finished)
+      client->config.events->finished(client->config.context, member);
+    pthread_mutex_lock(&client->lock);
+  }
+  return PSLITE_OK;
+}
+
+static pslite_status on_cut(struct client *client, const Ctl__Cut *message) {
+  unsigned own_role = message->role == PSLITE_SERVER ? PSLITE_WORKER : PSLITE_SERVER;
+  if (message->role == PSLITE_SCHEDULER || !(client->config.settings->roles & own_role) ||
+      !roster_find(&client->roster, message->role, message->rank))
+    return PSLITE_PROTOCOL;
+  char reason[MAX_REASON_SIZE];
+  text_escape_lines(reason, sizeof reason, message->text, strlen(message->text));
+  struct cut cut = {message->role,     message->rank,       message->incarnation, reason,
+                    message->is_doubt, message->link_index, message->attempt};
+  pthread_mutex_unlock(&client->lock);
+  if (client->config.events->cut)
+    client->config.events->cut(client->config.context, &cut);
+  pthread_mutex_lock(&client->lock);
+  return PSLITE_OK;
+}
+
+static pslite_status on_declaration(struct client *client, const Ctl__Declaration *first) {
+  struct client_question *question = &client->declaration;
+  if (question->state != QUESTION_WAITING || !text_is_word(first->placement, SETTING_TEXT_CAPACITY))
+    return PSLITE_PROTOCOL;
+  question->state = QUESTION_ANSWERED;
+  if (!*first->placement)
+    failure_record(&question->failure,
+                   FAIL(PSLITE_LIMIT, "the scheduler has no room to note another application"));
+  else if (strcmp(first->placement, client->placement) != 0)
+    failure_record(&question->failure,
+                   FAIL(PSLITE_INVALID,
+                        "this places the keys by %s, but worker %d has opened the same application "
+                        "with placement by %s, so they would look for a key on different servers. "
+                        "Use one placement for an application",
+                        client->placement, first->worker_rank, first->placement));
+  pthread_cond_broadcast(&client->changed);
   return PSLITE_OK;
 }
 
@@ -227,6 +286,12 @@ static pslite_status hear_while_running(struct client *client, const Ctl__ToNode
     return on_lost(client, message->lost);
   case CTL__TO_NODE__KIND_REPLACED:
     return on_replaced(client, message->replaced);
+  case CTL__TO_NODE__KIND_FINISHED:
+    return on_finished(client, message->finished);
+  case CTL__TO_NODE__KIND_CUT:
+    return on_cut(client, message->cut);
+  case CTL__TO_NODE__KIND_DECLARATION:
+    return on_declaration(client, message->declaration);
   default:
     return PSLITE_PROTOCOL;
   }
@@ -268,10 +333,8 @@ bool client_on_message(struct client *client, const void *bytes, size_t size) {
   bool is_scheduler = status != PSLITE_PROTOCOL || client->phase != CLIENT_KNOCKING;
   if (status && is_scheduler) {
     if (status == PSLITE_PROTOCOL)
-      error_set(
-          "the scheduler at %s was lost: it broke the control protocol (message %d)",
-          net_join(client->config.hosts->scheduler, client->config.settings->scheduler_port).text,
-          message ? (int)message->kind_case : 0);
+      error_set("the scheduler at %s was lost: it broke the control protocol (message %d)",
+                client_scheduler_address(client).text, message ? (int)message->kind_case : 0);
     client_lose_scheduler(client, status, false);
   }
   pthread_mutex_unlock(&client->lock);

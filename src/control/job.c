@@ -105,14 +105,15 @@ void job_forget_rosters(struct scheduler *scheduler) {
 }
 
 struct place *job_make_place(unsigned roles, const char *host, const char *machine,
-                             const char *addresses) {
-  struct place *place =
-      calloc(1, sizeof *place + strlen(host) + strlen(machine) + strlen(addresses) + 3);
+                             const char *addresses, const char *job_id) {
+  struct place *place = calloc(1, sizeof *place + strlen(host) + strlen(machine) +
+                                      strlen(addresses) + strlen(job_id) + 4);
   if (!place)
     return NULL;
   char *machine_text = stpcpy(place->text, host) + 1;
   char *addresses_text = stpcpy(machine_text, machine) + 1;
-  stpcpy(addresses_text, addresses);
+  place->job_id = stpcpy(addresses_text, addresses) + 1;
+  stpcpy(place->job_id, job_id);
   place->member = (struct member){.roles = roles,
                                   .server_rank = -1,
                                   .worker_rank = -1,

@@ -35,6 +35,12 @@ struct process {
   int id;
 };
 
+struct declaration {
+  uint32_t app;
+  int worker_rank;
+  char placement[8];
+};
+
 /* A node that is in the job, was, or asks to be. */
 struct place {
   struct member member;  /* until the roster, its ranks are those that it chose, or -1 */
@@ -59,6 +65,8 @@ struct place {
   size_t relayed_bytes;
 
   struct process process;
+  char *job_id; /* in `text` */
+  bool names_job;
   uint64_t owed_survey; /* the number of the one that it has yet to answer, or 0 */
   int64_t surveyed_at;
   struct packet *report; /* its answer, or NULL */
@@ -106,12 +114,16 @@ struct scheduler {
   uint64_t arrivals;
   uint64_t losses;
   struct packet *rosters[2]; /* without and with addresses; NULL when out of date */
+  bool is_on_loopback;
+  bool has_new_finishers;
   bool has_progressed;
   int64_t progress_told_at;
 
   struct role_set sets[ROLE_SETS]; /* from the roster on */
   struct handles relays;
   struct survey survey;
+  struct declaration *declarations;
+  size_t declaration_count;
 
   struct failure ending; /* what latecomers are told */
   int64_t ended_at;
@@ -147,7 +159,7 @@ void job_forget_rosters(struct scheduler *scheduler);
 
 /* NULL when out of memory. It has no ranks. */
 struct place *job_make_place(unsigned roles, const char *host, const char *machine,
-                             const char *addresses);
+                             const char *addresses, const char *job_id);
 void job_free_place(struct place *place);
 
 /* admission.c: who gets a place. */
@@ -177,6 +189,13 @@ bool relay_reply(struct scheduler *scheduler, struct place *replier, const Ctl__
 void relay_forget(struct scheduler *scheduler, struct place *lost);
 void relay_clear(struct scheduler *scheduler);
 
+/* pairs.c: what one node has to tell or ask about others. The first two return false if the node
+ * broke the protocol. */
+bool pairs_relay_cut(struct scheduler *scheduler, struct place *origin, const Ctl__Cut *cut);
+bool pairs_declare(struct scheduler *scheduler, struct place *worker,
+                   const Ctl__Declaration *declaration);
+void pairs_tell_finishers(struct scheduler *scheduler);
+
 /* survey.c: the job's status. survey_hear returns false if the node broke the protocol. */
 void survey_ask(struct scheduler *scheduler, struct caller *caller);
 bool survey_hear(struct scheduler *scheduler, struct place *place, ProtobufCBinaryData report);
@@ -185,6 +204,8 @@ void survey_review(struct scheduler *scheduler);
 /* liveness.c. The place may be freed. */
 void liveness_lose(struct scheduler *scheduler, struct place *place, const char *format, ...)
     PRINTF_LIKE(3, 4);
+void liveness_see_off(struct scheduler *scheduler, struct place *place); /* it has departed */
+void liveness_lose_connection(struct scheduler *scheduler, struct place *place);
 void liveness_check(struct scheduler *scheduler);
 void liveness_ping(struct scheduler *scheduler, struct place *place, uint64_t number);
 

@@ -1,6 +1,8 @@
 /* Finds the nodes that have fallen silent, and deals with every kind of loss. */
 #include "control/job.h"
 
+#include "base/net_local.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -13,12 +15,15 @@ void liveness_ping(struct scheduler *scheduler, struct place *place, uint64_t nu
 static void announce_loss(struct scheduler *scheduler, struct place *place) {
   failure_record(&place->loss, PSLITE_PEER_LOST);
   place->member.lost = true;
-  place->loss_order = ++scheduler->losses;
-  job_set_state(scheduler, place, scheduler->rejoin_timeout ? PLACE_AWAITED : PLACE_ABANDONED);
+  bool has_departed = place->member.departed;
+  place->loss_order = has_departed ? UINT64_MAX : ++scheduler->losses;
+  job_set_state(scheduler, place,
+                scheduler->rejoin_timeout && !has_departed ? PLACE_AWAITED : PLACE_ABANDONED);
   job_forget_rosters(scheduler);
 
   Ctl__Change change = CTL__CHANGE__INIT;
   change.index = place->index;
+  change.departed = has_departed;
   change.text = (char *)pslite_last_error();
   job_broadcast(scheduler, ROLE_SETS - 1, TO_NODE(LOST, lost, &change));
   relay_forget(scheduler, place);
@@ -54,6 +59,24 @@ void liveness_lose(struct scheduler *scheduler, struct place *place, const char 
   }
 }
 
+void liveness_lose_connection(struct scheduler *scheduler, struct place *place) {
+  liveness_lose(scheduler, place,
+                "its connection to the scheduler closed.\n"
+                "  Its process has probably exited or been killed: see its own output.");
+}
+
+void liveness_see_off(struct scheduler *scheduler, struct place *place) {
+  if (place->index)
+    job_dismiss(scheduler, place->caller, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK);
+  error_set("%s has finished, and has left without waiting for the other nodes",
+            roster_name(&place->member).text);
+  place->member.departed = true;
+  if (place->index)
+    announce_loss(scheduler, place);
+  else
+    job_end(scheduler, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_PEER_LOST);
+}
+
 static void check_place(struct scheduler *scheduler, struct place *place) {
   int64_t timeout = scheduler->settings->peer_timeout;
   if (place->state == PLACE_AWAITED && !place->lost_at) {
@@ -66,8 +89,8 @@ static void check_place(struct scheduler *scheduler, struct place *place) {
     liveness_lose(scheduler, place,
                   "the scheduler heard nothing from it for %s.\n"
                   "  It was frozen or cut off. If such pauses are normal, raise "
-                  "PSLITE_PEER_TIMEOUT.",
-                  duration_text(timeout).text);
+                  "PSLITE_PEER_TIMEOUT.%s",
+                  duration_text(timeout).text, net_advise_on_mtu(place->member.host).text);
   } else if (place->caller && pulse_needs_ping(&place->pulse, scheduler->awake)) {
     liveness_ping(scheduler, place, 0);
   }

@@ -6,8 +6,8 @@
 #include <string.h>
 
 static bool is_well_formed(const Ctl__Member *message) {
-  return codec_is_word(message->host, HOST_CAPACITY) &&
-         codec_is_word(message->machine, sizeof(struct machine_id)) &&
+  return text_is_word(message->host, HOST_CAPACITY) &&
+         text_is_word(message->machine, sizeof(struct machine_id)) &&
          strlen(message->addresses) <= CONTROL_MAX_ADDRESSES;
 }
 
@@ -32,11 +32,20 @@ static void read_member(struct member *member, const Ctl__Member *message, char 
     member->roles = PSLITE_SCHEDULER;
   member->incarnation = message->incarnation;
   member->lost = message->lost;
+  member->finished = message->finished;
+  member->departed = message->departed;
+  member->follows_scheduler = message->follows_scheduler;
+  member->threads = (unsigned)min_size(message->threads, MAX_THREADS);
   if (*message->host) {
     member->host = keep(cursor, message->host);
     member->machine = keep(cursor, message->machine);
   }
   member->addresses = *message->addresses ? keep(cursor, message->addresses) : "";
+}
+
+static void follow_scheduler(const struct roster *roster, struct member *member) {
+  if (member->follows_scheduler && *roster->reached_at)
+    member->host = roster->reached_at;
 }
 
 static bool take_rank(uint32_t *holders, int count, int rank, uint32_t index, int *taken) {
@@ -91,6 +100,7 @@ pslite_status roster_read(struct roster *roster, const Ctl__Roster *message,
   for (uint32_t index = 0; index < roster->count; index++) {
     read_member(&member, message->members[index], &cursor);
     roster->entries[index].member = member;
+    follow_scheduler(roster, &roster->entries[index].member);
   }
   return index_ranks(roster) ? PSLITE_OK : refuse_malformed();
 }
@@ -109,6 +119,7 @@ pslite_status roster_replace(struct roster *roster, uint32_t index, const Ctl__M
   free(entry->own_text);
   entry->own_text = text;
   read_member(&entry->member, message, &text);
+  follow_scheduler(roster, &entry->member);
   return PSLITE_OK;
 }
 

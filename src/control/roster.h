@@ -17,6 +17,8 @@ struct roster {
   int server_count;
   int worker_count;
   char *text;
+  /* Set before reading: the host of the members that follow the scheduler, or "" for their own. */
+  char reached_at[HOST_CAPACITY];
 };
 
 /* Checks that every rank has one holder. Clear the roster after a failure too. */

@@ -1,5 +1,7 @@
 #include "control/job.h"
 
+#include "base/net_local.h"
+
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,18 +17,20 @@ pslite_status scheduler_create(const struct control_config *config, int64_t now,
   size_t most = (size_t)settings->server_count + (size_t)settings->worker_count + 1;
   struct scheduler *scheduler = malloc(sizeof *scheduler);
   struct place **places = calloc(2 * most, sizeof(struct place *)); /* then the ranks' holders */
-  struct place *own =
-      job_make_place(PSLITE_SCHEDULER, config->hosts->advertised, net_machine_id().text, "");
+  struct place *own = job_make_place(PSLITE_SCHEDULER, config->hosts->advertised,
+                                     net_machine_id().text, "", settings->job_id);
   if (!scheduler || !places || !own) {
     free(scheduler);
     free(places);
     free(own);
     return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler of %zu nodes", most);
   }
+  own->member.follows_scheduler = net_is_wildcard(config->hosts->listening);
   places[0] = own;
   *scheduler = (struct scheduler){
       .settings = settings,
       .log = config->log,
+      .is_on_loopback = net_is_loopback(config->hosts->listening),
       .created_at = now,
       .now = now,
       .shortest_timeout = settings->peer_timeout,
@@ -54,6 +58,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
     job_free_place(scheduler->places[index]);
   failure_clear(&scheduler->ending);
   sodium_memzero(scheduler->secret, sizeof scheduler->secret);
+  free(scheduler->declarations);
   free(scheduler->places);
   free(scheduler);
 }
@@ -74,13 +79,17 @@ static void on_leave(struct scheduler *scheduler, struct place *place, const Ctl
     startup_time_out(scheduler, leave->start_timeout);
   } else if (leave->cause == CTL__LEAVE__CAUSE__FAILED && !has_started) {
     startup_fail(scheduler, place, reason);
+  } else if (leave->cause == CTL__LEAVE__CAUSE__DEPARTED && place->state == PLACE_FINISHING) {
+    liveness_see_off(scheduler, place);
   } else if (place->index == 0) {
     scheduler_leave(scheduler, reason);
   } else {
     job_dismiss(scheduler, place->caller, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK);
     liveness_lose(scheduler, place, "%s%s%s",
-                  leave->cause == CTL__LEAVE__CAUSE__LEFT ? "it left the job"
-                                                          : "it could not start",
+                  leave->cause == CTL__LEAVE__CAUSE__LEFT ||
+                          leave->cause == CTL__LEAVE__CAUSE__DEPARTED
+                      ? "it left the job"
+                      : "it could not start",
                   *reason ? ": " : "", reason);
   }
 }
@@ -88,6 +97,7 @@ static void on_leave(struct scheduler *scheduler, struct place *place, const Ctl
 static bool on_finish(struct scheduler *scheduler, struct place *place) {
   job_set_state(scheduler, place, PLACE_FINISHING);
   place->waits_since = scheduler->now;
+  scheduler->has_new_finishers |= place->member.worker_rank >= 0;
   barriers_settle(scheduler);
   return true;
 }
@@ -118,6 +128,10 @@ static bool hear_member(struct scheduler *scheduler, struct place *place,
     return is_running && relay_command(scheduler, place, message->command);
   case CTL__TO_SCHEDULER__KIND_REPLY:
     return is_running && relay_reply(scheduler, place, message->reply);
+  case CTL__TO_SCHEDULER__KIND_CUT:
+    return is_running && pairs_relay_cut(scheduler, place, message->cut);
+  case CTL__TO_SCHEDULER__KIND_DECLARATION:
+    return is_running && pairs_declare(scheduler, place, message->declaration);
   case CTL__TO_SCHEDULER__KIND_FINISH:
     return is_running && on_finish(scheduler, place);
   default:
@@ -164,9 +178,7 @@ void scheduler_closed(struct scheduler *scheduler, struct caller *caller) {
   struct place *place = caller->state == CALLER_MEMBER ? caller->place : NULL;
   job_release(scheduler, caller);
   if (place)
-    liveness_lose(scheduler, place,
-                  "its connection to the scheduler closed.\n"
-                  "  Its process has probably exited or been killed: see its own output.");
+    liveness_lose_connection(scheduler, place);
 }
 
 void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake) {
@@ -175,6 +187,7 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake) {
   liveness_check(scheduler);
   admission_review(scheduler);
   startup_tell_progress(scheduler);
+  pairs_tell_finishers(scheduler);
   survey_review(scheduler);
 }
 

@@ -1,52 +1,53 @@
-/* Who may connect. With a token, both ends derive the same two CURVE key pairs from it, one for the
- * scheduler and one for the nodes, so that each proves to the other that it holds the token. */
+/* Who may connect. The two ends of a connection exchange fresh X25519 keys, and mix the job's token
+ * into the keys that they derive. Only a holder of the token can then seal a frame that the other
+ * end can open, and the token never travels. A job that is open to anyone does the same with no
+ * token. */
 #ifndef PSLITE_CONTROL_SECURITY_H
 #define PSLITE_CONTROL_SECURITY_H
 
 #include "base/error.h"
 
-#define CURVE_KEY_SIZE 32
-
-struct key_pair {
-  uint8_t public_key[CURVE_KEY_SIZE];
-  uint8_t secret_key[CURVE_KEY_SIZE];
-};
+#define SECURITY_KEY_SIZE 32
+#define SECURITY_TAG_SIZE 16
 
 struct security {
   bool has_token;
-  struct key_pair scheduler;
-  struct key_pair node;
+  uint8_t key[SECURITY_KEY_SIZE];
 };
-
-/* What a listener asks of those who connect. */
-enum mechanism { MECHANISM_UNKNOWN, MECHANISM_OPEN, MECHANISM_CURVE };
 
 /* `token` may be "". */
 pslite_status security_init(struct security *security, const char *token);
 void security_forget(struct security *security);
 
-/* These two set errno when they fail. */
-bool security_guard_node(const struct security *security, void *socket);
+/* Writes a digest of the token in hexadecimal digits, which fill `capacity` with their terminator.
+ */
+pslite_status security_fingerprint(const char *token, char *text, size_t capacity);
 
-/* Makes every connection to `socket` wait for a verdict from `*gate`, the context's ZAP handler.
- * The caller closes the gate, after a failure too. */
-bool security_guard_scheduler(const struct security *security, void *context, void *socket,
-                              void **gate);
-
-/* Takes a request from the gate, if there is one. Answer it before taking the next. */
-struct gate_request {
-  char id[32];
-  size_t id_size;
-  bool allowed;
+/* One direction of a connection. Frames must be opened in the order in which they were sealed. */
+struct cipher {
+  uint8_t key[SECURITY_KEY_SIZE];
+  uint64_t count;
 };
-bool security_next_request(const struct security *security, void *gate,
-                           struct gate_request *request);
 
-/* Each message of an allowed connection will have `serial` as its "User-Id" property. */
-void security_answer(void *gate, const struct gate_request *request, uint64_t serial);
+/* One end of a connection. */
+struct secrets {
+  uint8_t public_key[SECURITY_KEY_SIZE], secret_key[SECURITY_KEY_SIZE];
+  struct cipher in, out;
+};
 
-/* Reads a listener's greeting, since ZeroMQ doesn't reliably say why a handshake failed. Blocks for
- * a few seconds at most. */
-enum mechanism security_ask_mechanism(const char *host, int port);
+void secrets_init(struct secrets *secrets);
+
+/* Makes the ciphers. `greetings` are both ends', in the same order at both. False for a key that no
+ * honest peer would send. */
+bool secrets_agree(struct secrets *secrets, const struct security *security, bool is_scheduler,
+                   const uint8_t *their_key, const void *greetings, size_t size);
+
+/* `header` stays readable, and can't be changed. `sealed` gets `size` bytes and then the tag. */
+void cipher_seal(struct cipher *cipher, uint8_t *sealed, const void *header, size_t header_size,
+                 const void *bytes, size_t size);
+
+/* In place. `size` is that of the bytes before the tag. */
+bool cipher_open(struct cipher *cipher, uint8_t *sealed, const void *header, size_t header_size,
+                 size_t size);
 
 #endif

@@ -1,145 +1,209 @@
 #include "control/spoke.h"
 
 #include <errno.h>
+#include <sodium.h>
 
-/* ZeroMQ waits between once and twice this long before it tries a closed port again. */
-#define RECONNECT_MILLISECONDS 50
-#define CONNECT_MILLISECONDS 3000
-#define GOODBYE_MILLISECONDS 200
-#define RETRY_INTERVAL (100 * MILLISECOND)
-#define MESSAGES_PER_RUN 256
-/* A scheduler that is shedding strangers may hang up on a good handshake, but hardly so often. */
-#define HANDSHAKES_TO_BLAME_TOKEN 4
+#define RETRY_INTERVAL (50 * MILLISECOND)
+#define CONNECT_TIME (3 * SECOND)
+#define FRAMES_PER_RUN 256
 
-static pslite_status start_connecting(struct spoke *spoke) {
-  const struct control_config *config = &spoke->client->config;
-  const char *host = config->hosts->scheduler;
-  int port = config->settings->scheduler_port;
-  pslite_status status = control_channel_open(
-      &spoke->channel, spoke->context, ZMQ_DEALER,
-      ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_DISCONNECTED, host, MAX_SIZE_TO_NODE);
-  if (status)
-    return status;
-  void *socket = spoke->channel.socket;
-  if (control_socket_set(socket, ZMQ_RECONNECT_IVL, RECONNECT_MILLISECONDS) &&
-      control_socket_set(socket, ZMQ_CONNECT_TIMEOUT, CONNECT_MILLISECONDS) &&
-      security_guard_node(spoke->security, socket) &&
-      zmq_connect(socket, control_channel_endpoint(host, port).text) == 0)
-    return PSLITE_OK;
-  return FAIL_ERRNO(errno, "could not connect to the scheduler at %s", net_join(host, port).text);
-}
-
-static void disconnect(struct spoke *spoke, int linger) {
-  control_channel_close(&spoke->channel, linger);
-  spoke->is_connected = false;
-  spoke->retry_at = clock_now() + RETRY_INTERVAL;
+void spoke_init(struct spoke *spoke, struct client *client, const struct security *security) {
+  *spoke = (struct spoke){.client = client, .security = security};
+  session_init(&spoke->session);
 }
 
 void spoke_close(struct spoke *spoke) {
-  disconnect(spoke, spoke->is_connected ? GOODBYE_MILLISECONDS : 0);
+  channel_close(&spoke->channel);
+  session_clear(&spoke->session);
+  spoke->state = SPOKE_SEEKING;
 }
 
-/* What is wrong with the token, or NULL if the handshake may have failed for another reason. */
-static const char *blame_token(struct spoke *spoke, enum mechanism mechanism) {
-  bool has_token = spoke->security->has_token;
-  if (mechanism == MECHANISM_CURVE && !has_token)
-    return "the job needs a token, and this node has none";
-  if (mechanism == MECHANISM_OPEN && has_token)
-    return "this node has a token, and the scheduler has none";
-  spoke->failed_handshakes = mechanism == MECHANISM_CURVE ? spoke->failed_handshakes + 1 : 0;
-  return spoke->failed_handshakes >= HANDSHAKES_TO_BLAME_TOKEN
-             ? "its token is not the job's, so it may be left over from another job"
-             : NULL;
+static const struct control_config *config_of(const struct spoke *spoke) {
+  return &spoke->client->config;
 }
 
-static void on_failed_handshake(struct spoke *spoke) {
-  const struct control_config *config = &spoke->client->config;
-  const char *host = config->hosts->scheduler;
-  int port = config->settings->scheduler_port;
-  const char *fault = blame_token(spoke, security_ask_mechanism(host, port));
-  if (fault)
-    client_fail(spoke->client, FAIL(PSLITE_REFUSED,
-                                    "the scheduler at %s refused this node: %s.\n"
-                                    "  Give every node the same PSLITE_TOKEN or PSLITE_TOKEN_FILE.",
-                                    net_join(host, port).text, fault));
+static void retry(struct spoke *spoke) {
+  channel_close(&spoke->channel);
+  spoke->next_step = clock_now() + RETRY_INTERVAL;
+}
+
+static void end_session(struct spoke *spoke) {
+  spoke_close(spoke);
+  retry(spoke);
+  client_on_closed(spoke->client);
+}
+
+static bool is_short_of_resources(int number) {
+  return number == EMFILE || number == ENFILE || number == ENOMEM || number == ENOBUFS;
+}
+
+static void fail_for(struct spoke *spoke, int number) {
+  error_set_errno(number, "this node could not keep a connection to the scheduler at %s",
+                  net_join(config_of(spoke)->hosts->scheduler, spoke->port).text);
+  spoke_close(spoke);
+  client_fail(spoke->client, PSLITE_SYSTEM);
+}
+
+/* Every second attempt is for the first port, where the scheduler nearly always is. */
+static int choose_port(struct spoke *spoke) {
+  const struct settings *settings = config_of(spoke)->settings;
+  unsigned attempt = spoke->attempts++;
+  bool is_first = !settings->scheduler_port_may_move || attempt % 2 == 0;
+  return settings_scheduler_port(settings,
+                                 is_first ? 0 : 1 + attempt / 2 % (SCHEDULER_PORT_CHOICES - 1));
+}
+
+static void start_connecting(struct spoke *spoke) {
+  if (spoke->state == SPOKE_SEEKING)
+    spoke->port = choose_port(spoke);
+  int number = channel_connect(&spoke->channel, spoke->security, config_of(spoke)->hosts->scheduler,
+                               spoke->port);
+  if (is_short_of_resources(number))
+    fail_for(spoke, number);
   else
-    client_on_closed(spoke->client);
+    spoke->next_step = clock_now() + (number ? RETRY_INTERVAL : CONNECT_TIME);
 }
 
-/* Returns false if there was no message. */
-static bool read_message(struct spoke *spoke) {
-  if (!spoke->channel.socket)
+/* Only what is at the first port is worth telling of. */
+static void pass_over(struct spoke *spoke, const char *reason) {
+  if (spoke->state == SPOKE_SEEKING && spoke->port == config_of(spoke)->settings->scheduler_port)
+    client_on_absence(spoke->client, reason);
+  retry(spoke);
+}
+
+static void on_greeted(struct spoke *spoke) {
+  const struct settings *settings = config_of(spoke)->settings;
+  uint64_t theirs = spoke->channel.theirs.launch_id;
+  /* Separate launches may make up a job that has been given an id, or a scheduler of its own. */
+  bool must_match = settings->scheduler_port_may_move ||
+                    (theirs && settings->launch_id && !settings_name_job(settings));
+  if (must_match && theirs != settings->launch_id)
+    pass_over(spoke, "is that of another launch");
+  else
+    spoke->next_step = clock_now() + GREETING_TIME;
+}
+
+static void on_opened(struct spoke *spoke, int64_t awake) {
+  if (spoke->state == SPOKE_RESUMING) {
+    session_send_receipt(&spoke->session, &spoke->channel, FRAME_RESUME);
+    return;
+  }
+  randombytes_buf(spoke->session.ours.session, SESSION_ID_SIZE);
+  session_send_receipt(&spoke->session, &spoke->channel, FRAME_BEGIN);
+  spoke->state = SPOKE_CONNECTED;
+  spoke->since = awake;
+  client_on_connected(spoke->client, spoke->port);
+}
+
+static void on_refused(struct spoke *spoke) {
+  if (spoke->state != SPOKE_SEEKING) {
+    end_session(spoke);
+    return;
+  }
+  channel_explain_refusal(&spoke->channel, config_of(spoke)->settings);
+  error_set("the scheduler at %s refused this node: %s",
+            net_join(config_of(spoke)->hosts->scheduler, spoke->port).text, pslite_last_error());
+  spoke_close(spoke);
+  client_fail(spoke->client, PSLITE_REFUSED);
+}
+
+static void on_ended(struct spoke *spoke, int64_t awake) {
+  int number = spoke->channel.error;
+  if (is_short_of_resources(number)) {
+    fail_for(spoke, number);
+  } else if (spoke->state == SPOKE_CONNECTED) {
+    channel_close(&spoke->channel);
+    spoke->state = SPOKE_RESUMING;
+    spoke->since = awake;
+    spoke->next_step = 0;
+  } else if (number && number != ECONNRESET && number != EPIPE) {
+    pass_over(spoke, "does not answer");
+  } else {
+    pass_over(spoke, "does not answer as one; another program may have its port");
+  }
+}
+
+/* False if the session can't go on. */
+static bool on_frame(struct spoke *spoke, const struct channel_frame *frame) {
+  struct receipt receipt;
+  uint32_t kind = frame->kind;
+  if (kind == FRAME_MESSAGE && spoke->state == SPOKE_CONNECTED) {
+    session_count(&spoke->session, &spoke->channel, frame->size);
+    return client_on_message(spoke->client, frame->bytes, frame->size);
+  }
+  if (!session_read_receipt(frame, &receipt))
     return false;
-  zmq_msg_t frame;
-  zmq_msg_init(&frame);
-  bool found = zmq_msg_recv(&frame, spoke->channel.socket, ZMQ_DONTWAIT) >= 0;
-  if (found) {
-    control_socket_skip_frames(spoke->channel.socket);
-    if (!client_on_message(spoke->client, zmq_msg_data(&frame), zmq_msg_size(&frame))) {
-      disconnect(spoke, 0);
-      client_on_closed(spoke->client);
-    }
-  }
-  zmq_msg_close(&frame);
-  return found;
+  if (kind == FRAME_RECEIPT && spoke->state == SPOKE_CONNECTED)
+    return session_confirm(&spoke->session, &receipt);
+  if (kind != FRAME_RESUME || !session_rewind(&spoke->session, &receipt))
+    return false;
+  spoke->state = SPOKE_CONNECTED;
+  log_write(config_of(spoke)->log, PSLITE_LOG_INFO,
+            "the connection to the scheduler broke, and has been made again");
+  return true;
 }
 
-/* ZeroMQ would connect again by itself, and hide that messages were lost in between. */
-static void on_disconnected(struct spoke *spoke) {
-  bool was_connected = spoke->is_connected;
-  while (read_message(spoke))
-    continue;
-  disconnect(spoke, 0);
-  if (was_connected)
-    client_on_closed(spoke->client);
-  else
-    on_failed_handshake(spoke);
+/* Returns false if nothing has come. */
+static bool read_event(struct spoke *spoke, int64_t awake) {
+  struct channel_frame frame;
+  enum channel_event event = channel_read(&spoke->channel, &frame);
+  if (event == CHANNEL_GREETED)
+    on_greeted(spoke);
+  else if (event == CHANNEL_OPENED)
+    on_opened(spoke, awake);
+  else if (event == CHANNEL_FRAME && !on_frame(spoke, &frame))
+    end_session(spoke);
+  else if (event == CHANNEL_REFUSED)
+    on_refused(spoke);
+  else if (event == CHANNEL_FOREIGN && spoke->state != SPOKE_CONNECTED)
+    pass_over(spoke, "does not answer as one; another program or release may have its port");
+  else if (event == CHANNEL_ENDED || event == CHANNEL_FOREIGN)
+    on_ended(spoke, awake);
+  return event != CHANNEL_IDLE;
 }
 
-static void read_events(struct spoke *spoke) {
-  struct channel_event event;
-  while (spoke->channel.socket && control_channel_next_event(&spoke->channel, &event)) {
-    if (event.kind == ZMQ_EVENT_DISCONNECTED) {
-      on_disconnected(spoke);
-    } else if (event.kind == ZMQ_EVENT_HANDSHAKE_SUCCEEDED) {
-      spoke->is_connected = true;
-      spoke->failed_handshakes = 0;
-      client_on_connected(spoke->client);
-    }
-  }
+static bool has_channel(const struct spoke *spoke) {
+  return spoke->channel.state != CHANNEL_CLOSED;
 }
 
-/* A send fails only on a connection that is closing, which the monitor reports. */
-static enum client_phase flush(struct spoke *spoke) {
+static enum client_phase flush(struct spoke *spoke, int64_t awake) {
   struct list outbox;
   enum client_phase phase = client_take_outbox(spoke->client, &outbox);
-  for (struct packet *packet; (packet = codec_pop(&outbox)); codec_free(packet))
-    if (spoke->is_connected)
-      zmq_msg_send(&packet->frame, spoke->channel.socket, ZMQ_DONTWAIT);
+  for (struct packet *packet; (packet = codec_pop(&outbox));)
+    session_queue(&spoke->session, packet);
+  if (spoke->state == SPOKE_SEEKING)
+    session_clear(&spoke->session);
+  if (spoke->state == SPOKE_CONNECTED && awake - spoke->since >= RECEIPT_INTERVAL) {
+    spoke->since = awake;
+    session_send_receipt(&spoke->session, &spoke->channel, FRAME_RECEIPT);
+  }
+  if (spoke->state == SPOKE_CONNECTED)
+    session_flush(&spoke->session, &spoke->channel);
+  else if (has_channel(spoke))
+    (void)channel_flush(&spoke->channel);
   return phase;
 }
 
-int64_t spoke_run(struct spoke *spoke) {
-  for (int count = 0; count < MESSAGES_PER_RUN && read_message(spoke);)
+int64_t spoke_run(struct spoke *spoke, int64_t awake) {
+  for (int count = 0; count < FRAMES_PER_RUN && has_channel(spoke) && read_event(spoke, awake);)
     count++;
-  read_events(spoke);
-  enum client_phase phase = flush(spoke);
-  if (phase == CLIENT_ENDED)
+  if (spoke->state == SPOKE_RESUMING && awake - spoke->since >= RECONNECT_TIME)
+    end_session(spoke);
+  enum client_phase phase = flush(spoke, awake);
+  if (phase == CLIENT_ENDED || (spoke->state == SPOKE_SEEKING && phase != CLIENT_KNOCKING)) {
     spoke_close(spoke);
-  if (phase != CLIENT_KNOCKING || spoke->channel.socket)
     return NEVER;
-  if (clock_now() < spoke->retry_at)
-    return spoke->retry_at;
-  pslite_status status = start_connecting(spoke);
-  if (status)
-    client_fail(spoke->client, status);
-  return NEVER;
+  }
+  if (spoke->state == SPOKE_CONNECTED)
+    return NEVER;
+  if (clock_now() >= spoke->next_step && has_channel(spoke))
+    pass_over(spoke, "does not answer");
+  else if (clock_now() >= spoke->next_step)
+    start_connecting(spoke);
+  return spoke->next_step;
 }
 
-int spoke_poll_items(const struct spoke *spoke, zmq_pollitem_t items[SPOKE_POLL_ITEMS]) {
-  if (!spoke->channel.socket)
-    return 0;
-  items[0] = (zmq_pollitem_t){.socket = spoke->channel.socket, .events = ZMQ_POLLIN};
-  items[1] = (zmq_pollitem_t){.socket = spoke->channel.monitor, .events = ZMQ_POLLIN};
-  return SPOKE_POLL_ITEMS;
+struct pollfd spoke_poll_item(const struct spoke *spoke) {
+  return (struct pollfd){.fd = has_channel(spoke) ? spoke->channel.descriptor : -1,
+                         .events = channel_poll_events(&spoke->channel)};
 }

@@ -1,31 +1,39 @@
-/* A node's connection to the scheduler. It keeps trying while the client is knocking, and feeds the
- * client. For the control thread only. */
+/* A node's connection to the scheduler. It keeps trying while the client is knocking, makes a
+ * connection that was reset again, and feeds the client. For the control thread only; no call
+ * blocks. */
 #ifndef PSLITE_CONTROL_SPOKE_H
 #define PSLITE_CONTROL_SPOKE_H
 
-#include "control/channel.h"
 #include "control/client.h"
-#include "control/security.h"
+#include "control/session.h"
 
-#define SPOKE_POLL_ITEMS 2
+#include <poll.h>
 
-/* It starts as zeros but for the first three fields. */
-struct spoke {
-  struct client *client;
-  void *context;
-  const struct security *security;
-  struct channel channel;
-  bool is_connected; /* the handshake is done */
-  int64_t retry_at;
-  unsigned failed_handshakes; /* in a row, with something that greets as a scheduler does */
+enum spoke_state {
+  SPOKE_SEEKING, /* it has no session */
+  SPOKE_CONNECTED,
+  SPOKE_RESUMING
 };
 
-/* Returns how many it filled in. */
-int spoke_poll_items(const struct spoke *spoke, zmq_pollitem_t items[SPOKE_POLL_ITEMS]);
+struct spoke {
+  struct client *client;
+  const struct security *security;
+  enum spoke_state state;
+  struct channel channel;
+  struct session session;
+  int port;
+  unsigned attempts;
+  int64_t next_step; /* when to connect, or to give up on a connection that has not opened */
+  int64_t since;     /* on the waking clock: the last receipt, or the end of the last connection */
+};
 
-/* Moves messages both ways. Returns when to call again, if nothing arrives. Blocks only to find out
- * why a handshake failed. */
-int64_t spoke_run(struct spoke *spoke);
+void spoke_init(struct spoke *spoke, struct client *client, const struct security *security);
+
+/* Its descriptor is negative if there is nothing to poll. */
+struct pollfd spoke_poll_item(const struct spoke *spoke);
+
+/* Moves messages both ways. Returns when to call again, if nothing arrives. */
+int64_t spoke_run(struct spoke *spoke, int64_t awake);
 
 void spoke_close(struct spoke *spoke);
 

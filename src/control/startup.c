@@ -57,6 +57,9 @@ static struct progress_text describe_progress(struct scheduler *scheduler) {
   text_append(progress.text, sizeof progress.text, "%s have joined",
               *progress.text ? "" : "all nodes but the scheduler's own");
   name_missing(scheduler, progress.text, sizeof progress.text);
+  if (scheduler->is_on_loopback)
+    text_append(progress.text, sizeof progress.text,
+                "; the scheduler listens only on loopback, so no other host can reach it");
   return progress;
 }
 
@@ -89,6 +92,10 @@ static void write_member(Ctl__Member *message, const struct member *member,
   message->worker_rank = member->worker_rank;
   message->incarnation = member->incarnation;
   message->lost = member->lost;
+  message->finished = member->finished;
+  message->departed = member->departed;
+  message->follows_scheduler = member->follows_scheduler;
+  message->threads = member->threads;
   if (!previous || strcmp(previous->host, member->host) != 0 ||
       strcmp(previous->machine, member->machine) != 0) {
     message->host = (char *)member->host;
@@ -122,6 +129,8 @@ static void welcome(struct scheduler *scheduler, struct place *place) {
   message.index = place->index;
   message.secret = (ProtobufCBinaryData){sizeof scheduler->secret, scheduler->secret};
   message.peer_timeout = scheduler->shortest_timeout;
+  if (place->caller)
+    message.reached_at = place->caller->reached_at;
   job_send(scheduler, place, TO_NODE(WELCOME, welcome, &message));
 
   bool with_addresses = place->member.roles & PSLITE_WORKER;

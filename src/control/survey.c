@@ -19,6 +19,8 @@ static pslite_phase phase_of_job(const struct scheduler *scheduler) {
 }
 
 static pslite_phase phase_of_place(const struct scheduler *scheduler, const struct place *place) {
+  if (place->member.departed)
+    return PSLITE_PHASE_FINISHING;
   if (place->member.lost)
     return PSLITE_PHASE_LOST;
   if (place->state == PLACE_STARTING)
@@ -45,8 +47,7 @@ static void describe(const struct scheduler *scheduler, struct place *place, Ctl
   if (place->owed_survey && place->caller)
     to->silence = scheduler->awake - place->surveyed_at;
   if (place->report)
-    to->report = (ProtobufCBinaryData){zmq_msg_size(&place->report->frame),
-                                       zmq_msg_data(&place->report->frame)};
+    to->report = (ProtobufCBinaryData){place->report->size, place->report->bytes};
 }
 
 static struct packet *encode_status(const struct scheduler *scheduler) {

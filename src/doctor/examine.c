@@ -129,7 +129,9 @@ static void configure(struct examination *examination, const pslite_options *opt
     settings->roles = settings->roles == JOINT ? JOINT : PSLITE_WORKER;
     settings->rank = 0;
     int64_t deadline = clock_now() + clock_earlier(RESOLVE_TIME, settings->start_timeout);
-    status = net_find_hosts(settings, log, deadline, &examination->hosts);
+    status = settings_find_token(settings);
+    if (status == PSLITE_OK)
+      status = net_find_hosts(settings, log, deadline, &examination->hosts);
     note(examination, status);
   } else {
     report_heading(&examination->report, PSLITE_FACT_TOPIC, "settings", "refused: see below");

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-const struct hosts rehearsal_loopback = {"127.0.0.1", "127.0.0.1", "127.0.0.1"};
+const struct hosts rehearsal_loopback = {"127.0.0.1", "127.0.0.1", "127.0.0.1", false};
 
 void rehearsal_discard(void *context, pslite_log_level level, const char *message) {
   (void)context;

@@ -164,6 +164,7 @@ static void describe_call(struct request *request, struct part *part, int64_t de
   if (UNLIKELY(request->uses_device))
     request_describe_device(request, call);
   call->deadline = deadline;
+  call->type = request->worker->type.text[0] ? &request->worker->type : NULL;
   call->unattended = unattended;
   call->done = part_done;
   part->request = request;

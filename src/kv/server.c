@@ -1,5 +1,6 @@
 /* The public calls of a server: they check, and the transport does. */
 #include "base/sized.h"
+#include "kv/type_name.h"
 #include "node/node.h"
 #include "transport/served.h"
 
@@ -19,7 +20,9 @@ pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given
   if ((options.flags & PSLITE_CALLBACK_THREAD) && (options.place || options.chunk))
     return FAIL(PSLITE_INVALID,
                 "pslite_serve: `place` and `chunk` can't be used with PSLITE_CALLBACK_THREAD");
-  return transport_serve(node->server, &options);
+  struct wire_type_name type;
+  status = type_name_read(options.type, __func__, &type);
+  return status == PSLITE_OK ? transport_serve(node->server, &options, &type) : status;
 }
 
 static struct served *served_of(pslite_request *request) {
@@ -35,6 +38,7 @@ static pslite_status refuse_stage(enum served_stage stage, const char *call) {
 static pslite_status check_open(pslite_request *request, const char *call) {
   if (UNLIKELY(!request))
     return FAIL(PSLITE_INVALID, "%s: the request is NULL", call);
+  served_check_alive(served_of(request));
   pslite_status status = node_check(served_of(request)->node, call);
   enum served_stage stage = atomic_load(&served_of(request)->stage);
   return status != PSLITE_OK || LIKELY(stage == SERVED_OPEN) ? status : refuse_stage(stage, call);
@@ -85,15 +89,28 @@ pslite_status pslite_reply(pslite_request *request, const pslite_answer *given) 
   return status == PSLITE_OK ? served_reply(served_of(request), &answer) : status;
 }
 
-pslite_status pslite_reject(pslite_request *request, const char *message) {
-  pslite_status status = check_open(request, __func__);
+static pslite_status reject(pslite_request *request, pslite_status answer, const char *message,
+                            const char *call) {
+  pslite_status status = check_open(request, call);
   if (status == PSLITE_OK)
-    status = claim(request, __func__);
+    status = claim(request, call);
   if (status != PSLITE_OK)
     return status;
   error_set("%s", message ? message : "(no message)");
-  served_fail(served_of(request), PSLITE_REJECTED);
+  served_fail(served_of(request), answer);
   return PSLITE_OK;
+}
+
+pslite_status pslite_reject(pslite_request *request, const char *message) {
+  return reject(request, PSLITE_REJECTED, message, __func__);
+}
+
+pslite_status pslite_reject_as(pslite_request *request, pslite_status status, const char *message) {
+  if (status != PSLITE_REJECTED && status != PSLITE_PEER_LOST && status != PSLITE_VALUES_LOST)
+    return FAIL(PSLITE_INVALID,
+                "pslite_reject_as: `status` is %s, but must be REJECTED, PEER_LOST or VALUES_LOST",
+                pslite_status_name(status));
+  return reject(request, status, message, __func__);
 }
 
 pslite_status pslite_reply_buffer(pslite_request *request, size_t size, void **buffer) {
@@ -110,6 +127,7 @@ pslite_status pslite_scratch_buffer(pslite_request *request, size_t size, void *
     return FAIL(PSLITE_INVALID, "pslite_scratch_buffer: the request or `buffer` is NULL");
   *buffer = NULL;
   struct served *served = served_of(request);
+  served_check_alive(served);
   pslite_status status = node_check(served->node, __func__);
   if (status != PSLITE_OK)
     return status;

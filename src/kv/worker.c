@@ -2,6 +2,7 @@
 #include "kv/worker.h"
 
 #include "base/sized.h"
+#include "kv/type_name.h"
 #include "transport/served.h"
 
 #include <stdlib.h>
@@ -48,6 +49,12 @@ static bool worker_is_idle(struct node_part *part) {
   return is_idle(CONTAINER_OF(part, pslite_worker, part));
 }
 
+static void tell_of_server(struct node_part *part, int rank, pslite_peer_state state) {
+  const pslite_worker_options *options = &CONTAINER_OF(part, pslite_worker, part)->options;
+  if (options->server_changed)
+    options->server_changed(options->context, rank, state);
+}
+
 static void destroy_worker(struct node_part *part) {
   pslite_worker *worker = CONTAINER_OF(part, pslite_worker, part);
   requests_free(worker);
@@ -74,6 +81,16 @@ static bool list_routes(pslite_worker *worker) {
   return worker->routes != NULL;
 }
 
+/* With one server every placement is the same. A program's own functions can't be compared. */
+static pslite_status agree_on_placement(pslite_node *node, const pslite_worker_options *options) {
+  bool by_range = options->placement == pslite_place_by_range;
+  if (node->settings.server_count == 1 ||
+      (options->placement && options->placement != pslite_place_by_hash && !by_range))
+    return PSLITE_OK;
+  pslite_status status = control_declare(node->control, options->app, by_range ? "range" : "hash");
+  return status == PSLITE_OK ? status : FAIL(status, "pslite_worker_open: %s", pslite_last_error());
+}
+
 pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *given,
                                  pslite_worker **opened) {
   if (!opened)
@@ -92,13 +109,23 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
     return FAIL(PSLITE_INVALID, "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
   if (options.flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
     return FAIL(PSLITE_INVALID, "pslite_worker_open: unknown flags %#x", options.flags);
+  struct wire_type_name type;
+  status = type_name_read(options.type, __func__, &type);
+  if (status == PSLITE_OK)
+    status = agree_on_placement(node, &options);
+  if (status != PSLITE_OK)
+    return status;
   pslite_worker *worker = calloc(1, sizeof *worker);
   if (!worker)
     return FAIL(PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
-  worker->part = (struct node_part){
-      .finish = finish_worker, .is_idle = worker_is_idle, .destroy = destroy_worker};
+  worker->part = (struct node_part){.finish = finish_worker,
+                                    .is_idle = worker_is_idle,
+                                    .server_changed = tell_of_server,
+                                    .destroy = destroy_worker};
   worker->node = node;
   worker->options = options;
+  worker->options.type = NULL;
+  worker->type = type;
   if (options.placement == pslite_place_by_hash)
     worker->options.placement = NULL;
   if (!list_routes(worker)) {

@@ -17,7 +17,8 @@ struct server_routes {
 struct pslite_worker {
   struct node_part part;
   pslite_node *node;
-  pslite_worker_options options;
+  pslite_worker_options options; /* without `type` */
+  struct wire_type_name type;
   struct server_routes *servers;
   uint32_t server_count;
   struct route **routes;

@@ -99,6 +99,13 @@ void memory_attach(struct memory *memory, const struct registrar *registrar) {
   pthread_mutex_unlock(&memory->changes);
 }
 
+void memory_pin_existing(struct memory *memory) {
+  pthread_mutex_lock(&memory->changes);
+  slabs_pin_all(&memory->pool);
+  ranges_pin_all(&memory->ranges);
+  pthread_mutex_unlock(&memory->changes);
+}
+
 void memory_detach(struct memory *memory) {
   pthread_mutex_lock(&memory->changes);
   pthread_mutex_lock(&memory->pool.lock);

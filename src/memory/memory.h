@@ -40,6 +40,10 @@ const char *memory_gpu_bus(const struct memory *memory);
  * The registrar is copied. A node has one at most. */
 void memory_attach(struct memory *memory, const struct registrar *registrar);
 
+/* Pins what the caller allocated or registered before memory_attach. Call it once the van has set
+ * aside what it needs itself. */
+void memory_pin_existing(struct memory *memory);
+
 /* Unpins everything that is still pinned. No transfer is under way. */
 void memory_detach(struct memory *memory);
 

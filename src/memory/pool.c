@@ -84,6 +84,7 @@ void pool_disown(struct pool *pool, const struct buffer *buffer) {
 }
 
 bool pool_give(struct pool *pool, const struct buffer *buffer, enum owner owner) {
+  region_reattach(buffer->region, buffer->address, buffer->capacity);
   pthread_mutex_lock(&pool->lock);
   struct slab *slab = slab_of(pool, buffer);
   end_loan(pool, slab, owner == OWNER_LIBRARY ? buffer->capacity : 0);

@@ -77,6 +77,9 @@ pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, 
 pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
                                  struct buffer *buffer);
 
+/* Pins the slabs that are in use and were made before the device was opened. */
+void slabs_pin_all(struct pool *pool);
+
 /* Reports PSLITE_STEP_SMALLER_POOL if the limit keeps the pool under its size. */
 void slabs_report_limit(struct pool *pool);
 

@@ -173,6 +173,15 @@ pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t s
   return PSLITE_OK;
 }
 
+static void pin_visited(const void *entry, VISIT visit, void *ranges) {
+  if (visit == postorder || visit == leaf)
+    (void)pin_range(ranges, *(struct range *const *)entry);
+}
+
+void ranges_pin_all(struct ranges *ranges) {
+  twalk_r(ranges->tree, pin_visited, ranges);
+}
+
 void ranges_destroy(struct ranges *ranges) {
   while (ranges->tree)
     free_range(ranges, *(struct range **)ranges->tree);

@@ -16,6 +16,9 @@ struct ranges {
 pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size);
 pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t size);
 
+/* Pins those that were registered before the device was opened. */
+void ranges_pin_all(struct ranges *ranges);
+
 void ranges_destroy(struct ranges *ranges);
 
 #endif

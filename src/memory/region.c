@@ -57,6 +57,7 @@ struct region *registry_add_range(struct registry *registry, const void *address
                             .kind = MEMORY_HOST,
                             .id = ++registry->last_id,
                             .fd = -1,
+                            .detach_lock = PTHREAD_MUTEX_INITIALIZER,
                             .references = 1,
                             .registry = registry};
   pthread_mutex_lock(&registry->lock);
@@ -84,6 +85,8 @@ static pslite_status map_slab(struct region *slab) {
                 "vm.max_map_count",
                 size_text(slab->size).text, errno_text(number).text);
   slab->owns_mapping = true;
+  if (shared && !(slab->detached = calloc(slab->size / pages_size() / 64 + 1, sizeof(uint64_t))))
+    return FAIL(PSLITE_NO_MEMORY, "out of memory for the record of a slab");
   return PSLITE_OK;
 }
 
@@ -178,6 +181,7 @@ void region_drop(struct region *region) {
     munmap(region->address, region->size);
   if (region->fd >= 0)
     close(region->fd);
+  free((void *)region->detached);
   free(region);
 }
 

@@ -4,8 +4,10 @@
 #define PSLITE_MEMORY_REGION_H
 
 #include "base/list.h"
+#include "base/util.h"
 #include "pslite/status.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 enum memory_kind { MEMORY_HOST, MEMORY_DEVICE };
@@ -21,7 +23,7 @@ enum {
 struct region {
   char *address;
   size_t size;
-  unsigned traits;
+  atomic_uint traits; /* a slab may gain REGION_PINNED when a device is opened */
   enum memory_kind kind;
   uint64_t id;        /* never repeats within a node; not 0 */
   int fd;             /* a memfd of exactly `size` bytes, sealed against shrinking; or -1 */
@@ -31,6 +33,11 @@ struct region {
   /* Of a slab, by region_pin_for_device; its owner's. */
   enum { PIN_UNTRIED, PIN_HELD, PIN_REFUSED } device_pin;
   int pinned_device;
+
+  /* Of a shared slab: the pages that region_detach has parted from `fd` and `registration`. */
+  atomic_size_t detached_count;
+  _Atomic uint64_t *detached; /* a bit for each page */
+  pthread_mutex_t detach_lock;
 
   /* The rest is for src/memory alone. */
   atomic_size_t references;
@@ -64,6 +71,32 @@ static inline bool region_quarantined(struct region *region) {
 static inline bool region_has(const struct region *region, unsigned traits) {
   return (region->traits & traits) == traits;
 }
+
+/* ---- detach.c ---- */
+
+/* Makes the pages that a range of a shared slab touches private to this process. They keep their
+ * content, and whoever maps the slab's file sees no later write. Other threads may use the pages
+ * meanwhile. Returns 0 or an errno. */
+int region_detach(struct region *region, char *address, size_t size);
+
+/* Shares again those of a freed buffer's pages that are detached, and forgets their content. */
+void region_reattach(struct region *region, char *address, size_t size);
+
+size_t region_attached_size(const struct region *region, const char *address, size_t size);
+
+/* How many of `size` bytes from `address`, which lies in the region, a van can reach. */
+static inline size_t region_reach(const struct region *region, const char *address, size_t size) {
+  size = min_size(size, (size_t)(region->address + region->size - address));
+  return LIKELY(!atomic_load(&region->detached_count))
+             ? size
+             : region_attached_size(region, address, size);
+}
+
+/* After a device has written to a range that was attached when it began: copies the bytes to those
+ * pages that have been detached since. Returns 0 or an errno. */
+int region_collect(const struct region *region, char *address, size_t size);
+
+/* ---- region.c ---- */
 
 /* Pins a slab, until it ends, for copies to and from any GPU. */
 pslite_status region_pin_for_device(struct region *region, int device);

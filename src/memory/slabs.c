@@ -316,6 +316,42 @@ pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, 
   return status == PSLITE_OK ? enter(pool, slab, size, owner, buffer) : status;
 }
 
+/* Returns false, after explaining it in `why`, if the slab stays unpinned. */
+static bool pin_in_use(struct pool *pool, struct slab *slab, char *why) {
+  struct region *region = slab->arena.region;
+  if (make_room(pool, region->size, OWNER_CALLER) < region->size) {
+    explain_no_room(pool, region->size, OWNER_CALLER, why);
+    return false;
+  }
+  int number = region_commit(region, 0, region->size);
+  if (!number)
+    number = registry_pin(pool->budget->registry, region);
+  if (number)
+    refusal_explain_pin(pool->budget, region->size, number, why, REFUSAL_CAPACITY);
+  return !number;
+}
+
+/* The next unpinned slab in use after `after`, which may be the list's head; or NULL. */
+static struct slab *next_unpinned(struct pool *pool, struct list *after) {
+  pthread_mutex_lock(&pool->lock);
+  struct list *entry = after->next;
+  while (entry != &pool->slabs && (is_pinned(slab_at(entry)) || is_empty(slab_at(entry))))
+    entry = entry->next;
+  pthread_mutex_unlock(&pool->lock);
+  return entry == &pool->slabs ? NULL : slab_at(entry);
+}
+
+void slabs_pin_all(struct pool *pool) {
+  char why[REFUSAL_CAPACITY];
+  for (struct slab *slab = next_unpinned(pool, &pool->slabs); slab;
+       slab = next_unpinned(pool, &slab->entry))
+    if (!pin_in_use(pool, slab, why))
+      log_step(pool->log, PSLITE_STEP_STAGING,
+               "memory that was allocated before the first RDMA link is not pinned. The job "
+               "continues; RDMA copies it through the pool.\n  %s",
+               why);
+}
+
 /* The pages stay as they are: a peer's handler may still be reading them. */
 void slabs_destroy(struct pool *pool) {
   for (struct list *entry; (entry = list_pop(&pool->slabs));) {

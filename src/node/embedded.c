@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* Of the scheduler's sockets and spare connections, and of the node's own control plane. */
-#define OWN_DESCRIPTORS 48
+#define OWN_DESCRIPTORS 28
 
 struct embedded {
   struct settings settings;
@@ -52,7 +52,7 @@ static void *run(void *context) {
   struct embedded *embedded = context;
   if (control_join(embedded->control, "", NULL, &embedded->job) == PSLITE_OK &&
       control_ready(embedded->control, NULL) == PSLITE_OK)
-    (void)control_finish(embedded->control);
+    (void)control_finish(embedded->control, NEVER);
   return NULL;
 }
 
@@ -111,10 +111,12 @@ pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct e
   return listen_and_run(embedded, deadline);
 }
 
-void embedded_end(struct embedded *embedded) {
+void embedded_end(struct embedded *embedded, bool has_departed) {
   if (!embedded)
     return;
-  if (embedded->control)
+  if (embedded->control && has_departed)
+    control_depart(embedded->control);
+  else if (embedded->control)
     control_stop(embedded->control, "it ran inside worker 0, which has left");
   if (embedded->has_thread)
     pthread_join(embedded->thread, NULL);

@@ -5,6 +5,7 @@
 #include "base/settings_table.h"
 #include "base/sized.h"
 #include "control/query.h"
+#include "control/security.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -48,6 +49,8 @@ pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
   *report = NULL;
   struct reading reading;
   pslite_status status = begin_reading(&reading, options, settings_read_address, __func__);
+  if (status == PSLITE_OK)
+    status = settings_find_token(&reading.settings);
   if (status == PSLITE_OK) {
     struct interrupt interrupt = {.ask = reading.options.interrupted,
                                   .context = reading.options.context};
@@ -61,6 +64,21 @@ pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
 
 void pslite_free_report(pslite_job_report *report) {
   query_free_report(report);
+}
+
+pslite_status pslite_get_token_fingerprint(const pslite_options *options,
+                                           char fingerprint[PSLITE_FINGERPRINT_SIZE]) {
+  if (!fingerprint)
+    return FAIL(PSLITE_INVALID, "%s: `fingerprint` is NULL", __func__);
+  *fingerprint = '\0';
+  struct reading reading;
+  pslite_status status = begin_reading(&reading, options, settings_read_given, __func__);
+  if (status == PSLITE_OK)
+    status = settings_find_token(&reading.settings);
+  if (status == PSLITE_OK && reading.settings.token[0])
+    status = security_fingerprint(reading.settings.token, fingerprint, PSLITE_FINGERPRINT_SIZE);
+  end_reading(&reading);
+  return status;
 }
 
 static void visit_settings(const struct settings *settings,

@@ -1,6 +1,7 @@
 #include "node/members.h"
 
 #include "base/text.h"
+#include "control/roster.h"
 #include "transport/served.h"
 
 #include <stdio.h>
@@ -10,6 +11,7 @@
 struct standing {
   uint32_t incarnation;
   bool lost;
+  bool departed; /* its loss is no failure */
   char *message; /* of its loss */
 };
 
@@ -69,6 +71,14 @@ static void tell_handlers(struct task *task) {
   free(notice);
 }
 
+static void tell_parts(struct task *task) {
+  struct notice *notice = CONTAINER_OF(task, struct notice, task);
+  for (struct node_part *part = atomic_load(&notice->node->parts); part; part = part->next)
+    if (part->server_changed)
+      part->server_changed(part, notice->rank, notice->state);
+  free(notice);
+}
+
 static void post(struct executor *executor, struct notice notice) {
   struct notice *copy = malloc(sizeof *copy);
   if (!copy) {
@@ -85,20 +95,25 @@ static void tell_application(pslite_node *node, unsigned role, int rank, pslite_
     post(node->executor, (struct notice){{.run = tell_options}, node, role, rank, state});
   if (role == PSLITE_WORKER && node->server)
     post(node->news, (struct notice){{.run = tell_handlers}, node, role, rank, state});
+  if (role == PSLITE_SERVER && node->worker)
+    post(node->news, (struct notice){{.run = tell_parts}, node, role, rank, state});
 }
+
+enum telling { TELL_NOBODY, TELL_APPLICATION, TELL_AS_DEPARTURE };
 
 /* Returns whether this was news. */
 static bool note(struct members *members, unsigned role, int rank, uint32_t incarnation,
-                 const char *loss, bool tells) {
+                 const char *loss, enum telling telling) {
   struct standing *standing = standing_of(members, role, rank);
   pthread_mutex_lock(&members->lock);
   bool is_news = incarnation > standing->incarnation ||
                  (incarnation == standing->incarnation && loss && !standing->lost);
   if (is_news) {
     free(standing->message);
-    *standing = (struct standing){incarnation, loss != NULL, loss ? strdup(loss) : NULL};
+    *standing = (struct standing){incarnation, loss != NULL, telling == TELL_AS_DEPARTURE,
+                                  loss ? strdup(loss) : NULL};
   }
-  if (is_news && tells)
+  if (is_news && telling == TELL_APPLICATION)
     tell_application(members->node, role, rank,
                      loss ? PSLITE_PEER_STATE_LOST : PSLITE_PEER_STATE_ALIVE);
   pthread_mutex_unlock(&members->lock);
@@ -108,14 +123,18 @@ static bool note(struct members *members, unsigned role, int rank, uint32_t inca
 static void tell_transport(struct transport *transport, const struct member *member, int rank,
                            const char *loss) {
   if (transport && rank >= 0)
-    transport_meet(transport, &(struct peer_news){rank, member->incarnation, member->host,
-                                                  member->machine, member->addresses, loss});
+    transport_meet(transport,
+                   &(struct peer_news){rank, member->incarnation, member->host, member->machine,
+                                       member->addresses, loss, member->threads, member->finished});
 }
 
 /* The transports hear first, so that what the application does on hearing already works. */
 static void spread(struct members *members, const struct member *member, const char *loss,
                    bool tells) {
   pslite_node *node = members->node;
+  enum telling telling = member->departed ? TELL_AS_DEPARTURE
+                         : tells          ? TELL_APPLICATION
+                                          : TELL_NOBODY;
   tell_transport(node->worker, member, member->server_rank, loss);
   tell_transport(node->server, member, member->worker_rank, loss);
   if (member->roles & PSLITE_SCHEDULER) {
@@ -123,26 +142,44 @@ static void spread(struct members *members, const struct member *member, const c
       transport_lose_scheduler(node->worker);
     if (loss && node->server)
       transport_lose_scheduler(node->server);
-    note(members, PSLITE_SCHEDULER, 0, member->incarnation, loss, tells);
+    note(members, PSLITE_SCHEDULER, 0, member->incarnation, loss, telling);
   }
   if (member->server_rank >= 0)
-    note(members, PSLITE_SERVER, member->server_rank, member->incarnation, loss, tells);
+    note(members, PSLITE_SERVER, member->server_rank, member->incarnation, loss, telling);
   if (member->worker_rank >= 0)
-    note(members, PSLITE_WORKER, member->worker_rank, member->incarnation, loss, tells);
+    note(members, PSLITE_WORKER, member->worker_rank, member->incarnation, loss, telling);
 }
 
 void members_hear(struct members *members, const struct member *member, const char *loss) {
+  struct log *log = members->node->log;
   if (loss)
-    log_write(members->node->log, PSLITE_LOG_WARNING, "%s", loss);
+    log_write(log, member->departed ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "%s", loss);
+  else
+    log_write(log, PSLITE_LOG_WARNING, "%s has joined in place of the one that was lost",
+              roster_name(member).text);
   spread(members, member, loss, true);
+}
+
+void members_hear_finish(struct members *members, const struct member *member) {
+  tell_transport(members->node->server, member, member->worker_rank, NULL);
+}
+
+void members_hear_cut(struct members *members, const struct cut *cut) {
+  pslite_node *node = members->node;
+  struct transport *transport = cut->role == PSLITE_SERVER ? node->worker : node->server;
+  if (!cut->is_doubt)
+    transport_hear_cut(transport, cut->rank, cut->incarnation, cut->reason);
+  else if (cut->role == PSLITE_WORKER)
+    transport_hear_doubt(transport, cut->rank, cut->incarnation,
+                         &(struct doubt){cut->link_index, cut->attempt, cut->reason});
 }
 
 static void introduce(void *context, const struct member *member) {
   bool serves = member->server_rank >= 0;
   char loss[HOST_CAPACITY + 80];
-  (void)snprintf(loss, sizeof loss, "%s %d at %s was lost before this node joined",
+  (void)snprintf(loss, sizeof loss, "%s %d at %s %s before this node joined",
                  serves ? "server" : "worker", serves ? member->server_rank : member->worker_rank,
-                 member->host);
+                 member->host, member->departed ? "had departed" : "was lost");
   spread(context, member, member->lost ? loss : NULL, member->lost);
 }
 
@@ -155,9 +192,23 @@ void members_introduce(struct members *members) {
 }
 
 void members_lose(pslite_node *node, unsigned role, int rank, uint32_t incarnation,
-                  const char *message) {
-  if (note(node->members, role, rank, incarnation, message, true))
-    log_write(node->log, PSLITE_LOG_WARNING, "%s", message);
+                  const char *message, const char *reason) {
+  /* With the scheduler departed, nothing tells a node that has finished from one that has died. */
+  pthread_mutex_lock(&node->members->lock);
+  bool is_ending = standing_of(node->members, PSLITE_SCHEDULER, 0)->departed;
+  pthread_mutex_unlock(&node->members->lock);
+  if (note(node->members, role, rank, incarnation, message,
+           is_ending ? TELL_AS_DEPARTURE : TELL_APPLICATION))
+    log_write(node->log, is_ending ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "%s", message);
+  if (reason)
+    control_report_cut(
+        node->control,
+        &(struct cut){.role = role, .rank = rank, .incarnation = incarnation, .reason = reason});
+}
+
+void members_doubt(pslite_node *node, int server, uint32_t incarnation, const struct doubt *doubt) {
+  control_report_cut(node->control, &(struct cut){PSLITE_SERVER, server, incarnation, doubt->reason,
+                                                  true, doubt->link_index, doubt->attempt});
 }
 
 void members_see_finish(pslite_node *node, int worker) {
@@ -179,7 +230,7 @@ pslite_status members_check(struct members *members, unsigned roles) {
     int count = roles & role ? pslite_count(members->node, role) : 0;
     for (int rank = 0; rank < count && status == PSLITE_OK; rank++) {
       const struct standing *standing = standing_of(members, role, rank);
-      if (standing->lost)
+      if (standing->lost && !standing->departed)
         status =
             FAIL(PSLITE_PEER_LOST, "%s", standing->message ? standing->message : "a node was lost");
     }

@@ -4,6 +4,7 @@
 #define PSLITE_NODE_MEMBERS_H
 
 #include "node/node.h"
+#include "transport/transport.h"
 
 pslite_status members_create(pslite_node *node, struct members **created);
 void members_destroy(struct members *members);
@@ -13,10 +14,13 @@ void members_introduce(struct members *members);
 
 /* The scheduler's news; `loss` is NULL for a replacement. */
 void members_hear(struct members *members, const struct member *member, const char *loss);
+void members_hear_finish(struct members *members, const struct member *member);
+void members_hear_cut(struct members *members, const struct cut *cut);
 
 /* A transport's. */
 void members_lose(pslite_node *node, unsigned role, int rank, uint32_t incarnation,
-                  const char *message);
+                  const char *message, const char *reason);
+void members_doubt(pslite_node *node, int server, uint32_t incarnation, const struct doubt *doubt);
 void members_see_finish(pslite_node *node, int worker);
 
 /* Whether that holder of the rank, or a later one, is lost. */

@@ -70,6 +70,14 @@ static void on_replaced(void *context, const struct member *member) {
   members_hear(((pslite_node *)context)->members, member, NULL);
 }
 
+static void on_finished(void *context, const struct member *member) {
+  members_hear_finish(((pslite_node *)context)->members, member);
+}
+
+static void on_cut(void *context, const struct cut *cut) {
+  members_hear_cut(((pslite_node *)context)->members, cut);
+}
+
 static void on_command(void *context, const struct control_message *command) {
   commands_on_command(((pslite_node *)context)->commands, command);
 }
@@ -95,6 +103,8 @@ static void on_report(void *context, struct control_report *report) {
 
 static const struct control_events events = {.lost = on_lost,
                                              .replaced = on_replaced,
+                                             .finished = on_finished,
+                                             .cut = on_cut,
                                              .command = on_command,
                                              .reply = on_reply,
                                              .tick = on_tick,
@@ -183,8 +193,10 @@ static void destroy(pslite_node *node, const char *reason) {
   trace_close(node->trace);
   vans_destroy(node->vans);
   control_close(node->control);
-  embedded_end(node->embedded);
+  embedded_end(node->embedded, node->has_departed);
   members_destroy(node->members);
+  if (node->log)
+    log_flush(node->log);
   explicit_bzero(node->settings.token, sizeof node->settings.token);
   drop_memory(node);
 }
@@ -223,14 +235,28 @@ static pslite_status check_end(pslite_node *node, const char *call) {
   pslite_status status = node_check(node, call);
   if (status == PSLITE_OK && node->news && executor_is_current(node->news))
     return FAIL(PSLITE_DEADLOCK,
-                "%s was called from `worker_changed`, whose thread it must end. Call it on a "
-                "thread of your own",
+                "%s was called from `worker_changed` or `server_changed`, whose thread it must "
+                "end. Call it on a thread of your own",
                 call);
   return status == PSLITE_OK ? node_check_wait(node, true, PSLITE_FOREVER, call) : status;
 }
 
-pslite_status pslite_finish(pslite_node *node) {
-  pslite_status status = check_end(node, __func__);
+/* Without the scheduler, a server learns from its links when its workers are done. */
+static void await_others(pslite_node *node, int64_t deadline, struct failure *outcome) {
+  pslite_status status = control_finish(node->control, deadline);
+  node->has_departed = status == PSLITE_PENDING;
+  if (node->has_departed)
+    control_depart(node->control);
+  else
+    note(outcome, status);
+  if (node->server && members_is_lost(node->members, PSLITE_SCHEDULER, 0, 0))
+    while (!wakeup_await(&node->wakeup, is_deserted, node->server, clock_now() + POLL_TIME) &&
+           !interrupted() && clock_now() < deadline) {
+    }
+}
+
+static pslite_status finish(pslite_node *node, double seconds, const char *call) {
+  pslite_status status = check_end(node, call);
   if (status != PSLITE_OK)
     return status;
   struct failure outcome = {0};
@@ -247,13 +273,17 @@ pslite_status pslite_finish(pslite_node *node) {
     control_stop(node->control, "it was interrupted");
   else if (node->worker)
     transport_finish(node->worker);
-  note(&outcome, control_finish(node->control));
-  if (node->server && members_is_lost(node->members, PSLITE_SCHEDULER, 0, 0))
-    while (!wakeup_await(&node->wakeup, is_deserted, node->server, clock_now() + POLL_TIME) &&
-           !interrupted()) {
-    }
+  await_others(node, clock_after(seconds), &outcome);
   note(&outcome, members_check(node->members, PSLITE_SERVER | PSLITE_WORKER));
-  return node_end_blocking(&interrupt, end_with(node, &outcome, NULL), __func__);
+  return node_end_blocking(&interrupt, end_with(node, &outcome, NULL), call);
+}
+
+pslite_status pslite_finish(pslite_node *node) {
+  return finish(node, PSLITE_FOREVER, __func__);
+}
+
+pslite_status pslite_finish_within(pslite_node *node, double seconds) {
+  return finish(node, seconds, __func__);
 }
 
 pslite_status pslite_leave(pslite_node *node, const char *reason) {
@@ -298,6 +328,8 @@ static pslite_status prepare(pslite_node *node) {
   const char *const *environment =
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
   pslite_status status = settings_read(&node->settings, options->settings, environment, node->log);
+  if (status == PSLITE_OK)
+    status = settings_find_token(&node->settings);
   if (status != PSLITE_OK)
     return status;
   set_name(node);
@@ -310,7 +342,7 @@ static pslite_status prepare(pslite_node *node) {
     status = vans_create(&node->settings, &node->hosts, node->log, node->memory, &node->vans);
   if (status == PSLITE_OK)
     status = executor_create("pslite-callback", &node->executor);
-  if (status == PSLITE_OK && (node->settings.roles & PSLITE_SERVER))
+  if (status == PSLITE_OK && node->settings.roles != PSLITE_SCHEDULER)
     status = executor_create("pslite-news", &node->news);
   if (status == PSLITE_OK)
     status = members_create(node, &node->members);
@@ -327,7 +359,9 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
                                     .executor = node->executor,
                                     .wakeup = &node->wakeup,
                                     .node = node,
+                                    .hosts = &node->hosts,
                                     .lost = members_lose,
+                                    .doubted = members_doubt,
                                     .finished = members_see_finish};
   return node->settings.roles & role ? transport_create(&config, made) : PSLITE_OK;
 }
@@ -345,7 +379,7 @@ static int keep_off_schedulers_port(const pslite_node *node) {
   int port = node->settings.scheduler_port, holder = -1;
   if (node->settings.roles != PSLITE_SCHEDULER &&
       (embedded_descriptors(&node->settings) || net_is_local(host)))
-    (void)net_hold_port(net_family(host) == AF_INET ? "0.0.0.0" : "::", &port, &holder);
+    (void)net_hold_port(net_any_address(), &port, &holder);
   return holder;
 }
 

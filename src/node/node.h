@@ -16,6 +16,8 @@ struct node_part {
   /* Blocks until it is idle, and returns the first failure that nobody watched. */
   pslite_status (*finish)(struct node_part *part);
   bool (*is_idle)(struct node_part *part);
+  /* Optional. Runs on the node's `news` thread. */
+  void (*server_changed)(struct node_part *part, int rank, pslite_peer_state state);
   void (*destroy)(struct node_part *part);
 };
 
@@ -28,7 +30,8 @@ struct pslite_node {
   struct trace *trace; /* may be NULL */
   struct memory *memory;
   struct executor *executor; /* the callback thread */
-  /* A server's thread for `worker_changed`. What that fails may be what a callback waits for. */
+  /* The thread for `worker_changed` and `server_changed`. What those fail may be what a callback
+   * waits for. NULL on the scheduler. */
   struct executor *news;
   struct embedded *embedded; /* the scheduler, where it runs here; or NULL */
   struct control *control;
@@ -43,6 +46,7 @@ struct pslite_node {
   struct wakeup wakeup; /* of threads that wait without driving a lane */
   _Atomic(struct node_part *) parts;
   _Atomic(struct farewell *) farewells; /* of pslite_at_end */
+  bool has_departed;                    /* the finishing thread's */
   atomic_bool takes_no_requests;
   atomic_uint holds; /* on the memory: the node's own, and those of pslite_hold_memory */
 

@@ -51,7 +51,9 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
 
 static void describe_member(void *context, const struct member *member) {
   pslite_peer_info *info = context;
-  info->state = member->lost ? PSLITE_PEER_STATE_LOST : PSLITE_PEER_STATE_ALIVE;
+  info->state = member->departed ? PSLITE_PEER_STATE_FINISHED
+                : member->lost   ? PSLITE_PEER_STATE_LOST
+                                 : PSLITE_PEER_STATE_ALIVE;
   info->incarnation = member->incarnation;
   (void)snprintf(info->address, sizeof info->address, "%s", member->host);
 }
@@ -66,7 +68,8 @@ pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
                 role, rank);
   pslite_peer_info info = {.struct_size = sizeof info};
   control_visit_member(node->control, role, rank, describe_member, &info);
-  if (members_is_lost(node->members, role, rank, info.incarnation))
+  if (info.state != PSLITE_PEER_STATE_FINISHED &&
+      members_is_lost(node->members, role, rank, info.incarnation))
     info.state = PSLITE_PEER_STATE_LOST;
   else if (role == PSLITE_WORKER && node->server && transport_has_finished(node->server, rank))
     info.state = PSLITE_PEER_STATE_FINISHED;

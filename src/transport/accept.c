@@ -14,6 +14,9 @@
 /* A living worker makes a broken link again well within this time. */
 #define REDIAL_TIME (1500 * MILLISECOND)
 
+/* The same for a worker whose attempts have been going unanswered, and may be timing out. */
+#define DOUBT_TIME (3 * SECOND)
+
 /* A peer gets no answer while a handler runs, so its time passes in steps, and a step that ends
  * late counts no more than another. */
 #define STEPS 16
@@ -44,7 +47,8 @@ static void forget_stranger(struct link *link) {
 
 void accept_stranger(struct link *link) {
   struct lane *lane = link->lane;
-  if (lane->stranger_count >= MAX_STRANGERS + (size_t)lane->transport->peer_count) {
+  size_t own_links = (size_t)lane->transport->peer_count + lane->transport->extra_links;
+  if (lane->stranger_count >= MAX_STRANGERS + own_links) {
     struct link *oldest = CONTAINER_OF(lane->strangers.next, struct link, stranger);
     forget_stranger(oldest);
     error_set("too many connections had yet to greet");
@@ -71,9 +75,14 @@ static void refuse(struct link *link, const char *reason) {
 /* While the scheduler lives it judges the workers, and a link that stays down means little. */
 static void judge_absence(struct timer *timer) {
   struct route *route = CONTAINER_OF(timer, struct route, timer);
-  if (has_listened(route->lane, timer, &route->down_since, REDIAL_TIME))
-    route_lose_peer(route,
-                    "its link broke and it has not made another, and the scheduler is lost too");
+  if (!has_listened(route->lane, timer, &route->down_since,
+                    route->doubt_read ? DOUBT_TIME : REDIAL_TIME))
+    return;
+  if (route->doubt_read)
+    error_set("it can't make its link to this server again: %s", route->doubt_read);
+  else
+    error_set("its link broke and it has not made another, and the scheduler is lost too");
+  route_lose_peer(route, pslite_last_error());
 }
 
 static struct route *find_route(struct link *link, struct peer *peer, unsigned index) {
@@ -121,6 +130,8 @@ static const char *admit(struct link *link, const struct wire_greeting *hello,
 
 static void drop_link(struct route *route, const char *reason) {
   lane_clear_timer(route->lane, &route->timer);
+  free(route->doubt_read);
+  route->doubt_read = NULL;
   if (route->link) {
     error_set("%s", reason);
     link_break(route->link, CAUSE_OURS, PSLITE_LINK_BROKEN);
@@ -149,8 +160,8 @@ void accept_greet(struct link *link, const struct van_frame *frame) {
   greeting_send(link, WIRE_WELCOME, &greeting);
 }
 
-void accept_notice(struct link *link, const struct wire_head *head) {
-  if (head->type != WIRE_LAST) {
+void accept_notice(struct link *link, const struct frame *frame) {
+  if (frame->head.type != WIRE_LAST) {
     link_violation(link, "a frame of unknown type");
     return;
   }
@@ -197,12 +208,20 @@ void accept_refresh(struct route *route) {
   pthread_mutex_lock(&transport->peers_lock);
   bool lost = route->peer->lost || route->peer->incarnation != route->incarnation;
   bool finished = route->peer->finished;
+  char *doubt = route->doubt;
+  bool is_doubted = doubt && route->doubted_attempt >= route->attempt && !route->doubt_read;
+  route->doubt = NULL;
   pthread_mutex_unlock(&transport->peers_lock);
+  if (is_doubted)
+    route->doubt_read = doubt;
+  else
+    free(doubt);
   if (lost || atomic_load(&transport->closing)) {
     drop_link(route, lost ? "the worker was lost" : "this node left the job");
     route->state = lost ? ROUTE_LOST : ROUTE_DONE;
-  } else if (route->state == ROUTE_DOWN && !finished && atomic_load(&transport->scheduler_lost) &&
-             !route->timer.entry.origin) {
+  } else if (!finished && !route->timer.entry.origin &&
+             (is_doubted ||
+              (route->state == ROUTE_DOWN && atomic_load(&transport->scheduler_lost)))) {
     route->down_since = clock_now();
     lane_set_timer(route->lane, &route->timer, route->down_since + REDIAL_TIME / STEPS);
   }

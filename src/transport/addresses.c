@@ -106,3 +106,11 @@ bool addresses_find(const char *addresses, const char *van, unsigned lane,
   address[length] = '\0';
   return true;
 }
+
+void addresses_relocate(char address[VAN_ADDRESS_CAPACITY], const char *host) {
+  const char *colon = strrchr(address, ':');
+  if (!colon)
+    return;
+  struct address_text joined = net_join(host, (int)strtol(colon + 1, NULL, 10));
+  memcpy(address, joined.text, sizeof joined.text);
+}

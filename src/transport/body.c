@@ -1,5 +1,6 @@
 /* The bodies of outgoing frames: sent from where they lie if the van can reach them, and otherwise
  * staged in its transit slab; and kept until the peer has taken them. */
+#include "base/text.h"
 #include "transport/device_link.h"
 #include "transport/link.h"
 
@@ -90,8 +91,9 @@ static bool choose_direct(struct link *link, struct outgoing *message, uint64_t 
   struct region *region = find_region(link, message, rest.address);
   if (!region)
     return false;
-  size_t reachable = (size_t)(region->address + region->size - rest.address);
-  size_t size = body_source(message, offset, min_size(reachable, link->max_body)).size;
+  size_t reachable = region_reach(region, rest.address, rest.size);
+  size_t size =
+      reachable ? body_source(message, offset, min_size(reachable, link->max_body)).size : 0;
   if (!size) {
     region_drop(region);
     return false;
@@ -100,7 +102,8 @@ static bool choose_direct(struct link *link, struct outgoing *message, uint64_t 
     region_hold(region);
     message->staying = region;
   }
-  *body = (struct sent_body){.message = message, .region = region, .size = size};
+  *body = (struct sent_body){
+      .message = message, .region = region, .address = rest.address, .size = size};
   *span = (struct span){rest.address, size, region};
   return true;
 }
@@ -195,19 +198,49 @@ void bodies_taken(struct link *link, uint32_t count) {
   }
 }
 
+/* The peer checks what it has copied, but a handler acts on what it reads in place. */
+static void take_back(struct link *link, const struct outgoing *message, struct span lent) {
+  const struct van_ops *ops = link->port->ops;
+  if (message->wire.head.type != WIRE_REQUEST || !ops->peer_is_reading ||
+      !ops->peer_is_reading(link->van))
+    return;
+  struct transport *transport = link->lane->transport;
+  struct peer_name server = peer_name(transport, link->route->peer);
+  int number = region_detach(lent.region, lent.address, lent.size);
+  if (number)
+    log_write(transport->config.log, PSLITE_LOG_ERROR,
+              "cannot take back %s at %p, which %s is still reading: %s.\n  Do not write there "
+              "before pslite_free. Check the sysctl vm.max_map_count, and ulimit -d.",
+              size_text(lent.size).text, (void *)lent.address, server.text,
+              errno_text(number).text);
+  else
+    log_step(
+        transport->config.log, PSLITE_STEP_STAGING,
+        "a request was given up while %s was reading its values in place, so their pages are "
+        "no longer shared.\n  The job continues; that buffer is copied when it is sent. To end "
+        "that, free it and allocate another.",
+        server.text);
+}
+
 void bodies_detach(struct link *link) {
   for (uint32_t number = link->bodies_taken; number != link->bodies_sent; number++) {
     struct sent_body *body = body_at(link, number);
     if (body->region)
       region_quarantine(body->region);
+    if (body->region && body->message)
+      take_back(link, body->message, (struct span){body->address, body->size, body->region});
     unexpose(link, body->message);
     body->message = NULL;
   }
 }
 
 /* With no memory to note it in, the region stays quarantined for good. */
-void bodies_quarantine(struct link *link, struct region *region) {
+void bodies_detach_staying(struct link *link, struct outgoing *request) {
+  struct region *region = request->staying;
+  struct piece values = *request->values.piece;
+  request->staying = NULL;
   region_quarantine(region);
+  take_back(link, request, (struct span){values.address, values.size, region});
   if (make_room(link))
     *body_at(link, link->bodies_sent++) = (struct sent_body){.region = region};
   else

@@ -1,11 +1,13 @@
 /* A call's way from its issue to its end, by reply, cancel, deadline or the loss of its link. */
 #include "transport/call.h"
 
+#include "base/text.h"
 #include "transport/device_link.h"
 #include "transport/link.h"
 #include "transport/tracing.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* How long a stopped call waits for the server to let go of its buffers, before the link is reset
  * to take them back. */
@@ -126,7 +128,17 @@ static const struct open_app *find_app(const struct link *link, uint32_t app) {
   return NULL;
 }
 
+static bool differs_in_type(const struct call *call, const struct open_app *app) {
+  return call->type && app->type.text[0] && memcmp(call->type, &app->type, sizeof app->type) != 0;
+}
+
 static void send_call(struct link *link, struct call *call, const struct open_app *app) {
+  if (UNLIKELY(differs_in_type(call, app))) {
+    error_set("this worker's values are %s, but that server's are %s. Give both the same type",
+              call->type->text, app->type.text);
+    end_with(call, PSLITE_INVALID);
+    return;
+  }
   if (link->free_slot == link->slot_count && !grow_slots(link)) {
     error_set("there is no room to note one more of its %u requests in flight", link->slot_count);
     end_with(call, PSLITE_NO_MEMORY);
@@ -337,10 +349,8 @@ static void on_timer(struct timer *timer) {
 static void orphan(struct link *link, struct call *call) {
   struct route *route = link->route;
   note_fate(call);
-  if (call->request.staying) {
-    bodies_quarantine(link, call->request.staying);
-    call->request.staying = NULL;
-  }
+  if (call->request.staying)
+    bodies_detach_staying(link, &call->request);
   if (call->stopping != PSLITE_OK) {
     end_stopped(call);
     return;
@@ -369,7 +379,11 @@ static void on_ended(struct link *link) {
   dial_ended(link);
 }
 
-static void open_app(struct link *link, const struct wire_head *head) {
+static void open_app(struct link *link, const struct wire_open *open) {
+  if (!text_is_word(open->type.text, sizeof open->type.text)) {
+    link_violation(link, "a malformed name of a type");
+    return;
+  }
   if (link->app_count == WIRE_MAX_APPS) {
     link_violation(link, "too many applications");
     return;
@@ -381,16 +395,17 @@ static void open_app(struct link *link, const struct wire_head *head) {
     return;
   }
   link->apps = apps;
-  apps[link->app_count++] = (struct open_app){head->id, head->flags};
+  apps[link->app_count++] = (struct open_app){open->head.id, open->head.flags, open->type};
 }
 
-static void on_notice(struct link *link, const struct wire_head *head) {
+static void on_notice(struct link *link, const struct frame *frame) {
+  const struct wire_head *head = &frame->head;
   if (LIKELY(head->type == WIRE_DONE)) {
     reply_done(link, head->id);
     return;
   }
   if (head->type == WIRE_OPEN)
-    open_app(link, head);
+    open_app(link, &frame->open);
   else if (head->type == WIRE_LAST)
     link->heard_last = true;
   else

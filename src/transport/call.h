@@ -21,6 +21,7 @@ struct call {
   /* The owner fills these in, and of `request` the part that message.h names, but for `chunked`
    * and `ipc`. */
   struct route *route;
+  const struct wire_type_name *type; /* of the values; NULL where it is not declared */
   struct outgoing request;
   const struct piece *out;     /* where a pull's values go; NULL: into `answer` */
   uint64_t out_size;           /* what they must add up to, or with `any_lengths` at most */

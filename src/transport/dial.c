@@ -84,21 +84,39 @@ static int64_t time_to_answer(const struct route *route) {
              : settings->peer_timeout;
 }
 
-static void attempt_failed(struct route *route, enum link_cause cause, const char *reason) {
+static void report_doubt(struct route *route, const char *reason) {
+  const struct transport_config *config = &route->lane->transport->config;
+  config->doubted(config->node, route->peer->rank, route->incarnation,
+                  &(struct doubt){route->index, route->good_attempt, reason});
+}
+
+/* How long a link that was up may stay down. */
+static int64_t patience_with(struct route *route, enum link_cause cause, const char *reason) {
+  const struct van_ops *ops = route->lane->ports[route->van].ops;
+  int64_t timeout = settings_of(route)->peer_timeout;
+  if (cause == CAUSE_ABSENT)
+    report_doubt(route, reason);
+  if (cause == CAUSE_ABSENT || cause == CAUSE_REFUSED)
+    return OBITUARY_TIME;
+  /* Within a host no network can be cut, so the server has only yet to answer. */
+  if (cause == CAUSE_SILENT && ops->same_host_only)
+    return time_to_answer(route);
+  if (!ops->accepts_in_poll)
+    return timeout;
+  /* A server in a handler can't accept, which looks like a cut in the network. It alone can tell.
+   */
+  if (clock_now() - route->down_since >= timeout)
+    report_doubt(route, reason);
+  return time_to_answer(route);
+}
+
+static void attempt_failed(struct route *route, enum link_cause cause, const char *why) {
+  char reason[ERROR_CAPACITY] = "";
+  text_append(reason, sizeof reason, "%s", why);
   route->failures++;
   const struct van_ops *ops = route->lane->ports[route->van].ops;
   if (route->van_is_chosen) {
-    int64_t patience = cause == CAUSE_ABSENT || cause == CAUSE_REFUSED
-                           ? OBITUARY_TIME
-                           : settings_of(route)->peer_timeout;
-    /* Within a host no network can be cut, so the server has only yet to answer. */
-    if (cause == CAUSE_SILENT && ops->same_host_only)
-      patience = time_to_answer(route);
-    /* A server in a handler can't accept, which looks like a cut in the network. But it was not the
-     * network that ended the last link. */
-    if (ops->accepts_in_poll && route->was_reset && cause != CAUSE_ABSENT && cause != CAUSE_REFUSED)
-      patience = time_to_answer(route);
-    if (clock_now() - route->down_since >= patience) {
+    if (clock_now() - route->down_since >= patience_with(route, cause, reason)) {
       error_set("its link over %s broke, and cannot be made again: %s", ops->name, reason);
       give_up(route, pslite_last_error());
       return;
@@ -129,6 +147,8 @@ static const char *find_address(struct route *route, char address[VAN_ADDRESS_CA
     addresses_list_vans(peer->addresses, offered, sizeof offered);
     error_set("the server offers only %s: see its log, and its PSLITE_VAN", offered);
     obstacle = pslite_last_error();
+  } else if (!ops->reach) {
+    addresses_relocate(address, peer->host);
   }
   pthread_mutex_unlock(&transport->peers_lock);
   return obstacle;
@@ -287,6 +307,7 @@ void dial_greet(struct link *link, const struct van_frame *frame) {
   if (!route->van_is_chosen)
     report_choice(route);
   route->van_is_chosen = true;
+  route->good_attempt = route->attempt;
   route->failures = 0;
   stop_awaiting(route, PSLITE_OK);
   calls_fail(&route->doomed, PSLITE_OK);
@@ -312,7 +333,6 @@ void dial_ended(struct link *link) {
               link->cause == CAUSE_PROTOCOL ? PSLITE_LOG_WARNING : PSLITE_LOG_INFO,
               "making the link to %s again: %s", peer_name(transport, route->peer).text, reason);
     route->down_since = clock_now();
-    route->was_reset = link->cause == CAUSE_OURS;
     retry(route);
   }
 }

@@ -88,9 +88,10 @@ static bool land_within_reach(struct link *link, struct landing *landing, struct
   else if (target.address)
     region = memory_find(link->lane->transport->config.memory, target.address,
                          port->ops->reach | REGION_WRITABLE);
-  if (region && target.address) {
-    size_t reachable = (size_t)(region->address + region->size - target.address);
-    landing->span = (struct span){target.address, min_size(target.size, reachable), region};
+  size_t reachable =
+      region && target.address ? region_reach(region, target.address, target.size) : 0;
+  if (reachable) {
+    landing->span = (struct span){target.address, reachable, region};
     return true;
   }
   if (region)
@@ -191,6 +192,12 @@ bool landing_place(void *owner, const struct van_frame *frame, size_t offset, bo
   return true;
 }
 
+static void collect(struct link *link, const struct span *span) {
+  int number = region_collect(span->region, span->address, span->size);
+  if (number)
+    link_break(link, CAUSE_OURS, FAIL_ERRNO(number, "cannot read a value from shared memory"));
+}
+
 void landing_landed(void *owner, const struct van_landing *landed) {
   struct link *link = owner;
   struct landing *landing = landed->cookie;
@@ -207,6 +214,8 @@ void landing_landed(void *owner, const struct van_landing *landed) {
   } else if (wants_chunks(message, landing->offset)) {
     link_side(link)->chunk(link, message, landing->offset - message->index_size, span->address,
                            span->size);
+  } else if (landing->kind == LANDING_DIRECT && span->region) {
+    collect(link, span);
   }
   message->arrived += span->size;
   link->unsettled.cost = landing->cost;

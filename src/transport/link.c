@@ -1,6 +1,7 @@
 /* A link's life: from the van's first word to its last. */
 #include "transport/link.h"
 
+#include "base/net_local.h"
 #include "base/text.h"
 #include "transport/device_link.h"
 
@@ -132,6 +133,15 @@ void link_closed(struct link *link) {
 
 /* ---- The keepalive ---- */
 
+static struct mtu_advice advise_on_mtu(const struct link *link) {
+  struct transport *transport = link->lane->transport;
+  char host[HOST_CAPACITY];
+  pthread_mutex_lock(&transport->peers_lock);
+  memcpy(host, link->route->peer->host, sizeof host);
+  pthread_mutex_unlock(&transport->peers_lock);
+  return net_advise_on_mtu(host);
+}
+
 static void keep_alive(struct link *link, int64_t now, int64_t listened, int64_t timeout) {
   if (link->spoke) {
     link->spoke_at = now;
@@ -145,8 +155,8 @@ static void keep_alive(struct link *link, int64_t now, int64_t listened, int64_t
   /* The peer may have fallen silent just after one tick, and is judged only at another. */
   if (link->silence >= timeout - clock_earlier(timeout / 4, SECOND)) {
     error_set("it has sent nothing over %s for %s (PSLITE_PEER_TIMEOUT): it is frozen, or the "
-              "network between the two nodes is cut",
-              link->port->ops->name, duration_text(timeout).text);
+              "network between the two nodes is cut.%s",
+              link->port->ops->name, duration_text(timeout).text, advise_on_mtu(link).text);
     link_break(link, CAUSE_SILENT, PSLITE_PEER_LOST);
   }
 }

@@ -27,6 +27,7 @@ struct sent_body {
   struct outgoing *message; /* NULL if the body is staged, or the message has gone */
   struct region *region;    /* held, or NULL */
   char *staged;
+  char *address; /* in `region` */
   size_t size;
   bool is_prefetched; /* from a GPU */
 };
@@ -53,6 +54,7 @@ struct call_slot {
 struct open_app {
   uint32_t app;
   unsigned flags;
+  struct wire_type_name type;
 };
 
 struct link {
@@ -253,14 +255,15 @@ void body_release(struct link *link, struct sent_body *body);
 /* The peer has taken `count` bodies in all. */
 void bodies_taken(struct link *link, uint32_t count);
 
-/* After the van's stop: frees the messages from their bodies, and quarantines the memory. */
+/* After the van's stop: frees the messages from their bodies, and quarantines the memory. Where a
+ * handler is still reading a request's values in place, the owner's later writes won't reach it. */
 void bodies_detach(struct link *link);
 
 /* Once the peer reads nothing any more. */
 void bodies_release(struct link *link);
 
-/* Quarantines a region, and takes over the reference to it, until bodies_release. */
-void bodies_quarantine(struct link *link, struct region *region);
+/* The same for the values of a request that has `staying`, which this clears. */
+void bodies_detach_staying(struct link *link, struct outgoing *request);
 
 /* ---- receive.c ---- */
 
@@ -270,6 +273,7 @@ struct frame {
     struct wire_head head;
     struct wire_message message;
     struct wire_data data;
+    struct wire_open open;
   };
   const char *inline_bytes;
   size_t inline_size;

@@ -7,6 +7,7 @@
 #include "transport/message.h"
 #include "transport/transport.h"
 
+struct frame;
 struct link;
 
 /* The current holder of a rank. The transport's `peers_lock` guards what isn't marked. */
@@ -22,6 +23,7 @@ struct peer {
   char *loss;      /* the message for the latest loss of this rank, or NULL */
   char *addresses; /* of a server */
   const char *van;
+  unsigned extra_links; /* of a worker: beyond one, how many it makes to a lane at most */
   /* A chain. A worker's is fixed at the start, and a server's grows as the routes greet it. */
   struct route *routes;
   unsigned route_count;
@@ -55,10 +57,15 @@ struct route {
   struct timer timer;
   int64_t down_since;
 
+  /* A server's, under the transport's `peers_lock`: the worker's doubt, until the lane reads it. */
+  char *doubt;
+  uint32_t doubted_attempt;
+  char *doubt_read; /* the lane's, while `timer` runs for it */
+
   /* A worker's. */
+  uint32_t good_attempt; /* the latest that made a link */
   unsigned van;
   bool van_is_chosen;
-  bool was_reset;  /* this end broke its last link, and not the network */
   bool is_awaited; /* by transport_linked */
   unsigned failures;
   char *passed_over;  /* why the vans before `van` were, a line each */
@@ -76,7 +83,7 @@ struct side {
   enum wire_type incoming_type;
   void (*greet)(struct link *link, const struct van_frame *frame);
   /* DONE, OPEN or LAST has arrived. */
-  void (*notice)(struct link *link, const struct wire_head *head);
+  void (*notice)(struct link *link, const struct frame *frame);
   /* Returns a message with `index` set, or NULL. */
   struct incoming *(*begin)(struct link *link, const struct wire_message *wire);
   /* Whether `choose` may run while earlier messages are still arriving. */
@@ -102,6 +109,12 @@ struct side {
 
 extern const struct side worker_side, server_side;
 
+/* One application's handler. */
+struct service {
+  pslite_server_options options; /* without `type` */
+  struct wire_open open;         /* announces it to the workers */
+};
+
 struct transport {
   struct transport_config config;
   const struct side *side;
@@ -117,14 +130,15 @@ struct transport {
   uint32_t incarnation;
   uint8_t secret[WIRE_SECRET_SIZE];
 
-  atomic_uint reach; /* of all the vans that links have risen on */
+  atomic_uint reach;         /* of all the vans that links have risen on */
+  atomic_size_t extra_links; /* the sum of the peers' */
   atomic_bool scheduler_lost;
   atomic_bool finishing;
   atomic_bool closing;
   atomic_uint staging_told; /* a bit for each enum staging_cause */
 
   /* A server's handlers. Entries are fixed once `service_count` covers them. */
-  pslite_server_options *services[WIRE_MAX_APPS];
+  struct service *services[WIRE_MAX_APPS];
   atomic_uint service_count;
 
   pthread_mutex_t peers_lock; /* taken after a lane's lock, and before none */
@@ -167,6 +181,9 @@ void addresses_list_vans(const char *addresses, char *names, size_t capacity);
 bool addresses_find(const char *addresses, const char *van, unsigned lane,
                     char address[VAN_ADDRESS_CAPACITY]);
 
+/* Gives the address of a van with ports the host by which this node knows the server. */
+void addresses_relocate(char address[VAN_ADDRESS_CAPACITY], const char *host);
+
 /* ---- greeting.c ---- */
 
 /* Both return false if the link is broken. The second signs `greeting`. */
@@ -197,7 +214,7 @@ void calls_fail(struct list *calls, pslite_status status);
 
 void accept_stranger(struct link *link);
 void accept_greet(struct link *link, const struct van_frame *frame);
-void accept_notice(struct link *link, const struct wire_head *head);
+void accept_notice(struct link *link, const struct frame *frame);
 void accept_ended(struct link *link);
 void accept_refresh(struct route *route);
 

@@ -62,6 +62,9 @@ bool receive_head(struct link *link, const struct van_frame *from, struct frame 
     return read_message(link, from, frame);
   if (frame->head.type == WIRE_DATA)
     return read_data(link, from, frame);
+  if (UNLIKELY(frame->head.type == WIRE_OPEN) &&
+      !read_struct(link, from, frame, sizeof frame->open))
+    return false;
   frame->inline_size = 0;
   frame->cost = frame->head.type == WIRE_DONE ? link_cost(link, from->head_size, 0, 0) : 0;
   return from->body_size == 0 || violation(link, "a body with a frame that takes none");
@@ -251,7 +254,7 @@ static void receive_notice(struct link *link, const struct frame *frame) {
       link_side(link)->abandoned(link, message);
     }
   } else if (frame->head.type != WIRE_ACK && charge(link, frame, 0)) {
-    link_side(link)->notice(link, &frame->head);
+    link_side(link)->notice(link, frame);
   }
 }
 

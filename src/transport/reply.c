@@ -124,7 +124,8 @@ static void take_error(struct call *call, const struct wire_message *wire) {
   text_escape_lines(text, sizeof text, call->answer.address ? call->answer.address : "",
                     call->answer.address ? call->answer_size : 0);
   bool known = wire->command == PSLITE_REJECTED || wire->command == PSLITE_LIMIT ||
-               wire->command == PSLITE_NO_MEMORY;
+               wire->command == PSLITE_NO_MEMORY || wire->command == PSLITE_PEER_LOST ||
+               wire->command == PSLITE_VALUES_LOST;
   error_set(wire->command == PSLITE_REJECTED ? "its handler answered: %s" : "%s", text);
   call_fail(call, known ? (pslite_status)wire->command : PSLITE_REJECTED);
   if (wire->head.flags & WIRE_UNHANDLED)

@@ -260,9 +260,8 @@ static bool send_notices(struct link *link) {
     return false;
   bool finishing = atomic_load(&transport->finishing);
   for (; link->apps_announced < atomic_load(&transport->service_count); link->apps_announced++) {
-    const pslite_server_options *service = transport->services[link->apps_announced];
-    unsigned flags = (service->chunk ? WIRE_CHUNKS : 0) | (service->place ? WIRE_PLACES : 0);
-    if (!send_notice(link, WIRE_OPEN, flags, service->app))
+    struct wire_open open = transport->services[link->apps_announced]->open;
+    if (!send_control(link, &open.head, sizeof open))
       return false;
   }
   if (finishing && !link->said_last) {

@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A struct is reused only after this many others have been freed. */
+/* A struct is reused only after this many others have been freed, so that a second answer which
+ * follows soon is refused. */
 #define RECYCLING_DELAY 32
 
 static struct served *served_of(struct incoming *message) {
@@ -22,21 +23,21 @@ static struct memory *memory_of(const struct lane *lane) {
 const pslite_server_options *transport_service(struct transport *transport, uint32_t app) {
   unsigned count = atomic_load(&transport->service_count);
   for (unsigned i = 0; i < count; i++)
-    if (transport->services[i]->app == app)
-      return transport->services[i];
+    if (transport->services[i]->options.app == app)
+      return &transport->services[i]->options;
   return NULL;
 }
 
 void transport_tell_handlers(struct transport *transport, int worker, pslite_peer_state state) {
   for (unsigned i = 0; i < atomic_load(&transport->service_count); i++) {
-    const pslite_server_options *service = transport->services[i];
+    const pslite_server_options *service = &transport->services[i]->options;
     if (service->worker_changed)
       service->worker_changed(service->context, worker, state);
   }
 }
 
-static pslite_status add_service(struct transport *transport,
-                                 const pslite_server_options *options) {
+static pslite_status add_service(struct transport *transport, const pslite_server_options *options,
+                                 const struct wire_type_name *type) {
   unsigned count = atomic_load(&transport->service_count);
   if (atomic_load(&transport->finishing))
     return FAIL(PSLITE_FINISHED, "pslite_serve: this node has called pslite_finish");
@@ -44,17 +45,21 @@ static pslite_status add_service(struct transport *transport,
     return FAIL(PSLITE_INVALID, "pslite_serve: application %u has a handler already", options->app);
   if (count == WIRE_MAX_APPS)
     return FAIL(PSLITE_LIMIT, "pslite_serve: a node serves at most %d applications", WIRE_MAX_APPS);
-  transport->services[count] = malloc(sizeof *options);
-  if (!transport->services[count])
+  struct service *service = transport->services[count] = malloc(sizeof *service);
+  if (!service)
     return FAIL(PSLITE_NO_MEMORY, "pslite_serve: out of memory");
-  *transport->services[count] = *options;
+  unsigned flags = (options->chunk ? WIRE_CHUNKS : 0) | (options->place ? WIRE_PLACES : 0);
+  *service = (struct service){
+      *options, {{.type = WIRE_OPEN, .flags = (uint8_t)flags, .id = options->app}, *type}};
+  service->options.type = NULL;
   atomic_store(&transport->service_count, count + 1);
   return PSLITE_OK;
 }
 
-pslite_status transport_serve(struct transport *transport, const pslite_server_options *options) {
+pslite_status transport_serve(struct transport *transport, const pslite_server_options *options,
+                              const struct wire_type_name *type) {
   pthread_mutex_lock(&transport->peers_lock);
-  pslite_status status = add_service(transport, options);
+  pslite_status status = add_service(transport, options, type);
   pthread_mutex_unlock(&transport->peers_lock);
   transport_spread_news(transport);
   return status;
@@ -105,6 +110,11 @@ void served_drop(struct served *served) {
   if (UNLIKELY(served->lane->trace))
     tracing_add_served(served);
   empty(served);
+  if (UNLIKELY(served_is_sanitized())) {
+    list_remove(&served->made);
+    free(served);
+    return;
+  }
   list_append(&served->lane->spares, &served->spare);
   served->lane->spare_count++;
 }

@@ -15,7 +15,7 @@ enum served_stage {
   SERVED_ANSWERED
 };
 
-/* Its memory is recycled late and freed only with the node, so that a second answer is noticed. */
+/* Its memory is recycled, except under AddressSanitizer, which must see it freed. */
 struct served {
   pslite_request request;
   pslite_node *node;
@@ -58,8 +58,24 @@ struct served {
   struct gate gate;
 };
 
+/* NULL unless the program runs under AddressSanitizer, whether or not the library was built for it.
+ * It reports a read of freed memory. */
+// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+extern void __asan_load8(void *address) __attribute__((weak, visibility("default")));
+
+static inline bool served_is_sanitized(void) {
+  return __asan_load8 != NULL;
+}
+
+/* The first step of a public call on a request, which the caller may have answered already. */
+static inline void served_check_alive(struct served *served) {
+  if (UNLIKELY(served_is_sanitized()))
+    __asan_load8(served);
+}
+
 /* Sets an application's handler. `options` has been checked. */
-pslite_status transport_serve(struct transport *transport, const pslite_server_options *options);
+pslite_status transport_serve(struct transport *transport, const pslite_server_options *options,
+                              const struct wire_type_name *type);
 
 /* The handler of an application, or NULL. */
 const pslite_server_options *transport_service(struct transport *transport, uint32_t app);

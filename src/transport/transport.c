@@ -1,5 +1,6 @@
 /* A transport's life, and what it knows of its peers. */
 #include "base/await.h"
+#include "base/net_local.h"
 #include "base/text.h"
 #include "transport/link.h"
 
@@ -141,6 +142,8 @@ void transport_destroy(struct transport *transport) {
     for (struct route *route = peer->routes, *next; route; route = next) {
       next = route->next;
       free(route->passed_over);
+      free(route->doubt);
+      free(route->doubt_read);
       free(route);
     }
     free(peer->loss);
@@ -187,37 +190,78 @@ static void mark_lost(struct peer *peer, const char *message) {
   replace_text(&peer->loss, message);
 }
 
+/* Returns whether it is news that the worker has finished. */
+static bool meet_worker(struct transport *transport, struct peer *peer,
+                        const struct peer_news *news) {
+  transport->extra_links -= peer->extra_links;
+  peer->extra_links = news->threads ? (news->threads - 1) / transport->lane_count : 0;
+  transport->extra_links += peer->extra_links;
+  bool is_news = news->finished && !peer->finished;
+  peer->finished |= is_news;
+  return is_news;
+}
+
 void transport_meet(struct transport *transport, const struct peer_news *news) {
   struct peer *peer = &transport->peers[news->rank];
+  const struct hosts *hosts = transport->config.hosts;
+  bool has_finished = false;
   pthread_mutex_lock(&transport->peers_lock);
   if (news->incarnation > peer->incarnation)
     peer_succeed(peer, news->incarnation);
   if (news->incarnation == peer->incarnation && !peer->lost) {
     (void)snprintf(peer->host, sizeof peer->host, "%s", news->host);
+    net_take_scope(peer->host,
+                   strchr(hosts->advertised, '%') ? hosts->advertised : hosts->scheduler);
     peer->same_machine = strcmp(news->machine, transport->machine.text) == 0;
     if (transport->config.role == PSLITE_WORKER)
       replace_text(&peer->addresses, news->addresses);
+    else
+      has_finished = meet_worker(transport, peer, news);
     if (news->loss)
       mark_lost(peer, news->loss);
   }
   pthread_mutex_unlock(&transport->peers_lock);
+  if (has_finished)
+    transport->config.finished(transport->config.node, peer->rank);
   transport_spread_news(transport);
 }
 
-void route_lose_peer(struct route *route, const char *reason) {
-  struct transport *transport = route->lane->transport;
-  struct peer *peer = route->peer;
+static void lose_peer(struct transport *transport, struct peer *peer, uint32_t incarnation,
+                      const char *reason, bool is_its_word) {
   char message[ERROR_CAPACITY];
-  (void)snprintf(message, sizeof message, "%s was lost: %s", peer_name(transport, peer).text,
-                 reason);
+  int start = snprintf(message, sizeof message, "%s was lost: %s", peer_name(transport, peer).text,
+                       is_its_word ? "it has given this node up, of which it says: " : "");
+  text_append(message, sizeof message, "%s", reason);
   pthread_mutex_lock(&transport->peers_lock);
-  bool is_news = peer->incarnation == route->incarnation && !peer->lost;
+  bool is_news = peer->incarnation == incarnation && !peer->lost;
   if (is_news)
     mark_lost(peer, message);
   pthread_mutex_unlock(&transport->peers_lock);
   if (is_news)
     transport->config.lost(transport->config.node, transport_peer_role(transport), peer->rank,
-                           route->incarnation, message);
+                           incarnation, message, is_its_word ? NULL : message + start);
+  transport_spread_news(transport);
+}
+
+void route_lose_peer(struct route *route, const char *reason) {
+  lose_peer(route->lane->transport, route->peer, route->incarnation, reason, false);
+}
+
+void transport_hear_cut(struct transport *transport, int rank, uint32_t incarnation,
+                        const char *reason) {
+  lose_peer(transport, &transport->peers[rank], incarnation, reason, true);
+}
+
+void transport_hear_doubt(struct transport *transport, int rank, uint32_t incarnation,
+                          const struct doubt *doubt) {
+  struct peer *peer = &transport->peers[rank];
+  pthread_mutex_lock(&transport->peers_lock);
+  for (struct route *route = peer->routes; route; route = route->next)
+    if (peer->incarnation == incarnation && route->index == doubt->link_index) {
+      replace_text(&route->doubt, doubt->reason);
+      route->doubted_attempt = doubt->attempt;
+    }
+  pthread_mutex_unlock(&transport->peers_lock);
   transport_spread_news(transport);
 }
 

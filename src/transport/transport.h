@@ -9,10 +9,19 @@
 
 struct transport;
 
+/* A worker can't make a link again, and doesn't know whether its server is just too busy to accept.
+ */
+struct doubt {
+  unsigned link_index;
+  uint32_t attempt; /* that last made the link */
+  const char *reason;
+};
+
 /* The pointers outlive the transport. */
 struct transport_config {
   unsigned role; /* PSLITE_WORKER or PSLITE_SERVER */
   const struct settings *settings;
+  const struct hosts *hosts;
   struct log *log;
   struct trace *trace; /* may be NULL */
   struct memory *memory;
@@ -20,9 +29,12 @@ struct transport_config {
   struct executor *executor;
   struct wakeup *wakeup; /* see transport_wait */
   pslite_node *node;     /* only handed back */
-  /* The links show a peer to be lost. Runs with a lane's lock held, and must not block. */
+  /* A peer counts as lost. `reason` is for that peer, or NULL if the word came from there. May run
+   * with a lane's lock held, and must not block. */
   void (*lost)(pslite_node *node, unsigned role, int rank, uint32_t incarnation,
-               const char *message);
+               const char *message, const char *reason);
+  /* For the server. Runs in the same way. */
+  void (*doubted)(pslite_node *node, int server, uint32_t incarnation, const struct doubt *doubt);
   /* A worker has said that it sends nothing more. Runs in the same way, once. */
   void (*finished)(pslite_node *node, int rank);
 };
@@ -35,6 +47,8 @@ struct peer_news {
   const char *machine;
   const char *addresses; /* a server's transport_addresses */
   const char *loss;      /* NULL while it lives */
+  unsigned threads;
+  bool finished; /* of a worker */
 };
 
 /* A server listens from here on, on every van that it can open. */
@@ -45,6 +59,14 @@ const char *transport_addresses(const struct transport *transport);
 
 /* News that is older than what is known is ignored. */
 void transport_meet(struct transport *transport, const struct peer_news *news);
+
+/* A peer has given this node up, so this node gives up the peer. */
+void transport_hear_cut(struct transport *transport, int rank, uint32_t incarnation,
+                        const char *reason);
+
+/* Of a server: gives the worker up, unless it makes the link while the lane listens for a while. */
+void transport_hear_doubt(struct transport *transport, int rank, uint32_t incarnation,
+                          const struct doubt *doubt);
 
 /* From now on only the links can tell of a peer's death. */
 void transport_lose_scheduler(struct transport *transport);

@@ -11,7 +11,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are read as they lie in memory");
 
-#define WIRE_VERSION 1
+#define WIRE_VERSION 2
 #define WIRE_SECRET_SIZE 32
 #define WIRE_PROOF_SIZE 32
 #define WIRE_HANDLE_SIZE 64
@@ -34,7 +34,7 @@ enum wire_type {
   WIRE_DATA,      /* wire_data */
   WIRE_ABORT,     /* the rest of request `id` will not come, and it gets no reply */
   WIRE_ACK,       /* carries only the counters; also the keepalive */
-  WIRE_OPEN,      /* the server has a handler for application `id` */
+  WIRE_OPEN,      /* wire_open: the server has a handler for application `id` */
   WIRE_LAST,      /* from a server: it will open no more; from a worker: it has finished */
   WIRE_OFFER,     /* wire_offer: the next bytes of message `id` can be copied from a GPU */
   WIRE_VERDICT,   /* on the open offer; `id` is a wire_verdict */
@@ -85,6 +85,16 @@ struct wire_data {
   struct wire_head head;
   uint64_t offset;      /* in the payload */
   uint64_t inline_size; /* 0 if the frame has a body */
+};
+
+/* Padded with zeros; all zeros where the type is not declared. */
+struct wire_type_name {
+  char text[16];
+};
+
+struct wire_open {
+  struct wire_head head;
+  struct wire_type_name type;
 };
 
 struct wire_offer {

@@ -1,12 +1,11 @@
 #include "van/sockets.h"
 
 #include "base/error.h"
+#include "base/net_local.h"
 #include "base/text.h"
 
 #include <errno.h>
-#include <netinet/in.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #define DESCRIPTOR_STEP 16
 
@@ -25,42 +24,18 @@ static const char *advice_for_listening(int number) {
   }
 }
 
-/* Replaces `address` with the one that was bound. Sets errno when it fails. */
-static bool bind_and_listen(int fd, struct sockaddr_storage *address, socklen_t size) {
-  const int on = 1;
-  const int off = 0;
-  /* The wildcard "::" serves IPv4 too, whatever the host's default is. */
-  if (address->ss_family == AF_INET6)
-    (void)setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-  return setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-         bind(fd, (struct sockaddr *)address, size) == 0 && listen(fd, SOMAXCONN) == 0 &&
-         getsockname(fd, (struct sockaddr *)address, &size) == 0;
-}
-
-static int port_of(const struct sockaddr_storage *address) {
-  return ntohs(address->ss_family == AF_INET6 ? ((const struct sockaddr_in6 *)address)->sin6_port
-                                              : ((const struct sockaddr_in *)address)->sin_port);
-}
-
 static pslite_status listen_on(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
                                int *fd) {
   const char *van = endpoint->ops->name;
-  struct address_text wanted = net_join(hosts->listening, port);
-  struct sockaddr_storage address;
-  socklen_t size;
-  pslite_status status = net_parse(wanted.text, &address, &size);
-  if (status != PSLITE_OK)
-    return FAIL(status, "the %s van cannot listen: %s", van, pslite_last_error());
-  int listener = socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-  if (listener < 0 || !bind_and_listen(listener, &address, size)) {
+  int listener = net_listen(hosts->listening, &port);
+  if (listener < 0) {
     int number = errno;
-    if (listener >= 0)
-      close(listener);
-    error_set_errno(number, "the %s van cannot listen on %s", van, wanted.text);
+    error_set_errno(number, "the %s van cannot listen on %s", van,
+                    net_join(hosts->listening, port).text);
     return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice_for_listening(number));
   }
   (void)snprintf(endpoint->address, sizeof endpoint->address, "%s",
-                 net_join(hosts->advertised, port_of(&address)).text);
+                 net_join(hosts->advertised, port).text);
   *fd = listener;
   return PSLITE_OK;
 }

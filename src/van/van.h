@@ -169,6 +169,10 @@ struct van_ops {
    * while they were read. */
   bool (*intact)(struct van_link *link);
 
+  /* With `intact`, after `stop`: whether the peer may be reading a body that it had found intact.
+   */
+  bool (*peer_is_reading)(struct van_link *link);
+
   /* Optional. Inside `frame`: pins the memory of a body that is lent in place, for copies to a GPU.
    * May block. A refusal is PSLITE_SYSTEM, and PSLITE_UNAVAILABLE with no message when repeated. */
   pslite_status (*pin_body)(struct van_link *link, const void *body, int device);

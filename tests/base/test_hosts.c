@@ -158,27 +158,30 @@ static void listening_and_advertised_addresses_can_differ(void **state) {
 
 static void a_name_that_is_loopback_here_only_is_never_advertised(void **state) {
   (void)state;
-  assert_string_equal(SCHEDULER("debian.invalid"), "127.0.1.1 127.0.1.1 0.0.0.0");
-  assert_string_equal(WORKER("debian.invalid"), "127.0.1.1 198.51.100.7 198.51.100.7");
+  assert_string_equal(SCHEDULER("debian.invalid"), "127.0.1.1 127.0.1.1 ::");
+  assert_string_equal(WORKER("debian.invalid"), "127.0.1.1 198.51.100.7 ::");
   assert_string_equal(WORKER("192.0.2.9", "DMLC_NODE_HOST=debian.invalid"),
                       "192.0.2.9 192.0.2.7 192.0.2.7");
 }
 
 static void the_scheduler_listens_where_its_name_leads(void **state) {
   (void)state;
-  assert_string_equal(SCHEDULER("here.invalid"), "192.0.2.7 192.0.2.7 192.0.2.7");
+  assert_string_equal(SCHEDULER("192.0.2.7"), "192.0.2.7 192.0.2.7 192.0.2.7");
+  assert_string_equal(SCHEDULER("here.invalid"), "192.0.2.7 192.0.2.7 ::");
+  assert_string_equal(SCHEDULER("here.invalid", "PSLITE_ALLOW_ANYONE=1"),
+                      "192.0.2.7 192.0.2.7 192.0.2.7");
   assert_string_equal(SCHEDULER("dual.invalid"), "192.0.2.7 192.0.2.7 ::");
-  assert_string_equal(SCHEDULER("0.0.0.0"), "127.0.0.1 127.0.0.1 0.0.0.0");
+  assert_string_equal(SCHEDULER("0.0.0.0"), "127.0.0.1 127.0.0.1 ::");
   assert_string_equal(SCHEDULER("service.invalid", "PSLITE_LISTEN_HOST=192.0.2.7"),
                       "203.0.113.5 203.0.113.5 192.0.2.7");
-  assert_string_equal(SCHEDULER("service.invalid"), "203.0.113.5 203.0.113.5 0.0.0.0");
+  assert_string_equal(SCHEDULER("service.invalid"), "203.0.113.5 203.0.113.5 ::");
   assert_contains(logged, "203.0.113.5, which is not an address of this host");
 }
 
 static void on_kubernetes_the_scheduler_listens_before_its_name_resolves(void **state) {
   (void)state;
   assert_string_equal(SCHEDULER("never.invalid", "DMLC_USE_KUBERNETES=1"),
-                      "198.51.100.7 198.51.100.7 0.0.0.0");
+                      "198.51.100.7 198.51.100.7 ::");
   assert_contains(SCHEDULER("never.invalid"), "did not resolve");
 }
 

@@ -71,7 +71,8 @@ static void a_bad_file_is_refused_without_showing_it(void **state) {
 static void a_token_is_never_shown(void **state) {
   (void)state;
   assert_refused_in_secret(READ("PSLITE_TOKEN=hush\nhush"), "PSLITE_TOKEN (not shown)");
-  assert_refused_in_secret(READ("PSLITE_TOKN=hush", "PSLITE_ENCRYPT=on"), "needs a token");
+  assert_refused_in_secret(READ("PSLITE_TOKN=hush", "PSLITE_ENCRYPT=on", "PSLITE_ALLOW_ANYONE=1"),
+                           "needs a token");
   assert_contains(logged, "the nearest is PSLITE_TOKEN\n");
   assert_refused_in_secret(read_lists(LIST(JOB, "PSLITE_TOKEN hush"), NULL), "entry 5");
   assert_accepted("PSLITE_TOKEN=hush", "PSLITE_TOKEN_FILE=/proc/self/none",

@@ -99,15 +99,14 @@ static bool read_status(const void *bytes, size_t size) {
 
 static void send_packet(struct caller *caller, struct packet *packet) {
   if (caller->state == CALLER_ASKING) {
-    if (!read_status(zmq_msg_data(&packet->frame), zmq_msg_size(&packet->frame)))
+    if (!read_status(packet->bytes, packet->size))
       abort();
     return;
   }
   struct peer *peer = CONTAINER_OF(caller, struct peer, caller);
   char error[ERROR_CAPACITY] = "";
   text_append(error, sizeof error, "%s", pslite_last_error());
-  bool is_accepted =
-      client_on_message(&peer->client, zmq_msg_data(&packet->frame), zmq_msg_size(&packet->frame));
+  bool is_accepted = client_on_message(&peer->client, packet->bytes, packet->size);
   if (!peer->is_misled && (!is_accepted || peer->client.outcome.status == PSLITE_PROTOCOL))
     abort();
   error_set("%s", error); /* the scheduler's; a real client has its own thread */
@@ -136,8 +135,7 @@ static void flush(struct script *script, struct peer *peer) {
   struct list outbox;
   client_take_outbox(&peer->client, &outbox);
   for (struct packet *packet; (packet = codec_pop(&outbox)); codec_free(packet))
-    scheduler_receive(script->scheduler, &peer->caller, zmq_msg_data(&packet->frame),
-                      zmq_msg_size(&packet->frame));
+    scheduler_receive(script->scheduler, &peer->caller, packet->bytes, packet->size);
 }
 
 static void tell(struct script *script, struct peer *peer, const ProtobufCMessage *message) {

@@ -80,6 +80,7 @@ int rig_setup(void **state) {
   rig_set(rig, "DMLC_PS_ROOT_URI=127.0.0.1");
   rig_set(rig, "DMLC_PS_ROOT_PORT=%d", rig->port);
   rig_set(rig, "PSLITE_START_TIMEOUT=60");
+  rig_set(rig, "PSLITE_JOB_ID=rig");
   *state = rig;
   return 0;
 }
@@ -133,6 +134,7 @@ struct rig_node *rig_make(struct rig *rig, const char *role, const char *setting
     shared[index] = rig->settings[index];
   if (settings_read(&node->settings, (const char *[]){role_setting, setting, NULL}, shared,
                     node->log) ||
+      settings_find_token(&node->settings) ||
       net_find_hosts(&node->settings, node->log, NEVER, &node->hosts))
     fail_msg("%s", pslite_last_error());
   return node;
@@ -171,7 +173,7 @@ static pslite_status meet(struct rig_call *call) {
 }
 
 static pslite_status finish(struct rig_call *call) {
-  return control_finish(call->node->control);
+  return control_finish(call->node->control, NEVER);
 }
 
 struct rig_node *rig_start(struct rig_node *node) {
@@ -328,7 +330,7 @@ void rig_run_child(int count, char **arguments) {
     _exit(0);
   }
   rig_send(node, 1, RIG_EVERYONE, PSLITE_EVERY_RANK, RIG_HELLO, "");
-  pslite_status status = control_finish(node->control);
+  pslite_status status = control_finish(node->control, NEVER);
   note(node, "finish: %s", status ? pslite_last_error() : "ok");
   bool is_expected = rig_has_noted(node, arguments[CHILD_EXPECTED]);
   if (!is_expected)

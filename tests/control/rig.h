@@ -108,7 +108,7 @@ void rig_await_count(atomic_int *count, int least);
 void rig_await_ticks(struct rig_node *node, int count);
 
 /* A process that starts, sends RIG_HELLO to everyone, and finishes. It exits with 0 if its journal
- * then has `expected`. With `forks`, it first makes a child that keeps its sockets open. */
+ * then has `expected`. With `forks`, it first makes a child that outlives it. */
 pid_t rig_spawn(struct rig *rig, const char *role, const char *expected, bool forks);
 void rig_expect_exit(struct rig *rig, pid_t child);
 

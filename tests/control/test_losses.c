@@ -150,9 +150,8 @@ static void idle_nodes_stay_alive_whoever_has_the_shorter_timeout(void **state) 
 
 static void a_forked_child_does_not_hide_a_death(void **state) {
   struct rig *rig = *state;
-  rig_set(rig, SHORT_TIMEOUT);
   kill(start_with_child(rig, "worker", "", true), SIGKILL);
-  rig_await_note(rig->nodes[1], "worker 0 at 127.0.0.1 was lost: the scheduler heard nothing");
+  rig_await_note(rig->nodes[1], "worker 0 at 127.0.0.1 was lost: its connection to the scheduler");
 }
 
 static void a_replacement_takes_the_rank_and_the_barrier(void **state) {

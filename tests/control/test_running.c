@@ -142,7 +142,7 @@ static void many_jobs_in_a_row_finish_cleanly(void **state) {
     rig_start_job(rig, 2, 2);
     for (size_t index = 1; index < rig->node_count; index++)
       rig_finish(rig->nodes[index]);
-    assert_int_equal(control_finish(rig->nodes[0]->control), PSLITE_OK);
+    assert_int_equal(control_finish(rig->nodes[0]->control, NEVER), PSLITE_OK);
     rig_close(rig->nodes[0]);
     rig_expect_all(rig, PSLITE_OK, NULL);
     for (size_t index = 0; index < rig->node_count; index++)

@@ -50,8 +50,7 @@ static const struct caller_operations operations = {keep_packet, ignore_membersh
 static void tell(struct bench *bench, size_t first, size_t end, const ProtobufCMessage *message) {
   struct packet *packet = codec_encode(message);
   for (size_t index = first; index < end; index++)
-    scheduler_receive(bench->scheduler, &bench->peers[index].caller, zmq_msg_data(&packet->frame),
-                      zmq_msg_size(&packet->frame));
+    scheduler_receive(bench->scheduler, &bench->peers[index].caller, packet->bytes, packet->size);
   codec_free(packet);
 }
 
@@ -64,9 +63,8 @@ static void expect_each_received(struct bench *bench, size_t least, size_t most)
 }
 
 static const Ctl__ToNode *read_latest(struct peer *peer, struct decoding *decoding) {
-  zmq_msg_t *frame = &peer->latest->frame;
-  const Ctl__ToNode *message =
-      codec_read_to_node(decoding, zmq_msg_data(frame), zmq_msg_size(frame));
+  const struct packet *frame = peer->latest;
+  const Ctl__ToNode *message = codec_read_to_node(decoding, frame->bytes, frame->size);
   assert_non_null(message);
   return message;
 }
@@ -123,9 +121,8 @@ static void tell_all_ready(struct bench *bench) {
 static void the_roster_is_small_shared_and_complete(void **state) {
   struct bench *bench = *state;
   struct peer *worker = &bench->peers[NODES - 1];
-  assert_ptr_equal(zmq_msg_data(&worker->latest->frame),
-                   zmq_msg_data(&bench->peers[SERVERS + 1].latest->frame));
-  assert_in_range(zmq_msg_size(&worker->latest->frame), NODES, 20 * NODES);
+  assert_ptr_equal(worker->latest->bytes, bench->peers[SERVERS + 1].latest->bytes);
+  assert_in_range(worker->latest->size, NODES, 20 * NODES);
   struct decoding decoding;
   const Ctl__ToNode *message = read_latest(worker, &decoding);
   assert_int_equal(message->kind_case, CTL__TO_NODE__KIND_ROSTER);
@@ -249,8 +246,7 @@ static void queries_share_a_survey_that_outlasts_a_silent_node(void **state) {
   expect_each_received(bench, 0, SIZE_MAX);
   for (size_t i = 0; i < COUNT_OF(askers); i++) {
     askers[i].caller.operations = &operations;
-    scheduler_receive(bench->scheduler, &askers[i].caller, zmq_msg_data(&packet->frame),
-                      zmq_msg_size(&packet->frame));
+    scheduler_receive(bench->scheduler, &askers[i].caller, packet->bytes, packet->size);
   }
   codec_free(packet);
   expect_each_received(bench, 1, 1);
@@ -260,7 +256,7 @@ static void queries_share_a_survey_that_outlasts_a_silent_node(void **state) {
   report.n_steps = 1;
   report.steps = (char *[]){(char *)"\x1b[2J"};
   packet = codec_encode(&report.base);
-  ProtobufCBinaryData bytes = {zmq_msg_size(&packet->frame), zmq_msg_data(&packet->frame)};
+  ProtobufCBinaryData bytes = {packet->size, packet->bytes};
   tell(bench, 2, NODES, TO_SCHEDULER(REPORT, report, bytes));
   codec_free(packet);
   assert_int_equal(askers[0].received, 0);
@@ -269,9 +265,8 @@ static void queries_share_a_survey_that_outlasts_a_silent_node(void **state) {
   assert_int_equal(askers[2].received, 1);
 
   pslite_job_report *job = NULL;
-  zmq_msg_t *frame = &askers[0].latest->frame;
-  assert_int_equal(query_read_report(zmq_msg_data(frame), zmq_msg_size(frame), "", &job),
-                   PSLITE_OK);
+  const struct packet *frame = askers[0].latest;
+  assert_int_equal(query_read_report(frame->bytes, frame->size, "", &job), PSLITE_OK);
   assert_int_equal(job->node_count, NODES);
   size_t silent = 0;
   for (size_t index = 1; index < NODES; index++) {

@@ -137,7 +137,8 @@ static void a_node_that_does_not_fit_is_refused_and_the_job_goes_on(void **state
   expect_refusal(rig, "worker", "PSLITE_ENCRYPT=1", "PSLITE_ENCRYPT=1, and the scheduler has");
   expect_refusal(rig, "worker", "PSLITE_TOKEN=wrong horse battery staple", "token is not the");
   rig_set(rig, "PSLITE_TOKEN=");
-  expect_refusal(rig, "worker", NULL, "the job needs a token");
+  expect_refusal(rig, "worker", NULL, ".pslite-token. Replace that file with a copy");
+  expect_refusal(rig, "worker", "PSLITE_ALLOW_ANYONE=1", "the job needs a token");
   assert_true(rig_has_noted(rig->nodes[0], "refused a node at 127.0.0.1: it is one worker too"));
   assert_false(rig_has_noted(rig->nodes[0], "horse"));
   rig_finish_all(rig, PSLITE_OK, NULL);
@@ -145,8 +146,10 @@ static void a_node_that_does_not_fit_is_refused_and_the_job_goes_on(void **state
 
 static void a_token_is_refused_by_a_job_that_has_none(void **state) {
   struct rig *rig = *state;
+  rig_set(rig, "PSLITE_ALLOW_ANYONE=1");
   rig_start_job(rig, 1, 1);
-  expect_refusal(rig, "worker", "PSLITE_TOKEN=correct horse battery staple", "scheduler has none");
+  expect_refusal(rig, "worker", "PSLITE_TOKEN=correct horse battery staple", "open to anyone");
+  expect_refusal(rig, "worker", "PSLITE_ALLOW_ANYONE=0", "open to anyone");
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 

@@ -1,19 +1,14 @@
 /* Connections to the rig's scheduler that are not a node's. */
 #include "control/rig.h"
 
-#include "control/channel.h"
 #include "control/hub.h"
+#include "control/session.h"
 
 #include <poll.h>
 #include <string.h>
 #include <unistd.h>
 
 #define TOKEN "correct horse battery staple"
-
-/* A ZMTP 3 greeting with no security, and the READY command of a DEALER socket. */
-static const char greeting[64] = "\xff\0\0\0\0\0\0\0\x01\x7f\x03\x00NULL";
-static const char ready[] = "\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06"
-                            "DEALER";
 
 static int dial(const struct rig *rig) {
   struct sockaddr_storage address;
@@ -36,13 +31,44 @@ static void expect_hang_up(int descriptor) {
   close(descriptor);
 }
 
-static int dial_zmtp(const struct rig *rig) {
-  int descriptor = dial(rig);
-  char answer[sizeof greeting + 2];
-  say(descriptor, greeting, sizeof greeting);
-  say(descriptor, ready, sizeof ready - 1);
-  (void)recv(descriptor, answer, sizeof answer, MSG_WAITALL);
+/* Reads until an event other than a greeting comes. */
+static enum channel_event await_event(struct channel *channel, struct channel_frame *frame) {
+  for (int64_t deadline = clock_now() + RIG_PATIENCE; clock_now() < deadline;) {
+    enum channel_event event = channel_read(channel, frame);
+    if (event > CHANNEL_GREETED)
+      return event;
+    (void)channel_flush(channel);
+    if (event == CHANNEL_IDLE)
+      channel_await(channel, deadline);
+  }
+  return CHANNEL_IDLE;
+}
+
+/* Goes through the handshake with `token`, and returns how that ended. */
+static enum channel_event open_channel(const struct rig *rig, const char *token,
+                                       struct channel *channel) {
+  static struct security security;
+  assert_int_equal(security_init(&security, token), PSLITE_OK);
+  assert_int_equal(channel_connect(channel, &security, "127.0.0.1", rig->port), 0);
+  struct channel_frame none;
+  return await_event(channel, &none);
+}
+
+/* Returns the descriptor of a connection that has sent these frames. */
+static int dial_with_token(const struct rig *rig, const char *token, enum frame_kind kind,
+                           const void *bytes, size_t size) {
+  struct channel channel = {0};
+  assert_int_equal(open_channel(rig, token, &channel), CHANNEL_OPENED);
+  channel_write(&channel, FRAME_BEGIN, &(struct receipt){0}, sizeof(struct receipt));
+  channel_write(&channel, kind, bytes, size);
+  assert_true(channel_flush(&channel));
+  int descriptor = dup(channel.descriptor);
+  channel_close(&channel);
   return descriptor;
+}
+
+static int dial_and_wait(const struct rig *rig, const char *token) {
+  return dial_with_token(rig, token, FRAME_RECEIPT, &(struct receipt){0}, sizeof(struct receipt));
 }
 
 static void expect_undisturbed(struct rig *rig) {
@@ -51,55 +77,63 @@ static void expect_undisturbed(struct rig *rig) {
     assert_false(rig_has_noted(rig->nodes[index], "lost"));
 }
 
-static void send_nonsense(struct rig *rig) {
+static void send_nonsense(struct rig *rig, const char *token) {
   static const char http[] = "GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n";
+  static const struct receipt too_many = {.received = 1};
   static const struct {
-    const char *bytes;
+    enum frame_kind kind;
+    const void *bytes;
     size_t size;
   } frames[] = {
-      {"\x00\x00", 2},                             /* empty */
-      {"\x00\x05\xff\xff\xff\xff\xff", 7},         /* no protobuf */
-      {"\x00\x02\x0a\x00", 4},                     /* a Join with no magic */
-      {"\x00\x02\x42\x00", 4},                     /* a Finish */
-      {"\x01\x01\x00\x00\x01\x00", 6},             /* two frames */
-      {"\x02\x00\x00\x00\x01\x00\x00\x00\x00", 9}, /* the head of a frame of 4 GiB */
+      {FRAME_MESSAGE, "", 0},
+      {FRAME_MESSAGE, "\xff\xff\xff\xff\xff", 5}, /* no protobuf */
+      {FRAME_MESSAGE, "\x0a\x00", 2},             /* a Join with no magic */
+      {FRAME_MESSAGE, "\x42\x00", 2},             /* a Finish */
+      {FRAME_RECEIPT, "short", 5},
+      {FRAME_RECEIPT, &too_many, sizeof too_many},
+      {FRAME_RESUME, &too_many, sizeof too_many},
+      {FRAME_PROOF, "", 0},
   };
+  static const struct frame_header huge = {UINT32_MAX, FRAME_MESSAGE};
+  static const char unsealed[sizeof huge + SECURITY_TAG_SIZE] = {[4] = FRAME_MESSAGE};
   rig_start_job(rig, 1, 1);
   for (int round = 0; round < 20; round++) {
     close(dial(rig));
-    close(dial_zmtp(rig));
+    close(dial_and_wait(rig, token));
     int descriptor = dial(rig);
-    say(descriptor, greeting, sizeof greeting);
-    close(descriptor);
-    descriptor = dial(rig);
     say(descriptor, http, sizeof http - 1);
     expect_hang_up(descriptor);
-    for (size_t index = 0; index < COUNT_OF(frames); index++) {
-      descriptor = dial_zmtp(rig);
-      say(descriptor, frames[index].bytes, frames[index].size);
-      expect_hang_up(descriptor);
-    }
+    descriptor = dial_and_wait(rig, token);
+    say(descriptor, &huge, sizeof huge);
+    expect_hang_up(descriptor);
+    descriptor = dial_and_wait(rig, token);
+    say(descriptor, unsealed, sizeof unsealed);
+    expect_hang_up(descriptor);
+    for (size_t i = 0; i < COUNT_OF(frames); i++)
+      expect_hang_up(dial_with_token(rig, token, frames[i].kind, frames[i].bytes, frames[i].size));
   }
   expect_undisturbed(rig);
 }
 
 static void nonsense_is_hung_up_on(void **state) {
-  send_nonsense(*state);
+  rig_set(*state, "PSLITE_ALLOW_ANYONE=1");
+  send_nonsense(*state, "");
 }
 
 static void nonsense_is_hung_up_on_under_a_token(void **state) {
   rig_set(*state, "PSLITE_TOKEN=" TOKEN);
-  send_nonsense(*state);
+  send_nonsense(*state, TOKEN);
 }
 
 static void silent_connections_make_way_for_nodes_and_expire(void **state) {
   struct rig *rig = *state;
   int silent[HUB_SPARE_CONNECTIONS + 16];
   assert_int_equal(net_reserve_descriptors(3 * COUNT_OF(silent), "the test"), PSLITE_OK);
+  rig_set(rig, "PSLITE_TOKEN=" TOKEN);
   rig_size(rig, 1, 1);
   rig_launch(rig, "scheduler", NULL);
   for (size_t index = 0; index < COUNT_OF(silent); index++)
-    silent[index] = index % 2 ? dial(rig) : dial_zmtp(rig);
+    silent[index] = index % 2 ? dial(rig) : dial_and_wait(rig, TOKEN);
   rig_launch(rig, "server", NULL);
   rig_launch(rig, "worker", NULL);
   rig_expect_all(rig, PSLITE_OK, NULL);
@@ -108,53 +142,42 @@ static void silent_connections_make_way_for_nodes_and_expire(void **state) {
   expect_undisturbed(rig);
 }
 
-/* Asks to join with `security`'s keys as a node of another version. Returns whether it was heard.
- */
-static bool is_heard(struct rig *rig, const struct security *security) {
-  void *context = zmq_ctx_new();
-  struct channel channel = {0};
-  assert_int_equal(
-      control_channel_open(&channel, context, ZMQ_DEALER, ZMQ_EVENT_DISCONNECTED, "127.0.0.1", MIB),
-      PSLITE_OK);
-  assert_true(security_guard_node(security, channel.socket));
-  assert_int_equal(
-      zmq_connect(channel.socket, control_channel_endpoint("127.0.0.1", rig->port).text), 0);
-  Ctl__Join join = CTL__JOIN__INIT;
-  join.magic = CONTROL_MAGIC;
-  join.version = CONTROL_VERSION + 1;
-  struct packet *packet = codec_encode(TO_SCHEDULER(JOIN, join, &join));
-  (void)zmq_msg_send(&packet->frame, channel.socket, ZMQ_DONTWAIT);
-  codec_free(packet);
-
-  zmq_pollitem_t items[] = {{.socket = channel.socket, .events = ZMQ_POLLIN},
-                            {.socket = channel.monitor, .events = ZMQ_POLLIN}};
-  assert_true(zmq_poll(items, COUNT_OF(items), RIG_PATIENCE / MILLISECOND) > 0);
-  char bytes[KIB];
-  int size = zmq_recv(channel.socket, bytes, sizeof bytes, ZMQ_DONTWAIT);
-  if (size >= 0) {
-    struct decoding decoding;
-    const Ctl__ToNode *answer = codec_read_to_node(&decoding, bytes, (size_t)size);
-    assert_int_equal(answer->kind_case, CTL__TO_NODE__KIND_DISMISSAL);
-    assert_int_equal(answer->dismissal->status, PSLITE_REFUSED);
-    assert_non_null(strstr(answer->dismissal->text, "it speaks protocol version 2"));
-    codec_release(&decoding);
-  }
-  control_channel_close(&channel, 0);
-  zmq_ctx_term(context);
-  return size >= 0;
-}
-
-static void another_version_is_refused_and_other_keys_are_not_heard(void **state) {
+static void another_version_is_refused(void **state) {
   struct rig *rig = *state;
   rig_set(rig, "PSLITE_TOKEN=" TOKEN);
   rig_start_job(rig, 1, 1);
-  struct security holder;
-  struct security other;
-  assert_int_equal(security_init(&holder, TOKEN), PSLITE_OK);
-  assert_int_equal(security_init(&other, "another token"), PSLITE_OK);
-  assert_true(is_heard(rig, &holder));
-  other.scheduler = holder.scheduler;
-  assert_false(is_heard(rig, &other));
+  struct channel channel = {0};
+  assert_int_equal(open_channel(rig, TOKEN, &channel), CHANNEL_OPENED);
+  Ctl__Join join = CTL__JOIN__INIT;
+  join.magic = CONTROL_MAGIC;
+  join.version = 99;
+  struct packet *packet = codec_encode(TO_SCHEDULER(JOIN, join, &join));
+  channel_write(&channel, FRAME_BEGIN, &(struct receipt){0}, sizeof(struct receipt));
+  channel_write(&channel, FRAME_MESSAGE, packet->bytes, packet->size);
+  codec_free(packet);
+
+  struct channel_frame frame;
+  assert_int_equal(await_event(&channel, &frame), CHANNEL_FRAME);
+  struct decoding decoding;
+  const Ctl__ToNode *answer = codec_read_to_node(&decoding, frame.bytes, frame.size);
+  assert_int_equal(answer->kind_case, CTL__TO_NODE__KIND_DISMISSAL);
+  assert_int_equal(answer->dismissal->status, PSLITE_REFUSED);
+  assert_non_null(strstr(answer->dismissal->text, "it speaks protocol version 99"));
+  codec_release(&decoding);
+  channel_close(&channel);
+  expect_undisturbed(rig);
+}
+
+/* The rig's job has the user's own token, which nobody has asked for. */
+static void by_default_no_other_token_is_heard(void **state) {
+  struct rig *rig = *state;
+  rig_start_job(rig, 1, 1);
+  const char *const tokens[] = {"", TOKEN};
+  for (size_t i = 0; i < COUNT_OF(tokens); i++) {
+    struct channel channel = {0};
+    assert_int_equal(open_channel(rig, tokens[i], &channel), CHANNEL_REFUSED);
+    channel_close(&channel);
+  }
   expect_undisturbed(rig);
 }
 
@@ -181,7 +204,8 @@ int main(void) {
       RIG_TEST(nonsense_is_hung_up_on),
       RIG_TEST(nonsense_is_hung_up_on_under_a_token),
       RIG_TEST(silent_connections_make_way_for_nodes_and_expire),
-      RIG_TEST(another_version_is_refused_and_other_keys_are_not_heard),
+      RIG_TEST(another_version_is_refused),
+      RIG_TEST(by_default_no_other_token_is_heard),
       RIG_TEST(a_listener_that_hangs_up_is_not_taken_for_a_refusal),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

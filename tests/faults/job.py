@@ -35,6 +35,7 @@ class Job:
             "DMLC_NUM_WORKER": 1,
             "DMLC_PS_ROOT_URI": HOST,
             "DMLC_PS_ROOT_PORT": self.port,
+            "PSLITE_JOB_ID": f"job-{self.port}",
             "PSLITE_VAN": van,
         }
         self.launched = []

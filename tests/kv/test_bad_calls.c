@@ -277,16 +277,6 @@ static void a_second_reply_in_the_handler_is_refused(void) {
   await(handled == 6);
 }
 
-static void a_second_reply_from_another_thread_is_refused(void) {
-  struct probe *probe = probe_open(job_shared());
-  pslite_ticket *ticket =
-      issue(pslite_push, probe->worker, TRANSFER(KEY(0), .command = PROBE_HOLD));
-  probe_answer(probe, 0);
-  assert_ok(settle(ticket));
-  assert_invalid(pslite_reply(probe_sighting(probe, 0)->request, NULL));
-  assert_usable(probe);
-}
-
 struct waiter {
   pslite_node *node;
   pslite_worker *worker;
@@ -366,7 +356,6 @@ int main(int argc, char **argv) {
       TEST(a_ticket_tells_only_what_it_knows),
       TEST(a_wrong_answer_leaves_the_request_unanswered),
       TEST(a_second_reply_in_the_handler_is_refused),
-      TEST(a_second_reply_from_another_thread_is_refused),
       TEST(a_wait_in_a_callback_that_could_only_deadlock_is_refused),
       TEST(a_handler_cannot_wait_for_itself),
   };

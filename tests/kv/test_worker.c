@@ -246,8 +246,8 @@ static void assert_placed(struct probe *probe, pslite_placement chosen, pslite_p
 static void keys_go_where_the_placement_says(void) {
   struct probe *probe = probe_open(job_shared());
   assert_placed(probe, NULL, pslite_place_by_hash);
-  assert_placed(probe, pslite_place_by_range, pslite_place_by_range);
   assert_placed(probe, place_on_given, place_on_given);
+  assert_placed(probe_open(job_shared()), pslite_place_by_range, pslite_place_by_range);
 }
 
 static void acknowledge(void *context, pslite_request *request) {

@@ -112,6 +112,7 @@ static void list_settings(const struct member *member, struct setting_list *list
   set(list, "DMLC_NUM_WORKER=%d", job->worker_count);
   set(list, "DMLC_PS_ROOT_URI=%s", scheduler_host());
   set(list, "DMLC_PS_ROOT_PORT=%d", job->port);
+  set(list, "PSLITE_JOB_ID=suite");
   set(list, "PSLITE_VAN=%s", test_van());
   set(list, "PSLITE_START_TIMEOUT=%d", (int)patience());
   set(list, "PSLITE_PEER_TIMEOUT=%d", 2 * (int)patience());

@@ -245,8 +245,17 @@ static void ignore_log(void *context, pslite_log_level level, const char *messag
 }
 
 static void ignore_loss(pslite_node *node, unsigned role, int rank, uint32_t incarnation,
-                        const char *message) {
+                        const char *message, const char *reason) {
   (void)node, (void)role, (void)rank, (void)incarnation, (void)message;
+  (void)reason;
+}
+
+static void ignore_doubt(pslite_node *node, int server, uint32_t incarnation,
+                         const struct doubt *doubt) {
+  (void)node;
+  (void)server;
+  (void)incarnation;
+  (void)doubt;
 }
 
 static void ignore_finish(pslite_node *node, int rank) {
@@ -288,7 +297,8 @@ static void start_ends(struct transport_config *config) {
                                              .handle = handle,
                                              .chunk = app == CHUNK_APP ? chunk : NULL,
                                              .place = app == PLACE_APP ? place : NULL,
-                                             .abandon = abandon});
+                                             .abandon = abandon},
+                    &(struct wire_type_name){"bytes"});
 }
 
 static void end_ends(void) {
@@ -313,7 +323,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   unsigned choices = next_byte();
   struct transport_config config = {.log = log_create(ignore_log, NULL),
                                     .wakeup = &wakeup,
+                                    .hosts = &hosts,
                                     .lost = ignore_loss,
+                                    .doubted = ignore_doubt,
                                     .finished = ignore_finish};
   config.settings = settings_for(choices & 1, config.log);
   REQUIRE(memory_create(config.settings, config.log, &config.memory) == PSLITE_OK);

@@ -11,7 +11,7 @@
 static bool is_of_the_job(const char *entry) {
   static const char *const prefixes[] = {
       "DMLC_",         "PSLITE_", "MASTER_", "RANK=", "WORLD_SIZE=", "LOCAL_WORLD_SIZE=",
-      "TORCHELASTIC_", "OMPI_",   "PMI",     "MPI_",  "SLURM_"};
+      "TORCHELASTIC_", "OMPI_",   "PMI",     "MPI_",  "SLURM_",      "HOME="};
   for (size_t i = 0; i < sizeof prefixes / sizeof prefixes[0]; i++)
     if (strncmp(entry, prefixes[i], strlen(prefixes[i])) == 0)
       return true;

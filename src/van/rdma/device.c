@@ -1,6 +1,7 @@
 /* Opening the device, finding out what it can do, and registering memory with it. */
 #include "van/rdma/device.h"
 
+#include "base/forking.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -39,8 +40,16 @@ pslite_status rdma_device_open_channel(const struct rdma_device *device,
   if (status != PSLITE_OK) {
     device->libraries.cm.destroy_event_channel(*channel);
     *channel = NULL;
+    return status;
   }
-  return status;
+  forking_note((*channel)->fd);
+  return PSLITE_OK;
+}
+
+void rdma_device_close_channel(const struct rdma_device *device,
+                               struct rdma_event_channel *channel) {
+  forking_forget(channel->fd);
+  device->libraries.cm.destroy_event_channel(channel);
 }
 
 pslite_status rdma_device_refused(const struct rdma_device *device, struct memory *memory,
@@ -119,6 +128,7 @@ static pslite_status open_context(struct rdma_device *device, struct ibv_device 
   device->context = verbs->open_device(*list);
   if (!device->context)
     return FAIL_ERRNO(errno, "ibv_open_device failed on %s", device->name);
+  forking_note(device->context->cmd_fd);
   device->iwarp = (*list)->transport_type == IBV_TRANSPORT_IWARP;
   snprintf(device->registration_call, sizeof device->registration_call, "ibv_reg_mr on %s",
            device->name);
@@ -233,7 +243,9 @@ pslite_status rdma_device_open(struct rdma_device *device, const struct van_conf
 void rdma_device_close(struct rdma_device *device) {
   if (device->domain)
     device->libraries.verbs.dealloc_pd(device->domain);
-  if (device->context)
+  if (device->context) {
+    forking_forget(device->context->cmd_fd);
     device->libraries.verbs.close_device(device->context);
+  }
   rdma_libraries_unload(&device->libraries);
 }

@@ -56,6 +56,8 @@ pslite_status rdma_device_refused(const struct rdma_device *device, struct memor
 /* Makes a non-blocking channel for connection events. */
 pslite_status rdma_device_open_channel(const struct rdma_device *device,
                                        struct rdma_event_channel **channel);
+void rdma_device_close_channel(const struct rdma_device *device,
+                               struct rdma_event_channel *channel);
 
 /* Tries twice, since a pair that stays keeps its queues and the domain too. Returns 0 or an errno.
  */

@@ -253,7 +253,7 @@ void rdma_endpoint_close(struct van_endpoint *base) {
     rdma_link_discard(CONTAINER_OF(entry, struct rdma_link, in_links));
   release_pinned(endpoint);
   if (endpoint->connection_channel)
-    endpoint->cm->destroy_event_channel(endpoint->connection_channel);
+    rdma_device_close_channel(&endpoint->van->device, endpoint->connection_channel);
   if (endpoint->completion_channel)
     endpoint->verbs->destroy_comp_channel(endpoint->completion_channel);
   if (base->fd >= 0)

@@ -177,7 +177,7 @@ static pslite_status identify_all(const struct rdma_device *device, const struct
     else if (interface.port && is_wanted(settings, interface.device, interface.port))
       found->list[found->count++] = interface;
   }
-  device->libraries.cm.destroy_event_channel(channel);
+  rdma_device_close_channel(device, channel);
   return status;
 }
 

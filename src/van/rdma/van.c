@@ -55,6 +55,7 @@ static pslite_status open_van(const struct van_config *config, struct van **open
   van->budget = rdma_plan_budget(&van->needs);
   pthread_mutex_init(&van->lock, NULL);
   rdma_van_account(van, 0, 0);
+  memory_pin_existing(van->memory);
   log_write(van->log, PSLITE_LOG_INFO, "RDMA uses %s port %u", van->device.name,
             van->device.interfaces[0].port);
   *opened = &van->base;

@@ -58,7 +58,8 @@ pslite_status shm_endpoint_open(const struct van_config *van_config,
       .memory = van_config->memory,
       .log = van_config->log,
       .view_count = (unsigned)min_size(max_size(views, MIN_VIEWS), SHM_MAX_SLOTS),
-      .stranger_limit = config->link_count + SPARE_STRANGERS,
+      /* A peer may dial once for each of its threads. */
+      .stranger_limit = config->link_count * MAX_THREADS + SPARE_STRANGERS,
       .listener = -1,
       .timer = -1,
       .next_tick = NEVER};

@@ -2,6 +2,8 @@
  * on this host. Such sockets have no permissions: each end checks the other's uid. The connector
  * makes the rings and sends them with its hello, so a silent stranger costs the listener little. */
 #include "base/text.h"
+
+#include "base/forking.h"
 #include "van/shm/link.h"
 
 #include <errno.h>
@@ -19,7 +21,7 @@
 #define HEX_DIGITS "0123456789abcdef"
 
 static int make_socket(void) {
-  return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  return forking_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK);
 }
 
 static socklen_t abstract_name(const char *address, struct sockaddr_un *name) {
@@ -231,7 +233,7 @@ static void pause_listener(struct shm_endpoint *endpoint, bool paused) {
 void shm_accept(struct shm_endpoint *endpoint) {
   bool refused = false;
   for (int i = 0; i < ACCEPTS_PER_POLL; i++) {
-    int socket = accept4(endpoint->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int socket = forking_accept(endpoint->listener, NULL, NULL, SOCK_NONBLOCK);
     if (socket >= 0) {
       admit(endpoint, socket);
     } else if (errno != EINTR && errno != ECONNABORTED) {

@@ -209,6 +209,13 @@ bool shm_link_intact(struct van_link *base) {
   return !atomic_load(&shm_link_of(base)->theirs->stopped);
 }
 
+/* We store `stopped` and then load `reading`; the peer stores `reading` and then loads `stopped`.
+ * So a peer that is not reading now will find the link stopped before it uses another body. */
+bool shm_link_peer_is_reading(struct van_link *base) {
+  const struct shm_link *link = shm_link_of(base);
+  return link->has_lent && atomic_load(&link->theirs->reading) && !peer_has_closed(link);
+}
+
 void shm_link_stop(struct van_link *base) {
   struct shm_link *link = shm_link_of(base);
   if (link->state == SHM_STOPPED)

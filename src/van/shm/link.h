@@ -200,6 +200,7 @@ void shm_link_attend(struct shm_link *link);
 void shm_link_tick(struct shm_link *link, int64_t now);
 
 bool shm_link_intact(struct van_link *base);
+bool shm_link_peer_is_reading(struct van_link *base);
 void shm_link_stop(struct van_link *base);
 bool shm_link_close(struct van_link *base);
 

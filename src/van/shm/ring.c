@@ -180,8 +180,12 @@ static size_t deliver_frame(struct shm_link *link, uint64_t header) {
     if (!body)
       return 0;
     frame.body_size = place.size;
+    atomic_store(&link->ours->reading, 1);
   }
   link->endpoint->sink->frame(link->owner, &frame, body, has_body);
+  /* Pairs with the load in shm_link_peer_is_reading. */
+  if (has_body)
+    atomic_store_explicit(&link->ours->reading, 0, memory_order_release);
   advance(link, size);
   return frame.body_size;
 }

@@ -48,6 +48,7 @@ const struct van_ops shm_van = {
     .flush = shm_ring_flush,
     .can_send_from = shm_slots_offer,
     .intact = shm_link_intact,
+    .peer_is_reading = shm_link_peer_is_reading,
     .pin_body = shm_views_pin,
     .poll = shm_endpoint_poll,
     .arm = shm_endpoint_arm,

@@ -7,7 +7,7 @@
 
 #include <stdatomic.h>
 
-#define SHM_PROTOCOL UINT32_C(0x70736d01) /* "psm" and a version */
+#define SHM_PROTOCOL UINT32_C(0x70736d02) /* "psm" and a version */
 #define SHM_ADDRESS_PREFIX "pslite-"      /* of a socket's abstract name; hex digits follow */
 #define SHM_ADDRESS_DIGITS 32
 
@@ -74,6 +74,7 @@ static inline _Atomic uint64_t *shm_header_at(union shm_ring *ring, uint64_t pos
 struct shm_signals {
   _Alignas(2 * CACHE_LINE) atomic_uint asleep;    /* the peer clears it, and rings the doorbell */
   _Alignas(2 * CACHE_LINE) atomic_uint stopped;   /* the bodies that it lent may be changing */
+  _Alignas(2 * CACHE_LINE) atomic_uint reading;   /* its sink has one of the peer's bodies now */
   _Alignas(2 * CACHE_LINE) atomic_uint blocked;   /* it waits for room in the ring that it writes */
   _Alignas(2 * CACHE_LINE) _Atomic uint64_t read; /* its position in the other ring; lags */
 };

@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/forking.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -48,8 +49,7 @@ static void resume_accepting(struct tcp_endpoint *endpoint) {
 static int accept_link(struct tcp_endpoint *endpoint) {
   struct sockaddr_storage from = {0};
   socklen_t size = sizeof from;
-  int fd =
-      accept4(endpoint->listener, (struct sockaddr *)&from, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+  int fd = forking_accept(endpoint->listener, (struct sockaddr *)&from, &size, SOCK_NONBLOCK);
   if (fd < 0)
     return errno;
   struct tcp_link *link =

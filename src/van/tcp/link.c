@@ -2,6 +2,7 @@
 #include "van/tcp/tcp.h"
 
 #include "base/error.h"
+#include "base/forking.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -82,12 +83,12 @@ struct tcp_link *tcp_link_create(struct tcp_endpoint *endpoint, int fd, enum tcp
 }
 
 static int open_socket(int family) {
-  const int type = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
-  int fd = socket(family, type, 0);
+  const int type = SOCK_STREAM | SOCK_NONBLOCK;
+  int fd = forking_socket(family, type);
   if (fd >= 0 || errno != EMFILE)
     return fd;
   (void)net_reserve_descriptors(1, "a tcp link");
-  return socket(family, type, 0);
+  return forking_socket(family, type);
 }
 
 pslite_status tcp_connect(struct van_endpoint *base, const char *address, void *owner,

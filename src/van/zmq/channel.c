@@ -1,6 +1,8 @@
 /* A socket with its monitor, and what the monitor's events mean for the links' connections. */
 #include "van/zmq/zeromq.h"
 
+#include "base/forking.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -89,10 +91,13 @@ static void claim_connection(struct zeromq_link *link) {
     return;
   }
   (void)apply_events(link->channel);
-  if (link->connection.gone)
+  if (link->connection.gone) {
     close(handle);
-  else
-    link->connection.handle = handle;
+    return;
+  }
+  link->connection.handle = handle;
+  forking_note(handle);
+  forking_note_copy(link->connection.number, handle);
 }
 
 bool zeromq_read_monitor(struct zeromq_channel *channel) {

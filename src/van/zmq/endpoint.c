@@ -13,8 +13,6 @@
 
 #define MAX_EVENTS 64
 #define ENDPOINT_DESCRIPTORS (ZEROMQ_CONTEXT_DESCRIPTORS + 10) /* with a listener's */
-#define SOCKETS_OF_A_LINK 3
-#define SPARE_SOCKETS 1024 /* closed ones count until ZeroMQ has reaped them */
 
 static void collect_events(struct zeromq_endpoint *endpoint) {
   struct epoll_event events[MAX_EVENTS];
@@ -95,10 +93,11 @@ static void close_endpoint(struct van_endpoint *base) {
   zmq_msg_close(&endpoint->plug);
   while (endpoint->context && zmq_ctx_term(endpoint->context) != 0 && errno == EINTR)
     continue;
-  /* This frees the port even while a forked child holds the socket. Any sooner, and ZeroMQ's next
-   * accept would abort. */
+  /* This frees the port even while a child that has just been forked holds the socket. Any sooner,
+   * and ZeroMQ's next accept would abort. */
   if (holds_port)
     (void)shutdown(endpoint->reserve, SHUT_RDWR);
+  close_descriptor(listener->waiting);
   close_descriptor(listener->spare);
   close_descriptor(endpoint->reserve);
   close_descriptor(endpoint->bell);
@@ -108,8 +107,8 @@ static void close_endpoint(struct van_endpoint *base) {
   free(endpoint);
 }
 
-/* ZeroMQ starts its threads with the first socket. Sets errno when it fails. */
-static bool start_endpoint(struct zeromq_endpoint *endpoint, size_t link_count) {
+/* Sets errno when it fails. */
+static bool start_endpoint(struct zeromq_endpoint *endpoint) {
   struct epoll_event ring = {.events = EPOLLIN};
   endpoint->base.fd = epoll_create1(EPOLL_CLOEXEC);
   if (endpoint->base.fd < 0)
@@ -118,14 +117,7 @@ static bool start_endpoint(struct zeromq_endpoint *endpoint, size_t link_count) 
   if (endpoint->bell < 0 || epoll_ctl(endpoint->base.fd, EPOLL_CTL_ADD, endpoint->bell, &ring) != 0)
     return false;
   endpoint->reserve = fcntl(endpoint->bell, F_DUPFD_CLOEXEC, 0);
-  if (endpoint->reserve < 0)
-    return false;
-  endpoint->context = zmq_ctx_new();
-  if (!endpoint->context)
-    return false;
-  size_t sockets = min_size(SOCKETS_OF_A_LINK * link_count + SPARE_SOCKETS,
-                            (size_t)zmq_ctx_get(endpoint->context, ZMQ_SOCKET_LIMIT));
-  return zmq_ctx_set(endpoint->context, ZMQ_MAX_SOCKETS, (int)sockets) == 0;
+  return endpoint->reserve >= 0;
 }
 
 static pslite_status open_endpoint(struct van *base, const struct van_endpoint_config *config,
@@ -140,18 +132,22 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
                                        .van = CONTAINER_OF(base, struct zeromq, base),
                                        .sink = config->sink,
                                        .sink_context = config->context,
+                                       .expected_links = config->link_count,
                                        .bell = -1,
                                        .reserve = -1,
-                                       .listener = {.number = -1, .spare = -1}};
+                                       .listener = {.number = -1, .spare = -1, .waiting = -1}};
   list_init(&endpoint->pending);
   list_init(&endpoint->changed);
   list_init(&endpoint->listener.gate.entry);
+  list_init(&endpoint->listener.first_caller.entry);
   zeromq_init_channel(endpoint, &endpoint->listener.router);
   zmq_msg_init(&endpoint->plug);
-  if (!start_endpoint(endpoint, config->link_count))
+  if (!start_endpoint(endpoint))
     status = FAIL_ERRNO(errno, "the zmq van cannot set up an endpoint");
   else if (config->listens)
     status = zeromq_listen(endpoint, config->port);
+  else
+    status = zeromq_start_context(endpoint);
   if (status == PSLITE_OK)
     *result = &endpoint->base;
   else

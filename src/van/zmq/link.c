@@ -2,6 +2,7 @@
 #include "van/zmq/zeromq.h"
 
 #include "base/error.h"
+#include "base/forking.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -144,7 +145,7 @@ static void diagnose(struct zeromq_link *link) {
   socklen_t size = 0;
   (void)net_parse(link->peer.text, &target, &size);
   struct epoll_event event = {.events = EPOLLOUT, .data.ptr = &link->diagnosis};
-  int fd = socket(target.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  int fd = forking_socket(target.ss_family, SOCK_STREAM | SOCK_NONBLOCK);
   link->state = ZEROMQ_LINK_DIAGNOSING;
   link->connection.handle = fd;
   if (fd >= 0 && (connect(fd, (struct sockaddr *)&target, size) == 0 || errno == EINPROGRESS) &&

@@ -97,7 +97,9 @@ struct zeromq_listener {
   struct zeromq_channel router;
   struct zeromq_source gate; /* answers ZAP requests */
   int number;                /* the listening descriptor, which ZeroMQ owns; or -1 */
-  int spare;                 /* closed to let ZeroMQ accept when descriptors run out */
+  int waiting;               /* that descriptor until ZeroMQ has started; or -1 */
+  struct zeromq_source first_caller;
+  int spare; /* closed to let ZeroMQ accept when descriptors run out */
   int64_t spare_closed_at;
   bool starved; /* an accept has failed for lack of descriptors */
   uint64_t arrivals;
@@ -109,10 +111,10 @@ struct zeromq_endpoint {
   const struct zeromq *van;
   const struct van_sink *sink;
   void *sink_context;
-  void *context;
+  void *context;       /* NULL until ZeroMQ has started */
   struct list pending; /* sources */
   struct list changed; /* links that the sink may have to hear of */
-  size_t link_count;
+  size_t link_count, expected_links;
   uint64_t monitor_count;
   uintptr_t marker_count;
   atomic_uintptr_t awaited_marker; /* cleared by ZeroMQ's threads; see stop.c */
@@ -129,6 +131,9 @@ struct zeromq_endpoint {
 };
 
 extern const struct van_ops zmq_van;
+
+/* context.c. Blocks briefly. */
+pslite_status zeromq_start_context(struct zeromq_endpoint *endpoint);
 
 /* source.c. Those that return false or NULL set errno. */
 

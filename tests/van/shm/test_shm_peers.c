@@ -90,9 +90,9 @@ TEST(surplus_descriptors_are_closed) {
 }
 
 TEST(silent_strangers_are_bounded_and_keep_nobody_out) {
-  size_t limit = shm_endpoint_of(harness.server->endpoint)->stranger_limit;
+  const size_t limit = 80;
   int sockets[120];
-  assert_true(limit < COUNT_OF(sockets));
+  shm_endpoint_of(harness.server->endpoint)->stranger_limit = limit;
   for (size_t i = 0; i < COUNT_OF(sockets); i++)
     sockets[i] = impostor_dial();
   assert_server_is_well();

@@ -1,0 +1,204 @@
+#include "base/log_queue.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/list.h"
+#include "base/thread.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#define MAX_QUEUED_BYTES (256 * KIB)
+/* An output that takes longer over a line counts as stalled, until it has caught up. */
+#define STALL_TIME (100 * MILLISECOND)
+#define FLUSH_TIME SECOND
+
+struct line {
+  struct list entry;
+  pslite_log_level level;
+  char text[];
+};
+
+enum writer_state { WRITER_NONE, WRITER_RUNNING, WRITER_ENDING };
+
+struct log_queue {
+  log_output output;
+  void *context;
+  pthread_mutex_t lock; /* of the rest; never held during output */
+  pthread_cond_t changed;
+  enum writer_state writer;
+  pthread_t thread;
+  struct list lines;
+  size_t queued_bytes, dropped;
+  uint64_t added, written;
+  bool is_stalled;
+  bool is_orphaned; /* the writer frees the queue, if stderr ever takes its line */
+};
+
+struct log_queue *log_queue_create(log_output output, void *context) {
+  struct log_queue *queue = malloc(sizeof *queue);
+  if (!queue)
+    return NULL;
+  *queue = (struct log_queue){.output = output,
+                              .context = context,
+                              .lock = PTHREAD_MUTEX_INITIALIZER,
+                              .changed = PTHREAD_COND_INITIALIZER};
+  list_init(&queue->lines);
+  return queue;
+}
+
+static void free_queue(struct log_queue *queue) {
+  LIST_EACH (entry, &queue->lines)
+    free(CONTAINER_OF(entry, struct line, entry));
+  pthread_cond_destroy(&queue->changed);
+  pthread_mutex_destroy(&queue->lock);
+  free(queue);
+}
+
+/* A reader of stderr that has gone must not end the process with SIGPIPE. */
+static void write_stderr(const char *line) {
+  sigset_t pipe_signal;
+  sigset_t previous;
+  sigemptyset(&pipe_signal);
+  sigaddset(&pipe_signal, SIGPIPE);
+  pthread_sigmask(SIG_BLOCK, &pipe_signal, &previous);
+  struct iovec parts[] = {{(char *)line, strlen(line)}, {(char *)"\n", 1}};
+  ssize_t written = 0;
+  do
+    written = writev(STDERR_FILENO, parts, COUNT_OF(parts));
+  while (written < 0 && errno == EINTR);
+  if (written < 0 && errno == EPIPE && !sigismember(&previous, SIGPIPE))
+    sigtimedwait(&pipe_signal, NULL, &(struct timespec){0});
+  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+/* Lets go of the lock meanwhile. */
+static void write_line(struct log_queue *queue, pslite_log_level level, const char *line) {
+  pthread_mutex_unlock(&queue->lock);
+  if (queue->output)
+    queue->output(queue->context, level, line);
+  else
+    write_stderr(line);
+  pthread_mutex_lock(&queue->lock);
+}
+
+static void write_next(struct log_queue *queue) {
+  struct line *line = CONTAINER_OF(list_pop(&queue->lines), struct line, entry);
+  queue->queued_bytes -= strlen(line->text);
+  write_line(queue, line->level, line->text);
+  free(line);
+  if (list_empty(&queue->lines) && queue->dropped) {
+    char notice[128];
+    (void)snprintf(notice, sizeof notice,
+                   "pslite: %zu messages were dropped while the log's output was blocked",
+                   queue->dropped);
+    queue->dropped = 0;
+    write_line(queue, PSLITE_LOG_WARNING, notice);
+  }
+  queue->written++;
+  queue->is_stalled &= !list_empty(&queue->lines);
+  pthread_cond_broadcast(&queue->changed);
+}
+
+static void *run_writer(void *context) {
+  struct log_queue *queue = context;
+  pthread_mutex_lock(&queue->lock);
+  while (!queue->is_orphaned && (queue->writer == WRITER_RUNNING || !list_empty(&queue->lines))) {
+    if (list_empty(&queue->lines))
+      pthread_cond_wait(&queue->changed, &queue->lock);
+    else
+      write_next(queue);
+  }
+  bool is_orphaned = queue->is_orphaned;
+  pthread_mutex_unlock(&queue->lock);
+  if (is_orphaned)
+    free_queue(queue);
+  return NULL;
+}
+
+static bool start_writer(struct log_queue *queue) {
+  if (queue->writer != WRITER_NONE)
+    return queue->writer == WRITER_RUNNING;
+  char message[ERROR_CAPACITY];
+  (void)snprintf(message, sizeof message, "%s", pslite_last_error());
+  if (thread_start(&queue->thread, "pslite-log", run_writer, queue) == PSLITE_OK)
+    queue->writer = WRITER_RUNNING;
+  error_set("%s", message);
+  return queue->writer == WRITER_RUNNING;
+}
+
+static bool await_written(struct log_queue *queue, uint64_t count, int64_t patience) {
+  struct timespec until = clock_timespec(clock_now() + patience);
+  while (queue->written < count &&
+         pthread_cond_clockwait(&queue->changed, &queue->lock, CLOCK_MONOTONIC, &until) == 0)
+    continue;
+  return queue->written >= count;
+}
+
+static bool stderr_has_room(void) {
+  return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) == 1;
+}
+
+void log_queue_add(struct log_queue *queue, pslite_log_level level, const char *text) {
+  size_t size = strlen(text);
+  pthread_mutex_lock(&queue->lock);
+  bool has_room = queue->queued_bytes + size <= MAX_QUEUED_BYTES;
+  struct line *line = has_room && start_writer(queue) ? malloc(sizeof *line + size + 1) : NULL;
+  if (line) {
+    line->level = level;
+    memcpy(line->text, text, size + 1);
+    list_append(&queue->lines, &line->entry);
+    queue->queued_bytes += size;
+    uint64_t count = ++queue->added;
+    pthread_cond_broadcast(&queue->changed);
+    if (!queue->is_stalled && !await_written(queue, count, STALL_TIME))
+      queue->is_stalled = true;
+  } else if (queue->written == queue->added && (queue->output || stderr_has_room())) {
+    /* A process that has run out of threads or memory has most need of its messages. */
+    write_line(queue, level, text);
+  } else {
+    queue->dropped++;
+  }
+  pthread_mutex_unlock(&queue->lock);
+}
+
+/* The caller's function must not be called later, so the wait for that has no limit. */
+static bool end_writer(struct log_queue *queue) {
+  if (queue->writer == WRITER_NONE)
+    return true;
+  if (!queue->output &&
+      !await_written(queue, queue->added, queue->writer == WRITER_RUNNING ? FLUSH_TIME : 0)) {
+    queue->writer = WRITER_ENDING;
+    return false;
+  }
+  queue->writer = WRITER_ENDING;
+  pthread_cond_broadcast(&queue->changed);
+  pthread_mutex_unlock(&queue->lock);
+  pthread_join(queue->thread, NULL);
+  pthread_mutex_lock(&queue->lock);
+  queue->writer = WRITER_NONE;
+  return true;
+}
+
+void log_queue_flush(struct log_queue *queue) {
+  pthread_mutex_lock(&queue->lock);
+  (void)end_writer(queue);
+  pthread_mutex_unlock(&queue->lock);
+}
+
+void log_queue_destroy(struct log_queue *queue) {
+  pthread_mutex_lock(&queue->lock);
+  bool has_ended = end_writer(queue);
+  queue->is_orphaned = !has_ended;
+  if (!has_ended)
+    pthread_detach(queue->thread);
+  pthread_mutex_unlock(&queue->lock);
+  if (has_ended)
+    free_queue(queue);
+}

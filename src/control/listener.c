@@ -1,0 +1,78 @@
+#include "control/listener.h"
+
+#include "base/interrupt.h"
+#include "base/net_local.h"
+#include "control/channel.h"
+
+#include <errno.h>
+
+/* The port may be held by the job before this one, as it ends, or by some brief connection. */
+#define BUSY_PORT_PATIENCE (5 * SECOND)
+#define BUSY_PORT_PAUSE (50 * MILLISECOND)
+#define ASKING_TIME SECOND
+
+static pslite_status explain_failure(int number, const char *host, int port) {
+  error_set_errno(number, "the scheduler could not listen on %s", net_join(host, port).text);
+  const char *advice = "";
+  if (number == EADDRINUSE)
+    advice = "\n  The port is busy, perhaps with the scheduler of another job. Stop that, or set "
+             "another DMLC_PS_ROOT_PORT on every node.";
+  else if (number == EADDRNOTAVAIL || number == ENODEV)
+    advice = "\n  That is not an address of this host. Check DMLC_PS_ROOT_URI, or set "
+             "PSLITE_LISTEN_HOST.";
+  else if (number == EACCES)
+    advice = "\n  Choose a DMLC_PS_ROOT_PORT of 1024 or more.";
+  return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice);
+}
+
+/* The nodes of this launch would take such a scheduler for theirs, so this one must not start
+ * beside it on another port. */
+static bool is_held_by_same_launch(const struct control_config *config,
+                                   const struct security *security, int port) {
+  struct channel channel = {0};
+  if (channel_connect(&channel, security, config->hosts->scheduler, port) != 0)
+    return false;
+  struct channel_frame none;
+  enum channel_event event = CHANNEL_IDLE;
+  for (int64_t deadline = clock_now() + ASKING_TIME;
+       event == CHANNEL_IDLE && clock_now() < deadline;) {
+    channel_await(&channel, deadline);
+    (void)channel_flush(&channel);
+    event = channel_read(&channel, &none);
+  }
+  bool is_same =
+      event == CHANNEL_GREETED && channel.theirs.launch_id == config->settings->launch_id;
+  channel_close(&channel);
+  return is_same;
+}
+
+pslite_status listener_open(const struct control_config *config, const struct security *security,
+                            int *descriptor, int *port) {
+  const struct settings *settings = config->settings;
+  const char *host = config->hosts->listening;
+  int64_t deadline = clock_earlier(clock_now() + BUSY_PORT_PATIENCE, config->start_deadline);
+  unsigned choice = 0;
+  *port = settings->scheduler_port;
+  for (bool has_warned = false; (*descriptor = net_listen(host, port)) < 0;) {
+    int number = errno;
+    if (number == EADDRINUSE && settings->scheduler_port_may_move && !has_warned &&
+        choice + 1 < SCHEDULER_PORT_CHOICES && !is_held_by_same_launch(config, security, *port)) {
+      *port = settings_scheduler_port(settings, ++choice);
+      continue;
+    }
+    int64_t next = clock_now() + BUSY_PORT_PAUSE;
+    if (number != EADDRINUSE || next > deadline || !interruptible_sleep(next))
+      return explain_failure(number, host, *port);
+    if (!has_warned)
+      log_write(config->log, PSLITE_LOG_WARNING, "%s is busy; waiting a few seconds for it",
+                net_join(host, *port).text);
+    has_warned = true;
+  }
+  if (choice)
+    log_write(
+        config->log, PSLITE_LOG_WARNING,
+        "another job or program has port %d, so this job's scheduler is on port %d. Its nodes "
+        "find it there. To see the job: pslite status %s",
+        settings->scheduler_port, *port, net_join(config->hosts->scheduler, *port).text);
+  return PSLITE_OK;
+}

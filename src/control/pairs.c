@@ -1,0 +1,90 @@
+/* What workers and servers can't settle over their own links, and so settle through the scheduler.
+ */
+#include "control/job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_DECLARATIONS 65536
+
+bool pairs_relay_cut(struct scheduler *scheduler, struct place *origin, const Ctl__Cut *cut) {
+  unsigned origin_role = cut->role == PSLITE_SERVER ? PSLITE_WORKER : PSLITE_SERVER;
+  if ((cut->role != PSLITE_SERVER && cut->role != PSLITE_WORKER) || cut->rank < 0 ||
+      cut->rank >= job_ranks(scheduler, cut->role)->count ||
+      !(origin->member.roles & origin_role) || strlen(cut->text) >= MAX_REASON_SIZE)
+    return false;
+  struct place *other = job_ranks(scheduler, cut->role)->holders[cut->rank];
+  if (!other->caller || other->member.incarnation != cut->incarnation)
+    return true;
+  /* Two witnesses agree that it is gone, so nobody need wait for it to connect again. */
+  if (other->caller->is_away && other != origin) {
+    liveness_lose_connection(scheduler, other);
+    return true;
+  }
+  Ctl__Cut relayed = CTL__CUT__INIT;
+  relayed.role = origin_role;
+  relayed.rank = roster_rank(&origin->member, origin_role);
+  relayed.incarnation = origin->member.incarnation;
+  relayed.text = cut->text;
+  relayed.is_doubt = cut->is_doubt;
+  relayed.link_index = cut->link_index;
+  relayed.attempt = cut->attempt;
+  job_send(scheduler, other, TO_NODE(CUT, cut, &relayed));
+  return true;
+}
+
+/* NULL if there is no room for another. */
+static struct declaration *find_or_add(struct scheduler *scheduler, const struct place *worker,
+                                       const Ctl__Declaration *given) {
+  size_t count = scheduler->declaration_count;
+  for (size_t i = 0; i < count; i++)
+    if (scheduler->declarations[i].app == given->app)
+      return &scheduler->declarations[i];
+  struct declaration *all =
+      count < MAX_DECLARATIONS ? realloc(scheduler->declarations, (count + 1) * sizeof *all) : NULL;
+  if (!all)
+    return NULL;
+  scheduler->declarations = all;
+  scheduler->declaration_count++;
+  all[count] = (struct declaration){given->app, worker->member.worker_rank, ""};
+  memcpy(all[count].placement, given->placement, strlen(given->placement));
+  return &all[count];
+}
+
+bool pairs_declare(struct scheduler *scheduler, struct place *worker,
+                   const Ctl__Declaration *declaration) {
+  if (!(worker->member.roles & PSLITE_WORKER) ||
+      !text_is_word(declaration->placement, sizeof scheduler->declarations->placement))
+    return false;
+  struct declaration *first = find_or_add(scheduler, worker, declaration);
+  Ctl__Declaration answer = CTL__DECLARATION__INIT;
+  answer.app = declaration->app;
+  if (first) {
+    answer.placement = first->placement;
+    answer.worker_rank = first->worker_rank;
+  }
+  job_send(scheduler, worker, TO_NODE(DECLARATION, declaration, &answer));
+  return true;
+}
+
+/* A finishing worker makes no more links, so a server whose link is down would never hear it. Those
+ * of one tick share a message. Without memory for it, the next tick tries again. */
+void pairs_tell_finishers(struct scheduler *scheduler) {
+  Ctl__Finishers finishers = CTL__FINISHERS__INIT;
+  if (scheduler->phase == JOB_RUNNING && scheduler->has_new_finishers)
+    finishers.indexes = calloc(scheduler->place_count, sizeof *finishers.indexes);
+  if (!finishers.indexes)
+    return;
+  for (uint32_t index = 1; index < scheduler->place_count; index++) {
+    struct member *member = &scheduler->places[index]->member;
+    if (scheduler->places[index]->state == PLACE_FINISHING && member->worker_rank >= 0 &&
+        !member->finished) {
+      member->finished = true;
+      finishers.indexes[finishers.n_indexes++] = index;
+    }
+  }
+  scheduler->has_new_finishers = false;
+  job_forget_rosters(scheduler);
+  job_broadcast(scheduler, PSLITE_SERVER, TO_NODE(FINISHED, finished, &finishers));
+  free(finishers.indexes);
+}

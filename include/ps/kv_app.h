@@ -4,6 +4,7 @@
 
 #include "ps/internal/answer.h"
 #include "ps/simple_app.h"
+#include "pslite/aggregate.h"
 
 // KVServer hides two of SimpleApp's virtual functions, as in ps-lite.
 #pragma GCC diagnostic push
@@ -72,6 +73,15 @@ public:
                 callback);
   }
 
+  // Lets the keys that a replaced server doesn't hold read as zeros again, for all workers.
+  // `server` is a rank, or -1 for all. It blocks until they have answered.
+  void AcceptLoss(int server = -1) {
+    const std::shared_ptr<face::Session> session =
+        Postoffice::Get()->SessionOf(obj_->customer_id());
+    const face::Session::Use use(*session);
+    face::Check(pslite_accept_loss(use.node(), static_cast<uint32_t>(obj_->app_id()), server));
+  }
+
   // Replaces placement by range.
   void set_slicer(const Slicer &slicer) {
     face::Require(slicer != nullptr, "set_slicer: the slicer is empty");
@@ -107,8 +117,8 @@ private:
   int Send(unsigned operation, const KVPairs<Val> &pairs, face::Destination to, int cmd,
            const Callback &callback, size_t copied = 0) {
     const KVPairs<char> bytes = face::Cast<char>(pairs);
-    const auto transfer =
-        std::make_shared<face::Transfer>(operation, cmd, sizeof(Val), bytes, std::move(to));
+    const auto transfer = std::make_shared<face::Transfer>(
+        operation, cmd, sizeof(Val), &face::TypeName<Val>(), bytes, std::move(to));
     transfer->session = Postoffice::Get()->SessionOf(obj_->customer_id());
     transfer->callback = callback;
     transfer->copied = copied;
@@ -169,6 +179,14 @@ public:
             values.use_count() == 1 && std::get_deleter<face::DeleteArray<Val>>(values));
   }
 
+  // Whether this server replaces one whose values are lost, and nobody has accepted that.
+  bool has_lost_values() const {
+    return !accepts_loss_ && Postoffice::Get()->is_recovery();
+  }
+  void AcceptLoss() {
+    accepts_loss_ = true;
+  }
+
 private:
   void Respond(const KVMeta &meta, const KVPairs<Val> &answer, bool is_private) {
     face::Debt debt;
@@ -179,6 +197,7 @@ private:
   static std::shared_ptr<Customer> MakeCustomer(int app_id, KVServer *server) {
     auto customer = std::make_shared<Customer>(app_id, app_id);
     customer->element_size = sizeof(Val);
+    customer->type_name = face::TypeName<Val>();
     customer->on_request = [server](const KVMeta &meta, const KVPairs<char> &request) {
       (*server->handle_.Get())(meta, face::Cast<Val>(request), server);
     };
@@ -186,28 +205,83 @@ private:
   }
 
   face::Replaceable<ReqHandle> handle_;
+  std::atomic<bool> accepts_loss_{false};
 };
 
-// A handler for one number a key: pushes add to it, and it starts as zero.
+// A handler for one number a key: pushes add to it, and it starts as zero. On a replacement, a key
+// that it doesn't hold is an error until a push with PSLITE_COMMAND_RESTORE sets it, or the loss is
+// accepted. A request that it refuses changes nothing.
 template <typename Val> struct KVServerDefaultHandle {
   void operator()(const KVMeta &meta, const KVPairs<Val> &request, KVServer<Val> *server) {
+    if (meta.cmd == PSLITE_COMMAND_ACCEPT_LOSS && meta.push && !meta.pull && request.vals.empty()) {
+      server->AcceptLoss();
+      return server->Response(meta);
+    }
     const size_t count = request.keys.size();
-    face::Require(!meta.push || request.vals.size() == count,
+    const auto is_one = [](int length) { return length == 1; };
+    face::Require(!meta.push || (request.vals.size() == count &&
+                                 std::all_of(request.lens.begin(), request.lens.end(), is_one)),
                   "KVServerDefaultHandle takes one value for each key");
+    const bool restores = meta.push && meta.cmd == PSLITE_COMMAND_RESTORE;
+    if (!restores && server->has_lost_values())
+      RequireHeld(request.keys);
     KVPairs<Val> answer;
     answer.vals.resize(meta.pull ? count : 0);
     answer.lens.resize(meta.pull ? count : 0, 1);
-    for (size_t i = 0; i < count; i++) {
-      Val &sum = store[request.keys[i]];
-      if (meta.push)
-        sum += request.vals[i];
-      if (meta.pull)
-        answer.vals[i] = sum;
-    }
+    if (meta.push)
+      Apply(request, restores, &answer.vals);
+    else
+      Read(request.keys, &answer.vals);
     server->ZResponse(meta, &answer);
   }
 
   std::unordered_map<Key, Val> store;
+
+private:
+  void RequireHeld(const SArray<Key> &keys) const {
+    for (const Key key : keys)
+      if (!store.count(key))
+        throw Failure(PSLITE_VALUES_LOST,
+                      "this server replaces one that was lost, and doesn't hold key " +
+                          std::to_string(key) +
+                          ". Push its value with the command PSLITE_COMMAND_RESTORE, or call "
+                          "KVWorker::AcceptLoss to let it start from zero");
+  }
+
+  void Read(const SArray<Key> &keys, SArray<Val> *values) const {
+    for (size_t i = 0; i < values->size(); i++) {
+      const auto found = store.find(keys[i]);
+      if (found != store.end())
+        (*values)[i] = found->second;
+    }
+  }
+
+  // Every key gets its entry before any value changes, since that may run out of memory.
+  void Apply(const KVPairs<Val> &request, bool restores, SArray<Val> *results) {
+    std::vector<std::pair<Val *, bool>> entries; // and whether each is new
+    entries.reserve(request.keys.size());
+    try {
+      for (const Key key : request.keys) {
+        const size_t before = store.size();
+        Val *value = &store[key];
+        entries.emplace_back(value, store.size() != before);
+      }
+    } catch (...) {
+      for (size_t i = 0; i < entries.size(); i++)
+        if (entries[i].second)
+          store.erase(request.keys[i]);
+      throw;
+    }
+    for (size_t i = 0; i < entries.size(); i++) {
+      Val &value = *entries[i].first;
+      if (restores)
+        value = request.vals[i];
+      else
+        value += request.vals[i];
+      if (!results->empty())
+        (*results)[i] = value;
+    }
+  }
 };
 
 } // namespace ps

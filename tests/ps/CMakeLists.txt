@@ -3,7 +3,7 @@ enable_language(CXX)
 find_package(Threads REQUIRED)
 
 add_executable(ps_scenarios main.cc answers.cc arrays.cc exits.cc failures.cc jobs.cc resources.cc
-               values.cc)
+               stores.cc values.cc)
 target_link_libraries(ps_scenarios PRIVATE pslite Threads::Threads)
 target_compile_definitions(ps_scenarios PRIVATE PSLITE_USE_DMLC_CORE=0)
 # Optimising would treble the time that it takes to build.

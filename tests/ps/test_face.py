@@ -28,9 +28,9 @@ class Job:
         }
         self.others = [self.start("scheduler"), *(self.start("server") for _ in range(servers))]
 
-    def start(self, role, rank=""):
+    def start(self, role, rank="", command=None):
         node = subprocess.Popen(
-            self.command,
+            command or self.command,
             env={**self.environment, "DMLC_ROLE": role, "PSLITE_RANK": str(rank)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -137,6 +137,7 @@ def test_on_every_van(job, scenario, van):
         "a_push_pull_without_lens_must_be_like_its_push",
         "an_answers_keys_say_whose_the_values_are",
         "an_application_without_its_thread_says_so",
+        "an_application_keeps_its_type",
     ],
 )
 def test_job(job, scenario):
@@ -148,8 +149,37 @@ def test_a_servers_threads_need_no_lens(job, setting):
     run(job("a_servers_threads_need_no_lens", workers=1, **{setting: "2"}))
 
 
-def test_parts_may_be_answered_later_but_only_once(job):
-    run(job("parts_may_be_answered_later_but_only_once", workers=1))
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "parts_may_be_answered_later_but_only_once",
+        "a_worker_of_another_type_is_refused",
+    ],
+)
+def test_one_worker(job, scenario):
+    run(job(scenario, workers=1))
+
+
+def test_only_a_good_push_changes_the_default_handle(job):
+    run(job("only_a_good_push_changes_the_default_handle", servers=1, workers=1))
+
+
+def test_a_summing_server_refuses_another_type(job, build):
+    started = job("a_worker_of_another_type_is_refused", servers=0, workers=1, DMLC_NUM_SERVER="1")
+    started.others.append(started.start("server", command=[build / "bin/pslite", "serve"]))
+    run(started)
+
+
+def test_a_replacement_refuses_lost_values(job):
+    settings = {"DMLC_NUM_SERVER": "2", "PSLITE_REJOIN_TIMEOUT": "3m"}
+    started = job("a_replacement_refuses_lost_values", servers=0, workers=1, **settings)
+    kept, killed = (started.start("server", rank) for rank in range(2))
+    [worker] = started.start_workers()
+    assert worker.stdout.readline() == "filled\n"
+    killed.kill()
+    assert worker.stdout.readline() == "noticed\n"
+    replacement = started.start("server", 1)
+    assert_succeed(worker, kept, replacement, *started.others)
 
 
 @pytest.mark.parametrize("van", ["shm", "tcp", "zmq"])

@@ -99,10 +99,11 @@ public:
   const pslite_request *repeatable = nullptr;
   std::shared_ptr<face::Pieces> repetition;
 
-  // Fixed before the customer is listed. Only a KVServer has the last two.
+  // Fixed before the customer is listed. Only a KVServer has the last three.
   std::function<void(const SimpleData &)> on_command;
   std::function<void(const KVMeta &, const KVPairs<char> &)> on_request;
   size_t element_size = 1;
+  std::string type_name;
 
 private:
   const int app_id_;

@@ -21,7 +21,7 @@ struct Debt {
         stamp(Stamp::Unpack(tag)) {}
 
   // To reject a piece is to reject its whole request.
-  void Reject(const char *message) const noexcept {
+  void Reject(const char *message, pslite_status status = PSLITE_REJECTED) const noexcept {
     if (pieces) {
       const std::lock_guard<std::mutex> lock(pieces->mutex);
       if (pieces->is_over)
@@ -30,12 +30,19 @@ struct Debt {
     }
     const Session::Use use(*session);
     if (use && request)
-      pslite_reject(request, message);
+      pslite_reject_as(request, status, message);
     else if (use)
       pslite_reject_command(command, message);
   }
   void Reject(const std::exception_ptr &thrown) const noexcept {
-    Reject(TextOf(thrown));
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Failure &failure) {
+      const bool is_loss = failure.status() == PSLITE_VALUES_LOST;
+      Reject(failure.what(), is_loss ? PSLITE_VALUES_LOST : PSLITE_REJECTED);
+    } catch (...) {
+      Reject(TextOf(thrown));
+    }
   }
 
   std::shared_ptr<Session> session;

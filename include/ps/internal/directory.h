@@ -88,7 +88,6 @@ private:
   };
 
   void Open(Entry &entry, int what) {
-    entry.ready |= what;
     auto options = Blank<pslite_server_options>();
     options.app = static_cast<uint32_t>(entry.customer->app_id());
     options.place = PlaceValues;
@@ -96,10 +95,11 @@ private:
     options.handle = OnRequest;
     for (const std::shared_ptr<Session> &session : sessions_) {
       if (what & kRequests)
-        session->ServeRequests(options);
+        session->ServeRequests(options, entry.customer->type_name);
       if (what & kCommands)
         session->ServeCommands(options.app, OnCommand);
     }
+    entry.ready |= what;
   }
 
   // Of an application's customers that are ready: the one with the sender's id, else the oldest.

@@ -5,11 +5,13 @@
 
 #include "ps/internal/exit.h"
 #include "ps/internal/message.h"
+#include "ps/internal/type_name.h"
 #include "pslite/inspect.h"
 #include "pslite/pslite.h"
 
 #include <map>
 #include <set>
+#include <tuple>
 
 namespace ps {
 namespace face {
@@ -131,10 +133,10 @@ public:
   }
 
   // The handle that sends an application's keys to one server, or kByRange.
-  pslite_worker *WorkerFor(const Use &use, int app, int server) {
+  pslite_worker *WorkerFor(const Use &use, int app, int server, const std::string &type_name) {
     pslite_node *node = use.node();
     const std::lock_guard<std::mutex> lock(routes_mutex_);
-    Route &route = routes_[std::make_pair(app, server)];
+    Route &route = routes_[std::make_tuple(app, server, type_name)];
     if (!route.worker) {
       route.server = server;
       auto options = Blank<pslite_worker_options>();
@@ -143,24 +145,40 @@ public:
                           : sizeof(Key) == 8 ? pslite_place_by_range
                                              : PlaceByRange;
       options.placement_context = &route;
+      options.type = Declared(type_name);
       Check(pslite_worker_open(node, &options, &route.worker));
     }
     return route.worker;
   }
 
   // These two do nothing the second time. The handlers get `this` as their context.
-  void ServeRequests(pslite_server_options options) {
+  void ServeRequests(pslite_server_options options, const std::string &type_name) {
     const Use use(*this);
     const std::lock_guard<std::mutex> lock(mutex_);
     options.context = this;
-    if (use && (roles_ & kServerGroup) && request_apps_.insert(options.app).second)
-      Check(pslite_serve(use.node(), &options));
+    options.type = Declared(type_name);
+    if (!use || !(roles_ & kServerGroup))
+      return;
+    const auto served = request_types_.emplace(options.app, type_name);
+    const std::string &earlier = served.first->second;
+    if (!earlier.empty() && !type_name.empty() && earlier != type_name)
+      throw Failure(PSLITE_INVALID, "application " + std::to_string(options.app) + " has served " +
+                                        earlier + " values on this node, so it can't serve " +
+                                        type_name + ". Give this KVServer another application id");
+    const pslite_status status = served.second ? pslite_serve(use.node(), &options) : PSLITE_OK;
+    if (status != PSLITE_OK)
+      request_types_.erase(served.first);
+    Check(status);
   }
   void ServeCommands(uint32_t app, void (*handle)(void *, pslite_message *)) {
     const Use use(*this);
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (use && command_apps_.insert(app).second)
-      Check(pslite_serve_commands(use.node(), app, handle, this));
+    if (!use || !command_apps_.insert(app).second)
+      return;
+    const pslite_status status = pslite_serve_commands(use.node(), app, handle, this);
+    if (status != PSLITE_OK)
+      command_apps_.erase(app);
+    Check(status);
   }
 
   // The ids of the nodes that are lost and not replaced.
@@ -288,12 +306,13 @@ private:
   Tally uses_, requests_;
 
   std::mutex routes_mutex_; // is held while an opening waits for the scheduler
-  std::map<std::pair<int, int>, Route> routes_;
+  std::map<std::tuple<int, int, std::string>, Route> routes_;
 
   std::mutex mutex_; // guards the rest
   bool is_claimed_ = false;
   std::exception_ptr left_for_;
-  std::set<uint32_t> request_apps_, command_apps_;
+  std::map<uint32_t, std::string> request_types_; // by application
+  std::set<uint32_t> command_apps_;
   std::exception_ptr untold_;
   bool urgent_ = false;
   int urgent_seconds_ = 0;

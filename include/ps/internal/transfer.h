@@ -58,10 +58,10 @@ inline uint64_t Sum(const std::vector<uint64_t> &lengths) {
 class Transfer : public Exchange {
 public:
   // `operation` has the bits PSLITE_PUSH and PSLITE_PULL.
-  Transfer(unsigned operation, int command, size_t element_size, const KVPairs<char> &pairs,
-           Destination to)
+  Transfer(unsigned operation, int command, size_t element_size, const std::string *type_name,
+           const KVPairs<char> &pairs, Destination to)
       : operation_(operation), command_(command), priority_(pairs.priority),
-        element_size_(element_size), keys_(pairs.keys), to_(std::move(to)) {
+        element_size_(element_size), type_name_(type_name), keys_(pairs.keys), to_(std::move(to)) {
     Require(!to_.given_lens_count || to_.given_lens_count == keys_.size(),
             "a pull's `lens` must be empty, or have an entry for each key");
   }
@@ -196,7 +196,7 @@ private:
     const auto call = operation_ == PSLITE_PUSH   ? pslite_push
                       : operation_ == PSLITE_PULL ? pslite_pull
                                                   : pslite_push_pull;
-    Check(call(session->WorkerFor(use, customer.app_id(), part.server), &transfer,
+    Check(call(session->WorkerFor(use, customer.app_id(), part.server, *type_name_), &transfer,
                !ends_in_mailbox && &part == &parts_.back() ? &ticket : nullptr));
   }
 
@@ -304,6 +304,7 @@ private:
   const unsigned operation_;
   const int command_, priority_;
   const size_t element_size_;
+  const std::string *const type_name_;
   SArray<Key> keys_;
   Destination to_;
   std::vector<Part> parts_;

@@ -1,0 +1,30 @@
+// The name under which a worker or a server declares the type of its values.
+#ifndef PS_INTERNAL_TYPE_NAME_H_
+#define PS_INTERNAL_TYPE_NAME_H_
+
+#include <string>
+#include <type_traits>
+
+namespace ps {
+namespace face {
+
+// NumPy's name, such as "float32". Empty for plain bytes, which agree with any type: programs put
+// whatever they like into one-byte types and into structs.
+template <typename Val> const std::string &TypeName() {
+  const char *const kind = std::is_floating_point<Val>::value ? "float"
+                           : std::is_signed<Val>::value       ? "int"
+                                                              : "uint";
+  static const auto *const name = new std::string(std::is_arithmetic<Val>::value && sizeof(Val) > 1
+                                                      ? kind + std::to_string(8 * sizeof(Val))
+                                                      : "");
+  return *name;
+}
+
+inline const char *Declared(const std::string &type_name) {
+  return type_name.empty() ? nullptr : type_name.c_str();
+}
+
+} // namespace face
+} // namespace ps
+
+#endif

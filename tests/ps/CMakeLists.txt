@@ -1,12 +1,17 @@
-# The program that test_face.py runs as every node of its jobs.
+# The programs that test_face.py runs as every node of its jobs.
 enable_language(CXX)
 find_package(Threads REQUIRED)
 
-add_executable(ps_scenarios main.cc answers.cc arrays.cc exits.cc failures.cc jobs.cc resources.cc
-               stores.cc values.cc)
-target_link_libraries(ps_scenarios PRIVATE pslite Threads::Threads)
-target_compile_definitions(ps_scenarios PRIVATE PSLITE_USE_DMLC_CORE=0)
+add_library(ps_main OBJECT main.cc)
+target_link_libraries(ps_main PUBLIC pslite Threads::Threads)
+target_compile_definitions(ps_main PUBLIC PSLITE_USE_DMLC_CORE=0)
 # Optimising would treble the time that it takes to build.
-target_compile_options(ps_scenarios PRIVATE -O0 -g1)
-set_target_properties(ps_scenarios PROPERTIES CXX_STANDARD 11 CXX_EXTENSIONS OFF
+target_compile_options(ps_main PUBLIC -O0 -g1)
+
+add_executable(ps_scenarios answers.cc arrays.cc exits.cc failures.cc jobs.cc stores.cc threads.cc
+               values.cc)
+add_executable(ps_memory memory.cc)
+target_link_libraries(ps_scenarios PRIVATE ps_main)
+target_link_libraries(ps_memory PRIVATE ps_main)
+set_target_properties(ps_main ps_scenarios ps_memory PROPERTIES CXX_STANDARD 11 CXX_EXTENSIONS OFF
                       RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

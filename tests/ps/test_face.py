@@ -85,15 +85,15 @@ def run(job):
 
 @pytest.mark.parametrize(
     "scenario",
-    [
-        "arrays_share_and_copy",
-        "checks_throw_and_evaluate_once",
-        "calls_before_start_say_so",
-        "a_constructor_without_memory_throws_a_failure",
-    ],
+    ["arrays_share_and_copy", "checks_throw_and_evaluate_once", "calls_before_start_say_so"],
 )
 def test_alone(build, scenario):
     subprocess.run([build / "tests/bin/ps_scenarios", scenario], check=True, timeout=PATIENCE)
+
+
+def test_a_constructor_without_memory_throws_a_failure(build):
+    command = [build / "tests/bin/ps_memory", "a_constructor_without_memory_throws_a_failure"]
+    subprocess.run(command, check=True, timeout=PATIENCE)
 
 
 @pytest.mark.parametrize("van", ["shm", "tcp", "zmq"])

@@ -1,11 +1,11 @@
 """A node: one member of a job."""
 
-import atexit
 import contextlib
 import enum
 import math
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, NamedTuple
@@ -13,13 +13,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pslite import _core, _server
+from pslite import _core, _exit, _server
 from pslite._buffers import DType, Element, Span, Tensor, as_uint32, choice, span_of, summable
 from pslite._errors import Error, c_text
 from pslite._group import Group
 from pslite._server import Request, Round
 from pslite._ticket import Link
-from pslite._worker import Worker
+from pslite._worker import Spread, Worker
 
 Placement = Literal["hash", "range"]
 
@@ -38,6 +38,10 @@ class Peer(NamedTuple):
     state: str
     """One of "alive", "lost" and "finished"."""
     incarnation: int
+
+
+def encode(settings: Mapping[str, object]) -> tuple[bytes, ...]:
+    return tuple(os.fsencode(f"{name}={value}") for name, value in settings.items())
 
 
 class Registration:
@@ -69,11 +73,12 @@ class Node:
         self._handle = self._link.node
         self._process = os.getpid()
         self._registered: dict[Registration, Span] = {}
-        self._exit_timeout: float | None = None
-        strings = tuple(os.fsencode(f"{name}={value}") for name, value in settings.items())
+        self._exit_patience: float | None = None  # set for a node that only serves a PyTorch job
+        self._job = settings.get("PSLITE_JOB_ID", "")
+        _watch.begin()
         try:
             _running[self] = None
-            _core.start(self._handle, strings)
+            _core.start(self._handle, encode(settings))
             self._places = {role: _core.place(self._handle, role) for role in Role}
         except BaseException as error:
             self._abandon(error)
@@ -114,21 +119,19 @@ class Node:
     def worker(
         self, app: int = 0, *, dtype: DType = "float32", placement: Placement = "hash"
     ) -> Worker:
-        """Opens an application (a table of keys) whose values are of `dtype`."""
-        element = Element.of(dtype)
-        return Worker(self._link, self._open(False, app, placement), element)
+        """Opens an application (a table of keys) whose values are of `dtype`. Its servers must
+        have the same `dtype`, and its other workers the same `placement`."""
+        app, servers = as_uint32(app, "app"), self.count(Role.SERVER)
+        return Worker(self._link, app, Element.of(dtype), Spread.of(placement), servers)
 
     def group(
         self, app: int = 0, *, dtype: DType = "float32", placement: Placement = "hash"
     ) -> Group:
         """Joins the workers' group, once for each `app`. The servers call aggregate(). `dtype` and
         `placement` are those of rounds: an all-reduce brings its own."""
-        element = Element.of(dtype)
-        return Group(self._link, self._open(True, app, placement), element)
-
-    def _open(self, is_group: bool, app: int, placement: Placement) -> int:
-        by_range = choice(placement, "placement", ("hash", "range")) == 1
-        return _core.open(self._handle, is_group, as_uint32(app, "app"), by_range)
+        element, spread = Element.of(dtype), Spread.of(placement)
+        handle = _core.open(self._handle, True, as_uint32(app, "app"), spread, element.name)
+        return Group(self._link, handle, element)
 
     # On a server
 
@@ -150,9 +153,11 @@ class Node:
         fixed_order: bool = False,
         apply_in_pieces: bool = False,
         update: Callable[[Round], object] | None = None,
+        accept_loss: bool = False,
     ) -> None:
         """Serves an application with the summing server, which runs without the GIL. `update` is
-        an optimiser, which ends each round in place of the rule and must not call the node."""
+        an optimiser, which ends each round in place of the rule and must not call the node. With
+        `accept_loss`, a server that replaces a lost one lets its values start from zero."""
         name = Element.of(dtype).name
         _core.aggregate(
             self._handle,
@@ -161,6 +166,7 @@ class Node:
             choice(rule, "rule", ("add", "average", "assign")),
             fixed_order,
             apply_in_pieces,
+            accept_loss,
             None if update is None else _server.optimiser(update, name),
         )
 
@@ -202,9 +208,13 @@ class Node:
         """Waits for this node's requests, then serves until every node has finished. Raises if a
         node was lost, or a request failed unseen. After `timeout` seconds, or a KeyboardInterrupt,
         the node leaves instead. Does nothing once the node has ended."""
+        self._finish(timeout, patience=None)
+
+    def _finish(self, timeout: float | None, patience: float | None) -> None:
+        """After `patience` seconds it stops waiting for the others, and departs as finished."""
         self._link.check_outside_callback("finish()")
         try:
-            _core.finish(self._handle, timeout)
+            _core.finish(self._handle, timeout, patience)
             self._link.join_callbacks()
             _core.raise_unseen(self._handle, 0)
         finally:
@@ -217,7 +227,7 @@ class Node:
 
     def _abandon(self, error: BaseException) -> None:
         with contextlib.suppress(Error):
-            self.leave(f"{type(error).__name__}: {error}".removesuffix(": "))
+            self.leave(_exit.describe(error))
 
     def _after_end(self) -> None:
         if _core.has_ended(self._handle):
@@ -238,10 +248,11 @@ class Node:
     ) -> None:
         if self._process != os.getpid():
             return
-        if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
-            self.finish()
+        if failure := _exit.failure_of(error):
+            with contextlib.suppress(Error):
+                self.leave(failure)
         else:
-            self._abandon(error)
+            self.finish()
 
 
 def start(**settings: object) -> Node:
@@ -252,18 +263,49 @@ def start(**settings: object) -> Node:
 
 _running: dict[Node, None] = {}
 
+# Beyond its patience, a node at exit waits this long for what it has itself begun.
+_OWN_REQUESTS_TIMEOUT = 30.0
 
-@atexit.register
-def _end_nodes() -> None:
-    """No thread of the library's may ask for the GIL once the interpreter is being torn down."""
-    nodes = [node for node in _running.copy() if node._process == os.getpid()]
-    uncaught: BaseException | None = getattr(sys, "last_value", None)
+
+def _own_nodes() -> list[Node]:
+    return [node for node in _running.copy() if node._process == os.getpid()]
+
+
+def _leave_all(reason: str) -> None:
+    for node in _own_nodes():
+        with contextlib.suppress(Error):
+            node.leave(reason)
+
+
+def _finish_all() -> bool:
+    """Returns False after a failure that the program has not seen. It leaves no node running: no
+    thread of the library's may ask for the GIL once the interpreter is being torn down."""
+    nodes, knows_of_loss = _own_nodes(), _core.knows_of_loss()
+    failed = {node for node in nodes if node._exit_patience is None}
+
+    def finish(node: Node) -> None:
+        try:
+            patience = node._exit_patience
+            node._finish(None if patience is None else patience + _OWN_REQUESTS_TIMEOUT, patience)
+            failed.discard(node)
+        except Error as error:
+            print(f"pslite: at exit: {error}", file=sys.stderr)
+            if knows_of_loss and error.status == "PEER_LOST":
+                failed.discard(node)
+
+    # Side by side, because each may wait for the others.
+    threads = [threading.Thread(target=finish, args=[node], daemon=True) for node in nodes[1:]]
     try:
-        # Of several nodes, the first to finish might wait for the others for ever.
-        if uncaught is None and len(nodes) == 1:
-            nodes[0].finish(nodes[0]._exit_timeout)
-    except Error as error:
-        print(f"pslite: at exit: {error}", file=sys.stderr)
-    finally:
-        for node in nodes:
-            node._abandon(uncaught or SystemExit("the program ended without finish()"))
+        for thread in threads:
+            thread.start()
+        if nodes:
+            finish(nodes[0])
+        for thread in threads:
+            thread.join()
+    except BaseException as error:
+        print(f"pslite: at exit: {_exit.describe(error)}", file=sys.stderr)
+        _leave_all(_exit.describe(error))
+    return not failed
+
+
+_watch = _exit.Watch(_leave_all, _finish_all)

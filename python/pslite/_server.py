@@ -127,7 +127,7 @@ def serve(
                 _log.exception("the handler of application %d failed", app)
             _core.reject(handle, c_text(f"{type(error).__name__}: {error}"))
 
-    _core.serve(node, app, handle)
+    _core.serve(node, app, element.name, handle)
 
 
 def optimiser(

@@ -1,10 +1,13 @@
 """Pushing and pulling."""
 
 import enum
+import functools
 from typing import Any
 
+import numpy as np
+
 from pslite import _core
-from pslite._buffers import NOTHING, Element, Numbers, Tensor, as_uint64, stream_for
+from pslite._buffers import NOTHING, Element, Numbers, Tensor, as_uint64, choice, stream_for
 from pslite._ticket import Callback, Link, Ticket
 
 
@@ -13,6 +16,18 @@ class Kind(enum.IntEnum):
     PULL = 1
     PUSH_PULL = 2
     ROUND = 3
+
+
+class Spread(enum.IntEnum):
+    """How keys are placed on the servers."""
+
+    HASH = 0
+    RANGE = 1
+    RANK = 2  # the key is the server's rank
+
+    @staticmethod
+    def of(placement: str) -> "Spread":
+        return Spread(choice(placement, "placement", ("hash", "range")))
 
 
 class Issuer:
@@ -92,6 +107,12 @@ class Worker(Issuer):
     default PyTorch's current one. `callback` gets the ticket when that is complete.
     """
 
+    def __init__(
+        self, link: Link, app: int, element: Element, spread: Spread, servers: int
+    ) -> None:
+        super().__init__(link, _core.open(link.node, False, app, spread, element.name), element)
+        self._app, self._servers = app, range(servers)
+
     def push(
         self,
         keys: Numbers,
@@ -141,6 +162,34 @@ class Worker(Issuer):
         """Both in one round trip. `out` may be `values`; its lengths default to `lengths`."""
         options = command, priority, deadline, stream, callback
         return self._transfer(Kind.PUSH_PULL, keys, values, lengths, out, out_lengths, *options)
+
+    def restore(
+        self,
+        keys: Numbers,
+        values: Tensor,
+        lengths: Numbers | None = None,
+        *,
+        deadline: float | None = None,
+        stream: int | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[None]:
+        """Sets the keys' values on summing servers, whatever their rule, as from a checkpoint."""
+        options = _core.RESTORE, 0, deadline, stream, callback
+        return self._transfer(Kind.PUSH, keys, values, lengths, None, None, *options)
+
+    def accept_loss(self, server: int | None = None) -> None:
+        """Lets the keys that a restarted summing server doesn't hold read as zeros again. `server`
+        is a rank, or None for all. One worker's call serves the whole job."""
+        if server is not None and server not in self._servers:
+            raise ValueError(f"`server` is {server}, but the job has {len(self._servers)} servers")
+        # Unlike pslite_accept_loss, a ticket's wait yields to Ctrl-C and to leave().
+        ranks = self._servers if server is None else server
+        nothing = np.empty(0, self._element.carrier)
+        self._by_rank.push(ranks, nothing, command=_core.ACCEPT_LOSS).wait()
+
+    @functools.cached_property
+    def _by_rank(self) -> "Worker":
+        return Worker(self._link, self._app, self._element, Spread.RANK, len(self._servers))
 
     def wait_all(self, timeout: float | None = None) -> None:
         """Waits for this worker's requests. Raises the first failure not raised before."""

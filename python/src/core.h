@@ -31,12 +31,15 @@
 extern PyTypeObject *node_type, *ticket_type, *request_type, *block_type;
 extern PyType_Spec node_spec, ticket_spec, request_spec, block_spec;
 extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], server_functions[],
-    memory_functions[];
+    memory_functions[], exit_functions[], host_functions[];
 
 /* ---- module.c ---- */
 
 /* Counts the forks between the first process and this one. */
 extern unsigned generation;
+
+/* Whether this process has been given an exception for a lost node. */
+extern bool has_raised_loss;
 
 /* These set pslite.Error and return NULL; the second returns None for PSLITE_OK. */
 PyObject *raise_error(pslite_status status, const char *message);
@@ -45,6 +48,9 @@ PyObject *check_status(pslite_status status);
 /* For "O&": an int as a pointer, and seconds from now or None as a time of `now`. */
 int to_pointer(PyObject *object, void *pointer);
 int to_deadline(PyObject *object, void *deadline);
+
+/* A tuple of bytes as a list that ends with NULL. Free the list; the tuple keeps the strings. */
+const char **read_settings(PyObject *strings);
 
 double now(void);
 void nap(void);

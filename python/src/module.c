@@ -3,14 +3,17 @@
 
 #include <math.h>
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 PyTypeObject *node_type, *ticket_type, *request_type, *block_type;
 unsigned generation;
+bool has_raised_loss;
 static PyObject *error_class;
 
 PyObject *raise_error(pslite_status status, const char *message) {
+  has_raised_loss |= status == PSLITE_PEER_LOST;
   PyObject *text = PyUnicode_DecodeUTF8(message, (Py_ssize_t)strlen(message), "replace");
   PyObject *error =
       text ? PyObject_CallFunction(error_class, "Os", text, pslite_status_name(status)) : NULL;
@@ -42,6 +45,20 @@ int to_deadline(PyObject *object, void *deadline) {
   return 1;
 }
 
+const char **read_settings(PyObject *strings) {
+  Py_ssize_t count = PyTuple_Size(strings);
+  const char **settings = calloc((size_t)count + 1, sizeof *settings);
+  if (!settings)
+    PyErr_NoMemory();
+  for (Py_ssize_t i = 0; settings && i < count; i++) {
+    if (!PyArg_Parse(PyTuple_GetItem(strings, i), "y", &settings[i])) {
+      free(settings);
+      return NULL;
+    }
+  }
+  return settings;
+}
+
 double now(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
@@ -64,6 +81,7 @@ void free_object(PyObject *object) {
 
 static void count_fork(void) {
   generation++;
+  has_raised_loss = false;
 }
 
 static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type,
@@ -83,6 +101,10 @@ static bool fill(PyObject *module) {
          add_type(module, &ticket_spec, &ticket_type, ticket_functions) &&
          add_type(module, &request_spec, &request_type, server_functions) &&
          add_type(module, &block_spec, &block_type, memory_functions) &&
+         PyModule_AddFunctions(module, exit_functions) == 0 &&
+         PyModule_AddFunctions(module, host_functions) == 0 &&
+         PyModule_AddIntConstant(module, "RESTORE", PSLITE_COMMAND_RESTORE) == 0 &&
+         PyModule_AddIntConstant(module, "ACCEPT_LOSS", PSLITE_COMMAND_ACCEPT_LOSS) == 0 &&
          PyModule_AddStringConstant(module, "version", pslite_version()) == 0;
 }
 

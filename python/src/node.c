@@ -131,16 +131,11 @@ static PyObject *start(PyObject *module, PyObject *arguments) {
   PyObject *strings;
   if (!PyArg_ParseTuple(arguments, "O!O!", node_type, &node, &PyTuple_Type, &strings))
     return NULL;
-  Py_ssize_t count = PyTuple_Size(strings);
-  const char **settings = calloc((size_t)count + 1, sizeof *settings);
+  const char **settings = read_settings(strings);
   if (!settings)
-    return PyErr_NoMemory();
-  bool is_read = true;
-  for (Py_ssize_t i = 0; is_read && i < count; i++)
-    is_read = PyArg_Parse(PyTuple_GetItem(strings, i), "y", &settings[i]);
-  pslite_status status = PSLITE_INVALID;
-  if (is_read)
-    UNLOCKED(status = join(node, settings));
+    return NULL;
+  pslite_status status;
+  UNLOCKED(status = join(node, settings));
   free(settings);
   if (status == PSLITE_OK) {
     Py_INCREF(&node->base); /* the library's, until the end */
@@ -205,10 +200,16 @@ static bool wind_down(struct node *node) {
   return goes_on;
 }
 
+static pslite_status finish_by(struct node *node, double departure) {
+  return isinf(departure) ? pslite_finish(node->handle)
+                          : pslite_finish_within(node->handle, fmax(0, departure - now()));
+}
+
 static PyObject *finish(PyObject *module, PyObject *arguments) {
   struct node *node;
-  double deadline;
-  if (!PyArg_ParseTuple(arguments, "O!O&", node_type, &node, to_deadline, &deadline) ||
+  double deadline, departure;
+  if (!PyArg_ParseTuple(arguments, "O!O&O&", node_type, &node, to_deadline, &deadline, to_deadline,
+                        &departure) ||
       !may_end(node))
     return NULL;
   if (is_blocked_here(node))
@@ -221,7 +222,7 @@ static PyObject *finish(PyObject *module, PyObject *arguments) {
   blocked = &call;
   pslite_status status = PSLITE_CANCELLED;
   if (wind_down(node)) {
-    UNLOCKED(status = pslite_finish(node->handle));
+    UNLOCKED(status = finish_by(node, departure));
   } else {
     node->must_leave = true;
     UNLOCKED(close_gate(node); pslite_leave(node->handle, "it was interrupted"));

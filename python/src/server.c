@@ -94,7 +94,8 @@ static PyObject *serve(PyObject *module, PyObject *arguments) {
   PyObject *function;
   pslite_server_options options = {
       .struct_size = sizeof options, .flags = PSLITE_CALLBACK_THREAD, .handle = handle_request};
-  if (!PyArg_ParseTuple(arguments, "O!IO", node_type, &node, &options.app, &function) ||
+  if (!PyArg_ParseTuple(arguments, "O!IsO", node_type, &node, &options.app, &options.type,
+                        &function) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
   options.context = new_service(node, function);
@@ -124,7 +125,7 @@ static PyObject *reply(PyObject *module, PyObject *arguments) {
   pslite_request *handle = request->handle;
   if (!handle)
     return raise_error(PSLITE_INVALID, "the request has been answered already");
-  request->handle = NULL;
+  request->handle = NULL; /* before the GIL is released: a second answer would use freed memory */
   if (!(ticket ? ticket_begin(ticket, STAGE_FINISHING)
                : node_enter(request->node, STAGE_FINISHING))) {
     request->handle = handle;
@@ -207,13 +208,15 @@ static pslite_status update_wide(void *service, const pslite_round *round) {
 static PyObject *aggregate(PyObject *module, PyObject *arguments) {
   struct node *node;
   PyObject *function;
-  int type, rule, fixed_order, in_pieces;
+  int type, rule, fixed_order, in_pieces, accepts_loss;
   pslite_aggregate_options options = {.struct_size = sizeof options};
-  if (!PyArg_ParseTuple(arguments, "O!IiippO", node_type, &node, &options.app, &type, &rule,
-                        &fixed_order, &in_pieces, &function) ||
+  if (!PyArg_ParseTuple(arguments, "O!IiipppO", node_type, &node, &options.app, &type, &rule,
+                        &fixed_order, &in_pieces, &accepts_loss, &function) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
-  options.flags = (fixed_order ? PSLITE_FIXED_ORDER : 0) | (in_pieces ? PSLITE_APPLY_IN_PIECES : 0);
+  options.flags = (fixed_order ? PSLITE_FIXED_ORDER : 0) |
+                  (in_pieces ? PSLITE_APPLY_IN_PIECES : 0) |
+                  (accepts_loss ? PSLITE_ACCEPT_LOSS : 0);
   options.type = type;
   options.rule = rule;
   if (function != Py_None)

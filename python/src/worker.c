@@ -3,14 +3,22 @@
 
 enum kind { KIND_PUSH, KIND_PULL, KIND_PUSH_PULL, KIND_ROUND };
 
+static int place_by_rank(void *context, uint64_t key, int server_count) {
+  return (int)(key % (uint64_t)server_count);
+}
+
+/* The placements are numbered as in the package's Spread. */
 static PyObject *open_issuer(PyObject *module, PyObject *arguments) {
+  static const pslite_placement placements[] = {NULL, pslite_place_by_range, place_by_rank};
   struct node *node;
-  int is_group, by_range;
+  int is_group;
+  unsigned spread;
   pslite_worker_options options = {.struct_size = sizeof options};
-  if (!PyArg_ParseTuple(arguments, "O!pIp", node_type, &node, &is_group, &options.app, &by_range) ||
+  if (!PyArg_ParseTuple(arguments, "O!pIIz", node_type, &node, &is_group, &options.app, &spread,
+                        &options.type) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
-  options.placement = by_range ? pslite_place_by_range : NULL;
+  options.placement = placements[spread % (sizeof placements / sizeof *placements)];
   pslite_worker *worker = NULL;
   pslite_group *group = NULL;
   pslite_status status;

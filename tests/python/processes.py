@@ -1,7 +1,10 @@
 """Jobs on loopback, and scripts that take part in them."""
 
+import contextlib
 import os
+import signal
 import subprocess
+import tempfile
 import textwrap
 import threading
 from pathlib import Path
@@ -49,15 +52,23 @@ class Script(subprocess.Popen):
             "import os, signal, sys, threading, time, numpy as np, pslite\n"
             "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         )
+        with tempfile.NamedTemporaryFile("w", suffix=".py", dir=folder, delete=False) as file:
+            file.write(prelude + textwrap.dedent(code))
         super().__init__(
-            [python, "-u", "-X", "dev", "-c", prelude + textwrap.dedent(code)],
+            [python, "-u", "-X", "dev", file.name],
             cwd=folder,
             env={**os.environ, **{name: str(value) for name, value in settings.items()}},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
+            start_new_session=True,
         )
+
+    def kill(self):
+        """With its children, which would keep its output open."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
 
     def expect(self, text):
         """Reads up to the line that has `text`, and returns that line."""
@@ -72,6 +83,11 @@ class Script(subprocess.Popen):
         finally:
             watchdog.cancel()
         raise AssertionError(f"no {text!r} in:\n{''.join(seen)}")
+
+    def is_still_running(self, seconds):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.wait(seconds)
+        return self.returncode is None
 
     def end(self, status=0):
         """Closes its input, checks how it ends, and returns the rest of its output."""

@@ -136,13 +136,30 @@ def test_a_mistake_is_named_and_nothing_is_sent(held):
     assert node.stats()["requests"] == 0
 
 
-def test_a_server_refuses_values_that_are_not_whole_elements(pslite, start_job):
+def test_a_handler_never_sees_values_of_another_dtype(pslite, start_job):
+    (node,) = start_job()
+    seen = []
+    node.serve(seen.append)
+    with pytest.raises(pslite.Error, match=r"(?s)(?=.*int32)(?=.*float32)"):
+        node.worker(dtype="int32").push(1, np.int32([1])).wait(10)
+    with pytest.raises(pslite.Error, match=r"(?s)(?=.*float64)(?=.*float32)"):
+        node.worker(dtype=float).pull(1).wait(10)
+    assert not seen
+
+
+def test_values_of_no_declared_dtype_must_be_whole_elements(pslite, start_job):
+    def undeclared(dtype):
+        """As a program in C may open one."""
+        worker = node.worker(dtype=dtype)
+        worker._handle = pslite._core.open(node._handle, False, 0, 0, None)
+        return worker
+
     (node,) = start_job()
     node.serve(lambda request: request.reply(floats(1) if request.is_pull else None))
     with pytest.raises(pslite.Error, match="not whole float32"):
-        node.worker(dtype="uint8").push(1, b"abc").wait()
+        undeclared("uint8").push(1, b"abc").wait()
     with pytest.raises(pslite.Error, match="not made of whole float64"):
-        node.worker(dtype=float).pull(1).wait()
+        undeclared(float).pull(1).wait()
 
 
 def test_a_handler_sees_the_request_as_it_was_made(held):
@@ -245,6 +262,20 @@ def test_a_request_is_answered_once(pslite, held):
     for again in request.reply, lambda: request.reject("no"):
         with pytest.raises(pslite.Error, match="answered already"):
             again()
+
+
+def test_a_late_second_answer_never_reaches_another_request(pslite, held):
+    """The library reuses the memory of a request that has ended."""
+    _, worker, next_request = held
+    ended = []
+    for number in range(100):
+        ticket, request = worker.pull(1), next_request()
+        for earlier in ended:
+            with pytest.raises(pslite.Error, match="answered already"):
+                earlier.reply(floats(-1))
+        request.reply(floats(number))
+        assert ticket.wait().tolist() == [number]
+        ended.append(request)
 
 
 def test_a_failure_that_nobody_saw_is_raised_once(pslite, start_job):

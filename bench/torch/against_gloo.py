@@ -3,7 +3,6 @@
 import argparse
 import copy
 import os
-import socket
 import statistics
 import tempfile
 import time
@@ -117,19 +116,10 @@ def report(case: str, times: dict[str, list[float]]) -> None:
     say(case, *map(cell, times))
 
 
-def join(van: str) -> pslite.torch.State:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = torch.tensor(probe.getsockname()[1])
-    dist.broadcast(port, 0)
-    return pslite.torch.start(
-        PSLITE_VAN=van, DMLC_PS_ROOT_URI="127.0.0.1", DMLC_PS_ROOT_PORT=port.item()
-    )
-
-
 def work(rank: int, meeting: str, options: argparse.Namespace) -> None:
     torch.set_num_threads(1)  # as torchrun does
     dist.init_process_group("gloo", f"file://{meeting}", world_size=options.workers, rank=rank)
-    states = {van: join(van) for van in options.vans.split(",")}
+    states = {van: pslite.torch.start(PSLITE_VAN=van) for van in options.vans.split(",")}
     say("median ms (range), speed against gloo", "gloo", *states)
     say(*["---"] * (2 + len(states)))
     for kind in options.devices.split(","):

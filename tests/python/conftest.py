@@ -3,15 +3,19 @@
 The tests import it from there too, though pytest runs in another Python: it has the stable ABI.
 """
 
+import contextlib
 import importlib
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from faults.network import Network
 from processes import PATIENCE, ROOT, Script, job_settings
+from torch_jobs import Ranks
 
 
 @pytest.fixture(autouse=True)
@@ -91,3 +95,21 @@ def script(installed, tmp_path):
     for process in started:
         process.kill()
         process.communicate(timeout=PATIENCE)
+
+
+@pytest.fixture(scope="session")
+def ranks(installed, tmp_path_factory):
+    with contextlib.closing(Ranks(installed / "python", tmp_path_factory.mktemp("logs"))) as ranks:
+        yield ranks
+
+
+@pytest.fixture
+def network():
+    """Two hosts that are network namespaces."""
+    with contextlib.ExitStack() as cleanup:
+        yield Network(SimpleNamespace(cleanup=cleanup, settings={}), 2)
+
+
+@pytest.fixture
+def hosts(network):
+    return network.hosts

@@ -79,7 +79,8 @@ static void on_leave(struct scheduler *scheduler, struct place *place, const Ctl
     startup_time_out(scheduler, leave->start_timeout);
   } else if (leave->cause == CTL__LEAVE__CAUSE__FAILED && !has_started) {
     startup_fail(scheduler, place, reason);
-  } else if (leave->cause == CTL__LEAVE__CAUSE__DEPARTED && place->state == PLACE_FINISHING) {
+  } else if (leave->cause == CTL__LEAVE__CAUSE__DEPARTED && has_started &&
+             (place->state == PLACE_FINISHING || place->index == 0)) {
     liveness_see_off(scheduler, place);
   } else if (place->index == 0) {
     scheduler_leave(scheduler, reason);

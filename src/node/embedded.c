@@ -1,6 +1,7 @@
 #include "node/embedded.h"
 
 #include "base/net_local.h"
+#include "base/text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -111,13 +112,16 @@ pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct e
   return listen_and_run(embedded, deadline);
 }
 
-void embedded_end(struct embedded *embedded, bool has_departed) {
+void embedded_end(struct embedded *embedded, bool has_departed, const char *reason) {
   if (!embedded)
     return;
+  char words[ERROR_CAPACITY] = "it ran inside worker 0, which has left";
+  if (*reason)
+    text_append(words, sizeof words, ": %s", reason);
   if (embedded->control && has_departed)
     control_depart(embedded->control);
   else if (embedded->control)
-    control_stop(embedded->control, "it ran inside worker 0, which has left");
+    control_stop(embedded->control, words);
   if (embedded->has_thread)
     pthread_join(embedded->thread, NULL);
   control_close(embedded->control);

@@ -15,6 +15,6 @@ pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct e
 
 /* After the node's own control has stopped. Where the job has not ended, the others lose their
  * scheduler. Blocks until they know, for a few seconds at most. NULL is allowed. */
-void embedded_end(struct embedded *embedded, bool has_departed);
+void embedded_end(struct embedded *embedded, bool has_departed, const char *reason);
 
 #endif

@@ -169,6 +169,8 @@ void pslite_drop_memory(pslite_node *node) {
 /* Callbacks and handlers that are under way may still answer and release, so the executors are
  * drained between the steps, and nothing is freed before every thread has ended. */
 static void destroy(pslite_node *node, const char *reason) {
+  char kept[ERROR_CAPACITY]; /* `reason` may be this thread's own message */
+  (void)snprintf(kept, sizeof kept, "%s", reason ? reason : "");
   atomic_store(&node->takes_no_requests, true);
   if (node->control)
     control_stop(node->control, reason);
@@ -193,7 +195,7 @@ static void destroy(pslite_node *node, const char *reason) {
   trace_close(node->trace);
   vans_destroy(node->vans);
   control_close(node->control);
-  embedded_end(node->embedded, node->has_departed);
+  embedded_end(node->embedded, node->has_departed, kept);
   members_destroy(node->members);
   if (node->log)
     log_flush(node->log);

@@ -11,7 +11,16 @@ import random
 import time
 
 from faults.job import KIB, MIB, Job
-from faults.process import PACE, assert_fails, assert_ok, wait_until
+from faults.process import (
+    ALL_REDUCE,
+    BROADCAST,
+    PACE,
+    ROLES,
+    ROUND,
+    assert_fails,
+    assert_ok,
+    wait_until,
+)
 
 PEER_TIMEOUT = max(5, 2 * PACE)
 BRIEF_FREEZE = 0.5 * PACE
@@ -91,20 +100,45 @@ WEIGHTS = {
 }
 
 
+def strike_during_a_call(job, fault, victim, chance):
+    """Some workers make a call of their group before the fault, and the others after it. The node
+    checks any result; here the call must end, and the next ones must succeed."""
+    call = chance.choice((ALL_REDUCE, BROADCAST, ROUND)), chance.choice((2, 30_000, 600_000))
+    before = list(job.workers)
+    early = chance.sample(before, chance.randint(1, len(before)))
+    for worker in early:
+        worker.begin(*call)
+    fault(job, victim, chance)
+    survivors = [worker for worker in before if worker in job.workers]
+    for worker in survivors:
+        if worker not in early:
+            worker.begin(*call)
+    for worker in survivors:
+        assert worker.ask("end")["status"] in ("OK", "PEER_LOST", "LINK_BROKEN", "REJECTED")
+    job.await_traffic()
+    if survivors != before:
+        for worker in job.workers:
+            worker.tell("barrier", ROLES["worker"])
+        for worker in job.workers:
+            assert_ok(worker.expect("barrier"))
+        job.open_groups()
+    job.assert_groups_work()
+
+
 def run(job, faults, seed, report=lambda line: None):
     """Returns how many of each fault there were."""
     chance = random.Random(seed)
     weights = {f: w for f, w in WEIGHTS.items() if f is not cut_links or job.van != "rdma"}
     job.start(2, 2, PSLITE_PEER_TIMEOUT=PEER_TIMEOUT, PSLITE_THREADS=1 + seed % 2)
     job.start_traffic(largest=2 * MIB, pause_ms=2)
+    job.open_groups()
     usual = {node.role: len(node.descriptors()) for node in job.nodes()}
     done = collections.Counter()
     for number in range(1, faults + 1):
         (fault,) = chance.choices(list(weights), list(weights.values()))
         victim = chance.choice(job.servers + job.workers)
         report(f"{number}: {fault.__name__}, {victim}")
-        fault(job, victim, chance)
-        job.await_traffic()
+        strike_during_a_call(job, fault, victim, chance)
         for node in job.nodes():
             node.assert_sound()
         done[fault.__name__] += 1

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import tempfile
+from pathlib import Path
 
 from ports import held_port
 
-from faults.process import PACE, Node, assert_fails, assert_ok
+from faults.process import ALL_REDUCE, BROADCAST, PACE, ROUND, Node, assert_fails, assert_ok
+from faults.stalls import start_watching
 
 HOST = os.environ.get("PSLITE_TEST_HOST") or "127.0.0.1"
 KIB = 1 << 10
@@ -27,6 +30,7 @@ class JobError(AssertionError):
 
 class Job:
     def __init__(self, van):
+        start_watching()
         self.van = van
         self.cleanup = contextlib.ExitStack()
         self.port = self.free_port()
@@ -64,6 +68,9 @@ class Job:
 
     def free_port(self):
         return self.cleanup.enter_context(held_port())
+
+    def folder(self):
+        return Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
 
     def configure(self, servers=1, workers=1, **settings):
         self.settings |= {"DMLC_NUM_SERVER": servers, "DMLC_NUM_WORKER": workers} | settings
@@ -117,6 +124,17 @@ class Job:
                 if worker in living and server in living:
                     worker.await_traffic(server)
 
+    def open_groups(self):
+        for worker in self.workers:
+            assert_ok(worker.ask("open"))
+
+    def assert_groups_work(self):
+        for kind in (ALL_REDUCE, BROADCAST, ROUND):
+            for worker in self.workers:
+                worker.begin(kind, 100_000)
+            for worker in self.workers:
+                assert_ok(worker.ask("end"))
+
     def assert_undisturbed(self):
         """Traffic flows, no request has failed, and nobody was taken for lost."""
         self.await_traffic()
@@ -157,3 +175,16 @@ class Job:
     def exchange_and_finish(self):
         self.start_traffic(pause_ms=1)
         self.finish()
+
+
+def sum_and_finish(joints):
+    """For the joint nodes of one launch."""
+    for node in joints:
+        node.await_start()
+        assert_ok(node.ask("open"))
+        node.begin(ALL_REDUCE, 100_000)
+    for node in joints:
+        assert_ok(node.ask("end"))
+        node.tell("finish")
+    for node in joints:
+        assert_ok(node.expect("finish"))

@@ -83,6 +83,33 @@ class Host(Namespace):
         for here, there in ((self, other), (other, self)):
             here.ip(f"neighbour replace {there.address} lladdr 02:00:00:00:00:99 dev eth0")
 
+    def exceed_mtu(self):
+        """The switch stays at 1500 bytes. A segment must not cross it as part of a larger one."""
+        self.ip("link set eth0 mtu 9000 gso_max_segs 1")
+
+    def readdress(self, address, interface="eth0"):
+        """Leaves the host that one IPv6 address, on an interface of that name."""
+        self.ip("link set eth0 down")
+        self.ip("address flush dev eth0")
+        self.ip(f"link set eth0 name {interface} addrgenmode none")
+        self.ip(f"address add {address}/64 dev {interface} nodad")
+        self.ip(f"link set {interface} up")
+        self.address = address
+
+    def add_other_network(self, address):
+        """One that leads nowhere, and has the default route."""
+        self.ip("link add name aside0 index 2000 type veth peer name aside1")
+        self.ip(f"address add {address}/24 dev aside0")
+        self.ip("link set aside0 up")
+        self.ip("link set aside1 up")
+        self.ip("route add default dev aside0")
+
+    def map_name(self, name, address):
+        """Gives the programs that start here from now on an /etc/hosts of their own."""
+        hosts = self._job.folder() / "hosts"
+        hosts.write_text(f"127.0.0.1 localhost\n{address} {name}\n")
+        self.prefix += ("sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts)
+
     def throttle(self, rate):
         shaping = f"qdisc add dev eth0 root tbf rate {rate} burst 64kb latency 100ms"
         subprocess.run(["tc", "-n", self.name, *shaping.split()], check=True)

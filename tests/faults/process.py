@@ -18,6 +18,8 @@ PATIENCE = 40 * PACE
 
 ROLES = {"scheduler": 1, "server": 2, "worker": 4}
 NEVER_ANSWER = -1
+# As in node/node.h.
+ALL_REDUCE, BROADCAST, ROUND = range(3)
 
 
 def wait_until(condition, what):
@@ -38,6 +40,15 @@ def assert_fails(event, status, *words):
     for word in words:
         assert word in event["message"], event
     return event
+
+
+def descriptors_of(process):
+    """What each open descriptor refers to, by number."""
+    found = {}
+    for path in Path(f"/proc/{process}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found[int(path.name)] = os.readlink(path)
+    return found
 
 
 class Node:
@@ -136,6 +147,9 @@ class Node:
         sent = self.send(server, **arguments)
         return self.ask("wait") if sent["status"] == "OK" else sent
 
+    def begin(self, kind, count=2):
+        assert_ok(self.ask("begin", kind, count))
+
     def handled(self):
         return self.ask("handled")["count"]
 
@@ -175,12 +189,7 @@ class Node:
         return int((self.proc / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
     def descriptors(self):
-        """What each open descriptor refers to, by number."""
-        found = {}
-        for path in (self.proc / "fd").iterdir():
-            with contextlib.suppress(FileNotFoundError):
-                found[int(path.name)] = os.readlink(path)
-        return found
+        return descriptors_of(self.process.pid)
 
     def assert_sound(self):
         assert not self.reported("violation"), f"{self} saw a broken promise"

@@ -1,8 +1,9 @@
 """Addresses, ranks, and settings as launch scripts give them."""
 
 from faults.cases import OVER_IP, WITH_SOCKETS, case
-from faults.job import Job
+from faults.job import Job, sum_and_finish
 from faults.network import Namespace, Network
+from faults.process import ROLES, assert_fails
 from faults.sockets import listeners
 
 
@@ -37,17 +38,87 @@ def test_listening_and_advertised_addresses(job):
 )
 def test_choice_of_interface(job):
     first, second = Network(job, 2).hosts
-    second.ip("link add name aside0 index 2000 type veth peer name aside1")
-    second.ip("address add 10.66.0.1/24 dev aside0")
-    second.ip("link set aside0 up")
-    second.ip("link set aside1 up")
-    second.ip("route add default dev aside0")
+    second.add_other_network("10.66.0.1")
     job.configure(2, 1)
     routed, chosen = second.launch("server"), second.launch("server", DMLC_INTERFACE="aside0")
     job.gather([first.launch("scheduler"), routed, chosen, second.launch("worker")])
     assert job.workers[0].peer(routed)["host"] == second.address
     assert job.workers[0].peer(chosen)["host"] == "10.66.0.1"
     job.exchange_and_finish()
+
+
+def run_on_both(job, first, second, settings_of_first=(), settings_of_second=()):
+    """Each host has a server and a worker, so links go both ways."""
+    job.configure(2, 2)
+    nodes = [first.launch(role, **dict(settings_of_first)) for role in ROLES]
+    nodes += [second.launch(role, **dict(settings_of_second)) for role in ("server", "worker")]
+    job.gather(nodes)
+    seen = nodes[-1].peer(nodes[1])["host"]
+    job.exchange_and_finish()
+    assert seen.partition("%")[0] == first.address
+
+
+@case(
+    "The scheduler's host maps its own name to an address that others can't reach",
+    "The job runs, on IPv4 or IPv6 and whatever the default route is. Each peer connects to the "
+    "address at which it reached the scheduler.",
+    vans=OVER_IP,
+)
+def test_name_that_leads_elsewhere_on_its_own_host(job):
+    for own, is_ipv6 in (("127.0.1.1", False), ("127.0.1.1", True), ("10.66.0.1", False)):
+        with Job(job.van) as one:
+            first, second = Network(one, 2).hosts
+            if is_ipv6:
+                first.readdress("fd77::1")
+                second.readdress("fd77::2")
+            else:
+                first.add_other_network("10.66.0.1")
+            first.map_name("head", own)
+            second.map_name("head", first.address)
+            one.settings["DMLC_PS_ROOT_URI"] = "head"
+            run_on_both(one, first, second)
+
+
+@case(
+    "Hosts have only link-local IPv6 addresses, on interfaces with different names",
+    "The job runs. Each host uses its own interface as the scope.",
+    vans=OVER_IP,
+)
+def test_link_local_addresses(job):
+    for given in ("fe80::1%right0", "fe80::1%left0", "fe80::1"):
+        with Job(job.van) as one:
+            first, second = Network(one, 2).hosts
+            first.readdress("fe80::1", "left0")
+            second.readdress("fe80::2", "right0")
+            one.settings["DMLC_PS_ROOT_URI"] = given.replace("right0", "left0")
+            run_on_both(one, first, second, (), {"DMLC_PS_ROOT_URI": given})
+
+
+@case(
+    "Rank 0 has `MASTER_ADDR=localhost` or `0.0.0.0`, and the other hosts its real address",
+    "The job runs.",
+    vans=OVER_IP,
+)
+def test_rank_0_names_itself_differently(job):
+    hosts = Network(job, 2).hosts
+    hosts[0].add_other_network("10.66.0.1")
+    job.settings = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "PSLITE_VAN": job.van}
+    for port, own in enumerate(("localhost", "0.0.0.0"), 29500):
+        ranks = [
+            host.launch("joint", RANK=rank, MASTER_ADDR=address, MASTER_PORT=port)
+            for rank, (host, address) in enumerate(zip(hosts, (own, hosts[0].address), strict=True))
+        ]
+        sum_and_finish(ranks)
+
+
+@case(
+    "A scheduler has `DMLC_PS_ROOT_URI=localhost`, and waits for nodes on other hosts",
+    "It says that it listens only on loopback.",
+    once=True,
+)
+def test_scheduler_on_loopback_says_so(job):
+    scheduler = job.launch("scheduler", DMLC_PS_ROOT_URI="localhost", PSLITE_START_TIMEOUT=1)
+    assert_fails(scheduler.expect("start"), "TIMED_OUT", "listens only on loopback")
 
 
 def ranks_of_hosts(van, hosts, **settings):

@@ -9,7 +9,8 @@ from faults.process import assert_ok
 
 
 @case(
-    "Nodes are killed, frozen and replaced, and links cut, at random",
+    "Nodes are killed, frozen and replaced, and links cut, at random, under pushes, collectives "
+    "and rounds",
     "No hang, crash, leak or wrong sum.",
 )
 def test_chaos(job):

@@ -4,8 +4,12 @@ import os
 import socket
 
 from faults.cases import case
-from faults.job import LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
-from faults.process import PATIENCE, assert_ok
+from faults.job import MIB
+from faults.process import PATIENCE, assert_ok, descriptors_of, wait_until
+
+
+def sockets_of(process):
+    return [what for what in descriptors_of(process).values() if what.startswith("socket:")]
 
 
 @case("A node's process forks", "The parent is unharmed. A call in the child fails with `FORKED`.")
@@ -18,7 +22,7 @@ def test_fork(job):
         for node in job.nodes():
             assert node.ask("fork", 0)["result"] == 0
         assert_ok(worker.ask("wait"))
-    # Children that hold copies of every descriptor must not keep the job from finishing.
+    # Children that live on must not keep the job from finishing.
     for node in job.nodes():
         node.ask("fork", 2 * PATIENCE)
     job.assert_undisturbed()
@@ -29,17 +33,20 @@ def test_fork(job):
 
 @case(
     "A child outlives its killed parent",
-    "It holds the sockets open, so the death is found by `PSLITE_PEER_TIMEOUT`.",
+    "It holds none of the library's sockets. The death is known as soon as any other, and the "
+    "parent's ports are free.",
 )
 def test_child_outlives_parent(job):
-    job.start(2, 2, **SHORT_TIMEOUT)
+    job.start(2, 2)
     job.start_traffic()
-    victims = [job.servers[1], job.workers[1]]
-    for victim in victims:
-        victim.ask("fork", 2 * PATIENCE)
-    deadline = max(victim.kill() for victim in victims) + PEER_TIMEOUT + LATENESS
-    for victim in victims:
-        job.await_loss(victim, deadline)
+    for victim in (job.servers[1], job.workers[1], job.scheduler):
+        child = victim.ask("fork", 2 * PATIENCE)["child"]
+        wait_until(
+            lambda child=child: not sockets_of(child), f"the child of {victim} has no socket"
+        )
+        victim.kill()
+        job.await_loss(victim)
+    socket.create_server(("127.0.0.1", job.port)).close()
     job.await_traffic()
     for node in job.nodes():
         node.tell("finish")

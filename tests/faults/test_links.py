@@ -3,9 +3,18 @@
 import time
 
 from faults.cases import OVER_IP, WITH_SOCKETS, case
-from faults.job import AMPLE_TIMEOUT, BRIEF_SILENCE, LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
+from faults.job import (
+    AMPLE_TIMEOUT,
+    BRIEF_SILENCE,
+    HOST,
+    LATENESS,
+    MIB,
+    PEER_TIMEOUT,
+    SHORT_TIMEOUT,
+)
 from faults.network import Network
 from faults.process import NEVER_ANSWER, ROLES, assert_fails, assert_ok, wait_until
+from faults.relay import Relay
 
 
 @case(
@@ -134,3 +143,85 @@ def test_vans_are_chosen_per_pair(job):
     wait_until(lambda: job.workers[0].peer(job.servers[1])["van"] == "shm", "shm is back")
     job.await_traffic()
     job.finish()
+
+
+@case(
+    "A firewall resets a node's connection to the scheduler",
+    "The node connects again, and both ends repeat the messages that were lost. Nothing fails, "
+    "even if only one end was told of the reset.",
+    vans=WITH_SOCKETS,
+    once=True,
+)
+def test_reset_connection_to_the_scheduler(job):
+    port = job.free_port()
+    relay = Relay(job, (HOST, port), (HOST, job.port))
+    job.configure(1, 2)
+    behind = [job.launch("server", DMLC_PS_ROOT_PORT=port)]
+    behind += [job.launch("worker", DMLC_PS_ROOT_PORT=port, PSLITE_RANK=0)]
+    job.gather([job.launch("scheduler"), job.launch("worker", PSLITE_RANK=1), *behind])
+    job.start_traffic()
+    for told in ({}, {"caller": False}, {"callee": False}):
+        accepted, swallowed = relay.accepted, relay.swallowed
+        relay.swallow()
+        job.workers[0].tell("barrier", ROLES["worker"])
+        job.workers[1].tell("command", ROLES["server"], 0)
+        job.workers[1].tell("barrier", ROLES["worker"])
+        wait_until(lambda least=swallowed + 150: relay.swallowed > least, "messages are lost")
+        relay.reset(**told)
+        assert_ok(job.workers[1].expect("command"))
+        for worker in job.workers:
+            assert_ok(worker.expect("barrier"))
+        assert relay.accepted == accepted + len(behind)
+    time.sleep(2)
+    job.assert_undisturbed()
+    job.finish()
+
+
+@case(
+    "A link breaks, and a handler then runs for longer than `PSLITE_PEER_TIMEOUT`",
+    "The link is made again when the handler returns. Nobody is taken for lost.",
+    vans=WITH_SOCKETS,
+)
+def test_broken_link_and_slow_handler(job):
+    job.start(**SHORT_TIMEOUT)
+    server, worker = job.servers[0], job.workers[0]
+    worker.send(server, command=int((PEER_TIMEOUT + 2) * 1000))
+    server.await_handled(1)
+    assert server.ask("cut", job.port)["count"] > 0
+    assert_fails(worker.ask("wait"), "LINK_BROKEN")
+    assert_ok(worker.push(server))
+    assert not any(node.reported("lost") for node in job.nodes())
+    job.finish()
+
+
+@case(
+    "Workers with many threads connect to a server with one, and their greetings lag",
+    "The server keeps all of their connections.",
+    vans=("tcp",),
+)
+def test_many_links_greet_late(job):
+    port, workers, threads = job.free_port(), 3, 48
+    relay = Relay(job, ("127.0.0.2", port), ("127.0.0.3", port), hold_until=workers * threads)
+    job.configure(1, workers)
+    addresses = {"DMLC_NODE_HOST": "127.0.0.2", "PSLITE_LISTEN_HOST": "127.0.0.3"}
+    nodes = [job.launch("scheduler"), job.launch("server", PSLITE_PORT=port, **addresses)]
+    job.gather(nodes + [job.launch("worker", PSLITE_THREADS=threads) for _ in range(workers)])
+    assert relay.accepted == workers * threads
+    job.finish()
+
+
+@case(
+    "A switch drops the packets that the hosts' MTU allows",
+    "The link falls silent at the first large value, and the message names the MTU and a test "
+    "for it.",
+    vans=OVER_IP,
+)
+def test_switch_with_a_smaller_mtu(job):
+    network = Network(job, 2)
+    for host in network.hosts:
+        host.exceed_mtu()
+    network.start(network.hosts[:1], network.hosts[1:], **SHORT_TIMEOUT)
+    server, worker = job.servers[0], job.workers[0]
+    assert_ok(worker.push(server))
+    assert_fails(worker.push(server, size=MIB), "PEER_LOST", "MTU of the route to it is 9000")
+    server.await_log("ping -M do -s 8972")

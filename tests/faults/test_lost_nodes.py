@@ -5,8 +5,9 @@ import time
 from faults.cases import case
 from faults.job import AMPLE_TIMEOUT, BRIEF_SILENCE, LATENESS, MIB, PEER_TIMEOUT, SHORT_TIMEOUT
 from faults.process import NEVER_ANSWER, PACE, ROLES, assert_fails, assert_ok
+from faults.stalls import Deadline
 
-KILL_NOTICE = 2 * PACE + LATENESS
+KILL_NOTICE = 2 * PACE
 SILENCE_NOTICE = PEER_TIMEOUT + LATENESS
 JOINT = ROLES["server"] | ROLES["worker"]
 
@@ -17,7 +18,7 @@ def lose_server(job, strike, notice):
     worker.send(victim, size=MIB, command=NEVER_ANSWER)
     victim.await_handled(1)
     waiter.tell("barrier", ROLES["server"])
-    deadline = strike(victim) + notice
+    deadline = Deadline(strike(victim), notice)
     failed = assert_fails(worker.ask("wait"), "PEER_LOST", "server 1 at ")
     assert failed["unknown"] == 1
     assert failed["time"] <= deadline
@@ -35,7 +36,7 @@ def lose_worker(job, strike, notice):
     victim, survivor = job.workers[1], job.workers[0]
     victim.send(job.servers[0], size=4 * MIB, command=1, count=20)
     survivor.tell("barrier", ROLES["worker"])
-    deadline = strike(victim) + notice
+    deadline = Deadline(strike(victim), notice)
     assert_fails(survivor.expect("barrier"), "PEER_LOST", "worker 1 at ")
     job.await_loss(victim, deadline)
     job.await_traffic(but=[victim])
@@ -47,7 +48,7 @@ def lose_scheduler(job, strike, notice):
     job.start_traffic()
     server, worker = job.servers[0], job.workers[0]
     worker.tell("barrier", JOINT)
-    deadline = strike(job.scheduler) + notice
+    deadline = Deadline(strike(job.scheduler), notice)
     assert_fails(worker.expect("barrier"), "PEER_LOST", "scheduler")
     job.await_loss(job.scheduler, deadline)
     assert_fails(worker.ask("command", ROLES["server"], 0), "PEER_LOST", "scheduler")
@@ -158,7 +159,7 @@ def test_losses_after_the_schedulers(job):
         (job.servers[2], freeze, SILENCE_NOTICE),
     ):
         worker.send(victim, command=NEVER_ANSWER)
-        deadline = strike(victim) + notice
+        deadline = Deadline(strike(victim), notice)
         failed = assert_fails(worker.ask("wait"), None, f"{victim} at ")
         assert strike is freeze or "has sent nothing" not in failed["message"]
         assert worker.hear("lost", victim) <= deadline

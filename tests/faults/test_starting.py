@@ -1,14 +1,16 @@
 """Jobs that don't start as planned."""
 
+import contextlib
+import os
 import socket
 import tempfile
+import time
 from pathlib import Path
 
 from faults.cases import OVER_IP, WITH_SOCKETS, case
-from faults.job import HOST
+from faults.job import HOST, PEER_TIMEOUT, SHORT_TIMEOUT
 from faults.network import Namespace
-from faults.process import PACE, PATIENCE, assert_fails, assert_ok
-from faults.sockets import ZEROMQ_GREETING
+from faults.process import PACE, assert_fails, assert_ok, wait_until
 
 BRIEF_START = {"PSLITE_START_TIMEOUT": 3 * PACE}
 
@@ -90,35 +92,35 @@ def test_refused_nodes(job):
     job.finish()
 
 
-def read_until(connection, words):
-    answer = b""
-    while words not in answer:
-        received = connection.recv(4096)
-        assert received, answer
-        answer += received
-    return answer
-
-
-def zeromq_frame(flags, body):
-    return bytes([flags, len(body)]) + body
-
-
 @case(
-    "A node speaks another version of the protocol",
-    "It is refused with both versions. The job goes on.",
+    "A scheduler's stderr is a pipe that nobody reads, as is every other node's",
+    "The job goes on. Each node keeps 256 KiB of messages for when the pipe drains, and counts "
+    "those that it drops.",
     once=True,
 )
-def test_other_protocol_version(job):
-    job.start()
-    # The two fields of a request to join that every version has: see control.proto.
-    join = b"\x0d1psl" + b"\x10\x63"
-    with socket.create_connection((HOST, job.port), PATIENCE) as connection:
-        connection.sendall(ZEROMQ_GREETING)
-        connection.sendall(zeromq_frame(4, b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"))
-        read_until(connection, b"READY")
-        connection.sendall(zeromq_frame(0, bytes([0x0A, len(join)]) + join))
-        assert b"protocol version 99" in read_until(connection, b"same release")
-    job.exchange_and_finish()
+def test_blocked_stderr(job):
+    path = job.folder() / "pipe"
+    os.mkfifo(path)
+    pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    job.cleanup.callback(os.close, pipe)
+    with contextlib.suppress(BlockingIOError):
+        while os.write(pipe, bytes(4096)):
+            pass
+    job.configure(PSLITE_LOG_LEVEL="debug", **SHORT_TIMEOUT)
+    job.gather(job.launch_all(prefix=("sh", "-c", 'exec "$@" 2>"$0"', path)))
+    job.start_traffic()
+    assert_fails(job.launch("worker").expect("start"), "REFUSED", "too many")
+    time.sleep(PEER_TIMEOUT + 1)
+    job.assert_undisturbed()
+    drained = bytearray()
+
+    def has_the_warning():
+        with contextlib.suppress(BlockingIOError):
+            drained.extend(os.read(pipe, 1 << 20))
+        return b"one worker too many" in drained
+
+    wait_until(has_the_warning, "the scheduler's warning comes")
+    job.finish()
 
 
 def occupy(job, port):
@@ -268,7 +270,7 @@ def limit_descriptors(option, count):
     "with the limit and the fix.",
 )
 def test_few_descriptors(job):
-    for role, count in (("scheduler", 8), ("server", 8), ("worker", 12)):
+    for role, count in (("scheduler", 8), ("server", 8), ("worker", 7)):
         node = job.launch(role, limit_descriptors("-n", count))
         assert_fails(node.expect("start"), None, "descriptors", "ulimit -n")
     job.configure(2, 2)

@@ -3,8 +3,6 @@
 import contextlib
 import random
 import socket
-import tempfile
-from pathlib import Path
 
 from faults.cases import OVER_IP, WITH_SOCKETS, case
 from faults.job import KIB, MIB, Job
@@ -23,6 +21,7 @@ NOISES = (
     b"\x16\x03\x01\x02\x00\x01\x00\x01\xfc\x03\x03",
     bytes(4 * KIB),
     b"\xff" * 4 * KIB,
+    b"pslite/1" + bytes(4 * KIB),
     ZEROMQ_GREETING,
     ZEROMQ_GREETING + b"\x06\x7f" + b"\xff" * 7,
     *(random.Random(seed).randbytes(8 << seed) for seed in range(14)),
@@ -40,8 +39,8 @@ def entrances(job):
     "The connection is dropped. The job is not disturbed, and no handler sees any of it.",
 )
 def test_noise(job):
-    for token in (None, TOKEN):
-        job.start(PSLITE_TOKEN=token)
+    for is_open in (0, 1):
+        job.start(PSLITE_ALLOW_ANYONE=is_open)
         job.start_traffic(largest=64 * KIB)
         before = {node: node.resident_bytes() for node in job.nodes()}
         for entrance in entrances(job):
@@ -111,17 +110,17 @@ def assert_turned_away(job, strangers, *words):
     once=True,
 )
 def test_leftover_process(job):
-    job.configure(SLURM_JOB_ID=1002)
+    job.configure(SLURM_JOB_ID=1002, PSLITE_JOB_ID=None)
     assert_turned_away(job, [{"SLURM_JOB_ID": 1001}, {"PSLITE_JOB_ID": "1001"}], "1001", "job")
 
 
 @case(
-    "A node has no token, or another than the job's",
+    "A node has another token than the job's",
     "It fails with `REFUSED`, and the job goes on. No token shows in a log or a message.",
     once=True,
 )
 def test_wrong_token(job):
-    path = Path(job.cleanup.enter_context(tempfile.TemporaryDirectory())) / "token"
+    path = job.folder() / "token"
     path.write_text(TOKEN + "\n")
     job.configure(PSLITE_TOKEN_FILE=path, PSLITE_LOG_LEVEL="debug")
     no_token = {"PSLITE_TOKEN_FILE": None}
@@ -131,9 +130,16 @@ def test_wrong_token(job):
         assert TOKEN not in node.log + str(node.events)
 
 
-@case("A node has a token and the job has none", "It fails with `REFUSED`.", once=True)
-def test_unexpected_token(job):
-    assert_turned_away(job, [{"PSLITE_TOKEN": TOKEN}], "PSLITE_TOKEN")
+@case(
+    "The job has `PSLITE_ALLOW_ANYONE=1` and a node has not, or the reverse",
+    "That node fails with `REFUSED`.",
+    once=True,
+)
+def test_open_jobs_are_asked_for(job):
+    for is_open in (0, 1):
+        job.configure(PSLITE_ALLOW_ANYONE=is_open)
+        assert_turned_away(job, [{"PSLITE_ALLOW_ANYONE": 1 - is_open}], "PSLITE_ALLOW_ANYONE")
+        job.scheduler.await_exit()
 
 
 def overhear(job, van=None, **settings):
@@ -151,22 +157,11 @@ def overhear(job, van=None, **settings):
 
 
 @case(
-    "Someone reads the network of a job with no token",
-    "Commands and values can be read.",
-    vans=OVER_IP,
-)
-def test_wire_without_token(job):
-    wire = overhear(job)
-    assert COMMAND_MARKER in wire
-    assert DATA_MARKER in wire
-
-
-@case(
-    "Someone reads the network of a job with a token",
+    "Someone reads the network of a job",
     "Values can be read. Commands and the token can't.",
     vans=OVER_IP,
 )
-def test_wire_with_token(job):
+def test_wire(job):
     wire = overhear(job, PSLITE_TOKEN=TOKEN)
     assert COMMAND_MARKER not in wire
     assert DATA_MARKER in wire
@@ -185,14 +180,14 @@ def test_wire_with_encryption(job):
 
 
 @case(
-    "`PSLITE_ENCRYPT=1` is set without a token, or without `zmq` among the vans",
+    "`PSLITE_ENCRYPT=1` is set with `PSLITE_ALLOW_ANYONE=1`, or without `zmq` among the vans",
     "The start fails with `BAD_SETTING`.",
     once=True,
 )
 def test_encryption_needs_a_token_and_zmq(job):
     job.configure(PSLITE_ENCRYPT=1)
-    failed = job.launch("worker", PSLITE_VAN="zmq").expect("start")
-    assert_fails(failed, "BAD_SETTING", "PSLITE_ENCRYPT", "PSLITE_TOKEN")
+    failed = job.launch("worker", PSLITE_VAN="zmq", PSLITE_ALLOW_ANYONE=1).expect("start")
+    assert_fails(failed, "BAD_SETTING", "PSLITE_ENCRYPT", "PSLITE_ALLOW_ANYONE")
     failed = job.launch("worker", PSLITE_VAN="shm,tcp", PSLITE_TOKEN=TOKEN).expect("start")
     assert_fails(failed, "BAD_SETTING", "PSLITE_ENCRYPT", "zmq")
 

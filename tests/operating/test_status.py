@@ -187,7 +187,7 @@ def test_it_shows_a_step_down(job, status):
 def test_it_needs_the_jobs_token(job, status, run):
     job.start(PSLITE_TOKEN="sesame")
     assert "sesame" not in status.text()
-    for token, words in (("", "needs a token"), ("barley", "not the job's")):
+    for token, words in (("", ".pslite-token"), ("barley", "not the job's")):
         result = status.ask(PSLITE_TOKEN=token)
         assert (result.returncode, result.stdout) == (1, "")
         assert words in result.stderr

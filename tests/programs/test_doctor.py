@@ -105,7 +105,7 @@ def run_within(descriptors, *command, **settings):
     )
 
 
-@pytest.mark.parametrize(("descriptors", "runs"), [(90, False), (120, True)])
+@pytest.mark.parametrize(("descriptors", "runs"), [(60, False), (120, True)])
 def test_a_scheduler_inside_a_node_counts_against_its_descriptors(
     program, build, descriptors, runs
 ):

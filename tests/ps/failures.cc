@@ -53,6 +53,7 @@ SCENARIO(a_destroyed_server_rejects_what_it_owes) {
 
 // Every worker waits for a callback. Worker 0 has a failure handle. Worker 1 has none, and worker 2
 // one that throws, so they leave the job; the test ends their waits when the others have noticed.
+// Worker 3 has none either, and nobody ends its wait.
 SCENARIO(a_withheld_callback_is_no_hang) {
   RunJob(Refuse, [](Worker &worker) {
     std::promise<void> done;
@@ -66,6 +67,8 @@ SCENARIO(a_withheld_callback_is_no_hang) {
       CheckFails(PSLITE_REJECTED, "not today", [&] { done.get_future().get(); });
       return Say("handled");
     }
+    if (ps::MyRank() == 3)
+      done.get_future().wait();
     getchar();
     CheckFails(PSLITE_REJECTED, "not today", [] { Barrier(ps::kWorkerGroup); });
     CheckFails(PSLITE_REJECTED, "not today", [&] { worker.Push({1}, {1}); });

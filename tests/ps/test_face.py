@@ -239,8 +239,8 @@ def test_a_dead_worker_is_replaced(job):
 
 def test_failures_end_the_waits_that_would_be_endless(job):
     """Two jobs at once, since each takes the face's five seconds of patience."""
-    withheld = job("a_withheld_callback_is_no_hang", servers=1, workers=3)
-    handled, *unhandled = withheld.start_workers()
+    withheld = job("a_withheld_callback_is_no_hang", servers=1, workers=4)
+    handled, *unhandled, stuck = withheld.start_workers()
     released, _ = job("a_round_ends_when_a_worker_is_lost", servers=1).start_workers()
     status, output, errors = outcome(released)
     assert (status, output) == (1, "released\n"), errors
@@ -253,6 +253,9 @@ def test_failures_end_the_waits_that_would_be_endless(job):
         status, output, errors = outcome(node)
         assert (status, output) == (1, "left\n"), errors
         assert "SetFailureHandle" in errors
+    status, _, errors = outcome(stuck)
+    assert status != 0
+    assert "not today" in errors.split("terminat")[-1]
 
 
 @pytest.mark.parametrize("status", [0, 1])

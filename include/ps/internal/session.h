@@ -71,8 +71,10 @@ public:
     pslite_node *node() const {
       if (node_)
         return node_;
-      if (const std::exception_ptr cause = session_.left_for())
+      if (const std::exception_ptr cause = session_.left_for()) {
+        session_.TakeUntold();
         std::rethrow_exception(cause);
+      }
       throw Failure(PSLITE_FINISHED, "this node has finished: ps::Finalize has been called");
     }
 
@@ -199,7 +201,7 @@ public:
   // `urgent` if a callback was withheld, for which the program may be waiting.
   void Note(const std::exception_ptr &thrown, bool urgent) noexcept {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (urgent && !urgent_)
+    if (urgent && !urgent_ && !left_for_)
       Warn("a request's callback will not finish", thrown);
     if (!untold_ || (urgent && !urgent_))
       untold_ = thrown;

@@ -78,14 +78,22 @@ private:
   }
 
   // With nobody to tell, the node leaves: the job then fails, in place of waiting for this program.
+  // If the program still makes no call that could throw, it is waiting for the callback, and the
+  // exception leaves this thread as it would leave main.
   void Report(const std::exception_ptr &failure) const {
     const std::shared_ptr<const FailureHandle> handle = failure_handle_->Get();
     const std::exception_ptr untold =
         failure && handle && *handle ? Attempt([&] { (*handle)(failure); }) : failure;
-    if (untold && session_->Leave(untold))
-      Warn("this node has left the job, since its program was not told of a failure. Call Wait for "
-           "each request, or give ps::SetFailureHandle a function that stops the program",
-           untold);
+    if (!untold)
+      return;
+    if (session_->left_for())
+      std::rethrow_exception(untold);
+    if (!session_->Leave(untold))
+      return;
+    Warn("this node has left the job, since its program was not told of a failure. Call Wait for "
+         "each request, or give ps::SetFailureHandle a function that stops the program",
+         untold);
+    session_->Note(untold, true);
   }
 
   const std::shared_ptr<Session> session_;

@@ -89,6 +89,21 @@ static void order_progress(const long *numbers) {
   report_end();
 }
 
+static void order_open(const long *numbers) {
+  (void)numbers;
+  answer("open", group_open(node));
+}
+
+/* begin KIND COUNT: starts a call on the group that `open` made. */
+static void order_begin(const long *numbers) {
+  answer("begin", group_begin((enum call_kind)numbers[0], (size_t)numbers[1]));
+}
+
+static void order_end(const long *numbers) {
+  (void)numbers;
+  answer("end", group_end());
+}
+
 /* barrier ROLES */
 static void order_barrier(const long *numbers) {
   answer("barrier", pslite_barrier(node, (unsigned)numbers[0]));
@@ -179,6 +194,7 @@ static void order_fork(const long *numbers) {
     result = -1;
   report_begin("fork");
   report_number("result", result);
+  report_number("child", child);
   report_end();
 }
 
@@ -204,6 +220,7 @@ static void obey(char *line) {
       {"send", order_send},       {"wait", order_wait},         {"handled", order_handled},
       {"traffic", order_traffic}, {"progress", order_progress}, {"barrier", order_barrier},
       {"command", order_command}, {"peer", order_peer},         {"cut", order_cut},
+      {"open", order_open},       {"begin", order_begin},       {"end", order_end},
       {"fork", order_fork},       {"finish", order_finish},     {"leave", order_leave}};
   long numbers[5];
   char *end_of_word = line + strcspn(line, " \n"), *rest = end_of_word;

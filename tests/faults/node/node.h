@@ -19,7 +19,7 @@
 #define MOST_WORKERS 8
 
 /* Requests of the plain application are answered after `command` milliseconds, or never. */
-enum { PLAIN_APP = 0, TRAFFIC_APP = 1, NEVER_ANSWER = -1 };
+enum { PLAIN_APP = 0, TRAFFIC_APP = 1, SUMMING_APP = 2, NEVER_ANSWER = -1 };
 
 /* Checked traffic: each key is a counter at its server, to which a push-pull adds one. Both ways
  * the value is a stamp and then a pattern seeded by the stamp's `sequence`. */
@@ -58,5 +58,12 @@ pslite_worker *open_application(pslite_node *node, uint32_t app);
 void traffic_start(pslite_node *node, size_t largest, unsigned pause_ms);
 void traffic_report(int server); /* the fields of an event */
 void traffic_stop(void);
+
+/* A worker's group, with one call in flight at a time. Each worker gives its rank plus one for
+ * every number, and a result other than their sum is a violation. */
+enum call_kind { ALL_REDUCE, BROADCAST, ROUND };
+pslite_status group_open(pslite_node *node);
+pslite_status group_begin(enum call_kind kind, size_t count);
+pslite_status group_end(void);
 
 #endif

@@ -49,11 +49,6 @@ static void handle_traffic(void *context, pslite_request *request) {
   memcpy(&stamp, request->values, sizeof stamp);
   bool is_right = pattern_matches((const char *)request->values + sizeof stamp, size - sizeof stamp,
                                   stamp.sequence);
-  /* A worker that has given this server up may have reused values that are read in place. */
-  if (pslite_keep_values(request) == PSLITE_LINK_BROKEN) {
-    require_ok(pslite_reject(request, "the values were taken back"));
-    return;
-  }
   if (!is_right)
     report_violation("a push of %zu bytes from worker %d has wrong bytes", size, request->worker);
   stamp.count = add_one(request, &stamp);
@@ -83,6 +78,9 @@ void serving_start(pslite_node *node) {
   options.app = TRAFFIC_APP;
   options.handle = handle_traffic;
   require_ok(pslite_serve(node, &options));
+  pslite_aggregate_options summing = {
+      .struct_size = sizeof summing, .app = SUMMING_APP, .rule = PSLITE_ASSIGN};
+  require_ok(pslite_aggregate(node, &summing));
 }
 
 int64_t serving_handled(void) {

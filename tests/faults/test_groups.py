@@ -1,0 +1,104 @@
+"""All-reduces, broadcasts and rounds among nodes that fail."""
+
+from faults.cases import OVER_IP, case
+from faults.job import SHORT_TIMEOUT
+from faults.network import Network
+from faults.process import ALL_REDUCE, BROADCAST, ROLES, ROUND, assert_fails, assert_ok, wait_until
+
+KINDS = (ALL_REDUCE, BROADCAST, ROUND)
+
+
+def restart_server_under(job, worker, kind):
+    """The worker's call fails with the server, and no other worker has come to that call."""
+    worker.begin(kind)
+    victim = job.servers[0]
+    victim.kill()
+    assert_fails(worker.ask("end"), "PEER_LOST", "server 0")
+    job.await_loss(victim)
+    job.replace(victim)
+
+
+@case(
+    "A server is restarted while only some workers are in a call of their group",
+    "That call fails for every worker, also for one that comes to it later. The next calls work.",
+)
+def test_server_restarts_between_calls(job):
+    job.start(1, 2)
+    job.open_groups()
+    early, late = job.workers
+    for kind in KINDS:
+        restart_server_under(job, early, kind)
+        late.begin(kind)
+        assert_fails(late.ask("end"), "PEER_LOST", "server 0")
+        job.assert_groups_work()
+    job.finish()
+
+
+@case(
+    "A worker finishes while a server is being replaced",
+    "The replacement learns of it, and fails the calls that would wait for that worker.",
+    once=True,
+)
+def test_worker_finishes_before_a_replacement(job):
+    job.start(1, 2, PSLITE_REJOIN_TIMEOUT=600)
+    job.open_groups()
+    victim, (done, other) = job.servers[0], job.workers
+    victim.kill()
+    job.await_loss(victim)
+    done.tell("finish")
+    job.workers.remove(done)
+    job.replace(victim)
+    other.begin(ALL_REDUCE)
+    assert_fails(other.ask("end"), "REJECTED", "worker 0 has called pslite_finish")
+    job.finish()
+    assert_ok(done.expect("finish"))
+
+
+@case(
+    "A worker is killed while the others are in a call of their group",
+    "The call fails for all of them. After a replacement has come, new groups work.",
+)
+def test_worker_dies_during_a_call(job):
+    job.start(2, 3)
+    for kind in (ALL_REDUCE, ROUND):
+        job.open_groups()
+        *survivors, victim = job.workers
+        for worker in survivors:
+            worker.begin(kind, 500_000)
+        victim.kill()
+        for worker in survivors:
+            assert_fails(worker.ask("end"), "PEER_LOST", "worker 2")
+        job.await_loss(victim)
+        job.replace(victim)
+        for worker in job.workers:
+            worker.tell("barrier", ROLES["worker"])
+        for worker in job.workers:
+            assert_ok(worker.expect("barrier"))
+    job.open_groups()
+    job.assert_groups_work()
+    job.finish()
+
+
+@case(
+    "One worker loses its link to a server for good, while both reach the scheduler",
+    "The worker tells the server through the scheduler. The calls of every worker's group fail "
+    "within `PSLITE_PEER_TIMEOUT` and a few seconds, and name that worker.",
+    vans=OVER_IP,
+)
+def test_one_worker_loses_the_server(job):
+    network = Network(job, 4)
+    network.start(network.hosts[1:2], network.hosts[2:], **SHORT_TIMEOUT)
+    job.open_groups()
+    job.assert_groups_work()
+    cut_off, other = job.workers
+    cut_off.freeze()  # so that the server sees the link end, and no new one can be made
+    job.servers[0].ask("cut", job.port)
+    network.hosts[2].ip(f"route add unreachable {network.hosts[1].address}")
+    cut_off.thaw()
+    wait_until(lambda: other.push(job.servers[0])["status"] == "OK", "the other link is back")
+    for kind in KINDS:
+        for worker in job.workers:
+            worker.begin(kind)
+        assert_fails(cut_off.ask("end"), None, "server 0")
+        assert_fails(other.ask("end"), "PEER_LOST", "worker 0")
+    assert_ok(other.push(job.servers[0]))

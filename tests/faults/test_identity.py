@@ -1,0 +1,146 @@
+"""What keeps strangers and other jobs out when nothing has been set."""
+
+import os
+import shutil
+import stat
+
+from faults.cases import WITH_SOCKETS, case
+from faults.job import sum_and_finish
+from faults.network import Namespace
+from faults.process import assert_fails
+
+FILE = ".pslite-token"
+
+
+@case(
+    "A user's first job starts",
+    "Its nodes make one `~/.pslite-token` between them, which only that user can read.",
+    once=True,
+)
+def test_first_job(job):
+    home = job.folder()
+    job.start(2, 4, HOME=home)
+    job.finish()
+    assert [path.name for path in home.iterdir()] == [FILE]
+    assert stat.S_IMODE((home / FILE).stat().st_mode) == 0o600
+    token = (home / FILE).read_text().strip()
+    assert len(token) == 64
+    assert not any(token in node.log for node in job.launched)
+
+
+@case(
+    "A node has another home folder than the scheduler, and no token is set",
+    "It fails with `REFUSED`, and names the file to copy. With that copy it joins.",
+    once=True,
+)
+def test_other_home(job):
+    ours, theirs = job.folder(), job.folder()
+    job.configure(HOME=ours)
+    nodes = [job.launch("scheduler"), job.launch("server")]
+    refused = job.launch("worker", HOME=theirs).expect("start")
+    assert_fails(refused, "REFUSED", str(theirs / FILE), "copy", "PSLITE_TOKEN")
+    nodes[0].await_log(f"copy {ours / FILE}")
+    shutil.copy(ours / FILE, theirs / FILE)
+    job.gather([*nodes, job.launch("worker", HOME=theirs)])
+    job.exchange_and_finish()
+
+
+@case(
+    "Other users can read `~/.pslite-token`",
+    "The start fails with `BAD_SETTING`, and says to use `chmod 600`.",
+    once=True,
+)
+def test_token_that_is_no_secret(job):
+    home = job.folder()
+    (home / FILE).write_text("everybody knows this")
+    (home / FILE).chmod(0o644)
+    assert_fails(job.launch("worker", HOME=home).expect("start"), "BAD_SETTING", FILE, "chmod 600")
+
+
+@case(
+    "The home folder is read-only or missing",
+    "The token is kept in `/tmp`, or else in `/dev/shm`, and a job on one host runs. A file that "
+    "another user has put there is not used.",
+    vans=WITH_SOCKETS,
+    once=True,
+)
+def test_no_home(job):
+    host, name = Namespace(job), f"{FILE}-{os.geteuid()}"
+    for home, is_planted in (("/nonexistent", False), ("/proc", False), ("/proc", True)):
+        folder = job.folder()
+        for part in ("tmp", "shm"):
+            (folder / part).mkdir()
+        if is_planted:
+            (folder / "tmp" / name).write_text("the other user knows this")
+            (folder / "tmp" / name).chmod(0o600)
+            os.chown(folder / "tmp" / name, 12345, 12345)
+        # The build may lie under /tmp, so the program starts from its own folder.
+        script = (
+            'cd "${1%/*}" && mount --bind "$0/shm" /dev/shm && mount --bind "$0/tmp" /tmp && '
+            'LD_LIBRARY_PATH=../../lib exec "./${1##*/}"'
+        )
+        job.configure(HOME=home, DMLC_PS_ROOT_URI="127.0.0.1")
+        job.gather(job.launch_all(prefix=(*host.prefix, "sh", "-c", script, folder)))
+        job.finish()
+        job.scheduler.await_exit()
+        assert (folder / "tmp" / name).exists()
+        assert (folder / "shm" / name).exists() == is_planted
+
+
+@case(
+    "Two launches on one host are given the same port, as for `MASTER_PORT` 29500 and 38500",
+    "The later scheduler moves to another port, and each node finds its own. Both jobs run.",
+    vans=WITH_SOCKETS,
+    once=True,
+)
+def test_two_launches(job):
+    host = Namespace(job)
+    job.settings = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "PSLITE_VAN": job.van}
+    for other_user in ({}, {"PSLITE_TOKEN": "another user's"}):
+        first = [host.launch("joint", RANK=0, MASTER_PORT=29500)]
+        first[0].await_log("1 of 2")
+        second = [host.launch("joint", RANK=1, MASTER_PORT=38500, **other_user)]
+        second[0].await_log("another launch")
+        second.append(host.launch("joint", RANK=0, MASTER_PORT=38500, **other_user))
+        sum_and_finish(second)
+        assert "pslite status 127.0.0.1:23513" in second[1].log
+        assert not first[0].reported("start")
+        sum_and_finish([*first, host.launch("joint", RANK=1, MASTER_PORT=29500)])
+        first[0].await_exit()
+
+
+@case(
+    "A launch script with no job id is run again while the old job has a lost node",
+    "The new nodes fail with `REFUSED`. Only a node with the job's id can be a replacement, and "
+    "every node logs its coming.",
+    once=True,
+)
+def test_script_is_run_again(job):
+    for own in ({}, {"SLURM_JOB_ID": 7}):
+        job.start(2, 2, PSLITE_JOB_ID=None, **own)
+        victims = job.servers[1], job.workers[1]
+        for victim in victims:
+            victim.kill()
+        for victim in victims:
+            job.await_loss(victim)
+            refused = job.launch(victim.role, SLURM_JOB_ID=None).expect("start")
+            assert_fails(refused, "REFUSED", str(victim), "PSLITE_JOB_ID")
+        if not own:
+            job.scheduler.ask("leave")
+            job.scheduler.await_exit()
+    job.replace(victims[0])
+    for node in job.nodes(but=[job.servers[1]]):
+        node.await_log("has joined in place of the one that was lost")
+
+
+@case(
+    "The scheduler has no job id, and nodes with different `PSLITE_JOB_ID` come",
+    "The first one's id holds, and the others fail with `REFUSED`.",
+    once=True,
+)
+def test_nodes_disagree_on_the_id(job):
+    nodes = [job.launch("scheduler", PSLITE_JOB_ID=None), job.launch("server")]
+    nodes[1].await_log("0 of 1 workers")
+    assert_fails(job.launch("worker", PSLITE_JOB_ID="monday").expect("start"), "REFUSED", "monday")
+    job.gather([*nodes, job.launch("worker")])
+    job.finish()

@@ -30,6 +30,11 @@ PSLITE_API pslite_status pslite_ticket_open(pslite_node *node, const pslite_tick
 PSLITE_API pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_status status,
                                                 const char *message);
 
+/* The last resort of a library that can't send what other nodes wait for, as for want of memory.
+ * The node leaves the job soon after, as in pslite_leave, and its own requests fail; its program
+ * still has to free it. The call neither blocks nor allocates. `reason` must outlive the node. */
+PSLITE_API void pslite_resign(pslite_node *node, const char *reason);
+
 #ifdef __cplusplus
 }
 #endif

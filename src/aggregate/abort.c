@@ -1,5 +1,6 @@
 /* Tells the servers that this worker has given up an operation, so that nobody waits for it. */
 #include "aggregate/group.h"
+#include "pslite/compose.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +16,12 @@ struct notice {
 
 static void send_notice(struct notice *notice);
 
+/* The other workers would wait for ever, unless they learn that this one is lost. */
+static void resign(const pslite_group *group) {
+  pslite_resign(group->node,
+                "there was no memory to tell the other workers that a call had failed");
+}
+
 static bool is_alive(const struct notice *notice) {
   pslite_peer_info server = {.struct_size = sizeof server};
   return pslite_get_peer(notice->group->node, PSLITE_SERVER, notice->server, &server) ==
@@ -29,6 +36,8 @@ static void notice_ended(void *context, pslite_ticket *ticket, pslite_status sta
   struct notice *notice = context;
   pslite_fate fate = PSLITE_FATE_HANDLED;
   (void)pslite_get_fate(ticket, notice->server, &fate);
+  if (status == PSLITE_NO_MEMORY)
+    resign(notice->group);
   if (fate != PSLITE_FATE_HANDLED && (status == PSLITE_LINK_BROKEN || status == PSLITE_LIMIT ||
                                       (status == PSLITE_PEER_LOST && is_alive(notice))))
     send_notice(notice);
@@ -46,7 +55,10 @@ static void send_notice(struct notice *notice) {
                               .tag = notice->tag,
                               .callback = notice_ended,
                               .context = notice};
-  if (pslite_push(notice->group->by_piece, &transfer, NULL) != PSLITE_OK)
+  pslite_status status = pslite_push(notice->group->by_piece, &transfer, NULL);
+  if (status == PSLITE_NO_MEMORY)
+    resign(notice->group);
+  if (status != PSLITE_OK)
     free(notice);
 }
 
@@ -56,8 +68,10 @@ static struct notice *make_notice(pslite_group *group, int server,
   const char *message = failed->failure.message ? failed->failure.message : "";
   size_t size = 1 + strlen(message);
   struct notice *notice = malloc(sizeof *notice + size);
-  if (!notice)
+  if (!notice) {
+    resign(group);
     return NULL;
+  }
   union piece_command terms = {0};
   terms.kind = failed->is_round ? KIND_ROUND_ABORT : KIND_ABORT;
   terms.and_earlier = and_earlier;

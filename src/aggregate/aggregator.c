@@ -1,6 +1,7 @@
 #include "aggregate/aggregator.h"
 
 #include "base/sized.h"
+#include "pslite/compose.h"
 
 #include <stdlib.h>
 
@@ -101,10 +102,15 @@ static void take_chunk(void *context, pslite_request *request, size_t offset, co
 static void handle_chunked(void *context, pslite_request *request) {
   if (!request->values_size)
     begin(context, request);
-  if (request->user)
+  if (request->user) {
     desk_of(request)->arrived(context, request->user);
-  else
-    (void)pslite_reject(request, "the server is out of memory");
+    return;
+  }
+  enum kind kind = kind_of(request->command);
+  if (request->app & GROUP_APP_BIT && (kind == KIND_ABORT || kind == KIND_ROUND_ABORT))
+    pslite_resign(((struct aggregator *)context)->roster.node,
+                  "there was no memory to tell the workers that a call had failed");
+  (void)pslite_reject(request, "the server is out of memory");
 }
 
 static void abandon(void *context, pslite_request *request) {

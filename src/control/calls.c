@@ -228,8 +228,8 @@ void control_report_cut(struct control *control, const struct cut *cut) {
   message.link_index = cut->link_index;
   message.attempt = cut->attempt;
   struct client *client = lock_client(control);
-  if (client->phase == CLIENT_RUNNING)
-    (void)client_send(client, TO_SCHEDULER(CUT, cut, &message));
+  if (client->phase == CLIENT_RUNNING && client_send(client, TO_SCHEDULER(CUT, cut, &message)))
+    control_resign(control, "it had no memory to report a broken link");
   pthread_mutex_unlock(&client->lock);
 }
 

@@ -156,6 +156,22 @@ void client_lose_scheduler(struct client *client, pslite_status status, bool and
   client_end(client, status);
 }
 
+void client_heed_resignation(struct client *client) {
+  const char *reason = atomic_exchange(&client->resignation, NULL);
+  if (!reason)
+    return;
+  char message[ERROR_CAPACITY];
+  (void)snprintf(message, sizeof message, "this node has left the job: %s", reason);
+  pthread_mutex_lock(&client->lock);
+  for (uint32_t index = 0; client->has_joined && index < client->roster.count; index++)
+    if (!client->is_stopped && !client->has_finished)
+      client_lose_member(client, index, message);
+  if (client->phase < CLIENT_LEAVING)
+    failure_record(&client->outcome, FAIL(PSLITE_PEER_LOST, "%s", message));
+  client_leave(client, CTL__LEAVE__CAUSE__LEFT, reason);
+  pthread_mutex_unlock(&client->lock);
+}
+
 void client_fail(struct client *client, pslite_status status) {
   pthread_mutex_lock(&client->lock);
   client_lose_scheduler(client, status, false);

@@ -8,6 +8,7 @@
 #include "control/roster.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 enum client_phase {
   CLIENT_IDLE,
@@ -29,7 +30,8 @@ struct client_question {
 
 struct client {
   struct control_config config;
-  int wake_descriptor; /* readable when the control thread has something to do */
+  int wake_descriptor;             /* readable when the control thread has something to do */
+  const char *_Atomic resignation; /* the reason, from control_resign until it is heeded */
 
   pthread_mutex_t lock; /* of all the rest. Only the control thread changes the roster. */
   pthread_cond_t changed;
@@ -73,6 +75,7 @@ void client_on_connected(struct client *client, int port);
 /* While it is knocking: "the scheduler at ..." and `reason` say what it waits for. */
 void client_on_absence(struct client *client, const char *reason);
 void client_on_closed(struct client *client);
+void client_heed_resignation(struct client *client);
 void client_on_tick(struct client *client, int64_t now, int64_t awake);
 /* Returns false if the other end has turned out to be no scheduler. */
 bool client_on_message(struct client *client, const void *bytes, size_t size);

@@ -123,6 +123,7 @@ static void *run(void *context) {
   struct control *control = context;
   for (;;) {
     keep_time(control);
+    client_heed_resignation(&control->client);
     int64_t deadline =
         control->hub ? run_scheduler(control) : spoke_run(&control->spoke, control->awake);
     if (is_done(control))
@@ -193,6 +194,11 @@ static void stop(struct control *control, Ctl__Leave__Cause cause, const char *r
 
 void control_stop(struct control *control, const char *reason) {
   stop(control, CTL__LEAVE__CAUSE__LEFT, reason ? reason : "");
+}
+
+void control_resign(struct control *control, const char *reason) {
+  atomic_store(&control->client.resignation, reason);
+  client_wake(&control->client);
 }
 
 void control_depart(struct control *control) {

@@ -150,6 +150,10 @@ pslite_status control_finish(struct control *control, int64_t deadline);
  * control_finish has returned, the others see this node as lost, with `reason` if it isn't NULL. */
 void control_stop(struct control *control, const char *reason);
 
+/* For any thread, events included. The control thread soon reports every member as lost, this one
+ * too, and leaves the job. `reason` is not copied. */
+void control_resign(struct control *control, const char *reason);
+
 /* As control_stop, during control_finish or after its deadline: the others see no failure. */
 void control_depart(struct control *control);
 

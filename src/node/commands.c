@@ -307,7 +307,8 @@ static void turn_away(struct commands *commands, uint64_t id, pslite_status stat
                             ? "it has no memory for the command"
                             : "it called pslite_finish without calling pslite_serve_commands for "
                               "this application";
-  (void)send_answer(commands, id, status, message, strlen(message));
+  if (send_answer(commands, id, status, message, strlen(message)) == PSLITE_NO_MEMORY)
+    control_resign(commands->node->control, "it had no memory to answer a command");
 }
 
 static void retire(struct received_command *received) {

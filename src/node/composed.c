@@ -174,3 +174,8 @@ pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_status status
     complete(&composed->completing);
   return PSLITE_OK;
 }
+
+void pslite_resign(pslite_node *node, const char *reason) {
+  if (node_check(node, __func__) == PSLITE_OK)
+    control_resign(node->control, reason ? reason : "");
+}

@@ -82,8 +82,7 @@ static void tell_parts(struct task *task) {
 static void post(struct executor *executor, struct notice notice) {
   struct notice *copy = malloc(sizeof *copy);
   if (!copy) {
-    log_write(notice.node->log, PSLITE_LOG_ERROR, "no memory to tell the application of %s %d",
-              role_name(notice.role), notice.rank);
+    control_resign(notice.node->control, "it had no memory to tell its program of a lost node");
     return;
   }
   *copy = notice;

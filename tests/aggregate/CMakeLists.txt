@@ -5,7 +5,7 @@ target_link_libraries(aggregate_rig PUBLIC suite_support m)
 
 pslite_suite_program(loops ONCE)
 target_link_libraries(suite_aggregate_loops PRIVATE aggregate_rig)
-foreach(name collectives failures rounds store)
+foreach(name averages collectives failures replacements rounds store)
   pslite_suite_program(${name})
   target_link_libraries(suite_aggregate_${name} PRIVATE aggregate_rig)
   set_tests_properties(aggregate.${name}.zmq PROPERTIES LABELS full)

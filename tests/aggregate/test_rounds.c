@@ -135,11 +135,82 @@ static void an_update_takes_the_place_of_the_rule(void) {
   assert_true(optimiser->calls == 4 && optimiser->keys == 4);
 }
 
+static void assert_round_works(const struct rig *rig, uint64_t key, float expected) {
+  const float number = 1;
+  pslite_ticket *tickets[2];
+  for (int rank = 0; rank < 2; rank++)
+    tickets[rank] = start_round(rig, rank, TRANSFER(KEY(key), VALUES(&number, 4)));
+  assert_all_succeed(tickets, 2);
+  assert_true(pull_float(rig, key) == expected);
+}
+
+/* Key 0 lies on the server that refuses the round, and key 1 on the one that finds no fault. */
+static void a_failed_round_fixes_no_length_and_changes_no_server(void) {
+  for (uint32_t flags = 0; flags <= PSLITE_FIXED_ORDER; flags += PSLITE_FIXED_ORDER) {
+    struct rig rig = rig_open(job_shared(), SUMMING(.flags = flags));
+    const float numbers[] = {50, 60, 70, 80};
+    pslite_ticket *wrong = start_round(&rig, 0, TRANSFER(KEYS(0, 2), VALUES(numbers, 16)));
+    rig_flush(&rig, 0);
+    assert_fails(settle(start_round(&rig, 1, TRANSFER(KEY(0), VALUES(numbers, 4)))),
+                 PSLITE_REJECTED, "key 0");
+    assert_fails(settle(wrong), PSLITE_REJECTED, "key 0");
+    assert_round_works(&rig, 0, 2);
+    assert_round_works(&rig, 1, 2);
+  }
+}
+
+static void a_push_during_a_failed_round_stays(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  const float number = 5;
+  pslite_ticket *given_up = start_round(&rig, 0, TRANSFER(KEY(0), VALUES(&number, 4)));
+  rig_flush(&rig, 0);
+  assert_ok(perform(pslite_push, rig.workers[1], TRANSFER(KEY(0), VALUES(&number, 4))));
+  assert_ok(pslite_cancel(given_up));
+  assert_fails(settle(given_up), PSLITE_CANCELLED, "");
+  assert_fails(settle(start_round(&rig, 1, TRANSFER())), PSLITE_REJECTED, "gave up");
+  assert_round_works(&rig, 0, 7);
+}
+
+static void a_request_that_is_empty_or_refused_fixes_no_length(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  float numbers[] = {50, 60, 70};
+  assert_ok(perform(pslite_push, rig.workers[0], TRANSFER(KEY(0))));
+  assert_ok(perform(pslite_pull, rig.workers[0], TRANSFER(KEY(0), OUT(numbers, 8))));
+  pslite_ticket *tickets[] = {start_round(&rig, 0, TRANSFER(KEY(0))),
+                              start_round(&rig, 1, TRANSFER())};
+  assert_all_succeed(tickets, 2);
+  assert_fails(perform(pslite_push_pull, rig.workers[0],
+                       TRANSFER(KEY(0), VALUES(numbers, 8), OUT(numbers, 12))),
+               PSLITE_REJECTED, "");
+  const uint64_t twice[] = {0, 0}, lengths[] = {8, 4};
+  assert_fails(
+      perform(pslite_push, rig.workers[0],
+              TRANSFER(.keys = twice, .key_count = 2, VALUES(numbers, 12), .lengths = lengths)),
+      PSLITE_REJECTED, "key 0");
+  assert_round_works(&rig, 0, 2);
+}
+
+static void rounds_placed_in_two_ways_are_refused(void) {
+  struct job *job = job_shared();
+  pslite_worker_options options = {.struct_size = sizeof options, .app = ++job->last_app};
+  pslite_worker *by_hash = NULL;
+  assert_ok(pslite_worker_open(job->workers[0]->node, &options, &by_hash));
+  options.placement = pslite_place_by_range;
+  pslite_group *by_range = NULL;
+  pslite_ticket *ticket = NULL;
+  assert_ok(pslite_group_open(job->workers[1]->node, &options, &by_range));
+  assert_fails(pslite_push_round(by_range, TRANSFER(KEY(0)), &ticket), PSLITE_INVALID, "by hash");
+}
+
 int main(int argc, char **argv) {
   const struct test tests[] = {TEST(a_round_is_unseen_until_every_worker_has_contributed),
                                TEST(each_rule_applies_to_workers_that_name_few_keys_or_none),
                                TEST(workers_may_name_different_keys_over_several_threads),
                                TEST(a_fixed_order_is_that_of_the_ranks),
-                               TEST(an_update_takes_the_place_of_the_rule)};
+                               TEST(an_update_takes_the_place_of_the_rule),
+                               TEST(a_failed_round_fixes_no_length_and_changes_no_server),
+                               TEST(a_push_during_a_failed_round_stays),
+                               TEST(a_request_that_is_empty_or_refused_fixes_no_length),
+                               TEST(rounds_placed_in_two_ways_are_refused)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

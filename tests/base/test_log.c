@@ -1,7 +1,9 @@
 #include "base/fixture.h"
 
 #include <errno.h>
+#include <pthread.h>
 #include <signal.h>
+#include <stdio.h>
 #include <unistd.h>
 
 static void messages_carry_the_name_and_obey_the_level(void **state) {
@@ -12,8 +14,8 @@ static void messages_carry_the_name_and_obey_the_level(void **state) {
   log_set_name(log, "worker 1");
   log_set_level(log, PSLITE_LOG_INFO);
   log_write(log, PSLITE_LOG_INFO, "%s", "two");
-  assert_string_equal(logged, "pslite: one\npslite worker 1: two\n");
   log_destroy(log);
+  assert_string_equal(logged, "pslite: one\npslite worker 1: two\n");
 }
 
 static void a_step_is_reported_once_and_remembered(void **state) {
@@ -23,12 +25,12 @@ static void a_step_is_reported_once_and_remembered(void **state) {
   log_step(log, PSLITE_STEP_STAGING, "second");
   log_set_level(log, PSLITE_LOG_ERROR);
   log_step(log, PSLITE_STEP_NEXT_VAN, "quiet");
-  assert_string_equal(logged, "pslite: first\n");
   assert_string_equal(log_step_message(log, PSLITE_STEP_STAGING), "first");
   assert_string_equal(log_step_message(log, PSLITE_STEP_NEXT_VAN), "quiet");
   assert_null(log_step_message(log, PSLITE_STEP_SMALLER_POOL));
   assert_null(log_step_message(log, (pslite_step)99));
   log_destroy(log);
+  assert_string_equal(logged, "pslite: first\n");
 }
 
 static void stderr_gets_lines_and_may_lose_its_reader(void **state) {
@@ -55,11 +57,43 @@ static void stderr_gets_lines_and_may_lose_its_reader(void **state) {
   assert_int_equal(number, EDOM);
 }
 
+struct blocked_output {
+  pthread_mutex_t gate;
+  size_t lines;
+  char last[128];
+};
+
+static void write_behind_gate(void *context, pslite_log_level level, const char *message) {
+  (void)level;
+  struct blocked_output *output = context;
+  pthread_mutex_lock(&output->gate);
+  output->lines++;
+  snprintf(output->last, sizeof output->last, "%s", message);
+  pthread_mutex_unlock(&output->gate);
+}
+
+static void a_blocked_output_blocks_nobody_and_learns_what_it_missed(void **state) {
+  (void)state;
+  enum { LINES = 1000 };
+  struct blocked_output output = {.gate = PTHREAD_MUTEX_INITIALIZER};
+  struct log *log = log_create(write_behind_gate, &output);
+  pthread_mutex_lock(&output.gate);
+  for (int i = 0; i < LINES; i++)
+    log_write(log, PSLITE_LOG_ERROR, "%01000d", i);
+  pthread_mutex_unlock(&output.gate);
+  log_destroy(log);
+  assert_in_range(output.lines, 250, 270);
+  char expected[64];
+  snprintf(expected, sizeof expected, "%zu messages were dropped", LINES - (output.lines - 1));
+  assert_contains(output.last, expected);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(messages_carry_the_name_and_obey_the_level),
       cmocka_unit_test(a_step_is_reported_once_and_remembered),
       cmocka_unit_test(stderr_gets_lines_and_may_lose_its_reader),
+      cmocka_unit_test(a_blocked_output_blocks_nobody_and_learns_what_it_missed),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

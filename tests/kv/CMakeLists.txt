@@ -1,11 +1,19 @@
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 
-foreach(name bad_calls cancel flow model order server sparse stall steady ticket worker)
+foreach(name agreement bad_calls cancel flow given_up model order server sparse stall steady ticket
+             worker)
   pslite_suite_program(${name})
 endforeach()
 pslite_suite_program(placement ONCE)
 if(NOT PSLITE_SANITIZE MATCHES thread) # whose shadow of these values would not fit in memory
   pslite_suite_program(huge FULL)
+endif()
+
+if(PSLITE_SANITIZE MATCHES address)
+  pslite_test_program(second_reply second_reply.c USES suite_support)
+  add_test(NAME kv.second_reply COMMAND second_reply)
+  set_tests_properties(kv.second_reply PROPERTIES PASS_REGULAR_EXPRESSION
+                                                  "heap-use-after-free.*pslite_reply")
 endif()
 
 foreach(function malloc calloc realloc aligned_alloc posix_memalign mmap)

@@ -27,6 +27,16 @@ static void with_no_device_registering_is_only_recorded(void **state) {
   assert_int_equal(rig->warnings, 0);
 }
 
+static void a_range_registered_before_the_device_came_is_pinned_then(void **state) {
+  struct rig *rig = *state;
+  add(rig, memory, MIB);
+  rig_attach(rig, UNLIMITED);
+  memory_pin_existing(rig->memory);
+  assert_true(rig_reaches(rig, memory, MIB, LANDING));
+  drop(rig, memory, MIB);
+  assert_int_equal(rig_stats(rig).pinned_bytes, 0);
+}
+
 static void empty_ranges_never_reach_the_device(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, UNLIMITED);
@@ -200,6 +210,7 @@ static void memory_that_the_device_cannot_reach_is_staged(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       RIG_TEST(with_no_device_registering_is_only_recorded),
+      RIG_TEST(a_range_registered_before_the_device_came_is_pinned_then),
       RIG_TEST(empty_ranges_never_reach_the_device),
       RIG_TEST(an_unaligned_range_is_found_to_the_byte),
       RIG_TEST(duplicates_are_pinned_once_and_nothing_is_cached),

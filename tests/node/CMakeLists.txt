@@ -4,3 +4,12 @@ foreach(name command job leave memory vans)
   pslite_suite_program(${name})
 endforeach()
 pslite_suite_program(interface ONCE)
+
+if(NOT PSLITE_SANITIZE MATCHES thread) # which lets no child of a threaded process start threads
+  pslite_suite_program(exhaustion)
+  foreach(function malloc calloc realloc aligned_alloc strdup mmap pthread_create socket eventfd
+                   epoll_create1 memfd_create)
+    target_link_options(suite_node_exhaustion PRIVATE LINKER:--wrap=${function})
+  endforeach()
+  set_tests_properties(node.exhaustion.tcp node.exhaustion.zmq PROPERTIES LABELS full)
+endif()

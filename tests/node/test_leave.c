@@ -137,6 +137,24 @@ static void a_handler_hears_of_lost_workers_and_of_the_end(void) {
   assert_true(watcher.ending_count == 2 && watcher.endings[0] == 2 && watcher.endings[1] == 1);
 }
 
+static void depart(struct member *member) {
+  assert_ok(pslite_finish_within(member->node, A_MOMENT));
+  member->node = NULL;
+}
+
+static void a_node_that_departs_is_no_loss(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct probe *probe = probe_open(job);
+  depart(job->workers[1]);
+  await(member_peer(job->workers[0], PSLITE_WORKER, 1).state == PSLITE_PEER_STATE_FINISHED);
+  assert_usable(probe);
+  depart(job->servers[0]);
+  assert_fails(perform(pslite_push, probe->worker, TRANSFER(KEY(0))), PSLITE_PEER_LOST, "server 0");
+  for (int i = 0; i < job->member_count; i++)
+    assert_true(job->members[i].losses == 0 && member_logged(&job->members[i], "lost") == 0);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(everyone_is_told_who_left_and_why),
@@ -145,6 +163,7 @@ int main(int argc, char **argv) {
       TEST(a_job_with_a_replacement_finishes_well),
       TEST(pushes_outlive_the_scheduler),
       TEST(a_handler_hears_of_lost_workers_and_of_the_end),
+      TEST(a_node_that_departs_is_no_loss),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -129,6 +129,9 @@ static struct flight *claim_within_window(pslite_group *group) {
   bool has_room =
       oldest && !oldest->is_cancelled && !oldest->is_gated && group->in_the_air < oldest->window;
   struct flight *flight = has_room ? claim(oldest) : NULL;
+  /* A collective tries again when a flight lands, but those of a round land only together. */
+  if (has_room && !flight && oldest->is_round)
+    pslite_resign(group->node, "there was no memory to send the rest of its share of a round");
   pthread_mutex_unlock(&group->lock);
   return flight;
 }

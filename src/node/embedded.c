@@ -31,14 +31,19 @@ static void on_replaced(void *context, const struct member *member) {
   (void)member;
 }
 
+/* No program gets this scheduler's failures, and the nodes would wait for it. */
+static void resign_without_memory(struct embedded *embedded, pslite_status status) {
+  if (status == PSLITE_NO_MEMORY)
+    control_resign(embedded->control, "it ran out of memory");
+}
+
 static void on_command(void *context, const struct control_message *command) {
   static const char text[] = "the scheduler runs inside worker 0 (PSLITE_EMBED_SCHEDULER), and has "
                              "no handler. Send the command to a server or a worker";
   struct embedded *embedded = context;
-  (void)control_reply(embedded->control, &(struct control_message){.id = command->id,
-                                                                   .status = PSLITE_REJECTED,
-                                                                   .body = text,
-                                                                   .body_size = sizeof text - 1});
+  const struct control_message reply = {
+      .id = command->id, .status = PSLITE_REJECTED, .body = text, .body_size = sizeof text - 1};
+  resign_without_memory(embedded, control_reply(embedded->control, &reply));
 }
 
 static void on_tick(void *context) {
@@ -51,9 +56,12 @@ static const struct control_events events = {
 
 static void *run(void *context) {
   struct embedded *embedded = context;
-  if (control_join(embedded->control, "", NULL, &embedded->job) == PSLITE_OK &&
-      control_ready(embedded->control, NULL) == PSLITE_OK)
-    (void)control_finish(embedded->control, NEVER);
+  pslite_status status = control_join(embedded->control, "", NULL, &embedded->job);
+  if (status == PSLITE_OK)
+    status = control_ready(embedded->control, NULL);
+  if (status == PSLITE_OK)
+    status = control_finish(embedded->control, NEVER);
+  resign_without_memory(embedded, status);
   return NULL;
 }
 

@@ -142,7 +142,7 @@ static pid_t start_process(long first, long count) {
   pid_t child = fork();
   if (child != 0)
     return child;
-  alarm(20);
+  alarm((unsigned)patience());
   int port = hold_port();
   calls = 0;
   first_refused = first;

@@ -59,7 +59,8 @@ typedef struct pslite_aggregate_options {
   pslite_rule rule;
   /* Optional. The optimiser: updates the values at the end of each round, in place of the rule, and
    * before anyone is answered. It runs as a handler does, and must not call the library. Any status
-   * but PSLITE_OK fails the round: return it before writing to `values`. */
+   * but PSLITE_OK fails the round: return it before writing to `values`. Other servers apply
+   * the round unless their `update` fails too. */
   pslite_status (*update)(void *context, const pslite_round *round);
   void *context;
 } pslite_aggregate_options;
@@ -114,6 +115,9 @@ typedef struct pslite_collective {
   pslite_callback callback;
   void *context;
   void *stream; /* for tensors on a GPU, as in pslite_transfer */
+  /* Optional, for a broadcast. NumPy's name for the type of the values, such as "int64", or
+   * "bfloat16". The call fails if workers name different types. Other names are ignored. */
+  const char *type_name;
 } pslite_collective;
 
 /* These start and return, as pslite_push does: if they fail, nothing was sent and no callback runs.
@@ -128,7 +132,10 @@ PSLITE_API pslite_status pslite_broadcast(pslite_group *group, const pslite_coll
 
 /* Pushes this worker's share of the next round: any keys, or none. It completes when every worker
  * has, and every server has applied the round. If the transfer has an `out`, that gets the keys'
- * new values. Its `command` and `tag` are ignored. A worker has one round in flight at a time. */
+ * new values. Its `command` and `tag` are ignored. A worker has one round in flight at a time.
+ *
+ * With several servers, a cancel or a deadline has no effect once all of them have every worker's
+ * share, so that no round is applied by only some. */
 PSLITE_API pslite_status pslite_push_round(pslite_group *group, const pslite_transfer *transfer,
                                            pslite_ticket **ticket);
 

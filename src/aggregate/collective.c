@@ -204,6 +204,10 @@ static void plan(struct collective *collective, enum kind kind) {
   collective->terms.type = call->type;
   collective->terms.averages = call->rule == PSLITE_AVERAGE;
   collective->terms.root = kind == KIND_BROADCAST ? (uint32_t)call->root : 0;
+  for (uint32_t i = 0; kind == KIND_BROADCAST && call->type_name && i < COUNT_OF(broadcast_labels);
+       i++)
+    if (strcmp(call->type_name, broadcast_labels[i]) == 0)
+      collective->terms.label = i;
   operation->kind = kind == KIND_REDUCE ? &reduction : &broadcast;
   operation->flight_count = call->size ? (call->size - 1) / collective->piece_size + 1 : 1;
   operation->window = min_size(max_size(WINDOW_PER_SERVER * server_count, MIN_WINDOW), MAX_WINDOW);

@@ -34,6 +34,7 @@ static struct flight *claim(struct operation *operation) {
   flight->operation = operation;
   flight->index = operation->next_flight++;
   flight->is_gated = operation->is_gated;
+  flight->is_spared = operation->has_commit && (flight->index == 0 || operation->is_committed);
   flight->ticket = NULL;
   flight->holders = 2;
   list_append(&operation->flights, &flight->entry);
@@ -66,10 +67,10 @@ static pslite_status send_flight(pslite_group *group, struct flight *flight) {
   struct operation *operation = flight->operation;
   pslite_transfer transfer = {
       .struct_size = sizeof transfer, .callback = on_landed, .context = flight};
-  if (operation->deadline != NEVER)
-    transfer.deadline = (double)(operation->deadline - clock_now()) / (double)SECOND;
-  if (operation->deadline != NEVER && transfer.deadline <= 0)
-    transfer.deadline = 1e-9;
+  if (operation->deadline != NEVER && !flight->is_spared) {
+    int64_t left = operation->deadline - clock_now();
+    transfer.deadline = (double)(left > 0 ? left : 1) / (double)SECOND;
+  }
   pslite_ticket *ticket = NULL;
   pslite_status status =
       operation->kind->send(flight, &transfer, operation->is_cancellable ? &ticket : NULL);
@@ -93,6 +94,14 @@ static void complete(struct operation *operation) {
   (void)pslite_ticket_complete(operation->ticket, status, pslite_last_error());
 }
 
+static void cancel_flights(struct operation *operation, bool and_spared) {
+  LIST_EACH (entry, &operation->flights) {
+    const struct flight *flight = flight_at(entry);
+    if (flight->ticket && (and_spared || !flight->is_spared))
+      (void)pslite_cancel(flight->ticket);
+  }
+}
+
 /* An operation with flights to send always has one in the air, whatever the window: so a small one
  * never waits behind a large one, and a deadline or a cancel always has a request to act on.
  * Returns that flight, if it has yet to be sent. */
@@ -113,6 +122,8 @@ static struct flight *retire(struct flight *flight, pslite_status status) {
     pthread_mutex_unlock(&group->lock);
     operation_abort(operation);
     pthread_mutex_lock(&group->lock);
+    if (operation->has_commit && (status == PSLITE_TIMED_OUT || status == PSLITE_CANCELLED))
+      cancel_flights(operation, true);
   }
   take_down(group, flight);
   bool has_ended = list_empty(&operation->flights);
@@ -153,10 +164,11 @@ static void on_landed(void *context, pslite_ticket *ticket, pslite_status status
   fill_window(group, retire(flight, status));
 }
 
-void operation_extend(struct operation *operation, size_t flight_count) {
+void operation_commit(struct operation *operation, size_t flight_count) {
   pslite_group *group = operation->group;
   pthread_mutex_lock(&group->lock);
   operation->flight_count += flight_count;
+  operation->is_committed = !operation->is_cancelled;
   if (has_more(operation) && list_empty(&operation->entry))
     list_append(group->queue.next, &operation->entry);
   pthread_mutex_unlock(&group->lock);
@@ -173,11 +185,8 @@ static void tell_caller(void *context, pslite_ticket *ticket, pslite_status stat
 static void cancel(void *context) {
   struct operation *operation = context;
   pthread_mutex_lock(&operation->group->lock);
-  operation->is_cancelled = true;
-  LIST_EACH (entry, &operation->flights) {
-    if (flight_at(entry)->ticket)
-      (void)pslite_cancel(flight_at(entry)->ticket);
-  }
+  operation->is_cancelled = !operation->is_committed;
+  cancel_flights(operation, false);
   pthread_mutex_unlock(&operation->group->lock);
 }
 
@@ -225,7 +234,7 @@ pslite_status operation_start(struct operation *operation, double deadline,
                               pslite_ticket **ticket) {
   pslite_group *group = operation->group;
   operation->deadline = deadline > 0 ? clock_after(deadline) : NEVER;
-  operation->is_cancellable = ticket != NULL;
+  operation->is_cancellable = ticket || operation->has_commit;
   list_init(&operation->entry);
   list_init(&operation->flights);
   pslite_ticket_options options = {.struct_size = sizeof options,

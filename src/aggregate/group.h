@@ -46,7 +46,8 @@ struct pslite_group {
 struct flight {
   struct operation *operation;
   size_t index;
-  bool is_gated; /* as its operation was when it was claimed */
+  bool is_gated;  /* as its operation was when it was claimed */
+  bool is_spared; /* by a cancel and the deadline */
   /* For its kind. The buffer stays with the struct, from one flight to the next. */
   uint64_t key;
   bool is_packed;
@@ -74,6 +75,9 @@ struct operation {
   size_t window;       /* it waits while the group has this many flights in the air */
   uint64_t id;
   bool is_round;
+  /* It ends with operation_commit. A cancel or the deadline then acts on the flights between the
+   * first and that call, and on the first only once one of those has failed. */
+  bool has_commit;
   /* Its data awaits the work that was on a stream when it started. A flight sent later would await
    * later work too, so a window of them leaves at the start, and the rest once one has landed. */
   bool is_gated;
@@ -82,7 +86,7 @@ struct operation {
 
   int64_t deadline;
   pslite_ticket *ticket;
-  bool is_cancellable, is_cancelled;
+  bool is_cancellable, is_cancelled, is_committed;
   size_t next_flight;
   struct list entry, flights;
   struct failure failure;
@@ -95,8 +99,8 @@ pslite_status group_check_call(const pslite_group *group, const void *arguments,
 /* Makes the id of a group's call from its number. */
 pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id);
 
-/* From `landed`: adds flights to the operation. */
-void operation_extend(struct operation *operation, size_t flight_count);
+/* From `landed`: adds the last flights, after which the operation can't be given up. */
+void operation_commit(struct operation *operation, size_t flight_count);
 
 /* Takes over the operation. If it fails, nothing was sent and nothing is called. */
 pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket);

@@ -176,6 +176,32 @@ static pslite_status refuse_mismatch(const struct slot *slot, const struct arriv
               slot->first_worker, arrival->request->worker, what);
 }
 
+static pslite_status refuse_pair(const struct slot *slot, const struct arrival *arrival,
+                                 const char *what, const char *first, const char *second) {
+  char text[80];
+  (void)snprintf(text, sizeof text, "%s: %s and %s", what, first, second);
+  return refuse_mismatch(slot, arrival, text);
+}
+
+static pslite_status compare_types(const struct pieces *pieces, struct slot *slot,
+                                   const struct arrival *arrival) {
+  static const char *const rules[] = {"sum", "average"};
+  const struct type_loops *types = pieces->aggregator->loops->types;
+  union piece_command first = slot->terms, second = terms_of(arrival);
+  if (first.type != second.type)
+    return refuse_pair(slot, arrival, "type", types[first.type].name, types[second.type].name);
+  if (first.averages != second.averages)
+    return refuse_pair(slot, arrival, "rule", rules[first.averages], rules[second.averages]);
+  if (first.label && second.label && first.label != second.label)
+    return refuse_pair(slot, arrival, "type", broadcast_labels[first.label],
+                       broadcast_labels[second.label]);
+  if (second.label && !first.label) {
+    slot->terms.label = second.label;
+    slot->first_worker = arrival->request->worker;
+  }
+  return PSLITE_OK;
+}
+
 static pslite_status refuse_malformed(const struct arrival *arrival) {
   return FAIL(PSLITE_PROTOCOL,
               "worker %d sent a request that no group would. Applications from 2^31 on belong to "
@@ -209,8 +235,9 @@ static pslite_status join(struct pieces *pieces, struct slot *slot, struct arriv
   arrival->slot = slot;
   if (terms.kind != slot->terms.kind)
     return refuse_mismatch(slot, arrival, "kind: one is a broadcast, and one an all-reduce");
-  if (terms.type != slot->terms.type || terms.averages != slot->terms.averages)
-    return refuse_mismatch(slot, arrival, "type or rule");
+  pslite_status status = compare_types(pieces, slot, arrival);
+  if (status != PSLITE_OK)
+    return status;
   if (terms.root != slot->terms.root)
     return refuse_mismatch(slot, arrival, "root");
   uint64_t tensor_size = low_bits(request->tag, NUMBER_BITS);

@@ -24,7 +24,7 @@ enum kind {
   KIND_ROUND_KEYS,  /* the caller's own keys and values */
   KIND_ROUND_COUNT, /* to every server: pushes how many of those keys are its, in 8 bytes */
   KIND_ROUND_ABORT, /* as KIND_ABORT */
-  KIND_ROUND_COMMIT /* to each of several servers, once all have accepted the share */
+  KIND_ROUND_COMMIT /* to each of several servers, once all have every share */
 };
 
 /* An abort's values are one byte with the worker's status, and then its message. */
@@ -70,6 +70,10 @@ static inline int piece_server(uint64_t key, int server_count) {
   return (int)(((key >> PIECE_BITS) + low_bits(key, PIECE_BITS)) % (uint64_t)server_count);
 }
 
+static const char *const broadcast_labels[16] = {
+    "",      "bool",   "int8",    "uint8",    "int16",   "uint16",  "int32",     "uint32",
+    "int64", "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
+
 union piece_command {
   int32_t command;
   struct {
@@ -78,7 +82,8 @@ union piece_command {
     uint32_t averages : 1;
     uint32_t block_shift : 4; /* 0: dense; else packed, in blocks of 32 bytes shifted by this */
     uint32_t and_earlier : 1; /* of an abort: every earlier call counts as failed too */
-    uint32_t root : 20;
+    uint32_t label : 4;       /* of a broadcast: an index into broadcast_labels */
+    uint32_t root : 16;
   };
 };
 

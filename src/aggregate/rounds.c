@@ -1,8 +1,9 @@
 /* The server's side of rounds. A worker's share is its keys, in a request for each route that they
  * take, and one more request that says how many keys to expect. One round is open at a time.
  *
- * With several servers, each answers that request once it has accepted the share. A worker commits
- * its share when all have, so a share that one server refuses is applied by none. */
+ * With several servers, each answers that request once it has every worker's share. A worker
+ * commits when all have answered, and doesn't give up after that. So all servers apply a round, or
+ * none. */
 #include "aggregate/aggregator.h"
 
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 
 struct share {
   enum { SHARE_UNCOUNTED, SHARE_COUNTED, SHARE_WHOLE, SHARE_COMMITTED } state;
-  struct arrival *count;       /* while it is SHARE_COUNTED */
+  struct arrival *count;       /* from SHARE_COUNTED until every share is whole */
   uint64_t expected, received; /* keys */
 };
 
@@ -29,7 +30,7 @@ struct rounds {
   size_t store_count;     /* that rounds have reached */
   struct growing listing; /* room for the arrays of a pslite_round */
   struct list waiting;    /* whole arrivals; in fixed order, sorted */
-  int committed_shares;
+  int whole_shares, committed_shares;
   struct share shares[]; /* by rank */
 };
 
@@ -104,9 +105,11 @@ static pslite_status run_update(struct rounds *rounds) {
   pslite_round round = {rounds->completed, listing.keys, count,
                         listing.counts,    listing.sums, listing.values};
   pslite_status status = aggregator->options.update(aggregator->options.context, &round);
-  return status == PSLITE_OK
-             ? status
-             : FAIL(status, "the server's `update` returned %s", pslite_status_name(status));
+  if (status == PSLITE_OK)
+    return status;
+  bool has_peers = pslite_count(aggregator->roster.node, PSLITE_SERVER) > 1;
+  return FAIL(status, "the server's `update` returned %s%s", pslite_status_name(status),
+              has_peers ? ". The other servers apply this round, unless theirs fails too" : "");
 }
 
 /* Does all that can fail. */
@@ -186,7 +189,7 @@ static pslite_status admit(struct rounds *rounds, const pslite_request *request)
     end_round(rounds, FAIL(PSLITE_CANCELLED, "worker %d gave up the round", request->worker));
   rounds->state = ROUND_OPEN;
   rounds->id = id;
-  rounds->committed_shares = 0;
+  rounds->whole_shares = rounds->committed_shares = 0;
   memset(rounds->shares, 0, (size_t)rounds->aggregator->roster.worker_count * sizeof(struct share));
   return PSLITE_OK;
 }
@@ -266,9 +269,15 @@ static void accept_share(struct rounds *rounds, struct share *share) {
     return;
   }
   share->state = SHARE_WHOLE;
-  list_remove(&share->count->entry);
-  (void)pslite_reply(share->count->request, NULL);
-  arrival_free(share->count);
+  int worker_count = rounds->aggregator->roster.worker_count;
+  if (++rounds->whole_shares < worker_count)
+    return;
+  for (int rank = 0; rank < worker_count; rank++) {
+    struct arrival *count = rounds->shares[rank].count;
+    list_remove(&count->entry);
+    (void)pslite_reply(count->request, NULL);
+    arrival_free(count);
+  }
 }
 
 /* May free the arrival. */
@@ -280,7 +289,8 @@ static pslite_status count_in(struct rounds *rounds, struct arrival *arrival) {
     return failure_report(&arrival->refusal);
   if (kind == KIND_ROUND_ABORT)
     return arrival_read_reason(arrival);
-  if (kind == KIND_ROUND_COMMIT && share->state == SHARE_WHOLE) {
+  if (kind == KIND_ROUND_COMMIT && share->state == SHARE_WHOLE &&
+      rounds->whole_shares == rounds->aggregator->roster.worker_count) {
     commit(rounds, share);
     return PSLITE_OK;
   }

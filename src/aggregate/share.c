@@ -1,6 +1,6 @@
 /* The worker's side of a round. Its first flight is the caller's transfer; then one for each server
  * says how many of the keys are that server's, which may be none. Where there are several servers,
- * a further flight to each commits the share, once all have accepted it. */
+ * a further flight to each commits the share, once all have every worker's. */
 #include "aggregate/group.h"
 #include "base/sized.h"
 
@@ -40,6 +40,7 @@ static pslite_status send_part(struct flight *flight, pslite_transfer *transfer,
   keys.struct_size = sizeof keys;
   keys.command = kind;
   keys.tag = share->operation.id;
+  keys.deadline = transfer->deadline;
   keys.callback = transfer->callback;
   keys.context = transfer->context;
   return (keys.out ? pslite_push_pull : pslite_push)(group->by_key, &keys, ticket);
@@ -51,7 +52,7 @@ static pslite_status commit_when_accepted(struct flight *flight, pslite_ticket *
   int server_count = share->operation.group->server_count;
   if (server_count > 1 && kind_of_flight(flight) == KIND_ROUND_COUNT &&
       ++share->acceptances == server_count)
-    operation_extend(&share->operation, (size_t)server_count);
+    operation_commit(&share->operation, (size_t)server_count);
   return PSLITE_OK;
 }
 
@@ -112,6 +113,7 @@ static pslite_status start(pslite_group *group, const pslite_transfer *transfer,
                                         .window = SIZE_MAX,
                                         .id = id,
                                         .is_round = true,
+                                        .has_commit = server_count > 1,
                                         .callback = transfer->callback,
                                         .context = transfer->context};
   status = operation_start(&share->operation, transfer->deadline, ticket);

@@ -163,11 +163,12 @@ static void leave_view(struct link *link, struct incoming *message, uint64_t siz
   const char *view = message->view;
   message->view = NULL;
   link_side(link)->choose(link, message, OFFER_NONE);
-  if (message->destination == TO_PIECES)
-    copy_to_pieces(message, 0, view, size);
-  /* This frame may have no body, but those of earlier ones have been read only now. */
+  /* This frame may have no body, but those of earlier ones are read only now. */
   link->unsettled.in_place = true;
-  is_intact(link);
+  if (is_intact(link) && message->destination == TO_PIECES) {
+    copy_to_pieces(message, 0, view, size);
+    is_intact(link);
+  }
 }
 
 static void absorb_values(struct link *link, struct incoming *message, const char *bytes,
@@ -286,9 +287,12 @@ void receive_frame(void *owner, const struct van_frame *from, const void *body, 
       link_note_body(link, from->body_size);
       if (UNLIKELY(link->device))
         device_receive_next(link, message);
-      absorb(link, message, body, from->body_size, OFFER_BODY,
-             in_place && (frame.head.flags & WIRE_STAYS));
-      is_intact(link);
+      /* What `place` returns is the application's own memory, so a check after the copy is late. */
+      if (is_intact(link)) {
+        absorb(link, message, body, from->body_size, OFFER_BODY,
+               in_place && (frame.head.flags & WIRE_STAYS));
+        is_intact(link);
+      }
     }
   }
   receive_advance(link, message);

@@ -28,8 +28,8 @@ static void calls_that_differ_fail_for_both_workers(void) {
     const char *words;
   } cases[] = {{{.size = LARGE - MIB}, "differ in size"},
                {{.size = 4}, "differ in size"},
-               {{.size = LARGE, .type = PSLITE_INT32}, "differ in type or rule"},
-               {{.size = LARGE, .rule = PSLITE_AVERAGE}, "differ in type or rule"},
+               {{.size = LARGE, .type = PSLITE_INT32}, "int32"},
+               {{.size = LARGE, .rule = PSLITE_AVERAGE}, "differ in rule: "},
                {{.size = LARGE, .block_size = 64}, "differ in block size"},
                {{.size = LARGE, .root = 1}, "differ in kind"}};
   void *tensors[] = {test_memory(LARGE), test_memory(LARGE)};
@@ -49,6 +49,14 @@ static void calls_that_differ_fail_for_both_workers(void) {
     roots[rank] = start_broadcast(&rig, rank, COLLECTIVE(IN_PLACE(tensors[rank], 8), .root = rank));
   for (int rank = 0; rank < 2; rank++)
     assert_fails(settle(roots[rank]), PSLITE_REJECTED, "differ in root");
+  const char *const names[] = {"float32", "int32"};
+  for (int rank = 0; rank < 2; rank++)
+    roots[rank] = start_broadcast(&rig, rank,
+                                  COLLECTIVE(IN_PLACE(tensors[rank], 8), .type_name = names[rank]));
+  for (int rank = 0; rank < 2; rank++) {
+    assert_fails(settle(roots[rank]), PSLITE_REJECTED, names[0]);
+    assert_contains(pslite_last_error(), names[1]);
+  }
   assert_still_works(&rig);
 }
 

@@ -190,6 +190,25 @@ static void a_request_that_is_empty_or_refused_fixes_no_length(void) {
   assert_round_works(&rig, 0, 2);
 }
 
+static void a_deadline_tears_no_round_and_parts_no_workers(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  const float ones[] = {1, 1};
+  uint64_t state = test_seed();
+  float successes = 0;
+  for (size_t i = 0; i < rounds(300); i++) {
+    double deadline = (double)(20 + next_random(&state) % 1500) * 1e-6;
+    pslite_ticket *hasty =
+        start_round(&rig, 0, TRANSFER(KEYS(0, 2), VALUES(ones, 8), .deadline = deadline));
+    sleep_for((double)(next_random(&state) % 1000) * 1e-6);
+    pslite_status patient = settle(start_round(&rig, 1, TRANSFER(KEYS(0, 2), VALUES(ones, 8))));
+    assert_int_equal(settle(hasty) == PSLITE_OK, patient == PSLITE_OK);
+    successes += patient == PSLITE_OK;
+    float sums[2];
+    await(perform(pslite_pull, rig.workers[1], TRANSFER(KEYS(0, 2), OUT(sums, 8))) == PSLITE_OK);
+    assert_true(sums[0] == 2 * successes && sums[1] == sums[0]);
+  }
+}
+
 static void rounds_placed_in_two_ways_are_refused(void) {
   struct job *job = job_shared();
   pslite_worker_options options = {.struct_size = sizeof options, .app = ++job->last_app};
@@ -211,6 +230,7 @@ int main(int argc, char **argv) {
                                TEST(a_failed_round_fixes_no_length_and_changes_no_server),
                                TEST(a_push_during_a_failed_round_stays),
                                TEST(a_request_that_is_empty_or_refused_fixes_no_length),
+                               TEST(a_deadline_tears_no_round_and_parts_no_workers),
                                TEST(rounds_placed_in_two_ways_are_refused)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

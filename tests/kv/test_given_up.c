@@ -84,6 +84,43 @@ static void give_up_and_overwrite(size_t size, bool in_chunks) {
   job_finish(job);
 }
 
+struct store {
+  struct reader reader;
+  char *bytes;
+};
+
+static void *place_in_store(void *context, pslite_request *request) {
+  return request->command == STALL ? NULL : ((struct store *)context)->bytes;
+}
+
+/* The server is stalled in another request, and comes to this one after it was given up. */
+static void a_placed_buffer_never_gets_what_was_written_later(void) {
+  const size_t size = 256 * KIB;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct store *store = job_memory(job, sizeof *store);
+  store->bytes = job_memory(job, size);
+  store->reader.seed = 1;
+  pslite_worker *worker = job_serve(job, (pslite_server_options){.handle = read_whole,
+                                                                 .place = place_in_store,
+                                                                 .abandon = note_end,
+                                                                 .context = store});
+  void *values = NULL;
+  assert_ok(pslite_alloc(job->workers[0]->node, size, &values));
+  push_pattern(worker, &store->reader, values, size, 1);
+  pslite_ticket *blocker = issue(pslite_push, job_open_worker(job, 1, job->last_app, 0),
+                                 TRANSFER(KEY(1), VALUES(patterned(8, 1), 8), .command = STALL));
+  await(store->reader.begun);
+  assert_fails(
+      perform(pslite_push, worker, TRANSFER(KEY(0), VALUES(values, size), .deadline = A_MOMENT)),
+      PSLITE_TIMED_OUT, "");
+  pattern_fill(values, size, 2);
+  store->reader.open = true;
+  assert_ok(settle(blocker));
+  await(perform(pslite_push, worker, TRANSFER(KEY(0))) == PSLITE_OK);
+  assert_true(store->reader.wrong == 0 && pattern_matches(store->bytes, size, 1));
+  job_finish(job);
+}
+
 static void a_handler_never_sees_what_was_written_later(void) {
   give_up_and_overwrite(100 * KIB + 8, false);
   give_up_and_overwrite(12 * MIB, false);
@@ -97,6 +134,7 @@ int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(a_handler_never_sees_what_was_written_later),
       TEST(a_chunk_handler_never_sees_what_was_written_later),
+      TEST(a_placed_buffer_never_gets_what_was_written_later),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -10,6 +10,12 @@
 extern "C" {
 #endif
 
+enum {
+  /* A flag of pslite_worker_options, for requests whose parts wait for each other on the servers.
+   * When a part ends without its handler's answer, the other parts are cancelled. */
+  PSLITE_FAIL_TOGETHER = 32
+};
+
 typedef struct pslite_ticket_options {
   size_t struct_size;
   uint32_t flags; /* PSLITE_CALLBACK_THREAD */

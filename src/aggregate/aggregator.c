@@ -106,10 +106,10 @@ static void handle_chunked(void *context, pslite_request *request) {
     desk_of(request)->arrived(context, request->user);
     return;
   }
-  enum kind kind = kind_of(request->command);
-  if (request->app & GROUP_APP_BIT && (kind == KIND_ABORT || kind == KIND_ROUND_ABORT))
+  /* A refused piece fails its call. Others may be waiting for an abort, or a part of a round. */
+  if (request->app & GROUP_APP_BIT && kind_of(request->command) >= KIND_ABORT)
     pslite_resign(((struct aggregator *)context)->roster.node,
-                  "there was no memory to tell the workers that a call had failed");
+                  "there was no memory for a request that other workers wait for");
   (void)pslite_reject(request, "the server is out of memory");
 }
 

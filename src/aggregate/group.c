@@ -359,7 +359,7 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
   pslite_worker_options by_key = *options;
   by_key.struct_size = sizeof by_key;
   by_key.app |= GROUP_APP_BIT;
-  by_key.flags = 0;
+  by_key.flags = PSLITE_FAIL_TOGETHER;
   pslite_worker_options by_piece = {.struct_size = sizeof by_piece,
                                     .app = by_key.app,
                                     .placement = place_piece,

@@ -100,10 +100,26 @@ static const struct failure *worst_failure(const struct request *request) {
   return worst;
 }
 
+/* Whoever repeats the whole push would have these keys added twice. */
+static void name_applied_parts(const struct request *request) {
+  size_t count = 0;
+  int first = 0;
+  for (size_t i = 0; i < request->part_count; i++)
+    if (request->parts[i].call.failure.status == PSLITE_OK && !count++)
+      first = request->parts[i].server;
+  if (count)
+    error_set(
+        "%s\n  %zu of this push's %zu parts succeeded, the first on server %d. Those keys have "
+        "been pushed, so don't repeat them.",
+        pslite_last_error(), count, request->part_count, first);
+}
+
 static void conclude(struct request *request) {
   struct task *task = &request->completing;
   const struct failure *failure = worst_failure(request);
   pslite_status status = UNLIKELY(failure) ? failure_report(failure) : PSLITE_OK;
+  if (UNLIKELY(failure) && (request->operation & PSLITE_PUSH))
+    name_applied_parts(request);
   if (status == PSLITE_OK && (request->operation & PSLITE_PULL))
     status = request_assemble(request);
   if (UNLIKELY(status != PSLITE_OK))
@@ -114,12 +130,6 @@ static void conclude(struct request *request) {
     executor_post(request->worker->node->executor, task);
   else
     complete(task);
-}
-
-static void part_done(struct task *task) {
-  struct request *request = CONTAINER_OF(task, struct part, call.task)->request;
-  if (request->part_count <= 1 || atomic_fetch_sub(&request->unfinished, 1) == 1)
-    conclude(request);
 }
 
 static void cancel_part(struct task *task) {
@@ -138,6 +148,27 @@ static void cancel(pslite_ticket *ticket) {
     part->cancelling.run = cancel_part;
     call_post(&part->call, &part->cancelling);
   }
+}
+
+static bool fails_together(const struct request *request) {
+  return UNLIKELY(request->worker->options.flags & PSLITE_FAIL_TOGETHER) && request->part_count > 1;
+}
+
+/* Only parts that have been issued can be cancelled. */
+enum { ALL_ISSUED = 1, ONE_UNHANDLED = 2 };
+
+static void cancel_once_both(struct request *request, unsigned event) {
+  if ((atomic_fetch_or(&request->events, event) | event) == (ALL_ISSUED | ONE_UNHANDLED))
+    cancel(&request->ticket);
+}
+
+static void part_done(struct task *task) {
+  const struct part *part = CONTAINER_OF(task, struct part, call.task);
+  struct request *request = part->request;
+  if (fails_together(request) && part->call.fate != PSLITE_FATE_HANDLED)
+    cancel_once_both(request, ONE_UNHANDLED);
+  if (request->part_count <= 1 || atomic_fetch_sub(&request->unfinished, 1) == 1)
+    conclude(request);
 }
 
 static const struct ticket_kind request_kind = {
@@ -236,9 +267,18 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   bool unattended = request->ticket.on_callback_thread || (!ticket && transfer->callback);
   struct part *parts = request->parts;
   size_t part_count = request->part_count;
+  bool is_held = fails_together(request);
+  if (is_held) {
+    atomic_store_explicit(&request->events, 0, memory_order_relaxed);
+    ticket_hold(&request->ticket);
+  }
   for (size_t i = 0; i < part_count; i++) {
     describe_call(request, &parts[i], deadline, unattended);
     call_issue(&parts[i].call);
+  }
+  if (is_held) {
+    cancel_once_both(request, ALL_ISSUED);
+    ticket_drop(&request->ticket);
   }
   if (UNLIKELY(!part_count)) {
     request->only.request = request;

@@ -107,7 +107,7 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
                 "pslite_worker_open: this node is no worker. Check pslite_roles first");
   if (!node->settings.server_count)
     return FAIL(PSLITE_INVALID, "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
-  if (options.flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+  if (options.flags & ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_FAIL_TOGETHER))
     return FAIL(PSLITE_INVALID, "pslite_worker_open: unknown flags %#x", options.flags);
   struct wire_type_name type;
   status = type_name_read(options.type, __func__, &type);

@@ -4,6 +4,7 @@
 
 #include "node/node.h"
 #include "node/ticket.h"
+#include "pslite/compose.h"
 #include "pslite/server.h"
 #include "transport/call.h"
 #include "transport/device_values.h"
@@ -50,6 +51,7 @@ struct request {
   bool is_watched;
   bool uses_device; /* any of the last four fields */
   atomic_bool is_cancelled;
+  atomic_uint events;       /* under PSLITE_FAIL_TOGETHER */
   atomic_size_t unfinished; /* parts, where there are several */
   struct part *parts;
   size_t part_count;

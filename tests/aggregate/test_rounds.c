@@ -190,6 +190,17 @@ static void a_request_that_is_empty_or_refused_fixes_no_length(void) {
   assert_round_works(&rig, 0, 2);
 }
 
+static void a_push_that_one_server_refuses_says_who_has_applied_it(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  const float numbers[] = {1, 2, 3};
+  const uint64_t lengths[] = {8, 4};
+  assert_ok(perform(pslite_push, rig.workers[0], TRANSFER(KEY(0), VALUES(numbers, 4))));
+  assert_fails(perform(pslite_push, rig.workers[0],
+                       TRANSFER(KEYS(0, 2), VALUES(numbers, 12), .lengths = lengths)),
+               PSLITE_REJECTED, "1 of this push's 2 parts succeeded, the first on server 1");
+  assert_true(pull_float(&rig, 0) == 1 && pull_float(&rig, 1) == 3);
+}
+
 static void a_deadline_tears_no_round_and_parts_no_workers(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   const float ones[] = {1, 1};
@@ -230,6 +241,7 @@ int main(int argc, char **argv) {
                                TEST(a_failed_round_fixes_no_length_and_changes_no_server),
                                TEST(a_push_during_a_failed_round_stays),
                                TEST(a_request_that_is_empty_or_refused_fixes_no_length),
+                               TEST(a_push_that_one_server_refuses_says_who_has_applied_it),
                                TEST(a_deadline_tears_no_round_and_parts_no_workers),
                                TEST(rounds_placed_in_two_ways_are_refused)};
   return run_suite(argc, argv, tests, COUNT(tests));

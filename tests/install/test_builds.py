@@ -2,21 +2,27 @@
 
 import os
 import platform
+import re
 import shutil
 
 import pytest
+from ports import held_port
 
 from install import abi, manual
+from install.user import User
+
+# The folders of the tests are root's alone.
+KEEP_READING = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override")
 
 ARM64_PACKAGES = (
     "libc6-dev libzmq3-dev libprotobuf-c-dev libsodium-dev libibverbs-dev librdmacm-dev"
 )
 
 
-@pytest.fixture
-def checkout(tmp_path):
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
     """A copy of the working tree, committed to a repository of its own."""
-    copy = tmp_path / "checkout"
+    copy = tmp_path_factory.mktemp("source") / "checkout"
     shutil.copytree(abi.ROOT, copy, ignore=shutil.ignore_patterns(".*", "build*", "tests"))
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in ("init -q -b main", "add .", "commit -q --no-gpg-sign --no-verify -m copy"):
@@ -34,9 +40,16 @@ def hide_rdma_and_cuda(user):
     return ["-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON", "-DCMAKE_CUDA_COMPILER=NOTFOUND"]
 
 
-def test_fetch_content_works_on_a_host_without_rdma_core_and_cuda(user, checkout, build):
+@pytest.fixture(scope="module")
+def fetched(checkout, tmp_path_factory):
+    """A user with a ./first that has no sanitizer, and what building it printed."""
+    user = User(tmp_path_factory.mktemp("fetched"))
     options = [*hide_rdma_and_cuda(user), f"-DPSLITE_URL={checkout.as_uri()}", "-DPSLITE_WERROR=ON"]
-    printed = user.follow("With FetchContent", *options)
+    return user, user.follow("With FetchContent", *options)
+
+
+def test_fetch_content_works_on_a_host_without_rdma_core_and_cuda(fetched, build):
+    user, printed = fetched
     assert "the rdma van is left out" in printed
     assert "CMAKE_BUILD_TYPE:STRING=\n" in (user.folder / "CMakeCache.txt").read_text()
 
@@ -46,6 +59,40 @@ def test_fetch_content_works_on_a_host_without_rdma_core_and_cuda(user, checkout
     refused = user.attempt(pslite, "run", "--", "./first", PSLITE_VAN="rdma")
     assert refused.returncode != 0
     assert "built without RDMA" in refused.stdout
+
+
+def run_within_limit(user, van, *limit):
+    """Runs a whole job in one process. Returns whether it worked; if not, it must say why."""
+    with held_port() as port:
+        done = user.attempt(
+            "timeout", 60, *limit, "./first",
+            DMLC_ROLE="joint", DMLC_NUM_SERVER="1", DMLC_NUM_WORKER="1",
+            DMLC_PS_ROOT_URI="127.0.0.1", DMLC_PS_ROOT_PORT=str(port),
+            PSLITE_RANK="0", PSLITE_EMBED_SCHEDULER="1", PSLITE_START_TIMEOUT="10",
+            PSLITE_TOKEN="limited", PSLITE_VAN=van,
+        )  # fmt: skip
+    assert done.returncode in (0, 1), (limit, done.stdout)
+    expected = "pulled 1 2 3 4" if done.returncode == 0 else "ulimit|memory"
+    assert re.search(expected, done.stdout), (limit, done.stdout)
+    return done.returncode == 0
+
+
+@pytest.mark.parametrize("van", ["shm,tcp,zmq", "zmq"])
+def test_a_low_limit_on_address_space_ends_in_an_error(fetched, van):
+    sizes = [*range(24, 200, 8), *range(200, 1000, 40), 4000]
+    worked = [run_within_limit(fetched[0], van, "prlimit", f"--as={size << 20}") for size in sizes]
+    assert (worked[0], worked[-1]) == (False, True)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become a user who has no process")
+@pytest.mark.parametrize("van", ["shm,tcp,zmq", "zmq"])
+def test_a_low_limit_on_threads_ends_in_an_error(fetched, van):
+    become = ("setpriv", f"--reuid={1_000_000 + os.getpid()}", *KEEP_READING)
+    worked = [
+        run_within_limit(fetched[0], van, *become, "prlimit", f"--nproc={count}")
+        for count in range(1, 30)
+    ]
+    assert (worked[0], worked[-1]) == (False, True)
 
 
 def test_a_required_rdma_van_stops_a_build_without_its_headers(user):

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 #define NUMBERS ((size_t)400000)
-#define AT_ONCE 48
+#define AT_ONCE 24
 
 enum { NOTHING_REFUSED = 40, WORKED, FAILED, WRONG };
 
@@ -159,7 +159,7 @@ static pid_t start_process(long first, long count) {
     pthread_join(threads[i], NULL);
   int result = ranks[0].result > ranks[1].result ? ranks[0].result : ranks[1].result;
   last_refused = 0;
-  exit(calls < first ? NOTHING_REFUSED : result); /* by way of the check for leaks */
+  exit(calls < first && result == WORKED ? NOTHING_REFUSED : result); /* by way of the check for leaks */
 }
 
 /* Refuses `count` calls in a row, from each call onwards. */

@@ -29,6 +29,12 @@ struct member {
   const char *addresses;
 };
 
+/* "server 1 at 192.0.2.1", "server 0 and worker 0 at ...", or without ranks "a worker at ...". */
+struct member_name {
+  char text[64 + HOST_CAPACITY];
+};
+struct member_name roster_name(const struct member *member);
+
 /* A command or a reply. The pointers are valid during the call that passes it. */
 struct control_message {
   uint64_t id;   /* the sender's number for the command; for a received command, the handle */

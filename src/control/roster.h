@@ -33,12 +33,6 @@ const struct member *roster_find(const struct roster *roster, unsigned role, int
 /* The scheduler's rank is 0. -1 if the member lacks the role. */
 int roster_rank(const struct member *member, unsigned role);
 
-/* "server 1 at 192.0.2.1", "server 0 and worker 0 at ...", or without ranks "a worker at ...". */
-struct member_name {
-  char text[64 + HOST_CAPACITY];
-};
-struct member_name roster_name(const struct member *member);
-
 /* The place of a host, by either of its names, in a list such as BYTEPS_ORDERED_HOSTS, or -1. */
 int roster_host_position(const char *list, const char *host, const char *host_name);
 

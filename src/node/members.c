@@ -1,7 +1,6 @@
 #include "node/members.h"
 
 #include "base/text.h"
-#include "control/roster.h"
 #include "transport/served.h"
 
 #include <stdio.h>

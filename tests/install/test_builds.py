@@ -19,15 +19,19 @@ ARM64_PACKAGES = (
 )
 
 
-@pytest.fixture(scope="module")
-def checkout(tmp_path_factory):
+def copy_checkout(folder):
     """A copy of the working tree, committed to a repository of its own."""
-    copy = tmp_path_factory.mktemp("source") / "checkout"
+    copy = folder / "checkout"
     shutil.copytree(abi.ROOT, copy, ignore=shutil.ignore_patterns(".*", "build*", "tests"))
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in ("init -q -b main", "add .", "commit -q --no-gpg-sign --no-verify -m copy"):
         abi.output("git", *author, *command.split(), cwd=copy)
     return copy
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return copy_checkout(tmp_path)
 
 
 def hide_rdma_and_cuda(user):
@@ -41,9 +45,10 @@ def hide_rdma_and_cuda(user):
 
 
 @pytest.fixture(scope="module")
-def fetched(checkout, tmp_path_factory):
+def fetched(tmp_path_factory):
     """A user with a ./first that has no sanitizer, and what building it printed."""
     user = User(tmp_path_factory.mktemp("fetched"))
+    checkout = copy_checkout(user.folder)
     options = [*hide_rdma_and_cuda(user), f"-DPSLITE_URL={checkout.as_uri()}", "-DPSLITE_WERROR=ON"]
     return user, user.follow("With FetchContent", *options)
 

@@ -23,6 +23,10 @@ PSLITE_API int pslite_place_by_hash(void *context, uint64_t key, int server_coun
 /* ps-lite's placement: server r holds the keys from UINT64_MAX / server_count * r. */
 PSLITE_API int pslite_place_by_range(void *context, uint64_t key, int server_count);
 
+/* ps-lite's placement of 32-bit keys: server r holds the keys from UINT32_MAX / server_count * r.
+ * The last server also holds every wider key. */
+PSLITE_API int pslite_place_by_range32(void *context, uint64_t key, int server_count);
+
 typedef struct pslite_worker_options {
   size_t struct_size;
   uint32_t app; /* requests go to the handler that servers set for this number */

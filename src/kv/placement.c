@@ -8,10 +8,19 @@ int pslite_place_by_hash(void *context, uint64_t key, int server_count) {
 }
 
 /* The last server also holds the keys that the division leaves over. */
-int pslite_place_by_range(void *context, uint64_t key, int server_count) {
-  (void)context;
+static int place_in_ranges(uint64_t key, uint64_t max_key, int server_count) {
   if (server_count <= 0)
     return -1;
   uint64_t count = (uint64_t)server_count;
-  return (int)min_size(key / (UINT64_MAX / count), count - 1);
+  return (int)min_size(key / (max_key / count), count - 1);
+}
+
+int pslite_place_by_range(void *context, uint64_t key, int server_count) {
+  (void)context;
+  return place_in_ranges(key, UINT64_MAX, server_count);
+}
+
+int pslite_place_by_range32(void *context, uint64_t key, int server_count) {
+  (void)context;
+  return place_in_ranges(key, UINT32_MAX, server_count);
 }

@@ -81,13 +81,21 @@ static bool list_routes(pslite_worker *worker) {
   return worker->routes != NULL;
 }
 
-/* With one server every placement is the same. A program's own functions can't be compared. */
+/* NULL for a program's own function, which can't be compared. */
+static const char *placement_name(pslite_placement placement) {
+  if (!placement || placement == pslite_place_by_hash)
+    return "hash";
+  if (placement == pslite_place_by_range)
+    return "range";
+  return placement == pslite_place_by_range32 ? "range32" : NULL;
+}
+
+/* With one server every placement is the same. */
 static pslite_status agree_on_placement(pslite_node *node, const pslite_worker_options *options) {
-  bool by_range = options->placement == pslite_place_by_range;
-  if (node->settings.server_count == 1 ||
-      (options->placement && options->placement != pslite_place_by_hash && !by_range))
+  const char *name = placement_name(options->placement);
+  if (node->settings.server_count == 1 || !name)
     return PSLITE_OK;
-  pslite_status status = control_declare(node->control, options->app, by_range ? "range" : "hash");
+  pslite_status status = control_declare(node->control, options->app, name);
   return status == PSLITE_OK ? status : FAIL(status, "pslite_worker_open: %s", pslite_last_error());
 }
 

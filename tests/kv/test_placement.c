@@ -28,16 +28,21 @@ static void the_hash_spreads_strided_ids_evenly(void) {
   }
 }
 
-static void ranges_begin_where_those_of_ps_lite_do(void) {
+static void assert_ranges(pslite_placement place, uint64_t max_key) {
   for (int server_count = 1; server_count <= 40; server_count++) {
-    uint64_t width = UINT64_MAX / (uint64_t)server_count;
+    uint64_t width = max_key / (uint64_t)server_count;
     for (int rank = 0; rank < server_count; rank++) {
       uint64_t first = width * (uint64_t)rank;
-      assert_int_equal(pslite_place_by_range(NULL, first, server_count), rank);
-      assert_int_equal(pslite_place_by_range(NULL, first + width - 1, server_count), rank);
+      assert_int_equal(place(NULL, first, server_count), rank);
+      assert_int_equal(place(NULL, first + width - 1, server_count), rank);
     }
-    assert_int_equal(pslite_place_by_range(NULL, UINT64_MAX, server_count), server_count - 1);
+    assert_int_equal(place(NULL, UINT64_MAX, server_count), server_count - 1);
   }
+}
+
+static void ranges_begin_where_those_of_ps_lite_do(void) {
+  assert_ranges(pslite_place_by_range, UINT64_MAX);
+  assert_ranges(pslite_place_by_range32, UINT32_MAX);
 }
 
 int main(int argc, char **argv) {

@@ -6,6 +6,8 @@
 #include "ps/simple_app.h"
 #include "pslite/aggregate.h"
 
+#include <typeinfo>
+
 // KVServer hides two of SimpleApp's virtual functions, as in ps-lite.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Woverloaded-virtual"
@@ -140,6 +142,8 @@ private:
   face::Replaceable<Slicer> slicer_;
 };
 
+template <typename Val> struct KVServerDefaultHandle;
+
 template <typename Val> class KVServer : public SimpleApp {
 public:
   // Runs on this server's own thread, and may block. It may keep and change the request's arrays.
@@ -158,6 +162,7 @@ public:
   void set_request_handle(const ReqHandle &handle) {
     face::Require(handle != nullptr, "set_request_handle: the handle is empty");
     obj_->mailbox->Start();
+    obj_->always_gives_lens = IsDefault(handle);
     handle_.Set(handle);
     face::Directory::Get().Open(obj_, face::Directory::kRequests);
   }
@@ -188,6 +193,18 @@ public:
   }
 
 private:
+  // The default handle gets its requests whole, so that it can refuse them whole.
+  static bool IsDefault(const ReqHandle &handle) {
+#ifdef __GXX_RTTI
+    using Default = KVServerDefaultHandle<Val>;
+    return handle.target_type() == typeid(Default) ||
+           handle.target_type() == typeid(std::reference_wrapper<Default>);
+#else
+    (void)handle;
+    return false;
+#endif
+  }
+
   void Respond(const KVMeta &meta, const KVPairs<Val> &answer, bool is_private) {
     face::Debt debt;
     if (obj_->desk.Take(meta, false, answer.keys, &debt))

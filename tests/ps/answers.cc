@@ -72,10 +72,11 @@ SCENARIO(unsorted_keys_need_no_lens) {
   });
 }
 
-SCENARIO(a_servers_threads_need_no_lens) {
+SCENARIO(threads_need_no_lens) {
   RunJob(AnswerByCommand, [](Worker &worker) {
     for (ps::Key first = 0; first < 32; first++) {
       const Keys keys = {first, first + 1, first + 2, Far(first), Far(first + 2)};
+      CheckPulls(worker, keys, kBare, false);
       CheckPulls(worker, keys, kBare, true);
       const Pairs expected = PairsFor(keys, true);
       Floats out;
@@ -137,19 +138,58 @@ SCENARIO(a_worker_that_wants_lens_gets_the_true_ones) {
   });
 }
 
-SCENARIO(a_push_pull_without_lens_must_be_like_its_push) {
+SCENARIO(a_push_pull_of_unsorted_keys_needs_no_lens) {
   RunJob(AnswerByCommand, [](Worker &worker) {
     const Keys keys = {1, Far(2), 3};
-    Floats out(6);
-    Lens lens = {1, 2, 3};
-    CheckFails(PSLITE_REJECTED, "needs `lens`",
-               [&] { worker.Wait(worker.PushPull(keys, Floats(3), &out)); });
-    CheckFails(PSLITE_REJECTED, "needs `lens`",
-               [&] { worker.Wait(worker.PushPull(keys, Floats(6), &out, &lens)); });
-    worker.Wait(worker.PushPull(keys, Floats(6), &out, &lens, kWithLens));
-    CHECK(out == Floats({1, 2, 2, 3, 3, 3}));
+    for (const int command : {kBare, kWithLens})
+      for (const size_t pushed : {3, 6}) {
+        Floats out(6);
+        worker.Wait(worker.PushPull(keys, Floats(pushed), &out, nullptr, command));
+        CHECK(out == Floats({1, 2, 2, 3, 3, 3})) << ps::SArray<float>(out);
+        Lens lens(3, static_cast<int>(pushed / 3));
+        worker.Wait(worker.PushPull(keys, Floats(pushed), &out, &lens, command));
+        CHECK(out == Floats({1, 2, 2, 3, 3, 3}) && lens == Lens({1, 2, 3}));
+      }
+    Floats out;
     worker.Wait(worker.PushPull({2, Far(10), 18}, Floats(6), &out));
     CHECK(out == Floats({2, 2, 10, 10, 18, 18}));
+  });
+}
+
+// The handler adds the pushed values to its store, and answers with the sums and no `lens`.
+SCENARIO(each_key_of_a_push_pull_is_pushed_once) {
+  std::map<ps::Key, float> store;
+  const auto handle = [&store](const ps::KVMeta &meta, const Pairs &request, Server *server) {
+    Pairs answer;
+    for (size_t i = 0; i < request.keys.size(); i++)
+      answer.vals.push_back(store[request.keys[i]] += request.vals[i]);
+    server->Response(meta, answer);
+  };
+  RunJob(handle, [](Worker &worker) {
+    Floats out;
+    for (int round = 0; round < 2; round++)
+      worker.Wait(worker.PushPull({5, Far(1), 3, Far(0), 4}, {1, 2, 3, 4, 5}, &out));
+    CHECK(out == Floats({2, 4, 6, 8, 10})) << ps::SArray<float>(out);
+  });
+}
+
+// A handler may count these to end a round, so it sees each once and whole.
+SCENARIO(a_push_pull_of_sorted_keys_stays_whole) {
+  const auto handle = [](const ps::KVMeta &meta, const Pairs &request, Server *server) {
+    CHECK_EQ(request.keys.size(), 2U);
+    AnswerByCommand(meta, request, server);
+  };
+  RunJob(handle, [](Worker &worker) {
+    Floats out;
+    worker.Wait(worker.PushPull({1, 3}, Floats(4), &out));
+    CHECK(out == Floats({1, 3, 3, 3}));
+    Lens lens = {2, 2};
+    worker.Wait(worker.PushPull({2, 10}, Floats(4), &out, &lens));
+    CHECK(out == Floats({2, 2, 10, 10}) && lens == Lens({2, 2}));
+    lens = {1, 3};
+    CheckFails(PSLITE_REJECTED, "needs `lens`", [&] {
+      worker.Wait(worker.PushPull({1, 3}, Floats(4), &out, &lens));
+    });
   });
 }
 

@@ -19,6 +19,8 @@ SCENARIO(a_worker_of_another_type_is_refused) {
     CheckRefused<int32_t>(1, "int32");
     CheckRefused<double>(1, "float64");
     CheckRefused<uint16_t>(1, "uint16");
+    CheckRefused<int8_t>(1, "int8");
+    CheckRefused<uint8_t>(1, "uint8");
     struct Wrapped {
       float number;
     };
@@ -41,6 +43,19 @@ SCENARIO(an_application_keeps_its_type) {
                [&] { other.set_request_handle(ps::KVServerDefaultHandle<int>()); });
   }
   ps::Finalize(0);
+}
+
+SCENARIO(the_default_handle_refuses_a_push_pull_of_unsorted_keys_whole) {
+  RunJob(ps::KVServerDefaultHandle<float>(), [](Worker &worker) {
+    const Keys keys = {1, ps::kMaxKey, 2};
+    std::vector<int> lens = {1, 1, 2};
+    Floats out;
+    CheckFails(PSLITE_REJECTED, "one value",
+               [&] { worker.Wait(worker.PushPull(keys, Floats(4, 5), &out, &lens)); });
+    out.clear();
+    worker.Wait(worker.PushPull(keys, {1, 2, 3}, &out));
+    CHECK(out[0] == 1 && out[2] == 3) << ps::SArray<float>(out);
+  });
 }
 
 SCENARIO(only_a_good_push_changes_the_default_handle) {

@@ -134,7 +134,9 @@ def test_on_every_van(job, scenario, van):
         "slices_need_no_lens",
         "sorted_keys_reach_the_handler_together",
         "a_worker_that_wants_lens_gets_the_true_ones",
-        "a_push_pull_without_lens_must_be_like_its_push",
+        "a_push_pull_of_unsorted_keys_needs_no_lens",
+        "a_push_pull_of_sorted_keys_stays_whole",
+        "another_placement_is_refused",
         "an_answers_keys_say_whose_the_values_are",
         "an_application_without_its_thread_says_so",
         "an_application_keeps_its_type",
@@ -146,13 +148,25 @@ def test_job(job, scenario):
 
 @pytest.mark.parametrize("setting", ["PSLITE_THREADS", "DMLC_GROUP_SIZE"])
 def test_a_servers_threads_need_no_lens(job, setting):
-    run(job("a_servers_threads_need_no_lens", workers=1, **{setting: "2"}))
+    run(job("threads_need_no_lens", workers=1, **{setting: "2"}))
+
+
+@pytest.mark.parametrize(("on_servers", "on_worker"), [("1", "2"), ("2", "1")])
+@pytest.mark.parametrize(
+    "scenario", ["threads_need_no_lens", "each_key_of_a_push_pull_is_pushed_once"]
+)
+def test_only_one_end_has_threads(job, scenario, on_servers, on_worker):
+    started = job(scenario, workers=1, PSLITE_THREADS=on_servers)
+    started.environment["PSLITE_THREADS"] = on_worker
+    run(started)
 
 
 @pytest.mark.parametrize(
     "scenario",
     [
         "parts_may_be_answered_later_but_only_once",
+        "each_key_of_a_push_pull_is_pushed_once",
+        "the_default_handle_refuses_a_push_pull_of_unsorted_keys_whole",
         "a_worker_of_another_type_is_refused",
     ],
 )
@@ -327,3 +341,4 @@ def test_keys_of_32_bits(compiled, job):
     program = compiled(["main.cc", "values.cc"], "-DUSE_KEY32=1", "-DPSLITE_USE_DMLC_CORE=0")
     run(job("keys_of_any_order_go_to_their_range", program=program))
     run(job("a_slicer_chooses_the_servers", program=program))
+    run(job("another_placement_is_refused", program=program))

@@ -315,3 +315,19 @@ SCENARIO(a_value_exceeds_2_gib) {
       CHECK_EQ(values[i], static_cast<float>(i % 1009 + 1));
   });
 }
+
+SCENARIO(another_placement_is_refused) {
+  RunJob(LatestValues(), [](Worker &worker) {
+    worker.Wait(worker.Push({1}, {1}));
+    const bool is_wide = sizeof(ps::Key) == sizeof(uint64_t);
+    const ps::face::Session::Use use(*ps::Postoffice::Get()->SessionOf(0));
+    for (const pslite_placement other :
+         {pslite_place_by_hash, is_wide ? pslite_place_by_range32 : pslite_place_by_range}) {
+      auto options = ps::face::Blank<pslite_worker_options>();
+      options.placement = other;
+      pslite_worker *opened = nullptr;
+      CheckFails(PSLITE_INVALID, is_wide ? "range" : "range32",
+                 [&] { ps::face::Check(pslite_worker_open(use.node(), &options, &opened)); });
+    }
+  });
+}

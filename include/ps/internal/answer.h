@@ -71,10 +71,11 @@ inline std::vector<uint64_t> AnswerLengths(const Debt &debt, const KVPairs<char>
     return GivenLengths(pairs, count, element_size);
   if (count == 1 || size == 0)
     return {};
-  const bool is_plain = is_in_order && !debt.pieces;
-  const bool is_like_push = (request.operation & PSLITE_PUSH) && size == request.values_size &&
-                            (!request.lengths || AreEqual(request.lengths, count));
-  if (!is_plain || (debt.stamp.need != Stamp::kOrder && !is_like_push))
+  const bool goes_in_a_row = is_in_order && !debt.is_interleaved() && !debt.pieces;
+  // A push-pull's `lens` is also its input, which ps-lite leaves alone if the answer has none.
+  const bool keeps_pushed_lens = (request.operation & PSLITE_PUSH) && request.lengths &&
+                                 size == request.values_size && AreEqual(request.lengths, count);
+  if (!goes_in_a_row || (debt.stamp.need == Stamp::kLengths && !keeps_pushed_lens))
     throw LensNeeded();
   if (size / element_size % count == 0)
     return {};

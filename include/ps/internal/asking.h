@@ -9,13 +9,10 @@
 namespace ps {
 namespace face {
 
-// Whether the worker puts other values between those of this request. A push-pull stays whole
-// where it can, since handlers count those to end a round.
-inline bool NeedsEachValue(const Debt &debt) {
-  const unsigned operation = debt.request->operation;
-  return (operation & PSLITE_PULL) && debt.key_count > 1 &&
-         (debt.session->has_threads() ||
-          (debt.stamp.need == Stamp::kEachValue && !(operation & PSLITE_PUSH)));
+// This is decided before the handler runs, since a push can't be put to it a second time.
+inline bool GoesKeyByKey(const Customer &customer, const Debt &debt) {
+  return (debt.request->operation & PSLITE_PULL) && debt.key_count > 1 && debt.is_interleaved() &&
+         !customer.always_gives_lens;
 }
 
 // An answer for one key needs no `lens`. A handler that gives them anyway gets the rest at once.

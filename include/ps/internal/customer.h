@@ -93,6 +93,7 @@ public:
   face::Desk desk;
   std::atomic<bool> takes_commands{false}; // with a handler of the program's
   std::atomic<bool> has_warned_of_calls{false};
+  std::atomic<bool> always_gives_lens{false}; // the handler is known to
 
   // For the customer's own thread. While the handler has a pull, nothing else can change the
   // values, so Response may have it repeated key by key in order to learn their lengths.

@@ -15,10 +15,15 @@ struct Debt {
       : session(from->shared_from_this()), request(asked),
         sender(IDOf(PSLITE_WORKER, asked->worker)), stamp(Stamp::Unpack(asked->tag)),
         key_count(asked->key_count), first_key(key_count ? asked->keys[0] : 0),
-        has_siblings(from->has_threads() && (asked->operation & PSLITE_PULL)) {}
+        has_siblings((asked->operation & PSLITE_PULL) && is_interleaved()) {}
   Debt(Session *from, pslite_message *asked, uint64_t tag)
       : session(from->shared_from_this()), command(asked), sender(IDOf(asked->role, asked->rank)),
         stamp(Stamp::Unpack(tag)) {}
+
+  // Whether the worker may put other values between those of this request.
+  bool is_interleaved() const {
+    return session->has_threads() || stamp.need == Stamp::kEachValue;
+  }
 
   // To reject a piece is to reject its whole request.
   void Reject(const char *message, pslite_status status = PSLITE_REJECTED) const noexcept {

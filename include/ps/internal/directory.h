@@ -136,7 +136,7 @@ private:
                            debt.stamp.customer_id,
                            0};
       const size_t weight = 512 + request->key_count * sizeof(Key) + request->values_size;
-      if (NeedsEachValue(debt))
+      if (GoesKeyByKey(*customer, debt))
         debt.pieces = std::make_shared<Pieces>(debt.key_count);
       Customer::Deliver(customer, debt, weight, [debt, meta, pairs](Customer &receiver) {
         AskHandler(receiver, debt, meta, pairs);

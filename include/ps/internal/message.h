@@ -89,7 +89,7 @@ template <typename To, typename From> KVPairs<To> Cast(const KVPairs<From> &from
 struct Stamp {
   // What the worker needs of one server's answer.
   enum Need : unsigned {
-    kEachValue, // its keys alternate with another server's, so each value goes to its own place
+    kEachValue, // its keys may alternate with another answer's, so each value has its own place
     kLengths,   // its values go in a row, and the caller wants their lengths
     kOrder,     // its values go in a row
     kNoKeys     // a slicer sent it with no keys, and its one key means nothing

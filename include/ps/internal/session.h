@@ -118,15 +118,15 @@ public:
     return role == PSLITE_SERVER ? server_count_ : role == PSLITE_WORKER ? worker_count_ : 1;
   }
 
-  // Whether this server has several threads, among which workers deal the keys of each request.
+  // Whether this node has several threads. If either end has, a request's keys are dealt among
+  // several links, and reach the server in parts.
   bool has_threads() const {
     return has_threads_;
   }
 
   // ps-lite's placement, for keys of either width.
-  static int PlaceByRange(void *, uint64_t key, int server_count) {
-    const auto count = static_cast<uint64_t>(server_count);
-    return static_cast<int>(std::min(key / (kMaxKey / count), count - 1));
+  static pslite_placement ByRange() {
+    return sizeof(Key) == sizeof(uint64_t) ? pslite_place_by_range : pslite_place_by_range32;
   }
 
   // This node's requests whose callbacks have yet to return.
@@ -143,9 +143,7 @@ public:
       route.server = server;
       auto options = Blank<pslite_worker_options>();
       options.app = static_cast<uint32_t>(app);
-      options.placement = server != kByRange ? PlaceOnOne
-                          : sizeof(Key) == 8 ? pslite_place_by_range
-                                             : PlaceByRange;
+      options.placement = server == kByRange ? ByRange() : PlaceOnOne;
       options.placement_context = &route;
       options.type = Declared(type_name);
       Check(pslite_worker_open(node, &options, &route.worker));

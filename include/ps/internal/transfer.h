@@ -134,7 +134,7 @@ private:
     std::vector<bool> has_row(static_cast<size_t>(server_count));
     size_t previous = SIZE_MAX;
     for (const Key key : keys_) {
-      const auto server = static_cast<size_t>(Session::PlaceByRange(nullptr, key, server_count));
+      const auto server = static_cast<size_t>(Session::ByRange()(nullptr, key, server_count));
       if (server != previous && has_row[server])
         return false;
       has_row[server] = true;
@@ -166,7 +166,7 @@ private:
   }
 
   Stamp::Need NeedOf(const Part &part) const {
-    if (!is_in_rows_)
+    if (!is_in_rows_ || session->has_threads())
       return Stamp::kEachValue;
     return to_.resize_lens && !part.is_foreseen ? Stamp::kLengths : Stamp::kOrder;
   }

@@ -9,14 +9,16 @@ namespace ps {
 namespace face {
 
 // NumPy's name, such as "float32". Empty for plain bytes, which agree with any type: programs put
-// whatever they like into one-byte types and into structs.
+// whatever they like into `char` and into structs.
 template <typename Val> const std::string &TypeName() {
   const char *const kind = std::is_floating_point<Val>::value ? "float"
                            : std::is_signed<Val>::value       ? "int"
                                                               : "uint";
-  static const auto *const name = new std::string(std::is_arithmetic<Val>::value && sizeof(Val) > 1
-                                                      ? kind + std::to_string(8 * sizeof(Val))
-                                                      : "");
+  const bool is_plain = !std::is_arithmetic<Val>::value || std::is_same<Val, char>::value;
+  static const auto *const name =
+      new std::string(is_plain                         ? ""
+                      : std::is_same<Val, bool>::value ? "bool"
+                                                       : kind + std::to_string(8 * sizeof(Val)));
   return *name;
 }
 

@@ -159,6 +159,53 @@ def huge_gradients(rank, dtype):
     assert gradient(model, 3e38) == torch.tensor(3e38, dtype=getattr(torch, dtype)).item()
 
 
+def extreme_gradients_under_join(rank):
+    model, _ = attached(nn.Linear(1, 1, bias=False, dtype=torch.half))
+    with model.join(divide_by_initial_world_size=False):
+        for value in [1, 65504, 2**-24] if rank == 0 else [1]:
+            assert gradient(model, value) == value
+
+
+def collective_after_the_last_bucket(rank, joined):
+    """Rank 0 doesn't use the first layer, so it has all its gradients before the collective."""
+    other_group = dist.new_group(timeout=timedelta(seconds=20))
+
+    def exchange(values):
+        dist.all_reduce(values.clone(), group=other_group)
+
+    class Network(nn.Sequential):
+        def forward(self, values):
+            middle = self[0](values) if rank else values * 1
+            middle.register_hook(exchange)
+            return self[1](middle)
+
+    model, _ = attached(Network(nn.Linear(1, 1), nn.Linear(1, 1)), find_unused_parameters=True)
+    with model.join(divide_by_initial_world_size=False, enable=joined):
+        for _ in range(2):
+            model.zero_grad()
+            (model(torch.ones(1, requires_grad=True)) * (1 + rank)).backward()
+            assert model.module[1].bias.grad == 1.5
+
+
+def models_in_either_order(rank, sparse):
+    """With find_unused_parameters, PyTorch's forward pass doesn't wait for new buckets."""
+    groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in range(2)]
+    models = [
+        attached(
+            nn.Embedding(1, 1, sparse=sparse), process_group=group, find_unused_parameters=True
+        )[0]
+        for group in groups
+    ]
+    began = time.monotonic()
+    for _ in range(3):
+        order = models if rank else models[::-1]
+        sum(model(torch.tensor([0])) * (1 + rank) for model in order).sum().backward()
+        for model in models:
+            assert model.module.weight.grad.to_dense() == 1.5
+            model.zero_grad()
+    assert time.monotonic() - began < 20
+
+
 def copies(rank, direct):
     model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
     if direct:

@@ -26,6 +26,20 @@ def test_the_average_of_huge_gradients_is_finite(ranks, dtype):
     ranks.run(ranks.job("huge_gradients", dtype=dtype))
 
 
+def test_the_only_active_rank_gets_its_own_gradients_back(ranks):
+    ranks.run(ranks.job("extreme_gradients_under_join", 3))
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_collective_may_follow_the_last_bucket(ranks, joined):
+    ranks.run(ranks.job("collective_after_the_last_bucket", joined=joined))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ranks_may_use_the_models_of_two_groups_in_either_order(ranks, sparse):
+    ranks.run(ranks.job("models_in_either_order", sparse=sparse))
+
+
 @pytest.mark.parametrize("direct", [False, True])
 def test_a_model_with_the_hook_can_be_copied_and_saved(ranks, direct):
     ranks.run(ranks.job("copies", direct=direct))

@@ -1,13 +1,18 @@
-"""The communication hook, and its state."""
+"""The communication hook, and its state.
+
+Like gloo, the hook waits for other ranks only at the end of a backward pass. Before that they may
+be waiting for this one, in a collective of the program's or for another model's gradients.
+"""
 
 import contextlib
+import functools
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 
 import pslite
 from pslite.torch import _absence, _models
@@ -16,10 +21,14 @@ from pslite.torch import _absence, _models
 _GIVEN_UP = "TIMED_OUT", "CANCELLED", "REJECTED"
 
 
-class _Flight(NamedTuple):
-    """One bucket's all-reduce."""
+# Runs a function that waits for other ranks, as late as the caller allows.
+_Later: TypeAlias = Callable[[Callable[[], None]], None]
 
-    ticket: pslite.Ticket[torch.Tensor]
+
+class _Flight(NamedTuple):
+    """One all-reduce."""
+
+    ticket: pslite.Ticket[Any]
     number: int
     began: float
 
@@ -41,6 +50,9 @@ class State:
         self._flying: list[_Flight] = []
         self._name = f"{node._job}/{app}"
         self._sent = 0
+        # Under join(), the number of ranks that still have batches, and the sends that wait for it.
+        self._count: _Flight | None = None
+        self._held: list[Callable[[], None]] = []
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copied or loaded model has no hook, and so None stands for the hook's state."""
@@ -54,24 +66,46 @@ class State:
 
     def _unpin_stale(self) -> None:
         """DistributedDataParallel replaces its buckets after the first step."""
+        if not self._used:  # another model of this backward pass has just done it
+            return
         for place in self._pinned.keys() - self._used:
             self._pinned.pop(place).close()
         self._used.clear()
 
-    def _send(self, gradients: torch.Tensor, timeout: float, callback: Any) -> _Flight:
+    def _all_reduce(self, values: Any, timeout: float, **options: Any) -> _Flight:
+        began = time.monotonic()
+        deadline = timeout * (1 + len(self._flying))  # as on gloo, each bucket has its own
+        ticket = self.group.all_reduce(values, deadline=deadline, **options)
+        self._sent += 1
+        return _Flight(ticket, self._sent, began)
+
+    def _send(
+        self, gradients: torch.Tensor, active: _Flight | None, timeout: float, callback: Any
+    ) -> None:
+        """Averages over all workers, or over as many as `active` has counted."""
+        workers = self.node.count()
+        divisor = workers if active is None else int(active.ticket.wait()[0])
+        if divisor != workers:
+            gradients.div_(divisor)
         if self._pins:
             self._pin(gradients)
-        began = time.monotonic()
-        ticket = self.group.all_reduce(
-            gradients,
-            average=True,
-            block_size=self.block_size,
-            deadline=timeout * (1 + len(self._flying)),  # as on gloo, each bucket has its own
-            callback=callback,
-        )
-        self._sent += 1
-        self._flying.append(_Flight(ticket, self._sent, began))
-        return self._flying[-1]
+        options = {"average": divisor == workers, "block_size": self.block_size}
+        self._flying.append(self._all_reduce(gradients, timeout, callback=callback, **options))
+
+    def _count_active(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self._send_held(group, timeout)
+        self._count = self._all_reduce(np.array([not _models.has_run_out()], np.int32), timeout)
+
+    def _send_held(self, group: dist.ProcessGroup, timeout: float) -> None:
+        held, self._held = self._held, []
+        if held and self._count:
+            try:
+                self._await(self._count, group, timeout)
+            except pslite.Error:
+                self._count = None  # the program may go on
+                raise
+        for send in held:
+            send()
 
     def _await(self, flight: _Flight, group: dist.ProcessGroup, timeout: float) -> None:
         try:
@@ -100,11 +134,33 @@ class State:
                     flight.ticket.wait()
             raise
 
-    def _confirm(self, timeout: float) -> None:
-        """Returns when every worker has its averages, so that this process, with the server in it,
-        may end in any way. A failure means that one has done just that."""
+    def _end_step(self, group: dist.ProcessGroup, timeout: float, later: _Later) -> None:
+        """Unlike PyTorch's wait, this one helps to move the data, yields to Ctrl-C, and raises the
+        library's own error."""
+        self._send_held(group, timeout)
+        self._count = None
+        self._drain(group, timeout)
+        self._unpin_stale()
+        # The step ends when every worker has its averages, so that this process, with the server in
+        # it, may end in any way. A failure means that one has done just that. Other ranks may come
+        # to their models in another order, so each model asks before any of them waits.
         with contextlib.suppress(pslite.Error):
-            self.group.all_reduce(np.empty(0, np.int32), deadline=timeout).wait()
+            confirmation = self.group.all_reduce(np.empty(0, np.int32), deadline=timeout)
+            later(functools.partial(_wait_quietly, confirmation))
+
+
+def _wait_quietly(ticket: pslite.Ticket[Any]) -> None:
+    with contextlib.suppress(pslite.Error):
+        ticket.wait()
+
+
+def _choose_later() -> _Later:
+    """The engine runs its callbacks in order, so the hook's come before the one in which the
+    reducer waits for the futures: the reducer queues that after the last bucket's hook. Where no
+    node is running, under join() or in a static graph's first step, the reducer waits at once."""
+    if torch._C._current_autograd_node() is None:
+        return lambda action: action()
+    return torch.autograd.Variable._execution_engine.queue_callback
 
 
 def _complete(future: torch.futures.Future[Any], gradients: torch.Tensor) -> None:
@@ -116,54 +172,84 @@ def _complete(future: torch.futures.Future[Any], gradients: torch.Tensor) -> Non
         future.set_result(gradients)
 
 
+def _future_for(gradients: torch.Tensor) -> torch.futures.Future[Any]:
+    return torch.futures.Future(devices=[gradients.device] if gradients.is_cuda else None)
+
+
+def _average_dense(
+    state: State,
+    gradients: torch.Tensor,
+    active: _Flight | None,
+    group: dist.ProcessGroup,
+    timeout: float,
+    later: _Later,
+) -> torch.futures.Future[torch.Tensor]:
+    future = _future_for(gradients)
+    ended: list[pslite.Ticket[torch.Tensor]] = []
+
+    def on_end(ticket: pslite.Ticket[torch.Tensor]) -> None:
+        ended.append(ticket)
+        _complete(future, gradients)
+
+    def outcome(_: object) -> torch.Tensor:
+        ended.pop().wait()
+        return gradients
+
+    # Every rank must send in the same order, so no bucket overtakes one that is held.
+    state._held.append(lambda: state._send(gradients, active, timeout, on_end))
+    if state._count is None or state._count.ticket.done():
+        state._send_held(group, timeout)
+    else:
+        later(lambda: state._send_held(group, timeout))
+    return future.then(outcome)
+
+
+def _average_sparse(
+    state: State,
+    gradients: torch.Tensor,
+    active: _Flight | None,
+    group: dist.ProcessGroup,
+    timeout: float,
+    later: _Later,
+) -> torch.futures.Future[torch.Tensor]:
+    """It must keep its place among the process group's collectives, so it can't be held."""
+    if active:
+        state._await(active, group, timeout)
+    divisor = int(active.ticket.wait()[0]) if active else state.node.count()
+    work = dist.all_reduce(gradients.div_(divisor), group=group, async_op=True)
+    future = _future_for(gradients)
+
+    def finish() -> None:
+        work.wait()
+        future.set_result(gradients)
+
+    later(finish)
+    return future
+
+
 def all_reduce_hook(
     state: State,
     bucket: dist.GradBucket,  # type: ignore[name-defined, unused-ignore]
 ) -> torch.futures.Future[torch.Tensor]:
     """For DistributedDataParallel.register_comm_hook: averages a bucket over the workers."""
     gradients: torch.Tensor = bucket.buffer()
-    is_last, workers = bucket.is_last(), state.node.count()
     model = _models.owner_of(bucket)
     group = dist.distributed_c10d._get_default_group() if model is None else model.process_group
-    timeout = _models.timeout_of(group, gradients.device)
-    active: pslite.Ticket[NDArray[np.int32]] | None = None
+    timeout, later = _models.timeout_of(group, gradients.device), _choose_later()
     if model is not None:
-        _models.check_size(model, workers)
+        _models.check_size(model, state.node.count())
     if bucket.index() == 0:
         # The step before may have skipped its last bucket, and another model may be amid its own.
         state._flying = [earlier for earlier in state._flying if not earlier.ticket.done()]
+    active = None
     if model is not None and _models.divides_by_active_ranks(model):
-        count = np.array([not _models.has_run_out()], np.int32)
-        active = state.group.all_reduce(count, deadline=timeout * (2 + len(state._flying)))
-
-    def rescaled() -> torch.Tensor:
-        count = workers if active is None else int(active.wait()[0])
-        return gradients if count == workers else gradients.mul_(workers / count)
-
-    future: torch.futures.Future[Any] = torch.futures.Future(
-        devices=[gradients.device] if gradients.is_cuda else None
-    )
-    if gradients.is_sparse:
-        dist.all_reduce(gradients.div_(workers), group=group)
-    elif is_last:
-        state._send(gradients, timeout, None)
-    else:
-        ticket = state._send(gradients, timeout, lambda _: _complete(future, gradients)).ticket
-
-        def outcome(_: object) -> torch.Tensor:
-            ticket.wait()
-            return rescaled()
-
-        return future.then(outcome)
-    if is_last:
-        # Nothing is left to overlap with. Unlike PyTorch's wait, this one helps to move the data,
-        # yields to Ctrl-C, and raises the library's own error.
-        state._drain(group, timeout)
-    result = rescaled()
-    if is_last:
-        state._confirm(timeout)
-        state._unpin_stale()
-    future.set_result(result)
+        if bucket.index() == 0 or state._count is None:
+            state._count_active(group, timeout)
+        active = state._count
+    average = _average_sparse if gradients.is_sparse else _average_dense
+    future = average(state, gradients, active, group, timeout, later)
+    if bucket.is_last():
+        later(lambda: state._end_step(group, timeout, later))
     return future
 
 

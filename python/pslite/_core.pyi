@@ -63,6 +63,7 @@ def collective(
     rule: int,
     block_size: int,
     root: int,
+    type_name: str | None,
     deadline: float,
     stream: int,
     /,

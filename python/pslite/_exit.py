@@ -7,6 +7,7 @@ module watches the places where Python itself learns the status.
 
 import atexit
 import contextlib
+import dis
 import gc
 import os
 import sys
@@ -16,6 +17,9 @@ from collections.abc import Callable
 from types import FrameType
 
 from pslite import _core
+
+# The instructions that raise, that jump whatever happens, or that run the exit of a `with` block.
+_ENDS_OF_PATHS = "RERAISE", "RAISE_VARARGS", "JUMP_FORWARD", "JUMP_BACKWARD", "WITH_EXCEPT_START"
 
 
 def describe(error: BaseException) -> str:
@@ -31,6 +35,37 @@ def failure_of(error: BaseException | None) -> str | None:
         return None
     cause = f", after {describe(error.__context__)}" if error.__context__ else ""
     return f"SystemExit: {code}{cause}"
+
+
+def passing_failure() -> str | None:
+    """The failure on whose way out the caller runs, as in a `finally` block. One that the program
+    has caught, in an `except` block that can end without raising, is none."""
+    error = sys.exc_info()[1]
+    if error is None or error.__traceback__ is None or isinstance(error, GeneratorExit):
+        return None
+    return None if _can_recover(error.__traceback__.tb_frame) else failure_of(error)
+
+
+def _can_recover(frame: FrameType) -> bool:
+    """sys.exc_info() is the same in `except` and in `finally`. Only the code ahead tells them
+    apart: the one drops the exception, and the other raises it again."""
+    code = list(dis.get_instructions(frame.f_code))
+    places = {instruction.offset: place for place, instruction in enumerate(code)}
+    ahead = [max(place for offset, place in places.items() if offset <= frame.f_lasti)]
+    seen: set[int] = set()
+    while ahead:
+        place = ahead.pop()
+        if place in seen or place == len(code):
+            continue
+        seen.add(place)
+        name = code[place].opname
+        if name == "POP_EXCEPT":
+            return True
+        if code[place].opcode in dis.hasjrel:
+            ahead.append(places[code[place].argval])
+        if not name.startswith(_ENDS_OF_PATHS):
+            ahead.append(place + 1)
+    return False
 
 
 class Watch:

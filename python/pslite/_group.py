@@ -39,6 +39,7 @@ class Group(Issuer):
             int(bool(average)),
             as_uint32(block_size, "block_size"),
             -1,
+            None,
         )
         result = values if out is None else out
         return self._start(source, target, how, result, deadline, stream, callback)
@@ -52,9 +53,12 @@ class Group(Issuer):
         stream: int | None = None,
         callback: Callback | None = None,
     ) -> Ticket[T]:
-        """Copies the `values` of the worker of rank `root` into everyone's. Any dtype will do."""
+        """Copies the `values` of the worker of rank `root` into everyone's. Any dtype will do, but
+        workers that give different types of numbers get an error."""
         span = span_of(values, "values", stream, writable=True)
-        how = 0, 0, 0, as_uint32(root, "root")
+        if span.dtype.startswith("byte-swapped"):  # which the library could not tell from native
+            raise TypeError(f"`values` has dtype {span.dtype}. Convert it to the native byte order")
+        how = 0, 0, 0, as_uint32(root, "root"), span.dtype
         return self._start(span, span, how, values, deadline, stream, callback)
 
     def push_round(
@@ -77,7 +81,7 @@ class Group(Issuer):
         self,
         source: Span,
         target: Span,
-        how: tuple[int, int, int, int],
+        how: tuple[int, int, int, int, str | None],
         result: Any,
         deadline: float | None,
         stream: int | None,

@@ -207,8 +207,14 @@ class Node:
     def finish(self, timeout: float | None = None) -> None:
         """Waits for this node's requests, then serves until every node has finished. Raises if a
         node was lost, or a request failed unseen. After `timeout` seconds, or a KeyboardInterrupt,
-        the node leaves instead. Does nothing once the node has ended."""
-        self._finish(timeout, patience=None)
+        the node leaves instead. So it does while a failure passes through a `finally` block. Does
+        nothing once the node has ended."""
+        if failure := _exit.passing_failure():
+            self._link.check_outside_callback("finish()")
+            with contextlib.suppress(Error):
+                self.leave(failure)
+        else:
+            self._finish(timeout, patience=None)
 
     def _finish(self, timeout: float | None, patience: float | None) -> None:
         """After `patience` seconds it stops waiting for the others, and departs as finished."""
@@ -252,7 +258,7 @@ class Node:
             with contextlib.suppress(Error):
                 self.leave(failure)
         else:
-            self.finish()
+            self._finish(None, patience=None)
 
 
 def start(**settings: object) -> Node:

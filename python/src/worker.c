@@ -70,10 +70,10 @@ static PyObject *collective(PyObject *module, PyObject *arguments) {
   void *group;
   int type, rule;
   pslite_collective given = {.struct_size = sizeof given, .callback = ticket_completed};
-  if (!PyArg_ParseTuple(arguments, "O!O&O&O&niiIidO&", ticket_type, &ticket, to_pointer, &group,
+  if (!PyArg_ParseTuple(arguments, "O!O&O&O&niiIizdO&", ticket_type, &ticket, to_pointer, &group,
                         to_pointer, &given.values, to_pointer, &given.out, &given.size, &type,
-                        &rule, &given.block_size, &given.root, &given.deadline, to_pointer,
-                        &given.stream) ||
+                        &rule, &given.block_size, &given.root, &given.type_name, &given.deadline,
+                        to_pointer, &given.stream) ||
       !ticket_begin(ticket, STAGE_RUNNING))
     return NULL;
   bool is_broadcast = given.root >= 0;

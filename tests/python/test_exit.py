@@ -29,6 +29,13 @@ PROGRAM = """
 WAITING_THREAD = "threading.Thread(target=node.worker(9).pull(1).wait).start()"
 CAUGHT = """try: sys.exit(1)
         except SystemExit as caught: assert caught.code == 1"""
+FINALLY = """try: {}
+        finally:
+            if node.is_worker: node.finish()"""
+HANDLED = """try: {}
+        except BaseException: node.finish()"""
+STACKED = """import contextlib
+        with contextlib.ExitStack() as stack: stack.callback(node.finish); sys.exit(1)"""
 
 
 @pytest.fixture
@@ -59,6 +66,10 @@ def beside(pslite, script):
         ("plain", "joint", "exit('no data')", 1, "SystemExit: no data"),
         ("plain", "joint", f"{WAITING_THREAD}; sys.exit(4)", 4, "SystemExit: 4"),
         ("plain", "joint", f"{WAITING_THREAD}; 1 / 0", 1, "ZeroDivisionError"),
+        ("plain", "joint", FINALLY.format("sys.exit(1)"), 1, "SystemExit: 1"),
+        ("plain", "worker", FINALLY.format("1 / 0"), 1, "ZeroDivisionError"),
+        ("plain", "joint", HANDLED.format("sys.exit(2)") + "; raise", 2, "SystemExit: 2"),
+        ("plain", "joint", STACKED, 1, "SystemExit: 1"),
         ("fork", "worker", "sys.exit('no data')", 1, "SystemExit: no data|status 1"),
         ("fork", "joint", "1 / 0", 1, "ZeroDivisionError|status 1"),
         ("spawn", "joint", "sys.exit(5)", 5, "SystemExit: 5|status 5"),
@@ -82,6 +93,9 @@ def test_a_failure_leaves_at_once_with_its_reason(
         ("plain", "sys.exit()"),
         ("plain", "raise SystemExit(0)"),
         ("plain", CAUGHT),
+        ("plain", FINALLY.format("sys.exit(0)")),
+        ("plain", HANDLED.format("sys.exit(1)")),
+        ("plain", HANDLED.format("1 / 0")),
         ("plain", "threading.Thread(target=sys.exit, args=[1]).start()"),
         ("fork", "pass"),
         ("fork", "threading.Timer(0.2, node.empty, [1]).start(); sys.exit(0)"),

@@ -51,6 +51,21 @@ def test_broadcast_takes_any_dtype(groups):
     assert texts == [b"other", b"other"]
 
 
+@pytest.mark.parametrize("dtype", ["m8[100ns]", "i4,f4"])
+def test_broadcast_takes_a_dtype_that_is_no_number(groups, dtype):
+    arrays = [np.ones(2, dtype), np.zeros(2, dtype)]
+    wait(group.broadcast(array) for group, array in zip(groups(), arrays, strict=True))
+    assert (arrays[1] == np.ones(2, dtype)).all()
+
+
+def test_a_broadcast_between_dtypes_names_both(pslite, groups):
+    arrays = [np.float32([1.5, 3]), np.zeros(2, np.int32)]
+    for ticket in [group.broadcast(array) for group, array in zip(groups(), arrays, strict=True)]:
+        with pytest.raises(pslite.Error, match=r"float32.*int32|int32.*float32"):
+            ticket.wait(PATIENCE)
+    assert not arrays[1].any()
+
+
 def test_a_mistake_in_a_collective_is_named(pslite, groups):
     group, _ = groups()
     values = np.zeros(4, np.float32)
@@ -58,6 +73,7 @@ def test_a_mistake_in_a_collective_is_named(pslite, groups):
         (TypeError, "int64, but the server sums only", lambda: group.all_reduce(np.zeros(4, int))),
         (TypeError, "`out` has int32", lambda: group.all_reduce(values, values.view(np.int32))),
         (ValueError, "`out` has 8", lambda: group.all_reduce(values, values[:2])),
+        (TypeError, "byte order", lambda: group.broadcast(values.view(">f4"))),
         (ValueError, "root", lambda: group.broadcast(values, -1)),
         (pslite.Error, "root", lambda: group.broadcast(values, 2)),
         (pslite.Error, "block_size", lambda: group.all_reduce(values, block_size=100)),

@@ -17,6 +17,8 @@
 #define MAX_QUEUED_BYTES (256 * KIB)
 /* An output that takes longer over a line counts as stalled, until it has caught up. */
 #define STALL_TIME (100 * MILLISECOND)
+/* Nor does anybody wait for one that has spent STALL_TIME on a run of lines as slow as this. */
+#define SLOW_LINE_TIME MILLISECOND
 #define FLUSH_TIME SECOND
 
 struct line {
@@ -37,6 +39,7 @@ struct log_queue {
   struct list lines;
   size_t queued_bytes, dropped;
   uint64_t added, written;
+  int64_t slow_time; /* spent on the present run of slow lines */
   bool is_stalled;
   bool is_orphaned; /* the writer frees the queue, if stderr ever takes its line */
 };
@@ -61,6 +64,28 @@ static void free_queue(struct log_queue *queue) {
   free(queue);
 }
 
+static bool stderr_has_room(int milliseconds) {
+  return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, milliseconds) == 1;
+}
+
+/* Waits for room also where stderr is non-blocking. Returns 0 or an errno. */
+static int write_whole(const char *line) {
+  size_t size = strlen(line);
+  for (size_t done = 0; done <= size;) {
+    struct iovec parts[] = {{(char *)line + done, size - done}, {(char *)"\n", 1}};
+    ssize_t written = writev(STDERR_FILENO, parts, COUNT_OF(parts));
+    if (written > 0)
+      done += (size_t)written;
+    else if (written == 0)
+      return EIO;
+    else if (errno == EAGAIN)
+      (void)stderr_has_room(-1);
+    else if (errno != EINTR)
+      return errno;
+  }
+  return 0;
+}
+
 /* A reader of stderr that has gone must not end the process with SIGPIPE. */
 static void write_stderr(const char *line) {
   sigset_t pipe_signal;
@@ -68,12 +93,7 @@ static void write_stderr(const char *line) {
   sigemptyset(&pipe_signal);
   sigaddset(&pipe_signal, SIGPIPE);
   pthread_sigmask(SIG_BLOCK, &pipe_signal, &previous);
-  struct iovec parts[] = {{(char *)line, strlen(line)}, {(char *)"\n", 1}};
-  ssize_t written = 0;
-  do
-    written = writev(STDERR_FILENO, parts, COUNT_OF(parts));
-  while (written < 0 && errno == EINTR);
-  if (written < 0 && errno == EPIPE && !sigismember(&previous, SIGPIPE))
+  if (write_whole(line) == EPIPE && !sigismember(&previous, SIGPIPE))
     sigtimedwait(&pipe_signal, NULL, &(struct timespec){0});
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
@@ -91,7 +111,10 @@ static void write_line(struct log_queue *queue, pslite_log_level level, const ch
 static void write_next(struct log_queue *queue) {
   struct line *line = CONTAINER_OF(list_pop(&queue->lines), struct line, entry);
   queue->queued_bytes -= strlen(line->text);
+  int64_t began_at = clock_now();
   write_line(queue, line->level, line->text);
+  int64_t took = clock_now() - began_at;
+  queue->slow_time = took < SLOW_LINE_TIME ? 0 : queue->slow_time + took;
   free(line);
   if (list_empty(&queue->lines) && queue->dropped) {
     char notice[128];
@@ -141,10 +164,6 @@ static bool await_written(struct log_queue *queue, uint64_t count, int64_t patie
   return queue->written >= count;
 }
 
-static bool stderr_has_room(void) {
-  return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, 0) == 1;
-}
-
 void log_queue_add(struct log_queue *queue, pslite_log_level level, const char *text) {
   size_t size = strlen(text);
   pthread_mutex_lock(&queue->lock);
@@ -157,9 +176,10 @@ void log_queue_add(struct log_queue *queue, pslite_log_level level, const char *
     queue->queued_bytes += size;
     uint64_t count = ++queue->added;
     pthread_cond_broadcast(&queue->changed);
-    if (!queue->is_stalled && !await_written(queue, count, STALL_TIME))
+    if (!queue->is_stalled && queue->slow_time < STALL_TIME &&
+        !await_written(queue, count, STALL_TIME))
       queue->is_stalled = true;
-  } else if (queue->written == queue->added && (queue->output || stderr_has_room())) {
+  } else if (queue->written == queue->added && (queue->output || stderr_has_room(0))) {
     /* A process that has run out of threads or memory has most need of its messages. */
     write_line(queue, level, text);
   } else {

@@ -1,8 +1,11 @@
 #include "base/fixture.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -88,12 +91,59 @@ static void a_blocked_output_blocks_nobody_and_learns_what_it_missed(void **stat
   assert_contains(output.last, expected);
 }
 
+static void write_slowly(void *context, pslite_log_level level, const char *message) {
+  (void)level;
+  (void)message;
+  usleep(40000);
+  ++*(atomic_int *)context;
+}
+
+static void a_slow_output_soon_holds_nobody_back(void **state) {
+  (void)state;
+  enum { LINES = 30 };
+  atomic_int written = 0;
+  struct log *log = log_create(write_slowly, &written);
+  for (int i = 0; i < LINES; i++)
+    log_write(log, PSLITE_LOG_ERROR, "%d", i);
+  int awaited = written;
+  log_destroy(log);
+  assert_in_range(awaited, 0, LINES / 2);
+  assert_int_equal(written, LINES);
+}
+
+static void a_line_waits_for_room_in_a_non_blocking_stderr(void **state) {
+  (void)state;
+  int ends[2];
+  char bytes[4096] = "", line[64] = "";
+  size_t filled = 0;
+  assert_int_equal(pipe2(ends, O_NONBLOCK), 0);
+  while (write(ends[1], bytes, sizeof bytes) > 0)
+    filled++;
+  struct log *log = log_create(NULL, NULL);
+  int saved = dup(STDERR_FILENO);
+  dup2(ends[1], STDERR_FILENO);
+  log_write(log, PSLITE_LOG_ERROR, "kept");
+  while (filled && read(ends[0], bytes, sizeof bytes) > 0)
+    filled--;
+  poll(&(struct pollfd){.fd = ends[0], .events = POLLIN}, 1, 10000);
+  ssize_t size = read(ends[0], line, sizeof line - 1);
+  log_destroy(log);
+  dup2(saved, STDERR_FILENO);
+  close(saved);
+  close(ends[0]);
+  close(ends[1]);
+  assert_true(size > 0);
+  assert_string_equal(line, "pslite: kept\n");
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(messages_carry_the_name_and_obey_the_level),
       cmocka_unit_test(a_step_is_reported_once_and_remembered),
       cmocka_unit_test(stderr_gets_lines_and_may_lose_its_reader),
       cmocka_unit_test(a_blocked_output_blocks_nobody_and_learns_what_it_missed),
+      cmocka_unit_test(a_slow_output_soon_holds_nobody_back),
+      cmocka_unit_test(a_line_waits_for_room_in_a_non_blocking_stderr),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

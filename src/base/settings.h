@@ -115,7 +115,7 @@ pslite_status settings_read_address(struct settings *settings, const char *const
 
 /* After reading: unless a token is given or the job is open to anyone, takes the token from the
  * user's own file, and makes that file if there is none. */
-pslite_status settings_find_token(struct settings *settings);
+pslite_status settings_find_token(struct settings *settings, struct log *log);
 
 /* Whether PSLITE_JOB_ID itself is set, rather than a launcher's variable. */
 bool settings_name_job(const struct settings *settings);

@@ -4,14 +4,18 @@
 #include "base/settings_table.h"
 #include "base/text.h"
 
+#include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 /* Below the ports that the kernel and Kubernetes give out, and those that PyTorch's users pick. The
  * count doesn't divide the first, so a port never maps to itself. */
 #define FIRST_PORT 20000
 #define PORT_COUNT 9000
 #define PORT_STEP 1013
+#define MOST_ANCESTORS 32
 
 enum { TORCHRUN, OPEN_MPI, MPICH, SRUN, LAUNCHER_COUNT };
 
@@ -125,11 +129,51 @@ static uint32_t find_proxy(const char *const *environment) {
   return (uint32_t)proxy.pid;
 }
 
+/* Returns how much of the file's beginning it has read, and ends that with a zero. */
+static size_t read_process_file(pid_t process, const char *name, char *text, size_t capacity) {
+  char path[64] = "";
+  text_append(path, sizeof path, "/proc/%d/%s", (int)process, name);
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  ssize_t result = descriptor < 0 ? 0 : read(descriptor, text, capacity - 1);
+  if (descriptor >= 0)
+    close(descriptor);
+  size_t size = result > 0 ? (size_t)result : 0;
+  text[size] = '\0';
+  return size;
+}
+
+/* 0 if it is unknown. */
+static pid_t find_parent(pid_t process) {
+  static const char label[] = "\nPPid:";
+  char status[512];
+  read_process_file(process, "status", status, sizeof status);
+  const char *line = strstr(status, label);
+  return line ? (pid_t)strtol(line + strlen(label), NULL, 10) : 0;
+}
+
+/* MPICH starts each host's tasks from a hydra_pmi_proxy. The proxies of one launch all have the
+ * address of its mpiexec on their command lines. */
+static uint32_t mix_control_port(uint32_t hash) {
+  pid_t process = getppid();
+  for (int count = 0; count < MOST_ANCESTORS && process > 0; count++) {
+    char words[4 * KIB];
+    const char *end = words + read_process_file(process, "cmdline", words, sizeof words);
+    bool is_proxy = strstr(words, "pmi_proxy");
+    for (const char *word = words, *next; is_proxy && word < end; word = next) {
+      next = word + strlen(word) + 1;
+      if (next < end && strcmp(word, "--control-port") == 0)
+        return mix(hash, next);
+    }
+    process = find_parent(process);
+  }
+  return hash;
+}
+
 static uint64_t derive_id(const char *const *environment, const struct launcher *launcher,
                           bool is_local) {
   uint32_t hash = hash_identity(environment, launcher);
-  if (launcher == &launchers[MPICH] && is_local)
-    hash ^= find_proxy(environment);
+  if (launcher == &launchers[MPICH])
+    hash = is_local ? hash ^ find_proxy(environment) : mix_control_port(hash);
   int port = find_number(environment, "MASTER_PORT", UINT16_MAX);
   return (uint64_t)hash << 32 | (uint32_t)(port + 2);
 }

@@ -11,6 +11,7 @@
 #include <limits.h>
 #include <pwd.h>
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -28,6 +29,12 @@ struct candidate {
       owner; /* this user; but root, which may keep a user's home folder, shares that user's file */
 };
 
+/* After these errors the file may well be the right one. */
+static bool is_passing_fault(int number) {
+  return number == EMFILE || number == ENFILE || number == ENOMEM || number == EIO ||
+         number == ESTALE;
+}
+
 static bool find_home(struct candidate *candidate) {
   char room[4 * KIB];
   struct passwd entry, *found = NULL;
@@ -35,8 +42,11 @@ static bool find_home(struct candidate *candidate) {
   if (!home || *home != '/')
     home = getpwuid_r(geteuid(), &entry, room, sizeof room, &found) == 0 && found ? found->pw_dir
                                                                                   : NULL;
-  struct stat folder;
-  if (!home || stat(home, &folder) != 0)
+  struct stat folder = {0};
+  if (!home)
+    return false;
+  /* Opening the file then reports such a fault. */
+  if (stat(home, &folder) != 0 && !is_passing_fault(errno))
     return false;
   *candidate =
       (struct candidate){.is_in_home = true, .owner = geteuid() ? geteuid() : folder.st_uid};
@@ -67,8 +77,9 @@ static void make_file(const struct candidate *candidate) {
       (candidate->owner == geteuid() || fchown(descriptor, candidate->owner, (gid_t)-1) == 0) &&
       fstat(descriptor, &file) == 0 && !(file.st_mode & OTHERS_ACCESS) &&
       write(descriptor, line, sizeof line) == sizeof line && fsync(descriptor) == 0;
-  if (close(descriptor) == 0 && is_whole)
-    (void)!link(draft, candidate->path);
+  /* Some file systems have no hard links. */
+  if (close(descriptor) == 0 && is_whole && link(draft, candidate->path) != 0 && errno != EEXIST)
+    (void)renameat2(AT_FDCWD, draft, AT_FDCWD, candidate->path, RENAME_NOREPLACE);
   (void)unlink(draft);
   sodium_memzero(secret, sizeof secret);
   sodium_memzero(line, sizeof line);
@@ -93,17 +104,28 @@ static pslite_status take_token(struct settings *settings, int descriptor, const
   return fits ? PSLITE_OK : PSLITE_BAD_SETTING;
 }
 
+/* Other nodes may be using a file that exists, and would then refuse this one. */
+static pslite_status pass_over(const struct candidate *candidate, struct log *log,
+                               const char *reason) {
+  struct stat file;
+  if (lstat(candidate->path, &file) == 0)
+    log_write(log, PSLITE_LOG_WARNING, "the token in %s is not used: %s",
+              text_quote(candidate->path).text, reason);
+  return PSLITE_UNAVAILABLE;
+}
+
 /* PSLITE_UNAVAILABLE, with no message, if the token can't be kept there. */
-static pslite_status try_candidate(struct settings *settings, const struct candidate *candidate) {
+static pslite_status try_candidate(struct settings *settings, const struct candidate *candidate,
+                                   struct log *log) {
   int descriptor = open_file(candidate);
   if (descriptor < 0 && errno == ENOENT) {
     make_file(candidate);
     descriptor = open_file(candidate);
   }
   if (descriptor < 0)
-    return errno == EMFILE || errno == ENFILE || errno == ENOMEM
+    return is_passing_fault(errno)
                ? FAIL_ERRNO(errno, "could not open %s", text_quote(candidate->path).text)
-               : PSLITE_UNAVAILABLE;
+               : pass_over(candidate, log, errno_text(errno).text);
   struct stat file;
   bool is_own = fstat(descriptor, &file) == 0 && S_ISREG(file.st_mode) &&
                 (file.st_uid == geteuid() || file.st_uid == candidate->owner);
@@ -111,7 +133,7 @@ static pslite_status try_candidate(struct settings *settings, const struct candi
     return take_token(settings, descriptor, candidate->path);
   close(descriptor);
   if (!is_own)
-    return PSLITE_UNAVAILABLE;
+    return pass_over(candidate, log, "it belongs to another user, or is not a regular file");
   return FAIL(
       PSLITE_BAD_SETTING,
       "other users have access to %s, which holds the token that lets a node join this "
@@ -119,7 +141,7 @@ static pslite_status try_candidate(struct settings *settings, const struct candi
       text_quote(candidate->path).text);
 }
 
-pslite_status settings_find_token(struct settings *settings) {
+pslite_status settings_find_token(struct settings *settings, struct log *log) {
   static const char *const shared_folders[] = {"/tmp", "/dev/shm"};
   if (settings->token[0] || settings->allow_anyone)
     return PSLITE_OK;
@@ -127,12 +149,12 @@ pslite_status settings_find_token(struct settings *settings) {
     return FAIL(PSLITE_SYSTEM, "could not initialise libsodium");
   struct candidate candidate;
   pslite_status status =
-      find_home(&candidate) ? try_candidate(settings, &candidate) : PSLITE_UNAVAILABLE;
+      find_home(&candidate) ? try_candidate(settings, &candidate, log) : PSLITE_UNAVAILABLE;
   for (size_t i = 0; i < COUNT_OF(shared_folders) && status == PSLITE_UNAVAILABLE; i++) {
     candidate = (struct candidate){.owner = geteuid()};
     text_append(candidate.path, sizeof candidate.path, "%s/" FILE_NAME "-%u", shared_folders[i],
                 (unsigned)geteuid());
-    status = try_candidate(settings, &candidate);
+    status = try_candidate(settings, &candidate, log);
   }
   if (status != PSLITE_UNAVAILABLE)
     return status;

@@ -37,21 +37,25 @@ static pslite_status refuse_job_id(const char *id, const char *whose, const char
               theirs, whose, ours);
 }
 
-/* Where the scheduler has no id, the nodes that were given one must agree. */
+/* A node started by hand has no id, while its peers may have their launcher's. */
+static bool ids_agree(const Ctl__Join *join, const struct place *place) {
+  if (!*join->job_id || !*place->job_id)
+    return !join->names_job && !place->names_job;
+  return strcmp(join->job_id, place->job_id) == 0;
+}
+
+/* Where the scheduler has no id, the nodes must agree among themselves. */
 static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join) {
   const struct settings *settings = scheduler->settings;
-  /* A node started by hand has no id, while its peers may have their launcher's. */
   bool is_excused = !*join->job_id && !settings_name_job(settings);
   if (*settings->job_id)
     return is_excused || strcmp(join->job_id, settings->job_id) == 0
                ? PSLITE_OK
                : refuse_job_id(join->job_id, "the scheduler's", settings->job_id);
-  for (uint32_t index = 1; join->names_job && index < scheduler->place_count; index++) {
+  for (uint32_t index = 1; index < scheduler->place_count; index++) {
     const struct place *place = scheduler->places[index];
-    if (place->names_job)
-      return strcmp(join->job_id, place->job_id) == 0
-                 ? PSLITE_OK
-                 : refuse_job_id(join->job_id, "that of the nodes before it", place->job_id);
+    if (!ids_agree(join, place))
+      return refuse_job_id(join->job_id, "that of the nodes before it", place->job_id);
   }
   return PSLITE_OK;
 }
@@ -117,7 +121,6 @@ static struct place *make_applicant(struct scheduler *scheduler, const Ctl__Join
     place->member.server_rank = join->rank;
   if (join->rank >= 0 && (join->roles & PSLITE_WORKER) && join->rank < scheduler->workers.count)
     place->member.worker_rank = join->rank;
-  place->member.follows_scheduler = join->follows_scheduler;
   place->member.threads = join->threads;
   place->names_job = join->names_job;
   place->host_position = host_position(scheduler, join);
@@ -176,6 +179,10 @@ static void seat(struct scheduler *scheduler, struct place *place, uint32_t inde
     scheduler->rejoin_timeout = place->rejoin_timeout;
 }
 
+bool admission_may_refill(const struct scheduler *scheduler, const struct place *place) {
+  return place->names_job || settings_name_job(scheduler->settings);
+}
+
 void admission_vacate(struct scheduler *scheduler, struct place *place) {
   struct place *last = scheduler->places[--scheduler->place_count];
   last->index = place->index;
@@ -203,11 +210,12 @@ static struct place *find_predecessor(struct scheduler *scheduler, const struct 
   return found;
 }
 
-/* Without an id, nothing tells a restarted node from one of the next job on the same port. */
+/* Only PSLITE_JOB_ID tells a restarted node from one of the next job on the same port. A launcher's
+ * id may be the same for both, as within one Slurm allocation. */
 static bool shares_identity(const struct scheduler *scheduler, const struct place *applicant,
                             const struct place *predecessor) {
-  const char *id = *scheduler->settings->job_id ? scheduler->settings->job_id : predecessor->job_id;
-  return *id && strcmp(applicant->job_id, id) == 0;
+  return applicant->names_job && admission_may_refill(scheduler, predecessor) &&
+         strcmp(applicant->job_id, predecessor->job_id) == 0;
 }
 
 static void replace(struct scheduler *scheduler, struct place *predecessor, struct place *place) {
@@ -308,6 +316,8 @@ static struct place *receive_applicant(struct scheduler *scheduler, struct calle
     status = check_counts(scheduler, join);
   struct place *place = status ? NULL : make_applicant(scheduler, join);
   if (place) {
+    /* With ip_nonlocal_bind, a node takes every address for one of its own host's. */
+    place->member.follows_scheduler = join->follows_scheduler && caller->is_on_this_host;
     caller->state = CALLER_APPLYING;
     list_append(&scheduler->applicants, &place->applying);
     return place;

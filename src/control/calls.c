@@ -228,8 +228,15 @@ void control_report_cut(struct control *control, const struct cut *cut) {
   message.link_index = cut->link_index;
   message.attempt = cut->attempt;
   struct client *client = lock_client(control);
-  if (client->phase == CLIENT_RUNNING && client_send(client, TO_SCHEDULER(CUT, cut, &message)))
-    control_resign(control, "it had no memory to report a broken link");
+  if (client->phase == CLIENT_LINKING || client->phase == CLIENT_RUNNING) {
+    struct packet *packet = codec_encode(TO_SCHEDULER(CUT, cut, &message));
+    if (!packet)
+      control_resign(control, "it had no memory to report a broken link");
+    else if (client->phase == CLIENT_LINKING)
+      list_append(&client->early_cuts, &packet->link);
+    else
+      client_queue(client, packet);
+  }
   pthread_mutex_unlock(&client->lock);
 }
 

@@ -14,6 +14,8 @@
 #define SIGNATURE "pslite/1"
 /* A larger buffer is freed when it has been used. */
 #define KEPT_SIZE (16 * KIB)
+/* With its headers, it fits the smallest MTU that IPv6 allows. */
+#define SEGMENT_SIZE 1200
 
 /* The next read reports the end. */
 static void break_off(struct channel *channel, int number) {
@@ -56,6 +58,10 @@ static void greet(struct channel *channel, const struct security *security, int 
   write_plain(channel, &channel->ours, sizeof channel->ours);
 }
 
+void channel_limit_segments(int descriptor) {
+  (void)setsockopt(descriptor, IPPROTO_TCP, TCP_MAXSEG, &(int){SEGMENT_SIZE}, sizeof(int));
+}
+
 int channel_connect(struct channel *channel, const struct security *security, const char *host,
                     int port) {
   struct sockaddr_storage address;
@@ -65,6 +71,7 @@ int channel_connect(struct channel *channel, const struct security *security, co
   int descriptor = forking_socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK);
   if (descriptor < 0)
     return errno;
+  channel_limit_segments(descriptor);
   if (connect(descriptor, (struct sockaddr *)&address, size) != 0 && errno != EINPROGRESS) {
     int number = errno;
     close(descriptor);

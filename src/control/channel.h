@@ -74,6 +74,10 @@ enum channel_event {
   CHANNEL_REFUSED  /* the two ends don't hold the same token */
 };
 
+/* For a listener, whose connections inherit it. Small packets pass a switch whose MTU is below the
+ * hosts', so the job starts, and a data link that then falls silent can name the MTU. */
+void channel_limit_segments(int descriptor);
+
 /* Both leave the channel closed and return an errno when they fail, and otherwise 0. */
 int channel_connect(struct channel *channel, const struct security *security, const char *host,
                     int port);

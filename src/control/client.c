@@ -23,6 +23,7 @@ pslite_status client_init(struct client *client, const struct control_config *co
                             .lock = PTHREAD_MUTEX_INITIALIZER,
                             .changed = PTHREAD_COND_INITIALIZER};
   list_init(&client->outbox);
+  list_init(&client->early_cuts);
   pulse_start(&client->pulse, 0, config->settings->peer_timeout, 0);
   if (client->wake_descriptor < 0)
     return FAIL_ERRNO(errno, "could not make an eventfd for the control plane");
@@ -39,6 +40,7 @@ void client_destroy(struct client *client) {
   failure_clear(&client->outcome);
   roster_clear(&client->roster);
   codec_free_all(&client->outbox);
+  codec_free_all(&client->early_cuts);
   codec_free(client->join);
   sodium_memzero(client->job.secret, sizeof client->job.secret);
   if (client->wake_descriptor >= 0)

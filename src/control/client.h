@@ -37,6 +37,7 @@ struct client {
   pthread_cond_t changed;
   enum client_phase phase;
   struct list outbox;
+  struct list early_cuts; /* packets that wait for the job to start */
   struct failure outcome; /* why it is leaving or has ended; none after a clean finish */
   int64_t deadline;       /* of the start, or of leaving */
 

@@ -84,7 +84,11 @@ static void *allocate(void *context, size_t size) {
   struct decoding_block *block = decoding->blocks;
   if (!block || block->unused < size) {
     size_t capacity = max_size(size, BLOCK_SIZE);
-    if (capacity > decoding->budget || !(block = malloc(sizeof *block + capacity)))
+    if (capacity > decoding->budget)
+      return NULL;
+    block = malloc(sizeof *block + capacity);
+    decoding->lacked_memory |= !block;
+    if (!block)
       return NULL;
     block->next = decoding->blocks;
     block->unused = capacity;

@@ -55,6 +55,7 @@ void codec_free_all(struct list *queue);
 struct decoding {
   struct decoding_block *blocks;
   size_t budget;
+  bool lacked_memory; /* the bytes may have been a sound message */
 };
 
 /* NULL for bytes that are no such message. Call codec_release either way. */

@@ -170,6 +170,10 @@ pslite_status control_open(const struct control_config *config, struct control *
   return status;
 }
 
+int control_port(const struct control *control) {
+  return hub_port(control->hub);
+}
+
 void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *reason) {
   if (client->is_stopped)
     return;

@@ -113,6 +113,9 @@ struct control_job {
 
 pslite_status control_open(const struct control_config *config, struct control **result);
 
+/* On the scheduler's node, before control_stop: the port that it has taken. */
+int control_port(const struct control *control);
+
 /* Blocks until every node has joined, saying every few seconds what it waits for. A node that
  * already knows that it can't run passes its message as `failure`, else NULL: it tells the
  * scheduler, if it can reach it within a few seconds, so that the others fail with that message
@@ -140,7 +143,8 @@ pslite_status control_barrier(struct control *control, unsigned roles);
  * another `placement` for the application. */
 pslite_status control_declare(struct control *control, uint32_t app, const char *placement);
 
-/* Doesn't block. Does nothing once the scheduler is lost. */
+/* Doesn't block. The report waits for the job to start, and is dropped once the scheduler is lost.
+ */
 void control_report_cut(struct control *control, const struct cut *cut);
 
 /* Neither blocks. The caller has checked the addressees and the size. */

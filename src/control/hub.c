@@ -1,5 +1,6 @@
 #include "control/hub.h"
 
+#include "base/net_local.h"
 #include "control/listener.h"
 #include "control/session.h"
 
@@ -29,6 +30,7 @@ struct connection {
   struct hub *hub;
   enum connection_state state;
   int64_t since;
+  int64_t answered_at;
   struct list link;  /* in the hub's list for its state, oldest first */
   struct list dirty; /* in the hub's, while it may have something to send */
   struct channel channel;
@@ -156,6 +158,13 @@ static void resume(struct connection *fresh, const struct receipt *receipt) {
   touch(connection);
 }
 
+static void find_peer_host(const struct connection *connection, char host[HOST_CAPACITY]) {
+  struct sockaddr_storage from = {0};
+  socklen_t size = sizeof from;
+  (void)getpeername(connection->channel.descriptor, (struct sockaddr *)&from, &size);
+  (void)net_split((struct sockaddr *)&from, host);
+}
+
 static void begin_session(struct connection *connection, const struct receipt *receipt) {
   connection->has_session = true;
   memcpy(connection->session.ours.session, receipt->session, SESSION_ID_SIZE);
@@ -163,6 +172,10 @@ static void begin_session(struct connection *connection, const struct receipt *r
   socklen_t size = sizeof own;
   if (getsockname(connection->channel.descriptor, (struct sockaddr *)&own, &size) == 0)
     (void)net_split((struct sockaddr *)&own, connection->caller.reached_at);
+  char peer[HOST_CAPACITY] = "";
+  find_peer_host(connection, peer);
+  connection->caller.is_on_this_host =
+      net_is_loopback(peer) || strcmp(peer, connection->caller.reached_at) == 0;
 }
 
 /* False if the connection has no further use. */
@@ -193,11 +206,8 @@ static bool on_frame(struct connection *connection, const struct channel_frame *
 
 static void tell_of_refusal(struct connection *connection) {
   struct hub *hub = connection->hub;
-  struct sockaddr_storage from = {0};
-  socklen_t size = sizeof from;
   char host[HOST_CAPACITY];
-  (void)getpeername(connection->channel.descriptor, (struct sockaddr *)&from, &size);
-  (void)net_split((struct sockaddr *)&from, host);
+  find_peer_host(connection, host);
   const char *file = hub->settings->token_file;
   hub->refusals += hub->refusals <= MOST_REFUSALS_LOGGED;
   log_write(hub->log, hub->refusals > MOST_REFUSALS_LOGGED ? PSLITE_LOG_DEBUG : PSLITE_LOG_WARNING,
@@ -210,6 +220,15 @@ static bool may_come_back(const struct connection *connection) {
   enum caller_state state = connection->caller.state;
   return connection->channel.error != ENOMEM &&
          (state == CALLER_MEMBER || state == CALLER_DISMISSED);
+}
+
+/* Any bytes count, because the node's receipts may be waiting behind a large message. */
+static void answer(struct connection *connection) {
+  int64_t awake = connection->hub->awake;
+  if (connection->state != CONNECTION_MEMBER || awake - connection->answered_at < ANSWER_INTERVAL)
+    return;
+  connection->answered_at = awake;
+  session_send_receipt(&connection->session, &connection->channel, FRAME_RECEIPT);
 }
 
 static void read_connection(struct connection *connection) {
@@ -229,6 +248,7 @@ static void read_connection(struct connection *connection) {
       end(connection);
     }
   }
+  answer(connection);
 }
 
 static bool watch_listener(struct hub *hub, int operation, bool is_paused) {

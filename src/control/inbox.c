@@ -141,6 +141,8 @@ static pslite_status on_started(struct client *client) {
     return PSLITE_PROTOCOL;
   client->phase = CLIENT_RUNNING;
   client->has_started = true;
+  for (struct packet *packet; (packet = codec_pop(&client->early_cuts));)
+    client_queue(client, packet);
   pthread_cond_broadcast(&client->changed);
   return PSLITE_OK;
 }
@@ -206,7 +208,9 @@ static pslite_status on_lost(struct client *client, const Ctl__Change *change) {
     return PSLITE_PROTOCOL;
   char message[ERROR_CAPACITY];
   text_escape_lines(message, sizeof message, change->text, strlen(change->text));
-  client->roster.entries[change->index].member.departed = change->departed;
+  struct member *member = &client->roster.entries[change->index].member;
+  member->departed = change->departed;
+  member->finished |= change->departed && member->worker_rank >= 0;
   client_lose_member(client, change->index, message);
   return PSLITE_OK;
 }
@@ -330,6 +334,8 @@ bool client_on_message(struct client *client, const void *bytes, size_t size) {
   const Ctl__ToNode *message = codec_read_to_node(&decoding, bytes, size);
   pthread_mutex_lock(&client->lock);
   pslite_status status = client->phase == CLIENT_ENDED ? PSLITE_OK : hear(client, message);
+  if (status && decoding.lacked_memory)
+    status = FAIL(PSLITE_NO_MEMORY, "this node had no memory to read the scheduler's message");
   bool is_scheduler = status != PSLITE_PROTOCOL || client->phase != CLIENT_KNOCKING;
   if (status && is_scheduler) {
     if (status == PSLITE_PROTOCOL)

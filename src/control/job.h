@@ -165,6 +165,8 @@ void job_free_place(struct place *place);
 /* admission.c: who gets a place. */
 void admission_apply(struct scheduler *scheduler, struct caller *caller, const Ctl__Join *join);
 void admission_review(struct scheduler *scheduler);
+/* Whether the job has a PSLITE_JOB_ID, by which a node can show that this place is meant for it. */
+bool admission_may_refill(const struct scheduler *scheduler, const struct place *place);
 void admission_vacate(struct scheduler *scheduler, struct place *place);
 
 /* ranks.c */
@@ -172,6 +174,7 @@ void ranks_assign(struct scheduler *scheduler);
 
 /* startup.c: from the first place to a running job. */
 void startup_seated(struct scheduler *scheduler, struct place *place);
+void startup_review(struct scheduler *scheduler);
 void startup_introduce_replacement(struct scheduler *scheduler, struct place *place);
 void startup_ready(struct scheduler *scheduler, struct place *place);
 void startup_tell_progress(struct scheduler *scheduler);

@@ -68,6 +68,7 @@ pslite_status listener_open(const struct control_config *config, const struct se
                 net_join(host, *port).text);
     has_warned = true;
   }
+  channel_limit_segments(*descriptor);
   if (choice)
     log_write(
         config->log, PSLITE_LOG_WARNING,

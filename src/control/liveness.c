@@ -48,7 +48,13 @@ void liveness_lose(struct scheduler *scheduler, struct place *place, const char 
   }
 
   error_set("%s was lost: %s", name.text, reason);
-  if (scheduler->phase == JOB_GATHERING) {
+  if (scheduler->phase == JOB_GATHERING && !admission_may_refill(scheduler, place)) {
+    error_set("%s\n  The job can't start, since a node of a later job could take that place. To "
+              "keep such places open, start every node of a job with the same PSLITE_JOB_ID.",
+              pslite_last_error());
+    scheduler->awaits_latecomers = true;
+    job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
+  } else if (scheduler->phase == JOB_GATHERING) {
     log_write(scheduler->log, PSLITE_LOG_WARNING, "%s\n  Its place is free again.",
               pslite_last_error());
     admission_vacate(scheduler, place);
@@ -68,9 +74,12 @@ void liveness_lose_connection(struct scheduler *scheduler, struct place *place) 
 void liveness_see_off(struct scheduler *scheduler, struct place *place) {
   if (place->index)
     job_dismiss(scheduler, place->caller, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK);
+  else
+    pairs_tell_finishers(scheduler);
   error_set("%s has finished, and has left without waiting for the other nodes",
             roster_name(&place->member).text);
   place->member.departed = true;
+  place->member.finished = place->member.worker_rank >= 0;
   if (place->index)
     announce_loss(scheduler, place);
   else

@@ -187,6 +187,7 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake) {
   scheduler->awake = awake;
   liveness_check(scheduler);
   admission_review(scheduler);
+  startup_review(scheduler);
   startup_tell_progress(scheduler);
   pairs_tell_finishers(scheduler);
   survey_review(scheduler);

@@ -28,11 +28,12 @@ enum caller_state {
   CALLER_DONE
 };
 
-/* The other end of a connection, embedded in it. It starts as zeros but for the first four fields,
+/* The other end of a connection, embedded in it. It starts as zeros but for the first five fields,
  * and lives until scheduler_closed or scheduler_destroy. */
 struct caller {
   const struct caller_operations *operations;
   bool is_local;                  /* the scheduler's own node */
+  bool is_on_this_host;           /* as far as the connection's addresses show */
   bool is_away;                   /* its connection has closed, and may yet be made again */
   char reached_at[HOST_CAPACITY]; /* the scheduler's end of the connection, or "" */
   enum caller_state state;

@@ -6,13 +6,18 @@
 
 #include "control/channel.h"
 
-/* How long a session waits for its next connection, on the waking clock. A killed node is known to
- * be lost only after this. */
+/* How long the scheduler waits for a session's next connection, and a node while the port refuses
+ * it, on the waking clock. A killed node is known to be lost only after this. */
 #define RECONNECT_TIME (1250 * MILLISECOND)
 
 /* A node sends a receipt this often even if nothing has come, since a reset that has reached only
  * the scheduler shows when the node next sends. */
 #define RECEIPT_INTERVAL (400 * MILLISECOND)
+
+/* The scheduler answers a member's bytes with a receipt this often. A node that has had no byte for
+ * SILENCE_TIME tries another connection, since a firewall may be dropping this one's packets. */
+#define ANSWER_INTERVAL SECOND
+#define SILENCE_TIME (3 * SECOND)
 
 #define SESSION_ID_SIZE 16
 

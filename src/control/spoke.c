@@ -14,6 +14,7 @@ void spoke_init(struct spoke *spoke, struct client *client, const struct securit
 
 void spoke_close(struct spoke *spoke) {
   channel_close(&spoke->channel);
+  channel_close(&spoke->spare);
   session_clear(&spoke->session);
   spoke->state = SPOKE_SEEKING;
 }
@@ -58,6 +59,7 @@ static void start_connecting(struct spoke *spoke) {
     spoke->port = choose_port(spoke);
   int number = channel_connect(&spoke->channel, spoke->security, config_of(spoke)->hosts->scheduler,
                                spoke->port);
+  spoke->is_turned_away = number == ECONNREFUSED;
   if (is_short_of_resources(number))
     fail_for(spoke, number);
   else
@@ -65,7 +67,8 @@ static void start_connecting(struct spoke *spoke) {
 }
 
 /* Only what is at the first port is worth telling of. */
-static void pass_over(struct spoke *spoke, const char *reason) {
+static void pass_over(struct spoke *spoke, bool is_turned_away, const char *reason) {
+  spoke->is_turned_away = is_turned_away;
   if (spoke->state == SPOKE_SEEKING && spoke->port == config_of(spoke)->settings->scheduler_port)
     client_on_absence(spoke->client, reason);
   retry(spoke);
@@ -78,7 +81,7 @@ static void on_greeted(struct spoke *spoke) {
   bool must_match = settings->scheduler_port_may_move ||
                     (theirs && settings->launch_id && !settings_name_job(settings));
   if (must_match && theirs != settings->launch_id)
-    pass_over(spoke, "is that of another launch");
+    pass_over(spoke, true, "is that of another launch");
   else
     spoke->next_step = clock_now() + GREETING_TIME;
 }
@@ -107,19 +110,30 @@ static void on_refused(struct spoke *spoke) {
   client_fail(spoke->client, PSLITE_REFUSED);
 }
 
+/* Goes on with the spare channel, which is closed or open. */
+static void begin_resuming(struct spoke *spoke, int64_t awake) {
+  channel_close(&spoke->channel);
+  spoke->channel = spoke->spare;
+  sodium_memzero(&spoke->spare, sizeof spoke->spare);
+  spoke->state = SPOKE_RESUMING;
+  spoke->since = awake;
+  spoke->is_turned_away = false;
+}
+
 static void on_ended(struct spoke *spoke, int64_t awake) {
   int number = spoke->channel.error;
   if (is_short_of_resources(number)) {
     fail_for(spoke, number);
   } else if (spoke->state == SPOKE_CONNECTED) {
-    channel_close(&spoke->channel);
-    spoke->state = SPOKE_RESUMING;
-    spoke->since = awake;
+    channel_close(&spoke->spare);
+    begin_resuming(spoke, awake);
     spoke->next_step = 0;
   } else if (number && number != ECONNRESET && number != EPIPE) {
-    pass_over(spoke, "does not answer");
+    pass_over(spoke, number == ECONNREFUSED, "does not answer");
   } else {
-    pass_over(spoke, "does not answer as one; another program may have its port");
+    /* A proxy in front of a closed port accepts the connection, and then ends it. */
+    pass_over(spoke, spoke->channel.state == CHANNEL_GREETING,
+              "does not answer as one; another program may have its port");
   }
 }
 
@@ -146,7 +160,10 @@ static bool on_frame(struct spoke *spoke, const struct channel_frame *frame) {
 /* Returns false if nothing has come. */
 static bool read_event(struct spoke *spoke, int64_t awake) {
   struct channel_frame frame;
+  size_t arrived = spoke->channel.arrived;
   enum channel_event event = channel_read(&spoke->channel, &frame);
+  if (event != CHANNEL_IDLE || spoke->channel.arrived != arrived)
+    spoke->heard_at = awake;
   if (event == CHANNEL_GREETED)
     on_greeted(spoke);
   else if (event == CHANNEL_OPENED)
@@ -156,7 +173,7 @@ static bool read_event(struct spoke *spoke, int64_t awake) {
   else if (event == CHANNEL_REFUSED)
     on_refused(spoke);
   else if (event == CHANNEL_FOREIGN && spoke->state != SPOKE_CONNECTED)
-    pass_over(spoke, "does not answer as one; another program or release may have its port");
+    pass_over(spoke, true, "does not answer as one; another program or release may have its port");
   else if (event == CHANNEL_ENDED || event == CHANNEL_FOREIGN)
     on_ended(spoke, awake);
   return event != CHANNEL_IDLE;
@@ -184,20 +201,66 @@ static enum client_phase flush(struct spoke *spoke, int64_t awake) {
   return phase;
 }
 
+/* The silent connection stays until the spare one is open. A scheduler that was only frozen would
+ * take its end for this node's death. */
+static void open_spare(struct spoke *spoke, int64_t awake) {
+  struct channel *spare = &spoke->spare;
+  if (clock_now() >= spoke->next_step) {
+    channel_close(spare);
+    (void)channel_connect(spare, spoke->security, config_of(spoke)->hosts->scheduler, spoke->port);
+    spoke->next_step = clock_now() + CONNECT_TIME;
+  }
+  if (spare->state == CHANNEL_CLOSED)
+    return;
+  struct channel_frame none;
+  enum channel_event event = channel_read(spare, &none);
+  if (event == CHANNEL_GREETED)
+    event = channel_read(spare, &none);
+  if (event == CHANNEL_IDLE) {
+    (void)channel_flush(spare);
+  } else if (event == CHANNEL_OPENED) {
+    begin_resuming(spoke, awake);
+    on_opened(spoke, awake);
+    spoke->next_step = clock_now() + GREETING_TIME;
+  } else {
+    channel_close(spare);
+  }
+}
+
+/* Nobody polls the spare channel, so this returns when to look at it again. */
+static int64_t watch_silence(struct spoke *spoke, int64_t awake) {
+  if (awake - spoke->heard_at >= SILENCE_TIME) {
+    open_spare(spoke, awake);
+    return clock_now() + RETRY_INTERVAL;
+  }
+  if (spoke->spare.state != CHANNEL_CLOSED)
+    channel_close(&spoke->spare);
+  spoke->next_step = 0;
+  return NEVER;
+}
+
+/* Where nothing answers, a client that has a place gives up by itself, at the peer timeout. */
+static bool is_past_resuming(const struct spoke *spoke, enum client_phase phase, int64_t awake) {
+  return spoke->state == SPOKE_RESUMING && awake - spoke->since >= RECONNECT_TIME &&
+         (spoke->is_turned_away || phase == CLIENT_KNOCKING);
+}
+
 int64_t spoke_run(struct spoke *spoke, int64_t awake) {
   for (int count = 0; count < FRAMES_PER_RUN && has_channel(spoke) && read_event(spoke, awake);)
     count++;
-  if (spoke->state == SPOKE_RESUMING && awake - spoke->since >= RECONNECT_TIME)
-    end_session(spoke);
   enum client_phase phase = flush(spoke, awake);
+  if (is_past_resuming(spoke, phase, awake)) {
+    end_session(spoke);
+    phase = flush(spoke, awake);
+  }
   if (phase == CLIENT_ENDED || (spoke->state == SPOKE_SEEKING && phase != CLIENT_KNOCKING)) {
     spoke_close(spoke);
     return NEVER;
   }
   if (spoke->state == SPOKE_CONNECTED)
-    return NEVER;
+    return watch_silence(spoke, awake);
   if (clock_now() >= spoke->next_step && has_channel(spoke))
-    pass_over(spoke, "does not answer");
+    pass_over(spoke, false, "does not answer");
   else if (clock_now() >= spoke->next_step)
     start_connecting(spoke);
   return spoke->next_step;

@@ -54,8 +54,10 @@ static struct progress_text describe_progress(struct scheduler *scheduler) {
       text_append(progress.text, sizeof progress.text, "%s%d of %d %ss",
                   *progress.text ? " and " : "", ranks->joined, ranks->count, role_name(role));
   }
-  text_append(progress.text, sizeof progress.text, "%s have joined",
-              *progress.text ? "" : "all nodes but the scheduler's own");
+  if (!*progress.text)
+    text_append(progress.text, sizeof progress.text, "all nodes%s",
+                scheduler->places[0]->caller ? "" : " but the scheduler's own");
+  text_append(progress.text, sizeof progress.text, " have joined");
   name_missing(scheduler, progress.text, sizeof progress.text);
   if (scheduler->is_on_loopback)
     text_append(progress.text, sizeof progress.text,
@@ -153,10 +155,25 @@ static void publish_roster(struct scheduler *scheduler) {
   }
 }
 
+/* A node whose connection has closed has probably died, and its place may soon be free. */
+static bool is_everyone_present(const struct scheduler *scheduler) {
+  if (!scheduler->places[0]->caller || scheduler->servers.joined < scheduler->servers.count ||
+      scheduler->workers.joined < scheduler->workers.count)
+    return false;
+  for (uint32_t index = 1; index < scheduler->place_count; index++)
+    if (scheduler->places[index]->caller->is_away)
+      return false;
+  return true;
+}
+
+void startup_review(struct scheduler *scheduler) {
+  if (scheduler->phase == JOB_GATHERING && is_everyone_present(scheduler))
+    publish_roster(scheduler);
+}
+
 void startup_seated(struct scheduler *scheduler, struct place *place) {
   scheduler->has_progressed = true;
-  if (scheduler->places[0]->caller && scheduler->servers.joined == scheduler->servers.count &&
-      scheduler->workers.joined == scheduler->workers.count)
+  if (is_everyone_present(scheduler))
     publish_roster(scheduler);
   else
     send_progress(scheduler, place);

@@ -129,7 +129,7 @@ static void configure(struct examination *examination, const pslite_options *opt
     settings->roles = settings->roles == JOINT ? JOINT : PSLITE_WORKER;
     settings->rank = 0;
     int64_t deadline = clock_now() + clock_earlier(RESOLVE_TIME, settings->start_timeout);
-    status = settings_find_token(settings);
+    status = settings_find_token(settings, log);
     if (status == PSLITE_OK)
       status = net_find_hosts(settings, log, deadline, &examination->hosts);
     note(examination, status);

@@ -93,7 +93,7 @@ static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline)
   if (status == PSLITE_OK)
     log_write(embedded->log, PSLITE_LOG_INFO,
               "running inside worker 0. To see the job: pslite status %s",
-              net_join(embedded->hosts.scheduler, settings->scheduler_port).text);
+              net_join(embedded->hosts.scheduler, control_port(embedded->control)).text);
   return status;
 }
 

@@ -50,7 +50,7 @@ pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
   struct reading reading;
   pslite_status status = begin_reading(&reading, options, settings_read_address, __func__);
   if (status == PSLITE_OK)
-    status = settings_find_token(&reading.settings);
+    status = settings_find_token(&reading.settings, reading.log);
   if (status == PSLITE_OK) {
     struct interrupt interrupt = {.ask = reading.options.interrupted,
                                   .context = reading.options.context};
@@ -74,7 +74,7 @@ pslite_status pslite_get_token_fingerprint(const pslite_options *options,
   struct reading reading;
   pslite_status status = begin_reading(&reading, options, settings_read_given, __func__);
   if (status == PSLITE_OK)
-    status = settings_find_token(&reading.settings);
+    status = settings_find_token(&reading.settings, reading.log);
   if (status == PSLITE_OK && reading.settings.token[0])
     status = security_fingerprint(reading.settings.token, fingerprint, PSLITE_FINGERPRINT_SIZE);
   end_reading(&reading);

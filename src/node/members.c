@@ -191,10 +191,13 @@ void members_introduce(struct members *members) {
 
 void members_lose(pslite_node *node, unsigned role, int rank, uint32_t incarnation,
                   const char *message, const char *reason) {
-  /* With the scheduler departed, nothing tells a node that has finished from one that has died. */
+  /* With the scheduler departed, nothing tells a server that has finished from one that has died. A
+   * worker says on its links that it has finished. */
   pthread_mutex_lock(&node->members->lock);
   bool is_ending = standing_of(node->members, PSLITE_SCHEDULER, 0)->departed;
   pthread_mutex_unlock(&node->members->lock);
+  if (role == PSLITE_WORKER)
+    is_ending = is_ending && transport_has_finished(node->server, rank);
   if (note(node->members, role, rank, incarnation, message,
            is_ending ? TELL_AS_DEPARTURE : TELL_APPLICATION))
     log_write(node->log, is_ending ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "%s", message);

@@ -331,7 +331,7 @@ static pslite_status prepare(pslite_node *node) {
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
   pslite_status status = settings_read(&node->settings, options->settings, environment, node->log);
   if (status == PSLITE_OK)
-    status = settings_find_token(&node->settings);
+    status = settings_find_token(&node->settings, node->log);
   if (status != PSLITE_OK)
     return status;
   set_name(node);
@@ -438,6 +438,27 @@ static pslite_status make_links(pslite_node *node, int64_t deadline) {
   return transport_linked(node->worker);
 }
 
+static void blame_loopback(void *context, const struct member *server) {
+  bool *is_blamed = context;
+  if (*is_blamed || !net_is_loopback(server->host))
+    return;
+  *is_blamed = true;
+  error_set("server %d listens only on loopback, at %s, so no other host can reach it.\n"
+            "  Give that server a DMLC_PS_ROOT_URI or a DMLC_NODE_HOST that other hosts can "
+            "reach.\n  The failure was: %s",
+            server->server_rank, server->host, pslite_last_error());
+}
+
+/* After make_links has failed on a worker that reaches the scheduler over a network. */
+static void explain_missing_links(pslite_node *node) {
+  bool is_blamed = false;
+  if (!node->worker || net_is_local(node->hosts.scheduler))
+    return;
+  for (int rank = 0; rank < node->settings.server_count; rank++)
+    if (!transport_van(node->worker, rank))
+      control_visit_member(node->control, PSLITE_SERVER, rank, blame_loopback, &is_blamed);
+}
+
 static void start(pslite_node *node, struct failure *outcome) {
   note(outcome, prepare(node));
   if (outcome->status != PSLITE_OK)
@@ -449,7 +470,10 @@ static void start(pslite_node *node, struct failure *outcome) {
   if (outcome->status != PSLITE_OK)
     return;
   set_name(node);
-  note(outcome, make_links(node, deadline));
+  pslite_status status = make_links(node, deadline);
+  if (status != PSLITE_OK)
+    explain_missing_links(node);
+  note(outcome, status);
   note(outcome, control_ready(node->control, message_of(outcome)));
 }
 

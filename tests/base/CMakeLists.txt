@@ -5,6 +5,7 @@ foreach(name text error log thread sized net hosts settings settings_inherited s
   set_tests_properties(base.${name} PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77)
 endforeach()
 target_link_options(test_base_hosts PRIVATE -Wl,--wrap=getaddrinfo -Wl,--wrap=freeaddrinfo)
+target_link_options(test_base_settings_token PRIVATE -Wl,--wrap=link -Wl,--wrap=open)
 
 add_library(base_plugin MODULE plugin.c)
 target_link_libraries(base_plugin PRIVATE pslite_base)

@@ -1,6 +1,9 @@
 #include "base/fixture.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -83,12 +86,62 @@ static void a_token_is_never_shown(void **state) {
   assert_string_equal(described("PSLITE_TOKEN")->value, "(hidden)");
 }
 
+static int open_error;
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names. */
+int __wrap_link(const char *from, const char *to);
+int __wrap_open(const char *path, int flags, ...);
+
+int __wrap_link(const char *from, const char *to) {
+  (void)from;
+  (void)to;
+  errno = EPERM;
+  return -1;
+}
+
+int __wrap_open(const char *path, int flags, ...) {
+  if (!open_error || !strstr(path, ".pslite-token"))
+    return openat(AT_FDCWD, path, flags, 0600);
+  errno = open_error;
+  return -1;
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+static pslite_status find_token(int error) {
+  assert_accepted("PSLITE_TOKEN=");
+  struct log *log = recording_log();
+  open_error = error;
+  pslite_status status = settings_find_token(&parsed, log);
+  open_error = 0;
+  log_destroy(log);
+  return status;
+}
+
+static void a_home_folder_may_lack_hard_links_but_may_not_fail(void **state) {
+  (void)state;
+  char home[] = "/tmp/pslite-home-XXXXXX", path[64];
+  assert_non_null(mkdtemp(home));
+  setenv("HOME", home, 1);
+  snprintf(path, sizeof path, "%s/.pslite-token", home);
+  assert_success(find_token(0));
+  assert_string_equal(parsed.token_file, path);
+  assert_int_equal(find_token(ESTALE), PSLITE_SYSTEM);
+  assert_error_says(path);
+  assert_int_equal(find_token(EIO), PSLITE_SYSTEM);
+  assert_int_equal(find_token(EACCES), PSLITE_BAD_SETTING);
+  assert_contains(logged, path);
+  assert_contains(logged, "is not used: Permission denied");
+  assert_int_equal(unlink(path), 0);
+  assert_int_equal(rmdir(home), 0);
+}
+
 int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_file_gives_the_same_token_however_it_was_saved),
       cmocka_unit_test(a_token_can_come_through_a_pipe),
       cmocka_unit_test(a_bad_file_is_refused_without_showing_it),
       cmocka_unit_test(a_token_is_never_shown),
+      cmocka_unit_test(a_home_folder_may_lack_hard_links_but_may_not_fail),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -41,6 +41,10 @@ static void on_replaced(void *context, const struct member *member) {
        member->worker_rank, member->incarnation, member->addresses);
 }
 
+static void on_cut(void *context, const struct cut *cut) {
+  note(context, "cut by %s %d: %s", role_name(cut->role), cut->rank, cut->reason);
+}
+
 static void on_command(void *context, const struct control_message *command) {
   struct rig_node *node = context;
   note(node, "command %d from %s %d", command->command, role_name(command->role), command->rank);
@@ -69,6 +73,7 @@ static void on_tick(void *context) {
 
 static const struct control_events events = {.lost = on_lost,
                                              .replaced = on_replaced,
+                                             .cut = on_cut,
                                              .command = on_command,
                                              .reply = on_reply,
                                              .tick = on_tick};
@@ -134,7 +139,7 @@ struct rig_node *rig_make(struct rig *rig, const char *role, const char *setting
     shared[index] = rig->settings[index];
   if (settings_read(&node->settings, (const char *[]){role_setting, setting, NULL}, shared,
                     node->log) ||
-      settings_find_token(&node->settings) ||
+      settings_find_token(&node->settings, node->log) ||
       net_find_hosts(&node->settings, node->log, NEVER, &node->hosts))
     fail_msg("%s", pslite_last_error());
   return node;
@@ -165,6 +170,8 @@ static void begin(struct rig_call *call, struct rig_node *node,
 static pslite_status start(struct rig_call *call) {
   struct rig_node *node = call->node;
   pslite_status status = control_join(node->control, "the vans", node->join_failure, &node->job);
+  if (!status && node->early_cut)
+    control_report_cut(node->control, node->early_cut);
   return status ? status : control_ready(node->control, node->ready_failure);
 }
 

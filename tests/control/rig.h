@@ -42,6 +42,7 @@ struct rig_node {
   const struct control_job *job;
   const char *join_failure;
   const char *ready_failure;
+  const struct cut *early_cut; /* is reported before the node is ready */
   struct rig_call call;
 
   /* Lines for what was logged and for each event, such as "lost: ..." and "reply 7 from ...". */

@@ -113,6 +113,19 @@ static void a_joint_node_gets_one_number_for_both_roles(void **state) {
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 
+static void a_link_given_up_before_the_start_is_reported_after_it(void **state) {
+  struct rig *rig = *state;
+  rig_size(rig, 1, 1);
+  rig_launch(rig, "scheduler", NULL);
+  struct rig_node *server = rig_launch(rig, "server", NULL);
+  struct rig_node *worker = rig_make(rig, "worker", NULL);
+  worker->early_cut = &(struct cut){.role = PSLITE_SERVER, .reason = "no route"};
+  rig_start(worker);
+  rig_expect_all(rig, PSLITE_OK, NULL);
+  rig_await_note(server, "cut by worker 0: no route");
+  rig_finish_all(rig, PSLITE_OK, NULL);
+}
+
 static void expect_refusal(struct rig *rig, const char *role, const char *setting,
                            const char *reason) {
   struct rig_node *node = rig_launch(rig, role, setting);
@@ -258,6 +271,7 @@ static void too_few_descriptors_say_so(void **state) {
 
 int main(void) {
   const struct CMUnitTest tests[] = {
+      RIG_TEST(a_link_given_up_before_the_start_is_reported_after_it),
       RIG_TEST(nodes_that_start_before_the_scheduler_join_it),
       RIG_TEST(each_job_has_its_own_secret),
       RIG_TEST(ranks_follow_hosts_whatever_the_order_of_arrival),

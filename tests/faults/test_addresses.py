@@ -1,5 +1,7 @@
 """Addresses, ranks, and settings as launch scripts give them."""
 
+import subprocess
+
 from faults.cases import OVER_IP, WITH_SOCKETS, case
 from faults.job import Job, sum_and_finish
 from faults.network import Namespace, Network
@@ -199,3 +201,33 @@ def test_launch_scripts_of_ps_lite(job):
         second.await_log(notice)
         job.exchange_and_finish()
         job.scheduler.await_exit()
+
+
+@case(
+    "A server's host has `net.ipv4.ip_nonlocal_bind=1`",
+    "The job runs. Workers connect to the server's own address.",
+    vans=("tcp",),
+)
+def test_host_that_binds_any_address(job):
+    first, second = Network(job, 2).hosts
+    script = "echo 1 >/proc/sys/net/ipv4/ip_nonlocal_bind"
+    subprocess.run([*second.prefix, "sh", "-c", script], check=True)
+    for host in (first, second):
+        host.map_name("head", first.address)
+    job.configure(DMLC_PS_ROOT_URI="head")
+    job.gather([first.launch("scheduler"), second.launch("server"), first.launch("worker")])
+    assert job.workers[0].peer(job.servers[0])["host"] == second.address
+    job.exchange_and_finish()
+
+
+@case(
+    "A server has `DMLC_PS_ROOT_URI=localhost`, and a worker is on another host",
+    "The start fails, and says that the server listens only on loopback.",
+    vans=("tcp",),
+)
+def test_server_on_loopback_is_named(job):
+    first, second = Network(job, 2).hosts
+    first.launch("scheduler", DMLC_PS_ROOT_URI="0.0.0.0")
+    server = first.launch("server", DMLC_PS_ROOT_URI="localhost")
+    for node in (second.launch("worker"), server):
+        assert_fails(node.expect("start"), None, "server 0 listens only on loopback")

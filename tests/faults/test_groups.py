@@ -102,3 +102,20 @@ def test_one_worker_loses_the_server(job):
         assert_fails(cut_off.ask("end"), None, "server 0")
         assert_fails(other.ask("end"), "PEER_LOST", "worker 0")
     assert_ok(other.push(job.servers[0]))
+
+
+@case(
+    "A worker departs with `pslite_finish_within`, and its last words to a server are lost",
+    "The server learns of it from the scheduler, and fails the calls that wait for that worker.",
+    vans=("tcp",),
+)
+def test_worker_departs_unheard(job):
+    network = Network(job, 3)
+    network.start(network.hosts[1:2], network.hosts[1:])
+    job.open_groups()
+    other, done = job.workers
+    other.begin(ALL_REDUCE)
+    network.hosts[2].cut_from(network.hosts[1])
+    assert_ok(done.ask("depart"))
+    assert_fails(other.ask("end"), "REJECTED", "worker 1 has called pslite_finish")
+    job.finish(but=[done])

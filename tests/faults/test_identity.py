@@ -83,6 +83,7 @@ def test_no_home(job):
         job.gather(job.launch_all(prefix=(*host.prefix, "sh", "-c", script, folder)))
         job.finish()
         job.scheduler.await_exit()
+        assert ("belongs to another user" in job.scheduler.log) == is_planted
         assert (folder / "tmp" / name).exists()
         assert (folder / "shm" / name).exists() == is_planted
 
@@ -100,10 +101,12 @@ def test_two_launches(job):
         first = [host.launch("joint", RANK=0, MASTER_PORT=29500)]
         first[0].await_log("1 of 2")
         second = [host.launch("joint", RANK=1, MASTER_PORT=38500, **other_user)]
+        other_user["PSLITE_LOG_LEVEL"] = "info"
         second[0].await_log("another launch")
         second.append(host.launch("joint", RANK=0, MASTER_PORT=38500, **other_user))
         sum_and_finish(second)
         assert "pslite status 127.0.0.1:23513" in second[1].log
+        assert "pslite status 127.0.0.1:22500" not in second[1].log
         assert not first[0].reported("start")
         sum_and_finish([*first, host.launch("joint", RANK=1, MASTER_PORT=29500)])
         first[0].await_exit()
@@ -111,8 +114,8 @@ def test_two_launches(job):
 
 @case(
     "A launch script with no job id is run again while the old job has a lost node",
-    "The new nodes fail with `REFUSED`. Only a node with the job's id can be a replacement, and "
-    "every node logs its coming.",
+    "The new nodes fail with `REFUSED`, even within the same Slurm allocation. Only a node with "
+    "the job's `PSLITE_JOB_ID` can be a replacement.",
     once=True,
 )
 def test_script_is_run_again(job):
@@ -123,13 +126,15 @@ def test_script_is_run_again(job):
             victim.kill()
         for victim in victims:
             job.await_loss(victim)
-            refused = job.launch(victim.role, SLURM_JOB_ID=None).expect("start")
+            refused = job.launch(victim.role).expect("start")
             assert_fails(refused, "REFUSED", str(victim), "PSLITE_JOB_ID")
-        if not own:
-            job.scheduler.ask("leave")
-            job.scheduler.await_exit()
-    job.replace(victims[0])
-    for node in job.nodes(but=[job.servers[1]]):
+        job.scheduler.ask("leave")
+        job.scheduler.await_exit()
+    job.start(PSLITE_JOB_ID="named")
+    victim = job.servers[0]
+    victim.kill()
+    job.await_loss(victim)
+    for node in job.nodes(but=[job.replace(victim)]):
         node.await_log("has joined in place of the one that was lost")
 
 
@@ -144,3 +149,46 @@ def test_nodes_disagree_on_the_id(job):
     assert_fails(job.launch("worker", PSLITE_JOB_ID="monday").expect("start"), "REFUSED", "monday")
     job.gather([*nodes, job.launch("worker")])
     job.finish()
+
+
+@case(
+    "The scheduler has no job id, and nor has the first node",
+    "A node with a `PSLITE_JOB_ID` fails with `REFUSED`. The nodes of one launcher's job may "
+    "join, and those of a second may not.",
+    once=True,
+)
+def test_nodes_with_and_without_ids(job):
+    job.configure(1, 2, PSLITE_JOB_ID=None)
+    nodes = [job.launch("scheduler"), job.launch("server")]
+    nodes[1].await_log("0 of 2 workers")
+    assert_fails(job.launch("worker", PSLITE_JOB_ID="monday").expect("start"), "REFUSED", "monday")
+    nodes.append(job.launch("worker", SLURM_JOB_ID=7))
+    nodes[2].await_log("1 of 2 workers")
+    assert_fails(job.launch("worker", SLURM_JOB_ID=8).expect("start"), "REFUSED", '"8"')
+    job.gather([*nodes, job.launch("worker", SLURM_JOB_ID=7)])
+    job.finish()
+
+
+@case(
+    "Two MPICH launches that span hosts have their schedulers on one host",
+    "Each node finds its own launch's scheduler, by the address of its `mpiexec`. Both jobs run.",
+    vans=WITH_SOCKETS,
+    once=True,
+)
+def test_two_launches_of_mpich(job):
+    host, proxy = Namespace(job), job.folder() / "hydra_pmi_proxy"
+    proxy.symlink_to("/bin/sh")
+    job.settings = {"PMI_SIZE": 2, "MPI_LOCALNRANKS": 1, "PSLITE_VAN": job.van}
+
+    def launch(rank, mpiexec):
+        words = (proxy, "-c", 'shift 2; "$@"; exit', "proxy", "--control-port", mpiexec)
+        prefix = (*host.prefix, *words)
+        return job.launch("joint", prefix, PMI_RANK=rank, DMLC_PS_ROOT_URI="127.0.0.1")
+
+    first = launch(0, "login:40001")
+    first.await_log("1 of 2")
+    early = launch(1, "login:40002")
+    early.await_log("another launch")
+    sum_and_finish([early, launch(0, "login:40002")])
+    assert not first.reported("start")
+    sum_and_finish([first, launch(1, "login:40001")])

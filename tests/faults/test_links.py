@@ -225,3 +225,65 @@ def test_switch_with_a_smaller_mtu(job):
     assert_ok(worker.push(server))
     assert_fails(worker.push(server, size=MIB), "PEER_LOST", "MTU of the route to it is 9000")
     server.await_log("ping -M do -s 8972")
+
+
+@case(
+    "A firewall silently drops one connection to the scheduler",
+    "The node makes another after 3 s of silence. Nothing fails.",
+    vans=WITH_SOCKETS,
+    once=True,
+)
+def test_dropped_connection_to_the_scheduler(job):
+    port = job.free_port()
+    relay = Relay(job, (HOST, port), (HOST, job.port))
+    worker = job.launch("worker", DMLC_PS_ROOT_PORT=port)
+    job.gather([job.launch("scheduler"), job.launch("server"), worker])
+    accepted = relay.accepted
+    time.sleep(4)
+    assert relay.accepted == accepted
+    relay.swallow()
+    assert_ok(worker.ask("barrier", ROLES["worker"]))
+    assert relay.accepted > accepted
+    assert not any(node.reported("lost") for node in job.nodes())
+    job.finish()
+
+
+@case(
+    "A node's connection to the scheduler is reset during an outage of the network",
+    "The node tries to connect again for up to `PSLITE_PEER_TIMEOUT`. Nothing fails, unless the "
+    "scheduler has seen the reset too.",
+    vans=("tcp",),
+)
+def test_reset_during_an_outage(job):
+    network = Network(job, 2)
+    network.start(network.hosts[1:], network.hosts[1:])
+    worker = job.workers[0]
+    network.hosts[0].ip("address flush dev eth0")
+    # For a moment the nodes' own host has the scheduler's address, and resets their connections.
+    # New ones get no answer.
+    mute = network.hosts[1].open_socket()
+    mute.bind(("0.0.0.0", job.port))
+    mute.listen()
+    network.hosts[1].ip(f"address add {network.hosts[0].address}/32 dev lo")
+    time.sleep(0.9)
+    network.hosts[1].ip(f"address delete {network.hosts[0].address}/32 dev lo")
+    time.sleep(3)
+    network.hosts[0].ip(f"address add {network.hosts[0].address}/24 dev eth0")
+    assert_ok(worker.ask("barrier", ROLES["worker"]))
+    assert not any(node.reported("lost") for node in job.nodes())
+    job.finish()
+
+
+@case(
+    "Such a switch also drops a packet of the size of a server's request to join",
+    "The job starts, because the scheduler's connections use small packets.",
+    vans=("tcp",),
+)
+def test_large_request_to_join(job):
+    network = Network(job, 2)
+    for host in network.hosts:
+        host.exceed_mtu()
+    first, second = network.hosts
+    server = second.launch("server", PSLITE_THREADS=32)
+    job.gather([first.launch("scheduler"), server, second.launch("worker")])
+    job.finish()

@@ -244,3 +244,25 @@ def test_finishing_server_has_no_deadline(job):
     job.finish(but=waiting)
     for node in waiting:
         assert_ok(node.expect("finish"))
+
+
+@case(
+    "A worker is killed after worker 0 has departed with the embedded scheduler",
+    "The servers report the loss, and their `pslite_finish` fails. A worker that departs is no "
+    "loss.",
+)
+def test_death_after_the_scheduler_has_departed(job):
+    job.configure(1, 4, PSLITE_EMBED_SCHEDULER=1)
+    server = job.launch("server")
+    workers = [job.launch("worker", PSLITE_RANK=rank) for rank in range(4)]
+    for node in (server, *workers):
+        node.await_start()
+    *healthy, victim = workers
+    for worker in healthy:
+        assert_ok(worker.push(server))
+        assert_ok(worker.ask("depart"))
+        worker.await_exit()
+    assert_ok(victim.push(server))
+    victim.kill()
+    assert_fails(server.ask("finish"), "PEER_LOST", "worker 3")
+    assert [event["rank"] for event in server.reported("lost")] == [3]

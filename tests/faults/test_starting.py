@@ -58,7 +58,8 @@ def test_missing_scheduler(job):
 
 @case(
     "A node dies while others have yet to join",
-    "Its place is free again, and the job starts once it is filled.",
+    "In a job with a `PSLITE_JOB_ID`, its place is free again, and the job starts once it is "
+    "filled.",
     once=True,
 )
 def test_death_while_joining(job):
@@ -291,3 +292,30 @@ def test_nonsense_settings(job):
     ):
         failed = job.launch("worker", **{name: value}).expect("start")
         assert_fails(failed, "BAD_SETTING", name, value, accepted)
+
+
+@case(
+    "A node dies while others have yet to join, and the job has no `PSLITE_JOB_ID`",
+    "Every node fails with `PEER_LOST`, so that no node of a later job takes that place.",
+    once=True,
+)
+def test_death_while_joining_a_job_without_an_id(job):
+    job.configure(PSLITE_JOB_ID=None, SLURM_JOB_ID=7)
+    *others, worker = launch_all_but_a_worker(job)
+    worker.kill()
+    for node in others:
+        assert_fails(node.expect("start"), "PEER_LOST", "worker 0", "PSLITE_JOB_ID")
+
+
+@case(
+    "The last node joins just after another has died",
+    "The job doesn't start with the dead node.",
+    once=True,
+)
+def test_death_just_before_the_last_node(job):
+    scheduler, server, worker = launch_all_but_a_worker(job)
+    worker.kill()
+    last = job.launch("worker", PSLITE_RANK=1)
+    scheduler.await_log("Its place is free again")
+    job.gather([scheduler, server, last, job.launch("worker")])
+    job.exchange_and_finish()

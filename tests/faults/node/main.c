@@ -205,6 +205,13 @@ static void order_finish(const long *numbers) {
   node = NULL;
 }
 
+static void order_depart(const long *numbers) {
+  (void)numbers;
+  traffic_stop();
+  answer("depart", pslite_finish_within(node, 0));
+  node = NULL;
+}
+
 static void order_leave(const long *numbers) {
   (void)numbers;
   traffic_stop();
@@ -221,7 +228,8 @@ static void obey(char *line) {
       {"traffic", order_traffic}, {"progress", order_progress}, {"barrier", order_barrier},
       {"command", order_command}, {"peer", order_peer},         {"cut", order_cut},
       {"open", order_open},       {"begin", order_begin},       {"end", order_end},
-      {"fork", order_fork},       {"finish", order_finish},     {"leave", order_leave}};
+      {"fork", order_fork},       {"finish", order_finish},     {"leave", order_leave},
+      {"depart", order_depart}};
   long numbers[5];
   char *end_of_word = line + strcspn(line, " \n"), *rest = end_of_word;
   for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)

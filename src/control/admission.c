@@ -330,10 +330,28 @@ static struct place *receive_applicant(struct scheduler *scheduler, struct calle
   return NULL;
 }
 
+void admission_yield(struct scheduler *scheduler, const char *job_id) {
+  if (scheduler->phase != JOB_GATHERING)
+    return;
+  for (uint32_t index = 0; index < scheduler->place_count; index++) {
+    const struct place *place = scheduler->places[index];
+    if (admission_may_refill(scheduler, place) ||
+        (*job_id && *place->job_id && strcmp(job_id, place->job_id) != 0))
+      return;
+  }
+  scheduler->has_yielded = true;
+  error_set(
+      "the job had not started when a second scheduler was started on its port, and the nodes "
+      "of the two jobs can't be told apart.\n"
+      "  Give each job its own DMLC_PS_ROOT_PORT or PSLITE_JOB_ID.");
+  job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED);
+}
+
 void admission_apply(struct scheduler *scheduler, struct caller *caller, const Ctl__Join *join) {
-  /* A launch that runs one job after another: the node knocks again, until the next scheduler has
-   * the port. */
-  if (scheduler->has_finished && scheduler->settings->embed_scheduler) {
+  /* Another job follows, as in a launch that runs several: the node knocks again, until the next
+   * scheduler has the port. */
+  if ((scheduler->has_yielded && !caller->is_local) ||
+      (scheduler->has_finished && scheduler->settings->embed_scheduler)) {
     job_release(scheduler, caller);
     caller->operations->hang_up(caller);
     return;

@@ -128,6 +128,7 @@ struct scheduler {
   struct failure ending; /* what latecomers are told */
   int64_t ended_at;
   bool has_finished;
+  bool has_yielded;
   bool awaits_latecomers;
   size_t awaited_goodbyes;
 };
@@ -164,6 +165,8 @@ void job_free_place(struct place *place);
 
 /* admission.c: who gets a place. */
 void admission_apply(struct scheduler *scheduler, struct caller *caller, const Ctl__Join *join);
+/* Ends the start if it would admit the nodes of a later job, which has that launcher's id. */
+void admission_yield(struct scheduler *scheduler, const char *job_id);
 void admission_review(struct scheduler *scheduler);
 /* Whether the job has a PSLITE_JOB_ID, by which a node can show that this place is meant for it. */
 bool admission_may_refill(const struct scheduler *scheduler, const struct place *place);

@@ -2,7 +2,7 @@
 
 #include "base/interrupt.h"
 #include "base/net_local.h"
-#include "control/channel.h"
+#include "control/session.h"
 
 #include <errno.h>
 
@@ -25,6 +25,17 @@ static pslite_status explain_failure(int number, const char *host, int port) {
   return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice);
 }
 
+static enum channel_event await_event(struct channel *channel, int64_t deadline) {
+  for (;;) {
+    struct channel_frame none;
+    enum channel_event event = channel_read(channel, &none);
+    if (event != CHANNEL_IDLE || clock_now() >= deadline)
+      return event;
+    (void)channel_flush(channel);
+    channel_await(channel, deadline);
+  }
+}
+
 /* The nodes of this launch would take such a scheduler for theirs, so this one must not start
  * beside it on another port. */
 static bool is_held_by_same_launch(const struct control_config *config,
@@ -32,18 +43,36 @@ static bool is_held_by_same_launch(const struct control_config *config,
   struct channel channel = {0};
   if (channel_connect(&channel, security, config->hosts->scheduler, port) != 0)
     return false;
-  struct channel_frame none;
-  enum channel_event event = CHANNEL_IDLE;
-  for (int64_t deadline = clock_now() + ASKING_TIME;
-       event == CHANNEL_IDLE && clock_now() < deadline;) {
-    channel_await(&channel, deadline);
-    (void)channel_flush(&channel);
-    event = channel_read(&channel, &none);
-  }
+  enum channel_event event = await_event(&channel, clock_now() + ASKING_TIME);
   bool is_same =
       event == CHANNEL_GREETED && channel.theirs.launch_id == config->settings->launch_id;
   channel_close(&channel);
   return is_same;
+}
+
+/* An earlier job that has yet to start would take this job's nodes for its own, unless an id or the
+ * token keeps them apart. Its scheduler then gives up. */
+static void announce_to_holder(const struct control_config *config, const struct security *security,
+                               int port) {
+  const struct settings *settings = config->settings;
+  struct channel channel = {0};
+  if (settings_name_job(settings) ||
+      channel_connect(&channel, security, config->hosts->scheduler, port) != 0)
+    return;
+  Ctl__Successor message = CTL__SUCCESSOR__INIT;
+  message.job_id = (char *)settings->job_id;
+  struct packet *packet = codec_encode(TO_SCHEDULER(SUCCESSOR, successor, &message));
+  int64_t deadline = clock_now() + ASKING_TIME;
+  bool is_greeted = packet && await_event(&channel, deadline) == CHANNEL_GREETED;
+  uint64_t theirs = channel.theirs.launch_id;
+  bool is_another_launch = theirs && settings->launch_id && theirs != settings->launch_id;
+  if (is_greeted && !is_another_launch && await_event(&channel, deadline) == CHANNEL_OPENED) {
+    channel_write(&channel, FRAME_BEGIN, &(struct receipt){0}, sizeof(struct receipt));
+    channel_write(&channel, FRAME_MESSAGE, packet->bytes, packet->size);
+    (void)await_event(&channel, deadline);
+  }
+  codec_free(packet);
+  channel_close(&channel);
 }
 
 pslite_status listener_open(const struct control_config *config, const struct security *security,
@@ -60,6 +89,8 @@ pslite_status listener_open(const struct control_config *config, const struct se
       *port = settings_scheduler_port(settings, ++choice);
       continue;
     }
+    if (number == EADDRINUSE && !has_warned)
+      announce_to_holder(config, security, *port);
     int64_t next = clock_now() + BUSY_PORT_PAUSE;
     if (number != EADDRINUSE || next > deadline || !interruptible_sleep(next))
       return explain_failure(number, host, *port);

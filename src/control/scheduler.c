@@ -149,6 +149,10 @@ static void hear_outsider(struct scheduler *scheduler, struct caller *caller,
   } else if (caller->state == CALLER_UNKNOWN && kind == CTL__TO_SCHEDULER__KIND_QUERY &&
              message->query->magic == CONTROL_MAGIC) {
     survey_ask(scheduler, caller);
+  } else if (caller->state == CALLER_UNKNOWN && kind == CTL__TO_SCHEDULER__KIND_SUCCESSOR) {
+    admission_yield(scheduler, message->successor->job_id);
+    job_release(scheduler, caller);
+    caller->operations->hang_up(caller);
   } else if (kind == CTL__TO_SCHEDULER__KIND_GOODBYE) {
     job_release(scheduler, caller);
   } else if (caller->state == CALLER_APPLYING && kind == CTL__TO_SCHEDULER__KIND_LEAVE) {

@@ -192,3 +192,27 @@ def test_two_launches_of_mpich(job):
     sum_and_finish([early, launch(0, "login:40002")])
     assert not first.reported("start")
     sum_and_finish([first, launch(1, "login:40001")])
+
+
+@case(
+    "A launch script with no job id is run again while the old job still waits for a node",
+    "The old job fails with `REFUSED` when the new scheduler starts, and the new job takes the "
+    "port. A job with a `PSLITE_JOB_ID` or another launcher's id goes on waiting.",
+    once=True,
+)
+def test_script_is_run_again_before_the_start(job):
+    job.configure(PSLITE_JOB_ID=None)
+    old = [job.launch("scheduler"), job.launch("server")]
+    old[1].await_log("0 of 1 workers")
+    scheduler = job.launch("scheduler", SLURM_JOB_ID=7)
+    for node in old:
+        assert_fails(node.expect("start"), "REFUSED", "second scheduler", "PSLITE_JOB_ID")
+    server = job.launch("server")
+    server.await_log("0 of 1 workers")
+    for other in (
+        job.launch("scheduler", SLURM_JOB_ID=8),
+        job.launch("scheduler", PSLITE_JOB_ID=7),
+    ):
+        assert_fails(other.expect("start"), "SYSTEM", "in use")
+    job.gather([scheduler, server, job.launch("worker")])
+    job.finish()

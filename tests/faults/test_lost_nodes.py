@@ -266,3 +266,19 @@ def test_death_after_the_scheduler_has_departed(job):
     victim.kill()
     assert_fails(server.ask("finish"), "PEER_LOST", "worker 3")
     assert [event["rank"] for event in server.reported("lost")] == [3]
+
+
+@case(
+    "Joint nodes depart one after another, worker 0 first",
+    "Nobody is taken for lost.",
+)
+def test_joint_nodes_depart(job):
+    job.configure(3, 3, PSLITE_EMBED_SCHEDULER=1)
+    nodes = [job.launch("joint", PSLITE_RANK=rank) for rank in range(3)]
+    for node in nodes:
+        node.await_start()
+    for node in nodes[:2]:
+        assert_ok(node.ask("depart"))
+    time.sleep(4)
+    assert_ok(nodes[2].ask("depart"))
+    assert not any(node.reported("lost") or "lost" in node.log for node in nodes)

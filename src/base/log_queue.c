@@ -109,7 +109,8 @@ static void write_line(struct log_queue *queue, pslite_log_level level, const ch
 }
 
 static void write_next(struct log_queue *queue) {
-  struct line *line = CONTAINER_OF(list_pop(&queue->lines), struct line, entry);
+  struct line *line = CONTAINER_OF(queue->lines.next, struct line, entry);
+  list_remove(&line->entry);
   queue->queued_bytes -= strlen(line->text);
   int64_t began_at = clock_now();
   write_line(queue, line->level, line->text);

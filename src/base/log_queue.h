@@ -13,7 +13,7 @@ void log_queue_destroy(struct log_queue *queue);
 
 /* Returns once the line has been written, unless the output is stalled. Lines that find the queue
  * full are dropped, and counted in a later one. */
-void log_queue_add(struct log_queue *queue, pslite_log_level level, const char *line);
+void log_queue_add(struct log_queue *queue, pslite_log_level level, const char *text);
 
 /* As log_flush. */
 void log_queue_flush(struct log_queue *queue);

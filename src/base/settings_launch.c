@@ -175,7 +175,7 @@ static uint64_t derive_id(const char *const *environment, const struct launcher 
   if (launcher == &launchers[MPICH])
     hash = is_local ? hash ^ find_proxy(environment) : mix_control_port(hash);
   int port = find_number(environment, "MASTER_PORT", UINT16_MAX);
-  return (uint64_t)hash << 32 | (uint32_t)(port + 2);
+  return hash * (UINT64_C(1) << 32) + (uint32_t)(port + 2);
 }
 
 void launch_find_master(const char *const *environment, struct launch *launch) {

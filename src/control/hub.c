@@ -331,8 +331,11 @@ static void free_connection(struct connection *connection) {
 }
 
 void hub_flush(struct hub *hub) {
-  for (struct connection *ended; (ended = oldest(hub, CONNECTION_ENDED)); free_connection(ended))
+  for (struct list *entry; (entry = list_pop(&hub->in_state[CONNECTION_ENDED]));) {
+    struct connection *ended = CONTAINER_OF(entry, struct connection, link);
     scheduler_closed(hub->scheduler, &ended->caller);
+    free_connection(ended);
+  }
   for (struct list *entry; (entry = list_pop(&hub->dirty));) {
     struct connection *connection = CONTAINER_OF(entry, struct connection, dirty);
     if (!is_open(connection))

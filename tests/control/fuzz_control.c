@@ -22,6 +22,8 @@ enum step {
   STEP_COMMAND,
   STEP_REPLY,
   STEP_FINISH,
+  STEP_DECLARE,
+  STEP_CUT,
   STEP_LEAVE,
   STEP_CLOSE,
   STEP_TICK,
@@ -87,8 +89,17 @@ static void on_reply(void *context, const struct control_message *reply, bool la
   text_escape(text, sizeof text, reply->body, reply->body_size);
 }
 
-static const struct control_events events = {
-    .lost = on_lost, .replaced = on_replaced, .command = on_command, .reply = on_reply};
+static void on_cut(void *context, const struct cut *cut) {
+  (void)context;
+  (void)cut;
+}
+
+static const struct control_events events = {.finished = on_replaced,
+                                             .cut = on_cut,
+                                             .lost = on_lost,
+                                             .replaced = on_replaced,
+                                             .command = on_command,
+                                             .reply = on_reply};
 
 static bool read_status(const void *bytes, size_t size) {
   pslite_job_report *report = NULL;
@@ -175,6 +186,8 @@ static void join(struct script *script, struct peer *peer, unsigned roles, uint8
   message.worker_count = WORKERS;
   message.host = (char *)(variant & 4 ? "192.0.2.1" : "192.0.2.2");
   message.addresses = (char *)"vans";
+  message.job_id = (char *)"job";
+  message.names_job = true;
   message.rejoin_timeout = variant & 8 ? 20 * SECOND : 0;
   message.failure = (char *)(variant >= 240 ? "it failed" : "");
   tell(script, peer, TO_SCHEDULER(JOIN, join, &message));
@@ -219,6 +232,23 @@ static void pass_command(struct script *script, struct peer *peer, enum step ste
   tell(script, peer, TO_SCHEDULER(COMMAND, command, &command));
 }
 
+static void declare(struct script *script, struct peer *peer) {
+  Ctl__Declaration declaration = CTL__DECLARATION__INIT;
+  declaration.app = take(script) % 3;
+  peer->client.placement = take(script) & 1 ? "hash" : "range";
+  declaration.placement = (char *)peer->client.placement;
+  peer->client.declaration.state = QUESTION_WAITING;
+  tell(script, peer, TO_SCHEDULER(DECLARATION, declaration, &declaration));
+}
+
+static void cut(struct script *script, struct peer *peer) {
+  Ctl__Cut message = CTL__CUT__INIT;
+  message.role = take(script) % ROLE_SETS;
+  message.rank = take(script) % 4 - 1;
+  message.is_doubt = take(script) & 1;
+  tell(script, peer, TO_SCHEDULER(CUT, cut, &message));
+}
+
 static void act(struct script *script, struct peer *peer, enum step step) {
   Ctl__Empty empty = CTL__EMPTY__INIT;
   Ctl__Barrier barrier = CTL__BARRIER__INIT;
@@ -234,18 +264,24 @@ static void act(struct script *script, struct peer *peer, enum step step) {
     break;
   case STEP_BARRIER:
     barrier.roles = take(script) % ROLE_SETS;
-    peer->client.barriers[barrier.roles].state = BARRIER_WAITING;
+    peer->client.barriers[barrier.roles].state = QUESTION_WAITING;
     tell(script, peer, TO_SCHEDULER(BARRIER, barrier, &barrier));
     break;
   case STEP_COMMAND:
   case STEP_REPLY:
     pass_command(script, peer, step);
     break;
+  case STEP_DECLARE:
+    declare(script, peer);
+    break;
+  case STEP_CUT:
+    cut(script, peer);
+    break;
   case STEP_FINISH:
     tell(script, peer, TO_SCHEDULER(FINISH, finish, &empty));
     break;
   case STEP_LEAVE:
-    leave.cause = (Ctl__Leave__Cause)(take(script) % 3);
+    leave.cause = (Ctl__Leave__Cause)(take(script) % 4);
     failure_record(&peer->client.outcome, FAIL(PSLITE_REFUSED, "it is leaving"));
     peer->client.phase = CLIENT_LEAVING;
     tell(script, peer, TO_SCHEDULER(LEAVE, leave, &leave));

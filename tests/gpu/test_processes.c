@@ -32,6 +32,7 @@ static pid_t spawn_server(const struct job *job, const char *variable) {
   assert_true(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
   const char *arguments[] = {"env",
                              "DMLC_ROLE=server",
+                             "PSLITE_JOB_ID=suite",
                              "DMLC_NUM_SERVER=1",
                              "DMLC_NUM_WORKER=1",
                              "DMLC_PS_ROOT_URI=127.0.0.1",

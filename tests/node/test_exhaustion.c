@@ -159,7 +159,8 @@ static pid_t start_process(long first, long count) {
     pthread_join(threads[i], NULL);
   int result = ranks[0].result > ranks[1].result ? ranks[0].result : ranks[1].result;
   last_refused = 0;
-  exit(calls < first && result == WORKED ? NOTHING_REFUSED : result); /* by way of the check for leaks */
+  exit(calls < first && result == WORKED ? NOTHING_REFUSED
+                                         : result); /* by way of the check for leaks */
 }
 
 /* Refuses `count` calls in a row, from each call onwards. */

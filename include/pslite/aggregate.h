@@ -83,7 +83,8 @@ enum {
 };
 
 /* Lets the keys that a replaced server doesn't hold read as zeros again. `server` is a rank, or -1
- * for all. One worker's call serves the whole job. Blocks until the servers have answered. */
+ * for all. One worker's call serves all workers, until the server is replaced again. Blocks until
+ * the servers have answered. */
 PSLITE_API pslite_status pslite_accept_loss(pslite_node *node, uint32_t app, int server);
 
 /* A worker's place among all the job's workers, for one application. Freed with the node. Every
@@ -135,7 +136,7 @@ PSLITE_API pslite_status pslite_broadcast(pslite_group *group, const pslite_coll
  * new values. Its `command` and `tag` are ignored. A worker has one round in flight at a time.
  *
  * With several servers, a cancel or a deadline has no effect once all of them have every worker's
- * share, so that no round is applied by only some. */
+ * share, so that giving up can't leave a round applied by only some. Losing a node then can. */
 PSLITE_API pslite_status pslite_push_round(pslite_group *group, const pslite_transfer *transfer,
                                            pslite_ticket **ticket);
 

@@ -46,7 +46,8 @@ typedef struct pslite_worker_options {
 
 /* `options` may be NULL. In a job with several servers, an application that is placed by hash
  * anywhere in the job can't be placed by range too: the later opening fails with PSLITE_INVALID. To
- * learn that, the call waits for the scheduler's answer. */
+ * learn that, the call may wait for the scheduler's answer. Placements of your own aren't compared.
+ */
 PSLITE_API pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *options,
                                             pslite_worker **worker);
 

@@ -339,6 +339,19 @@ static int place_piece(void *context, uint64_t key, int server_count) {
   return piece_server(key, server_count);
 }
 
+/* Opening a worker makes the check. */
+pslite_status group_declare_placement(pslite_group *group) {
+  pslite_worker_options options = {.struct_size = sizeof options,
+                                   .app = group->options.app,
+                                   .placement = group->options.placement};
+  pslite_worker *unused = NULL;
+  pslite_status status = group->has_declared_placement
+                             ? PSLITE_OK
+                             : pslite_worker_open(group->node, &options, &unused);
+  group->has_declared_placement = status == PSLITE_OK;
+  return status;
+}
+
 static pslite_status open_group(pslite_node *node, const pslite_worker_options *options,
                                 pslite_group *group) {
   if (options->app & GROUP_APP_BIT)
@@ -365,7 +378,10 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
                                     .placement = place_piece,
                                     .server_changed = group_hear_of_server,
                                     .context = group};
-  pslite_status status = enlist(group);
+  bool has_chosen = options->placement && options->placement != pslite_place_by_hash;
+  pslite_status status = has_chosen ? group_declare_placement(group) : PSLITE_OK;
+  if (status == PSLITE_OK)
+    status = enlist(group);
   if (status == PSLITE_OK)
     status = pslite_worker_open(node, &by_key, &group->by_key);
   return status == PSLITE_OK ? pslite_worker_open(node, &by_piece, &group->by_piece) : status;

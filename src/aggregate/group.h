@@ -96,6 +96,10 @@ struct operation {
 pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
                                pslite_callback callback, pslite_ticket **ticket);
 
+/* Rounds name the same keys as the application's plain pushes and pulls, and must place them alike.
+ * A group with the default placement may only all-reduce, so its first round makes this check. */
+pslite_status group_declare_placement(pslite_group *group);
+
 /* Makes the id of a group's call from its number. */
 pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id);
 

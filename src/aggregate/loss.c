@@ -15,7 +15,8 @@ void loss_init(struct loss *loss, pslite_node *node, bool is_accepted) {
 
 pslite_status loss_refuse(const struct loss *loss, uint64_t key) {
   return FAIL(PSLITE_VALUES_LOST,
-              "server %d was restarted, and has lost its values, with any of key %" PRIu64 ".\n"
+              "server %d was restarted and has lost its values, so it doesn't hold key %" PRIu64
+              ".\n"
               "  Restore them (PSLITE_COMMAND_RESTORE; in Python, worker.restore), or let them "
               "start from zero (pslite_accept_loss, worker.accept_loss or pslite serve "
               "--accept-loss).",

@@ -76,26 +76,12 @@ static void count_keys(const pslite_group *group, struct share *share) {
   }
 }
 
-/* Rounds name the same keys as the application's plain pushes and pulls, and must place them alike.
- * Opening a worker checks that. A group that only all-reduces has no need to. */
-static pslite_status declare_placement(pslite_group *group) {
-  pslite_worker_options options = {.struct_size = sizeof options,
-                                   .app = group->options.app,
-                                   .placement = group->options.placement};
-  pslite_worker *unused = NULL;
-  pslite_status status = group->has_declared_placement
-                             ? PSLITE_OK
-                             : pslite_worker_open(group->node, &options, &unused);
-  group->has_declared_placement = status == PSLITE_OK;
-  return status;
-}
-
 static pslite_status start(pslite_group *group, const pslite_transfer *transfer,
                            pslite_ticket **ticket) {
   static const struct operation_kind round = {"a round", send_part, commit_when_accepted,
                                               allow_next_round};
   uint64_t id = 0;
-  pslite_status status = declare_placement(group);
+  pslite_status status = group_declare_placement(group);
   if (status == PSLITE_OK)
     status = group_make_id(group, group->rounds, &id);
   if (status != PSLITE_OK)

@@ -160,7 +160,7 @@ const struct setting setting_table[] = {
      .help = "How long a node may be silent before it counts as lost."},
     {"PSLITE_REJOIN_TIMEOUT", SECTION_TIMEOUTS, FIELD(SETTING_DURATION, rejoin_timeout),
      RANGE(0, LONGEST), .preset = "0",
-     .help = "How long barriers wait for a lost node's replacement."},
+     .help = "How long barriers and the job's end wait for a lost node's replacement."},
 
     {"PSLITE_JOB_ID", SECTION_ACCESS, FIELD(SETTING_TEXT, job_id), .preset_help = "the launcher's",
      .aliases = job_aliases,
@@ -172,7 +172,7 @@ const struct setting setting_table[] = {
     {"PSLITE_ALLOW_ANYONE", SECTION_ACCESS, FIELD(SETTING_BOOLEAN, allow_anyone), .preset = "0",
      .help =
          "Runs the job without a token, so that anyone who reaches the scheduler can join it. A "
-         "token that is given comes first."},
+         "token that is given overrides this."},
     {"PSLITE_ENCRYPT", SECTION_ACCESS, FIELD(SETTING_BOOLEAN, encrypt), .preset = "0",
      .help = "Sends all data between hosts through `zmq`, encrypted."},
 

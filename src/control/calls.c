@@ -202,18 +202,28 @@ pslite_status control_barrier(struct control *control, unsigned roles) {
   return status ? FAIL(status, "the barrier failed: %s", pslite_last_error()) : PSLITE_OK;
 }
 
-pslite_status control_declare(struct control *control, uint32_t app, const char *placement) {
+static pslite_status declare(struct client *client, uint32_t app, const char *placement) {
+  const struct declaration *first = declarations_find(&client->declarations, app);
+  if (first)
+    return declarations_compare(placement, first->worker_rank, first->placement);
   Ctl__Declaration message = CTL__DECLARATION__INIT;
   message.app = app;
   message.placement = (char *)placement;
-  struct client *client = lock_client(control);
   await_turn(client, &client->declaration);
   client->placement = placement;
   pslite_status status =
       ask(client, &client->declaration, TO_SCHEDULER(DECLARATION, declaration, &message));
+  if (client->phase == CLIENT_RUNNING || status == PSLITE_INVALID)
+    return status;
   /* Pushes and pulls go on without the scheduler. */
-  bool is_unanswered = client->phase != CLIENT_RUNNING && status != PSLITE_INVALID;
-  return unlock_client(client, is_unanswered ? PSLITE_OK : status);
+  int rank = client->roster.entries[client->index].member.worker_rank;
+  first = declarations_add(&client->declarations, app, rank, placement);
+  return first ? declarations_compare(placement, first->worker_rank, first->placement) : PSLITE_OK;
+}
+
+pslite_status control_declare(struct control *control, uint32_t app, const char *placement) {
+  struct client *client = lock_client(control);
+  return unlock_client(client, declare(client, app, placement));
 }
 
 void control_report_cut(struct control *control, const struct cut *cut) {

@@ -37,6 +37,7 @@ void client_destroy(struct client *client) {
   for (size_t roles = 0; roles < ROLE_SETS; roles++)
     failure_clear(&client->barriers[roles].failure);
   failure_clear(&client->declaration.failure);
+  declarations_clear(&client->declarations);
   failure_clear(&client->outcome);
   roster_clear(&client->roster);
   codec_free_all(&client->outbox);

@@ -3,6 +3,7 @@
 #ifndef PSLITE_CONTROL_CLIENT_H
 #define PSLITE_CONTROL_CLIENT_H
 
+#include "control/declarations.h"
 #include "control/handles.h"
 #include "control/pulse.h"
 #include "control/roster.h"
@@ -61,7 +62,8 @@ struct client {
   struct pulse pulse;
   struct client_question barriers[ROLE_SETS];
   struct client_question declaration;
-  const char *placement; /* of that declaration, while it is waiting */
+  const char *placement;            /* of that declaration, while it is waiting */
+  struct declarations declarations; /* those that it has heard of */
   int64_t finish_deadline;
   struct handles commands; /* of struct control_message, without bodies */
 };

@@ -139,8 +139,8 @@ void control_visit_member(struct control *control, unsigned role, int rank,
  * timeout, or has called control_finish and so will never come (PSLITE_DEADLOCK). */
 pslite_status control_barrier(struct control *control, unsigned roles);
 
-/* Blocks until the scheduler has answered, or is lost. PSLITE_INVALID if a worker has declared
- * another `placement` for the application. */
+/* PSLITE_INVALID if a worker has declared another `placement` for the application. Unless this node
+ * has heard of one, it blocks until the scheduler has answered, or is lost. */
 pslite_status control_declare(struct control *control, uint32_t app, const char *placement);
 
 /* Doesn't block. The report waits for the job to start, and is dropped once the scheduler is lost.

@@ -254,14 +254,17 @@ static pslite_status on_declaration(struct client *client, const Ctl__Declaratio
   if (!*first->placement)
     failure_record(&question->failure,
                    FAIL(PSLITE_LIMIT, "the scheduler has no room to note another application"));
-  else if (strcmp(first->placement, client->placement) != 0)
-    failure_record(&question->failure,
-                   FAIL(PSLITE_INVALID,
-                        "this places the keys by %s, but worker %d has opened the same application "
-                        "with placement by %s, so they would look for a key on different servers. "
-                        "Use one placement for an application",
-                        client->placement, first->worker_rank, first->placement));
+  else if (declarations_compare(client->placement, first->worker_rank, first->placement))
+    failure_record(&question->failure, PSLITE_INVALID);
   pthread_cond_broadcast(&client->changed);
+  return PSLITE_OK;
+}
+
+/* With no room to note it, the node asks the scheduler when it needs to know. */
+static pslite_status on_declared(struct client *client, const Ctl__Declaration *first) {
+  if (!text_is_word(first->placement, PLACEMENT_CAPACITY))
+    return PSLITE_PROTOCOL;
+  (void)declarations_add(&client->declarations, first->app, first->worker_rank, first->placement);
   return PSLITE_OK;
 }
 
@@ -314,6 +317,8 @@ static pslite_status hear(struct client *client, const Ctl__ToNode *message) {
     return PSLITE_PROTOCOL;
   case CTL__TO_NODE__KIND_PING:
     return on_ping(client, message->ping);
+  case CTL__TO_NODE__KIND_DECLARED:
+    return on_declared(client, message->declared);
   case CTL__TO_NODE__KIND_SURVEY:
     return on_survey(client);
   case CTL__TO_NODE__KIND_PROGRESS:

@@ -3,6 +3,7 @@
 #define PSLITE_CONTROL_JOB_H
 
 #include "base/text.h"
+#include "control/declarations.h"
 #include "control/handles.h"
 #include "control/pulse.h"
 #include "control/roster.h"
@@ -33,12 +34,6 @@ struct process {
   char host_name[HOST_NAME_MAX + 1];
   char release[32];
   int id;
-};
-
-struct declaration {
-  uint32_t app;
-  int worker_rank;
-  char placement[8];
 };
 
 /* A node that is in the job, was, or asks to be. */
@@ -122,8 +117,7 @@ struct scheduler {
   struct role_set sets[ROLE_SETS]; /* from the roster on */
   struct handles relays;
   struct survey survey;
-  struct declaration *declarations;
-  size_t declaration_count;
+  struct declarations declarations;
 
   struct failure ending; /* what latecomers are told */
   int64_t ended_at;

@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_DECLARATIONS 65536
-
 bool pairs_relay_cut(struct scheduler *scheduler, struct place *origin, const Ctl__Cut *cut) {
   unsigned origin_role = cut->role == PSLITE_SERVER ? PSLITE_WORKER : PSLITE_SERVER;
   if ((cut->role != PSLITE_SERVER && cut->role != PSLITE_WORKER) || cut->rank < 0 ||
@@ -33,36 +31,23 @@ bool pairs_relay_cut(struct scheduler *scheduler, struct place *origin, const Ct
   return true;
 }
 
-/* NULL if there is no room for another. */
-static struct declaration *find_or_add(struct scheduler *scheduler, const struct place *worker,
-                                       const Ctl__Declaration *given) {
-  size_t count = scheduler->declaration_count;
-  for (size_t i = 0; i < count; i++)
-    if (scheduler->declarations[i].app == given->app)
-      return &scheduler->declarations[i];
-  struct declaration *all =
-      count < MAX_DECLARATIONS ? realloc(scheduler->declarations, (count + 1) * sizeof *all) : NULL;
-  if (!all)
-    return NULL;
-  scheduler->declarations = all;
-  scheduler->declaration_count++;
-  all[count] = (struct declaration){given->app, worker->member.worker_rank, ""};
-  memcpy(all[count].placement, given->placement, strlen(given->placement));
-  return &all[count];
-}
-
 bool pairs_declare(struct scheduler *scheduler, struct place *worker,
                    const Ctl__Declaration *declaration) {
   if (!(worker->member.roles & PSLITE_WORKER) ||
-      !text_is_word(declaration->placement, sizeof scheduler->declarations->placement))
+      !text_is_word(declaration->placement, PLACEMENT_CAPACITY))
     return false;
-  struct declaration *first = find_or_add(scheduler, worker, declaration);
+  size_t known = scheduler->declarations.count;
+  const struct declaration *first =
+      declarations_add(&scheduler->declarations, declaration->app, worker->member.worker_rank,
+                       declaration->placement);
   Ctl__Declaration answer = CTL__DECLARATION__INIT;
   answer.app = declaration->app;
   if (first) {
-    answer.placement = first->placement;
+    answer.placement = (char *)first->placement;
     answer.worker_rank = first->worker_rank;
   }
+  if (scheduler->declarations.count > known)
+    job_broadcast(scheduler, PSLITE_WORKER, TO_NODE(DECLARED, declared, &answer));
   job_send(scheduler, worker, TO_NODE(DECLARATION, declaration, &answer));
   return true;
 }

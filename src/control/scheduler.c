@@ -58,7 +58,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
     job_free_place(scheduler->places[index]);
   failure_clear(&scheduler->ending);
   sodium_memzero(scheduler->secret, sizeof scheduler->secret);
-  free(scheduler->declarations);
+  declarations_clear(&scheduler->declarations);
   free(scheduler->places);
   free(scheduler);
 }

@@ -226,10 +226,17 @@ static void rounds_placed_in_two_ways_are_refused(void) {
   pslite_worker *by_hash = NULL;
   assert_ok(pslite_worker_open(job->workers[0]->node, &options, &by_hash));
   options.placement = pslite_place_by_range;
-  pslite_group *by_range = NULL;
+  pslite_group *group = NULL;
+  assert_fails(pslite_group_open(job->workers[1]->node, &options, &group), PSLITE_INVALID,
+               "by hash");
+
+  options.app = ++job->last_app;
+  pslite_worker *by_range = NULL;
   pslite_ticket *ticket = NULL;
-  assert_ok(pslite_group_open(job->workers[1]->node, &options, &by_range));
-  assert_fails(pslite_push_round(by_range, TRANSFER(KEY(0)), &ticket), PSLITE_INVALID, "by hash");
+  assert_ok(pslite_worker_open(job->workers[0]->node, &options, &by_range));
+  options.placement = NULL;
+  assert_ok(pslite_group_open(job->workers[1]->node, &options, &group));
+  assert_fails(pslite_push_round(group, TRANSFER(KEY(0)), &ticket), PSLITE_INVALID, "by range");
 }
 
 int main(int argc, char **argv) {

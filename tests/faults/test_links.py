@@ -275,7 +275,7 @@ def test_reset_during_an_outage(job):
 
 
 @case(
-    "Such a switch also drops a packet of the size of a server's request to join",
+    "Such a switch lies between a node and the scheduler",
     "The job starts, because the scheduler's connections use small packets.",
     vans=("tcp",),
 )

@@ -51,6 +51,21 @@ static void an_application_has_one_placement_in_the_whole_job(void) {
   }
 }
 
+static void placements_are_compared_after_the_scheduler_is_lost(void) {
+  struct job *job = job_start(PLAN(.servers = 2, .workers = 2));
+  const pslite_worker_options by_range = {.placement = pslite_place_by_range};
+  pslite_worker *worker = NULL;
+  assert_ok(open_as(job, 0, by_range, &worker));
+  member_leave(&job->members[0], "a test");
+  await(job->workers[1]->losses == 1);
+  assert_fails(open_as(job, 1, (pslite_worker_options){0}, &worker), PSLITE_INVALID, "by range");
+  assert_ok(open_as(job, 1, by_range, &worker));
+  job->last_app++;
+  assert_ok(open_as(job, 1, by_range, &worker));
+  assert_fails(open_as(job, 1, (pslite_worker_options){0}, &worker), PSLITE_INVALID, "by range");
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
 static void reject_as_commanded(void *context, pslite_request *request) {
   (void)context;
   expect_fails(pslite_reject_as(request, PSLITE_OK, "fine"), PSLITE_INVALID, "");
@@ -70,6 +85,7 @@ int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(a_request_of_another_type_reaches_no_handler),
       TEST(an_application_has_one_placement_in_the_whole_job),
+      TEST(placements_are_compared_after_the_scheduler_is_lost),
       TEST(a_handler_chooses_the_status_of_its_refusal),
   };
   return run_suite(argc, argv, tests, COUNT(tests));

@@ -85,7 +85,8 @@ static pslite_status map_slab(struct region *slab) {
                 "vm.max_map_count",
                 size_text(slab->size).text, errno_text(number).text);
   slab->owns_mapping = true;
-  if (shared && !(slab->detached = calloc(slab->size / pages_size() / 64 + 1, sizeof(uint64_t))))
+  if (shared &&
+      !(slab->detached = calloc(slab->size / pages_size() / 64 + 1, sizeof *slab->detached)))
     return FAIL(PSLITE_NO_MEMORY, "out of memory for the record of a slab");
   return PSLITE_OK;
 }

@@ -39,7 +39,8 @@ static void read_whole(void *context, pslite_request *request) {
 static void push_pattern(pslite_worker *worker, struct reader *reader, char *values, size_t size,
                          uint64_t seed) {
   pslite_status status = PSLITE_OK;
-  pattern_fill(values, size, reader->seed = seed);
+  reader->seed = seed;
+  pattern_fill(values, size, seed);
   await((status = perform(pslite_push, worker, TRANSFER(KEY(0), VALUES(values, size)))) !=
         PSLITE_LINK_BROKEN);
   assert_ok(status);

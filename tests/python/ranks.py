@@ -59,9 +59,10 @@ def average(rank, value=None, late=0, until=None):
     model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
     time.sleep(late)
     node = pslite.torch.attach(model).node
-    print("average", gradient(model, value or 1 + 2 * rank))
-    print("address", node.peer(pslite.Role.WORKER, rank).address)
-    print("servers", node.count(pslite.Role.SERVER), flush=True)
+    mean = gradient(model, value or 1 + 2 * rank)
+    address, servers = node.peer(pslite.Role.WORKER, rank).address, node.count(pslite.Role.SERVER)
+    # In one write, since ranks may share the pipe.
+    print(f"average {mean}\naddress {address}\nservers {servers}\n", end="", flush=True)
     if until:
         Path(f"{until}.up").touch()
         await_file(until)

@@ -15,7 +15,6 @@ from faults.process import (
     ALL_REDUCE,
     BROADCAST,
     PACE,
-    ROLES,
     ROUND,
     assert_fails,
     assert_ok,
@@ -117,10 +116,7 @@ def strike_during_a_call(job, fault, victim, chance):
         assert worker.ask("end")["status"] in ("OK", "PEER_LOST", "LINK_BROKEN", "REJECTED")
     job.await_traffic()
     if survivors != before:
-        for worker in job.workers:
-            worker.tell("barrier", ROLES["worker"])
-        for worker in job.workers:
-            assert_ok(worker.expect("barrier"))
+        job.meet_workers()
         job.open_groups()
     job.assert_groups_work()
 

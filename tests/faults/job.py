@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ports import held_port
 
-from faults.process import ALL_REDUCE, BROADCAST, PACE, ROUND, Node, assert_fails, assert_ok
+from faults.process import ALL_REDUCE, BROADCAST, PACE, ROLES, ROUND, Node, assert_fails, assert_ok
 from faults.stalls import start_watching
 
 HOST = os.environ.get("PSLITE_TEST_HOST") or "127.0.0.1"
@@ -123,6 +123,12 @@ class Job:
             for server in self.servers:
                 if worker in living and server in living:
                     worker.await_traffic(server)
+
+    def meet_workers(self):
+        for worker in self.workers:
+            worker.tell("barrier", ROLES["worker"])
+        for worker in self.workers:
+            assert_ok(worker.expect("barrier"))
 
     def open_groups(self):
         for worker in self.workers:

@@ -3,7 +3,7 @@
 from faults.cases import OVER_IP, case
 from faults.job import SHORT_TIMEOUT
 from faults.network import Network
-from faults.process import ALL_REDUCE, BROADCAST, ROLES, ROUND, assert_fails, assert_ok, wait_until
+from faults.process import ALL_REDUCE, BROADCAST, ROUND, assert_fails, assert_ok, wait_until
 
 KINDS = (ALL_REDUCE, BROADCAST, ROUND)
 
@@ -70,10 +70,7 @@ def test_worker_dies_during_a_call(job):
             assert_fails(worker.ask("end"), "PEER_LOST", "worker 2")
         job.await_loss(victim)
         job.replace(victim)
-        for worker in job.workers:
-            worker.tell("barrier", ROLES["worker"])
-        for worker in job.workers:
-            assert_ok(worker.expect("barrier"))
+        job.meet_workers()
     job.open_groups()
     job.assert_groups_work()
     job.finish()

@@ -4,11 +4,18 @@ if(PKG_CONFIG_FOUND)
   pkg_check_modules(ZMQ QUIET libzmq>=4.3)
   pkg_check_modules(PROTOBUF_C QUIET libprotobuf-c)
   pkg_check_modules(SODIUM QUIET libsodium)
+  if(PSLITE_BUILD_PROGRAMS)
+    pkg_check_modules(JANSSON QUIET IMPORTED_TARGET jansson>=2.8)
+  endif()
 endif()
 find_program(PROTOC_C protoc-c)
 
 set(results PKG_CONFIG_FOUND ZMQ_FOUND PROTOBUF_C_FOUND PROTOC_C SODIUM_FOUND)
 set(packages pkg-config libzmq3-dev libprotobuf-c-dev protobuf-c-compiler libsodium-dev)
+if(PSLITE_BUILD_PROGRAMS)
+  list(APPEND results JANSSON_FOUND)
+  list(APPEND packages libjansson-dev)
+endif()
 set(lacking "")
 foreach(result package IN ZIP_LISTS results packages)
   if(NOT ${result})
@@ -17,6 +24,7 @@ foreach(result package IN ZIP_LISTS results packages)
 endforeach()
 if(lacking)
   message(FATAL_ERROR "pslite needs pkg-config, ZeroMQ 4.3, protobuf-c with its compiler, and "
-                      "libsodium. On Debian and Ubuntu, what is missing here comes with:\n"
+                      "libsodium. Its programs also need Jansson. On Debian and Ubuntu, what is "
+                      "missing here comes with:\n"
                       "  apt-get install${lacking}")
 endif()

@@ -9,5 +9,5 @@ file(GENERATE OUTPUT subcommand_list.h CONTENT "#define SUBCOMMAND_LIST(X) ${row
 add_executable(pslite_command ${shared} ${sources})
 set_target_properties(pslite_command PROPERTIES OUTPUT_NAME pslite)
 target_include_directories(pslite_command PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(pslite_command PRIVATE pslite util m)
+target_link_libraries(pslite_command PRIVATE pslite PkgConfig::JANSSON util m)
 install(TARGETS pslite_command)

@@ -1,4 +1,5 @@
 /* The `pslite` command: finds a subcommand in a table and runs it. */
+#include "json_output.h"
 #include "subcommands.h"
 
 #include <pslite/pslite.h>
@@ -62,6 +63,7 @@ static int version_main(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+  json_output_init();
   if (argc > 1)
     return dispatch(argc - 1, argv + 1);
   print_usage(stderr);

@@ -15,7 +15,8 @@ from install.user import User
 KEEP_READING = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override")
 
 ARM64_PACKAGES = (
-    "libc6-dev libzmq3-dev libprotobuf-c-dev libsodium-dev libibverbs-dev librdmacm-dev"
+    "libc6-dev libzmq3-dev libprotobuf-c-dev libsodium-dev libjansson-dev libibverbs-dev "
+    "librdmacm-dev"
 )
 
 
@@ -107,12 +108,12 @@ def test_a_required_rdma_van_stops_a_build_without_its_headers(user):
     assert "libibverbs-dev" in refused.stdout
 
 
-def test_missing_libraries_are_named_together(user):
-    refused = user.attempt(
-        "cmake", abi.ROOT, PKG_CONFIG_LIBDIR=str(user.folder), PKG_CONFIG_PATH=""
-    )
+@pytest.mark.parametrize(("programs", "extra"), [("ON", " libjansson-dev"), ("OFF", "")])
+def test_missing_libraries_are_named_together(user, programs, extra):
+    no_libraries = {"PKG_CONFIG_LIBDIR": str(user.folder), "PKG_CONFIG_PATH": ""}
+    refused = user.attempt("cmake", abi.ROOT, f"-DPSLITE_BUILD_PROGRAMS={programs}", **no_libraries)
     assert refused.returncode != 0
-    assert "apt-get install libzmq3-dev libprotobuf-c-dev libsodium-dev\n" in refused.stdout
+    assert f"apt-get install libzmq3-dev libprotobuf-c-dev libsodium-dev{extra}\n" in refused.stdout
 
 
 @pytest.mark.full

@@ -30,7 +30,8 @@ def test_the_debian_package_builds_and_runs_the_first_example(linker, build):
     linker.run("cpack", "--config", build / "CPackConfig.cmake", "-B", ".")
     [package] = linker.folder.glob("pslite_*.deb")
     depends = linker.run("dpkg-deb", "--field", package, "Depends")
-    assert all(name in depends for name in ("libzmq", "libprotobuf-c", "libsodium")), depends
+    needed = ("libzmq", "libprotobuf-c", "libsodium", "libjansson")
+    assert all(name in depends for name in needed), depends
     assert not re.search("verbs|rdma|cuda", depends)
     assert "Inst pslite " in linker.run("apt-get", "install", "--simulate", package)
 

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -50,10 +51,20 @@ def test_it_never_shows_the_token(config):
         assert "sesame" not in result.stdout + result.stderr
 
 
-def test_json_holds_any_text(config):
-    path = 'a"b\\c \N{SNOWMAN} \udcff\udcc3.json'
-    value = by_name(config("--json", PSLITE_TRACE=path))["PSLITE_TRACE"]["value"]
-    assert value == 'a"b\\c \N{SNOWMAN} \ufffd\ufffd.json'
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        (b'a"b\\c', 'a"b\\c'),
+        (b"\xff" + "\xfc\u2603\U0001f600".encode(), "\ufffd\xfc\u2603\U0001f600"),
+        (b"cut \xe2\x98", "cut \ufffd\ufffd"),
+        (b"\xc0\xaf overlong", "\ufffd\ufffd overlong"),
+        (b"\xed\xa0\x80 surrogate", "\ufffd\ufffd\ufffd surrogate"),
+    ],
+)
+def test_json_holds_any_text(config, given, shown):
+    settings = by_name(config("--json", PSLITE_TRACE=os.fsdecode(given)))
+    assert settings["PSLITE_TRACE"]["value"] == shown
+    assert list(settings) == list(by_name(config("--json")))
 
 
 def test_a_wrong_value_or_argument_fails(config):

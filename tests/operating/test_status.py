@@ -3,6 +3,8 @@
 import json
 import socket
 import subprocess
+import sys
+from decimal import Decimal
 
 import pytest
 from faults.job import HOST, MIB
@@ -85,6 +87,29 @@ def test_it_shows_each_node_of_a_running_job(job, status):
     status.until_it_says("worker 1", "tcp:2", "The servers' load is")
     job.assert_undisturbed()
     job.finish()
+
+
+def test_json_keeps_a_node_whose_host_name_is_not_utf8(job, status, need, run):
+    need(run("unshare", "--uts", "true").returncode == 0, "a UTS namespace")
+    rename = "import os, socket, sys; socket.sethostname(b'n\\xff')\n"
+    rename += "os.execv(sys.argv[1], sys.argv[1:])"
+    job.configure(1, 1)
+    nodes = [job.launch("scheduler"), job.launch("server")]
+    nodes.append(job.launch("worker", ("unshare", "--uts", sys.executable, "-c", rename)))
+    job.gather(nodes)
+    seen = status.until_all_answer()
+    assert [node["role"] for node in seen["nodes"]] == ["scheduler", "worker", "server"]
+    assert seen["nodes"][1]["host"] == "n\\xff"  # the library escapes it
+
+
+def test_json_has_six_significant_digits(job, status):
+    job.start()
+    reals = []
+    wait_until(
+        lambda: json.loads(status.ask("--json").stdout, parse_float=reals.append) and reals,
+        "the job's age has a fraction",
+    )
+    assert all(len(Decimal(real).as_tuple().digits) <= 6 for real in reals), reals
 
 
 def test_it_counts_requests_and_weighs_the_servers(job, status):

@@ -146,6 +146,18 @@ def test_no_secret_shows_and_text_stays_text(examine, pslite, tmp_path):
     assert secret not in json.dumps(report) + pslite("doctor", **settings).stdout
 
 
+def test_json_keeps_a_setting_that_is_not_utf8(examine):
+    report = examine(DMLC_INTERFACE=os.fsdecode(b"eth\xff"), **NO_RDMA)
+    assert report["settings"]["DMLC_INTERFACE"] == "eth\ufffd"
+    assert "eth\\xff" in report["job"]["error"]  # the library escapes its messages
+
+
+def test_json_has_whole_numbers_in_full(program):
+    command = ["prlimit", "--memlock=1234567", program, "doctor", "--json"]
+    report = json.loads(subprocess.check_output(command, env=os.environ | NO_RDMA), parse_int=str)
+    assert report["limits"]["memlock_hard"] == "1234567"
+
+
 def test_alone_it_joins_no_job(examine):
     node = {"DMLC_ROLE": "joint", "DMLC_NUM_SERVER": "3", "DMLC_NUM_WORKER": "3", "DMLC_RANK": "2"}
     report = examine("--alone", PSLITE_EMBED_SCHEDULER="1", **node)

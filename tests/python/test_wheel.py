@@ -55,7 +55,7 @@ def test_the_package_needs_only_the_run_time_libraries(pslite):
     binaries = [*folder.glob("bin/*"), *folder.glob("lib/*.so"), folder / "_core.abi3.so"]
     needed = set(re.findall(r"NEEDED.*\[lib([^.]+)", run("readelf", "-d", *binaries)))
     libc = {"c", "m", "dl", "pthread", "rt", "util"}
-    assert needed - libc == {"pslite", "zmq", "protobuf-c", "sodium"}
+    assert needed - libc == {"pslite", "zmq", "protobuf-c", "sodium", "jansson"}
 
 
 def test_pytorch_is_optional(installed):

@@ -1,10 +1,12 @@
 /* `pslite config`: the settings that a node started from here would have. */
-#include "json.h"
+#include "json_output.h"
 #include "subcommands.h"
 
 #include <pslite/inspect.h>
 
 #include <getopt.h>
+#include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,8 +24,7 @@ static const char usage[] =
 
 struct listing {
   bool only_changed;
-  bool is_json;
-  struct json json;
+  json_t *array; /* collects the settings for --json; NULL when they are printed as text */
 };
 
 /* The help is written for the reference page, with backquotes round code. */
@@ -52,30 +53,38 @@ static void print_text(const pslite_setting *setting) {
   print_help(setting->help);
 }
 
-static void print_json(struct json *json, const pslite_setting *setting) {
-  json_open(json, NULL, '{');
-  json_text(json, "name", setting->name);
-  json_text(json, "value", setting->value);
-  json_text(json, "source", setting->source);
-  json_text(json, "origin", setting->origin);
-  json_boolean(json, "required", setting->required);
-  json_text(json, "help", setting->help);
-  json_text(json, "accepts", setting->accepts);
-  json_close(json, '}');
+static json_t *setting_to_json(const pslite_setting *setting) {
+  json_t *object = json_object();
+  add_json_member(object, "name", text_to_json(setting->name));
+  add_json_member(object, "value", text_to_json(setting->value));
+  add_json_member(object, "source", text_to_json(setting->source));
+  add_json_member(object, "origin", text_to_json(setting->origin));
+  add_json_member(object, "required", json_boolean(setting->required));
+  add_json_member(object, "help", text_to_json(setting->help));
+  add_json_member(object, "accepts", text_to_json(setting->accepts));
+  return object;
 }
 
-static void visit(void *context, const pslite_setting *setting) {
+static void list_setting(void *context, const pslite_setting *setting) {
   struct listing *listing = context;
-  if (listing->is_json && !listing->json.stream) {
-    listing->json.stream = stdout;
-    json_open(&listing->json, NULL, '[');
-  }
   if (listing->only_changed && strcmp(setting->source, "default") == 0)
     return;
-  if (listing->is_json)
-    print_json(&listing->json, setting);
+  if (listing->array)
+    json_array_append_new(listing->array, setting_to_json(setting));
   else
     print_text(setting);
+}
+
+static int list_settings(bool only_changed, bool as_json) {
+  struct listing listing = {.only_changed = only_changed, .array = as_json ? json_array() : NULL};
+  if (pslite_inspect_settings(NULL, list_setting, &listing) != PSLITE_OK) {
+    fprintf(stderr, "pslite config: %s\n", pslite_last_error());
+    json_decref(listing.array);
+    return EXIT_FAILURE;
+  }
+  if (as_json)
+    print_json_line(listing.array);
+  return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 static int config_main(int argc, char **argv) {
@@ -83,24 +92,16 @@ static int config_main(int argc, char **argv) {
                                         {"json", no_argument, NULL, 'j'},
                                         {"help", no_argument, NULL, 'h'},
                                         {NULL, 0, NULL, 0}};
-  struct listing listing = {0};
+  bool only_changed = false, as_json = false;
   argv[0] = "pslite config"; /* for getopt's messages */
   int letter;
   while ((letter = getopt_long(argc, argv, "ch", names, NULL)) == 'c' || letter == 'j')
-    *(letter == 'c' ? &listing.only_changed : &listing.is_json) = true;
+    *(letter == 'c' ? &only_changed : &as_json) = true;
   if (letter != -1 || optind < argc) {
     fputs(usage, letter == 'h' ? stdout : stderr);
     return letter == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
   }
-  if (pslite_inspect_settings(NULL, visit, &listing) != PSLITE_OK) {
-    fprintf(stderr, "pslite config: %s\n", pslite_last_error());
-    return EXIT_FAILURE;
-  }
-  if (listing.is_json) {
-    json_close(&listing.json, ']');
-    putchar('\n');
-  }
-  return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+  return list_settings(only_changed, as_json);
 }
 
 const struct subcommand config_subcommand = {

@@ -1,93 +1,79 @@
-/* Shows the library's examination of this host as it goes, so that a driver that hangs shows too.
- */
+/* `pslite doctor` outside a job: prints the facts that pslite_examine finds about this host. */
 #include "doctor/doctor.h"
-#include "json.h"
+#include "json_output.h"
 
-#include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define LABEL_WIDTH 12
 
-struct page {
-  struct json json;
-  bool in_object, in_list;
-  bool is_labelled; /* the topic's name has been shown */
+struct output {
   bool has_facts;
+  bool is_label_printed; /* in text, only the first line of a topic or a list has its name */
+  json_t *document;      /* owns the next two */
+  json_t *list;          /* the latest list */
+  json_t *object;        /* the latest topic or item, to which values are added */
 };
 
-static void show_text(void *context, const pslite_fact *fact) {
-  struct page *page = context;
-  page->has_facts = true;
+/* Each fact is printed at once, so that the user can see where a driver hangs. */
+static void print_fact(void *context, const pslite_fact *fact) {
+  struct output *output = context;
+  output->has_facts = true;
   if (fact->kind == PSLITE_FACT_TOPIC || fact->kind == PSLITE_FACT_LIST)
-    page->is_labelled = false;
+    output->is_label_printed = false;
   else if (fact->kind != PSLITE_FACT_ITEM)
     return;
   if (!fact->text)
     return;
   char label[LABEL_WIDTH];
-  snprintf(label, sizeof label, "%s", page->is_labelled ? "" : fact->name);
+  snprintf(label, sizeof label, "%s", output->is_label_printed ? "" : fact->name);
   for (char *underscore; (underscore = strchr(label, '_'));)
     *underscore = ' ';
-  page->is_labelled = true;
+  output->is_label_printed = true;
   printf("%-*s", LABEL_WIDTH, label);
   print_indented(fact->text, LABEL_WIDTH);
   putchar('\n');
   fflush(stdout);
 }
 
-static void close_heading(struct page *page, bool list_too) {
-  if (page->in_object)
-    json_close(&page->json, '}');
-  if (page->in_list && list_too)
-    json_close(&page->json, ']');
-  page->in_object = false;
-  page->in_list &= !list_too;
-}
-
-static void show_json(void *context, const pslite_fact *fact) {
-  struct page *page = context;
-  struct json *json = &page->json;
-  if (!page->has_facts)
-    json_open(json, NULL, '{');
-  page->has_facts = true;
+static void add_fact_to_json(void *context, const pslite_fact *fact) {
+  struct output *output = context;
+  output->has_facts = true;
   switch (fact->kind) {
-  case PSLITE_FACT_LIST:
-    close_heading(page, true);
-    json_open(json, fact->name, '[');
-    page->in_list = true;
-    break;
   case PSLITE_FACT_TOPIC:
+    output->object = json_object();
+    add_json_member(output->document, fact->name, output->object);
+    break;
+  case PSLITE_FACT_LIST:
+    output->list = json_array();
+    add_json_member(output->document, fact->name, output->list);
+    break;
   case PSLITE_FACT_ITEM:
-    close_heading(page, fact->kind == PSLITE_FACT_TOPIC);
-    json_open(json, page->in_list ? NULL : fact->name, '{');
-    page->in_object = true;
+    output->object = json_object();
+    json_array_append_new(output->list, output->object);
     break;
   case PSLITE_FACT_TEXT:
-    json_text(json, fact->name, fact->text);
+    add_json_member(output->object, fact->name, text_to_json(fact->text));
     break;
   case PSLITE_FACT_NUMBER:
-    if (fabs(fact->number) < 0x1p63 && fact->number == floor(fact->number))
-      json_integer(json, fact->name, (int64_t)fact->number);
-    else
-      json_real(json, fact->name, fact->number);
+    add_json_member(output->object, fact->name, number_to_json(fact->number));
     break;
   case PSLITE_FACT_BOOLEAN:
-    json_boolean(json, fact->name, fact->number != 0);
+    add_json_member(output->object, fact->name, json_boolean(fact->number != 0));
     break;
   }
 }
 
 int examine_host(const char *const *settings, bool as_json) {
-  struct page page = {.json = {.stream = stdout}};
+  struct output output = {.document = as_json ? json_object() : NULL};
   pslite_options options = {.struct_size = sizeof options, .settings = settings};
-  pslite_status status = pslite_examine(&options, as_json ? show_json : show_text, &page);
-  if (!page.has_facts) {
+  pslite_status status = pslite_examine(&options, as_json ? add_fact_to_json : print_fact, &output);
+  if (!output.has_facts) {
     fprintf(stderr, "pslite doctor: %s\n", pslite_last_error());
+    json_decref(output.document);
   } else if (as_json) {
-    close_heading(&page, true);
-    json_close(&page.json, '}');
-    putchar('\n');
+    print_json_line(output.document);
   }
   return status == PSLITE_OK ? EXIT_SUCCESS : EXIT_FAILURE;
 }

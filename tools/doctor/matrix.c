@@ -1,6 +1,6 @@
 /* Prints the matrix of pairs. */
 #include "doctor/doctor.h"
-#include "json.h"
+#include "json_output.h"
 
 #include <stdio.h>
 
@@ -78,42 +78,42 @@ void matrix_print_text(const struct matrix *matrix) {
   print_nodes(matrix, PSLITE_WORKER);
 }
 
-static void write_nodes(struct json *json, const struct matrix *matrix, unsigned role) {
+static json_t *nodes_to_json(const struct matrix *matrix, unsigned role) {
   bool works = role == PSLITE_WORKER;
-  json_open(json, works ? "workers" : "servers", '[');
+  json_t *array = json_array();
   for (int rank = 0; rank < (works ? matrix->worker_count : matrix->server_count); rank++) {
     const struct host *host = &(works ? matrix->workers : matrix->servers)[rank];
-    json_open(json, NULL, '{');
-    json_text(json, "host", host->address);
-    json_boolean(json, "odd", matrix_blames(matrix, role, rank));
-    json_text(json, "note", host->note[0] ? host->note : NULL);
-    json_close(json, '}');
+    json_t *object = json_object();
+    add_json_member(object, "host", text_to_json(host->address));
+    add_json_member(object, "odd", json_boolean(matrix_blames(matrix, role, rank)));
+    add_json_member(object, "note", text_to_json(host->note[0] ? host->note : NULL));
+    json_array_append_new(array, object);
   }
-  json_close(json, ']');
+  return array;
+}
+
+static json_t *pair_to_json(const struct matrix *matrix, int worker, int server) {
+  static const char *const oddity_names[] = {NULL, "latency", "bandwidth", "van", "failed"};
+  size_t index = index_of(matrix, worker, server);
+  const struct pair *pair = &matrix->pairs[index];
+  json_t *object = json_object();
+  add_json_member(object, "worker", json_integer(worker));
+  add_json_member(object, "server", json_integer(server));
+  add_json_member(object, "van", text_to_json(pair->van[0] ? pair->van : NULL));
+  add_json_member(object, "latency_us", number_to_json(pair->latency_us));
+  add_json_member(object, "gbps", number_to_json(pair->gbps));
+  add_json_member(object, "odd", text_to_json(oddity_names[matrix->oddities[index]]));
+  return object;
 }
 
 void matrix_print_json(const struct matrix *matrix) {
-  static const char *const oddity_names[] = {NULL, "latency", "bandwidth", "van", "failed"};
-  struct json json = {.stream = stdout};
-  json_open(&json, NULL, '{');
-  write_nodes(&json, matrix, PSLITE_SERVER);
-  write_nodes(&json, matrix, PSLITE_WORKER);
-  json_open(&json, "pairs", '[');
-  for (int worker = 0; worker < matrix->worker_count; worker++) {
-    for (int server = 0; server < matrix->server_count; server++) {
-      size_t index = index_of(matrix, worker, server);
-      const struct pair *pair = &matrix->pairs[index];
-      json_open(&json, NULL, '{');
-      json_integer(&json, "worker", worker);
-      json_integer(&json, "server", server);
-      json_text(&json, "van", pair->van[0] ? pair->van : NULL);
-      json_real(&json, "latency_us", pair->latency_us);
-      json_real(&json, "gbps", pair->gbps);
-      json_text(&json, "odd", oddity_names[matrix->oddities[index]]);
-      json_close(&json, '}');
-    }
-  }
-  json_close(&json, ']');
-  json_close(&json, '}');
-  putchar('\n');
+  json_t *pairs = json_array();
+  for (int worker = 0; worker < matrix->worker_count; worker++)
+    for (int server = 0; server < matrix->server_count; server++)
+      json_array_append_new(pairs, pair_to_json(matrix, worker, server));
+  json_t *document = json_object();
+  add_json_member(document, "servers", nodes_to_json(matrix, PSLITE_SERVER));
+  add_json_member(document, "workers", nodes_to_json(matrix, PSLITE_WORKER));
+  add_json_member(document, "pairs", pairs);
+  print_json_line(document);
 }

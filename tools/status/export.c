@@ -1,18 +1,15 @@
-/* The status for scripts: one line of JSON. */
+/* Prints a job's status as one line of JSON. docs/monitoring.md lists the fields. */
 #include "status/status.h"
 
-#include "json.h"
+#include "json_output.h"
 
-static void write_rank(struct json *json, const char *name, int rank) {
-  if (rank < 0)
-    json_text(json, name, NULL);
-  else
-    json_integer(json, name, rank);
+static json_t *rank_to_json(int rank) {
+  return rank < 0 ? json_null() : json_integer(rank);
 }
 
-static void write_counters(struct json *json, const pslite_stats *stats) {
-  json_open(json, "counters", '{');
-#define COUNTER(name) json_integer(json, #name, (int64_t)stats->name)
+static json_t *counters_to_json(const pslite_stats *stats) {
+  json_t *object = json_object();
+#define COUNTER(name) add_json_member(object, #name, json_integer((json_int_t)stats->name))
   COUNTER(requests);
   COUNTER(sent_bytes);
   COUNTER(received_bytes);
@@ -32,91 +29,93 @@ static void write_counters(struct json *json, const pslite_stats *stats) {
   COUNTER(doorbells);
   COUNTER(completions);
 #undef COUNTER
-  json_close(json, '}');
+  return object;
 }
 
-static void write_answer(struct json *json, const pslite_node_report *node) {
-  json_open(json, "vans", '{');
+static json_t *rates_to_json(const pslite_node_report *node) {
+  json_t *object = json_object();
+  add_json_member(object, "requests", number_to_json(RATE(node, requests)));
+  add_json_member(object, "sent_bytes", number_to_json(RATE(node, sent_bytes)));
+  add_json_member(object, "received_bytes", number_to_json(RATE(node, received_bytes)));
+  return object;
+}
+
+static json_t *vans_to_json(const pslite_node_report *node) {
+  json_t *object = json_object();
   for (size_t i = 0; i < node->van_count; i++)
-    json_integer(json, node->vans[i], node->van_peers[i]);
-  json_close(json, '}');
-  json_open(json, "steps_down", '[');
+    add_json_member(object, node->vans[i], json_integer(node->van_peers[i]));
+  return object;
+}
+
+static json_t *steps_to_json(const pslite_node_report *node) {
+  json_t *array = json_array();
   for (size_t i = 0; i < node->step_count; i++)
     if (node->steps[i])
-      json_text(json, NULL, node->steps[i]);
-  json_close(json, ']');
-  if (!node->stats) {
-    json_text(json, "rates", NULL);
-    json_text(json, "counters", NULL);
-    return;
-  }
-  json_open(json, "rates", '{');
-  json_real(json, "requests", RATE(node, requests));
-  json_real(json, "sent_bytes", RATE(node, sent_bytes));
-  json_real(json, "received_bytes", RATE(node, received_bytes));
-  json_close(json, '}');
-  write_counters(json, node->stats);
+      json_array_append_new(array, text_to_json(node->steps[i]));
+  return array;
 }
 
-static void write_node(struct json *json, const pslite_node_report *node) {
-  json_open(json, NULL, '{');
-  json_text(json, "role", role_name(node->roles));
-  write_rank(json, "worker_rank", node->worker_rank);
-  write_rank(json, "server_rank", node->server_rank);
-  json_integer(json, "incarnation", node->incarnation);
-  json_text(json, "host", node->host_name);
-  json_text(json, "address", node->address);
-  json_integer(json, "pid", node->process_id);
-  json_text(json, "version", node->version);
-  json_text(json, "state", node_state(node));
-  json_text(json, "loss", node->loss);
-  write_answer(json, node);
-  json_close(json, '}');
+static json_t *node_to_json(const pslite_node_report *node) {
+  json_t *object = json_object();
+  add_json_member(object, "role", text_to_json(role_name(node->roles)));
+  add_json_member(object, "worker_rank", rank_to_json(node->worker_rank));
+  add_json_member(object, "server_rank", rank_to_json(node->server_rank));
+  add_json_member(object, "incarnation", json_integer(node->incarnation));
+  add_json_member(object, "host", text_to_json(node->host_name));
+  add_json_member(object, "address", text_to_json(node->address));
+  add_json_member(object, "pid", json_integer(node->process_id));
+  add_json_member(object, "version", text_to_json(node->version));
+  add_json_member(object, "state", text_to_json(node_state(node)));
+  add_json_member(object, "loss", text_to_json(node->loss));
+  add_json_member(object, "vans", vans_to_json(node));
+  add_json_member(object, "steps_down", steps_to_json(node));
+  add_json_member(object, "rates", node->stats ? rates_to_json(node) : json_null());
+  add_json_member(object, "counters", node->stats ? counters_to_json(node->stats) : json_null());
+  return object;
 }
 
-static void write_parties(struct json *json, const char *name, const struct parties *parties) {
-  json_open(json, name, '[');
+static json_t *parties_to_json(const struct parties *parties) {
+  json_t *array = json_array();
   for (size_t i = 0; i < parties->count; i++) {
     const struct party *party = &parties->list[i];
-    json_open(json, NULL, '{');
-    json_text(json, "role", role_name(party->role));
-    write_rank(json, "rank", party->rank);
-    json_text(json, "host", party->node ? party->node->host_name : NULL);
-    json_close(json, '}');
+    json_t *object = json_object();
+    add_json_member(object, "role", text_to_json(role_name(party->role)));
+    add_json_member(object, "rank", rank_to_json(party->rank));
+    add_json_member(object, "host", text_to_json(party->node ? party->node->host_name : NULL));
+    json_array_append_new(array, object);
   }
-  json_close(json, ']');
+  return array;
 }
 
-static void write_findings(struct json *json, const struct findings *findings) {
-  write_rank(json, "busiest_server", findings->busiest ? findings->busiest->server_rank : -1);
-  json_real(json, "imbalance", findings->busiest ? findings->imbalance : 1);
-  json_open(json, "waits", '[');
+static json_t *waits_to_json(const struct findings *findings) {
+  json_t *array = json_array();
   for (size_t i = 0; i < findings->wait_count; i++) {
     const struct wait *wait = &findings->waits[i];
-    json_open(json, NULL, '{');
-    json_text(json, "kind", wait->kind);
-    json_real(json, "seconds", wait->seconds);
-    write_parties(json, "for", &wait->awaited);
-    json_close(json, '}');
+    json_t *object = json_object();
+    add_json_member(object, "kind", text_to_json(wait->kind));
+    add_json_member(object, "seconds", number_to_json(wait->seconds));
+    add_json_member(object, "for", parties_to_json(&wait->awaited));
+    json_array_append_new(array, object);
   }
-  json_close(json, ']');
-  write_parties(json, "stragglers", &findings->stragglers);
+  return array;
 }
 
 void print_json(const pslite_job_report *job, const struct findings *findings) {
-  struct json json = {.stream = stdout};
-  json_open(&json, NULL, '{');
-  json_text(&json, "scheduler", job->scheduler);
-  json_text(&json, "job_id", job->job_id);
-  json_text(&json, "phase", phase_name(job->phase));
-  json_real(&json, "age", job->age);
-  json_integer(&json, "servers", job->server_count);
-  json_integer(&json, "workers", job->worker_count);
-  json_open(&json, "nodes", '[');
+  json_t *nodes = json_array();
   for (size_t i = 0; i < job->node_count; i++)
-    write_node(&json, job->nodes[i]);
-  json_close(&json, ']');
-  write_findings(&json, findings);
-  json_close(&json, '}');
-  putchar('\n');
+    json_array_append_new(nodes, node_to_json(job->nodes[i]));
+  const pslite_node_report *busiest = findings->busiest;
+  json_t *document = json_object();
+  add_json_member(document, "scheduler", text_to_json(job->scheduler));
+  add_json_member(document, "job_id", text_to_json(job->job_id));
+  add_json_member(document, "phase", text_to_json(phase_name(job->phase)));
+  add_json_member(document, "age", number_to_json(job->age));
+  add_json_member(document, "servers", json_integer(job->server_count));
+  add_json_member(document, "workers", json_integer(job->worker_count));
+  add_json_member(document, "nodes", nodes);
+  add_json_member(document, "busiest_server", rank_to_json(busiest ? busiest->server_rank : -1));
+  add_json_member(document, "imbalance", number_to_json(busiest ? findings->imbalance : 1));
+  add_json_member(document, "waits", waits_to_json(findings));
+  add_json_member(document, "stragglers", parties_to_json(&findings->stragglers));
+  print_json_line(document);
 }

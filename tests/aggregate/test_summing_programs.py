@@ -10,8 +10,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from commands import no_inherited_job, pslite  # noqa: F401
 from ports import held_port
-from programs.conftest import no_inherited_job, pslite  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[2]
 SERVE_OR_WORK = 'if [ "$DMLC_ROLE" = worker ]; then exec "$0"; else exec "$@"; fi'

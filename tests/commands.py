@@ -1,3 +1,5 @@
+"""Fixtures for tests that run commands. A conftest.py imports those that its folder needs."""
+
 import os
 import subprocess
 
@@ -40,3 +42,26 @@ def need():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
     return check
+
+
+@pytest.fixture(autouse=True)
+def no_inherited_job(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("DMLC_", "PSLITE_")) and not name.startswith("PSLITE_TEST_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def pslite(build):
+    """Runs the pslite command to its end. Keywords in capitals go to the environment."""
+
+    def run(*arguments, timeout=180, **settings):
+        return subprocess.run(
+            [build / "bin/pslite", *map(str, arguments)],
+            env={**os.environ, **settings},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+
+    return run

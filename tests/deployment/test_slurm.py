@@ -9,7 +9,7 @@ import pytest
 from faults.network import Network
 from faults.process import wait_until
 
-from operating.test_launchers import assert_summed
+from deployment.test_launchers import assert_summed
 
 CONFIGURATION = """
 ClusterName=test

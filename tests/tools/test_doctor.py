@@ -176,9 +176,9 @@ def test_alone_it_joins_no_job(examine):
         ("cuIpcGetMemHandle", "require", None, "GPU 0 has no CUDA IPC"),
     ],
 )
-def test_gpu_paths_follow_the_drivers_double(examine, build, failing, direct, paths, finding):
-    double = {"LD_LIBRARY_PATH": str(build / "tests/gpu-double"), "CUDA_DOUBLE_FAIL": failing}
-    report = examine(PSLITE_VAN="shm,tcp", PSLITE_GPU_DIRECT=direct, **double)
+def test_gpu_paths_follow_the_mock_driver(examine, build, failing, direct, paths, finding):
+    mock = {"LD_LIBRARY_PATH": str(build / "tests/gpu-double"), "CUDA_DOUBLE_FAIL": failing}
+    report = examine(PSLITE_VAN="shm,tcp", PSLITE_GPU_DIRECT=direct, **mock)
     job = report["job"]
     assert len(report["gpus"]) == (0 if failing == "cuInit" else 2)
     assert job["runs"] == (paths is not None)

@@ -1,0 +1,1 @@
+from commands import job, need, run  # noqa: F401

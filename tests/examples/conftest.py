@@ -1,0 +1,1 @@
+from commands import no_inherited_job, pslite  # noqa: F401

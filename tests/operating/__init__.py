@@ -1,1 +1,0 @@
-"""Launching jobs, and looking at them."""

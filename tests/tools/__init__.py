@@ -1,0 +1,1 @@
+"""Tests of the `pslite` command, whose source is in tools/."""

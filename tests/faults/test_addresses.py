@@ -9,7 +9,11 @@ from faults.process import ROLES, assert_fails
 from faults.sockets import listeners
 
 
-@case("The scheduler is given by host name or IPv6 address", "The job runs.", vans=WITH_SOCKETS)
+@case(
+    "The scheduler's address is a host name or an IPv6 address",
+    "The job runs.",
+    vans=WITH_SOCKETS,
+)
 def test_names_and_ipv6(job):
     for host in ("localhost", "::1", "[::1]"):
         job.start(DMLC_PS_ROOT_URI=host)
@@ -20,7 +24,7 @@ def test_names_and_ipv6(job):
 
 @case(
     "A server listens on one address and advertises another",
-    "Workers connect to `DMLC_NODE_HOST`, and it listens on `PSLITE_LISTEN_HOST`.",
+    "The server listens on `PSLITE_LISTEN_HOST`, and the workers connect to its `DMLC_NODE_HOST`.",
     vans=OVER_IP,
 )
 def test_listening_and_advertised_addresses(job):
@@ -34,8 +38,9 @@ def test_listening_and_advertised_addresses(job):
 
 
 @case(
-    "A host has several interfaces",
-    "A node uses the one that routes to the scheduler, unless `DMLC_INTERFACE` names another.",
+    "A host has several network interfaces",
+    "A node uses the interface that routes to the scheduler, unless `DMLC_INTERFACE` names "
+    "another.",
     vans=OVER_IP,
 )
 def test_choice_of_interface(job):
@@ -61,9 +66,9 @@ def run_on_both(job, first, second, settings_of_first=(), settings_of_second=())
 
 
 @case(
-    "The scheduler's host maps its own name to an address that others can't reach",
-    "The job runs, on IPv4 or IPv6 and whatever the default route is. Each peer connects to the "
-    "address at which it reached the scheduler.",
+    "The scheduler's host maps its own name to an address that other hosts cannot reach",
+    "The job runs on IPv4 and on IPv6, with any default route. To reach a node on that host, each "
+    "peer uses the address at which it reached the scheduler.",
     vans=OVER_IP,
 )
 def test_name_that_leads_elsewhere_on_its_own_host(job):
@@ -82,8 +87,8 @@ def test_name_that_leads_elsewhere_on_its_own_host(job):
 
 
 @case(
-    "Hosts have only link-local IPv6 addresses, on interfaces with different names",
-    "The job runs. Each host uses its own interface as the scope.",
+    "The hosts have only link-local IPv6 addresses, on interfaces with different names",
+    "The job runs. Each host uses its own interface as the scope of those addresses.",
     vans=OVER_IP,
 )
 def test_link_local_addresses(job):
@@ -97,7 +102,8 @@ def test_link_local_addresses(job):
 
 
 @case(
-    "Rank 0 has `MASTER_ADDR=localhost` or `0.0.0.0`, and the other hosts its real address",
+    "Rank 0 has `MASTER_ADDR=localhost` or `0.0.0.0`, and the other hosts have the real address of "
+    "rank 0",
     "The job runs.",
     vans=OVER_IP,
 )
@@ -115,7 +121,7 @@ def test_rank_0_names_itself_differently(job):
 
 @case(
     "A scheduler has `DMLC_PS_ROOT_URI=localhost`, and waits for nodes on other hosts",
-    "It says that it listens only on loopback.",
+    "The scheduler logs that it listens only on loopback.",
     once=True,
 )
 def test_scheduler_on_loopback_says_so(job):
@@ -138,8 +144,9 @@ def ranks_of_hosts(van, hosts, **settings):
 
 
 @case(
-    "The same hosts join in another order",
-    "They get the same ranks: in the order of `BYTEPS_ORDERED_HOSTS`, if that is set.",
+    "The same hosts join in a different order than in an earlier run",
+    "The hosts get the same ranks as before. If `BYTEPS_ORDERED_HOSTS` is set, the ranks follow "
+    "its order.",
     vans=WITH_SOCKETS,
     once=True,
 )
@@ -153,8 +160,9 @@ def test_stable_ranks(job):
 
 
 @case(
-    "Values have capitals, spaces, quotes, units or a carriage return",
-    "They work. An unknown `PSLITE_*` name gets a warning with the nearest known one.",
+    "The values of settings contain capitals, spaces, quotes, units or a carriage return",
+    "The node accepts those values. For an unknown `PSLITE_*` variable, the node logs a warning "
+    "that suggests the most similar known name.",
     once=True,
 )
 def test_values_as_people_type_them(job):
@@ -176,8 +184,9 @@ def test_values_as_people_type_them(job):
 
 @case(
     "A launch script was written for ps-lite or BytePS",
-    "It works. A van that pslite lacks maps to the nearest, and a request for RDMA falls back "
-    "with a warning. [Settings](settings.md) lists the variables.",
+    "The script works. If it names a van that pslite lacks, pslite uses the most similar van. If "
+    "it asks for RDMA on a host without RDMA, pslite warns and uses another van. "
+    "[Settings](settings.md) lists the variables.",
     vans=("zmq",),
 )
 def test_launch_scripts_of_ps_lite(job):
@@ -205,7 +214,7 @@ def test_launch_scripts_of_ps_lite(job):
 
 @case(
     "A server's host has `net.ipv4.ip_nonlocal_bind=1`",
-    "The job runs. Workers connect to the server's own address.",
+    "The job runs. The workers connect to an address that really belongs to the server's host.",
     vans=("tcp",),
 )
 def test_host_that_binds_any_address(job):
@@ -222,7 +231,7 @@ def test_host_that_binds_any_address(job):
 
 @case(
     "A server has `DMLC_PS_ROOT_URI=localhost`, and a worker is on another host",
-    "The start fails, and says that the server listens only on loopback.",
+    "The start fails, and the message says that the server listens only on loopback.",
     vans=("tcp",),
 )
 def test_server_on_loopback_is_named(job):

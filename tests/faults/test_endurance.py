@@ -9,15 +9,18 @@ from faults.process import assert_ok
 
 
 @case(
-    "Nodes are killed, frozen and replaced, and links cut, at random, under pushes, collectives "
-    "and rounds",
-    "No hang, crash, leak or wrong sum.",
+    "During pushes, collective calls and rounds, random nodes are killed, frozen and replaced, and "
+    "random links are cut",
+    "No node hangs, crashes or leaks, and no sum is wrong.",
 )
 def test_chaos(job):
     chaos.run(job, 100 if FULL else 12, int(os.environ.get("PSLITE_TEST_SEED") or 1))
 
 
-@case("Healthy jobs run one after another on one port", "Each starts and finishes.")
+@case(
+    "Healthy jobs run one after another on the same port",
+    "Each job starts and finishes.",
+)
 def test_jobs_in_a_row(job):
     for _ in range(500 if FULL else 10):
         with Job(job.van) as one:

@@ -12,7 +12,10 @@ def sockets_of(process):
     return [what for what in descriptors_of(process).values() if what.startswith("socket:")]
 
 
-@case("A node's process forks", "The parent is unharmed. A call in the child fails with `FORKED`.")
+@case(
+    "A node's process forks",
+    "The parent continues unharmed. A call to the library in the child fails with `FORKED`.",
+)
 def test_fork(job):
     job.start()
     job.start_traffic(pause_ms=1)
@@ -32,9 +35,9 @@ def test_fork(job):
 
 
 @case(
-    "A child outlives its killed parent",
-    "It holds none of the library's sockets. The death is known as soon as any other, and the "
-    "parent's ports are free.",
+    "A node is killed, and its forked child stays alive",
+    "The child holds none of the library's sockets. The job learns of the node's death as quickly "
+    "as usual, and the node's ports become free.",
 )
 def test_child_outlives_parent(job):
     job.start(2, 2)
@@ -55,7 +58,8 @@ def test_child_outlives_parent(job):
 
 @case(
     "A node's process runs another program, or is killed",
-    "The program inherits none of the library's descriptors, and no file is left in `/dev/shm`.",
+    "The other program inherits none of the library's file descriptors. No file is left in "
+    "`/dev/shm`.",
 )
 def test_nothing_is_inherited_or_left(job):
     job.start()

@@ -19,8 +19,9 @@ def restart_server_under(job, worker, kind):
 
 
 @case(
-    "A server is restarted while only some workers are in a call of their group",
-    "That call fails for every worker, also for one that comes to it later. The next calls work.",
+    "A server is restarted while only some of the workers have begun a call on their group",
+    "That call fails for every worker, including a worker that begins the call later. The calls "
+    "after it work.",
 )
 def test_server_restarts_between_calls(job):
     job.start(1, 2)
@@ -36,7 +37,8 @@ def test_server_restarts_between_calls(job):
 
 @case(
     "A worker finishes while a server is being replaced",
-    "The replacement learns of it, and fails the calls that would wait for that worker.",
+    "The new server learns that the worker has finished, and fails the calls that would wait for "
+    "that worker.",
     once=True,
 )
 def test_worker_finishes_before_a_replacement(job):
@@ -55,8 +57,9 @@ def test_worker_finishes_before_a_replacement(job):
 
 
 @case(
-    "A worker is killed while the others are in a call of their group",
-    "The call fails for all of them. After a replacement has come, new groups work.",
+    "A worker is killed while the other workers are in a call on their group",
+    "The call fails for all of those workers. After a replacement has joined, newly opened groups "
+    "work.",
 )
 def test_worker_dies_during_a_call(job):
     job.start(2, 3)
@@ -77,9 +80,10 @@ def test_worker_dies_during_a_call(job):
 
 
 @case(
-    "One worker loses its link to a server for good, while both reach the scheduler",
-    "The worker tells the server through the scheduler. The calls of every worker's group fail "
-    "within `PSLITE_PEER_TIMEOUT` and a few seconds, and name that worker.",
+    "One worker permanently loses its link to a server, but both still reach the scheduler",
+    "The worker informs the server through the scheduler. The group calls of every worker fail "
+    "within `PSLITE_PEER_TIMEOUT` plus a few seconds. Their messages name the worker that lost its "
+    "link.",
     vans=OVER_IP,
 )
 def test_one_worker_loses_the_server(job):
@@ -102,8 +106,9 @@ def test_one_worker_loses_the_server(job):
 
 
 @case(
-    "A worker departs with `pslite_finish_within`, and its last words to a server are lost",
-    "The server learns of it from the scheduler, and fails the calls that wait for that worker.",
+    "A worker departs with `pslite_finish_within`, and its last messages to a server are lost",
+    "The scheduler tells the server that the worker has departed. The server fails the calls that "
+    "wait for that worker.",
     vans=("tcp",),
 )
 def test_worker_departs_unheard(job):

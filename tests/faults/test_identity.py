@@ -13,8 +13,8 @@ FILE = ".pslite-token"
 
 
 @case(
-    "A user's first job starts",
-    "Its nodes make one `~/.pslite-token` between them, which only that user can read.",
+    "A user starts a job for the first time",
+    "The nodes together create one `~/.pslite-token`, which only that user can read.",
     once=True,
 )
 def test_first_job(job):
@@ -29,8 +29,9 @@ def test_first_job(job):
 
 
 @case(
-    "A node has another home folder than the scheduler, and no token is set",
-    "It fails with `REFUSED`, and names the file to copy. With that copy it joins.",
+    "A node has a different home folder than the scheduler, and no token is set",
+    "The node fails with `REFUSED`, and its message names the file to copy. With a copy of that "
+    "file, the node can join.",
     once=True,
 )
 def test_other_home(job):
@@ -47,7 +48,7 @@ def test_other_home(job):
 
 @case(
     "Other users can read `~/.pslite-token`",
-    "The start fails with `BAD_SETTING`, and says to use `chmod 600`.",
+    "The start fails with `BAD_SETTING`, and the message says to use `chmod 600`.",
     once=True,
 )
 def test_token_that_is_no_secret(job):
@@ -59,8 +60,8 @@ def test_token_that_is_no_secret(job):
 
 @case(
     "The home folder is read-only or missing",
-    "The token is kept in `/tmp`, or else in `/dev/shm`, and a job on one host runs. A file that "
-    "another user has put there is not used.",
+    "The nodes keep the token in `/tmp`, or else in `/dev/shm`, so a job on one host runs. They do "
+    "not use a token file that another user has put there.",
     vans=WITH_SOCKETS,
     once=True,
 )
@@ -89,8 +90,9 @@ def test_no_home(job):
 
 
 @case(
-    "Two launches on one host are given the same port, as for `MASTER_PORT` 29500 and 38500",
-    "The later scheduler moves to another port, and each node finds its own. Both jobs run.",
+    "Two launches on one host derive the same port, as they do from `MASTER_PORT` 29500 and 38500",
+    "The later scheduler moves to another port, and each node finds its own scheduler. Both jobs "
+    "run.",
     vans=WITH_SOCKETS,
     once=True,
 )
@@ -113,7 +115,7 @@ def test_two_launches(job):
 
 
 @case(
-    "A launch script with no job id is run again while the old job has a lost node",
+    "A launch script without a job id is run again while the old job has a lost node",
     "The new nodes fail with `REFUSED`, even within the same Slurm allocation. Only a node with "
     "the job's `PSLITE_JOB_ID` can be a replacement.",
     once=True,
@@ -139,8 +141,8 @@ def test_script_is_run_again(job):
 
 
 @case(
-    "The scheduler has no job id, and nodes with different `PSLITE_JOB_ID` come",
-    "The first one's id holds, and the others fail with `REFUSED`.",
+    "The scheduler has no job id, and nodes with different values of `PSLITE_JOB_ID` try to join",
+    "The id of the first node becomes the job's id. Nodes with another id fail with `REFUSED`.",
     once=True,
 )
 def test_nodes_disagree_on_the_id(job):
@@ -152,9 +154,9 @@ def test_nodes_disagree_on_the_id(job):
 
 
 @case(
-    "The scheduler has no job id, and nor has the first node",
-    "A node with a `PSLITE_JOB_ID` fails with `REFUSED`. The nodes of one launcher's job may "
-    "join, and those of a second may not.",
+    "Neither the scheduler nor the first node has a job id",
+    "A node that has a `PSLITE_JOB_ID` fails with `REFUSED`. Nodes that have only a launcher's id "
+    "may join, but they must all have the same one.",
     once=True,
 )
 def test_nodes_with_and_without_ids(job):
@@ -170,8 +172,9 @@ def test_nodes_with_and_without_ids(job):
 
 
 @case(
-    "Two MPICH launches that span hosts have their schedulers on one host",
-    "Each node finds its own launch's scheduler, by the address of its `mpiexec`. Both jobs run.",
+    "Two MPICH launches span several hosts, and have their schedulers on the same host",
+    "Each node recognises the scheduler of its own launch by the address of its `mpiexec`. Both "
+    "jobs run.",
     vans=WITH_SOCKETS,
     once=True,
 )
@@ -195,9 +198,11 @@ def test_two_launches_of_mpich(job):
 
 
 @case(
-    "A launch script with no job id is run again while the old job still waits for a node",
-    "The old job fails with `REFUSED` when the new scheduler starts, and the new job takes the "
-    "port. A job with a `PSLITE_JOB_ID` or another launcher's id goes on waiting.",
+    "A launch script without a job id is run again while the old job still waits for a node to "
+    "join",
+    "When the new scheduler starts, the old job fails with `REFUSED`, and the new job takes the "
+    "port. An old job continues to wait if it has a `PSLITE_JOB_ID`, or a different id from its "
+    "launcher.",
     once=True,
 )
 def test_script_is_run_again_before_the_start(job):

@@ -18,9 +18,9 @@ from faults.relay import Relay
 
 
 @case(
-    "A data link breaks between two living nodes",
-    "Its requests fail with `LINK_BROKEN`, each with its fate, and none is handled twice. The "
-    "link is made again on the same van.",
+    "A data link breaks while both of its nodes are alive",
+    "The requests on that link fail with `LINK_BROKEN`. Each one has a fate, and none is handled "
+    "twice. The worker makes a new link on the same van.",
     vans=WITH_SOCKETS,
 )
 def test_broken_link(job):
@@ -41,7 +41,8 @@ def test_broken_link(job):
 
 @case(
     "A host is cut off from the network",
-    "Both sides know within `PSLITE_PEER_TIMEOUT`, and the rest of the job goes on.",
+    "The nodes on both sides of the cut know within `PSLITE_PEER_TIMEOUT`. The rest of the job "
+    "continues.",
     vans=OVER_IP,
 )
 def test_cut_off_host(job):
@@ -60,9 +61,9 @@ def test_cut_off_host(job):
 
 
 @case(
-    "A worker and a server can't reach each other, but both reach the scheduler",
-    "The link can't be made again, so the worker takes that server for lost and its requests "
-    "fail. Other pairs go on.",
+    "A worker and a server cannot reach each other, but both reach the scheduler",
+    "The worker cannot make a new link, so it counts that server as lost. The worker's requests to "
+    "that server fail. Other pairs of nodes continue.",
     vans=OVER_IP,
 )
 def test_cut_between_two_hosts(job):
@@ -83,8 +84,8 @@ def test_cut_between_two_hosts(job):
 
 
 @case(
-    "The scheduler's host is cut off",
-    "As if the scheduler were killed, within `PSLITE_PEER_TIMEOUT`.",
+    "The scheduler's host is cut off from the network",
+    "Within `PSLITE_PEER_TIMEOUT`, the job reacts as if the scheduler had been killed.",
     vans=WITH_SOCKETS,
 )
 def test_cut_off_scheduler(job):
@@ -100,8 +101,8 @@ def test_cut_off_scheduler(job):
 
 
 @case(
-    "The network is out for a small part of `PSLITE_PEER_TIMEOUT`",
-    "Requests are late, and nothing fails.",
+    "The network is down for much less than `PSLITE_PEER_TIMEOUT`",
+    "Requests complete late, and nothing fails.",
     vans=OVER_IP,
 )
 def test_brief_outage(job):
@@ -117,7 +118,7 @@ def test_brief_outage(job):
 
 @case(
     "A link is saturated for longer than `PSLITE_PEER_TIMEOUT`",
-    "Nobody is taken for lost, even if one window's worth takes longer than that.",
+    "No node counts as lost, even if sending `PSLITE_WINDOW` bytes takes longer than that timeout.",
     vans=OVER_IP,
 )
 def test_saturated_link(job):
@@ -130,8 +131,9 @@ def test_saturated_link(job):
 
 
 @case(
-    "Some nodes share a host and others don't",
-    "Each pair takes the first van that works for it: `shm` within a host, `tcp` between hosts.",
+    "Some nodes share a host, and other nodes do not",
+    "Each pair of nodes uses the first van that works for that pair, such as `shm` within a host "
+    "and `tcp` between hosts.",
     vans=("shm",),
 )
 def test_vans_are_chosen_per_pair(job):
@@ -178,8 +180,8 @@ def test_reset_connection_to_the_scheduler(job):
 
 
 @case(
-    "A link breaks, and a handler then runs for longer than `PSLITE_PEER_TIMEOUT`",
-    "The link is made again when the handler returns. Nobody is taken for lost.",
+    "A link breaks, and a handler on its server then runs for longer than `PSLITE_PEER_TIMEOUT`",
+    "The worker makes a new link when the handler returns. No node counts as lost.",
     vans=WITH_SOCKETS,
 )
 def test_broken_link_and_slow_handler(job):
@@ -195,8 +197,9 @@ def test_broken_link_and_slow_handler(job):
 
 
 @case(
-    "Workers with many threads connect to a server with one, and their greetings lag",
-    "The server keeps all of their connections.",
+    "Workers with many threads connect to a server with one thread, and the first message on each "
+    "connection is late",
+    "The server keeps all of those connections open.",
     vans=("tcp",),
 )
 def test_many_links_greet_late(job):
@@ -211,9 +214,9 @@ def test_many_links_greet_late(job):
 
 
 @case(
-    "A switch drops the packets that the hosts' MTU allows",
-    "The link falls silent at the first large value, and the message names the MTU and a test "
-    "for it.",
+    "A switch drops large packets that the MTU of the hosts allows",
+    "The link falls silent at the first large value. The error message names the MTU, and gives a "
+    "command that tests it.",
     vans=OVER_IP,
 )
 def test_switch_with_a_smaller_mtu(job):
@@ -228,8 +231,8 @@ def test_switch_with_a_smaller_mtu(job):
 
 
 @case(
-    "A firewall silently drops one connection to the scheduler",
-    "The node makes another after 3 s of silence. Nothing fails.",
+    "A firewall silently drops the packets of one connection to the scheduler",
+    "The node makes a new connection after 3 s of silence. Nothing fails.",
     vans=WITH_SOCKETS,
     once=True,
 )
@@ -249,7 +252,7 @@ def test_dropped_connection_to_the_scheduler(job):
 
 
 @case(
-    "A node's connection to the scheduler is reset during an outage of the network",
+    "A node's connection to the scheduler is reset during a network outage",
     "The node tries to connect again for up to `PSLITE_PEER_TIMEOUT`. Nothing fails, unless the "
     "scheduler has seen the reset too.",
     vans=("tcp",),
@@ -275,8 +278,8 @@ def test_reset_during_an_outage(job):
 
 
 @case(
-    "Such a switch lies between a node and the scheduler",
-    "The job starts, because the scheduler's connections use small packets.",
+    "A switch that drops large packets lies between a node and the scheduler",
+    "The job starts, because connections to the scheduler use small packets.",
     vans=("tcp",),
 )
 def test_large_request_to_join(job):

@@ -72,8 +72,9 @@ def freeze(node):
 
 @case(
     "A server is killed",
-    "Every node knows within 2 s. Requests, commands, barriers and `pslite_finish` that need it "
-    'fail with `PEER_LOST` and "server 1 at ...". Traffic to the other servers goes on.',
+    "Every node knows within 2 s. The requests, commands, barriers and calls of `pslite_finish` "
+    'that need that server fail with `PEER_LOST`. Their message names the server, as in "server 1 '
+    'at ...". Traffic to the other servers continues.',
 )
 def test_killed_server(job):
     job.start(2, 2)
@@ -82,7 +83,8 @@ def test_killed_server(job):
 
 @case(
     "A worker is killed",
-    "Every node knows within 2 s. Barriers that need it fail, and servers go on serving the rest.",
+    "Every node knows within 2 s. Barriers that need that worker fail. The servers continue to "
+    "serve the other workers.",
 )
 def test_killed_worker(job):
     job.start(1, 2)
@@ -91,8 +93,8 @@ def test_killed_worker(job):
 
 @case(
     "The scheduler is killed",
-    "Pushes and pulls go on. Barriers, commands and `pslite_finish` fail with `PEER_LOST`. A "
-    "finishing server serves until its workers have gone.",
+    "Pushes and pulls continue. Barriers, commands and `pslite_finish` fail with `PEER_LOST`. A "
+    "server that is in `pslite_finish` serves until its workers have gone.",
 )
 def test_killed_scheduler(job):
     job.start(1, 2)
@@ -101,8 +103,8 @@ def test_killed_scheduler(job):
 
 @case(
     "A server freezes",
-    "As if it were killed, within `PSLITE_PEER_TIMEOUT`. If it wakes, it stays out of the job "
-    "and its own calls fail.",
+    "Within `PSLITE_PEER_TIMEOUT`, the job reacts as if the server had been killed. If the server "
+    "wakes up later, it stays out of the job, and its own calls fail.",
 )
 def test_frozen_server(job):
     job.start(2, 2, **SHORT_TIMEOUT)
@@ -113,7 +115,10 @@ def test_frozen_server(job):
     job.finish(lost=victim)
 
 
-@case("A worker freezes", "As if it were killed, within `PSLITE_PEER_TIMEOUT`.")
+@case(
+    "A worker freezes",
+    "Within `PSLITE_PEER_TIMEOUT`, the job reacts as if the worker had been killed.",
+)
 def test_frozen_worker(job):
     job.start(1, 2, **SHORT_TIMEOUT)
     victim = lose_worker(job, freeze, SILENCE_NOTICE)
@@ -121,7 +126,10 @@ def test_frozen_worker(job):
     assert_fails(victim.ask("finish"), "PEER_LOST")
 
 
-@case("The scheduler freezes", "As if it were killed, within `PSLITE_PEER_TIMEOUT`.")
+@case(
+    "The scheduler freezes",
+    "Within `PSLITE_PEER_TIMEOUT`, the job reacts as if the scheduler had been killed.",
+)
 def test_frozen_scheduler(job):
     job.start(1, 2, **SHORT_TIMEOUT)
     lose_scheduler(job, freeze, SILENCE_NOTICE)
@@ -130,7 +138,8 @@ def test_frozen_scheduler(job):
 
 
 @case(
-    "A node freezes for a small part of `PSLITE_PEER_TIMEOUT`", "Its peers wait, and nothing fails."
+    "A node freezes for much less than `PSLITE_PEER_TIMEOUT`",
+    "The node's peers wait for it, and nothing fails.",
 )
 def test_brief_freeze(job):
     job.start(1, 1, **AMPLE_TIMEOUT)
@@ -144,9 +153,9 @@ def test_brief_freeze(job):
 
 
 @case(
-    "With the scheduler lost, other nodes die or freeze",
-    "Their peers find out over the data links, in the same times. A finishing server doesn't wait "
-    "for a dead worker.",
+    "After the scheduler is lost, other nodes die or freeze",
+    "Their peers detect the loss over the data links, as quickly as with a scheduler. A server "
+    "that is in `pslite_finish` does not wait for a dead worker.",
 )
 def test_losses_after_the_schedulers(job):
     job.start(3, 2, **SHORT_TIMEOUT)
@@ -174,7 +183,7 @@ def test_losses_after_the_schedulers(job):
 
 @case(
     "A handler runs for longer than `PSLITE_PEER_TIMEOUT`",
-    "Requests wait for it. Nobody is taken for lost, with or without the scheduler.",
+    "Requests wait for the handler. No node counts as lost, whether or not the scheduler is alive.",
 )
 def test_slow_handler(job):
     job.start(1, 2, **SHORT_TIMEOUT)
@@ -192,7 +201,8 @@ def test_slow_handler(job):
 
 @case(
     "A server is slower than its workers",
-    "They are held back. Memory stays bounded on both sides, and the full link is no death.",
+    "The workers are slowed down to the server's pace. Memory use stays bounded on both sides. No "
+    "node counts as lost because its link is full.",
 )
 def test_slow_server(job):
     # ZeroMQ allocates each body, and the sanitizer would keep 256 MiB of freed ones.
@@ -212,8 +222,8 @@ def test_slow_server(job):
 
 @case(
     "A request's deadline passes while its server is frozen",
-    "It fails with `TIMED_OUT`, and its buffers are the caller's again. The link is reset, and "
-    "works again when the server does.",
+    "The request fails with `TIMED_OUT`, and the caller may use its buffers again. The worker "
+    "resets the link. The link works again when the server wakes up.",
 )
 def test_deadline_at_frozen_server(job):
     job.start()
@@ -231,8 +241,8 @@ def test_deadline_at_frozen_server(job):
 
 
 @case(
-    "Workers run for long after a server has called `pslite_finish`",
-    "It serves on. No timeout applies.",
+    "Workers run for a long time after a server has called `pslite_finish`",
+    "The server continues to serve them. No timeout applies.",
 )
 def test_finishing_server_has_no_deadline(job):
     job.start(1, 1, PSLITE_START_TIMEOUT=PEER_TIMEOUT + LATENESS, **SHORT_TIMEOUT)
@@ -247,9 +257,9 @@ def test_finishing_server_has_no_deadline(job):
 
 
 @case(
-    "A worker is killed after worker 0 has departed with the embedded scheduler",
-    "The servers report the loss, and their `pslite_finish` fails. A worker that departs is no "
-    "loss.",
+    "Worker 0 departs, which ends the embedded scheduler, and another worker is then killed",
+    "The servers report the loss of the killed worker, and their `pslite_finish` fails. A worker "
+    "that departs does not count as lost.",
 )
 def test_death_after_the_scheduler_has_departed(job):
     job.configure(1, 4, PSLITE_EMBED_SCHEDULER=1)
@@ -269,8 +279,8 @@ def test_death_after_the_scheduler_has_departed(job):
 
 
 @case(
-    "Joint nodes depart one after another, worker 0 first",
-    "Nobody is taken for lost.",
+    "Joint nodes depart one after another, starting with worker 0",
+    "No node counts as lost.",
 )
 def test_joint_nodes_depart(job):
     job.configure(3, 3, PSLITE_EMBED_SCHEDULER=1)

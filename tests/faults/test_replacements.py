@@ -11,9 +11,9 @@ PATIENT = {"PSLITE_REJOIN_TIMEOUT": 600}
 
 @case(
     "A new server starts in place of a lost one",
-    "It takes the rank, on the same address or another, and `pslite_get_peer` gives it an "
-    "incarnation above 0. The others are told, traffic resumes, and the job can finish "
-    "without an error.",
+    "The new server takes the rank of the lost one, at the same address or at another. "
+    "`pslite_get_peer` reports an `incarnation` above 0 for it. The other nodes are told, traffic "
+    "resumes, and the job can finish without an error.",
 )
 def test_replaced_server(job):
     job.configure(2, 2)
@@ -35,7 +35,8 @@ def test_replaced_server(job):
 
 @case(
     "A new worker starts in place of a lost one",
-    "The same. A barrier waits for it for up to `PSLITE_REJOIN_TIMEOUT`.",
+    "The new worker takes the rank of the lost one, in the same way as a new server does. A "
+    "barrier waits for the new worker for up to `PSLITE_REJOIN_TIMEOUT`.",
 )
 def test_replaced_worker(job):
     job.start(1, 2, **PATIENT)
@@ -54,8 +55,8 @@ def test_replaced_worker(job):
 
 
 @case(
-    "No replacement comes within `PSLITE_REJOIN_TIMEOUT`",
-    "The barrier then fails with `PEER_LOST`.",
+    "No replacement joins within `PSLITE_REJOIN_TIMEOUT`",
+    "A barrier that was waiting for the replacement fails with `PEER_LOST`.",
     once=True,
 )
 def test_no_replacement(job):
@@ -67,8 +68,9 @@ def test_no_replacement(job):
 
 
 @case(
-    "Requests are under way to a server that is replaced",
-    "They fail, each with its fate. None reaches the replacement, even at the same address.",
+    "A server is replaced while requests to it are in flight",
+    "Those requests fail, and each one has a fate. None of them reaches the replacement, even if "
+    "the replacement has the same address.",
 )
 def test_nothing_reaches_the_replacement(job):
     job.start(PSLITE_PORT=job.free_port(), **PATIENT)
@@ -96,8 +98,8 @@ def test_nothing_reaches_the_replacement(job):
 
 
 @case(
-    "A frozen worker wakes after it was replaced",
-    "Its requests fail, and no server handles them.",
+    "A frozen worker wakes up after it has been replaced",
+    "The old worker's requests fail, and no server handles them.",
 )
 def test_predecessor_wakes(job):
     job.start(**PATIENT, **SHORT_TIMEOUT)

@@ -25,7 +25,8 @@ def launch_all_but_a_worker(job):
 
 @case(
     "A node is late",
-    'The others say every few seconds what they wait for ("1 of 2 workers have joined").',
+    'Every few seconds, the other nodes log what they are waiting for, as in "1 of 2 workers have '
+    'joined".',
     once=True,
 )
 def test_late_node(job):
@@ -35,8 +36,9 @@ def test_late_node(job):
 
 
 @case(
-    "A node never comes",
-    "At `PSLITE_START_TIMEOUT` all fail with `TIMED_OUT` and the same count.",
+    "A node never joins",
+    "After `PSLITE_START_TIMEOUT`, all other nodes fail with `TIMED_OUT`. Their messages say how "
+    "many nodes have joined.",
     once=True,
 )
 def test_missing_node(job):
@@ -46,8 +48,9 @@ def test_missing_node(job):
 
 
 @case(
-    "The scheduler never comes",
-    "Nodes say where they look for it, and fail with that at `PSLITE_START_TIMEOUT`.",
+    "The scheduler never starts",
+    "The nodes log the address at which they look for the scheduler. After `PSLITE_START_TIMEOUT`, "
+    "they fail with a message that gives that address.",
     once=True,
 )
 def test_missing_scheduler(job):
@@ -57,9 +60,8 @@ def test_missing_scheduler(job):
 
 
 @case(
-    "A node dies while others have yet to join",
-    "In a job with a `PSLITE_JOB_ID`, its place is free again, and the job starts once it is "
-    "filled.",
+    "A node dies before all others have joined, and the job has a `PSLITE_JOB_ID`",
+    "The dead node's place becomes free. The job starts after another node has taken that place.",
     once=True,
 )
 def test_death_while_joining(job):
@@ -71,8 +73,9 @@ def test_death_while_joining(job):
 
 
 @case(
-    "A node too many, a rank that is taken or out of range, or different counts",
-    "That node fails with `REFUSED` and the reason. The job goes on.",
+    "A node is one too many, asks for a rank that is taken or out of range, or has different "
+    "counts of servers and workers",
+    "That node fails with `REFUSED`, and its message gives the reason. The job continues.",
     once=True,
 )
 def test_refused_nodes(job):
@@ -94,9 +97,9 @@ def test_refused_nodes(job):
 
 
 @case(
-    "A scheduler's stderr is a pipe that nobody reads, as is every other node's",
-    "The job goes on. Each node keeps 256 KiB of messages for when the pipe drains, and counts "
-    "those that it drops.",
+    "The stderr of the scheduler and of every other node is a pipe that nobody reads",
+    "The job continues. Each node keeps 256 KiB of messages until the pipe has room, and counts "
+    "the messages that it drops.",
     once=True,
 )
 def test_blocked_stderr(job):
@@ -133,9 +136,9 @@ def occupy(job, port):
 
 
 @case(
-    "The scheduler's port is busy",
-    "The scheduler says so, and takes it if it is free within 5 s. Otherwise it fails and names "
-    "the port.",
+    "The scheduler's port is in use",
+    "The scheduler logs that the port is in use, and takes the port if it becomes free within 5 s. "
+    "Otherwise the scheduler fails with a message that names the port.",
     once=True,
 )
 def test_busy_scheduler_port(job):
@@ -149,8 +152,9 @@ def test_busy_scheduler_port(job):
 
 
 @case(
-    "The scheduler's port is one that the kernel hands out, and nodes on its host start before it",
-    "Their own listeners and connections keep off that port, and the job starts.",
+    "The scheduler's port is in the kernel's range of ephemeral ports, and other nodes on its host "
+    "start first",
+    "Those nodes avoid that port for their own listeners and connections, and the job starts.",
     vans=OVER_IP,
 )
 def test_early_nodes_leave_the_schedulers_port_alone(job):
@@ -166,8 +170,8 @@ def test_early_nodes_leave_the_schedulers_port_alone(job):
 
 
 @case(
-    "The scheduler runs inside a server, on a port that the kernel hands out",
-    "The server's listeners keep off that port, and the job starts.",
+    "The scheduler runs inside a server, and its port is in the kernel's range of ephemeral ports",
+    "The server avoids that port for its own listeners, and the job starts.",
     vans=OVER_IP,
 )
 def test_a_server_leaves_its_own_schedulers_port_alone(job):
@@ -188,9 +192,9 @@ def test_a_server_leaves_its_own_schedulers_port_alone(job):
 
 
 @case(
-    "A server's `PSLITE_PORT` is busy",
-    "Every node fails at once with the server's message. With ps-lite's `DMLC_PORT` or `PORT`, "
-    "the server takes another port.",
+    "A server's `PSLITE_PORT` is in use",
+    "Every node fails at once with the server's message. If the port came from ps-lite's "
+    "`DMLC_PORT` or `PORT`, the server takes another port instead.",
     vans=OVER_IP,
 )
 def test_busy_data_port(job):
@@ -214,9 +218,9 @@ def isolate_names(job):
 
 
 @case(
-    "The scheduler's name doesn't resolve",
-    "Nodes say so and try again. They start once it resolves, or fail with the name at "
-    "`PSLITE_START_TIMEOUT`.",
+    "The scheduler's name does not resolve",
+    "The nodes log the problem and try again. They start when the name resolves. After "
+    "`PSLITE_START_TIMEOUT`, they fail with a message that gives the name.",
     vans=WITH_SOCKETS,
     once=True,
 )
@@ -234,8 +238,8 @@ def test_name_resolves_late(job):
 
 
 @case(
-    "`DMLC_INTERFACE` names no interface",
-    "The node fails, and lists those that exist.",
+    "`DMLC_INTERFACE` names an interface that does not exist",
+    "The node fails, and its message lists the interfaces that exist.",
     once=True,
 )
 def test_unknown_interface(job):
@@ -244,9 +248,9 @@ def test_unknown_interface(job):
 
 
 @case(
-    "The RDMA device or port can't be used",
-    "With `PSLITE_VAN=rdma` the start fails and says why. With a further van in the list, the job "
-    "runs on that after one warning.",
+    "The RDMA device or its port cannot be used",
+    "With `PSLITE_VAN=rdma`, the start fails with a message that says why. If `PSLITE_VAN` lists a "
+    "further van, the job uses that van after one warning.",
     once=True,
 )
 def test_unusable_rdma_port(job):
@@ -267,8 +271,8 @@ def limit_descriptors(option, count):
 
 @case(
     "A node has too few file descriptors",
-    "It raises its soft limit as far as it needs. If the hard limit is too low, the start fails "
-    "with the limit and the fix.",
+    "The node raises its soft limit as far as it needs. If the hard limit is too low, the start "
+    "fails with a message that gives the limit and the fix.",
 )
 def test_few_descriptors(job):
     for role, count in (("scheduler", 8), ("server", 8), ("worker", 7)):
@@ -280,8 +284,9 @@ def test_few_descriptors(job):
 
 
 @case(
-    "A setting is nonsense",
-    "The start fails with `BAD_SETTING`, the variable, its value and what is accepted.",
+    "A setting has an invalid value",
+    "The start fails with `BAD_SETTING`. The message gives the variable, its value, and the values "
+    "that are accepted.",
     once=True,
 )
 def test_nonsense_settings(job):
@@ -295,8 +300,9 @@ def test_nonsense_settings(job):
 
 
 @case(
-    "A node dies while others have yet to join, and the job has no `PSLITE_JOB_ID`",
-    "Every node fails with `PEER_LOST`, so that no node of a later job takes that place.",
+    "A node dies before all others have joined, and the job has no `PSLITE_JOB_ID`",
+    "Every node fails with `PEER_LOST`. This prevents a node of a later job from taking the free "
+    "place.",
     once=True,
 )
 def test_death_while_joining_a_job_without_an_id(job):
@@ -308,8 +314,8 @@ def test_death_while_joining_a_job_without_an_id(job):
 
 
 @case(
-    "The last node joins just after another has died",
-    "The job doesn't start with the dead node.",
+    "The last node joins just after another node has died",
+    "The job does not start with the dead node as a member.",
     once=True,
 )
 def test_death_just_before_the_last_node(job):

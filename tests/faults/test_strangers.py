@@ -35,8 +35,9 @@ def entrances(job):
 
 
 @case(
-    "A port scan, an HTTP probe or random bytes reach a node",
-    "The connection is dropped. The job is not disturbed, and no handler sees any of it.",
+    "A port scan, an HTTP request or random bytes reach a node",
+    "The node closes the connection. The job is not disturbed, and no handler sees any of the "
+    "bytes.",
 )
 def test_noise(job):
     for is_open in (0, 1):
@@ -58,7 +59,7 @@ def test_noise(job):
 
 
 @case(
-    "Many connections are opened and say nothing",
+    "Someone opens many connections, and sends nothing on them",
     "The job is not disturbed. A replacement can still join, and the job can finish.",
 )
 def test_silent_connections(job):
@@ -79,7 +80,8 @@ def test_silent_connections(job):
 
 @case(
     "A worker of another job connects to a server's data port",
-    "It lacks this job's secret, so its link is refused and its own start fails.",
+    "The server refuses the link, because the worker lacks this job's secret. The start of that "
+    "worker fails.",
     vans=OVER_IP,
 )
 def test_data_link_of_another_job(job):
@@ -105,8 +107,9 @@ def assert_turned_away(job, strangers, *words):
 
 
 @case(
-    "A leftover process of an earlier job tries to join",
-    "It fails with `REFUSED` if its `PSLITE_JOB_ID`, by default the launcher's, is another.",
+    "A process that is left over from an earlier job tries to join",
+    "The process fails with `REFUSED` if its `PSLITE_JOB_ID` differs from the job's. By default, "
+    "that id is the one that the launcher gives.",
     once=True,
 )
 def test_leftover_process(job):
@@ -115,8 +118,9 @@ def test_leftover_process(job):
 
 
 @case(
-    "A node has another token than the job's",
-    "It fails with `REFUSED`, and the job goes on. No token shows in a log or a message.",
+    "A node has a different token than the job",
+    "That node fails with `REFUSED`, and the job continues. Neither token appears in a log or in a "
+    "message.",
     once=True,
 )
 def test_wrong_token(job):
@@ -131,7 +135,7 @@ def test_wrong_token(job):
 
 
 @case(
-    "The job has `PSLITE_ALLOW_ANYONE=1` and a node has not, or the reverse",
+    "The job has `PSLITE_ALLOW_ANYONE=1` and one node does not, or the reverse",
     "That node fails with `REFUSED`.",
     once=True,
 )
@@ -157,8 +161,8 @@ def overhear(job, van=None, **settings):
 
 
 @case(
-    "Someone reads the network of a job",
-    "Values can be read. Commands and the token can't.",
+    "Someone captures the network traffic of a job",
+    "That person can read the values, but cannot read the commands or the token.",
     vans=OVER_IP,
 )
 def test_wire(job):
@@ -168,8 +172,9 @@ def test_wire(job):
 
 
 @case(
-    "Someone reads the network of a job with `PSLITE_ENCRYPT=1`",
-    "Neither can be read: data between hosts goes through `zmq`, wherever that is in the list.",
+    "Someone captures the network traffic of a job that has `PSLITE_ENCRYPT=1`",
+    "That person cannot read the values or the commands. Data between hosts goes through the `zmq` "
+    "van, whatever its position in `PSLITE_VAN`.",
     vans=WITH_SOCKETS,
 )
 def test_wire_with_encryption(job):
@@ -180,7 +185,8 @@ def test_wire_with_encryption(job):
 
 
 @case(
-    "`PSLITE_ENCRYPT=1` is set with `PSLITE_ALLOW_ANYONE=1`, or without `zmq` among the vans",
+    "`PSLITE_ENCRYPT=1` is set together with `PSLITE_ALLOW_ANYONE=1`, or without `zmq` among the "
+    "vans",
     "The start fails with `BAD_SETTING`.",
     once=True,
 )
@@ -194,7 +200,7 @@ def test_encryption_needs_a_token_and_zmq(job):
 
 @case(
     "Only some nodes set `PSLITE_ENCRYPT=1`",
-    "A node that differs from the scheduler fails with `REFUSED`.",
+    "A node whose setting differs from the scheduler's fails with `REFUSED`.",
     vans=("zmq",),
 )
 def test_encryption_is_all_or_none(job):

@@ -1,4 +1,4 @@
-# Each folder is a subcommand; the files beside this one serve them all.
+# Each folder is a subcommand of `pslite`. All subcommands share the files in this folder.
 file(GLOB shared CONFIGURE_DEPENDS *.c)
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*.c)
 list(TRANSFORM sources REPLACE "^([^/]+)/.*" "X(\\1)" OUTPUT_VARIABLE rows)

@@ -31,8 +31,8 @@ static void print_usage(FILE *stream) {
 }
 
 static bool is_named(const struct subcommand *subcommand, const char *word) {
-  for (size_t i = 0; i < 2 && subcommand->options[i]; i++)
-    if (strcmp(word, subcommand->options[i]) == 0)
+  for (size_t i = 0; i < 2 && subcommand->aliases[i]; i++)
+    if (strcmp(word, subcommand->aliases[i]) == 0)
       return true;
   return strcmp(word, subcommand->name) == 0;
 }

@@ -1,4 +1,5 @@
-/* The subcommands of `pslite`. Each folder NAME here defines NAME_subcommand. */
+/* The subcommands of `pslite`. Each folder NAME in tools/ defines NAME_subcommand. The build
+ * generates SUBCOMMAND_LIST from the folders, so a new subcommand needs only a new folder. */
 #ifndef PSLITE_TOOLS_SUBCOMMANDS_H
 #define PSLITE_TOOLS_SUBCOMMANDS_H
 
@@ -8,10 +9,11 @@
 
 struct subcommand {
   const char *name;
-  /* Takes the arguments from its own name on, answers --help, and returns the exit status. */
+  /* Runs the subcommand and returns the exit status. argv[0] is the subcommand's name. It must
+   * handle --help. */
   int (*main)(int argc, char **argv);
   const char *summary;
-  const char *options[2]; /* that mean the same as the name */
+  const char *aliases[2]; /* other spellings of the name, such as "--help" */
 };
 
 #define DECLARE_SUBCOMMAND(name) extern const struct subcommand name##_subcommand;

@@ -224,16 +224,16 @@ def test_no_process_outlives_the_job(start, tmp_path, ending, status):
     assert not living(pids)
 
 
-@pytest.mark.parametrize("victim", ["command", "its process group", "keeper"])
+@pytest.mark.parametrize("victim", ["command", "its process group", "supervisor"])
 def test_no_process_outlives_a_killed_launcher(start, victim):
     job = start(FAMILY + "echo $PPID >&2; wait")
     pids = words_from_both_nodes(job)
-    keeper = int(job.stderr.readline().split()[-1])
+    supervisor = int(job.stderr.readline().split()[-1])
     assert len(living(pids)) == 6
-    target = {"command": job.pid, "its process group": -job.pid, "keeper": keeper}[victim]
+    target = {"command": job.pid, "its process group": -job.pid, "supervisor": supervisor}[victim]
     os.kill(target, signal.SIGKILL)
     assert job.wait(PATIENCE) != 0
-    wait_for(lambda: not living([keeper, *pids]))
+    wait_for(lambda: not living([supervisor, *pids]))
 
 
 @pytest.mark.parametrize("name", ["INT", "TERM", "HUP"])

@@ -27,7 +27,8 @@ struct listing {
   json_t *array; /* collects the settings for --json; NULL when they are printed as text */
 };
 
-/* The help is written for the reference page, with backquotes round code. */
+/* Prints a setting's help, wrapped and indented. The text is Markdown, so backquotes are left out.
+ */
 static void print_help(const char *help) {
   size_t column = WIDTH;
   for (const char *word = help; *word; word += strspn(word, " ")) {

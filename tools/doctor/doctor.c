@@ -42,7 +42,7 @@ static bool parse_count(const char *option, long *count) {
   return true;
 }
 
-static bool take_option(int letter, struct options *options) {
+static bool parse_option(int letter, struct options *options) {
   options->alone |= letter != 'J';
   options->json |= letter == 'J';
   if (letter == 's')
@@ -56,6 +56,7 @@ static bool take_option(int letter, struct options *options) {
   return letter != '?';
 }
 
+/* Examines this host for a job with the numbers of nodes that the options give. */
 static int examine_for_size(const struct options *options) {
   const char *names[] = {"DMLC_NUM_SERVER", "DMLC_NUM_WORKER"}, *settings[4] = {0};
   const long given[] = {options->servers, options->workers};
@@ -73,7 +74,8 @@ static int examine_for_size(const struct options *options) {
   return examine_host(settings, options->json);
 }
 
-/* A launcher's only task has no peer, and is there to look at its host. */
+/* Returns whether the environment makes this process a node of a job. If a launcher started only
+ * one task, there is no pair to measure, so that task examines its host instead. */
 static bool is_in_job(void) {
   static const char *const task_counts[] = {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
                                             "SLURM_STEP_NUM_TASKS"};
@@ -103,7 +105,7 @@ static int doctor_main(int argc, char **argv) {
       fputs(usage, stdout);
       return EXIT_SUCCESS;
     }
-    if (!take_option(letter, &options))
+    if (!parse_option(letter, &options))
       return EXIT_USAGE;
   }
   if (optind < argc) {

@@ -1,5 +1,5 @@
-/* `pslite doctor`: examines this host, or as a job's command, every pair of a worker and a server.
- */
+/* `pslite doctor` has two modes. Alone, it examines this host. As the command of a job, it measures
+ * the link of every pair of a worker and a server, and prints the results as a matrix. */
 #ifndef PSLITE_TOOLS_DOCTOR_DOCTOR_H
 #define PSLITE_TOOLS_DOCTOR_DOCTOR_H
 
@@ -11,27 +11,29 @@
 #define VAN_CAPACITY 16
 #define NOTE_CAPACITY 2048
 
-/* Why a pair stands out from those like it. */
-enum oddity { ODD_NOT, ODD_LATENCY, ODD_BANDWIDTH, ODD_VAN, ODD_FAILED };
+/* How a pair is worse than comparable pairs, if it is. */
+enum outlier { OUTLIER_NONE, OUTLIER_LATENCY, OUTLIER_BANDWIDTH, OUTLIER_VAN, OUTLIER_FAILED };
 
-/* It travels between nodes as it is. */
+/* The measurements of one pair. Nodes send this struct to each other as raw bytes. */
 struct pair {
   char van[VAN_CAPACITY]; /* "" if there is no link */
-  double latency_us;      /* of a small push and its answer; 0 if the pair failed */
+  double latency_us;      /* round trip of a small push; 0 if the pair failed */
   double gbps;
 };
 
-struct host {
+/* A server or a worker in the matrix. */
+struct matrix_node {
   char address[sizeof((pslite_peer_info){0}).address];
-  char note[NOTE_CAPACITY]; /* its first failure, or else its gravest step down */
+  char note[NOTE_CAPACITY]; /* the node's first failure, or else its worst step down */
 };
 
-/* Pairs and their oddities are indexed by worker * server_count + server. */
+/* The results of a whole job. The index into `pairs` and `outliers` is worker * server_count +
+ * server. */
 struct matrix {
   int server_count, worker_count;
   struct pair *pairs;
-  enum oddity *oddities;
-  struct host *servers, *workers;
+  enum outlier *outliers;
+  struct matrix_node *servers, *workers;
 };
 
 /* ---- host.c and job.c: each returns the exit status ---- */
@@ -39,35 +41,40 @@ struct matrix {
 int examine_host(const char *const *settings, bool as_json);
 int examine_job(bool as_json);
 
-/* ---- measure.c ---- */
+/* ---- link_tester.c ---- */
 
-struct gauge;
+struct link_tester;
 
-/* Has a server answer, and readies a worker. The gauge is freed with the node. */
-pslite_status gauge_open(pslite_node *node, struct gauge **opened);
+/* Prepares the node for measurements: a server starts to answer them, and a worker can then make
+ * them. The tester is freed with the node. */
+pslite_status link_tester_open(pslite_node *node, struct link_tester **opened);
 
-/* Checks and times the link to one server, for about `seconds`. False, with `error`, if it fails.
- */
-bool gauge_measure(struct gauge *gauge, int server, double seconds, struct pair *pair,
-                   char error[NOTE_CAPACITY]);
+/* Checks and times this worker's link to one server, which blocks for about `seconds`. On failure
+ * it returns false and writes the reason to `error`. */
+bool link_tester_measure(struct link_tester *tester, int server, double seconds, struct pair *pair,
+                         char error[NOTE_CAPACITY]);
 
-/* Reorders `values`. Of two middle ones it takes the greater. */
+/* ---- median.c ---- */
+
+/* Returns the median, and sorts `values`. If `count` is even, it returns the greater of the two
+ * middle values. */
 double median(double *values, size_t count);
 
-/* ---- odd.c ---- */
+/* ---- outliers.c ---- */
 
-/* Fills `oddities`. False when out of memory. */
-bool matrix_judge(struct matrix *matrix);
+/* Fills `matrix->outliers`. Returns false when out of memory. */
+bool matrix_find_outliers(struct matrix *matrix);
 
-/* Whether that node stands out from the others of its role, by most or all of its pairs. */
-bool matrix_blames(const struct matrix *matrix, unsigned role, int rank);
+/* Returns whether so many of a node's pairs are outliers that the node is the likely cause. */
+bool matrix_node_is_outlier(const struct matrix *matrix, unsigned role, int rank);
 
-/* ---- matrix.c ---- */
+/* ---- print_matrix.c ---- */
 
 void matrix_print_text(const struct matrix *matrix);
 void matrix_print_json(const struct matrix *matrix);
 
-/* Writes text to stdout with `indent` spaces after each newline, and no other control character. */
+/* Prints text to stdout, with `indent` spaces after each newline. Any other control character is
+ * printed as '?'. */
 void print_indented(const char *text, int indent);
 
 #endif

@@ -1,6 +1,7 @@
-/* Ends a tree of processes, whatever groups or sessions they have moved to. A subreaper inherits
- * the children of each child that it kills, so killing only children, round after round, reaches
- * them all; and a child's id can't pass to a stranger before it is reaped. */
+/* Kills a tree of processes, even those that moved to other groups or sessions. A subreaper
+ * inherits the children of each child that it kills, so killing only its own children, repeatedly,
+ * reaches them all. This is safe because the kernel does not reuse a child's id before the child is
+ * reaped. */
 #include "run/run.h"
 
 #include <dirent.h>
@@ -19,7 +20,7 @@ static bool is_child(pid_t pid) {
 static size_t kill_children(pid_t spared_session, pid_t killed[BATCH]) {
   DIR *processes = opendir("/proc");
   if (!processes) {
-    run_cannot("look in /proc for processes that the job has left");
+    print_system_error("look in /proc for processes that the job has left");
     return 0;
   }
   size_t count = 0;

@@ -62,7 +62,7 @@ static bool parse_option(int letter, struct run_options *options) {
   }
 }
 
-static bool complete(struct run_options *options) {
+static bool apply_defaults_and_check(struct run_options *options) {
   int by_default = options->joints ? 0 : 1;
   if (options->servers < 0)
     options->servers = by_default;
@@ -97,5 +97,5 @@ bool options_parse(int argc, char **argv, struct run_options *options, int *exit
       return false;
   }
   options->command = argv + optind;
-  return complete(options);
+  return apply_defaults_and_check(options);
 }

@@ -1,4 +1,5 @@
-/* Passes the nodes' output on in whole lines, so that no two nodes' lines are ever mixed. */
+/* Relays the nodes' output in complete lines, so that the output of two nodes is never mixed within
+ * a line. */
 #include "run/run.h"
 
 #include <errno.h>
@@ -12,15 +13,16 @@
 #include <unistd.h>
 
 #define FIRST_CAPACITY ((size_t)4096)
-#define LONGEST_LINE ((size_t)64 << 20) /* a longer one is passed on in pieces */
+#define LONGEST_LINE ((size_t)64 << 20) /* a longer line is written in pieces */
 
-static volatile sig_atomic_t given_up;
+static volatile sig_atomic_t retries_stopped;
 
-void relay_give_up(void) {
-  given_up = 1;
+void relay_stop_retrying(void) {
+  retries_stopped = 1;
 }
 
-/* Programs hold back their stdout unless it is a terminal, so where ours is one, theirs is too. */
+/* Programs buffer their stdout unless it is a terminal. So if the frontend's stdout is a terminal,
+ * each node gets a pseudo-terminal. */
 static bool open_terminal(int target, int ends[2]) {
   struct termios modes;
   struct winsize size = {0};
@@ -63,7 +65,7 @@ static bool write_all(int target, const char *bytes, size_t size) {
     } else if (errno != EINTR) {
       return false;
     }
-    if (size > 0 && given_up)
+    if (size > 0 && retries_stopped)
       return false;
   }
   return true;
@@ -74,7 +76,8 @@ static bool emit(const struct stream *stream, const char *line, size_t size) {
          write_all(stream->target, line, size);
 }
 
-/* Progress bars redraw their line after a lone carriage return. */
+/* In a labelled stream a carriage return without a newline also ends a line, because progress bars
+ * redraw their line that way. */
 static bool ends_line(const struct stream *stream, size_t at) {
   const char *text = stream->line;
   return text[at] == '\n' ||
@@ -103,7 +106,7 @@ static bool emit_rest(struct stream *stream, const char *ending) {
          (emit(stream, stream->line, size) && write_all(stream->target, ending, strlen(ending)));
 }
 
-static bool make_room(struct stream *stream) {
+static bool grow_buffer(struct stream *stream) {
   if (stream->used < stream->capacity)
     return true;
   size_t capacity = stream->capacity ? 2 * stream->capacity : FIRST_CAPACITY;
@@ -115,8 +118,8 @@ static bool make_room(struct stream *stream) {
   return true;
 }
 
-ssize_t relay_pump(struct stream *stream) {
-  if (!make_room(stream))
+ssize_t relay_read(struct stream *stream) {
+  if (!grow_buffer(stream))
     return -1;
   size_t seen = stream->used;
   ssize_t size = read(stream->source, stream->line + seen, stream->capacity - seen);
@@ -133,7 +136,7 @@ ssize_t relay_pump(struct stream *stream) {
 bool relay_finish(struct stream *stream) {
   ssize_t size = 1;
   while (stream->source >= 0 && size > 0)
-    size = relay_pump(stream);
+    size = relay_read(stream);
   bool written = size >= 0 && emit_rest(stream, "\n");
   relay_close(&stream->source);
   free(stream->line);

@@ -1,5 +1,5 @@
-/* The front of `pslite run`: lays out the job, starts the keeper, and stands between the job and
- * the user. */
+/* The frontend of `pslite run`: lists the job's nodes, starts the supervisor, and then relays
+ * output to the user and signals to the supervisor. */
 #include "run/run.h"
 #include "subcommands.h"
 
@@ -13,17 +13,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-static volatile sig_atomic_t keeper_pid;
-static volatile sig_atomic_t interruption; /* the first signal that asked for the end */
-
-bool run_cannot(const char *what) {
-  int error = errno;
-  fprintf(stderr, "pslite run: cannot %s: %s\n", what, strerror(error));
-  if (error == EMFILE)
-    fputs("  It needs four descriptors for each node: raise the hard limit (ulimit -Hn).\n",
-          stderr);
-  return false;
-}
+static volatile sig_atomic_t supervisor_pid;
+static volatile sig_atomic_t interruption; /* the first signal that asked to end the job */
 
 static bool add_nodes(struct job *job, const char *role, int first_rank, int count) {
   for (int rank = first_rank; rank < first_rank + count; rank++) {
@@ -43,7 +34,7 @@ static bool add_nodes(struct job *job, const char *role, int first_rank, int cou
 }
 
 /* Joint nodes take the first ranks, so that each has the same one in both of its roles. */
-static bool lay_out(struct job *job) {
+static bool create_nodes(struct job *job) {
   const struct run_options *options = &job->options;
   size_t count = 1 + (size_t)options->joints + (size_t)options->servers + (size_t)options->workers;
   job->nodes = calloc(count, sizeof *job->nodes);
@@ -53,31 +44,31 @@ static bool lay_out(struct job *job) {
               add_nodes(job, "scheduler", -1, 1) && add_nodes(job, "joint", 0, options->joints) &&
               add_nodes(job, "server", options->joints, options->servers) &&
               add_nodes(job, "worker", options->joints, options->workers);
-  return done || run_cannot("make pipes for the nodes' output");
+  return done || print_system_error("make pipes for the nodes' output");
 }
 
 static bool prepare_process(struct job *job) {
   /* A pipe must not get the number of a standard stream that was closed. */
   for (int standard = STDIN_FILENO; standard <= STDERR_FILENO; standard++)
     if (fcntl(standard, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0)
-      return run_cannot("open /dev/null");
+      return print_system_error("open /dev/null");
   if (getrlimit(RLIMIT_NOFILE, &job->file_limit) != 0)
-    return run_cannot("read the limit on open files");
+    return print_system_error("read the limit on open files");
   setrlimit(RLIMIT_NOFILE, &(struct rlimit){job->file_limit.rlim_max, job->file_limit.rlim_max});
   signal(SIGCHLD, SIG_DFL);
-  job->front = getpid();
-  return prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 || run_cannot("adopt the job's orphans");
+  job->frontend_pid = getpid();
+  return prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 || print_system_error("adopt the job's orphans");
 }
 
-static void pass_on_signal(int number) {
+static void forward_signal(int number) {
   int saved = errno;
-  if (keeper_pid > 0)
-    kill(keeper_pid, number);
+  if (supervisor_pid > 0)
+    kill(supervisor_pid, number);
   if (number == SIGTSTP) {
     raise(SIGSTOP);
   } else if (number != SIGCONT) {
     if (interruption)
-      relay_give_up();
+      relay_stop_retrying();
     else
       interruption = number;
   }
@@ -89,21 +80,21 @@ static void catch_signals(void) {
   for (size_t i = 0; i < sizeof numbers / sizeof numbers[0]; i++) {
     struct sigaction action;
     if (sigaction(numbers[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
-      sigaction(numbers[i], &(struct sigaction){.sa_handler = pass_on_signal}, NULL);
+      sigaction(numbers[i], &(struct sigaction){.sa_handler = forward_signal}, NULL);
   }
   signal(SIGPIPE, SIG_IGN);
 }
 
-static bool start_keeper(struct job *job) {
+static bool start_supervisor(struct job *job) {
   sigset_t all;
   sigfillset(&all);
   sigprocmask(SIG_SETMASK, &all, &job->signal_mask);
   pid_t pid = fork();
   if (pid == 0)
-    _exit(keeper_main(job));
+    _exit(supervisor_main(job));
   if (pid < 0)
-    return run_cannot("start a process");
-  keeper_pid = pid;
+    return print_system_error("start a process");
+  supervisor_pid = pid;
   catch_signals();
   sigprocmask(SIG_SETMASK, &job->signal_mask, NULL);
   for (size_t i = 0; i < job->stream_count; i++)
@@ -111,45 +102,45 @@ static bool start_keeper(struct job *job) {
   return true;
 }
 
-/* A job whose output nobody takes is stopped, as any program in a pipeline would be. */
-static void lose_output(void) {
+/* Stops the job because its output cannot be written, as happens to any program in a pipeline. */
+static void stop_after_write_error(void) {
   if (errno != EPIPE && !interruption)
-    run_cannot("pass on the nodes' output");
-  kill(keeper_pid, SIGTERM);
+    print_system_error("pass on the nodes' output");
+  kill(supervisor_pid, SIGTERM);
 }
 
-/* Until the keeper has ended. Returns whether all output was taken. */
+/* Relays output until the supervisor has ended. Returns whether all of it was written. */
 static bool relay_output(struct job *job) {
   struct pollfd *polled = calloc(job->stream_count, sizeof *polled);
   if (!polled) {
-    lose_output();
+    stop_after_write_error();
     return false;
   }
-  bool taken = true;
+  bool all_written = true;
   while (job->streams[0].source >= 0) {
     for (size_t i = 0; i < job->stream_count; i++)
       polled[i] = (struct pollfd){.fd = job->streams[i].source, .events = POLLIN};
     poll(polled, job->stream_count, -1);
-    /* Backwards, so that the keeper's word on a node follows the node's own last words. */
+    /* Go backwards, so that the supervisor's message about a node follows that node's output. */
     for (size_t i = job->stream_count; i-- > 0;) {
-      if (polled[i].revents && relay_pump(&job->streams[i]) < 0 && taken) {
-        lose_output();
-        taken = false;
+      if (polled[i].revents && relay_read(&job->streams[i]) < 0 && all_written) {
+        stop_after_write_error();
+        all_written = false;
       }
     }
   }
   free(polled);
-  return taken;
+  return all_written;
 }
 
-static int await_keeper(void) {
-  pid_t pid = keeper_pid;
-  keeper_pid = 0;
+static int await_supervisor(void) {
+  pid_t pid = supervisor_pid;
+  supervisor_pid = 0;
   int status = 0;
   (void)TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
   if (!WIFSIGNALED(status))
     return WEXITSTATUS(status);
-  /* A child in our own session is not the job's: a shell left it to us. */
+  /* A child in this process's session was inherited from a shell, and is not part of the job. */
   descendants_kill(getsid(0));
   fprintf(stderr, "pslite run: the process that watches the job was killed by signal %d (%s)\n",
           WTERMSIG(status), strsignal(WTERMSIG(status)));
@@ -157,14 +148,14 @@ static int await_keeper(void) {
 }
 
 static int run_job(struct job *job) {
-  if (!prepare_process(job) || !launch_prepare(&job->options) || !lay_out(job) ||
-      !start_keeper(job))
+  if (!prepare_process(job) || !environment_set_job(&job->options) || !create_nodes(job) ||
+      !start_supervisor(job))
     return EXIT_FAILURE;
-  bool taken = relay_output(job);
-  int status = await_keeper();
+  bool all_written = relay_output(job);
+  int status = await_supervisor();
   for (size_t i = 0; i < job->stream_count; i++)
-    taken = relay_finish(&job->streams[i]) && taken;
-  return status == EXIT_SUCCESS && !taken ? EXIT_FAILURE : status;
+    all_written = relay_finish(&job->streams[i]) && all_written;
+  return status == EXIT_SUCCESS && !all_written ? EXIT_FAILURE : status;
 }
 
 static int run_main(int argc, char **argv) {
@@ -177,7 +168,7 @@ static int run_main(int argc, char **argv) {
   free(job.streams);
   if (!interruption)
     return status;
-  /* Dying of the signal tells a calling script that it should stop too. */
+  /* Exit by the same signal, so that a calling script knows that it should stop too. */
   signal(interruption, SIG_DFL);
   if (interruption != SIGQUIT)
     raise(interruption);

@@ -1,6 +1,7 @@
-/* `pslite run` is two processes. The front, which the user started, relays the nodes' output and
- * passes on signals. Its child, the keeper, starts the nodes and adopts their orphans, in a session
- * of its own. If either is killed, the other ends the job. */
+/* `pslite run` is two processes. The frontend is the process that the user started. It relays the
+ * nodes' output and forwards signals. Its child, the supervisor (`pslite-keeper` in a list of
+ * processes), runs in a session of its own, starts the nodes and adopts their orphans. If either
+ * process is killed, the other ends the job. */
 #ifndef PSLITE_TOOLS_RUN_H
 #define PSLITE_TOOLS_RUN_H
 
@@ -18,13 +19,14 @@ struct run_options {
   char **command;
 };
 
-/* Carries one of a node's output streams to the front. A closed end is -1. */
+/* A pipe or pseudo-terminal that carries a node's stdout or stderr to the frontend. The node writes
+ * to `sink` and the frontend reads from `source`. A closed end is -1. */
 struct stream {
   int source;
   int sink;
-  int target;     /* the front's stdout or stderr */
+  int target;     /* the frontend's stdout or stderr */
   char label[32]; /* put before each line; may be "" */
-  char *line;     /* what has come since the last whole line */
+  char *line;     /* the bytes read since the last complete line */
   size_t used;
   size_t capacity;
 };
@@ -42,53 +44,62 @@ struct job {
   struct run_options options;
   struct job_node *nodes; /* the scheduler first */
   size_t node_count;
-  struct stream *streams; /* the keeper's own messages first */
+  struct stream *streams; /* the supervisor's stderr first */
   size_t stream_count;
-  pid_t front;
-  /* As the front found them, and as the nodes get them. */
+  pid_t frontend_pid;
+  /* The values that the frontend started with. They are restored for each node. */
   struct rlimit file_limit;
   sigset_t signal_mask;
 };
 
-/* Ends a scheduler whose job has not started. One whose job has started ignores it. */
-#define SIGNAL_NOBODY_COMES SIGUSR2
+/* The supervisor sends this signal to the scheduler when all other nodes have exited. It ends a
+ * scheduler that still waits for nodes to join. A scheduler whose job has started ignores it. */
+#define SIGNAL_CANCEL_START SIGUSR2
 
-/* Returns false if there is nothing to run, with the exit status, after printing why. */
+/* Parses the command line. If there is nothing to run, it prints the help or an error, sets
+ * `exit_status` and returns false. */
 bool options_parse(int argc, char **argv, struct run_options *options, int *exit_status);
 
 /* Prints "pslite run: cannot WHAT: " and errno's text. Returns false. */
-bool run_cannot(const char *what);
+bool print_system_error(const char *what);
 
-/* Puts what all nodes share in the environment: counts, address, token and job id. The port stays
- * reserved until the process ends. */
-bool launch_prepare(const struct run_options *options);
+/* Puts what all nodes share in the environment: the counts, the scheduler's address, a token and a
+ * job id. The port stays reserved until this process ends. On failure it prints why and returns
+ * false. */
+bool environment_set_job(const struct run_options *options);
+
+/* Puts one node's role and rank in the environment. Returns false with errno set on failure. */
+bool environment_set_node(const struct job_node *node);
 
 /* Starts a node, as a child of the caller. Returns 0, or an exit status after printing why. */
 int launch_node(struct job *job, struct job_node *node);
 
-/* The keeper's whole life, begun with all signals blocked. Returns the job's exit status. */
-int keeper_main(struct job *job);
+/* The main function of the supervisor process. Call it with all signals blocked. Returns the job's
+ * exit status. */
+int supervisor_main(struct job *job);
 
-/* Kills and reaps all descendants of the caller, a subreaper, but for its children in
- * `spared_session`. */
+/* Kills and reaps all descendants of the caller, which must be a subreaper. Children in the session
+ * `spared_session` are left alone. */
 void descendants_kill(pid_t spared_session);
 
-/* `label` may be NULL. */
+/* Opens a stream whose lines go to the descriptor `target`. `label` may be NULL. Returns false with
+ * errno set on failure. */
 bool relay_open(struct stream *stream, int target, const char *label);
 
-/* Closes one end, if it is open. */
+/* Closes one end of a stream, if it is open, and sets it to -1. */
 void relay_close(int *end);
 
-/* Passes on the whole lines that have come. At the end of the stream it passes on the rest and
- * closes the source. Returns the bytes read, or -1 if the target takes no more. */
-ssize_t relay_pump(struct stream *stream);
+/* Reads once from the source, and writes the complete lines to the target. At the end of the stream
+ * it writes the rest and closes the source. Returns the number of bytes read, or -1 if writing
+ * failed. */
+ssize_t relay_read(struct stream *stream);
 
 /* Makes writes to the targets fail, rather than resume, when a signal interrupts them. May be
  * called from a signal handler. */
-void relay_give_up(void);
+void relay_stop_retrying(void);
 
-/* Passes on all that is left, without waiting for more, and frees the stream. Returns false if the
- * target takes no more. */
+/* Writes all that can be read without waiting, and frees the stream. Returns false if writing
+ * failed. */
 bool relay_finish(struct stream *stream);
 
 #endif

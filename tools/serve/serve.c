@@ -31,7 +31,7 @@ static const char *const types[] = {
 static const char *const rules[] = {
     [PSLITE_ADD] = "add", [PSLITE_AVERAGE] = "average", [PSLITE_ASSIGN] = "assign", NULL};
 
-/* Returns the word's index, or -1 after saying which there are. */
+/* Returns the index of `word` in `words`. If it is not there, prints the choices and returns -1. */
 static int choose(const char *option, const char *const *words, const char *word) {
   for (int i = 0; words[i]; i++)
     if (strcasecmp(word, words[i]) == 0)
@@ -70,7 +70,7 @@ static bool parse_option(int letter, pslite_aggregate_options *options) {
   return index >= 0;
 }
 
-static int report(const char *message) {
+static int print_error(const char *message) {
   fprintf(stderr, "pslite serve: %s\n", message);
   return EXIT_FAILURE;
 }
@@ -79,7 +79,7 @@ static int leave(pslite_node *node, const char *message) {
   char reason[2048];
   (void)snprintf(reason, sizeof reason, "%s", message);
   (void)pslite_leave(node, reason);
-  return report(reason);
+  return print_error(reason);
 }
 
 static void find_roles(void *roles, const pslite_setting *setting) {
@@ -96,8 +96,9 @@ static void drop_message(void *context, pslite_log_level level, const char *mess
   (void)message;
 }
 
-/* Asked before joining, since a worker that joins and leaves ends its job. The start repeats any
- * warning or failure of the settings. */
+/* Returns the roles that a node with these settings would have, without joining. A worker that
+ * joined and then left would end its job. Warnings and errors are dropped here, since pslite_start
+ * reports them. */
 static unsigned roles_with(const char *const *settings) {
   unsigned roles = 0;
   pslite_options start = {.struct_size = sizeof start, .settings = settings, .log = drop_message};
@@ -105,21 +106,23 @@ static unsigned roles_with(const char *const *settings) {
   return roles;
 }
 
-/* As the scheduler it only waits, so that one command line can start both. */
+/* Runs the node until the job ends. If DMLC_ROLE makes it the scheduler, it serves nothing, so that
+ * one command line can start both the scheduler and the servers. */
 static int serve(const pslite_aggregate_options *options) {
   const char *role = getenv("DMLC_ROLE"), *as_server[] = {"DMLC_ROLE=server", NULL};
-  /* A launcher that starts the workers too deals this task its role. */
+  /* Use the role from DMLC_ROLE, or from a launcher that also starts the workers. Otherwise be a
+   * server. */
   bool has_role = (role && *role) || (!roles_with(as_server) && roles_with(NULL) == PSLITE_SERVER);
   pslite_options start = {.struct_size = sizeof start, .settings = has_role ? NULL : as_server};
   if (roles_with(start.settings) & PSLITE_WORKER)
-    return report("DMLC_ROLE makes this node a worker, but `pslite serve` only serves.\n"
-                  "  Unset DMLC_ROLE here, and run your own program for the workers.");
+    return print_error("DMLC_ROLE makes this node a worker, but `pslite serve` only serves.\n"
+                       "  Unset DMLC_ROLE here, and run your own program for the workers.");
   pslite_node *node = NULL;
   if (pslite_start(&start, &node) != PSLITE_OK)
-    return report(pslite_last_error());
+    return print_error(pslite_last_error());
   if ((pslite_roles(node) & PSLITE_SERVER) && pslite_aggregate(node, options) != PSLITE_OK)
     return leave(node, pslite_last_error());
-  return pslite_finish(node) == PSLITE_OK ? EXIT_SUCCESS : report(pslite_last_error());
+  return pslite_finish(node) == PSLITE_OK ? EXIT_SUCCESS : print_error(pslite_last_error());
 }
 
 static int serve_main(int argc, char **argv) {
@@ -130,18 +133,18 @@ static int serve_main(int argc, char **argv) {
       {"help", no_argument, NULL, 'h'},       {NULL, 0, NULL, 0}};
   pslite_aggregate_options options = {.struct_size = sizeof options};
   argv[0] = "pslite serve"; /* for getopt's messages */
-  bool is_right = true;
-  for (int letter; is_right && (letter = getopt_long(argc, argv, "h", names, NULL)) != -1;) {
+  bool is_valid = true;
+  for (int letter; is_valid && (letter = getopt_long(argc, argv, "h", names, NULL)) != -1;) {
     if (letter == 'h') {
       fputs(usage, stdout);
       return EXIT_SUCCESS;
     }
-    is_right = parse_option(letter, &options);
+    is_valid = parse_option(letter, &options);
   }
-  if (is_right && optind == argc)
+  if (is_valid && optind == argc)
     return serve(&options);
-  if (is_right)
-    report("it takes options only");
+  if (is_valid)
+    print_error("it takes options only");
   fputs("Try: pslite serve --help\n", stderr);
   return EXIT_USAGE;
 }

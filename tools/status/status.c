@@ -28,11 +28,11 @@ static const char usage[] =
     "\n"
     "Exits with 1 if the scheduler can't be asked.\n";
 
-struct request {
-  double period; /* 0: once */
+struct options {
+  double period; /* seconds between reports; 0 for a single report */
   double timeout;
   bool is_json;
-  int process; /* 0: none */
+  int process; /* the value of --pid, or 0 */
   struct address address;
 };
 
@@ -45,7 +45,7 @@ static bool parse_seconds(const char *option, const char *text, double *seconds)
   return false;
 }
 
-/* HOST:PORT, [IPV6]:PORT, or a host alone. The library checks the parts. */
+/* Splits HOST:PORT, [IPV6]:PORT or a host alone. The library checks the parts later. */
 static void parse_address(const char *text, struct address *address) {
   const char *colon = strrchr(text, ':');
   bool has_port = colon && (colon == strchr(text, ':') || colon[-1] == ']');
@@ -64,16 +64,16 @@ static bool parse_process(const char *text, int *process) {
   return *process != 0;
 }
 
-static bool parse_option(int letter, struct request *request) {
+static bool parse_option(int letter, struct options *options) {
   switch (letter) {
   case 'w':
-    return parse_seconds("--watch", optarg ? optarg : "1", &request->period);
+    return parse_seconds("--watch", optarg ? optarg : "1", &options->period);
   case 't':
-    return parse_seconds("--timeout", optarg, &request->timeout);
+    return parse_seconds("--timeout", optarg, &options->timeout);
   case 'p':
-    return parse_process(optarg, &request->process);
+    return parse_process(optarg, &options->process);
   case 'j':
-    request->is_json = true;
+    options->is_json = true;
     return true;
   default:
     fputs("Try: pslite status --help\n", stderr);
@@ -81,20 +81,21 @@ static bool parse_option(int letter, struct request *request) {
   }
 }
 
-static bool print(const struct request *request, const pslite_job_report *job, bool is_first) {
-  struct findings findings;
-  bool is_drawn = findings_draw(&findings, job);
-  if (!is_drawn) {
+static bool print(const struct options *options, const pslite_job_report *job, bool is_first) {
+  struct analysis analysis = {0};
+  analyze_load(&analysis, job);
+  bool is_analyzed = analyze_waits(&analysis, job);
+  if (!is_analyzed) {
     fputs("pslite status: out of memory\n", stderr);
-  } else if (request->is_json) {
-    print_json(job, &findings);
+  } else if (options->is_json) {
+    print_json(job, &analysis);
   } else {
-    bool clears = request->period > 0 && isatty(STDOUT_FILENO);
+    bool clears = options->period > 0 && isatty(STDOUT_FILENO);
     fputs(clears ? "\033[H\033[2J" : is_first ? "" : "\n", stdout);
-    print_table(job, &findings);
+    print_table(job, &analysis);
   }
-  findings_clear(&findings);
-  return is_drawn && fflush(stdout) == 0;
+  analysis_free(&analysis);
+  return is_analyzed && fflush(stdout) == 0;
 }
 
 static void pause_for(double seconds) {
@@ -102,30 +103,32 @@ static void pause_for(double seconds) {
   nanosleep(&(struct timespec){whole, (long)((seconds - (double)whole) * 1e9)}, NULL);
 }
 
-/* Once a job has been seen, a watch outlasts a frozen scheduler and ends when it is gone. */
-static int show(const struct request *request) {
-  const struct address *address = &request->address;
+/* Prints the status once, or repeatedly with --watch. After the first report, a timeout does not
+ * end the loop, because the scheduler may only be frozen. The loop ends when the scheduler is gone.
+ */
+static int show(const struct options *options) {
+  const struct address *address = &options->address;
   const char *settings[] = {*address->host ? address->host : NULL,
                             *address->port ? address->port : NULL, NULL};
-  pslite_options options = {.struct_size = sizeof options, .settings = settings};
+  pslite_options query = {.struct_size = sizeof query, .settings = settings};
   for (bool is_first = true;; is_first = false) {
     pslite_job_report *job;
-    pslite_status status = pslite_inspect_job(&options, request->timeout, &job);
+    pslite_status status = pslite_inspect_job(&query, options->timeout, &job);
     if (status == PSLITE_PEER_LOST && !is_first) {
       fputs("pslite status: the scheduler has gone\n", stderr);
       return EXIT_SUCCESS;
     }
     if (status != PSLITE_OK)
       fprintf(stderr, "pslite status: %s\n", pslite_last_error());
-    if (status == PSLITE_BAD_SETTING && !*address->host && !request->process)
+    if (status == PSLITE_BAD_SETTING && !*address->host && !options->process)
       fputs("  To name a job, give HOST:PORT, or --pid with one of its nodes on this host.\n",
             stderr);
-    bool goes_on = status == PSLITE_OK ? print(request, job, is_first)
-                                       : status == PSLITE_TIMED_OUT && !is_first;
+    bool can_continue = status == PSLITE_OK ? print(options, job, is_first)
+                                            : status == PSLITE_TIMED_OUT && !is_first;
     pslite_free_report(job);
-    if (!goes_on || request->period == 0)
-      return goes_on ? EXIT_SUCCESS : EXIT_FAILURE;
-    pause_for(request->period);
+    if (!can_continue || options->period == 0)
+      return can_continue ? EXIT_SUCCESS : EXIT_FAILURE;
+    pause_for(options->period);
   }
 }
 
@@ -134,26 +137,26 @@ static int status_main(int argc, char **argv) {
       {"watch", optional_argument, NULL, 'w'}, {"pid", required_argument, NULL, 'p'},
       {"json", no_argument, NULL, 'j'},        {"timeout", required_argument, NULL, 't'},
       {"help", no_argument, NULL, 'h'},        {NULL, 0, NULL, 0}};
-  struct request request = {.timeout = 10};
+  struct options options = {.timeout = 10};
   argv[0] = "pslite status"; /* for getopt's messages */
   for (int letter; (letter = getopt_long(argc, argv, "w::p:h", names, NULL)) != -1;) {
     if (letter == 'h') {
       fputs(usage, stdout);
       return EXIT_SUCCESS;
     }
-    if (!parse_option(letter, &request))
+    if (!parse_option(letter, &options))
       return EXIT_USAGE;
   }
-  /* A number alone would be taken for an address, where --watch=N was meant. */
+  /* Refuse a bare number. The user probably meant --watch=N, and it would be read as a host. */
   if (argc - optind > 1 || (optind < argc && !argv[optind][strspn(argv[optind], "0123456789")])) {
     fputs(usage, stderr);
     return EXIT_USAGE;
   }
-  if (request.process && !borrow_settings(request.process, &request.address))
+  if (options.process && !copy_process_settings(options.process, &options.address))
     return EXIT_FAILURE;
   if (optind < argc)
-    parse_address(argv[optind], &request.address);
-  return show(&request);
+    parse_address(argv[optind], &options.address);
+  return show(&options);
 }
 
 const struct subcommand status_subcommand = {

@@ -1,4 +1,5 @@
-/* `pslite status`: a job's report, what follows from it, and the two ways to print them. */
+/* `pslite status` asks the scheduler for a report of the job, analyzes the report, and prints both
+ * as a table or as JSON. */
 #ifndef PSLITE_TOOLS_STATUS_STATUS_H
 #define PSLITE_TOOLS_STATUS_STATUS_H
 
@@ -6,64 +7,74 @@
 
 #include <stdbool.h>
 
-/* One of the job's ranks. */
-struct party {
+/* A node that the job is waiting for, in one of its roles. */
+struct awaited {
   unsigned role;
-  int rank;                       /* -1: it has none yet */
-  const pslite_node_report *node; /* NULL: it has not joined */
+  int rank;                       /* -1 if the node has no rank yet */
+  const pslite_node_report *node; /* NULL if the node has not joined */
 };
 
-struct parties {
-  struct party *list;
+struct awaited_list {
+  struct awaited *entries;
   size_t count;
 };
 
 /* Something that the job is waiting for. */
 struct wait {
-  const char *kind; /* for scripts */
+  const char *kind; /* the "kind" in the JSON */
   char subject[160];
   const char *note; /* may be NULL */
   double seconds;
-  struct parties awaited;
+  struct awaited_list awaited;
 };
 
-#define MAX_WAITS 12 /* the start, silence, seven barriers, the finish, and two for requests */
+#define MAX_WAITS 12 /* one start, one silence, seven barriers, one finish, two for requests */
 
-struct findings {
+/* What follows from one report. It points into that report, which must outlive it. */
+struct analysis {
   struct wait waits[MAX_WAITS];
   size_t wait_count;
-  struct parties stragglers; /* awaited for a while, and waiting for nobody themselves */
+  struct awaited_list stragglers; /* awaited for long, and not waiting for another node */
 
   uint64_t served_bytes; /* by all servers; 0 before the first request, or if one is silent */
-  const pslite_node_report *busiest; /* of the servers, or NULL */
-  double imbalance;                  /* its bytes over their mean */
+  const pslite_node_report *busiest; /* the server with the most bytes, or NULL */
+  double imbalance;                  /* that server's bytes divided by the mean */
 };
 
-/* findings.c. False when out of memory; clear the findings either way. */
-bool findings_draw(struct findings *findings, const pslite_job_report *job);
-void findings_clear(struct findings *findings);
+/* waits.c. Fills the waits and the stragglers, in an analysis that starts as zeros. Returns false
+ * when out of memory. Call analysis_free afterwards in either case. */
+bool analyze_waits(struct analysis *analysis, const pslite_job_report *job);
+void analysis_free(struct analysis *analysis);
 
-/* The scheduler's, as "NAME=value" settings; "" leaves one to the environment. */
+/* load.c. Fills the fields about the servers' load, in an analysis that starts as zeros. */
+void analyze_load(struct analysis *analysis, const pslite_job_report *job);
+
+/* The scheduler's address, as two "NAME=value" settings. An empty one is read from the environment.
+ */
 struct address {
   char host[320];
   char port[64];
 };
 
-/* borrow.c. Makes the job's variables in another process this one's. Says why if it can't. */
-bool borrow_settings(int process, struct address *address);
+/* process_settings.c. Replaces this process's environment with the job's variables from another
+ * process, changes to that process's working directory, and fills `address`. On failure it prints
+ * why and returns false. */
+bool copy_process_settings(int process, struct address *address);
 
-/* words.c */
+/* names.c */
 const char *role_name(unsigned roles);
 const char *phase_name(pslite_phase phase);
 const char *node_state(const pslite_node_report *node);
 
-/* Of a node that has answered, over its latest interval. */
+/* How much a counter grew per second in the node's latest interval. `node->stats` must not be NULL.
+ */
 #define RATE(node, counter)                                                                        \
   ((node)->interval > 0                                                                            \
        ? (double)((node)->stats->counter - (node)->earlier_stats->counter) / (node)->interval      \
        : 0)
 
-void print_table(const pslite_job_report *job, const struct findings *findings);
-void print_json(const pslite_job_report *job, const struct findings *findings);
+/* print_table.c and print_json.c */
+void print_table(const pslite_job_report *job, const struct analysis *analysis);
+void print_json(const pslite_job_report *job, const struct analysis *analysis);
 
 #endif

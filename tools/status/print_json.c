@@ -74,37 +74,37 @@ static json_t *node_to_json(const pslite_node_report *node) {
   return object;
 }
 
-static json_t *parties_to_json(const struct parties *parties) {
+static json_t *awaited_list_to_json(const struct awaited_list *nodes) {
   json_t *array = json_array();
-  for (size_t i = 0; i < parties->count; i++) {
-    const struct party *party = &parties->list[i];
+  for (size_t i = 0; i < nodes->count; i++) {
+    const struct awaited *awaited = &nodes->entries[i];
     json_t *object = json_object();
-    add_json_member(object, "role", text_to_json(role_name(party->role)));
-    add_json_member(object, "rank", rank_to_json(party->rank));
-    add_json_member(object, "host", text_to_json(party->node ? party->node->host_name : NULL));
+    add_json_member(object, "role", text_to_json(role_name(awaited->role)));
+    add_json_member(object, "rank", rank_to_json(awaited->rank));
+    add_json_member(object, "host", text_to_json(awaited->node ? awaited->node->host_name : NULL));
     json_array_append_new(array, object);
   }
   return array;
 }
 
-static json_t *waits_to_json(const struct findings *findings) {
+static json_t *waits_to_json(const struct analysis *analysis) {
   json_t *array = json_array();
-  for (size_t i = 0; i < findings->wait_count; i++) {
-    const struct wait *wait = &findings->waits[i];
+  for (size_t i = 0; i < analysis->wait_count; i++) {
+    const struct wait *wait = &analysis->waits[i];
     json_t *object = json_object();
     add_json_member(object, "kind", text_to_json(wait->kind));
     add_json_member(object, "seconds", number_to_json(wait->seconds));
-    add_json_member(object, "for", parties_to_json(&wait->awaited));
+    add_json_member(object, "for", awaited_list_to_json(&wait->awaited));
     json_array_append_new(array, object);
   }
   return array;
 }
 
-void print_json(const pslite_job_report *job, const struct findings *findings) {
+void print_json(const pslite_job_report *job, const struct analysis *analysis) {
   json_t *nodes = json_array();
   for (size_t i = 0; i < job->node_count; i++)
     json_array_append_new(nodes, node_to_json(job->nodes[i]));
-  const pslite_node_report *busiest = findings->busiest;
+  const pslite_node_report *busiest = analysis->busiest;
   json_t *document = json_object();
   add_json_member(document, "scheduler", text_to_json(job->scheduler));
   add_json_member(document, "job_id", text_to_json(job->job_id));
@@ -114,8 +114,8 @@ void print_json(const pslite_job_report *job, const struct findings *findings) {
   add_json_member(document, "workers", json_integer(job->worker_count));
   add_json_member(document, "nodes", nodes);
   add_json_member(document, "busiest_server", rank_to_json(busiest ? busiest->server_rank : -1));
-  add_json_member(document, "imbalance", number_to_json(busiest ? findings->imbalance : 1));
-  add_json_member(document, "waits", waits_to_json(findings));
-  add_json_member(document, "stragglers", parties_to_json(&findings->stragglers));
+  add_json_member(document, "imbalance", number_to_json(busiest ? analysis->imbalance : 1));
+  add_json_member(document, "waits", waits_to_json(analysis));
+  add_json_member(document, "stragglers", awaited_list_to_json(&analysis->stragglers));
   print_json_line(document);
 }

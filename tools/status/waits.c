@@ -1,4 +1,4 @@
-/* Works out from a report whom the job is waiting for, and how evenly its servers are loaded. */
+/* Works out from a job's report what the job is waiting for, and which nodes are the cause. */
 #include "status/status.h"
 
 #include <math.h>
@@ -6,56 +6,59 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* In seconds. A shorter wait is the job's ordinary pace. */
-#define A_WHILE 1.0
+/* A wait that is shorter than this is normal, and makes no node a straggler. */
+#define LONG_WAIT_SECONDS 1.0
 #define EVERY_ROLE (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
 
 struct search {
   const pslite_job_report *job;
-  struct findings *findings;
-  bool lacks_memory;
+  struct analysis *analysis;
+  bool is_out_of_memory;
 };
 
-/* The list's capacity is the power of two at or above its count. */
-static void add(struct search *search, struct parties *parties, struct party party) {
-  if ((parties->count & (parties->count - 1)) == 0) {
-    struct party *list = realloc(parties->list, (2 * parties->count + 1) * sizeof *list);
-    search->lacks_memory |= !list;
+/* Appends to the list. The list grows whenever its count is zero or a power of two, so it needs no
+ * field for its capacity. */
+static void append(struct search *search, struct awaited_list *nodes, struct awaited awaited) {
+  if ((nodes->count & (nodes->count - 1)) == 0) {
+    struct awaited *list = realloc(nodes->entries, (2 * nodes->count + 1) * sizeof *list);
+    search->is_out_of_memory |= !list;
     if (!list)
       return;
-    parties->list = list;
+    nodes->entries = list;
   }
-  parties->list[parties->count++] = party;
+  nodes->entries[nodes->count++] = awaited;
 }
 
-/* A joint node is named as its worker, if that is one of `roles`. */
-static void await_node(struct search *search, struct wait *wait, const pslite_node_report *node,
-                       unsigned roles) {
-  struct party party = {PSLITE_SCHEDULER, 0, node};
+/* Adds a node to those that `wait` is for. A joint node is listed as a worker if `roles` includes
+ * the workers, and otherwise as a server. */
+static void add_awaited(struct search *search, struct wait *wait, const pslite_node_report *node,
+                        unsigned roles) {
+  struct awaited awaited = {PSLITE_SCHEDULER, 0, node};
   if (node->roles & roles & PSLITE_WORKER)
-    party = (struct party){PSLITE_WORKER, node->worker_rank, node};
+    awaited = (struct awaited){PSLITE_WORKER, node->worker_rank, node};
   else if (node->roles & PSLITE_SERVER)
-    party = (struct party){PSLITE_SERVER, node->server_rank, node};
-  add(search, &wait->awaited, party);
+    awaited = (struct awaited){PSLITE_SERVER, node->server_rank, node};
+  append(search, &wait->awaited, awaited);
 }
 
-/* The wait counts only once it is kept. */
-static struct wait *draft(struct search *search, const char *kind, const char *subject) {
-  struct wait *wait = &search->findings->waits[search->findings->wait_count];
+/* Starts to fill the next free wait. It is part of the analysis only after wait_count is raised. */
+static struct wait *begin_wait(struct search *search, const char *kind, const char *subject) {
+  struct wait *wait = &search->analysis->waits[search->analysis->wait_count];
   *wait = (struct wait){.kind = kind};
   snprintf(wait->subject, sizeof wait->subject, "%s", subject);
   return wait;
 }
 
 static bool keep_if_any(struct search *search, const struct wait *wait) {
-  search->findings->wait_count += wait->awaited.count > 0;
+  search->analysis->wait_count += wait->awaited.count > 0;
   return wait->awaited.count > 0;
 }
 
-/* Their ranks are known if those who have come chose theirs, or none has come. */
-static void await_missing(struct search *search, struct wait *wait, unsigned role, int count) {
+/* Adds the nodes of a role that have not joined. Their ranks are known only if every node of that
+ * role that has joined has a rank. */
+static void add_missing(struct search *search, struct wait *wait, unsigned role, int count) {
   bool *is_taken = calloc((size_t)count + 1, sizeof *is_taken);
-  search->lacks_memory |= !is_taken;
+  search->is_out_of_memory |= !is_taken;
   if (!is_taken)
     return;
   int missing = count;
@@ -69,7 +72,7 @@ static void await_missing(struct search *search, struct wait *wait, unsigned rol
   }
   for (int rank = 0; rank < count && missing > 0; rank++) {
     if (!is_taken[rank]) {
-      add(search, &wait->awaited, (struct party){role, has_ranks ? rank : -1, NULL});
+      append(search, &wait->awaited, (struct awaited){role, has_ranks ? rank : -1, NULL});
       missing--;
     }
   }
@@ -78,30 +81,30 @@ static void await_missing(struct search *search, struct wait *wait, unsigned rol
 
 static void find_start(struct search *search) {
   const pslite_job_report *job = search->job;
-  struct wait *wait = draft(search, "start", "The start");
+  struct wait *wait = begin_wait(search, "start", "The start");
   wait->seconds = job->age;
   if (job->phase == PSLITE_PHASE_JOINING) {
     wait->note = "Not joined yet: see whether the process runs, and what it prints.";
-    await_missing(search, wait, PSLITE_WORKER, job->worker_count);
-    await_missing(search, wait, PSLITE_SERVER, job->server_count);
+    add_missing(search, wait, PSLITE_WORKER, job->worker_count);
+    add_missing(search, wait, PSLITE_SERVER, job->server_count);
   } else {
     wait->note = "Its links are not made yet: check that it can reach the servers' data ports.";
     for (size_t i = 0; i < job->node_count; i++) {
       const pslite_node_report *node = job->nodes[i];
       if (node->phase == PSLITE_PHASE_LINKING)
-        await_node(search, wait, node, EVERY_ROLE);
+        add_awaited(search, wait, node, EVERY_ROLE);
     }
   }
   keep_if_any(search, wait);
 }
 
 static void find_silence(struct search *search) {
-  struct wait *wait = draft(search, "silence", "The scheduler");
+  struct wait *wait = begin_wait(search, "silence", "The scheduler");
   wait->note = "No answer: the process is stopped or starved, or its host is cut off.";
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
     if (node->silence > 0)
-      await_node(search, wait, node, EVERY_ROLE);
+      add_awaited(search, wait, node, EVERY_ROLE);
     wait->seconds = fmax(wait->seconds, node->silence);
   }
   keep_if_any(search, wait);
@@ -116,7 +119,7 @@ static void find_barrier(struct search *search, unsigned roles) {
                                          "The barrier of the scheduler and the workers",
                                          "The barrier of the servers and the workers",
                                          "The barrier of all nodes"};
-  struct wait *wait = draft(search, "barrier", subjects[roles]);
+  struct wait *wait = begin_wait(search, "barrier", subjects[roles]);
   bool is_in_use = false;
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
@@ -127,16 +130,17 @@ static void find_barrier(struct search *search, unsigned roles) {
   }
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
-    bool is_excused = node->roles == PSLITE_SCHEDULER && node->phase == PSLITE_PHASE_FINISHING;
-    if (is_in_use && (node->roles & roles) && !(node->barriers & (1U << roles)) && !is_excused)
-      await_node(search, wait, node, roles);
+    bool is_exempt = node->roles == PSLITE_SCHEDULER && node->phase == PSLITE_PHASE_FINISHING;
+    if (is_in_use && (node->roles & roles) && !(node->barriers & (1U << roles)) && !is_exempt)
+      add_awaited(search, wait, node, roles);
   }
   keep_if_any(search, wait);
 }
 
-/* Servers call pslite_finish early, so it is a wait only once a worker has. */
+/* Servers call pslite_finish at the start of a job, so the job waits for its finish only after a
+ * worker has called it. */
 static void find_finish(struct search *search) {
-  struct wait *wait = draft(search, "finish", "The finish");
+  struct wait *wait = begin_wait(search, "finish", "The finish");
   bool has_begun = false;
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
@@ -148,22 +152,22 @@ static void find_finish(struct search *search) {
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
     if (has_begun && node->phase == PSLITE_PHASE_RUNNING)
-      await_node(search, wait, node, EVERY_ROLE);
+      add_awaited(search, wait, node, EVERY_ROLE);
   }
   keep_if_any(search, wait);
 }
 
 static bool is_stalled(const pslite_node_report *node) {
-  return node->stats && node->stats->requests_in_flight && node->worker_idle >= A_WHILE;
+  return node->stats && node->stats->requests_in_flight && node->worker_idle >= LONG_WAIT_SECONDS;
 }
 
 static bool find_handlers(struct search *search) {
-  struct wait *wait = draft(search, "handler", "A request");
+  struct wait *wait = begin_wait(search, "handler", "A request");
   wait->note = "The server's handler has not returned.";
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
-    if (node->stats && node->stats->requests_in_handler && node->server_idle >= A_WHILE) {
-      await_node(search, wait, node, PSLITE_SERVER);
+    if (node->stats && node->stats->requests_in_handler && node->server_idle >= LONG_WAIT_SECONDS) {
+      add_awaited(search, wait, node, PSLITE_SERVER);
       wait->seconds = fmax(wait->seconds, node->server_idle);
     }
   }
@@ -174,9 +178,10 @@ static uint64_t requests_sent(const pslite_node_report *node) {
   return node->stats->requests - node->stats->served_requests;
 }
 
-/* Servers hold replies, as in a synchronous round. The workers that are behind have nothing in
- * flight; or, where all have something, they have sent the least. */
-static void await_laggards(struct search *search, struct wait *wait) {
+/* Adds the workers that are behind, when servers hold back replies as in a synchronous round. Those
+ * are the workers with no request in flight. If every worker has one in flight, they are the
+ * workers that have sent the fewest. */
+static void add_workers_behind(struct search *search, struct wait *wait) {
   uint64_t least = UINT64_MAX;
   uint64_t most = 0;
   for (size_t i = 0; i < search->job->node_count; i++) {
@@ -184,7 +189,7 @@ static void await_laggards(struct search *search, struct wait *wait) {
     if (!(node->roles & PSLITE_WORKER) || node->phase == PSLITE_PHASE_LOST)
       continue;
     if (!node->stats || !node->stats->requests_in_flight) {
-      await_node(search, wait, node, PSLITE_WORKER);
+      add_awaited(search, wait, node, PSLITE_WORKER);
       continue;
     }
     least = requests_sent(node) < least ? requests_sent(node) : least;
@@ -195,7 +200,7 @@ static void await_laggards(struct search *search, struct wait *wait) {
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
     if ((node->roles & PSLITE_WORKER) && node->stats && requests_sent(node) == least)
-      await_node(search, wait, node, PSLITE_WORKER);
+      add_awaited(search, wait, node, PSLITE_WORKER);
   }
 }
 
@@ -211,14 +216,14 @@ static void find_requests(struct search *search) {
   }
   if (find_handlers(search) || a_server_is_silent || stalled_for == 0)
     return;
-  struct wait *wait = draft(search, "round", "A round");
+  struct wait *wait = begin_wait(search, "round", "A round");
   wait->seconds = stalled_for;
   wait->note = "The servers hold the other workers' requests unanswered.";
   if (replies_are_held)
-    await_laggards(search, wait);
+    add_workers_behind(search, wait);
   if (keep_if_any(search, wait))
     return;
-  wait = draft(search, "reply", "A request");
+  wait = begin_wait(search, "reply", "A request");
   wait->seconds = stalled_for;
   wait->note = replies_are_held ? "The server's handler has returned without answering."
                                 : "No server has it: pslite_serve has not been called for its "
@@ -227,57 +232,37 @@ static void find_requests(struct search *search) {
     const pslite_node_report *node = search->job->nodes[i];
     if ((node->roles & PSLITE_SERVER) && node->stats &&
         (replies_are_held ? node->stats->requests_open > 0 : node->stats->served_requests == 0))
-      await_node(search, wait, node, PSLITE_SERVER);
+      add_awaited(search, wait, node, PSLITE_SERVER);
   }
-  search->findings->wait_count++;
+  search->analysis->wait_count++;
 }
 
-static bool is_listed(const struct parties *parties, const pslite_node_report *node) {
-  for (size_t i = 0; node && i < parties->count; i++)
-    if (parties->list[i].node == node)
+static bool is_listed(const struct awaited_list *nodes, const pslite_node_report *node) {
+  for (size_t i = 0; node && i < nodes->count; i++)
+    if (nodes->entries[i].node == node)
       return true;
   return false;
 }
 
-/* A node that is late for a barrier because it waits for another is not the cause. */
+/* Lists the nodes that cause a long wait. A node that is late for a barrier or for the finish is
+ * left out if it is itself waiting for another node. */
 static void find_stragglers(struct search *search) {
-  struct findings *findings = search->findings;
-  for (size_t i = 0; i < findings->wait_count; i++) {
-    const struct wait *wait = &findings->waits[i];
-    bool is_meeting = !strcmp(wait->kind, "barrier") || !strcmp(wait->kind, "finish");
-    for (size_t j = 0; j < wait->awaited.count && wait->seconds >= A_WHILE; j++) {
-      const struct party *party = &wait->awaited.list[j];
-      bool waits_itself = is_meeting && (party->node->barriers || is_stalled(party->node));
-      if (!waits_itself && !is_listed(&findings->stragglers, party->node))
-        add(search, &findings->stragglers, *party);
+  struct analysis *analysis = search->analysis;
+  for (size_t i = 0; i < analysis->wait_count; i++) {
+    const struct wait *wait = &analysis->waits[i];
+    bool is_barrier_or_finish = !strcmp(wait->kind, "barrier") || !strcmp(wait->kind, "finish");
+    for (size_t j = 0; j < wait->awaited.count && wait->seconds >= LONG_WAIT_SECONDS; j++) {
+      const struct awaited *awaited = &wait->awaited.entries[j];
+      bool waits_itself =
+          is_barrier_or_finish && (awaited->node->barriers || is_stalled(awaited->node));
+      if (!waits_itself && !is_listed(&analysis->stragglers, awaited->node))
+        append(search, &analysis->stragglers, *awaited);
     }
   }
 }
 
-static void weigh_servers(struct findings *findings, const pslite_job_report *job) {
-  int servers = 0;
-  uint64_t bytes = 0;
-  const pslite_node_report *busiest = NULL;
-  for (size_t i = 0; i < job->node_count; i++) {
-    const pslite_node_report *node = job->nodes[i];
-    if (!(node->roles & PSLITE_SERVER) || !node->stats)
-      continue;
-    servers++;
-    bytes += node->stats->served_bytes;
-    if (node->stats->served_requests &&
-        (!busiest || node->stats->served_bytes > busiest->stats->served_bytes))
-      busiest = node;
-  }
-  if (!busiest || !bytes || servers < job->server_count)
-    return;
-  findings->served_bytes = bytes;
-  findings->busiest = busiest;
-  findings->imbalance = (double)busiest->stats->served_bytes * (double)servers / (double)bytes;
-}
-
-bool findings_draw(struct findings *findings, const pslite_job_report *job) {
-  *findings = (struct findings){0};
-  struct search search = {.job = job, .findings = findings};
+bool analyze_waits(struct analysis *analysis, const pslite_job_report *job) {
+  struct search search = {.job = job, .analysis = analysis};
   find_silence(&search);
   if (job->phase < PSLITE_PHASE_RUNNING)
     find_start(&search);
@@ -288,12 +273,11 @@ bool findings_draw(struct findings *findings, const pslite_job_report *job) {
     find_finish(&search);
   }
   find_stragglers(&search);
-  weigh_servers(findings, job);
-  return !search.lacks_memory;
+  return !search.is_out_of_memory;
 }
 
-void findings_clear(struct findings *findings) {
-  for (size_t i = 0; i < findings->wait_count; i++)
-    free(findings->waits[i].awaited.list);
-  free(findings->stragglers.list);
+void analysis_free(struct analysis *analysis) {
+  for (size_t i = 0; i < analysis->wait_count; i++)
+    free(analysis->waits[i].awaited.entries);
+  free(analysis->stragglers.entries);
 }

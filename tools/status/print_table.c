@@ -1,14 +1,14 @@
-/* The status for people: a row for each node, and then what needs attention. */
+/* Prints a job's status as text: a row for each node, and then what needs attention. */
 #include "status/status.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
-#define MOST_NAMED 8
-#define CELL 80
+#define MAX_NAMED_NODES 8
+#define CELL_CAPACITY 80
 /* Below this ratio of the busiest server's bytes to the mean, the load counts as even. */
-#define EVEN 1.2
+#define EVEN_LOAD_LIMIT 1.2
 
 enum column {
   NODE,
@@ -32,10 +32,10 @@ static const char *const headings[COLUMNS] = {"NODE", "HOST",  "PID",   "VERSION
                                               "OPEN", "POOL",  "LOAD"};
 
 struct cell {
-  char text[CELL];
+  char text[CELL_CAPACITY];
 };
 
-#define FILL(cell, ...) snprintf((cell).text, CELL, __VA_ARGS__)
+#define FILL(cell, ...) snprintf((cell).text, CELL_CAPACITY, __VA_ARGS__)
 
 static struct cell scaled(double number, double step, const char *const units[5]) {
   size_t unit = 0;
@@ -82,7 +82,7 @@ static const char *host_of(const pslite_node_report *node) {
 }
 
 static void fill_row(struct cell row[COLUMNS], const pslite_node_report *node,
-                     const struct findings *findings) {
+                     const struct analysis *analysis) {
   for (size_t column = 0; column < COLUMNS; column++)
     FILL(row[column], "-");
   row[NODE] = name_of(node);
@@ -95,8 +95,8 @@ static void fill_row(struct cell row[COLUMNS], const pslite_node_report *node,
     return;
   for (size_t i = 0; i < node->van_count; i++) {
     size_t used = i ? strlen(row[VANS].text) : 0;
-    snprintf(row[VANS].text + used, CELL - used, "%s%s:%" PRIu32, i ? "," : "", node->vans[i],
-             node->van_peers[i]);
+    snprintf(row[VANS].text + used, CELL_CAPACITY - used, "%s%s:%" PRIu32, i ? "," : "",
+             node->vans[i], node->van_peers[i]);
   }
   row[REQUESTS] = count_text(RATE(node, requests));
   row[SENT] = size_text(RATE(node, sent_bytes));
@@ -107,8 +107,8 @@ static void fill_row(struct cell row[COLUMNS], const pslite_node_report *node,
     FILL(row[IN_FLIGHT], "%" PRIu64, stats->requests_in_flight);
   if (node->roles & PSLITE_SERVER)
     FILL(row[OPEN], "%" PRIu64, stats->requests_open);
-  if ((node->roles & PSLITE_SERVER) && findings->served_bytes)
-    FILL(row[LOAD], "%.0f%%", 100 * (double)stats->served_bytes / (double)findings->served_bytes);
+  if ((node->roles & PSLITE_SERVER) && analysis->served_bytes)
+    FILL(row[LOAD], "%.0f%%", 100 * (double)stats->served_bytes / (double)analysis->served_bytes);
 }
 
 static void print_row(const struct cell row[COLUMNS], const int widths[COLUMNS]) {
@@ -119,11 +119,11 @@ static void print_row(const struct cell row[COLUMNS], const int widths[COLUMNS])
   }
 }
 
-static void print_nodes(const pslite_job_report *job, const struct findings *findings) {
+static void print_nodes(const pslite_job_report *job, const struct analysis *analysis) {
   struct cell row[COLUMNS];
   int widths[COLUMNS] = {0};
   for (size_t i = 0; i < job->node_count; i++) {
-    fill_row(row, job->nodes[i], findings);
+    fill_row(row, job->nodes[i], analysis);
     for (size_t column = 0; column < COLUMNS; column++)
       if ((int)strlen(row[column].text) > widths[column])
         widths[column] = (int)strlen(row[column].text);
@@ -134,7 +134,7 @@ static void print_nodes(const pslite_job_report *job, const struct findings *fin
   }
   print_row(row, widths);
   for (size_t i = 0; i < job->node_count; i++) {
-    fill_row(row, job->nodes[i], findings);
+    fill_row(row, job->nodes[i], analysis);
     print_row(row, widths);
   }
 }
@@ -143,7 +143,8 @@ static const char *step_of(const pslite_node_report *node, size_t step) {
   return step < node->step_count ? node->steps[step] : NULL;
 }
 
-/* Nodes take a step for the same reason, as a rule, so the first speaks for all. */
+/* Prints one kind of step down. Nodes usually take a step for the same reason, so only the first
+ * node's message is shown. */
 static void print_step(const pslite_job_report *job, size_t step) {
   const pslite_node_report *first = NULL;
   size_t others = 0;
@@ -161,11 +162,11 @@ static void print_step(const pslite_job_report *job, size_t step) {
   printf(": %s\n", step_of(first, step));
 }
 
-static void print_notes(const pslite_job_report *job, const struct findings *findings) {
-  if (findings->busiest && job->server_count > 1)
+static void print_notes(const pslite_job_report *job, const struct analysis *analysis) {
+  if (analysis->busiest && job->server_count > 1)
     printf("\nThe servers' load is %s: server %d has moved %.2f times the mean.\n",
-           findings->imbalance < EVEN ? "even" : "uneven", findings->busiest->server_rank,
-           findings->imbalance);
+           analysis->imbalance < EVEN_LOAD_LIMIT ? "even" : "uneven",
+           analysis->busiest->server_rank, analysis->imbalance);
   size_t steps = 0;
   for (size_t i = 0; i < job->node_count; i++)
     steps = job->nodes[i]->step_count > steps ? job->nodes[i]->step_count : steps;
@@ -176,59 +177,60 @@ static void print_notes(const pslite_job_report *job, const struct findings *fin
       printf("\n%s\n", job->nodes[i]->loss);
 }
 
-/* Prints the party at `index`, with those after it that can only be counted, and returns how many.
- */
-static size_t print_party(const struct parties *parties, size_t index) {
-  const struct party *party = &parties->list[index];
+/* Prints the node at `index`. Nodes of one role that have neither joined nor a rank are printed
+ * together, as a count. Returns how many entries of the list it printed. */
+static size_t print_awaited(const struct awaited_list *nodes, size_t index) {
+  const struct awaited *awaited = &nodes->entries[index];
   size_t count = 1;
-  if (party->rank < 0 && !party->node) {
-    while (index + count < parties->count && party[count].role == party->role && !party[count].node)
+  if (awaited->rank < 0 && !awaited->node) {
+    while (index + count < nodes->count && awaited[count].role == awaited->role &&
+           !awaited[count].node)
       count++;
-    printf("%zu more %s%s", count, role_name(party->role), count > 1 ? "s" : "");
-  } else if (party->rank < 0 || party->role == PSLITE_SCHEDULER) {
-    printf("%s %s", party->rank < 0 ? "a" : "the", role_name(party->role));
+    printf("%zu more %s%s", count, role_name(awaited->role), count > 1 ? "s" : "");
+  } else if (awaited->rank < 0 || awaited->role == PSLITE_SCHEDULER) {
+    printf("%s %s", awaited->rank < 0 ? "a" : "the", role_name(awaited->role));
   } else {
-    printf("%s %d", role_name(party->role), party->rank);
+    printf("%s %d", role_name(awaited->role), awaited->rank);
   }
   return count;
 }
 
-static void print_parties(const struct parties *parties, bool with_places) {
+static void print_awaited_list(const struct awaited_list *nodes, bool with_hosts) {
   size_t index = 0;
-  for (size_t named = 0; index < parties->count && named < MOST_NAMED; named++) {
-    const pslite_node_report *node = parties->list[index].node;
+  for (size_t named = 0; index < nodes->count && named < MAX_NAMED_NODES; named++) {
+    const pslite_node_report *node = nodes->entries[index].node;
     fputs(named ? ", " : "", stdout);
-    index += print_party(parties, index);
-    if (node && with_places)
+    index += print_awaited(nodes, index);
+    if (node && with_hosts)
       printf(" (process %d on %s)", node->process_id, host_of(node));
   }
-  if (index < parties->count)
-    printf(" and %zu others", parties->count - index);
+  if (index < nodes->count)
+    printf(" and %zu others", nodes->count - index);
 }
 
-static void print_waits(const struct findings *findings) {
-  for (size_t i = 0; i < findings->wait_count; i++) {
-    const struct wait *wait = &findings->waits[i];
+static void print_waits(const struct analysis *analysis) {
+  for (size_t i = 0; i < analysis->wait_count; i++) {
+    const struct wait *wait = &analysis->waits[i];
     printf("%s%s has waited %s%s", i ? "" : "\n", wait->subject, time_text(wait->seconds).text,
            wait->awaited.count ? " for " : "");
-    print_parties(&wait->awaited, false);
+    print_awaited_list(&wait->awaited, false);
     puts(".");
     if (wait->note)
       printf("  %s\n", wait->note);
   }
-  if (findings->stragglers.count) {
-    printf("Straggler%s: ", findings->stragglers.count > 1 ? "s" : "");
-    print_parties(&findings->stragglers, true);
+  if (analysis->stragglers.count) {
+    printf("Straggler%s: ", analysis->stragglers.count > 1 ? "s" : "");
+    print_awaited_list(&analysis->stragglers, true);
     putchar('\n');
   }
 }
 
-void print_table(const pslite_job_report *job, const struct findings *findings) {
+void print_table(const pslite_job_report *job, const struct analysis *analysis) {
   printf("Job %s%sat %s: %s, %d server%s and %d worker%s, up %s\n\n", job->job_id,
          *job->job_id ? " " : "", job->scheduler, phase_name(job->phase), job->server_count,
          job->server_count == 1 ? "" : "s", job->worker_count, job->worker_count == 1 ? "" : "s",
          time_text(job->age).text);
-  print_nodes(job, findings);
-  print_notes(job, findings);
-  print_waits(findings);
+  print_nodes(job, analysis);
+  print_notes(job, analysis);
+  print_waits(analysis);
 }

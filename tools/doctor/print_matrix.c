@@ -1,4 +1,4 @@
-/* Prints the matrix of pairs. */
+/* Prints the matrix of pairs, as text or as JSON. */
 #include "doctor/doctor.h"
 #include "json_output.h"
 
@@ -23,13 +23,13 @@ static size_t index_of(const struct matrix *matrix, int worker, int server) {
 
 static void print_cell(const struct matrix *matrix, size_t index, int width) {
   const struct pair *pair = &matrix->pairs[index];
-  enum oddity oddity = matrix->oddities[index];
+  enum outlier outlier = matrix->outliers[index];
   char cell[128];
-  if (oddity == ODD_FAILED)
+  if (outlier == OUTLIER_FAILED)
     snprintf(cell, sizeof cell, "%-4s FAILED *", pair->van[0] ? pair->van : "-");
   else
     snprintf(cell, sizeof cell, "%-4s %6.1f us %6.*f Gbps%s", pair->van, pair->latency_us,
-             pair->gbps < 1 ? 3 : 1, pair->gbps, oddity == ODD_NOT ? "" : " *");
+             pair->gbps < 1 ? 3 : 1, pair->gbps, outlier == OUTLIER_NONE ? "" : " *");
   printf(" %-*s", width, cell);
 }
 
@@ -46,17 +46,17 @@ static void print_block(const struct matrix *matrix, int first, int end) {
 }
 
 static void print_nodes(const struct matrix *matrix, unsigned role) {
-  bool works = role == PSLITE_WORKER;
-  for (int rank = 0; rank < (works ? matrix->worker_count : matrix->server_count); rank++) {
-    const struct host *host = &(works ? matrix->workers : matrix->servers)[rank];
-    bool is_blamed = matrix_blames(matrix, role, rank);
-    if (!is_blamed && !host->note[0])
+  bool is_worker = role == PSLITE_WORKER;
+  for (int rank = 0; rank < (is_worker ? matrix->worker_count : matrix->server_count); rank++) {
+    const struct matrix_node *entry = &(is_worker ? matrix->workers : matrix->servers)[rank];
+    bool is_outlier = matrix_node_is_outlier(matrix, role, rank);
+    if (!is_outlier && !entry->note[0])
       continue;
-    printf("%s %d at ", works ? "worker" : "server", rank);
-    print_indented(host->address, 0);
-    fputs(is_blamed ? " is the odd one out" : "", stdout);
-    fputs(host->note[0] ? ": " : ": run `pslite doctor --alone` there", stdout);
-    print_indented(host->note, 0);
+    printf("%s %d at ", is_worker ? "worker" : "server", rank);
+    print_indented(entry->address, 0);
+    fputs(is_outlier ? " is the odd one out" : "", stdout);
+    fputs(entry->note[0] ? ": " : ": run `pslite doctor --alone` there", stdout);
+    print_indented(entry->note, 0);
     putchar('\n');
   }
 }
@@ -65,35 +65,36 @@ void matrix_print_text(const struct matrix *matrix) {
   for (int first = 0; first < matrix->server_count; first += COLUMNS)
     print_block(matrix, first,
                 first + COLUMNS < matrix->server_count ? first + COLUMNS : matrix->server_count);
-  size_t counts[ODD_FAILED + 1] = {0}, total = index_of(matrix, matrix->worker_count, 0);
+  size_t counts[OUTLIER_FAILED + 1] = {0}, total = index_of(matrix, matrix->worker_count, 0);
   for (size_t i = 0; i < total; i++)
-    counts[matrix->oddities[i]]++;
-  if (counts[ODD_NOT] == total)
+    counts[matrix->outliers[i]]++;
+  if (counts[OUTLIER_NONE] == total)
     printf("Every pair works (%zu in all), and none stands out.\n", total);
   else
     printf("* Of %zu pairs, %zu failed, %zu took a slower van, %zu had low bandwidth and %zu high "
            "latency.\n",
-           total, counts[ODD_FAILED], counts[ODD_VAN], counts[ODD_BANDWIDTH], counts[ODD_LATENCY]);
+           total, counts[OUTLIER_FAILED], counts[OUTLIER_VAN], counts[OUTLIER_BANDWIDTH],
+           counts[OUTLIER_LATENCY]);
   print_nodes(matrix, PSLITE_SERVER);
   print_nodes(matrix, PSLITE_WORKER);
 }
 
 static json_t *nodes_to_json(const struct matrix *matrix, unsigned role) {
-  bool works = role == PSLITE_WORKER;
+  bool is_worker = role == PSLITE_WORKER;
   json_t *array = json_array();
-  for (int rank = 0; rank < (works ? matrix->worker_count : matrix->server_count); rank++) {
-    const struct host *host = &(works ? matrix->workers : matrix->servers)[rank];
+  for (int rank = 0; rank < (is_worker ? matrix->worker_count : matrix->server_count); rank++) {
+    const struct matrix_node *entry = &(is_worker ? matrix->workers : matrix->servers)[rank];
     json_t *object = json_object();
-    add_json_member(object, "host", text_to_json(host->address));
-    add_json_member(object, "odd", json_boolean(matrix_blames(matrix, role, rank)));
-    add_json_member(object, "note", text_to_json(host->note[0] ? host->note : NULL));
+    add_json_member(object, "host", text_to_json(entry->address));
+    add_json_member(object, "odd", json_boolean(matrix_node_is_outlier(matrix, role, rank)));
+    add_json_member(object, "note", text_to_json(entry->note[0] ? entry->note : NULL));
     json_array_append_new(array, object);
   }
   return array;
 }
 
 static json_t *pair_to_json(const struct matrix *matrix, int worker, int server) {
-  static const char *const oddity_names[] = {NULL, "latency", "bandwidth", "van", "failed"};
+  static const char *const outlier_names[] = {NULL, "latency", "bandwidth", "van", "failed"};
   size_t index = index_of(matrix, worker, server);
   const struct pair *pair = &matrix->pairs[index];
   json_t *object = json_object();
@@ -102,7 +103,7 @@ static json_t *pair_to_json(const struct matrix *matrix, int worker, int server)
   add_json_member(object, "van", text_to_json(pair->van[0] ? pair->van : NULL));
   add_json_member(object, "latency_us", number_to_json(pair->latency_us));
   add_json_member(object, "gbps", number_to_json(pair->gbps));
-  add_json_member(object, "odd", text_to_json(oddity_names[matrix->oddities[index]]));
+  add_json_member(object, "odd", text_to_json(outlier_names[matrix->outliers[index]]));
   return object;
 }
 

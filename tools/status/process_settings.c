@@ -7,8 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The names that settings and launchers use. Nothing else of another process's is taken over. */
-static bool is_of_the_job(const char *entry) {
+/* Returns whether an environment entry is a setting or a launcher's variable. No other entry is
+ * copied from the other process. */
+static bool is_job_variable(const char *entry) {
   static const char *const prefixes[] = {
       "DMLC_",         "PSLITE_", "MASTER_", "RANK=", "WORLD_SIZE=", "LOCAL_WORLD_SIZE=",
       "TORCHELASTIC_", "OMPI_",   "PMI",     "MPI_",  "SLURM_",      "HOME="};
@@ -24,7 +25,7 @@ static bool read_environment(FILE *file) {
   bool is_read = clearenv() == 0;
   while (is_read && getdelim(&entry, &capacity, '\0', file) > 0) {
     char *equals = strchr(entry, '=');
-    if (!equals || !is_of_the_job(entry))
+    if (!equals || !is_job_variable(entry))
       continue;
     *equals = '\0';
     is_read = setenv(entry, equals + 1, 0) == 0;
@@ -33,8 +34,9 @@ static bool read_environment(FILE *file) {
   return is_read && !ferror(file);
 }
 
-/* A launcher's variables give an address only to its own tasks, so it is read as a task would. */
-static void take_part(void *context, const pslite_setting *setting) {
+/* Saves the scheduler's address from the settings. pslite_inspect_settings derives it from a
+ * launcher's variables as a node would, which pslite_inspect_job does not do. */
+static void save_address(void *context, const pslite_setting *setting) {
   struct address *address = context;
   if (strcmp(setting->name, "DMLC_PS_ROOT_URI") == 0)
     snprintf(address->host, sizeof address->host, "%s=%s", setting->name, setting->value);
@@ -42,7 +44,7 @@ static void take_part(void *context, const pslite_setting *setting) {
     snprintf(address->port, sizeof address->port, "%s=%s", setting->name, setting->value);
 }
 
-bool borrow_settings(int process, struct address *address) {
+bool copy_process_settings(int process, struct address *address) {
   char path[64];
   snprintf(path, sizeof path, "/proc/%d/environ", process);
   FILE *file = fopen(path, "re");
@@ -55,8 +57,8 @@ bool borrow_settings(int process, struct address *address) {
     fclose(file);
   if (!is_read)
     return false;
-  setenv("PSLITE_LOG_LEVEL", "error", 1); /* the node has had the warnings */
-  if (pslite_inspect_settings(NULL, take_part, address) == PSLITE_OK)
+  setenv("PSLITE_LOG_LEVEL", "error", 1); /* the node has already printed any warnings */
+  if (pslite_inspect_settings(NULL, save_address, address) == PSLITE_OK)
     return true;
   fprintf(stderr, "pslite status: in process %d, %s\n", process, pslite_last_error());
   return false;

@@ -1,4 +1,4 @@
-/* The words that the table and the JSON share. */
+/* The names of roles, phases and states, which the table and the JSON share. */
 #include "status/status.h"
 
 const char *role_name(unsigned roles) {
@@ -12,7 +12,8 @@ const char *phase_name(pslite_phase phase) {
   return (size_t)phase < sizeof names / sizeof names[0] ? names[phase] : "unknown";
 }
 
-/* A server or a scheduler spends the whole job in pslite_finish. */
+/* A server or a scheduler spends the whole job in pslite_finish, so its state there is "serving".
+ */
 const char *node_state(const pslite_node_report *node) {
   if (node->silence > 0)
     return "silent";

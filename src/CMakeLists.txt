@@ -1,4 +1,4 @@
-# Each folder is an object library; the shared and static libraries are made of them all.
+# The shared and static libraries are made of every C file in the folders below.
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq>=4.3)
@@ -20,33 +20,22 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_BUILD_TYPE MATCHES "^Rel" AND NOT 
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION LANGUAGES C)
 endif()
 
-set(objects)
-foreach(folder base memory van van/shm van/rdma van/tcp van/zmq transport control node kv aggregate
-               doctor)
-  string(REPLACE / _ name pslite_${folder})
-  if(folder STREQUAL van/rdma AND NOT PSLITE_HAVE_RDMA)
-    set(folder van/rdma/absent)
-  endif()
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
-  if(sources)
-    add_library(${name} OBJECT ${sources})
-    target_link_libraries(${name} PUBLIC pslite_internals)
-    list(APPEND objects $<TARGET_OBJECTS:${name}>)
-  endif()
-endforeach()
-
-# Regions and vans call the GPU's driver, so whatever links the memory gets that too.
-file(GLOB device_sources CONFIGURE_DEPENDS device/*.c)
-target_sources(pslite_memory PRIVATE ${device_sources})
-
-if(TARGET pslite_control)
-  set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/control.pb-c)
-  add_custom_command(
-    OUTPUT ${generated}.c ${generated}.h
-    COMMAND ${PROTOC_C} --c_out=${CMAKE_CURRENT_BINARY_DIR} control/control.proto
-    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-    DEPENDS control/control.proto)
-  target_sources(pslite_control PRIVATE ${generated}.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.c)
+if(PSLITE_HAVE_RDMA)
+  list(FILTER sources EXCLUDE REGEX "^van/verbs/absent/")
+else()
+  list(FILTER sources EXCLUDE REGEX "^van/verbs/[^/]*$")
 endif()
+
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/control.pb-c)
+add_custom_command(
+  OUTPUT ${generated}.c ${generated}.h
+  COMMAND ${PROTOC_C} --c_out=${CMAKE_CURRENT_BINARY_DIR} control/control.proto
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  DEPENDS control/control.proto)
+
+add_library(pslite_objects OBJECT ${sources} ${generated}.c)
+target_link_libraries(pslite_objects PUBLIC pslite_internals)
+set(objects $<TARGET_OBJECTS:pslite_objects>)
 
 include(${PROJECT_SOURCE_DIR}/cmake/libraries.cmake)

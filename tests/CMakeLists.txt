@@ -15,6 +15,16 @@ function(pslite_test_program name)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endfunction()
 
+# pslite_unit_test(NAME [USES targets...]): builds test_NAME.c as test_FOLDER_NAME, with the library
+# and the named targets, and registers it as the test FOLDER.NAME.
+function(pslite_unit_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" USES)
+  get_filename_component(folder ${CMAKE_CURRENT_SOURCE_DIR} NAME)
+  pslite_test_program(test_${folder}_${name} test_${name}.c USES ${arg_USES} pslite_static)
+  add_test(NAME ${folder}.${name} COMMAND test_${folder}_${name})
+  set_tests_properties(${folder}.${name} PROPERTIES TIMEOUT 120 SKIP_RETURN_CODE 77)
+endfunction()
+
 # pslite_fuzz_program(fuzz_NAME SOURCES... [USES targets...]): a libFuzzer program, declared only
 # under PSLITE_FUZZ. The target `fuzzers` builds them all.
 add_custom_target(fuzzers)

@@ -97,7 +97,8 @@ void operation_abort(const struct operation *operation) {
   if (failed.id >= latest->id) {
     failure_clear(&latest->failure);
     *latest = (struct failed_operation){failed.id, failed.is_round, {0}};
-    failure_record(&latest->failure, failure_report(&failed.failure));
+    failure_record(&latest->failure, failure_report(&failed.failure, &thread_error),
+                   pslite_last_error());
   }
   pthread_mutex_unlock(&group->lock);
   for (int server = 0; server < group->server_count; server++) {

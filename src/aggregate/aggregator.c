@@ -9,24 +9,26 @@
 
 /* The store's lock is held. */
 static pslite_status select_plain(struct aggregator *aggregator, struct store *store,
-                                  const pslite_request *request, struct selection *selection) {
+                                  const pslite_request *request, struct selection *selection,
+                                  struct error *error) {
   bool pushes = request->operation & PSLITE_PUSH;
   if (UNLIKELY(request->command == PSLITE_COMMAND_ACCEPT_LOSS) && pushes && !request->values_size) {
     atomic_store(&aggregator->loss.is_pending, false);
     selection->count = 0;
     return request->operation == PSLITE_PUSH
                ? PSLITE_OK
-               : FAIL(PSLITE_INVALID, "PSLITE_COMMAND_ACCEPT_LOSS takes a push, not a push-pull");
+               : FAIL(error, PSLITE_INVALID,
+                      "PSLITE_COMMAND_ACCEPT_LOSS takes a push, not a push-pull");
   }
   return store_select(store, request,
                       pushes && push_replaces(aggregator, request) ? SELECT_REPLACING : 0,
-                      selection);
+                      selection, error);
 }
 
 static void handle_whole(void *context, pslite_request *request) {
   struct store *store = &((struct aggregator *)context)->stores[shard_of(request)];
   pthread_mutex_lock(&store->lock);
-  pslite_status status = select_plain(context, store, request, &store->selection);
+  pslite_status status = select_plain(context, store, request, &store->selection, &thread_error);
   if (status == PSLITE_OK) {
     if (request->values_size)
       store_apply(store, &store->selection, push_replaces(context, request), &(struct progress){0},
@@ -46,7 +48,8 @@ static struct store *resume_push(struct aggregator *aggregator, struct arrival *
   if (arrival->generation == store->layout || arrival->refusal.status != PSLITE_OK)
     return store;
   arrival->generation = store->layout;
-  arrival_note(arrival, select_plain(aggregator, store, arrival->request, &arrival->selection));
+  arrival_note(arrival, select_plain(aggregator, store, arrival->request, &arrival->selection,
+                                     &thread_error));
   if (arrival->refusal.status == PSLITE_OK)
     arrival->progress = store_progress_at(store, &arrival->selection, offset);
   return store;
@@ -117,7 +120,7 @@ static void abandon(void *context, pslite_request *request) {
   struct arrival *arrival = request->user;
   if (!arrival)
     return;
-  error_set("the rest of worker %d's share never came", request->worker);
+  error_set(&thread_error, "the rest of worker %d's share never came", request->worker);
   if (desk_of(request)->abandoned)
     desk_of(request)->abandoned(context, arrival);
   else
@@ -146,10 +149,10 @@ static void destroy(void *context) {
 }
 
 static pslite_status create(pslite_node *node, const pslite_aggregate_options *options,
-                            struct aggregator **created) {
+                            struct aggregator **created, struct error *error) {
   struct aggregator *aggregator = *created = calloc(1, sizeof *aggregator);
   if (!aggregator)
-    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   aggregator->options = *options;
   aggregator->loops = loops_available(0);
   roster_init(&aggregator->roster, node);
@@ -161,24 +164,25 @@ static pslite_status create(pslite_node *node, const pslite_aggregate_options *o
   aggregator->rounds = rounds_create(aggregator);
   pslite_status status = aggregator->pieces && aggregator->rounds
                              ? pslite_at_end(node, destroy, aggregator)
-                             : FAIL(PSLITE_NO_MEMORY, "out of memory");
+                             : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   if (status != PSLITE_OK)
     destroy(aggregator);
   return status;
 }
 
-static pslite_status check_options(pslite_node *node, const pslite_aggregate_options *options) {
+static pslite_status check_options(pslite_node *node, const pslite_aggregate_options *options,
+                                   struct error *error) {
   if (!node)
-    return FAIL(PSLITE_INVALID, "the node is NULL");
+    return FAIL(error, PSLITE_INVALID, "the node is NULL");
   if (options->app & GROUP_APP_BIT)
-    return FAIL(PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
+    return FAIL(error, PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
   if (options->flags &
       ~(uint32_t)(PSLITE_FIXED_ORDER | PSLITE_APPLY_IN_PIECES | PSLITE_ACCEPT_LOSS))
-    return FAIL(PSLITE_INVALID, "unknown flags %#x", options->flags);
+    return FAIL(error, PSLITE_INVALID, "unknown flags %#x", options->flags);
   if ((unsigned)options->type >= TYPE_COUNT)
-    return FAIL(PSLITE_INVALID, "`type` is %d, which is no pslite_type", (int)options->type);
+    return FAIL(error, PSLITE_INVALID, "`type` is %d, which is no pslite_type", (int)options->type);
   if ((unsigned)options->rule > PSLITE_ASSIGN)
-    return FAIL(PSLITE_INVALID, "`rule` is %d, which is no pslite_rule", (int)options->rule);
+    return FAIL(error, PSLITE_INVALID, "`rule` is %d, which is no pslite_rule", (int)options->rule);
   return PSLITE_OK;
 }
 
@@ -206,12 +210,15 @@ static pslite_status serve(pslite_node *node, struct aggregator *aggregator) {
 pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options *given) {
   pslite_aggregate_options options;
   struct aggregator *aggregator = NULL;
-  pslite_status status = sized_read(&options, sizeof options, given, "pslite_aggregate_options");
+  pslite_status status =
+      sized_read(&options, sizeof options, given, "pslite_aggregate_options", &thread_error);
   if (status == PSLITE_OK)
-    status = check_options(node, &options);
+    status = check_options(node, &options, &thread_error);
   if (status == PSLITE_OK)
-    status = create(node, &options, &aggregator);
+    status = create(node, &options, &aggregator, &thread_error);
   if (status == PSLITE_OK)
     status = serve(node, aggregator);
-  return status == PSLITE_OK ? status : FAIL(status, "pslite_aggregate: %s", pslite_last_error());
+  return status == PSLITE_OK
+             ? status
+             : FAIL(&thread_error, status, "pslite_aggregate: %s", pslite_last_error());
 }

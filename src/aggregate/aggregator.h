@@ -63,7 +63,7 @@ void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, si
 void arrival_note(struct arrival *arrival, pslite_status status);
 
 /* Makes the text that a worker pushed with its abort this thread's message. */
-pslite_status arrival_read_reason(const struct arrival *arrival);
+pslite_status arrival_read_reason(const struct arrival *arrival, struct error *error);
 
 void request_reject(pslite_request *request, pslite_status status, const char *message);
 

@@ -5,7 +5,7 @@
 
 void arrival_note(struct arrival *arrival, pslite_status status) {
   if (status != PSLITE_OK)
-    failure_record(&arrival->refusal, status);
+    failure_record(&arrival->refusal, status, pslite_last_error());
 }
 
 void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, size_t size) {
@@ -21,11 +21,12 @@ static bool is_loss(pslite_status status) {
   return status == PSLITE_PEER_LOST || status == PSLITE_VALUES_LOST;
 }
 
-pslite_status arrival_read_reason(const struct arrival *arrival) {
+pslite_status arrival_read_reason(const struct arrival *arrival, struct error *error) {
   const pslite_request *request = arrival->request;
   size_t size = arrival->stash ? min_size(request->values_size, ERROR_CAPACITY) : 0;
   const char *reason = size ? arrival->stash : "";
-  error_set("worker %d gave up: %.*s", request->worker, size ? (int)size - 1 : 0, reason + !!size);
+  error_set(error, "worker %d gave up: %.*s", request->worker, size ? (int)size - 1 : 0,
+            reason + !!size);
   return is_loss((pslite_status)reason[0]) ? (pslite_status)reason[0] : PSLITE_CANCELLED;
 }
 

@@ -48,7 +48,7 @@ static void describe_piece(struct flight *flight, pslite_transfer *transfer) {
 /* ---- All-reduce ---- */
 
 /* Leaves the transfer dense if every block is set. */
-static pslite_status pack(struct flight *flight, pslite_transfer *transfer) {
+static pslite_status pack(struct flight *flight, pslite_transfer *transfer, struct error *error) {
   const struct collective *collective = collective_of(flight);
   struct blocks blocks;
   blocks_init(&blocks, transfer->values_size, collective->call.block_size);
@@ -64,7 +64,7 @@ static pslite_status pack(struct flight *flight, pslite_transfer *transfer) {
     flight->buffer_size = flight->buffer ? capacity : 0;
   }
   if (!flight->buffer)
-    return FAIL(PSLITE_NO_MEMORY, "there is no memory to pack a piece in");
+    return FAIL(error, PSLITE_NO_MEMORY, "there is no memory to pack a piece in");
   blocks_pack(&blocks, transfer->values, 1, flight->buffer);
   union piece_command terms = collective->terms;
   terms.block_shift = (uint32_t)__builtin_ctzl(blocks.block_size / 32);
@@ -78,10 +78,10 @@ static pslite_status pack(struct flight *flight, pslite_transfer *transfer) {
 }
 
 static pslite_status send_share(struct flight *flight, pslite_transfer *transfer,
-                                pslite_ticket **ticket) {
+                                pslite_ticket **ticket, struct error *error) {
   describe_piece(flight, transfer);
   pslite_status status = collective_of(flight)->call.block_size && transfer->values_size
-                             ? pack(flight, transfer)
+                             ? pack(flight, transfer, error)
                              : PSLITE_OK;
   if (status != PSLITE_OK)
     return status;
@@ -89,7 +89,7 @@ static pslite_status send_share(struct flight *flight, pslite_transfer *transfer
 }
 
 /* In place, the blocks that don't come back were zeros here too, and are left alone. */
-static pslite_status unpack(struct flight *flight, pslite_ticket *ticket) {
+static pslite_status unpack(struct flight *flight, pslite_ticket *ticket, struct error *error) {
   if (!flight->is_packed)
     return PSLITE_OK;
   const pslite_collective *call = &collective_of(flight)->call;
@@ -102,7 +102,7 @@ static pslite_status unpack(struct flight *flight, pslite_ticket *ticket) {
   struct extent piece = piece_of(flight);
   const char *set = blocks_read(&blocks, call->block_size, packed, size);
   if (!set || blocks.size != piece.size)
-    return FAIL(PSLITE_PROTOCOL, "a server's answer is not the piece that was asked for");
+    return FAIL(error, PSLITE_PROTOCOL, "a server's answer is not the piece that was asked for");
   char *out = (char *)call->out + piece.offset;
   for (struct extent extent = {0}; blocks_next(&blocks, true, &extent); set += extent.size)
     memcpy(out + extent.offset, set, extent.size);
@@ -111,30 +111,32 @@ static pslite_status unpack(struct flight *flight, pslite_ticket *ticket) {
   return PSLITE_OK;
 }
 
-static pslite_status check_reduction(const pslite_group *group, const pslite_collective *call) {
+static pslite_status check_reduction(const pslite_group *group, const pslite_collective *call,
+                                     struct error *error) {
   uint32_t block_size = call->block_size;
   if ((unsigned)call->type >= TYPE_COUNT)
-    return FAIL(PSLITE_INVALID, "`type` is %d, which is no pslite_type", (int)call->type);
+    return FAIL(error, PSLITE_INVALID, "`type` is %d, which is no pslite_type", (int)call->type);
   const struct type_loops *type = &group->loops->types[call->type];
   if (call->size % type->size)
-    return FAIL(PSLITE_INVALID, "`size` counts bytes, and %zu are no whole number of %s",
+    return FAIL(error, PSLITE_INVALID, "`size` counts bytes, and %zu are no whole number of %s",
                 call->size, type->name);
   if (call->rule != PSLITE_ADD && call->rule != PSLITE_AVERAGE)
-    return FAIL(PSLITE_INVALID, "`rule` must be PSLITE_ADD or PSLITE_AVERAGE");
+    return FAIL(error, PSLITE_INVALID, "`rule` must be PSLITE_ADD or PSLITE_AVERAGE");
   if (block_size && (block_size < MIN_BLOCK_SIZE || block_size > MAX_BLOCK_SIZE ||
                      (block_size & (block_size - 1))))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "`block_size` is %u, but must be 0, or a power of two from 64 to 65536",
                 block_size);
   if (call->size && (!call->values || !call->out))
-    return FAIL(PSLITE_INVALID, "`%s` is NULL", call->values ? "out" : "values");
+    return FAIL(error, PSLITE_INVALID, "`%s` is NULL", call->values ? "out" : "values");
   return PSLITE_OK;
 }
 
 /* ---- Broadcast ---- */
 
 static pslite_status send_or_ask(struct flight *flight, pslite_transfer *transfer,
-                                 pslite_ticket **ticket) {
+                                 pslite_ticket **ticket, struct error *error) {
+  (void)error;
   const pslite_group *group = flight->operation->group;
   describe_piece(flight, transfer);
   if (group->rank != collective_of(flight)->call.root)
@@ -144,13 +146,14 @@ static pslite_status send_or_ask(struct flight *flight, pslite_transfer *transfe
 }
 
 /* Also clears what a broadcast ignores. */
-static pslite_status check_broadcast(const pslite_group *group, pslite_collective *call) {
+static pslite_status check_broadcast(const pslite_group *group, pslite_collective *call,
+                                     struct error *error) {
   bool is_root = call->root == group->rank;
   if (call->root < 0 || call->root >= group->worker_count)
-    return FAIL(PSLITE_INVALID, "`root` is %d, but the workers are 0 to %d", call->root,
+    return FAIL(error, PSLITE_INVALID, "`root` is %d, but the workers are 0 to %d", call->root,
                 group->worker_count - 1);
   if (call->size && !(is_root ? call->values : call->out))
-    return FAIL(PSLITE_INVALID, "`%s` is NULL", is_root ? "values" : "out");
+    return FAIL(error, PSLITE_INVALID, "`%s` is NULL", is_root ? "values" : "out");
   call->values = is_root ? call->values : NULL;
   call->type = PSLITE_FLOAT32;
   call->rule = PSLITE_ADD;
@@ -160,12 +163,12 @@ static pslite_status check_broadcast(const pslite_group *group, pslite_collectiv
 
 /* ---- Both ---- */
 
-static pslite_status check_tensors(const pslite_collective *call) {
+static pslite_status check_tensors(const pslite_collective *call, struct error *error) {
   uintptr_t values = (uintptr_t)call->values, out = (uintptr_t)call->out;
   if (call->size > MAX_PIECE_SIZE << PIECE_BITS)
-    return FAIL(PSLITE_LIMIT, "`size` is %zu, beyond the limit of 2 TiB", call->size);
+    return FAIL(error, PSLITE_LIMIT, "`size` is %zu, beyond the limit of 2 TiB", call->size);
   if (values && out && values != out && values < out + call->size && out < values + call->size)
-    return FAIL(PSLITE_INVALID, "`values` and `out` overlap, but are not the same");
+    return FAIL(error, PSLITE_INVALID, "`values` and `out` overlap, but are not the same");
   return PSLITE_OK;
 }
 
@@ -216,17 +219,18 @@ static void plan(struct collective *collective, enum kind kind) {
 }
 
 static pslite_status start(pslite_group *group, enum kind kind, const pslite_collective *given,
-                           pslite_ticket **ticket) {
+                           pslite_ticket **ticket, struct error *error) {
   if (ticket)
     *ticket = NULL;
   pslite_collective call;
-  pslite_status status = sized_read(&call, sizeof call, given, "pslite_collective");
+  pslite_status status = sized_read(&call, sizeof call, given, "pslite_collective", error);
   if (status == PSLITE_OK)
-    status = group_check_call(group, given, call.deadline, call.callback, ticket);
+    status = group_check_call(group, given, call.deadline, call.callback, ticket, error);
   if (status == PSLITE_OK)
-    status = kind == KIND_REDUCE ? check_reduction(group, &call) : check_broadcast(group, &call);
+    status = kind == KIND_REDUCE ? check_reduction(group, &call, error)
+                                 : check_broadcast(group, &call, error);
   if (status == PSLITE_OK)
-    status = check_tensors(&call);
+    status = check_tensors(&call, error);
   bool is_gated = false;
   if (status == PSLITE_OK)
     status = locate_tensors(group, &call, &is_gated);
@@ -234,15 +238,15 @@ static pslite_status start(pslite_group *group, enum kind kind, const pslite_col
     return status;
   struct collective *collective = calloc(1, sizeof *collective);
   if (!collective)
-    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   collective->operation.group = group;
   collective->operation.is_gated = is_gated;
   collective->call = call;
   plan(collective, kind);
-  status =
-      group_make_id(group, atomic_fetch_add(&group->collectives, 1), &collective->operation.id);
+  status = group_make_id(group, atomic_fetch_add(&group->collectives, 1), &collective->operation.id,
+                         error);
   if (status == PSLITE_OK)
-    status = operation_start(&collective->operation, call.deadline, ticket);
+    status = operation_start(&collective->operation, call.deadline, ticket, error);
   else
     free(collective);
   if (status != PSLITE_OK)
@@ -252,12 +256,14 @@ static pslite_status start(pslite_group *group, enum kind kind, const pslite_col
 
 pslite_status pslite_all_reduce(pslite_group *group, const pslite_collective *collective,
                                 pslite_ticket **ticket) {
-  pslite_status status = start(group, KIND_REDUCE, collective, ticket);
-  return status == PSLITE_OK ? status : FAIL(status, "%s: %s", __func__, pslite_last_error());
+  pslite_status status = start(group, KIND_REDUCE, collective, ticket, &thread_error);
+  return status == PSLITE_OK ? status
+                             : FAIL(&thread_error, status, "%s: %s", __func__, pslite_last_error());
 }
 
 pslite_status pslite_broadcast(pslite_group *group, const pslite_collective *collective,
                                pslite_ticket **ticket) {
-  pslite_status status = start(group, KIND_BROADCAST, collective, ticket);
-  return status == PSLITE_OK ? status : FAIL(status, "%s: %s", __func__, pslite_last_error());
+  pslite_status status = start(group, KIND_BROADCAST, collective, ticket, &thread_error);
+  return status == PSLITE_OK ? status
+                             : FAIL(&thread_error, status, "%s: %s", __func__, pslite_last_error());
 }

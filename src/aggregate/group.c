@@ -54,7 +54,7 @@ static void take_down(pslite_group *group, struct flight *flight) {
 static bool note_failure(struct operation *operation, pslite_status status) {
   if (status == PSLITE_OK || operation->failure.status != PSLITE_OK)
     return false;
-  failure_record(&operation->failure, status);
+  failure_record(&operation->failure, status, pslite_last_error());
   list_remove(&operation->entry);
   return true;
 }
@@ -63,7 +63,7 @@ static void on_landed(void *context, pslite_ticket *ticket, pslite_status status
 
 /* With no lock held. After success the operation may have ended, and after a failure the flight has
  * yet to be taken down. */
-static pslite_status send_flight(pslite_group *group, struct flight *flight) {
+static pslite_status send_flight(pslite_group *group, struct flight *flight, struct error *error) {
   struct operation *operation = flight->operation;
   pslite_transfer transfer = {
       .struct_size = sizeof transfer, .callback = on_landed, .context = flight};
@@ -73,7 +73,7 @@ static pslite_status send_flight(pslite_group *group, struct flight *flight) {
   }
   pslite_ticket *ticket = NULL;
   pslite_status status =
-      operation->kind->send(flight, &transfer, operation->is_cancellable ? &ticket : NULL);
+      operation->kind->send(flight, &transfer, operation->is_cancellable ? &ticket : NULL, error);
   pthread_mutex_lock(&group->lock);
   flight->ticket = ticket;
   if (ticket && flight->holders == 2 && operation->is_cancelled)
@@ -86,9 +86,9 @@ static pslite_status send_flight(pslite_group *group, struct flight *flight) {
 /* ---- Moving on ---- */
 
 static void complete(struct operation *operation) {
-  pslite_status status = failure_report(&operation->failure);
+  pslite_status status = failure_report(&operation->failure, &thread_error);
   if (status != PSLITE_OK)
-    error_set("%s failed: %s", operation->kind->name, pslite_last_error());
+    error_set(&thread_error, "%s failed: %s", operation->kind->name, pslite_last_error());
   if (operation->kind->ended)
     operation->kind->ended(operation);
   (void)pslite_ticket_complete(operation->ticket, status, pslite_last_error());
@@ -114,9 +114,9 @@ static struct flight *retire(struct flight *flight, pslite_status status) {
   bool is_last = operation->flights.next == operation->flights.previous;
   if (status == PSLITE_OK && has_more(operation)) {
     if (operation->is_cancelled)
-      status = FAIL(PSLITE_CANCELLED, "it was cancelled");
+      status = FAIL(&thread_error, PSLITE_CANCELLED, "it was cancelled");
     else if (is_last && !(successor = claim(operation)))
-      status = FAIL(PSLITE_NO_MEMORY, "out of memory");
+      status = FAIL(&thread_error, PSLITE_NO_MEMORY, "out of memory");
   }
   if (note_failure(operation, status)) {
     pthread_mutex_unlock(&group->lock);
@@ -150,7 +150,7 @@ static struct flight *claim_within_window(pslite_group *group) {
 /* Sends `flight`, if there is one, and then what the window allows. */
 static void fill_window(pslite_group *group, struct flight *flight) {
   while (flight || (flight = claim_within_window(group))) {
-    pslite_status status = send_flight(group, flight);
+    pslite_status status = send_flight(group, flight, &thread_error);
     flight = status == PSLITE_OK ? NULL : retire(flight, status);
   }
 }
@@ -160,7 +160,7 @@ static void on_landed(void *context, pslite_ticket *ticket, pslite_status status
   const struct operation *operation = flight->operation;
   pslite_group *group = operation->group;
   if (status == PSLITE_OK && operation->kind->landed)
-    status = operation->kind->landed(flight, ticket);
+    status = operation->kind->landed(flight, ticket, &thread_error);
   fill_window(group, retire(flight, status));
 }
 
@@ -198,14 +198,14 @@ static void free_operation(void *context) {
 
 /* Only once its first flight has left does the operation join the queue, so that a call that is
  * refused has sent nothing. One that knows no window goes to the front. */
-static pslite_status send_first(struct operation *operation) {
+static pslite_status send_first(struct operation *operation, struct error *error) {
   pslite_group *group = operation->group;
   pthread_mutex_lock(&group->lock);
   struct flight *flight = claim(operation);
   pthread_mutex_unlock(&group->lock);
   if (!flight)
-    return FAIL(PSLITE_NO_MEMORY, "out of memory");
-  pslite_status status = send_flight(group, flight);
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  pslite_status status = send_flight(group, flight, error);
   pthread_mutex_lock(&group->lock);
   if (status != PSLITE_OK)
     take_down(group, flight);
@@ -230,8 +230,8 @@ static void send_gated(struct operation *operation) {
   }
 }
 
-pslite_status operation_start(struct operation *operation, double deadline,
-                              pslite_ticket **ticket) {
+pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket,
+                              struct error *error) {
   pslite_group *group = operation->group;
   operation->deadline = deadline > 0 ? clock_after(deadline) : NEVER;
   operation->is_cancellable = ticket || operation->has_commit;
@@ -251,7 +251,7 @@ pslite_status operation_start(struct operation *operation, double deadline,
   pslite_ticket *handle = operation->ticket;
   if (ticket)
     *ticket = handle;
-  status = send_first(operation);
+  status = send_first(operation, error);
   if (status == PSLITE_OK) {
     send_gated(operation);
     fill_window(group, NULL);
@@ -269,21 +269,24 @@ pslite_status operation_start(struct operation *operation, double deadline,
 /* ---- The group ---- */
 
 pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
-                               pslite_callback callback, pslite_ticket **ticket) {
+                               pslite_callback callback, pslite_ticket **ticket,
+                               struct error *error) {
   if (!group || !arguments)
-    return FAIL(PSLITE_INVALID, "the %s argument is NULL", group ? "second" : "first");
+    return FAIL(error, PSLITE_INVALID, "the %s argument is NULL", group ? "second" : "first");
   if (!(deadline >= 0))
-    return FAIL(PSLITE_INVALID, "`deadline` is %g, but must be seconds from now, or 0 for none",
-                deadline);
+    return FAIL(error, PSLITE_INVALID,
+                "`deadline` is %g, but must be seconds from now, or 0 for none", deadline);
   if (!callback && !ticket)
-    return FAIL(PSLITE_INVALID, "give a ticket or a callback, to learn when it has completed");
+    return FAIL(error, PSLITE_INVALID,
+                "give a ticket or a callback, to learn when it has completed");
   return PSLITE_OK;
 }
 
-pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id) {
+pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id,
+                            struct error *error) {
   *id = with_epoch(group->epoch, number);
   if (number >> NUMBER_BITS)
-    return FAIL(PSLITE_LIMIT, "a group takes at most 2^%d calls. Use another application",
+    return FAIL(error, PSLITE_LIMIT, "a group takes at most 2^%d calls. Use another application",
                 NUMBER_BITS);
   return PSLITE_OK;
 }
@@ -293,7 +296,7 @@ static struct list groups = {&groups, &groups};
 static pthread_mutex_t groups_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Two groups of one epoch would give their calls the same ids. */
-static pslite_status enlist(pslite_group *group) {
+static pslite_status enlist(pslite_group *group, struct error *error) {
   pthread_mutex_lock(&groups_lock);
   pslite_group *earlier = NULL;
   LIST_EACH (entry, &groups) {
@@ -309,7 +312,7 @@ static pslite_status enlist(pslite_group *group) {
   pthread_mutex_unlock(&groups_lock);
   if (!is_repeated)
     return PSLITE_OK;
-  return FAIL(PSLITE_INVALID,
+  return FAIL(error, PSLITE_INVALID,
               "this node has a group for application %u already, and no worker has been replaced "
               "since. Go on with that one, or use another application",
               group->options.app);
@@ -353,11 +356,11 @@ pslite_status group_declare_placement(pslite_group *group) {
 }
 
 static pslite_status open_group(pslite_node *node, const pslite_worker_options *options,
-                                pslite_group *group) {
+                                pslite_group *group, struct error *error) {
   if (options->app & GROUP_APP_BIT)
-    return FAIL(PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
+    return FAIL(error, PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
   if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
-    return FAIL(PSLITE_INVALID, "unknown flags %#x", options->flags);
+    return FAIL(error, PSLITE_INVALID, "unknown flags %#x", options->flags);
   group->node = node;
   group->options = *options;
   group->options.type = NULL;
@@ -367,8 +370,8 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
   group->server_count = pslite_count(node, PSLITE_SERVER);
   group->epoch = roster_survey(node).epoch;
   if (group->epoch >> EPOCH_BITS)
-    return FAIL(PSLITE_LIMIT, "the job has replaced 2^%d workers, which is all that groups allow",
-                EPOCH_BITS);
+    return FAIL(error, PSLITE_LIMIT,
+                "the job has replaced 2^%d workers, which is all that groups allow", EPOCH_BITS);
   pslite_worker_options by_key = *options;
   by_key.struct_size = sizeof by_key;
   by_key.app |= GROUP_APP_BIT;
@@ -381,7 +384,7 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
   bool has_chosen = options->placement && options->placement != pslite_place_by_hash;
   pslite_status status = has_chosen ? group_declare_placement(group) : PSLITE_OK;
   if (status == PSLITE_OK)
-    status = enlist(group);
+    status = enlist(group, error);
   if (status == PSLITE_OK)
     status = pslite_worker_open(node, &by_key, &group->by_key);
   return status == PSLITE_OK ? pslite_worker_open(node, &by_piece, &group->by_piece) : status;
@@ -390,25 +393,26 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
 pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *given,
                                 pslite_group **opened) {
   if (!opened)
-    return FAIL(PSLITE_INVALID, "pslite_group_open: `group` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_group_open: `group` is NULL");
   *opened = NULL;
   pslite_group *group = calloc(1, sizeof *group);
   if (!group)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_group_open: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_group_open: out of memory");
   pthread_mutex_init(&group->lock, NULL);
   list_init(&group->entry);
   list_init(&group->queue);
   list_init(&group->spare_flights);
   pslite_worker_options options;
-  pslite_status status = sized_read(&options, sizeof options, given, "pslite_worker_options");
+  pslite_status status =
+      sized_read(&options, sizeof options, given, "pslite_worker_options", &thread_error);
   if (status == PSLITE_OK)
     status = pslite_at_end(node, destroy_group, group);
   if (status != PSLITE_OK)
     destroy_group(group);
-  else if ((status = open_group(node, &options, group)) != PSLITE_OK)
+  else if ((status = open_group(node, &options, group, &thread_error)) != PSLITE_OK)
     delist(group);
   if (status != PSLITE_OK) {
-    return FAIL(status, "pslite_group_open: %s", pslite_last_error());
+    return FAIL(&thread_error, status, "pslite_group_open: %s", pslite_last_error());
   }
   *opened = group;
   return PSLITE_OK;

@@ -62,9 +62,11 @@ struct flight {
 struct operation_kind {
   const char *name;
   /* Both run with no lock held. `transfer` has its size, callback and deadline filled in. */
-  pslite_status (*send)(struct flight *flight, pslite_transfer *transfer, pslite_ticket **ticket);
-  pslite_status (*landed)(struct flight *flight, pslite_ticket *ticket); /* optional */
-  void (*ended)(struct operation *operation);                            /* optional */
+  pslite_status (*send)(struct flight *flight, pslite_transfer *transfer, pslite_ticket **ticket,
+                        struct error *error);
+  pslite_status (*landed)(struct flight *flight, pslite_ticket *ticket,
+                          struct error *error); /* optional */
+  void (*ended)(struct operation *operation);   /* optional */
 };
 
 /* The first member of its kind's struct, which comes from calloc. The kind fills the first part. */
@@ -94,20 +96,23 @@ struct operation {
 
 /* The checks that every call on a group starts with. */
 pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
-                               pslite_callback callback, pslite_ticket **ticket);
+                               pslite_callback callback, pslite_ticket **ticket,
+                               struct error *error);
 
 /* Rounds name the same keys as the application's plain pushes and pulls, and must place them alike.
  * A group with the default placement may only all-reduce, so its first round makes this check. */
 pslite_status group_declare_placement(pslite_group *group);
 
 /* Makes the id of a group's call from its number. */
-pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id);
+pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id,
+                            struct error *error);
 
 /* From `landed`: adds the last flights, after which the operation can't be given up. */
 void operation_commit(struct operation *operation, size_t flight_count);
 
 /* Takes over the operation. If it fails, nothing was sent and nothing is called. */
-pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket);
+pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket,
+                              struct error *error);
 
 /* abort.c: has every server fail the operation, for the reason in its `failure`. */
 void operation_abort(const struct operation *operation);

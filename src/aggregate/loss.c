@@ -13,8 +13,8 @@ void loss_init(struct loss *loss, pslite_node *node, bool is_accepted) {
   atomic_init(&loss->is_pending, self.incarnation > 0 && !is_accepted);
 }
 
-pslite_status loss_refuse(const struct loss *loss, uint64_t key) {
-  return FAIL(PSLITE_VALUES_LOST,
+pslite_status loss_refuse(const struct loss *loss, uint64_t key, struct error *error) {
+  return FAIL(error, PSLITE_VALUES_LOST,
               "server %d was restarted and has lost its values, so it doesn't hold key %" PRIu64
               ".\n"
               "  Restore them (PSLITE_COMMAND_RESTORE; in Python, worker.restore), or let them "
@@ -36,10 +36,10 @@ static void free_key(void *key, pslite_ticket *ticket, pslite_status status) {
 }
 
 /* The key is on the heap, because the request outlives a wait that is refused. */
-static pslite_status tell_server(pslite_worker *worker, int rank) {
+static pslite_status tell_server(pslite_worker *worker, int rank, struct error *error) {
   uint64_t *key = malloc(sizeof *key);
   if (!key)
-    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   *key = (uint64_t)rank;
   pslite_transfer push = {.struct_size = sizeof push,
                           .keys = key,
@@ -60,7 +60,7 @@ static pslite_status tell_server(pslite_worker *worker, int rank) {
 pslite_status pslite_accept_loss(pslite_node *node, uint32_t app, int server) {
   int count = pslite_count(node, PSLITE_SERVER);
   if (node && (server < -1 || server >= count))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_accept_loss: `server` is %d, but must be from 0 to %d, or -1 for all",
                 server, count - 1);
   pslite_worker_options options = {
@@ -69,6 +69,7 @@ pslite_status pslite_accept_loss(pslite_node *node, uint32_t app, int server) {
   pslite_status status = pslite_worker_open(node, &options, &worker);
   for (int rank = 0; rank < count && status == PSLITE_OK; rank++)
     if (server < 0 || rank == server)
-      status = tell_server(worker, rank);
-  return status == PSLITE_OK ? status : FAIL(status, "%s: %s", __func__, pslite_last_error());
+      status = tell_server(worker, rank, &thread_error);
+  return status == PSLITE_OK ? status
+                             : FAIL(&thread_error, status, "%s: %s", __func__, pslite_last_error());
 }

@@ -3,6 +3,7 @@
 #ifndef PSLITE_AGGREGATE_LOSS_H
 #define PSLITE_AGGREGATE_LOSS_H
 
+#include "base/error.h"
 #include "pslite/node.h"
 
 #include <stdatomic.h>
@@ -16,6 +17,6 @@ struct loss {
 void loss_init(struct loss *loss, pslite_node *node, bool is_accepted);
 
 /* Fails a request that needs the value of `key`. */
-pslite_status loss_refuse(const struct loss *loss, uint64_t key);
+pslite_status loss_refuse(const struct loss *loss, uint64_t key, struct error *error);
 
 #endif

@@ -75,24 +75,24 @@ static bool is_before(uint64_t id, uint64_t bound) {
 }
 
 /* Why the call can't complete, if it can't. */
-static pslite_status check_call(struct pieces *pieces, uint64_t id) {
-  pslite_status status = roster_check(&pieces->aggregator->roster, epoch_of(id));
+static pslite_status check_call(struct pieces *pieces, uint64_t id, struct error *error) {
+  pslite_status status = roster_check(&pieces->aggregator->roster, epoch_of(id), error);
   size_t count = min_size(atomic_load(&pieces->failure_count), REMEMBERED_FAILURES);
   if (status != PSLITE_OK || LIKELY(!count))
     return status;
   pthread_mutex_lock(&pieces->failures_lock);
   for (size_t i = 0; i < count && status == PSLITE_OK; i++)
     if (pieces->failures[i].id == id)
-      status = failure_report(&pieces->failures[i].failure);
+      status = failure_report(&pieces->failures[i].failure, error);
   if (status == PSLITE_OK && is_before(id, pieces->first_of_this_server))
-    status = FAIL(PSLITE_PEER_LOST,
+    status = FAIL(error, PSLITE_PEER_LOST,
                   "server %d was lost and has been replaced, and another worker has given up this "
                   "call or a later one",
                   pieces->aggregator->loss.rank);
   if (status == PSLITE_OK && is_before(id, pieces->first_remembered))
     status =
-        FAIL(PSLITE_CANCELLED, "the other workers have gone on, and %d later calls have failed",
-             REMEMBERED_FAILURES);
+        FAIL(error, PSLITE_CANCELLED,
+             "the other workers have gone on, and %d later calls have failed", REMEMBERED_FAILURES);
   pthread_mutex_unlock(&pieces->failures_lock);
   return status;
 }
@@ -100,12 +100,12 @@ static pslite_status check_call(struct pieces *pieces, uint64_t id) {
 /* Keeps the first reason only. */
 static void remember_failure(struct pieces *pieces, uint64_t id, pslite_status status) {
   struct failure failure = {0};
-  failure_record(&failure, status);
-  if (check_call(pieces, id) != PSLITE_OK) {
+  failure_record(&failure, status, pslite_last_error());
+  if (check_call(pieces, id, &thread_error) != PSLITE_OK) {
     failure_clear(&failure);
     return;
   }
-  failure_report(&failure);
+  failure_report(&failure, &thread_error);
   pthread_mutex_lock(&pieces->failures_lock);
   struct failed_call *call =
       &pieces->failures[atomic_fetch_add(&pieces->failure_count, 1) % REMEMBERED_FAILURES];
@@ -137,7 +137,7 @@ void pieces_review(struct pieces *pieces) {
     for (size_t i = 0; i < BUCKET_COUNT; i++)
       LIST_EACH (entry, &shard->buckets[i]) {
         struct slot *slot = CONTAINER_OF(entry, struct slot, entry);
-        pslite_status status = check_call(pieces, slot->id);
+        pslite_status status = check_call(pieces, slot->id, &thread_error);
         if (status != PSLITE_OK)
           fail_slot(pieces, slot, status);
       }
@@ -154,7 +154,7 @@ static void stash_reason(struct aggregator *aggregator, struct arrival *arrival,
 static void abort_call(struct aggregator *aggregator, struct arrival *arrival) {
   struct pieces *pieces = aggregator->pieces;
   uint64_t id = piece_id(arrival->request);
-  remember_failure(pieces, id, arrival_read_reason(arrival));
+  remember_failure(pieces, id, arrival_read_reason(arrival, &thread_error));
   pthread_mutex_lock(&pieces->failures_lock);
   if (terms_of(arrival).and_earlier)
     pieces->first_of_this_server = max_size(pieces->first_of_this_server, id);
@@ -169,32 +169,34 @@ const struct desk abort_desk = {.chunk = stash_reason, .arrived = abort_call};
 /* ---- Joining a slot ---- */
 
 static pslite_status refuse_mismatch(const struct slot *slot, const struct arrival *arrival,
-                                     const char *what) {
-  return FAIL(PSLITE_INVALID,
+                                     const char *what, struct error *error) {
+  return FAIL(error, PSLITE_INVALID,
               "the calls of workers %d and %d differ in %s. Every worker must make the same calls "
               "on its group, in the same order",
               slot->first_worker, arrival->request->worker, what);
 }
 
 static pslite_status refuse_pair(const struct slot *slot, const struct arrival *arrival,
-                                 const char *what, const char *first, const char *second) {
+                                 const char *what, const char *first, const char *second,
+                                 struct error *error) {
   char text[80];
   (void)snprintf(text, sizeof text, "%s: %s and %s", what, first, second);
-  return refuse_mismatch(slot, arrival, text);
+  return refuse_mismatch(slot, arrival, text, error);
 }
 
 static pslite_status compare_types(const struct pieces *pieces, struct slot *slot,
-                                   const struct arrival *arrival) {
+                                   const struct arrival *arrival, struct error *error) {
   static const char *const rules[] = {"sum", "average"};
   const struct type_loops *types = pieces->aggregator->loops->types;
   union piece_command first = slot->terms, second = terms_of(arrival);
   if (first.type != second.type)
-    return refuse_pair(slot, arrival, "type", types[first.type].name, types[second.type].name);
+    return refuse_pair(slot, arrival, "type", types[first.type].name, types[second.type].name,
+                       error);
   if (first.averages != second.averages)
-    return refuse_pair(slot, arrival, "rule", rules[first.averages], rules[second.averages]);
+    return refuse_pair(slot, arrival, "rule", rules[first.averages], rules[second.averages], error);
   if (first.label && second.label && first.label != second.label)
     return refuse_pair(slot, arrival, "type", broadcast_labels[first.label],
-                       broadcast_labels[second.label]);
+                       broadcast_labels[second.label], error);
   if (second.label && !first.label) {
     slot->terms.label = second.label;
     slot->first_worker = arrival->request->worker;
@@ -202,22 +204,23 @@ static pslite_status compare_types(const struct pieces *pieces, struct slot *slo
   return PSLITE_OK;
 }
 
-static pslite_status refuse_malformed(const struct arrival *arrival) {
-  return FAIL(PSLITE_PROTOCOL,
+static pslite_status refuse_malformed(const struct arrival *arrival, struct error *error) {
+  return FAIL(error, PSLITE_PROTOCOL,
               "worker %d sent a request that no group would. Applications from 2^31 on belong to "
               "pslite_aggregate",
               arrival->request->worker);
 }
 
 static pslite_status agree_on_size(struct pieces *pieces, struct slot *slot,
-                                   const struct arrival *arrival, size_t size) {
+                                   const struct arrival *arrival, size_t size,
+                                   struct error *error) {
   if (slot->tray)
-    return size == slot->sum.size ? PSLITE_OK : refuse_mismatch(slot, arrival, "size");
+    return size == slot->sum.size ? PSLITE_OK : refuse_mismatch(slot, arrival, "size", error);
   uint64_t divisor = slot->terms.averages ? (uint64_t)pieces->worker_count : 1;
   const struct type_loops *type =
       sum_choose_loops(pieces->aggregator->loops, (pslite_type)slot->terms.type, divisor);
   if (size > MAX_PIECE_SIZE || (slot->terms.kind == KIND_REDUCE && size % type->size))
-    return refuse_malformed(arrival);
+    return refuse_malformed(arrival, error);
   slot->tray = shelf_take(&pieces->shelf, size * (type->sum_size / type->size));
   if (!slot->tray)
     return PSLITE_NO_MEMORY;
@@ -225,35 +228,38 @@ static pslite_status agree_on_size(struct pieces *pieces, struct slot *slot,
   return PSLITE_OK;
 }
 
-static pslite_status join(struct pieces *pieces, struct slot *slot, struct arrival *arrival) {
+static pslite_status join(struct pieces *pieces, struct slot *slot, struct arrival *arrival,
+                          struct error *error) {
   const pslite_request *request = arrival->request;
   union piece_command terms = terms_of(arrival);
   if (slot->arrivals[request->worker])
-    return FAIL(PSLITE_INVALID, "worker %d has two groups for one application. Open only one",
-                request->worker);
+    return FAIL(error, PSLITE_INVALID,
+                "worker %d has two groups for one application. Open only one", request->worker);
   slot->arrivals[request->worker] = arrival;
   arrival->slot = slot;
   if (terms.kind != slot->terms.kind)
-    return refuse_mismatch(slot, arrival, "kind: one is a broadcast, and one an all-reduce");
-  pslite_status status = compare_types(pieces, slot, arrival);
+    return refuse_mismatch(slot, arrival, "kind: one is a broadcast, and one an all-reduce", error);
+  pslite_status status = compare_types(pieces, slot, arrival, error);
   if (status != PSLITE_OK)
     return status;
   if (terms.root != slot->terms.root)
-    return refuse_mismatch(slot, arrival, "root");
+    return refuse_mismatch(slot, arrival, "root", error);
   uint64_t tensor_size = low_bits(request->tag, NUMBER_BITS);
   if (tensor_size != slot->tensor_size) {
     char sizes[80];
     (void)snprintf(sizes, sizeof sizes, "size: %" PRIu64 " and %" PRIu64 " bytes",
                    slot->tensor_size, tensor_size);
-    return refuse_mismatch(slot, arrival, sizes);
+    return refuse_mismatch(slot, arrival, sizes, error);
   }
   if (terms.block_shift)
     return PSLITE_OK;
-  return agree_on_size(pieces, slot, arrival, max_size(request->values_size, request->pull_size));
+  return agree_on_size(pieces, slot, arrival, max_size(request->values_size, request->pull_size),
+                       error);
 }
 
 static pslite_status find_slot(struct pieces *pieces, struct shard *shard,
-                               const struct arrival *arrival, struct slot **found) {
+                               const struct arrival *arrival, struct slot **found,
+                               struct error *error) {
   uint64_t key = arrival->request->keys[0], id = piece_id(arrival->request);
   struct list *bucket = &shard->buckets[(key * UINT64_C(0x9e3779b97f4a7c15) >> 32) % BUCKET_COUNT];
   LIST_EACH (entry, bucket) {
@@ -263,13 +269,13 @@ static pslite_status find_slot(struct pieces *pieces, struct shard *shard,
       return PSLITE_OK;
     }
   }
-  pslite_status status = check_call(pieces, id);
+  pslite_status status = check_call(pieces, id, error);
   if (status != PSLITE_OK)
     return status;
   size_t arrivals_size = (size_t)pieces->worker_count * sizeof(struct arrival *);
   struct slot *slot = *found = malloc(sizeof *slot + arrivals_size);
   if (!slot)
-    return FAIL(PSLITE_NO_MEMORY, "the server is out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
   slot->id = id;
   slot->key = key;
   slot->terms = terms_of(arrival);
@@ -297,10 +303,11 @@ static void begin(struct aggregator *aggregator, struct arrival *arrival) {
   struct pieces *pieces = aggregator->pieces;
   struct shard *shard = lock_shard(pieces, arrival);
   struct slot *slot = NULL;
-  pslite_status status = is_well_formed(arrival) ? find_slot(pieces, shard, arrival, &slot)
-                                                 : refuse_malformed(arrival);
+  pslite_status status = is_well_formed(arrival)
+                             ? find_slot(pieces, shard, arrival, &slot, &thread_error)
+                             : refuse_malformed(arrival, &thread_error);
   if (status == PSLITE_OK)
-    status = join(pieces, slot, arrival);
+    status = join(pieces, slot, arrival, &thread_error);
   arrival_note(arrival, status);
   if (status != PSLITE_OK && slot)
     fail_slot(pieces, slot, status);
@@ -311,7 +318,7 @@ static void begin(struct aggregator *aggregator, struct arrival *arrival) {
 
 /* A packed share must come whole. */
 static pslite_status fold(struct pieces *pieces, const struct arrival *arrival, size_t offset,
-                          const char *bytes, size_t size) {
+                          const char *bytes, size_t size, struct error *error) {
   struct slot *slot = arrival->slot;
   union piece_command terms = terms_of(arrival);
   if (terms.kind == KIND_BROADCAST) {
@@ -325,12 +332,12 @@ static pslite_status fold(struct pieces *pieces, const struct arrival *arrival, 
   }
   struct blocks blocks;
   const char *set = blocks_read(&blocks, (size_t)32 << terms.block_shift, bytes, size);
-  pslite_status status =
-      set ? agree_on_size(pieces, slot, arrival, blocks.size) : refuse_malformed(arrival);
+  pslite_status status = set ? agree_on_size(pieces, slot, arrival, blocks.size, error)
+                             : refuse_malformed(arrival, error);
   if (status != PSLITE_OK)
     return status;
   if (slot->sum.has_blocks && slot->sum.any.block_size != blocks.block_size)
-    return refuse_mismatch(slot, arrival, "block size");
+    return refuse_mismatch(slot, arrival, "block size", error);
   sum_add_blocks(&slot->sum, &blocks, set);
   return PSLITE_OK;
 }
@@ -354,22 +361,23 @@ static void take_chunk(struct aggregator *aggregator, struct arrival *arrival, s
     if (must_wait(pieces, arrival, size))
       arrival_stash(arrival, offset, bytes, size);
     else
-      arrival_note(arrival, fold(pieces, arrival, offset, bytes, size));
+      arrival_note(arrival, fold(pieces, arrival, offset, bytes, size, &thread_error));
     if (arrival->refusal.status != PSLITE_OK)
-      fail_slot(pieces, arrival->slot, failure_report(&arrival->refusal));
+      fail_slot(pieces, arrival->slot, failure_report(&arrival->refusal, &thread_error));
   }
   pthread_mutex_unlock(&shard->lock);
 }
 
 /* Folds in a whole share, and in fixed order those that waited for it. */
-static pslite_status catch_up(struct pieces *pieces, struct slot *slot, struct arrival *arrival) {
+static pslite_status catch_up(struct pieces *pieces, struct slot *slot, struct arrival *arrival,
+                              struct error *error) {
   bool in_turn = takes_turns(pieces, slot);
   if (in_turn)
     arrival = slot->arrivals[slot->folded];
   pslite_status status = PSLITE_OK;
   while (status == PSLITE_OK && arrival && arrival->is_whole) {
     if (arrival->stash)
-      status = fold(pieces, arrival, 0, arrival->stash, arrival->request->values_size);
+      status = fold(pieces, arrival, 0, arrival->stash, arrival->request->values_size, error);
     slot->folded++;
     arrival = in_turn && slot->folded < pieces->worker_count ? slot->arrivals[slot->folded] : NULL;
   }
@@ -393,14 +401,14 @@ static void answer(pslite_request *request, struct tray *tray, size_t size) {
     tray_drop(tray);
 }
 
-static pslite_status publish(struct pieces *pieces, struct slot *slot) {
+static pslite_status publish(struct pieces *pieces, struct slot *slot, struct error *error) {
   size_t packed_size = 0;
   if (slot->sum.overflow.lacks_memory)
-    return FAIL(PSLITE_NO_MEMORY, "the server is out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
   if (slot->terms.kind == KIND_REDUCE)
     packed_size = sum_finish(&slot->sum);
   else if (slot->sum.filled != slot->sum.size)
-    return FAIL(PSLITE_INVALID, "no worker is the root of the broadcast");
+    return FAIL(error, PSLITE_INVALID, "no worker is the root of the broadcast");
   struct tray *packed = packed_size ? shelf_take(&pieces->shelf, packed_size) : NULL;
   if (packed_size && !packed)
     return PSLITE_NO_MEMORY;
@@ -425,9 +433,9 @@ static void arrived(struct aggregator *aggregator, struct arrival *arrival) {
   struct slot *slot = arrival->slot;
   if (slot) {
     arrival->is_whole = true;
-    pslite_status status = catch_up(pieces, slot, arrival);
+    pslite_status status = catch_up(pieces, slot, arrival, &thread_error);
     if (status == PSLITE_OK && slot->folded == pieces->worker_count)
-      status = publish(pieces, slot);
+      status = publish(pieces, slot, &thread_error);
     if (status != PSLITE_OK)
       fail_slot(pieces, slot, status);
   } else {

@@ -34,10 +34,10 @@ void roster_hear(struct roster *roster) {
   pthread_mutex_unlock(&roster->lock);
 }
 
-static pslite_status check_afresh(struct roster *roster, uint64_t epoch) {
+static pslite_status check_afresh(struct roster *roster, uint64_t epoch, struct error *error) {
   struct survey survey = roster_survey(roster->node);
   if (survey.finished >= 0)
-    return FAIL(PSLITE_FINISHED,
+    return FAIL(error, PSLITE_FINISHED,
                 "worker %d has called pslite_finish, and takes no part. Every worker must make the "
                 "same calls on its group",
                 survey.finished);
@@ -45,20 +45,21 @@ static pslite_status check_afresh(struct roster *roster, uint64_t epoch) {
   if (survey.epoch < epoch)
     return PSLITE_OK;
   if (survey.lost >= 0)
-    return FAIL(PSLITE_PEER_LOST, "worker %d was lost, and every worker must take part",
+    return FAIL(error, PSLITE_PEER_LOST, "worker %d was lost, and every worker must take part",
                 survey.lost);
   if (survey.epoch != epoch)
-    return FAIL(PSLITE_PEER_LOST, "a worker was lost and has been replaced. Meet it at a "
-                                  "barrier, and then open a new group on every worker");
+    return FAIL(error, PSLITE_PEER_LOST,
+                "a worker was lost and has been replaced. Meet it at a "
+                "barrier, and then open a new group on every worker");
   atomic_store(&roster->sound_epoch, (int64_t)survey.epoch);
   return PSLITE_OK;
 }
 
-pslite_status roster_check(struct roster *roster, uint64_t epoch) {
+pslite_status roster_check(struct roster *roster, uint64_t epoch, struct error *error) {
   if (LIKELY(atomic_load(&roster->sound_epoch) == (int64_t)epoch))
     return PSLITE_OK;
   pthread_mutex_lock(&roster->lock);
-  pslite_status status = check_afresh(roster, epoch);
+  pslite_status status = check_afresh(roster, epoch, error);
   pthread_mutex_unlock(&roster->lock);
   return status;
 }

@@ -3,6 +3,7 @@
 #define PSLITE_AGGREGATE_ROSTER_H
 
 #include "aggregate/protocol.h"
+#include "base/error.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -29,6 +30,6 @@ void roster_destroy(struct roster *roster);
 void roster_hear(struct roster *roster);
 
 /* Fails, with the reason, if a call of a group of this epoch could never complete. */
-pslite_status roster_check(struct roster *roster, uint64_t epoch);
+pslite_status roster_check(struct roster *roster, uint64_t epoch, struct error *error);
 
 #endif

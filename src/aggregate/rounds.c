@@ -52,13 +52,13 @@ static struct store *store_of(const struct rounds *rounds, const struct arrival 
 
 /* ---- Ending a round ---- */
 
-static pslite_status sum_stashes(struct rounds *rounds) {
+static pslite_status sum_stashes(struct rounds *rounds, struct error *error) {
   LIST_EACH (entry, &rounds->waiting) {
     struct arrival *arrival = arrival_at(entry);
     if (!has_keys(arrival))
       continue;
     struct store *store = store_of(rounds, arrival);
-    pslite_status status = store_name(store, &arrival->selection);
+    pslite_status status = store_name(store, &arrival->selection, error);
     if (status != PSLITE_OK)
       return status;
     store_sum(store, &arrival->selection, &arrival->progress, arrival->stash,
@@ -88,14 +88,14 @@ static void list_named(const struct store *store, struct listing *listing) {
     }
 }
 
-static pslite_status run_update(struct rounds *rounds) {
+static pslite_status run_update(struct rounds *rounds, struct error *error) {
   struct aggregator *aggregator = rounds->aggregator;
   size_t count = 0;
   for (size_t i = 0; i < rounds->store_count; i++)
     for (size_t j = 0; j < aggregator->stores[i].named.count; j++)
       count += aggregator->stores[i].named.runs[j].count;
   if (!growing_reserve(&rounds->listing, count * (sizeof(uint64_t) + 3 * sizeof(void *))))
-    return FAIL(PSLITE_NO_MEMORY, "there is no memory to list the round's %zu keys", count);
+    return FAIL(error, PSLITE_NO_MEMORY, "there is no memory to list the round's %zu keys", count);
   struct listing listing = {.keys = rounds->listing.address};
   listing.counts = (void *)(listing.keys + count);
   listing.sums = (void *)(listing.counts + count);
@@ -108,19 +108,19 @@ static pslite_status run_update(struct rounds *rounds) {
   if (status == PSLITE_OK)
     return status;
   bool has_peers = pslite_count(aggregator->roster.node, PSLITE_SERVER) > 1;
-  return FAIL(status, "the server's `update` returned %s%s", pslite_status_name(status),
+  return FAIL(error, status, "the server's `update` returned %s%s", pslite_status_name(status),
               has_peers ? ". The other servers apply this round, unless theirs fails too" : "");
 }
 
 /* Does all that can fail. */
-static pslite_status prepare_to_publish(struct rounds *rounds) {
+static pslite_status prepare_to_publish(struct rounds *rounds, struct error *error) {
   struct aggregator *aggregator = rounds->aggregator;
-  pslite_status status = has_fixed_order(rounds) ? sum_stashes(rounds) : PSLITE_OK;
+  pslite_status status = has_fixed_order(rounds) ? sum_stashes(rounds, error) : PSLITE_OK;
   if (status != PSLITE_OK)
     return status;
   for (size_t i = 0; i < rounds->store_count; i++)
     store_take_means(&aggregator->stores[i], (uint64_t)aggregator->roster.worker_count);
-  return aggregator->options.update ? run_update(rounds) : PSLITE_OK;
+  return aggregator->options.update ? run_update(rounds, error) : PSLITE_OK;
 }
 
 static void answer_all(struct rounds *rounds) {
@@ -145,12 +145,12 @@ static void end_round(struct rounds *rounds, pslite_status status) {
   for (size_t i = 0; i < store_count; i++)
     pthread_mutex_lock(&aggregator->stores[i].lock);
   if (status == PSLITE_OK)
-    status = prepare_to_publish(rounds);
+    status = prepare_to_publish(rounds, &thread_error);
   failure_clear(&rounds->failure);
   if (status == PSLITE_OK)
     rounds->completed++;
   else
-    failure_record(&rounds->failure, status);
+    failure_record(&rounds->failure, status, pslite_last_error());
   enum round_outcome outcome = aggregator->options.update ? ROUND_BY_UPDATE : ROUND_BY_RULE;
   for (size_t i = 0; i < store_count; i++)
     store_end_round(&aggregator->stores[i], status == PSLITE_OK ? outcome : ROUND_FAILED);
@@ -161,9 +161,10 @@ static void end_round(struct rounds *rounds, pslite_status status) {
 
 void rounds_review(struct rounds *rounds) {
   pthread_mutex_lock(&rounds->lock);
-  pslite_status status = rounds->state == ROUND_OPEN
-                             ? roster_check(&rounds->aggregator->roster, epoch_of(rounds->id))
-                             : PSLITE_OK;
+  pslite_status status =
+      rounds->state == ROUND_OPEN
+          ? roster_check(&rounds->aggregator->roster, epoch_of(rounds->id), &thread_error)
+          : PSLITE_OK;
   if (status != PSLITE_OK)
     end_round(rounds, status);
   pthread_mutex_unlock(&rounds->lock);
@@ -171,22 +172,26 @@ void rounds_review(struct rounds *rounds) {
 
 /* ---- Arriving ---- */
 
-static pslite_status refuse_latecomer(const struct rounds *rounds) {
+static pslite_status refuse_latecomer(const struct rounds *rounds, struct error *error) {
   if (rounds->failure.status != PSLITE_OK)
-    return failure_report(&rounds->failure);
-  return FAIL(PSLITE_INVALID, "the other workers have gone on to a later round. Every worker must "
-                              "take part in every round, through one group");
+    return failure_report(&rounds->failure, error);
+  return FAIL(error, PSLITE_INVALID,
+              "the other workers have gone on to a later round. Every worker must "
+              "take part in every round, through one group");
 }
 
-static pslite_status admit(struct rounds *rounds, const pslite_request *request) {
+static pslite_status admit(struct rounds *rounds, const pslite_request *request,
+                           struct error *error) {
   uint64_t id = request->tag;
-  pslite_status status = roster_check(&rounds->aggregator->roster, epoch_of(id));
+  pslite_status status = roster_check(&rounds->aggregator->roster, epoch_of(id), error);
   if (status != PSLITE_OK)
     return status;
   if (rounds->state != ROUND_NONE_YET && id <= rounds->id)
-    return id == rounds->id && rounds->state == ROUND_OPEN ? PSLITE_OK : refuse_latecomer(rounds);
+    return id == rounds->id && rounds->state == ROUND_OPEN ? PSLITE_OK
+                                                           : refuse_latecomer(rounds, error);
   if (rounds->state == ROUND_OPEN)
-    end_round(rounds, FAIL(PSLITE_CANCELLED, "worker %d gave up the round", request->worker));
+    end_round(rounds,
+              FAIL(error, PSLITE_CANCELLED, "worker %d gave up the round", request->worker));
   rounds->state = ROUND_OPEN;
   rounds->id = id;
   rounds->whole_shares = rounds->committed_shares = 0;
@@ -199,20 +204,21 @@ static bool is_current(struct rounds *rounds, const struct arrival *arrival) {
 }
 
 static pslite_status select_keys(struct rounds *rounds, struct store *store,
-                                 struct arrival *arrival) {
+                                 struct arrival *arrival, struct error *error) {
   const pslite_aggregate_options *options = &rounds->aggregator->options;
   bool replaces = options->rule != PSLITE_ADD && !options->update;
   pslite_status status =
       store_select(store, arrival->request, SELECT_FOR_ROUND | (replaces ? SELECT_REPLACING : 0),
-                   &arrival->selection);
-  return status == PSLITE_OK && !has_fixed_order(rounds) ? store_name(store, &arrival->selection)
-                                                         : status;
+                   &arrival->selection, error);
+  return status == PSLITE_OK && !has_fixed_order(rounds)
+             ? store_name(store, &arrival->selection, error)
+             : status;
 }
 
 static void begin(struct aggregator *aggregator, struct arrival *arrival) {
   struct rounds *rounds = aggregator->rounds;
   pthread_mutex_lock(&rounds->lock);
-  pslite_status status = admit(rounds, arrival->request);
+  pslite_status status = admit(rounds, arrival->request, &thread_error);
   if (status == PSLITE_OK)
     arrival->generation = atomic_load(&rounds->generation);
   rounds->store_count = max_size(rounds->store_count, shard_of(arrival->request) + 1);
@@ -221,10 +227,11 @@ static void begin(struct aggregator *aggregator, struct arrival *arrival) {
     struct store *store = store_of(rounds, arrival);
     pthread_mutex_lock(&store->lock);
     if (is_current(rounds, arrival))
-      status = select_keys(rounds, store, arrival);
+      status = select_keys(rounds, store, arrival, &thread_error);
     pthread_mutex_unlock(&store->lock);
     if (status != PSLITE_OK)
-      error_set("in worker %d's share, %s", arrival->request->worker, pslite_last_error());
+      error_set(&thread_error, "in worker %d's share, %s", arrival->request->worker,
+                pslite_last_error());
   }
   arrival_note(arrival, status);
 }
@@ -281,14 +288,14 @@ static void accept_share(struct rounds *rounds, struct share *share) {
 }
 
 /* May free the arrival. */
-static pslite_status count_in(struct rounds *rounds, struct arrival *arrival) {
+static pslite_status count_in(struct rounds *rounds, struct arrival *arrival, struct error *error) {
   const pslite_request *request = arrival->request;
   struct share *share = &rounds->shares[request->worker];
   enum kind kind = kind_of(request->command);
   if (arrival->refusal.status != PSLITE_OK)
-    return failure_report(&arrival->refusal);
+    return failure_report(&arrival->refusal, error);
   if (kind == KIND_ROUND_ABORT)
-    return arrival_read_reason(arrival);
+    return arrival_read_reason(arrival, error);
   if (kind == KIND_ROUND_COMMIT && share->state == SHARE_WHOLE &&
       rounds->whole_shares == rounds->aggregator->roster.worker_count) {
     commit(rounds, share);
@@ -304,7 +311,7 @@ static pslite_status count_in(struct rounds *rounds, struct arrival *arrival) {
   share->received += has_keys(arrival) ? request->key_count : 0;
   if ((!counts && !has_keys(arrival)) ||
       (share->state != SHARE_UNCOUNTED && share->received > share->expected))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "worker %d sent more than one share. Open one group for an application, with a "
                 "placement that always gives a key the same server",
                 request->worker);
@@ -318,11 +325,11 @@ static void arrived(struct aggregator *aggregator, struct arrival *arrival) {
   pthread_mutex_lock(&rounds->lock);
   if (is_current(rounds, arrival)) {
     add_to_waiting(rounds, arrival);
-    pslite_status status = count_in(rounds, arrival);
+    pslite_status status = count_in(rounds, arrival, &thread_error);
     if (status != PSLITE_OK || rounds->committed_shares == aggregator->roster.worker_count)
       end_round(rounds, status);
   } else {
-    arrival_note(arrival, refuse_latecomer(rounds));
+    arrival_note(arrival, refuse_latecomer(rounds, &thread_error));
     arrival_reject(arrival);
   }
   pthread_mutex_unlock(&rounds->lock);

@@ -21,7 +21,8 @@ static enum kind kind_of_flight(const struct flight *flight) {
 }
 
 static pslite_status send_part(struct flight *flight, pslite_transfer *transfer,
-                               pslite_ticket **ticket) {
+                               pslite_ticket **ticket, struct error *error) {
+  (void)error;
   const struct share *share = CONTAINER_OF(flight->operation, struct share, operation);
   const pslite_group *group = share->operation.group;
   enum kind kind = kind_of_flight(flight);
@@ -46,8 +47,10 @@ static pslite_status send_part(struct flight *flight, pslite_transfer *transfer,
   return (keys.out ? pslite_push_pull : pslite_push)(group->by_key, &keys, ticket);
 }
 
-static pslite_status commit_when_accepted(struct flight *flight, pslite_ticket *ticket) {
+static pslite_status commit_when_accepted(struct flight *flight, pslite_ticket *ticket,
+                                          struct error *error) {
   (void)ticket;
+  (void)error;
   struct share *share = CONTAINER_OF(flight->operation, struct share, operation);
   int server_count = share->operation.group->server_count;
   if (server_count > 1 && kind_of_flight(flight) == KIND_ROUND_COUNT &&
@@ -77,19 +80,19 @@ static void count_keys(const pslite_group *group, struct share *share) {
 }
 
 static pslite_status start(pslite_group *group, const pslite_transfer *transfer,
-                           pslite_ticket **ticket) {
+                           pslite_ticket **ticket, struct error *error) {
   static const struct operation_kind round = {"a round", send_part, commit_when_accepted,
                                               allow_next_round};
   uint64_t id = 0;
   pslite_status status = group_declare_placement(group);
   if (status == PSLITE_OK)
-    status = group_make_id(group, group->rounds, &id);
+    status = group_make_id(group, group->rounds, &id, error);
   if (status != PSLITE_OK)
     return status;
   size_t server_count = (size_t)group->server_count;
   struct share *share = calloc(1, sizeof *share + server_count * sizeof(uint64_t));
   if (!share)
-    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   share->transfer = *transfer;
   group->rounds++;
   count_keys(group, share);
@@ -102,7 +105,7 @@ static pslite_status start(pslite_group *group, const pslite_transfer *transfer,
                                         .has_commit = server_count > 1,
                                         .callback = transfer->callback,
                                         .context = transfer->context};
-  status = operation_start(&share->operation, transfer->deadline, ticket);
+  status = operation_start(&share->operation, transfer->deadline, ticket, error);
   if (status != PSLITE_OK)
     group->rounds--;
   return status;
@@ -113,14 +116,19 @@ pslite_status pslite_push_round(pslite_group *group, const pslite_transfer *give
   if (ticket)
     *ticket = NULL;
   pslite_transfer transfer;
-  pslite_status status = sized_read(&transfer, sizeof transfer, given, "pslite_transfer");
+  pslite_status status =
+      sized_read(&transfer, sizeof transfer, given, "pslite_transfer", &thread_error);
   if (status == PSLITE_OK)
-    status = group_check_call(group, given, transfer.deadline, transfer.callback, ticket);
+    status =
+        group_check_call(group, given, transfer.deadline, transfer.callback, ticket, &thread_error);
   if (status == PSLITE_OK && !transfer.out && transfer.out_size)
-    status = FAIL(PSLITE_INVALID, "`out` is NULL, but `out_size` is %zu", transfer.out_size);
+    status = FAIL(&thread_error, PSLITE_INVALID, "`out` is NULL, but `out_size` is %zu",
+                  transfer.out_size);
   if (status == PSLITE_OK && atomic_exchange(&group->is_in_round, true))
-    status = FAIL(PSLITE_INVALID, "this worker's last round is still in flight. Wait for it first");
-  if (status == PSLITE_OK && (status = start(group, &transfer, ticket)) != PSLITE_OK)
+    status = FAIL(&thread_error, PSLITE_INVALID,
+                  "this worker's last round is still in flight. Wait for it first");
+  if (status == PSLITE_OK && (status = start(group, &transfer, ticket, &thread_error)) != PSLITE_OK)
     atomic_store(&group->is_in_round, false);
-  return status == PSLITE_OK ? status : FAIL(status, "%s: %s", __func__, pslite_last_error());
+  return status == PSLITE_OK ? status
+                             : FAIL(&thread_error, status, "%s: %s", __func__, pslite_last_error());
 }

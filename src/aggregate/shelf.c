@@ -34,7 +34,7 @@ static struct tray *make_tray(struct shelf *shelf, unsigned size_shift) {
   struct tray *tray = malloc(sizeof *tray);
   if (!tray) {
     (void)pslite_free(shelf->node, bytes);
-    error_set("there is no memory to sum a piece in");
+    error_set(&thread_error, "there is no memory to sum a piece in");
     return NULL;
   }
   *tray = (struct tray){.bytes = bytes, .shelf = shelf, .size_shift = size_shift};

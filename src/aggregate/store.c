@@ -39,9 +39,10 @@ static size_t stored_size(const struct store *store) {
   return table_start(&store->table, store->table.count) * store->type->sum_size;
 }
 
-static pslite_status refuse_growth(const struct store *store) {
-  return FAIL(PSLITE_NO_MEMORY, "there is no memory for %zu keys with %zu bytes. Add servers",
-              store->table.count, stored_size(store));
+static pslite_status refuse_growth(const struct store *store, struct error *error) {
+  return FAIL(error, PSLITE_NO_MEMORY,
+              "there is no memory for %zu keys with %zu bytes. Add servers", store->table.count,
+              stored_size(store));
 }
 
 static bool has_tentative(const struct store *store) {
@@ -50,7 +51,8 @@ static bool has_tentative(const struct store *store) {
 
 /* Keys from position `count_before` on have just been added. */
 static pslite_status check_for_loss(const struct store *store, const pslite_request *request,
-                                    const struct selection *selection, size_t count_before) {
+                                    const struct selection *selection, size_t count_before,
+                                    struct error *error) {
   const char *is_tentative = store->is_tentative.address;
   const uint64_t *key = request->keys;
   for (size_t i = 0; i < selection->count; i++) {
@@ -60,19 +62,19 @@ static pslite_status check_for_loss(const struct store *store, const pslite_requ
               ? request->operation & PSLITE_PULL
               : position >= count_before ||
                     (position >= store->first_tentative && is_tentative[position]))
-        return loss_refuse(store->loss, *key);
+        return loss_refuse(store->loss, *key, error);
   }
   return PSLITE_OK;
 }
 
-static pslite_status make_room(struct store *store, bool is_for_round) {
+static pslite_status make_room(struct store *store, bool is_for_round, struct error *error) {
   size_t count = store->table.count;
   bool has_room =
       growing_reserve(&store->values, stored_size(store)) &&
       (store->rule != PSLITE_AVERAGE ||
        growing_reserve(&store->pushes, count * sizeof(uint64_t))) &&
       ((!is_for_round && !has_tentative(store)) || growing_reserve(&store->is_tentative, count));
-  return has_room ? PSLITE_OK : refuse_growth(store);
+  return has_room ? PSLITE_OK : refuse_growth(store, error);
 }
 
 static void note_tentative(struct store *store, const struct selection *selection,
@@ -88,19 +90,19 @@ static void note_tentative(struct store *store, const struct selection *selectio
 }
 
 pslite_status store_select(struct store *store, const pslite_request *request, unsigned flags,
-                           struct selection *selection) {
+                           struct selection *selection, struct error *error) {
   bool pushes = request->operation & PSLITE_PUSH;
   if (pushes && request->pull_size && request->pull_size != request->values_size)
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "it pushes %zu bytes and expects %zu back for the same keys. Nothing was changed",
                 request->values_size, request->pull_size);
   size_t count_before = store->table.count;
-  pslite_status status = table_select(&store->table, request, store->type->size, selection);
+  pslite_status status = table_select(&store->table, request, store->type->size, selection, error);
   if (status == PSLITE_OK && UNLIKELY(atomic_load(&store->loss->is_pending)) &&
       !(flags & SELECT_REPLACING))
-    status = check_for_loss(store, request, selection, count_before);
+    status = check_for_loss(store, request, selection, count_before, error);
   if (status == PSLITE_OK && store->table.count > count_before)
-    status = make_room(store, flags & SELECT_FOR_ROUND);
+    status = make_room(store, flags & SELECT_FOR_ROUND, error);
   if (status != PSLITE_OK)
     table_truncate(&store->table, count_before);
   else if (pushes)
@@ -226,7 +228,7 @@ static void list_lengths(const struct store *store, const struct selection *sele
 }
 
 static pslite_status answer_pull(const struct store *store, pslite_request *request,
-                                 const struct selection *selection) {
+                                 const struct selection *selection, struct error *error) {
   struct shape shape = measure(store, request, selection);
   void *buffer = NULL;
   pslite_status status = pslite_reply_buffer(request, shape.size, &buffer);
@@ -234,7 +236,7 @@ static pslite_status answer_pull(const struct store *store, pslite_request *requ
     return status;
   uint64_t *lengths = shape.is_ragged ? malloc(request->key_count * sizeof *lengths) : NULL;
   if (shape.is_ragged && !lengths)
-    return FAIL(PSLITE_NO_MEMORY, "there is no memory for the lengths of the answer");
+    return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for the lengths of the answer");
   if (lengths)
     list_lengths(store, selection, shape.absent_length, lengths);
   char *out = buffer;
@@ -256,7 +258,7 @@ static pslite_status answer_pull(const struct store *store, pslite_request *requ
 void store_answer(struct store *store, pslite_request *request, const struct selection *selection) {
   if (!(request->operation & PSLITE_PULL))
     (void)pslite_reply(request, NULL);
-  else if (answer_pull(store, request, selection) != PSLITE_OK)
+  else if (answer_pull(store, request, selection, &thread_error) != PSLITE_OK)
     (void)pslite_reject(request, pslite_last_error());
 }
 
@@ -268,10 +270,11 @@ static size_t streak(const char *flags, size_t most) {
   return end ? (size_t)(end - flags) : most;
 }
 
-pslite_status store_name(struct store *store, const struct selection *selection) {
+pslite_status store_name(struct store *store, const struct selection *selection,
+                         struct error *error) {
   if (!growing_reserve(&store->sums, stored_size(store)) ||
       !growing_reserve(&store->is_named, store->table.count))
-    return refuse_growth(store);
+    return refuse_growth(store, error);
   char *is_named = store->is_named.address;
   for (size_t i = 0; i < selection->count; i++) {
     struct run rest = selection->runs[i];
@@ -279,7 +282,7 @@ pslite_status store_name(struct store *store, const struct selection *selection)
       struct run run = {rest.position, (uint32_t)streak(is_named + rest.position, rest.count)};
       if (!is_named[run.position]) {
         if (!selection_add(&store->named, run))
-          return refuse_growth(store);
+          return refuse_growth(store, error);
         memset(is_named + run.position, 1, run.count);
       }
       rest = (struct run){rest.position + run.count, rest.count - run.count};

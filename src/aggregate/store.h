@@ -6,6 +6,7 @@
 #include "aggregate/loops.h"
 #include "aggregate/loss.h"
 #include "aggregate/table.h"
+#include "base/error.h"
 
 #include <pthread.h>
 
@@ -47,7 +48,7 @@ enum {
 
 /* As table_select, and makes room for the values. Refuses a request that needs a lost value. */
 pslite_status store_select(struct store *store, const pslite_request *request, unsigned flags,
-                           struct selection *selection);
+                           struct selection *selection, struct error *error);
 
 /* Applies the next `size` bytes of a push. */
 void store_apply(struct store *store, const struct selection *selection, bool replaces,
@@ -60,7 +61,8 @@ struct progress store_progress_at(const struct store *store, const struct select
 void store_answer(struct store *store, pslite_request *request, const struct selection *selection);
 
 /* Takes a selection's keys into the open round. */
-pslite_status store_name(struct store *store, const struct selection *selection);
+pslite_status store_name(struct store *store, const struct selection *selection,
+                         struct error *error);
 
 /* Adds the next `size` bytes of a push to the round's sums. Its keys have been named. */
 void store_sum(struct store *store, const struct selection *selection, struct progress *progress,

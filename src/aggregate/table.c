@@ -314,18 +314,18 @@ static bool find_all(struct search *search) {
   return true;
 }
 
-static pslite_status check_whole_numbers(const struct search *search) {
+static pslite_status check_whole_numbers(const struct search *search, struct error *error) {
   const pslite_request *request = search->request;
   for (size_t i = 0; i < (request->lengths ? request->key_count : 1); i++)
     if (length_of(search, i) & (search->number_size - 1))
-      return FAIL(PSLITE_INVALID,
+      return FAIL(error, PSLITE_INVALID,
                   "the value of key %" PRIu64 " has %zu bytes, but this server's numbers have %zu "
                   "each. Push the type that the server sums",
                   request->keys[i], length_of(search, i), search->number_size);
   return PSLITE_OK;
 }
 
-static pslite_status check_lengths(const struct search *search) {
+static pslite_status check_lengths(const struct search *search, struct error *error) {
   const struct table *table = search->table;
   if (!table->is_ragged && !search->request->lengths &&
       search->each == table->each * search->number_size)
@@ -339,7 +339,7 @@ static pslite_status check_lengths(const struct search *search) {
               ? 0
               : table_extent(table, (struct run){run.position + j, 1}) * search->number_size;
       if (length != length_of(search, index))
-        return FAIL(PSLITE_INVALID,
+        return FAIL(error, PSLITE_INVALID,
                     "the value of key %" PRIu64 " has %zu bytes, but its first push had %zu. A key "
                     "keeps its length",
                     search->request->keys[index], length_of(search, index), length);
@@ -349,7 +349,7 @@ static pslite_status check_lengths(const struct search *search) {
 }
 
 pslite_status table_select(struct table *table, const pslite_request *request, size_t number_size,
-                           struct selection *selection) {
+                           struct selection *selection, struct error *error) {
   struct search search = {.table = table,
                           .request = request,
                           .selection = selection,
@@ -358,15 +358,16 @@ pslite_status table_select(struct table *table, const pslite_request *request, s
   bool pushes = request->operation & PSLITE_PUSH;
   size_t count_before = table->count;
   selection->count = 0;
-  pslite_status status = pushes ? check_whole_numbers(&search) : PSLITE_OK;
+  pslite_status status = pushes ? check_whole_numbers(&search, error) : PSLITE_OK;
   if (status == PSLITE_OK && !find_all(&search))
     status = table->count == MAX_KEYS
-                 ? FAIL(PSLITE_LIMIT, "a server's thread holds at most 2^31 keys. Add servers, or "
-                                      "raise PSLITE_THREADS")
-                 : FAIL(PSLITE_NO_MEMORY, "there is no memory for more than %zu keys. Add servers",
-                        table->count);
+                 ? FAIL(error, PSLITE_LIMIT,
+                        "a server's thread holds at most 2^31 keys. Add servers, or "
+                        "raise PSLITE_THREADS")
+                 : FAIL(error, PSLITE_NO_MEMORY,
+                        "there is no memory for more than %zu keys. Add servers", table->count);
   if (status == PSLITE_OK && pushes)
-    status = check_lengths(&search);
+    status = check_lengths(&search, error);
   if (status != PSLITE_OK)
     table_truncate(table, count_before);
   return status;

@@ -5,6 +5,7 @@
 #define PSLITE_AGGREGATE_TABLE_H
 
 #include "aggregate/growing.h"
+#include "base/error.h"
 #include "pslite/server.h"
 
 struct table {
@@ -36,7 +37,7 @@ struct selection {
  * its lengths have been checked against `number_size` and the lengths that its keys have. A failure
  * adds none. */
 pslite_status table_select(struct table *table, const pslite_request *request, size_t number_size,
-                           struct selection *selection);
+                           struct selection *selection, struct error *error);
 
 /* Where a position's value starts, in numbers; `position` may be the count. */
 static inline size_t table_start(const struct table *table, size_t position) {

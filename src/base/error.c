@@ -10,10 +10,10 @@
 #include <sys/resource.h>
 
 /* Keep the default TLS model: initial-exec has no room for this in a library loaded by dlopen. */
-static _Thread_local char latest[ERROR_CAPACITY];
+_Thread_local struct error thread_error;
 
 const char *pslite_last_error(void) {
-  return latest;
+  return thread_error.text;
 }
 
 const char *pslite_status_name(pslite_status status) {
@@ -28,59 +28,68 @@ const char *pslite_status_name(pslite_status status) {
   }
 }
 
-/* Goes through a copy, because an argument may be the message itself. */
-PRINTF_LIKE(1, 0) static void format_latest(const char *format, va_list arguments) {
-  char message[ERROR_CAPACITY] = "";
-  (void)vsnprintf(message, sizeof message, format, arguments);
-  memcpy(latest, message, sizeof latest);
+/* Formats into a copy first, because an argument may be the message itself. */
+PRINTF_LIKE(2, 0)
+static void format_error(struct error *error, const char *format, va_list arguments) {
+  struct error formatted = {""};
+  (void)vsnprintf(formatted.text, sizeof formatted.text, format, arguments);
+  *error = formatted;
 }
 
-void error_set(const char *format, ...) {
+void error_set(struct error *error, const char *format, ...) {
   int saved = errno;
   va_list arguments;
   va_start(arguments, format);
-  format_latest(format, arguments);
+  format_error(error, format, arguments);
   va_end(arguments);
   errno = saved;
 }
 
-static void explain_descriptors(int number) {
+static void explain_descriptors(struct error *error, int number) {
   struct rlimit limit;
   if (number == EMFILE && getrlimit(RLIMIT_NOFILE, &limit) == 0)
-    text_append(latest, sizeof latest,
+    text_append(error->text, sizeof error->text,
                 ".\n  RLIMIT_NOFILE allows %llu file descriptors (hard limit %llu).\n  %s",
                 (unsigned long long)limit.rlim_cur, (unsigned long long)limit.rlim_max,
                 ERROR_DESCRIPTOR_FIX);
   if (number == ENFILE)
-    text_append(latest, sizeof latest,
+    text_append(error->text, sizeof error->text,
                 ".\n  The whole host is out of file descriptors: raise the sysctl fs.file-max.");
 }
 
-void error_set_errno(int number, const char *format, ...) {
+void error_set_errno(struct error *error, int number, const char *format, ...) {
   int saved = errno;
   va_list arguments;
   va_start(arguments, format);
-  format_latest(format, arguments);
+  format_error(error, format, arguments);
   va_end(arguments);
-  text_append(latest, sizeof latest, ": %s", errno_text(number).text);
-  explain_descriptors(number);
+  text_append(error->text, sizeof error->text, ": %s", errno_text(number).text);
+  explain_descriptors(error, number);
   errno = saved;
 }
 
-void failure_record(struct failure *failure, pslite_status status) {
-  if (failure->status != PSLITE_OK || status == PSLITE_OK)
-    return;
-  failure->status = status;
-  failure->message = strdup(latest);
+void failure_record(struct failure *failure, pslite_status status, const char *message) {
+  if (failure->status == PSLITE_OK && status != PSLITE_OK)
+    *failure = (struct failure){status, strdup(message)};
 }
 
-pslite_status failure_report(const struct failure *failure) {
-  if (failure->status == PSLITE_OK)
-    return PSLITE_OK;
-  if (failure->message)
-    return FAIL(failure->status, "%s", failure->message);
-  return FAIL(failure->status, "failed with %s; there was no memory to keep the details",
-              pslite_status_name(failure->status));
+void failure_format(struct failure *failure, pslite_status status, const char *format, ...) {
+  struct error error;
+  va_list arguments;
+  va_start(arguments, format);
+  format_error(&error, format, arguments);
+  va_end(arguments);
+  failure_record(failure, status, error.text);
+}
+
+const char *failure_message(const struct failure *failure) {
+  return failure->message ? failure->message : "there was no memory to keep the failure's details";
+}
+
+pslite_status failure_report(const struct failure *failure, struct error *error) {
+  if (failure->status != PSLITE_OK)
+    error_set(error, "%s", failure_message(failure));
+  return failure->status;
 }
 
 void failure_clear(struct failure *failure) {

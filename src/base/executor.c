@@ -52,16 +52,16 @@ static void free_executor(struct executor *executor) {
   free(executor);
 }
 
-pslite_status executor_create(const char *name, struct executor **executor) {
+pslite_status executor_create(const char *name, struct executor **executor, struct error *error) {
   *executor = NULL;
   struct executor *made = calloc(1, sizeof *made);
   if (!made)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the thread %s", name);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the thread %s", name);
   made->end = &made->first;
   pthread_mutex_init(&made->lock, NULL);
   pthread_cond_init(&made->posted, NULL);
   pthread_cond_init(&made->drained, NULL);
-  pslite_status status = thread_start(&made->thread, name, run_executor, made);
+  pslite_status status = thread_start(&made->thread, name, run_executor, made, error);
   if (status == PSLITE_OK)
     *executor = made;
   else

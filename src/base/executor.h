@@ -2,12 +2,13 @@
 #ifndef PSLITE_BASE_EXECUTOR_H
 #define PSLITE_BASE_EXECUTOR_H
 
+#include "base/error.h"
 #include "base/thread.h"
 
 struct executor;
 
 /* `name` is the thread's, as in thread_start. */
-pslite_status executor_create(const char *name, struct executor **executor);
+pslite_status executor_create(const char *name, struct executor **executor, struct error *error);
 
 /* From any thread. Never blocks. */
 void executor_post(struct executor *executor, struct task *task);

@@ -151,9 +151,9 @@ static bool start_writer(struct log_queue *queue) {
     return queue->writer == WRITER_RUNNING;
   char message[ERROR_CAPACITY];
   (void)snprintf(message, sizeof message, "%s", pslite_last_error());
-  if (thread_start(&queue->thread, "pslite-log", run_writer, queue) == PSLITE_OK)
+  if (thread_start(&queue->thread, "pslite-log", run_writer, queue, &thread_error) == PSLITE_OK)
     queue->writer = WRITER_RUNNING;
-  error_set("%s", message);
+  error_set(&thread_error, "%s", message);
   return queue->writer == WRITER_RUNNING;
 }
 

@@ -11,8 +11,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
-                           void *context) {
+pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context,
+                           struct error *error) {
   /* Blocking these would keep a fault from the application's crash handler. */
   static const int synchronous[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGABRT};
   sigset_t blocked;
@@ -24,7 +24,7 @@ pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(voi
   int number = pthread_create(thread, NULL, run, context);
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
   if (number != 0)
-    return FAIL(PSLITE_SYSTEM,
+    return FAIL(error, PSLITE_SYSTEM,
                 "could not start the thread %s: %s.\n  Check the limits on threads (ulimit -u, the "
                 "cgroup's pids.max) and on memory (ulimit -v).",
                 name, errno_text(number).text);

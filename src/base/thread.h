@@ -2,6 +2,7 @@
 #ifndef PSLITE_BASE_THREAD_H
 #define PSLITE_BASE_THREAD_H
 
+#include "base/error.h"
 #include "base/util.h"
 #include "pslite/status.h"
 
@@ -10,8 +11,8 @@
 
 /* Starts a named thread with every asynchronous signal blocked, so that the application's own
  * threads get them. */
-pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *),
-                           void *context);
+pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context,
+                           struct error *error);
 
 /* Wakes threads that wait for a condition kept elsewhere. A waiter reads the count, checks its
  * condition, and then sleeps unless the count has moved. Zero is a fresh one. */

@@ -228,7 +228,7 @@ void trace_start(struct trace *trace, int server_rank, int worker_rank, bool emp
   trace->worker_rank = worker_rank;
   if (empties && ftruncate(trace->descriptor, 0) != 0)
     warn(trace, errno_text(errno).text);
-  else if (thread_start(&trace->thread, "pslite-trace", run, trace) != PSLITE_OK)
+  else if (thread_start(&trace->thread, "pslite-trace", run, trace, &thread_error) != PSLITE_OK)
     warn(trace, pslite_last_error());
   else
     trace->has_thread = true;

@@ -12,8 +12,8 @@ static const char *count_setting(unsigned role) {
 static void refuse(struct scheduler *scheduler, struct caller *caller, const char *host) {
   log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host,
             pslite_last_error());
-  error_set("%s refused this node: %s", roster_name(&scheduler->places[0]->member).text,
-            pslite_last_error());
+  error_set(&thread_error, "%s refused this node: %s",
+            roster_name(&scheduler->places[0]->member).text, pslite_last_error());
   job_dismiss(scheduler, caller, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED);
 }
 
@@ -25,12 +25,13 @@ static bool is_well_formed(const Ctl__Join *join) {
          strlen(join->job_id) < SETTING_TEXT_CAPACITY;
 }
 
-static pslite_status refuse_job_id(const char *id, const char *whose, const char *other_id) {
+static pslite_status refuse_job_id(const char *id, const char *whose, const char *other_id,
+                                   struct error *error) {
   char theirs[SETTING_TEXT_CAPACITY];
   char ours[SETTING_TEXT_CAPACITY];
   text_escape(theirs, sizeof theirs, id, strlen(id));
   text_escape(ours, sizeof ours, other_id, strlen(other_id));
-  return FAIL(PSLITE_REFUSED,
+  return FAIL(error, PSLITE_REFUSED,
               "its job id is \"%s\", and %s is \"%s\".\n"
               "  It may be left over from another job. If not, give every node the same "
               "PSLITE_JOB_ID.",
@@ -45,54 +46,57 @@ static bool ids_agree(const Ctl__Join *join, const struct place *place) {
 }
 
 /* Where the scheduler has no id, the nodes must agree among themselves. */
-static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join) {
+static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join,
+                                  struct error *error) {
   const struct settings *settings = scheduler->settings;
   bool is_excused = !*join->job_id && !settings_name_job(settings);
   if (*settings->job_id)
     return is_excused || strcmp(join->job_id, settings->job_id) == 0
                ? PSLITE_OK
-               : refuse_job_id(join->job_id, "the scheduler's", settings->job_id);
+               : refuse_job_id(join->job_id, "the scheduler's", settings->job_id, error);
   for (uint32_t index = 1; index < scheduler->place_count; index++) {
     const struct place *place = scheduler->places[index];
     if (!ids_agree(join, place))
-      return refuse_job_id(join->job_id, "that of the nodes before it", place->job_id);
+      return refuse_job_id(join->job_id, "that of the nodes before it", place->job_id, error);
   }
   return PSLITE_OK;
 }
 
-static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Join *join) {
+static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Join *join,
+                               struct error *error) {
   const struct settings *settings = scheduler->settings;
   if (join->version != CONTROL_VERSION)
-    return FAIL(PSLITE_REFUSED,
+    return FAIL(error, PSLITE_REFUSED,
                 "it speaks protocol version %u, and the scheduler version %d.\n"
                 "  Run the same release of pslite on every node.",
                 join->version, CONTROL_VERSION);
   if (!is_well_formed(join))
-    return FAIL(PSLITE_REFUSED, "its request to join is malformed");
-  if (check_job_id(scheduler, join) != PSLITE_OK)
+    return FAIL(error, PSLITE_REFUSED, "its request to join is malformed");
+  if (check_job_id(scheduler, join, error) != PSLITE_OK)
     return PSLITE_REFUSED;
   if (join->encrypt != settings->encrypt)
-    return FAIL(PSLITE_REFUSED,
+    return FAIL(error, PSLITE_REFUSED,
                 "it has PSLITE_ENCRYPT=%d, and the scheduler has PSLITE_ENCRYPT=%d.\n"
                 "  Set it alike on every node.",
                 !!join->encrypt, settings->encrypt);
   return PSLITE_OK;
 }
 
-static pslite_status check_counts(struct scheduler *scheduler, const Ctl__Join *join) {
+static pslite_status check_counts(struct scheduler *scheduler, const Ctl__Join *join,
+                                  struct error *error) {
   unsigned widest = 0;
   for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
     uint32_t theirs = role == PSLITE_SERVER ? join->server_count : join->worker_count;
     int ours = job_ranks(scheduler, role)->count;
     if (theirs != (uint32_t)ours)
-      return FAIL(PSLITE_REFUSED,
+      return FAIL(error, PSLITE_REFUSED,
                   "it has %s=%u, and the scheduler has %s=%d.\n  Set it alike on every node.",
                   count_setting(role), theirs, count_setting(role), ours);
     if ((join->roles & role) && (!widest || ours > job_ranks(scheduler, widest)->count))
       widest = role;
   }
   if (join->rank >= job_ranks(scheduler, widest)->count)
-    return FAIL(PSLITE_REFUSED, "it asks for rank %d, but ranks start at 0 and %s is %d",
+    return FAIL(error, PSLITE_REFUSED, "it asks for rank %d, but ranks start at 0 and %s is %d",
                 join->rank, count_setting(widest), job_ranks(scheduler, widest)->count);
   return PSLITE_OK;
 }
@@ -256,15 +260,18 @@ static void explain_no_room(struct scheduler *scheduler, const struct place *app
   const struct place *holder = chosen_holder(scheduler, applicant);
   unsigned role = full_role(scheduler, applicant);
   if (holder && holder->member.lost)
-    error_set("it asks for the rank of %s, which only a node with the same roles can replace",
+    error_set(&thread_error,
+              "it asks for the rank of %s, which only a node with the same roles can replace",
               roster_name(&holder->member).text);
   else if (holder)
-    error_set("the rank that it asks for is already taken by %s.\n"
+    error_set(&thread_error,
+              "the rank that it asks for is already taken by %s.\n"
               "  Give each node of a role its own rank (PSLITE_RANK, DMLC_RANK or "
               "DMLC_WORKER_ID), or none.",
               roster_name(&holder->member).text);
   else
-    error_set("it is one %s too many: the job already has its %d (%s).\n"
+    error_set(&thread_error,
+              "it is one %s too many: the job already has its %d (%s).\n"
               "  Start fewer, or raise the count on every node.",
               role_name(role), job_ranks(scheduler, role)->count, count_setting(role));
 }
@@ -273,7 +280,8 @@ static void consider(struct scheduler *scheduler, struct place *applicant) {
   struct place *predecessor =
       scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, applicant) : NULL;
   if (predecessor && !shares_identity(scheduler, applicant, predecessor)) {
-    error_set("a job is running here, and has lost %s. This node may be one of a later job, and "
+    error_set(&thread_error,
+              "a job is running here, and has lost %s. This node may be one of a later job, and "
               "must not take that place.\n"
               "  To start a new job, end that one first, or use another DMLC_PS_ROOT_PORT. To have "
               "lost nodes replaced, start every node of a job with the same PSLITE_JOB_ID.",
@@ -304,16 +312,16 @@ static void hear_failure(struct scheduler *scheduler, struct place *place, const
     count_joined(scheduler, place->member.roles, 1);
     startup_fail(scheduler, place, reason);
   } else {
-    error_set("it could not start: %s", reason);
+    error_set(&thread_error, "it could not start: %s", reason);
     refuse(scheduler, place->caller, place->member.host);
   }
 }
 
 static struct place *receive_applicant(struct scheduler *scheduler, struct caller *caller,
                                        const Ctl__Join *join) {
-  pslite_status status = check_job(scheduler, join);
+  pslite_status status = check_job(scheduler, join, &thread_error);
   if (!status)
-    status = check_counts(scheduler, join);
+    status = check_counts(scheduler, join, &thread_error);
   struct place *place = status ? NULL : make_applicant(scheduler, join);
   if (place) {
     /* With ip_nonlocal_bind, a node takes every address for one of its own host's. */
@@ -323,7 +331,7 @@ static struct place *receive_applicant(struct scheduler *scheduler, struct calle
     return place;
   }
   if (!status)
-    error_set("the scheduler is out of memory");
+    error_set(&thread_error, "the scheduler is out of memory");
   char host[HOST_CAPACITY];
   text_escape(host, sizeof host, join->host, strlen(join->host));
   refuse(scheduler, caller, host);
@@ -341,6 +349,7 @@ void admission_yield(struct scheduler *scheduler, const char *job_id) {
   }
   scheduler->has_yielded = true;
   error_set(
+      &thread_error,
       "the job had not started when a second scheduler was started on its port, and the nodes "
       "of the two jobs can't be told apart.\n"
       "  Give each job its own DMLC_PS_ROOT_PORT or PSLITE_JOB_ID.");
@@ -373,7 +382,7 @@ void admission_apply(struct scheduler *scheduler, struct caller *caller, const C
   if (scheduler->phase == JOB_ENDED) {
     count_joined(scheduler, place->member.roles, 1);
     job_dismiss(scheduler, caller, CTL__DISMISSAL__CAUSE__REFUSED,
-                failure_report(&scheduler->ending));
+                failure_report(&scheduler->ending, &thread_error));
   } else if (*join->failure) {
     hear_failure(scheduler, place, join->failure);
   } else if (caller->is_local) {

@@ -6,10 +6,11 @@ static unsigned bit_of(unsigned roles) {
   return 1U << roles;
 }
 
-static pslite_status report_loss(const struct scheduler *scheduler, const struct place *place) {
-  failure_report(&place->loss);
+static pslite_status report_loss(const struct scheduler *scheduler, const struct place *place,
+                                 struct error *error) {
+  failure_report(&place->loss, error);
   if (scheduler->rejoin_timeout && !place->member.departed)
-    error_set("%s\n  No replacement came within %s (PSLITE_REJOIN_TIMEOUT).", pslite_last_error(),
+    error_set(error, "%s\n  No replacement came within %s (PSLITE_REJOIN_TIMEOUT).", error->text,
               duration_text(scheduler->rejoin_timeout).text);
   return PSLITE_PEER_LOST;
 }
@@ -39,15 +40,15 @@ static const struct place *find_absent(const struct scheduler *scheduler, unsign
 }
 
 /* PSLITE_PENDING while it can still be passed. */
-static pslite_status judge(const struct scheduler *scheduler, unsigned roles) {
+static pslite_status judge(const struct scheduler *scheduler, unsigned roles, struct error *error) {
   if (scheduler->sets[roles].at_barrier == scheduler->sets[awaited_roles(scheduler, roles)].size)
     return PSLITE_OK;
   const struct place *absent = find_absent(scheduler, roles, PLACE_ABANDONED);
   if (absent)
-    return report_loss(scheduler, absent);
+    return report_loss(scheduler, absent, error);
   absent = find_absent(scheduler, roles, PLACE_FINISHING);
   if (absent)
-    return FAIL(PSLITE_DEADLOCK,
+    return FAIL(error, PSLITE_DEADLOCK,
                 "%s has called pslite_finish, so it will never come.\n"
                 "  Every node of a barrier's roles must call it equally often.",
                 roster_name(&absent->member).text);
@@ -55,7 +56,7 @@ static pslite_status judge(const struct scheduler *scheduler, unsigned roles) {
 }
 
 static void settle(struct scheduler *scheduler, unsigned roles) {
-  pslite_status status = judge(scheduler, roles);
+  pslite_status status = judge(scheduler, roles, &thread_error);
   if (status == PSLITE_PENDING)
     return;
   Ctl__Barrier answer = CTL__BARRIER__INIT;
@@ -101,5 +102,5 @@ void barriers_settle(struct scheduler *scheduler) {
     return;
   const struct place *lost = find_absent(scheduler, ROLE_SETS - 1, PLACE_ABANDONED);
   job_end(scheduler, CTL__DISMISSAL__CAUSE__FINISHED,
-          lost && !lost->member.departed ? report_loss(scheduler, lost) : PSLITE_OK);
+          lost && !lost->member.departed ? report_loss(scheduler, lost, &thread_error) : PSLITE_OK);
 }

@@ -37,17 +37,17 @@ static bool await_change(struct client *client) {
 }
 
 /* Why the client is not in the phase that a call needs. */
-static pslite_status explain_phase(const struct client *client) {
+static pslite_status explain_phase(const struct client *client, struct error *error) {
   if (client->is_stopped || client->has_finished)
-    return FAIL(PSLITE_FINISHED, "this node has %s the job",
+    return FAIL(error, PSLITE_FINISHED, "this node has %s the job",
                 client->has_finished ? "finished" : "left");
   if (client->outcome.status)
-    return failure_report(&client->outcome);
-  return FAIL(PSLITE_INVALID, "the control plane was called out of order");
+    return failure_report(&client->outcome, error);
+  return FAIL(error, PSLITE_INVALID, "the control plane was called out of order");
 }
 
-static pslite_status check_running(const struct client *client) {
-  return client->phase == CLIENT_RUNNING ? PSLITE_OK : explain_phase(client);
+static pslite_status check_running(const struct client *client, struct error *error) {
+  return client->phase == CLIENT_RUNNING ? PSLITE_OK : explain_phase(client, error);
 }
 
 static struct packet *encode_join(const struct control_config *config, const char *addresses,
@@ -86,20 +86,20 @@ static struct packet *encode_join(const struct control_config *config, const cha
 }
 
 static void record_own_failure(struct client *client, const char *failure) {
-  error_set("%s", failure);
-  failure_record(&client->outcome, PSLITE_REFUSED);
+  error_set(&thread_error, "%s", failure);
+  failure_record(&client->outcome, PSLITE_REFUSED, pslite_last_error());
 }
 
 static pslite_status start_knocking(struct client *client, const char *addresses,
-                                    const char *failure) {
+                                    const char *failure, struct error *error) {
   if (client->phase != CLIENT_IDLE)
-    return explain_phase(client);
+    return explain_phase(client, error);
   if (addresses && strlen(addresses) > CONTROL_MAX_ADDRESSES)
-    return FAIL(PSLITE_LIMIT, "this server's addresses take %s, and the limit is %s",
+    return FAIL(error, PSLITE_LIMIT, "this server's addresses take %s, and the limit is %s",
                 size_text(strlen(addresses)).text, size_text(CONTROL_MAX_ADDRESSES).text);
   client->join = encode_join(&client->config, addresses, failure);
   if (!client->join)
-    return FAIL(PSLITE_NO_MEMORY, "no memory to ask the scheduler for a place");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory to ask the scheduler for a place");
   client->phase = CLIENT_KNOCKING;
   client->deadline = client->config.start_deadline;
   const struct settings *settings = client->config.settings;
@@ -115,41 +115,41 @@ static pslite_status start_knocking(struct client *client, const char *addresses
 }
 
 pslite_status control_join(struct control *control, const char *addresses, const char *failure,
-                           const struct control_job **job) {
+                           const struct control_job **job, struct error *error) {
   struct client *client = lock_client(control);
-  pslite_status status = start_knocking(client, addresses, failure);
+  pslite_status status = start_knocking(client, addresses, failure, error);
   if (status)
     return unlock_client(client, status);
   client->job_result = job;
   while (!client->has_joined && await_change(client))
     continue;
-  return unlock_client(client, client->has_joined ? PSLITE_OK : explain_phase(client));
+  return unlock_client(client, client->has_joined ? PSLITE_OK : explain_phase(client, error));
 }
 
-pslite_status control_ready(struct control *control, const char *failure) {
+pslite_status control_ready(struct control *control, const char *failure, struct error *error) {
   struct client *client = lock_client(control);
   if (failure) {
     record_own_failure(client, failure);
-    client_leave(client, CTL__LEAVE__CAUSE__FAILED, pslite_last_error());
+    client_leave(client, CTL__LEAVE__CAUSE__FAILED, error->text);
     return unlock_client(client, PSLITE_REFUSED);
   }
-  pslite_status status = client->has_joined ? PSLITE_OK : explain_phase(client);
+  pslite_status status = client->has_joined ? PSLITE_OK : explain_phase(client, error);
   if (client->phase == CLIENT_RUNNING) {
     client->has_started = true;
   } else if (client->phase == CLIENT_LINKING) {
     Ctl__Empty ready = CTL__EMPTY__INIT;
-    status = client_send(client, TO_SCHEDULER(READY, ready, &ready));
+    status = client_send(client, TO_SCHEDULER(READY, ready, &ready), error);
   }
   while (!status && !client->has_started)
     if (!await_change(client))
-      status = explain_phase(client);
+      status = explain_phase(client, error);
   return unlock_client(client, status);
 }
 
-pslite_status control_start_failure(struct control *control) {
+pslite_status control_start_failure(struct control *control, struct error *error) {
   struct client *client = lock_client(control);
   bool has_failed = !client->has_started && (client->phase == CLIENT_ENDED || client->is_stopped);
-  return unlock_client(client, has_failed ? explain_phase(client) : PSLITE_OK);
+  return unlock_client(client, has_failed ? explain_phase(client, error) : PSLITE_OK);
 }
 
 void control_visit_member(struct control *control, unsigned role, int rank,
@@ -170,26 +170,26 @@ static void await_turn(struct client *client, const struct client_question *ques
 
 /* After await_turn. */
 static pslite_status ask(struct client *client, struct client_question *question,
-                         const ProtobufCMessage *message) {
-  pslite_status status = check_running(client);
+                         const ProtobufCMessage *message, struct error *error) {
+  pslite_status status = check_running(client, error);
   if (!status)
-    status = client_send(client, message);
+    status = client_send(client, message, error);
   if (status)
     return status;
   question->state = QUESTION_WAITING;
   while (question->state == QUESTION_WAITING && await_change(client))
     continue;
-  status = question->state == QUESTION_ANSWERED ? failure_report(&question->failure)
-                                                : explain_phase(client);
+  status = question->state == QUESTION_ANSWERED ? failure_report(&question->failure, error)
+                                                : explain_phase(client, error);
   failure_clear(&question->failure);
   question->state = QUESTION_FREE;
   pthread_cond_broadcast(&client->changed);
   return status;
 }
 
-pslite_status control_barrier(struct control *control, unsigned roles) {
+pslite_status control_barrier(struct control *control, unsigned roles, struct error *error) {
   if (roles >= ROLE_SETS || !(roles & control_client(control)->config.settings->roles))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "the roles of a barrier (%u) must be role bits, and include one of "
                 "this node's",
                 roles);
@@ -197,33 +197,37 @@ pslite_status control_barrier(struct control *control, unsigned roles) {
   Ctl__Barrier arrival = CTL__BARRIER__INIT;
   arrival.roles = roles;
   await_turn(client, &client->barriers[roles]);
-  pslite_status status = unlock_client(
-      client, ask(client, &client->barriers[roles], TO_SCHEDULER(BARRIER, barrier, &arrival)));
-  return status ? FAIL(status, "the barrier failed: %s", pslite_last_error()) : PSLITE_OK;
+  pslite_status status =
+      unlock_client(client, ask(client, &client->barriers[roles],
+                                TO_SCHEDULER(BARRIER, barrier, &arrival), error));
+  return status ? FAIL(error, status, "the barrier failed: %s", error->text) : PSLITE_OK;
 }
 
-static pslite_status declare(struct client *client, uint32_t app, const char *placement) {
+static pslite_status declare(struct client *client, uint32_t app, const char *placement,
+                             struct error *error) {
   const struct declaration *first = declarations_find(&client->declarations, app);
   if (first)
-    return declarations_compare(placement, first->worker_rank, first->placement);
+    return declarations_compare(placement, first->worker_rank, first->placement, error);
   Ctl__Declaration message = CTL__DECLARATION__INIT;
   message.app = app;
   message.placement = (char *)placement;
   await_turn(client, &client->declaration);
   client->placement = placement;
   pslite_status status =
-      ask(client, &client->declaration, TO_SCHEDULER(DECLARATION, declaration, &message));
+      ask(client, &client->declaration, TO_SCHEDULER(DECLARATION, declaration, &message), error);
   if (client->phase == CLIENT_RUNNING || status == PSLITE_INVALID)
     return status;
   /* Pushes and pulls go on without the scheduler. */
   int rank = client->roster.entries[client->index].member.worker_rank;
   first = declarations_add(&client->declarations, app, rank, placement);
-  return first ? declarations_compare(placement, first->worker_rank, first->placement) : PSLITE_OK;
+  return first ? declarations_compare(placement, first->worker_rank, first->placement, error)
+               : PSLITE_OK;
 }
 
-pslite_status control_declare(struct control *control, uint32_t app, const char *placement) {
+pslite_status control_declare(struct control *control, uint32_t app, const char *placement,
+                              struct error *error) {
   struct client *client = lock_client(control);
-  return unlock_client(client, declare(client, app, placement));
+  return unlock_client(client, declare(client, app, placement, error));
 }
 
 void control_report_cut(struct control *control, const struct cut *cut) {
@@ -262,16 +266,17 @@ static Ctl__Command write_command(const struct control_message *message) {
   return command;
 }
 
-static pslite_status send_command(struct client *client, const struct control_message *message) {
+static pslite_status send_command(struct client *client, const struct control_message *message,
+                                  struct error *error) {
   struct control_message *record = malloc(sizeof *record);
   Ctl__Command command = write_command(message);
   if (!record || !(command.id = handles_add(&client->commands, record))) {
     free(record);
-    return FAIL(PSLITE_NO_MEMORY, "no memory for a command");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a command");
   }
   *record = *message;
   record->body = NULL;
-  pslite_status status = client_send(client, TO_SCHEDULER(COMMAND, command, &command));
+  pslite_status status = client_send(client, TO_SCHEDULER(COMMAND, command, &command), error);
   if (status) {
     handles_remove(&client->commands, command.id);
     free(record);
@@ -279,26 +284,28 @@ static pslite_status send_command(struct client *client, const struct control_me
   return status;
 }
 
-pslite_status control_send(struct control *control, const struct control_message *command) {
+pslite_status control_send(struct control *control, const struct control_message *command,
+                           struct error *error) {
   struct client *client = lock_client(control);
-  pslite_status status = check_running(client);
-  return unlock_client(client, status ? status : send_command(client, command));
+  pslite_status status = check_running(client, error);
+  return unlock_client(client, status ? status : send_command(client, command, error));
 }
 
-pslite_status control_reply(struct control *control, const struct control_message *reply) {
+pslite_status control_reply(struct control *control, const struct control_message *reply,
+                            struct error *error) {
   Ctl__Command message = write_command(reply);
   struct client *client = lock_client(control);
-  pslite_status status = check_running(client);
+  pslite_status status = check_running(client, error);
   if (!status)
-    status = client_send(client, TO_SCHEDULER(REPLY, reply, &message));
+    status = client_send(client, TO_SCHEDULER(REPLY, reply, &message), error);
   return unlock_client(client, status);
 }
 
-static pslite_status finish(struct client *client, int64_t deadline) {
+static pslite_status finish(struct client *client, int64_t deadline, struct error *error) {
   Ctl__Empty message = CTL__EMPTY__INIT;
-  pslite_status status = check_running(client);
+  pslite_status status = check_running(client, error);
   if (!status)
-    status = client_send(client, TO_SCHEDULER(FINISH, finish, &message));
+    status = client_send(client, TO_SCHEDULER(FINISH, finish, &message), error);
   if (status)
     return status;
   client->finish_deadline = deadline;
@@ -306,12 +313,13 @@ static pslite_status finish(struct client *client, int64_t deadline) {
     continue;
   if (client->phase == CLIENT_RUNNING && !client->is_stopped)
     return PSLITE_PENDING;
-  return client->has_finished ? failure_report(&client->outcome) : explain_phase(client);
+  return client->has_finished ? failure_report(&client->outcome, error)
+                              : explain_phase(client, error);
 }
 
-pslite_status control_finish(struct control *control, int64_t deadline) {
+pslite_status control_finish(struct control *control, int64_t deadline, struct error *error) {
   struct client *client = lock_client(control);
-  pslite_status status = finish(client, deadline);
+  pslite_status status = finish(client, deadline, error);
   bool is_released = client->has_joined && client->roster.entries[0].member.departed;
   return unlock_client(client, is_released ? PSLITE_OK : status);
 }

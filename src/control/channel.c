@@ -66,7 +66,7 @@ int channel_connect(struct channel *channel, const struct security *security, co
                     int port) {
   struct sockaddr_storage address;
   socklen_t size = 0;
-  if (net_parse(net_join(host, port).text, &address, &size) != PSLITE_OK)
+  if (net_parse(net_join(host, port).text, &address, &size, &thread_error) != PSLITE_OK)
     return EINVAL;
   int descriptor = forking_socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK);
   if (descriptor < 0)
@@ -258,19 +258,22 @@ enum channel_event channel_read(struct channel *channel, struct channel_frame *f
 
 void channel_explain_refusal(const struct channel *channel, const struct settings *settings) {
   if (!channel->ours.has_token)
-    error_set("the job needs a token, but PSLITE_ALLOW_ANYONE is set here.\n"
-              "  Unset it, and use the job's token.");
+    error_set(&thread_error, "the job needs a token, but PSLITE_ALLOW_ANYONE is set here.\n"
+                             "  Unset it, and use the job's token.");
   else if (!channel->theirs.has_token)
-    error_set("the job is open to anyone, and has no token.\n"
+    error_set(&thread_error,
+              "the job is open to anyone, and has no token.\n"
               "  To take part in such a job, set PSLITE_ALLOW_ANYONE=1 and give no token.");
   else if (settings->token_file[0])
     error_set(
+        &thread_error,
         "its token is not the job's.\n"
         "  This host's token is in %s. Replace that file with a copy of the scheduler's, which "
         "is ~/.pslite-token on its host by default, and keep its mode 600. Or give every node "
         "the same PSLITE_TOKEN or PSLITE_TOKEN_FILE.",
         settings->token_file);
   else
-    error_set("its token is not the job's, so it may be left over from another job.\n"
+    error_set(&thread_error,
+              "its token is not the job's, so it may be left over from another job.\n"
               "  Give every node the same PSLITE_TOKEN or PSLITE_TOKEN_FILE.");
 }

@@ -4,9 +4,9 @@
 #ifndef PSLITE_CONTROL_CHANNEL_H
 #define PSLITE_CONTROL_CHANNEL_H
 
-#include "base/net.h"
 #include "control/codec.h"
 #include "control/security.h"
+#include "net/net.h"
 
 /* How long a connection may take to become a node's. */
 #define GREETING_TIME (10 * SECOND)

@@ -1,8 +1,8 @@
 /* The client's phases, deadlines and liveness. */
 #include "control/client.h"
 
-#include "base/net_local.h"
 #include "base/text.h"
+#include "net/local.h"
 
 #include <errno.h>
 #include <sodium.h>
@@ -15,7 +15,8 @@
 #define LEAVING_PATIENCE (2 * SECOND)
 #define NOTICE_INTERVAL (5 * SECOND)
 
-pslite_status client_init(struct client *client, const struct control_config *config) {
+pslite_status client_init(struct client *client, const struct control_config *config,
+                          struct error *error) {
   *client = (struct client){.config = *config,
                             .scheduler_port = config->settings->scheduler_port,
                             .finish_deadline = NEVER,
@@ -26,7 +27,7 @@ pslite_status client_init(struct client *client, const struct control_config *co
   list_init(&client->early_cuts);
   pulse_start(&client->pulse, 0, config->settings->peer_timeout, 0);
   if (client->wake_descriptor < 0)
-    return FAIL_ERRNO(errno, "could not make an eventfd for the control plane");
+    return FAIL_ERRNO(error, errno, "could not make an eventfd for the control plane");
   return PSLITE_OK;
 }
 
@@ -61,10 +62,11 @@ void client_queue(struct client *client, struct packet *packet) {
   client->pulse.sent_at = client->awake;
 }
 
-pslite_status client_send(struct client *client, const ProtobufCMessage *message) {
+pslite_status client_send(struct client *client, const ProtobufCMessage *message,
+                          struct error *error) {
   struct packet *packet = codec_encode(message);
   if (!packet)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for a message to the scheduler");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a message to the scheduler");
   client_queue(client, packet);
   return PSLITE_OK;
 }
@@ -101,7 +103,8 @@ void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *re
   leave.cause = cause;
   leave.reason = text;
   leave.start_timeout = client->config.settings->start_timeout;
-  bool is_told = client->is_connected && !client_send(client, TO_SCHEDULER(LEAVE, leave, &leave));
+  bool is_told = client->is_connected &&
+                 !client_send(client, TO_SCHEDULER(LEAVE, leave, &leave), &thread_error);
   client->phase = is_told || client->has_joined ? CLIENT_LEAVING : CLIENT_ENDED;
   client->deadline = clock_now() + LEAVING_PATIENCE;
   pthread_cond_broadcast(&client->changed);
@@ -109,9 +112,9 @@ void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *re
 
 static void fail_commands(struct client *client) {
   char message[ERROR_CAPACITY];
-  pslite_status status = failure_report(&client->outcome);
+  pslite_status status = failure_report(&client->outcome, &thread_error);
   if (client->has_finished)
-    status = FAIL(PSLITE_FINISHED, "the job finished before it was answered");
+    status = FAIL(&thread_error, PSLITE_FINISHED, "the job finished before it was answered");
   (void)snprintf(message, sizeof message, "%s", pslite_last_error());
   for (uint64_t handle = 0; (handle = handles_next(&client->commands, handle));) {
     struct control_message *command = handles_find(&client->commands, handle);
@@ -129,7 +132,7 @@ static void fail_commands(struct client *client) {
 
 void client_end(struct client *client, pslite_status status) {
   if (status)
-    failure_record(&client->outcome, status);
+    failure_record(&client->outcome, status, pslite_last_error());
   client->phase = CLIENT_ENDED;
   pthread_cond_broadcast(&client->changed);
   if (!client->is_stopped)
@@ -154,7 +157,7 @@ void client_lose_scheduler(struct client *client, pslite_status status, bool and
     for (uint32_t index = 0; index < (and_everyone ? client->roster.count : 1); index++)
       if (index != client->index)
         client_lose_member(client, index, message);
-    error_set("%s", message);
+    error_set(&thread_error, "%s", message);
   }
   client_end(client, status);
 }
@@ -170,7 +173,8 @@ void client_heed_resignation(struct client *client) {
     if (!client->is_stopped && !client->has_finished)
       client_lose_member(client, index, message);
   if (client->phase < CLIENT_LEAVING)
-    failure_record(&client->outcome, FAIL(PSLITE_PEER_LOST, "%s", message));
+    failure_record(&client->outcome, FAIL(&thread_error, PSLITE_PEER_LOST, "%s", message),
+                   pslite_last_error());
   client_leave(client, CTL__LEAVE__CAUSE__LEFT, reason);
   pthread_mutex_unlock(&client->lock);
 }
@@ -208,7 +212,8 @@ void client_on_connected(struct client *client, int port) {
     if (join)
       client_queue(client, join);
     else
-      client_end(client, FAIL(PSLITE_NO_MEMORY, "no memory to ask the scheduler for a place"));
+      client_end(client, FAIL(&thread_error, PSLITE_NO_MEMORY,
+                              "no memory to ask the scheduler for a place"));
   }
   pthread_mutex_unlock(&client->lock);
 }
@@ -219,7 +224,8 @@ void client_on_closed(struct client *client) {
   if (client->phase == CLIENT_KNOCKING) {
     set_progress(client, "does not answer as one; another program may have its port");
   } else if (client->phase != CLIENT_ENDED) {
-    error_set("the scheduler at %s was lost: its connection closed.\n"
+    error_set(&thread_error,
+              "the scheduler at %s was lost: its connection closed.\n"
               "  Its process has probably exited or been killed: see its own output.",
               client_scheduler_address(client).text);
     client_lose_scheduler(client, PSLITE_PEER_LOST, false);
@@ -232,9 +238,10 @@ static void time_out(struct client *client) {
   const char *advice = client->phase == CLIENT_KNOCKING
                            ? "Check that it runs, and DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT"
                            : "See the output of the missing nodes";
-  error_set("the job did not start within %s: %s.\n  %s, or raise PSLITE_START_TIMEOUT.",
+  error_set(&thread_error,
+            "the job did not start within %s: %s.\n  %s, or raise PSLITE_START_TIMEOUT.",
             duration_text(client->config.settings->start_timeout).text, client->progress, advice);
-  failure_record(&client->outcome, PSLITE_TIMED_OUT);
+  failure_record(&client->outcome, PSLITE_TIMED_OUT, pslite_last_error());
   client_leave(client, CTL__LEAVE__CAUSE__TIMED_OUT, "");
 }
 
@@ -256,8 +263,9 @@ static void watch_scheduler(struct client *client) {
     /* If it wakes, it learns that the fault was its own. */
     Ctl__Leave leave = CTL__LEAVE__INIT;
     leave.reason = (char *)"the scheduler had been silent for longer than PSLITE_PEER_TIMEOUT";
-    (void)client_send(client, TO_SCHEDULER(LEAVE, leave, &leave));
-    error_set("the scheduler at %s was lost: nothing was heard from it for %s.\n"
+    (void)client_send(client, TO_SCHEDULER(LEAVE, leave, &leave), &thread_error);
+    error_set(&thread_error,
+              "the scheduler at %s was lost: nothing was heard from it for %s.\n"
               "  It was frozen, or this node is cut off. If such pauses are normal, raise "
               "PSLITE_PEER_TIMEOUT.%s",
               client_scheduler_address(client).text, duration_text(timeout).text,
@@ -265,7 +273,7 @@ static void watch_scheduler(struct client *client) {
     client_lose_scheduler(client, PSLITE_PEER_LOST, false);
   } else if (pulse_needs_ping(&client->pulse, client->awake)) {
     Ctl__Ping ping = CTL__PING__INIT;
-    (void)client_send(client, TO_SCHEDULER(PING, ping, &ping));
+    (void)client_send(client, TO_SCHEDULER(PING, ping, &ping), &thread_error);
   }
 }
 

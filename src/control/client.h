@@ -3,6 +3,7 @@
 #ifndef PSLITE_CONTROL_CLIENT_H
 #define PSLITE_CONTROL_CLIENT_H
 
+#include "base/error.h"
 #include "control/declarations.h"
 #include "control/handles.h"
 #include "control/pulse.h"
@@ -68,7 +69,8 @@ struct client {
   struct handles commands; /* of struct control_message, without bodies */
 };
 
-pslite_status client_init(struct client *client, const struct control_config *config);
+pslite_status client_init(struct client *client, const struct control_config *config,
+                          struct error *error);
 void client_destroy(struct client *client);
 
 struct client *control_client(struct control *control);
@@ -93,7 +95,8 @@ int64_t client_shorter_timeout(struct client *client);
 /* The rest need the lock. */
 void client_wake(struct client *client);
 void client_queue(struct client *client, struct packet *packet);
-pslite_status client_send(struct client *client, const ProtobufCMessage *message);
+pslite_status client_send(struct client *client, const ProtobufCMessage *message,
+                          struct error *error);
 void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *reason);
 /* Leaves for good, and ends every wait. */
 void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *reason);

@@ -72,7 +72,7 @@ static int64_t run_scheduler(struct control *control) {
     scheduler_closed(control->scheduler, &control->local);
     scheduler_leave(control->scheduler, "");
   } else if (control->is_local_cut) {
-    client_fail(client, FAIL(PSLITE_NO_MEMORY, "the scheduler is out of memory"));
+    client_fail(client, FAIL(&thread_error, PSLITE_NO_MEMORY, "the scheduler is out of memory"));
     is_busy = true;
   }
   hub_flush(control->hub);
@@ -134,34 +134,37 @@ static void *run(void *context) {
   return NULL;
 }
 
-static pslite_status open_parts(struct control *control, const struct control_config *config) {
-  pslite_status status = client_init(&control->client, config);
+static pslite_status open_parts(struct control *control, const struct control_config *config,
+                                struct error *error) {
+  pslite_status status = client_init(&control->client, config, error);
   if (!status)
-    status = net_reserve_descriptors(CONTROL_DESCRIPTORS, "the control plane");
+    status = net_reserve_descriptors(CONTROL_DESCRIPTORS, "the control plane", error);
   if (!status)
-    status = security_init(&control->security, config->settings->token);
+    status = security_init(&control->security, config->settings->token, error);
   if (status)
     return status;
   if (config->settings->roles != PSLITE_SCHEDULER)
     return PSLITE_OK;
-  status = scheduler_create(config, control->ticked_at, &control->scheduler);
-  return status ? status : hub_open(config, &control->security, control->scheduler, &control->hub);
+  status = scheduler_create(config, control->ticked_at, &control->scheduler, error);
+  return status ? status
+                : hub_open(config, &control->security, control->scheduler, &control->hub, error);
 }
 
-pslite_status control_open(const struct control_config *config, struct control **result) {
+pslite_status control_open(const struct control_config *config, struct control **result,
+                           struct error *error) {
   struct control *control = calloc(1, sizeof *control);
   *result = control;
   if (!control)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the control plane");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the control plane");
   pthread_mutex_init(&control->stop_lock, NULL);
   control->ticked_at = clock_now();
   control->tick = pulse_tick(config->settings->peer_timeout);
   control->local = (struct caller){.operations = &local_operations, .is_local = true};
   list_init(&control->local_inbox);
   spoke_init(&control->spoke, &control->client, &control->security);
-  pslite_status status = open_parts(control, config);
+  pslite_status status = open_parts(control, config, error);
   if (!status)
-    status = thread_start(&control->thread, "pslite-control", run, control);
+    status = thread_start(&control->thread, "pslite-control", run, control, error);
   control->is_running = !status;
   if (status) {
     *result = NULL;

@@ -5,7 +5,7 @@
 #define PSLITE_CONTROL_CONTROL_H
 
 #include "base/error.h"
-#include "base/net.h"
+#include "net/net.h"
 
 #define JOB_SECRET_SIZE 32
 #define CONTROL_MAX_ADDRESSES (64 * KIB)
@@ -111,7 +111,8 @@ struct control_job {
   uint8_t secret[JOB_SECRET_SIZE]; /* that data links must prove */
 };
 
-pslite_status control_open(const struct control_config *config, struct control **result);
+pslite_status control_open(const struct control_config *config, struct control **result,
+                           struct error *error);
 
 /* On the scheduler's node, before control_stop: the port that it has taken. */
 int control_port(const struct control *control);
@@ -121,15 +122,15 @@ int control_port(const struct control *control);
  * scheduler, if it can reach it within a few seconds, so that the others fail with that message
  * rather than wait. Returns REFUSED, TIMED_OUT, PEER_LOST or the like. */
 pslite_status control_join(struct control *control, const char *addresses, const char *failure,
-                           const struct control_job **job);
+                           const struct control_job **job, struct error *error);
 
 /* The second half of starting: blocks until every node has its links. With a `failure` it returns
  * at once, and every other node's start fails with that message. A replacement doesn't wait for the
  * others, and its failure is only its loss. */
-pslite_status control_ready(struct control *control, const char *failure);
+pslite_status control_ready(struct control *control, const char *failure, struct error *error);
 
 /* Why the start has failed meanwhile, or PSLITE_OK. Doesn't block. */
-pslite_status control_start_failure(struct control *control);
+pslite_status control_start_failure(struct control *control, struct error *error);
 
 /* Calls `visit` with the current holder of a rank, under control's lock. After control_join. */
 void control_visit_member(struct control *control, unsigned role, int rank,
@@ -137,24 +138,27 @@ void control_visit_member(struct control *control, unsigned role, int rank,
 
 /* Blocks. Fails, naming the node, if one that it needs is lost and not replaced within the rejoin
  * timeout, or has called control_finish and so will never come (PSLITE_DEADLOCK). */
-pslite_status control_barrier(struct control *control, unsigned roles);
+pslite_status control_barrier(struct control *control, unsigned roles, struct error *error);
 
 /* PSLITE_INVALID if a worker has declared another `placement` for the application. Unless this node
  * has heard of one, it blocks until the scheduler has answered, or is lost. */
-pslite_status control_declare(struct control *control, uint32_t app, const char *placement);
+pslite_status control_declare(struct control *control, uint32_t app, const char *placement,
+                              struct error *error);
 
 /* Doesn't block. The report waits for the job to start, and is dropped once the scheduler is lost.
  */
 void control_report_cut(struct control *control, const struct cut *cut);
 
 /* Neither blocks. The caller has checked the addressees and the size. */
-pslite_status control_send(struct control *control, const struct control_message *command);
-pslite_status control_reply(struct control *control, const struct control_message *reply);
+pslite_status control_send(struct control *control, const struct control_message *command,
+                           struct error *error);
+pslite_status control_reply(struct control *control, const struct control_message *reply,
+                            struct error *error);
 
 /* Blocks until every node has called it or is lost; events go on meanwhile. PSLITE_PEER_LOST if one
  * was lost and not replaced, or at once if the scheduler is. PSLITE_PENDING at `deadline`, which is
  * kept to within a tick. */
-pslite_status control_finish(struct control *control, int64_t deadline);
+pslite_status control_finish(struct control *control, int64_t deadline, struct error *error);
 
 /* Ends the thread, so that no event follows; the other calls then fail with PSLITE_FINISHED. Before
  * control_finish has returned, the others see this node as lost, with `reason` if it isn't NULL. */

@@ -33,10 +33,11 @@ void declarations_clear(struct declarations *declarations) {
   *declarations = (struct declarations){0};
 }
 
-pslite_status declarations_compare(const char *placement, int first_rank, const char *first) {
+pslite_status declarations_compare(const char *placement, int first_rank, const char *first,
+                                   struct error *error) {
   if (strcmp(placement, first) == 0)
     return PSLITE_OK;
-  return FAIL(PSLITE_INVALID,
+  return FAIL(error, PSLITE_INVALID,
               "this places the keys by %s, but worker %d has opened the same application with "
               "placement by %s, so they would look for a key on different servers. Use one "
               "placement for an application",

@@ -30,6 +30,7 @@ const struct declaration *declarations_add(struct declarations *declarations, ui
 void declarations_clear(struct declarations *declarations);
 
 /* PSLITE_INVALID, naming both, unless `placement` is the first worker's. */
-pslite_status declarations_compare(const char *placement, int first_rank, const char *first);
+pslite_status declarations_compare(const char *placement, int first_rank, const char *first,
+                                   struct error *error);
 
 #endif

@@ -1,8 +1,8 @@
 #include "control/hub.h"
 
-#include "base/net_local.h"
 #include "control/listener.h"
 #include "control/session.h"
+#include "net/local.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -358,22 +358,22 @@ int hub_port(const struct hub *hub) {
   return hub->port;
 }
 
-static pslite_status reserve_descriptors(struct hub *hub) {
+static pslite_status reserve_descriptors(struct hub *hub, struct error *error) {
   static const char purpose[] = "the scheduler's connection to each node";
   size_t nodes = (size_t)hub->settings->server_count + (size_t)hub->settings->worker_count;
   size_t own = HUB_DESCRIPTORS + FEWEST_SPARE_CONNECTIONS;
   hub->open_limit = nodes + HUB_SPARE_CONNECTIONS;
-  if (net_reserve_descriptors(hub->open_limit + own, purpose) == PSLITE_OK)
+  if (net_reserve_descriptors(hub->open_limit + own, purpose, error) == PSLITE_OK)
     return PSLITE_OK;
   hub->open_limit = nodes + FEWEST_SPARE_CONNECTIONS;
-  return net_reserve_descriptors(hub->open_limit + own, purpose);
+  return net_reserve_descriptors(hub->open_limit + own, purpose, error);
 }
 
 pslite_status hub_open(const struct control_config *config, const struct security *security,
-                       struct scheduler *scheduler, struct hub **result) {
+                       struct scheduler *scheduler, struct hub **result, struct error *error) {
   struct hub *hub = malloc(sizeof *hub);
   if (!hub)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler's socket");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the scheduler's socket");
   *hub = (struct hub){.settings = config->settings,
                       .log = config->log,
                       .scheduler = scheduler,
@@ -383,12 +383,12 @@ pslite_status hub_open(const struct control_config *config, const struct securit
   list_init(&hub->dirty);
   for (size_t state = 0; state < COUNT_OF(hub->in_state); state++)
     list_init(&hub->in_state[state]);
-  pslite_status status = reserve_descriptors(hub);
+  pslite_status status = reserve_descriptors(hub, error);
   if (!status)
-    status = listener_open(config, security, &hub->listener, &hub->port);
+    status = listener_open(config, security, &hub->listener, &hub->port, error);
   if (!status && ((hub->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
                   !watch_listener(hub, EPOLL_CTL_ADD, false)))
-    status = FAIL_ERRNO(errno, "could not set up the scheduler's socket");
+    status = FAIL_ERRNO(error, errno, "could not set up the scheduler's socket");
   if (status)
     hub_close(hub);
   else

@@ -3,6 +3,7 @@
 #ifndef PSLITE_CONTROL_HUB_H
 #define PSLITE_CONTROL_HUB_H
 
+#include "base/error.h"
 #include "control/scheduler.h"
 #include "control/security.h"
 
@@ -12,7 +13,7 @@
 struct hub;
 
 pslite_status hub_open(const struct control_config *config, const struct security *security,
-                       struct scheduler *scheduler, struct hub **result);
+                       struct scheduler *scheduler, struct hub **result, struct error *error);
 
 /* Doesn't tell the scheduler, which must not be run afterwards. NULL is allowed. */
 void hub_close(struct hub *hub);

@@ -2,8 +2,8 @@
  * returns PSLITE_PROTOCOL, with no message, if the scheduler's has no place in the protocol. */
 #include "control/client.h"
 
-#include "base/net_local.h"
 #include "base/text.h"
+#include "net/local.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,19 +15,20 @@
 static void set_error(const char *peer_text) {
   char text[ERROR_CAPACITY];
   text_escape_lines(text, sizeof text, peer_text, strlen(peer_text));
-  error_set("%s", text);
+  error_set(&thread_error, "%s", text);
 }
 
 static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal) {
   Ctl__Empty goodbye = CTL__EMPTY__INIT;
-  (void)client_send(client, TO_SCHEDULER(GOODBYE, goodbye, &goodbye));
+  (void)client_send(client, TO_SCHEDULER(GOODBYE, goodbye, &goodbye), &thread_error);
   pslite_status status = codec_status(dismissal->status);
   bool has_departed = dismissal->cause == CTL__DISMISSAL__CAUSE__DEPARTED;
   set_error(dismissal->text);
   if (dismissal->cause == CTL__DISMISSAL__CAUSE__FINISHED && client->phase == CLIENT_RUNNING)
     client->has_finished = true;
   else if (!status && !client->outcome.status)
-    status = FAIL(PSLITE_PROTOCOL, "the scheduler dismissed this node without a reason");
+    status =
+        FAIL(&thread_error, PSLITE_PROTOCOL, "the scheduler dismissed this node without a reason");
   if (status && client->outcome.status == PSLITE_TIMED_OUT)
     failure_clear(&client->outcome);
 
@@ -40,10 +41,10 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
     client_end(client, status);
 }
 
-static pslite_status on_ping(struct client *client, const Ctl__Ping *ping) {
+static pslite_status on_ping(struct client *client, const Ctl__Ping *ping, struct error *error) {
   Ctl__Ping answer = CTL__PING__INIT;
   answer.number = ping->number;
-  return ping->number ? client_send(client, TO_SCHEDULER(PING, ping, &answer)) : PSLITE_OK;
+  return ping->number ? client_send(client, TO_SCHEDULER(PING, ping, &answer), error) : PSLITE_OK;
 }
 
 static struct packet *encode_report(const struct control_config *config) {
@@ -72,13 +73,13 @@ static struct packet *encode_report(const struct control_config *config) {
 }
 
 /* Looking must not harm the job, so a lack of memory only leaves the survey unanswered. */
-static pslite_status on_survey(struct client *client) {
+static pslite_status on_survey(struct client *client, struct error *error) {
   pthread_mutex_unlock(&client->lock);
   struct packet *report = encode_report(&client->config);
   pthread_mutex_lock(&client->lock);
   if (report) {
     ProtobufCBinaryData bytes = {report->size, report->bytes};
-    (void)client_send(client, TO_SCHEDULER(REPORT, report, bytes));
+    (void)client_send(client, TO_SCHEDULER(REPORT, report, bytes), error);
   }
   codec_free(report);
   return PSLITE_OK;
@@ -113,11 +114,12 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
   return PSLITE_OK;
 }
 
-static pslite_status on_roster(struct client *client, const Ctl__Roster *message) {
+static pslite_status on_roster(struct client *client, const Ctl__Roster *message,
+                               struct error *error) {
   if (client->phase != CLIENT_SEATED || client->outcome.status)
     return PSLITE_PROTOCOL;
   struct roster *roster = &client->roster;
-  pslite_status status = roster_read(roster, message, client->config.settings);
+  pslite_status status = roster_read(roster, message, client->config.settings, error);
   if (status)
     return status;
   if (client->index >= roster->count ||
@@ -147,14 +149,15 @@ static pslite_status on_started(struct client *client) {
   return PSLITE_OK;
 }
 
-static pslite_status on_barrier(struct client *client, const Ctl__Barrier *answer) {
+static pslite_status on_barrier(struct client *client, const Ctl__Barrier *answer,
+                                struct error *error) {
   if (answer->roles >= ROLE_SETS || client->barriers[answer->roles].state != QUESTION_WAITING)
     return PSLITE_PROTOCOL;
   struct client_question *barrier = &client->barriers[answer->roles];
   barrier->state = QUESTION_ANSWERED;
   if (answer->status) {
     set_error(answer->text);
-    failure_record(&barrier->failure, codec_status(answer->status));
+    failure_record(&barrier->failure, codec_status(answer->status), error->text);
   }
   pthread_cond_broadcast(&client->changed);
   return PSLITE_OK;
@@ -246,16 +249,19 @@ static pslite_status on_cut(struct client *client, const Ctl__Cut *message) {
   return PSLITE_OK;
 }
 
-static pslite_status on_declaration(struct client *client, const Ctl__Declaration *first) {
+static pslite_status on_declaration(struct client *client, const Ctl__Declaration *first,
+                                    struct error *error) {
   struct client_question *question = &client->declaration;
   if (question->state != QUESTION_WAITING || !text_is_word(first->placement, SETTING_TEXT_CAPACITY))
     return PSLITE_PROTOCOL;
   question->state = QUESTION_ANSWERED;
   if (!*first->placement)
-    failure_record(&question->failure,
-                   FAIL(PSLITE_LIMIT, "the scheduler has no room to note another application"));
-  else if (declarations_compare(client->placement, first->worker_rank, first->placement))
-    failure_record(&question->failure, PSLITE_INVALID);
+    failure_record(
+        &question->failure,
+        FAIL(error, PSLITE_LIMIT, "the scheduler has no room to note another application"),
+        error->text);
+  else if (declarations_compare(client->placement, first->worker_rank, first->placement, error))
+    failure_record(&question->failure, PSLITE_INVALID, error->text);
   pthread_cond_broadcast(&client->changed);
   return PSLITE_OK;
 }
@@ -268,10 +274,11 @@ static pslite_status on_declared(struct client *client, const Ctl__Declaration *
   return PSLITE_OK;
 }
 
-static pslite_status on_replaced(struct client *client, const Ctl__Change *change) {
+static pslite_status on_replaced(struct client *client, const Ctl__Change *change,
+                                 struct error *error) {
   if (!is_another_node(client, change->index))
     return PSLITE_PROTOCOL;
-  pslite_status status = roster_replace(&client->roster, change->index, change->member);
+  pslite_status status = roster_replace(&client->roster, change->index, change->member, error);
   if (status)
     return status;
   pthread_mutex_unlock(&client->lock);
@@ -281,10 +288,11 @@ static pslite_status on_replaced(struct client *client, const Ctl__Change *chang
   return PSLITE_OK;
 }
 
-static pslite_status hear_while_running(struct client *client, const Ctl__ToNode *message) {
+static pslite_status hear_while_running(struct client *client, const Ctl__ToNode *message,
+                                        struct error *error) {
   switch (message->kind_case) {
   case CTL__TO_NODE__KIND_BARRIER:
-    return on_barrier(client, message->barrier);
+    return on_barrier(client, message->barrier, error);
   case CTL__TO_NODE__KIND_COMMAND:
     return on_command(client, message->command);
   case CTL__TO_NODE__KIND_REPLY:
@@ -292,19 +300,19 @@ static pslite_status hear_while_running(struct client *client, const Ctl__ToNode
   case CTL__TO_NODE__KIND_LOST:
     return on_lost(client, message->lost);
   case CTL__TO_NODE__KIND_REPLACED:
-    return on_replaced(client, message->replaced);
+    return on_replaced(client, message->replaced, error);
   case CTL__TO_NODE__KIND_FINISHED:
     return on_finished(client, message->finished);
   case CTL__TO_NODE__KIND_CUT:
     return on_cut(client, message->cut);
   case CTL__TO_NODE__KIND_DECLARATION:
-    return on_declaration(client, message->declaration);
+    return on_declaration(client, message->declaration, error);
   default:
     return PSLITE_PROTOCOL;
   }
 }
 
-static pslite_status hear(struct client *client, const Ctl__ToNode *message) {
+static pslite_status hear(struct client *client, const Ctl__ToNode *message, struct error *error) {
   client->pulse.heard_at = client->awake;
   if (message && message->kind_case == CTL__TO_NODE__KIND_DISMISSAL) {
     on_dismissal(client, message->dismissal);
@@ -316,21 +324,22 @@ static pslite_status hear(struct client *client, const Ctl__ToNode *message) {
   case CTL__TO_NODE__KIND__NOT_SET:
     return PSLITE_PROTOCOL;
   case CTL__TO_NODE__KIND_PING:
-    return on_ping(client, message->ping);
+    return on_ping(client, message->ping, error);
   case CTL__TO_NODE__KIND_DECLARED:
     return on_declared(client, message->declared);
   case CTL__TO_NODE__KIND_SURVEY:
-    return on_survey(client);
+    return on_survey(client, error);
   case CTL__TO_NODE__KIND_PROGRESS:
     return on_progress(client, message->progress);
   case CTL__TO_NODE__KIND_WELCOME:
     return on_welcome(client, message->welcome);
   case CTL__TO_NODE__KIND_ROSTER:
-    return on_roster(client, message->roster);
+    return on_roster(client, message->roster, error);
   case CTL__TO_NODE__KIND_STARTED:
     return on_started(client);
   default:
-    return client->phase == CLIENT_RUNNING ? hear_while_running(client, message) : PSLITE_PROTOCOL;
+    return client->phase == CLIENT_RUNNING ? hear_while_running(client, message, error)
+                                           : PSLITE_PROTOCOL;
   }
 }
 
@@ -338,13 +347,16 @@ bool client_on_message(struct client *client, const void *bytes, size_t size) {
   struct decoding decoding;
   const Ctl__ToNode *message = codec_read_to_node(&decoding, bytes, size);
   pthread_mutex_lock(&client->lock);
-  pslite_status status = client->phase == CLIENT_ENDED ? PSLITE_OK : hear(client, message);
+  pslite_status status =
+      client->phase == CLIENT_ENDED ? PSLITE_OK : hear(client, message, &thread_error);
   if (status && decoding.lacked_memory)
-    status = FAIL(PSLITE_NO_MEMORY, "this node had no memory to read the scheduler's message");
+    status = FAIL(&thread_error, PSLITE_NO_MEMORY,
+                  "this node had no memory to read the scheduler's message");
   bool is_scheduler = status != PSLITE_PROTOCOL || client->phase != CLIENT_KNOCKING;
   if (status && is_scheduler) {
     if (status == PSLITE_PROTOCOL)
-      error_set("the scheduler at %s was lost: it broke the control protocol (message %d)",
+      error_set(&thread_error,
+                "the scheduler at %s was lost: it broke the control protocol (message %d)",
                 client_scheduler_address(client).text, message ? (int)message->kind_case : 0);
     client_lose_scheduler(client, status, false);
   }

@@ -80,8 +80,9 @@ void job_end(struct scheduler *scheduler, Ctl__Dismissal__Cause cause, pslite_st
       job_dismiss(scheduler, scheduler->places[index]->caller, cause, status);
   scheduler->has_finished = cause == CTL__DISMISSAL__CAUSE__FINISHED;
   if (scheduler->has_finished)
-    status = FAIL(PSLITE_REFUSED, "the scheduler refused this node: its job has finished");
-  failure_record(&scheduler->ending, status);
+    status = FAIL(&thread_error, PSLITE_REFUSED,
+                  "the scheduler refused this node: its job has finished");
+  failure_record(&scheduler->ending, status, pslite_last_error());
   LIST_EACH (entry, &scheduler->applicants)
     job_dismiss(scheduler, CONTAINER_OF(entry, struct place, applying)->caller,
                 CTL__DISMISSAL__CAUSE__REFUSED, status);

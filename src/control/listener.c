@@ -1,8 +1,8 @@
 #include "control/listener.h"
 
 #include "base/interrupt.h"
-#include "base/net_local.h"
 #include "control/session.h"
+#include "net/local.h"
 
 #include <errno.h>
 
@@ -11,8 +11,8 @@
 #define BUSY_PORT_PAUSE (50 * MILLISECOND)
 #define ASKING_TIME SECOND
 
-static pslite_status explain_failure(int number, const char *host, int port) {
-  error_set_errno(number, "the scheduler could not listen on %s", net_join(host, port).text);
+static pslite_status explain_failure(int number, const char *host, int port, struct error *error) {
+  error_set_errno(error, number, "the scheduler could not listen on %s", net_join(host, port).text);
   const char *advice = "";
   if (number == EADDRINUSE)
     advice = "\n  The port is busy, perhaps with the scheduler of another job. Stop that, or set "
@@ -22,7 +22,7 @@ static pslite_status explain_failure(int number, const char *host, int port) {
              "PSLITE_LISTEN_HOST.";
   else if (number == EACCES)
     advice = "\n  Choose a DMLC_PS_ROOT_PORT of 1024 or more.";
-  return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice);
+  return FAIL(error, PSLITE_SYSTEM, "%s%s", error->text, advice);
 }
 
 static enum channel_event await_event(struct channel *channel, int64_t deadline) {
@@ -76,7 +76,7 @@ static void announce_to_holder(const struct control_config *config, const struct
 }
 
 pslite_status listener_open(const struct control_config *config, const struct security *security,
-                            int *descriptor, int *port) {
+                            int *descriptor, int *port, struct error *error) {
   const struct settings *settings = config->settings;
   const char *host = config->hosts->listening;
   int64_t deadline = clock_earlier(clock_now() + BUSY_PORT_PATIENCE, config->start_deadline);
@@ -93,7 +93,7 @@ pslite_status listener_open(const struct control_config *config, const struct se
       announce_to_holder(config, security, *port);
     int64_t next = clock_now() + BUSY_PORT_PAUSE;
     if (number != EADDRINUSE || next > deadline || !interruptible_sleep(next))
-      return explain_failure(number, host, *port);
+      return explain_failure(number, host, *port, error);
     if (!has_warned)
       log_write(config->log, PSLITE_LOG_WARNING, "%s is busy; waiting a few seconds for it",
                 net_join(host, *port).text);

@@ -1,7 +1,7 @@
 /* Finds the nodes that have fallen silent, and deals with every kind of loss. */
 #include "control/job.h"
 
-#include "base/net_local.h"
+#include "net/local.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -13,7 +13,7 @@ void liveness_ping(struct scheduler *scheduler, struct place *place, uint64_t nu
 }
 
 static void announce_loss(struct scheduler *scheduler, struct place *place) {
-  failure_record(&place->loss, PSLITE_PEER_LOST);
+  failure_record(&place->loss, PSLITE_PEER_LOST, pslite_last_error());
   place->member.lost = true;
   bool has_departed = place->member.departed;
   place->loss_order = has_departed ? UINT64_MAX : ++scheduler->losses;
@@ -43,13 +43,14 @@ void liveness_lose(struct scheduler *scheduler, struct place *place, const char 
   }
   struct member_name name = roster_name(&place->member);
   if (place->caller) {
-    error_set("the job has declared this node, %s, lost: %s", name.text, reason);
+    error_set(&thread_error, "the job has declared this node, %s, lost: %s", name.text, reason);
     job_dismiss(scheduler, place->caller, CTL__DISMISSAL__CAUSE__EXPELLED, PSLITE_PEER_LOST);
   }
 
-  error_set("%s was lost: %s", name.text, reason);
+  error_set(&thread_error, "%s was lost: %s", name.text, reason);
   if (scheduler->phase == JOB_GATHERING && !admission_may_refill(scheduler, place)) {
-    error_set("%s\n  The job can't start, since a node of a later job could take that place. To "
+    error_set(&thread_error,
+              "%s\n  The job can't start, since a node of a later job could take that place. To "
               "keep such places open, start every node of a job with the same PSLITE_JOB_ID.",
               pslite_last_error());
     scheduler->awaits_latecomers = true;
@@ -76,7 +77,7 @@ void liveness_see_off(struct scheduler *scheduler, struct place *place) {
     job_dismiss(scheduler, place->caller, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK);
   else
     pairs_tell_finishers(scheduler);
-  error_set("%s has finished, and has left without waiting for the other nodes",
+  error_set(&thread_error, "%s has finished, and has left without waiting for the other nodes",
             roster_name(&place->member).text);
   place->member.departed = true;
   place->member.finished = place->member.worker_rank >= 0;

@@ -149,7 +149,7 @@ static void read_job(struct owner *owner, const Ctl__Status *from, const char *s
 }
 
 static pslite_status read_status(const Ctl__Status *from, const char *scheduler,
-                                 pslite_job_report **report) {
+                                 pslite_job_report **report, struct error *error) {
   struct owner *owner = calloc(1, sizeof *owner);
   if (owner)
     read_job(owner, from, scheduler);
@@ -158,17 +158,17 @@ static pslite_status read_status(const Ctl__Status *from, const char *scheduler,
     return PSLITE_OK;
   }
   query_free_report(owner ? &owner->report : NULL);
-  return FAIL(PSLITE_NO_MEMORY, "no memory for the report of %zu nodes", from->n_nodes);
+  return FAIL(error, PSLITE_NO_MEMORY, "no memory for the report of %zu nodes", from->n_nodes);
 }
 
 pslite_status query_read_report(const void *bytes, size_t size, const char *scheduler,
-                                pslite_job_report **report) {
+                                pslite_job_report **report, struct error *error) {
   struct decoding decoding;
   const Ctl__ToNode *message = codec_read_to_node(&decoding, bytes, size);
   pslite_status status =
       message && message->kind_case == CTL__TO_NODE__KIND_STATUS
-          ? read_status(message->status, scheduler, report)
-          : FAIL(PSLITE_PROTOCOL, "%s does not answer as a scheduler does", scheduler);
+          ? read_status(message->status, scheduler, report, error)
+          : FAIL(error, PSLITE_PROTOCOL, "%s does not answer as a scheduler does", scheduler);
   codec_release(&decoding);
   return status;
 }

@@ -69,22 +69,24 @@ static void pass_reply(struct scheduler *scheduler, struct relay *relay, const s
 }
 
 static void pass_loss(struct scheduler *scheduler, struct relay *relay, const struct place *lost) {
-  pass_reply(scheduler, relay, lost, failure_report(&lost->loss), (ProtobufCBinaryData){0});
+  pass_reply(scheduler, relay, lost, failure_report(&lost->loss, &thread_error),
+             (ProtobufCBinaryData){0});
 }
 
 static pslite_status make_relay(struct scheduler *scheduler, struct place *sender,
-                                const Ctl__Command *command, struct relay **result) {
+                                const Ctl__Command *command, struct relay **result,
+                                struct error *error) {
   size_t size = sizeof(struct relay) + scheduler->place_count / CHAR_BIT + 1;
   size_t cost = size + command->body.len;
   if (sender->relayed_bytes + cost > MAX_RELAYED_BYTES)
-    return FAIL(PSLITE_LIMIT,
+    return FAIL(error, PSLITE_LIMIT,
                 "this node's unanswered commands would take more than %s.\n"
                 "  Wait for some of them before sending more.",
                 size_text(MAX_RELAYED_BYTES).text);
   struct relay *relay = calloc(1, size);
   if (!relay || !(relay->handle = handles_add(&scheduler->relays, relay))) {
     free(relay);
-    return FAIL(PSLITE_NO_MEMORY, "the scheduler has no memory to pass it on");
+    return FAIL(error, PSLITE_NO_MEMORY, "the scheduler has no memory to pass it on");
   }
   relay->sender = sender;
   ctl__command__init(&relay->command);
@@ -136,7 +138,8 @@ bool relay_command(struct scheduler *scheduler, struct place *sender, const Ctl_
     return false;
   uint32_t count = only ? 1 : scheduler->sets[command->role].size;
   struct relay *relay = NULL;
-  pslite_status status = count ? make_relay(scheduler, sender, command, &relay) : PSLITE_OK;
+  pslite_status status =
+      count ? make_relay(scheduler, sender, command, &relay, &thread_error) : PSLITE_OK;
   if (!relay) {
     end_unsent(scheduler, sender, command, status);
     return true;
@@ -159,7 +162,7 @@ bool relay_reply(struct scheduler *scheduler, struct place *replier, const Ctl__
   if (status) {
     char reason[MAX_REASON_SIZE];
     text_escape_lines(reason, sizeof reason, reply->body.data, reply->body.len);
-    error_set("%s answered: %s", roster_name(&replier->member).text, reason);
+    error_set(&thread_error, "%s answered: %s", roster_name(&replier->member).text, reason);
   }
   toggle_owing(relay, replier);
   pass_reply(scheduler, relay, replier, status, reply->body);

@@ -71,26 +71,26 @@ static bool index_ranks(struct roster *roster) {
   return taken == roster->server_count + roster->worker_count;
 }
 
-static pslite_status refuse_malformed(void) {
-  return FAIL(PSLITE_PROTOCOL, "the scheduler sent a malformed list of the job's nodes");
+static pslite_status refuse_malformed(struct error *error) {
+  return FAIL(error, PSLITE_PROTOCOL, "the scheduler sent a malformed list of the job's nodes");
 }
 
 pslite_status roster_read(struct roster *roster, const Ctl__Roster *message,
-                          const struct settings *settings) {
+                          const struct settings *settings, struct error *error) {
   size_t most = (size_t)settings->server_count + (size_t)settings->worker_count + 1;
   if (!message->n_members || message->n_members > most || !*message->members[0]->host)
-    return refuse_malformed();
+    return refuse_malformed(error);
   size_t size = 1;
   for (size_t index = 0; index < message->n_members; index++) {
     if (!is_well_formed(message->members[index]))
-      return refuse_malformed();
+      return refuse_malformed(error);
     size += text_size(message->members[index]);
   }
   roster->entries = calloc(message->n_members, sizeof *roster->entries);
   roster->by_rank = calloc(most, sizeof *roster->by_rank);
   roster->text = malloc(size);
   if (!roster->entries || !roster->by_rank || !roster->text)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for a list of %zu nodes", message->n_members);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a list of %zu nodes", message->n_members);
   roster->count = (uint32_t)message->n_members;
   roster->server_count = settings->server_count;
   roster->worker_count = settings->worker_count;
@@ -102,20 +102,21 @@ pslite_status roster_read(struct roster *roster, const Ctl__Roster *message,
     roster->entries[index].member = member;
     follow_scheduler(roster, &roster->entries[index].member);
   }
-  return index_ranks(roster) ? PSLITE_OK : refuse_malformed();
+  return index_ranks(roster) ? PSLITE_OK : refuse_malformed(error);
 }
 
-pslite_status roster_replace(struct roster *roster, uint32_t index, const Ctl__Member *message) {
+pslite_status roster_replace(struct roster *roster, uint32_t index, const Ctl__Member *message,
+                             struct error *error) {
   if (!index || index >= roster->count || !message || !*message->host || !is_well_formed(message))
-    return refuse_malformed();
+    return refuse_malformed(error);
   struct roster_entry *entry = &roster->entries[index];
   if (message->server_rank != entry->member.server_rank ||
       message->worker_rank != entry->member.worker_rank ||
       message->incarnation <= entry->member.incarnation)
-    return refuse_malformed();
+    return refuse_malformed(error);
   char *text = malloc(text_size(message) + 1);
   if (!text)
-    return FAIL(PSLITE_NO_MEMORY, "no memory to record a replacement node");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory to record a replacement node");
   free(entry->own_text);
   entry->own_text = text;
   read_member(&entry->member, message, &text);

@@ -2,6 +2,7 @@
 #ifndef PSLITE_CONTROL_ROSTER_H
 #define PSLITE_CONTROL_ROSTER_H
 
+#include "base/error.h"
 #include "control/codec.h"
 #include "control/control.h"
 
@@ -23,8 +24,9 @@ struct roster {
 
 /* Checks that every rank has one holder. Clear the roster after a failure too. */
 pslite_status roster_read(struct roster *roster, const Ctl__Roster *message,
-                          const struct settings *settings);
-pslite_status roster_replace(struct roster *roster, uint32_t index, const Ctl__Member *message);
+                          const struct settings *settings, struct error *error);
+pslite_status roster_replace(struct roster *roster, uint32_t index, const Ctl__Member *message,
+                             struct error *error);
 void roster_clear(struct roster *roster);
 
 /* NULL if the job has no such rank. */

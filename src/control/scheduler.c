@@ -1,6 +1,6 @@
 #include "control/job.h"
 
-#include "base/net_local.h"
+#include "net/local.h"
 
 #include <sodium.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 #define GOODBYE_PATIENCE (5 * SECOND)
 
 pslite_status scheduler_create(const struct control_config *config, int64_t now,
-                               struct scheduler **result) {
+                               struct scheduler **result, struct error *error) {
   const struct settings *settings = config->settings;
   size_t most = (size_t)settings->server_count + (size_t)settings->worker_count + 1;
   struct scheduler *scheduler = malloc(sizeof *scheduler);
@@ -23,7 +23,7 @@ pslite_status scheduler_create(const struct control_config *config, int64_t now,
     free(scheduler);
     free(places);
     free(own);
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler of %zu nodes", most);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the scheduler of %zu nodes", most);
   }
   own->member.follows_scheduler = net_is_wildcard(config->hosts->listening);
   places[0] = own;
@@ -66,8 +66,8 @@ void scheduler_destroy(struct scheduler *scheduler) {
 void scheduler_leave(struct scheduler *scheduler, const char *reason) {
   if (scheduler->phase == JOB_ENDED)
     return;
-  error_set("%s was lost: it left the job%s%s", roster_name(&scheduler->places[0]->member).text,
-            *reason ? ": " : "", reason);
+  error_set(&thread_error, "%s was lost: it left the job%s%s",
+            roster_name(&scheduler->places[0]->member).text, *reason ? ": " : "", reason);
   job_end(scheduler, CTL__DISMISSAL__CAUSE__ABANDONED, PSLITE_PEER_LOST);
 }
 

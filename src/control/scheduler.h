@@ -3,6 +3,7 @@
 #ifndef PSLITE_CONTROL_SCHEDULER_H
 #define PSLITE_CONTROL_SCHEDULER_H
 
+#include "base/error.h"
 #include "control/codec.h"
 #include "control/control.h"
 
@@ -43,7 +44,7 @@ struct caller {
 
 /* Keeps the pointers in `config`. */
 pslite_status scheduler_create(const struct control_config *config, int64_t now,
-                               struct scheduler **result);
+                               struct scheduler **result, struct error *error);
 void scheduler_destroy(struct scheduler *scheduler);
 
 void scheduler_receive(struct scheduler *scheduler, struct caller *caller, const void *bytes,

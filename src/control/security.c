@@ -7,26 +7,29 @@ _Static_assert(SECURITY_KEY_SIZE == crypto_kx_PUBLICKEYBYTES &&
                    SECURITY_TAG_SIZE == crypto_aead_chacha20poly1305_ABYTES,
                "the sizes are libsodium's");
 
-static pslite_status derive(uint8_t *key, size_t size, const char *purpose, const char *token) {
+static pslite_status derive(uint8_t *key, size_t size, const char *purpose, const char *token,
+                            struct error *error) {
   if (sodium_init() < 0)
-    return FAIL(PSLITE_SYSTEM, "could not initialise libsodium");
+    return FAIL(error, PSLITE_SYSTEM, "could not initialise libsodium");
   crypto_generichash(key, size, (const uint8_t *)token, strlen(token), (const uint8_t *)purpose,
                      strlen(purpose));
   return PSLITE_OK;
 }
 
-pslite_status security_init(struct security *security, const char *token) {
+pslite_status security_init(struct security *security, const char *token, struct error *error) {
   security->has_token = *token != '\0';
-  return derive(security->key, sizeof security->key, "pslite: the control plane", token);
+  return derive(security->key, sizeof security->key, "pslite: the control plane", token, error);
 }
 
 void security_forget(struct security *security) {
   sodium_memzero(security, sizeof *security);
 }
 
-pslite_status security_fingerprint(const char *token, char *text, size_t capacity) {
+pslite_status security_fingerprint(const char *token, char *text, size_t capacity,
+                                   struct error *error) {
   uint8_t digest[SECURITY_KEY_SIZE];
-  pslite_status status = derive(digest, sizeof digest, "pslite: a token's fingerprint", token);
+  pslite_status status =
+      derive(digest, sizeof digest, "pslite: a token's fingerprint", token, error);
   if (status == PSLITE_OK)
     sodium_bin2hex(text, capacity, digest, min_size(sizeof digest, (capacity - 1) / 2));
   return status;

@@ -16,12 +16,13 @@ struct security {
 };
 
 /* `token` may be "". */
-pslite_status security_init(struct security *security, const char *token);
+pslite_status security_init(struct security *security, const char *token, struct error *error);
 void security_forget(struct security *security);
 
 /* Writes a digest of the token in hexadecimal digits, which fill `capacity` with their terminator.
  */
-pslite_status security_fingerprint(const char *token, char *text, size_t capacity);
+pslite_status security_fingerprint(const char *token, char *text, size_t capacity,
+                                   struct error *error);
 
 /* One direction of a connection. Frames must be opened in the order in which they were sealed. */
 struct cipher {

@@ -39,7 +39,8 @@ static bool is_short_of_resources(int number) {
 }
 
 static void fail_for(struct spoke *spoke, int number) {
-  error_set_errno(number, "this node could not keep a connection to the scheduler at %s",
+  error_set_errno(&thread_error, number,
+                  "this node could not keep a connection to the scheduler at %s",
                   net_join(config_of(spoke)->hosts->scheduler, spoke->port).text);
   spoke_close(spoke);
   client_fail(spoke->client, PSLITE_SYSTEM);
@@ -104,7 +105,7 @@ static void on_refused(struct spoke *spoke) {
     return;
   }
   channel_explain_refusal(&spoke->channel, config_of(spoke)->settings);
-  error_set("the scheduler at %s refused this node: %s",
+  error_set(&thread_error, "the scheduler at %s refused this node: %s",
             net_join(config_of(spoke)->hosts->scheduler, spoke->port).text, pslite_last_error());
   spoke_close(spoke);
   client_fail(spoke->client, PSLITE_REFUSED);

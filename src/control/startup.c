@@ -212,12 +212,13 @@ void startup_ready(struct scheduler *scheduler, struct place *place) {
 
 void startup_fail(struct scheduler *scheduler, const struct place *place, const char *reason) {
   scheduler->awaits_latecomers = true;
-  error_set("%s could not start: %s", roster_name(&place->member).text, reason);
+  error_set(&thread_error, "%s could not start: %s", roster_name(&place->member).text, reason);
   job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
 }
 
 void startup_time_out(struct scheduler *scheduler, int64_t timeout) {
-  error_set("the job did not start within %s: %s.\n"
+  error_set(&thread_error,
+            "the job did not start within %s: %s.\n"
             "  See the output of the missing nodes, or raise PSLITE_START_TIMEOUT.",
             duration_text(timeout > 0 ? timeout : 0).text, describe_progress(scheduler).text);
   job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_TIMED_OUT);

@@ -2,9 +2,9 @@
 #include "pslite/examine.h"
 
 #include "base/clock.h"
-#include "base/settings_table.h"
 #include "base/sized.h"
 #include "base/text.h"
+#include "config/table.h"
 #include "doctor/forecast.h"
 #include "doctor/host.h"
 #include "doctor/rehearsal.h"
@@ -45,35 +45,36 @@ static void keep_warning(void *context, pslite_log_level level, const char *mess
 static bool describe_a_job(struct settings *scratch, const char *const *given,
                            const char *const *environment) {
   struct log *silent = log_create(rehearsal_discard, NULL);
-  bool are_whole = silent && settings_read(scratch, given, environment, silent) == PSLITE_OK;
+  bool are_whole =
+      silent && settings_read(scratch, given, environment, silent, &thread_error) == PSLITE_OK;
   log_destroy(silent);
   return are_whole;
 }
 
 static pslite_status read_settings(struct settings *settings, const pslite_options *options,
-                                   struct log *log) {
+                                   struct log *log, struct error *error) {
   const char *const *environment =
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
   if (describe_a_job(settings, options->settings, environment))
-    return settings_read(settings, options->settings, environment, log);
+    return settings_read(settings, options->settings, environment, log, error);
   size_t count = 0;
   while (options->settings && options->settings[count])
     count++;
   const char **given = (const char **)calloc(count + COUNT_OF(stand_ins) + 3, sizeof *given);
   if (!given)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the settings");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the settings");
   for (size_t i = 0; i < count; i++)
     given[i] = options->settings[i];
   for (size_t i = 0; i < COUNT_OF(stand_ins); i++) {
     struct setting_value value;
-    if (settings_find(given, environment, stand_ins[i].name, &value) == PSLITE_OK &&
+    if (settings_find(given, environment, stand_ins[i].name, &value, error) == PSLITE_OK &&
         value.source == SETTING_FROM_DEFAULT)
       given[count++] = stand_ins[i].entry;
   }
   /* These describe one node, and need not fit the job that is asked about. */
   given[count++] = "PSLITE_RANK=-1";
   given[count] = "PSLITE_EMBED_SCHEDULER=0";
-  pslite_status status = settings_read(settings, given, environment, log);
+  pslite_status status = settings_read(settings, given, environment, log, error);
   settings->embed_scheduler = settings->roles == JOINT; /* as under every launcher */
   free((void *)given);
   return status;
@@ -113,14 +114,14 @@ static void check_cpus(struct report *report, const struct cpu_list *cpus) {
 
 static void note(struct examination *examination, pslite_status status) {
   if (status != PSLITE_OK)
-    failure_record(&examination->failure, status);
+    failure_record(&examination->failure, status, pslite_last_error());
 }
 
 /* After a failure it leaves the defaults, so that the host is examined all the same. */
 static void configure(struct examination *examination, const pslite_options *options,
                       struct log *log) {
   struct settings *settings = &examination->settings;
-  pslite_status status = read_settings(settings, options, log);
+  pslite_status status = read_settings(settings, options, log, &thread_error);
   note(examination, status);
   if (status == PSLITE_OK) {
     report_settings(&examination->report, settings);
@@ -129,14 +130,14 @@ static void configure(struct examination *examination, const pslite_options *opt
     settings->roles = settings->roles == JOINT ? JOINT : PSLITE_WORKER;
     settings->rank = 0;
     int64_t deadline = clock_now() + clock_earlier(RESOLVE_TIME, settings->start_timeout);
-    status = settings_find_token(settings, log);
+    status = settings_find_token(settings, log, &thread_error);
     if (status == PSLITE_OK)
-      status = net_find_hosts(settings, log, deadline, &examination->hosts);
+      status = net_find_hosts(settings, log, deadline, &examination->hosts, &thread_error);
     note(examination, status);
   } else {
     report_heading(&examination->report, PSLITE_FACT_TOPIC, "settings", "refused: see below");
-    note(examination,
-         read_settings(settings, &(pslite_options){.flags = PSLITE_IGNORE_ENVIRONMENT}, log));
+    note(examination, read_settings(settings, &(pslite_options){.flags = PSLITE_IGNORE_ENVIRONMENT},
+                                    log, &thread_error));
   }
   if (status != PSLITE_OK)
     examination->hosts = rehearsal_loopback;
@@ -150,7 +151,7 @@ static void report_job(struct examination *examination) {
   struct report *report = &examination->report;
   const struct settings *settings = &examination->settings;
   const struct forecast *forecast = &examination->forecast;
-  bool runs = failure_report(&examination->failure) == PSLITE_OK;
+  bool runs = failure_report(&examination->failure, &thread_error) == PSLITE_OK;
   const char *error = runs ? NULL : pslite_last_error();
   const char *near = runs && forecast->near ? forecast->near->name : NULL;
   const char *far = runs && forecast->far ? forecast->far->name : NULL;
@@ -189,11 +190,11 @@ static void examine(struct examination *examination, const pslite_options *optio
              &examination->trials);
   if (examination->failure.status == PSLITE_OK)
     note(examination, forecast_make(report, &examination->settings, &examination->hosts,
-                                    &examination->trials, &examination->forecast));
+                                    &examination->trials, &examination->forecast, &thread_error));
   if (examination->failure.status == PSLITE_OK)
     note(examination, gpus_forecast(report, &examination->gpus, &examination->settings,
                                     examination->forecast.near, examination->forecast.far,
-                                    &examination->gpu_paths));
+                                    &examination->gpu_paths, &thread_error));
   topology_report(report, "", port_count > 0 && examination->gpus.probe.gpu_count > 0);
   report_findings(report);
   forecast_report_nodes(report, &examination->forecast);
@@ -203,24 +204,25 @@ static void examine(struct examination *examination, const pslite_options *optio
 pslite_status pslite_examine(const pslite_options *theirs,
                              void (*visit)(void *context, const pslite_fact *fact), void *context) {
   pslite_options options;
-  pslite_status status = sized_read(&options, sizeof options, theirs, "pslite_options");
+  pslite_status status =
+      sized_read(&options, sizeof options, theirs, "pslite_options", &thread_error);
   if (status != PSLITE_OK)
     return status;
   if (!visit)
-    return FAIL(PSLITE_INVALID, "pslite_examine: `visit` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_examine: `visit` is NULL");
   if (options.flags & ~(uint32_t)PSLITE_IGNORE_ENVIRONMENT)
-    return FAIL(PSLITE_INVALID, "pslite_examine: `flags` has unknown bits");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_examine: `flags` has unknown bits");
   struct examination *examination = calloc(1, sizeof *examination);
   struct log *log = examination ? log_create(keep_warning, &examination->report) : NULL;
   if (!log) {
     free(examination);
-    return FAIL(PSLITE_NO_MEMORY, "pslite_examine: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_examine: out of memory");
   }
   examination->report.tell = visit;
   examination->report.context = context;
   examine(examination, &options, log);
   log_destroy(log);
-  status = failure_report(&examination->failure);
+  status = failure_report(&examination->failure, &thread_error);
   failure_clear(&examination->failure);
   explicit_bzero(examination->settings.token, sizeof examination->settings.token);
   free(examination);

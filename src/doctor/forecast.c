@@ -29,22 +29,23 @@ static void observe(struct report *report, struct rehearsal *node, struct foreca
 
 /* Goes down the list as a worker does, until it has a van for this host and one for others. */
 static pslite_status choose_vans(struct rehearsal *worker, const char *addresses,
-                                 const struct trials *trials, struct forecast *forecast) {
+                                 const struct trials *trials, struct forecast *forecast,
+                                 struct error *error) {
   char reasons[ERROR_CAPACITY] = "";
   for (unsigned index = 0; index < vans_count(worker->vans) && !forecast->far; index++) {
     const struct van_ops *van = vans_ops(worker->vans, index);
     const struct trial *trial = trials_find(trials, van);
     char address[VAN_ADDRESS_CAPACITY];
-    if (!addresses_find(addresses, van->name, 0, address))
+    if (!old_find(addresses, van->name, 0, address))
       continue;
-    pslite_status status = rehearsal_open(worker, index, address);
+    pslite_status status = rehearsal_open(worker, index, address, error);
     if (status != PSLITE_OK || trial->outcome == OUTCOME_UNLINKED) {
       text_append(reasons, sizeof reasons, "\n  %s: %s", van->name,
                   status == PSLITE_OK ? trial->reason : pslite_last_error());
       continue;
     }
     if (trial->outcome == OUTCOME_FAILS)
-      return FAIL(PSLITE_UNAVAILABLE,
+      return FAIL(error, PSLITE_UNAVAILABLE,
                   "the job would take %s, on which a transfer fails: %s\n  Leave it out of "
                   "PSLITE_VAN.",
                   van->name, trial->reason);
@@ -52,7 +53,7 @@ static pslite_status choose_vans(struct rehearsal *worker, const char *addresses
     forecast->far = van->same_host_only ? NULL : van;
   }
   if (!forecast->near)
-    return FAIL(PSLITE_UNAVAILABLE, "no van in PSLITE_VAN works on a worker:%s", reasons);
+    return FAIL(error, PSLITE_UNAVAILABLE, "no van in PSLITE_VAN works on a worker:%s", reasons);
   if (reasons[0])
     log_step(worker->log, PSLITE_STEP_NEXT_VAN, "the job continues on a van that may be slower:%s",
              reasons);
@@ -60,18 +61,20 @@ static pslite_status choose_vans(struct rehearsal *worker, const char *addresses
 }
 
 /* Gives a copy of the server's addresses, for the caller to free. */
-static pslite_status rehearse_server(struct rehearsal *node, char **addresses) {
-  pslite_status status = rehearsal_listen(node);
+static pslite_status rehearse_server(struct rehearsal *node, char **addresses,
+                                     struct error *error) {
+  pslite_status status = rehearsal_listen(node, error);
   if (status != PSLITE_OK)
     return status;
   *addresses = strdup(transport_addresses(node->server));
-  return *addresses ? PSLITE_OK : FAIL(PSLITE_NO_MEMORY, "no memory for a server's addresses");
+  return *addresses ? PSLITE_OK
+                    : FAIL(error, PSLITE_NO_MEMORY, "no memory for a server's addresses");
 }
 
 pslite_status forecast_make(struct report *report, const struct settings *settings,
                             const struct hosts *hosts, const struct trials *trials,
-                            struct forecast *forecast) {
-  pslite_status status = rehearsal_schedule(settings);
+                            struct forecast *forecast, struct error *error) {
+  pslite_status status = rehearsal_schedule(settings, error);
   if (!settings->server_count || !settings->worker_count)
     return status;
   char *addresses = NULL;
@@ -79,13 +82,13 @@ pslite_status forecast_make(struct report *report, const struct settings *settin
     unsigned roles = settings->roles == JOINT ? JOINT : left == JOINT ? PSLITE_SERVER : left;
     left &= ~roles;
     struct rehearsal *node = NULL;
-    status = rehearsal_begin(settings, hosts, roles, &node);
+    status = rehearsal_begin(settings, hosts, roles, &node, error);
     if (status == PSLITE_OK)
       vans_leave_descriptors(node->vans, embedded_descriptors(&node->settings));
     if (status == PSLITE_OK && (roles & PSLITE_SERVER))
-      status = rehearse_server(node, &addresses);
+      status = rehearse_server(node, &addresses, error);
     if (status == PSLITE_OK && (roles & PSLITE_WORKER))
-      status = choose_vans(node, addresses, trials, forecast);
+      status = choose_vans(node, addresses, trials, forecast, error);
     if (status == PSLITE_OK)
       observe(report, node, forecast);
     rehearsal_end(node);

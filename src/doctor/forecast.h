@@ -3,6 +3,7 @@
 #ifndef PSLITE_DOCTOR_FORECAST_H
 #define PSLITE_DOCTOR_FORECAST_H
 
+#include "base/error.h"
 #include "doctor/trial.h"
 
 #define FORECAST_STEPS (PSLITE_STEP_NEXT_VAN + 1)
@@ -24,7 +25,7 @@ struct forecast {
 /* Fills a zeroed `forecast`, and makes a finding of each step down. Fails as the job would. */
 pslite_status forecast_make(struct report *report, const struct settings *settings,
                             const struct hosts *hosts, const struct trials *trials,
-                            struct forecast *forecast);
+                            struct forecast *forecast, struct error *error);
 
 /* The list "nodes". */
 void forecast_report_nodes(struct report *report, const struct forecast *forecast);

@@ -48,8 +48,8 @@ void gpus_try_rdma(struct gpus *gpus, pslite_node *node) {
     return;
   char *address = NULL;
   struct device_values values = {0};
-  if (device_allocate(0, TRIAL_SIZE, &address) == PSLITE_OK)
-    device_values_open(node->worker, address, TRIAL_SIZE, REGION_PINNED, &values);
+  if (device_allocate(0, TRIAL_SIZE, &address, &thread_error) == PSLITE_OK)
+    device_values_open(node->worker, address, TRIAL_SIZE, REGION_PINNED, &values, &thread_error);
   const struct region *region = values.span.region;
   gpus->rdma_path = !region             ? PSLITE_PATH_STAGED
                     : region->is_dmabuf ? PSLITE_PATH_DMABUF
@@ -80,7 +80,8 @@ static bool all_have_ipc(struct report *report, const struct device_report *prob
 
 pslite_status gpus_forecast(struct report *report, const struct gpus *gpus,
                             const struct settings *settings, const struct van_ops *near,
-                            const struct van_ops *far, struct gpu_paths *paths) {
+                            const struct van_ops *far, struct gpu_paths *paths,
+                            struct error *error) {
   *paths = (struct gpu_paths){PSLITE_PATH_HOST, PSLITE_PATH_HOST};
   if (gpus->probe.gpu_count == 0 || !near)
     return PSLITE_OK;
@@ -98,7 +99,7 @@ pslite_status gpus_forecast(struct report *report, const struct gpus *gpus,
                    "hosts will fail.\n  To copy them through host memory, set it to auto.");
   if (paths->near != PSLITE_PATH_STAGED)
     return PSLITE_OK;
-  return FAIL(PSLITE_UNAVAILABLE,
+  return FAIL(error, PSLITE_UNAVAILABLE,
               "PSLITE_GPU_DIRECT is \"require\", but GPU buffers have no direct path here.\n  Mend "
               "what the findings name, or set it to auto.");
 }

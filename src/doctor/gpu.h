@@ -2,8 +2,9 @@
 #ifndef PSLITE_DOCTOR_GPU_H
 #define PSLITE_DOCTOR_GPU_H
 
-#include "device/probe.h"
+#include "base/error.h"
 #include "doctor/report.h"
+#include "gpu/probe.h"
 #include "pslite/memory.h"
 #include "van/van.h"
 
@@ -29,6 +30,7 @@ struct gpu_paths {
  * the settings demand a direct path, and this host's own peers would have none. */
 pslite_status gpus_forecast(struct report *report, const struct gpus *gpus,
                             const struct settings *settings, const struct van_ops *near,
-                            const struct van_ops *far, struct gpu_paths *paths);
+                            const struct van_ops *far, struct gpu_paths *paths,
+                            struct error *error);
 
 #endif

@@ -1,8 +1,8 @@
 /* The RDMA ports, from sysfs, so that they show where libibverbs or /dev/infiniband is missing. */
 #include "doctor/host.h"
 
-#include "base/net.h"
 #include "doctor/files.h"
+#include "net/net.h"
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>

@@ -15,27 +15,28 @@ void rehearsal_discard(void *context, pslite_log_level level, const char *messag
 }
 
 pslite_status rehearsal_begin(const struct settings *settings, const struct hosts *hosts,
-                              unsigned roles, struct rehearsal **begun) {
+                              unsigned roles, struct rehearsal **begun, struct error *error) {
   struct rehearsal *rehearsal = *begun = calloc(1, sizeof *rehearsal);
   if (rehearsal)
     rehearsal->log = log_create(rehearsal_discard, NULL);
   if (!rehearsal || !rehearsal->log)
-    return FAIL(PSLITE_NO_MEMORY, "no memory to try a node's start");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory to try a node's start");
   rehearsal->settings = *settings;
   rehearsal->settings.roles = roles;
   rehearsal->hosts = hosts;
-  pslite_status status = memory_create(&rehearsal->settings, rehearsal->log, &rehearsal->memory);
+  pslite_status status =
+      memory_create(&rehearsal->settings, rehearsal->log, &rehearsal->memory, error);
   if (status != PSLITE_OK)
     return status;
   return vans_create(&rehearsal->settings, hosts, rehearsal->log, rehearsal->memory,
-                     &rehearsal->vans);
+                     &rehearsal->vans, error);
 }
 
 void rehearsal_end(struct rehearsal *rehearsal) {
   if (!rehearsal)
     return;
   struct failure kept = {0};
-  failure_record(&kept, PSLITE_SYSTEM);
+  failure_record(&kept, PSLITE_SYSTEM, pslite_last_error());
   for (size_t i = 0; i < rehearsal->endpoint_count; i++)
     rehearsal->endpoints[i]->ops->close_endpoint(rehearsal->endpoints[i]);
   transport_destroy(rehearsal->server);
@@ -44,21 +45,22 @@ void rehearsal_end(struct rehearsal *rehearsal) {
   log_destroy(rehearsal->log);
   explicit_bzero(rehearsal->settings.token, sizeof rehearsal->settings.token);
   free(rehearsal);
-  failure_report(&kept);
+  failure_report(&kept, &thread_error);
   failure_clear(&kept);
 }
 
-pslite_status rehearsal_listen(struct rehearsal *rehearsal) {
+pslite_status rehearsal_listen(struct rehearsal *rehearsal, struct error *error) {
   struct transport_config config = {.role = PSLITE_SERVER,
                                     .settings = &rehearsal->settings,
                                     .log = rehearsal->log,
                                     .memory = rehearsal->memory,
                                     .vans = rehearsal->vans,
                                     .wakeup = &rehearsal->wakeup};
-  return transport_create(&config, &rehearsal->server);
+  return transport_create(&config, &rehearsal->server, error);
 }
 
-pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const char *peer) {
+pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const char *peer,
+                             struct error *error) {
   static const struct van_sink never_polled;
   const struct settings *settings = &rehearsal->settings;
   struct van_endpoint_config config = {
@@ -66,8 +68,9 @@ pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const ch
       .listens = !peer,
       .link_count = (size_t)(peer ? settings->server_count : settings->worker_count)};
   for (int lane = 0; lane < settings->threads; lane++) {
-    pslite_status status = vans_open_endpoint(rehearsal->vans, van, peer, &config,
-                                              &rehearsal->endpoints[rehearsal->endpoint_count]);
+    pslite_status status =
+        vans_open_endpoint(rehearsal->vans, van, peer, &config,
+                           &rehearsal->endpoints[rehearsal->endpoint_count], error);
     if (status != PSLITE_OK)
       return status;
     rehearsal->endpoint_count++;
@@ -79,11 +82,11 @@ static void ignore_tick(void *context) {
   (void)context;
 }
 
-pslite_status rehearsal_schedule(const struct settings *settings) {
+pslite_status rehearsal_schedule(const struct settings *settings, struct error *error) {
   static const struct control_events events = {.tick = ignore_tick};
   struct rehearsal *rehearsal = NULL;
   pslite_status status =
-      rehearsal_begin(settings, &rehearsal_loopback, PSLITE_SCHEDULER, &rehearsal);
+      rehearsal_begin(settings, &rehearsal_loopback, PSLITE_SCHEDULER, &rehearsal, error);
   if (status == PSLITE_OK) {
     rehearsal->settings.scheduler_port = 0;
     struct control_config config = {.settings = &rehearsal->settings,
@@ -92,7 +95,7 @@ pslite_status rehearsal_schedule(const struct settings *settings) {
                                     .events = &events,
                                     .start_deadline = NEVER};
     struct control *control = NULL;
-    status = control_open(&config, &control);
+    status = control_open(&config, &control, error);
     control_close(control);
   }
   rehearsal_end(rehearsal);

@@ -2,6 +2,7 @@
 #ifndef PSLITE_DOCTOR_REHEARSAL_H
 #define PSLITE_DOCTOR_REHEARSAL_H
 
+#include "base/error.h"
 #include "doctor/report.h"
 #include "transport/transport.h"
 
@@ -27,19 +28,20 @@ void rehearsal_discard(void *context, pslite_log_level level, const char *messag
 /* Makes a node's memory and list of vans, for `roles` in the job of `settings`. `hosts` outlives
  * it. End it after a failure too. */
 pslite_status rehearsal_begin(const struct settings *settings, const struct hosts *hosts,
-                              unsigned roles, struct rehearsal **begun);
+                              unsigned roles, struct rehearsal **begun, struct error *error);
 
 /* NULL is allowed. Leaves this thread's error message alone. */
 void rehearsal_end(struct rehearsal *rehearsal);
 
 /* As a server does: listens on every van that opens. */
-pslite_status rehearsal_listen(struct rehearsal *rehearsal);
+pslite_status rehearsal_listen(struct rehearsal *rehearsal, struct error *error);
 
 /* Opens a van of the list on each lane: as a worker does before it connects to `peer`, or with
  * `peer` NULL as a listener. Once for each van and role at most. */
-pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const char *peer);
+pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const char *peer,
+                             struct error *error);
 
 /* Opens and closes the scheduler of that job, on a loopback port of the kernel's choosing. */
-pslite_status rehearsal_schedule(const struct settings *settings);
+pslite_status rehearsal_schedule(const struct settings *settings, struct error *error);
 
 #endif

@@ -1,10 +1,10 @@
 #include "doctor/trial.h"
 
-#include "base/net_local.h"
 #include "base/text.h"
 #include "doctor/rehearsal.h"
+#include "net/local.h"
 #include "pslite/pslite.h"
-#include "van/rdma/describe.h"
+#include "van/verbs/describe.h"
 
 #include <sodium.h>
 #include <stdio.h>
@@ -18,7 +18,8 @@
 #define AMPLE_PINNING GIB
 
 static pslite_status begin_alone(const struct settings *settings, const struct hosts *hosts,
-                                 const struct van_ops *van, struct rehearsal **rehearsal) {
+                                 const struct van_ops *van, struct rehearsal **rehearsal,
+                                 struct error *error) {
   struct settings alone = *settings;
   alone.server_count = alone.worker_count = alone.threads = 1;
   alone.pool_size = 0;
@@ -26,14 +27,14 @@ static pslite_status begin_alone(const struct settings *settings, const struct h
   explicit_bzero(alone.token, sizeof alone.token);
   alone.vans.count = 1;
   snprintf(alone.vans.names[0], sizeof alone.vans.names[0], "%s", van->name);
-  return rehearsal_begin(&alone, hosts, JOINT, rehearsal);
+  return rehearsal_begin(&alone, hosts, JOINT, rehearsal, error);
 }
 
 /* Leaves `survey` empty where RDMA doesn't open; its trial says why. */
 static void report_pinning(struct report *report, const struct settings *settings,
                            const struct hosts *hosts, struct rdma_survey *survey) {
   struct rehearsal *rehearsal = NULL;
-  if (begin_alone(settings, hosts, van_named("rdma"), &rehearsal) == PSLITE_OK) {
+  if (begin_alone(settings, hosts, van_named("rdma"), &rehearsal, &thread_error) == PSLITE_OK) {
     struct van_config config = {.settings = &rehearsal->settings,
                                 .hosts = hosts,
                                 .log = rehearsal->log,
@@ -55,30 +56,30 @@ static void report_pinning(struct report *report, const struct settings *setting
 
 static enum outcome open_both_ends(const struct settings *settings, const struct van_ops *van) {
   struct rehearsal *rehearsal = NULL;
-  pslite_status status = begin_alone(settings, &rehearsal_loopback, van, &rehearsal);
+  pslite_status status = begin_alone(settings, &rehearsal_loopback, van, &rehearsal, &thread_error);
   if (status == PSLITE_OK)
-    status = rehearsal_open(rehearsal, 0, NULL);
+    status = rehearsal_open(rehearsal, 0, NULL, &thread_error);
   enum outcome outcome = status == PSLITE_UNAVAILABLE ? OUTCOME_ABSENT : OUTCOME_CLOSED;
   if (status == PSLITE_OK) {
-    status = rehearsal_open(rehearsal, 0, rehearsal->endpoints[0]->address);
+    status = rehearsal_open(rehearsal, 0, rehearsal->endpoints[0]->address, &thread_error);
     outcome = status == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_UNTRIED;
   }
   rehearsal_end(rehearsal);
   return outcome;
 }
 
-static pslite_status hold_port(int *holder, int *port) {
+static pslite_status hold_port(int *holder, int *port, struct error *error) {
   int number = net_hold_port(rehearsal_loopback.scheduler, port, holder);
-  return number ? FAIL_ERRNO(number, "can't find a free port on 127.0.0.1") : PSLITE_OK;
+  return number ? FAIL_ERRNO(error, number, "can't find a free port on 127.0.0.1") : PSLITE_OK;
 }
 
 /* The job has its own token, and of the caller's settings only those that shape a link. */
 static pslite_status start_node(const struct settings *settings, const struct van_ops *van,
-                                int port, pslite_node **node) {
+                                int port, pslite_node **node, struct error *error) {
   unsigned char secret[TOKEN_SIZE];
   char token[2 * TOKEN_SIZE + 1];
   if (sodium_init() < 0)
-    return FAIL(PSLITE_SYSTEM, "libsodium cannot start");
+    return FAIL(error, PSLITE_SYSTEM, "libsodium cannot start");
   randombytes_buf(secret, sizeof secret);
   sodium_bin2hex(token, sizeof token, secret, sizeof secret);
   char made[9][2 * SETTING_TEXT_CAPACITY];
@@ -112,7 +113,7 @@ static void echo(void *context, pslite_request *request) {
 }
 
 /* `values` has room for the value and for its echo. */
-static pslite_status exchange(pslite_node *node, char *values) {
+static pslite_status exchange(pslite_node *node, char *values, struct error *error) {
   static const uint64_t key = 0;
   static const unsigned char seed[randombytes_SEEDBYTES];
   randombytes_buf_deterministic(values, VALUE_SIZE, seed);
@@ -134,7 +135,7 @@ static pslite_status exchange(pslite_node *node, char *values) {
   if (status == PSLITE_OK)
     status = pslite_wait_all(worker, PSLITE_FOREVER);
   if (status == PSLITE_OK && memcmp(values, transfer.out, VALUE_SIZE) != 0)
-    return FAIL(PSLITE_PROTOCOL, "a value came back changed");
+    return FAIL(error, PSLITE_PROTOCOL, "a value came back changed");
   return status;
 }
 
@@ -149,12 +150,13 @@ static void transfer_on(const struct settings *settings, const struct van_ops *v
   int holder = -1, port = 0;
   pslite_node *node = NULL;
   char *values = calloc(2, VALUE_SIZE);
-  pslite_status status =
-      values ? hold_port(&holder, &port) : FAIL(PSLITE_NO_MEMORY, "no memory for a value");
+  pslite_status status = values ? hold_port(&holder, &port, &thread_error)
+                                : FAIL(&thread_error, PSLITE_NO_MEMORY, "no memory for a value");
   if (status == PSLITE_OK)
-    status = start_node(settings, van, port, &node);
+    status = start_node(settings, van, port, &node, &thread_error);
   if (status == PSLITE_OK) {
-    conclude(trial, exchange(node, values) == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_FAILS);
+    conclude(trial,
+             exchange(node, values, &thread_error) == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_FAILS);
     if (trial->outcome == OUTCOME_WORKS && (van->reach & REGION_PINNED) &&
         settings->gpu_direct != GPU_DIRECT_OFF)
       gpus_try_rdma(gpus, node);

@@ -15,13 +15,14 @@ static struct lengths lengths_in(const struct call *call) {
 }
 
 /* Where the length of each key's value is to be written, if anywhere. */
-static pslite_status find_lengths(struct request *request, uint64_t **lengths) {
+static pslite_status find_lengths(struct request *request, uint64_t **lengths,
+                                  struct error *error) {
   *lengths = request->transfer.found_lengths;
   if (!request_sizes_answer(request))
     return PSLITE_OK;
-  pslite_status status =
-      memory_get_buffer(request->worker->node->memory,
-                        request->transfer.key_count * sizeof(uint64_t), &request->answer_lengths);
+  pslite_status status = memory_get_buffer(request->worker->node->memory,
+                                           request->transfer.key_count * sizeof(uint64_t),
+                                           &request->answer_lengths, error);
   *lengths = (uint64_t *)(void *)request->answer_lengths.address;
   return status;
 }
@@ -61,11 +62,12 @@ static void interleave(const struct request *request, struct reader *readers, ch
   }
 }
 
-static pslite_status merge_answers(struct request *request, char *out, uint64_t *lengths) {
+static pslite_status merge_answers(struct request *request, char *out, uint64_t *lengths,
+                                   struct error *error) {
   struct memory *memory = request->worker->node->memory;
   struct buffer buffer = {0};
   pslite_status status =
-      memory_get_buffer(memory, request->part_count * sizeof(struct reader), &buffer);
+      memory_get_buffer(memory, request->part_count * sizeof(struct reader), &buffer, error);
   if (status != PSLITE_OK)
     return status;
   struct reader *readers = (struct reader *)(void *)buffer.address;
@@ -85,7 +87,7 @@ static pslite_status merge_answers(struct request *request, char *out, uint64_t 
   return PSLITE_OK;
 }
 
-pslite_status request_assemble(struct request *request) {
+pslite_status request_assemble(struct request *request, struct error *error) {
   const pslite_transfer *transfer = &request->transfer;
   for (size_t i = 0; i < request->part_count; i++)
     request->answer_size += request->parts[i].call.answer_size;
@@ -93,11 +95,11 @@ pslite_status request_assemble(struct request *request) {
     return PSLITE_OK;
   bool is_ours = request_sizes_answer(request);
   if (!is_ours && request->answer_size > transfer->out_size)
-    return FAIL(PSLITE_WRONG_SIZE,
+    return FAIL(error, PSLITE_WRONG_SIZE,
                 "a pull failed: the servers' answers have %zu bytes, but `out` holds only %zu",
                 request->answer_size, transfer->out_size);
   uint64_t *lengths = NULL;
-  pslite_status status = find_lengths(request, &lengths);
+  pslite_status status = find_lengths(request, &lengths, error);
   if (status != PSLITE_OK)
     return status;
   if (!request->is_assembled) {
@@ -106,13 +108,13 @@ pslite_status request_assemble(struct request *request) {
     bool for_device = device_values_are_used(&request->device_out);
     bool is_built_here = is_ours || for_device;
     if (is_built_here && request->answer_size)
-      status =
-          memory_get_buffer(request->worker->node->memory, request->answer_size, &request->answer);
+      status = memory_get_buffer(request->worker->node->memory, request->answer_size,
+                                 &request->answer, error);
     if (status == PSLITE_OK)
-      status =
-          merge_answers(request, is_built_here ? request->answer.address : transfer->out, lengths);
+      status = merge_answers(request, is_built_here ? request->answer.address : transfer->out,
+                             lengths, error);
     if (status == PSLITE_OK && for_device)
-      status = request_deliver_to_device(request);
+      status = request_deliver_to_device(request, error);
   }
   if (status == PSLITE_OK && is_ours && transfer->found_lengths)
     memcpy(transfer->found_lengths, lengths, transfer->key_count * sizeof *lengths);

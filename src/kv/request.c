@@ -81,7 +81,8 @@ static void complete(struct task *task) {
   pslite_worker *worker = request->worker;
   if (UNLIKELY(request->ticket.failure.status != PSLITE_OK) && !request->is_watched) {
     spinlock_take(&worker->lock);
-    failure_record(&worker->unwatched, failure_report(&request->ticket.failure));
+    failure_record(&worker->unwatched, failure_report(&request->ticket.failure, &thread_error),
+                   pslite_last_error());
     spinlock_give(&worker->lock);
   }
   ticket_complete(&request->ticket);
@@ -109,6 +110,7 @@ static void name_applied_parts(const struct request *request) {
       first = request->parts[i].server;
   if (count)
     error_set(
+        &thread_error,
         "%s\n  %zu of this push's %zu parts succeeded, the first on server %d. Those keys have "
         "been pushed, so don't repeat them.",
         pslite_last_error(), count, request->part_count, first);
@@ -117,13 +119,13 @@ static void name_applied_parts(const struct request *request) {
 static void conclude(struct request *request) {
   struct task *task = &request->completing;
   const struct failure *failure = worst_failure(request);
-  pslite_status status = UNLIKELY(failure) ? failure_report(failure) : PSLITE_OK;
+  pslite_status status = UNLIKELY(failure) ? failure_report(failure, &thread_error) : PSLITE_OK;
   if (UNLIKELY(failure) && (request->operation & PSLITE_PUSH))
     name_applied_parts(request);
   if (status == PSLITE_OK && (request->operation & PSLITE_PULL))
-    status = request_assemble(request);
+    status = request_assemble(request, &thread_error);
   if (UNLIKELY(status != PSLITE_OK))
-    failure_record(&request->ticket.failure, status);
+    failure_record(&request->ticket.failure, status, pslite_last_error());
   put_working_buffers(request);
   task->run = complete;
   if (request->ticket.on_callback_thread)
@@ -222,25 +224,27 @@ static bool goes_to_own_node(const struct request *request) {
   return false;
 }
 
-static pslite_status prepare(struct request *request) {
+static pslite_status prepare(struct request *request, struct error *error) {
   if (LIKELY(!request->transfer.stream) && !device_in_use())
-    return request_split(request);
-  pslite_status status = request_open_device(request);
+    return request_split(request, error);
+  pslite_status status = request_open_device(request, error);
   if (status == PSLITE_OK)
-    status = request_split(request);
-  return status == PSLITE_OK && request->uses_device ? request_check_device(request) : status;
+    status = request_split(request, error);
+  return status == PSLITE_OK && request->uses_device ? request_check_device(request, error)
+                                                     : status;
 }
 
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
-                            const pslite_transfer *transfer, pslite_ticket **ticket) {
+                            const pslite_transfer *transfer, pslite_ticket **ticket,
+                            struct error *error) {
   struct request *request = take_request(worker);
   if (UNLIKELY(!request))
-    return FAIL(PSLITE_NO_MEMORY, "out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   request->transfer = *transfer;
   forget_unused_fields(&request->transfer, operation);
   request->operation = operation;
   request->answer_size = 0;
-  pslite_status status = prepare(request);
+  pslite_status status = prepare(request, error);
   if (UNLIKELY(status != PSLITE_OK)) {
     request->part_count = 0;
     put_working_buffers(request);
@@ -291,29 +295,30 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
 
 /* ---- Asking ---- */
 
-static pslite_status check_ended(pslite_ticket *ticket, const char *call) {
+static pslite_status check_ended(pslite_ticket *ticket, const char *call, struct error *error) {
   if (!ticket)
-    return FAIL(PSLITE_INVALID, "%s: the ticket is NULL", call);
-  pslite_status status = node_check(ticket->node, call);
+    return FAIL(error, PSLITE_INVALID, "%s: the ticket is NULL", call);
+  pslite_status status = node_check(ticket->node, call, error);
   if (status != PSLITE_OK)
     return status;
   if (ticket->kind != &request_kind)
-    return FAIL(PSLITE_INVALID, "%s: the ticket is not that of a push or a pull", call);
-  return ticket_has_ended(ticket) ? PSLITE_OK
-                                  : FAIL(PSLITE_PENDING, "%s: the request is in flight", call);
+    return FAIL(error, PSLITE_INVALID, "%s: the ticket is not that of a push or a pull", call);
+  return ticket_has_ended(ticket)
+             ? PSLITE_OK
+             : FAIL(error, PSLITE_PENDING, "%s: the request is in flight", call);
 }
 
 pslite_status pslite_get_pulled(pslite_ticket *ticket, const void **values, size_t *size,
                                 const uint64_t **lengths) {
-  pslite_status status = check_ended(ticket, __func__);
+  pslite_status status = check_ended(ticket, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
   const struct request *request = request_of(ticket);
   const pslite_transfer *transfer = &request->transfer;
   if (!(request->operation & PSLITE_PULL))
-    return FAIL(PSLITE_INVALID, "pslite_get_pulled: the request was a push");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_pulled: the request was a push");
   if (ticket->failure.status != PSLITE_OK)
-    return failure_report(&ticket->failure);
+    return failure_report(&ticket->failure, &thread_error);
   bool is_ours = request_sizes_answer(request);
   const uint64_t *theirs =
       transfer->found_lengths ? transfer->found_lengths : transfer->out_lengths;
@@ -327,14 +332,14 @@ pslite_status pslite_get_pulled(pslite_ticket *ticket, const void **values, size
 }
 
 pslite_status pslite_get_fate(pslite_ticket *ticket, int server, pslite_fate *fate) {
-  pslite_status status = check_ended(ticket, __func__);
+  pslite_status status = check_ended(ticket, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
   const struct request *request = request_of(ticket);
   if (!fate)
-    return FAIL(PSLITE_INVALID, "pslite_get_fate: `fate` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_fate: `fate` is NULL");
   if (server < 0 || (uint32_t)server >= request->worker->server_count)
-    return FAIL(PSLITE_INVALID, "pslite_get_fate: the job has no server %d", server);
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_fate: the job has no server %d", server);
   *fate = PSLITE_FATE_NOT_HANDLED;
   bool first = true;
   for (size_t i = 0; i < request->part_count; i++) {

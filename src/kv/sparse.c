@@ -141,7 +141,8 @@ static bool scatter_all(struct split *split, struct helper *helper, size_t room)
   if (!helper->key_count)
     return scatter_rest(split, 0, room);
   pthread_t thread;
-  bool has_thread = thread_start(&thread, "pslite-place", scatter_first, helper) == PSLITE_OK;
+  bool has_thread =
+      thread_start(&thread, "pslite-place", scatter_first, helper, &thread_error) == PSLITE_OK;
   bool fits = scatter_rest(split, helper->key_count, room);
   if (has_thread)
     pthread_join(thread, NULL);
@@ -171,7 +172,8 @@ bool split_sparse(struct split *split) {
   size_t most = helper.room + room;
   for (uint32_t route = 0; route < route_count; route++)
     split->shares[route] = (struct share){.keys = most, .values_size = most * split->values.each};
-  bool fits = split_get_layout(split) == PSLITE_OK && scatter_all(split, &helper, room);
+  bool fits =
+      split_get_layout(split, &thread_error) == PSLITE_OK && scatter_all(split, &helper, room);
   if (!fits) {
     memory_put_buffer(request->worker->node->memory, &request->layout);
     memset(split->shares, 0, route_count * sizeof *split->shares);

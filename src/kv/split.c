@@ -8,20 +8,22 @@
 #include <inttypes.h>
 #include <string.h>
 
-static pslite_status refuse_placement(const pslite_worker *worker, uint64_t key, int server) {
-  return FAIL(PSLITE_INVALID,
+static pslite_status refuse_placement(const pslite_worker *worker, uint64_t key, int server,
+                                      struct error *error) {
+  return FAIL(error, PSLITE_INVALID,
               "the placement function put key %" PRIu64
               " on server %d, but the servers are 0 to %u",
               key, server, worker->server_count - 1);
 }
 
-static inline pslite_status route_of(const pslite_worker *worker, uint64_t key, uint32_t *route) {
+static inline pslite_status route_of(const pslite_worker *worker, uint64_t key, uint32_t *route,
+                                     struct error *error) {
   uint32_t server = 0;
   if (worker->options.placement) {
     int chosen = worker->options.placement(worker->options.placement_context, key,
                                            (int)worker->server_count);
     if (UNLIKELY(chosen < 0 || (uint32_t)chosen >= worker->server_count))
-      return refuse_placement(worker, key, chosen);
+      return refuse_placement(worker, key, chosen, error);
     server = (uint32_t)chosen;
   } else {
     server = placement_server(key, worker->server_count);
@@ -86,7 +88,7 @@ static void make_only_part(struct request *request, uint32_t route) {
   slice(request, &request->only, route, &all);
 }
 
-static pslite_status find_owners(struct split *split) {
+static pslite_status find_owners(struct split *split, struct error *error) {
   const pslite_worker *worker = split->request->worker;
   const uint64_t *keys = split->transfer->keys;
   size_t count = split->transfer->key_count;
@@ -99,7 +101,7 @@ static pslite_status find_owners(struct split *split) {
   }
   pslite_status status = PSLITE_OK;
   for (size_t i = 0; i < count && status == PSLITE_OK; i++)
-    status = route_of(worker, keys[i], &owners[i]);
+    status = route_of(worker, keys[i], &owners[i], error);
   return status;
 }
 
@@ -260,24 +262,24 @@ static void list_pieces(struct split *split) {
 /* ---- The whole ---- */
 
 /* Gathered keys and values are built where the van can send them from, if the pool has room. */
-pslite_status split_get_layout(struct split *split) {
+pslite_status split_get_layout(struct split *split, struct error *error) {
   struct request *request = split->request;
   pslite_node *node = request->worker->node;
   size_t size = lay_out(split, NULL);
   unsigned reach = size > 64 * KIB ? transport_reach(node->worker) : 0;
   pslite_status status = PSLITE_OK;
   if (!reach || !memory_try_pool_buffer(node->memory, size, reach, &request->layout))
-    status = memory_get_buffer(node->memory, size, &request->layout);
+    status = memory_get_buffer(node->memory, size, &request->layout, error);
   if (status == PSLITE_OK)
     lay_out(split, request->layout.address);
   return status;
 }
 
-static pslite_status open_parts(struct split *split, bool is_sliced) {
+static pslite_status open_parts(struct split *split, bool is_sliced, struct error *error) {
   struct request *request = split->request;
   size_t parts_size = request->part_count * sizeof(struct part);
   pslite_status status =
-      memory_get_buffer(request->worker->node->memory, parts_size, &request->parts_buffer);
+      memory_get_buffer(request->worker->node->memory, parts_size, &request->parts_buffer, error);
   if (status != PSLITE_OK)
     return status;
   request->parts = memset(request->parts_buffer.address, 0, parts_size);
@@ -300,7 +302,7 @@ static void renumber_owners(struct split *split) {
       split->owners[i] = split->shares[split->owners[i]].part;
 }
 
-static pslite_status make_parts(struct split *split) {
+static pslite_status make_parts(struct split *split, struct error *error) {
   struct request *request = split->request;
   const pslite_transfer *transfer = split->transfer;
   bool is_sliced = split->runs == request->part_count;
@@ -312,9 +314,9 @@ static pslite_status make_parts(struct split *split) {
                           request_values_come_late(request);
   if (is_sliced)
     find_starts(split);
-  pslite_status status = is_sliced ? PSLITE_OK : split_get_layout(split);
+  pslite_status status = is_sliced ? PSLITE_OK : split_get_layout(split, error);
   if (status == PSLITE_OK)
-    status = open_parts(split, is_sliced);
+    status = open_parts(split, is_sliced, error);
   if (status != PSLITE_OK)
     return status;
   if (!is_sliced)
@@ -325,13 +327,13 @@ static pslite_status make_parts(struct split *split) {
   return PSLITE_OK;
 }
 
-static pslite_status split_by_route(struct request *request) {
+static pslite_status split_by_route(struct request *request, struct error *error) {
   const pslite_transfer *transfer = &request->transfer;
   size_t count = transfer->key_count;
   size_t owners_size = round_up(count * sizeof(uint32_t), CACHE_LINE);
   size_t shares_size = request->worker->route_count * sizeof(struct share);
-  pslite_status status =
-      memory_get_buffer(request->worker->node->memory, owners_size + shares_size, &request->owners);
+  pslite_status status = memory_get_buffer(request->worker->node->memory, owners_size + shares_size,
+                                           &request->owners, error);
   if (status != PSLITE_OK)
     return status;
   struct split split = {.request = request,
@@ -344,19 +346,19 @@ static pslite_status split_by_route(struct request *request) {
   if (split_sparse(&split)) {
     number_parts(&split);
     renumber_owners(&split);
-    return open_parts(&split, false);
+    return open_parts(&split, false, error);
   }
-  status = find_owners(&split);
+  status = find_owners(&split, error);
   if (status != PSLITE_OK)
     return status;
   count_shares(&split);
   if (request->part_count > 1)
-    return make_parts(&split);
+    return make_parts(&split, error);
   make_only_part(request, split.owners[0]);
   return PSLITE_OK;
 }
 
-pslite_status request_split(struct request *request) {
+pslite_status request_split(struct request *request, struct error *error) {
   const pslite_worker *worker = request->worker;
   size_t count = request->transfer.key_count;
   request->part_count = 0;
@@ -364,9 +366,9 @@ pslite_status request_split(struct request *request) {
   if (UNLIKELY(count == 0))
     return PSLITE_OK;
   if (count > 1 && (worker->route_count > 1 || worker->options.placement))
-    return split_by_route(request);
+    return split_by_route(request, error);
   uint32_t route = 0;
-  pslite_status status = route_of(worker, request->transfer.keys[0], &route);
+  pslite_status status = route_of(worker, request->transfer.keys[0], &route, error);
   if (LIKELY(status == PSLITE_OK))
     make_only_part(request, route);
   return status;

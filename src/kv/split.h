@@ -2,6 +2,7 @@
 #ifndef PSLITE_KV_SPLIT_H
 #define PSLITE_KV_SPLIT_H
 
+#include "base/error.h"
 #include "kv/worker.h"
 
 /* A shorter run costs less to copy than to send in a frame of its own. */
@@ -31,7 +32,7 @@ struct split {
 };
 
 /* split.c: gets `request->layout` for shares of these sizes, and points each share into it. */
-pslite_status split_get_layout(struct split *split);
+pslite_status split_get_layout(struct split *split, struct error *error);
 
 /* sparse.c: gathers the keys and values of a sparse request, and counts each share's keys. False,
  * with nothing changed, for any other request. */

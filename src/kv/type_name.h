@@ -10,10 +10,10 @@
 
 /* Checks and copies the `type` of a public call's options. NULL gives an empty name. */
 static inline pslite_status type_name_read(const char *given, const char *call,
-                                           struct wire_type_name *type) {
+                                           struct wire_type_name *type, struct error *error) {
   *type = (struct wire_type_name){0};
   if (given && !text_is_word(given, sizeof type->text))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "%s: `type` is %s, but must be up to %zu printable characters without spaces", call,
                 text_quote(given).text, sizeof type->text - 1);
   if (given)

@@ -27,22 +27,22 @@ bool worker_blocks_own_handler(const pslite_worker *worker) {
   return service && (service->flags & PSLITE_CALLBACK_THREAD);
 }
 
-static pslite_status wait_all(pslite_worker *worker, int64_t deadline) {
+static pslite_status wait_all(pslite_worker *worker, int64_t deadline, struct error *error) {
   atomic_fetch_add(&worker->waiters, 1);
   bool idle = node_wait(worker->node, !completes_on_executor(worker), is_idle, worker, deadline);
   atomic_fetch_sub(&worker->waiters, 1);
   if (!idle)
-    return FAIL(PSLITE_PENDING, "%zu requests are still in flight",
+    return FAIL(error, PSLITE_PENDING, "%zu requests are still in flight",
                 atomic_load(&worker->in_flight));
   spinlock_take(&worker->lock);
-  pslite_status status = failure_report(&worker->unwatched);
+  pslite_status status = failure_report(&worker->unwatched, error);
   failure_clear(&worker->unwatched);
   spinlock_give(&worker->lock);
   return status;
 }
 
-static pslite_status finish_worker(struct node_part *part) {
-  return wait_all(CONTAINER_OF(part, pslite_worker, part), NEVER);
+static pslite_status finish_worker(struct node_part *part, struct error *error) {
+  return wait_all(CONTAINER_OF(part, pslite_worker, part), NEVER, error);
 }
 
 static bool worker_is_idle(struct node_part *part) {
@@ -91,41 +91,44 @@ static const char *placement_name(pslite_placement placement) {
 }
 
 /* With one server every placement is the same. */
-static pslite_status agree_on_placement(pslite_node *node, const pslite_worker_options *options) {
+static pslite_status agree_on_placement(pslite_node *node, const pslite_worker_options *options,
+                                        struct error *error) {
   const char *name = placement_name(options->placement);
   if (node->settings.server_count == 1 || !name)
     return PSLITE_OK;
-  pslite_status status = control_declare(node->control, options->app, name);
-  return status == PSLITE_OK ? status : FAIL(status, "pslite_worker_open: %s", pslite_last_error());
+  pslite_status status = control_declare(node->control, options->app, name, error);
+  return status == PSLITE_OK ? status : FAIL(error, status, "pslite_worker_open: %s", error->text);
 }
 
 pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *given,
                                  pslite_worker **opened) {
   if (!opened)
-    return FAIL(PSLITE_INVALID, "pslite_worker_open: `worker` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_worker_open: `worker` is NULL");
   *opened = NULL;
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   pslite_worker_options options;
   if (status == PSLITE_OK)
-    status = sized_read(&options, sizeof options, given, "pslite_worker_options");
+    status = sized_read(&options, sizeof options, given, "pslite_worker_options", &thread_error);
   if (status != PSLITE_OK)
     return status;
   if (!node->worker)
-    return FAIL(PSLITE_INVALID,
+    return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_worker_open: this node is no worker. Check pslite_roles first");
   if (!node->settings.server_count)
-    return FAIL(PSLITE_INVALID, "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
+    return FAIL(&thread_error, PSLITE_INVALID,
+                "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
   if (options.flags & ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_FAIL_TOGETHER))
-    return FAIL(PSLITE_INVALID, "pslite_worker_open: unknown flags %#x", options.flags);
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_worker_open: unknown flags %#x",
+                options.flags);
   struct wire_type_name type;
-  status = type_name_read(options.type, __func__, &type);
+  status = type_name_read(options.type, __func__, &type, &thread_error);
   if (status == PSLITE_OK)
-    status = agree_on_placement(node, &options);
+    status = agree_on_placement(node, &options, &thread_error);
   if (status != PSLITE_OK)
     return status;
   pslite_worker *worker = calloc(1, sizeof *worker);
   if (!worker)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
   worker->part = (struct node_part){.finish = finish_worker,
                                     .is_idle = worker_is_idle,
                                     .server_changed = tell_of_server,
@@ -138,25 +141,26 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
     worker->options.placement = NULL;
   if (!list_routes(worker)) {
     destroy_worker(&worker->part);
-    return FAIL(PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
   }
   node_adopt(node, &worker->part);
   *opened = worker;
   return PSLITE_OK;
 }
 
-static pslite_status check_worker(const pslite_worker *worker, const char *call) {
-  return LIKELY(worker) ? node_check(worker->node, call)
-                        : FAIL(PSLITE_INVALID, "%s: the worker is NULL", call);
+static pslite_status check_worker(const pslite_worker *worker, const char *call,
+                                  struct error *error) {
+  return LIKELY(worker) ? node_check(worker->node, call, error)
+                        : FAIL(error, PSLITE_INVALID, "%s: the worker is NULL", call);
 }
 
 pslite_status pslite_wait_all(pslite_worker *worker, double seconds) {
-  pslite_status status = check_worker(worker, __func__);
+  pslite_status status = check_worker(worker, __func__, &thread_error);
   if (status == PSLITE_OK && !is_idle(worker))
     status = node_check_wait(worker->node,
                              completes_on_executor(worker) || worker_blocks_own_handler(worker),
-                             seconds, __func__);
-  return status == PSLITE_OK ? wait_all(worker, clock_after(seconds)) : status;
+                             seconds, __func__, &thread_error);
+  return status == PSLITE_OK ? wait_all(worker, clock_after(seconds), &thread_error) : status;
 }
 
 /* ---- Issuing ---- */
@@ -168,48 +172,50 @@ struct side_names {
 
 static pslite_status check_side(const char *call, const struct side_names *names,
                                 const void *buffer, size_t size, const uint64_t *lengths,
-                                size_t key_count) {
+                                size_t key_count, struct error *error) {
   if (UNLIKELY(size && !buffer))
-    return FAIL(PSLITE_INVALID, "%s: `%s` is NULL, but `%s` is %zu", call, names->buffer,
+    return FAIL(error, PSLITE_INVALID, "%s: `%s` is NULL, but `%s` is %zu", call, names->buffer,
                 names->size, size);
   if (UNLIKELY(size > WIRE_MAX_VALUE_SIZE))
-    return FAIL(PSLITE_INVALID, "%s: `%s` is %zu, beyond the limit of 16 TiB", call, names->size,
-                size);
+    return FAIL(error, PSLITE_INVALID, "%s: `%s` is %zu, beyond the limit of 16 TiB", call,
+                names->size, size);
   if (lengths && !lengths_add_up(lengths, key_count, size))
-    return FAIL(PSLITE_INVALID, "%s: the %zu `%s` don't add up to `%s`, %zu", call, key_count,
-                names->lengths, names->size, size);
+    return FAIL(error, PSLITE_INVALID, "%s: the %zu `%s` don't add up to `%s`, %zu", call,
+                key_count, names->lengths, names->size, size);
   if (!lengths && key_count != 1 && (key_count ? size % key_count : size))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "%s: `%s`, %zu, is no multiple of the %zu keys. Give `%s` for values that differ",
                 call, names->size, size, key_count, names->lengths);
   return PSLITE_OK;
 }
 
 static pslite_status check_transfer(const char *call, unsigned operation,
-                                    const pslite_transfer *transfer, bool is_watched) {
+                                    const pslite_transfer *transfer, bool is_watched,
+                                    struct error *error) {
   static const struct side_names pushed = {"values", "values_size", "lengths"};
   static const struct side_names pulled = {"out", "out_size", "out_lengths"};
   size_t count = transfer->key_count;
   if (UNLIKELY(count && !transfer->keys))
-    return FAIL(PSLITE_INVALID, "%s: `keys` is NULL, but `key_count` is %zu", call, count);
+    return FAIL(error, PSLITE_INVALID, "%s: `keys` is NULL, but `key_count` is %zu", call, count);
   if (UNLIKELY(count > WIRE_MAX_KEYS))
-    return FAIL(PSLITE_LIMIT, "%s: a request has at most %zu keys, not %zu. Split it", call,
+    return FAIL(error, PSLITE_LIMIT, "%s: a request has at most %zu keys, not %zu. Split it", call,
                 WIRE_MAX_KEYS, count);
   if (UNLIKELY(!(transfer->deadline >= 0)))
-    return FAIL(PSLITE_INVALID, "%s: `deadline` is %g, but must be seconds from now, or 0 for none",
-                call, transfer->deadline);
+    return FAIL(error, PSLITE_INVALID,
+                "%s: `deadline` is %g, but must be seconds from now, or 0 for none", call,
+                transfer->deadline);
   pslite_status status = PSLITE_OK;
   if (operation & PSLITE_PUSH)
     status = check_side(call, &pushed, transfer->values, transfer->values_size, transfer->lengths,
-                        count);
+                        count, error);
   if (status != PSLITE_OK || !(operation & PSLITE_PULL))
     return status;
   if (UNLIKELY(operation == PSLITE_PULL && transfer->values && !transfer->out && !is_watched))
-    return FAIL(PSLITE_INVALID, "%s: a pull's buffer is `out`, not `values`", call);
+    return FAIL(error, PSLITE_INVALID, "%s: a pull's buffer is `out`, not `values`", call);
   if (UNLIKELY(transfer->found_lengths && transfer->out_lengths))
-    return FAIL(PSLITE_INVALID, "%s: give `out_lengths` or `found_lengths`, not both", call);
+    return FAIL(error, PSLITE_INVALID, "%s: give `out_lengths` or `found_lengths`, not both", call);
   return check_side(call, &pulled, transfer->out, transfer->out_size, transfer->out_lengths,
-                    transfer->found_lengths ? 1 : count);
+                    transfer->found_lengths ? 1 : count, error);
 }
 
 static bool has_caught_up(void *context) {
@@ -237,39 +243,40 @@ static void hold_back(pslite_worker *worker) {
 }
 
 static pslite_status issue(const char *call, pslite_worker *worker, unsigned operation,
-                           const pslite_transfer *given, pslite_ticket **ticket) {
+                           const pslite_transfer *given, pslite_ticket **ticket,
+                           struct error *error) {
   if (ticket)
     *ticket = NULL;
-  pslite_status status = check_worker(worker, call);
+  pslite_status status = check_worker(worker, call, error);
   if (UNLIKELY(status != PSLITE_OK))
     return status;
   if (UNLIKELY(!given))
-    return FAIL(PSLITE_INVALID, "%s: the transfer is NULL", call);
+    return FAIL(error, PSLITE_INVALID, "%s: the transfer is NULL", call);
   pslite_transfer transfer;
-  status = sized_read(&transfer, sizeof transfer, given, "pslite_transfer");
+  status = sized_read(&transfer, sizeof transfer, given, "pslite_transfer", error);
   if (status == PSLITE_OK)
-    status = check_transfer(call, operation, &transfer, ticket || transfer.callback);
+    status = check_transfer(call, operation, &transfer, ticket || transfer.callback, error);
   if (UNLIKELY(status != PSLITE_OK))
     return status;
   if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))
-    return FAIL(PSLITE_FINISHED, "%s: this node has finished", call);
+    return FAIL(error, PSLITE_FINISHED, "%s: this node has finished", call);
   if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->route_count))
     hold_back(worker);
-  status = request_issue(worker, operation, &transfer, ticket);
-  return LIKELY(status == PSLITE_OK) ? status : FAIL(status, "%s: %s", call, pslite_last_error());
+  status = request_issue(worker, operation, &transfer, ticket, error);
+  return LIKELY(status == PSLITE_OK) ? status : FAIL(error, status, "%s: %s", call, error->text);
 }
 
 pslite_status pslite_push(pslite_worker *worker, const pslite_transfer *transfer,
                           pslite_ticket **ticket) {
-  return issue(__func__, worker, PSLITE_PUSH, transfer, ticket);
+  return issue(__func__, worker, PSLITE_PUSH, transfer, ticket, &thread_error);
 }
 
 pslite_status pslite_pull(pslite_worker *worker, const pslite_transfer *transfer,
                           pslite_ticket **ticket) {
-  return issue(__func__, worker, PSLITE_PULL, transfer, ticket);
+  return issue(__func__, worker, PSLITE_PULL, transfer, ticket, &thread_error);
 }
 
 pslite_status pslite_push_pull(pslite_worker *worker, const pslite_transfer *transfer,
                                pslite_ticket **ticket) {
-  return issue(__func__, worker, PSLITE_PUSH | PSLITE_PULL, transfer, ticket);
+  return issue(__func__, worker, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, &thread_error);
 }

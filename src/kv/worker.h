@@ -2,6 +2,7 @@
 #ifndef PSLITE_KV_WORKER_H
 #define PSLITE_KV_WORKER_H
 
+#include "base/error.h"
 #include "node/node.h"
 #include "node/ticket.h"
 #include "pslite/compose.h"
@@ -107,21 +108,23 @@ static inline uint64_t length_at(struct lengths lengths, size_t index) {
 bool worker_blocks_own_handler(const pslite_worker *worker);
 
 /* split.c: makes the parts, and fills in their calls' routes and buffers. */
-pslite_status request_split(struct request *request);
+pslite_status request_split(struct request *request, struct error *error);
 
 /* assemble.c: after every part of a pull has succeeded, puts the answer in the caller's order. */
-pslite_status request_assemble(struct request *request);
+pslite_status request_assemble(struct request *request, struct error *error);
 
 /* device.c: the first before the split; the others only with `uses_device`, in this order. */
-pslite_status request_open_device(struct request *request);
-pslite_status request_check_device(struct request *request);
+pslite_status request_open_device(struct request *request, struct error *error);
+pslite_status request_check_device(struct request *request, struct error *error);
 void request_describe_device(struct request *request, struct call *call);
-pslite_status request_deliver_to_device(struct request *request); /* from `answer` */
+pslite_status request_deliver_to_device(struct request *request,
+                                        struct error *error); /* from `answer` */
 void request_close_device(struct request *request);
 
 /* request.c */
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
-                            const pslite_transfer *transfer, pslite_ticket **ticket);
+                            const pslite_transfer *transfer, pslite_ticket **ticket,
+                            struct error *error);
 void requests_free(pslite_worker *worker);
 
 #endif

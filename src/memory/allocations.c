@@ -41,7 +41,8 @@ static bool make_room(struct allocations *allocations) {
   return true;
 }
 
-pslite_status allocations_add(struct allocations *allocations, const struct buffer *buffer) {
+pslite_status allocations_add(struct allocations *allocations, const struct buffer *buffer,
+                              struct error *error) {
   pthread_mutex_lock(&allocations->lock);
   bool room = make_room(allocations);
   if (room) {
@@ -50,7 +51,8 @@ pslite_status allocations_add(struct allocations *allocations, const struct buff
     allocations->count++;
   }
   pthread_mutex_unlock(&allocations->lock);
-  return room ? PSLITE_OK : FAIL(PSLITE_NO_MEMORY, "out of memory for the table of allocations");
+  return room ? PSLITE_OK
+              : FAIL(error, PSLITE_NO_MEMORY, "out of memory for the table of allocations");
 }
 
 /* Places anew the buffers that follow the slot, since a search would stop at the gap. */

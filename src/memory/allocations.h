@@ -2,6 +2,7 @@
 #ifndef PSLITE_MEMORY_ALLOCATIONS_H
 #define PSLITE_MEMORY_ALLOCATIONS_H
 
+#include "base/error.h"
 #include "memory/memory.h"
 
 #include <pthread.h>
@@ -20,7 +21,8 @@ void allocations_destroy(struct allocations *allocations,
                          void (*release)(void *context, const struct buffer *buffer),
                          void *context);
 
-pslite_status allocations_add(struct allocations *allocations, const struct buffer *buffer);
+pslite_status allocations_add(struct allocations *allocations, const struct buffer *buffer,
+                              struct error *error);
 
 /* False if no buffer starts at `address`. */
 bool allocations_remove(struct allocations *allocations, const void *address,

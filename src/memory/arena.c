@@ -38,12 +38,13 @@ static void flip_bits(uint64_t *bits, size_t from, size_t count) {
   }
 }
 
-pslite_status arena_init(struct arena *arena, struct region *region, size_t offset, size_t size) {
+pslite_status arena_init(struct arena *arena, struct region *region, size_t offset, size_t size,
+                         struct error *error) {
   *arena = (struct arena){.region = region, .base = region->address + offset, .size = size};
   arena->taken = calloc(2 * word_count(arena), sizeof *arena->taken);
   if (!arena->taken) {
     *arena = (struct arena){0};
-    return FAIL(PSLITE_NO_MEMORY, "out of memory for the map of a slab of %s",
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory for the map of a slab of %s",
                 size_text(size).text);
   }
   arena->parked = arena->taken + word_count(arena);

@@ -3,6 +3,7 @@
 #ifndef PSLITE_MEMORY_ARENA_H
 #define PSLITE_MEMORY_ARENA_H
 
+#include "base/error.h"
 #include "memory/region.h"
 #include "pslite/status.h"
 
@@ -21,7 +22,8 @@ struct arena {
 };
 
 /* `offset` and `size` are multiples of CHUNK_SIZE. */
-pslite_status arena_init(struct arena *arena, struct region *region, size_t offset, size_t size);
+pslite_status arena_init(struct arena *arena, struct region *region, size_t offset, size_t size,
+                         struct error *error);
 
 /* Harmless for a zeroed arena. */
 void arena_destroy(struct arena *arena);

@@ -54,7 +54,7 @@ void exposures_destroy(struct exposures *exposures) {
 static struct exposure *add(struct exposures *exposures, const void *address, size_t size) {
   struct exposure *exposure = calloc(1, sizeof *exposure);
   if (!exposure) {
-    error_set("out of memory while registering %s on a GPU", size_text(size).text);
+    error_set(&thread_error, "out of memory while registering %s on a GPU", size_text(size).text);
     return NULL;
   }
   exposure->address = (char *)address;
@@ -67,7 +67,7 @@ static struct exposure *add(struct exposures *exposures, const void *address, si
 
 /* `fd` is a dma-buf of the range, or -1. */
 static pslite_status pin(struct exposures *exposures, char *address, size_t size, int fd,
-                         struct region **pinned) {
+                         struct region **pinned, struct error *error) {
   struct registry *registry = exposures->registry;
   pthread_mutex_lock(exposures->changes);
   struct region *region = registry_add_range(registry, address, size);
@@ -79,41 +79,42 @@ static pslite_status pin(struct exposures *exposures, char *address, size_t size
   }
   if (region)
     region_drop(region);
-  return FAIL(PSLITE_UNAVAILABLE, "%s failed for %s of GPU memory: %s",
+  return FAIL(error, PSLITE_UNAVAILABLE, "%s failed for %s of GPU memory: %s",
               fd >= 0 ? registry->registrar.dmabuf_call : registry->registrar.call,
               size_text(size).text, errno_text(number).text);
 }
 
 /* A dma-buf has whole pages, and the registration keeps it alive. */
 static pslite_status pin_by(struct exposures *exposures, enum direct_way way, int device,
-                            char *address, size_t size, struct region **region) {
+                            char *address, size_t size, struct region **region,
+                            struct error *error) {
   if (way == BY_PEERMEM)
-    return pin(exposures, address, size, -1, region);
+    return pin(exposures, address, size, -1, region, error);
   if (!exposures->registry->registrar.pin_dmabuf)
-    return FAIL(PSLITE_UNAVAILABLE, "libibverbs has no ibv_reg_dmabuf_mr");
+    return FAIL(error, PSLITE_UNAVAILABLE, "libibverbs has no ibv_reg_dmabuf_mr");
   char *start = address - (uintptr_t)address % pages_size();
   size = pages_spanned(address, size);
   int fd = -1;
-  pslite_status status = device_export_dmabuf(device, start, size, &fd);
+  pslite_status status = device_export_dmabuf(device, start, size, &fd, error);
   if (status != PSLITE_OK)
     return status;
-  status = pin(exposures, start, size, fd, region);
+  status = pin(exposures, start, size, fd, region, error);
   close(fd);
   return status;
 }
 
 static pslite_status try_way(struct exposures *exposures, enum direct_way way, int device,
-                             const struct direct_trial *trial) {
+                             const struct direct_trial *trial, struct error *error) {
   char *scratch = NULL;
   struct region *region = NULL;
-  pslite_status status = device_allocate(device, TRIAL_SIZE, &scratch);
+  pslite_status status = device_allocate(device, TRIAL_SIZE, &scratch, error);
   if (status == PSLITE_OK)
-    status = pin_by(exposures, way, device, scratch, TRIAL_SIZE, &region);
+    status = pin_by(exposures, way, device, scratch, TRIAL_SIZE, &region, error);
   if (status != PSLITE_OK)
-    error_set("%s. %s", pslite_last_error(),
+    error_set(error, "%s. %s", error->text,
               way == BY_DMABUF ? DEVICE_DMABUF_FIX : DEVICE_PEERMEM_FIX);
   else
-    status = trial->run(trial->context, device, (struct span){scratch, TRIAL_SIZE, region});
+    status = trial->run(trial->context, device, (struct span){scratch, TRIAL_SIZE, region}, error);
   if (region)
     region_drop(region);
   device_free(device, scratch);
@@ -121,18 +122,18 @@ static pslite_status try_way(struct exposures *exposures, enum direct_way way, i
 }
 
 static pslite_status check_way(struct exposures *exposures, enum direct_way way, int device,
-                               const struct direct_trial *trial) {
+                               const struct direct_trial *trial, struct error *error) {
   struct verdict *verdict = &exposures->verdicts[device][way];
   if (!verdict->is_known) {
     verdict->is_known = true;
-    pslite_status status = try_way(exposures, way, device, trial);
+    pslite_status status = try_way(exposures, way, device, trial, error);
     if (status != PSLITE_OK)
-      failure_record(&verdict->failure, status);
+      failure_record(&verdict->failure, status, error->text);
     else if (way == BY_DMABUF)
       log_write(exposures->log, PSLITE_LOG_INFO, "GPU %d uses GPUDirect RDMA through dma-buf",
                 device);
   }
-  return failure_report(&verdict->failure);
+  return failure_report(&verdict->failure, error);
 }
 
 /* Frees the GPU's window on the bus of what no transfer is using. */
@@ -151,45 +152,46 @@ static bool make_room(struct exposures *exposures) {
 
 static pslite_status expose_by(struct exposures *exposures, enum direct_way way,
                                const struct device_buffer *buffer, struct exposure *exposure,
-                               const struct direct_trial *trial) {
+                               const struct direct_trial *trial, struct error *error) {
   int device = buffer->device;
-  pslite_status status = check_way(exposures, way, device, trial);
+  pslite_status status = check_way(exposures, way, device, trial, error);
   if (status != PSLITE_OK)
     return status;
   struct region *region = NULL;
-  status = pin_by(exposures, way, device, exposure->address, exposure->size, &region);
+  status = pin_by(exposures, way, device, exposure->address, exposure->size, &region, error);
   /* Such buffers are short-lived, and each refusal would cost the others their registrations. */
   if (status != PSLITE_OK && buffer->kind == DEVICE_POOLED)
-    return FAIL(status, "%s. The driver may keep %s from adapters. Use cudaMalloc",
-                pslite_last_error(), device_kind_name(buffer->kind));
+    return FAIL(error, status, "%s. The driver may keep %s from adapters. Use cudaMalloc",
+                error->text, device_kind_name(buffer->kind));
   if (status != PSLITE_OK && make_room(exposures))
-    status = pin_by(exposures, way, device, exposure->address, exposure->size, &region);
+    status = pin_by(exposures, way, device, exposure->address, exposure->size, &region, error);
   exposure->region = region;
   return status == PSLITE_OK
              ? status
-             : FAIL(status,
+             : FAIL(error, status,
                     "%s. If the GPU's BAR1 is full (nvidia-smi -q -d MEMORY), use smaller "
                     "allocations, or enable Resizable BAR",
-                    pslite_last_error());
+                    error->text);
 }
 
 static pslite_status expose(struct exposures *exposures, const struct device_buffer *buffer,
-                            struct exposure *exposure, const struct direct_trial *trial) {
+                            struct exposure *exposure, const struct direct_trial *trial,
+                            struct error *error) {
   int device = buffer->device;
-  pslite_status status = device_check_direct(device);
+  pslite_status status = device_check_direct(device, error);
   if (status != PSLITE_OK)
     return status;
   device_expose(buffer);
-  if (expose_by(exposures, BY_DMABUF, buffer, exposure, trial) == PSLITE_OK)
+  if (expose_by(exposures, BY_DMABUF, buffer, exposure, trial, error) == PSLITE_OK)
     return PSLITE_OK;
   char first[ERROR_CAPACITY / 2] = "";
-  text_append(first, sizeof first, "%s", pslite_last_error());
+  text_append(first, sizeof first, "%s", error->text);
   bool is_news = !exposures->verdicts[device][BY_PEERMEM].is_known;
-  if (expose_by(exposures, BY_PEERMEM, buffer, exposure, trial) != PSLITE_OK)
-    return FAIL(PSLITE_UNAVAILABLE,
+  if (expose_by(exposures, BY_PEERMEM, buffer, exposure, trial, error) != PSLITE_OK)
+    return FAIL(error, PSLITE_UNAVAILABLE,
                 "GPUDirect RDMA does not work on GPU %d.\n  Through dma-buf: %s\n  Through "
                 "nvidia-peermem: %s",
-                device, first, pslite_last_error());
+                device, first, error->text);
   log_write(exposures->log, is_news ? PSLITE_LOG_INFO : PSLITE_LOG_DEBUG,
             "GPU %d uses GPUDirect RDMA through nvidia-peermem, not dma-buf: %s", device, first);
   return PSLITE_OK;
@@ -241,10 +243,10 @@ static struct exposure *add_allocation(struct exposures *exposures,
 
 static pslite_status get_locked(struct exposures *exposures, const struct device_buffer *buffer,
                                 struct span wanted, const struct direct_trial *trial,
-                                struct region **region) {
+                                struct region **region, struct error *error) {
   struct exposure *exposure = find(exposures, buffer, wanted);
   if (!exposure && buffer->kind == DEVICE_MAPPED)
-    return FAIL(PSLITE_UNAVAILABLE,
+    return FAIL(error, PSLITE_UNAVAILABLE,
                 "%s may be remapped unseen, so GPUDirect RDMA uses it only between "
                 "pslite_register and pslite_deregister. Register it, or use cudaMalloc",
                 device_kind_name(buffer->kind));
@@ -254,10 +256,10 @@ static pslite_status get_locked(struct exposures *exposures, const struct device
   list_append(&exposures->entries, &exposure->entry);
   exposure->idle_trims = 0;
   if (!exposure->region && exposure->refusal.status == PSLITE_OK &&
-      expose(exposures, buffer, exposure, trial) != PSLITE_OK)
-    failure_record(&exposure->refusal, PSLITE_UNAVAILABLE);
+      expose(exposures, buffer, exposure, trial, error) != PSLITE_OK)
+    failure_record(&exposure->refusal, PSLITE_UNAVAILABLE, error->text);
   if (!exposure->region)
-    return failure_report(&exposure->refusal);
+    return failure_report(&exposure->refusal, error);
   region_hold(exposure->region);
   *region = exposure->region;
   return PSLITE_OK;
@@ -265,15 +267,15 @@ static pslite_status get_locked(struct exposures *exposures, const struct device
 
 pslite_status exposures_get(struct exposures *exposures, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,
-                            struct region **region) {
+                            struct region **region, struct error *error) {
   *region = NULL;
   if (!exposures->registry->attached)
-    return FAIL(PSLITE_UNAVAILABLE, "no RDMA device is open");
+    return FAIL(error, PSLITE_UNAVAILABLE, "no RDMA device is open");
   if (buffer->kind == DEVICE_MANAGED)
-    return FAIL(PSLITE_UNAVAILABLE,
+    return FAIL(error, PSLITE_UNAVAILABLE,
                 "managed memory moves, so an adapter can't reach it. Use cudaMalloc");
   pthread_mutex_lock(&exposures->lock);
-  pslite_status status = get_locked(exposures, buffer, wanted, trial, region);
+  pslite_status status = get_locked(exposures, buffer, wanted, trial, region, error);
   pthread_mutex_unlock(&exposures->lock);
   return status;
 }

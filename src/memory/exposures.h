@@ -3,6 +3,7 @@
 #ifndef PSLITE_MEMORY_EXPOSURES_H
 #define PSLITE_MEMORY_EXPOSURES_H
 
+#include "base/error.h"
 #include "memory/registry.h"
 
 enum direct_way { BY_DMABUF, BY_PEERMEM, DIRECT_WAY_COUNT };
@@ -27,7 +28,7 @@ void exposures_destroy(struct exposures *exposures);
 /* See memory_expose. */
 pslite_status exposures_get(struct exposures *exposures, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,
-                            struct region **region);
+                            struct region **region, struct error *error);
 
 /* The caller promises that a range keeps its backing, or ends the promise; false if it made none.
  */

@@ -55,7 +55,7 @@ static bool make_room(struct index *index) {
   return true;
 }
 
-pslite_status index_add(struct index *index, struct region *region) {
+pslite_status index_add(struct index *index, struct region *region, struct error *error) {
   pthread_rwlock_wrlock(&index->lock);
   bool room = make_room(index);
   if (room) {
@@ -66,7 +66,7 @@ pslite_status index_add(struct index *index, struct region *region) {
     update_from(index, position);
   }
   pthread_rwlock_unlock(&index->lock);
-  return room ? PSLITE_OK : FAIL(PSLITE_NO_MEMORY, "out of memory for the index of regions");
+  return room ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory for the index of regions");
 }
 
 static void remove_entry(struct index *index, const struct region *region) {

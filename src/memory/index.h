@@ -2,6 +2,7 @@
 #ifndef PSLITE_MEMORY_INDEX_H
 #define PSLITE_MEMORY_INDEX_H
 
+#include "base/error.h"
 #include "memory/region.h"
 #include "pslite/status.h"
 
@@ -27,7 +28,7 @@ void index_init(struct index *index);
 void index_destroy(struct index *index);
 
 /* The index takes no reference: remove a region before dropping it. */
-pslite_status index_add(struct index *index, struct region *region);
+pslite_status index_add(struct index *index, struct region *region, struct error *error);
 void index_remove(struct index *index, struct region *region);
 
 /* See memory_find. */

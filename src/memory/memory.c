@@ -45,11 +45,11 @@ static void forget_refusals(struct memory *memory) {
 }
 
 pslite_status memory_create(const struct settings *settings, struct log *log,
-                            struct memory **memory) {
+                            struct memory **memory, struct error *error) {
   struct memory *made = aligned_alloc(_Alignof(struct memory), sizeof *made);
   *memory = made;
   if (!made)
-    return FAIL(PSLITE_NO_MEMORY, "out of memory for a node's pool");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory for a node's pool");
   memset(made, 0, sizeof *made);
   pthread_mutex_init(&made->changes, NULL);
   made->log = log;
@@ -138,18 +138,18 @@ void memory_set_aside(struct memory *memory, size_t size) {
   forget_refusals(memory);
 }
 
-static pslite_status pin_van_slab(struct memory *memory, struct region *slab) {
+static pslite_status pin_van_slab(struct memory *memory, struct region *slab, struct error *error) {
   if (!memory->registry.attached)
-    return FAIL(PSLITE_UNAVAILABLE, "can't pin a slab: no device is open");
+    return FAIL(error, PSLITE_UNAVAILABLE, "can't pin a slab: no device is open");
   int number = region_commit(slab, 0, slab->size);
   if (number)
-    return FAIL(PSLITE_NO_MEMORY, "fallocate failed for a slab of %s: %s",
+    return FAIL(error, PSLITE_NO_MEMORY, "fallocate failed for a slab of %s: %s",
                 size_text(slab->size).text, errno_text(number).text);
   number = registry_pin(&memory->registry, slab);
   if (number) {
     char why[REFUSAL_CAPACITY];
     refusal_explain_pin(&memory->budget, slab->size, number, why, sizeof why);
-    return FAIL(PSLITE_UNAVAILABLE, "%s", why);
+    return FAIL(error, PSLITE_UNAVAILABLE, "%s", why);
   }
   /* A van's private slab comes before its other one, without which the pool would seem smaller. */
   if (!region_has(slab, REGION_PRIVATE))
@@ -158,14 +158,14 @@ static pslite_status pin_van_slab(struct memory *memory, struct region *slab) {
 }
 
 pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned traits,
-                               struct region **slab) {
+                               struct region **slab, struct error *error) {
   *slab = NULL;
   if (!size || size > PAGES_MAX_SIZE)
-    return FAIL(PSLITE_INVALID, "can't make a slab of %zu bytes", size);
+    return FAIL(error, PSLITE_INVALID, "can't make a slab of %zu bytes", size);
   pthread_mutex_lock(&memory->changes);
-  pslite_status status = registry_add_slab(&memory->registry, size, traits, true, slab);
+  pslite_status status = registry_add_slab(&memory->registry, size, traits, true, slab, error);
   if (status == PSLITE_OK && (traits & REGION_PINNED))
-    status = pin_van_slab(memory, *slab);
+    status = pin_van_slab(memory, *slab, error);
   pthread_mutex_unlock(&memory->changes);
   if (status != PSLITE_OK && *slab) {
     region_drop(*slab);
@@ -194,26 +194,27 @@ const char *memory_limit_fix(void) {
 
 /* Serves a buffer from pinned slabs where it can. The caller holds `changes`. */
 static pslite_status take_growing(struct memory *memory, size_t size, unsigned traits,
-                                  enum owner owner, struct buffer *buffer) {
+                                  enum owner owner, struct buffer *buffer, struct error *error) {
   struct pool *pool = &memory->pool;
   char why[REFUSAL_CAPACITY] = "";
   if (memory->registry.attached) {
     enum pool_result result = pool_take(pool, size, traits | REGION_PINNED, owner, buffer);
     if (result != POOL_NEEDS_SLAB)
       return result == POOL_TAKEN ? PSLITE_OK : PSLITE_LIMIT;
-    pslite_status status = slabs_add_pinned(pool, size, traits, owner, buffer, why);
+    pslite_status status = slabs_add_pinned(pool, size, traits, owner, buffer, why, error);
     if (status == PSLITE_OK)
       return status;
     if (status != PSLITE_UNAVAILABLE)
-      text_escape_lines(why, sizeof why, pslite_last_error(), strlen(pslite_last_error()));
+      text_escape_lines(why, sizeof why, error->text, strlen(error->text));
   }
   if (traits & REGION_PINNED)
     return PSLITE_UNAVAILABLE;
   enum pool_result result = pool_take(pool, size, traits, owner, buffer);
   if (result == POOL_FULL)
     return PSLITE_LIMIT;
-  pslite_status status =
-      result == POOL_TAKEN ? PSLITE_OK : slabs_add_unpinned(pool, size, traits, owner, buffer);
+  pslite_status status = result == POOL_TAKEN
+                             ? PSLITE_OK
+                             : slabs_add_unpinned(pool, size, traits, owner, buffer, error);
   if (status == PSLITE_OK && owner == OWNER_CALLER && memory->registry.attached)
     log_step(memory->log, PSLITE_STEP_STAGING,
              "an allocation of %s is not pinned. The job continues; RDMA copies it through the "
@@ -226,29 +227,31 @@ static size_t whole_pages(size_t size) {
   return round_up(max_size(size, 1), pages_size());
 }
 
-static pslite_status take_for_caller(struct memory *memory, size_t size, struct buffer *buffer) {
+static pslite_status take_for_caller(struct memory *memory, size_t size, struct buffer *buffer,
+                                     struct error *error) {
   unsigned traits = memory->registry.attached ? REGION_PINNED : 0;
   if (pool_take(&memory->pool, size, traits, OWNER_CALLER, buffer) == POOL_TAKEN)
     return PSLITE_OK;
   pthread_mutex_lock(&memory->changes);
-  pslite_status status = take_growing(memory, size, 0, OWNER_CALLER, buffer);
+  pslite_status status = take_growing(memory, size, 0, OWNER_CALLER, buffer, error);
   pthread_mutex_unlock(&memory->changes);
   return status;
 }
 
-pslite_status memory_alloc(struct memory *memory, size_t size, void **address) {
+pslite_status memory_alloc(struct memory *memory, size_t size, void **address,
+                           struct error *error) {
   if (!address)
-    return FAIL(PSLITE_INVALID, "can't allocate: `address` is NULL");
+    return FAIL(error, PSLITE_INVALID, "can't allocate: `address` is NULL");
   *address = NULL;
   /* The kernel would accept such a memfd, and kill processes while filling it. */
   if (size > SLAB_HUGE_SIZE && size > pages_on_host())
-    return FAIL(PSLITE_NO_MEMORY, "can't allocate %s: the host has %s of memory and swap",
+    return FAIL(error, PSLITE_NO_MEMORY, "can't allocate %s: the host has %s of memory and swap",
                 size_text(size).text, size_text(pages_on_host()).text);
   struct buffer buffer = {0};
-  pslite_status status = take_for_caller(memory, whole_pages(size), &buffer);
+  pslite_status status = take_for_caller(memory, whole_pages(size), &buffer, error);
   if (status != PSLITE_OK)
-    return FAIL(status, "can't allocate %s: %s", size_text(size).text, pslite_last_error());
-  status = allocations_add(&memory->allocations, &buffer);
+    return FAIL(error, status, "can't allocate %s: %s", size_text(size).text, error->text);
+  status = allocations_add(&memory->allocations, &buffer, error);
   if (status == PSLITE_OK)
     *address = buffer.address;
   else
@@ -256,12 +259,12 @@ pslite_status memory_alloc(struct memory *memory, size_t size, void **address) {
   return status;
 }
 
-pslite_status memory_free(struct memory *memory, void *address) {
+pslite_status memory_free(struct memory *memory, void *address, struct error *error) {
   if (!address)
     return PSLITE_OK;
   struct buffer buffer;
   if (!allocations_remove(&memory->allocations, address, &buffer))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "can't free %p: it is freed already, or didn't come from this node's pslite_alloc "
                 "or pslite_take_values",
                 address);
@@ -276,22 +279,24 @@ pslite_status memory_free(struct memory *memory, void *address) {
   return PSLITE_OK;
 }
 
-pslite_status memory_register(struct memory *memory, const void *address, size_t size) {
+pslite_status memory_register(struct memory *memory, const void *address, size_t size,
+                              struct error *error) {
   struct device_buffer buffer;
-  pslite_status status = device_locate(address, size, &buffer);
+  pslite_status status = device_locate(address, size, &buffer, error);
   if (status != PSLITE_OK || buffer.kind != DEVICE_NONE)
     return status == PSLITE_OK ? exposures_promise(&memory->exposures, address, size) : status;
   pthread_mutex_lock(&memory->changes);
-  status = ranges_add(&memory->ranges, address, size);
+  status = ranges_add(&memory->ranges, address, size, error);
   pthread_mutex_unlock(&memory->changes);
   return status;
 }
 
-pslite_status memory_deregister(struct memory *memory, const void *address, size_t size) {
+pslite_status memory_deregister(struct memory *memory, const void *address, size_t size,
+                                struct error *error) {
   if (exposures_end_promise(&memory->exposures, address, size))
     return PSLITE_OK;
   pthread_mutex_lock(&memory->changes);
-  pslite_status status = ranges_remove(&memory->ranges, address, size);
+  pslite_status status = ranges_remove(&memory->ranges, address, size, error);
   forget_refusals(memory);
   pthread_mutex_unlock(&memory->changes);
   return status;
@@ -305,8 +310,8 @@ struct region *memory_find(struct memory *memory, const void *address, unsigned 
 
 pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,
-                            struct region **region) {
-  return exposures_get(&memory->exposures, buffer, wanted, trial, region);
+                            struct region **region, struct error *error) {
+  return exposures_get(&memory->exposures, buffer, wanted, trial, region, error);
 }
 
 bool memory_has_region(struct memory *memory, uint64_t id) {
@@ -321,10 +326,10 @@ static bool grow_quietly(struct memory *memory, size_t size, unsigned traits,
     return false;
   char message[ERROR_CAPACITY] = "";
   text_append(message, sizeof message, "%s", pslite_last_error());
-  pslite_status status = take_growing(memory, size, traits, OWNER_LIBRARY, buffer);
+  pslite_status status = take_growing(memory, size, traits, OWNER_LIBRARY, buffer, &thread_error);
   if (status != PSLITE_OK && status != PSLITE_LIMIT)
     *stunted = size;
-  error_set("%s", message);
+  error_set(&thread_error, "%s", message);
   pthread_mutex_unlock(&memory->changes);
   return status == PSLITE_OK;
 }
@@ -340,8 +345,9 @@ bool memory_try_pool_buffer(struct memory *memory, size_t size, unsigned traits,
          (result == POOL_NEEDS_SLAB && grow_quietly(memory, size, traits, buffer));
 }
 
-pslite_status memory_get_buffer(struct memory *memory, size_t size, struct buffer *buffer) {
-  return recycler_get(&memory->recycler, size, buffer);
+pslite_status memory_get_buffer(struct memory *memory, size_t size, struct buffer *buffer,
+                                struct error *error) {
+  return recycler_get(&memory->recycler, size, buffer, error);
 }
 
 void memory_put_buffer(struct memory *memory, struct buffer *buffer) {
@@ -352,10 +358,11 @@ void memory_put_buffer(struct memory *memory, struct buffer *buffer) {
   *buffer = (struct buffer){0};
 }
 
-pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer) {
+pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer,
+                                 struct error *error) {
   if (!buffer->address)
     return PSLITE_OK;
-  pslite_status status = allocations_add(&memory->allocations, buffer);
+  pslite_status status = allocations_add(&memory->allocations, buffer, error);
   if (status != PSLITE_OK)
     return status;
   if (buffer->region)

@@ -4,15 +4,15 @@
 #define PSLITE_MEMORY_MEMORY_H
 
 #include "base/error.h"
-#include "base/settings.h"
-#include "device/device.h"
+#include "config/settings.h"
+#include "gpu/device.h"
 #include "memory/region.h"
 
 struct memory;
 
 /* Pins nothing and maps nothing yet. `settings` and `log` outlive it. */
 pslite_status memory_create(const struct settings *settings, struct log *log,
-                            struct memory **memory);
+                            struct memory **memory, struct error *error);
 
 /* Frees what the caller left allocated or registered. No registrar is attached any more. */
 void memory_destroy(struct memory *memory);
@@ -63,7 +63,7 @@ void memory_set_aside(struct memory *memory, size_t size);
  * settings->pool_size. A refusal to pin is PSLITE_UNAVAILABLE, explained as below. A slab that is
  * only shared has no pages yet: cut it with an arena, or call region_commit. */
 pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned traits,
-                               struct region **slab);
+                               struct region **slab, struct error *error);
 
 /* Writes why `call` failed with errno `number` while pinning about `size` bytes: the errno in
  * words, the limits, what is pinned already, and the fix for where the process runs. It blames the
@@ -79,10 +79,12 @@ const char *memory_limit_fix(void);
 
 /* ---- For the caller: the contracts are those of pslite/memory.h ---- */
 
-pslite_status memory_alloc(struct memory *memory, size_t size, void **address);
-pslite_status memory_free(struct memory *memory, void *address);
-pslite_status memory_register(struct memory *memory, const void *address, size_t size);
-pslite_status memory_deregister(struct memory *memory, const void *address, size_t size);
+pslite_status memory_alloc(struct memory *memory, size_t size, void **address, struct error *error);
+pslite_status memory_free(struct memory *memory, void *address, struct error *error);
+pslite_status memory_register(struct memory *memory, const void *address, size_t size,
+                              struct error *error);
+pslite_status memory_deregister(struct memory *memory, const void *address, size_t size,
+                                struct error *error);
 
 /* ---- For the transport ---- */
 
@@ -96,7 +98,7 @@ bool memory_has_region(struct memory *memory, uint64_t id);
 
 /* Shows that the adapter can both read and write `scratch`, which lies on that GPU. */
 struct direct_trial {
-  pslite_status (*run)(void *context, int device, struct span scratch);
+  pslite_status (*run)(void *context, int device, struct span scratch, struct error *error);
   void *context;
 };
 
@@ -105,7 +107,7 @@ struct direct_trial {
  * and is cheap when repeated. */
 pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,
-                            struct region **region);
+                            struct region **region, struct error *error);
 
 /* A buffer for values in passing. Zero is an empty one. */
 struct buffer {
@@ -122,13 +124,14 @@ bool memory_try_pool_buffer(struct memory *memory, size_t size, unsigned traits,
 
 /* A plain buffer, recycled so that a steady state neither allocates nor faults. Fails with
  * PSLITE_LIMIT, without allocating, if the buffers in use would pass settings->hold_limit. */
-pslite_status memory_get_buffer(struct memory *memory, size_t size, struct buffer *buffer);
+pslite_status memory_get_buffer(struct memory *memory, size_t size, struct buffer *buffer,
+                                struct error *error);
 
 /* Returns either kind and zeroes `*buffer`. Harmless for an empty one. */
 void memory_put_buffer(struct memory *memory, struct buffer *buffer);
 
 /* Hands a buffer to the application, which ends it with memory_free, and zeroes `*buffer`. */
-pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer);
+pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer, struct error *error);
 
 /* Called about once a second: lets go of the recycled buffers and big empty slabs that have lain
  * unused for IDLE_TRIMS calls, which outlasts the pause between two training steps. */

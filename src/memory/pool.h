@@ -3,6 +3,7 @@
 #ifndef PSLITE_MEMORY_POOL_H
 #define PSLITE_MEMORY_POOL_H
 
+#include "base/error.h"
 #include "memory/arena.h"
 #include "memory/index.h"
 #include "memory/refusal.h"
@@ -71,11 +72,11 @@ bool pool_add_slab(struct pool *pool, struct slab *slab, size_t size, struct buf
 /* As pool_take, from a further slab that is pinned. PSLITE_UNAVAILABLE means that none can be, and
  * is explained in `why` (of REFUSAL_CAPACITY). */
 pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
-                               struct buffer *buffer, char *why);
+                               struct buffer *buffer, char *why, struct error *error);
 
 /* As pool_take, from a further slab that is not. It is shared if it can be. */
 pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
-                                 struct buffer *buffer);
+                                 struct buffer *buffer, struct error *error);
 
 /* Pins the slabs that are in use and were made before the device was opened. */
 void slabs_pin_all(struct pool *pool);

@@ -58,17 +58,17 @@ static void free_range(struct ranges *ranges, struct range *range) {
   free(range);
 }
 
-static pslite_status out_of_memory(size_t size) {
-  return FAIL(PSLITE_NO_MEMORY, "out of memory while registering %s", size_text(size).text);
+static pslite_status out_of_memory(size_t size, struct error *error) {
+  return FAIL(error, PSLITE_NO_MEMORY, "out of memory while registering %s", size_text(size).text);
 }
 
 /* Adds the range's next piece. A refusal is PSLITE_UNAVAILABLE, and is explained in `why`. */
 static pslite_status pin_piece(struct ranges *ranges, struct range *range, const char *address,
-                               size_t size, char *why) {
+                               size_t size, char *why, struct error *error) {
   struct registry *registry = ranges->budget->registry;
   struct region *piece = registry_add_range(registry, address, size);
   if (!piece)
-    return out_of_memory(range->size);
+    return out_of_memory(range->size, error);
   range->pieces[range->piece_count++] = piece;
   piece->traits = REGION_WRITABLE;
   int number = registry_pin(registry, piece);
@@ -77,13 +77,14 @@ static pslite_status pin_piece(struct ranges *ranges, struct range *range, const
     number = registry_pin(registry, piece);
   }
   if (!number)
-    return index_add(ranges->index, piece);
+    return index_add(ranges->index, piece, error);
   refusal_explain_pin(ranges->budget, pages_spanned(address, size), number, why, REFUSAL_CAPACITY);
   return PSLITE_UNAVAILABLE;
 }
 
 /* Cuts fall between pages, so that none is charged twice. */
-static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char *why) {
+static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char *why,
+                                struct error *error) {
   struct budget *budget = ranges->budget;
   size_t page = pages_size();
   size_t charge = pages_spanned(range->address, range->size);
@@ -98,11 +99,11 @@ static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char
     return PSLITE_UNAVAILABLE;
   }
   range->pieces = (struct region **)calloc(count, sizeof(struct region *));
-  pslite_status status = range->pieces ? PSLITE_OK : out_of_memory(range->size);
+  pslite_status status = range->pieces ? PSLITE_OK : out_of_memory(range->size, error);
   for (size_t done = 0; done < range->size && status == PSLITE_OK;) {
     const char *address = range->address + done;
     size_t size = min_size(range->size - done, most - (uintptr_t)address % page);
-    status = pin_piece(ranges, range, address, size, why);
+    status = pin_piece(ranges, range, address, size, why, error);
     done += size;
   }
   return status;
@@ -118,17 +119,17 @@ static bool in_pinned_slab(struct ranges *ranges, const struct range *range) {
   return inside;
 }
 
-static pslite_status pin_range(struct ranges *ranges, struct range *range) {
+static pslite_status pin_range(struct ranges *ranges, struct range *range, struct error *error) {
   if (!ranges->budget->registry->attached ||
       (range->piece_count && region_has(range->pieces[0], REGION_PINNED)) ||
       in_pinned_slab(ranges, range))
     return PSLITE_OK;
   if (!pages_are_mapped(range->address, range->size))
-    return FAIL(PSLITE_INVALID, "can't register %s at %p: not all of it is mapped",
+    return FAIL(error, PSLITE_INVALID, "can't register %s at %p: not all of it is mapped",
                 size_text(range->size).text, (const void *)range->address);
   drop_pieces(ranges, range); /* those of an earlier registrar */
   char why[REFUSAL_CAPACITY];
-  pslite_status status = pin_pieces(ranges, range, why);
+  pslite_status status = pin_pieces(ranges, range, why, error);
   if (status != PSLITE_OK)
     drop_pieces(ranges, range);
   if (status != PSLITE_UNAVAILABLE)
@@ -140,18 +141,19 @@ static pslite_status pin_range(struct ranges *ranges, struct range *range) {
   return PSLITE_OK;
 }
 
-pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size) {
+pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size,
+                         struct error *error) {
   if (!size)
     return PSLITE_OK;
   if (!address || size > PAGES_MAX_SIZE || (uintptr_t)address > UINTPTR_MAX - size)
-    return FAIL(PSLITE_INVALID, "can't register %zu bytes at %p: that is no range of memory", size,
-                address);
+    return FAIL(error, PSLITE_INVALID, "can't register %zu bytes at %p: that is no range of memory",
+                size, address);
   struct range *range = find_range(ranges, address, size);
   if (!range)
     range = make_range(ranges, address, size);
   if (!range)
-    return out_of_memory(size);
-  pslite_status status = pin_range(ranges, range);
+    return out_of_memory(size, error);
+  pslite_status status = pin_range(ranges, range, error);
   if (status == PSLITE_OK)
     range->count++;
   else if (!range->count)
@@ -159,12 +161,13 @@ pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size
   return status;
 }
 
-pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t size) {
+pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t size,
+                            struct error *error) {
   if (!size)
     return PSLITE_OK;
   struct range *range = find_range(ranges, address, size);
   if (!range)
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "can't deregister %zu bytes at %p: no range is registered with that address and "
                 "size",
                 size, address);
@@ -175,7 +178,7 @@ pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t s
 
 static void pin_visited(const void *entry, VISIT visit, void *ranges) {
   if (visit == postorder || visit == leaf)
-    (void)pin_range(ranges, *(struct range *const *)entry);
+    (void)pin_range(ranges, *(struct range *const *)entry, &thread_error);
 }
 
 void ranges_pin_all(struct ranges *ranges) {

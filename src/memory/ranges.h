@@ -2,6 +2,7 @@
 #ifndef PSLITE_MEMORY_RANGES_H
 #define PSLITE_MEMORY_RANGES_H
 
+#include "base/error.h"
 #include "memory/budget.h"
 #include "memory/index.h"
 
@@ -13,8 +14,10 @@ struct ranges {
 };
 
 /* The contracts are those of pslite_register and pslite_deregister. */
-pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size);
-pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t size);
+pslite_status ranges_add(struct ranges *ranges, const void *address, size_t size,
+                         struct error *error);
+pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t size,
+                            struct error *error);
 
 /* Pins those that were registered before the device was opened. */
 void ranges_pin_all(struct ranges *ranges);

@@ -84,7 +84,7 @@ void recycler_destroy(struct recycler *recycler) {
 }
 
 static pslite_status get_fresh(struct recycler *recycler, size_t capacity, bool crowded,
-                               struct buffer *buffer) {
+                               struct buffer *buffer, struct error *error) {
   char *address = crowded ? NULL : allocate(capacity);
   if (!address) {
     free_older(recycler, 0);
@@ -92,20 +92,21 @@ static pslite_status get_fresh(struct recycler *recycler, size_t capacity, bool 
   }
   if (!address) {
     recycler_disown(recycler, &(struct buffer){.capacity = capacity});
-    return FAIL(PSLITE_NO_MEMORY, "out of memory for a buffer of %s, with %s held already",
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory for a buffer of %s, with %s held already",
                 size_text(capacity).text, size_text(recycler_held(recycler)).text);
   }
   *buffer = (struct buffer){.address = address, .capacity = capacity};
   return PSLITE_OK;
 }
 
-pslite_status recycler_get(struct recycler *recycler, size_t size, struct buffer *buffer) {
+pslite_status recycler_get(struct recycler *recycler, size_t size, struct buffer *buffer,
+                           struct error *error) {
   *buffer = (struct buffer){0};
   pthread_mutex_lock(&recycler->lock);
   size_t held = recycler->held;
   if (UNLIKELY(size > recycler->limit || held > recycler->limit - size)) {
     pthread_mutex_unlock(&recycler->lock);
-    return FAIL(PSLITE_LIMIT,
+    return FAIL(error, PSLITE_LIMIT,
                 "a buffer of %s, with %s held already, would pass PSLITE_HOLD_LIMIT (%s); raise "
                 "it, or hold fewer values at once",
                 size_text(size).text, size_text(held).text, size_text(recycler->limit).text);
@@ -120,7 +121,7 @@ pslite_status recycler_get(struct recycler *recycler, size_t size, struct buffer
   bool crowded = recycler->held + recycler->spare > recycler->limit;
   pthread_mutex_unlock(&recycler->lock);
   if (UNLIKELY(!spare))
-    return get_fresh(recycler, size_class.capacity, crowded, buffer);
+    return get_fresh(recycler, size_class.capacity, crowded, buffer, error);
   ASAN_UNPOISON_MEMORY_REGION(spare, size_class.capacity);
   *buffer = (struct buffer){.address = (char *)spare, .capacity = size_class.capacity};
   return PSLITE_OK;

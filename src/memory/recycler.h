@@ -3,6 +3,7 @@
 #ifndef PSLITE_MEMORY_RECYCLER_H
 #define PSLITE_MEMORY_RECYCLER_H
 
+#include "base/error.h"
 #include "memory/memory.h"
 
 #include <pthread.h>
@@ -23,7 +24,8 @@ void recycler_init(struct recycler *recycler, size_t limit);
 void recycler_destroy(struct recycler *recycler);
 
 /* See memory_get_buffer. */
-pslite_status recycler_get(struct recycler *recycler, size_t size, struct buffer *buffer);
+pslite_status recycler_get(struct recycler *recycler, size_t size, struct buffer *buffer,
+                           struct error *error);
 
 /* The buffer is the application's from now on, and no longer counts as held. */
 void recycler_disown(struct recycler *recycler, const struct buffer *buffer);

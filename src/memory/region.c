@@ -66,38 +66,38 @@ struct region *registry_add_range(struct registry *registry, const void *address
   return region;
 }
 
-static pslite_status map_slab(struct region *slab) {
+static pslite_status map_slab(struct region *slab, struct error *error) {
   bool shared = region_has(slab, REGION_SHARED);
   int number = shared ? pages_create_file(slab->size, &slab->fd) : 0;
   if (number == EFBIG)
-    return FAIL(PSLITE_SYSTEM,
+    return FAIL(error, PSLITE_SYSTEM,
                 "%s of shared memory is more than RLIMIT_FSIZE allows; to lift that limit: "
                 "ulimit -f unlimited",
                 size_text(slab->size).text);
   if (number)
-    return FAIL_ERRNO(number, "memfd_create failed for %s of shared memory",
+    return FAIL_ERRNO(error, number, "memfd_create failed for %s of shared memory",
                       size_text(slab->size).text);
   number = shared ? pages_map_file(slab->fd, slab->size, &slab->address)
                   : pages_map_private(slab->size, &slab->address);
   if (number)
-    return FAIL(PSLITE_NO_MEMORY,
+    return FAIL(error, PSLITE_NO_MEMORY,
                 "mmap failed for a slab of %s: %s; check free memory, ulimit -v and "
                 "vm.max_map_count",
                 size_text(slab->size).text, errno_text(number).text);
   slab->owns_mapping = true;
   if (shared &&
       !(slab->detached = calloc(slab->size / pages_size() / 64 + 1, sizeof *slab->detached)))
-    return FAIL(PSLITE_NO_MEMORY, "out of memory for the record of a slab");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory for the record of a slab");
   return PSLITE_OK;
 }
 
 pslite_status registry_add_slab(struct registry *registry, size_t size, unsigned traits,
-                                bool for_van, struct region **slab) {
+                                bool for_van, struct region **slab, struct error *error) {
   struct region *region = registry_add_range(registry, NULL, size);
   if (!region)
-    return FAIL(PSLITE_NO_MEMORY, "out of memory for the record of a slab");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory for the record of a slab");
   region->traits = traits & ~(unsigned)REGION_PINNED;
-  pslite_status status = map_slab(region);
+  pslite_status status = map_slab(region, error);
   if (status != PSLITE_OK) {
     region_drop(region);
     return status;
@@ -194,10 +194,10 @@ void region_end_quarantine(struct region *region) {
   region->quarantines--;
 }
 
-pslite_status region_pin_for_device(struct region *region, int device) {
+pslite_status region_pin_for_device(struct region *region, int device, struct error *error) {
   int number = region_commit(region, 0, region->size);
-  pslite_status status = number ? FAIL_ERRNO(number, "fallocate failed")
-                                : device_pin(device, region->address, region->size, false);
+  pslite_status status = number ? FAIL_ERRNO(error, number, "fallocate failed")
+                                : device_pin(device, region->address, region->size, false, error);
   region->device_pin = status == PSLITE_OK ? PIN_HELD : PIN_REFUSED;
   region->pinned_device = device;
   return status;

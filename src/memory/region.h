@@ -3,6 +3,7 @@
 #ifndef PSLITE_MEMORY_REGION_H
 #define PSLITE_MEMORY_REGION_H
 
+#include "base/error.h"
 #include "base/list.h"
 #include "base/util.h"
 #include "pslite/status.h"
@@ -99,7 +100,7 @@ int region_collect(const struct region *region, char *address, size_t size);
 /* ---- region.c ---- */
 
 /* Pins a slab, until it ends, for copies to and from any GPU. */
-pslite_status region_pin_for_device(struct region *region, int device);
+pslite_status region_pin_for_device(struct region *region, int device, struct error *error);
 
 /* Gives pages to a part of a shared region, so that touching it can't raise SIGBUS. An arena does
  * this itself. Returns 0 or an errno. */

@@ -3,6 +3,7 @@
 #ifndef PSLITE_MEMORY_REGISTRY_H
 #define PSLITE_MEMORY_REGISTRY_H
 
+#include "base/error.h"
 #include "memory/memory.h"
 
 #include <pthread.h>
@@ -38,7 +39,7 @@ struct region *registry_add_range(struct registry *registry, const void *address
 
 /* Maps a slab with one reference and `traits`, but for REGION_PINNED. Sets a message on failure. */
 pslite_status registry_add_slab(struct registry *registry, size_t size, unsigned traits,
-                                bool for_van, struct region **slab);
+                                bool for_van, struct region **slab, struct error *error);
 
 /* Both need a registrar, and a region that nobody else can reach. Returns 0 or an errno. */
 int registry_pin(struct registry *registry, struct region *region);

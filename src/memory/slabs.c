@@ -29,28 +29,28 @@ static void free_slab(struct slab *slab) {
 }
 
 static pslite_status map_region(struct pool *pool, size_t size, unsigned traits,
-                                struct region **region) {
+                                struct region **region, struct error *error) {
   struct registry *registry = pool->budget->registry;
   pslite_status status =
-      registry_add_slab(registry, size, REGION_SHARED | REGION_WRITABLE, false, region);
+      registry_add_slab(registry, size, REGION_SHARED | REGION_WRITABLE, false, region, error);
   if (status != PSLITE_SYSTEM || (traits & REGION_SHARED))
     return status;
   log_step(pool->log, PSLITE_STEP_STAGING,
            "the pool's memory is not shared: %s.\n  The job continues; values are copied to peers "
            "on this host.",
-           pslite_last_error());
-  return registry_add_slab(registry, size, REGION_WRITABLE, false, region);
+           error->text);
+  return registry_add_slab(registry, size, REGION_WRITABLE, false, region, error);
 }
 
-static pslite_status make_slab(struct pool *pool, size_t size, unsigned traits,
-                               struct slab **slab) {
+static pslite_status make_slab(struct pool *pool, size_t size, unsigned traits, struct slab **slab,
+                               struct error *error) {
   struct region *region = NULL;
-  pslite_status status = map_region(pool, size, traits, &region);
+  pslite_status status = map_region(pool, size, traits, &region, error);
   if (status != PSLITE_OK)
     return status;
   *slab = calloc(1, sizeof **slab);
-  status = *slab ? arena_init(&(*slab)->arena, region, 0, size)
-                 : FAIL(PSLITE_NO_MEMORY, "out of memory for the record of a slab");
+  status = *slab ? arena_init(&(*slab)->arena, region, 0, size, error)
+                 : FAIL(error, PSLITE_NO_MEMORY, "out of memory for the record of a slab");
   if (status != PSLITE_OK) {
     free(*slab);
     region_drop(region);
@@ -120,19 +120,19 @@ void slabs_trim(struct pool *pool) {
 
 /* ---- Growing ---- */
 
-static pslite_status no_pages(size_t size) {
-  return FAIL(PSLITE_NO_MEMORY, "the host has no free memory for %s more of the pool",
+static pslite_status no_pages(size_t size, struct error *error) {
+  return FAIL(error, PSLITE_NO_MEMORY, "the host has no free memory for %s more of the pool",
               size_text(size).text);
 }
 
 /* Puts the slab to work, with its first buffer cut; or else frees it. */
 static pslite_status enter(struct pool *pool, struct slab *slab, size_t size, enum owner owner,
-                           struct buffer *buffer) {
+                           struct buffer *buffer, struct error *error) {
   slab->made_for = owner;
-  pslite_status status = index_add(pool->index, slab->arena.region);
+  pslite_status status = index_add(pool->index, slab->arena.region, error);
   if (status == PSLITE_OK && !pool_add_slab(pool, slab, size, buffer)) {
     index_remove(pool->index, slab->arena.region);
-    status = no_pages(size);
+    status = no_pages(size, error);
   }
   if (status != PSLITE_OK)
     free_slab(slab);
@@ -170,13 +170,13 @@ static size_t halve(size_t size, size_t least) {
 }
 
 pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
-                                 struct buffer *buffer) {
+                                 struct buffer *buffer, struct error *error) {
   size_t slab_size = max_size(max_size(size, FIRST_UNPINNED_SIZE), take_census(pool).unpinned);
   for (;; slab_size = halve(slab_size, size)) {
     struct slab *slab = NULL;
-    pslite_status status = make_slab(pool, slab_size, traits, &slab);
+    pslite_status status = make_slab(pool, slab_size, traits, &slab, error);
     if (status == PSLITE_OK)
-      return enter(pool, slab, size, owner, buffer);
+      return enter(pool, slab, size, owner, buffer, error);
     if (status != PSLITE_NO_MEMORY || slab_size == size)
       return status;
   }
@@ -232,11 +232,12 @@ void slabs_report_limit(struct pool *pool) {
 }
 
 /* Gives the slab its pages and pins it, or else frees it. `*number` is the errno of a refusal. */
-static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number, char *why) {
+static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number, char *why,
+                              struct error *error) {
   struct region *region = slab->arena.region;
   pslite_status status = PSLITE_OK;
   if (region_commit(region, 0, region->size) != 0) {
-    status = no_pages(region->size);
+    status = no_pages(region->size, error);
   } else if ((*number = registry_pin(pool->budget->registry, region)) != 0) {
     refusal_explain_pin(pool->budget, region->size, *number, why, REFUSAL_CAPACITY);
     status = PSLITE_UNAVAILABLE;
@@ -249,12 +250,12 @@ static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number,
 
 /* Tries slabs from `wanted` bytes down to `size`, for as long as memory is what is short. */
 static pslite_status make_pinned(struct pool *pool, size_t size, size_t wanted, unsigned traits,
-                                 struct slab **slab, char *why) {
+                                 struct slab **slab, char *why, struct error *error) {
   for (;; wanted = halve(wanted, size)) {
     int number = 0;
-    pslite_status status = make_slab(pool, wanted, traits, slab);
+    pslite_status status = make_slab(pool, wanted, traits, slab, error);
     if (status == PSLITE_OK)
-      status = pin_slab(pool, *slab, &number, why);
+      status = pin_slab(pool, *slab, &number, why, error);
     if ((status != PSLITE_NO_MEMORY && number != ENOMEM) || wanted == size)
       return status;
   }
@@ -290,7 +291,7 @@ static size_t make_room(struct pool *pool, size_t size, enum owner owner) {
 }
 
 pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
-                               struct buffer *buffer, char *why) {
+                               struct buffer *buffer, char *why, struct error *error) {
   why[0] = '\0';
   size_t room = make_room(pool, size, owner);
   if (room < size) {
@@ -303,7 +304,7 @@ pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, 
   }
   size_t wanted = next_pinned_size(pool, size, room);
   struct slab *slab = NULL;
-  pslite_status status = make_pinned(pool, size, wanted, traits, &slab, why);
+  pslite_status status = make_pinned(pool, size, wanted, traits, &slab, why, error);
   if (status == PSLITE_UNAVAILABLE) {
     pool->refused = size;
     memcpy(pool->refusal, why, REFUSAL_CAPACITY);
@@ -313,7 +314,7 @@ pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, 
   else if (why[0] && (status == PSLITE_OK || owner == OWNER_LIBRARY))
     report_smaller(pool, pool->budget->registry->pinned_slab_bytes, "a further slab was refused",
                    why);
-  return status == PSLITE_OK ? enter(pool, slab, size, owner, buffer) : status;
+  return status == PSLITE_OK ? enter(pool, slab, size, owner, buffer, error) : status;
 }
 
 /* Returns false, after explaining it in `why`, if the slab stays unpinned. */

@@ -72,10 +72,10 @@ struct received_command {
   char *body; /* NULL once it is answered */
 };
 
-pslite_status commands_create(pslite_node *node, struct commands **result) {
+pslite_status commands_create(pslite_node *node, struct commands **result, struct error *error) {
   struct commands *commands = malloc(sizeof *commands);
   if (!commands)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the node's commands");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the node's commands");
   *commands = (struct commands){
       .node = node, .lock = PTHREAD_MUTEX_INITIALIZER, .idle = PTHREAD_COND_INITIALIZER};
   list_init(&commands->sent);
@@ -94,11 +94,12 @@ static pslite_message copy_message(const struct control_message *from, char *bod
   return (pslite_message){from->role, from->rank, from->app, from->command, body, from->body_size};
 }
 
-static pslite_status check_body(const char *call, const void *body, size_t size) {
+static pslite_status check_body(const char *call, const void *body, size_t size,
+                                struct error *error) {
   if (!body && size)
-    return FAIL(PSLITE_INVALID, "%s: the body is NULL, but its size is %zu", call, size);
+    return FAIL(error, PSLITE_INVALID, "%s: the body is NULL, but its size is %zu", call, size);
   if (size > PSLITE_MAX_COMMAND_SIZE)
-    return FAIL(PSLITE_LIMIT,
+    return FAIL(error, PSLITE_LIMIT,
                 "%s: the body has %zu bytes, and the limit is %s.\n  Push larger values instead.",
                 call, size, size_text(PSLITE_MAX_COMMAND_SIZE).text);
   return PSLITE_OK;
@@ -107,9 +108,9 @@ static pslite_status check_body(const char *call, const void *body, size_t size)
 /* Sending. */
 
 static void record_failure(struct sent_command *sent, pslite_status status, const char *cause) {
-  error_set("command %d of application %u failed: %s", sent->request.command, sent->request.app,
-            cause);
-  failure_record(&sent->ticket.failure, status);
+  error_set(&thread_error, "command %d of application %u failed: %s", sent->request.command,
+            sent->request.app, cause);
+  failure_record(&sent->ticket.failure, status, pslite_last_error());
 }
 
 /* The caller holds a reference. */
@@ -119,7 +120,8 @@ static void complete(struct sent_command *sent) {
   ticket_complete(&sent->ticket);
   pthread_mutex_lock(&commands->lock);
   if (!sent->is_watched && sent->ticket.failure.status)
-    failure_record(&commands->unwatched, failure_report(&sent->ticket.failure));
+    failure_record(&commands->unwatched, failure_report(&sent->ticket.failure, &thread_error),
+                   pslite_last_error());
   if (--commands->incomplete == 0)
     pthread_cond_broadcast(&commands->idle);
   pthread_mutex_unlock(&commands->lock);
@@ -208,20 +210,21 @@ static void destroy_sent(pslite_ticket *ticket) {
 
 static const struct ticket_kind command_kind = {.cancel = cancel_sent, .destroy = destroy_sent};
 
-static pslite_status check_addressees(const pslite_node *node, unsigned roles, int rank) {
+static pslite_status check_addressees(const pslite_node *node, unsigned roles, int rank,
+                                      struct error *error) {
   if (!roles || (roles & ~(unsigned)EVERY_ROLE))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "pslite_send_command: the roles are %u; use PSLITE_SCHEDULER, PSLITE_SERVER and "
                 "PSLITE_WORKER",
                 roles);
   if (rank == PSLITE_EVERY_RANK)
     return PSLITE_OK;
   if (roles & (roles - 1))
-    return FAIL(PSLITE_INVALID,
+    return FAIL(error, PSLITE_INVALID,
                 "pslite_send_command: several roles need PSLITE_EVERY_RANK, not rank %d", rank);
   int count = pslite_count(node, roles);
   if (rank < 0 || rank >= count)
-    return FAIL(PSLITE_INVALID, "pslite_send_command: there is no %s %d; the job has %d",
+    return FAIL(error, PSLITE_INVALID, "pslite_send_command: there is no %s %d; the job has %d",
                 role_name(roles), rank, count);
   return PSLITE_OK;
 }
@@ -245,7 +248,7 @@ static struct sent_command *make_sent(pslite_node *node, const pslite_command *r
   return sent;
 }
 
-static pslite_status launch(struct sent_command *sent, const void *body) {
+static pslite_status launch(struct sent_command *sent, const void *body, struct error *error) {
   struct commands *commands = sent->commands;
   const struct control_message message = {.id = (uintptr_t)sent,
                                           .role = sent->request.roles,
@@ -255,7 +258,7 @@ static pslite_status launch(struct sent_command *sent, const void *body) {
                                           .body = body,
                                           .body_size = sent->request.body_size};
   pthread_mutex_lock(&commands->lock);
-  pslite_status status = control_send(commands->node->control, &message);
+  pslite_status status = control_send(commands->node->control, &message, error);
   if (!status) {
     list_append(&commands->sent, &sent->link);
     commands->incomplete++;
@@ -269,37 +272,37 @@ pslite_status pslite_send_command(pslite_node *node, const pslite_command *comma
   pslite_command request;
   if (ticket)
     *ticket = NULL;
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (status)
     return status;
   if (!command)
-    return FAIL(PSLITE_INVALID, "pslite_send_command: the command is NULL");
-  if ((status = sized_read(&request, sizeof request, command, "pslite_command")) ||
-      (status = check_addressees(node, request.roles, request.rank)) ||
-      (status = check_body(__func__, request.body, request.body_size)))
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_send_command: the command is NULL");
+  if ((status = sized_read(&request, sizeof request, command, "pslite_command", &thread_error)) ||
+      (status = check_addressees(node, request.roles, request.rank, &thread_error)) ||
+      (status = check_body(__func__, request.body, request.body_size, &thread_error)))
     return status;
   struct sent_command *sent = make_sent(node, &request, ticket != NULL);
   if (!sent)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_send_command: no memory for the command");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_send_command: no memory for the command");
   if (ticket)
     *ticket = &sent->ticket;
-  status = launch(sent, request.body);
+  status = launch(sent, request.body, &thread_error);
   if (!status)
     return PSLITE_OK;
   if (ticket)
     *ticket = NULL;
   free(sent);
-  return FAIL(status, "command %d of application %u was not sent: %s", request.command, request.app,
-              pslite_last_error());
+  return FAIL(&thread_error, status, "command %d of application %u was not sent: %s",
+              request.command, request.app, pslite_last_error());
 }
 
 /* Receiving. The static functions down to `answer` need the lock. */
 
 static pslite_status send_answer(struct commands *commands, uint64_t id, pslite_status status,
-                                 const void *body, size_t size) {
+                                 const void *body, size_t size, struct error *error) {
   const struct control_message reply = {
       .id = id, .status = status, .body = body, .body_size = size};
-  return control_reply(commands->node->control, &reply);
+  return control_reply(commands->node->control, &reply, error);
 }
 
 static void turn_away(struct commands *commands, uint64_t id, pslite_status status) {
@@ -307,7 +310,8 @@ static void turn_away(struct commands *commands, uint64_t id, pslite_status stat
                             ? "it has no memory for the command"
                             : "it called pslite_finish without calling pslite_serve_commands for "
                               "this application";
-  if (send_answer(commands, id, status, message, strlen(message)) == PSLITE_NO_MEMORY)
+  if (send_answer(commands, id, status, message, strlen(message), &thread_error) ==
+      PSLITE_NO_MEMORY)
     control_resign(commands->node->control, "it had no memory to answer a command");
 }
 
@@ -360,13 +364,14 @@ static void dispatch(struct received_command *received, const struct command_han
   executor_post(received->commands->node->executor, &received->task);
 }
 
-static pslite_status add_handler(struct commands *commands, const struct command_handler *wanted) {
+static pslite_status add_handler(struct commands *commands, const struct command_handler *wanted,
+                                 struct error *error) {
   if (find_handler(commands, wanted->app))
-    return FAIL(PSLITE_INVALID, "pslite_serve_commands: application %u has a handler already",
-                wanted->app);
+    return FAIL(error, PSLITE_INVALID,
+                "pslite_serve_commands: application %u has a handler already", wanted->app);
   struct command_handler *handler = malloc(sizeof *handler);
   if (!handler)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_serve_commands: no memory for the handler");
+    return FAIL(error, PSLITE_NO_MEMORY, "pslite_serve_commands: no memory for the handler");
   *handler = *wanted;
   list_append(&commands->handlers, &handler->link);
   LIST_EACH (entry, &commands->waiting) {
@@ -379,18 +384,19 @@ static pslite_status add_handler(struct commands *commands, const struct command
 
 /* A command that could not be answered for want of memory can be answered again. */
 static pslite_status answer(const char *call, pslite_message *command, pslite_status outcome,
-                            const void *body, size_t size) {
+                            const void *body, size_t size, struct error *error) {
   if (!command)
-    return FAIL(PSLITE_INVALID, "%s: the command is NULL", call);
+    return FAIL(error, PSLITE_INVALID, "%s: the command is NULL", call);
   struct received_command *received = CONTAINER_OF(command, struct received_command, message);
   struct commands *commands = received->commands;
-  pslite_status status = node_check(commands->node, call);
-  if (status || (status = check_body(call, body, size)))
+  pslite_status status = node_check(commands->node, call, error);
+  if (status || (status = check_body(call, body, size, error)))
     return status;
   pthread_mutex_lock(&commands->lock);
   if (!received->body)
-    status = FAIL(PSLITE_INVALID, "%s: the command has been answered already", call);
-  else if ((status = send_answer(commands, received->id, outcome, body, size)) != PSLITE_NO_MEMORY)
+    status = FAIL(error, PSLITE_INVALID, "%s: the command has been answered already", call);
+  else if ((status = send_answer(commands, received->id, outcome, body, size, error)) !=
+           PSLITE_NO_MEMORY)
     retire(received);
   pthread_mutex_unlock(&commands->lock);
   return status;
@@ -412,31 +418,33 @@ void commands_on_command(struct commands *commands, const struct control_message
 pslite_status pslite_serve_commands(pslite_node *node, uint32_t app,
                                     void (*handle)(void *context, pslite_message *command),
                                     void *context) {
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (status)
     return status;
   if (!handle)
-    return FAIL(PSLITE_INVALID, "pslite_serve_commands: the handler is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_serve_commands: the handler is NULL");
   pthread_mutex_lock(&node->commands->lock);
   status = add_handler(node->commands,
-                       &(struct command_handler){.app = app, .handle = handle, .context = context});
+                       &(struct command_handler){.app = app, .handle = handle, .context = context},
+                       &thread_error);
   pthread_mutex_unlock(&node->commands->lock);
   return status;
 }
 
 pslite_status pslite_reply_command(pslite_message *command, const void *body, size_t body_size) {
-  return answer(__func__, command, PSLITE_OK, body, body_size);
+  return answer(__func__, command, PSLITE_OK, body, body_size, &thread_error);
 }
 
 pslite_status pslite_reject_command(pslite_message *command, const char *message) {
   if (!message)
     message = "rejected, with no reason given";
-  return answer(__func__, command, PSLITE_REJECTED, message, strnlen(message, ERROR_CAPACITY));
+  return answer(__func__, command, PSLITE_REJECTED, message, strnlen(message, ERROR_CAPACITY),
+                &thread_error);
 }
 
 /* Ending. */
 
-pslite_status commands_finish(struct commands *commands) {
+pslite_status commands_finish(struct commands *commands, struct error *error) {
   pthread_mutex_lock(&commands->lock);
   commands->is_finishing = true;
   LIST_EACH (entry, &commands->waiting) {
@@ -446,7 +454,7 @@ pslite_status commands_finish(struct commands *commands) {
   }
   while (commands->incomplete && interruptible_wait(&commands->idle, &commands->lock))
     continue;
-  pslite_status status = failure_report(&commands->unwatched);
+  pslite_status status = failure_report(&commands->unwatched, error);
   pthread_mutex_unlock(&commands->lock);
   return status;
 }

@@ -44,7 +44,8 @@ static bool composer_is_idle(struct node_part *part) {
   return is_idle(CONTAINER_OF(part, struct composer, part));
 }
 
-static pslite_status finish_composer(struct node_part *part) {
+static pslite_status finish_composer(struct node_part *part, struct error *error) {
+  (void)error;
   struct composer *composer = CONTAINER_OF(part, struct composer, part);
   atomic_store(&composer->is_awaited, true);
   node_wait(composer->node, false, is_idle, composer, NEVER);
@@ -99,24 +100,24 @@ static const struct ticket_kind composed_kind = {
 pslite_status pslite_ticket_open(pslite_node *node, const pslite_ticket_options *given,
                                  pslite_ticket **ticket) {
   if (!ticket)
-    return FAIL(PSLITE_INVALID, "pslite_ticket_open: `ticket` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_ticket_open: `ticket` is NULL");
   *ticket = NULL;
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   pslite_ticket_options options;
   if (status == PSLITE_OK)
-    status = sized_read(&options, sizeof options, given, "pslite_ticket_options");
+    status = sized_read(&options, sizeof options, given, "pslite_ticket_options", &thread_error);
   if (status != PSLITE_OK)
     return status;
   if (!node->worker)
-    return FAIL(PSLITE_INVALID, "pslite_ticket_open: this node is no worker");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_ticket_open: this node is no worker");
   if (options.flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
-    return FAIL(PSLITE_INVALID, "pslite_ticket_open: `flags` has unknown bits");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_ticket_open: `flags` has unknown bits");
   if (atomic_load(&node->takes_no_requests))
-    return FAIL(PSLITE_FINISHED, "this node has finished");
+    return FAIL(&thread_error, PSLITE_FINISHED, "this node has finished");
   struct composer *composer = composer_of(node);
   struct composed *composed = composer ? calloc(1, sizeof *composed) : NULL;
   if (!composed)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_ticket_open: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_ticket_open: out of memory");
   composed->composer = composer;
   composed->options = options;
   ticket_init(&composed->ticket, &composed_kind, node, true);
@@ -153,20 +154,25 @@ static void complete(struct task *task) {
 pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_status status,
                                      const char *message) {
   if (!ticket)
-    return FAIL(PSLITE_INVALID, "pslite_ticket_complete: the ticket is NULL");
-  pslite_status usable = node_check(ticket->node, __func__);
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_ticket_complete: the ticket is NULL");
+  pslite_status usable = node_check(ticket->node, __func__, &thread_error);
   if (usable != PSLITE_OK)
     return usable;
   if (ticket->kind != &composed_kind)
-    return FAIL(PSLITE_INVALID, "pslite_ticket_complete: the ticket is not pslite_ticket_open's");
+    return FAIL(&thread_error, PSLITE_INVALID,
+                "pslite_ticket_complete: the ticket is not pslite_ticket_open's");
   if (status == PSLITE_PENDING)
-    return FAIL(PSLITE_INVALID, "pslite_ticket_complete: PSLITE_PENDING is no outcome");
+    return FAIL(&thread_error, PSLITE_INVALID,
+                "pslite_ticket_complete: PSLITE_PENDING is no outcome");
   struct composed *composed = CONTAINER_OF(ticket, struct composed, ticket);
   if (atomic_exchange(&composed->is_completed, true))
-    return FAIL(PSLITE_INVALID, "pslite_ticket_complete: the ticket is complete already");
+    return FAIL(&thread_error, PSLITE_INVALID,
+                "pslite_ticket_complete: the ticket is complete already");
   if (status != PSLITE_OK)
-    failure_record(&ticket->failure,
-                   FAIL(status, "%s", message ? message : pslite_status_name(status)));
+    failure_record(
+        &ticket->failure,
+        FAIL(&thread_error, status, "%s", message ? message : pslite_status_name(status)),
+        pslite_last_error());
   composed->completing.run = complete;
   if (ticket->on_callback_thread)
     executor_post(ticket->node->executor, &composed->completing);
@@ -176,6 +182,6 @@ pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_status status
 }
 
 void pslite_resign(pslite_node *node, const char *reason) {
-  if (node_check(node, __func__) == PSLITE_OK)
+  if (node_check(node, __func__, &thread_error) == PSLITE_OK)
     control_resign(node->control, reason ? reason : "");
 }

@@ -1,7 +1,7 @@
 #include "node/embedded.h"
 
-#include "base/net_local.h"
 #include "base/text.h"
+#include "net/local.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -43,7 +43,7 @@ static void on_command(void *context, const struct control_message *command) {
   struct embedded *embedded = context;
   const struct control_message reply = {
       .id = command->id, .status = PSLITE_REJECTED, .body = text, .body_size = sizeof text - 1};
-  resign_without_memory(embedded, control_reply(embedded->control, &reply));
+  resign_without_memory(embedded, control_reply(embedded->control, &reply, &thread_error));
 }
 
 static void on_tick(void *context) {
@@ -56,39 +56,40 @@ static const struct control_events events = {
 
 static void *run(void *context) {
   struct embedded *embedded = context;
-  pslite_status status = control_join(embedded->control, "", NULL, &embedded->job);
+  pslite_status status = control_join(embedded->control, "", NULL, &embedded->job, &thread_error);
   if (status == PSLITE_OK)
-    status = control_ready(embedded->control, NULL);
+    status = control_ready(embedded->control, NULL, &thread_error);
   if (status == PSLITE_OK)
-    status = control_finish(embedded->control, NEVER);
+    status = control_finish(embedded->control, NEVER, &thread_error);
   resign_without_memory(embedded, status);
   return NULL;
 }
 
 /* PSLITE_LISTEN_HOST is the node's too, and may be on another network than the one that the nodes
  * look for the scheduler on. */
-static pslite_status find_hosts(struct embedded *embedded, int64_t deadline) {
+static pslite_status find_hosts(struct embedded *embedded, int64_t deadline, struct error *error) {
   struct settings *settings = &embedded->settings;
   struct hosts *hosts = &embedded->hosts;
-  pslite_status status = net_find_hosts(settings, embedded->log, deadline, hosts);
+  pslite_status status = net_find_hosts(settings, embedded->log, deadline, hosts, error);
   if (status != PSLITE_OK || !settings->listen_host[0] || net_is_wildcard(hosts->listening) ||
       strcmp(hosts->listening, hosts->scheduler) == 0 || !net_is_local(hosts->scheduler))
     return status;
   settings->listen_host[0] = '\0';
-  return net_find_hosts(settings, embedded->log, deadline, hosts);
+  return net_find_hosts(settings, embedded->log, deadline, hosts, error);
 }
 
-static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline) {
+static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline,
+                                    struct error *error) {
   const struct settings *settings = &embedded->settings;
   log_set_level(embedded->log, settings->log_level);
   log_set_name(embedded->log, "scheduler");
-  pslite_status status = find_hosts(embedded, deadline);
+  pslite_status status = find_hosts(embedded, deadline, error);
   struct control_config config = {settings, &embedded->hosts, embedded->log,
                                   &events,  embedded,         deadline};
   if (status == PSLITE_OK)
-    status = control_open(&config, &embedded->control);
+    status = control_open(&config, &embedded->control, error);
   if (status == PSLITE_OK)
-    status = thread_start(&embedded->thread, "pslite-schedule", run, embedded);
+    status = thread_start(&embedded->thread, "pslite-schedule", run, embedded, error);
   embedded->has_thread = status == PSLITE_OK;
   if (status == PSLITE_OK)
     log_write(embedded->log, PSLITE_LOG_INFO,
@@ -107,17 +108,18 @@ size_t embedded_descriptors(const struct settings *settings) {
   return is_host(settings) ? nodes + OWN_DESCRIPTORS : 0;
 }
 
-pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result) {
+pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result,
+                             struct error *error) {
   const struct settings *settings = &node->settings;
   *result = NULL;
   if (!is_host(settings))
     return PSLITE_OK;
   struct embedded *embedded = *result = calloc(1, sizeof *embedded);
   if (!embedded || !(embedded->log = log_create(node->options.log, node->options.context)))
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the scheduler");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the scheduler");
   embedded->settings = *settings;
   embedded->settings.roles = PSLITE_SCHEDULER;
-  return listen_and_run(embedded, deadline);
+  return listen_and_run(embedded, deadline, error);
 }
 
 void embedded_end(struct embedded *embedded, bool has_departed, const char *reason) {

@@ -3,6 +3,7 @@
 #ifndef PSLITE_NODE_EMBEDDED_H
 #define PSLITE_NODE_EMBEDDED_H
 
+#include "base/error.h"
 #include "node/node.h"
 
 struct embedded;
@@ -11,7 +12,8 @@ struct embedded;
 size_t embedded_descriptors(const struct settings *settings);
 
 /* Returns once it listens. `*result` is NULL where this node is not the one to run it. */
-pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result);
+pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result,
+                             struct error *error);
 
 /* After the node's own control has stopped. Where the job has not ended, the others lose their
  * scheduler. Blocks until they know, for a few seconds at most. NULL is allowed. */

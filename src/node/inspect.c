@@ -2,8 +2,8 @@
 #include "pslite/inspect.h"
 
 #include "base/interrupt.h"
-#include "base/settings_table.h"
 #include "base/sized.h"
+#include "config/table.h"
 #include "control/query.h"
 #include "control/security.h"
 
@@ -17,24 +17,25 @@ struct reading {
 };
 
 typedef pslite_status settings_reader(struct settings *settings, const char *const *given,
-                                      const char *const *environment, struct log *log);
+                                      const char *const *environment, struct log *log,
+                                      struct error *error);
 
 /* Call end_reading after a failure too. */
 static pslite_status begin_reading(struct reading *reading, const pslite_options *theirs,
-                                   settings_reader *reader, const char *call) {
+                                   settings_reader *reader, const char *call, struct error *error) {
   pslite_options *options = &reading->options;
   reading->log = NULL;
-  pslite_status status = sized_read(options, sizeof *options, theirs, "pslite_options");
+  pslite_status status = sized_read(options, sizeof *options, theirs, "pslite_options", error);
   if (status != PSLITE_OK)
     return status;
   if (options->flags & ~(uint32_t)PSLITE_IGNORE_ENVIRONMENT)
-    return FAIL(PSLITE_INVALID, "%s: `flags` has unknown bits", call);
+    return FAIL(error, PSLITE_INVALID, "%s: `flags` has unknown bits", call);
   reading->log = log_create(options->log, options->context);
   if (!reading->log)
-    return FAIL(PSLITE_NO_MEMORY, "%s: out of memory", call);
+    return FAIL(error, PSLITE_NO_MEMORY, "%s: out of memory", call);
   const char *const *environment =
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
-  return reader(&reading->settings, options->settings, environment, reading->log);
+  return reader(&reading->settings, options->settings, environment, reading->log, error);
 }
 
 static void end_reading(struct reading *reading) {
@@ -45,17 +46,18 @@ static void end_reading(struct reading *reading) {
 pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
                                  pslite_job_report **report) {
   if (!report)
-    return FAIL(PSLITE_INVALID, "pslite_inspect_job: `report` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_inspect_job: `report` is NULL");
   *report = NULL;
   struct reading reading;
-  pslite_status status = begin_reading(&reading, options, settings_read_address, __func__);
+  pslite_status status =
+      begin_reading(&reading, options, settings_read_address, __func__, &thread_error);
   if (status == PSLITE_OK)
-    status = settings_find_token(&reading.settings, reading.log);
+    status = settings_find_token(&reading.settings, reading.log, &thread_error);
   if (status == PSLITE_OK) {
     struct interrupt interrupt = {.ask = reading.options.interrupted,
                                   .context = reading.options.context};
     interrupt_begin(&interrupt);
-    status = query_job(&reading.settings, reading.log, clock_after(seconds), report);
+    status = query_job(&reading.settings, reading.log, clock_after(seconds), report, &thread_error);
     interrupt_end(&interrupt);
   }
   end_reading(&reading);
@@ -69,14 +71,16 @@ void pslite_free_report(pslite_job_report *report) {
 pslite_status pslite_get_token_fingerprint(const pslite_options *options,
                                            char fingerprint[PSLITE_FINGERPRINT_SIZE]) {
   if (!fingerprint)
-    return FAIL(PSLITE_INVALID, "%s: `fingerprint` is NULL", __func__);
+    return FAIL(&thread_error, PSLITE_INVALID, "%s: `fingerprint` is NULL", __func__);
   *fingerprint = '\0';
   struct reading reading;
-  pslite_status status = begin_reading(&reading, options, settings_read_given, __func__);
+  pslite_status status =
+      begin_reading(&reading, options, settings_read_given, __func__, &thread_error);
   if (status == PSLITE_OK)
-    status = settings_find_token(&reading.settings, reading.log);
+    status = settings_find_token(&reading.settings, reading.log, &thread_error);
   if (status == PSLITE_OK && reading.settings.token[0])
-    status = security_fingerprint(reading.settings.token, fingerprint, PSLITE_FINGERPRINT_SIZE);
+    status = security_fingerprint(reading.settings.token, fingerprint, PSLITE_FINGERPRINT_SIZE,
+                                  &thread_error);
   end_reading(&reading);
   return status;
 }
@@ -113,9 +117,10 @@ pslite_status pslite_inspect_settings(const pslite_options *options,
                                       void (*visit)(void *context, const pslite_setting *setting),
                                       void *context) {
   if (!visit)
-    return FAIL(PSLITE_INVALID, "pslite_inspect_settings: `visit` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_inspect_settings: `visit` is NULL");
   struct reading reading;
-  pslite_status status = begin_reading(&reading, options, settings_read_some, __func__);
+  pslite_status status =
+      begin_reading(&reading, options, settings_read_some, __func__, &thread_error);
   if (status == PSLITE_OK)
     visit_settings(&reading.settings, visit, context);
   end_reading(&reading);

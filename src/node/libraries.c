@@ -1,7 +1,7 @@
 /* The libraries under pslite, as this host has them. */
 #include "base/text.h"
 #include "pslite/version.h"
-#include "van/rdma/describe.h"
+#include "van/verbs/describe.h"
 
 #include <protobuf-c/protobuf-c.h>
 #include <sodium.h>

@@ -29,11 +29,11 @@ struct notice {
   pslite_peer_state state;
 };
 
-pslite_status members_create(pslite_node *node, struct members **created) {
+pslite_status members_create(pslite_node *node, struct members **created, struct error *error) {
   size_t count = 1 + (size_t)node->settings.server_count + (size_t)node->settings.worker_count;
   struct members *members = calloc(1, sizeof *members + count * sizeof(struct standing));
   if (!members)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the list of the job's %zu nodes", count);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the list of the job's %zu nodes", count);
   members->node = node;
   members->count = count;
   pthread_mutex_init(&members->lock, NULL);
@@ -224,7 +224,7 @@ bool members_is_lost(struct members *members, unsigned role, int rank, uint32_t 
   return lost;
 }
 
-pslite_status members_check(struct members *members, unsigned roles) {
+pslite_status members_check(struct members *members, unsigned roles, struct error *error) {
   pslite_status status = PSLITE_OK;
   pthread_mutex_lock(&members->lock);
   for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1) {
@@ -232,8 +232,8 @@ pslite_status members_check(struct members *members, unsigned roles) {
     for (int rank = 0; rank < count && status == PSLITE_OK; rank++) {
       const struct standing *standing = standing_of(members, role, rank);
       if (standing->lost && !standing->departed)
-        status =
-            FAIL(PSLITE_PEER_LOST, "%s", standing->message ? standing->message : "a node was lost");
+        status = FAIL(error, PSLITE_PEER_LOST, "%s",
+                      standing->message ? standing->message : "a node was lost");
     }
   }
   pthread_mutex_unlock(&members->lock);

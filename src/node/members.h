@@ -3,10 +3,11 @@
 #ifndef PSLITE_NODE_MEMBERS_H
 #define PSLITE_NODE_MEMBERS_H
 
+#include "base/error.h"
 #include "node/node.h"
 #include "transport/transport.h"
 
-pslite_status members_create(pslite_node *node, struct members **created);
+pslite_status members_create(pslite_node *node, struct members **created, struct error *error);
 void members_destroy(struct members *members);
 
 /* After control_join: introduces every peer to the transports. */
@@ -28,6 +29,6 @@ bool members_is_lost(struct members *members, unsigned role, int rank, uint32_t 
 
 /* PSLITE_PEER_LOST, with its message, if a node that has one of `roles` is lost and not replaced.
  */
-pslite_status members_check(struct members *members, unsigned roles);
+pslite_status members_check(struct members *members, unsigned roles, struct error *error);
 
 #endif

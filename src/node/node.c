@@ -2,10 +2,10 @@
 #include "node/node.h"
 
 #include "base/await.h"
-#include "base/net_local.h"
 #include "base/sized.h"
 #include "base/text.h"
 #include "base/trace.h"
+#include "net/local.h"
 #include "node/commands.h"
 #include "node/embedded.h"
 #include "node/members.h"
@@ -24,10 +24,10 @@ _Static_assert(JOB_SECRET_SIZE == WIRE_SECRET_SIZE, "the links prove the job's s
 /* For conditions that raise no wakeup. */
 #define POLL_TIME (50 * MILLISECOND)
 
-pslite_status node_refuse_call(const pslite_node *node, const char *call) {
+pslite_status node_refuse_call(const pslite_node *node, const char *call, struct error *error) {
   if (!node)
-    return FAIL(PSLITE_INVALID, "%s: the node is NULL", call);
-  return FAIL(PSLITE_FORKED,
+    return FAIL(error, PSLITE_INVALID, "%s: the node is NULL", call);
+  return FAIL(error, PSLITE_FORKED,
               "%s: the node belongs to the process that this one was forked from. Use it only "
               "there, or start a node of this process's own",
               call);
@@ -39,12 +39,12 @@ void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt) {
   interrupt_begin(interrupt);
 }
 
-pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status,
-                                const char *call) {
+pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status, const char *call,
+                                struct error *error) {
   interrupt_end(interrupt);
-  return interrupt->has_come
-             ? FAIL(PSLITE_CANCELLED, "%s was interrupted, and this node has left the job", call)
-             : status;
+  return interrupt->has_come ? FAIL(error, PSLITE_CANCELLED,
+                                    "%s was interrupted, and this node has left the job", call)
+                             : status;
 }
 
 void node_adopt(pslite_node *node, struct node_part *part) {
@@ -119,14 +119,14 @@ struct farewell {
 };
 
 pslite_status pslite_at_end(pslite_node *node, void (*function)(void *context), void *context) {
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
   if (!function)
-    return FAIL(PSLITE_INVALID, "pslite_at_end: `function` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_at_end: `function` is NULL");
   struct farewell *farewell = malloc(sizeof *farewell);
   if (!farewell)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_at_end: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_at_end: out of memory");
   *farewell = (struct farewell){atomic_load(&node->farewells), function, context};
   while (!atomic_compare_exchange_weak(&node->farewells, &farewell->next, farewell)) {
   }
@@ -155,7 +155,7 @@ static void drop_memory(pslite_node *node) {
 }
 
 pslite_status pslite_hold_memory(pslite_node *node) {
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (status == PSLITE_OK)
     atomic_fetch_add(&node->holds, 1);
   return status;
@@ -204,16 +204,17 @@ static void destroy(pslite_node *node, const char *reason) {
 }
 
 /* Frees the node, and returns `*outcome` with its message. */
-static pslite_status end_with(pslite_node *node, struct failure *outcome, const char *reason) {
+static pslite_status end_with(pslite_node *node, struct failure *outcome, const char *reason,
+                              struct error *error) {
   destroy(node, reason);
-  pslite_status status = failure_report(outcome);
+  pslite_status status = failure_report(outcome, error);
   failure_clear(outcome);
   return status;
 }
 
 static void note(struct failure *outcome, pslite_status status) {
   if (status != PSLITE_OK)
-    failure_record(outcome, status);
+    failure_record(outcome, status, pslite_last_error());
 }
 
 /* A callback of one worker may issue requests on another. */
@@ -221,7 +222,7 @@ static void finish_parts(pslite_node *node, struct failure *outcome) {
   bool idle = false;
   while (!idle) {
     for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
-      note(outcome, part->finish(part));
+      note(outcome, part->finish(part, &thread_error));
     idle = true;
     for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
       idle &= part->is_idle(part);
@@ -233,19 +234,19 @@ static bool is_deserted(void *context) {
   return transport_is_deserted(context);
 }
 
-static pslite_status check_end(pslite_node *node, const char *call) {
-  pslite_status status = node_check(node, call);
+static pslite_status check_end(pslite_node *node, const char *call, struct error *error) {
+  pslite_status status = node_check(node, call, error);
   if (status == PSLITE_OK && node->news && executor_is_current(node->news))
-    return FAIL(PSLITE_DEADLOCK,
+    return FAIL(error, PSLITE_DEADLOCK,
                 "%s was called from `worker_changed` or `server_changed`, whose thread it must "
                 "end. Call it on a thread of your own",
                 call);
-  return status == PSLITE_OK ? node_check_wait(node, true, PSLITE_FOREVER, call) : status;
+  return status == PSLITE_OK ? node_check_wait(node, true, PSLITE_FOREVER, call, error) : status;
 }
 
 /* Without the scheduler, a server learns from its links when its workers are done. */
 static void await_others(pslite_node *node, int64_t deadline, struct failure *outcome) {
-  pslite_status status = control_finish(node->control, deadline);
+  pslite_status status = control_finish(node->control, deadline, &thread_error);
   node->has_departed = status == PSLITE_PENDING;
   if (node->has_departed)
     control_depart(node->control);
@@ -257,8 +258,9 @@ static void await_others(pslite_node *node, int64_t deadline, struct failure *ou
     }
 }
 
-static pslite_status finish(pslite_node *node, double seconds, const char *call) {
-  pslite_status status = check_end(node, call);
+static pslite_status finish(pslite_node *node, double seconds, const char *call,
+                            struct error *error) {
+  pslite_status status = check_end(node, call, error);
   if (status != PSLITE_OK)
     return status;
   struct failure outcome = {0};
@@ -267,7 +269,7 @@ static pslite_status finish(pslite_node *node, double seconds, const char *call)
   if (node->server)
     transport_finish(node->server);
   finish_parts(node, &outcome);
-  note(&outcome, commands_finish(node->commands));
+  note(&outcome, commands_finish(node->commands, error));
   finish_parts(node, &outcome);
   atomic_store(&node->takes_no_requests, true);
   finish_parts(node, &outcome);
@@ -276,20 +278,20 @@ static pslite_status finish(pslite_node *node, double seconds, const char *call)
   else if (node->worker)
     transport_finish(node->worker);
   await_others(node, clock_after(seconds), &outcome);
-  note(&outcome, members_check(node->members, PSLITE_SERVER | PSLITE_WORKER));
-  return node_end_blocking(&interrupt, end_with(node, &outcome, NULL), call);
+  note(&outcome, members_check(node->members, PSLITE_SERVER | PSLITE_WORKER, error));
+  return node_end_blocking(&interrupt, end_with(node, &outcome, NULL, error), call, error);
 }
 
 pslite_status pslite_finish(pslite_node *node) {
-  return finish(node, PSLITE_FOREVER, __func__);
+  return finish(node, PSLITE_FOREVER, __func__, &thread_error);
 }
 
 pslite_status pslite_finish_within(pslite_node *node, double seconds) {
-  return finish(node, seconds, __func__);
+  return finish(node, seconds, __func__, &thread_error);
 }
 
 pslite_status pslite_leave(pslite_node *node, const char *reason) {
-  pslite_status status = check_end(node, __func__);
+  pslite_status status = check_end(node, __func__, &thread_error);
   if (status == PSLITE_OK)
     destroy(node, reason);
   return status;
@@ -297,10 +299,10 @@ pslite_status pslite_leave(pslite_node *node, const char *reason) {
 
 /* ---- Starting ---- */
 
-static pslite_status mark_as_ours(pslite_node *node) {
+static pslite_status mark_as_ours(pslite_node *node, struct error *error) {
   bool *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (page == MAP_FAILED)
-    return FAIL_ERRNO(errno, "cannot map a page for the node");
+    return FAIL_ERRNO(error, errno, "cannot map a page for the node");
   *page = true;
   node->is_ours = page;
   if (madvise(page, 1, MADV_WIPEONFORK) != 0)
@@ -320,38 +322,41 @@ static void set_name(pslite_node *node) {
 }
 
 /* What can be done without the network. */
-static pslite_status prepare(pslite_node *node) {
+static pslite_status prepare(pslite_node *node, struct error *error) {
   const pslite_options *options = &node->options;
   if (options->flags & ~(uint32_t)PSLITE_IGNORE_ENVIRONMENT)
-    return FAIL(PSLITE_INVALID, "pslite_start: `flags` has unknown bits");
+    return FAIL(error, PSLITE_INVALID, "pslite_start: `flags` has unknown bits");
   node->log = log_create(options->log, options->context);
   if (!node->log)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_start: out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "pslite_start: out of memory");
   const char *const *environment =
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
-  pslite_status status = settings_read(&node->settings, options->settings, environment, node->log);
+  pslite_status status =
+      settings_read(&node->settings, options->settings, environment, node->log, error);
   if (status == PSLITE_OK)
-    status = settings_find_token(&node->settings, node->log);
+    status = settings_find_token(&node->settings, node->log, error);
   if (status != PSLITE_OK)
     return status;
   set_name(node);
   if (node->settings.roles != PSLITE_SCHEDULER)
     node->trace = trace_open(node->settings.trace, node->log);
-  status = mark_as_ours(node);
+  status = mark_as_ours(node, error);
   if (status == PSLITE_OK)
-    status = memory_create(&node->settings, node->log, &node->memory);
+    status = memory_create(&node->settings, node->log, &node->memory, error);
   if (status == PSLITE_OK)
-    status = vans_create(&node->settings, &node->hosts, node->log, node->memory, &node->vans);
+    status =
+        vans_create(&node->settings, &node->hosts, node->log, node->memory, &node->vans, error);
   if (status == PSLITE_OK)
-    status = executor_create("pslite-callback", &node->executor);
+    status = executor_create("pslite-callback", &node->executor, error);
   if (status == PSLITE_OK && node->settings.roles != PSLITE_SCHEDULER)
-    status = executor_create("pslite-news", &node->news);
+    status = executor_create("pslite-news", &node->news, error);
   if (status == PSLITE_OK)
-    status = members_create(node, &node->members);
-  return status == PSLITE_OK ? commands_create(node, &node->commands) : status;
+    status = members_create(node, &node->members, error);
+  return status == PSLITE_OK ? commands_create(node, &node->commands, error) : status;
 }
 
-static pslite_status make_transport(pslite_node *node, unsigned role, struct transport **made) {
+static pslite_status make_transport(pslite_node *node, unsigned role, struct transport **made,
+                                    struct error *error) {
   struct transport_config config = {.role = role,
                                     .settings = &node->settings,
                                     .log = node->log,
@@ -365,7 +370,7 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
                                     .lost = members_lose,
                                     .doubted = members_doubt,
                                     .finished = members_see_finish};
-  return node->settings.roles & role ? transport_create(&config, made) : PSLITE_OK;
+  return node->settings.roles & role ? transport_create(&config, made, error) : PSLITE_OK;
 }
 
 static const char *message_of(const struct failure *failure) {
@@ -391,51 +396,53 @@ static void join(pslite_node *node, int64_t deadline, struct failure *outcome) {
   /* A server listens before its scheduler does, so that its descriptors are counted alike each
    * time. */
   vans_leave_descriptors(node->vans, embedded_descriptors(&node->settings));
-  note(outcome, make_transport(node, PSLITE_SERVER, &node->server));
+  note(outcome, make_transport(node, PSLITE_SERVER, &node->server, &thread_error));
   vans_leave_descriptors(node->vans, 0);
   if (outcome->status == PSLITE_OK)
-    note(outcome, make_transport(node, PSLITE_WORKER, &node->worker));
+    note(outcome, make_transport(node, PSLITE_WORKER, &node->worker, &thread_error));
   struct control_config config = {&node->settings, &node->hosts, node->log,
                                   &events,         node,         deadline};
-  pslite_status status = embedded_start(node, deadline, &node->embedded);
+  pslite_status status = embedded_start(node, deadline, &node->embedded, &thread_error);
   if (status == PSLITE_OK)
-    status = control_open(&config, &node->control);
+    status = control_open(&config, &node->control, &thread_error);
   if (status == PSLITE_OK)
     status = control_join(node->control, node->server ? transport_addresses(node->server) : "",
-                          message_of(outcome), &node->job);
+                          message_of(outcome), &node->job, &thread_error);
   note(outcome, status);
   if (holder >= 0)
     close(holder);
 }
 
 static bool is_linked(void *context) {
-  return transport_linked(context) != PSLITE_PENDING;
+  return transport_linked(context, &thread_error) != PSLITE_PENDING;
 }
 
-static pslite_status make_links(pslite_node *node, int64_t deadline) {
+static pslite_status make_links(pslite_node *node, int64_t deadline, struct error *error) {
   const struct member *self = &node->job->self;
   pslite_status status = PSLITE_OK;
   trace_start(node->trace, self->server_rank, self->worker_rank, self->incarnation == 0);
   members_introduce(node->members);
   if (node->server)
-    status = transport_start(node->server, self->server_rank, self->incarnation, node->job->secret);
+    status = transport_start(node->server, self->server_rank, self->incarnation, node->job->secret,
+                             error);
   if (status == PSLITE_OK && node->worker)
-    status = transport_start(node->worker, self->worker_rank, self->incarnation, node->job->secret);
+    status = transport_start(node->worker, self->worker_rank, self->incarnation, node->job->secret,
+                             error);
   if (status != PSLITE_OK || !node->worker)
     return status;
   while (!wakeup_await(&node->wakeup, is_linked, node->worker, clock_now() + POLL_TIME)) {
-    status = control_start_failure(node->control);
+    status = control_start_failure(node->control, error);
     if (status != PSLITE_OK)
       return status;
     if (interrupted())
-      return FAIL(PSLITE_CANCELLED, "it was interrupted");
+      return FAIL(error, PSLITE_CANCELLED, "it was interrupted");
     if (clock_now() >= deadline)
-      return FAIL(PSLITE_TIMED_OUT,
+      return FAIL(error, PSLITE_TIMED_OUT,
                   "the links to the servers were not all made within %s (PSLITE_START_TIMEOUT). "
                   "Check that the servers' data ports can be reached from this host",
                   duration_text(node->settings.start_timeout).text);
   }
-  return transport_linked(node->worker);
+  return transport_linked(node->worker, error);
 }
 
 static void blame_loopback(void *context, const struct member *server) {
@@ -443,7 +450,8 @@ static void blame_loopback(void *context, const struct member *server) {
   if (*is_blamed || !net_is_loopback(server->host))
     return;
   *is_blamed = true;
-  error_set("server %d listens only on loopback, at %s, so no other host can reach it.\n"
+  error_set(&thread_error,
+            "server %d listens only on loopback, at %s, so no other host can reach it.\n"
             "  Give that server a DMLC_PS_ROOT_URI or a DMLC_NODE_HOST that other hosts can "
             "reach.\n  The failure was: %s",
             server->server_rank, server->host, pslite_last_error());
@@ -460,43 +468,44 @@ static void explain_missing_links(pslite_node *node) {
 }
 
 static void start(pslite_node *node, struct failure *outcome) {
-  note(outcome, prepare(node));
+  note(outcome, prepare(node, &thread_error));
   if (outcome->status != PSLITE_OK)
     return;
   int64_t deadline = clock_now() + node->settings.start_timeout;
-  note(outcome, net_find_hosts(&node->settings, node->log, deadline, &node->hosts));
+  note(outcome, net_find_hosts(&node->settings, node->log, deadline, &node->hosts, &thread_error));
   if (outcome->status == PSLITE_OK)
     join(node, deadline, outcome);
   if (outcome->status != PSLITE_OK)
     return;
   set_name(node);
-  pslite_status status = make_links(node, deadline);
+  pslite_status status = make_links(node, deadline, &thread_error);
   if (status != PSLITE_OK)
     explain_missing_links(node);
   note(outcome, status);
-  note(outcome, control_ready(node->control, message_of(outcome)));
+  note(outcome, control_ready(node->control, message_of(outcome), &thread_error));
 }
 
 pslite_status pslite_start(const pslite_options *options, pslite_node **started) {
   if (!started)
-    return FAIL(PSLITE_INVALID, "pslite_start: `node` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_start: `node` is NULL");
   *started = NULL;
   pslite_node *node = calloc(1, sizeof *node);
   if (!node)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_start: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_start: out of memory");
   node->holds = 1;
   struct failure outcome = {0};
-  note(&outcome, sized_read(&node->options, sizeof node->options, options, "pslite_options"));
+  note(&outcome,
+       sized_read(&node->options, sizeof node->options, options, "pslite_options", &thread_error));
   struct interrupt interrupt;
   node_begin_blocking(node, &interrupt);
   if (outcome.status == PSLITE_OK)
     start(node, &outcome);
   if (interrupt.has_come)
-    note(&outcome, FAIL(PSLITE_CANCELLED, "it was interrupted"));
+    note(&outcome, FAIL(&thread_error, PSLITE_CANCELLED, "it was interrupted"));
   pslite_status status = PSLITE_OK;
   if (outcome.status == PSLITE_OK)
     *started = node;
   else
-    status = end_with(node, &outcome, message_of(&outcome));
-  return node_end_blocking(&interrupt, status, __func__);
+    status = end_with(node, &outcome, message_of(&outcome), &thread_error);
+  return node_end_blocking(&interrupt, status, __func__, &thread_error);
 }

@@ -3,6 +3,7 @@
 #ifndef PSLITE_NODE_NODE_H
 #define PSLITE_NODE_NODE_H
 
+#include "base/error.h"
 #include "base/executor.h"
 #include "base/interrupt.h"
 #include "base/list.h"
@@ -14,7 +15,7 @@
 struct node_part {
   struct node_part *next;
   /* Blocks until it is idle, and returns the first failure that nobody watched. */
-  pslite_status (*finish)(struct node_part *part);
+  pslite_status (*finish)(struct node_part *part, struct error *error);
   bool (*is_idle)(struct node_part *part);
   /* Optional. Runs on the node's `news` thread. */
   void (*server_changed)(struct node_part *part, int rank, pslite_peer_state state);
@@ -55,18 +56,19 @@ struct pslite_node {
   struct meter meter;
 };
 
-pslite_status node_refuse_call(const pslite_node *node, const char *call);
+pslite_status node_refuse_call(const pslite_node *node, const char *call, struct error *error);
 
 /* The first step of a public call: refuses NULL, and a node inherited through fork. */
-static inline pslite_status node_check(const pslite_node *node, const char *call) {
-  return LIKELY(node && *node->is_ours) ? PSLITE_OK : node_refuse_call(node, call);
+static inline pslite_status node_check(const pslite_node *node, const char *call,
+                                       struct error *error) {
+  return LIKELY(node && *node->is_ours) ? PSLITE_OK : node_refuse_call(node, call, error);
 }
 
 /* Bracket a public call that heeds pslite_options.interrupted. The second returns `status`, or
  * PSLITE_CANCELLED after an interrupt, which has made the node leave even if the wait ended too. */
 void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt);
-pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status,
-                                const char *call);
+pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status, const char *call,
+                                struct error *error);
 
 pslite_stats node_stats(pslite_node *node);
 
@@ -74,7 +76,7 @@ void node_adopt(pslite_node *node, struct node_part *part);
 
 /* Refuses a wait of `seconds` that would hold up the very thread that must end it. */
 pslite_status node_check_wait(const pslite_node *node, bool ends_on_callback_thread, double seconds,
-                              const char *call);
+                              const char *call, struct error *error);
 
 /* Blocks until `done`; false if `deadline` comes first. Whoever makes it true raises the wakeup.
  * With `on_data_path` that is a call's completion, and the waiter helps by driving the transport.

@@ -31,22 +31,23 @@ int pslite_count(const pslite_node *node, unsigned role) {
 }
 
 pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
   if ((roles & ~(unsigned)ALL_ROLES) || !(roles & node->settings.roles))
     return FAIL(
-        PSLITE_INVALID,
+        &thread_error, PSLITE_INVALID,
         "pslite_barrier: `roles` is %#x, but must be a set of roles with one of this node's",
         roles);
-  status = node_check_wait(node, false, PSLITE_FOREVER, __func__);
+  status = node_check_wait(node, false, PSLITE_FOREVER, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
   if (node->worker)
     transport_urge(node->worker);
   struct interrupt interrupt;
   node_begin_blocking(node, &interrupt);
-  return node_end_blocking(&interrupt, control_barrier(node->control, roles), __func__);
+  return node_end_blocking(&interrupt, control_barrier(node->control, roles, &thread_error),
+                           __func__, &thread_error);
 }
 
 static void describe_member(void *context, const struct member *member) {
@@ -60,12 +61,12 @@ static void describe_member(void *context, const struct member *member) {
 
 pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
                               pslite_peer_info *theirs) {
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
   if (rank < 0 || rank >= pslite_count(node, role))
-    return FAIL(PSLITE_INVALID, "pslite_get_peer: the job has no node of role %#x and rank %d",
-                role, rank);
+    return FAIL(&thread_error, PSLITE_INVALID,
+                "pslite_get_peer: the job has no node of role %#x and rank %d", role, rank);
   pslite_peer_info info = {.struct_size = sizeof info};
   control_visit_member(node->control, role, rank, describe_member, &info);
   if (info.state != PSLITE_PEER_STATE_FINISHED &&
@@ -76,7 +77,7 @@ pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
   struct transport *transport = role == PSLITE_SERVER ? node->worker : node->server;
   if (transport && role != PSLITE_SCHEDULER)
     info.van = transport_van(transport, rank);
-  return sized_write(theirs, &info, sizeof info, "pslite_peer_info");
+  return sized_write(theirs, &info, sizeof info, "pslite_peer_info", &thread_error);
 }
 
 pslite_stats node_stats(pslite_node *node) {
@@ -90,11 +91,11 @@ pslite_stats node_stats(pslite_node *node) {
 }
 
 pslite_status pslite_get_stats(pslite_node *node, pslite_stats *theirs) {
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
   pslite_stats stats = node_stats(node);
-  return sized_write(theirs, &stats, sizeof stats, "pslite_stats");
+  return sized_write(theirs, &stats, sizeof stats, "pslite_stats", &thread_error);
 }
 
 const char *pslite_get_step(pslite_node *node, pslite_step step) {
@@ -102,24 +103,25 @@ const char *pslite_get_step(pslite_node *node, pslite_step step) {
 }
 
 pslite_status pslite_alloc(pslite_node *node, size_t size, void **address) {
-  pslite_status status = node_check(node, __func__);
+  pslite_status status = node_check(node, __func__, &thread_error);
   if (!address)
-    return FAIL(PSLITE_INVALID, "pslite_alloc: `address` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "pslite_alloc: `address` is NULL");
   *address = NULL;
-  return status == PSLITE_OK ? memory_alloc(node->memory, size, address) : status;
+  return status == PSLITE_OK ? memory_alloc(node->memory, size, address, &thread_error) : status;
 }
 
 pslite_status pslite_free(pslite_node *node, void *address) {
-  pslite_status status = node_check(node, __func__);
-  return status == PSLITE_OK ? memory_free(node->memory, address) : status;
+  pslite_status status = node_check(node, __func__, &thread_error);
+  return status == PSLITE_OK ? memory_free(node->memory, address, &thread_error) : status;
 }
 
 pslite_status pslite_register(pslite_node *node, const void *address, size_t size) {
-  pslite_status status = node_check(node, __func__);
-  return status == PSLITE_OK ? memory_register(node->memory, address, size) : status;
+  pslite_status status = node_check(node, __func__, &thread_error);
+  return status == PSLITE_OK ? memory_register(node->memory, address, size, &thread_error) : status;
 }
 
 pslite_status pslite_deregister(pslite_node *node, const void *address, size_t size) {
-  pslite_status status = node_check(node, __func__);
-  return status == PSLITE_OK ? memory_deregister(node->memory, address, size) : status;
+  pslite_status status = node_check(node, __func__, &thread_error);
+  return status == PSLITE_OK ? memory_deregister(node->memory, address, size, &thread_error)
+                             : status;
 }

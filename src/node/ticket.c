@@ -28,7 +28,7 @@ void ticket_complete(pslite_ticket *ticket) {
     flags = COMPLETE;
     pslite_status status = ticket->failure.status;
     if (UNLIKELY(status != PSLITE_OK))
-      failure_report(&ticket->failure);
+      failure_report(&ticket->failure, &thread_error);
     ticket->callback(ticket->context, ticket, status);
   }
   pslite_node *node = ticket->node;
@@ -53,19 +53,19 @@ void ticket_drop(pslite_ticket *ticket) {
 }
 
 pslite_status node_check_wait(const pslite_node *node, bool ends_on_callback_thread, double seconds,
-                              const char *call) {
+                              const char *call, struct error *error) {
   if (isnan(seconds))
-    return FAIL(PSLITE_INVALID, "%s: the time to wait is not a number", call);
+    return FAIL(error, PSLITE_INVALID, "%s: the time to wait is not a number", call);
   if (seconds == 0)
     return PSLITE_OK;
   if (transport_in_callback())
-    return FAIL(PSLITE_DEADLOCK,
+    return FAIL(error, PSLITE_DEADLOCK,
                 "%s was called from a callback or a handler, whose thread must go on for the wait "
                 "to end. Use PSLITE_CALLBACK_THREAD for code that waits",
                 call);
   if (ends_on_callback_thread && executor_is_current(node->executor))
     return FAIL(
-        PSLITE_DEADLOCK,
+        error, PSLITE_DEADLOCK,
         "%s was called on the node's callback thread, which is needed to end the wait. Wait "
         "on another thread, or go on in a callback",
         call);
@@ -96,39 +96,43 @@ static bool is_complete(void *context) {
   return atomic_load(&ticket->state) & COMPLETE;
 }
 
-static pslite_status check_ticket(const pslite_ticket *ticket, const char *call) {
-  return LIKELY(ticket) ? node_check(ticket->node, call)
-                        : FAIL(PSLITE_INVALID, "%s: the ticket is NULL", call);
+static pslite_status check_ticket(const pslite_ticket *ticket, const char *call,
+                                  struct error *error) {
+  return LIKELY(ticket) ? node_check(ticket->node, call, error)
+                        : FAIL(error, PSLITE_INVALID, "%s: the ticket is NULL", call);
 }
 
-static pslite_status wait_for(pslite_ticket *ticket, double seconds, const char *call) {
-  pslite_status status = check_ticket(ticket, call);
+static pslite_status wait_for(pslite_ticket *ticket, double seconds, const char *call,
+                              struct error *error) {
+  pslite_status status = check_ticket(ticket, call, error);
   if (UNLIKELY(status != PSLITE_OK))
     return status;
   if (!is_complete(ticket)) {
-    status = node_check_wait(
-        ticket->node, ticket->on_callback_thread || ticket->needs_callback_thread, seconds, call);
+    status =
+        node_check_wait(ticket->node, ticket->on_callback_thread || ticket->needs_callback_thread,
+                        seconds, call, error);
     if (UNLIKELY(status != PSLITE_OK))
       return status;
     if (seconds != 0)
       atomic_fetch_or(&ticket->state, AWAITED);
     bool helps = ticket->kind->on_data_path && !ticket->on_callback_thread;
     if (!node_wait(ticket->node, helps, is_complete, ticket, clock_after(seconds)))
-      return FAIL(PSLITE_PENDING, "not complete yet");
+      return FAIL(error, PSLITE_PENDING, "not complete yet");
   }
-  return LIKELY(ticket->failure.status == PSLITE_OK) ? PSLITE_OK : failure_report(&ticket->failure);
+  return LIKELY(ticket->failure.status == PSLITE_OK) ? PSLITE_OK
+                                                     : failure_report(&ticket->failure, error);
 }
 
 pslite_status pslite_wait(pslite_ticket *ticket, double seconds) {
-  return wait_for(ticket, seconds, __func__);
+  return wait_for(ticket, seconds, __func__, &thread_error);
 }
 
 pslite_status pslite_test(pslite_ticket *ticket) {
-  return wait_for(ticket, 0, __func__);
+  return wait_for(ticket, 0, __func__, &thread_error);
 }
 
 pslite_status pslite_cancel(pslite_ticket *ticket) {
-  pslite_status status = check_ticket(ticket, __func__);
+  pslite_status status = check_ticket(ticket, __func__, &thread_error);
   if (status == PSLITE_OK && !ticket_has_ended(ticket))
     ticket->kind->cancel(ticket);
   return status;

@@ -35,7 +35,7 @@ static void judge_stranger(struct timer *timer) {
   struct link *link = CONTAINER_OF(timer, struct link, timer);
   if (!has_listened(link->lane, timer, &link->spoke_at, GREETING_TIME))
     return;
-  error_set("it did not greet in time");
+  error_set(&thread_error, "it did not greet in time");
   link_break(link, CAUSE_SILENT, PSLITE_LINK_BROKEN);
 }
 
@@ -51,7 +51,7 @@ void accept_stranger(struct link *link) {
   if (lane->stranger_count >= MAX_STRANGERS + own_links) {
     struct link *oldest = CONTAINER_OF(lane->strangers.next, struct link, stranger);
     forget_stranger(oldest);
-    error_set("too many connections had yet to greet");
+    error_set(&thread_error, "too many connections had yet to greet");
     link_break(oldest, CAUSE_OURS, PSLITE_LIMIT);
   }
   list_append(&lane->strangers, &link->stranger);
@@ -68,7 +68,7 @@ static void refuse(struct link *link, const char *reason) {
   } refusal = {{.type = WIRE_REFUSAL}, ""};
   (void)snprintf(refusal.text, sizeof refusal.text, "%s", reason);
   greeting_send_frame(link, &refusal, sizeof refusal);
-  error_set("%s", reason);
+  error_set(&thread_error, "%s", reason);
   link_break(link, CAUSE_OURS, PSLITE_REFUSED);
 }
 
@@ -79,9 +79,10 @@ static void judge_absence(struct timer *timer) {
                     route->doubt_read ? DOUBT_TIME : REDIAL_TIME))
     return;
   if (route->doubt_read)
-    error_set("it can't make its link to this server again: %s", route->doubt_read);
+    error_set(&thread_error, "it can't make its link to this server again: %s", route->doubt_read);
   else
-    error_set("its link broke and it has not made another, and the scheduler is lost too");
+    error_set(&thread_error,
+              "its link broke and it has not made another, and the scheduler is lost too");
   route_lose_peer(route, pslite_last_error());
 }
 
@@ -133,7 +134,7 @@ static void drop_link(struct route *route, const char *reason) {
   free(route->doubt_read);
   route->doubt_read = NULL;
   if (route->link) {
-    error_set("%s", reason);
+    error_set(&thread_error, "%s", reason);
     link_break(route->link, CAUSE_OURS, PSLITE_LINK_BROKEN);
     route->link = NULL;
   }

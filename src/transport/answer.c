@@ -104,7 +104,7 @@ void served_refuse(struct served *served) {
 void served_refused(struct link *link, struct outgoing *message, pslite_status status) {
   struct served *served = CONTAINER_OF(message, struct served, reply);
   void (*released)(void *context) = served->released;
-  failure_record(&served->failure, status);
+  failure_record(&served->failure, status, pslite_last_error());
   describe_failure(served);
   served->released = released;
   send_ungated(link, message);
@@ -125,7 +125,7 @@ static void leave(struct lane *lane) {
 
 void served_fail(struct served *served, pslite_status status) {
   struct lane *visited = visit(served);
-  failure_record(&served->failure, status);
+  failure_record(&served->failure, status, pslite_last_error());
   describe_failure(served);
   lane_post(served->lane, &served->answering);
   leave(visited);
@@ -150,13 +150,13 @@ static bool reply_at_once(struct served *served) {
   return head != NULL;
 }
 
-static pslite_status get_sendable_buffer(struct served *served, size_t size,
-                                         struct buffer *buffer) {
+static pslite_status get_sendable_buffer(struct served *served, size_t size, struct buffer *buffer,
+                                         struct error *error) {
   unsigned reach = served->link->port->ops->reach;
   if (reach && size > served->link->max_head &&
       memory_try_pool_buffer(memory_of(served), size, reach, buffer))
     return PSLITE_OK;
-  return memory_get_buffer(memory_of(served), size, buffer);
+  return memory_get_buffer(memory_of(served), size, buffer, error);
 }
 
 static bool overlaps(const struct piece *piece, const void *address, size_t size) {
@@ -175,23 +175,25 @@ static bool will_last(const struct served *served) {
   return served->released != NULL;
 }
 
-static pslite_status copy_what_must_last(struct served *served) {
+static pslite_status copy_what_must_last(struct served *served, struct error *error) {
   struct outgoing *reply = &served->reply;
   struct piece *piece = &served->answer_piece;
   if (reply->lengths) {
     size_t size = wire_index_size(&reply->wire);
-    pslite_status status = memory_get_buffer(memory_of(served), size, &served->answer_lengths);
+    pslite_status status =
+        memory_get_buffer(memory_of(served), size, &served->answer_lengths, error);
     if (status != PSLITE_OK)
       return status;
     reply->lengths = memcpy(served->answer_lengths.address, reply->lengths, size);
   }
   if (!will_last(served)) {
     memory_put_buffer(memory_of(served), &served->answer);
-    pslite_status status = get_sendable_buffer(served, piece->size, &served->answer);
+    pslite_status status = get_sendable_buffer(served, piece->size, &served->answer, error);
     if (status == PSLITE_OK && UNLIKELY(reply->gate))
-      status = gate_wait(reply->gate);
+      status = gate_wait(reply->gate, error);
     if (status == PSLITE_OK)
-      status = served_copy(&served->answered, served->answer.address, piece->address, piece->size);
+      status = served_copy(&served->answered, served->answer.address, piece->address, piece->size,
+                           error);
     if (status != PSLITE_OK)
       return status;
     piece->address = served->answer.address;
@@ -205,13 +207,14 @@ static pslite_status copy_what_must_last(struct served *served) {
   return PSLITE_OK;
 }
 
-static pslite_status answer_with(struct served *served, const pslite_answer *answer) {
+static pslite_status answer_with(struct served *served, const pslite_answer *answer,
+                                 struct error *error) {
   served->released = answer->released;
   served->released_context = answer->context;
   describe_reply(served, PSLITE_OK, answer->values, answer->values_size, answer->lengths);
   pslite_status status = PSLITE_OK;
   if (answer->values_size && (UNLIKELY(answer->stream) || device_in_use()))
-    status = served_open_answer(served, answer->stream);
+    status = served_open_answer(served, answer->stream, error);
   if (UNLIKELY(status == PSLITE_INVALID)) {
     atomic_store(&served->stage, SERVED_OPEN);
     return status;
@@ -219,7 +222,7 @@ static pslite_status answer_with(struct served *served, const pslite_answer *ans
   if (status == PSLITE_OK && reply_at_once(served))
     return PSLITE_OK;
   if (status == PSLITE_OK)
-    status = copy_what_must_last(served);
+    status = copy_what_must_last(served, error);
   if (status == PSLITE_OK) {
     /* The reply may wait for its link, and the next one may need this room. */
     if (!overlaps(&served->answer_piece, served->scratch.address, served->scratch.capacity))
@@ -228,23 +231,25 @@ static pslite_status answer_with(struct served *served, const pslite_answer *ans
     return PSLITE_OK;
   }
   struct failure failure = {0};
-  failure_record(&failure, status);
+  failure_record(&failure, status, error->text);
   served_fail(served, status);
-  failure_report(&failure);
+  failure_report(&failure, error);
   failure_clear(&failure);
   return status;
 }
 
-pslite_status served_reply(struct served *served, const pslite_answer *answer) {
+pslite_status served_reply(struct served *served, const pslite_answer *answer,
+                           struct error *error) {
   struct lane *visited = visit(served);
-  pslite_status status = answer_with(served, answer);
+  pslite_status status = answer_with(served, answer, error);
   leave(visited);
   return status;
 }
 
-pslite_status served_reply_buffer(struct served *served, size_t size, void **buffer) {
+pslite_status served_reply_buffer(struct served *served, size_t size, void **buffer,
+                                  struct error *error) {
   memory_put_buffer(memory_of(served), &served->answer);
-  pslite_status status = get_sendable_buffer(served, max_size(size, 1), &served->answer);
+  pslite_status status = get_sendable_buffer(served, max_size(size, 1), &served->answer, error);
   *buffer = served->answer.address;
   return status;
 }
@@ -261,24 +266,24 @@ static bool was_intact(struct served *served) {
   return intact;
 }
 
-pslite_status served_own_values(struct served *served) {
+pslite_status served_own_values(struct served *served, struct error *error) {
   pslite_request *request = &served->request;
   if (served->values_are == VALUES_BUFFERED)
     return PSLITE_OK;
   pslite_status status =
-      memory_get_buffer(memory_of(served), request->values_size, &served->values);
+      memory_get_buffer(memory_of(served), request->values_size, &served->values, error);
   if (status != PSLITE_OK)
     return status;
-  status =
-      served_copy(&served->placed, served->values.address, request->values, request->values_size);
+  status = served_copy(&served->placed, served->values.address, request->values,
+                       request->values_size, error);
   if (status != PSLITE_OK) {
     memory_put_buffer(memory_of(served), &served->values);
     return status;
   }
   count_copy(served, request->values_size);
   if (!was_intact(served))
-    return FAIL(PSLITE_LINK_BROKEN, "worker %d closed its link while the values were being copied",
-                request->worker);
+    return FAIL(error, PSLITE_LINK_BROKEN,
+                "worker %d closed its link while the values were being copied", request->worker);
   request->values = served->values.address;
   served->values_are = VALUES_BUFFERED;
   return PSLITE_OK;

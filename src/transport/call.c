@@ -28,9 +28,9 @@ static const char *operation_of(const struct call *call) {
 }
 
 void call_fail(struct call *call, pslite_status status) {
-  error_set("a %s %s failed: %s", operation_of(call),
+  error_set(&thread_error, "a %s %s failed: %s", operation_of(call),
             peer_name(lane_of(call)->transport, call->route->peer).text, pslite_last_error());
-  failure_record(&call->failure, status);
+  failure_record(&call->failure, status, pslite_last_error());
 }
 
 static void leave_list(struct call *call) {
@@ -56,17 +56,17 @@ void call_end(struct call *call) {
 
 static void end_with(struct call *call, pslite_status status) {
   struct failure cause = {0};
-  failure_record(&cause, status);
+  failure_record(&cause, status, pslite_last_error());
   failure_clear(&call->failure);
   if (status == PSLITE_PEER_LOST) {
-    error_set("a %s server %d failed: %s", operation_of(call), call->route->peer->rank,
-              pslite_last_error());
-    failure_record(&call->failure, status);
+    error_set(&thread_error, "a %s server %d failed: %s", operation_of(call),
+              call->route->peer->rank, pslite_last_error());
+    failure_record(&call->failure, status, pslite_last_error());
   } else {
     call_fail(call, status);
   }
   call_end(call);
-  failure_report(&cause);
+  failure_report(&cause, &thread_error);
   failure_clear(&cause);
 }
 
@@ -134,13 +134,15 @@ static bool differs_in_type(const struct call *call, const struct open_app *app)
 
 static void send_call(struct link *link, struct call *call, const struct open_app *app) {
   if (UNLIKELY(differs_in_type(call, app))) {
-    error_set("this worker's values are %s, but that server's are %s. Give both the same type",
+    error_set(&thread_error,
+              "this worker's values are %s, but that server's are %s. Give both the same type",
               call->type->text, app->type.text);
     end_with(call, PSLITE_INVALID);
     return;
   }
   if (link->free_slot == link->slot_count && !grow_slots(link)) {
-    error_set("there is no room to note one more of its %u requests in flight", link->slot_count);
+    error_set(&thread_error, "there is no room to note one more of its %u requests in flight",
+              link->slot_count);
     end_with(call, PSLITE_NO_MEMORY);
     return;
   }
@@ -172,10 +174,11 @@ static bool dispatch(struct call *call) {
     peer_explain_loss(route->lane->transport, route->peer);
     end_with(call, PSLITE_PEER_LOST);
   } else if (route->state == ROUTE_DONE) {
-    error_set("this node has finished");
+    error_set(&thread_error, "this node has finished");
     end_with(call, PSLITE_FINISHED);
   } else if (link && link->state == LINK_UP && link->heard_last) {
-    error_set("it called pslite_finish with no handler for application %u. Call pslite_serve for "
+    error_set(&thread_error,
+              "it called pslite_finish with no handler for application %u. Call pslite_serve for "
               "that application first",
               call->request.wire.app);
     end_with(call, PSLITE_FINISHED);
@@ -263,7 +266,8 @@ uint64_t transport_unsent(struct transport *transport) {
 /* ---- Stopping ---- */
 
 static void end_stopped(struct call *call) {
-  error_set(call->stopping == PSLITE_CANCELLED ? "it was cancelled" : "its deadline passed");
+  error_set(&thread_error,
+            call->stopping == PSLITE_CANCELLED ? "it was cancelled" : "its deadline passed");
   end_with(call, call->stopping);
 }
 
@@ -305,7 +309,8 @@ static void fence(struct call *call) {
   } else if (now - call->stopping_since < FENCE_TIME) {
     lane_set_timer(link->lane, &call->timer, now + MILLISECOND);
   } else {
-    error_set("it was reset to take back the buffers of a request that was cancelled or timed out");
+    error_set(&thread_error,
+              "it was reset to take back the buffers of a request that was cancelled or timed out");
     link_break(link, CAUSE_OURS, PSLITE_LINK_BROKEN);
   }
 }
@@ -355,12 +360,13 @@ static void orphan(struct link *link, struct call *call) {
     end_stopped(call);
     return;
   }
-  failure_report(&link->failure);
+  failure_report(&link->failure, &thread_error);
   if (route->link != link) {
     end_with(call, link->failure.status);
     return;
   }
-  error_set("its link over %s broke: %s", link->port->ops->name, pslite_last_error());
+  error_set(&thread_error, "its link over %s broke: %s", link->port->ops->name,
+            pslite_last_error());
   failure_clear(&call->failure);
   call_fail(call, link->failure.status);
   if (link->cause == CAUSE_OURS || link->cause == CAUSE_PROTOCOL) {
@@ -390,7 +396,7 @@ static void open_app(struct link *link, const struct wire_open *open) {
   }
   struct open_app *apps = realloc(link->apps, (link->app_count + 1) * sizeof *apps);
   if (!apps) {
-    error_set("there is no memory to note its applications");
+    error_set(&thread_error, "there is no memory to note its applications");
     link_break(link, CAUSE_OURS, PSLITE_NO_MEMORY);
     return;
   }

@@ -31,7 +31,7 @@ static bool may_use_ipc(struct link *link) {
 /* Tells of a failure, which is in this thread's message. */
 static void give_up(struct link *link) {
   if (setting_of(link) == GPU_DIRECT_REQUIRE) {
-    error_set("PSLITE_GPU_DIRECT is \"require\", but %s", pslite_last_error());
+    error_set(&thread_error, "PSLITE_GPU_DIRECT is \"require\", but %s", pslite_last_error());
     link_break(link, CAUSE_OURS, PSLITE_UNAVAILABLE);
   } else {
     device_report_staging(link->lane->transport, STAGING_NO_IPC);
@@ -82,8 +82,9 @@ static enum progress offer(struct link *link, struct outgoing *message, struct p
                              .allocation_size = buffer->size};
   if (buffer->kind == DEVICE_PLAIN && !link->is_in_process) {
     struct device_handle handle;
-    if (device_export(buffer, &handle) != PSLITE_OK) {
-      error_set("CUDA IPC can't share a buffer: %s. It may be one that another process shares, or "
+    if (device_export(buffer, &handle, &thread_error) != PSLITE_OK) {
+      error_set(&thread_error,
+                "CUDA IPC can't share a buffer: %s. It may be one that another process shares, or "
                 "the platform may lack IPC",
                 pslite_last_error());
       pause_offers(link);
@@ -118,7 +119,7 @@ enum progress device_ipc_send(struct link *link, struct outgoing *message) {
 static void hear_failure(struct link *link, const struct outgoing *message) {
   if (link->device->ipc.had_handle) {
     pause_offers(link);
-    error_set("%s could not map a GPU buffer through CUDA IPC. Its log says why",
+    error_set(&thread_error, "%s could not map a GPU buffer through CUDA IPC. Its log says why",
               peer_name(link->lane->transport, link->route->peer).text);
   } else {
     link->device->ipc.peer_needs_handles = true;
@@ -156,20 +157,21 @@ static void sweep(struct timer *timer) {
 
 /* The address counts only if it is still in memory of a GPU. */
 static pslite_status fetch_nearby(struct device_queue *queue, char *to, uint64_t address,
-                                  size_t size) {
+                                  size_t size, struct error *error) {
   struct device_buffer source;
   const char *from = (const char *)(uintptr_t)address;
-  pslite_status status = device_locate(from, size, &source);
+  pslite_status status = device_locate(from, size, &source, error);
   if (status == PSLITE_OK && source.kind == DEVICE_NONE)
-    return FAIL(PSLITE_INVALID, "it has been freed");
+    return FAIL(error, PSLITE_INVALID, "it has been freed");
   uint64_t copy = 0;
   if (status == PSLITE_OK)
-    status = device_queue_copy(queue, DEVICE_WITHIN, to, from, size, &copy);
-  return status == PSLITE_OK ? device_queue_wait(queue, copy) : status;
+    status = device_queue_copy(queue, DEVICE_WITHIN, to, from, size, &copy, error);
+  return status == PSLITE_OK ? device_queue_wait(queue, copy, error) : status;
 }
 
 static pslite_status fetch(struct link *link, struct device_queue *queue,
-                           const struct incoming *message, const struct wire_offer *offer) {
+                           const struct incoming *message, const struct wire_offer *offer,
+                           struct error *error) {
   struct device_origin origin = {.process = link->peer_process,
                                  .id = offer->allocation_id,
                                  .base = offer->allocation_base,
@@ -181,9 +183,9 @@ static pslite_status fetch(struct link *link, struct device_queue *queue,
     struct piece piece = cursor_at(&values, offer->offset - message->index_size + done);
     size_t size = min_size(piece.size, offer->size - done);
     status = link->is_in_process
-                 ? fetch_nearby(queue, piece.address, offer->address + done, size)
+                 ? fetch_nearby(queue, piece.address, offer->address + done, size, error)
                  : device_fetch(queue, message->device->buffer.device, piece.address, &origin,
-                                offer->address - origin.base + done, size);
+                                offer->address - origin.base + done, size, error);
     done += size;
   }
   return status;
@@ -196,12 +198,13 @@ static enum wire_verdict judge(struct link *link, struct incoming *message,
   struct device_queue *queue = device_link_queue(link, message->device->buffer.device, FLOW_IN);
   if (!queue || (!(offer->head.flags & WIRE_HAS_HANDLE) && !link->is_in_process)) {
     if (queue && setting_of(link) == GPU_DIRECT_REQUIRE) {
-      error_set("the peer's buffer is of a kind that CUDA IPC can't share. Use cudaMalloc there");
+      error_set(&thread_error,
+                "the peer's buffer is of a kind that CUDA IPC can't share. Use cudaMalloc there");
       give_up(link);
     }
     return WIRE_FAILED;
   }
-  pslite_status status = fetch(link, queue, message, offer);
+  pslite_status status = fetch(link, queue, message, offer, &thread_error);
   struct timer *timer = &link->device->ipc.sweep;
   timer->fire = sweep;
   if (!timer->entry.origin && !link->is_in_process)
@@ -210,7 +213,8 @@ static enum wire_verdict judge(struct link *link, struct incoming *message,
     message->fetched = offer->size;
     return WIRE_COPIED;
   }
-  error_set("a GPU buffer of %s can't be read through CUDA IPC: %s. Both processes must see both "
+  error_set(&thread_error,
+            "a GPU buffer of %s can't be read through CUDA IPC: %s. Both processes must see both "
             "GPUs (CUDA_VISIBLE_DEVICES), the GPUs must have peer access (nvidia-smi topo -p2p r), "
             "and containers must share the host's namespaces: --ipc=host --pid=host",
             peer_name(link->lane->transport, link->route->peer).text, pslite_last_error());

@@ -5,7 +5,7 @@
 bool device_link_survives(struct link *link, pslite_status status) {
   if (LIKELY(status == PSLITE_OK))
     return true;
-  error_set("values on a GPU could not be moved: %s", pslite_last_error());
+  error_set(&thread_error, "values on a GPU could not be moved: %s", pslite_last_error());
   link_break(link, CAUSE_OURS, status);
   return false;
 }
@@ -19,7 +19,7 @@ struct device_link *device_link_of(struct link *link) {
   if (lane->device && (link->device = calloc(1, sizeof *link->device)))
     link->device->link = link;
   else
-    device_link_survives(link, FAIL(PSLITE_NO_MEMORY, "out of memory"));
+    device_link_survives(link, FAIL(&thread_error, PSLITE_NO_MEMORY, "out of memory"));
   return link->device;
 }
 
@@ -28,14 +28,16 @@ struct device_queue *device_link_queue(struct link *link, int device, enum devic
     return NULL;
   struct device_queue **queue = &link->lane->device->queues[device][flow];
   if (UNLIKELY(!*queue))
-    device_link_survives(link, device_queue_create(device, queue));
+    device_link_survives(link, device_queue_create(device, queue, &thread_error));
   return *queue;
 }
 
 void device_link_pin(struct link *link, struct region *slab, int device) {
-  if (LIKELY(slab->device_pin != PIN_UNTRIED) || region_pin_for_device(slab, device) == PSLITE_OK)
+  if (LIKELY(slab->device_pin != PIN_UNTRIED) ||
+      region_pin_for_device(slab, device, &thread_error) == PSLITE_OK)
     return;
-  error_set("host memory can't be pinned for GPU %d: %s. Check the host's free memory", device,
+  error_set(&thread_error,
+            "host memory can't be pinned for GPU %d: %s. Check the host's free memory", device,
             pslite_last_error());
   device_report_staging(link->lane->transport, STAGING_NO_PIN);
 }

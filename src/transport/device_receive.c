@@ -26,7 +26,7 @@ static void settle_lent(struct device_link *state) {
   link->owes_ack |= state->in.answer;
   link_touch(link);
   if (link->state == LINK_UP && ops->intact && !ops->intact(link->van)) {
-    error_set("the peer closed it while a value was being read");
+    error_set(&thread_error, "the peer closed it while a value was being read");
     link_break(link, CAUSE_FAILED, PSLITE_LINK_BROKEN);
   }
 }
@@ -35,14 +35,14 @@ void device_receive_drain(struct link *link) {
   struct device_link *state = link->device;
   if (!state || !state->in.queue)
     return;
-  device_link_survives(link, device_queue_wait(state->in.queue, state->in.copy));
+  device_link_survives(link, device_queue_wait(state->in.queue, state->in.copy, &thread_error));
   settle_lent(state);
 }
 
 void device_receive_finish(struct link *link, const struct incoming *message) {
   device_receive_drain(link);
   if (message->region && (link->port->ops->reach & REGION_PINNED))
-    device_link_survives(link, device_flush_direct(message->device->buffer.device));
+    device_link_survives(link, device_flush_direct(message->device->buffer.device, &thread_error));
 }
 
 void device_receive_next(struct link *link, const struct incoming *message) {
@@ -65,8 +65,8 @@ static bool turn_to(struct link *link, int device) {
 static bool start_copy(struct link *link, char *to, const char *from, size_t size) {
   struct device_link *state = link->device;
   atomic_fetch_add(&link->lane->counters.copied_bytes, size);
-  return device_link_survives(
-      link, device_queue_copy(state->in.queue, DEVICE_FROM_HOST, to, from, size, &state->in.copy));
+  return device_link_survives(link, device_queue_copy(state->in.queue, DEVICE_FROM_HOST, to, from,
+                                                      size, &state->in.copy, &thread_error));
 }
 
 static bool start_copies(struct link *link, struct incoming *message, uint64_t offset,
@@ -87,9 +87,10 @@ static bool start_copies(struct link *link, struct incoming *message, uint64_t o
 
 static struct device_chunk *make_chunk(struct link *link, int device) {
   struct device_chunk *chunk = calloc(1, sizeof *chunk);
-  pslite_status status = chunk ? memory_make_slab(link->lane->transport->config.memory,
-                                                  DEVICE_CHUNK_SIZE, 0, &chunk->region)
-                               : FAIL(PSLITE_NO_MEMORY, "out of memory");
+  pslite_status status = chunk
+                             ? memory_make_slab(link->lane->transport->config.memory,
+                                                DEVICE_CHUNK_SIZE, 0, &chunk->region, &thread_error)
+                             : FAIL(&thread_error, PSLITE_NO_MEMORY, "out of memory");
   if (!device_link_survives(link, status) || !chunk) {
     free(chunk);
     return NULL;
@@ -103,7 +104,8 @@ static struct device_chunk *take_chunk(struct link *link, int device) {
   if (state->chunk_count <= RESTING_CHUNKS)
     return make_chunk(link, device);
   struct device_chunk *chunk = CONTAINER_OF(state->chunks.next, struct device_chunk, entry);
-  pslite_status status = chunk->queue ? device_queue_wait(chunk->queue, chunk->copy) : PSLITE_OK;
+  pslite_status status =
+      chunk->queue ? device_queue_wait(chunk->queue, chunk->copy, &thread_error) : PSLITE_OK;
   chunk->queue = NULL;
   if (!device_link_survives(link, status))
     return NULL;
@@ -146,9 +148,10 @@ static bool can_copy_in_place(struct link *link, const char *body, int device) {
   const struct van_ops *ops = link->port->ops;
   if (!link->unsettled.in_place || !ops->pin_body)
     return false;
-  pslite_status status = ops->pin_body(link->van, body, device);
+  pslite_status status = ops->pin_body(link->van, body, device, &thread_error);
   if (status == PSLITE_SYSTEM) {
-    error_set("a peer's shared memory can't be pinned for GPU %d: %s. That needs a GPU and a "
+    error_set(&thread_error,
+              "a peer's shared memory can't be pinned for GPU %d: %s. That needs a GPU and a "
               "driver that can pin read-only memory",
               device, pslite_last_error());
     device_report_staging(link->lane->transport, STAGING_NO_PIN);
@@ -162,7 +165,7 @@ static void copy_in_place(struct link *link, struct incoming *message, uint64_t 
   struct device_link *state = link->device;
   uint64_t previous = state->in.copy;
   if (!start_copies(link, message, offset, body, size) ||
-      !device_link_survives(link, device_queue_wait(state->in.queue, previous)))
+      !device_link_survives(link, device_queue_wait(state->in.queue, previous, &thread_error)))
     return;
   settle_lent(state);
   state->in.lender = message;

@@ -19,14 +19,14 @@ void device_send_discard(struct link *link) {
   struct device_link *state = link->device;
   while (state->out.used != state->out.made) {
     struct prefetch *prefetch = prefetch_at(state, state->out.used++);
-    device_link_survives(link, device_queue_wait(state->out.queue, prefetch->copy));
+    device_link_survives(link, device_queue_wait(state->out.queue, prefetch->copy, &thread_error));
     arena_give(&link->port->out, prefetch->staged, prefetch->size);
   }
   state->out.size = 0;
   state->out.message = NULL;
 }
 
-static pslite_status make_stage(struct port *port) {
+static pslite_status make_stage(struct port *port, struct error *error) {
   struct lane *lane = port->lane;
   const struct transport *transport = lane->transport;
   size_t pool_size = transport->config.settings->pool_size;
@@ -35,15 +35,16 @@ static pslite_status make_stage(struct port *port) {
   size = max_size(round_down(size, 64 * KIB), 64 * KIB);
   struct region **stage = &lane->device->stages[port - lane->ports];
   pslite_status status =
-      *stage ? PSLITE_OK : memory_make_slab(transport->config.memory, size, 0, stage);
+      *stage ? PSLITE_OK : memory_make_slab(transport->config.memory, size, 0, stage, error);
   port->share = port_share(size, (size_t)transport->peer_count);
-  return status == PSLITE_OK ? arena_init(&port->out, *stage, 0, size) : status;
+  return status == PSLITE_OK ? arena_init(&port->out, *stage, 0, size, error) : status;
 }
 
 static bool begin(struct link *link, struct outgoing *message, uint64_t offset) {
   int device = message->device->buffer.device;
   struct device_queue *queue = device_link_queue(link, device, FLOW_OUT);
-  if (!queue || (!link->port->out.region && !device_link_survives(link, make_stage(link->port))))
+  if (!queue || (!link->port->out.region &&
+                 !device_link_survives(link, make_stage(link->port, &thread_error))))
     return false;
   device_link_pin(link, link->port->out.region, device);
   device_send_discard(link);
@@ -74,9 +75,9 @@ static bool prefetch_one(struct link *link, struct outgoing *message) {
   prefetch->staged = arena_take(&link->port->out, source.size);
   if (!prefetch->staged)
     return false;
-  if (!device_link_survives(link,
-                            device_queue_copy(state->out.queue, DEVICE_TO_HOST, prefetch->staged,
-                                              source.address, source.size, &prefetch->copy))) {
+  if (!device_link_survives(link, device_queue_copy(state->out.queue, DEVICE_TO_HOST,
+                                                    prefetch->staged, source.address, source.size,
+                                                    &prefetch->copy, &thread_error))) {
     arena_give(&link->port->out, prefetch->staged, source.size);
     return false;
   }
@@ -112,7 +113,7 @@ void device_send_choose(struct link *link, struct outgoing *message, uint64_t of
     return;
   }
   const struct prefetch *first = prefetch_at(state, state->out.used);
-  if (!device_link_survives(link, device_queue_wait(state->out.queue, first->copy)))
+  if (!device_link_survives(link, device_queue_wait(state->out.queue, first->copy, &thread_error)))
     return;
   *body = (struct sent_body){.staged = first->staged, .size = first->size, .is_prefetched = true};
   *span = (struct span){first->staged, first->size, link->port->out.region};
@@ -132,6 +133,6 @@ bool device_send_inline(struct link *link, struct outgoing *message, char *to, s
     device_send_discard(link);
   memset(to + size, 0, round_up(size, 8) - size);
   const char *from = body_source(message, message->sent, size).address;
-  return device_link_survives(
-      link, device_copy(message->device->buffer.device, DEVICE_TO_HOST, to, from, size));
+  return device_link_survives(link, device_copy(message->device->buffer.device, DEVICE_TO_HOST, to,
+                                                from, size, &thread_error));
 }

@@ -38,8 +38,8 @@ static void on_connected(void *owner) {
 
 static void on_failed(void *owner, const char *reason, bool absent) {
   (void)absent;
-  error_set("%s", reason);
-  failure_record(&((struct trial *)owner)->failure, PSLITE_UNAVAILABLE);
+  error_set(&thread_error, "%s", reason);
+  failure_record(&((struct trial *)owner)->failure, PSLITE_UNAVAILABLE, pslite_last_error());
 }
 
 static void on_frame(void *owner, const struct van_frame *frame, const void *body, bool in_place) {
@@ -73,32 +73,34 @@ static const struct van_sink sink = {.accepted = on_accepted,
                                      .landed = on_landed,
                                      .closed = on_closed};
 
-static pslite_status await(struct trial *trial, const bool *done, int64_t time) {
+static pslite_status await(struct trial *trial, const bool *done, int64_t time,
+                           struct error *error) {
   struct van_endpoint *endpoint = trial->endpoint;
   for (int64_t deadline = clock_now() + time; !*done && trial->failure.status == PSLITE_OK;) {
     bool is_late = clock_now() >= deadline;
     if (endpoint->ops->poll(endpoint, true) && !is_late)
       continue;
     if (is_late && !*done)
-      return FAIL(PSLITE_TIMED_OUT, "it did not end within %s", duration_text(time).text);
+      return FAIL(error, PSLITE_TIMED_OUT, "it did not end within %s", duration_text(time).text);
     if (!*done && endpoint->ops->arm(endpoint))
       poll(&(struct pollfd){.fd = endpoint->fd, .events = POLLIN}, 1, 10);
   }
-  return failure_report(&trial->failure);
+  return failure_report(&trial->failure, error);
 }
 
-static pslite_status send_body(struct trial *trial) {
+static pslite_status send_body(struct trial *trial, struct error *error) {
   const struct van_ops *ops = trial->endpoint->ops;
   void *head = ops->reserve(trial->sender, sizeof(uint64_t));
   if (!head)
-    return FAIL(PSLITE_UNAVAILABLE, "a new link had no room for it");
+    return FAIL(error, PSLITE_UNAVAILABLE, "a new link had no room for it");
   memset(head, 0, sizeof(uint64_t));
   ops->send(trial->sender, sizeof(uint64_t), &trial->from);
   ops->flush(trial->sender);
-  return await(trial, &trial->landed, TRANSFER_TIME);
+  return await(trial, &trial->landed, TRANSFER_TIME, error);
 }
 
-static pslite_status open_link(struct transport *transport, struct trial *trial) {
+static pslite_status open_link(struct transport *transport, struct trial *trial,
+                               struct error *error) {
   struct vans *vans = transport->config.vans;
   unsigned van = 0;
   while (van + 1 < vans_count(vans) && !(vans_ops(vans, van)->reach & REGION_PINNED))
@@ -106,16 +108,16 @@ static pslite_status open_link(struct transport *transport, struct trial *trial)
   struct van_endpoint_config config = {
       .sink = &sink, .context = trial, .listens = true, .link_count = 2};
   struct van_endpoint *endpoint = NULL;
-  pslite_status status = vans_open_endpoint(vans, van, NULL, &config, &endpoint);
+  pslite_status status = vans_open_endpoint(vans, van, NULL, &config, &endpoint, error);
   if (status != PSLITE_OK)
     return status;
   trial->endpoint = endpoint;
   struct van_link *sender = NULL;
-  status = endpoint->ops->connect(endpoint, endpoint->address, trial, &sender);
+  status = endpoint->ops->connect(endpoint, endpoint->address, trial, &sender, error);
   if (status != PSLITE_OK)
     return status;
   trial->sender = sender;
-  return await(trial, &trial->connected, CONNECT_TIME);
+  return await(trial, &trial->connected, CONNECT_TIME, error);
 }
 
 static void close_link(struct trial *trial) {
@@ -130,42 +132,43 @@ static void close_link(struct trial *trial) {
     trial->endpoint->ops->close_endpoint(trial->endpoint);
 }
 
-static pslite_status carry(struct transport *transport, struct span scratch) {
+static pslite_status carry(struct transport *transport, struct span scratch, struct error *error) {
   size_t half = scratch.size / 2;
   struct trial trial = {.from = {scratch.address, half, scratch.region},
                         .to = {scratch.address + half, half, scratch.region}};
-  pslite_status status = open_link(transport, &trial);
+  pslite_status status = open_link(transport, &trial, error);
   if (status != PSLITE_OK)
-    error_set("the adapter could not link to itself for a trial: %s", pslite_last_error());
-  else if ((status = send_body(&trial)) != PSLITE_OK)
-    error_set("a trial transfer failed: %s. " BLOCKED_FIX, pslite_last_error());
+    error_set(error, "the adapter could not link to itself for a trial: %s", error->text);
+  else if ((status = send_body(&trial, error)) != PSLITE_OK)
+    error_set(error, "a trial transfer failed: %s. " BLOCKED_FIX, error->text);
   struct failure outcome = {0};
   if (status != PSLITE_OK)
-    failure_record(&outcome, status);
+    failure_record(&outcome, status, error->text);
   close_link(&trial);
-  failure_report(&outcome);
+  failure_report(&outcome, error);
   failure_clear(&outcome);
   failure_clear(&trial.failure);
   return status;
 }
 
-pslite_status device_trial(void *transport, int device, struct span scratch) {
+pslite_status device_trial(void *transport, int device, struct span scratch, struct error *error) {
   size_t half = scratch.size / 2;
   unsigned char *bytes = calloc(1, scratch.size);
   if (!bytes)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for a trial transfer");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a trial transfer");
   for (size_t i = 0; i < half; i++)
     bytes[i] = (unsigned char)(1 + i % 251);
   pslite_status status =
-      device_copy(device, DEVICE_FROM_HOST, scratch.address, bytes, scratch.size);
+      device_copy(device, DEVICE_FROM_HOST, scratch.address, bytes, scratch.size, error);
   if (status == PSLITE_OK)
-    status = carry(transport, scratch);
+    status = carry(transport, scratch, error);
   if (status == PSLITE_OK)
-    status = device_flush_direct(device);
+    status = device_flush_direct(device, error);
   if (status == PSLITE_OK)
-    status = device_copy(device, DEVICE_TO_HOST, bytes + half, scratch.address + half, half);
+    status = device_copy(device, DEVICE_TO_HOST, bytes + half, scratch.address + half, half, error);
   if (status == PSLITE_OK && memcmp(bytes, bytes + half, half) != 0)
-    status = FAIL(PSLITE_UNAVAILABLE, "a trial transfer delivered wrong bytes. " BLOCKED_FIX);
+    status =
+        FAIL(error, PSLITE_UNAVAILABLE, "a trial transfer delivered wrong bytes. " BLOCKED_FIX);
   free(bytes);
   return status;
 }

@@ -30,25 +30,28 @@ void device_report_staging(struct transport *transport, enum staging_cause cause
 }
 
 void device_explain_unshared(const struct device_buffer *buffer) {
-  error_set("CUDA IPC can't share %s with another process. Use cudaMalloc (in PyTorch, the default "
+  error_set(&thread_error,
+            "CUDA IPC can't share %s with another process. Use cudaMalloc (in PyTorch, the default "
             "allocator without expandable_segments)",
             device_kind_name(buffer->kind));
 }
 
 static pslite_status expose(struct transport *transport, const struct device_values *values,
-                            struct region **region) {
+                            struct region **region, struct error *error) {
   struct direct_trial trial = {device_trial, transport};
-  return memory_expose(transport->config.memory, &values->buffer, values->span, &trial, region);
+  return memory_expose(transport->config.memory, &values->buffer, values->span, &trial, region,
+                       error);
 }
 
 pslite_status device_values_open(struct transport *transport, const void *address, size_t size,
-                                 unsigned reach, struct device_values *values) {
+                                 unsigned reach, struct device_values *values,
+                                 struct error *error) {
   values->span = (struct span){(char *)address, size, NULL};
-  pslite_status status = device_locate(address, size, &values->buffer);
+  pslite_status status = device_locate(address, size, &values->buffer, error);
   if (!device_values_are_used(values) || !(reach & REGION_PINNED) ||
       setting_of(transport) == GPU_DIRECT_OFF)
     return status;
-  if (expose(transport, values, &values->span.region) != PSLITE_OK &&
+  if (expose(transport, values, &values->span.region, error) != PSLITE_OK &&
       setting_of(transport) == GPU_DIRECT_AUTO) {
     enum device_kind kind = values->buffer.kind;
     bool by_kind = kind == DEVICE_MANAGED || kind == DEVICE_MAPPED;
@@ -68,7 +71,7 @@ void device_values_close(struct device_values *values) {
 static pslite_path choose_path(struct transport *transport, int rank,
                                const struct device_values *values, bool sent) {
   if (setting_of(transport) == GPU_DIRECT_OFF)
-    return FAIL(PSLITE_PATH_STAGED, "PSLITE_GPU_DIRECT is off");
+    return FAIL(&thread_error, PSLITE_PATH_STAGED, "PSLITE_GPU_DIRECT is off");
   struct peer *peer = &transport->peers[rank];
   pthread_mutex_lock(&transport->peers_lock);
   bool is_near = peer->same_machine;
@@ -79,20 +82,21 @@ static pslite_path choose_path(struct transport *transport, int rank,
     return PSLITE_PATH_IPC;
   if (van && (van->reach & REGION_PINNED)) {
     struct region *region = NULL;
-    if (expose(transport, values, &region) != PSLITE_OK)
+    if (expose(transport, values, &region, &thread_error) != PSLITE_OK)
       return PSLITE_PATH_STAGED;
     pslite_path path = region->is_dmabuf ? PSLITE_PATH_DMABUF : PSLITE_PATH_PEERMEM;
     region_drop(region);
     return path;
   }
   if (!is_near)
-    error_set("the peer is on another host, and its link is on %s, not rdma. `pslite doctor` says "
+    error_set(&thread_error,
+              "the peer is on another host, and its link is on %s, not rdma. `pslite doctor` says "
               "what RDMA lacks",
               van ? van->name : "no van");
   else if (!is_shared)
     device_explain_unshared(&values->buffer);
   else
-    error_set("CUDA IPC with that peer has failed; its log or this node's says why");
+    error_set(&thread_error, "CUDA IPC with that peer has failed; its log or this node's says why");
   return PSLITE_PATH_STAGED;
 }
 
@@ -102,21 +106,22 @@ void device_values_path(struct transport *transport, int rank, const struct devi
   info->device = on_device ? values->buffer.device : -1;
   info->path = on_device ? choose_path(transport, rank, values, sent) : PSLITE_PATH_HOST;
   if (info->path == PSLITE_PATH_IPC && values->span.size < DEVICE_LEAST_OFFER)
-    info->path =
-        FAIL(PSLITE_PATH_STAGED, "a buffer under 64 KiB costs less to stage than to share");
+    info->path = FAIL(&thread_error, PSLITE_PATH_STAGED,
+                      "a buffer under 64 KiB costs less to stage than to share");
   info->reason[0] = '\0';
   if (info->path == PSLITE_PATH_STAGED)
     text_append(info->reason, sizeof info->reason, "%s", pslite_last_error());
 }
 
 pslite_status device_values_check(struct transport *transport, int rank,
-                                  const struct device_values *values, bool sent) {
+                                  const struct device_values *values, bool sent,
+                                  struct error *error) {
   if (setting_of(transport) != GPU_DIRECT_REQUIRE || !device_values_are_used(values) ||
       choose_path(transport, rank, values, sent) != PSLITE_PATH_STAGED)
     return PSLITE_OK;
-  return FAIL(PSLITE_UNAVAILABLE,
+  return FAIL(error, PSLITE_UNAVAILABLE,
               "PSLITE_GPU_DIRECT is \"require\", but there is no direct path between a buffer on "
               "GPU %d and %s: %s",
               values->buffer.device, peer_name(transport, &transport->peers[rank]).text,
-              pslite_last_error());
+              error->text);
 }

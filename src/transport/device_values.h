@@ -3,7 +3,8 @@
 #ifndef PSLITE_TRANSPORT_DEVICE_VALUES_H
 #define PSLITE_TRANSPORT_DEVICE_VALUES_H
 
-#include "device/device.h"
+#include "base/error.h"
+#include "gpu/device.h"
 #include "pslite/memory.h"
 #include "transport/transport.h"
 
@@ -20,7 +21,7 @@ static inline bool device_values_are_used(const struct device_values *values) {
 /* Finds out where a buffer lies. If that is a GPU and `reach` has REGION_PINNED, it tries
  * GPUDirect, which blocks for a trial the first time. */
 pslite_status device_values_open(struct transport *transport, const void *address, size_t size,
-                                 unsigned reach, struct device_values *values);
+                                 unsigned reach, struct device_values *values, struct error *error);
 void device_values_close(struct device_values *values);
 
 /* The path of values that are sent to a peer, or else received from it. */
@@ -29,7 +30,8 @@ void device_values_path(struct transport *transport, int rank, const struct devi
 
 /* Fails if that path is staged, and the settings demand a direct one. */
 pslite_status device_values_check(struct transport *transport, int rank,
-                                  const struct device_values *values, bool sent);
+                                  const struct device_values *values, bool sent,
+                                  struct error *error);
 
 /* ---- Within the transport ---- */
 
@@ -45,6 +47,6 @@ void device_report_staging(struct transport *transport, enum staging_cause cause
 void device_explain_unshared(const struct device_buffer *buffer);
 
 /* device_trial.c: a `run` of struct direct_trial, whose context is the transport. */
-pslite_status device_trial(void *transport, int device, struct span scratch);
+pslite_status device_trial(void *transport, int device, struct span scratch, struct error *error);
 
 #endif

@@ -25,7 +25,7 @@ static void stop_awaiting(struct route *route, pslite_status status) {
   route->is_awaited = false;
   pthread_mutex_lock(&transport->peers_lock);
   if (status != PSLITE_OK)
-    failure_record(&transport->start_failure, status);
+    failure_record(&transport->start_failure, status, pslite_last_error());
   bool decided = --transport->awaited_routes == 0 || status != PSLITE_OK;
   pthread_mutex_unlock(&transport->peers_lock);
   if (decided)
@@ -39,7 +39,7 @@ static void shut(struct route *route, enum route_state state, pslite_status stat
   if (route->link) {
     link_break(route->link, CAUSE_OURS, status);
     failure_clear(&route->link->failure);
-    failure_record(&route->link->failure, status);
+    failure_record(&route->link->failure, status, pslite_last_error());
     route->link = NULL;
   }
   calls_fail(&route->doomed, status);
@@ -49,7 +49,8 @@ static void shut(struct route *route, enum route_state state, pslite_status stat
 static void give_up(struct route *route, const char *reason) {
   struct transport *transport = route->lane->transport;
   if (route->is_awaited) {
-    error_set("cannot make a link to %s: %s", peer_name(transport, route->peer).text, reason);
+    error_set(&thread_error, "cannot make a link to %s: %s", peer_name(transport, route->peer).text,
+              reason);
     stop_awaiting(route, PSLITE_UNAVAILABLE);
     shut(route, ROUTE_DONE, PSLITE_UNAVAILABLE);
   } else {
@@ -117,7 +118,8 @@ static void attempt_failed(struct route *route, enum link_cause cause, const cha
   const struct van_ops *ops = route->lane->ports[route->van].ops;
   if (route->van_is_chosen) {
     if (clock_now() - route->down_since >= patience_with(route, cause, reason)) {
-      error_set("its link over %s broke, and cannot be made again: %s", ops->name, reason);
+      error_set(&thread_error, "its link over %s broke, and cannot be made again: %s", ops->name,
+                reason);
       give_up(route, pslite_last_error());
       return;
     }
@@ -136,16 +138,16 @@ static const char *find_address(struct route *route, char address[VAN_ADDRESS_CA
   struct peer *peer = route->peer;
   const char *obstacle = NULL;
   pthread_mutex_lock(&transport->peers_lock);
-  unsigned lanes = addresses_lane_count(peer->addresses);
+  unsigned lanes = old_lane_count(peer->addresses);
   if (!lanes || peer->route_count % lanes)
     obstacle = "the server's PSLITE_THREADS differs from its predecessor's";
   else if (ops->same_host_only && !peer->same_machine)
     obstacle = "the server is on another host";
-  else if (!addresses_find(peer->addresses, ops->name, route->index / (peer->route_count / lanes),
-                           address)) {
+  else if (!old_find(peer->addresses, ops->name, route->index / (peer->route_count / lanes),
+                     address)) {
     char offered[MAX_VANS * VAN_NAME_CAPACITY];
     addresses_list_vans(peer->addresses, offered, sizeof offered);
-    error_set("the server offers only %s: see its log, and its PSLITE_VAN", offered);
+    error_set(&thread_error, "the server offers only %s: see its log, and its PSLITE_VAN", offered);
     obstacle = pslite_last_error();
   } else if (!ops->reach) {
     addresses_relocate(address, peer->host);
@@ -160,7 +162,7 @@ static void connect_to(struct route *route, struct port *port, const char *addre
     attempt_failed(route, CAUSE_OURS, "out of memory");
     return;
   }
-  if (port->ops->connect(port->endpoint, address, link, &link->van) != PSLITE_OK) {
+  if (port->ops->connect(port->endpoint, address, link, &link->van, &thread_error) != PSLITE_OK) {
     link_closed(link);
     attempt_failed(route, CAUSE_FAILED, pslite_last_error());
     return;
@@ -182,7 +184,7 @@ static bool try_van(struct route *route) {
     pass_over(route, obstacle, must_warn);
     return false;
   }
-  pslite_status status = lane_open_port(route->lane, route->van, address, 0);
+  pslite_status status = lane_open_port(route->lane, route->van, address, 0, &thread_error);
   if (status != PSLITE_OK) {
     pass_over(route, pslite_last_error(), must_warn || status != PSLITE_UNAVAILABLE);
     return false;
@@ -196,7 +198,8 @@ static void attempt(struct timer *timer) {
   while (route->van < vans_count(route->lane->transport->config.vans))
     if (try_van(route))
       return;
-  error_set("no van in PSLITE_VAN reaches it. Mend one, or add another (tcp needs only the "
+  error_set(&thread_error,
+            "no van in PSLITE_VAN reaches it. Mend one, or add another (tcp needs only the "
             "network):%s",
             route->passed_over ? route->passed_over : "");
   give_up(route, pslite_last_error());
@@ -219,7 +222,7 @@ void dial_refresh(struct route *route) {
   if (route->state == ROUTE_DONE)
     return;
   if (atomic_load(&transport->closing)) {
-    error_set("this node left the job");
+    error_set(&thread_error, "this node left the job");
     shut(route, ROUTE_DONE, PSLITE_FINISHED);
     return;
   }
@@ -280,7 +283,7 @@ static void take_refusal(struct link *link, const struct van_frame *frame) {
   size_t start = sizeof(struct wire_head);
   memcpy(text, (const char *)frame->head + start, min_size(frame->head_size, sizeof text) - start);
   text_escape(reason, sizeof reason, text, strlen(text));
-  error_set("it refused the link: %s", reason);
+  error_set(&thread_error, "it refused the link: %s", reason);
   link_break(link, CAUSE_REFUSED, PSLITE_LINK_BROKEN);
 }
 
@@ -299,7 +302,7 @@ void dial_greet(struct link *link, const struct van_frame *frame) {
                                                offsetof(struct wire_greeting, proof) - names) != 0))
     fault = "it answered another link's greeting";
   if (fault) {
-    error_set("%s", fault);
+    error_set(&thread_error, "%s", fault);
     link_break(link, CAUSE_REFUSED, PSLITE_LINK_BROKEN);
     return;
   }
@@ -322,7 +325,7 @@ void dial_ended(struct link *link) {
   route->state = ROUTE_DOWN;
   const char *reason = link->failure.message ? link->failure.message : "out of memory";
   if (atomic_load(&transport->finishing)) {
-    error_set("this node has finished");
+    error_set(&thread_error, "this node has finished");
     shut(route, ROUTE_DONE, PSLITE_FINISHED);
   } else if (!link->was_up) {
     attempt_failed(route, link->cause, reason);
@@ -338,13 +341,14 @@ void dial_ended(struct link *link) {
 }
 
 /* Enough links for every lane at both ends, and the same number for each lane of the server. */
-static pslite_status make_routes(struct transport *transport, struct peer *peer) {
-  unsigned theirs = (unsigned)max_size(addresses_lane_count(peer->addresses), 1);
+static pslite_status make_routes(struct transport *transport, struct peer *peer,
+                                 struct error *error) {
+  unsigned theirs = (unsigned)max_size(old_lane_count(peer->addresses), 1);
   unsigned count = (transport->lane_count + theirs - 1) / theirs * theirs;
   for (unsigned index = count; index-- > 0; peer->route_count++) {
     struct route *route = calloc(1, sizeof *route);
     if (!route)
-      return FAIL(PSLITE_NO_MEMORY, "no memory for the routes to the servers");
+      return FAIL(error, PSLITE_NO_MEMORY, "no memory for the routes to the servers");
     route->lane = &transport->lanes[((unsigned)peer->rank + index) % transport->lane_count];
     route->peer = peer;
     route->index = index;
@@ -360,11 +364,11 @@ static pslite_status make_routes(struct transport *transport, struct peer *peer)
   return PSLITE_OK;
 }
 
-pslite_status dial_start(struct transport *transport) {
+pslite_status dial_start(struct transport *transport, struct error *error) {
   pslite_status status = PSLITE_OK;
   pthread_mutex_lock(&transport->peers_lock);
   for (int rank = 0; rank < transport->peer_count && status == PSLITE_OK; rank++)
-    status = make_routes(transport, &transport->peers[rank]);
+    status = make_routes(transport, &transport->peers[rank], error);
   pthread_mutex_unlock(&transport->peers_lock);
   for (int rank = 0; rank < transport->peer_count; rank++) {
     for (struct route *route = transport->peers[rank].routes; route; route = route->next) {

@@ -207,10 +207,10 @@ static void *run_thread(void *context) {
   return NULL;
 }
 
-pslite_status lane_start_thread(struct lane *lane) {
+pslite_status lane_start_thread(struct lane *lane, struct error *error) {
   bool serves = lane->transport->config.role == PSLITE_SERVER;
-  pslite_status status =
-      thread_start(&lane->thread, serves ? "pslite-server" : "pslite-worker", run_thread, lane);
+  pslite_status status = thread_start(&lane->thread, serves ? "pslite-server" : "pslite-worker",
+                                      run_thread, lane, error);
   lane->has_thread = status == PSLITE_OK;
   return status;
 }

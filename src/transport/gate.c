@@ -11,15 +11,16 @@
 #define LEAST_PAUSE (2 * MICROSECOND)
 #define MOST_PAUSE (250 * MICROSECOND)
 
-pslite_status gate_add(struct gate *gate, const struct device_buffer *buffer, void *stream) {
+pslite_status gate_add(struct gate *gate, const struct device_buffer *buffer, void *stream,
+                       struct error *error) {
   if (stream == PSLITE_NO_STREAM || (!stream && buffer->kind == DEVICE_NONE))
     return PSLITE_OK;
-  return device_event_begin(buffer, stream, &gate->events[gate->events[0].event != NULL]);
+  return device_event_begin(buffer, stream, &gate->events[gate->events[0].event != NULL], error);
 }
 
-pslite_status gate_wait(struct gate *gate) {
-  pslite_status status = device_event_wait(&gate->events[0]);
-  return status == PSLITE_OK ? device_event_wait(&gate->events[1]) : status;
+pslite_status gate_wait(struct gate *gate, struct error *error) {
+  pslite_status status = device_event_wait(&gate->events[0], error);
+  return status == PSLITE_OK ? device_event_wait(&gate->events[1], error) : status;
 }
 
 void gate_clear(struct gate *gate) {
@@ -31,26 +32,26 @@ void gate_clear(struct gate *gate) {
 }
 
 static void decide(struct gate *gate) {
-  pslite_status status = device_event_test(&gate->events[0]);
+  pslite_status status = device_event_test(&gate->events[0], &thread_error);
   if (status == PSLITE_OK)
-    status = device_event_test(&gate->events[1]);
+    status = device_event_test(&gate->events[1], &thread_error);
   if (status == PSLITE_PENDING)
     return;
   if (status == PSLITE_OK && gate->opening)
-    status = gate->opening(gate);
+    status = gate->opening(gate, &thread_error);
   if (status != PSLITE_OK)
-    failure_record(&gate->failure, status);
+    failure_record(&gate->failure, status, pslite_last_error());
   gate->is_decided = true;
 }
 
-static pslite_status test(struct gate *gate) {
+static pslite_status test(struct gate *gate, struct error *error) {
   if (!gate)
     return PSLITE_OK;
   if (!lock_try(&gate->lock))
     return PSLITE_PENDING;
   if (!gate->is_decided)
     decide(gate);
-  pslite_status status = gate->is_decided ? failure_report(&gate->failure) : PSLITE_PENDING;
+  pslite_status status = gate->is_decided ? failure_report(&gate->failure, error) : PSLITE_PENDING;
   lock_give(&gate->lock);
   return status;
 }
@@ -94,7 +95,8 @@ static void look_again(struct timer *timer) {
     if (link->state != LINK_UP || staying == HORIZON)
       break;
     struct outgoing *message = message_at(entry);
-    pslite_status status = is_behind(link, message, entry) ? PSLITE_PENDING : test(message->gate);
+    pslite_status status =
+        is_behind(link, message, entry) ? PSLITE_PENDING : test(message->gate, &thread_error);
     if (status == PSLITE_PENDING) {
       staying++;
       continue;
@@ -111,7 +113,7 @@ static void look_again(struct timer *timer) {
 }
 
 bool gates_hold(struct link *link, struct outgoing *message) {
-  if (!is_behind(link, message, &link->gated) && test(message->gate) == PSLITE_OK)
+  if (!is_behind(link, message, &link->gated) && test(message->gate, &thread_error) == PSLITE_OK)
     return false;
   bool is_first = list_empty(&link->gated);
   message->state = OUTGOING_GATED;

@@ -2,8 +2,9 @@
 #ifndef PSLITE_TRANSPORT_GATE_H
 #define PSLITE_TRANSPORT_GATE_H
 
-#include "device/device.h"
-#include "transport/lock.h"
+#include "base/error.h"
+#include "base/lock.h"
+#include "gpu/device.h"
 
 struct link;
 struct outgoing;
@@ -12,7 +13,7 @@ struct outgoing;
 struct gate {
   struct device_event events[2];
   /* Optional. Runs once when the events have been reached, before any message passes. */
-  pslite_status (*opening)(struct gate *gate);
+  pslite_status (*opening)(struct gate *gate, struct error *error);
 
   struct lock lock; /* of the rest, and only ever tried */
   bool is_decided;
@@ -20,14 +21,15 @@ struct gate {
 };
 
 /* Adds what `stream`, as in pslite_transfer, has queued for a buffer. At most twice. */
-pslite_status gate_add(struct gate *gate, const struct device_buffer *buffer, void *stream);
+pslite_status gate_add(struct gate *gate, const struct device_buffer *buffer, void *stream,
+                       struct error *error);
 
 static inline bool gate_is_needed(const struct gate *gate) {
   return gate->events[0].event || gate->opening;
 }
 
 /* Blocks until the events have been reached. */
-pslite_status gate_wait(struct gate *gate);
+pslite_status gate_wait(struct gate *gate, struct error *error);
 
 /* Makes it an unused one, once no message has it. */
 void gate_clear(struct gate *gate);

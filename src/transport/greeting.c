@@ -30,7 +30,7 @@ bool greeting_send_frame(struct link *link, const void *head, size_t size) {
   const struct van_ops *ops = link->port->ops;
   void *room = ops->reserve(link->van, size);
   if (!room) {
-    error_set("a new link had no room for a greeting");
+    error_set(&thread_error, "a new link had no room for a greeting");
     link_break(link, CAUSE_FAILED, PSLITE_LINK_BROKEN);
     return false;
   }

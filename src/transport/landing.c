@@ -117,7 +117,7 @@ static bool land_anywhere(struct link *link, struct landing *landing, struct pie
     landing->span =
         (struct span){take_chunk(link->lane), cut(message, target.size, LANDING_CHUNK_SIZE), NULL};
     if (!landing->span.address) {
-      error_set("there is no memory to receive a value into");
+      error_set(&thread_error, "there is no memory to receive a value into");
       link_break(link, CAUSE_OURS, PSLITE_NO_MEMORY);
     }
   }
@@ -195,7 +195,8 @@ bool landing_place(void *owner, const struct van_frame *frame, size_t offset, bo
 static void collect(struct link *link, const struct span *span) {
   int number = region_collect(span->region, span->address, span->size);
   if (number)
-    link_break(link, CAUSE_OURS, FAIL_ERRNO(number, "cannot read a value from shared memory"));
+    link_break(link, CAUSE_OURS,
+               FAIL_ERRNO(&thread_error, number, "cannot read a value from shared memory"));
 }
 
 void landing_landed(void *owner, const struct van_landing *landed) {
@@ -225,14 +226,14 @@ void landing_landed(void *owner, const struct van_landing *landed) {
   receive_advance(link, message);
 }
 
-pslite_status landing_get_buffer(struct link *link, struct incoming *message,
-                                 struct buffer *buffer) {
+pslite_status landing_get_buffer(struct link *link, struct incoming *message, struct buffer *buffer,
+                                 struct error *error) {
   const struct van_ops *ops = link->port->ops;
   struct memory *memory = link->lane->transport->config.memory;
   size_t size = message->wire.value_size;
   if (!ops->reach || ops->lends || size <= link->max_head ||
       !memory_try_pool_buffer(memory, size, ops->reach, buffer))
-    return memory_get_buffer(memory, size, buffer);
+    return memory_get_buffer(memory, size, buffer, error);
   message->region = buffer->region;
   return PSLITE_OK;
 }

@@ -29,7 +29,8 @@ static void tick(struct task *task) {
   landing_trim(lane, 2);
 }
 
-pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned index) {
+pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned index,
+                        struct error *error) {
   lane->transport = transport;
   lane->index = index;
   lane->trace = transport->config.trace;
@@ -46,9 +47,9 @@ pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned
     lane->ports[i] = (struct port){.lane = lane, .ops = vans_ops(transport->config.vans, i)};
   lane->bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (lane->bell < 0)
-    return FAIL_ERRNO(errno, "cannot make an eventfd for a progress thread");
+    return FAIL_ERRNO(error, errno, "cannot make an eventfd for a progress thread");
   lane->drain = malloc(LANE_DRAIN_SIZE);
-  return lane->drain ? PSLITE_OK : FAIL(PSLITE_NO_MEMORY, "no memory for a progress thread");
+  return lane->drain ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "no memory for a progress thread");
 }
 
 void lane_destroy(struct lane *lane) {
@@ -75,20 +76,20 @@ void lane_destroy(struct lane *lane) {
 }
 
 /* A van that lends its bodies needs no room for them to land in. */
-static pslite_status divide_transit(struct port *port, size_t link_count) {
+static pslite_status divide_transit(struct port *port, size_t link_count, struct error *error) {
   struct region *transit = port->endpoint->transit;
   size_t in = port->ops->lends ? 0 : round_down(transit->size / 2, CHUNK_SIZE);
   size_t out = round_down(transit->size - in, CHUNK_SIZE);
   port->share = port_share(out, link_count);
-  pslite_status status = arena_init(&port->out, transit, 0, out);
-  return status == PSLITE_OK && in ? arena_init(&port->in, transit, out, in) : status;
+  pslite_status status = arena_init(&port->out, transit, 0, out, error);
+  return status == PSLITE_OK && in ? arena_init(&port->in, transit, out, in, error) : status;
 }
 
 pslite_status lane_open_port(struct lane *lane, unsigned van, const char *first_peer,
-                             int listening_port) {
+                             int listening_port, struct error *error) {
   struct port *port = &lane->ports[van];
   if (port->endpoint || port->failure.status != PSLITE_OK)
-    return failure_report(&port->failure);
+    return failure_report(&port->failure, error);
   struct transport *transport = lane->transport;
   struct van_endpoint_config config = {.sink = &link_sink,
                                        .context = port,
@@ -97,16 +98,16 @@ pslite_status lane_open_port(struct lane *lane, unsigned van, const char *first_
                                        .link_count = (size_t)transport->peer_count};
   struct van_endpoint *endpoint = NULL;
   pslite_status status =
-      vans_open_endpoint(transport->config.vans, van, first_peer, &config, &endpoint);
+      vans_open_endpoint(transport->config.vans, van, first_peer, &config, &endpoint, error);
   if (status == PSLITE_OK) {
     port->endpoint = endpoint;
     if (port->ops->reach)
-      status = divide_transit(port, config.link_count);
+      status = divide_transit(port, config.link_count, error);
   }
   if (status == PSLITE_OK)
     lane->open_ports[lane->open_port_count++] = port;
   else
-    failure_record(&port->failure, status);
+    failure_record(&port->failure, status, error->text);
   return status;
 }
 

@@ -7,10 +7,11 @@
 #ifndef PSLITE_TRANSPORT_LANE_H
 #define PSLITE_TRANSPORT_LANE_H
 
+#include "base/error.h"
+#include "base/heap.h"
 #include "base/list.h"
+#include "base/lock.h"
 #include "memory/arena.h"
-#include "transport/heap.h"
-#include "transport/lock.h"
 #include "van/van.h"
 
 struct link;
@@ -130,12 +131,13 @@ struct lane {
 /* The lane whose callback this thread is running, or NULL. */
 extern _Thread_local struct lane *lane_calling;
 
-pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned index);
+pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned index,
+                        struct error *error);
 void lane_destroy(struct lane *lane);
 
 /* Opens the lane's endpoint of a van, unless that has been tried. */
 pslite_status lane_open_port(struct lane *lane, unsigned van, const char *first_peer,
-                             int listening_port);
+                             int listening_port, struct error *error);
 
 /* ---- Without the lock ---- */
 
@@ -189,7 +191,7 @@ void lane_run_afterwards(struct lane *lane, struct task *task);
 
 /* ---- drive.c ---- */
 
-pslite_status lane_start_thread(struct lane *lane);
+pslite_status lane_start_thread(struct lane *lane, struct error *error);
 
 /* Ends the thread, and runs what was left ready. */
 void lane_stop_thread(struct lane *lane);

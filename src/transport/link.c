@@ -1,8 +1,8 @@
 /* A link's life: from the van's first word to its last. */
 #include "transport/link.h"
 
-#include "base/net_local.h"
 #include "base/text.h"
+#include "net/local.h"
 #include "transport/device_link.h"
 
 #include <stdio.h>
@@ -16,8 +16,9 @@
 
 static void time_out(struct timer *timer) {
   struct link *link = CONTAINER_OF(timer, struct link, timer);
-  error_set(link->state == LINK_CONNECTING ? "the connection was not answered in time"
-                                           : "the greeting was not answered in time");
+  error_set(&thread_error, link->state == LINK_CONNECTING
+                               ? "the connection was not answered in time"
+                               : "the greeting was not answered in time");
   link_break(link, CAUSE_SILENT, PSLITE_LINK_BROKEN);
 }
 
@@ -91,13 +92,14 @@ void link_break(struct link *link, enum link_cause cause, pslite_status status) 
     return;
   link->state = LINK_BROKEN;
   link->cause = cause;
-  failure_record(&link->failure, status);
+  failure_record(&link->failure, status, pslite_last_error());
   list_append(&link->lane->broken, &link->broken);
   link->lane->needs_driver = true;
 }
 
 void link_violation(struct link *link, const char *what) {
-  error_set("it broke the protocol by sending %s. Check that every node runs the same release of "
+  error_set(&thread_error,
+            "it broke the protocol by sending %s. Check that every node runs the same release of "
             "pslite",
             what);
   link_break(link, CAUSE_PROTOCOL, PSLITE_PROTOCOL);
@@ -154,7 +156,8 @@ static void keep_alive(struct link *link, int64_t now, int64_t listened, int64_t
   link->heard = link->van->heard = false;
   /* The peer may have fallen silent just after one tick, and is judged only at another. */
   if (link->silence >= timeout - clock_earlier(timeout / 4, SECOND)) {
-    error_set("it has sent nothing over %s for %s (PSLITE_PEER_TIMEOUT): it is frozen, or the "
+    error_set(&thread_error,
+              "it has sent nothing over %s for %s (PSLITE_PEER_TIMEOUT): it is frozen, or the "
               "network between the two nodes is cut.%s",
               link->port->ops->name, duration_text(timeout).text, advise_on_mtu(link).text);
     link_break(link, CAUSE_SILENT, PSLITE_PEER_LOST);
@@ -202,7 +205,7 @@ static void on_connected(void *owner) {
 }
 
 static void on_failed(void *owner, const char *reason, bool absent) {
-  error_set("%s", reason);
+  error_set(&thread_error, "%s", reason);
   link_break(owner, absent ? CAUSE_ABSENT : CAUSE_FAILED, PSLITE_LINK_BROKEN);
 }
 

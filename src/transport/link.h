@@ -3,6 +3,7 @@
 #ifndef PSLITE_TRANSPORT_LINK_H
 #define PSLITE_TRANSPORT_LINK_H
 
+#include "base/error.h"
 #include "transport/peer.h"
 
 enum link_state {
@@ -304,8 +305,8 @@ void landing_landed(void *owner, const struct van_landing *landed);
 void landing_forget_all(struct link *link);
 
 /* A buffer for all of a message's values, which the van can reach if the pool has one. */
-pslite_status landing_get_buffer(struct link *link, struct incoming *message,
-                                 struct buffer *buffer);
+pslite_status landing_get_buffer(struct link *link, struct incoming *message, struct buffer *buffer,
+                                 struct error *error);
 
 /* Frees the lane's spare chunks but for `keep`. */
 void landing_trim(struct lane *lane, unsigned keep);

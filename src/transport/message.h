@@ -2,9 +2,9 @@
 #ifndef PSLITE_TRANSPORT_MESSAGE_H
 #define PSLITE_TRANSPORT_MESSAGE_H
 
+#include "base/heap.h"
 #include "base/list.h"
 #include "memory/region.h"
-#include "transport/heap.h"
 #include "transport/wire.h"
 
 /* Values lie in one or more pieces, none empty, each beginning at the start of a value. */

@@ -2,6 +2,7 @@
 #ifndef PSLITE_TRANSPORT_PEER_H
 #define PSLITE_TRANSPORT_PEER_H
 
+#include "base/error.h"
 #include "pslite/server.h"
 #include "transport/lane.h"
 #include "transport/message.h"
@@ -169,17 +170,17 @@ void peer_explain_loss(struct transport *transport, const struct peer *peer);
 /* ---- addresses.c ---- */
 
 /* Opens a server's listeners, and writes `transport->addresses`. */
-pslite_status addresses_listen(struct transport *transport);
+pslite_status addresses_listen(struct transport *transport, struct error *error);
 
 /* How many lanes a server has; 0 if its addresses are malformed. */
-unsigned addresses_lane_count(const char *addresses);
+unsigned old_lane_count(const char *addresses);
 
 /* Writes the vans that a server offers, as "shm, tcp". */
 void addresses_list_vans(const char *addresses, char *names, size_t capacity);
 
 /* Copies the address of a server's lane on a van. False if it has none. */
-bool addresses_find(const char *addresses, const char *van, unsigned lane,
-                    char address[VAN_ADDRESS_CAPACITY]);
+bool old_find(const char *addresses, const char *van, unsigned lane,
+              char address[VAN_ADDRESS_CAPACITY]);
 
 /* Gives the address of a van with ports the host by which this node knows the server. */
 void addresses_relocate(char address[VAN_ADDRESS_CAPACITY], const char *host);
@@ -196,7 +197,7 @@ const char *greeting_read(struct link *link, const struct van_frame *frame, enum
 
 /* ---- dial.c: a worker's routes ---- */
 
-pslite_status dial_start(struct transport *transport);
+pslite_status dial_start(struct transport *transport, struct error *error);
 void dial_connected(struct link *link);
 void dial_greet(struct link *link, const struct van_frame *frame);
 void dial_ended(struct link *link);

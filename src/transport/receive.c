@@ -153,7 +153,7 @@ static bool is_intact(struct link *link) {
   const struct van_ops *ops = link->port->ops;
   if (!link->unsettled.in_place || !ops->intact || ops->intact(link->van))
     return true;
-  error_set("the peer closed it while a value was being read");
+  error_set(&thread_error, "the peer closed it while a value was being read");
   link_break(link, CAUSE_FAILED, PSLITE_LINK_BROKEN);
   return false;
 }

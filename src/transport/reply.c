@@ -49,7 +49,7 @@ struct incoming *reply_begin(struct link *link, const struct wire_message *wire)
   }
   struct reply *reply = take_reply(link->lane);
   if (!reply) {
-    error_set("there is no memory to receive a reply");
+    error_set(&thread_error, "there is no memory to receive a reply");
     link_break(link, CAUSE_OURS, PSLITE_NO_MEMORY);
     return NULL;
   }
@@ -59,8 +59,8 @@ struct incoming *reply_begin(struct link *link, const struct wire_message *wire)
     return &reply->incoming;
   call->reply = reply;
   if (wire->head.flags & WIRE_LENGTHS) {
-    pslite_status status =
-        memory_get_buffer(memory_of(link), wire_index_size(wire), &call->answer_lengths);
+    pslite_status status = memory_get_buffer(memory_of(link), wire_index_size(wire),
+                                             &call->answer_lengths, &thread_error);
     if (status != PSLITE_OK)
       call_fail(call, status);
     reply->incoming.index = call->answer_lengths.address;
@@ -68,16 +68,17 @@ struct incoming *reply_begin(struct link *link, const struct wire_message *wire)
   return &reply->incoming;
 }
 
-static pslite_status check_lengths(const struct call *call) {
+static pslite_status check_lengths(const struct call *call, struct error *error) {
   size_t count = call->request.wire.key_count;
   const uint64_t *found = (const uint64_t *)(void *)call->answer_lengths.address;
   const uint64_t *expected = call->out_lengths;
   if (found ? !lengths_add_up(found, count, call->answer_size) : call->answer_size % count != 0)
-    return FAIL(PSLITE_PROTOCOL, "the lengths in its answer don't add up to the answer's size");
+    return FAIL(error, PSLITE_PROTOCOL,
+                "the lengths in its answer don't add up to the answer's size");
   if (call->any_lengths)
     return call->answer_size <= call->out_size
                ? PSLITE_OK
-               : FAIL(PSLITE_WRONG_SIZE,
+               : FAIL(error, PSLITE_WRONG_SIZE,
                       "its answer has %" PRIu64 " bytes, but `out` holds only %" PRIu64,
                       call->answer_size, call->out_size);
   if (!found && !expected && call->answer_size == call->out_size)
@@ -86,7 +87,7 @@ static pslite_status check_lengths(const struct call *call) {
   for (size_t i = 0; i < count; i++) {
     uint64_t has = found ? found[i] : each_found, wanted = expected ? expected[i] : each_expected;
     if (has != wanted)
-      return FAIL(PSLITE_WRONG_SIZE,
+      return FAIL(error, PSLITE_WRONG_SIZE,
                   "the value of key %" PRIu64 " has %" PRIu64 " bytes, but `out` expects %" PRIu64
                   ". Set `found_lengths` to accept any lengths, or let the library size the buffer",
                   call->request.keys[i], has, wanted);
@@ -102,9 +103,9 @@ void reply_choose(struct link *link, struct incoming *message) {
     return;
   bool failed = message->wire.command != PSLITE_OK;
   call->answer_size = message->wire.value_size;
-  pslite_status status = failed ? PSLITE_OK : check_lengths(call);
+  pslite_status status = failed ? PSLITE_OK : check_lengths(call, &thread_error);
   if (status == PSLITE_OK && call->answer_size && (failed || !call->out)) {
-    status = landing_get_buffer(link, message, &call->answer);
+    status = landing_get_buffer(link, message, &call->answer, &thread_error);
     reply->piece = (struct piece){call->answer.address, call->answer_size};
     message->values = (struct cursor){&reply->piece, 0};
   } else {
@@ -126,7 +127,8 @@ static void take_error(struct call *call, const struct wire_message *wire) {
   bool known = wire->command == PSLITE_REJECTED || wire->command == PSLITE_LIMIT ||
                wire->command == PSLITE_NO_MEMORY || wire->command == PSLITE_PEER_LOST ||
                wire->command == PSLITE_VALUES_LOST;
-  error_set(wire->command == PSLITE_REJECTED ? "its handler answered: %s" : "%s", text);
+  error_set(&thread_error, wire->command == PSLITE_REJECTED ? "its handler answered: %s" : "%s",
+            text);
   call_fail(call, known ? (pslite_status)wire->command : PSLITE_REJECTED);
   if (wire->head.flags & WIRE_UNHANDLED)
     call->fate = PSLITE_FATE_NOT_HANDLED;
@@ -137,7 +139,8 @@ void reply_arrived(struct link *link, struct incoming *message) {
   /* A call that was stopped while its reply came has had only a part of it. */
   bool cut_short = call && message->destination == TO_NOWHERE && call->stopping != PSLITE_OK;
   if (cut_short) {
-    error_set(call->stopping == PSLITE_CANCELLED ? "it was cancelled" : "its deadline passed");
+    error_set(&thread_error,
+              call->stopping == PSLITE_CANCELLED ? "it was cancelled" : "its deadline passed");
     call_fail(call, call->stopping);
   } else if (call && message->wire.command != PSLITE_OK) {
     take_error(call, &message->wire);
@@ -152,7 +155,7 @@ void reply_done(struct link *link, uint32_t id) {
   if (!call_find(link, id, &call) || !call_answered(link, id))
     return;
   pslite_status status =
-      call->request.wire.head.flags & WIRE_PULL ? check_lengths(call) : PSLITE_OK;
+      call->request.wire.head.flags & WIRE_PULL ? check_lengths(call, &thread_error) : PSLITE_OK;
   if (status != PSLITE_OK)
     call_fail(call, status);
   call_end(call);

@@ -37,17 +37,19 @@ void transport_tell_handlers(struct transport *transport, int worker, pslite_pee
 }
 
 static pslite_status add_service(struct transport *transport, const pslite_server_options *options,
-                                 const struct wire_type_name *type) {
+                                 const struct wire_type_name *type, struct error *error) {
   unsigned count = atomic_load(&transport->service_count);
   if (atomic_load(&transport->finishing))
-    return FAIL(PSLITE_FINISHED, "pslite_serve: this node has called pslite_finish");
+    return FAIL(error, PSLITE_FINISHED, "pslite_serve: this node has called pslite_finish");
   if (transport_service(transport, options->app))
-    return FAIL(PSLITE_INVALID, "pslite_serve: application %u has a handler already", options->app);
+    return FAIL(error, PSLITE_INVALID, "pslite_serve: application %u has a handler already",
+                options->app);
   if (count == WIRE_MAX_APPS)
-    return FAIL(PSLITE_LIMIT, "pslite_serve: a node serves at most %d applications", WIRE_MAX_APPS);
+    return FAIL(error, PSLITE_LIMIT, "pslite_serve: a node serves at most %d applications",
+                WIRE_MAX_APPS);
   struct service *service = transport->services[count] = malloc(sizeof *service);
   if (!service)
-    return FAIL(PSLITE_NO_MEMORY, "pslite_serve: out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "pslite_serve: out of memory");
   unsigned flags = (options->chunk ? WIRE_CHUNKS : 0) | (options->place ? WIRE_PLACES : 0);
   *service = (struct service){
       *options, {{.type = WIRE_OPEN, .flags = (uint8_t)flags, .id = options->app}, *type}};
@@ -57,9 +59,9 @@ static pslite_status add_service(struct transport *transport, const pslite_serve
 }
 
 pslite_status transport_serve(struct transport *transport, const pslite_server_options *options,
-                              const struct wire_type_name *type) {
+                              const struct wire_type_name *type, struct error *error) {
   pthread_mutex_lock(&transport->peers_lock);
-  pslite_status status = add_service(transport, options, type);
+  pslite_status status = add_service(transport, options, type, error);
   pthread_mutex_unlock(&transport->peers_lock);
   transport_spread_news(transport);
   return status;
@@ -141,19 +143,21 @@ static char *find_room_for_index(struct served *served, const struct wire_messag
   uint64_t size = wire_index_size(wire);
   if (size <= sizeof served->small_index)
     return (char *)served->small_index;
-  pslite_status status = memory_get_buffer(memory_of(served->lane), size, &served->index);
+  pslite_status status =
+      memory_get_buffer(memory_of(served->lane), size, &served->index, &thread_error);
   if (status != PSLITE_OK)
-    failure_record(&served->failure, status);
+    failure_record(&served->failure, status, pslite_last_error());
   return served->index.address;
 }
 
 /* Unanswered requests use up no credit, so nothing else bounds them. */
 static void refuse_one_too_many(struct served *served) {
-  error_set("%" PRIu64
+  error_set(&thread_error,
+            "%" PRIu64
             " of this worker's requests await their answers there, which is all that its "
             "PSLITE_HOLD_LIMIT allows. Keep fewer in flight, or raise that",
             served->lane->max_unanswered);
-  failure_record(&served->failure, PSLITE_LIMIT);
+  failure_record(&served->failure, PSLITE_LIMIT, pslite_last_error());
 }
 
 static struct incoming *begin(struct link *link, const struct wire_message *wire) {
@@ -165,7 +169,7 @@ static struct incoming *begin(struct link *link, const struct wire_message *wire
   }
   struct served *served = take_served(lane);
   if (!served) {
-    error_set("there is no memory to receive a request");
+    error_set(&thread_error, "there is no memory to receive a request");
     link_break(link, CAUSE_OURS, PSLITE_NO_MEMORY);
     return NULL;
   }
@@ -231,12 +235,13 @@ static void land_in(struct served *served, void *address) {
 }
 
 static void land_in_buffer(struct served *served) {
-  pslite_status status = landing_get_buffer(served->link, &served->incoming, &served->values);
+  pslite_status status =
+      landing_get_buffer(served->link, &served->incoming, &served->values, &thread_error);
   if (status == PSLITE_OK) {
     served->values_are = VALUES_BUFFERED;
     land_in(served, served->values.address);
   } else {
-    failure_record(&served->failure, status);
+    failure_record(&served->failure, status, pslite_last_error());
     served->incoming.destination = TO_NOWHERE;
   }
 }

@@ -2,6 +2,7 @@
 #ifndef PSLITE_TRANSPORT_SERVED_H
 #define PSLITE_TRANSPORT_SERVED_H
 
+#include "base/error.h"
 #include "pslite/server.h"
 #include "transport/device_values.h"
 #include "transport/gate.h"
@@ -75,7 +76,7 @@ static inline void served_check_alive(struct served *served) {
 
 /* Sets an application's handler. `options` has been checked. */
 pslite_status transport_serve(struct transport *transport, const pslite_server_options *options,
-                              const struct wire_type_name *type);
+                              const struct wire_type_name *type, struct error *error);
 
 /* The handler of an application, or NULL. */
 const pslite_server_options *transport_service(struct transport *transport, uint32_t app);
@@ -87,17 +88,18 @@ void transport_tell_handlers(struct transport *transport, int worker, pslite_pee
 
 /* After PSLITE_INVALID the request is open again; after another failure the worker has been sent
  * that error. */
-pslite_status served_reply(struct served *served, const pslite_answer *answer);
+pslite_status served_reply(struct served *served, const pslite_answer *answer, struct error *error);
 
 /* Sends `status` with this thread's message. */
 void served_fail(struct served *served, pslite_status status);
 
 /* ---- answer.c: before the answer ---- */
 
-pslite_status served_reply_buffer(struct served *served, size_t size, void **buffer);
+pslite_status served_reply_buffer(struct served *served, size_t size, void **buffer,
+                                  struct error *error);
 
 /* Inside the handler: moves the values into `served->values`, unless they are there. */
-pslite_status served_own_values(struct served *served);
+pslite_status served_own_values(struct served *served, struct error *error);
 
 /* ---- Between answer.c and served.c, under the lane's lock ---- */
 
@@ -114,11 +116,11 @@ void served_refuse(struct served *served);
 void served_open_placed(struct served *served, void *address);
 
 /* Adds to the described reply what its values need, if they lie on a GPU or wait for `stream`. */
-pslite_status served_open_answer(struct served *served, void *stream);
+pslite_status served_open_answer(struct served *served, void *stream, struct error *error);
 
 /* Copies values that may lie on a GPU. */
 pslite_status served_copy(const struct device_values *values, void *to, const void *from,
-                          size_t size);
+                          size_t size, struct error *error);
 
 void served_close_device(struct served *served);
 

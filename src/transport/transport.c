@@ -1,7 +1,7 @@
 /* A transport's life, and what it knows of its peers. */
 #include "base/await.h"
-#include "base/net_local.h"
 #include "base/text.h"
+#include "net/local.h"
 #include "transport/link.h"
 
 #include <sodium.h>
@@ -9,42 +9,43 @@
 #include <stdlib.h>
 #include <string.h>
 
-static pslite_status make_parts(struct transport *transport) {
+static pslite_status make_parts(struct transport *transport, struct error *error) {
   const struct settings *settings = transport->config.settings;
   bool serves = transport->config.role == PSLITE_SERVER;
   int peer_count = serves ? settings->worker_count : settings->server_count;
   transport->peers = calloc((size_t)peer_count + 1, sizeof *transport->peers);
   transport->lanes = calloc((size_t)settings->threads, sizeof *transport->lanes);
   if (!transport->peers || !transport->lanes)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the table of %d peers", peer_count);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the table of %d peers", peer_count);
   transport->peer_count = peer_count;
   for (int rank = 0; rank < peer_count; rank++)
     transport->peers[rank].rank = rank;
   while (transport->lane_count < (unsigned)settings->threads) {
     unsigned index = transport->lane_count++;
-    pslite_status status = lane_init(&transport->lanes[index], transport, index);
+    pslite_status status = lane_init(&transport->lanes[index], transport, index, error);
     if (status != PSLITE_OK)
       return status;
   }
-  return serves && peer_count ? addresses_listen(transport) : PSLITE_OK;
+  return serves && peer_count ? addresses_listen(transport, error) : PSLITE_OK;
 }
 
-pslite_status transport_create(const struct transport_config *config, struct transport **created) {
+pslite_status transport_create(const struct transport_config *config, struct transport **created,
+                               struct error *error) {
   if (sodium_init() < 0)
-    return FAIL(PSLITE_SYSTEM, "libsodium cannot start");
+    return FAIL(error, PSLITE_SYSTEM, "libsodium cannot start");
   struct transport *transport = calloc(1, sizeof *transport);
   if (!transport)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the transport");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the transport");
   transport->config = *config;
   transport->side = config->role == PSLITE_SERVER ? &server_side : &worker_side;
   transport->machine = net_machine_id();
   pthread_mutex_init(&transport->peers_lock, NULL);
-  pslite_status status = make_parts(transport);
+  pslite_status status = make_parts(transport, error);
   if (status != PSLITE_OK) {
     struct failure failure = {0};
-    failure_record(&failure, status);
+    failure_record(&failure, status, error->text);
     transport_destroy(transport);
-    failure_report(&failure);
+    failure_report(&failure, error);
     failure_clear(&failure);
     return status;
   }
@@ -57,21 +58,21 @@ const char *transport_addresses(const struct transport *transport) {
 }
 
 pslite_status transport_start(struct transport *transport, int rank, uint32_t incarnation,
-                              const uint8_t *secret) {
+                              const uint8_t *secret, struct error *error) {
   transport->rank = rank;
   transport->incarnation = incarnation;
   memcpy(transport->secret, secret, sizeof transport->secret);
   pslite_status status =
-      transport->config.role == PSLITE_WORKER ? dial_start(transport) : PSLITE_OK;
+      transport->config.role == PSLITE_WORKER ? dial_start(transport, error) : PSLITE_OK;
   transport_spread_news(transport);
   for (unsigned i = 0; i < transport->lane_count && status == PSLITE_OK; i++)
-    status = lane_start_thread(&transport->lanes[i]);
+    status = lane_start_thread(&transport->lanes[i], error);
   return status;
 }
 
-pslite_status transport_linked(struct transport *transport) {
+pslite_status transport_linked(struct transport *transport, struct error *error) {
   pthread_mutex_lock(&transport->peers_lock);
-  pslite_status status = failure_report(&transport->start_failure);
+  pslite_status status = failure_report(&transport->start_failure, error);
   if (status == PSLITE_OK && transport->awaited_routes)
     status = PSLITE_PENDING;
   pthread_mutex_unlock(&transport->peers_lock);
@@ -173,9 +174,10 @@ struct peer_name peer_name(struct transport *transport, const struct peer *peer)
 void peer_explain_loss(struct transport *transport, const struct peer *peer) {
   pthread_mutex_lock(&transport->peers_lock);
   if (peer->loss)
-    error_set("%s", peer->loss);
+    error_set(&thread_error, "%s", peer->loss);
   else
-    error_set("%s %d was lost", role_name(transport_peer_role(transport)), peer->rank);
+    error_set(&thread_error, "%s %d was lost", role_name(transport_peer_role(transport)),
+              peer->rank);
   pthread_mutex_unlock(&transport->peers_lock);
 }
 
@@ -309,7 +311,7 @@ static void report_closed(struct task *task) {
 }
 
 static void close_lane(struct lane *lane) {
-  error_set("this node is leaving the job");
+  error_set(&thread_error, "this node is leaving the job");
   while (!list_empty(&lane->links)) {
     struct link *link = CONTAINER_OF(lane->links.next, struct link, entry);
     link_break(link, CAUSE_OURS, PSLITE_FINISHED);

@@ -4,8 +4,9 @@
 #ifndef PSLITE_TRANSPORT_TRANSPORT_H
 #define PSLITE_TRANSPORT_TRANSPORT_H
 
+#include "base/error.h"
 #include "base/executor.h"
-#include "transport/vans.h"
+#include "van/vans.h"
 
 struct transport;
 
@@ -52,7 +53,8 @@ struct peer_news {
 };
 
 /* A server listens from here on, on every van that it can open. */
-pslite_status transport_create(const struct transport_config *config, struct transport **created);
+pslite_status transport_create(const struct transport_config *config, struct transport **created,
+                               struct error *error);
 
 /* How to reach this server. Valid as long as the transport. */
 const char *transport_addresses(const struct transport *transport);
@@ -73,11 +75,11 @@ void transport_lose_scheduler(struct transport *transport);
 
 /* After every peer has been met: starts the lanes. A worker begins to make its links. */
 pslite_status transport_start(struct transport *transport, int rank, uint32_t incarnation,
-                              const uint8_t *secret);
+                              const uint8_t *secret, struct error *error);
 
 /* Of a worker: PSLITE_PENDING while links are being made, then whether all could be. The wakeup is
  * raised when that changes. */
-pslite_status transport_linked(struct transport *transport);
+pslite_status transport_linked(struct transport *transport, struct error *error);
 
 /* Called several times in each peer timeout, by a thread that runs no handler. */
 void transport_tick(struct transport *transport);

@@ -1,8 +1,8 @@
 #include "van/sockets.h"
 
 #include "base/error.h"
-#include "base/net_local.h"
 #include "base/text.h"
+#include "net/local.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -25,14 +25,14 @@ static const char *advice_for_listening(int number) {
 }
 
 static pslite_status listen_on(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
-                               int *fd) {
+                               int *fd, struct error *error) {
   const char *van = endpoint->ops->name;
   int listener = net_listen(hosts->listening, &port);
   if (listener < 0) {
     int number = errno;
-    error_set_errno(number, "the %s van cannot listen on %s", van,
+    error_set_errno(error, number, "the %s van cannot listen on %s", van,
                     net_join(hosts->listening, port).text);
-    return FAIL(PSLITE_SYSTEM, "%s%s", pslite_last_error(), advice_for_listening(number));
+    return FAIL(error, PSLITE_SYSTEM, "%s%s", error->text, advice_for_listening(number));
   }
   (void)snprintf(endpoint->address, sizeof endpoint->address, "%s",
                  net_join(hosts->advertised, port).text);
@@ -41,20 +41,21 @@ static pslite_status listen_on(struct van_endpoint *endpoint, const struct hosts
 }
 
 pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,
-                             int port, int *fd) {
-  pslite_status status = listen_on(endpoint, config->hosts, port, fd);
+                             int port, int *fd, struct error *error) {
+  pslite_status status = listen_on(endpoint, config->hosts, port, fd, error);
   if (status == PSLITE_OK || port == 0 || !config->settings->port_may_move)
     return status;
-  return listen_on(endpoint, config->hosts, 0, fd);
+  return listen_on(endpoint, config->hosts, 0, fd, error);
 }
 
 bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int number,
                        bool *warned) {
-  if (number == EMFILE && net_reserve_descriptors(DESCRIPTOR_STEP, "new connections") == PSLITE_OK)
+  if (number == EMFILE &&
+      net_reserve_descriptors(DESCRIPTOR_STEP, "new connections", &thread_error) == PSLITE_OK)
     return true;
   if (!*warned) {
-    error_set_errno(number, "the %s van cannot accept a connection on %s", endpoint->ops->name,
-                    endpoint->address);
+    error_set_errno(&thread_error, number, "the %s van cannot accept a connection on %s",
+                    endpoint->ops->name, endpoint->address);
     log_write(log, PSLITE_LOG_WARNING, "%s\n  The links that are open go on working.",
               pslite_last_error());
   }

@@ -2,12 +2,13 @@
 #ifndef PSLITE_VAN_SOCKETS_H
 #define PSLITE_VAN_SOCKETS_H
 
+#include "base/error.h"
 #include "van/van.h"
 
 /* Opens a non-blocking listener on hosts->listening, and writes its advertised address to
  * `endpoint`. Port 0 means any, as does a busy one if the settings let the port move. */
 pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,
-                             int port, int *fd);
+                             int port, int *fd, struct error *error);
 
 /* After `accept` has failed with `number`: whether the descriptor limit could be raised to cure
  * that. If not, it warns unless `*warned`, which it sets. */

@@ -15,14 +15,20 @@
 #ifndef PSLITE_VAN_VAN_H
 #define PSLITE_VAN_VAN_H
 
-#include "base/net.h"
+#include "base/error.h"
 #include "memory/memory.h"
+#include "net/net.h"
 
 #define VAN_MIN_HEAD 256        /* every link takes heads of this size */
 #define VAN_MAX_HEAD (16 * KIB) /* and none takes larger ones than this */
 #define VAN_MAX_BODY (1 * MIB)
 #define VAN_MAX_UNREAD 8192
 #define VAN_ADDRESS_CAPACITY 256
+
+/* Where a listener is, as addresses_parse has read it. */
+struct van_address {
+  char text[VAN_ADDRESS_CAPACITY];
+};
 
 /* Each van's own structs begin with these three. The van fills them in; the transport reads. */
 struct van {
@@ -125,6 +131,7 @@ struct van_ops {
   /* REGION_SHARED or REGION_PINNED: bodies and landings must lie in such regions. 0: anywhere. */
   unsigned reach;
   bool same_host_only;
+  bool has_ports;       /* its addresses are a host and a TCP port */
   bool accepts_in_poll; /* `connected` comes only once the listener has polled */
   bool has_threads;     /* of its own, which move the bytes */
   bool can_encrypt;     /* honours settings->encrypt */
@@ -133,9 +140,9 @@ struct van_ops {
 
   /* Both may block briefly, and leave nothing behind when they fail. PSLITE_UNAVAILABLE from `open`
    * means that the host simply has no such thing; any other failure is worth a warning. */
-  pslite_status (*open)(const struct van_config *config, struct van **van);
+  pslite_status (*open)(const struct van_config *config, struct van **van, struct error *error);
   pslite_status (*open_endpoint)(struct van *van, const struct van_endpoint_config *config,
-                                 struct van_endpoint **endpoint);
+                                 struct van_endpoint **endpoint, struct error *error);
 
   /* After `close` on each of its links; ends those that linger, without calling the sink. May
    * block briefly. */
@@ -147,7 +154,7 @@ struct van_ops {
   /* Starts one attempt at a link: `connected` or `failed` follows. The transport sets the deadline
    * and does the retrying. The connecting side always sends first. */
   pslite_status (*connect)(struct van_endpoint *endpoint, const char *address, void *owner,
-                           struct van_link **link);
+                           struct van_link **link, struct error *error);
 
   /* Room for a head of `head_size` bytes (a multiple of 8, up to `max_head`), aligned to 8 bytes;
    * or NULL if the link is full for now. A later `poll` that makes room counts as work, and `arm`
@@ -175,7 +182,8 @@ struct van_ops {
 
   /* Optional. Inside `frame`: pins the memory of a body that is lent in place, for copies to a GPU.
    * May block. A refusal is PSLITE_SYSTEM, and PSLITE_UNAVAILABLE with no message when repeated. */
-  pslite_status (*pin_body)(struct van_link *link, const void *body, int device);
+  pslite_status (*pin_body)(struct van_link *link, const void *body, int device,
+                            struct error *error);
 
   /* Does a bounded amount of work, fairly among the links, and returns whether it did any. It is
    * called in a tight loop, so it should be cheap when idle: it may leave rare events (connections,

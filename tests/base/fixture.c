@@ -20,7 +20,7 @@ struct log *recording_log(void) {
 
 pslite_status read_lists(const char *const *given, const char *const *environment) {
   struct log *log = recording_log();
-  pslite_status status = settings_read(&parsed, given, environment, log);
+  pslite_status status = settings_read(&parsed, given, environment, log, &thread_error);
   log_destroy(log);
   return status;
 }

@@ -4,5 +4,5 @@
 PSLITE_API void plugin_fail(const char *message);
 
 void plugin_fail(const char *message) {
-  error_set("%s", message);
+  error_set(&thread_error, "%s", message);
 }

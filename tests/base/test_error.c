@@ -10,36 +10,37 @@
 static void a_message_can_include_the_one_before(void **state) {
   (void)state;
   errno = EPIPE;
-  error_set("inner %d", 1);
-  assert_int_equal(FAIL(PSLITE_LIMIT, "outer: %s", pslite_last_error()), PSLITE_LIMIT);
+  error_set(&thread_error, "inner %d", 1);
+  assert_int_equal(FAIL(&thread_error, PSLITE_LIMIT, "outer: %s", pslite_last_error()),
+                   PSLITE_LIMIT);
   assert_string_equal(pslite_last_error(), "outer: inner 1");
   assert_int_equal(errno, EPIPE);
   for (int i = 0; i < 12; i++)
-    error_set("%s %s", pslite_last_error(), pslite_last_error());
+    error_set(&thread_error, "%s %s", pslite_last_error(), pslite_last_error());
   assert_int_equal(strlen(pslite_last_error()), ERROR_CAPACITY - 1);
 }
 
 static void a_lack_of_descriptors_comes_with_the_limit_and_the_fix(void **state) {
   (void)state;
-  error_set_errno(EMFILE, "could not %s", "listen");
+  error_set_errno(&thread_error, EMFILE, "could not %s", "listen");
   assert_error_says("could not listen: ");
   assert_error_says("(EMFILE)");
   assert_error_says("RLIMIT_NOFILE allows");
   assert_error_says("ulimit -n");
-  error_set_errno(EPERM, "could not listen");
+  error_set_errno(&thread_error, EPERM, "could not listen");
   assert_null(strstr(pslite_last_error(), "ulimit"));
 }
 
 static void the_first_failure_is_the_one_kept(void **state) {
   (void)state;
   struct failure failure = {0};
-  assert_int_equal(failure_report(&failure), PSLITE_OK);
-  failure_record(&failure, FAIL(PSLITE_PEER_LOST, "first"));
-  failure_record(&failure, FAIL(PSLITE_CANCELLED, "second"));
-  assert_int_equal(failure_report(&failure), PSLITE_PEER_LOST);
+  assert_int_equal(failure_report(&failure, &thread_error), PSLITE_OK);
+  failure_record(&failure, FAIL(&thread_error, PSLITE_PEER_LOST, "first"), pslite_last_error());
+  failure_record(&failure, FAIL(&thread_error, PSLITE_CANCELLED, "second"), pslite_last_error());
+  assert_int_equal(failure_report(&failure, &thread_error), PSLITE_PEER_LOST);
   assert_string_equal(pslite_last_error(), "first");
   failure_clear(&failure);
-  assert_int_equal(failure_report(&failure), PSLITE_OK);
+  assert_int_equal(failure_report(&failure, &thread_error), PSLITE_OK);
 }
 
 static void statuses_and_the_version_have_names(void **state) {

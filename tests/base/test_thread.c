@@ -17,7 +17,8 @@ static void library_threads_leave_signals_to_the_application(void **state) {
   sigset_t theirs;
   sigset_t after;
   read_mask(&before);
-  assert_success(thread_start(&thread, "a-name-of-more-than-fifteen-letters", read_mask, &theirs));
+  assert_success(thread_start(&thread, "a-name-of-more-than-fifteen-letters", read_mask, &theirs,
+                              &thread_error));
   pthread_join(thread, NULL);
   read_mask(&after);
   assert_true(sigismember(&theirs, SIGINT) && sigismember(&theirs, SIGTERM));
@@ -61,7 +62,7 @@ static void no_wakeup_is_lost(void **state) {
   (void)state;
   struct rally rally = {0};
   pthread_t thread;
-  assert_success(thread_start(&thread, "second", play_second, &rally));
+  assert_success(thread_start(&thread, "second", play_second, &rally, &thread_error));
   play(&rally, 0);
   pthread_join(thread, NULL);
   assert_int_equal(atomic_load(&rally.turn), TURNS);
@@ -85,7 +86,7 @@ static void tasks_run_in_order_on_the_executors_thread(void **state) {
   (void)state;
   struct executor *executor = NULL;
   int in_order = 0;
-  assert_success(executor_create("test", &executor));
+  assert_success(executor_create("test", &executor, &thread_error));
   assert_false(executor_is_current(executor));
   for (int i = 0; i < 1000; i++) {
     struct numbered_task *numbered = malloc(sizeof *numbered);
@@ -106,7 +107,7 @@ static void post_again(struct task *task) {
 static void destroying_runs_what_tasks_post_meanwhile(void **state) {
   (void)state;
   struct numbered_task numbered = {.task.run = post_again};
-  assert_success(executor_create("test", &numbered.executor));
+  assert_success(executor_create("test", &numbered.executor, &thread_error));
   executor_post(numbered.executor, &numbered.task);
   executor_destroy(numbered.executor);
   assert_int_equal(numbered.number, 100);

@@ -4,12 +4,12 @@ target_link_libraries(control_rig PRIVATE pslite_internals PkgConfig::CMOCKA)
 
 foreach(topic starting running losses strangers scheduler)
   pslite_test_program(test_control_${topic} test_${topic}.c
-                      USES control_rig pslite_control pslite_base)
+                      USES control_rig pslite_static)
   add_test(NAME control.${topic} COMMAND test_control_${topic})
   set_tests_properties(control.${topic} PROPERTIES TIMEOUT 300)
 endforeach()
 
-pslite_fuzz_program(fuzz_control fuzz_control.c USES pslite_control pslite_base)
+pslite_fuzz_program(fuzz_control fuzz_control.c USES pslite_static)
 
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 pslite_suite_program(embedded ONCE)

@@ -103,7 +103,7 @@ static const struct control_events events = {.finished = on_replaced,
 
 static bool read_status(const void *bytes, size_t size) {
   pslite_job_report *report = NULL;
-  bool is_read = query_read_report(bytes, size, "192.0.2.0:1", &report) == PSLITE_OK;
+  bool is_read = query_read_report(bytes, size, "192.0.2.0:1", &report, &thread_error) == PSLITE_OK;
   query_free_report(report);
   return is_read;
 }
@@ -120,7 +120,7 @@ static void send_packet(struct caller *caller, struct packet *packet) {
   bool is_accepted = client_on_message(&peer->client, packet->bytes, packet->size);
   if (!peer->is_misled && (!is_accepted || peer->client.outcome.status == PSLITE_PROTOCOL))
     abort();
-  error_set("%s", error); /* the scheduler's; a real client has its own thread */
+  error_set(&thread_error, "%s", error); /* the scheduler's; a real client has its own thread */
 }
 
 static void set_member(struct caller *caller, bool is_member) {
@@ -152,7 +152,7 @@ static void flush(struct script *script, struct peer *peer) {
 static void tell(struct script *script, struct peer *peer, const ProtobufCMessage *message) {
   if (!peer->is_open)
     return;
-  (void)client_send(&peer->client, message);
+  (void)client_send(&peer->client, message, &thread_error);
   flush(script, peer);
 }
 
@@ -164,7 +164,7 @@ static void open_peer(struct script *script, struct peer *peer, unsigned roles) 
   peer->settings.peer_timeout = script->settings.peer_timeout;
   const struct control_config config = {&peer->settings, &script->hosts, script->log,
                                         &events,         peer,           NEVER};
-  if (client_init(&peer->client, &config))
+  if (client_init(&peer->client, &config, &thread_error))
     abort();
   peer->client.phase = CLIENT_KNOCKING;
   peer->client.job_result = &peer->job;
@@ -282,7 +282,8 @@ static void act(struct script *script, struct peer *peer, enum step step) {
     break;
   case STEP_LEAVE:
     leave.cause = (Ctl__Leave__Cause)(take(script) % 4);
-    failure_record(&peer->client.outcome, FAIL(PSLITE_REFUSED, "it is leaving"));
+    failure_record(&peer->client.outcome, FAIL(&thread_error, PSLITE_REFUSED, "it is leaving"),
+                   pslite_last_error());
     peer->client.phase = CLIENT_LEAVING;
     tell(script, peer, TO_SCHEDULER(LEAVE, leave, &leave));
     break;
@@ -328,7 +329,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
   script->log = log_create(on_log, NULL);
   const struct control_config config = {
       .settings = &script->settings, .hosts = &script->hosts, .log = script->log};
-  if (scheduler_create(&config, 0, &script->scheduler))
+  if (scheduler_create(&config, 0, &script->scheduler, &thread_error))
     abort();
   join(script, script->peers, PSLITE_SCHEDULER, 0);
   while (script->size)

@@ -1,7 +1,7 @@
 #include "control/rig.h"
 
-#include "base/net_local.h"
 #include "base/text.h"
+#include "net/local.h"
 
 #include <inttypes.h>
 #include <signal.h>
@@ -53,7 +53,7 @@ static void on_command(void *context, const struct control_message *command) {
   if (command->command == RIG_HOLD)
     node->held = command->id;
   else
-    (void)control_reply(node->control, &reply);
+    (void)control_reply(node->control, &reply, &thread_error);
   node->commands++;
 }
 
@@ -138,9 +138,9 @@ struct rig_node *rig_make(struct rig *rig, const char *role, const char *setting
   for (size_t index = 0; index < rig->setting_count; index++)
     shared[index] = rig->settings[index];
   if (settings_read(&node->settings, (const char *[]){role_setting, setting, NULL}, shared,
-                    node->log) ||
-      settings_find_token(&node->settings, node->log) ||
-      net_find_hosts(&node->settings, node->log, NEVER, &node->hosts))
+                    node->log, &thread_error) ||
+      settings_find_token(&node->settings, node->log, &thread_error) ||
+      net_find_hosts(&node->settings, node->log, NEVER, &node->hosts, &thread_error))
     fail_msg("%s", pslite_last_error());
   return node;
 }
@@ -149,7 +149,7 @@ pslite_status rig_open(struct rig_node *node) {
   const struct control_config config = {
       &node->settings, &node->hosts, node->log,
       &events,         node,         clock_now() + node->settings.start_timeout};
-  return control_open(&config, &node->control);
+  return control_open(&config, &node->control, &thread_error);
 }
 
 static void *run_call(void *context) {
@@ -169,18 +169,19 @@ static void begin(struct rig_call *call, struct rig_node *node,
 
 static pslite_status start(struct rig_call *call) {
   struct rig_node *node = call->node;
-  pslite_status status = control_join(node->control, "the vans", node->join_failure, &node->job);
+  pslite_status status =
+      control_join(node->control, "the vans", node->join_failure, &node->job, &thread_error);
   if (!status && node->early_cut)
     control_report_cut(node->control, node->early_cut);
-  return status ? status : control_ready(node->control, node->ready_failure);
+  return status ? status : control_ready(node->control, node->ready_failure, &thread_error);
 }
 
 static pslite_status meet(struct rig_call *call) {
-  return control_barrier(call->node->control, call->roles);
+  return control_barrier(call->node->control, call->roles, &thread_error);
 }
 
 static pslite_status finish(struct rig_call *call) {
-  return control_finish(call->node->control, NEVER);
+  return control_finish(call->node->control, NEVER, &thread_error);
 }
 
 struct rig_node *rig_start(struct rig_node *node) {
@@ -270,7 +271,7 @@ void rig_send(struct rig_node *node, uint64_t id, unsigned role, int rank, int32
               const char *body) {
   const struct control_message message = {id,      role,      rank, 0,
                                           command, PSLITE_OK, body, strlen(body)};
-  assert_int_equal(control_send(node->control, &message), PSLITE_OK);
+  assert_int_equal(control_send(node->control, &message, &thread_error), PSLITE_OK);
 }
 
 bool rig_has_noted(struct rig_node *node, const char *text) {
@@ -337,7 +338,7 @@ void rig_run_child(int count, char **arguments) {
     _exit(0);
   }
   rig_send(node, 1, RIG_EVERYONE, PSLITE_EVERY_RANK, RIG_HELLO, "");
-  pslite_status status = control_finish(node->control, NEVER);
+  pslite_status status = control_finish(node->control, NEVER, &thread_error);
   note(node, "finish: %s", status ? pslite_last_error() : "ok");
   bool is_expected = rig_has_noted(node, arguments[CHILD_EXPECTED]);
   if (!is_expected)

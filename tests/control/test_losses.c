@@ -49,8 +49,8 @@ static void a_killed_server_fails_what_needs_it(void **state) {
   rig_await_count(&worker->last_replies, 3);
   assert_true(rig_has_noted(worker, "reply 3 from server 0, PEER_LOST"));
   assert_true(rig_has_noted(worker, "reply 3 from worker 0, OK: me"));
-  assert_int_equal(control_barrier(worker->control, RIG_MEMBERS), PSLITE_PEER_LOST);
-  assert_int_equal(control_barrier(worker->control, PSLITE_WORKER), PSLITE_OK);
+  assert_int_equal(control_barrier(worker->control, RIG_MEMBERS, &thread_error), PSLITE_PEER_LOST);
+  assert_int_equal(control_barrier(worker->control, PSLITE_WORKER, &thread_error), PSLITE_OK);
   rig_finish_all(rig, PSLITE_PEER_LOST, "server 0 at 127.0.0.1");
 }
 
@@ -192,8 +192,8 @@ static void a_reply_to_a_lost_sender_does_not_reach_its_replacement(void **state
   rig_expect(&heir->call, PSLITE_OK, NULL);
   hold_command(heir, 1, server);
   const struct control_message fresh = {.id = server->held, .body = "fresh", .body_size = 5};
-  assert_int_equal(control_reply(server->control, &stale), PSLITE_OK);
-  assert_int_equal(control_reply(server->control, &fresh), PSLITE_OK);
+  assert_int_equal(control_reply(server->control, &stale, &thread_error), PSLITE_OK);
+  assert_int_equal(control_reply(server->control, &fresh, &thread_error), PSLITE_OK);
   rig_await_note(heir, "reply 1 from server 0, OK: fresh");
   assert_false(rig_has_noted(heir, "stale"));
   rig_finish_all(rig, PSLITE_OK, NULL);

@@ -96,7 +96,7 @@ static int gather(void **state) {
   bench->log = log_create(NULL, NULL);
   const struct control_config config = {
       .settings = &bench->settings, .hosts = &bench->hosts, .log = bench->log};
-  assert_int_equal(scheduler_create(&config, 0, &bench->scheduler), PSLITE_OK);
+  assert_int_equal(scheduler_create(&config, 0, &bench->scheduler, &thread_error), PSLITE_OK);
   for (size_t index = 0; index < NODES; index++)
     join(bench, index);
   *state = bench;
@@ -127,7 +127,8 @@ static void the_roster_is_small_shared_and_complete(void **state) {
   const Ctl__ToNode *message = read_latest(worker, &decoding);
   assert_int_equal(message->kind_case, CTL__TO_NODE__KIND_ROSTER);
   struct roster roster = {0};
-  assert_int_equal(roster_read(&roster, message->roster, &bench->settings), PSLITE_OK);
+  assert_int_equal(roster_read(&roster, message->roster, &bench->settings, &thread_error),
+                   PSLITE_OK);
   codec_release(&decoding);
   assert_string_equal(roster_find(&roster, PSLITE_SERVER, SERVERS - 1)->addresses,
                       "a server's addresses");
@@ -266,7 +267,8 @@ static void queries_share_a_survey_that_outlasts_a_silent_node(void **state) {
 
   pslite_job_report *job = NULL;
   const struct packet *frame = askers[0].latest;
-  assert_int_equal(query_read_report(frame->bytes, frame->size, "", &job), PSLITE_OK);
+  assert_int_equal(query_read_report(frame->bytes, frame->size, "", &job, &thread_error),
+                   PSLITE_OK);
   assert_int_equal(job->node_count, NODES);
   size_t silent = 0;
   for (size_t index = 1; index < NODES; index++) {

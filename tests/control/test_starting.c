@@ -226,7 +226,7 @@ static void a_node_that_cannot_link_fails_the_start(void **state) {
   rig_expect(&rig_start(worker)->call, PSLITE_REFUSED, "no link");
   rig_close(worker);
   rig_expect_all(rig, PSLITE_PEER_LOST, "worker 0 at 127.0.0.1 could not start: no link");
-  assert_int_equal(control_start_failure(server->control), PSLITE_PEER_LOST);
+  assert_int_equal(control_start_failure(server->control, &thread_error), PSLITE_PEER_LOST);
 }
 
 static void a_busy_port_says_so(void **state) {

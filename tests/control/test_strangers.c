@@ -13,7 +13,8 @@
 static int dial(const struct rig *rig) {
   struct sockaddr_storage address;
   socklen_t size;
-  assert_int_equal(net_parse(net_join("127.0.0.1", rig->port).text, &address, &size), PSLITE_OK);
+  assert_int_equal(net_parse(net_join("127.0.0.1", rig->port).text, &address, &size, &thread_error),
+                   PSLITE_OK);
   int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   assert_true(descriptor >= 0);
   assert_int_equal(connect(descriptor, (struct sockaddr *)&address, size), 0);
@@ -48,7 +49,7 @@ static enum channel_event await_event(struct channel *channel, struct channel_fr
 static enum channel_event open_channel(const struct rig *rig, const char *token,
                                        struct channel *channel) {
   static struct security security;
-  assert_int_equal(security_init(&security, token), PSLITE_OK);
+  assert_int_equal(security_init(&security, token, &thread_error), PSLITE_OK);
   assert_int_equal(channel_connect(channel, &security, "127.0.0.1", rig->port), 0);
   struct channel_frame none;
   return await_event(channel, &none);
@@ -128,7 +129,8 @@ static void nonsense_is_hung_up_on_under_a_token(void **state) {
 static void silent_connections_make_way_for_nodes_and_expire(void **state) {
   struct rig *rig = *state;
   int silent[HUB_SPARE_CONNECTIONS + 16];
-  assert_int_equal(net_reserve_descriptors(3 * COUNT_OF(silent), "the test"), PSLITE_OK);
+  assert_int_equal(net_reserve_descriptors(3 * COUNT_OF(silent), "the test", &thread_error),
+                   PSLITE_OK);
   rig_set(rig, "PSLITE_TOKEN=" TOKEN);
   rig_size(rig, 1, 1);
   rig_launch(rig, "scheduler", NULL);

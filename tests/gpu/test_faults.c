@@ -1,5 +1,5 @@
 /* What happens when the driver refuses or fails. Only with the double. */
-#include "device/probe.h"
+#include "gpu/probe.h"
 #undef KIB
 #undef MIB
 #include "gpu/depot.h"

@@ -1,5 +1,5 @@
 /* Which adapter is nearest a GPU, in a made-up sysfs. */
-#include "van/rdma/nearness.h"
+#include "van/verbs/nearness.h"
 
 #include <ftw.h>
 #include <limits.h>

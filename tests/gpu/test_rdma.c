@@ -1,7 +1,7 @@
 /* GPUDirect RDMA, with the driver's double on a real RDMA device. Where the adapter is to accept
  * GPU memory, the double's backing is registered under the GPU's addresses. Where it is not, the
  * kernel itself refuses those addresses, as it does on a host without nvidia-peermem. */
-#include "van/rdma/library.h"
+#include "van/verbs/library.h"
 #undef KIB
 #undef MIB
 #include "gpu/depot.h"

@@ -6,7 +6,7 @@ foreach(call getrlimit fopen memfd_create fallocate mmap malloc calloc aligned_a
 endforeach()
 
 foreach(part arena budget buffers pool ranges refusal threads)
-  pslite_test_program(test_memory_${part} test_${part}.c USES memory_rig pslite_memory pslite_base)
+  pslite_test_program(test_memory_${part} test_${part}.c USES memory_rig pslite_static)
   add_test(NAME memory_${part} COMMAND test_memory_${part})
   set_tests_properties(memory_${part} PROPERTIES TIMEOUT 300)
 endforeach()

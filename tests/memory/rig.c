@@ -96,7 +96,7 @@ int rig_tear_down(void **state) {
 void rig_restart(struct rig *rig) {
   rig_detach(rig);
   memory_destroy(rig->memory);
-  assert_int_equal(memory_create(&rig->settings, rig->log, &rig->memory), PSLITE_OK);
+  assert_int_equal(memory_create(&rig->settings, rig->log, &rig->memory, &thread_error), PSLITE_OK);
 }
 
 void rig_attach(struct rig *rig, size_t limit) {
@@ -121,7 +121,7 @@ void rig_detach(struct rig *rig) {
 
 char *rig_alloc(struct rig *rig, size_t size) {
   void *address = NULL;
-  if (memory_alloc(rig->memory, size, &address) != PSLITE_OK)
+  if (memory_alloc(rig->memory, size, &address, &thread_error) != PSLITE_OK)
     fail_msg("%s", pslite_last_error());
   return address;
 }

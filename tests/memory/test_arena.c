@@ -6,9 +6,10 @@
 
 static struct arena open_arena(struct rig *rig, size_t offset, size_t size) {
   struct region *slab = NULL;
-  assert_int_equal(memory_make_slab(rig->memory, offset + size, REGION_SHARED, &slab), PSLITE_OK);
+  assert_int_equal(
+      memory_make_slab(rig->memory, offset + size, REGION_SHARED, &slab, &thread_error), PSLITE_OK);
   struct arena arena;
-  assert_int_equal(arena_init(&arena, slab, offset, size), PSLITE_OK);
+  assert_int_equal(arena_init(&arena, slab, offset, size, &thread_error), PSLITE_OK);
   return arena;
 }
 

@@ -50,9 +50,11 @@ static void the_warning_counts_both_slabs_of_the_van(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, 8 * MIB);
   struct region *slots = NULL, *transit = NULL;
-  assert_int_equal(memory_make_slab(rig->memory, 2 * MIB, REGION_PINNED | REGION_PRIVATE, &slots),
+  assert_int_equal(
+      memory_make_slab(rig->memory, 2 * MIB, REGION_PINNED | REGION_PRIVATE, &slots, &thread_error),
+      PSLITE_OK);
+  assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, REGION_PINNED, &transit, &thread_error),
                    PSLITE_OK);
-  assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, REGION_PINNED, &transit), PSLITE_OK);
   assert_mentions(rig_step(rig, PSLITE_STEP_SMALLER_POOL), "pool is 7 MiB");
   region_drop(slots);
   region_drop(transit);
@@ -63,14 +65,15 @@ static void room_is_left_for_the_van(void **state) {
   rig_attach(rig, 10 * MIB);
   struct region *slots = NULL;
   unsigned traits = REGION_PINNED | REGION_PRIVATE;
-  assert_int_equal(memory_make_slab(rig->memory, MIB, traits, &slots), PSLITE_OK);
+  assert_int_equal(memory_make_slab(rig->memory, MIB, traits, &slots, &thread_error), PSLITE_OK);
   assert_int_equal(slots->traits, traits);
   memory_set_aside(rig->memory, 2 * MIB);
   assert_int_equal(exhaust(rig, MIB), 5 * MIB);
   assert_mentions(rig_step(rig, PSLITE_STEP_SMALLER_POOL), "RLIMIT_MEMLOCK is 10 MiB");
 
   struct region *refused = NULL;
-  assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, traits, &refused), PSLITE_UNAVAILABLE);
+  assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, traits, &refused, &thread_error),
+                   PSLITE_UNAVAILABLE);
   assert_null(refused);
   assert_mentions(pslite_last_error(), "ibv_reg_mr on test0 failed for 5 MiB");
   assert_mentions(pslite_last_error(), "6 MiB pinned already");
@@ -119,7 +122,8 @@ static void a_limit_of_zero_pins_nothing(void **state) {
   assert_int_equal(memory_pin_room(rig->memory), 0);
   assert_int_equal(exhaust(rig, 1), 0);
   struct region *slab = NULL;
-  assert_int_equal(memory_make_slab(rig->memory, MIB, REGION_PINNED, &slab), PSLITE_UNAVAILABLE);
+  assert_int_equal(memory_make_slab(rig->memory, MIB, REGION_PINNED, &slab, &thread_error),
+                   PSLITE_UNAVAILABLE);
   assert_mentions(pslite_last_error(), "EPERM");
   assert_mentions(pslite_last_error(), memory_limit_fix());
   assert_true(rig_reaches(rig, rig_alloc(rig, 1), 1, REGION_SHARED));
@@ -159,7 +163,7 @@ static void a_broken_device_is_not_asked_for_each_allocation(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, UNLIMITED);
   rig->device.refusal = EIO;
-  error_set("an earlier failure");
+  error_set(&thread_error, "an earlier failure");
   assert_int_equal(exhaust(rig, 1), 0);
   assert_string_equal(pslite_last_error(), "an earlier failure");
   for (int i = 0; i < 100; i++)
@@ -182,7 +186,7 @@ static void slabs_keep_within_the_limits_of_the_device(void **state) {
 static void empty_slabs_make_way_for_a_larger_one(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, 32 * MIB);
-  assert_int_equal(memory_free(rig->memory, rig_alloc(rig, MIB)), PSLITE_OK);
+  assert_int_equal(memory_free(rig->memory, rig_alloc(rig, MIB), &thread_error), PSLITE_OK);
   assert_true(rig_reaches(rig, rig_alloc(rig, 20 * MIB), 20 * MIB, BOTH));
   assert_int_equal(rig_stats(rig).pinned_regions, 1);
 }
@@ -192,7 +196,7 @@ static void a_slab_that_is_held_keeps_its_pinned_pages(void **state) {
   rig_attach(rig, UNLIMITED);
   char *address = rig_alloc(rig, 80 * MIB);
   struct region *slab = memory_find(rig->memory, address, BOTH);
-  assert_int_equal(memory_free(rig->memory, address), PSLITE_OK);
+  assert_int_equal(memory_free(rig->memory, address, &thread_error), PSLITE_OK);
   assert_int_equal(committed_size(slab->fd), slab->size);
   assert_true(memory_has_region(rig->memory, slab->id));
   assert_int_equal(rig_stats(rig).pinned_regions, 1);

@@ -3,7 +3,7 @@
 
 static struct buffer get(struct rig *rig, size_t size) {
   struct buffer buffer;
-  assert_int_equal(memory_get_buffer(rig->memory, size, &buffer), PSLITE_OK);
+  assert_int_equal(memory_get_buffer(rig->memory, size, &buffer, &thread_error), PSLITE_OK);
   return buffer;
 }
 
@@ -54,14 +54,14 @@ static void the_hold_limit_fails_a_buffer_without_allocating(void **state) {
   struct buffer held = get(rig, 2 * MIB);
   struct buffer refused;
   size_t calls = faults.calls;
-  assert_int_equal(memory_get_buffer(rig->memory, SIZE_MAX, &refused), PSLITE_LIMIT);
-  assert_int_equal(memory_get_buffer(rig->memory, MIB + 1, &refused), PSLITE_LIMIT);
+  assert_int_equal(memory_get_buffer(rig->memory, SIZE_MAX, &refused, &thread_error), PSLITE_LIMIT);
+  assert_int_equal(memory_get_buffer(rig->memory, MIB + 1, &refused, &thread_error), PSLITE_LIMIT);
   assert_mentions(pslite_last_error(), "PSLITE_HOLD_LIMIT (3 MiB)");
   assert_int_equal(faults.calls, calls);
   assert_null(refused.address);
 
   /* The application's buffers don't count, and go with the node if it forgets them. */
-  assert_int_equal(memory_give_buffer(rig->memory, &held), PSLITE_OK);
+  assert_int_equal(memory_give_buffer(rig->memory, &held, &thread_error), PSLITE_OK);
   struct buffer whole = get(rig, 3 * MIB);
   char *spare = whole.address;
   memory_put_buffer(rig->memory, &whole);
@@ -77,7 +77,8 @@ static void a_size_that_no_host_has_is_out_of_memory(void **state) {
   rig->settings.hold_limit = UINT64_MAX;
   rig_restart(rig);
   struct buffer buffer;
-  assert_int_equal(memory_get_buffer(rig->memory, PAGES_MAX_SIZE, &buffer), PSLITE_NO_MEMORY);
+  assert_int_equal(memory_get_buffer(rig->memory, PAGES_MAX_SIZE, &buffer, &thread_error),
+                   PSLITE_NO_MEMORY);
   assert_int_equal(rig_stats(rig).held_bytes, 0);
 }
 
@@ -107,8 +108,8 @@ static void run_requests(struct rig *rig) {
     assert_true(memory_try_pool_buffer(rig->memory, size, REGION_SHARED, &buffers[2]));
     assert_true(rig_reaches(rig, buffers[2].address, size, REGION_SHARED));
     char *taken = buffers[0].address;
-    assert_int_equal(memory_give_buffer(rig->memory, &buffers[0]), PSLITE_OK);
-    assert_int_equal(memory_free(rig->memory, taken), PSLITE_OK);
+    assert_int_equal(memory_give_buffer(rig->memory, &buffers[0], &thread_error), PSLITE_OK);
+    assert_int_equal(memory_free(rig->memory, taken, &thread_error), PSLITE_OK);
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
       memory_put_buffer(rig->memory, &buffers[i]);
   }

@@ -49,38 +49,39 @@ static void thousands_of_allocations_share_a_few_slabs(void **state) {
   for (size_t i = 0; i < COUNT; i++) {
     size_t scattered = i * 7919 % COUNT;
     assert_int_equal(*blocks[scattered], scattered);
-    assert_int_equal(memory_free(rig->memory, blocks[scattered]), PSLITE_OK);
+    assert_int_equal(memory_free(rig->memory, blocks[scattered], &thread_error), PSLITE_OK);
   }
   free((void *)blocks);
 }
 
 static void freeing_what_is_not_allocated_is_invalid(void **state) {
   struct rig *rig = *state;
-  assert_int_equal(memory_free(rig->memory, NULL), PSLITE_OK);
-  assert_int_equal(memory_free(rig->memory, rig), PSLITE_INVALID);
+  assert_int_equal(memory_free(rig->memory, NULL, &thread_error), PSLITE_OK);
+  assert_int_equal(memory_free(rig->memory, rig, &thread_error), PSLITE_INVALID);
   char *address = rig_alloc(rig, MIB);
   char *empty = rig_alloc(rig, 0);
   struct buffer buffer;
   assert_true(memory_try_pool_buffer(rig->memory, 1, REGION_SHARED, &buffer));
-  assert_int_equal(memory_free(rig->memory, buffer.address), PSLITE_INVALID);
-  assert_int_equal(memory_free(rig->memory, address + pages_size()), PSLITE_INVALID);
-  assert_int_equal(memory_free(rig->memory, empty), PSLITE_OK);
-  assert_int_equal(memory_free(rig->memory, address), PSLITE_OK);
-  assert_int_equal(memory_free(rig->memory, address), PSLITE_INVALID);
+  assert_int_equal(memory_free(rig->memory, buffer.address, &thread_error), PSLITE_INVALID);
+  assert_int_equal(memory_free(rig->memory, address + pages_size(), &thread_error), PSLITE_INVALID);
+  assert_int_equal(memory_free(rig->memory, empty, &thread_error), PSLITE_OK);
+  assert_int_equal(memory_free(rig->memory, address, &thread_error), PSLITE_OK);
+  assert_int_equal(memory_free(rig->memory, address, &thread_error), PSLITE_INVALID);
   assert_mentions(pslite_last_error(), "freed already");
-  assert_int_equal(memory_alloc(rig->memory, 1, NULL), PSLITE_INVALID);
+  assert_int_equal(memory_alloc(rig->memory, 1, NULL, &thread_error), PSLITE_INVALID);
 }
 
 static void running_out_of_memory_is_an_error(void **state) {
   struct rig *rig = *state;
   void *address = rig;
-  assert_int_equal(memory_alloc(rig->memory, SIZE_MAX, &address), PSLITE_NO_MEMORY);
+  assert_int_equal(memory_alloc(rig->memory, SIZE_MAX, &address, &thread_error), PSLITE_NO_MEMORY);
   assert_null(address);
-  assert_int_equal(memory_alloc(rig->memory, 2 * pages_on_host(), &address), PSLITE_NO_MEMORY);
+  assert_int_equal(memory_alloc(rig->memory, 2 * pages_on_host(), &address, &thread_error),
+                   PSLITE_NO_MEMORY);
   faults.fallocate_error = ENOSPC;
-  assert_int_equal(memory_alloc(rig->memory, MIB, &address), PSLITE_NO_MEMORY);
+  assert_int_equal(memory_alloc(rig->memory, MIB, &address, &thread_error), PSLITE_NO_MEMORY);
   rig_attach(rig, UNLIMITED);
-  assert_int_equal(memory_alloc(rig->memory, MIB, &address), PSLITE_NO_MEMORY);
+  assert_int_equal(memory_alloc(rig->memory, MIB, &address, &thread_error), PSLITE_NO_MEMORY);
   assert_mentions(pslite_last_error(), "can't allocate 1 MiB");
   assert_int_equal(count_slab_mappings(), 0);
   faults.fallocate_error = 0;
@@ -97,7 +98,8 @@ static void without_memfd_allocations_are_private(void **state) {
   struct buffer buffer;
   assert_false(memory_try_pool_buffer(rig->memory, 1, REGION_SHARED, &buffer));
   struct region *slab = NULL;
-  assert_int_equal(memory_make_slab(rig->memory, MIB, REGION_SHARED, &slab), PSLITE_SYSTEM);
+  assert_int_equal(memory_make_slab(rig->memory, MIB, REGION_SHARED, &slab, &thread_error),
+                   PSLITE_SYSTEM);
   rig_attach(rig, UNLIMITED);
   assert_true(rig_reaches(rig, rig_alloc(rig, MIB), MIB, REGION_PINNED));
 }
@@ -108,7 +110,7 @@ static void a_file_size_limit_raises_no_signal(void **state) {
   assert_int_equal(getrlimit(RLIMIT_FSIZE, &before), 0);
   assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){MIB, before.rlim_max}), 0);
   void *address = NULL;
-  pslite_status status = memory_alloc(rig->memory, 2 * MIB, &address);
+  pslite_status status = memory_alloc(rig->memory, 2 * MIB, &address, &thread_error);
   assert_int_equal(setrlimit(RLIMIT_FSIZE, &before), 0);
   assert_int_equal(status, PSLITE_OK);
   assert_mentions(rig_step(rig, PSLITE_STEP_STAGING), "RLIMIT_FSIZE");
@@ -131,14 +133,14 @@ static void big_empty_slabs_give_their_pages_back(void **state) {
     char *address = NULL;
     uint64_t id = 0;
     int fd = lend_to_peer(rig, 80 * MIB, &address, &id);
-    assert_int_equal(memory_free(rig->memory, address), PSLITE_OK);
+    assert_int_equal(memory_free(rig->memory, address, &thread_error), PSLITE_OK);
     assert_int_equal(committed_size(fd), 0);
     assert_false(memory_has_region(rig->memory, id));
     close(fd);
 
     fd = lend_to_peer(rig, 16 * MIB, &address, &id);
     rig_idle(rig);
-    assert_int_equal(memory_free(rig->memory, address), PSLITE_OK);
+    assert_int_equal(memory_free(rig->memory, address, &thread_error), PSLITE_OK);
     memory_trim(rig->memory);
     assert_true(memory_has_region(rig->memory, id));
     rig_idle(rig);
@@ -170,7 +172,7 @@ static void a_quarantined_slab_is_neither_reused_nor_released(void **state) {
   address[0] = 7;
   struct region *slab = memory_find(rig->memory, address, 0);
   region_quarantine(slab);
-  assert_int_equal(memory_free(rig->memory, address), PSLITE_OK);
+  assert_int_equal(memory_free(rig->memory, address, &thread_error), PSLITE_OK);
   rig_idle(rig);
   char *other = rig_alloc(rig, MIB);
   other[0] = 8;
@@ -185,7 +187,8 @@ static void the_pool_size_caps_the_library_but_not_the_caller(void **state) {
   rig->settings.pool_size = MIB;
   rig_restart(rig);
   struct region *transit = NULL;
-  assert_int_equal(memory_make_slab(rig->memory, MIB / 2, REGION_SHARED, &transit), PSLITE_OK);
+  assert_int_equal(memory_make_slab(rig->memory, MIB / 2, REGION_SHARED, &transit, &thread_error),
+                   PSLITE_OK);
   assert_null(memory_find(rig->memory, transit->address, 0));
   assert_true(rig_reaches(rig, rig_alloc(rig, 4 * MIB), 4 * MIB, REGION_SHARED));
   struct buffer first;
@@ -199,11 +202,11 @@ static void the_pool_size_caps_the_library_but_not_the_caller(void **state) {
   assert_true(memory_try_pool_buffer(rig->memory, MIB / 2, REGION_SHARED, &second));
 
   char *given = first.address;
-  assert_int_equal(memory_give_buffer(rig->memory, &first), PSLITE_OK);
+  assert_int_equal(memory_give_buffer(rig->memory, &first, &thread_error), PSLITE_OK);
   assert_null(first.address);
   memory_put_buffer(rig->memory, &second);
   assert_int_equal(rig_stats(rig).held_bytes, 0);
-  assert_int_equal(memory_free(rig->memory, given), PSLITE_OK);
+  assert_int_equal(memory_free(rig->memory, given, &thread_error), PSLITE_OK);
   assert_true(memory_try_pool_buffer(rig->memory, MIB, REGION_SHARED, &first));
   assert_ptr_equal(first.address, given);
 }

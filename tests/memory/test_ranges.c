@@ -9,11 +9,11 @@
 static char *memory; /* 4 MiB, page-aligned */
 
 static void add(struct rig *rig, const void *address, size_t size) {
-  assert_int_equal(memory_register(rig->memory, address, size), PSLITE_OK);
+  assert_int_equal(memory_register(rig->memory, address, size, &thread_error), PSLITE_OK);
 }
 
 static void drop(struct rig *rig, const void *address, size_t size) {
-  assert_int_equal(memory_deregister(rig->memory, address, size), PSLITE_OK);
+  assert_int_equal(memory_deregister(rig->memory, address, size, &thread_error), PSLITE_OK);
 }
 
 static void with_no_device_registering_is_only_recorded(void **state) {
@@ -22,7 +22,7 @@ static void with_no_device_registering_is_only_recorded(void **state) {
   assert_null(memory_find(rig->memory, memory, 0));
   rig_attach(rig, UNLIMITED);
   drop(rig, memory, MIB);
-  assert_int_equal(memory_deregister(rig->memory, memory, MIB), PSLITE_INVALID);
+  assert_int_equal(memory_deregister(rig->memory, memory, MIB, &thread_error), PSLITE_INVALID);
   assert_int_equal(rig->device.calls, 0);
   assert_int_equal(rig->warnings, 0);
 }
@@ -56,7 +56,7 @@ static void an_unaligned_range_is_found_to_the_byte(void **state) {
   assert_null(memory_find(rig->memory, start + 2, 0));
   assert_null(memory_find(rig->memory, start, REGION_SHARED));
   assert_int_equal(rig_stats(rig).pinned_bytes, 2 * pages_size());
-  assert_int_equal(memory_deregister(rig->memory, start, 1), PSLITE_INVALID);
+  assert_int_equal(memory_deregister(rig->memory, start, 1, &thread_error), PSLITE_INVALID);
 }
 
 static void duplicates_are_pinned_once_and_nothing_is_cached(void **state) {
@@ -188,13 +188,14 @@ static void what_is_not_memory_is_invalid(void **state) {
   char *pages = NULL;
   assert_int_equal(pages_map_private(3 * page, &pages), 0);
   munmap(pages + page, page);
-  assert_int_equal(memory_register(rig->memory, pages, 3 * page), PSLITE_INVALID);
+  assert_int_equal(memory_register(rig->memory, pages, 3 * page, &thread_error), PSLITE_INVALID);
   assert_mentions(pslite_last_error(), "not all of it is mapped");
-  assert_int_equal(memory_deregister(rig->memory, pages, 3 * page), PSLITE_INVALID);
+  assert_int_equal(memory_deregister(rig->memory, pages, 3 * page, &thread_error), PSLITE_INVALID);
   munmap(pages, 3 * page);
-  assert_int_equal(memory_register(rig->memory, NULL, 1), PSLITE_INVALID);
-  assert_int_equal(memory_register(rig->memory, memory, SIZE_MAX), PSLITE_INVALID);
-  assert_int_equal(memory_register(rig->memory, memory, PAGES_MAX_SIZE), PSLITE_INVALID);
+  assert_int_equal(memory_register(rig->memory, NULL, 1, &thread_error), PSLITE_INVALID);
+  assert_int_equal(memory_register(rig->memory, memory, SIZE_MAX, &thread_error), PSLITE_INVALID);
+  assert_int_equal(memory_register(rig->memory, memory, PAGES_MAX_SIZE, &thread_error),
+                   PSLITE_INVALID);
   assert_int_equal(rig->device.calls, 0);
 }
 

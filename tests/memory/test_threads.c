@@ -29,19 +29,19 @@ static void acquire(struct actor *actor, struct slot *slot) {
   struct memory *memory = actor->memory;
   void *address = NULL;
   if (slot->kind == ALLOCATED) {
-    expect(actor, memory_alloc(memory, slot->size, &address) == PSLITE_OK);
+    expect(actor, memory_alloc(memory, slot->size, &address, &thread_error) == PSLITE_OK);
     slot->address = address;
     return;
   }
   unsigned traits = next_random(&actor->seed) % 2 ? REGION_SHARED : REGION_PINNED;
   bool pooled = slot->kind == POOLED || (slot->kind == GIVEN && traits == REGION_SHARED);
   if (!pooled || !memory_try_pool_buffer(memory, slot->size, traits, &slot->buffer))
-    expect(actor, memory_get_buffer(memory, slot->size, &slot->buffer) == PSLITE_OK);
+    expect(actor, memory_get_buffer(memory, slot->size, &slot->buffer, &thread_error) == PSLITE_OK);
   slot->address = slot->buffer.address;
   if (slot->kind == GIVEN)
-    expect(actor, memory_give_buffer(memory, &slot->buffer) == PSLITE_OK);
+    expect(actor, memory_give_buffer(memory, &slot->buffer, &thread_error) == PSLITE_OK);
   if (slot->kind == REGISTERED)
-    expect(actor, memory_register(memory, slot->address, slot->size) == PSLITE_OK);
+    expect(actor, memory_register(memory, slot->address, slot->size, &thread_error) == PSLITE_OK);
 }
 
 static void fill(struct actor *actor, struct slot *slot) {
@@ -64,9 +64,10 @@ static void empty(struct actor *actor, struct slot *slot) {
   if (quarantine)
     region_quarantine(region);
   if (slot->kind == REGISTERED)
-    expect(actor, memory_deregister(actor->memory, slot->address, slot->size) == PSLITE_OK);
+    expect(actor,
+           memory_deregister(actor->memory, slot->address, slot->size, &thread_error) == PSLITE_OK);
   if (slot->kind == ALLOCATED || slot->kind == GIVEN)
-    expect(actor, memory_free(actor->memory, slot->address) == PSLITE_OK);
+    expect(actor, memory_free(actor->memory, slot->address, &thread_error) == PSLITE_OK);
   if (quarantine) {
     expect(actor, slot->address[0] == slot->stamp || slot->kind != ALLOCATED);
     region_end_quarantine(region);

@@ -89,9 +89,11 @@ static void answer_pull(struct served *served) {
   for (size_t i = 0; i < request->key_count; i++)
     lengths[i] = each;
   char *values = memset(malloc(size + 1), PULLED, size);
-  served_reply(served, &(pslite_answer){.values = values,
-                                        .values_size = size,
-                                        .lengths = request->command == ANSWER ? NULL : lengths});
+  served_reply(served,
+               &(pslite_answer){.values = values,
+                                .values_size = size,
+                                .lengths = request->command == ANSWER ? NULL : lengths},
+               &thread_error);
   free(values);
   free(lengths);
 }
@@ -107,12 +109,12 @@ static void handle(void *context, pslite_request *request) {
   free(request->user);
   served->stage = SERVED_ANSWERED;
   if (request->command == REJECT || request->pull_size > MAX_HANDLED_SIZE) {
-    error_set("no");
+    error_set(&thread_error, "no");
     served_fail(served, PSLITE_REJECTED);
   } else if (request->operation & PSLITE_PULL) {
     answer_pull(served);
   } else {
-    served_reply(served, &(pslite_answer){0});
+    served_reply(served, &(pslite_answer){0}, &thread_error);
   }
 }
 
@@ -276,7 +278,7 @@ static const struct settings *settings_for(bool lends, struct log *log) {
                          lends ? "PSLITE_VAN=lending" : "PSLITE_VAN=stream",
                          NULL};
   if (!both[lends].roles)
-    REQUIRE(settings_read(&both[lends], given, NULL, log) == PSLITE_OK);
+    REQUIRE(settings_read(&both[lends], given, NULL, log, &thread_error) == PSLITE_OK);
   return &both[lends];
 }
 
@@ -284,12 +286,12 @@ static void start_ends(struct transport_config *config) {
   static const uint8_t secret[WIRE_SECRET_SIZE];
   for (int is_server = 1; is_server >= 0; is_server--) {
     config->role = is_server ? PSLITE_SERVER : PSLITE_WORKER;
-    REQUIRE(transport_create(config, &world.ends[is_server]) == PSLITE_OK);
+    REQUIRE(transport_create(config, &world.ends[is_server], &thread_error) == PSLITE_OK);
     transport_meet(world.ends[is_server],
                    &(struct peer_news){.host = "here",
                                        .machine = "",
                                        .addresses = transport_addresses(world.ends[1])});
-    REQUIRE(transport_start(world.ends[is_server], 0, 0, secret) == PSLITE_OK);
+    REQUIRE(transport_start(world.ends[is_server], 0, 0, secret, &thread_error) == PSLITE_OK);
   }
   for (uint32_t app = 0; app < APP_COUNT; app++)
     transport_serve(world.ends[1],
@@ -298,7 +300,7 @@ static void start_ends(struct transport_config *config) {
                                              .chunk = app == CHUNK_APP ? chunk : NULL,
                                              .place = app == PLACE_APP ? place : NULL,
                                              .abandon = abandon},
-                    &(struct wire_type_name){"bytes"});
+                    &(struct wire_type_name){"bytes"}, &thread_error);
 }
 
 static void end_ends(void) {
@@ -328,9 +330,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                                     .doubted = ignore_doubt,
                                     .finished = ignore_finish};
   config.settings = settings_for(choices & 1, config.log);
-  REQUIRE(memory_create(config.settings, config.log, &config.memory) == PSLITE_OK);
-  REQUIRE(vans_create(config.settings, &hosts, config.log, config.memory, &config.vans) ==
-          PSLITE_OK);
+  REQUIRE(memory_create(config.settings, config.log, &config.memory, &thread_error) == PSLITE_OK);
+  REQUIRE(vans_create(config.settings, &hosts, config.log, config.memory, &config.vans,
+                      &thread_error) == PSLITE_OK);
   start_ends(&config);
   if (choices < 240) /* else the greetings are fair game too */
     settle();

@@ -93,7 +93,7 @@ static pslite_status connect_link(struct van_endpoint *base, const char *address
                                   struct van_link **link) {
   (void)address;
   if (endpoints[1]->end)
-    return FAIL(PSLITE_UNAVAILABLE, "the last link is still open");
+    return FAIL(&thread_error, PSLITE_UNAVAILABLE, "the last link is still open");
   struct end *ours = make_end(CONTAINER_OF(base, struct endpoint, base));
   ours->owner = owner;
   ours->other = make_end(endpoints[1]);
@@ -194,9 +194,10 @@ static pslite_status open_endpoint(struct van *van, const struct van_endpoint_co
   *endpoint = (struct endpoint){{.ops = van->ops, .fd = -1, .address = "here"}, *config, NULL};
   endpoints[config->listens] = endpoint;
   *opened = &endpoint->base;
-  return van->ops->reach ? memory_make_slab(CONTAINER_OF(van, struct loop, base)->memory,
-                                            TRANSIT_SIZE, van->ops->reach, &endpoint->base.transit)
-                         : PSLITE_OK;
+  return van->ops->reach
+             ? memory_make_slab(CONTAINER_OF(van, struct loop, base)->memory, TRANSIT_SIZE,
+                                van->ops->reach, &endpoint->base.transit, &thread_error)
+             : PSLITE_OK;
 }
 
 static void close_endpoint(struct van_endpoint *base) {

@@ -34,22 +34,22 @@ static size_t transit_size(const struct van_config *config) {
   return max_size(round_down(size, page), round_up(MIN_TRANSIT_SIZE, page));
 }
 
-static pslite_status open_descriptors(struct shm_endpoint *endpoint) {
+static pslite_status open_descriptors(struct shm_endpoint *endpoint, struct error *error) {
   endpoint->base.fd = epoll_create1(EPOLL_CLOEXEC);
   if (endpoint->base.fd >= 0)
     endpoint->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
   int number = endpoint->timer < 0 ? errno
                                    : shm_endpoint_watch(endpoint, EPOLL_CTL_ADD, endpoint->timer,
                                                         EPOLLIN, &endpoint->timer);
-  return number ? FAIL_ERRNO(number, "cannot open a shm endpoint") : PSLITE_OK;
+  return number ? FAIL_ERRNO(error, number, "cannot open a shm endpoint") : PSLITE_OK;
 }
 
 pslite_status shm_endpoint_open(const struct van_config *van_config,
                                 const struct van_endpoint_config *config,
-                                struct van_endpoint **opened) {
+                                struct van_endpoint **opened, struct error *error) {
   struct shm_endpoint *endpoint = malloc(sizeof *endpoint);
   if (!endpoint)
-    return FAIL_ERRNO(ENOMEM, "cannot open a shm endpoint");
+    return FAIL_ERRNO(error, ENOMEM, "cannot open a shm endpoint");
   size_t views = VIEW_BUDGET / max_size(van_config->link_count, 1);
   *endpoint = (struct shm_endpoint){
       .base = {.ops = &shm_van, .fd = -1},
@@ -66,12 +66,12 @@ pslite_status shm_endpoint_open(const struct van_config *van_config,
   list_init(&endpoint->busy);
   list_init(&endpoint->quiet);
   list_init(&endpoint->links);
-  pslite_status status = open_descriptors(endpoint);
+  pslite_status status = open_descriptors(endpoint, error);
   if (status == PSLITE_OK)
     status = memory_make_slab(endpoint->memory, transit_size(van_config), REGION_SHARED,
-                              &endpoint->base.transit);
+                              &endpoint->base.transit, error);
   if (status == PSLITE_OK && config->listens)
-    status = shm_listen(endpoint);
+    status = shm_listen(endpoint, error);
   if (status != PSLITE_OK) {
     shm_endpoint_close(&endpoint->base);
     return status;

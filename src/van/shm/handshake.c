@@ -31,31 +31,32 @@ static socklen_t abstract_name(const char *address, struct sockaddr_un *name) {
 }
 
 /* Learns who the peer is, and fails unless it is our own user. */
-static pslite_status identify_peer(struct shm_link *link) {
+static pslite_status identify_peer(struct shm_link *link, struct error *error) {
   struct ucred peer;
   socklen_t size = sizeof peer;
   if (getsockopt(link->socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0)
-    return FAIL_ERRNO(errno, "cannot learn who is at the other end of a unix socket");
+    return FAIL_ERRNO(error, errno, "cannot learn who is at the other end of a unix socket");
   if (peer.pid)
     snprintf(link->peer, sizeof link->peer, "process %d on this host", (int)peer.pid);
   else
     snprintf(link->peer, sizeof link->peer, "a process in another pid namespace");
   if (peer.uid != geteuid())
-    return FAIL(PSLITE_UNAVAILABLE,
+    return FAIL(error, PSLITE_UNAVAILABLE,
                 "%s runs as user %u, and this one as user %u; shm links only one user's processes",
                 link->peer, (unsigned)peer.uid, (unsigned)geteuid());
   return PSLITE_OK;
 }
 
-static pslite_status watch_socket(struct shm_link *link) {
+static pslite_status watch_socket(struct shm_link *link, struct error *error) {
   int number = shm_endpoint_watch(link->endpoint, EPOLL_CTL_ADD, link->socket, EPOLLIN, link);
-  return number ? FAIL_ERRNO(number, "cannot watch the socket of a shm link") : PSLITE_OK;
+  return number ? FAIL_ERRNO(error, number, "cannot watch the socket of a shm link") : PSLITE_OK;
 }
 
-static pslite_status map_rings(struct shm_link *link, int fd, enum shm_side side) {
+static pslite_status map_rings(struct shm_link *link, int fd, enum shm_side side,
+                               struct error *error) {
   void *mapped;
   pslite_status status =
-      shm_memfd_map(fd, sizeof *link->shared, PROT_READ | PROT_WRITE, NULL, &mapped);
+      shm_memfd_map(fd, sizeof *link->shared, PROT_READ | PROT_WRITE, NULL, &mapped, error);
   if (status != PSLITE_OK)
     return status;
   link->shared = mapped;
@@ -64,16 +65,16 @@ static pslite_status map_rings(struct shm_link *link, int fd, enum shm_side side
 }
 
 /* `slot_count` is the peer's offer. */
-static pslite_status make_tables(struct shm_link *link, uint32_t slot_count) {
+static pslite_status make_tables(struct shm_link *link, uint32_t slot_count, struct error *error) {
   if (slot_count == 0 || slot_count > SHM_MAX_SLOTS)
-    return FAIL(PSLITE_INVALID, "it offers %u slots, not 1 to %d", (unsigned)slot_count,
+    return FAIL(error, PSLITE_INVALID, "it offers %u slots, not 1 to %d", (unsigned)slot_count,
                 SHM_MAX_SLOTS);
   link->slots.count = slot_count;
   link->slots.used = SHM_TRANSIT_SLOT + 1;
   link->slots.entries = calloc(slot_count, sizeof *link->slots.entries);
   link->views = calloc(link->endpoint->view_count, sizeof *link->views);
   if (!link->slots.entries || !link->views)
-    return FAIL_ERRNO(ENOMEM, "cannot make the tables of a link");
+    return FAIL_ERRNO(error, ENOMEM, "cannot make the tables of a link");
   return PSLITE_OK;
 }
 
@@ -85,14 +86,14 @@ static void open_link(struct shm_link *link) {
 
 /* ---- The listener ---- */
 
-static pslite_status choose_address(char *address) {
+static pslite_status choose_address(char *address, struct error *error) {
   unsigned char random[SHM_ADDRESS_DIGITS];
   ssize_t size;
   do
     size = getrandom(random, sizeof random, 0);
   while (size < 0 && errno == EINTR);
   if (size < 0)
-    return FAIL_ERRNO(errno, "cannot choose a random name for the shm listener");
+    return FAIL_ERRNO(error, errno, "cannot choose a random name for the shm listener");
   char *digit = stpcpy(address, SHM_ADDRESS_PREFIX);
   for (size_t i = 0; i < sizeof random; i++)
     *digit++ = HEX_DIGITS[random[i] % 16];
@@ -100,8 +101,8 @@ static pslite_status choose_address(char *address) {
   return PSLITE_OK;
 }
 
-pslite_status shm_listen(struct shm_endpoint *endpoint) {
-  pslite_status status = choose_address(endpoint->base.address);
+pslite_status shm_listen(struct shm_endpoint *endpoint, struct error *error) {
+  pslite_status status = choose_address(endpoint->base.address, error);
   if (status != PSLITE_OK)
     return status;
   struct sockaddr_un name;
@@ -113,7 +114,8 @@ pslite_status shm_listen(struct shm_endpoint *endpoint) {
     number = errno;
   else
     number = shm_endpoint_watch(endpoint, EPOLL_CTL_ADD, listener, EPOLLIN, &endpoint->listener);
-  return number ? FAIL_ERRNO(number, "cannot listen for shm links on a unix socket") : PSLITE_OK;
+  return number ? FAIL_ERRNO(error, number, "cannot listen for shm links on a unix socket")
+                : PSLITE_OK;
 }
 
 /* Closing alone would leave peers waiting, should a forked child hold the listener too. */
@@ -144,21 +146,22 @@ static void turn_away(struct shm_link *link, pslite_status status) {
   shm_link_destroy(link);
 }
 
-static pslite_status answer_hello(struct shm_link *link, const struct shm_packet *hello, int fd) {
+static pslite_status answer_hello(struct shm_link *link, const struct shm_packet *hello, int fd,
+                                  struct error *error) {
   if (hello->kind != SHM_PACKET_HELLO)
-    return FAIL(PSLITE_INVALID, "it did not begin with a hello");
-  if (shm_memfd_check(fd, sizeof *link->shared) != PSLITE_OK)
+    return FAIL(error, PSLITE_INVALID, "it did not begin with a hello");
+  if (shm_memfd_check(fd, sizeof *link->shared, error) != PSLITE_OK)
     return PSLITE_INVALID;
-  pslite_status status = make_tables(link, hello->slot);
+  pslite_status status = make_tables(link, hello->slot, error);
   if (status == PSLITE_OK)
-    status = map_rings(link, fd, SHM_ACCEPTOR);
+    status = map_rings(link, fd, SHM_ACCEPTOR, error);
   if (status != PSLITE_OK)
     return status;
   struct shm_packet welcome = {.kind = SHM_PACKET_WELCOME, .slot = link->endpoint->view_count};
   int number = shm_packet_send(link->socket, welcome, -1);
   if (shm_packet_peer_gone(number))
-    return FAIL(PSLITE_UNAVAILABLE, "it hung up");
-  return number ? FAIL_ERRNO(number, "cannot answer %s", link->peer) : PSLITE_OK;
+    return FAIL(error, PSLITE_UNAVAILABLE, "it hung up");
+  return number ? FAIL_ERRNO(error, number, "cannot answer %s", link->peer) : PSLITE_OK;
 }
 
 static void await_hello(struct shm_link *link) {
@@ -172,9 +175,9 @@ static void await_hello(struct shm_link *link) {
   }
   pslite_status status = PSLITE_SYSTEM;
   if (receipt == SHM_RECEIVED)
-    status = answer_hello(link, &hello, fd);
+    status = answer_hello(link, &hello, fd, &thread_error);
   else if (receipt != SHM_RECEIVE_FAILED)
-    status = FAIL(PSLITE_INVALID, "it sent no hello of this version");
+    status = FAIL(&thread_error, PSLITE_INVALID, "it sent no hello of this version");
   if (fd >= 0)
     close(fd);
   if (status != PSLITE_OK) {
@@ -203,15 +206,15 @@ static void evict_oldest_stranger(struct shm_endpoint *endpoint) {
 
 static void admit(struct shm_endpoint *endpoint, int socket) {
   struct shm_link *link;
-  if (shm_link_create(endpoint, socket, SHM_AWAITING_HELLO, &link) != PSLITE_OK) {
+  if (shm_link_create(endpoint, socket, SHM_AWAITING_HELLO, &link, &thread_error) != PSLITE_OK) {
     warn_of_refusal(endpoint);
     return;
   }
   endpoint->stranger_count++;
   link->deadline = clock_now() + HELLO_TIMEOUT;
-  pslite_status status = identify_peer(link);
+  pslite_status status = identify_peer(link, &thread_error);
   if (status == PSLITE_OK)
-    status = watch_socket(link);
+    status = watch_socket(link, &thread_error);
   if (status == PSLITE_OK)
     await_hello(link);
   else
@@ -242,7 +245,7 @@ void shm_accept(struct shm_endpoint *endpoint) {
     }
   }
   if (refused) {
-    error_set_errno(errno, "accept");
+    error_set_errno(&thread_error, errno, "accept");
     warn_of_refusal(endpoint);
   }
   pause_listener(endpoint, refused);
@@ -252,7 +255,7 @@ void shm_accept(struct shm_endpoint *endpoint) {
 
 static void give_up(struct shm_link *link, bool absent) {
   link->absent = absent;
-  error_set("cannot make a shm link to @%s: %s", link->address, pslite_last_error());
+  error_set(&thread_error, "cannot make a shm link to @%s: %s", link->address, pslite_last_error());
   shm_link_break(link);
 }
 
@@ -267,21 +270,22 @@ static void dial(struct shm_link *link) {
     }
     bool absent = number == ECONNREFUSED || number == ENOENT;
     if (absent)
-      error_set("nothing listens there; the peer has ended, or is on another host or in another "
+      error_set(&thread_error,
+                "nothing listens there; the peer has ended, or is on another host or in another "
                 "network namespace");
     else
-      error_set_errno(number, "connect");
+      error_set_errno(&thread_error, number, "connect");
     /* A security policy that forbids the connection makes the peer just as unreachable. */
     give_up(link, absent || number == EACCES || number == EPERM);
     return;
   }
-  pslite_status status = identify_peer(link);
+  pslite_status status = identify_peer(link, &thread_error);
   if (status == PSLITE_OK)
-    status = watch_socket(link);
+    status = watch_socket(link, &thread_error);
   if (status == PSLITE_OK)
-    status = shm_memfd_create(sizeof *link->shared, &link->shared_fd);
+    status = shm_memfd_create(sizeof *link->shared, &link->shared_fd, &thread_error);
   if (status == PSLITE_OK)
-    status = map_rings(link, link->shared_fd, SHM_CONNECTOR);
+    status = map_rings(link, link->shared_fd, SHM_CONNECTOR, &thread_error);
   if (status == PSLITE_OK)
     link->state = SHM_GREETING;
   else
@@ -298,7 +302,7 @@ static void greet(struct shm_link *link) {
   } else if (shm_packet_may_retry(number)) {
     shm_endpoint_retry_soon(link->endpoint);
   } else {
-    error_set_errno(number, "cannot greet %s", link->peer);
+    error_set_errno(&thread_error, number, "cannot greet %s", link->peer);
     give_up(link, false);
   }
 }
@@ -313,13 +317,14 @@ static void await_welcome(struct shm_link *link) {
     return;
   pslite_status status = PSLITE_SYSTEM;
   if (receipt == SHM_RECEIVED && welcome.kind == SHM_PACKET_WELCOME)
-    status = make_tables(link, welcome.slot);
+    status = make_tables(link, welcome.slot, &thread_error);
   else if (receipt == SHM_HUNG_UP)
-    error_set("%s hung up; it has ended, lacks file descriptors (see its log), or runs another "
+    error_set(&thread_error,
+              "%s hung up; it has ended, lacks file descriptors (see its log), or runs another "
               "version of pslite",
               link->peer);
   else if (receipt != SHM_RECEIVE_FAILED)
-    error_set("%s does not speak this version of the shm protocol", link->peer);
+    error_set(&thread_error, "%s does not speak this version of the shm protocol", link->peer);
   if (status != PSLITE_OK) {
     give_up(link, false);
     return;
@@ -354,17 +359,17 @@ static bool is_address(const char *address) {
 }
 
 pslite_status shm_connect(struct van_endpoint *base, const char *address, void *owner,
-                          struct van_link **made) {
+                          struct van_link **made, struct error *error) {
   if (!is_address(address)) {
     char text[VAN_ADDRESS_CAPACITY];
     text_escape(text, sizeof text, address, strlen(address));
-    return FAIL(PSLITE_INVALID, "\"%s\" is not the address of a shm listener", text);
+    return FAIL(error, PSLITE_INVALID, "\"%s\" is not the address of a shm listener", text);
   }
   int socket = make_socket();
   if (socket < 0)
-    return FAIL_ERRNO(errno, "cannot make a unix socket for a shm link");
+    return FAIL_ERRNO(error, errno, "cannot make a unix socket for a shm link");
   struct shm_link *link;
-  pslite_status status = shm_link_create(shm_endpoint_of(base), socket, SHM_DIALING, &link);
+  pslite_status status = shm_link_create(shm_endpoint_of(base), socket, SHM_DIALING, &link, error);
   if (status != PSLITE_OK)
     return status;
   link->owner = owner;

@@ -22,11 +22,11 @@
 #endif
 
 pslite_status shm_link_create(struct shm_endpoint *endpoint, int socket, enum shm_state state,
-                              struct shm_link **created) {
+                              struct shm_link **created, struct error *error) {
   struct shm_link *link = calloc(1, sizeof *link);
   if (!link) {
     close(socket);
-    return FAIL_ERRNO(ENOMEM, "cannot make a shm link");
+    return FAIL_ERRNO(error, ENOMEM, "cannot make a shm link");
   }
   link->base.max_head = SHM_MAX_HEAD;
   link->state = state;
@@ -73,7 +73,7 @@ void shm_link_break(struct shm_link *link) {
     return;
   link->state = SHM_BROKEN;
   link->out.limit = 0;
-  failure_record(&link->failure, PSLITE_SYSTEM);
+  failure_record(&link->failure, PSLITE_SYSTEM, pslite_last_error());
   shm_endpoint_schedule(link->endpoint, clock_now());
 }
 
@@ -83,7 +83,8 @@ void shm_link_reject(struct shm_link *link, const char *format, ...) {
   va_start(arguments, format);
   vsnprintf(offence, sizeof offence, format, arguments);
   va_end(arguments);
-  error_set("%s broke the shm protocol: %s. It may run another version of pslite, or have "
+  error_set(&thread_error,
+            "%s broke the shm protocol: %s. It may run another version of pslite, or have "
             "overwritten its own memory",
             link->peer, offence);
   shm_link_break(link);
@@ -121,7 +122,7 @@ static enum shm_receipt read_packet(struct shm_link *link, bool in_order) {
   if (receipt == SHM_GARBLED) {
     shm_link_reject(link, "it sent a malformed packet");
   } else if (receipt == SHM_RECEIVE_FAILED) {
-    error_set("lost the shm link to %s: %s", link->peer, pslite_last_error());
+    error_set(&thread_error, "lost the shm link to %s: %s", link->peer, pslite_last_error());
     shm_link_break(link);
   } else if (receipt != SHM_RECEIVED || packet.kind == SHM_PACKET_DOORBELL) {
     return receipt;
@@ -157,7 +158,7 @@ static void attend_open(struct shm_link *link) {
   if (receipt != SHM_HUNG_UP && !stopped)
     return;
   shm_ring_deliver(link, UINT64_MAX);
-  error_set("%s %s", link->peer,
+  error_set(&thread_error, "%s %s", link->peer,
             stopped ? "has closed the shm link" : "has died, or left its shm link unclosed");
   shm_link_break(link);
 }

@@ -8,6 +8,7 @@
 #define PSLITE_VAN_SHM_LINK_H
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/list.h"
 #include "van/shm/wire.h"
 #include "van/van.h"
@@ -149,7 +150,7 @@ static inline struct shm_link *shm_link_of(struct van_link *link) {
 
 pslite_status shm_endpoint_open(const struct van_config *van_config,
                                 const struct van_endpoint_config *config,
-                                struct van_endpoint **opened);
+                                struct van_endpoint **opened, struct error *error);
 void shm_endpoint_close(struct van_endpoint *base);
 bool shm_endpoint_poll(struct van_endpoint *base, bool thorough);
 bool shm_endpoint_arm(struct van_endpoint *base);
@@ -168,11 +169,11 @@ int shm_endpoint_watch(struct shm_endpoint *endpoint, int operation, int fd, uin
 /* ---- handshake.c ---- */
 
 /* Gives the endpoint an address and a listener. */
-pslite_status shm_listen(struct shm_endpoint *endpoint);
+pslite_status shm_listen(struct shm_endpoint *endpoint, struct error *error);
 void shm_stop_listening(struct shm_endpoint *endpoint);
 void shm_accept(struct shm_endpoint *endpoint);
 pslite_status shm_connect(struct van_endpoint *base, const char *address, void *owner,
-                          struct van_link **made);
+                          struct van_link **made, struct error *error);
 
 /* Takes a link that is not yet open as far as it can go. May free one that awaits a hello. */
 void shm_handshake(struct shm_link *link);
@@ -181,7 +182,7 @@ void shm_handshake(struct shm_link *link);
 
 /* Takes over `socket`, on failure too. */
 pslite_status shm_link_create(struct shm_endpoint *endpoint, int socket, enum shm_state state,
-                              struct shm_link **created);
+                              struct shm_link **created, struct error *error);
 void shm_link_destroy(struct shm_link *link);
 
 /* Ends the link with this thread's error message. Doesn't call the sink. */
@@ -250,7 +251,8 @@ void shm_views_update(struct shm_link *link, const struct shm_packet *packet, in
 /* Checks a body and finds it in our mappings. NULL if the link broke. */
 const char *shm_views_find(struct shm_link *link, const struct shm_body *body);
 
-pslite_status shm_views_pin(struct van_link *base, const void *body, int device);
+pslite_status shm_views_pin(struct van_link *base, const void *body, int device,
+                            struct error *error);
 void shm_views_unmap(struct shm_link *link);
 
 /* ---- packet.c ---- */
@@ -277,13 +279,14 @@ enum shm_receipt shm_packet_receive(int socket, struct shm_packet *packet, int *
 
 /* ---- memfd.c ---- */
 
-pslite_status shm_memfd_create(size_t size, int *fd);
+pslite_status shm_memfd_create(size_t size, int *fd, struct error *error);
 
 /* Whether a peer's descriptor is plain shared memory that will always have `size` bytes, so that no
  * access can raise SIGBUS. */
-pslite_status shm_memfd_check(int fd, size_t size);
+pslite_status shm_memfd_check(int fd, size_t size, struct error *error);
 
 /* Maps it so that forked children don't inherit it: over what is at `address`, unless NULL. */
-pslite_status shm_memfd_map(int fd, size_t size, int protection, void *address, void **mapped);
+pslite_status shm_memfd_map(int fd, size_t size, int protection, void *address, void **mapped,
+                            struct error *error);
 
 #endif

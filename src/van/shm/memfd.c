@@ -18,7 +18,7 @@ static int commit_and_seal(int fd, size_t size) {
   return fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0 ? 0 : errno;
 }
 
-pslite_status shm_memfd_create(size_t size, int *fd) {
+pslite_status shm_memfd_create(size_t size, int *fd, struct error *error) {
   *fd = memfd_create("pslite-rings", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   int number = *fd < 0 ? errno : commit_and_seal(*fd, size);
   if (!number)
@@ -26,29 +26,32 @@ pslite_status shm_memfd_create(size_t size, int *fd) {
   if (*fd >= 0)
     close(*fd);
   *fd = -1;
-  return FAIL_ERRNO(number, "cannot make a memfd of %s for a shm link", size_text(size).text);
+  return FAIL_ERRNO(error, number, "cannot make a memfd of %s for a shm link",
+                    size_text(size).text);
 }
 
-pslite_status shm_memfd_check(int fd, size_t size) {
+pslite_status shm_memfd_check(int fd, size_t size, struct error *error) {
   /* The seal is checked first: only then does the size mean anything. */
   int seals = fcntl(fd, F_GET_SEALS);
   if (seals < 0 || !(seals & F_SEAL_SHRINK))
-    return FAIL(PSLITE_INVALID, "its descriptor is not a memfd sealed against shrinking");
+    return FAIL(error, PSLITE_INVALID, "its descriptor is not a memfd sealed against shrinking");
   struct statfs system;
   if (fstatfs(fd, &system) != 0 || system.f_type != TMPFS_MAGIC)
-    return FAIL(PSLITE_INVALID, "its memfd is not of ordinary pages");
+    return FAIL(error, PSLITE_INVALID, "its memfd is not of ordinary pages");
   struct stat file;
   if (fstat(fd, &file) != 0)
-    return FAIL_ERRNO(errno, "its memfd cannot be examined");
+    return FAIL_ERRNO(error, errno, "its memfd cannot be examined");
   if ((uint64_t)file.st_size != size)
-    return FAIL(PSLITE_INVALID, "its memfd has %lld bytes, not %zu", (long long)file.st_size, size);
+    return FAIL(error, PSLITE_INVALID, "its memfd has %lld bytes, not %zu", (long long)file.st_size,
+                size);
   return PSLITE_OK;
 }
 
-pslite_status shm_memfd_map(int fd, size_t size, int protection, void *address, void **mapped) {
+pslite_status shm_memfd_map(int fd, size_t size, int protection, void *address, void **mapped,
+                            struct error *error) {
   void *result = mmap(address, size, protection, MAP_SHARED | (address ? MAP_FIXED : 0), fd, 0);
   if (result == MAP_FAILED)
-    return FAIL_ERRNO(errno, "cannot map %s of shared memory", size_text(size).text);
+    return FAIL_ERRNO(error, errno, "cannot map %s of shared memory", size_text(size).text);
   (void)madvise(result, size, MADV_DONTFORK); /* else a child merely keeps the pages alive */
   *mapped = result;
   return PSLITE_OK;

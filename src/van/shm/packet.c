@@ -64,7 +64,7 @@ static enum shm_receipt judge(const struct msghdr *message, const struct shm_pac
     return SHM_GARBLED;
   size_t expected = packet->kind == SHM_PACKET_HELLO || packet->kind == SHM_PACKET_REGION;
   if (expected && !descriptors && message->msg_flags & MSG_CTRUNC) {
-    error_set_errno(EMFILE, "cannot receive the descriptor of shared memory");
+    error_set_errno(&thread_error, EMFILE, "cannot receive the descriptor of shared memory");
     return SHM_RECEIVE_FAILED;
   }
   return descriptors == expected ? SHM_RECEIVED : SHM_GARBLED;
@@ -84,7 +84,7 @@ enum shm_receipt shm_packet_receive(int socket, struct shm_packet *packet, int *
   if (size < 0 && errno == EAGAIN)
     return SHM_NOTHING_YET;
   if (size < 0) {
-    error_set_errno(errno, "cannot read a unix socket");
+    error_set_errno(&thread_error, errno, "cannot read a unix socket");
     return SHM_RECEIVE_FAILED;
   }
   enum shm_receipt receipt = judge(&message, packet, (size_t)size, take_descriptors(&message, fd));

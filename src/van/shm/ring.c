@@ -108,7 +108,8 @@ void shm_ring_send(struct van_link *base, size_t head_size, const struct span *b
   struct shm_producer *out = &link->out;
   struct shm_body place;
   if (body && !shm_slots_locate(link, body, &place)) {
-    error_set("internal error: a body for %s lies in no memory shared with it", link->peer);
+    error_set(&thread_error, "internal error: a body for %s lies in no memory shared with it",
+              link->peer);
     shm_link_break(link);
     return;
   }

@@ -12,10 +12,11 @@ struct shm_van {
   struct van_config config;
 };
 
-static pslite_status open_van(const struct van_config *config, struct van **opened) {
+static pslite_status open_van(const struct van_config *config, struct van **opened,
+                              struct error *error) {
   struct shm_van *van = malloc(sizeof *van);
   if (!van)
-    return FAIL_ERRNO(ENOMEM, "cannot open the shm van");
+    return FAIL_ERRNO(error, ENOMEM, "cannot open the shm van");
   *van = (struct shm_van){.base.ops = &shm_van, .config = *config};
   van->config.first_peer = NULL;
   *opened = &van->base;
@@ -23,8 +24,9 @@ static pslite_status open_van(const struct van_config *config, struct van **open
 }
 
 static pslite_status open_endpoint(struct van *van, const struct van_endpoint_config *config,
-                                   struct van_endpoint **endpoint) {
-  return shm_endpoint_open(&CONTAINER_OF(van, struct shm_van, base)->config, config, endpoint);
+                                   struct van_endpoint **endpoint, struct error *error) {
+  return shm_endpoint_open(&CONTAINER_OF(van, struct shm_van, base)->config, config, endpoint,
+                           error);
 }
 
 static void close_van(struct van *van) {

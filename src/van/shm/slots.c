@@ -28,7 +28,7 @@ bool shm_slots_pass_transit(struct shm_link *link) {
   } else if (shm_packet_may_retry(number)) {
     shm_endpoint_retry_soon(link->endpoint);
   } else if (!shm_packet_peer_gone(number)) {
-    error_set_errno(number, "cannot pass shared memory to %s", link->peer);
+    error_set_errno(&thread_error, number, "cannot pass shared memory to %s", link->peer);
     shm_link_break(link);
   }
   return !number;

@@ -19,7 +19,8 @@ static void *map_zeros(void *address, size_t size) {
               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0), -1, 0);
 }
 
-static pslite_status take_window(struct shm_link *link, size_t size, struct shm_window **taken) {
+static pslite_status take_window(struct shm_link *link, size_t size, struct shm_window **taken,
+                                 struct error *error) {
   size_t capacity = MIN_WINDOW;
   while (capacity < size)
     capacity *= 2;
@@ -32,7 +33,7 @@ static pslite_status take_window(struct shm_link *link, size_t size, struct shm_
     if (address == MAP_FAILED) {
       int number = errno;
       free(window);
-      return FAIL_ERRNO(number, "cannot find %s of address space", size_text(capacity).text);
+      return FAIL_ERRNO(error, number, "cannot find %s of address space", size_text(capacity).text);
     }
     *window = (struct shm_window){.next = link->windows, .address = address, .capacity = capacity};
     link->windows = window;
@@ -47,23 +48,25 @@ static void unpin(const struct shm_view *view) {
     device_unpin(view->device, view->address);
 }
 
-static pslite_status clear_view(struct shm_view *view) {
+static pslite_status clear_view(struct shm_view *view, struct error *error) {
   unpin(view);
   struct shm_window *window = view->window;
   *view = (struct shm_view){0};
   if (!window)
     return PSLITE_OK;
   if (map_zeros(window->address, window->capacity) == MAP_FAILED)
-    return FAIL_ERRNO(errno, "cannot replace a mapping of %s", size_text(window->capacity).text);
+    return FAIL_ERRNO(error, errno, "cannot replace a mapping of %s",
+                      size_text(window->capacity).text);
   window->taken = false;
   return PSLITE_OK;
 }
 
-static pslite_status fill_view(struct shm_link *link, struct shm_view *view, int fd, size_t size) {
-  pslite_status status = take_window(link, size, &view->window);
+static pslite_status fill_view(struct shm_link *link, struct shm_view *view, int fd, size_t size,
+                               struct error *error) {
+  pslite_status status = take_window(link, size, &view->window, error);
   void *address;
   if (status == PSLITE_OK)
-    status = shm_memfd_map(fd, size, PROT_READ, view->window->address, &address);
+    status = shm_memfd_map(fd, size, PROT_READ, view->window->address, &address, error);
   if (status != PSLITE_OK)
     return status;
   view->address = address;
@@ -77,7 +80,7 @@ static bool check_packet(struct shm_link *link, const struct shm_packet *packet,
                     link->endpoint->view_count);
   else if (fd >= 0 && (packet->size == 0 || packet->size > SHM_MAX_REGION))
     shm_link_reject(link, "it passes a region of %" PRIu64 " bytes", packet->size);
-  else if (fd >= 0 && shm_memfd_check(fd, packet->size) != PSLITE_OK)
+  else if (fd >= 0 && shm_memfd_check(fd, packet->size, &thread_error) != PSLITE_OK)
     shm_link_reject(link, "%s", pslite_last_error());
   return link->state == SHM_OPEN;
 }
@@ -86,12 +89,13 @@ void shm_views_update(struct shm_link *link, const struct shm_packet *packet, in
   if (!check_packet(link, packet, fd))
     return;
   struct shm_view *view = &link->views[packet->slot];
-  pslite_status status = clear_view(view);
+  pslite_status status = clear_view(view, &thread_error);
   if (status == PSLITE_OK && fd >= 0)
-    status = fill_view(link, view, fd, packet->size);
+    status = fill_view(link, view, fd, packet->size, &thread_error);
   view->generation = (uint16_t)packet->generation;
   if (status != PSLITE_OK) {
-    error_set("cannot read the memory of %s: %s. Check `ulimit -v` and the sysctl "
+    error_set(&thread_error,
+              "cannot read the memory of %s: %s. Check `ulimit -v` and the sysctl "
               "vm.max_map_count, or leave shm out of PSLITE_VAN",
               link->peer, pslite_last_error());
     shm_link_break(link);
@@ -117,13 +121,14 @@ const char *shm_views_find(struct shm_link *link, const struct shm_body *body) {
 }
 
 /* A region keeps its pages for as long as the peer lends from it, so the pin stays true. */
-pslite_status shm_views_pin(struct van_link *base, const void *body, int device) {
+pslite_status shm_views_pin(struct van_link *base, const void *body, int device,
+                            struct error *error) {
   struct shm_view *view = shm_link_of(base)->views;
   while ((uintptr_t)body - (uintptr_t)view->address >= view->size)
     view++;
   if (view->pin != SHM_UNPINNED)
     return view->pin == SHM_PINNED ? PSLITE_OK : PSLITE_UNAVAILABLE;
-  pslite_status status = device_pin(device, view->address, view->size, true);
+  pslite_status status = device_pin(device, view->address, view->size, true, error);
   view->pin = status == PSLITE_OK ? SHM_PINNED : SHM_PIN_REFUSED;
   view->device = device;
   return status;

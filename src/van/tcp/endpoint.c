@@ -172,8 +172,8 @@ static void close_endpoint(struct van_endpoint *base) {
 }
 
 static pslite_status start_listening(struct tcp_endpoint *endpoint, const struct van_config *config,
-                                     int port) {
-  pslite_status status = sockets_listen(&endpoint->base, config, port, &endpoint->listener);
+                                     int port, struct error *error) {
+  pslite_status status = sockets_listen(&endpoint->base, config, port, &endpoint->listener, error);
   if (status != PSLITE_OK)
     return status;
   endpoint->retry_timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
@@ -181,19 +181,20 @@ static pslite_status start_listening(struct tcp_endpoint *endpoint, const struct
   if (endpoint->retry_timer < 0 ||
       epoll_ctl(endpoint->base.fd, EPOLL_CTL_ADD, endpoint->retry_timer, &event) != 0 ||
       !watch_listener(endpoint, EPOLL_CTL_ADD, EPOLLIN))
-    return FAIL_ERRNO(errno, "the tcp van cannot watch its listener on %s", endpoint->base.address);
+    return FAIL_ERRNO(error, errno, "the tcp van cannot watch its listener on %s",
+                      endpoint->base.address);
   return PSLITE_OK;
 }
 
 static pslite_status open_endpoint(struct van *base, const struct van_endpoint_config *config,
-                                   struct van_endpoint **result) {
+                                   struct van_endpoint **result, struct error *error) {
   struct tcp *van = CONTAINER_OF(base, struct tcp, base);
-  pslite_status status = net_reserve_descriptors(ENDPOINT_DESCRIPTORS, "the tcp van");
+  pslite_status status = net_reserve_descriptors(ENDPOINT_DESCRIPTORS, "the tcp van", error);
   if (status != PSLITE_OK)
     return status;
   struct tcp_endpoint *endpoint = malloc(sizeof *endpoint);
   if (!endpoint)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for an endpoint of the tcp van");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for an endpoint of the tcp van");
   *endpoint = (struct tcp_endpoint){.base = {.ops = &tcp_van, .fd = epoll_create1(EPOLL_CLOEXEC)},
                                     .sink = config->sink,
                                     .context = config->context,
@@ -202,9 +203,9 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
                                     .retry_timer = -1};
   list_init(&endpoint->links);
   if (endpoint->base.fd < 0)
-    status = FAIL_ERRNO(errno, "the tcp van cannot create an epoll set");
+    status = FAIL_ERRNO(error, errno, "the tcp van cannot create an epoll set");
   else if (config->listens)
-    status = start_listening(endpoint, &van->config, config->port);
+    status = start_listening(endpoint, &van->config, config->port, error);
   if (status == PSLITE_OK)
     *result = &endpoint->base;
   else
@@ -212,10 +213,11 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
   return status;
 }
 
-static pslite_status open_van(const struct van_config *config, struct van **result) {
+static pslite_status open_van(const struct van_config *config, struct van **result,
+                              struct error *error) {
   struct tcp *van = malloc(sizeof *van);
   if (!van)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the tcp van");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the tcp van");
   *van = (struct tcp){.base.ops = &tcp_van, .config = *config};
   *result = &van->base;
   return PSLITE_OK;
@@ -227,6 +229,7 @@ static void close_van(struct van *base) {
 
 const struct van_ops tcp_van = {
     .name = "tcp",
+    .has_ports = true,
     .descriptors = 1,
     .open = open_van,
     .open_endpoint = open_endpoint,

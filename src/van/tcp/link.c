@@ -87,27 +87,27 @@ static int open_socket(int family) {
   int fd = forking_socket(family, type);
   if (fd >= 0 || errno != EMFILE)
     return fd;
-  (void)net_reserve_descriptors(1, "a tcp link");
+  (void)net_reserve_descriptors(1, "a tcp link", &thread_error);
   return forking_socket(family, type);
 }
 
 pslite_status tcp_connect(struct van_endpoint *base, const char *address, void *owner,
-                          struct van_link **result) {
+                          struct van_link **result, struct error *error) {
   struct sockaddr_storage target;
   socklen_t size;
-  pslite_status status = net_parse(address, &target, &size);
+  pslite_status status = net_parse(address, &target, &size, error);
   if (status != PSLITE_OK)
-    return FAIL(status, "the tcp van cannot connect: %s", pslite_last_error());
+    return FAIL(error, status, "the tcp van cannot connect: %s", error->text);
   struct address_text peer = net_format((struct sockaddr *)&target);
   int fd = open_socket(target.ss_family);
   if (fd < 0)
-    return FAIL_ERRNO(errno, "the tcp van cannot open a socket for %s", peer.text);
-  int error = connect(fd, (struct sockaddr *)&target, size) == 0 ? 0 : errno;
+    return FAIL_ERRNO(error, errno, "the tcp van cannot open a socket for %s", peer.text);
+  int number = connect(fd, (struct sockaddr *)&target, size) == 0 ? 0 : errno;
   struct tcp_link *link = tcp_link_create(tcp_endpoint_of(base), fd, TCP_LINK_CONNECTING, peer);
   if (!link)
-    return FAIL_ERRNO(errno, "the tcp van cannot set up a link to %s", peer.text);
+    return FAIL_ERRNO(error, errno, "the tcp van cannot set up a link to %s", peer.text);
   /* A socket that failed at once shows as hung up, so `poll` reports that too. */
-  link->error = error == EINPROGRESS ? 0 : error;
+  link->error = number == EINPROGRESS ? 0 : number;
   link->owner = owner;
   *result = &link->base;
   return PSLITE_OK;
@@ -122,14 +122,14 @@ static bool meets_itself(const struct tcp_link *link) {
 }
 
 void tcp_finish_connecting(struct tcp_link *link) {
-  int error = link->error;
-  socklen_t size = sizeof error;
-  if (!error && getsockopt(link->fd, SOL_SOCKET, SO_ERROR, &error, &size) != 0)
-    error = errno;
-  if (!error && meets_itself(link))
-    error = ECONNREFUSED;
-  if (error) {
-    tcp_fail(link, error);
+  int number = link->error;
+  socklen_t size = sizeof number;
+  if (!number && getsockopt(link->fd, SOL_SOCKET, SO_ERROR, &number, &size) != 0)
+    number = errno;
+  if (!number && meets_itself(link))
+    number = ECONNREFUSED;
+  if (number) {
+    tcp_fail(link, number);
     return;
   }
   link->state = TCP_LINK_OPEN;

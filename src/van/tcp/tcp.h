@@ -6,6 +6,7 @@
 #ifndef PSLITE_VAN_TCP_TCP_H
 #define PSLITE_VAN_TCP_TCP_H
 
+#include "base/error.h"
 #include "base/list.h"
 #include "van/framing.h"
 #include "van/sockets.h"
@@ -92,7 +93,7 @@ void tcp_trim_blocks(struct tcp_endpoint *endpoint, size_t keep);
 struct tcp_link *tcp_link_create(struct tcp_endpoint *endpoint, int fd, enum tcp_state state,
                                  struct address_text peer);
 pslite_status tcp_connect(struct van_endpoint *base, const char *address, void *owner,
-                          struct van_link **result);
+                          struct van_link **result, struct error *error);
 /* When a connecting link's socket has an event. */
 void tcp_finish_connecting(struct tcp_link *link);
 

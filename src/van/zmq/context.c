@@ -43,16 +43,17 @@ static void end_trial_thread(const struct trial_thread *thread) {
     sched_yield();
 }
 
-static pslite_status try_address_space(void) {
+static pslite_status try_address_space(struct error *error) {
   void *room = mmap(NULL, TRIAL_ADDRESS_SPACE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (room == MAP_FAILED)
-    return FAIL(PSLITE_NO_MEMORY, "it needs %s of free address space. Raise the limit (ulimit -v)",
+    return FAIL(error, PSLITE_NO_MEMORY,
+                "it needs %s of free address space. Raise the limit (ulimit -v)",
                 size_text(TRIAL_ADDRESS_SPACE).text);
   munmap(room, TRIAL_ADDRESS_SPACE);
   return PSLITE_OK;
 }
 
-static pslite_status try_threads_and_memory(void) {
+static pslite_status try_threads_and_memory(struct error *error) {
   pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
   struct trial_thread threads[TRIAL_THREADS];
   pslite_status status = PSLITE_OK;
@@ -60,11 +61,12 @@ static pslite_status try_threads_and_memory(void) {
   pthread_mutex_lock(&gate);
   while (count < TRIAL_THREADS && status == PSLITE_OK) {
     threads[count].gate = &gate;
-    status = thread_start(&threads[count].handle, "pslite-trial", wait_at_gate, &threads[count]);
+    status =
+        thread_start(&threads[count].handle, "pslite-trial", wait_at_gate, &threads[count], error);
     count += status == PSLITE_OK;
   }
   if (status == PSLITE_OK)
-    status = try_address_space();
+    status = try_address_space(error);
   pthread_mutex_unlock(&gate);
   while (count)
     end_trial_thread(&threads[--count]);
@@ -72,7 +74,7 @@ static pslite_status try_threads_and_memory(void) {
 }
 
 /* ZeroMQ starts its threads with the first socket. */
-static pslite_status start(struct zeromq_endpoint *endpoint) {
+static pslite_status start(struct zeromq_endpoint *endpoint, struct error *error) {
   void *context = zmq_ctx_new(), *first = NULL;
   size_t sockets = SOCKETS_OF_A_LINK * endpoint->expected_links + SPARE_SOCKETS;
   if (context)
@@ -84,19 +86,18 @@ static pslite_status start(struct zeromq_endpoint *endpoint) {
     endpoint->context = context;
     return PSLITE_OK;
   }
-  pslite_status status = FAIL_ERRNO(errno, "it cannot make a socket");
+  pslite_status status = FAIL_ERRNO(error, errno, "it cannot make a socket");
   while (context && zmq_ctx_term(context) != 0 && errno == EINTR)
     continue;
   return status;
 }
 
-pslite_status zeromq_start_context(struct zeromq_endpoint *endpoint) {
-  pslite_status status =
-      net_reserve_descriptors(ZEROMQ_CONTEXT_DESCRIPTORS + ZEROMQ_LINK_DESCRIPTORS, "the zmq van");
+pslite_status zeromq_start_context(struct zeromq_endpoint *endpoint, struct error *error) {
+  pslite_status status = net_reserve_descriptors(
+      ZEROMQ_CONTEXT_DESCRIPTORS + ZEROMQ_LINK_DESCRIPTORS, "the zmq van", error);
   if (status == PSLITE_OK)
-    status = try_threads_and_memory();
+    status = try_threads_and_memory(error);
   if (status == PSLITE_OK)
-    status = start(endpoint);
-  return status == PSLITE_OK ? status
-                             : FAIL(status, "ZeroMQ cannot start: %s", pslite_last_error());
+    status = start(endpoint, error);
+  return status == PSLITE_OK ? status : FAIL(error, status, "ZeroMQ cannot start: %s", error->text);
 }

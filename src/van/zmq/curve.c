@@ -17,16 +17,19 @@ static bool derive_pair(struct zeromq_key_pair *pair, const char *token, const c
   return derived;
 }
 
-pslite_status zeromq_derive_keys(struct zeromq *van, const char *token) {
+pslite_status zeromq_derive_keys(struct zeromq *van, const char *token, struct error *error) {
   if (!token[0])
-    return FAIL(PSLITE_BAD_SETTING, "PSLITE_ENCRYPT needs a token to derive its keys from.\n  Set "
-                                    "PSLITE_TOKEN or PSLITE_TOKEN_FILE alike on every node.");
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "PSLITE_ENCRYPT needs a token to derive its keys from.\n  Set "
+                "PSLITE_TOKEN or PSLITE_TOKEN_FILE alike on every node.");
   if (!zmq_has("curve"))
-    return FAIL(PSLITE_BAD_SETTING, "PSLITE_ENCRYPT is set, but this libzmq was built without "
-                                    "CURVE.\n  Install one that was built with libsodium.");
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "PSLITE_ENCRYPT is set, but this libzmq was built without "
+                "CURVE.\n  Install one that was built with libsodium.");
   if (sodium_init() < 0 || !derive_pair(&van->listener_keys, token, "pslite zmq van listener 1") ||
       !derive_pair(&van->connector_keys, token, "pslite zmq van connector 1"))
-    return FAIL(PSLITE_SYSTEM, "libsodium could not derive the zmq van's keys from the token");
+    return FAIL(error, PSLITE_SYSTEM,
+                "libsodium could not derive the zmq van's keys from the token");
   return PSLITE_OK;
 }
 

@@ -121,13 +121,13 @@ static bool start_endpoint(struct zeromq_endpoint *endpoint) {
 }
 
 static pslite_status open_endpoint(struct van *base, const struct van_endpoint_config *config,
-                                   struct van_endpoint **result) {
-  pslite_status status = net_reserve_descriptors(ENDPOINT_DESCRIPTORS, "the zmq van");
+                                   struct van_endpoint **result, struct error *error) {
+  pslite_status status = net_reserve_descriptors(ENDPOINT_DESCRIPTORS, "the zmq van", error);
   if (status != PSLITE_OK)
     return status;
   struct zeromq_endpoint *endpoint = malloc(sizeof *endpoint);
   if (!endpoint)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for an endpoint of the zmq van");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for an endpoint of the zmq van");
   *endpoint = (struct zeromq_endpoint){.base = {.ops = &zmq_van, .fd = -1},
                                        .van = CONTAINER_OF(base, struct zeromq, base),
                                        .sink = config->sink,
@@ -143,11 +143,11 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
   zeromq_init_channel(endpoint, &endpoint->listener.router);
   zmq_msg_init(&endpoint->plug);
   if (!start_endpoint(endpoint))
-    status = FAIL_ERRNO(errno, "the zmq van cannot set up an endpoint");
+    status = FAIL_ERRNO(error, errno, "the zmq van cannot set up an endpoint");
   else if (config->listens)
-    status = zeromq_listen(endpoint, config->port);
+    status = zeromq_listen(endpoint, config->port, error);
   else
-    status = zeromq_start_context(endpoint);
+    status = zeromq_start_context(endpoint, error);
   if (status == PSLITE_OK)
     *result = &endpoint->base;
   else
@@ -161,14 +161,15 @@ static void close_van(struct van *base) {
   free(van);
 }
 
-static pslite_status open_van(const struct van_config *config, struct van **result) {
+static pslite_status open_van(const struct van_config *config, struct van **result,
+                              struct error *error) {
   struct zeromq *van = malloc(sizeof *van);
   if (!van)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for the zmq van");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the zmq van");
   *van = (struct zeromq){
       .base.ops = &zmq_van, .config = *config, .encrypts = config->settings->encrypt};
   pslite_status status =
-      van->encrypts ? zeromq_derive_keys(van, config->settings->token) : PSLITE_OK;
+      van->encrypts ? zeromq_derive_keys(van, config->settings->token, error) : PSLITE_OK;
   if (status == PSLITE_OK)
     *result = &van->base;
   else
@@ -178,6 +179,7 @@ static pslite_status open_van(const struct van_config *config, struct van **resu
 
 const struct van_ops zmq_van = {
     .name = "zmq",
+    .has_ports = true,
     .accepts_in_poll = true,
     .has_threads = true,
     .can_encrypt = true,

@@ -88,23 +88,23 @@ static bool dial(struct zeromq_link *link, bool ipv6) {
 }
 
 pslite_status zeromq_connect(struct van_endpoint *base, const char *address, void *owner,
-                             struct van_link **result) {
+                             struct van_link **result, struct error *error) {
   struct sockaddr_storage target;
   socklen_t size;
-  pslite_status status = net_parse(address, &target, &size);
+  pslite_status status = net_parse(address, &target, &size, error);
   if (status != PSLITE_OK)
-    return FAIL(status, "the zmq van cannot connect: %s", pslite_last_error());
+    return FAIL(error, status, "the zmq van cannot connect: %s", error->text);
   status = net_reserve_descriptors(ZEROMQ_LINK_DESCRIPTORS + ZEROMQ_CONTEXT_DESCRIPTORS,
-                                   "a link of the zmq van");
+                                   "a link of the zmq van", error);
   if (status != PSLITE_OK)
     return status;
   struct zeromq_link *link = zeromq_link_create(zeromq_endpoint_of(base), NULL);
   if (!link)
-    return FAIL(PSLITE_NO_MEMORY, "no memory for a link of the zmq van");
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a link of the zmq van");
   link->owner = owner;
   link->peer = net_format((struct sockaddr *)&target);
   if (!dial(link, target.ss_family == AF_INET6)) {
-    status = FAIL_ERRNO(errno, "ZeroMQ cannot set up a link to %s", link->peer.text);
+    status = FAIL_ERRNO(error, errno, "ZeroMQ cannot set up a link to %s", link->peer.text);
     (void)zeromq_close(&link->base);
     return status;
   }
@@ -143,7 +143,7 @@ static void fail(struct zeromq_link *link) {
 static void diagnose(struct zeromq_link *link) {
   struct sockaddr_storage target = {0};
   socklen_t size = 0;
-  (void)net_parse(link->peer.text, &target, &size);
+  (void)net_parse(link->peer.text, &target, &size, &thread_error);
   struct epoll_event event = {.events = EPOLLOUT, .data.ptr = &link->diagnosis};
   int fd = forking_socket(target.ss_family, SOCK_STREAM | SOCK_NONBLOCK);
   link->state = ZEROMQ_LINK_DIAGNOSING;

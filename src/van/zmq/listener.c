@@ -142,14 +142,14 @@ static bool open_router(struct zeromq_endpoint *endpoint, int fd) {
 }
 
 /* Hands the waiting listener over to ZeroMQ. */
-static pslite_status start_listening(struct zeromq_endpoint *endpoint) {
+static pslite_status start_listening(struct zeromq_endpoint *endpoint, struct error *error) {
   struct zeromq_listener *listener = &endpoint->listener;
-  pslite_status status = zeromq_start_context(endpoint);
+  pslite_status status = zeromq_start_context(endpoint, error);
   if (status != PSLITE_OK)
     return status;
   listener->spare = fcntl(endpoint->bell, F_DUPFD_CLOEXEC, 0);
   if (listener->spare < 0 || !open_router(endpoint, listener->waiting))
-    return FAIL_ERRNO(errno, "ZeroMQ cannot listen on %s", endpoint->base.address);
+    return FAIL_ERRNO(error, errno, "ZeroMQ cannot listen on %s", endpoint->base.address);
   listener->number = listener->waiting;
   listener->waiting = -1;
   return PSLITE_OK;
@@ -161,7 +161,7 @@ static bool serve_first_caller(struct zeromq_source *source) {
   struct zeromq_listener *listener = &endpoint->listener;
   list_remove(&source->entry);
   (void)epoll_ctl(endpoint->base.fd, EPOLL_CTL_DEL, listener->waiting, NULL);
-  if (start_listening(endpoint) != PSLITE_OK) {
+  if (start_listening(endpoint, &thread_error) != PSLITE_OK) {
     log_write(endpoint->van->config.log, PSLITE_LOG_WARNING,
               "this server no longer offers the zmq van: %s", pslite_last_error());
     close(listener->waiting);
@@ -172,19 +172,19 @@ static bool serve_first_caller(struct zeromq_source *source) {
 
 /* Where zmq is only the last of several vans, most jobs never use it. ZeroMQ then starts when
  * somebody connects, so that those jobs have none of its threads, and it can't abort them. */
-pslite_status zeromq_listen(struct zeromq_endpoint *endpoint, int port) {
+pslite_status zeromq_listen(struct zeromq_endpoint *endpoint, int port, struct error *error) {
   struct zeromq_listener *listener = &endpoint->listener;
   const struct van_config *config = &endpoint->van->config;
   for (size_t i = 0; i < ZEROMQ_BUCKETS; i++)
     list_init(&listener->buckets[i]);
-  pslite_status status = sockets_listen(&endpoint->base, config, port, &listener->waiting);
+  pslite_status status = sockets_listen(&endpoint->base, config, port, &listener->waiting, error);
   if (status != PSLITE_OK)
     return status;
   if (endpoint->van->encrypts || settings_van_index(&config->settings->vans, zmq_van.name) == 0)
-    return start_listening(endpoint);
+    return start_listening(endpoint, error);
   listener->first_caller.serve = serve_first_caller;
   struct epoll_event event = {.events = EPOLLIN, .data.ptr = &listener->first_caller};
   if (epoll_ctl(endpoint->base.fd, EPOLL_CTL_ADD, listener->waiting, &event) != 0)
-    return FAIL_ERRNO(errno, "the zmq van cannot watch %s", endpoint->base.address);
+    return FAIL_ERRNO(error, errno, "the zmq van cannot watch %s", endpoint->base.address);
   return PSLITE_OK;
 }

@@ -11,6 +11,7 @@
 #ifndef PSLITE_VAN_ZMQ_ZEROMQ_H
 #define PSLITE_VAN_ZMQ_ZEROMQ_H
 
+#include "base/error.h"
 #include "base/list.h"
 #include "van/framing.h"
 #include "van/sockets.h"
@@ -133,7 +134,7 @@ struct zeromq_endpoint {
 extern const struct van_ops zmq_van;
 
 /* context.c. Blocks briefly. */
-pslite_status zeromq_start_context(struct zeromq_endpoint *endpoint);
+pslite_status zeromq_start_context(struct zeromq_endpoint *endpoint, struct error *error);
 
 /* source.c. Those that return false or NULL set errno. */
 
@@ -167,7 +168,7 @@ bool zeromq_read_monitor(struct zeromq_channel *channel);
 
 /* listener.c */
 
-pslite_status zeromq_listen(struct zeromq_endpoint *endpoint, int port);
+pslite_status zeromq_listen(struct zeromq_endpoint *endpoint, int port, struct error *error);
 void zeromq_note_arrival(struct zeromq_endpoint *endpoint, int number);
 /* The accepted link that is connected through ZeroMQ's descriptor `number` now, or NULL. */
 struct zeromq_link *zeromq_connected_link(struct zeromq_listener *listener, int number);
@@ -178,7 +179,7 @@ void zeromq_restore_spare(struct zeromq_endpoint *endpoint);
 
 /* curve.c */
 
-pslite_status zeromq_derive_keys(struct zeromq *van, const char *token);
+pslite_status zeromq_derive_keys(struct zeromq *van, const char *token, struct error *error);
 /* Both do nothing unless the van encrypts. */
 bool zeromq_secure_listener(const struct zeromq *van, void *socket);
 bool zeromq_secure_connector(const struct zeromq *van, void *socket);
@@ -191,7 +192,7 @@ bool zeromq_admits(const struct zeromq *van, zmq_msg_t *key);
 struct zeromq_link *zeromq_link_create(struct zeromq_endpoint *endpoint,
                                        struct zeromq_channel *channel);
 pslite_status zeromq_connect(struct van_endpoint *base, const char *address, void *owner,
-                             struct van_link **result);
+                             struct van_link **result, struct error *error);
 void zeromq_mark_changed(struct zeromq_link *link);
 /* Tells the sink what has become of the link. It may free one that has just arrived. */
 void zeromq_advance(struct zeromq_link *link);

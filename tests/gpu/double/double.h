@@ -5,7 +5,7 @@
 #ifndef PSLITE_TESTS_GPU_DOUBLE_H
 #define PSLITE_TESTS_GPU_DOUBLE_H
 
-#include "device/driver.h"
+#include "gpu/driver.h"
 
 #include <pthread.h>
 

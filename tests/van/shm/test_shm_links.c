@@ -147,8 +147,9 @@ TEST(frames_flushed_before_a_stop_arrive_but_are_not_intact) {
 
 static struct region *make_region(void) {
   struct region *region;
-  assert_int_equal(memory_make_slab(harness.client->memory, MIB, REGION_SHARED, &region),
-                   PSLITE_OK);
+  assert_int_equal(
+      memory_make_slab(harness.client->memory, MIB, REGION_SHARED, &region, &thread_error),
+      PSLITE_OK);
   return region;
 }
 

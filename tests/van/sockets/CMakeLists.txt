@@ -2,8 +2,7 @@
 add_library(van_stranger OBJECT stranger.c ${PROJECT_SOURCE_DIR}/src/van/sockets.c)
 target_link_libraries(van_stranger PUBLIC van_harness)
 
-pslite_test_program(test_van_sockets test_sockets.c USES van_stranger van_harness pslite_base
-                    pslite_memory pslite_van_tcp pslite_van_zmq)
+pslite_test_program(test_van_sockets test_sockets.c USES van_stranger van_harness pslite_static)
 
 execute_process(COMMAND grep -q "^0*1 " /proc/net/if_inet6 RESULT_VARIABLE lacks_ipv6 ERROR_QUIET)
 foreach(van tcp zmq)

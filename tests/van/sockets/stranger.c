@@ -16,7 +16,8 @@ int stranger_socket(void) {
 void stranger_dial(int fd) {
   struct sockaddr_storage address;
   socklen_t size;
-  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size), PSLITE_OK);
+  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &thread_error),
+                   PSLITE_OK);
   assert_int_equal(connect(fd, (struct sockaddr *)&address, size), 0);
 }
 

@@ -73,7 +73,8 @@ static int server_port(void) {
   struct sockaddr_storage address;
   socklen_t size;
   char host[HOST_CAPACITY];
-  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size), PSLITE_OK);
+  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &thread_error),
+                   PSLITE_OK);
   return net_split((struct sockaddr *)&address, host);
 }
 
@@ -81,7 +82,8 @@ static int server_port(void) {
 static pslite_status try_listening(int port, char address[VAN_ADDRESS_CAPACITY]) {
   struct van_endpoint_config config = {.sink = &recording_sink, .listens = true, .port = port};
   struct van_endpoint *endpoint;
-  pslite_status status = harness.ops->open_endpoint(harness.client->van, &config, &endpoint);
+  pslite_status status =
+      harness.ops->open_endpoint(harness.client->van, &config, &endpoint, &thread_error);
   if (status == PSLITE_OK) {
     memcpy(address, endpoint->address, VAN_ADDRESS_CAPACITY);
     harness.ops->close_endpoint(endpoint);
@@ -281,7 +283,8 @@ TEST(without_descriptors_a_van_says_so_and_rests) {
 
   struct van_link *link;
   assert_int_not_equal(harness.ops->connect(harness.client->endpoint,
-                                            harness.server->endpoint->address, NULL, &link),
+                                            harness.server->endpoint->address, NULL, &link,
+                                            &thread_error),
                        PSLITE_OK);
   expect_text(pslite_last_error(), "RLIMIT_NOFILE");
   char address[VAN_ADDRESS_CAPACITY];

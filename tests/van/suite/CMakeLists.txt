@@ -3,8 +3,7 @@ add_library(van_harness OBJECT harness.c sink.c)
 target_include_directories(van_harness PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(van_harness PUBLIC pslite_internals PkgConfig::CMOCKA)
 
-pslite_test_program(test_van test_van.c USES van_harness pslite_base pslite_memory pslite_van
-                    pslite_van_shm pslite_van_rdma pslite_van_tcp pslite_van_zmq)
+pslite_test_program(test_van test_van.c USES van_harness pslite_static)
 
 foreach(van shm tcp zmq)
   add_test(NAME van_suite_${van} COMMAND test_van ${van})

@@ -48,7 +48,7 @@ static void record_warning(void *context, pslite_log_level level, const char *me
 
 struct span side_allocate(struct side *side, size_t size) {
   void *address;
-  require(memory_alloc(side->memory, size, &address));
+  require(memory_alloc(side->memory, size, &address, &thread_error));
   struct span span = {address, size, NULL};
   if (harness.ops->reach) {
     span.region = memory_find(side->memory, address, harness.ops->reach);
@@ -66,7 +66,8 @@ static void configure(struct side *side) {
                          "DMLC_PS_ROOT_PORT=1",
                          harness.setting,
                          NULL};
-  require(settings_read(&side->settings, given, (const char *const *)environ, side->log));
+  require(settings_read(&side->settings, given, (const char *const *)environ, side->log,
+                        &thread_error));
   log_set_level(side->log, PSLITE_LOG_WARNING);
   snprintf(side->hosts.scheduler, HOST_CAPACITY, "%s", harness.host);
   snprintf(side->hosts.advertised, HOST_CAPACITY, "%s", harness.host);
@@ -78,7 +79,7 @@ struct side *side_open(const char *first_peer) {
   list_init(&side->ends);
   side->landing_limit = LANDING_SLOTS;
   configure(side);
-  require(memory_create(&side->settings, side->log, &side->memory));
+  require(memory_create(&side->settings, side->log, &side->memory, &thread_error));
   struct van_config config = {.settings = &side->settings,
                               .hosts = &side->hosts,
                               .log = side->log,
@@ -86,12 +87,12 @@ struct side *side_open(const char *first_peer) {
                               .endpoint_count = 1,
                               .link_count = EXPECTED_LINKS,
                               .first_peer = first_peer};
-  require(harness.ops->open(&config, &side->van));
+  require(harness.ops->open(&config, &side->van, &thread_error));
   struct van_endpoint_config endpoint = {.sink = &recording_sink,
                                          .context = side,
                                          .listens = !first_peer,
                                          .link_count = EXPECTED_LINKS};
-  require(harness.ops->open_endpoint(side->van, &endpoint, &side->endpoint));
+  require(harness.ops->open_endpoint(side->van, &endpoint, &side->endpoint, &thread_error));
   return side;
 }
 
@@ -159,7 +160,7 @@ struct end *end_create(struct side *side) {
 struct end *side_connect(struct side *side, const char *address) {
   struct end *end = end_create(side);
   side->asleep = false;
-  require(harness.ops->connect(side->endpoint, address, end, &end->link));
+  require(harness.ops->connect(side->endpoint, address, end, &end->link, &thread_error));
   return end;
 }
 

@@ -249,7 +249,8 @@ TEST(a_malformed_address_is_an_error) {
   for (size_t i = 0; i < COUNT_OF(addresses); i++) {
     struct end *end = end_create(harness.client);
     struct van_link *link;
-    if (harness.ops->connect(harness.client->endpoint, addresses[i], end, &link) != PSLITE_OK)
+    if (harness.ops->connect(harness.client->endpoint, addresses[i], end, &link, &thread_error) !=
+        PSLITE_OK)
       continue;
     end->link = link;
     AWAIT(end->failed);

@@ -226,8 +226,8 @@ TEST(knowing_the_listeners_public_key_is_not_enough) {
   reopen(&harness.server, TOKEN);
   struct zeromq holder = {0};
   struct zeromq other = {.encrypts = true};
-  assert_int_equal(zeromq_derive_keys(&holder, TOKEN), PSLITE_OK);
-  assert_int_equal(zeromq_derive_keys(&other, "a-wrong-token"), PSLITE_OK);
+  assert_int_equal(zeromq_derive_keys(&holder, TOKEN, &thread_error), PSLITE_OK);
+  assert_int_equal(zeromq_derive_keys(&other, "a-wrong-token", &thread_error), PSLITE_OK);
   memcpy(other.listener_keys.public_key, holder.listener_keys.public_key, ZEROMQ_KEY_SIZE);
   struct dealer dealer = dealer_open();
   assert_true(zeromq_secure_connector(&other, dealer.socket));
@@ -243,7 +243,7 @@ TEST(encryption_needs_a_token) {
   struct van_config config = {.settings = &harness.client->settings};
   harness.client->settings.encrypt = true;
   harness.client->settings.token[0] = '\0';
-  assert_int_equal(zmq_van.open(&config, &van), PSLITE_BAD_SETTING);
+  assert_int_equal(zmq_van.open(&config, &van, &thread_error), PSLITE_BAD_SETTING);
   expect_text(pslite_last_error(), "PSLITE_TOKEN");
 }
 

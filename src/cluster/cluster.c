@@ -1,0 +1,258 @@
+#include "cluster/cluster.h"
+
+#include "base/text.h"
+#include "net/local.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* One rank. A link can report on a replacement before the scheduler has announced it, so losses and
+ * finishes are kept as bounds on the incarnation, which hold for later holders too. */
+struct record {
+  struct member member;
+  uint64_t gone_below;     /* every holder with a lower incarnation is gone */
+  uint64_t finished_below; /* the holder whose incarnation is one less has finished */
+  char *loss;              /* the message of the latest loss, or NULL */
+  struct server_addresses *addresses;
+};
+
+struct cluster {
+  const struct hosts *hosts;
+  struct cluster_observer observer;
+  struct machine_id machine;
+  int server_count, worker_count;
+  struct shard_map *shard_map;
+
+  pthread_mutex_t lock; /* guards the rest */
+  uint64_t epoch;
+  unsigned most_threads;
+  struct record records[]; /* the scheduler, then the servers, then the workers */
+};
+
+static size_t record_count(const struct cluster *cluster) {
+  return 1 + (size_t)cluster->server_count + (size_t)cluster->worker_count;
+}
+
+static struct record *record_of(struct cluster *cluster, unsigned role, int rank) {
+  int first = role == PSLITE_SCHEDULER ? 0 : role == PSLITE_SERVER ? 1 : 1 + cluster->server_count;
+  return &cluster->records[first + rank];
+}
+
+pslite_status cluster_create(const struct settings *settings, const struct hosts *hosts,
+                             struct cluster_observer observer, struct cluster **created,
+                             struct error *error) {
+  size_t count = 1 + (size_t)settings->server_count + (size_t)settings->worker_count;
+  struct cluster *cluster = calloc(1, sizeof *cluster + count * sizeof(struct record));
+  struct shard_map *shard_map = shard_map_create((uint32_t)settings->server_count);
+  if (!cluster || !shard_map) {
+    free(cluster);
+    free(shard_map);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the list of the job's %zu nodes", count);
+  }
+  cluster->hosts = hosts;
+  cluster->observer = observer;
+  cluster->machine = net_machine_id();
+  cluster->server_count = settings->server_count;
+  cluster->worker_count = settings->worker_count;
+  cluster->shard_map = shard_map;
+  pthread_mutex_init(&cluster->lock, NULL);
+  for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1)
+    for (int rank = 0; rank < cluster_count(cluster, role); rank++)
+      record_of(cluster, role, rank)->member = (struct member){.role = role, .rank = rank};
+  *created = cluster;
+  return PSLITE_OK;
+}
+
+void cluster_destroy(struct cluster *cluster) {
+  if (!cluster)
+    return;
+  for (size_t i = 0; i < record_count(cluster); i++) {
+    free(cluster->records[i].loss);
+    free(cluster->records[i].addresses);
+  }
+  pthread_mutex_destroy(&cluster->lock);
+  free(cluster->shard_map);
+  free(cluster);
+}
+
+/* ---- Reading ---- */
+
+int cluster_count(const struct cluster *cluster, unsigned role) {
+  if (role == PSLITE_SERVER)
+    return cluster->server_count;
+  return role == PSLITE_WORKER ? cluster->worker_count : role == PSLITE_SCHEDULER;
+}
+
+uint64_t cluster_epoch(struct cluster *cluster) {
+  pthread_mutex_lock(&cluster->lock);
+  uint64_t epoch = cluster->epoch;
+  pthread_mutex_unlock(&cluster->lock);
+  return epoch;
+}
+
+const struct shard_map *cluster_shard_map(const struct cluster *cluster) {
+  return cluster->shard_map;
+}
+
+struct member cluster_member(struct cluster *cluster, unsigned role, int rank) {
+  pthread_mutex_lock(&cluster->lock);
+  struct member member = record_of(cluster, role, rank)->member;
+  pthread_mutex_unlock(&cluster->lock);
+  return member;
+}
+
+struct member_name cluster_member_name(struct cluster *cluster, unsigned role, int rank) {
+  struct member_name name;
+  (void)snprintf(name.text, sizeof name.text, "%s %d at %s", role_name(role), rank,
+                 cluster_member(cluster, role, rank).host);
+  return name;
+}
+
+bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation) {
+  pthread_mutex_lock(&cluster->lock);
+  bool is_gone = incarnation < record_of(cluster, role, rank)->gone_below;
+  pthread_mutex_unlock(&cluster->lock);
+  return is_gone;
+}
+
+static pslite_status explain_loss(const struct record *record, struct error *error) {
+  if (record->loss)
+    return FAIL(error, PSLITE_PEER_LOST, "%s", record->loss);
+  return FAIL(error, PSLITE_PEER_LOST, "%s %d was lost", role_name(record->member.role),
+              record->member.rank);
+}
+
+pslite_status cluster_explain_loss(struct cluster *cluster, unsigned role, int rank,
+                                   struct error *error) {
+  pthread_mutex_lock(&cluster->lock);
+  pslite_status status = explain_loss(record_of(cluster, role, rank), error);
+  pthread_mutex_unlock(&cluster->lock);
+  return status;
+}
+
+pslite_status cluster_check(struct cluster *cluster, unsigned roles, struct error *error) {
+  pslite_status status = PSLITE_OK;
+  pthread_mutex_lock(&cluster->lock);
+  for (size_t i = 0; i < record_count(cluster) && status == PSLITE_OK; i++) {
+    const struct record *record = &cluster->records[i];
+    if ((record->member.role & roles) && record->member.state == MEMBER_LOST)
+      status = explain_loss(record, error);
+  }
+  pthread_mutex_unlock(&cluster->lock);
+  return status;
+}
+
+unsigned cluster_most_threads(struct cluster *cluster) {
+  pthread_mutex_lock(&cluster->lock);
+  unsigned threads = cluster->most_threads;
+  pthread_mutex_unlock(&cluster->lock);
+  return threads;
+}
+
+unsigned cluster_lane_count(struct cluster *cluster, int server) {
+  const struct record *record = record_of(cluster, PSLITE_SERVER, server);
+  pthread_mutex_lock(&cluster->lock);
+  unsigned count = record->addresses ? addresses_lane_count(record->addresses) : 0;
+  pthread_mutex_unlock(&cluster->lock);
+  return count;
+}
+
+bool cluster_find_address(struct cluster *cluster, int server, const struct van_ops *van,
+                          unsigned lane, struct van_address *address) {
+  const struct record *record = record_of(cluster, PSLITE_SERVER, server);
+  pthread_mutex_lock(&cluster->lock);
+  const struct van_address *found =
+      record->addresses ? addresses_find(record->addresses, van, lane) : NULL;
+  if (found)
+    *address = *found;
+  pthread_mutex_unlock(&cluster->lock);
+  return found != NULL;
+}
+
+/* ---- Writing ---- */
+
+static void announce(struct cluster *cluster, const struct record *record,
+                     enum member_change change) {
+  if (cluster->observer.changed)
+    cluster->observer.changed(cluster->observer.context, &record->member, change);
+}
+
+static void announce_if_finished(struct cluster *cluster, struct record *record) {
+  struct member *member = &record->member;
+  if (member->has_finished || record->finished_below != (uint64_t)member->incarnation + 1)
+    return;
+  member->has_finished = true;
+  announce(cluster, record, CHANGE_FINISHED);
+}
+
+static void take_rank(struct cluster *cluster, struct record *record, struct member holder) {
+  bool is_replacement = record->member.host[0];
+  if (holder.incarnation < record->gone_below)
+    holder.state = record->member.state;
+  else
+    record->gone_below = holder.incarnation;
+  record->member = holder;
+  if (holder.joined_in > cluster->epoch)
+    cluster->epoch = holder.joined_in;
+  if (holder.threads > cluster->most_threads)
+    cluster->most_threads = holder.threads;
+  if (is_replacement && holder.state == MEMBER_ALIVE)
+    announce(cluster, record, CHANGE_REPLACED);
+  announce_if_finished(cluster, record);
+}
+
+pslite_status cluster_set_member(struct cluster *cluster, const struct member_news *news,
+                                 struct error *error) {
+  struct member holder = {.role = news->role,
+                          .rank = news->rank,
+                          .incarnation = news->incarnation,
+                          .joined_in = news->joined_in,
+                          .is_on_this_machine = strcmp(news->machine, cluster->machine.text) == 0,
+                          .threads = news->threads};
+  const struct hosts *own = cluster->hosts;
+  (void)snprintf(holder.host, sizeof holder.host, "%s", news->host);
+  net_take_scope(holder.host, strchr(own->advertised, '%') ? own->advertised : own->scheduler);
+  struct server_addresses *addresses = NULL;
+  if (news->role == PSLITE_SERVER && news->addresses[0]) {
+    pslite_status status = addresses_parse(news->addresses, holder.host, &addresses, error);
+    if (status != PSLITE_OK)
+      return status;
+  }
+  struct record *record = record_of(cluster, news->role, news->rank);
+  pthread_mutex_lock(&cluster->lock);
+  if (!record->member.host[0] || holder.incarnation > record->member.incarnation) {
+    struct server_addresses *earlier = record->addresses;
+    record->addresses = addresses;
+    addresses = earlier;
+    take_rank(cluster, record, holder);
+  }
+  pthread_mutex_unlock(&cluster->lock);
+  free(addresses);
+  return PSLITE_OK;
+}
+
+bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
+                      enum member_state state, const char *message) {
+  struct record *record = record_of(cluster, role, rank);
+  pthread_mutex_lock(&cluster->lock);
+  bool is_news = incarnation >= record->gone_below;
+  if (is_news) {
+    record->gone_below = (uint64_t)incarnation + 1;
+    record->member.state = state;
+    free(record->loss);
+    record->loss = strdup(message);
+    announce(cluster, record, state == MEMBER_LOST ? CHANGE_LOST : CHANGE_DEPARTED);
+  }
+  pthread_mutex_unlock(&cluster->lock);
+  return is_news;
+}
+
+void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation) {
+  struct record *record = record_of(cluster, PSLITE_WORKER, worker);
+  pthread_mutex_lock(&cluster->lock);
+  if (incarnation >= record->finished_below)
+    record->finished_below = (uint64_t)incarnation + 1;
+  announce_if_finished(cluster, record);
+  pthread_mutex_unlock(&cluster->lock);
+}

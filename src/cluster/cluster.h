@@ -1,0 +1,132 @@
+/* A node's one view of its job: who holds each rank, who is lost or has finished, and which server
+ * holds each shard. The control plane writes what the scheduler says, and the transports write what
+ * their links find. Everything else only reads the view, and keeps no copy of it.
+ *
+ * Any thread may call, and no call blocks. The cluster's lock is taken last, after any other. */
+#ifndef PSLITE_CLUSTER_CLUSTER_H
+#define PSLITE_CLUSTER_CLUSTER_H
+
+#include "cluster/shard_map.h"
+#include "van/addresses.h"
+
+struct cluster;
+
+enum member_state {
+  MEMBER_ALIVE,
+  MEMBER_LOST,
+  MEMBER_DEPARTED /* it is gone, but it had finished, so that is no failure of the job */
+};
+
+/* The current holder of one rank. A joint node is two members. The scheduler's rank is 0. */
+struct member {
+  unsigned role;
+  int rank;
+  uint32_t incarnation; /* 0 for a rank's first holder, and higher for each replacement */
+  uint64_t joined_in;   /* the epoch that began when it took the rank */
+  enum member_state state;
+  bool has_finished; /* of a worker: it has called pslite_finish */
+  bool is_on_this_machine;
+  unsigned threads;
+  char host[HOST_CAPACITY]; /* numeric */
+};
+
+enum member_change { CHANGE_LOST, CHANGE_DEPARTED, CHANGE_REPLACED, CHANGE_FINISHED };
+
+/* Hears each change once, in order. It runs under the cluster's lock, on the thread that made the
+ * change, so it must not block or call the cluster. */
+struct cluster_observer {
+  void (*changed)(void *context, const struct member *member, enum member_change change);
+  void *context;
+};
+
+/* A message from one end of a data link to the other, sent through the scheduler because the link
+ * cannot be made. */
+struct cut {
+  unsigned role; /* these three name the receiver when sending, and the sender when receiving */
+  int rank;
+  uint32_t incarnation;
+  const char *reason;
+  /* False: the sender has given the receiver up. True: the sender, which dials the link, goes on
+   * trying, and leaves the decision to the server. */
+  bool is_doubt;
+  unsigned link_index; /* of a doubt: the link, and the attempt that last made it */
+  uint32_t attempt;
+};
+
+/* The pointers outlive the cluster, and `hosts` is filled in before cluster_set_member is called.
+ * Every member starts out alive, with no host. */
+pslite_status cluster_create(const struct settings *settings, const struct hosts *hosts,
+                             struct cluster_observer observer, struct cluster **created,
+                             struct error *error);
+
+/* NULL is allowed. */
+void cluster_destroy(struct cluster *cluster);
+
+/* ---- Reading. Every rank that is passed must be below cluster_count of its role. ---- */
+
+/* Returns 0 unless `role` is exactly one role. */
+int cluster_count(const struct cluster *cluster, unsigned role);
+
+/* The number of the view. The scheduler starts it at 0 and raises it whenever a rank gets a new
+ * holder, so it is the same on all nodes that have heard the same news. */
+uint64_t cluster_epoch(struct cluster *cluster);
+
+/* Valid until the cluster is destroyed. */
+const struct shard_map *cluster_shard_map(const struct cluster *cluster);
+
+struct member cluster_member(struct cluster *cluster, unsigned role, int rank);
+
+/* "server 1 at 192.0.2.7". */
+struct member_name {
+  char text[HOST_CAPACITY + 32];
+};
+struct member_name cluster_member_name(struct cluster *cluster, unsigned role, int rank);
+
+/* Whether that holder of the rank is lost, has departed or has been replaced. The view need not
+ * know the holder yet: a replacement's links can come before the scheduler's news of it. */
+bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation);
+
+/* Returns PSLITE_PEER_LOST, with the message of the rank's latest loss. */
+pslite_status cluster_explain_loss(struct cluster *cluster, unsigned role, int rank,
+                                   struct error *error);
+
+/* Does the same for a member in the state MEMBER_LOST that has one of `roles`, if there is one. */
+pslite_status cluster_check(struct cluster *cluster, unsigned roles, struct error *error);
+
+/* The most threads that any member has had. */
+unsigned cluster_most_threads(struct cluster *cluster);
+
+/* The number of a server's lanes; 0 if this node has not been told its addresses. */
+unsigned cluster_lane_count(struct cluster *cluster, int server);
+
+/* Copies the address of one lane of a server. Returns false if the lane does not use that van. */
+bool cluster_find_address(struct cluster *cluster, int server, const struct van_ops *van,
+                          unsigned lane, struct van_address *address);
+
+/* ---- Writing. News that the view has already, or that is out of date, is ignored. ---- */
+
+/* What the scheduler says of a rank's holder. */
+struct member_news {
+  unsigned role;
+  int rank;
+  uint32_t incarnation;
+  uint64_t joined_in;
+  unsigned threads;
+  const char *host;
+  const char *machine;   /* its net_machine_id */
+  const char *addresses; /* of a server, as text; "" if this node is not told them */
+};
+
+/* Records a rank's holder. The observer hears of it if the view knew an earlier holder. */
+pslite_status cluster_set_member(struct cluster *cluster, const struct member_news *news,
+                                 struct error *error);
+
+/* Records that a holder is gone. `state` is MEMBER_LOST or MEMBER_DEPARTED, and `message` says who,
+ * where and why. Returns whether that was news. */
+bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
+                      enum member_state state, const char *message);
+
+/* Records that a worker has called pslite_finish. */
+void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation);
+
+#endif

@@ -1,0 +1,54 @@
+/* Which server holds a key. A key belongs to a shard by its hash, and the map gives each shard to a
+ * server. A map never changes once it is in use, so any thread may read it. */
+#ifndef PSLITE_CLUSTER_SHARD_MAP_H
+#define PSLITE_CLUSTER_SHARD_MAP_H
+
+#include "base/util.h"
+
+#define SHARDS_PER_SERVER 64 /* of the servers that a job starts with */
+
+#define KEY_HASH_MIXER UINT64_C(0xd6e8feb86659fd93)
+#define KEY_HASH_SHARD_STEP UINT32_C(0x9e3779b9) /* the fraction of the golden ratio */
+
+struct shard_map {
+  uint64_t epoch; /* of the cluster when this map was made; 0 for a job's first map */
+  uint32_t shard_count;
+  uint32_t servers[]; /* the rank that holds each shard */
+};
+
+/* Makes a job's first map, which gives each server an equal run of shards. Returns NULL when out of
+ * memory. The caller frees the map with free(). */
+struct shard_map *shard_map_create(uint32_t server_count);
+
+/* Scatters blocks of 256 keys at random, and steps through each block by an irrational fraction of
+ * the 32-bit range. Any large set of keys is then spread evenly, and a few consecutive keys are
+ * too.
+ */
+static inline uint32_t key_hash(uint64_t key, uint64_t salt, uint32_t step) {
+  uint64_t block = (key >> 8) ^ salt;
+  block = (block ^ (block >> 32)) * KEY_HASH_MIXER;
+  block = (block ^ (block >> 32)) * KEY_HASH_MIXER;
+  return (uint32_t)(block >> 32) + (uint32_t)(key & 0xff) * step;
+}
+
+/* Maps a hash to a number below `count`, and keeps the order of hashes. */
+static inline uint32_t key_hash_scale(uint32_t hash, uint32_t count) {
+  return (uint32_t)(((uint64_t)hash * count) >> 32);
+}
+
+/* Users' stored models depend on this function, so it must never change. */
+static inline uint32_t shard_of_key(uint64_t key, uint32_t shard_count) {
+  return key_hash_scale(key_hash(key, 0, KEY_HASH_SHARD_STEP), shard_count);
+}
+
+static inline uint32_t shard_map_server(const struct shard_map *map, uint64_t key) {
+  return map->servers[shard_of_key(key, map->shard_count)];
+}
+
+/* What shard_map_server returns for a job's first map, computed without reading the map. Because
+ * each server has an equal run of shards, scaling the hash to the servers gives the same rank. */
+static inline uint32_t shard_map_first_server(uint64_t key, uint32_t server_count) {
+  return shard_of_key(key, server_count);
+}
+
+#endif

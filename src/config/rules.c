@@ -1,0 +1,118 @@
+/* What no single value can decide: checks across settings, and defaults that are worked out. */
+#include "config/table.h"
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+int settings_van_index(const struct van_list *vans, const char *name) {
+  for (unsigned i = 0; i < vans->count; i++)
+    if (strcmp(vans->names[i], name) == 0)
+      return (int)i;
+  return -1;
+}
+
+bool settings_name_job(const struct settings *settings) {
+  return settings->job_id[0] && !ORIGIN(settings, job_id)->alias;
+}
+
+static pslite_status check_role(struct settings *settings, unsigned role, int count,
+                                const char *count_variable, struct error *error) {
+  if (!(settings->roles & role))
+    return PSLITE_OK;
+  if (count == 0)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "%s is 0, but DMLC_ROLE makes this node a %s: it must be at least 1",
+                count_variable, role_name(role));
+  const char *alias = ORIGIN(settings, rank)->alias;
+  if (settings->rank >= count)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "%s is %d, but %s is %d: a %s's rank must be from 0 to %d",
+                alias ? alias : "PSLITE_RANK", settings->rank, count_variable, count,
+                role_name(role), count - 1);
+  return PSLITE_OK;
+}
+
+/* BytePS asks for shared memory with a switch beside its choice of van. */
+static void fold_shared_memory(struct settings *settings) {
+  struct setting_origin *origin = ORIGIN(settings, vans);
+  enum setting_source ipc_source = ORIGIN(settings, enable_ipc)->source;
+  bool wanted = settings->enable_ipc || settings->local;
+  bool chosen = origin->source != SETTING_FROM_DEFAULT;
+  if (chosen && !origin->alias)
+    return;
+  struct van_list *vans = &settings->vans;
+  bool listed = !chosen || strcmp(vans->names[0], "shm") == 0;
+  if (wanted && !listed) {
+    memmove(vans->names[1], vans->names[0], vans->count++ * sizeof vans->names[0]);
+    strcpy(vans->names[0], "shm"); // NOLINT(clang-analyzer-security.insecureAPI.strcpy): it fits
+  } else if (!wanted && listed && ipc_source != SETTING_FROM_DEFAULT) {
+    /* Nothing asked for RDMA either, and to name it here would be to ask. */
+    *vans = (struct van_list){.names = {"tcp", "zmq"}, .count = 2};
+    *origin = (struct setting_origin){ipc_source, "BYTEPS_ENABLE_IPC"};
+  }
+}
+
+static uint64_t read_limit(const char *path) {
+  char text[32] = "";
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0)
+    return UINT64_MAX;
+  ssize_t size = read(file, text, sizeof text - 1);
+  close(file);
+  uint64_t limit = size > 0 ? strtoull(text, NULL, 10) : 0;
+  return limit > 0 ? limit : UINT64_MAX;
+}
+
+static uint64_t usable_memory(void) {
+  uint64_t host = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+  uint64_t container = min_size(read_limit("/sys/fs/cgroup/memory.max"),
+                                read_limit("/sys/fs/cgroup/memory/memory.limit_in_bytes"));
+  return min_size(host, container);
+}
+
+static pslite_status check_job(struct settings *settings, struct error *error) {
+  pslite_status status =
+      check_role(settings, PSLITE_WORKER, settings->worker_count, "DMLC_NUM_WORKER", error);
+  if (status == PSLITE_OK)
+    status = check_role(settings, PSLITE_SERVER, settings->server_count, "DMLC_NUM_SERVER", error);
+  if (status != PSLITE_OK)
+    return status;
+  if (settings->server_count + settings->worker_count == 0)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "DMLC_NUM_SERVER and DMLC_NUM_WORKER are both 0: a job needs "
+                "at least one server or worker");
+  if (settings->embed_scheduler && (settings->roles & PSLITE_WORKER) && settings->rank < 0)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "PSLITE_EMBED_SCHEDULER is on, which puts the scheduler inside worker 0, but this "
+                "worker doesn't know its rank: give each its PSLITE_RANK");
+  settings->embed_scheduler &= settings->roles != PSLITE_SCHEDULER;
+  return PSLITE_OK;
+}
+
+pslite_status settings_apply_rules(struct settings *settings, struct log *log,
+                                   struct error *error) {
+  pslite_status status = settings_are_complete(settings) ? check_job(settings, error) : PSLITE_OK;
+  if (status != PSLITE_OK)
+    return status;
+  settings->allow_anyone &= !settings->token[0];
+  if (settings->encrypt && settings->allow_anyone)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "PSLITE_ENCRYPT is on, which needs a token, but PSLITE_ALLOW_ANYONE asks for a job "
+                "without one. Unset one of them");
+
+  fold_shared_memory(settings);
+  settings->port_may_move = ORIGIN(settings, port)->alias != NULL;
+  if (settings->hold_limit == 0)
+    settings->hold_limit = round_up(usable_memory() / 2, MIB);
+  if (settings->heartbeat_interval > 0)
+    log_write(log, PSLITE_LOG_INFO,
+              "PS_HEARTBEAT_INTERVAL has no effect: nodes always ping, and one that is silent for "
+              "%s (PSLITE_PEER_TIMEOUT) is lost",
+              duration_text(settings->peer_timeout).text);
+  return PSLITE_OK;
+}

@@ -1,0 +1,143 @@
+/* Noticing that the program has loaded the driver, and working in its contexts. */
+#include "gpu/driver.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <pthread.h>
+#include <string.h>
+
+struct driver driver;
+_Atomic int64_t device_absent_at;
+
+static atomic_bool is_loaded;
+static atomic_ullong loads_seen;
+static _Atomic(void *) primary_contexts[MAX_DEVICES];
+
+struct symbol {
+  const char *name;
+  size_t offset;
+};
+
+#define SYMBOL(field, symbol, parameters) {#symbol, offsetof(struct driver, field)},
+static const struct symbol required[] = {DRIVER_CALLS(SYMBOL)};
+static const struct symbol optional[] = {DRIVER_OPTIONAL_CALLS(SYMBOL)};
+
+static bool resolve(void *handle, const struct symbol *symbol, struct driver *table) {
+  void *address = dlsym(handle, symbol->name);
+  memcpy((char *)table + symbol->offset, (const void *)&address, sizeof address);
+  return address != NULL;
+}
+
+/* The handle is kept for good. No lock of ours is held while the dynamic linker is called. */
+static bool adopt(void *handle) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  struct driver table = {0};
+  for (size_t i = 0; i < COUNT_OF(required); i++)
+    if (!resolve(handle, &required[i], &table))
+      table.lacks = required[i].name;
+  for (size_t i = 0; i < COUNT_OF(optional); i++)
+    resolve(handle, &optional[i], &table);
+  if (!table.pointer_attributes)
+    return false;
+  pthread_mutex_lock(&lock);
+  if (!atomic_load(&is_loaded))
+    driver = table;
+  atomic_store(&is_loaded, true);
+  pthread_mutex_unlock(&lock);
+  return true;
+}
+
+static int count_loads(struct dl_phdr_info *info, size_t size, void *count) {
+  (void)size;
+  *(unsigned long long *)count = info->dlpi_adds;
+  return 1;
+}
+
+static int is_driver(struct dl_phdr_info *info, size_t size, void *unused) {
+  (void)size;
+  (void)unused;
+  return info->dlpi_name && strstr(info->dlpi_name, "libcuda.so") != NULL;
+}
+
+bool device_look_for_driver(int64_t now) {
+  if (atomic_load(&is_loaded))
+    return true;
+  unsigned long long loads = 0;
+  dl_iterate_phdr(count_loads, &loads);
+  if (loads != atomic_load(&loads_seen)) {
+    void *handle =
+        dl_iterate_phdr(is_driver, NULL) ? dlopen(DRIVER_FILE, RTLD_NOW | RTLD_NOLOAD) : NULL;
+    if (handle && adopt(handle))
+      return true;
+    atomic_store(&loads_seen, loads);
+  }
+  atomic_store(&device_absent_at, now);
+  return false;
+}
+
+pslite_status driver_load(struct error *error) {
+  void *handle = dlopen(DRIVER_FILE, RTLD_NOW | RTLD_LOCAL);
+  if (!handle || !adopt(handle))
+    return FAIL(error, PSLITE_UNAVAILABLE,
+                "there is no CUDA driver (" DRIVER_FILE "). If this host has a GPU, install "
+                "NVIDIA's driver, and give a container the GPU: docker run --gpus all");
+  atomic_store(&device_absent_at, 0);
+  return driver.lacks
+             ? FAIL(error, PSLITE_UNAVAILABLE,
+                    "the CUDA driver has no %s. Install one for CUDA 11.4 or later", driver.lacks)
+             : PSLITE_OK;
+}
+
+pslite_status driver_check(int result, const char *call, struct error *error) {
+  if (LIKELY(result == 0))
+    return PSLITE_OK;
+  const char *name = NULL, *text = NULL;
+  if (driver.error_name && driver.error_text) {
+    driver.error_name(result, &name);
+    driver.error_text(result, &text);
+  }
+  return FAIL(error, PSLITE_SYSTEM, "%s failed: %s (%s, %d)", call, text ? text : "unknown error",
+              name ? name : "CUDA", result);
+}
+
+pslite_status driver_primary_context(int device, void **context, struct error *error) {
+  *context = atomic_load(&primary_contexts[device]);
+  if (LIKELY(*context))
+    return PSLITE_OK;
+  int handle = 0;
+  pslite_status status = driver_check(driver.device_get(&handle, device), "cuDeviceGet", error);
+  if (status == PSLITE_OK)
+    status =
+        driver_check(driver.context_retain(context, handle), "cuDevicePrimaryCtxRetain", error);
+  if (status == PSLITE_OK)
+    atomic_store(&primary_contexts[device], *context);
+  return status;
+}
+
+pslite_status driver_enter_context(void *context, struct visit *visit, struct error *error) {
+  pslite_status status = driver_check(driver.context_push(context), "cuCtxPushCurrent", error);
+  visit->capture_mode = DRIVER_CAPTURE_RELAXED;
+  if (status == PSLITE_OK)
+    driver.capture_mode(&visit->capture_mode);
+  return status;
+}
+
+pslite_status driver_enter(int device, struct visit *visit, struct error *error) {
+  void *context = NULL;
+  pslite_status status = driver_primary_context(device, &context, error);
+  return status == PSLITE_OK ? driver_enter_context(context, visit, error) : status;
+}
+
+void driver_leave(struct visit *visit) {
+  void *context = NULL;
+  driver.capture_mode(&visit->capture_mode);
+  driver.context_pop(&context);
+}
+
+int driver_attribute(int device, int attribute) {
+  int handle = 0, value = 0;
+  if (driver.device_get(&handle, device) != 0 ||
+      driver.device_attribute(&value, attribute, handle) != 0)
+    return 0;
+  return value;
+}

@@ -1,0 +1,132 @@
+/* The CUDA driver as one table of functions, found at run time. Its interface is declared here, so
+ * that building needs no toolkit; tests/gpu compares these declarations with cuda.h. Only
+ * src/device includes this. Pointers on a GPU are uintptr_t, and handles are void *. */
+#ifndef PSLITE_GPU_DRIVER_H
+#define PSLITE_GPU_DRIVER_H
+
+#include "base/error.h"
+#include "gpu/device.h"
+
+#define DRIVER_FILE "libcuda.so.1"
+
+/* X(ours, value, the name in cuda.h) */
+#define DRIVER_CONSTANTS(X)                                                                        \
+  X(NOT_INITIALIZED, 3, CUDA_ERROR_NOT_INITIALIZED)                                                \
+  X(DEINITIALIZED, 4, CUDA_ERROR_DEINITIALIZED)                                                    \
+  X(IS_STUB, 34, CUDA_ERROR_STUB_LIBRARY)                                                          \
+  X(NO_DEVICE, 100, CUDA_ERROR_NO_DEVICE)                                                          \
+  X(NOT_READY, 600, CUDA_ERROR_NOT_READY)                                                          \
+  X(POINTER_CONTEXT, 1, CU_POINTER_ATTRIBUTE_CONTEXT)                                              \
+  X(POINTER_TYPE, 2, CU_POINTER_ATTRIBUTE_MEMORY_TYPE)                                             \
+  X(POINTER_SYNC_MEMOPS, 6, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS)                                      \
+  X(POINTER_ID, 7, CU_POINTER_ATTRIBUTE_BUFFER_ID)                                                 \
+  X(POINTER_IS_MANAGED, 8, CU_POINTER_ATTRIBUTE_IS_MANAGED)                                        \
+  X(POINTER_DEVICE, 9, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)                                        \
+  X(POINTER_HAS_IPC, 10, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE)                          \
+  X(POINTER_BASE, 11, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)                                       \
+  X(POINTER_SIZE, 12, CU_POINTER_ATTRIBUTE_RANGE_SIZE)                                             \
+  X(POINTER_POOL, 17, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE)                                         \
+  X(TYPE_DEVICE, 2, CU_MEMORYTYPE_DEVICE)                                                          \
+  X(FLUSH_OPTIONS, 117, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)                  \
+  X(WRITE_ORDERING, 118, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)                      \
+  X(HAS_DMABUF, 124, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)                                        \
+  X(FLUSHES_FROM_HOST, 1, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST)                             \
+  X(ORDERED_FOR_OWNER, 100, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER)                              \
+  X(FLUSH_CURRENT_CONTEXT, 0, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX)                  \
+  X(FLUSH_TO_OWNER, 100, CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER)                                 \
+  X(HANDLE_DMABUF, 1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD)                                         \
+  X(PIN_PORTABLE, 1, CU_MEMHOSTREGISTER_PORTABLE)                                                  \
+  X(PIN_READ_ONLY, 8, CU_MEMHOSTREGISTER_READ_ONLY)                                                \
+  X(STREAM_NON_BLOCKING, 1, CU_STREAM_NON_BLOCKING)                                                \
+  X(EVENT_UNTIMED, 2, CU_EVENT_DISABLE_TIMING)                                                     \
+  X(CAPTURE_RELAXED, 2, CU_STREAM_CAPTURE_MODE_RELAXED)                                            \
+  X(IPC_ENABLES_PEERS, 1, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+
+#define DRIVER_CONSTANT(ours, value, theirs) DRIVER_##ours = (value),
+enum { DRIVER_CONSTANTS(DRIVER_CONSTANT) };
+
+/* The default streams have handles up to this, which mean a stream of the current context. */
+#define DRIVER_LAST_DEFAULT_STREAM 2
+
+/* X(field, symbol, parameters). A symbol with its version always has one signature. */
+#define DRIVER_CALLS(X)                                                                            \
+  X(pointer_attributes, cuPointerGetAttributes, (unsigned, const int *, void **, uintptr_t))       \
+  X(error_name, cuGetErrorName, (int, const char **))                                              \
+  X(error_text, cuGetErrorString, (int, const char **))                                            \
+  X(init, cuInit, (unsigned))                                                                      \
+  X(version, cuDriverGetVersion, (int *))                                                          \
+  X(device_count, cuDeviceGetCount, (int *))                                                       \
+  X(device_get, cuDeviceGet, (int *, int))                                                         \
+  X(device_name, cuDeviceGetName, (char *, int, int))                                              \
+  X(device_bus, cuDeviceGetPCIBusId, (char *, int, int))                                           \
+  X(device_attribute, cuDeviceGetAttribute, (int *, int, int))                                     \
+  X(context_retain, cuDevicePrimaryCtxRetain, (void **, int))                                      \
+  X(context_push, cuCtxPushCurrent_v2, (void *))                                                   \
+  X(context_pop, cuCtxPopCurrent_v2, (void **))                                                    \
+  X(context_current, cuCtxGetCurrent, (void **))                                                   \
+  X(context_device, cuCtxGetDevice, (int *))                                                       \
+  X(capture_mode, cuThreadExchangeStreamCaptureMode, (int *))                                      \
+  X(stream_create, cuStreamCreate, (void **, unsigned))                                            \
+  X(stream_destroy, cuStreamDestroy_v2, (void *))                                                  \
+  X(stream_context, cuStreamGetCtx, (void *, void **))                                             \
+  X(stream_capturing, cuStreamIsCapturing, (void *, int *))                                        \
+  X(stream_query, cuStreamQuery, (void *))                                                         \
+  X(stream_wait, cuStreamSynchronize, (void *))                                                    \
+  X(event_create, cuEventCreate, (void **, unsigned))                                              \
+  X(event_destroy, cuEventDestroy_v2, (void *))                                                    \
+  X(event_record, cuEventRecord, (void *, void *))                                                 \
+  X(event_query, cuEventQuery, (void *))                                                           \
+  X(event_wait, cuEventSynchronize, (void *))                                                      \
+  X(copy_to_host, cuMemcpyDtoHAsync_v2, (void *, uintptr_t, size_t, void *))                       \
+  X(copy_from_host, cuMemcpyHtoDAsync_v2, (uintptr_t, const void *, size_t, void *))               \
+  X(copy_within, cuMemcpyDtoDAsync_v2, (uintptr_t, uintptr_t, size_t, void *))                     \
+  X(allocate, cuMemAlloc_v2, (uintptr_t *, size_t))                                                \
+  X(release, cuMemFree_v2, (uintptr_t))                                                            \
+  X(pin, cuMemHostRegister_v2, (void *, size_t, unsigned))                                         \
+  X(unpin, cuMemHostUnregister, (void *))                                                          \
+  X(pointer_set, cuPointerSetAttribute, (const void *, int, uintptr_t))                            \
+  X(ipc_export, cuIpcGetMemHandle, (struct device_handle *, uintptr_t))                            \
+  X(ipc_open, cuIpcOpenMemHandle_v2, (uintptr_t *, struct device_handle, unsigned))                \
+  X(ipc_close, cuIpcCloseMemHandle, (uintptr_t))                                                   \
+  X(flush_rdma, cuFlushGPUDirectRDMAWrites, (int, int))
+
+/* From CUDA 11.7; NULL before. */
+#define DRIVER_OPTIONAL_CALLS(X)                                                                   \
+  X(range_handle, cuMemGetHandleForAddressRange,                                                   \
+    (void *, uintptr_t, size_t, int, unsigned long long))
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the arguments are a name and a parameter list
+#define DRIVER_FIELD(field, symbol, parameters) int(*field) parameters;
+
+struct driver {
+  DRIVER_CALLS(DRIVER_FIELD)
+  DRIVER_OPTIONAL_CALLS(DRIVER_FIELD)
+  const char *lacks; /* a call that is missing; only `pointer_attributes` is then sure to be set */
+};
+
+/* Fixed once device_in_use or driver_load has succeeded. */
+extern struct driver driver;
+
+/* Loads the driver although the program has not. */
+pslite_status driver_load(struct error *error);
+
+/* PSLITE_OK for a `result` of 0, and otherwise PSLITE_SYSTEM with a message that names `call`. */
+pslite_status driver_check(int result, const char *call, struct error *error);
+
+/* A stay in a context, during which calls don't disturb the program's capture of a graph. */
+struct visit {
+  int capture_mode;
+};
+
+pslite_status driver_enter_context(void *context, struct visit *visit, struct error *error);
+
+/* Enters a GPU's primary context, which is then kept for the life of the process. */
+pslite_status driver_enter(int device, struct visit *visit, struct error *error);
+void driver_leave(struct visit *visit);
+
+pslite_status driver_primary_context(int device, void **context, struct error *error);
+
+/* 0 if the driver doesn't know the attribute. */
+int driver_attribute(int device, int attribute);
+
+#endif

@@ -1,0 +1,31 @@
+/* The addresses at which one server listens: one for each van that it offers and each of its lanes.
+ * They travel through the scheduler as text, and the node that receives them parses them once. */
+#ifndef PSLITE_VAN_ADDRESSES_H
+#define PSLITE_VAN_ADDRESSES_H
+
+#include "van/van.h"
+
+struct server_addresses;
+
+/* The most text that one listener adds. */
+#define ADDRESSES_LINE_CAPACITY (VAN_NAME_CAPACITY + VAN_ADDRESS_CAPACITY + 8)
+
+/* These two write the text: first the number of lanes, and then each listener. */
+void addresses_write_lane_count(char *text, size_t capacity, unsigned lane_count);
+void addresses_write_listener(char *text, size_t capacity, const struct van_endpoint *listener,
+                              unsigned lane);
+
+/* `host` is the address by which this node knows the server. It replaces the host in the addresses
+ * of the vans that have ports. Listeners that this build cannot use are left out. The caller frees
+ * the result with free(). */
+pslite_status addresses_parse(const char *text, const char *host, struct server_addresses **parsed,
+                              struct error *error);
+
+/* Returns 0 if the text was malformed. */
+unsigned addresses_lane_count(const struct server_addresses *addresses);
+
+/* Returns NULL if that lane of the server does not listen on the van. */
+const struct van_address *addresses_find(const struct server_addresses *addresses,
+                                         const struct van_ops *van, unsigned lane);
+
+#endif

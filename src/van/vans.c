@@ -1,0 +1,152 @@
+#include "van/vans.h"
+
+#include "base/text.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define VAN_DESCRIPTORS 16 /* beside those of its links */
+
+struct choice {
+  const struct van_ops *ops;
+  struct van *van;
+  struct failure failure; /* of its one opening */
+  bool has_descriptors;   /* for all its links, some of which may be open by now */
+};
+
+struct vans {
+  pthread_mutex_t lock;
+  struct van_config config;
+  struct choice choices[MAX_VANS];
+  unsigned count;
+  size_t other_descriptors;
+};
+
+static pslite_status refuse_name(const char *name, struct error *error) {
+  char known[128] = "";
+  for (const struct van_ops *const *van = van_table; *van; van++)
+    text_append(known, sizeof known, "%s%s", known[0] ? ", " : "", (*van)->name);
+  char escaped[4 * VAN_NAME_CAPACITY];
+  text_escape(escaped, sizeof escaped, name, strlen(name));
+  return FAIL(error, PSLITE_BAD_SETTING,
+              "PSLITE_VAN names \"%s\", which is not a van. It takes a list of: %s", escaped,
+              known);
+}
+
+static pslite_status choose(struct vans *vans, const struct settings *settings,
+                            struct error *error) {
+  const struct van_list *list = &settings->vans;
+  bool encrypts = false;
+  for (unsigned i = 0; list->count ? i < list->count : van_table[i] != NULL; i++) {
+    const struct van_ops *ops = list->count ? van_named(list->names[i]) : van_table[i];
+    if (!ops)
+      return refuse_name(list->names[i], error);
+    encrypts |= ops->can_encrypt;
+    if (!settings->encrypt || ops->can_encrypt || ops->same_host_only)
+      vans->choices[vans->count++].ops = ops;
+  }
+  if (settings->encrypt && !encrypts)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "PSLITE_ENCRYPT is on, but no van in PSLITE_VAN can encrypt. "
+                "Add zmq to PSLITE_VAN, or unset it");
+  return PSLITE_OK;
+}
+
+pslite_status vans_create(const struct settings *settings, const struct hosts *hosts,
+                          struct log *log, struct memory *memory, struct vans **created,
+                          struct error *error) {
+  struct vans *vans = calloc(1, sizeof *vans);
+  if (!vans)
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the list of vans");
+  pslite_status status = choose(vans, settings, error);
+  if (status != PSLITE_OK) {
+    free(vans);
+    return status;
+  }
+  bool serves = settings->roles & PSLITE_SERVER;
+  bool works = settings->roles & PSLITE_WORKER;
+  size_t peers = (size_t)serves * settings->worker_count + (size_t)works * settings->server_count;
+  vans->config =
+      (struct van_config){.settings = settings,
+                          .hosts = hosts,
+                          .log = log,
+                          .memory = memory,
+                          .endpoint_count = (unsigned)(serves + works) * settings->threads,
+                          .link_count = peers * settings->threads};
+  pthread_mutex_init(&vans->lock, NULL);
+  *created = vans;
+  return PSLITE_OK;
+}
+
+void vans_destroy(struct vans *vans) {
+  if (!vans)
+    return;
+  for (unsigned i = 0; i < vans->count; i++) {
+    if (vans->choices[i].van)
+      vans->choices[i].ops->close_van(vans->choices[i].van);
+    failure_clear(&vans->choices[i].failure);
+  }
+  pthread_mutex_destroy(&vans->lock);
+  free(vans);
+}
+
+unsigned vans_count(const struct vans *vans) {
+  return vans->count;
+}
+
+const struct van_ops *vans_ops(const struct vans *vans, unsigned index) {
+  return vans->choices[index].ops;
+}
+
+bool vans_are_named(const struct vans *vans) {
+  return vans->config.settings->vans.count > 0;
+}
+
+void vans_leave_descriptors(struct vans *vans, size_t count) {
+  vans->other_descriptors = count;
+}
+
+static pslite_status reserve_descriptors(const struct vans *vans, struct choice *choice,
+                                         struct error *error) {
+  size_t count = vans->config.link_count * choice->ops->descriptors + VAN_DESCRIPTORS +
+                 vans->other_descriptors;
+  const char *purpose = vans->other_descriptors
+                            ? "the links to this node's peers, and the scheduler that runs in it"
+                            : "the links to this node's peers";
+  pslite_status status =
+      choice->has_descriptors ? PSLITE_OK : net_reserve_descriptors(count, purpose, error);
+  choice->has_descriptors = status == PSLITE_OK;
+  return status;
+}
+
+static pslite_status open_van(struct vans *vans, struct choice *choice, const char *first_peer,
+                              struct error *error) {
+  if (choice->van || choice->failure.status != PSLITE_OK)
+    return failure_report(&choice->failure, error);
+  struct van_config config = vans->config;
+  config.first_peer = first_peer;
+  struct van *van = NULL;
+  /* A shortage is reported later, and only if this host has the van. */
+  (void)net_reserve_descriptors(VAN_DESCRIPTORS, "a van", error);
+  pslite_status status = choice->ops->open(&config, &van, error);
+  if (status == PSLITE_OK)
+    choice->van = van;
+  else
+    failure_record(&choice->failure, status, error->text);
+  return status;
+}
+
+pslite_status vans_open_endpoint(struct vans *vans, unsigned index, const char *first_peer,
+                                 const struct van_endpoint_config *config,
+                                 struct van_endpoint **endpoint, struct error *error) {
+  struct choice *choice = &vans->choices[index];
+  pthread_mutex_lock(&vans->lock);
+  pslite_status status = open_van(vans, choice, first_peer, error);
+  if (status == PSLITE_OK)
+    status = reserve_descriptors(vans, choice, error);
+  if (status == PSLITE_OK)
+    status = choice->ops->open_endpoint(choice->van, config, endpoint, error);
+  pthread_mutex_unlock(&vans->lock);
+  return status;
+}

@@ -1,0 +1,260 @@
+/* Opening the device, finding out what it can do, and registering memory with it. */
+#include "van/verbs/device.h"
+
+#include "base/forking.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+int rdma_device_destroy_pair(const struct rdma_device *device, struct ibv_qp *pair) {
+  return device->libraries.verbs.destroy_qp(pair) ? device->libraries.verbs.destroy_qp(pair) : 0;
+}
+
+pslite_status rdma_make_nonblocking(int fd, struct error *error) {
+  int flags = fcntl(fd, F_GETFL);
+  if (flags < 0 || fcntl(fd, F_SETFL, flags | O_NONBLOCK) < 0)
+    return FAIL_ERRNO(error, errno, "can't make an RDMA event channel non-blocking");
+  return PSLITE_OK;
+}
+
+pslite_status rdma_device_open_channel(const struct rdma_device *device,
+                                       struct rdma_event_channel **channel, struct error *error) {
+  *channel = device->libraries.cm.create_event_channel();
+  if (!*channel) {
+    int number = errno;
+    error_set_errno(error, number, "rdma_create_event_channel failed");
+    if (number == ENODEV || number == ENOENT || number == EACCES || number == EPERM)
+      error_set(error,
+                "%s.\n  It needs /dev/infiniband/rdma_cm: run `modprobe rdma_ucm`, and pass that "
+                "device into a container.",
+                error->text);
+    return PSLITE_SYSTEM;
+  }
+  pslite_status status = rdma_make_nonblocking((*channel)->fd, error);
+  if (status != PSLITE_OK) {
+    device->libraries.cm.destroy_event_channel(*channel);
+    *channel = NULL;
+    return status;
+  }
+  forking_note((*channel)->fd);
+  return PSLITE_OK;
+}
+
+void rdma_device_close_channel(const struct rdma_device *device,
+                               struct rdma_event_channel *channel) {
+  forking_forget(channel->fd);
+  device->libraries.cm.destroy_event_channel(channel);
+}
+
+pslite_status rdma_device_refused(const struct rdma_device *device, struct memory *memory,
+                                  const char *call, size_t size, int number, struct error *error) {
+  char where[IBV_SYSFS_NAME_MAX + 64];
+  char text[ERROR_CAPACITY];
+  snprintf(where, sizeof where, "%s on %s", call, device->name);
+  memory_explain_refusal(memory, where, size, number, text, sizeof text);
+  return FAIL(error, PSLITE_SYSTEM, "%s", text);
+}
+
+static int access_for(const struct rdma_device *device, unsigned traits) {
+  int access = traits & REGION_WRITABLE ? IBV_ACCESS_LOCAL_WRITE : 0;
+  if (!(traits & REGION_PRIVATE)) {
+    /* On iWARP the answer to a READ arrives as a remote write. */
+    if (access && device->iwarp)
+      access |= IBV_ACCESS_REMOTE_WRITE;
+    access |= IBV_ACCESS_REMOTE_READ;
+  }
+  return access;
+}
+
+static int pin(void *context, void *address, size_t size, unsigned traits, void **registration) {
+  const struct rdma_device *device = context;
+  int access = access_for(device, traits);
+  errno = EIO;
+  *registration = (device->libraries.verbs.reg_mr)(device->domain, address, size, access);
+  return *registration ? 0 : errno;
+}
+
+/* Work requests then name the bytes by their addresses on the GPU. Those begin a page, as the
+ * offset in the dma-buf does. */
+static int pin_dmabuf(void *context, int fd, void *address, size_t size, void **registration) {
+  const struct rdma_device *device = context;
+  errno = EIO;
+  *registration = device->libraries.verbs.reg_dmabuf_mr(device->domain, 0, size, (uintptr_t)address,
+                                                        fd, access_for(device, REGION_WRITABLE));
+  return *registration ? 0 : errno;
+}
+
+static void unpin(void *context, void *registration) {
+  const struct rdma_device *device = context;
+  device->libraries.verbs.dereg_mr(registration);
+}
+
+static int find_numa_node(const struct rdma_device *device) {
+  char path[IBV_SYSFS_PATH_MAX + 32];
+  snprintf(path, sizeof path, "%s/device/numa_node", device->context->device->ibdev_path);
+  int fd = open(path, O_RDONLY | O_CLOEXEC);
+  if (fd < 0)
+    return -1;
+  char text[16] = "";
+  ssize_t size = read(fd, text, sizeof text - 1);
+  close(fd);
+  return size > 0 ? (int)strtol(text, NULL, 10) : -1;
+}
+
+static struct registrar make_registrar(struct rdma_device *device) {
+  return (struct registrar){.context = device,
+                            .call = device->registration_call,
+                            .max_size = min_size(device->limits.max_mr_size, SSIZE_MAX),
+                            .max_count = (size_t)device->limits.max_mr,
+                            .numa_node = find_numa_node(device),
+                            .pin = pin,
+                            .unpin = unpin,
+                            .pin_dmabuf = device->libraries.verbs.reg_dmabuf_mr ? pin_dmabuf : NULL,
+                            .dmabuf_call = device->dmabuf_call};
+}
+
+static pslite_status open_context(struct rdma_device *device, struct ibv_device **list,
+                                  struct error *error) {
+  const struct verbs_calls *verbs = &device->libraries.verbs;
+  while (*list && strcmp((*list)->name, device->name) != 0)
+    list++;
+  if (!*list)
+    return FAIL(error, PSLITE_SYSTEM, "the RDMA device %s came or went while it was opened",
+                device->name);
+  device->context = verbs->open_device(*list);
+  if (!device->context)
+    return FAIL_ERRNO(error, errno, "ibv_open_device failed on %s", device->name);
+  forking_note(device->context->cmd_fd);
+  device->iwarp = (*list)->transport_type == IBV_TRANSPORT_IWARP;
+  snprintf(device->registration_call, sizeof device->registration_call, "ibv_reg_mr on %s",
+           device->name);
+  snprintf(device->dmabuf_call, sizeof device->dmabuf_call, "ibv_reg_dmabuf_mr on %s",
+           device->name);
+  int number = verbs->query_device(device->context, &device->limits);
+  if (number)
+    return FAIL_ERRNO(error, number, "ibv_query_device failed on %s", device->name);
+  device->domain = verbs->alloc_pd(device->context);
+  if (!device->domain)
+    return FAIL_ERRNO(error, errno, "ibv_alloc_pd failed on %s", device->name);
+  return rdma_make_nonblocking(device->context->async_fd, error);
+}
+
+static pslite_status open_chosen(struct rdma_device *device, const struct van_config *config,
+                                 struct error *error) {
+  const struct verbs_calls *verbs = &device->libraries.verbs;
+  struct ibv_device **list = verbs->get_device_list(NULL);
+  if (!list && errno != ENOSYS)
+    return FAIL_ERRNO(error, errno, "ibv_get_device_list failed");
+  pslite_status status = PSLITE_OK;
+  if (!list || !list[0])
+    status = FAIL(error, PSLITE_UNAVAILABLE,
+                  "this host has no RDMA device.\n  If it should, check `rdma link`, install "
+                  "ibverbs-providers, and pass /dev/infiniband into a container.");
+  /* Where the kernel copies pinned pages on fork this only splits mappings. It fails once the
+   * application has registered memory, and then the choice was the application's. */
+  if (status == PSLITE_OK && (!verbs->is_fork_initialized || !verbs->is_fork_initialized()))
+    verbs->fork_init();
+  if (status == PSLITE_OK)
+    status = rdma_interfaces_find(device, config, list, error);
+  if (status == PSLITE_OK)
+    status = open_context(device, list, error);
+  if (list)
+    verbs->free_device_list(list);
+  return status;
+}
+
+static pslite_status unsupported(const struct rdma_device *device, const char *feature,
+                                 struct error *error) {
+  return FAIL(error, PSLITE_SYSTEM,
+              "the RDMA device %s has no %s, which pslite needs.\n  Choose another with "
+              "PSLITE_RDMA_DEVICE, or another van with PSLITE_VAN.",
+              device->name, feature);
+}
+
+static pslite_status probe_pinning(struct rdma_device *device, struct memory *memory,
+                                   struct error *error) {
+  size_t size = (size_t)sysconf(_SC_PAGESIZE);
+  void *page = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (page == MAP_FAILED)
+    return FAIL_ERRNO(error, errno, "can't map a page to try RDMA with");
+  void *registration = NULL;
+  int number = pin(device, page, size, REGION_WRITABLE | REGION_PRIVATE, &registration);
+  if (!number)
+    unpin(device, registration);
+  munmap(page, size);
+  return number ? rdma_device_refused(device, memory, "ibv_reg_mr", size, number, error)
+                : PSLITE_OK;
+}
+
+/* No query tells how much a device can send inline, nor whether it has reliable connections. */
+static pslite_status probe_queue_pair(struct rdma_device *device, struct memory *memory,
+                                      struct error *error) {
+  static const uint32_t inline_sizes[] = {MAX_INLINE, 96, 48, 0};
+  const struct verbs_calls *verbs = &device->libraries.verbs;
+  struct ibv_cq *queue = verbs->create_cq(device->context, 2, NULL, NULL, 0);
+  if (!queue)
+    return rdma_device_refused(device, memory, "ibv_create_cq", 4 * KIB, errno, error);
+  struct ibv_qp *pair = NULL;
+  int number = 0;
+  for (size_t i = 0; !pair && i < COUNT_OF(inline_sizes); i++) {
+    device->max_inline = inline_sizes[i];
+    struct ibv_qp_init_attr attributes = {.send_cq = queue,
+                                          .recv_cq = queue,
+                                          .cap = {.max_send_wr = 1,
+                                                  .max_recv_wr = 1,
+                                                  .max_send_sge = 1,
+                                                  .max_recv_sge = 1,
+                                                  .max_inline_data = device->max_inline},
+                                          .qp_type = IBV_QPT_RC};
+    pair = verbs->create_qp(device->domain, &attributes);
+    number = errno;
+  }
+  pslite_status status = PSLITE_OK;
+  if (pair)
+    (void)rdma_device_destroy_pair(device, pair);
+  else if (number == EOPNOTSUPP || number == ENOSYS || number == EINVAL)
+    status = unsupported(device, "reliable connections (ibv_create_qp refuses type RC)", error);
+  else
+    status = rdma_device_refused(device, memory, "ibv_create_qp", 4 * KIB, number, error);
+  verbs->destroy_cq(queue);
+  return status;
+}
+
+pslite_status rdma_device_open(struct rdma_device *device, const struct van_config *config,
+                               struct error *error) {
+  pslite_status status = rdma_libraries_load(&device->libraries, error);
+  if (status == PSLITE_OK)
+    status = open_chosen(device, config, error);
+  if (status != PSLITE_OK)
+    return status;
+  if (device->limits.max_srq < 1 || device->limits.max_srq_wr < 1)
+    return unsupported(device, "shared receive queues", error);
+  if (device->limits.max_qp_rd_atom < 1 || device->limits.max_qp_init_rd_atom < 1)
+    return unsupported(device, "RDMA READ", error);
+  /* Attaching raises the limit, which the probes need. */
+  struct registrar registrar = make_registrar(device);
+  memory_attach(config->memory, &registrar);
+  status = probe_pinning(device, config->memory, error);
+  if (status == PSLITE_OK)
+    status = probe_queue_pair(device, config->memory, error);
+  if (status != PSLITE_OK)
+    memory_detach(config->memory);
+  return status;
+}
+
+void rdma_device_close(struct rdma_device *device) {
+  if (device->domain)
+    device->libraries.verbs.dealloc_pd(device->domain);
+  if (device->context) {
+    forking_forget(device->context->cmd_fd);
+    device->libraries.verbs.close_device(device->context);
+  }
+  rdma_libraries_unload(&device->libraries);
+}

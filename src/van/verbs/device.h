@@ -1,0 +1,81 @@
+/* The one RDMA device that a node uses: choosing it, opening it, and registering memory with it.
+ * Read-only once open, so any thread may use it. */
+#ifndef PSLITE_VAN_VERBS_DEVICE_H
+#define PSLITE_VAN_VERBS_DEVICE_H
+
+#include "base/error.h"
+#include "van/van.h"
+#include "van/verbs/library.h"
+
+#include <netinet/in.h>
+
+#define MAX_INTERFACES 4 /* as many addresses as always fit in VAN_ADDRESS_CAPACITY */
+#define MAX_INLINE 216   /* keeps a work request within 256 bytes on mlx5 */
+
+union ip_address {
+  struct sockaddr any;
+  struct sockaddr_in v4;
+  struct sockaddr_in6 v6;
+};
+
+/* An IP address that belongs to an active port. */
+struct rdma_interface {
+  union ip_address address; /* with port 0 */
+  union ip_address mask;
+  char device[IBV_SYSFS_NAME_MAX];
+  uint8_t port;
+  uint32_t max_message;
+};
+
+struct rdma_device {
+  struct rdma_libraries libraries;
+  /* Ours alone, not librdmacm's, which the whole process shares: so are its asynchronous events. */
+  struct ibv_context *context;
+  struct ibv_pd *domain;
+  struct ibv_device_attr limits;
+  const char *name;
+  char registration_call[IBV_SYSFS_NAME_MAX + 16];
+  char dmabuf_call[IBV_SYSFS_NAME_MAX + 32];
+  bool iwarp;
+  uint32_t max_message; /* the least among the ports of `interfaces` */
+  uint32_t max_inline;
+  struct rdma_interface interfaces[MAX_INTERFACES]; /* the preferred one first */
+  unsigned interface_count;
+};
+
+/* Fills a zeroed struct, and proves that the device can pin a page and make a reliable connection's
+ * queues. On success it is attached to the node's memory, where a region's `registration` is then a
+ * struct ibv_mr; detach before closing. Close after a failure too. */
+pslite_status rdma_device_open(struct rdma_device *device, const struct van_config *config,
+                               struct error *error);
+void rdma_device_close(struct rdma_device *device);
+
+/* Sets the message for a `call` that failed with `number` and would have pinned about `size` bytes.
+ * Yields PSLITE_SYSTEM. */
+pslite_status rdma_device_refused(const struct rdma_device *device, struct memory *memory,
+                                  const char *call, size_t size, int number, struct error *error);
+
+/* Makes a non-blocking channel for connection events. */
+pslite_status rdma_device_open_channel(const struct rdma_device *device,
+                                       struct rdma_event_channel **channel, struct error *error);
+void rdma_device_close_channel(const struct rdma_device *device,
+                               struct rdma_event_channel *channel);
+
+/* Tries twice, since a pair that stays keeps its queues and the domain too. Returns 0 or an errno.
+ */
+int rdma_device_destroy_pair(const struct rdma_device *device, struct ibv_qp *pair);
+
+pslite_status rdma_make_nonblocking(int fd, struct error *error);
+
+/* ---- interface.c ---- */
+
+/* Chooses a device among `list` (which ends with NULL), and fills `interfaces`. */
+pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config,
+                                   struct ibv_device **list, struct error *error);
+
+/* Chooses the two ends of a link to the listener whose address text is `peer`. */
+pslite_status rdma_interfaces_route(const struct rdma_device *device, const char *peer,
+                                    union ip_address *from, union ip_address *to,
+                                    struct error *error);
+
+#endif

@@ -1,0 +1,45 @@
+/* How much a device really lets this process register. */
+#include "van/verbs/describe.h"
+
+#include "van/verbs/device.h"
+
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define BUFFER_SIZE (8 * MIB)
+#define MAX_REGIONS 256
+
+/* The kernel charges each registration of the same pages anew, so one small buffer serves. */
+static size_t register_all(const struct rdma_device *device, void *buffer, size_t most) {
+  const struct verbs_calls *verbs = &device->libraries.verbs;
+  struct ibv_mr *regions[MAX_REGIONS];
+  size_t count = 0, total = 0, page = (size_t)sysconf(_SC_PAGESIZE);
+  for (size_t size = BUFFER_SIZE; size >= page && total < most && count < MAX_REGIONS;) {
+    regions[count] = (verbs->reg_mr)(device->domain, buffer, size, IBV_ACCESS_LOCAL_WRITE);
+    if (regions[count]) {
+      count++;
+      total += size;
+    } else {
+      size /= 2;
+    }
+  }
+  while (count > 0)
+    verbs->dereg_mr(regions[--count]);
+  return total;
+}
+
+void rdma_survey_device(const struct van_config *config, size_t most, struct rdma_survey *survey) {
+  void *buffer =
+      mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (buffer == MAP_FAILED)
+    return;
+  struct rdma_device device = {0};
+  if (rdma_device_open(&device, config, &thread_error) == PSLITE_OK) {
+    snprintf(survey->device, sizeof survey->device, "%s", device.name);
+    survey->registered = register_all(&device, buffer, most);
+    memory_detach(config->memory);
+  }
+  rdma_device_close(&device);
+  munmap(buffer, BUFFER_SIZE);
+}

@@ -1,0 +1,89 @@
+/* The RDMA van of one node: its device, its budget and its table of operations. */
+#include "van/verbs/rdma.h"
+
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+extern const struct van_ops rdma_van;
+
+void rdma_van_account(struct rdma_van *van, int endpoints, int links) {
+  pthread_mutex_lock(&van->lock);
+  van->endpoint_count += (size_t)endpoints;
+  van->link_count += (size_t)links;
+  if (van->budget.endpoint_share != SIZE_MAX) {
+    const struct rdma_needs *needs = &van->needs;
+    size_t links_due = needs->link_count - min_size(van->link_count, needs->link_count);
+    size_t endpoints_due =
+        needs->endpoint_count - min_size(van->endpoint_count, needs->endpoint_count);
+    memory_set_aside(van->memory, links_due * van->budget.link_charge +
+                                      endpoints_due * van->budget.endpoint_share);
+  }
+  pthread_mutex_unlock(&van->lock);
+}
+
+static struct rdma_needs find_needs(const struct rdma_van *van, const struct van_config *config) {
+  const struct ibv_device_attr *limits = &van->device.limits;
+  return (struct rdma_needs){.room = memory_pin_room(config->memory),
+                             .pool_size = config->settings->pool_size,
+                             .window = settings_window(config->settings),
+                             .endpoint_count = max_size(config->endpoint_count, 1),
+                             .link_count = config->link_count,
+                             .page_size = (size_t)sysconf(_SC_PAGESIZE),
+                             .max_region = limits->max_mr_size,
+                             .max_work = (size_t)limits->max_qp_wr,
+                             .max_receives = (size_t)limits->max_srq_wr,
+                             .max_completions = (size_t)limits->max_cqe};
+}
+
+static pslite_status open_van(const struct van_config *config, struct van **opened,
+                              struct error *error) {
+  struct rdma_van *van = calloc(1, sizeof *van);
+  if (!van)
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the RDMA van");
+  pslite_status status = rdma_device_open(&van->device, config, error);
+  if (status != PSLITE_OK) {
+    rdma_device_close(&van->device);
+    free(van);
+    return status;
+  }
+  van->base.ops = &rdma_van;
+  van->settings = config->settings;
+  van->log = config->log;
+  van->memory = config->memory;
+  van->needs = find_needs(van, config);
+  van->budget = rdma_plan_budget(&van->needs);
+  pthread_mutex_init(&van->lock, NULL);
+  rdma_van_account(van, 0, 0);
+  memory_pin_existing(van->memory);
+  log_write(van->log, PSLITE_LOG_INFO, "RDMA uses %s port %u", van->device.name,
+            van->device.interfaces[0].port);
+  *opened = &van->base;
+  return PSLITE_OK;
+}
+
+static void close_van(struct van *base) {
+  struct rdma_van *van = CONTAINER_OF(base, struct rdma_van, base);
+  memory_set_aside(van->memory, 0);
+  memory_detach(van->memory);
+  rdma_device_close(&van->device);
+  pthread_mutex_destroy(&van->lock);
+  free(van);
+}
+
+const struct van_ops rdma_van = {.name = "rdma",
+                                 .reach = REGION_PINNED,
+                                 .accepts_in_poll = true,
+                                 .open = open_van,
+                                 .open_endpoint = rdma_endpoint_open,
+                                 .close_endpoint = rdma_endpoint_close,
+                                 .close_van = close_van,
+                                 .connect = rdma_connection_start,
+                                 .reserve = rdma_outbox_reserve,
+                                 .send = rdma_outbox_send,
+                                 .flush = rdma_outbox_flush,
+                                 .poll = rdma_progress_poll,
+                                 .arm = rdma_progress_arm,
+                                 .stop = rdma_link_stop,
+                                 .close = rdma_link_close};

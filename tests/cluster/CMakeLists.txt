@@ -1,0 +1,2 @@
+pslite_unit_test(cluster)
+pslite_unit_test(shard_map)

@@ -1,0 +1,102 @@
+#include "base/fixture.h"
+#include "base/text.h"
+#include "cluster/cluster.h"
+
+static struct cluster *cluster;
+static char heard[256];
+static struct error error;
+
+static void hear(void *context, const struct member *member, enum member_change change) {
+  (void)context;
+  static const char *const names[] = {"lost", "departed", "replaced", "finished"};
+  text_append(heard, sizeof heard, "%s %d %s;", role_name(member->role), member->rank,
+              names[change]);
+}
+
+static void set_member(unsigned role, int rank, uint32_t incarnation, uint64_t epoch,
+                       const char *addresses) {
+  struct member_news news = {role, rank, incarnation, epoch, 1, "192.0.2.7", "far", addresses};
+  assert_int_equal(cluster_set_member(cluster, &news, &error), PSLITE_OK);
+}
+
+static int set_up(void **state) {
+  (void)state;
+  static const struct settings settings = {.server_count = 2, .worker_count = 2};
+  static const struct hosts hosts;
+  heard[0] = '\0';
+  if (cluster_create(&settings, &hosts, (struct cluster_observer){hear, NULL}, &cluster, &error))
+    return -1;
+  for (int rank = 0; rank < 2; rank++) {
+    set_member(PSLITE_SERVER, rank, 0, 0, "2\ntcp 0 10.0.0.1:70\ntcp 1 10.0.0.1:71\nnew 0 x\n");
+    set_member(PSLITE_WORKER, rank, 0, 0, "");
+  }
+  return 0;
+}
+
+static int tear_down(void **state) {
+  (void)state;
+  cluster_destroy(cluster);
+  return 0;
+}
+
+static void a_loss_is_news_once_and_keeps_its_first_message(void **state) {
+  (void)state;
+  assert_int_equal(cluster_check(cluster, PSLITE_SERVER, &error), PSLITE_OK);
+  assert_true(cluster_set_gone(cluster, PSLITE_SERVER, 1, 0, MEMBER_LOST, "first"));
+  assert_false(cluster_set_gone(cluster, PSLITE_SERVER, 1, 0, MEMBER_LOST, "second"));
+  assert_string_equal(heard, "server 1 lost;");
+  assert_int_equal(cluster_check(cluster, PSLITE_WORKER, &error), PSLITE_OK);
+  assert_int_equal(cluster_check(cluster, PSLITE_SERVER, &error), PSLITE_PEER_LOST);
+  assert_string_equal(error.text, "first");
+}
+
+static void a_departure_is_no_failure(void **state) {
+  (void)state;
+  cluster_set_gone(cluster, PSLITE_WORKER, 0, 0, MEMBER_DEPARTED, "it left");
+  assert_true(cluster_is_gone(cluster, PSLITE_WORKER, 0, 0));
+  assert_int_equal(cluster_check(cluster, PSLITE_WORKER, &error), PSLITE_OK);
+}
+
+static void a_replacement_begins_an_epoch_and_outdates_news_of_its_predecessor(void **state) {
+  (void)state;
+  cluster_set_finished(cluster, 1, 0);
+  set_member(PSLITE_WORKER, 1, 1, 5, "");
+  set_member(PSLITE_WORKER, 1, 0, 0, "");
+  assert_false(cluster_set_gone(cluster, PSLITE_WORKER, 1, 0, MEMBER_LOST, "late"));
+  assert_string_equal(heard, "worker 1 finished;worker 1 replaced;");
+  assert_int_equal(cluster_epoch(cluster), 5);
+  struct member member = cluster_member(cluster, PSLITE_WORKER, 1);
+  assert_true(member.incarnation == 1 && member.state == MEMBER_ALIVE && !member.has_finished);
+  assert_true(cluster_is_gone(cluster, PSLITE_WORKER, 1, 0));
+  assert_false(cluster_is_gone(cluster, PSLITE_WORKER, 1, 1));
+}
+
+static void news_from_a_link_may_come_before_the_schedulers(void **state) {
+  (void)state;
+  cluster_set_gone(cluster, PSLITE_WORKER, 0, 1, MEMBER_LOST, "the replacement is lost");
+  cluster_set_finished(cluster, 1, 1);
+  set_member(PSLITE_WORKER, 0, 1, 1, "");
+  set_member(PSLITE_WORKER, 1, 1, 2, "");
+  assert_int_equal(cluster_member(cluster, PSLITE_WORKER, 0).state, MEMBER_LOST);
+  assert_string_equal(heard, "worker 0 lost;worker 1 replaced;worker 1 finished;");
+}
+
+static void a_server_is_found_at_the_host_by_which_this_node_knows_it(void **state) {
+  (void)state;
+  struct van_address address;
+  assert_int_equal(cluster_lane_count(cluster, 0), 2);
+  assert_true(cluster_find_address(cluster, 0, van_named("tcp"), 1, &address));
+  assert_string_equal(address.text, "192.0.2.7:71");
+  assert_false(cluster_find_address(cluster, 0, van_named("zmq"), 0, &address));
+}
+
+#define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
+
+int main(void) {
+  const struct CMUnitTest tests[] = {
+      TEST(a_loss_is_news_once_and_keeps_its_first_message), TEST(a_departure_is_no_failure),
+      TEST(a_replacement_begins_an_epoch_and_outdates_news_of_its_predecessor),
+      TEST(news_from_a_link_may_come_before_the_schedulers),
+      TEST(a_server_is_found_at_the_host_by_which_this_node_knows_it)};
+  return cmocka_run_group_tests(tests, NULL, NULL);
+}

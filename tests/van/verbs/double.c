@@ -1,0 +1,315 @@
+/* The wrapped calls. */
+#include "van/verbs/double.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+
+struct double_options double_options;
+struct rdma_libraries real;
+
+static atomic_uint counts[CALL_COUNT];
+static atomic_int live_objects;
+static atomic_uint access_granted;
+static struct ibv_qp_attr pair_attributes[IBV_QPS_UNKNOWN];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `real` and `pair_attributes` */
+
+const char *double_call_name(enum call call) {
+#define VERBS_NAME(name) "ibv_" #name,
+#define CM_NAME(name) "rdma_" #name,
+  static const char *const names[] = {
+      "nothing", VERBS_EXPORTED_CALLS(VERBS_NAME) VERBS_INLINE_CALLS(VERBS_NAME) CM_CALLS(CM_NAME)};
+  return names[call];
+}
+
+unsigned double_count(enum call call) {
+  return counts[call];
+}
+
+int double_live_objects(void) {
+  return live_objects;
+}
+
+unsigned double_access_granted(void) {
+  return access_granted;
+}
+
+struct ibv_qp_attr double_pair_attributes(enum ibv_qp_state state) {
+  return pair_attributes[state];
+}
+
+/* Counts a call, and sets errno if it is to fail. */
+static bool fails(enum call call) {
+  unsigned number = ++counts[call];
+  bool due = number == double_options.occurrence ||
+             (number > double_options.occurrence && double_options.lasting);
+  if (call != double_options.failing || !due)
+    return false;
+  errno = ENOMEM;
+  return true;
+}
+
+static void *made(void *object) {
+  live_objects += object != NULL;
+  return object;
+}
+
+static int taken(int result) {
+  live_objects += result == 0;
+  return result;
+}
+
+static int freed(enum call call, int result, int failure) {
+  live_objects -= result == 0;
+  return fails(call) ? failure : result;
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and parameter lists
+#define WRAP(name, type, failure, parameters, call)                                                \
+  static type wrap_##name parameters {                                                             \
+    return fails(CALL_##name) ? failure : call;                                                    \
+  }
+#define WRAP_FREE(name, table_call, type, failure)                                                 \
+  static int wrap_##name(type *object) {                                                           \
+    charge_refund(object);                                                                         \
+    return freed(CALL_##name, real.table_call(object), failure);                                   \
+  }
+#define WRAP_VOID_FREE(name, table_call, type)                                                     \
+  static void wrap_##name(type *object) {                                                          \
+    live_objects--;                                                                                \
+    real.table_call(object);                                                                       \
+  }
+// NOLINTEND(bugprone-macro-parentheses)
+
+WRAP(ibv_fork_init, int, ENOMEM, (void), real.verbs.fork_init())
+WRAP(ibv_open_device, struct ibv_context *, NULL, (struct ibv_device * device),
+     made(real.verbs.open_device(device)))
+WRAP(ibv_alloc_pd, struct ibv_pd *, NULL, (struct ibv_context * context),
+     made(real.verbs.alloc_pd(context)))
+WRAP(ibv_create_comp_channel, struct ibv_comp_channel *, NULL, (struct ibv_context * context),
+     made(real.verbs.create_comp_channel(context)))
+WRAP(ibv_get_async_event, int, -1, (struct ibv_context * context, struct ibv_async_event *event),
+     taken(real.verbs.get_async_event(context, event)))
+WRAP(ibv_get_cq_event, int, -1,
+     (struct ibv_comp_channel * channel, struct ibv_cq **queue, void **context),
+     taken(real.verbs.get_cq_event(channel, queue, context)))
+WRAP(ibv_post_srq_recv, int, ENOMEM,
+     (struct ibv_srq * queue, struct ibv_recv_wr *chain, struct ibv_recv_wr **refused),
+     real.verbs.post_srq_recv(queue, chain, refused))
+WRAP(ibv_poll_cq, int, -1, (struct ibv_cq * queue, int count, struct ibv_wc *completions),
+     real.verbs.poll_cq(queue, count, completions))
+WRAP(ibv_req_notify_cq, int, ENOMEM, (struct ibv_cq * queue, int solicited),
+     real.verbs.req_notify_cq(queue, solicited))
+
+WRAP(rdma_create_event_channel, struct rdma_event_channel *, NULL, (void),
+     made(real.cm.create_event_channel()))
+WRAP(rdma_create_id, int, -1,
+     (struct rdma_event_channel * channel, struct rdma_cm_id **id, void *context,
+      enum rdma_port_space space),
+     taken(real.cm.create_id(channel, id, context, space)))
+WRAP(rdma_set_option, int, -1,
+     (struct rdma_cm_id * id, int level, int name, void *value, size_t size),
+     real.cm.set_option(id, level, name, value, size))
+WRAP(rdma_bind_addr, int, -1, (struct rdma_cm_id * id, struct sockaddr *address),
+     double_options.has_no_addresses ? (errno = ENODEV, -1) : real.cm.bind_addr(id, address))
+WRAP(rdma_listen, int, -1, (struct rdma_cm_id * id, int backlog), real.cm.listen(id, backlog))
+WRAP(rdma_resolve_addr, int, -1,
+     (struct rdma_cm_id * id, struct sockaddr *from, struct sockaddr *to, int timeout),
+     real.cm.resolve_addr(id, from, to, timeout))
+WRAP(rdma_resolve_route, int, -1, (struct rdma_cm_id * id, int timeout),
+     real.cm.resolve_route(id, timeout))
+WRAP(rdma_init_qp_attr, int, -1,
+     (struct rdma_cm_id * id, struct ibv_qp_attr *attributes, int *mask),
+     real.cm.init_qp_attr(id, attributes, mask))
+WRAP(rdma_establish, int, -1, (struct rdma_cm_id * id), real.cm.establish(id))
+WRAP(rdma_accept, int, -1, (struct rdma_cm_id * id, struct rdma_conn_param *offer),
+     real.cm.accept(id, offer))
+WRAP(rdma_reject, int, -1, (struct rdma_cm_id * id, const void *data, uint8_t size),
+     real.cm.reject(id, data, size))
+WRAP(rdma_disconnect, int, -1, (struct rdma_cm_id * id), real.cm.disconnect(id))
+
+WRAP_FREE(ibv_close_device, verbs.close_device, struct ibv_context, -1)
+WRAP_FREE(ibv_dealloc_pd, verbs.dealloc_pd, struct ibv_pd, ENOMEM)
+WRAP_FREE(ibv_dereg_mr, verbs.dereg_mr, struct ibv_mr, ENOMEM)
+WRAP_FREE(ibv_destroy_comp_channel, verbs.destroy_comp_channel, struct ibv_comp_channel, ENOMEM)
+WRAP_FREE(ibv_destroy_cq, verbs.destroy_cq, struct ibv_cq, ENOMEM)
+WRAP_FREE(ibv_destroy_srq, verbs.destroy_srq, struct ibv_srq, ENOMEM)
+WRAP_FREE(rdma_destroy_id, cm.destroy_id, struct rdma_cm_id, -1)
+WRAP_FREE(rdma_ack_cm_event, cm.ack_cm_event, struct rdma_cm_event, -1)
+WRAP_VOID_FREE(ibv_free_device_list, verbs.free_device_list, struct ibv_device *)
+WRAP_VOID_FREE(ibv_ack_async_event, verbs.ack_async_event, struct ibv_async_event)
+WRAP_VOID_FREE(rdma_destroy_event_channel, cm.destroy_event_channel, struct rdma_event_channel)
+
+static void wrap_ibv_ack_cq_events(struct ibv_cq *queue, unsigned count) {
+  live_objects -= (int)count;
+  real.verbs.ack_cq_events(queue, count);
+}
+
+static const char *wrap_ibv_wc_status_str(enum ibv_wc_status status) {
+  return real.verbs.wc_status_str(status);
+}
+
+static const char *wrap_ibv_event_type_str(enum ibv_event_type type) {
+  return real.verbs.event_type_str(type);
+}
+
+static struct ibv_device **wrap_ibv_get_device_list(int *count) {
+  if (fails(CALL_ibv_get_device_list))
+    return NULL;
+  errno = ENOSYS;
+  return double_options.has_no_devices ? NULL : made((void *)real.verbs.get_device_list(count));
+}
+
+static int wrap_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits) {
+  if (fails(CALL_ibv_query_device))
+    return ENOMEM;
+  int error = real.verbs.query_device(context, limits);
+  if (double_options.max_region)
+    limits->max_mr_size = double_options.max_region;
+  if (double_options.max_completions)
+    limits->max_cqe = double_options.max_completions;
+  return error;
+}
+
+static int wrap_ibv_query_port(struct ibv_context *context, uint8_t port,
+                               struct _compat_ibv_port_attr *answer) {
+  if (fails(CALL_ibv_query_port))
+    return ENOMEM;
+  int error = (real.verbs.query_port)(context, port, answer);
+  struct ibv_port_attr *attributes = (void *)answer;
+  if (double_options.has_port_down)
+    attributes->state = IBV_PORT_DOWN;
+  if (double_options.max_message)
+    attributes->max_msg_sz = double_options.max_message;
+  return error;
+}
+
+static struct ibv_mr *wrap_ibv_reg_mr(struct ibv_pd *domain, void *address, size_t size,
+                                      int access) {
+  if (fails(CALL_ibv_reg_mr))
+    return NULL;
+  access_granted |= (unsigned)access;
+  errno = EINVAL;
+  if (size == 0 || (double_options.max_region && size > double_options.max_region))
+    return NULL;
+  return made((real.verbs.reg_mr)(domain, address, size, access));
+}
+
+static bool pay(struct ibv_context *context, size_t size, struct charge **charge) {
+  *charge = double_options.charges_queues ? charge_take(context, size) : NULL;
+  return *charge || !double_options.charges_queues;
+}
+
+static void *made_queue(struct charge *charge, void *queue) {
+  charge_assign(charge, queue);
+  return made(queue);
+}
+
+static struct ibv_cq *wrap_ibv_create_cq(struct ibv_context *context, int entries, void *owner,
+                                         struct ibv_comp_channel *channel, int vector) {
+  struct charge *charge = NULL;
+  if (fails(CALL_ibv_create_cq) || !pay(context, charge_for_completions(entries), &charge))
+    return NULL;
+  return made_queue(charge, real.verbs.create_cq(context, entries, owner, channel, vector));
+}
+
+static int wrap_ibv_resize_cq(struct ibv_cq *queue, int entries) {
+  struct charge *charge = NULL;
+  if (fails(CALL_ibv_resize_cq) || !pay(queue->context, charge_for_completions(entries), &charge))
+    return ENOMEM;
+  charge_refund(queue);
+  charge_assign(charge, queue);
+  return real.verbs.resize_cq(queue, entries);
+}
+
+static struct ibv_srq *wrap_ibv_create_srq(struct ibv_pd *domain,
+                                           struct ibv_srq_init_attr *attributes) {
+  struct charge *charge = NULL;
+  if (fails(CALL_ibv_create_srq) ||
+      !pay(domain->context, charge_for_receives(&attributes->attr), &charge))
+    return NULL;
+  return made_queue(charge, real.verbs.create_srq(domain, attributes));
+}
+
+static struct ibv_qp *wrap_ibv_create_qp(struct ibv_pd *domain,
+                                         struct ibv_qp_init_attr *attributes) {
+  if (double_options.has_no_connections ||
+      (double_options.has_no_inline && attributes->cap.max_inline_data)) {
+    errno = double_options.has_no_connections ? EOPNOTSUPP : EINVAL;
+    return NULL;
+  }
+  struct charge *charge = NULL;
+  if (fails(CALL_ibv_create_qp) || !pay(domain->context, charge_for_pair(attributes), &charge))
+    return NULL;
+  return made_queue(charge, real.verbs.create_qp(domain, attributes));
+}
+
+static int wrap_ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *attributes, int mask) {
+  if (fails(CALL_ibv_modify_qp))
+    return ENOMEM;
+  pthread_mutex_lock(&lock);
+  if (mask & IBV_QP_STATE)
+    pair_attributes[attributes->qp_state] = *attributes;
+  pthread_mutex_unlock(&lock);
+  return real.verbs.modify_qp(pair, attributes, mask);
+}
+
+static int wrap_ibv_destroy_qp(struct ibv_qp *pair) {
+  if (fails(CALL_ibv_destroy_qp) && counts[CALL_ibv_destroy_qp] == double_options.occurrence)
+    return ENOMEM;
+  charge_refund(pair);
+  live_objects--;
+  return real.verbs.destroy_qp(pair);
+}
+
+static int wrap_ibv_post_send(struct ibv_qp *pair, struct ibv_send_wr *chain,
+                              struct ibv_send_wr **refused) {
+  if (fails(CALL_ibv_post_send))
+    return ENOMEM;
+  for (const struct ibv_send_wr *request = chain; request; request = request->next)
+    if ((double_options.max_message && request->sg_list->length > double_options.max_message) ||
+        (double_options.has_no_inline && (request->send_flags & IBV_SEND_INLINE)))
+      return EINVAL;
+  return real.verbs.post_send(pair, chain, refused);
+}
+
+static int wrap_rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *offer) {
+  if (fails(CALL_rdma_connect))
+    return -1;
+  struct rdma_conn_param changed = *offer;
+  if (double_options.greeting) {
+    changed.private_data = double_options.greeting;
+    changed.private_data_len = double_options.greeting_size;
+  }
+  return real.cm.connect(id, &changed);
+}
+
+/* A request comes with a new id. */
+static int wrap_rdma_get_cm_event(struct rdma_event_channel *channel,
+                                  struct rdma_cm_event **event) {
+  if (fails(CALL_rdma_get_cm_event) || taken(real.cm.get_cm_event(channel, event)) != 0)
+    return -1;
+  live_objects += (*event)->event == RDMA_CM_EVENT_CONNECT_REQUEST;
+  return 0;
+}
+
+// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
+pslite_status __real_rdma_libraries_load(struct rdma_libraries *libraries);
+pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries);
+
+/* Going through the van's own lists, it can't compile if a call is left unwrapped. */
+pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries) {
+  pslite_status status = __real_rdma_libraries_load(libraries);
+  if (status != PSLITE_OK)
+    return status;
+  pthread_mutex_lock(&lock);
+  if (!real.cm_handle)
+    real = *libraries;
+  pthread_mutex_unlock(&lock);
+#define REPLACE_VERBS(name) libraries->verbs.name = wrap_ibv_##name;
+#define REPLACE_CM(name) libraries->cm.name = wrap_rdma_##name;
+  VERBS_EXPORTED_CALLS(REPLACE_VERBS)
+  VERBS_INLINE_CALLS(REPLACE_VERBS)
+  CM_CALLS(REPLACE_CM)
+  return PSLITE_OK;
+}
+// NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming)

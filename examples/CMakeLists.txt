@@ -1,3 +1,6 @@
+add_executable(summing summing.c)
+target_link_libraries(summing PRIVATE pslite)
+
 add_executable(first first.c)
 target_link_libraries(first PRIVATE pslite)
 

@@ -46,6 +46,14 @@ def test_the_readme_links_every_page():
     assert set(PAGES) - {file for file, _ in links(README)} == set()
 
 
-def test_the_readme_shows_the_first_example():
-    programs = [text for language, text in FENCED.findall(README.read_text()) if language == "c"]
-    assert programs == [(ROOT / "examples/first.c").read_text()]
+def c_blocks(page):
+    return [text for language, text in FENCED.findall(page.read_text()) if language == "c"]
+
+
+def test_the_readme_shows_the_summing_example():
+    assert c_blocks(README) == [(ROOT / "examples/summing.c").read_text()]
+
+
+def test_the_tutorial_shows_the_whole_first_example():
+    shown = "\n".join(c_blocks(ROOT / "docs/first-job.md"))
+    assert shown == (ROOT / "examples/first.c").read_text()

@@ -62,7 +62,7 @@ def expand_statuses(entries: list[Entry]) -> list[Entry]:
             rows = re.findall(r'X\((\w+), (\d+), "(.*)"\)', entry.code)
             lines = "".join(f"  {f'PSLITE_{n} = {v},':<25} /* {text} */\n" for n, v, text in rows)
             code = f"typedef enum pslite_status {{\n{lines}}} pslite_status;"
-            kept.append(Entry(f"PSLITE_STATUS_LIST(X) gives each as {entry.comment}", code))
+            kept.append(Entry(f"PSLITE_STATUS_LIST(X) lists each status as {entry.comment}", code))
         elif "PSLITE_STATUS_LIST" not in entry.code:
             kept.append(entry)
     return kept
@@ -117,8 +117,8 @@ def page() -> str:
         "<!-- Written by scripts/reference.py. Edit the headers' comments, then run it. -->",
         "# C reference",
         prose(read(HEADERS / "pslite.h")[0], anchors),
-        "`#include <pslite/pslite.h>` gives all of it. [embedding.md](embedding.md) explains "
-        "ownership,\nthreads and errors.",
+        "`#include <pslite/pslite.h>` includes every header below. [Concepts](concepts.md) defines "
+        "the terms,\nand [Embedding](embedding.md) explains ownership, threads and errors.",
     ]
     index = ["| header | functions |", "|---|---|"]
     body = []

@@ -1,5 +1,6 @@
-/* For a library on top of pslite: gives an operation that is made of many requests an ordinary
- * ticket, which its users wait for, cancel and release as any other. */
+/* These functions are for a library that is built on pslite. They give an ordinary ticket to an
+ * operation that consists of many requests. The library's users can wait for, cancel and release
+ * that ticket like any other. */
 #ifndef PSLITE_COMPOSE_H
 #define PSLITE_COMPOSE_H
 
@@ -11,34 +12,39 @@ extern "C" {
 #endif
 
 enum {
-  /* A flag of pslite_worker_options, for requests whose parts wait for each other on the servers.
-   * When a part ends without its handler's answer, the other parts are cancelled. */
+  /* A flag for pslite_worker_options. A request has one part for each server that it reaches. With
+   * this flag, the library cancels the other parts when one part ends without an answer from its
+   * handler. Use it for requests whose parts wait for each other on the servers. */
   PSLITE_FAIL_TOGETHER = 32
 };
 
 typedef struct pslite_ticket_options {
   size_t struct_size;
-  uint32_t flags; /* PSLITE_CALLBACK_THREAD */
-  /* All are optional, and get `context`. */
+  uint32_t flags; /* 0 or PSLITE_CALLBACK_THREAD */
+  /* The three functions are optional, and each receives `context`. */
   pslite_callback callback;
-  void (*cancel)(void *context);  /* inside pslite_cancel; it may race with the completion */
-  void (*destroy)(void *context); /* last of all; it must not call the library */
+  /* Called inside pslite_cancel. Another thread may be completing the ticket at the same time. */
+  void (*cancel)(void *context);
+  /* Called last, when the ticket is freed. It must not call the library. */
+  void (*destroy)(void *context);
   void *context;
 } pslite_ticket_options;
 
-/* On a worker. Release the ticket, and complete it exactly once, in either order; pslite_finish
- * waits for that. */
+/* Creates a ticket on a worker node. The caller must release the ticket, and must complete it
+ * exactly once, in either order. pslite_finish waits until the ticket is complete. */
 PSLITE_API pslite_status pslite_ticket_open(pslite_node *node, const pslite_ticket_options *options,
                                             pslite_ticket **ticket);
 
-/* Runs the callback, here unless the flags say otherwise, and ends the waits. `message` is copied,
- * and ignored with PSLITE_OK. */
+/* Completes a ticket from pslite_ticket_open: runs its callback, and then ends the waits for it.
+ * The callback runs inside this function, unless the ticket has PSLITE_CALLBACK_THREAD. The library
+ * copies `message`, and ignores it if `status` is PSLITE_OK. */
 PSLITE_API pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_status status,
                                                 const char *message);
 
-/* The last resort of a library that can't send what other nodes wait for, as for want of memory.
- * The node leaves the job soon after, as in pslite_leave, and its own requests fail; its program
- * still has to free it. The call neither blocks nor allocates. `reason` must outlive the node. */
+/* Makes the node leave the job soon, as pslite_leave would, and fails the node's own requests. This
+ * is the last resort for a library that can't send what other nodes are waiting for, for example
+ * because memory has run out. The program must still free the node. The function neither blocks nor
+ * allocates. `reason` must stay valid until the node is freed. */
 PSLITE_API void pslite_resign(pslite_node *node, const char *reason);
 
 #ifdef __cplusplus

@@ -1,5 +1,6 @@
-/* Looking at a job and at the settings, from a program that need not be a node. The library makes
- * these structs, and later releases add fields at their ends. Their text is safe to print. */
+/* These functions describe a running job and the settings. The calling program need not be a node
+ * of the job. The library creates the structs of this header, and later releases add fields at
+ * their ends. The text in them is safe to print. */
 #ifndef PSLITE_INSPECT_H
 #define PSLITE_INSPECT_H
 
@@ -9,17 +10,20 @@
 extern "C" {
 #endif
 
+/* How far a job or a node has come. */
 typedef enum pslite_phase {
   PSLITE_PHASE_JOINING = 0,
-  PSLITE_PHASE_LINKING = 1, /* every node has joined */
+  PSLITE_PHASE_LINKING = 1, /* every node has joined, and workers are connecting to servers */
   PSLITE_PHASE_RUNNING = 2,
   PSLITE_PHASE_FINISHING = 3, /* a node is in pslite_finish, or the job has ended */
-  PSLITE_PHASE_LOST = 4       /* of a node only */
+  PSLITE_PHASE_LOST = 4       /* the node is lost; a job never has this phase */
 } pslite_phase;
 
+/* What the scheduler knows about one node, and what the node reported about itself. */
 typedef struct pslite_node_report {
   unsigned roles;
-  int server_rank; /* -1 without that role, or until the scheduler has chosen */
+  /* A rank is -1 if the node lacks that role, or if the scheduler has not chosen the rank yet. */
+  int server_rank;
   int worker_rank;
   uint32_t incarnation;
   pslite_phase phase;
@@ -27,22 +31,25 @@ typedef struct pslite_node_report {
   const char *host_name;
   int process_id;
   const char *version;
-  const char *loss;  /* why it was lost, or NULL */
-  unsigned barriers; /* has the bit 1 << roles for each barrier that it waits at */
-  double waited;     /* at a barrier, or in pslite_finish */
-  double silence;    /* 0 if it answered; otherwise for how long it has not */
+  const char *loss;  /* why the node was lost, or NULL */
+  unsigned barriers; /* has the bit 1 << roles set for each barrier at which the node waits */
+  double waited;     /* how long the node has waited at a barrier or in pslite_finish */
+  double silence;    /* 0 if the node answered; otherwise how long it has been silent */
 
-  /* The rest is the node's own answer. It is zero where there is none, as for the scheduler. */
+  /* The following fields come from the node's own answer. They are zero if there is no answer, as
+   * is the case for the scheduler. */
   const pslite_stats *stats;
-  const pslite_stats *earlier_stats; /* for rates: from `interval` ago, about a second */
+  /* The counters from `interval` seconds earlier, which is about a second. Use them for rates. */
+  const pslite_stats *earlier_stats;
   double interval;
-  double worker_idle; /* the time since a request of its worker began, moved or ended */
+  /* The time since a request of the node's worker, or of its server, began, moved or ended. */
+  double worker_idle;
   double server_idle;
   size_t van_count;
   const char *const *vans;
-  const uint32_t *van_peers; /* how many peers it reaches over each */
+  const uint32_t *van_peers; /* how many peers the node reaches over each of `vans` */
   size_t step_count;
-  const char *const *steps; /* what pslite_get_step gives for each step, NULL included */
+  const char *const *steps; /* the result of pslite_get_step for each step, which may be NULL */
 } pslite_node_report;
 
 typedef struct pslite_job_report {
@@ -52,33 +59,41 @@ typedef struct pslite_job_report {
   double age;
   int server_count;
   int worker_count;
-  size_t node_count;                      /* of those that have joined */
-  const pslite_node_report *const *nodes; /* the scheduler, then workers and servers by rank */
+  size_t node_count; /* how many nodes have joined */
+  /* The scheduler comes first, and then the workers and servers in the order of their ranks. */
+  const pslite_node_report *const *nodes;
 } pslite_job_report;
 
-/* Asks the scheduler that the settings name, with their token, and it asks every node. That takes
- * about a second if one doesn't answer. `options` may be NULL. PSLITE_PEER_LOST means that no
- * scheduler is there, and PSLITE_TIMED_OUT that it did not answer within `seconds`. */
+/* Asks a job's scheduler for a report, and blocks until it comes. The settings give the scheduler's
+ * address and the job's token. The scheduler then asks every node, which takes about a second if a
+ * node doesn't answer. `options` may be NULL. Free the report with pslite_free_report.
+ *
+ * PSLITE_PEER_LOST means that no scheduler is at that address. PSLITE_TIMED_OUT means that the
+ * scheduler did not answer within `seconds`. */
 PSLITE_API pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
                                             pslite_job_report **report);
 
-/* NULL is allowed. */
+/* Frees a report from pslite_inspect_job. `report` may be NULL. */
 PSLITE_API void pslite_free_report(pslite_job_report *report);
 
 typedef struct pslite_setting {
   const char *name;
-  const char *value; /* as it could be typed; "" if it is unset, and "(hidden)" for a token */
-  /* "default", "options", "environment" or "launcher". */
+  /* The value, as a user could type it. It is "" if unset, and "(hidden)" for a token. */
+  const char *value;
+  /* Where the value comes from: "default", "options", "environment" or "launcher". */
   const char *source;
-  const char *origin;  /* the launcher, or another variable that gave the value; or NULL */
-  const char *meaning; /* of the default, where it is in force and its value doesn't say; or NULL */
+  /* The name of the launcher, or of another variable, that gave the value. Otherwise NULL. */
+  const char *origin;
+  /* What the default means, if the default is in force and `value` doesn't say. Otherwise NULL. */
+  const char *meaning;
   const char *help;
   const char *accepts;
   int required;
 } pslite_setting;
 
-/* Reads the settings as pslite_start would, and calls `visit` with each, which is valid during the
- * call. Fails for a wrong value, but not for a missing one. `options` may be NULL. */
+/* Reads the settings as pslite_start would, and calls `visit` with each one. A setting is valid
+ * during the call. The function fails if a value is wrong, but not if a required value is missing.
+ * `options` may be NULL. */
 PSLITE_API pslite_status pslite_inspect_settings(const pslite_options *options,
                                                  void (*visit)(void *context,
                                                                const pslite_setting *setting),
@@ -86,9 +101,10 @@ PSLITE_API pslite_status pslite_inspect_settings(const pslite_options *options,
 
 #define PSLITE_FINGERPRINT_SIZE 33
 
-/* Writes a digest of the token that pslite_start would use, as text; "" for a job that is open to
- * anyone. Nodes can compare these without showing their tokens. Like pslite_start, it makes the
- * user's own token file if that is needed and missing. `options` may be NULL. */
+/* Writes a fingerprint of the token that pslite_start would use. The fingerprint is a digest in
+ * text form, so nodes can compare fingerprints without revealing their tokens. It is "" for a job
+ * that is open to anyone. Like pslite_start, the function creates the user's token file if that
+ * file is needed and missing. `options` may be NULL. */
 PSLITE_API pslite_status pslite_get_token_fingerprint(const pslite_options *options,
                                                       char fingerprint[PSLITE_FINGERPRINT_SIZE]);
 

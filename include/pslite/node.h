@@ -1,5 +1,6 @@
-/* A node is one member of a job: the scheduler, a server, a worker, or a worker and a server
- * together. A process can hold several nodes. */
+/* A node is one member of a job. It is the scheduler, a server, a worker, or a joint node, which is
+ * a server and a worker at once. These functions start a node, describe it and end it. A process
+ * can hold several nodes. */
 #ifndef PSLITE_NODE_H
 #define PSLITE_NODE_H
 
@@ -14,7 +15,7 @@ extern "C" {
 
 typedef struct pslite_node pslite_node;
 
-/* Roles are bits. A joint node has both PSLITE_SERVER and PSLITE_WORKER. */
+/* Roles are bits that can be combined. A joint node has both PSLITE_SERVER and PSLITE_WORKER. */
 enum { PSLITE_SCHEDULER = 1, PSLITE_SERVER = 2, PSLITE_WORKER = 4 };
 
 typedef enum pslite_log_level {
@@ -27,130 +28,157 @@ typedef enum pslite_log_level {
 typedef enum pslite_peer_state {
   PSLITE_PEER_STATE_ALIVE = 0,
   PSLITE_PEER_STATE_LOST = 1,
-  /* A worker is in pslite_finish and sends nothing more, which only servers learn; or a node has
-   * departed in pslite_finish_within. */
+  /* The peer has ended normally, in one of two ways. A worker has called pslite_finish and will
+   * send nothing more; only servers learn of this. Or a node has departed in
+   * pslite_finish_within. */
   PSLITE_PEER_STATE_FINISHED = 2
 } pslite_peer_state;
 
-/* No two flags of the interface have the same value, so one in the wrong place is refused. */
+/* These are flags for the `flags` fields of option structs. Every flag of the interface has a
+ * different value, so the library refuses a flag that is given to the wrong struct. */
 enum {
-  /* In pslite_options: take settings from `settings` alone. */
+  /* For pslite_options. The node ignores the environment, and reads only `settings`. */
   PSLITE_IGNORE_ENVIRONMENT = 8,
-  /* In the options of a worker or a server: run its callbacks or its handler on the node's callback
-   * thread, one at a time, where they may block and wait. Costs a thread switch each. */
+  /* For the options of a worker or a server. The worker's callbacks, or the server's handler, run
+   * one at a time on the node's callback thread. There they may block, and may wait for requests.
+   * Each call then costs a switch between threads. */
   PSLITE_CALLBACK_THREAD = 1
 };
 
 typedef struct pslite_options {
   size_t struct_size;
-  /* "NAME=value" strings, ending with NULL, such as "DMLC_ROLE=worker". They override the
-   * environment's. */
+  /* An array of "NAME=value" strings, such as "DMLC_ROLE=worker", that ends with NULL. These
+   * settings override the environment. */
   const char *const *settings;
-  /* Gets each message in place of stderr, from any thread. It must not call the library. If it
-   * blocks, the node goes on and keeps some messages for it; only the node's end waits for it. */
+  /* Optional. Receives each log message, which then doesn't go to stderr. Any thread may call this
+   * function, and the function must not call the library. While it blocks, the node keeps working
+   * and queues a limited number of messages. Only ending the node waits for it. */
   void (*log)(void *context, pslite_log_level level, const char *message);
-  /* Told when a node is lost, and when a replacement takes its rank. Runs on the node's callback
-   * thread, and may call the library. */
+  /* Optional. Called when a node is lost, and again when a replacement takes that node's rank. It
+   * runs on the node's callback thread, and may call the library. */
   void (*peer_changed)(void *context, unsigned role, int rank, pslite_peer_state state);
   void *context;
   uint32_t flags;
-  /* Asked about 20 times a second by a thread that is blocked in pslite_start, pslite_barrier or
-   * pslite_finish. If it returns non-zero, the node leaves the job and that call fails with
-   * PSLITE_CANCELLED. After a barrier, free the node with pslite_leave. A push or a pull that is
-   * held back asks too, and then just issues its request. */
+  /* Optional. A thread that is blocked in pslite_start, pslite_barrier or pslite_finish calls this
+   * about 20 times a second. If it returns non-zero, the node leaves the job and the blocked call
+   * fails with PSLITE_CANCELLED. After an interrupted barrier, free the node with pslite_leave.
+   *
+   * A push or a pull that is blocked because too many requests are unsent also calls this. There, a
+   * non-zero result only ends the blocking, and the request is issued. */
   int (*interrupted)(void *context);
 } pslite_options;
 
-/* Joins the job, and returns when every node has joined and every worker has a link to every
- * server. `options` may be NULL. On failure `*node` is NULL and nothing is left to free. */
+/* Creates a node and joins the job. Blocks until every node has joined and every worker has a link
+ * to every server. `options` may be NULL. After a failure, `*node` is NULL and there is nothing to
+ * free. */
 PSLITE_API pslite_status pslite_start(const pslite_options *options, pslite_node **node);
 
-/* Waits for this node's requests, then until every node has called pslite_finish; a server goes on
- * serving meanwhile. Then frees the node with all its workers, tickets, requests and memory,
- * whatever the status, except after PSLITE_DEADLOCK (called from a callback) and PSLITE_FORKED.
- * Fails if a node was lost and not replaced, or if a request failed that nobody watched. */
+/* Ends the node normally. The function first waits for this node's requests, and then until every
+ * node has called pslite_finish. A server keeps serving during that time.
+ *
+ * The function then frees the node with all of its workers, tickets, requests and memory. It frees
+ * them even if it fails, with two exceptions: PSLITE_DEADLOCK, which means that it was called from
+ * a callback, and PSLITE_FORKED.
+ *
+ * The function fails if a node was lost and not replaced. It also fails if a request without a
+ * ticket or a callback has failed, and pslite_wait_all has not reported that. */
 PSLITE_API pslite_status pslite_finish(pslite_node *node);
 
-/* As pslite_finish, but waits for the other nodes for at most `seconds`. It then departs, which is
- * no failure: no node reports a loss, and their pslite_finish succeeds. Whatever needs this node
- * after that, or the scheduler that runs inside it, fails with PSLITE_PEER_LOST. */
+/* Does the same as pslite_finish, but waits at most `seconds` for the other nodes. After that time
+ * the node departs. A departure is not a failure: no node reports a loss, and pslite_finish
+ * succeeds on the other nodes. A later call that needs the departed node, or a scheduler that ran
+ * inside it, fails with PSLITE_PEER_LOST. */
 PSLITE_API pslite_status pslite_finish_within(pslite_node *node, double seconds);
 
-/* Leaves the job at once and frees the node, as pslite_finish would. The other nodes see it as
- * lost, with `reason` (which may be NULL) in their messages. Requests in flight fail. */
+/* Leaves the job at once, and frees the node as pslite_finish does. Requests that are in flight
+ * fail. The other nodes see this node as lost, and their messages quote `reason`. `reason` may be
+ * NULL. */
 PSLITE_API pslite_status pslite_leave(pslite_node *node, const char *reason);
 
-/* Has `function` called as the node is freed, after its last handler and callback: the place to
- * free what they use. The latest comes first. Of the library it may call only pslite_release,
- * pslite_free and pslite_deregister. */
+/* Registers `function` to be called when the node is freed, after the node's last handler and
+ * callback have returned. Use it to free what those handlers and callbacks use. The function that
+ * was registered last is called first. `function` may call only pslite_release, pslite_free and
+ * pslite_deregister from the library. */
 PSLITE_API pslite_status pslite_at_end(pslite_node *node, void (*function)(void *context),
                                        void *context);
 
-/* Returns when every node that has one of `roles` has called it with the same `roles`. This node
- * must be one of them. A joint node calls once. A scheduler that has called pslite_finish, as
- * pslite-scheduler does at once, counts as present. */
+/* Blocks until every node that has one of `roles` has called pslite_barrier with the same `roles`.
+ * The calling node must have one of these roles. A joint node calls the function once, not once for
+ * each role. A scheduler that has called pslite_finish counts as having reached every barrier. The
+ * program pslite-scheduler calls pslite_finish as soon as the job starts. */
 PSLITE_API pslite_status pslite_barrier(pslite_node *node, unsigned roles);
 
+/* Returns the bits of this node's roles. */
 PSLITE_API unsigned pslite_roles(const pslite_node *node);
 
-/* This node's rank in `role`, from 0, or -1 if it doesn't have that role. */
+/* Returns this node's rank, which is its number among the nodes that have `role`. Ranks start at 0.
+ * Returns -1 if the node doesn't have that role. */
 PSLITE_API int pslite_rank(const pslite_node *node, unsigned role);
 
-/* How many nodes of the job have `role`. */
+/* Returns how many nodes of the job have `role`. */
 PSLITE_API int pslite_count(const pslite_node *node, unsigned role);
 
 typedef struct pslite_peer_info {
   size_t struct_size;
-  /* The van of the link to this peer; NULL where there is none. Static text. */
+  /* The name of the van (the transport) that the link to this peer uses, as static text. It is NULL
+   * if there is no link. */
   const char *van;
   pslite_peer_state state;
-  /* 0 for the rank's first holder, 1 for its first replacement, and so on. */
+  /* 0 for the first node that held this rank, 1 for its first replacement, and so on. */
   uint32_t incarnation;
-  char address[256]; /* by which the job knows its host */
+  char address[256]; /* the address by which the job knows the peer's host */
 } pslite_peer_info;
 
-/* Describes any node of the job, this one too. */
+/* Fills `info` with a description of one node of the job. That node may be the calling node. */
 PSLITE_API pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
                                          pslite_peer_info *info);
 
+/* The counters of a node. Memory is pinned while it is registered with a device. */
 typedef struct pslite_stats {
   size_t struct_size;
-  uint64_t pinned_bytes;   /* registered with a device now: the pool and the caller's memory */
-  uint64_t pinned_regions; /* registrations held now */
-  uint64_t held_bytes;     /* in the library's buffers now, for requests and replies */
-  /* The rest count from the start. */
+  uint64_t pinned_bytes;   /* pinned now, in the pool and in the caller's memory */
+  uint64_t pinned_regions; /* registrations that the node holds now */
+  uint64_t held_bytes;     /* in the library's buffers now, for requests and answers */
+  /* The following fields are totals since the node started. */
   uint64_t registrations;
-  uint64_t requests; /* sent by a worker or received by a server; one for each server reached */
+  /* Requests that the worker has sent or the server has received. A request counts once for each
+   * server that it reaches. */
+  uint64_t requests;
   uint64_t sent_bytes;
   uint64_t received_bytes;
-  uint64_t copied_bytes;    /* of large values, copied into or out of the library's buffers */
+  uint64_t copied_bytes;    /* bytes of large values copied into or out of library buffers */
   uint64_t work_requests;   /* posted to the send queues of an RDMA device */
-  uint64_t doorbells;       /* calls that posted them */
+  uint64_t doorbells;       /* calls that posted those work requests */
   uint64_t completions;     /* polled from an RDMA device */
   uint64_t served_requests; /* the server's part of `requests` */
   uint64_t served_bytes;    /* the server's part of the bytes sent and received */
-  /* These are of now again. */
-  uint64_t requests_in_flight;  /* that the worker has issued, and that are not complete */
-  uint64_t requests_open;       /* that have reached the server, until their replies have left */
-  uint64_t requests_in_handler; /* whole requests whose handler has not returned */
+  /* The following fields give the present state. */
+  uint64_t requests_in_flight;  /* issued by the worker and not yet complete */
+  uint64_t requests_open;       /* received by the server, whose answers have not yet left */
+  uint64_t requests_in_handler; /* fully received, whose handler has not yet returned */
   uint64_t pool_bytes;          /* the part of held_bytes that lies in the pool */
-  uint64_t pool_size;           /* the most that the pool may take */
+  uint64_t pool_size;           /* the most bytes that the pool may take */
 } pslite_stats;
 
+/* Fills `stats` with the node's counters. */
 PSLITE_API pslite_status pslite_get_stats(pslite_node *node, pslite_stats *stats);
 
-/* The ways in which a node slows down rather than stop. */
+/* A step down is a way in which a node slows down, so that it doesn't have to stop. */
 typedef enum pslite_step {
+  /* The pool of pinned memory is smaller than the node wanted. */
   PSLITE_STEP_SMALLER_POOL = 0,
+  /* The RDMA queues hold fewer messages than the node wanted. */
   PSLITE_STEP_SHALLOWER_QUEUES = 1,
-  PSLITE_STEP_STAGING = 2, /* a buffer could not be registered, and is copied through the pool */
+  /* A buffer could not be registered, so the node copies it through the pool. */
+  PSLITE_STEP_STAGING = 2,
+  /* A link could not use the preferred van, and uses a later one from PSLITE_VAN. */
   PSLITE_STEP_NEXT_VAN = 3,
-  PSLITE_STEP_GPU_STAGING =
-      4 /* a GPU buffer is copied through the host, for want of a direct path */
+  /* A GPU buffer has no direct path, so the node copies it through host memory. */
+  PSLITE_STEP_GPU_STAGING = 4
 } pslite_step;
 
-/* The warning that was logged when this node first took `step`, or NULL if it has not. Valid until
- * the node is freed. */
+/* Returns the warning that this node logged when it first took `step`, or NULL if it has never
+ * taken that step. The text is valid until the node is freed. */
 PSLITE_API const char *pslite_get_step(pslite_node *node, pslite_step step);
 
 #ifdef __cplusplus

@@ -1,11 +1,12 @@
 /* pslite moves key-value pushes and pulls between the workers and servers of a training job.
  *
- * Conventions of the whole interface:
- * - Every call that can fail returns a pslite_status; pslite_last_error() has the message.
- * - Any thread may make any call, unless its comment says otherwise.
- * - A struct that the caller fills starts with `struct_size`: set it to the struct's sizeof and
- *   zero the fields that you don't use. Later releases add fields at the end only.
- * - Sizes and lengths count bytes. Times are seconds. */
+ * These conventions hold for the whole interface:
+ * - Every function that can fail returns a pslite_status. pslite_last_error() gives the message.
+ * - Any thread may call any function, unless the function's comment says otherwise.
+ * - Every struct that the caller fills starts with `struct_size`. Set that field to the size of the
+ *   struct, and set the fields that you don't use to zero. Later releases add fields only at the
+ *   end of a struct.
+ * - Sizes and lengths are in bytes. Times are in seconds. */
 #ifndef PSLITE_PSLITE_H
 #define PSLITE_PSLITE_H
 

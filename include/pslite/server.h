@@ -1,4 +1,5 @@
-/* Answering pushes and pulls. */
+/* A server answers pushes and pulls. The program gives it a handler, which is a function that
+ * receives each request. */
 #ifndef PSLITE_SERVER_H
 #define PSLITE_SERVER_H
 
@@ -8,114 +9,141 @@
 extern "C" {
 #endif
 
-/* Bits of pslite_request.operation. A push-pull has both. */
+/* These are the bits of pslite_request.operation. A push-pull has both. */
 enum { PSLITE_PUSH = 1, PSLITE_PULL = 2 };
 
-/* The part of a worker's request that belongs to this server: its keys, in the worker's order. The
- * library makes it, and only `user` may be written. It is valid until it is answered, except for
- * `values`, which is valid until the handler returns or answers, unless it is kept or taken. */
+/* The part of a worker's request that belongs to this server. It has this server's keys, in the
+ * order in which the worker gave them. The library creates the struct, and the program may write
+ * only to `user`.
+ *
+ * The struct is valid until the request is answered. `values` is valid only until the handler
+ * returns or answers, unless the handler calls pslite_keep_values or pslite_take_values. */
 typedef struct pslite_request {
   unsigned operation;
-  int worker; /* the sender's rank */
+  int worker; /* the rank of the worker that sent the request */
   uint32_t app;
   int32_t command;
   int32_t priority;
   uint64_t tag;
-  unsigned thread; /* which of the PSLITE_THREADS received it; a key always gets the same one */
+  /* Which of the PSLITE_THREADS threads received the request. A key always gets the same one. */
+  unsigned thread;
   const uint64_t *keys;
   size_t key_count;
-  const uint64_t *lengths; /* of the pushed values; NULL: all are values_size / key_count */
-  /* Read-only, and aligned to 8 bytes or as the worker's buffer was. NULL when it came in chunks.
-   */
+  /* The length of each pushed value. NULL means that each is values_size / key_count. */
+  const uint64_t *lengths;
+  /* The pushed values, which are read-only. They are aligned either to 8 bytes or as the worker's
+   * buffer was. The pointer is NULL if the values were delivered through `chunk`. */
   const void *values;
   size_t values_size;
-  size_t pull_size; /* the size of answer that the worker expects; 0 where it doesn't say */
-  void *user;       /* NULL at first; the application's, from `place` or `chunk` to the answer */
+  /* The size of the answer that the worker expects, or 0 if the worker doesn't say. */
+  size_t pull_size;
+  /* For the program's own use, from `place` or `chunk` until the answer. It starts as NULL. */
+  void *user;
 } pslite_request;
 
-/* The callbacks run with no library lock held, on the thread that received the request: with one
- * thread, the default, one at a time. While one runs, its thread serves nobody else. */
+/* The functions with which a server handles one application. They run on the thread that received
+ * the request, with no library lock held. With one thread, which is the default, they run one at a
+ * time. While one of them runs, its thread serves no other request. */
 typedef struct pslite_server_options {
   size_t struct_size;
   uint32_t app;
-  uint32_t flags; /* PSLITE_CALLBACK_THREAD moves `handle` there; not with `place` or `chunk` */
+  /* PSLITE_CALLBACK_THREAD runs `handle` on the node's callback thread. That flag can't be combined
+   * with `place` or `chunk`. */
+  uint32_t flags;
 
-  /* Called when a request is whole. Answer it exactly once, here or later from any thread. */
+  /* The handler. It is called when a request has fully arrived. Answer the request exactly once,
+   * either inside the handler or later from any thread. */
   void (*handle)(void *context, pslite_request *request);
 
-  /* Optional. Called before a push's values come: returns a buffer of values_size bytes for them to
-   * land in, or NULL. The buffer is the library's until `handle` or `abandon`. It may lie on a
-   * GPU, if no kernel is still using it. */
+  /* Optional. Called before the values of a push arrive. It returns a buffer of values_size bytes
+   * that receives them, or NULL to leave the choice to the library. The buffer belongs to the
+   * library until `handle` or `abandon` is called. The buffer may be in GPU memory, if no kernel is
+   * still using it. */
   void *(*place)(void *context, pslite_request *request);
 
-  /* Optional. Takes the values of each push that was not placed, piece by piece and in order, while
-   * they are in cache; `handle` follows the last. `bytes` is valid during the call. Cuts fall at
-   * multiples of 64 bytes from the start of a value. Other requests may come between two pieces. */
+  /* Optional. Receives the values of each push for which `place` gave no buffer. The values come in
+   * order, one piece at a time, while each piece is still in the CPU's cache. `handle` is called
+   * after the last piece. `bytes` is valid during the call. The library cuts a value only at
+   * multiples of 64 bytes from the value's start. Other requests may arrive between two pieces. */
   void (*chunk)(void *context, pslite_request *request, size_t offset, const void *bytes,
                 size_t size);
 
-  /* Optional. In place of `handle`, for a request that `place` or `chunk` has seen and whose rest
-   * will never come. It takes no answer. */
+  /* Optional. Called instead of `handle` if `place` or `chunk` has seen a request whose remainder
+   * will never arrive. Don't answer such a request. */
   void (*abandon)(void *context, pslite_request *request);
 
-  /* Optional. Told on a thread of its own when a worker has finished or is lost, and when a
-   * replacement takes its rank. pslite_get_peer knows what happened earlier. */
+  /* Optional. Called when a worker has finished or is lost, and when a replacement takes a worker's
+   * rank. It runs on a separate thread of the library. For changes that happened before
+   * pslite_serve was called, use pslite_get_peer. */
   void (*worker_changed)(void *context, int rank, pslite_peer_state state);
 
   void *context;
 
-  /* Optional. Names the type of the values, as `type` in pslite_worker_options does. Copied. */
+  /* Optional. The name of the values' type, like `type` in pslite_worker_options. The library
+   * copies the name. */
   const char *type;
 } pslite_server_options;
 
-/* Sets the handler of one application, once, for the life of the node. Until then that
- * application's requests wait; they fail if the server calls pslite_finish first. */
+/* Sets the handler of one application. Call this once for each application; the handler stays for
+ * the life of the node. Requests that arrive earlier wait for the handler. They fail if the server
+ * calls pslite_finish without having set it. */
 PSLITE_API pslite_status pslite_serve(pslite_node *node, const pslite_server_options *options);
 
-/* A pull's values, back to back in the order of the request's keys. */
+/* The answer to a pull. Its values lie one after another without gaps, in the order of the
+ * request's keys. */
 typedef struct pslite_answer {
   size_t struct_size;
   const void *values;
   size_t values_size;
-  const uint64_t *lengths; /* one for each key, copied; NULL: all are values_size / key_count */
-  /* NULL: the values are copied before pslite_reply returns. Otherwise they are sent from where
-   * they are, and must not change until this is called: exactly once, on the request's thread,
-   * whether or not they arrived. */
+  /* The length of each key's value. The library copies the array. NULL means that each length is
+   * values_size / key_count. */
+  const uint64_t *lengths;
+  /* If this is NULL, pslite_reply copies the values before it returns. Otherwise the library sends
+   * the values from where they are, and they must not change until it calls this function. The
+   * library calls it exactly once, on the thread that received the request, whether or not the
+   * values reached the worker. */
   void (*released)(void *context);
   void *context;
-  /* As in pslite_transfer. Without `released`, pslite_reply waits for it in order to copy. */
+  /* A cudaStream_t, as in pslite_transfer. Without `released`, pslite_reply blocks until the
+   * stream's work is done, because it must copy the values. */
   void *stream;
 } pslite_answer;
 
-/* Answers a request, and ends it. `answer` is NULL for a push. If the call fails with
- * PSLITE_INVALID, the request is still unanswered; after any other failure the worker has been sent
- * that error. `released` runs only after success. A worker that has gone is no failure.
+/* Answers a request, which ends the request. For a push, `answer` is NULL.
  *
- * Once a request is answered and its handler has returned, it is freed. A second answer is then a
- * use after free in the caller, which AddressSanitizer reports if the program is built with it. */
+ * If the function fails with PSLITE_INVALID, the request is still unanswered. After any other
+ * failure, the library has sent that error to the worker. `released` is called only if the function
+ * succeeds. The function doesn't fail merely because the worker is gone.
+ *
+ * The library frees a request once it is answered and its handler has returned. Answering it again
+ * is then a use after free. AddressSanitizer reports that if the program is built with it. */
 PSLITE_API pslite_status pslite_reply(pslite_request *request, const pslite_answer *answer);
 
-/* Answers with an error: the worker's request fails with PSLITE_REJECTED and `message`. */
+/* Answers a request with an error. On the worker, the request fails with PSLITE_REJECTED and
+ * `message`. */
 PSLITE_API pslite_status pslite_reject(pslite_request *request, const char *message);
 
-/* As pslite_reject, with the status that the worker gets: PSLITE_REJECTED, PSLITE_PEER_LOST or
- * PSLITE_VALUES_LOST. */
+/* Does the same as pslite_reject, but lets the caller choose the status that the worker gets.
+ * `status` must be PSLITE_REJECTED, PSLITE_PEER_LOST or PSLITE_VALUES_LOST. */
 PSLITE_API pslite_status pslite_reject_as(pslite_request *request, pslite_status status,
                                           const char *message);
 
-/* Gives a buffer in which to build this request's answer, which pslite_reply then sends without
- * copying it. It ends with the request. */
+/* Gives a buffer in which to build this request's answer. pslite_reply sends that buffer without
+ * copying it. The library frees the buffer when the request ends. */
 PSLITE_API pslite_status pslite_reply_buffer(pslite_request *request, size_t size, void **buffer);
 
-/* Gives a buffer for the application's own use, such as to gather chunks in. It counts against
- * PSLITE_HOLD_LIMIT, and ends with the request. Once for a request, from `place` or `chunk` on. */
+/* Gives a buffer for the program's own use, for example to gather chunks in. The buffer counts
+ * against PSLITE_HOLD_LIMIT, and the library frees it when the request ends. Call this at most once
+ * for a request. You may call it as early as in `place` or `chunk`. */
 PSLITE_API pslite_status pslite_scratch_buffer(pslite_request *request, size_t size, void **buffer);
 
-/* Inside the handler: keeps `request->values` valid until the answer. It may move them. */
+/* Keeps `request->values` valid until the request is answered. Call this only inside the handler.
+ * The function may move the values, so read `request->values` again afterwards. */
 PSLITE_API pslite_status pslite_keep_values(pslite_request *request);
 
-/* Inside the handler: makes the values the caller's, writable and valid past the answer, until
- * pslite_free. It copies them only if they lie in memory that is not the library's to give. */
+/* Hands the request's values over to the caller. Call this only inside the handler. The values
+ * become writable, and stay valid after the answer until the caller passes them to pslite_free. The
+ * function copies the values only if they are in memory that the library can't give away. */
 PSLITE_API pslite_status pslite_take_values(pslite_request *request, void **values);
 
 #ifdef __cplusplus

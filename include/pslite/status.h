@@ -1,4 +1,4 @@
-/* How calls and requests end, and the message that goes with a failure. */
+/* A status tells how a call or a request ended. Every failure also has a message for people. */
 #ifndef PSLITE_STATUS_H
 #define PSLITE_STATUS_H
 
@@ -8,7 +8,8 @@
 extern "C" {
 #endif
 
-/* X(name, number, text). Later releases may add statuses: treat an unknown one as a failure. */
+/* X(name, number, text). Later releases may add statuses, so treat a status that you don't know as
+ * a failure. */
 #define PSLITE_STATUS_LIST(X)                                                                      \
   X(OK, 0, "success")                                                                              \
   X(PENDING, 1, "not complete yet")                                                                \
@@ -38,11 +39,13 @@ typedef enum pslite_status {
       PSLITE_STATUS_RESERVED = 0x7fffffff
 } pslite_status;
 
-/* "PEER_LOST" for PSLITE_PEER_LOST. Never NULL. */
+/* Returns the name of a status without its prefix, such as "PEER_LOST" for PSLITE_PEER_LOST. The
+ * result is never NULL. */
 PSLITE_API const char *pslite_status_name(pslite_status status);
 
-/* The message of this thread's latest failure: what was tried, with which peer, the cause and the
- * fix. Never NULL; valid until this thread's next call into the library. */
+/* Returns the message of the calling thread's latest failure. The message says what was tried, with
+ * which peer, why it failed and how to fix it. The result is never NULL, and is valid until this
+ * thread's next call into the library. */
 PSLITE_API const char *pslite_last_error(void);
 
 #ifdef __cplusplus

@@ -1,4 +1,4 @@
-/* The versions of pslite and of the libraries under it. */
+/* These functions report the version of pslite and the versions of the libraries that it uses. */
 #ifndef PSLITE_VERSION_H
 #define PSLITE_VERSION_H
 
@@ -14,11 +14,12 @@
 extern "C" {
 #endif
 
-/* The running library's version, as "major.minor.patch". */
+/* Returns the version of the library that is running, as "major.minor.patch". */
 PSLITE_API const char *pslite_version(void);
 
-/* Writes a line for each library that pslite uses, with the version found on this host or "not
- * found". The text is for people. Truncates and returns as snprintf does. */
+/* Writes one line for each library that pslite uses. The line gives the version that is installed
+ * on this host, or "not found". The text is meant for people, not for parsing. Like snprintf, the
+ * function truncates the text to `capacity` and returns its full length. */
 PSLITE_API size_t pslite_describe_libraries(char *text, size_t capacity);
 
 #ifdef __cplusplus

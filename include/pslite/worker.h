@@ -1,5 +1,7 @@
-/* Pushing and pulling. Requests of equal priority from one node to one key reach the handler in
- * the order issued; a higher priority may pass. */
+/* A worker pushes values to the servers and pulls values from them.
+ *
+ * Requests of equal priority from one node to one key reach the server's handler in the order in
+ * which they were issued. A request of higher priority may overtake earlier ones. */
 #ifndef PSLITE_WORKER_H
 #define PSLITE_WORKER_H
 
@@ -10,86 +12,101 @@
 extern "C" {
 #endif
 
-/* A worker node's handle on one application (a table of keys). Freed with the node. */
+/* A worker node's handle on one application. An application is one table of keys, identified by a
+ * number. The handle is freed with the node. */
 typedef struct pslite_worker pslite_worker;
 
-/* Maps a key to a server's rank in [0, server_count). Runs on the thread that issues a request. */
+/* A placement chooses the server of a key. It returns a rank from 0 to server_count - 1. It runs on
+ * the thread that issues the request. */
 typedef int (*pslite_placement)(void *context, uint64_t key, int server_count);
 
-/* The default placement: a hash, which spreads any set of keys evenly. The same in every release.
- */
+/* The default placement. It hashes the key, so that any set of keys is spread evenly over the
+ * servers. Every release uses the same hash. */
 PSLITE_API int pslite_place_by_hash(void *context, uint64_t key, int server_count);
 
-/* ps-lite's placement: server r holds the keys from UINT64_MAX / server_count * r. */
+/* The placement that ps-lite uses, which divides the keys into equal ranges. The range of server r
+ * starts at `UINT64_MAX / server_count * r`. */
 PSLITE_API int pslite_place_by_range(void *context, uint64_t key, int server_count);
 
-/* ps-lite's placement of 32-bit keys: server r holds the keys from UINT32_MAX / server_count * r.
- * The last server also holds every wider key. */
+/* The placement that ps-lite uses for 32-bit keys, which divides those keys into equal ranges. The
+ * range of server r starts at `UINT32_MAX / server_count * r`. The last server also holds every key
+ * that needs more than 32 bits. */
 PSLITE_API int pslite_place_by_range32(void *context, uint64_t key, int server_count);
 
 typedef struct pslite_worker_options {
   size_t struct_size;
-  uint32_t app; /* requests go to the handler that servers set for this number */
+  uint32_t app; /* requests go to the handler that each server has set for this number */
   uint32_t flags;
-  pslite_placement placement; /* NULL: pslite_place_by_hash */
+  pslite_placement placement; /* NULL means pslite_place_by_hash */
   void *placement_context;
 
-  /* Optional. Names the type of the values in up to 15 printable characters, such as "float32".
-   * If the server names another, requests fail with PSLITE_INVALID and reach no handler. Copied. */
+  /* Optional. The name of the values' type, such as "float32", in up to 15 printable characters. If
+   * the server names another type, requests fail with PSLITE_INVALID and reach no handler. The
+   * library copies the name. */
   const char *type;
 
-  /* Optional. Told on a thread of its own when a server is lost, and when a replacement takes its
-   * rank. It may issue requests and wait for them. */
+  /* Optional. Called when a server is lost, and again when a replacement takes that server's rank.
+   * It runs on a separate thread of the library, and may issue requests and wait for them. */
   void (*server_changed)(void *context, int rank, pslite_peer_state state);
   void *context;
 } pslite_worker_options;
 
-/* `options` may be NULL. In a job with several servers, an application that is placed by hash
- * anywhere in the job can't be placed by range too: the later opening fails with PSLITE_INVALID. To
- * learn that, the call may wait for the scheduler's answer. Placements of your own aren't compared.
- */
+/* Opens a handle through which this node pushes to and pulls from one application. `options` may be
+ * NULL.
+ *
+ * In a job with several servers, an application can't be placed by hash in one handle and by range
+ * in another, even on different nodes. The handle that is opened later fails with PSLITE_INVALID.
+ * To check this, the function may block until the scheduler answers. The library doesn't compare
+ * placements that you write yourself. */
 PSLITE_API pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *options,
                                             pslite_worker **worker);
 
-/* What to send and where the answer goes. The struct itself is copied; the arrays that it points to
- * are the library's until the request completes. Values lie back to back, in the keys' order. */
+/* A transfer describes one request: what to send, and where to put the answer. The library copies
+ * the struct. The arrays that the struct points to belong to the library until the request
+ * completes. The values lie one after another without gaps, in the order of the keys. */
 typedef struct pslite_transfer {
   size_t struct_size;
-  const uint64_t *keys; /* any numbers, in any order, repeats allowed */
+  const uint64_t *keys; /* any numbers in any order; a key may appear more than once */
   size_t key_count;
 
-  /* What a push sends. */
+  /* The values that a push sends. */
   const void *values;
   size_t values_size;
-  const uint64_t *lengths; /* one for each key; NULL: all are values_size / key_count */
+  /* The length of each key's value. NULL means that each is values_size / key_count. */
+  const uint64_t *lengths;
 
-  /* Where a pull's answer goes; it may be `values` itself. With `out` NULL and `out_size` 0 the
-   * library sizes a buffer: see pslite_get_pulled. */
+  /* The buffer that receives a pull's answer. It may be the same buffer as `values`. If `out` is
+   * NULL and `out_size` is 0, the library allocates the buffer; see pslite_get_pulled. */
   void *out;
   size_t out_size;
-  /* The length to expect for each key; NULL: all are out_size / key_count. Any other answer fails
-   * with PSLITE_WRONG_SIZE. */
+  /* The length that each key's answer must have. NULL means that each is out_size / key_count. An
+   * answer with other lengths fails with PSLITE_WRONG_SIZE. */
   const uint64_t *out_lengths;
-  /* In place of `out_lengths`: accept any lengths that fit in `out_size`, and write them here. */
+  /* Set this instead of `out_lengths` if you don't know the lengths. The pull then accepts any
+   * lengths that fit in `out_size`, and writes them to this array. */
   uint64_t *found_lengths;
 
   int32_t command;  /* passed to the handler */
-  int32_t priority; /* higher goes first */
+  int32_t priority; /* a request with a higher number is sent first */
   uint64_t tag;     /* passed to the handler */
-  double deadline;  /* seconds from now, after which it fails with PSLITE_TIMED_OUT; 0: none */
+  /* The request fails with PSLITE_TIMED_OUT after this many seconds. 0 means no deadline. */
+  double deadline;
   pslite_callback callback;
   void *context;
 
-  /* `values` and `out` may lie on a GPU. The request waits for the work that is queued on this
-   * cudaStream_t now, and at completion the answer is visible to every stream. NULL: the default
-   * stream of a GPU's buffer, and no wait for the host's. See also PSLITE_NO_STREAM. */
+  /* A cudaStream_t, since `values` and `out` may be in GPU memory. The request waits for the work
+   * that is on this stream when the request is issued. When the request completes, every stream can
+   * see the answer. With NULL, a GPU buffer waits for the default stream and a host buffer waits
+   * for nothing. See also PSLITE_NO_STREAM. */
   void *stream;
 } pslite_transfer;
 
-/* These issue a request and return. (Only a caller that is tens of thousands of unsent requests
- * ahead of its servers is held back, and never inside a callback.) If they fail, nothing was sent
- * and no callback runs. `ticket` may be NULL; otherwise release the ticket. A failed pull may have
- * written to part of `out`. */
+/* Each of these functions issues a request, and returns without waiting for the answer. A push
+ * sends `values`, a pull fills `out`, and a push-pull does both. The functions block only if the
+ * caller already has tens of thousands of unsent requests, and never inside a callback.
+ *
+ * If the function fails, nothing was sent and no callback runs. `ticket` may be NULL. If it is not,
+ * the caller must release the ticket. A pull that fails later may have written to part of `out`. */
 PSLITE_API pslite_status pslite_push(pslite_worker *worker, const pslite_transfer *transfer,
                                      pslite_ticket **ticket);
 PSLITE_API pslite_status pslite_pull(pslite_worker *worker, const pslite_transfer *transfer,
@@ -97,23 +114,25 @@ PSLITE_API pslite_status pslite_pull(pslite_worker *worker, const pslite_transfe
 PSLITE_API pslite_status pslite_push_pull(pslite_worker *worker, const pslite_transfer *transfer,
                                           pslite_ticket **ticket);
 
-/* Waits until none of this worker's requests is in flight, or returns PSLITE_PENDING after
- * `seconds`. Returns, once, the first failure among requests with neither ticket nor callback. */
+/* Blocks until none of this worker's requests is in flight. Returns PSLITE_PENDING if `seconds`
+ * pass first. If requests without a ticket or a callback have failed, the function returns the
+ * first of those failures, and reports it only once. */
 PSLITE_API pslite_status pslite_wait_all(pslite_worker *worker, double seconds);
 
-/* The answer of a pull that has succeeded. Where the library sized the buffer, `*values` and
- * `*lengths` (one for each key) last as long as the ticket; otherwise they are the caller's own
- * arrays. Any of the three outputs may be NULL. */
+/* Gives the answer of a pull that has succeeded. `*lengths` has one entry for each key. If the
+ * library allocated the buffer, `*values` and `*lengths` are valid as long as the ticket is.
+ * Otherwise they point to the caller's own arrays. Any of the three outputs may be NULL. */
 PSLITE_API pslite_status pslite_get_pulled(pslite_ticket *ticket, const void **values, size_t *size,
                                            const uint64_t **lengths);
 
+/* A request's fate at a server tells whether that server's handler has seen the request. */
 typedef enum pslite_fate {
-  PSLITE_FATE_NOT_HANDLED = 0, /* certainly reached no handler there: safe to send again */
-  PSLITE_FATE_UNKNOWN = 1,     /* may have reached it, once */
-  PSLITE_FATE_HANDLED = 2      /* the handler answered, with values or an error */
+  PSLITE_FATE_NOT_HANDLED = 0, /* no handler saw the request, so it is safe to send again */
+  PSLITE_FATE_UNKNOWN = 1,     /* the handler may have seen the request, but at most once */
+  PSLITE_FATE_HANDLED = 2      /* the handler answered, with values or with an error */
 } pslite_fate;
 
-/* What became of a completed request's keys at one server. */
+/* Gives the fate of a completed request at the server with the rank `server`. */
 PSLITE_API pslite_status pslite_get_fate(pslite_ticket *ticket, int server, pslite_fate *fate);
 
 #ifdef __cplusplus

@@ -15,177 +15,201 @@ static const struct setting_alias level_aliases[] = {
     {.name = "PS_VERBOSE",
      .translate = setting_from_verbose,
      .accepted = "a whole number from 0",
-     .help = "0 is `warning`, 1 is `info`, and more is `debug`."},
+     .help = "0 selects `warning`, 1 selects `info`, and a higher number selects `debug`."},
     {0}};
 
 static const struct setting_alias rank_aliases[] = {
     {.name = "DMLC_WORKER_ID",
      .roles = PSLITE_WORKER,
-     .help = "The same, read by workers and joint nodes only."},
-    {.name = "DMLC_RANK", .roles = PSLITE_SERVER | PSLITE_WORKER, .help = "The same."},
+     .help = "It has the same meaning, but only workers and joint nodes read it."},
+    {.name = "DMLC_RANK",
+     .roles = PSLITE_SERVER | PSLITE_WORKER,
+     .help = "It has the same meaning."},
     {0}};
 
 static const struct setting_alias port_aliases[] = {
     {.name = "DMLC_PORT",
      .translate = setting_from_port,
      .roles = PSLITE_SERVER,
-     .help = "The same, but a server that finds the port busy takes another."},
+     .help = "It has the same meaning, but a server takes another port if this port is in use."},
     {.name = "PORT",
      .translate = setting_from_port,
      .roles = PSLITE_SERVER,
      .ambient = true,
-     .help = "As `DMLC_PORT`."},
+     .help = "It works like `DMLC_PORT`."},
     {0}};
 
 static const struct setting_alias van_aliases[] = {
     {.name = "DMLC_ENABLE_UCX",
      .translate = setting_from_enable_ucx,
      .accepted = "1 or 0 (also true or false, on or off, yes or no)",
-     .help = "1 is `rdma,tcp,zmq`, with a notice."},
+     .help = "1 selects `rdma,tcp,zmq`, and the node logs that pslite has no UCX van."},
     {.name = "DMLC_PS_VAN_TYPE",
      .translate = setting_from_van_type,
      .accepted = "zmq, p3, ibverbs, fabric, ucx or multivan",
-     .help = "`zmq` is `zmq`, and `ibverbs` is `rdma,tcp,zmq`. With a notice, `p3` and `multivan` "
-             "are `zmq`, and `fabric` and `ucx` are `rdma,tcp,zmq`."},
+     .help = "`zmq`, `p3` and `multivan` select `zmq`. `ibverbs`, `fabric` and `ucx` select "
+             "`rdma,tcp,zmq`. Except for `zmq` and `ibverbs`, the node logs that pslite has no "
+             "such van."},
     {.name = "DMLC_ENABLE_RDMA",
      .translate = setting_from_enable_rdma,
      .accepted = "0, 1, zmq, p3, ibverbs, fabric, ucx or multivan",
-     .help = "As `DMLC_PS_VAN_TYPE`; also 1 is `rdma,tcp,zmq`, and 0 is `shm,tcp,zmq`."},
+     .help = "1 selects `rdma,tcp,zmq`, and 0 selects `shm,tcp,zmq`. The values of "
+             "`DMLC_PS_VAN_TYPE` work here too."},
     {0}};
 
 static const struct setting_alias thread_aliases[] = {
-    {.name = "DMLC_GROUP_SIZE", .help = "The same: each instance of a group becomes a thread."},
+    {.name = "DMLC_GROUP_SIZE",
+     .help = "Each instance in one of BytePS's groups becomes one thread."},
     {0}};
 
 static const struct setting_alias peer_timeout_aliases[] = {
     {.name = "PS_HEARTBEAT_TIMEOUT",
      .translate = setting_from_heartbeat_timeout,
-     .help = "The same; 0 leaves the default."},
+     .help = "It has the same meaning, but 0 selects the default."},
     {0}};
 
 /* Launchers nest. The outermost comes first, since most of a job's nodes share it. */
 static const struct setting_alias job_aliases[] = {
-    {.name = "SLURM_JOB_ID", .ambient = true, .help = "Set by Slurm."},
+    {.name = "SLURM_JOB_ID", .ambient = true, .help = "Slurm sets this variable."},
     {.name = "TORCHELASTIC_RUN_ID",
      .translate = setting_from_run_id,
      .ambient = true,
-     .help = "Set by torchrun. Its placeholder `none` counts as unset."},
-    {.name = "OMPI_MCA_ess_base_jobid", .ambient = true, .help = "Set by Open MPI 4."},
-    {.name = "PMIX_NAMESPACE", .ambient = true, .help = "Set by Open MPI 5."},
+     .help = "torchrun sets this variable. Its placeholder value `none` counts as unset."},
+    {.name = "OMPI_MCA_ess_base_jobid", .ambient = true, .help = "Open MPI 4 sets this variable."},
+    {.name = "PMIX_NAMESPACE", .ambient = true, .help = "Open MPI 5 sets this variable."},
     {0}};
 
 static const struct setting_alias token_aliases[] = {
     {.name = "PSLITE_TOKEN_FILE",
      .translate = setting_from_token_file,
-     .help = "The path of a file that holds the token as its only line. White space, quotes and a "
-             "byte order mark round it are dropped. An empty file is an error."},
+     .help = "The path of a file that holds the token as its only line. The node ignores white "
+             "space, quotes and a byte order mark around the token. An empty file is an error."},
     {0}};
 
 /* Rows are read in order. The log's level is first, so that it applies to every notice. */
 const struct setting setting_table[] = {
     {"PSLITE_LOG_LEVEL", SECTION_LOG, FIELD(SETTING_LEVEL, log_level), .preset = "warning",
-     .aliases = level_aliases, .help = "How much the node says."},
+     .aliases = level_aliases, .help = "The least severe kind of message that the node logs."},
     {"PSLITE_TRACE", SECTION_LOG, FIELD(SETTING_TEXT, trace),
-     .help = "A file to record every request in, for Perfetto. The job's nodes share it."},
+     .help = "A file in which the node records every request, for viewing in Perfetto. All nodes "
+             "of a job can share one file."},
 
     {"DMLC_ROLE", SECTION_JOB, FIELD(SETTING_ROLE, roles), .required = true,
-     .help = "This node's role. `joint` is a worker and a server in one."},
+     .help = "This node's role. A `joint` node is both a worker and a server."},
     {"DMLC_NUM_SERVER", SECTION_JOB, FIELD(SETTING_INTEGER, server_count), RANGE(0, MAX_RANKS),
-     .required = true, .help = "How many servers the job has, joint nodes included."},
+     .required = true, .help = "The number of servers in the job, including joint nodes."},
     {"DMLC_NUM_WORKER", SECTION_JOB, FIELD(SETTING_INTEGER, worker_count), RANGE(0, MAX_RANKS),
-     .required = true, .help = "How many workers the job has, joint nodes included."},
+     .required = true, .help = "The number of workers in the job, including joint nodes."},
     {"DMLC_PS_ROOT_URI", SECTION_JOB, FIELD(SETTING_HOST, scheduler_host), .required = true,
-     .help = "Where the scheduler is."},
+     .help = "The host on which the scheduler runs."},
     {"DMLC_PS_ROOT_PORT", SECTION_JOB, FIELD(SETTING_INTEGER, scheduler_port), RANGE(1, 65535),
-     .required = true, .help = "The scheduler's TCP port."},
+     .required = true, .help = "The TCP port on which the scheduler listens."},
     {"PSLITE_RANK", SECTION_JOB, FIELD(SETTING_INTEGER, rank), RANGE(-1, MAX_RANKS - 1),
-     .preset = "-1", .preset_help = "the scheduler chooses", .aliases = rank_aliases,
-     .help = "This node's rank in its role, from 0."},
+     .preset = "-1", .preset_help = "the scheduler chooses the rank", .aliases = rank_aliases,
+     .help =
+         "This node's rank, which is its number among the nodes of its role. Ranks start at 0."},
     {"BYTEPS_ORDERED_HOSTS", SECTION_JOB, FIELD(SETTING_TEXT, ordered_hosts),
-     .help = "Hosts, separated by commas, in the order in which the scheduler gives out ranks."},
+     .help = "A list of hosts, separated by commas. The scheduler assigns ranks in the order of "
+             "this list."},
     {"PSLITE_EMBED_SCHEDULER", SECTION_JOB, FIELD(SETTING_BOOLEAN, embed_scheduler),
-     .preset_help = "on where one launch is the whole job",
-     .help = "Runs the scheduler inside the process of worker 0, which must be given its rank."},
+     .preset_help = "on if one launch starts the whole job",
+     .help = "Whether the scheduler runs inside the process of worker 0. If it does, each worker "
+             "must get its rank from `PSLITE_RANK` or from a launcher."},
 
     {"DMLC_NODE_HOST", SECTION_ADDRESSES, FIELD(SETTING_HOST, node_host),
-     .preset_help = "the interface's address",
-     .help = "Where peers find this node. It need not be an address of this host."},
+     .preset_help = "the address of the node's network interface",
+     .help = "The address that this node advertises, which is the address that its peers connect "
+             "to. It does not have to be an address of this host."},
     {"DMLC_INTERFACE", SECTION_ADDRESSES, FIELD(SETTING_TEXT, interface),
-     .preset_help = "the one that routes to the scheduler",
+     .preset_help = "the interface that routes to the scheduler",
      .help = "The network interface whose address this node uses."},
     {"PSLITE_LISTEN_HOST", SECTION_ADDRESSES, FIELD(SETTING_HOST, listen_host),
-     .preset_help = "the advertised address",
-     .help = "The address to listen on. `0.0.0.0` and `::` mean all."},
+     .preset_help = "the address that the node advertises",
+     .help = "The address on which this node listens. `0.0.0.0` and `::` mean all addresses."},
     {"PSLITE_PORT", SECTION_ADDRESSES, FIELD(SETTING_INTEGER, port), RANGE(0, 65535), .preset = "0",
      .preset_help = "any free port", .aliases = port_aliases,
-     .help = "A server's first port for data."},
+     .help = "The first of the ports on which a server accepts data links."},
 
     {"PSLITE_VAN", SECTION_VANS, FIELD(SETTING_VANS, vans),
      .preset_help = "every van, fastest first", .aliases = van_aliases,
-     .help = "The vans to allow. Each pair of nodes takes the first that both can use."},
+     .help = "The vans (transports) that this node may use, in order of preference. Each pair of "
+             "nodes uses the first van that works for both."},
     {"PSLITE_THREADS", SECTION_VANS, FIELD(SETTING_INTEGER, threads), RANGE(1, MAX_THREADS),
      .preset = "1", .aliases = thread_aliases,
-     .help = "How many threads move data, each with links of its own."},
-    {"PSLITE_CPUS", SECTION_VANS, FIELD(SETTING_CPUS, cpus), .preset_help = "not pinned",
-     .help = "The cores to pin those threads to, in order."},
+     .help = "The number of threads that move data. Each thread has its own links to the node's "
+             "peers."},
+    {"PSLITE_CPUS", SECTION_VANS, FIELD(SETTING_CPUS, cpus),
+     .preset_help = "the threads are not pinned",
+     .help = "The cores to which the node pins its threads that move data, in the order of the "
+             "threads."},
     {"PSLITE_WINDOW", SECTION_VANS, FIELD(SETTING_SIZE, window), RANGE(64 * KIB, GIB),
-     .preset_help = "4 MiB; on zmq 8, for up to 16 links with 32 MiB of the hold limit each",
-     .help = "How much one link may have in flight."},
+     .preset_help = "4 MiB, or 8 MiB on zmq for a node with few links",
+     .help = "The most bytes that may be in flight on one link."},
     {"PSLITE_POOL_SIZE", SECTION_VANS, FIELD(SETTING_SIZE, pool_size), RANGE(0, LARGEST),
-     .preset = "0", .preset_help = "chosen from RLIMIT_MEMLOCK",
-     .help = "The most memory that the pool may pin."},
+     .preset = "0", .preset_help = "256 MiB, or less under a low RLIMIT_MEMLOCK",
+     .help = "The most memory that the node's memory pool may pin."},
     {"PSLITE_HOLD_LIMIT", SECTION_VANS, FIELD(SETTING_SIZE, hold_limit), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "half of the host's or the container's memory",
      .help = "The most unpinned memory that the node may hold for requests and replies."},
     {"PSLITE_GPU_DIRECT", SECTION_VANS, FIELD(SETTING_GPU_DIRECT, gpu_direct), .preset = "auto",
-     .help = "Whether GPU memory moves without a copy through the host. `auto` copies where it "
-             "must, `off` always copies, and `require` fails a request rather than copy."},
+     .help = "Whether the node may copy GPU memory through host memory. With `auto`, it copies "
+             "only where there is no direct path. With `off`, it always copies. With `require`, a "
+             "request fails if it would need a copy."},
 
     {"PSLITE_RDMA_DEVICE", SECTION_RDMA, FIELD(SETTING_TEXT, rdma_device),
-     .preset_help = "one that reaches the peer", .help = "The RDMA device, such as `mlx5_0`."},
+     .preset_help = "a device that reaches the peer",
+     .help = "The RDMA device that this node uses, such as `mlx5_0`."},
     {"PSLITE_RDMA_PORT", SECTION_RDMA, FIELD(SETTING_INTEGER, rdma_port), RANGE(0, 255),
-     .preset = "0", .preset_help = "any active port", .help = "The device's port, from 1."},
+     .preset = "0", .preset_help = "any active port",
+     .help = "The port of the RDMA device that this node uses. Ports are numbered from 1."},
     {"PSLITE_RDMA_TRAFFIC_CLASS", SECTION_RDMA, FIELD(SETTING_INTEGER, rdma_traffic_class),
-     RANGE(-1, 255), .preset = "-1", .preset_help = "the device's",
-     .help = "The traffic class (type of service) of RDMA packets."},
+     RANGE(-1, 255), .preset = "-1", .preset_help = "the device's default",
+     .help = "The traffic class (type of service) of this node's RDMA packets."},
     {"PSLITE_RDMA_ACK_TIMEOUT", SECTION_RDMA, FIELD(SETTING_INTEGER, rdma_ack_timeout),
-     RANGE(-1, 31), .preset = "-1", .preset_help = "the device's",
-     .help = "With n, the device sends again after 4.096 us times 2 to the power n."},
+     RANGE(-1, 31), .preset = "-1", .preset_help = "the device's default",
+     .help = "How long the RDMA device waits for an acknowledgement before it sends a packet "
+             "again. A value of n means 4.096 microseconds times 2 to the power n."},
 
     {"PSLITE_START_TIMEOUT", SECTION_TIMEOUTS, FIELD(SETTING_DURATION, start_timeout),
      RANGE(MILLISECOND, LONGEST), .preset = "600",
-     .help = "How long to wait for names to resolve and for every node to join."},
+     .help = "How long a starting node waits for host names to resolve and for all other nodes to "
+             "join."},
     {"PSLITE_PEER_TIMEOUT", SECTION_TIMEOUTS, FIELD(SETTING_DURATION, peer_timeout),
      RANGE(MILLISECOND, LONGEST), .preset = "60", .aliases = peer_timeout_aliases,
      .help = "How long a node may be silent before it counts as lost."},
     {"PSLITE_REJOIN_TIMEOUT", SECTION_TIMEOUTS, FIELD(SETTING_DURATION, rejoin_timeout),
      RANGE(0, LONGEST), .preset = "0",
-     .help = "How long barriers and the job's end wait for a lost node's replacement."},
+     .help = "How long barriers and the end of the job wait for a new node to replace a lost one."},
 
-    {"PSLITE_JOB_ID", SECTION_ACCESS, FIELD(SETTING_TEXT, job_id), .preset_help = "the launcher's",
-     .aliases = job_aliases,
-     .help = "Names the job, so that a leftover process of another is refused. Set it where "
-             "separate launches make up one job, and where lost nodes are to be replaced."},
+    {"PSLITE_JOB_ID", SECTION_ACCESS, FIELD(SETTING_TEXT, job_id),
+     .preset_help = "the id that the launcher gives", .aliases = job_aliases,
+     .help = "A name for the job. The scheduler refuses a process with another id, such as one "
+             "that is left over from an earlier job. Set the id if the job consists of several "
+             "launches, or if you will replace lost nodes."},
     {"PSLITE_TOKEN", SECTION_ACCESS, FIELD(SETTING_SECRET, token), .aliases = token_aliases,
-     .preset_help = "the one in ~/.pslite-token",
-     .help = "A secret that every node must hold in order to join. It is never logged."},
+     .preset_help = "the token in ~/.pslite-token",
+     .help = "The job's token, which is a secret that every node must hold in order to join. "
+             "pslite never logs the token."},
     {"PSLITE_ALLOW_ANYONE", SECTION_ACCESS, FIELD(SETTING_BOOLEAN, allow_anyone), .preset = "0",
-     .help =
-         "Runs the job without a token, so that anyone who reaches the scheduler can join it. A "
-         "token that is given overrides this."},
+     .help = "Whether the job runs without a token. Anyone who can reach the scheduler can then "
+             "join the job. This setting has no effect if you also set a token."},
     {"PSLITE_ENCRYPT", SECTION_ACCESS, FIELD(SETTING_BOOLEAN, encrypt), .preset = "0",
-     .help = "Sends all data between hosts through `zmq`, encrypted."},
+     .help = "Whether the job encrypts all data that travels between hosts. Encrypted data always "
+             "goes through the `zmq` van."},
 
     {"BYTEPS_ENABLE_IPC", SECTION_INHERITED, FIELD(SETTING_BOOLEAN, enable_ipc),
-     .help = "Without `PSLITE_VAN`: 1 puts `shm` first among the vans, and 0 leaves it out."},
+     .help = "1 puts `shm` first among the vans, and 0 leaves `shm` out. This setting has no "
+             "effect if `PSLITE_VAN` is set."},
     {"DMLC_LOCAL", SECTION_INHERITED, FIELD(SETTING_BOOLEAN, local), .preset = "0",
-     .help = "Without `PSLITE_VAN`: 1 puts `shm` first among the vans."},
+     .help =
+         "1 puts `shm` first among the vans. This setting has no effect if `PSLITE_VAN` is set."},
     {"DMLC_USE_KUBERNETES", SECTION_INHERITED, FIELD(SETTING_BOOLEAN, kubernetes), .preset = "0",
-     .help = "The scheduler listens on all addresses, and doesn't wait for its own name to "
-             "resolve."},
+     .help = "With 1, the scheduler listens on all addresses, and does not wait for its own name "
+             "to resolve."},
     {"PS_HEARTBEAT_INTERVAL", SECTION_INHERITED, FIELD(SETTING_DURATION, heartbeat_interval),
      RANGE(0, LONGEST),
-     .help = "Has no effect: nodes always ping, at a pace that follows `PSLITE_PEER_TIMEOUT`."},
+     .help = "This setting has no effect. Nodes always send heartbeats, at an interval that they "
+             "derive from `PSLITE_PEER_TIMEOUT`."},
 };
 
 const size_t setting_count = COUNT_OF(setting_table);

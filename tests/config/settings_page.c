@@ -9,62 +9,76 @@
 
 static const char introduction[] =
     "# Settings\n\n"
-    "A node reads its settings once, at start, from the `NAME=value` strings in\n"
-    "`pslite_options.settings` and then from the environment.\n\n"
-    "- White space and quotes round a value are dropped, and an empty value means unset.\n"
-    "- Words and units may be in any case. A switch takes `1`, `true`, `on` or `yes`, and their "
-    "opposites.\n"
-    "- A size is in bytes, or has `K`, `M`, `G` or `T`, with or without `B` or `iB`. All are "
-    "powers of 1024.\n"
-    "- A time is in seconds, or has `ms`, `s`, `m`, `h` or `d`. Sizes and times may have a decimal "
-    "point.\n"
-    "- Any other value stops the start with `PSLITE_BAD_SETTING`.\n"
-    "- An unknown `PSLITE_*` name gets a warning. Names that start with `PSLITE_TEST_` are left to "
-    "tests.\n"
-    "- The variables of ps-lite, BytePS and launchers are listed under the setting that they give. "
-    "The\n"
-    "  setting's own name comes first, and then these in the order shown.\n";
+    "A node reads its settings once, when it starts. It looks first at the `NAME=value`\n"
+    "strings in `pslite_options.settings`, and then at its environment.\n"
+    "[Concepts](concepts.md) explains the terms on this page, such as node, link and van.\n\n"
+    "These rules apply to the value of every setting:\n\n"
+    "- The node ignores white space and quotes around a value. An empty value means unset.\n"
+    "- Words and units may be in upper or lower case.\n"
+    "- To turn a setting on, use `1`, `true`, `on` or `yes`. To turn it off, use `0`,\n"
+    "  `false`, `off` or `no`.\n"
+    "- A size is a number of bytes. It may end in `K`, `M`, `G` or `T`, optionally followed\n"
+    "  by `B` or `iB`. All of these units are powers of 1024.\n"
+    "- A time is a number of seconds. It may end in the unit `ms`, `s`, `m`, `h` or `d`.\n"
+    "- Sizes and times may have a decimal point.\n"
+    "- If a setting does not accept its value, the start fails with `PSLITE_BAD_SETTING`.\n\n"
+    "A node logs a warning for each `PSLITE_*` variable that it does not know. Names that\n"
+    "start with `PSLITE_TEST_` are reserved for tests, and cause no warning.\n\n"
+    "Some settings can also come from another variable, such as one of ps-lite, BytePS or a\n"
+    "launcher. Those variables are in a second table in each section. A setting's own name\n"
+    "takes precedence. After that, the first variable in the table that is set applies.\n";
 
 static const struct {
   const char *title;
   const char *notes;
 } sections[SECTION_COUNT] = {
-    [SECTION_JOB] = {"The job", "Under `srun`, `mpirun` and `torchrun` the required settings "
-                                "follow from the launcher: see\n[deployment](deployment.md).\n"},
+    [SECTION_JOB] =
+        {"The job",
+         "Under the launchers `srun`, `mpirun` and `torchrun`, a node derives the required\n"
+         "settings from the launcher's variables. See [Deployment](deployment.md).\n"},
     [SECTION_ADDRESSES] =
         {"Addresses",
-         "A name that doesn't resolve is tried again until `PSLITE_START_TIMEOUT`. Of the settings "
-         "above,\n"
-         "the scheduler reads only `PSLITE_LISTEN_HOST`. By default:\n\n"
-         "| `DMLC_PS_ROOT_URI` is | The scheduler listens on | Other nodes advertise |\n"
+         "If a host name does not resolve, the node tries again until `PSLITE_START_TIMEOUT`\n"
+         "has passed. Of the settings in this section, the scheduler reads only\n"
+         "`PSLITE_LISTEN_HOST`.\n\n"
+         "If you set none of them, the addresses depend on `DMLC_PS_ROOT_URI`. In this table,\n"
+         "\"all addresses\" includes both IPv4 and IPv6.\n\n"
+         "| `DMLC_PS_ROOT_URI` is | The scheduler listens on | Every other node advertises |\n"
          "|---|---|---|\n"
          "| `localhost` or a loopback address | loopback | loopback |\n"
-         "| a numeric address of the scheduler's host | that address | the address that routes "
-         "there |\n"
-         "| a service's address or name | all addresses | the address that routes there |\n"
-         "| a name of the scheduler's host, `0.0.0.0` or `::` | all addresses | the address that "
-         "routes there |\n\n"
-         "\"All addresses\" means those of IPv4 and IPv6. In the last case, the nodes on the "
-         "scheduler's host\n"
-         "listen on all addresses too, and each peer connects to the one at which it reached the "
-         "scheduler.\n"
-         "So it doesn't matter what that host maps its own name to. `MASTER_ADDR=localhost` is "
-         "treated alike,\n"
-         "unless the launcher says that the launch is on one host. With `PSLITE_ALLOW_ANYONE`, a "
-         "name that\n"
-         "leads to one address of a network interface, or `localhost`, gives only that address.\n\n"
-         "A link-local IPv6 address may have any host's scope or none. Where the scope names no "
-         "interface of\n"
-         "this host, the node takes `DMLC_INTERFACE` or else its only interface with such an "
-         "address.\n\n"
-         "A node whose `DMLC_NODE_HOST` is not an address of its host listens on `DMLC_INTERFACE`, "
-         "or\n"
-         "else on all addresses (on loopback, if the scheduler is there).\n"},
-    [SECTION_VANS] = {"Vans, threads and memory", NULL},
+         "| a numeric address of the scheduler's host | that address | its own address on the "
+         "route to the scheduler |\n"
+         "| the address or name of a service that forwards to the scheduler | all addresses | its "
+         "own address on the route to the scheduler |\n"
+         "| a name of the scheduler's host, `0.0.0.0` or `::` | all addresses | its own address on "
+         "the route to the scheduler |\n\n"
+         "In the case of the last row, the other nodes on the scheduler's host also listen on all\n"
+         "addresses. To reach one of those nodes, a peer uses the address at which it reached the\n"
+         "scheduler. It therefore does not matter how the scheduler's host resolves its own "
+         "name.\n\n"
+         "`MASTER_ADDR=localhost` works like the last row too, unless the launcher reports that\n"
+         "the whole launch is on one host.\n\n"
+         "A job with `PSLITE_ALLOW_ANYONE` listens on fewer addresses. If the scheduler's name is\n"
+         "`localhost`, or resolves to one address of a network interface, the scheduler listens\n"
+         "only on that address.\n\n"
+         "A link-local IPv6 address may carry the scope (the interface name) of any host, or no\n"
+         "scope. If the scope is not an interface of this host, the node uses `DMLC_INTERFACE`.\n"
+         "If that is unset, the node uses its only interface that has a link-local address.\n\n"
+         "If `DMLC_NODE_HOST` is not an address of the node's own host, the node listens on\n"
+         "`DMLC_INTERFACE`. If that is unset, the node listens on all addresses, or only on\n"
+         "loopback if the scheduler's address is a loopback address.\n"},
+    [SECTION_VANS] =
+        {"Vans, threads and memory",
+         "The default `PSLITE_WINDOW` on the `zmq` van is 8 MiB if two conditions hold. The node\n"
+         "must have at most 16 links, and `PSLITE_HOLD_LIMIT` must be at least 32 MiB for each\n"
+         "link. [Memory](memory.md) explains the pool and the hold limit.\n"},
     [SECTION_RDMA] = {"RDMA", NULL},
     [SECTION_TIMEOUTS] = {"Timeouts", NULL},
-    [SECTION_ACCESS] = {"Who may join", NULL},
-    [SECTION_LOG] = {"The log and the trace", NULL},
+    [SECTION_ACCESS] = {"Who may join",
+                        "[Security](security.md) explains the token, the job id and encryption.\n"},
+    [SECTION_LOG] =
+        {"The log and the trace",
+         "[Monitoring](monitoring.md) describes the levels of the log and the trace file.\n"},
     [SECTION_INHERITED] = {"Other variables of ps-lite and BytePS", NULL},
 };
 
@@ -91,7 +105,7 @@ static void print_settings(FILE *page, enum setting_section section) {
 }
 
 static void print_aliases(FILE *page, enum setting_section section) {
-  const char *heading = "\n| Variable | Gives | Meaning |\n|---|---|---|\n";
+  const char *heading = "\n| Variable | Sets | Notes |\n|---|---|---|\n";
   for (const struct setting *setting = setting_table; setting < setting_table + setting_count;
        setting++)
     for (const struct setting_alias *alias = setting->aliases;
@@ -111,9 +125,10 @@ static void print_page(FILE *page) {
       fprintf(page, "\n%s", sections[section].notes);
   }
   fputs("\n## Changing this page\n\n"
-        "It is generated from `src/config/table.c` by `tests/config/settings_page.c`. In a "
-        "build\n"
-        "configured with `-DPSLITE_BUILD_TESTS=ON`, run `" REGENERATE "`.\n",
+        "This page is generated, so do not edit it. Its text comes from\n"
+        "`src/config/table.c` and `tests/config/settings_page.c`. After you change those\n"
+        "files, run this command in a build that was configured with `-DPSLITE_BUILD_TESTS=ON`:\n"
+        "`" REGENERATE "`.\n",
         page);
 }
 

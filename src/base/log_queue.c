@@ -149,11 +149,9 @@ static void *run_writer(void *context) {
 static bool start_writer(struct log_queue *queue) {
   if (queue->writer != WRITER_NONE)
     return queue->writer == WRITER_RUNNING;
-  char message[ERROR_CAPACITY];
-  (void)snprintf(message, sizeof message, "%s", pslite_last_error());
-  if (thread_start(&queue->thread, "pslite-log", run_writer, queue, &thread_error) == PSLITE_OK)
+  struct error ignored = {0};
+  if (thread_start(&queue->thread, "pslite-log", run_writer, queue, &ignored) == PSLITE_OK)
     queue->writer = WRITER_RUNNING;
-  error_set(&thread_error, "%s", message);
   return queue->writer == WRITER_RUNNING;
 }
 

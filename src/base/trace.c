@@ -226,10 +226,11 @@ void trace_start(struct trace *trace, int server_rank, int worker_rank, bool emp
   trace->epoch = wall.tv_sec * SECOND + wall.tv_nsec - clock_now();
   trace->server_rank = server_rank;
   trace->worker_rank = worker_rank;
+  struct error error = {0};
   if (empties && ftruncate(trace->descriptor, 0) != 0)
     warn(trace, errno_text(errno).text);
-  else if (thread_start(&trace->thread, "pslite-trace", run, trace, &thread_error) != PSLITE_OK)
-    warn(trace, pslite_last_error());
+  else if (thread_start(&trace->thread, "pslite-trace", run, trace, &error) != PSLITE_OK)
+    warn(trace, error.text);
   else
     trace->has_thread = true;
 }

@@ -12,8 +12,9 @@ static enum translation become(struct setting_value *value, const char *text) {
   return TRANSLATION_DONE;
 }
 
-enum translation setting_from_van_type(const struct settings *settings,
-                                       struct setting_value *value) {
+enum translation setting_from_van_type(const struct settings *settings, struct setting_value *value,
+                                       struct error *error) {
+  (void)error;
   (void)settings;
   static const struct {
     const char *theirs;
@@ -37,27 +38,29 @@ enum translation setting_from_van_type(const struct settings *settings,
 }
 
 enum translation setting_from_enable_rdma(const struct settings *settings,
-                                          struct setting_value *value) {
+                                          struct setting_value *value, struct error *error) {
   bool enabled = false;
   if (setting_parse_boolean(value->text, &enabled))
     return become(value, enabled ? RDMA_THEN_SOCKETS : "shm,tcp,zmq");
-  return setting_from_van_type(settings, value);
+  return setting_from_van_type(settings, value, error);
 }
 
 enum translation setting_from_enable_ucx(const struct settings *settings,
-                                         struct setting_value *value) {
+                                         struct setting_value *value, struct error *error) {
   bool enabled = false;
   if (!setting_parse_boolean(value->text, &enabled))
     return TRANSLATION_NONSENSE;
   if (!enabled)
     return TRANSLATION_UNSET;
   become(value, "ucx");
-  return setting_from_van_type(settings, value);
+  return setting_from_van_type(settings, value, error);
 }
 
 /* A script that exports one PORT for the whole job means the scheduler's, and a server that
  * started first must not take it. */
-enum translation setting_from_port(const struct settings *settings, struct setting_value *value) {
+enum translation setting_from_port(const struct settings *settings, struct setting_value *value,
+                                   struct error *error) {
+  (void)error;
   int64_t port = 0;
   bool is_schedulers =
       setting_parse_integer(value->text, &port) && port == settings->scheduler_port;
@@ -65,15 +68,17 @@ enum translation setting_from_port(const struct settings *settings, struct setti
 }
 
 enum translation setting_from_heartbeat_timeout(const struct settings *settings,
-                                                struct setting_value *value) {
+                                                struct setting_value *value, struct error *error) {
+  (void)error;
   (void)settings;
   int64_t timeout = 0;
   bool is_off = setting_parse_duration(value->text, &timeout) && timeout == 0;
   return is_off ? TRANSLATION_UNSET : TRANSLATION_DONE;
 }
 
-enum translation setting_from_verbose(const struct settings *settings,
-                                      struct setting_value *value) {
+enum translation setting_from_verbose(const struct settings *settings, struct setting_value *value,
+                                      struct error *error) {
+  (void)error;
   (void)settings;
   int64_t level = 0;
   bool enabled = false;
@@ -85,7 +90,9 @@ enum translation setting_from_verbose(const struct settings *settings,
   return become(value, names[min_size((size_t)level, COUNT_OF(names) - 1)]);
 }
 
-enum translation setting_from_run_id(const struct settings *settings, struct setting_value *value) {
+enum translation setting_from_run_id(const struct settings *settings, struct setting_value *value,
+                                     struct error *error) {
+  (void)error;
   (void)settings;
   return strcmp(value->text, "none") == 0 ? TRANSLATION_UNSET : TRANSLATION_DONE;
 }

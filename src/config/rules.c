@@ -9,13 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-int settings_van_index(const struct van_list *vans, const char *name) {
-  for (unsigned i = 0; i < vans->count; i++)
-    if (strcmp(vans->names[i], name) == 0)
-      return (int)i;
-  return -1;
-}
-
 bool settings_name_job(const struct settings *settings) {
   return settings->job_id[0] && !ORIGIN(settings, job_id)->alias;
 }

@@ -26,15 +26,16 @@ static pslite_status refuse(const struct setting *setting, const struct setting_
               text_quote(text).text, alias->accepted ? alias->accepted : accepted.text);
 }
 
-static enum translation translate(struct reader *reader, const struct setting_alias *alias) {
-  return alias->translate ? alias->translate(reader->settings, &reader->candidate)
+static enum translation translate(struct reader *reader, const struct setting_alias *alias,
+                                  struct error *error) {
+  return alias->translate ? alias->translate(reader->settings, &reader->candidate, error)
                           : TRANSLATION_DONE;
 }
 
 static pslite_status choose(struct reader *reader, const struct setting *setting,
                             const struct setting_alias *alias, struct error *error) {
   const struct setting_value *value = &reader->candidate;
-  enum translation translation = translate(reader, alias);
+  enum translation translation = translate(reader, alias, error);
   if (translation == TRANSLATION_UNSET)
     return PSLITE_OK;
   if (translation == TRANSLATION_FAILED)
@@ -53,7 +54,8 @@ static pslite_status choose(struct reader *reader, const struct setting *setting
 static void pass_over(struct reader *reader, const struct setting_alias *alias) {
   if (alias->ambient || reader->candidate.source != reader->chosen.source)
     return;
-  if (translate(reader, alias) != TRANSLATION_UNSET &&
+  struct error ignored = {0};
+  if (translate(reader, alias, &ignored) != TRANSLATION_UNSET &&
       strcmp(reader->candidate.text, reader->chosen.text) != 0)
     log_write(reader->log, PSLITE_LOG_WARNING,
               "%s has no effect, because %s is set too and comes first", alias->name,

@@ -46,12 +46,12 @@ enum translation {
   TRANSLATION_DONE,     /* the text is now the setting's own form */
   TRANSLATION_UNSET,    /* the value asks for nothing */
   TRANSLATION_NONSENSE, /* it is not one of those accepted */
-  TRANSLATION_FAILED    /* and this thread's message says why */
+  TRANSLATION_FAILED    /* `error` says why */
 };
 
 /* `settings` holds the rows above the alias's own. */
 typedef enum translation setting_translator(const struct settings *settings,
-                                            struct setting_value *value);
+                                            struct setting_value *value, struct error *error);
 
 /* Another variable that can give a setting. */
 struct setting_alias {
@@ -151,6 +151,7 @@ pslite_status settings_apply_rules(struct settings *settings, struct log *log, s
 
 /* Reads a token from what open() has just returned, and closes that. A failure's message begins
  * with `name`. */
-bool token_read(int descriptor, const char *name, struct setting_value *value);
+pslite_status token_read(int descriptor, const char *name, struct setting_value *value,
+                         struct error *error);
 
 #endif

@@ -75,7 +75,8 @@ static const char *extract_token(struct token_file *file, struct setting_value *
   return NULL;
 }
 
-bool token_read(int descriptor, const char *name, struct setting_value *value) {
+pslite_status token_read(int descriptor, const char *name, struct setting_value *value,
+                         struct error *error) {
   struct token_file file = {0};
   int number = descriptor < 0 ? errno : read_to_end(descriptor, &file);
   const char *fault = number ? NULL : extract_token(&file, value);
@@ -83,20 +84,21 @@ bool token_read(int descriptor, const char *name, struct setting_value *value) {
   if (descriptor >= 0)
     close(descriptor);
   if (number)
-    error_set_errno(&thread_error, number, "%s, which could not be read", name);
+    error_set_errno(error, number, "%s, which could not be read", name);
   if (fault)
-    error_set(&thread_error,
+    error_set(error,
               "%s, which %s. It must hold the token as its only line; to make one:\n"
               "  head -c 32 /dev/urandom | base64",
               name, fault);
-  return !number && !fault;
+  return number || fault ? PSLITE_BAD_SETTING : PSLITE_OK;
 }
 
 enum translation setting_from_token_file(const struct settings *settings,
-                                         struct setting_value *value) {
+                                         struct setting_value *value, struct error *error) {
   (void)settings;
   char name[2 * sizeof(struct quoted_text)] = "";
   text_append(name, sizeof name, "%s is %s", value->variable, text_quote(value->text).text);
   int descriptor = open(value->text, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-  return token_read(descriptor, name, value) ? TRANSLATION_DONE : TRANSLATION_FAILED;
+  return token_read(descriptor, name, value, error) == PSLITE_OK ? TRANSLATION_DONE
+                                                                 : TRANSLATION_FAILED;
 }

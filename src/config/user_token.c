@@ -95,7 +95,7 @@ static pslite_status take_token(struct settings *settings, int descriptor, const
   char name[2 * sizeof(struct quoted_text)] = "";
   text_append(name, sizeof name, "this user's token is in %s", text_quote(path).text);
   struct setting_value value = {0};
-  bool is_read = token_read(descriptor, name, &value);
+  bool is_read = token_read(descriptor, name, &value, error) == PSLITE_OK;
   bool fits = is_read && setting_parse(&setting_table[INDEX_OF(token)], value.text, settings);
   explicit_bzero(&value, sizeof value);
   if (is_read && !fits)

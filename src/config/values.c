@@ -174,6 +174,13 @@ static bool parse_host(const char *text, char *field, size_t capacity) {
   return is_name(field) || is_ipv6(field);
 }
 
+int settings_van_index(const struct van_list *vans, const char *name) {
+  for (unsigned i = 0; i < vans->count; i++)
+    if (strcmp(vans->names[i], name) == 0)
+      return (int)i;
+  return -1;
+}
+
 static bool parse_vans(const char *text, struct van_list *vans) {
   static const char separators[] = ",;" BLANKS;
   *vans = (struct van_list){0};

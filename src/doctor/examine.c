@@ -44,9 +44,10 @@ static void keep_warning(void *context, pslite_log_level level, const char *mess
 
 static bool describe_a_job(struct settings *scratch, const char *const *given,
                            const char *const *environment) {
+  struct error ignored = {0};
   struct log *silent = log_create(rehearsal_discard, NULL);
   bool are_whole =
-      silent && settings_read(scratch, given, environment, silent, &thread_error) == PSLITE_OK;
+      silent && settings_read(scratch, given, environment, silent, &ignored) == PSLITE_OK;
   log_destroy(silent);
   return are_whole;
 }
@@ -112,17 +113,13 @@ static void check_cpus(struct report *report, const struct cpu_list *cpus) {
   }
 }
 
-static void note(struct examination *examination, pslite_status status) {
-  if (status != PSLITE_OK)
-    failure_record(&examination->failure, status, pslite_last_error());
-}
-
 /* After a failure it leaves the defaults, so that the host is examined all the same. */
 static void configure(struct examination *examination, const pslite_options *options,
                       struct log *log) {
   struct settings *settings = &examination->settings;
-  pslite_status status = read_settings(settings, options, log, &thread_error);
-  note(examination, status);
+  struct error error = {0};
+  pslite_status status = read_settings(settings, options, log, &error);
+  failure_record(&examination->failure, status, error.text);
   if (status == PSLITE_OK) {
     report_settings(&examination->report, settings);
     check_cpus(&examination->report, &settings->cpus);
@@ -130,14 +127,14 @@ static void configure(struct examination *examination, const pslite_options *opt
     settings->roles = settings->roles == JOINT ? JOINT : PSLITE_WORKER;
     settings->rank = 0;
     int64_t deadline = clock_now() + clock_earlier(RESOLVE_TIME, settings->start_timeout);
-    status = settings_find_token(settings, log, &thread_error);
+    status = settings_find_token(settings, log, &error);
     if (status == PSLITE_OK)
-      status = net_find_hosts(settings, log, deadline, &examination->hosts, &thread_error);
-    note(examination, status);
+      status = net_find_hosts(settings, log, deadline, &examination->hosts, &error);
+    failure_record(&examination->failure, status, error.text);
   } else {
     report_heading(&examination->report, PSLITE_FACT_TOPIC, "settings", "refused: see below");
-    note(examination, read_settings(settings, &(pslite_options){.flags = PSLITE_IGNORE_ENVIRONMENT},
-                                    log, &thread_error));
+    (void)read_settings(settings, &(pslite_options){.flags = PSLITE_IGNORE_ENVIRONMENT}, log,
+                        &error);
   }
   if (status != PSLITE_OK)
     examination->hosts = rehearsal_loopback;
@@ -151,8 +148,8 @@ static void report_job(struct examination *examination) {
   struct report *report = &examination->report;
   const struct settings *settings = &examination->settings;
   const struct forecast *forecast = &examination->forecast;
-  bool runs = failure_report(&examination->failure, &thread_error) == PSLITE_OK;
-  const char *error = runs ? NULL : pslite_last_error();
+  bool runs = examination->failure.status == PSLITE_OK;
+  const char *error = runs ? NULL : failure_message(&examination->failure);
   const char *near = runs && forecast->near ? forecast->near->name : NULL;
   const char *far = runs && forecast->far ? forecast->far->name : NULL;
   const char *gpu_near = path_name(examination->gpu_paths.near);
@@ -179,6 +176,18 @@ static void report_job(struct examination *examination) {
   report_text(report, "gpu_path_between_hosts", gpu_far);
 }
 
+static void forecast_job(struct examination *examination) {
+  struct report *report = &examination->report;
+  struct forecast *forecast = &examination->forecast;
+  struct error error = {0};
+  pslite_status status = forecast_make(report, &examination->settings, &examination->hosts,
+                                       &examination->trials, forecast, &error);
+  if (status == PSLITE_OK)
+    status = gpus_forecast(report, &examination->gpus, &examination->settings, forecast->near,
+                           forecast->far, &examination->gpu_paths, &error);
+  failure_record(&examination->failure, status, error.text);
+}
+
 static void examine(struct examination *examination, const pslite_options *options,
                     struct log *log) {
   struct report *report = &examination->report;
@@ -189,12 +198,7 @@ static void examine(struct examination *examination, const pslite_options *optio
   trials_run(report, &examination->settings, &examination->hosts, &examination->gpus,
              &examination->trials);
   if (examination->failure.status == PSLITE_OK)
-    note(examination, forecast_make(report, &examination->settings, &examination->hosts,
-                                    &examination->trials, &examination->forecast, &thread_error));
-  if (examination->failure.status == PSLITE_OK)
-    note(examination, gpus_forecast(report, &examination->gpus, &examination->settings,
-                                    examination->forecast.near, examination->forecast.far,
-                                    &examination->gpu_paths, &thread_error));
+    forecast_job(examination);
   topology_report(report, "", port_count > 0 && examination->gpus.probe.gpu_count > 0);
   report_findings(report);
   forecast_report_nodes(report, &examination->forecast);

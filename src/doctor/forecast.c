@@ -38,10 +38,11 @@ static pslite_status choose_vans(struct rehearsal *worker, const char *addresses
     char address[VAN_ADDRESS_CAPACITY];
     if (!old_find(addresses, van->name, 0, address))
       continue;
-    pslite_status status = rehearsal_open(worker, index, address, error);
+    struct error cause = {0};
+    pslite_status status = rehearsal_open(worker, index, address, &cause);
     if (status != PSLITE_OK || trial->outcome == OUTCOME_UNLINKED) {
       text_append(reasons, sizeof reasons, "\n  %s: %s", van->name,
-                  status == PSLITE_OK ? trial->reason : pslite_last_error());
+                  status == PSLITE_OK ? trial->reason : cause.text);
       continue;
     }
     if (trial->outcome == OUTCOME_FAILS)

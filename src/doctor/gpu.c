@@ -47,14 +47,15 @@ void gpus_try_rdma(struct gpus *gpus, pslite_node *node) {
   if (gpus->probe.gpu_count == 0)
     return;
   char *address = NULL;
+  struct error error = {0};
   struct device_values values = {0};
-  if (device_allocate(0, TRIAL_SIZE, &address, &thread_error) == PSLITE_OK)
-    device_values_open(node->worker, address, TRIAL_SIZE, REGION_PINNED, &values, &thread_error);
+  if (device_allocate(0, TRIAL_SIZE, &address, &error) == PSLITE_OK)
+    device_values_open(node->worker, address, TRIAL_SIZE, REGION_PINNED, &values, &error);
   const struct region *region = values.span.region;
   gpus->rdma_path = !region             ? PSLITE_PATH_STAGED
                     : region->is_dmabuf ? PSLITE_PATH_DMABUF
                                         : PSLITE_PATH_PEERMEM;
-  snprintf(gpus->rdma_reason, sizeof gpus->rdma_reason, "%s", region ? "" : pslite_last_error());
+  snprintf(gpus->rdma_reason, sizeof gpus->rdma_reason, "%s", region ? "" : error.text);
   device_values_close(&values);
   device_free(0, address);
 }

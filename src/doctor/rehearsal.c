@@ -35,8 +35,6 @@ pslite_status rehearsal_begin(const struct settings *settings, const struct host
 void rehearsal_end(struct rehearsal *rehearsal) {
   if (!rehearsal)
     return;
-  struct failure kept = {0};
-  failure_record(&kept, PSLITE_SYSTEM, pslite_last_error());
   for (size_t i = 0; i < rehearsal->endpoint_count; i++)
     rehearsal->endpoints[i]->ops->close_endpoint(rehearsal->endpoints[i]);
   transport_destroy(rehearsal->server);
@@ -45,8 +43,6 @@ void rehearsal_end(struct rehearsal *rehearsal) {
   log_destroy(rehearsal->log);
   explicit_bzero(rehearsal->settings.token, sizeof rehearsal->settings.token);
   free(rehearsal);
-  failure_report(&kept, &thread_error);
-  failure_clear(&kept);
 }
 
 pslite_status rehearsal_listen(struct rehearsal *rehearsal, struct error *error) {

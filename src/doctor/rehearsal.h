@@ -30,7 +30,7 @@ void rehearsal_discard(void *context, pslite_log_level level, const char *messag
 pslite_status rehearsal_begin(const struct settings *settings, const struct hosts *hosts,
                               unsigned roles, struct rehearsal **begun, struct error *error);
 
-/* NULL is allowed. Leaves this thread's error message alone. */
+/* NULL is allowed. */
 void rehearsal_end(struct rehearsal *rehearsal);
 
 /* As a server does: listens on every van that opens. */

@@ -34,7 +34,8 @@ static pslite_status begin_alone(const struct settings *settings, const struct h
 static void report_pinning(struct report *report, const struct settings *settings,
                            const struct hosts *hosts, struct rdma_survey *survey) {
   struct rehearsal *rehearsal = NULL;
-  if (begin_alone(settings, hosts, van_named("rdma"), &rehearsal, &thread_error) == PSLITE_OK) {
+  struct error ignored = {0};
+  if (begin_alone(settings, hosts, van_named("rdma"), &rehearsal, &ignored) == PSLITE_OK) {
     struct van_config config = {.settings = &rehearsal->settings,
                                 .hosts = hosts,
                                 .log = rehearsal->log,
@@ -54,18 +55,24 @@ static void report_pinning(struct report *report, const struct settings *setting
   report_boolean(report, "refused_more", survey->device[0] && !is_ample);
 }
 
-static enum outcome open_both_ends(const struct settings *settings, const struct van_ops *van) {
+static enum outcome open_both_ends(const struct settings *settings, const struct van_ops *van,
+                                   struct error *error) {
   struct rehearsal *rehearsal = NULL;
-  pslite_status status = begin_alone(settings, &rehearsal_loopback, van, &rehearsal, &thread_error);
+  pslite_status status = begin_alone(settings, &rehearsal_loopback, van, &rehearsal, error);
   if (status == PSLITE_OK)
-    status = rehearsal_open(rehearsal, 0, NULL, &thread_error);
+    status = rehearsal_open(rehearsal, 0, NULL, error);
   enum outcome outcome = status == PSLITE_UNAVAILABLE ? OUTCOME_ABSENT : OUTCOME_CLOSED;
   if (status == PSLITE_OK) {
-    status = rehearsal_open(rehearsal, 0, rehearsal->endpoints[0]->address, &thread_error);
+    status = rehearsal_open(rehearsal, 0, rehearsal->endpoints[0]->address, error);
     outcome = status == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_UNTRIED;
   }
   rehearsal_end(rehearsal);
   return outcome;
+}
+
+/* Returns the status of a public call that has just returned, and copies its message. */
+static pslite_status take_message(pslite_status status, struct error *error) {
+  return status == PSLITE_OK ? status : FAIL(error, status, "%s", pslite_last_error());
 }
 
 static pslite_status hold_port(int *holder, int *port, struct error *error) {
@@ -102,7 +109,7 @@ static pslite_status start_node(const struct settings *settings, const struct va
                             .settings = list,
                             .log = rehearsal_discard,
                             .flags = PSLITE_IGNORE_ENVIRONMENT};
-  return pslite_start(&options, node);
+  return take_message(pslite_start(&options, node), error);
 }
 
 static void echo(void *context, pslite_request *request) {
@@ -136,33 +143,33 @@ static pslite_status exchange(pslite_node *node, char *values, struct error *err
     status = pslite_wait_all(worker, PSLITE_FOREVER);
   if (status == PSLITE_OK && memcmp(values, transfer.out, VALUE_SIZE) != 0)
     return FAIL(error, PSLITE_PROTOCOL, "a value came back changed");
-  return status;
+  return take_message(status, error);
 }
 
-static void conclude(struct trial *trial, enum outcome outcome) {
+static void conclude(struct trial *trial, enum outcome outcome, const struct error *error) {
   trial->outcome = outcome;
-  snprintf(trial->reason, sizeof trial->reason, "%s",
-           outcome == OUTCOME_WORKS ? "" : pslite_last_error());
+  snprintf(trial->reason, sizeof trial->reason, "%s", outcome == OUTCOME_WORKS ? "" : error->text);
 }
 
 static void transfer_on(const struct settings *settings, const struct van_ops *van,
                         struct gpus *gpus, struct trial *trial) {
   int holder = -1, port = 0;
   pslite_node *node = NULL;
+  struct error error = {0};
   char *values = calloc(2, VALUE_SIZE);
-  pslite_status status = values ? hold_port(&holder, &port, &thread_error)
-                                : FAIL(&thread_error, PSLITE_NO_MEMORY, "no memory for a value");
+  pslite_status status = values ? hold_port(&holder, &port, &error)
+                                : FAIL(&error, PSLITE_NO_MEMORY, "no memory for a value");
   if (status == PSLITE_OK)
-    status = start_node(settings, van, port, &node, &thread_error);
+    status = start_node(settings, van, port, &node, &error);
   if (status == PSLITE_OK) {
-    conclude(trial,
-             exchange(node, values, &thread_error) == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_FAILS);
+    conclude(trial, exchange(node, values, &error) == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_FAILS,
+             &error);
     if (trial->outcome == OUTCOME_WORKS && (van->reach & REGION_PINNED) &&
         settings->gpu_direct != GPU_DIRECT_OFF)
       gpus_try_rdma(gpus, node);
     pslite_leave(node, NULL);
   } else {
-    conclude(trial, status == PSLITE_UNAVAILABLE ? OUTCOME_UNLINKED : OUTCOME_UNTRIED);
+    conclude(trial, status == PSLITE_UNAVAILABLE ? OUTCOME_UNLINKED : OUTCOME_UNTRIED, &error);
   }
   if (holder >= 0)
     close(holder);
@@ -204,7 +211,8 @@ void trials_run(struct report *report, const struct settings *settings, const st
   report_list(report, "vans", 1, NULL);
   for (size_t i = 0; van_table[i]; i++) {
     struct trial *trial = &trials->vans[i];
-    conclude(trial, open_both_ends(&chosen, van_table[i]));
+    struct error error = {0};
+    conclude(trial, open_both_ends(&chosen, van_table[i], &error), &error);
     if (trial->outcome == OUTCOME_WORKS)
       transfer_on(&chosen, van_table[i], gpus, trial);
     report_trial(report, settings, van_table[i], trial);

@@ -117,7 +117,8 @@ pslite_status device_allocate(int device, size_t size, char **address, struct er
 
 void device_free(int device, char *address) {
   struct visit visit;
-  if (!address || driver_enter(device, &visit, &thread_error) != PSLITE_OK)
+  struct error ignored = {0};
+  if (!address || driver_enter(device, &visit, &ignored) != PSLITE_OK)
     return;
   driver.release((uintptr_t)address);
   driver_leave(&visit);
@@ -137,7 +138,8 @@ pslite_status device_pin(int device, const void *address, size_t size, bool read
 
 void device_unpin(int device, const void *address) {
   struct visit visit;
-  if (driver_enter(device, &visit, &thread_error) != PSLITE_OK)
+  struct error ignored = {0};
+  if (driver_enter(device, &visit, &ignored) != PSLITE_OK)
     return;
   driver.unpin((void *)address);
   driver_leave(&visit);

@@ -22,7 +22,8 @@ pslite_status device_check_direct(int device, struct error *error) {
  * the stream that made its data. */
 void device_expose(const struct device_buffer *buffer) {
   struct visit visit;
-  if (driver_enter(buffer->device, &visit, &thread_error) != PSLITE_OK)
+  struct error ignored = {0};
+  if (driver_enter(buffer->device, &visit, &ignored) != PSLITE_OK)
     return;
   unsigned on = 1;
   driver.pointer_set(&on, DRIVER_POINTER_SYNC_MEMOPS, (uintptr_t)buffer->base);

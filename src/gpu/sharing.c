@@ -37,7 +37,8 @@ pslite_status device_export(const struct device_buffer *buffer, struct device_ha
 
 static void unmap(struct mapping *mapping) {
   struct visit visit;
-  if (driver_enter(mapping->device, &visit, &thread_error) == PSLITE_OK) {
+  struct error ignored = {0};
+  if (driver_enter(mapping->device, &visit, &ignored) == PSLITE_OK) {
     driver.ipc_close(mapping->address);
     driver_leave(&visit);
   }

@@ -51,12 +51,15 @@ void exposures_destroy(struct exposures *exposures) {
   pthread_mutex_destroy(&exposures->lock);
 }
 
+static pslite_status out_of_memory(size_t size, struct error *error) {
+  return FAIL(error, PSLITE_NO_MEMORY, "out of memory while registering %s on a GPU",
+              size_text(size).text);
+}
+
 static struct exposure *add(struct exposures *exposures, const void *address, size_t size) {
   struct exposure *exposure = calloc(1, sizeof *exposure);
-  if (!exposure) {
-    error_set(&thread_error, "out of memory while registering %s on a GPU", size_text(size).text);
+  if (!exposure)
     return NULL;
-  }
   exposure->address = (char *)address;
   exposure->size = size;
   list_append(&exposures->entries, &exposure->entry);
@@ -251,7 +254,7 @@ static pslite_status get_locked(struct exposures *exposures, const struct device
                 "pslite_register and pslite_deregister. Register it, or use cudaMalloc",
                 device_kind_name(buffer->kind));
   if (!exposure && !(exposure = add_allocation(exposures, buffer)))
-    return PSLITE_NO_MEMORY;
+    return out_of_memory(buffer->size, error);
   list_remove(&exposure->entry);
   list_append(&exposures->entries, &exposure->entry);
   exposure->idle_trims = 0;
@@ -290,7 +293,8 @@ static struct exposure *find_promise(struct exposures *exposures, const void *ad
   return NULL;
 }
 
-pslite_status exposures_promise(struct exposures *exposures, const void *address, size_t size) {
+pslite_status exposures_promise(struct exposures *exposures, const void *address, size_t size,
+                                struct error *error) {
   pthread_mutex_lock(&exposures->lock);
   struct exposure *exposure = find_promise(exposures, address, size);
   if (!exposure)
@@ -298,7 +302,7 @@ pslite_status exposures_promise(struct exposures *exposures, const void *address
   if (exposure)
     exposure->promises++;
   pthread_mutex_unlock(&exposures->lock);
-  return exposure ? PSLITE_OK : PSLITE_NO_MEMORY;
+  return exposure ? PSLITE_OK : out_of_memory(size, error);
 }
 
 bool exposures_end_promise(struct exposures *exposures, const void *address, size_t size) {

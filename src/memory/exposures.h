@@ -32,7 +32,8 @@ pslite_status exposures_get(struct exposures *exposures, const struct device_buf
 
 /* The caller promises that a range keeps its backing, or ends the promise; false if it made none.
  */
-pslite_status exposures_promise(struct exposures *exposures, const void *address, size_t size);
+pslite_status exposures_promise(struct exposures *exposures, const void *address, size_t size,
+                                struct error *error);
 bool exposures_end_promise(struct exposures *exposures, const void *address, size_t size);
 
 /* Ends idle registrations, which can keep freed memory from the GPU. Never calls its driver. */

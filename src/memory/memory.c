@@ -201,11 +201,12 @@ static pslite_status take_growing(struct memory *memory, size_t size, unsigned t
     enum pool_result result = pool_take(pool, size, traits | REGION_PINNED, owner, buffer);
     if (result != POOL_NEEDS_SLAB)
       return result == POOL_TAKEN ? PSLITE_OK : PSLITE_LIMIT;
-    pslite_status status = slabs_add_pinned(pool, size, traits, owner, buffer, why, error);
+    struct error cause = {0};
+    pslite_status status = slabs_add_pinned(pool, size, traits, owner, buffer, why, &cause);
     if (status == PSLITE_OK)
       return status;
     if (status != PSLITE_UNAVAILABLE)
-      text_escape_lines(why, sizeof why, error->text, strlen(error->text));
+      text_escape_lines(why, sizeof why, cause.text, strlen(cause.text));
   }
   if (traits & REGION_PINNED)
     return PSLITE_UNAVAILABLE;
@@ -284,7 +285,8 @@ pslite_status memory_register(struct memory *memory, const void *address, size_t
   struct device_buffer buffer;
   pslite_status status = device_locate(address, size, &buffer, error);
   if (status != PSLITE_OK || buffer.kind != DEVICE_NONE)
-    return status == PSLITE_OK ? exposures_promise(&memory->exposures, address, size) : status;
+    return status == PSLITE_OK ? exposures_promise(&memory->exposures, address, size, error)
+                               : status;
   pthread_mutex_lock(&memory->changes);
   status = ranges_add(&memory->ranges, address, size, error);
   pthread_mutex_unlock(&memory->changes);
@@ -318,18 +320,17 @@ bool memory_has_region(struct memory *memory, uint64_t id) {
   return registry_has(&memory->registry, id);
 }
 
-/* A failure here is no failure of the caller's, whose thread may be holding a message. */
-static bool grow_quietly(struct memory *memory, size_t size, unsigned traits,
-                         struct buffer *buffer) {
+/* Grows the pool for one of the library's buffers, unless that has lately failed or another thread
+ * is changing the memory. The caller has another way, so the cause of a failure is dropped. */
+static bool try_to_grow(struct memory *memory, size_t size, unsigned traits,
+                        struct buffer *buffer) {
   atomic_size_t *stunted = &memory->stunted[traits & REACH_TRAITS];
   if (size >= *stunted || pthread_mutex_trylock(&memory->changes) != 0)
     return false;
-  char message[ERROR_CAPACITY] = "";
-  text_append(message, sizeof message, "%s", pslite_last_error());
-  pslite_status status = take_growing(memory, size, traits, OWNER_LIBRARY, buffer, &thread_error);
+  struct error ignored = {0};
+  pslite_status status = take_growing(memory, size, traits, OWNER_LIBRARY, buffer, &ignored);
   if (status != PSLITE_OK && status != PSLITE_LIMIT)
     *stunted = size;
-  error_set(&thread_error, "%s", message);
   pthread_mutex_unlock(&memory->changes);
   return status == PSLITE_OK;
 }
@@ -342,7 +343,7 @@ bool memory_try_pool_buffer(struct memory *memory, size_t size, unsigned traits,
   size = whole_pages(size);
   enum pool_result result = pool_take(&memory->pool, size, traits, OWNER_LIBRARY, buffer);
   return result == POOL_TAKEN ||
-         (result == POOL_NEEDS_SLAB && grow_quietly(memory, size, traits, buffer));
+         (result == POOL_NEEDS_SLAB && try_to_grow(memory, size, traits, buffer));
 }
 
 pslite_status memory_get_buffer(struct memory *memory, size_t size, struct buffer *buffer,

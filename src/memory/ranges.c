@@ -177,8 +177,10 @@ pslite_status ranges_remove(struct ranges *ranges, const void *address, size_t s
 }
 
 static void pin_visited(const void *entry, VISIT visit, void *ranges) {
-  if (visit == postorder || visit == leaf)
-    (void)pin_range(ranges, *(struct range *const *)entry, &thread_error);
+  if (visit != postorder && visit != leaf)
+    return;
+  struct error ignored = {0};
+  (void)pin_range(ranges, *(struct range *const *)entry, &ignored);
 }
 
 void ranges_pin_all(struct ranges *ranges) {

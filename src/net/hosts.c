@@ -105,26 +105,32 @@ static pslite_status take_listen_host(struct search *search, struct error *error
   return PSLITE_OK;
 }
 
-/* One script often sets it for hosts that differ, so it stops only a node that needs it. */
+/* Finds the address of DMLC_INTERFACE, if that is set. One script often sets the variable for hosts
+ * whose interfaces differ, so a node that has its address already only warns of a bad name. */
 static pslite_status take_interface(const struct search *search, char host[HOST_CAPACITY],
                                     struct error *error) {
   const char *name = search->settings->interface;
-  pslite_status status =
-      name[0] ? net_interface_address(name, net_family(search->root.host), host, error) : PSLITE_OK;
-  if (status == PSLITE_OK || !search->hosts->advertised[0])
+  if (!name[0])
+    return PSLITE_OK;
+  struct error cause = {0};
+  pslite_status status = net_interface_address(name, net_family(search->root.host), host, &cause);
+  if (status == PSLITE_OK)
     return status;
+  if (!search->hosts->advertised[0])
+    return FAIL(error, status, "%s", cause.text);
   log_write(search->log, PSLITE_LOG_WARNING, "%s\n  This node goes on without it, at %s.",
-            error->text, search->hosts->advertised);
+            cause.text, search->hosts->advertised);
   return PSLITE_OK;
 }
 
-static void place_scheduler(struct search *search) {
+static void choose_for_scheduler(struct search *search) {
   const struct resolved *root = &search->root;
   struct hosts *hosts = search->hosts;
   bool kubernetes = search->settings->kubernetes;
   char unused[HOST_CAPACITY];
   set_host(hosts->advertised, hosts->scheduler);
-  take_interface(search, unused, &thread_error);
+  struct error ignored = {0};
+  (void)take_interface(search, unused, &ignored); /* only for its warning */
   if (hosts->listening[0])
     return;
   bool local = net_is_local(root->host);
@@ -179,7 +185,7 @@ static pslite_status advertise_route(struct search *search, struct error *error)
   return PSLITE_OK;
 }
 
-static pslite_status place_member(struct search *search, struct error *error) {
+static pslite_status choose_for_member(struct search *search, struct error *error) {
   struct hosts *hosts = search->hosts;
   char interface[HOST_CAPACITY] = "";
   pslite_status status = search->settings->node_host[0] ? take_node_host(search, error) : PSLITE_OK;
@@ -221,9 +227,9 @@ pslite_status net_find_hosts(const struct settings *settings, struct log *log, i
   if (status != PSLITE_OK)
     return status;
   if (settings->roles == PSLITE_SCHEDULER)
-    place_scheduler(&search);
+    choose_for_scheduler(&search);
   else
-    status = place_member(&search, error);
+    status = choose_for_member(&search, error);
   if (status == PSLITE_OK)
     log_write(log, PSLITE_LOG_DEBUG,
               "the scheduler is at %s; this node advertises %s and listens on %s", hosts->scheduler,

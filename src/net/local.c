@@ -1,8 +1,7 @@
 #include "net/local.h"
 
-#include "base/forking.h"
-
 #include "base/error.h"
+#include "base/forking.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -27,14 +26,19 @@ bool net_is_wildcard(const char *host) {
   return strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
 }
 
+static bool parse_host(const char *host, int port, struct sockaddr_storage *address,
+                       socklen_t *size) {
+  struct error ignored = {0};
+  return net_parse(net_join(host, port).text, address, size, &ignored) == PSLITE_OK;
+}
+
 /* Binds or connects a datagram socket, neither of which sends anything, and reports the address
  * that it got. Returns 0 or an errno. */
 static int probe(const char *host, bool outward, char own[HOST_CAPACITY]) {
   struct sockaddr_storage storage;
   struct sockaddr *address = (struct sockaddr *)&storage;
   socklen_t size = 0;
-  if (net_parse(net_join(host, outward ? DISCARD_PORT : 0).text, &storage, &size, &thread_error) !=
-      PSLITE_OK)
+  if (!parse_host(host, outward ? DISCARD_PORT : 0, &storage, &size))
     return EINVAL;
   int descriptor = socket(storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   if (descriptor < 0)
@@ -65,7 +69,7 @@ int net_hold_port(const char *host, int *port, int *holder) {
   struct sockaddr *address = (struct sockaddr *)&storage;
   socklen_t size = 0;
   *holder = -1;
-  if (net_parse(net_join(host, *port).text, &storage, &size, &thread_error) != PSLITE_OK)
+  if (!parse_host(host, *port, &storage, &size))
     return EINVAL;
   *holder = forking_socket(storage.ss_family, SOCK_STREAM);
   if (*holder < 0 || setsockopt(*holder, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
@@ -80,7 +84,7 @@ int net_listen(const char *host, int *port) {
   struct sockaddr_storage storage;
   struct sockaddr *address = (struct sockaddr *)&storage;
   socklen_t size = 0;
-  if (net_parse(net_join(host, *port).text, &storage, &size, &thread_error) != PSLITE_OK) {
+  if (!parse_host(host, *port, &storage, &size)) {
     errno = EADDRNOTAVAIL;
     return -1;
   }
@@ -123,12 +127,9 @@ struct mtu_advice net_advise_on_mtu(const char *host) {
   struct mtu_advice advice = {""};
   struct sockaddr_storage storage;
   socklen_t size = 0, mtu_size = sizeof(int);
-  char message[ERROR_CAPACITY] = "";
-  text_append(message, sizeof message, "%s", pslite_last_error());
   bool is_six = net_family(host) == AF_INET6;
   int mtu = 0, descriptor = -1;
-  if (!net_is_local(host) &&
-      net_parse(net_join(host, DISCARD_PORT).text, &storage, &size, &thread_error) == PSLITE_OK)
+  if (!net_is_local(host) && parse_host(host, DISCARD_PORT, &storage, &size))
     descriptor = socket(storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   if (descriptor >= 0 && connect(descriptor, (struct sockaddr *)&storage, size) == 0)
     (void)getsockopt(descriptor, is_six ? IPPROTO_IPV6 : IPPROTO_IP, is_six ? IPV6_MTU : IP_MTU,
@@ -141,7 +142,6 @@ struct mtu_advice net_advise_on_mtu(const char *host) {
                 "packets silently; to find out: ping -M do -s %d %s. If that gets no answer, raise "
                 "the switch's MTU or lower the hosts'.",
                 mtu, mtu - (is_six ? 48 : 28), host);
-  error_set(&thread_error, "%s", message);
   return advice;
 }
 

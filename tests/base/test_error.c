@@ -43,6 +43,24 @@ static void the_first_failure_is_the_one_kept(void **state) {
   assert_int_equal(failure_report(&failure, &thread_error), PSLITE_OK);
 }
 
+static void a_formatted_failure_keeps_its_own_copy_of_the_first_message(void **state) {
+  (void)state;
+  struct failure failure = {0};
+  failure_format(&failure, PSLITE_OK, "no failure");
+  assert_null(failure.message);
+  char peer[] = "server 3";
+  failure_format(&failure, PSLITE_PEER_LOST, "%s was lost after %d s", peer, 60);
+  peer[0] = '\0';
+  failure_format(&failure, PSLITE_CANCELLED, "later: %s", failure_message(&failure));
+  assert_int_equal(failure.status, PSLITE_PEER_LOST);
+  assert_string_equal(failure_message(&failure), "server 3 was lost after 60 s");
+  failure_clear(&failure);
+
+  failure_format(&failure, PSLITE_LIMIT, "%*s", 2 * ERROR_CAPACITY, "too long");
+  assert_int_equal(strlen(failure_message(&failure)), ERROR_CAPACITY - 1);
+  failure_clear(&failure);
+}
+
 static void statuses_and_the_version_have_names(void **state) {
   (void)state;
   assert_string_equal(pslite_status_name(PSLITE_PEER_LOST), "PEER_LOST");
@@ -93,6 +111,7 @@ int main(void) {
       cmocka_unit_test(a_message_can_include_the_one_before),
       cmocka_unit_test(a_lack_of_descriptors_comes_with_the_limit_and_the_fix),
       cmocka_unit_test(the_first_failure_is_the_one_kept),
+      cmocka_unit_test(a_formatted_failure_keeps_its_own_copy_of_the_first_message),
       cmocka_unit_test(statuses_and_the_version_have_names),
       cmocka_unit_test(a_thread_older_than_dlopen_has_its_own_message),
   };

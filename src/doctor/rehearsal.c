@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "control/control.h"
+#include "van/addresses.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -63,9 +64,12 @@ pslite_status rehearsal_open(struct rehearsal *rehearsal, unsigned van, const ch
       .sink = &never_polled,
       .listens = !peer,
       .link_count = (size_t)(peer ? settings->server_count : settings->worker_count)};
+  struct van_address address;
+  if (peer && !van_address_parse(vans_ops(rehearsal->vans, van), peer, NULL, &address))
+    return FAIL(error, PSLITE_INVALID, "%s is not an address of that van", peer);
   for (int lane = 0; lane < settings->threads; lane++) {
     pslite_status status =
-        vans_open_endpoint(rehearsal->vans, van, peer, &config,
+        vans_open_endpoint(rehearsal->vans, van, peer ? &address : NULL, &config,
                            &rehearsal->endpoints[rehearsal->endpoint_count], error);
     if (status != PSLITE_OK)
       return status;

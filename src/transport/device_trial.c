@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "transport/device_values.h"
 #include "transport/peer.h"
+#include "van/addresses.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -113,7 +114,10 @@ static pslite_status open_link(struct transport *transport, struct trial *trial,
     return status;
   trial->endpoint = endpoint;
   struct van_link *sender = NULL;
-  status = endpoint->ops->connect(endpoint, endpoint->address, trial, &sender, error);
+  struct van_address address;
+  if (!van_address_parse(endpoint->ops, endpoint->address, NULL, &address))
+    return FAIL(error, PSLITE_INVALID, "the listener's address is malformed");
+  status = endpoint->ops->connect(endpoint, &address, trial, &sender, error);
   if (status != PSLITE_OK)
     return status;
   trial->sender = sender;

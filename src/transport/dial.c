@@ -2,6 +2,7 @@
 #include "base/text.h"
 #include "transport/call.h"
 #include "transport/link.h"
+#include "van/addresses.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -156,7 +157,7 @@ static const char *find_address(struct route *route, char address[VAN_ADDRESS_CA
   return obstacle;
 }
 
-static void connect_to(struct route *route, struct port *port, const char *address) {
+static void connect_to(struct route *route, struct port *port, const struct van_address *address) {
   struct link *link = link_create(port);
   if (!link) {
     attempt_failed(route, CAUSE_OURS, "out of memory");
@@ -184,12 +185,17 @@ static bool try_van(struct route *route) {
     pass_over(route, obstacle, must_warn);
     return false;
   }
-  pslite_status status = lane_open_port(route->lane, route->van, address, 0, &thread_error);
+  struct van_address parsed;
+  if (!van_address_parse(port->ops, address, NULL, &parsed)) {
+    pass_over(route, "the server's address is malformed", true);
+    return false;
+  }
+  pslite_status status = lane_open_port(route->lane, route->van, &parsed, 0, &thread_error);
   if (status != PSLITE_OK) {
     pass_over(route, pslite_last_error(), must_warn || status != PSLITE_UNAVAILABLE);
     return false;
   }
-  connect_to(route, port, address);
+  connect_to(route, port, &parsed);
   return true;
 }
 

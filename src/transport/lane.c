@@ -85,7 +85,7 @@ static pslite_status divide_transit(struct port *port, size_t link_count, struct
   return status == PSLITE_OK && in ? arena_init(&port->in, transit, out, in, error) : status;
 }
 
-pslite_status lane_open_port(struct lane *lane, unsigned van, const char *first_peer,
+pslite_status lane_open_port(struct lane *lane, unsigned van, const struct van_address *first_peer,
                              int listening_port, struct error *error) {
   struct port *port = &lane->ports[van];
   if (port->endpoint || port->failure.status != PSLITE_OK)

@@ -136,7 +136,7 @@ pslite_status lane_init(struct lane *lane, struct transport *transport, unsigned
 void lane_destroy(struct lane *lane);
 
 /* Opens the lane's endpoint of a van, unless that has been tried. */
-pslite_status lane_open_port(struct lane *lane, unsigned van, const char *first_peer,
+pslite_status lane_open_port(struct lane *lane, unsigned van, const struct van_address *first_peer,
                              int listening_port, struct error *error);
 
 /* ---- Without the lock ---- */

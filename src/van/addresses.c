@@ -28,6 +28,20 @@ void addresses_write_listener(char *text, size_t capacity, const struct van_endp
   text_append(text, capacity, "%s %u %s\n", listener->ops->name, lane, listener->address);
 }
 
+bool van_address_parse(const struct van_ops *van, const char *text, const char *host,
+                       struct van_address *address) {
+  *address = (struct van_address){0};
+  if (strlen(text) >= sizeof address->text)
+    return false;
+  const char *colon = strrchr(text, ':');
+  if (host && van->has_ports && colon)
+    text_append(address->text, sizeof address->text, strchr(host, ':') ? "[%s]%s" : "%s%s", host,
+                colon);
+  else
+    text_append(address->text, sizeof address->text, "%s", text);
+  return !van->parse_address || van->parse_address(address);
+}
+
 static bool parse_listener(const char *line, const char *host, struct listener *listener) {
   char name[VAN_NAME_CAPACITY], *end = NULL;
   size_t length = strcspn(line, " \n");
@@ -38,13 +52,9 @@ static bool parse_listener(const char *line, const char *host, struct listener *
   listener->lane = (unsigned)strtoul(line + length, &end, 10);
   if (!listener->van || *end++ != ' ' || (length = strcspn(end, "\n")) >= VAN_ADDRESS_CAPACITY)
     return false;
-  char *text = listener->address.text;
+  char text[VAN_ADDRESS_CAPACITY];
   (void)snprintf(text, length + 1, "%s", end);
-  const char *colon = strrchr(text, ':');
-  if (listener->van->has_ports && colon)
-    (void)snprintf(text, VAN_ADDRESS_CAPACITY, "%s",
-                   net_join(host, (int)strtol(colon + 1, NULL, 10)).text);
-  return true;
+  return van_address_parse(listener->van, text, host, &listener->address);
 }
 
 pslite_status addresses_parse(const char *text, const char *host, struct server_addresses **parsed,

@@ -7,6 +7,11 @@
 
 struct server_addresses;
 
+/* Parses the `address` text of one of `van`'s listeners. Unless `host` is NULL, it replaces the
+ * host in the address of a van that has ports. Returns false if the text is not such an address. */
+bool van_address_parse(const struct van_ops *van, const char *text, const char *host,
+                       struct van_address *address);
+
 /* The most text that one listener adds. */
 #define ADDRESSES_LINE_CAPACITY (VAN_NAME_CAPACITY + VAN_ADDRESS_CAPACITY + 8)
 

@@ -6,8 +6,24 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
 
 #define DESCRIPTOR_STEP 16
+
+bool sockets_parse_address(struct van_address *address) {
+  char copy[VAN_ADDRESS_CAPACITY];
+  memcpy(copy, address->text, sizeof copy);
+  char *rest = NULL;
+  for (char *part = strtok_r(copy, ",", &rest); part && address->ip_count < VAN_MAX_IP_ADDRESSES;
+       part = strtok_r(NULL, ",", &rest)) {
+    struct sockaddr_storage parsed;
+    socklen_t size = 0;
+    struct error ignored = {0};
+    if (net_parse(part, &parsed, &size, &ignored) == PSLITE_OK)
+      memcpy(&address->ips[address->ip_count++], &parsed, min_size(size, sizeof address->ips[0]));
+  }
+  return address->ip_count > 0;
+}
 
 static const char *advice_for_listening(int number) {
   switch (number) {

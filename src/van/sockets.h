@@ -5,6 +5,10 @@
 #include "base/error.h"
 #include "van/van.h"
 
+/* The `parse_address` operation for one IP address and port, or for several separated by commas.
+ * It skips the parts that it cannot parse, and fails if none is left. */
+bool sockets_parse_address(struct van_address *address);
+
 /* Opens a non-blocking listener on hosts->listening, and writes its advertised address to
  * `endpoint`. Port 0 means any, as does a busy one if the settings let the port move. */
 pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,

@@ -19,15 +19,30 @@
 #include "memory/memory.h"
 #include "net/net.h"
 
+#include <netinet/in.h>
+
 #define VAN_MIN_HEAD 256        /* every link takes heads of this size */
 #define VAN_MAX_HEAD (16 * KIB) /* and none takes larger ones than this */
 #define VAN_MAX_BODY (1 * MIB)
 #define VAN_MAX_UNREAD 8192
 #define VAN_ADDRESS_CAPACITY 256
+#define VAN_MAX_IP_ADDRESSES 4 /* of one listener; that many always fit in its address text */
 
-/* Where a listener is, as addresses_parse has read it. */
+union ip_address {
+  struct sockaddr any;
+  struct sockaddr_in v4;
+  struct sockaddr_in6 v6;
+};
+
+static inline socklen_t ip_address_size(const struct sockaddr *address) {
+  return address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+}
+
+/* Where a listener is, as van_address_parse has read it. It may be copied. */
 struct van_address {
-  char text[VAN_ADDRESS_CAPACITY];
+  char text[VAN_ADDRESS_CAPACITY];            /* for messages */
+  unsigned ip_count;                          /* 0 for a van that does not use IP */
+  union ip_address ips[VAN_MAX_IP_ADDRESSES]; /* with their ports */
 };
 
 /* Each van's own structs begin with these three. The van fills them in; the transport reads. */
@@ -37,8 +52,11 @@ struct van {
 
 struct van_endpoint {
   const struct van_ops *ops;
-  int fd; /* after `arm`, becomes readable when `poll` has work */
-  /* Of a listener: what peers pass to `connect`. Printable, without newlines. */
+  /* After `arm`, this descriptor becomes readable when `poll` has work. It is -1 for a van that can
+   * only be polled. Such a van needs no `arm`, and the transport polls it at short intervals
+   * instead of sleeping. */
+  int fd;
+  /* A listener's address, which peers parse and pass to `connect`. Printable, without newlines. */
   char address[VAN_ADDRESS_CAPACITY];
   /* Where `ops->reach` is set: a slab with those traits, through which the transport copies the
    * bodies that lie elsewhere. At least 8 KiB. The endpoint owns it. */
@@ -99,6 +117,9 @@ struct van_sink {
                 struct van_landing *landing);
   void (*landed)(void *owner, const struct van_landing *landing);
 
+  /* Ends a `stop` that returned false. */
+  void (*stopped)(void *owner);
+
   /* Ends a `close` that returned false. */
   void (*closed)(void *owner);
 };
@@ -115,7 +136,7 @@ struct van_config {
   size_t link_count;       /* how many links it expects over all of them */
   /* The address that the first link will go to; NULL on a node that listens. Valid during `open`.
    */
-  const char *first_peer;
+  const struct van_address *first_peer;
 };
 
 struct van_endpoint_config {
@@ -138,6 +159,11 @@ struct van_ops {
   bool lends;           /* delivers every body through `frame` */
   unsigned descriptors; /* that one link takes, at most */
 
+  /* Optional, and called only by van_address_parse. Checks `address->text`, which came from a peer,
+   * and fills in the other fields, which are zero. Returns false if the text is not an address of
+   * this van. Any thread may call it, and the van need not be open. */
+  bool (*parse_address)(struct van_address *address);
+
   /* Both may block briefly, and leave nothing behind when they fail. PSLITE_UNAVAILABLE from `open`
    * means that the host simply has no such thing; any other failure is worth a warning. */
   pslite_status (*open)(const struct van_config *config, struct van **van, struct error *error);
@@ -152,9 +178,10 @@ struct van_ops {
   void (*close_van)(struct van *van);
 
   /* Starts one attempt at a link: `connected` or `failed` follows. The transport sets the deadline
-   * and does the retrying. The connecting side always sends first. */
-  pslite_status (*connect)(struct van_endpoint *endpoint, const char *address, void *owner,
-                           struct van_link **link, struct error *error);
+   * and does the retrying. The connecting side always sends first. `address` comes from
+   * van_address_parse, and is valid during the call. */
+  pslite_status (*connect)(struct van_endpoint *endpoint, const struct van_address *address,
+                           void *owner, struct van_link **link, struct error *error);
 
   /* Room for a head of `head_size` bytes (a multiple of 8, up to `max_head`), aligned to 8 bytes;
    * or NULL if the link is full for now. A later `poll` that makes room counts as work, and `arm`
@@ -195,14 +222,19 @@ struct van_ops {
    * readable when that leaves work for `poll`. */
   bool (*arm)(struct van_endpoint *endpoint);
 
-  /* Ends the link's traffic, and makes the peer's end fail. On return no landing will be written,
-   * no body will be read by this process or its devices, and the sink gets no more calls but
-   * `closed`. Frames not yet sent may be lost. May block briefly, but not on the peer. */
-  void (*stop)(struct van_link *link);
+  /* Ends the link's traffic, and makes the peer's end fail. Frames not yet sent may be lost. It may
+   * block briefly, but not on the peer. Once the link has stopped, no landing will be written and
+   * no body will be read by this process or its devices.
+   *
+   * Returns true if the link has stopped. Returns false if it is still stopping: the sink's
+   * `stopped` then follows from a later `poll`, which `arm` covers, and until then the van may
+   * still write landings and read bodies. After this call the sink gets no calls for the link other
+   * than `stopped` and `closed`. */
+  bool (*stop)(struct van_link *link);
 
-  /* Frees a stopped link, once the transport reads nothing in place any more. Returns false if the
-   * peer may still be reading our memory: the link then lingers until the peer has closed its end
-   * or died, and `closed` follows. */
+  /* Frees a link that has stopped, once the transport reads nothing in place any more. Returns
+   * false if the peer may still be reading our memory: the link then lingers until the peer has
+   * closed its end or died, and `closed` follows. */
   bool (*close)(struct van_link *link);
 };
 

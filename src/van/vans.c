@@ -120,8 +120,8 @@ static pslite_status reserve_descriptors(const struct vans *vans, struct choice 
   return status;
 }
 
-static pslite_status open_van(struct vans *vans, struct choice *choice, const char *first_peer,
-                              struct error *error) {
+static pslite_status open_van(struct vans *vans, struct choice *choice,
+                              const struct van_address *first_peer, struct error *error) {
   if (choice->van || choice->failure.status != PSLITE_OK)
     return failure_report(&choice->failure, error);
   struct van_config config = vans->config;
@@ -137,7 +137,8 @@ static pslite_status open_van(struct vans *vans, struct choice *choice, const ch
   return status;
 }
 
-pslite_status vans_open_endpoint(struct vans *vans, unsigned index, const char *first_peer,
+pslite_status vans_open_endpoint(struct vans *vans, unsigned index,
+                                 const struct van_address *first_peer,
                                  const struct van_endpoint_config *config,
                                  struct van_endpoint **endpoint, struct error *error) {
   struct choice *choice = &vans->choices[index];

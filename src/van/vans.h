@@ -27,7 +27,8 @@ bool vans_are_named(const struct vans *vans);
 void vans_leave_descriptors(struct vans *vans, size_t count);
 
 /* Opens an endpoint, and the van too if this is its first. May block briefly. */
-pslite_status vans_open_endpoint(struct vans *vans, unsigned index, const char *first_peer,
+pslite_status vans_open_endpoint(struct vans *vans, unsigned index,
+                                 const struct van_address *first_peer,
                                  const struct van_endpoint_config *config,
                                  struct van_endpoint **endpoint, struct error *error);
 

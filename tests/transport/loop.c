@@ -89,8 +89,8 @@ static struct end *make_end(struct endpoint *endpoint) {
   return endpoint->end;
 }
 
-static pslite_status connect_link(struct van_endpoint *base, const char *address, void *owner,
-                                  struct van_link **link) {
+static pslite_status connect_link(struct van_endpoint *base, const struct van_address *address,
+                                  void *owner, struct van_link **link) {
   (void)address;
   if (endpoints[1]->end)
     return FAIL(&thread_error, PSLITE_UNAVAILABLE, "the last link is still open");
@@ -123,8 +123,9 @@ static void flush(struct van_link *link) {
   (void)link;
 }
 
-static void stop(struct van_link *link) {
+static bool stop(struct van_link *link) {
   end_of(link)->state = END_STOPPED;
+  return true;
 }
 
 static bool close_link(struct van_link *link) {

@@ -351,20 +351,16 @@ void shm_handshake(struct shm_link *link) {
 }
 
 /* The address comes from a peer, and must not lead us to some other service's socket. */
-static bool is_address(const char *address) {
+bool shm_parse_address(struct van_address *parsed) {
+  const char *address = parsed->text;
   size_t prefix = strlen(SHM_ADDRESS_PREFIX);
   return strncmp(address, SHM_ADDRESS_PREFIX, prefix) == 0 &&
          strspn(address + prefix, HEX_DIGITS) == SHM_ADDRESS_DIGITS &&
          address[prefix + SHM_ADDRESS_DIGITS] == '\0';
 }
 
-pslite_status shm_connect(struct van_endpoint *base, const char *address, void *owner,
+pslite_status shm_connect(struct van_endpoint *base, const struct van_address *address, void *owner,
                           struct van_link **made, struct error *error) {
-  if (!is_address(address)) {
-    char text[VAN_ADDRESS_CAPACITY];
-    text_escape(text, sizeof text, address, strlen(address));
-    return FAIL(error, PSLITE_INVALID, "\"%s\" is not the address of a shm listener", text);
-  }
   int socket = make_socket();
   if (socket < 0)
     return FAIL_ERRNO(error, errno, "cannot make a unix socket for a shm link");
@@ -373,7 +369,7 @@ pslite_status shm_connect(struct van_endpoint *base, const char *address, void *
   if (status != PSLITE_OK)
     return status;
   link->owner = owner;
-  memcpy(link->address, address, sizeof link->address);
+  memcpy(link->address, address->text, sizeof link->address);
   approach(link);
   *made = &link->base;
   return PSLITE_OK;

@@ -217,17 +217,18 @@ bool shm_link_peer_is_reading(struct van_link *base) {
   return link->has_lent && atomic_load(&link->theirs->reading) && !peer_has_closed(link);
 }
 
-void shm_link_stop(struct van_link *base) {
+bool shm_link_stop(struct van_link *base) {
   struct shm_link *link = shm_link_of(base);
   if (link->state == SHM_STOPPED)
-    return;
+    return true;
   silence(link, SHM_STOPPED);
   if (!link->shared)
-    return;
+    return true;
   atomic_store(&link->ours->stopped, 1);
   atomic_thread_fence(memory_order_seq_cst);
   if (link->shared_fd < 0)
     shm_link_ring_doorbell(link);
+  return true;
 }
 
 bool shm_link_close(struct van_link *base) {

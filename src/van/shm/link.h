@@ -172,7 +172,8 @@ int shm_endpoint_watch(struct shm_endpoint *endpoint, int operation, int fd, uin
 pslite_status shm_listen(struct shm_endpoint *endpoint, struct error *error);
 void shm_stop_listening(struct shm_endpoint *endpoint);
 void shm_accept(struct shm_endpoint *endpoint);
-pslite_status shm_connect(struct van_endpoint *base, const char *address, void *owner,
+bool shm_parse_address(struct van_address *address);
+pslite_status shm_connect(struct van_endpoint *base, const struct van_address *address, void *owner,
                           struct van_link **made, struct error *error);
 
 /* Takes a link that is not yet open as far as it can go. May free one that awaits a hello. */
@@ -202,7 +203,7 @@ void shm_link_tick(struct shm_link *link, int64_t now);
 
 bool shm_link_intact(struct van_link *base);
 bool shm_link_peer_is_reading(struct van_link *base);
-void shm_link_stop(struct van_link *base);
+bool shm_link_stop(struct van_link *base);
 bool shm_link_close(struct van_link *base);
 
 /* ---- ring.c ---- */

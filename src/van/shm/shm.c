@@ -40,6 +40,7 @@ const struct van_ops shm_van = {
     .accepts_in_poll = true,
     .lends = true,
     .descriptors = 2, /* the socket, and a memfd for as long as it takes to pass or map it */
+    .parse_address = shm_parse_address,
     .open = open_van,
     .open_endpoint = open_endpoint,
     .close_endpoint = shm_endpoint_close,

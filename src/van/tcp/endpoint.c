@@ -58,7 +58,7 @@ static int accept_link(struct tcp_endpoint *endpoint) {
     return errno;
   link->owner = endpoint->sink->accepted(endpoint->context, &link->base, link->peer.text);
   if (!link->owner) {
-    tcp_stop(&link->base);
+    (void)tcp_stop(&link->base);
     (void)tcp_close(&link->base);
   }
   return 0;
@@ -231,6 +231,7 @@ const struct van_ops tcp_van = {
     .name = "tcp",
     .has_ports = true,
     .descriptors = 1,
+    .parse_address = sockets_parse_address,
     .open = open_van,
     .open_endpoint = open_endpoint,
     .close_endpoint = close_endpoint,

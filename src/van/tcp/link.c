@@ -91,18 +91,14 @@ static int open_socket(int family) {
   return forking_socket(family, type);
 }
 
-pslite_status tcp_connect(struct van_endpoint *base, const char *address, void *owner,
+pslite_status tcp_connect(struct van_endpoint *base, const struct van_address *address, void *owner,
                           struct van_link **result, struct error *error) {
-  struct sockaddr_storage target;
-  socklen_t size;
-  pslite_status status = net_parse(address, &target, &size, error);
-  if (status != PSLITE_OK)
-    return FAIL(error, status, "the tcp van cannot connect: %s", error->text);
-  struct address_text peer = net_format((struct sockaddr *)&target);
-  int fd = open_socket(target.ss_family);
+  const struct sockaddr *target = &address->ips[0].any;
+  struct address_text peer = net_format(target);
+  int fd = open_socket(target->sa_family);
   if (fd < 0)
     return FAIL_ERRNO(error, errno, "the tcp van cannot open a socket for %s", peer.text);
-  int number = connect(fd, (struct sockaddr *)&target, size) == 0 ? 0 : errno;
+  int number = connect(fd, target, ip_address_size(target)) == 0 ? 0 : errno;
   struct tcp_link *link = tcp_link_create(tcp_endpoint_of(base), fd, TCP_LINK_CONNECTING, peer);
   if (!link)
     return FAIL_ERRNO(error, errno, "the tcp van cannot set up a link to %s", peer.text);
@@ -168,13 +164,14 @@ void tcp_fail(struct tcp_link *link, int cause) {
                                !connected && cause == ECONNREFUSED);
 }
 
-void tcp_stop(struct van_link *base) {
+bool tcp_stop(struct van_link *base) {
   struct tcp_link *link = tcp_link_of(base);
   if (link->state == TCP_LINK_ENDED)
-    return;
+    return true;
   if (link->congested)
     (void)tcp_resume_sending(link);
   end_link(link);
+  return true;
 }
 
 bool tcp_close(struct van_link *base) {

@@ -92,7 +92,7 @@ void tcp_trim_blocks(struct tcp_endpoint *endpoint, size_t keep);
 /* Takes over `fd`. Returns NULL and sets errno when it fails. */
 struct tcp_link *tcp_link_create(struct tcp_endpoint *endpoint, int fd, enum tcp_state state,
                                  struct address_text peer);
-pslite_status tcp_connect(struct van_endpoint *base, const char *address, void *owner,
+pslite_status tcp_connect(struct van_endpoint *base, const struct van_address *address, void *owner,
                           struct van_link **result, struct error *error);
 /* When a connecting link's socket has an event. */
 void tcp_finish_connecting(struct tcp_link *link);
@@ -105,7 +105,7 @@ void tcp_unwatch(struct tcp_link *link);
 void tcp_break(struct tcp_link *link, int cause);
 /* Ends the link and tells the sink. Only inside `poll`. */
 void tcp_fail(struct tcp_link *link, int cause);
-void tcp_stop(struct van_link *base);
+bool tcp_stop(struct van_link *base);
 bool tcp_close(struct van_link *base);
 
 /* send.c */

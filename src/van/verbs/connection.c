@@ -86,8 +86,8 @@ pslite_status rdma_connection_listen(struct rdma_endpoint *endpoint, int port,
   return status;
 }
 
-pslite_status rdma_connection_start(struct van_endpoint *base, const char *address, void *owner,
-                                    struct van_link **started, struct error *error) {
+pslite_status rdma_connection_start(struct van_endpoint *base, const struct van_address *address,
+                                    void *owner, struct van_link **started, struct error *error) {
   struct rdma_endpoint *endpoint = rdma_endpoint_of(base);
   if (endpoint->ruin.status != PSLITE_OK)
     return failure_report(&endpoint->ruin, error);

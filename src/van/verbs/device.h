@@ -9,14 +9,8 @@
 
 #include <netinet/in.h>
 
-#define MAX_INTERFACES 4 /* as many addresses as always fit in VAN_ADDRESS_CAPACITY */
-#define MAX_INLINE 216   /* keeps a work request within 256 bytes on mlx5 */
-
-union ip_address {
-  struct sockaddr any;
-  struct sockaddr_in v4;
-  struct sockaddr_in6 v6;
-};
+#define MAX_INTERFACES VAN_MAX_IP_ADDRESSES
+#define MAX_INLINE 216 /* keeps a work request within 256 bytes on mlx5 */
 
 /* An IP address that belongs to an active port. */
 struct rdma_interface {
@@ -73,9 +67,9 @@ pslite_status rdma_make_nonblocking(int fd, struct error *error);
 pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config,
                                    struct ibv_device **list, struct error *error);
 
-/* Chooses the two ends of a link to the listener whose address text is `peer`. */
-pslite_status rdma_interfaces_route(const struct rdma_device *device, const char *peer,
-                                    union ip_address *from, union ip_address *to,
-                                    struct error *error);
+/* Chooses the two ends of a link to the listener at `peer`. */
+pslite_status rdma_interfaces_route(const struct rdma_device *device,
+                                    const struct van_address *peer, union ip_address *from,
+                                    union ip_address *to, struct error *error);
 
 #endif

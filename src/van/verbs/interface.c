@@ -2,6 +2,7 @@
 #include "van/verbs/device.h"
 
 #include "base/text.h"
+#include "van/sockets.h"
 #include "van/verbs/nearness.h"
 
 #include <errno.h>
@@ -12,17 +13,8 @@
 #include <string.h>
 #include <unistd.h>
 
-struct peer_addresses {
-  union ip_address list[MAX_INTERFACES];
-  unsigned count;
-};
-
 /* From worst to best. */
 enum affinity { OTHER_FAMILY, SAME_FAMILY, ROUTED, SAME_SUBNET, SAME_ADDRESS };
-
-static socklen_t address_size(const struct sockaddr *address) {
-  return address->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-}
 
 /* Of two addresses in one family. `mask` NULL compares every bit. */
 static bool same_under(const union ip_address *a, const union ip_address *b,
@@ -45,7 +37,7 @@ static bool routes_through(const struct rdma_interface *interface, const union i
     return false;
   union ip_address source = {0};
   socklen_t size = sizeof source;
-  bool found = connect(fd, &to->any, address_size(&to->any)) == 0 &&
+  bool found = connect(fd, &to->any, ip_address_size(&to->any)) == 0 &&
                getsockname(fd, &source.any, &size) == 0;
   close(fd);
   return found && same_under(&interface->address, &source, NULL);
@@ -62,42 +54,23 @@ static enum affinity affinity_of(const struct rdma_interface *interface,
   return routes_through(interface, to) ? ROUTED : SAME_FAMILY;
 }
 
-/* Parses addresses separated by commas, skipping what is not one. */
-static struct peer_addresses parse_peer(const char *text) {
-  struct peer_addresses peer = {0};
-  char copy[VAN_ADDRESS_CAPACITY];
-  snprintf(copy, sizeof copy, "%s", text);
-  char *rest = NULL;
-  for (char *part = strtok_r(copy, ",", &rest); part && peer.count < MAX_INTERFACES;
-       part = strtok_r(NULL, ",", &rest)) {
-    struct sockaddr_storage address;
-    socklen_t size = 0;
-    if (net_parse(part, &address, &size, &thread_error) == PSLITE_OK)
-      memcpy(&peer.list[peer.count++], &address, min_size(size, sizeof peer.list[0]));
-  }
-  return peer;
-}
-
-pslite_status rdma_interfaces_route(const struct rdma_device *device, const char *peer,
-                                    union ip_address *from, union ip_address *to,
-                                    struct error *error) {
-  struct peer_addresses addresses = parse_peer(peer);
+pslite_status rdma_interfaces_route(const struct rdma_device *device,
+                                    const struct van_address *peer, union ip_address *from,
+                                    union ip_address *to, struct error *error) {
   enum affinity best = OTHER_FAMILY;
-  for (unsigned theirs = 0; theirs < addresses.count; theirs++)
+  for (unsigned theirs = 0; theirs < peer->ip_count; theirs++)
     for (unsigned ours = 0; ours < device->interface_count; ours++) {
-      enum affinity affinity = affinity_of(&device->interfaces[ours], &addresses.list[theirs]);
+      enum affinity affinity = affinity_of(&device->interfaces[ours], &peer->ips[theirs]);
       if (affinity > best) {
         best = affinity;
         *from = device->interfaces[ours].address;
-        *to = addresses.list[theirs];
+        *to = peer->ips[theirs];
       }
     }
   if (best != OTHER_FAMILY)
     return PSLITE_OK;
   char shown[VAN_ADDRESS_CAPACITY];
-  text_escape(shown, sizeof shown, peer, strlen(peer));
-  if (addresses.count == 0)
-    return FAIL(error, PSLITE_INVALID, "\"%s\" is not the address of an RDMA listener", shown);
+  text_escape(shown, sizeof shown, peer->text, strlen(peer->text));
   return FAIL(error, PSLITE_UNAVAILABLE,
               "can't reach %s over RDMA: %s has no address of that IP version.\n  Give the RDMA "
               "interfaces of both hosts addresses in one network.",
@@ -173,8 +146,8 @@ static pslite_status identify_all(const struct rdma_device *device, const struct
     if (!is_routable(entry))
       continue;
     struct rdma_interface interface = {0};
-    memcpy(&interface.address, entry->ifa_addr, address_size(entry->ifa_addr));
-    memcpy(&interface.mask, entry->ifa_netmask, address_size(entry->ifa_addr));
+    memcpy(&interface.address, entry->ifa_addr, ip_address_size(entry->ifa_addr));
+    memcpy(&interface.mask, entry->ifa_netmask, ip_address_size(entry->ifa_addr));
     pslite_status identified = identify(device, channel, &interface, error);
     if (identified != PSLITE_OK)
       status = identified;
@@ -205,14 +178,19 @@ static pslite_status gather(const struct rdma_device *device, const struct setti
  * Among equals, the one nearest the GPU wins. */
 static const struct rdma_interface *choose(const struct candidates *found,
                                            const struct van_config *config) {
-  struct peer_addresses near = parse_peer(
-      config->first_peer ? config->first_peer : net_join(config->hosts->advertised, 1).text);
+  struct van_address own = {0};
+  const struct van_address *near = config->first_peer;
+  if (!near) {
+    text_append(own.text, sizeof own.text, "%s", net_join(config->hosts->advertised, 1).text);
+    (void)sockets_parse_address(&own);
+    near = &own;
+  }
   const struct rdma_interface *chosen = found->list;
   enum affinity best = OTHER_FAMILY;
   int nearest = 0;
-  for (unsigned theirs = 0; theirs < near.count; theirs++)
+  for (unsigned theirs = 0; theirs < near->ip_count; theirs++)
     for (size_t ours = 0; ours < found->count; ours++) {
-      enum affinity affinity = affinity_of(&found->list[ours], &near.list[theirs]);
+      enum affinity affinity = affinity_of(&found->list[ours], &near->ips[theirs]);
       int nearness =
           rdma_nearness("/sys", found->list[ours].device, memory_gpu_bus(config->memory));
       if (affinity > best || (affinity == best && nearness > nearest)) {

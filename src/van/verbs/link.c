@@ -185,7 +185,7 @@ static void destroy_pair(struct rdma_link *link) {
   rdma_van_account(endpoint->van, 0, -1);
 }
 
-void rdma_link_stop(struct van_link *base) {
+bool rdma_link_stop(struct van_link *base) {
   struct rdma_link *link = rdma_link_of(base);
   struct rdma_endpoint *endpoint = link->endpoint;
   if (link->state == LINK_ACCEPTING)
@@ -207,6 +207,7 @@ void rdma_link_stop(struct van_link *base) {
   /* Its landings are free for others now. */
   endpoint->retry_places = true;
   rdma_progress_prompt(endpoint);
+  return true;
 }
 
 bool rdma_link_close(struct van_link *base) {

@@ -225,7 +225,7 @@ void rdma_link_fail(struct rdma_link *link, const char *format, ...) PRINTF_LIKE
 /* The same, for a cause that lies on this host. The peer sees only a disconnection, and no request
  * of a listener's fails with the cause, so it is logged, once. */
 void rdma_link_fail_here(struct rdma_link *link, const char *format, ...) PRINTF_LIKE(2, 3);
-void rdma_link_stop(struct van_link *base);
+bool rdma_link_stop(struct van_link *base);
 bool rdma_link_close(struct van_link *base);
 
 /* Stops and frees a link that has no owner. */
@@ -234,8 +234,8 @@ void rdma_link_discard(struct rdma_link *link);
 /* ---- connection.c ---- */
 
 pslite_status rdma_connection_listen(struct rdma_endpoint *endpoint, int port, struct error *error);
-pslite_status rdma_connection_start(struct van_endpoint *base, const char *address, void *owner,
-                                    struct van_link **started, struct error *error);
+pslite_status rdma_connection_start(struct van_endpoint *base, const struct van_address *address,
+                                    void *owner, struct van_link **started, struct error *error);
 void rdma_connection_confirm(struct rdma_link *link);
 void rdma_connection_read_events(struct rdma_endpoint *endpoint);
 

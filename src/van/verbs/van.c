@@ -2,6 +2,7 @@
 #include "van/verbs/rdma.h"
 
 #include "base/text.h"
+#include "van/sockets.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -75,6 +76,7 @@ static void close_van(struct van *base) {
 const struct van_ops rdma_van = {.name = "rdma",
                                  .reach = REGION_PINNED,
                                  .accepts_in_poll = true,
+                                 .parse_address = sockets_parse_address,
                                  .open = open_van,
                                  .open_endpoint = rdma_endpoint_open,
                                  .close_endpoint = rdma_endpoint_close,

@@ -185,6 +185,7 @@ const struct van_ops zmq_van = {
     .can_encrypt = true,
     .lends = true,
     .descriptors = ZEROMQ_LINK_DESCRIPTORS,
+    .parse_address = sockets_parse_address,
     .open = open_van,
     .open_endpoint = open_endpoint,
     .close_endpoint = close_endpoint,

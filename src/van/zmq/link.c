@@ -87,23 +87,19 @@ static bool dial(struct zeromq_link *link, bool ipv6) {
          zmq_connect(dealer, url) == 0;
 }
 
-pslite_status zeromq_connect(struct van_endpoint *base, const char *address, void *owner,
-                             struct van_link **result, struct error *error) {
-  struct sockaddr_storage target;
-  socklen_t size;
-  pslite_status status = net_parse(address, &target, &size, error);
-  if (status != PSLITE_OK)
-    return FAIL(error, status, "the zmq van cannot connect: %s", error->text);
-  status = net_reserve_descriptors(ZEROMQ_LINK_DESCRIPTORS + ZEROMQ_CONTEXT_DESCRIPTORS,
-                                   "a link of the zmq van", error);
+pslite_status zeromq_connect(struct van_endpoint *base, const struct van_address *address,
+                             void *owner, struct van_link **result, struct error *error) {
+  pslite_status status = net_reserve_descriptors(
+      ZEROMQ_LINK_DESCRIPTORS + ZEROMQ_CONTEXT_DESCRIPTORS, "a link of the zmq van", error);
   if (status != PSLITE_OK)
     return status;
   struct zeromq_link *link = zeromq_link_create(zeromq_endpoint_of(base), NULL);
   if (!link)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for a link of the zmq van");
   link->owner = owner;
-  link->peer = net_format((struct sockaddr *)&target);
-  if (!dial(link, target.ss_family == AF_INET6)) {
+  link->target = address->ips[0];
+  link->peer = net_format(&link->target.any);
+  if (!dial(link, link->target.any.sa_family == AF_INET6)) {
     status = FAIL_ERRNO(error, errno, "ZeroMQ cannot set up a link to %s", link->peer.text);
     (void)zeromq_close(&link->base);
     return status;
@@ -141,14 +137,12 @@ static void fail(struct zeromq_link *link) {
 
 /* ZeroMQ does not say why it could not connect, so make one more attempt to learn that. */
 static void diagnose(struct zeromq_link *link) {
-  struct sockaddr_storage target = {0};
-  socklen_t size = 0;
-  (void)net_parse(link->peer.text, &target, &size, &thread_error);
+  const struct sockaddr *target = &link->target.any;
   struct epoll_event event = {.events = EPOLLOUT, .data.ptr = &link->diagnosis};
-  int fd = forking_socket(target.ss_family, SOCK_STREAM | SOCK_NONBLOCK);
+  int fd = forking_socket(target->sa_family, SOCK_STREAM | SOCK_NONBLOCK);
   link->state = ZEROMQ_LINK_DIAGNOSING;
   link->connection.handle = fd;
-  if (fd >= 0 && (connect(fd, (struct sockaddr *)&target, size) == 0 || errno == EINPROGRESS) &&
+  if (fd >= 0 && (connect(fd, target, ip_address_size(target)) == 0 || errno == EINPROGRESS) &&
       epoll_ctl(link->channel->endpoint->base.fd, EPOLL_CTL_ADD, fd, &event) == 0)
     return;
   link->error = errno;

@@ -56,7 +56,7 @@ static void fence(struct zeromq_link *link) {
   }
 }
 
-void zeromq_stop(struct van_link *base) {
+bool zeromq_stop(struct van_link *base) {
   struct zeromq_link *link = zeromq_link_of(base);
   if (link->state != ZEROMQ_LINK_ENDED)
     (void)zeromq_read_monitor(link->channel);
@@ -66,4 +66,5 @@ void zeromq_stop(struct van_link *base) {
   zeromq_close_channel(&link->dealer);
   list_remove(&link->changed_entry);
   link->state = ZEROMQ_LINK_ENDED;
+  return true;
 }

@@ -89,6 +89,7 @@ struct zeromq_link {
   unsigned char route[ZEROMQ_ROUTE_SIZE];
 
   struct address_text peer;
+  union ip_address target;      /* of an outgoing link */
   struct zeromq_channel dealer; /* of an outgoing link */
   struct zeromq_source diagnosis;
 };
@@ -191,8 +192,8 @@ bool zeromq_admits(const struct zeromq *van, zmq_msg_t *key);
 /* NULL when out of memory. With `channel` NULL, the link has a DEALER of its own. */
 struct zeromq_link *zeromq_link_create(struct zeromq_endpoint *endpoint,
                                        struct zeromq_channel *channel);
-pslite_status zeromq_connect(struct van_endpoint *base, const char *address, void *owner,
-                             struct van_link **result, struct error *error);
+pslite_status zeromq_connect(struct van_endpoint *base, const struct van_address *address,
+                             void *owner, struct van_link **result, struct error *error);
 void zeromq_mark_changed(struct zeromq_link *link);
 /* Tells the sink what has become of the link. It may free one that has just arrived. */
 void zeromq_advance(struct zeromq_link *link);
@@ -204,7 +205,7 @@ bool zeromq_close(struct van_link *base);
 
 /* stop.c */
 
-void zeromq_stop(struct van_link *base);
+bool zeromq_stop(struct van_link *base);
 
 /* send.c */
 

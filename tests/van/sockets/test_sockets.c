@@ -282,10 +282,10 @@ TEST(without_descriptors_a_van_says_so_and_rests) {
   exhaust_descriptors(&hoard, true);
 
   struct van_link *link;
-  assert_int_not_equal(harness.ops->connect(harness.client->endpoint,
-                                            harness.server->endpoint->address, NULL, &link,
-                                            &thread_error),
-                       PSLITE_OK);
+  struct van_address server = harness_address(harness.server->endpoint->address);
+  assert_int_not_equal(
+      harness.ops->connect(harness.client->endpoint, &server, NULL, &link, &thread_error),
+      PSLITE_OK);
   expect_text(pslite_last_error(), "RLIMIT_NOFILE");
   char address[VAN_ADDRESS_CAPACITY];
   assert_int_not_equal(try_listening(0, address), PSLITE_OK);

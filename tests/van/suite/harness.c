@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define EXPECTED_LINKS 32
+#define POLL_INTERVAL MILLISECOND /* for an endpoint without a descriptor */
 #define QUIET_TIME (20 * MILLISECOND)
 
 struct harness harness;
@@ -74,7 +75,14 @@ static void configure(struct side *side) {
   snprintf(side->hosts.listening, HOST_CAPACITY, "%s", harness.host);
 }
 
+struct van_address harness_address(const char *text) {
+  struct van_address address;
+  assert_true(van_address_parse(harness.ops, text, NULL, &address));
+  return address;
+}
+
 struct side *side_open(const char *first_peer) {
+  struct van_address peer = first_peer ? harness_address(first_peer) : (struct van_address){0};
   struct side *side = calloc(1, sizeof *side);
   list_init(&side->ends);
   side->landing_limit = LANDING_SLOTS;
@@ -86,7 +94,7 @@ struct side *side_open(const char *first_peer) {
                               .memory = side->memory,
                               .endpoint_count = 1,
                               .link_count = EXPECTED_LINKS,
-                              .first_peer = first_peer};
+                              .first_peer = first_peer ? &peer : NULL};
   require(harness.ops->open(&config, &side->van, &thread_error));
   struct van_endpoint_config endpoint = {.sink = &recording_sink,
                                          .context = side,
@@ -160,7 +168,8 @@ struct end *end_create(struct side *side) {
 struct end *side_connect(struct side *side, const char *address) {
   struct end *end = end_create(side);
   side->asleep = false;
-  require(harness.ops->connect(side->endpoint, address, end, &end->link, &thread_error));
+  struct van_address parsed = harness_address(address);
+  require(harness.ops->connect(side->endpoint, &parsed, end, &end->link, &thread_error));
   return end;
 }
 
@@ -222,10 +231,22 @@ void end_send(struct end *end, const struct shape *shapes, size_t shape_count, u
   end_pump(end);
 }
 
+/* Returns whether the side may sleep. */
+static bool side_arm(struct side *side) {
+  return side->endpoint->fd < 0 || harness.ops->arm(side->endpoint);
+}
+
 void end_stop(struct end *end) {
-  harness.ops->stop(end->link);
+  end->stopping = !harness.ops->stop(end->link);
   end->stopped = true;
   end->side->asleep = false;
+  for (int64_t deadline = clock_now() + TEST_PATIENCE; end->stopping;) {
+    if (clock_now() > deadline)
+      fail_msg("a link never finishes stopping");
+    if (!side_poll(end->side, true) && side_arm(end->side))
+      (void)poll(&(struct pollfd){end->side->endpoint->fd, POLLIN, 0}, 1,
+                 end->side->endpoint->fd < 0 ? 1 : (int)(TEST_PATIENCE / MILLISECOND));
+  }
   end_forget_landings(end);
 }
 
@@ -259,19 +280,24 @@ bool harness_step(int64_t deadline) {
   struct side *sides[] = {harness.server, harness.client};
   struct pollfd waits[COUNT_OF(sides)];
   bool awake = false;
+  int64_t left = deadline - clock_now();
+  int64_t pause = left < 0 ? 0 : left;
   for (size_t i = 0; i < COUNT_OF(sides); i++) {
     waits[i] =
         (struct pollfd){sides[i] && sides[i]->asleep ? sides[i]->endpoint->fd : -1, POLLIN, 0};
     awake |= sides[i] && !sides[i]->asleep;
+    if (sides[i] && sides[i]->endpoint->fd < 0)
+      pause = clock_earlier(pause, POLL_INTERVAL);
   }
-  int64_t left = deadline - clock_now();
-  struct timespec timeout = clock_timespec(awake || left < 0 ? 0 : left);
+  struct timespec timeout = clock_timespec(awake ? 0 : pause);
   ppoll(waits, COUNT_OF(waits), &timeout, NULL);
   for (size_t i = 0; i < COUNT_OF(sides); i++) {
     struct side *side = sides[i];
-    if (side && (!side->asleep || waits[i].revents) && !side_poll(side, true))
-      side->asleep = harness.ops->arm(side->endpoint);
-    awake |= waits[i].revents != 0;
+    if (!side || (side->asleep && !waits[i].revents && side->endpoint->fd >= 0))
+      continue;
+    if (!side_poll(side, true))
+      side->asleep = side_arm(side);
+    awake |= waits[i].revents || !side->asleep;
   }
   harness.disturbed |= awake;
   return left > 0;
@@ -283,6 +309,8 @@ void harness_settle(void) {
     if (clock_now() > deadline)
       fail_msg("an idle endpoint never comes to rest");
     harness.disturbed = false;
-    harness_step(clock_now() + QUIET_TIME);
+    int64_t quiet_until = clock_now() + QUIET_TIME;
+    while (harness_step(quiet_until) && !harness.disturbed)
+      continue;
   } while (harness.disturbed);
 }

@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 #include "base/list.h"
-#include "van/van.h"
+#include "van/addresses.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -31,6 +31,7 @@ struct end {
   struct list entry;
   struct van_link *link; /* NULL once closed */
   bool connected, failed, absent, stopped, closed;
+  bool stopping; /* `stop` returned false, and `stopped` has not followed yet */
   char reason[ERROR_CAPACITY];
 
   /* Frames `sent` to `wanted` are yet to go, in these shapes, taken in turn. */
@@ -96,6 +97,9 @@ int harness_teardown(void **state);
 #define TEST(name) static void name(void **state __attribute__((unused)))
 #define HARNESS_TEST(test) cmocka_unit_test_setup_teardown(test, harness_setup, harness_teardown)
 
+/* Parses the address of a listener, which must be valid. */
+struct van_address harness_address(const char *text);
+
 /* Listens if `first_peer` is NULL. */
 struct side *side_open(const char *first_peer);
 void side_close(struct side **closing);
@@ -117,6 +121,8 @@ struct pair harness_link(void);
 /* Sends `count` more frames, as far as there is room now and the rest later. The shapes are
  * borrowed. */
 void end_send(struct end *end, const struct shape *shapes, size_t shape_count, unsigned count);
+
+/* Stops the link, and polls its side until the van has finished stopping it. */
 void end_stop(struct end *end);
 
 /* Stops it if need be, and returns what `close` did. */

@@ -199,6 +199,13 @@ static void on_landed(void *owner, const struct van_landing *landed) {
     count_frame(end);
 }
 
+static void on_stopped(void *owner) {
+  struct end *end = owner;
+  EXPECT(end->side->polling);
+  EXPECT(end->stopping);
+  end->stopping = false;
+}
+
 static void on_closed(void *owner) {
   struct end *end = owner;
   EXPECT(end->side->polling);
@@ -212,4 +219,5 @@ const struct van_sink recording_sink = {.accepted = on_accepted,
                                         .frame = on_frame,
                                         .place = on_place,
                                         .landed = on_landed,
+                                        .stopped = on_stopped,
                                         .closed = on_closed};

@@ -247,14 +247,8 @@ TEST(a_listener_that_has_gone_is_absent) {
 TEST(a_malformed_address_is_an_error) {
   const char *addresses[] = {"", "no such\naddress"};
   for (size_t i = 0; i < COUNT_OF(addresses); i++) {
-    struct end *end = end_create(harness.client);
-    struct van_link *link;
-    if (harness.ops->connect(harness.client->endpoint, addresses[i], end, &link, &thread_error) !=
-        PSLITE_OK)
-      continue;
-    end->link = link;
-    AWAIT(end->failed);
-    assert_false(end->connected);
+    struct van_address address;
+    assert_false(van_address_parse(harness.ops, addresses[i], NULL, &address));
   }
 }
 

@@ -1,4 +1,4 @@
-"""Says how to build a C or C++ program against the library inside this package."""
+"""Prints the paths and flags for building a C or C++ program with the library in this package."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from typing import NoReturn
 
 PREFIX = Path(__file__).resolve().parent
 LIBRARIES = PREFIX / "lib"
-ANSWERS = {
+OPTIONS = {
     "--prefix": (PREFIX, "the folder with bin, include and lib, for CMAKE_PREFIX_PATH"),
     "--pkgconfig-dir": (LIBRARIES / "pkgconfig", "the folder for PKG_CONFIG_PATH"),
     "--cflags": (shlex.quote(f"-I{PREFIX / 'include'}"), "the compiler's flags"),
@@ -21,28 +21,31 @@ ANSWERS = {
 }
 
 
-def _become(program: str) -> NoReturn:
+def _exec_program(program: str) -> NoReturn:
+    """Replaces this process with one of the C programs in the package."""
     for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(PREFIX / "bin" / program, [program, *sys.argv[1:]])
 
 
 def command() -> NoReturn:
-    _become("pslite")
+    _exec_program("pslite")
 
 
 def scheduler() -> NoReturn:
-    _become("pslite-scheduler")
+    _exec_program("pslite-scheduler")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m pslite", description=__doc__)
-    for option, (answer, meaning) in ANSWERS.items():
-        parser.add_argument(option, dest="asked", action="append_const", const=answer, help=meaning)
-    asked = parser.parse_args().asked
-    if not asked:
+    for option, (value, description) in OPTIONS.items():
+        parser.add_argument(
+            option, dest="values", action="append_const", const=value, help=description
+        )
+    values = parser.parse_args().values
+    if not values:
         parser.error("give one of the options. To start a job, use the command `pslite`")
-    print(*asked)
+    print(*values)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Tells how the program ends, while the interpreter can still run handlers and callbacks.
+"""Detects how the program ends, while the interpreter can still run handlers and callbacks.
 
-No public hook does that. atexit isn't told the status, and a forked child of multiprocessing skips
-it. The C library's on_exit is told, but only when a server's handlers can no longer run. So this
-module watches the places where Python itself learns the status.
+Python has no public hook for that. An atexit function is not told the exit status, and a forked
+child of multiprocessing does not run it. The on_exit function of libc is told the status, but by
+then a server's Python handlers can no longer run. So this module watches the places where the
+interpreter itself learns the status.
 """
 
 import atexit
@@ -18,8 +19,9 @@ from types import FrameType
 
 from pslite import _core
 
-# The instructions that raise, that jump whatever happens, or that run the exit of a `with` block.
-_ENDS_OF_PATHS = "RERAISE", "RAISE_VARARGS", "JUMP_FORWARD", "JUMP_BACKWARD", "WITH_EXCEPT_START"
+# The search in _can_recover does not continue to the next instruction after these. They raise, jump
+# unconditionally, or run the exit of a `with` block.
+_NO_FALL_THROUGH = "RERAISE", "RAISE_VARARGS", "JUMP_FORWARD", "JUMP_BACKWARD", "WITH_EXCEPT_START"
 
 
 def describe(error: BaseException) -> str:
@@ -27,7 +29,8 @@ def describe(error: BaseException) -> str:
 
 
 def failure_of(error: BaseException | None) -> str | None:
-    """Why a program that ends with `error` has failed, or None if it has not."""
+    """Returns the reason why a program that ends with `error` has failed, or None if it
+    succeeded."""
     if not isinstance(error, SystemExit):
         return None if error is None else describe(error)
     code = error.code
@@ -37,9 +40,10 @@ def failure_of(error: BaseException | None) -> str | None:
     return f"SystemExit: {code}{cause}"
 
 
-def passing_failure() -> str | None:
-    """The failure on whose way out the caller runs, as in a `finally` block. One that the program
-    has caught, in an `except` block that can end without raising, is none."""
+def propagating_failure() -> str | None:
+    """Returns the failure that is propagating while the caller runs, as in a `finally` block.
+    Returns None inside an `except` block that can end without raising, because the program has
+    handled that exception."""
     error = sys.exc_info()[1]
     if error is None or error.__traceback__ is None or isinstance(error, GeneratorExit):
         return None
@@ -47,30 +51,34 @@ def passing_failure() -> str | None:
 
 
 def _can_recover(frame: FrameType) -> bool:
-    """sys.exc_info() is the same in `except` and in `finally`. Only the code ahead tells them
-    apart: the one drops the exception, and the other raises it again."""
+    """Returns whether `frame` can end its handling of the current exception without raising it.
+
+    sys.exc_info() is the same in an `except` block and in a `finally` block. Only the bytecode that
+    follows tells them apart: `except` drops the exception, and `finally` raises it again.
+    """
     code = list(dis.get_instructions(frame.f_code))
-    places = {instruction.offset: place for place, instruction in enumerate(code)}
-    ahead = [max(place for offset, place in places.items() if offset <= frame.f_lasti)]
+    index_by_offset = {instruction.offset: index for index, instruction in enumerate(code)}
+    to_visit = [max(index for offset, index in index_by_offset.items() if offset <= frame.f_lasti)]
     seen: set[int] = set()
-    while ahead:
-        place = ahead.pop()
-        if place in seen or place == len(code):
+    while to_visit:
+        index = to_visit.pop()
+        if index in seen or index == len(code):
             continue
-        seen.add(place)
-        name = code[place].opname
+        seen.add(index)
+        name = code[index].opname
         if name == "POP_EXCEPT":
             return True
-        if code[place].opcode in dis.hasjrel:
-            ahead.append(places[code[place].argval])
-        if not name.startswith(_ENDS_OF_PATHS):
-            ahead.append(place + 1)
+        if code[index].opcode in dis.hasjrel:
+            to_visit.append(index_by_offset[code[index].argval])
+        if not name.startswith(_NO_FALL_THROUGH):
+            to_visit.append(index + 1)
     return False
 
 
-class Watch:
-    """Calls `leave(reason)` as soon as the program has failed. After a success it calls `finish()`
-    once the program's threads have ended; if that returns False, the exit status becomes 1."""
+class ExitWatcher:
+    """Calls `leave(reason)` as soon as the program has failed. If the program succeeds, it calls
+    `finish()` once the program's threads have ended. If `finish()` returns False, the exit status
+    becomes 1."""
 
     def __init__(self, leave: Callable[[str], None], finish: Callable[[], bool]) -> None:
         self._leave, self._finish = leave, finish
@@ -78,11 +86,13 @@ class Watch:
         self._failure: str | None = None
         self._process: int | None = None
         atexit.register(self._after_threads)
-        with contextlib.suppress(RuntimeError):  # the main thread has ended already
+        # The registration raises RuntimeError if the main thread has already ended.
+        with contextlib.suppress(RuntimeError):
             threading._register_atexit(self._before_threads)  # type: ignore[attr-defined]
 
     def begin(self) -> None:
-        """Call it before a node starts. Until then, nothing of Python's has been changed."""
+        """Starts watching the exit status. Call it before a node starts. SystemExit is not changed
+        until the first call."""
         earlier, self._process = self._process, os.getpid()
         if earlier is None:
             _watch_system_exit(self._note_exit)
@@ -96,7 +106,8 @@ class Watch:
         self._has_exit_code, self._failure = True, failure_of(error)
 
     def _after_target(self) -> None:
-        """Before Python 3.12.4, multiprocessing calls it while the child's exception passes."""
+        """Runs after the target function of a multiprocessing child. Before Python 3.12.4, the
+        exception of the child is still propagating at that point."""
         if failure := failure_of(sys.exc_info()[1]):
             self._leave(failure)
 
@@ -106,7 +117,8 @@ class Watch:
         return failure_of(getattr(sys, "last_value", None))
 
     def _before_threads(self) -> None:
-        """Python is about to wait for threads, which may be waiting for a node."""
+        """Runs just before Python joins the program's threads. Those may be waiting for a node, so
+        after a failure the nodes must leave now."""
         child = _child_frame()
         if child is None:
             failure = self._main_failure()
@@ -140,7 +152,7 @@ def _fail_now() -> None:
 
 
 def _child_frame() -> FrameType | None:
-    """The call in which multiprocessing runs this process, if it does."""
+    """Returns the frame in which multiprocessing runs this process, or None if it does not."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_qualname == "BaseProcess._bootstrap":
             return frame
@@ -148,22 +160,26 @@ def _child_frame() -> FrameType | None:
 
 
 def _is_spawned(child: FrameType) -> bool:
-    """Such a child ends as any program does. The others end in os._exit."""
+    """Returns whether the child was started with the method "spawn". Such a child exits normally. A
+    forked child calls os._exit, and so runs no atexit functions."""
     starter = child.f_back and child.f_back.f_back
     return starter is not None and starter.f_code.co_name == "spawn_main"
 
 
-def _watch_system_exit(note: Callable[[SystemExit], None]) -> None:
-    """The interpreter reads `code` from the SystemExit that ends the program, with no Python code
-    beneath it. One that the program catches is never read in that way."""
+def _watch_system_exit(on_exit: Callable[[SystemExit], None]) -> None:
+    """Calls `on_exit` with the SystemExit that ends the program.
+
+    The interpreter reads the `code` of that exception while no Python frame is on the stack. The
+    `code` of a SystemExit that the program catches is only read from a Python frame.
+    """
     (attributes,) = gc.get_referents(SystemExit.__dict__)
-    plain = attributes["code"]
+    original = attributes["code"]
 
     def read(error: SystemExit) -> object:
         if sys._getframe().f_back is None:
             with contextlib.suppress(Exception):
-                note(error)
-        return plain.__get__(error)
+                on_exit(error)
+        return original.__get__(error)
 
-    attributes["code"] = property(read, plain.__set__, plain.__delete__)
+    attributes["code"] = property(read, original.__set__, original.__delete__)
     _core.watch_exit_code(sys)

@@ -1,4 +1,4 @@
-"""A node: one member of a job."""
+"""A node, which is one member of a job, and the ending of all nodes when the program exits."""
 
 import contextlib
 import enum
@@ -14,18 +14,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pslite import _core, _exit, _server
-from pslite._buffers import DType, Element, Span, Tensor, as_uint32, choice, span_of, summable
+from pslite._buffers import (
+    DType,
+    ElementType,
+    Span,
+    Tensor,
+    as_uint32,
+    index_of_choice,
+    span_of,
+    summing_type,
+)
 from pslite._errors import Error, c_text
 from pslite._group import Group
 from pslite._server import Request, Round
-from pslite._ticket import Link
-from pslite._worker import Spread, Worker
+from pslite._ticket import NodeContext
+from pslite._worker import PlacementCode, Worker
 
 Placement = Literal["hash", "range"]
 
 
 class Role(enum.IntFlag):
-    """Roles are bits. A joint node is both a server and a worker."""
+    """The roles of a node, as flags. A joint node is both a server and a worker."""
 
     SCHEDULER = 1
     SERVER = 2
@@ -33,6 +42,8 @@ class Role(enum.IntFlag):
 
 
 class Peer(NamedTuple):
+    """What Node.peer() knows about one node of the job."""
+
     address: str
     van: str | None
     state: str
@@ -40,19 +51,21 @@ class Peer(NamedTuple):
     incarnation: int
 
 
-def encode(settings: Mapping[str, object]) -> tuple[bytes, ...]:
+def encode_settings(settings: Mapping[str, object]) -> tuple[bytes, ...]:
+    """Converts settings to the "NAME=value" strings that the library takes."""
     return tuple(os.fsencode(f"{name}={value}") for name, value in settings.items())
 
 
 class Registration:
-    """Memory that RDMA moves directly, kept alive until close() or the node's end."""
+    """Registered memory, which RDMA transfers without a copy. Node.register() returns it. It keeps
+    the memory alive until close() is called or the node ends."""
 
     def __init__(self, node: "Node", span: Span) -> None:
         self._node, self._address, self._size = node, span.address, span.size
         node._registered[self] = span
 
     def close(self) -> None:
-        """No request may still be using the memory."""
+        """Deregisters the memory. No request may still be using it."""
         if self in self._node._registered:
             _core.set_registered(self._node._handle, self._address, self._size, False)
             del self._node._registered[self]
@@ -65,28 +78,33 @@ class Registration:
 
 
 class Node:
-    """One member of a job; see start(). As a context manager it finishes at the end of the block,
-    or leaves if that ends in an exception."""
+    """One member of a job. start() returns it.
+
+    As a context manager, the node calls finish() at the end of the block, or leave() if the block
+    ends with an exception.
+    """
 
     def __init__(self, settings: Mapping[str, object]) -> None:
-        self._link = Link()
-        self._handle = self._link.node
+        self._context = NodeContext()
+        self._handle = self._context.node
         self._process = os.getpid()
         self._registered: dict[Registration, Span] = {}
-        self._exit_patience: float | None = None  # set for a node that only serves a PyTorch job
-        self._job = settings.get("PSLITE_JOB_ID", "")
-        _watch.begin()
+        # At exit, the node waits this many seconds for the other nodes and then departs. None means
+        # no limit. Only pslite.torch sets it.
+        self._depart_after_at_exit: float | None = None
+        self._job_id = settings.get("PSLITE_JOB_ID", "")
+        _exit_watcher.begin()
         try:
             _running[self] = None
-            _core.start(self._handle, encode(settings))
-            self._places = {role: _core.place(self._handle, role) for role in Role}
+            _core.start(self._handle, encode_settings(settings))
+            self._rank_and_count = {role: _core.rank_and_count(self._handle, role) for role in Role}
         except BaseException as error:
-            self._abandon(error)
+            self._leave_because_of(error)
             raise
 
     @property
     def roles(self) -> Role:
-        return Role(sum(role for role, (rank, _) in self._places.items() if rank >= 0))
+        return Role(sum(role for role, (rank, _) in self._rank_and_count.items() if rank >= 0))
 
     @property
     def is_server(self) -> bool:
@@ -97,21 +115,22 @@ class Node:
         return Role.WORKER in self.roles
 
     def rank(self, role: Role = Role.WORKER) -> int:
-        """This node's rank in `role`, from 0."""
-        if role not in self._places or self._places[role][0] < 0:
+        """Returns this node's rank in `role`. Ranks start at 0."""
+        if role not in self._rank_and_count or self._rank_and_count[role][0] < 0:
             raise ValueError(f"this node is {self.roles!r}, and has no rank as {role!r}")
-        return self._places[role][0]
+        return self._rank_and_count[role][0]
 
     def count(self, role: Role = Role.WORKER) -> int:
-        """How many nodes of the job have `role`."""
-        return self._places[role][1]
+        """Returns how many nodes of the job have `role`."""
+        return self._rank_and_count[role][1]
 
     def peer(self, role: Role, rank: int) -> Peer:
-        """Describes any node of the job."""
+        """Returns the address and the current state of any node of the job, including this one."""
         return Peer(*_core.peer(self._handle, role, rank))
 
     def stats(self) -> dict[str, int]:
-        """Counters of requests, bytes and memory, named as in pslite_stats."""
+        """Returns the counters of requests, bytes and memory. Their names are those in
+        pslite_stats."""
         return _core.stats(self._handle)
 
     # On a worker
@@ -122,16 +141,19 @@ class Node:
         """Opens an application (a table of keys) whose values are of `dtype`. Its servers must
         have the same `dtype`, and its other workers the same `placement`."""
         app, servers = as_uint32(app, "app"), self.count(Role.SERVER)
-        return Worker(self._link, app, Element.of(dtype), Spread.of(placement), servers)
+        return Worker(
+            self._context, app, ElementType.of(dtype), PlacementCode.of(placement), servers
+        )
 
     def group(
         self, app: int = 0, *, dtype: DType = "float32", placement: Placement = "hash"
     ) -> Group:
-        """Joins the workers' group, once for each `app`. The servers call aggregate(). `dtype` and
-        `placement` are those of rounds: an all-reduce brings its own."""
-        element, spread = Element.of(dtype), Spread.of(placement)
-        handle = _core.open(self._handle, True, as_uint32(app, "app"), spread, element.name)
-        return Group(self._link, handle, element)
+        """Joins the group of all workers, for all-reduce, broadcast and rounds. Call it once for
+        each `app`. The servers must call aggregate(). `dtype` and `placement` apply only to rounds;
+        an all-reduce uses the dtype of its values."""
+        element, placement_code = ElementType.of(dtype), PlacementCode.of(placement)
+        handle = _core.open(self._handle, True, as_uint32(app, "app"), placement_code, element.name)
+        return Group(self._context, handle, element)
 
     # On a server
 
@@ -142,7 +164,7 @@ class Node:
         of the node's, and may block. An exception rejects the request."""
         if not callable(handler):
             raise TypeError(f"`handler` is a {type(handler).__name__}, not a function")
-        _server.serve(self._handle, as_uint32(app, "app"), Element.of(dtype), handler)
+        _server.serve(self._handle, as_uint32(app, "app"), ElementType.of(dtype), handler)
 
     def aggregate(
         self,
@@ -155,33 +177,36 @@ class Node:
         update: Callable[[Round], object] | None = None,
         accept_loss: bool = False,
     ) -> None:
-        """Serves an application with the summing server, which runs without the GIL. `update` is
-        an optimiser, which ends each round in place of the rule and must not call the node. With
-        `accept_loss`, a server that replaces a lost one lets its values start from zero."""
-        name = Element.of(dtype).name
+        """Serves an application with the built-in summing server, which runs without the GIL.
+
+        `update` is an optimiser. It is called at the end of each round in place of `rule`, and must
+        not call the node. With `accept_loss`, a server that replaces a lost one starts with zeros
+        for the lost values.
+        """
+        name = ElementType.of(dtype).name
         _core.aggregate(
             self._handle,
             as_uint32(app, "app"),
-            summable(name, "`dtype` is"),
-            choice(rule, "rule", ("add", "average", "assign")),
+            summing_type(name, "`dtype` is"),
+            index_of_choice(rule, "rule", ("add", "average", "assign")),
             fixed_order,
             apply_in_pieces,
             accept_loss,
-            None if update is None else _server.optimiser(update, name),
+            None if update is None else _server.wrap_update(update, name),
         )
 
     # Memory
 
     def empty(self, shape: int | Sequence[int], dtype: DType = "float32") -> NDArray[Any]:
-        """An array that peers on this host read in place, and that RDMA moves directly. It may
-        outlive the node. A forked child shares it with its parent."""
-        carrier = Element.of(dtype).carrier
-        sides = np.broadcast_shapes(shape)
-        block = _core.allocate(self._handle, math.prod(sides) * carrier.itemsize)
-        return np.frombuffer(block, carrier).reshape(sides)
+        """Returns an uninitialised array that travels without a copy, both to peers on this host
+        and over RDMA. The array may outlive the node. A forked child shares it with its parent."""
+        numpy_dtype = ElementType.of(dtype).numpy_dtype
+        dimensions = np.broadcast_shapes(shape)
+        block = _core.allocate(self._handle, math.prod(dimensions) * numpy_dtype.itemsize)
+        return np.frombuffer(block, numpy_dtype).reshape(dimensions)
 
     def register(self, tensor: Tensor) -> Registration:
-        """Lets RDMA move a long-lived array or tensor without a copy."""
+        """Registers a long-lived array or tensor, so that RDMA transfers it without a copy."""
         span = span_of(tensor, "tensor")
         registration = Registration(self, span)
         try:
@@ -194,35 +219,40 @@ class Node:
     # The job
 
     def barrier(self, roles: Role = Role.WORKER) -> None:
-        """Returns when every node with one of `roles` has called it. Since an arrival can't be
-        taken back, a KeyboardInterrupt makes the node leave the job."""
+        """Returns when every node that has one of `roles` has called barrier(). A node cannot
+        withdraw from a barrier, so a KeyboardInterrupt makes the node leave the job."""
         try:
             _core.barrier(self._handle, roles)
         except BaseException as error:
             if isinstance(error, Error) and error.status != "CANCELLED":
                 raise
-            self._abandon(error)
+            self._leave_because_of(error)
             raise
 
     def finish(self, timeout: float | None = None) -> None:
-        """Waits for this node's requests, then serves until every node has finished. Raises if a
-        node was lost, or a request failed unseen. After `timeout` seconds, or a KeyboardInterrupt,
-        the node leaves instead. So it does while a failure passes through a `finally` block. Does
-        nothing once the node has ended."""
-        if failure := _exit.passing_failure():
-            self._link.check_outside_callback("finish()")
+        """Waits for this node's requests and callbacks, and then serves until every node has
+        finished.
+
+        It raises an Error if a node was lost, or if a request failed and its error was never
+        raised. The node leaves the job instead of finishing after `timeout` seconds, on a
+        KeyboardInterrupt, or when this is called in a `finally` block while a failure propagates.
+        It does nothing if the node has already ended.
+        """
+        if failure := _exit.propagating_failure():
+            self._context.check_outside_callback("finish()")
             with contextlib.suppress(Error):
                 self.leave(failure)
         else:
-            self._finish(timeout, patience=None)
+            self._finish(timeout, depart_after=None)
 
-    def _finish(self, timeout: float | None, patience: float | None) -> None:
-        """After `patience` seconds it stops waiting for the others, and departs as finished."""
-        self._link.check_outside_callback("finish()")
+    def _finish(self, timeout: float | None, depart_after: float | None) -> None:
+        """Finishes the node. After `depart_after` seconds the node stops waiting for the others,
+        and departs as a finished node."""
+        self._context.check_outside_callback("finish()")
         try:
-            _core.finish(self._handle, timeout, patience)
-            self._link.join_callbacks()
-            _core.raise_unseen(self._handle, 0)
+            _core.finish(self._handle, timeout, depart_after)
+            self._context.join_callbacks()
+            _core.raise_unreported(self._handle, 0)
         finally:
             self._after_end()
 
@@ -231,17 +261,17 @@ class Node:
         _core.leave(self._handle, c_text(reason))
         self._after_end()
 
-    def _abandon(self, error: BaseException) -> None:
+    def _leave_because_of(self, error: BaseException) -> None:
         with contextlib.suppress(Error):
             self.leave(_exit.describe(error))
 
     def _after_end(self) -> None:
         if _core.has_ended(self._handle):
-            self._link.join_callbacks()
+            self._context.join_callbacks()
             self._registered.clear()
             _running.pop(self, None)
             with contextlib.suppress(Error):
-                _core.raise_unseen(self._handle, 0)
+                _core.raise_unreported(self._handle, 0)
 
     def __enter__(self) -> "Node":
         return self
@@ -258,18 +288,18 @@ class Node:
             with contextlib.suppress(Error):
                 self.leave(failure)
         else:
-            self._finish(None, patience=None)
+            self._finish(None, depart_after=None)
 
 
 def start(**settings: object) -> Node:
-    """Joins the job, and returns when every node has. Keywords such as DMLC_ROLE="joint" override
-    the settings in the environment."""
+    """Joins the job, and returns when every node has joined. Keywords such as DMLC_ROLE="joint"
+    override the settings in the environment."""
     return Node({name: value for name, value in settings.items() if value is not None})
 
 
 _running: dict[Node, None] = {}
 
-# Beyond its patience, a node at exit waits this long for what it has itself begun.
+# At exit, a node with a time limit gets this many more seconds for its own requests.
 _OWN_REQUESTS_TIMEOUT = 30.0
 
 
@@ -284,22 +314,28 @@ def _leave_all(reason: str) -> None:
 
 
 def _finish_all() -> bool:
-    """Returns False after a failure that the program has not seen. It leaves no node running: no
-    thread of the library's may ask for the GIL once the interpreter is being torn down."""
-    nodes, knows_of_loss = _own_nodes(), _core.knows_of_loss()
-    failed = {node for node in nodes if node._exit_patience is None}
+    """Finishes every node of this process at exit. Returns False after a failure that the program
+    has not seen.
+
+    No node is running afterwards, because a thread of the library must not take the GIL while the
+    interpreter shuts down.
+    """
+    nodes, has_raised_loss = _own_nodes(), _core.has_raised_loss()
+    failed = {node for node in nodes if node._depart_after_at_exit is None}
 
     def finish(node: Node) -> None:
         try:
-            patience = node._exit_patience
-            node._finish(None if patience is None else patience + _OWN_REQUESTS_TIMEOUT, patience)
+            depart_after = node._depart_after_at_exit
+            node._finish(
+                None if depart_after is None else depart_after + _OWN_REQUESTS_TIMEOUT, depart_after
+            )
             failed.discard(node)
         except Error as error:
             print(f"pslite: at exit: {error}", file=sys.stderr)
-            if knows_of_loss and error.status == "PEER_LOST":
+            if has_raised_loss and error.status == "PEER_LOST":
                 failed.discard(node)
 
-    # Side by side, because each may wait for the others.
+    # The nodes finish in parallel, because each may wait for the others.
     threads = [threading.Thread(target=finish, args=[node], daemon=True) for node in nodes[1:]]
     try:
         for thread in threads:
@@ -314,4 +350,4 @@ def _finish_all() -> bool:
     return not failed
 
 
-_watch = _exit.Watch(_leave_all, _finish_all)
+_exit_watcher = _exit.ExitWatcher(_leave_all, _finish_all)

@@ -1,4 +1,4 @@
-"""Answering pushes and pulls."""
+"""Handlers that answer pushes and pulls, and the optimiser of the summing server."""
 
 import logging
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pslite import _core
-from pslite._buffers import NOTHING, Element, Numbers, Tensor, stream_for
+from pslite._buffers import EMPTY_SPAN, ElementType, Numbers, Tensor, stream_for
 from pslite._errors import Error, c_text
 
 _PUSH, _PULL = 1, 2
@@ -18,8 +18,8 @@ _log = logging.getLogger("pslite")
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """The part of a worker's request that belongs to this server. Answer it once, in the handler
-    or later from any thread. Its arrays are the handler's to keep."""
+    """The part of a worker's request that belongs to this server. Answer it exactly once, either in
+    the handler or later from any thread. The handler may keep its arrays."""
 
     is_push: bool
     is_pull: bool
@@ -28,14 +28,15 @@ class Request:
     priority: int
     keys: NDArray[np.uint64]
     values: NDArray[Any]
-    """What was pushed, flat and writable, in the memory where it arrived."""
+    """The pushed values, as a flat and writable array over the memory in which they arrived."""
     lengths: NDArray[np.uint64] | None
-    """How many of `values` each key has; None if all have the same number."""
+    """The number of elements of each key in `values`, or None if all keys have the same number."""
     pull_length: int
-    """How many elements the worker expects in all; 0 where it doesn't say."""
+    """The total number of elements that the worker expects, or 0 if the worker accepts any
+    number."""
     _node: _core.Node
     _handle: _core.Request
-    _element: Element
+    _element: ElementType
 
     def reply(
         self,
@@ -45,17 +46,18 @@ class Request:
         copy: bool = True,
         stream: int | None = None,
     ) -> None:
-        """Answers a pull with `values`, or a push with nothing. With `copy=False` they are sent
-        from where they are, and kept alive until they have gone; don't change them afterwards."""
+        """Answers a pull with `values`, or a push with no arguments. With `copy=False` the values
+        are sent without a copy, and are kept alive until they have been sent. Do not change them
+        after such a call."""
         if self.is_pull == (values is None):
             raise ValueError("a pull's reply needs `values`, and a push's takes none")
-        span = cuts = NOTHING
+        span = byte_lengths = EMPTY_SPAN
         if values is not None:
             span = self._element.span(values, "values", stream)
-            cuts = self._element.lengths(lengths, "lengths", self.keys.size, span)
-        lender = None if copy else _core.new_ticket(self._node, span, None)
+            byte_lengths = self._element.lengths(lengths, "lengths", self.keys.size, span)
+        ticket = None if copy else _core.new_ticket(self._node, span, None)
         stream = stream_for(stream, span)
-        _core.reply(self._handle, span.address, span.size, cuts.address, stream, lender)
+        _core.reply(self._handle, span.address, span.size, byte_lengths.address, stream, ticket)
 
     def reject(self, message: str) -> None:
         """Answers with an error: the worker's request fails with `message`."""
@@ -65,28 +67,31 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Round:
-    """What a complete round brought to this server. Keys lie back to back in `sums` and `values`,
-    which are float32 for the 16-bit types."""
+    """The keys and sums of one complete round on this server. `sums` and `values` hold the elements
+    of one key after another. They are float32 if the application has a 16-bit type."""
 
     number: int
     keys: NDArray[np.uint64]
     lengths: NDArray[np.uint64]
     sums: NDArray[Any]
     values: NDArray[Any]
-    """To be updated, as in `round.values -= 0.1 * round.sums`."""
+    """The stored values, which the optimiser updates, as in `round.values -= 0.1 * round.sums`."""
 
 
 def serve(
-    node: _core.Node, app: int, element: Element, handler: Callable[[Request], object]
+    node: _core.Node, app: int, element: ElementType, handler: Callable[[Request], object]
 ) -> None:
-    unit = element.carrier.itemsize
+    element_size = element.numpy_dtype.itemsize
 
-    def cut(values: _core.Block, sizes: bytes, count: int) -> NDArray[np.uint64] | None:
+    def element_lengths(values: _core.Block, sizes: bytes, count: int) -> NDArray[np.uint64] | None:
+        """Converts the lengths of pushed values from bytes to elements."""
         if sizes:
-            lengths, rests = np.divmod(np.frombuffer(sizes, np.uint64), np.uint64(unit))
-            if not rests.any():
+            lengths, remainders = np.divmod(
+                np.frombuffer(sizes, np.uint64), np.uint64(element_size)
+            )
+            if not remainders.any():
                 return lengths
-        elif memoryview(values).nbytes % (unit * count or 1) == 0:
+        elif memoryview(values).nbytes % (element_size * count or 1) == 0:
             return None
         raise TypeError(
             f"the pushed values are not whole {element.name} elements. "
@@ -106,7 +111,7 @@ def serve(
     ) -> None:
         try:
             keys = np.frombuffer(key_bytes, np.uint64)
-            lengths = cut(values, sizes, keys.size)
+            lengths = element_lengths(values, sizes, keys.size)
             request = Request(
                 bool(operation & _PUSH),
                 bool(operation & _PULL),
@@ -114,9 +119,9 @@ def serve(
                 command,
                 priority,
                 keys,
-                np.frombuffer(values, element.carrier),
+                np.frombuffer(values, element.numpy_dtype),
                 lengths,
-                pull_size // unit,
+                pull_size // element_size,
                 node,
                 handle,
                 element,
@@ -130,9 +135,10 @@ def serve(
     _core.serve(node, app, element.name, handle)
 
 
-def optimiser(
+def wrap_update(
     update: Callable[[Round], object], dtype: str
 ) -> Callable[[int, bytes, bytes, bytearray, bytearray], bool]:
+    """Wraps `update` for _core.aggregate. The wrapper returns whether `update` succeeded."""
     stored = np.dtype(dtype if dtype in ("float64", "int32") else "float32")
 
     def run(number: int, keys: bytes, lengths: bytes, sums: bytearray, values: bytearray) -> bool:

@@ -14,8 +14,9 @@ T = TypeVar("T")
 Callback: TypeAlias = Callable[["Ticket[Any]"], object]
 
 
-class Link:
-    """What a node shares with its workers, groups and tickets."""
+class NodeContext:
+    """The state that a node shares with its workers, groups and tickets: the node of _core, and the
+    thread that runs callbacks. That thread starts when it is first needed."""
 
     def __init__(self) -> None:
         self.node = _core.new_node()
@@ -43,49 +44,54 @@ class Link:
 
 
 class Ticket(Generic[T]):
-    """A request in flight. Until it completes, it keeps its buffers alive, and they must not be
-    changed; nor may `out` be read. A ticket may be dropped."""
+    """A request that has been issued. The ticket keeps the request's buffers alive until the
+    request completes. Until then, do not change those buffers or read `out`. Dropping a ticket does
+    not cancel its request."""
 
-    __slots__ = ("__weakref__", "_carrier", "_handle", "_key_count", "_result", "lengths")
+    __slots__ = ("__weakref__", "_answer_dtype", "_handle", "_key_count", "_result", "lengths")
 
-    def __init__(self, link: Link, buffers: object, result: T, callback: Callback | None) -> None:
+    def __init__(
+        self, context: NodeContext, buffers: object, result: T, callback: Callback | None
+    ) -> None:
         self._result: Any = result
-        self._carrier: np.dtype[Any] | None = None
+        self._answer_dtype: np.dtype[Any] | None = None
         self._key_count = 0
         self.lengths: NDArray[np.uint64] | None = None
-        """After wait(), of a pull without `out`: how many elements each key has."""
+        """For a pull without `out`, the number of elements of each key. wait() sets it."""
         if callback is not None:
             if not callable(callback):
                 raise TypeError(f"`callback` is a {type(callback).__name__}, not a function")
-            link.start_callbacks()
+            context.start_callbacks()
         self._handle = _core.new_ticket(
-            link.node, buffers, None if callback is None else lambda: callback(self)
+            context.node, buffers, None if callback is None else lambda: callback(self)
         )
 
-    def _size_answer(self, carrier: np.dtype[Any], key_count: int) -> None:
-        self._carrier, self._key_count = carrier, key_count
-        self._result, self.lengths = np.empty(0, carrier), np.empty(0, np.uint64)
+    def _expect_allocated_answer(self, numpy_dtype: np.dtype[Any], key_count: int) -> None:
+        self._answer_dtype, self._key_count = numpy_dtype, key_count
+        self._result, self.lengths = np.empty(0, numpy_dtype), np.empty(0, np.uint64)
 
-    def _read_answer(self, answer: _core.Block, carrier: np.dtype[Any]) -> None:
+    def _read_answer(self, answer: _core.Block, numpy_dtype: np.dtype[Any]) -> None:
         sizes = np.frombuffer(answer, np.uint64, self._key_count)
-        self.lengths, rests = np.divmod(sizes, np.uint64(carrier.itemsize))
-        self._result = None if rests.any() else np.frombuffer(answer, carrier, offset=sizes.nbytes)
+        self.lengths, remainders = np.divmod(sizes, np.uint64(numpy_dtype.itemsize))
+        self._result = (
+            None if remainders.any() else np.frombuffer(answer, numpy_dtype, offset=sizes.nbytes)
+        )
 
     def wait(self, timeout: float | None = None) -> T:
-        """Returns the answer, or raises the request's failure. A TimeoutError or a
-        KeyboardInterrupt changes nothing, and the wait can be repeated."""
+        """Waits for the request, and returns its answer or raises its failure. After a TimeoutError
+        or a KeyboardInterrupt the request continues, and wait() can be called again."""
         if not _core.wait(self._handle, timeout):
             raise TimeoutError(f"the request is still in flight after {timeout} s")
-        if self._carrier is None:
+        if self._answer_dtype is None:
             _core.outcome(self._handle)
         else:
-            with _reading:
+            with _answer_lock:
                 answer = _core.outcome(self._handle)
                 if answer is not None:
-                    self._read_answer(answer, self._carrier)
+                    self._read_answer(answer, self._answer_dtype)
             if self._result is None:
                 raise Error(
-                    f"the answer is not made of whole {self._carrier.name} elements. "
+                    f"the answer is not made of whole {self._answer_dtype.name} elements. "
                     "Give the worker the server's dtype",
                     "WRONG_SIZE",
                 )
@@ -93,13 +99,15 @@ class Ticket(Generic[T]):
         return result
 
     def done(self) -> bool:
-        """Whether it has completed, well or not."""
+        """Returns whether the request has completed, with either success or failure."""
         return _core.wait(self._handle, 0)
 
     def cancel(self) -> None:
-        """Asks for it to complete soon: with the status CANCELLED, unless its answer is first."""
+        """Asks for the request to complete soon. It then fails with the status CANCELLED, unless
+        its answer arrives first."""
         _core.cancel(self._handle)
 
 
-# An answer is handed over once, to whichever of a ticket's waiters comes first.
-_reading = threading.RLock()
+# _core.outcome returns an answer only once. This lock makes other threads that wait for the same
+# ticket see the answer that the first thread has stored.
+_answer_lock = threading.RLock()

@@ -7,36 +7,50 @@ from typing import Any
 import numpy as np
 
 from pslite import _core
-from pslite._buffers import NOTHING, Element, Numbers, Tensor, as_uint64, choice, stream_for
-from pslite._ticket import Callback, Link, Ticket
+from pslite._buffers import (
+    EMPTY_SPAN,
+    ElementType,
+    Numbers,
+    Tensor,
+    as_uint64,
+    index_of_choice,
+    stream_for,
+)
+from pslite._ticket import Callback, NodeContext, Ticket
 
 
-class Kind(enum.IntEnum):
+class Operation(enum.IntEnum):
+    """The kinds of request. The values match `enum operation` in worker.c."""
+
     PUSH = 0
     PULL = 1
     PUSH_PULL = 2
     ROUND = 3
 
 
-class Spread(enum.IntEnum):
-    """How keys are placed on the servers."""
+class PlacementCode(enum.IntEnum):
+    """How keys are assigned to servers. The values index the table of placements in worker.c."""
 
     HASH = 0
     RANGE = 1
-    RANK = 2  # the key is the server's rank
+    # Each key is the rank of a server. Only accept_loss() uses this placement.
+    RANK = 2
 
     @staticmethod
-    def of(placement: str) -> "Spread":
-        return Spread(choice(placement, "placement", ("hash", "range")))
+    def of(placement: str) -> "PlacementCode":
+        return PlacementCode(index_of_choice(placement, "placement", ("hash", "range")))
 
 
 class Issuer:
-    def __init__(self, link: Link, handle: int, element: Element) -> None:
-        self._link, self._handle, self._element = link, handle, element
+    """The common base of Worker and Group, which checks the arguments of a request and issues
+    it."""
+
+    def __init__(self, context: NodeContext, handle: int, element: ElementType) -> None:
+        self._context, self._handle, self._element = context, handle, element
 
     def _transfer(
         self,
-        kind: Kind,
+        operation: Operation,
         keys: Numbers,
         values: Tensor,
         lengths: Numbers | None,
@@ -51,66 +65,76 @@ class Issuer:
         element = self._element
         key_array = as_uint64(keys, "keys")
         count = key_array.size
-        pushed = pushed_lengths = pulled = pulled_lengths = NOTHING
-        if kind != Kind.PULL:
+        pushed = pushed_lengths = pulled = pulled_lengths = EMPTY_SPAN
+        if operation != Operation.PULL:
             pushed = element.span(values, "values", stream)
             lengths = None if lengths is None else as_uint64(lengths, "lengths")
             pushed_lengths = element.lengths(lengths, "lengths", count, pushed)
         if out is not None:
             pulled = element.span(out, "out", stream, writable=True)
             out_lengths = lengths if out_lengths is None else out_lengths
-            name = "lengths" if kind == Kind.PULL else "out_lengths"
+            name = "lengths" if operation == Operation.PULL else "out_lengths"
             pulled_lengths = element.lengths(out_lengths, name, count, pulled)
         elif out_lengths is not None:
             raise ValueError("the lengths of an answer need an `out` to lie in")
 
         buffers = (key_array, pushed, pushed_lengths, pulled, pulled_lengths)
-        ticket = Ticket(self._link, buffers, out, callback)
-        is_sized = out is None and kind in (Kind.PULL, Kind.PUSH_PULL)
-        if is_sized:
-            ticket._size_answer(element.carrier, count)
+        ticket = Ticket(self._context, buffers, out, callback)
+        allocates_answer = out is None and operation in (Operation.PULL, Operation.PUSH_PULL)
+        if allocates_answer:
+            ticket._expect_allocated_answer(element.numpy_dtype, count)
         keys_address = _core.address_of(key_array)
         _core.transfer(
             ticket._handle,
             self._handle,
-            kind,
+            operation,
             keys_address,
             count,
             pushed.address,
             pushed.size,
             pushed_lengths.address,
-            # An empty tensor may have no address, which would ask the library for a buffer.
+            # An empty tensor may have the address 0, which would ask the library to allocate the
+            # answer. Any other address will do for it.
             0 if out is None else pulled.address or keys_address,
             pulled.size,
             pulled_lengths.address,
-            is_sized,
+            allocates_answer,
             command,
             priority,
-            seconds_or_never(deadline),
+            deadline_seconds(deadline),
             stream_for(stream, pushed, pulled),
         )
         return ticket
 
 
-def seconds_or_never(deadline: float | None) -> float:
+def deadline_seconds(deadline: float | None) -> float:
     if deadline is not None and not deadline > 0:
         raise ValueError(f"`deadline` is {deadline}, but must be above 0 seconds, or None")
     return deadline or 0.0
 
 
 class Worker(Issuer):
-    """A worker node's handle on one application; see Node.worker.
+    """A worker node's handle on one application. Node.worker() returns it.
 
-    Values lie back to back in the order of the keys. `lengths` count elements; without them, all
-    keys have the same number. `command` goes to the handler, and a higher `priority` goes first.
-    After `deadline` seconds a request fails. It waits for the work queued on the CUDA `stream`, by
-    default PyTorch's current one. `callback` gets the ticket when that is complete.
+    The values of one key follow those of the previous key. `lengths` gives the number of elements
+    of each key. Without it, all keys have the same number.
+
+    `command` is a number that the handler receives. A request with a higher `priority` is sent
+    first. A request fails if it has not completed after `deadline` seconds. It waits for the work
+    that is queued on the CUDA `stream`, which by default is PyTorch's current stream. `callback` is
+    called with the ticket when the request has completed.
     """
 
     def __init__(
-        self, link: Link, app: int, element: Element, spread: Spread, servers: int
+        self,
+        context: NodeContext,
+        app: int,
+        element: ElementType,
+        placement_code: PlacementCode,
+        servers: int,
     ) -> None:
-        super().__init__(link, _core.open(link.node, False, app, spread, element.name), element)
+        handle = _core.open(context.node, False, app, placement_code, element.name)
+        super().__init__(context, handle, element)
         self._app, self._servers = app, range(servers)
 
     def push(
@@ -127,7 +151,7 @@ class Worker(Issuer):
     ) -> Ticket[None]:
         """Sends values to the servers that hold the keys."""
         options = command, priority, deadline, stream, callback
-        return self._transfer(Kind.PUSH, keys, values, lengths, None, None, *options)
+        return self._transfer(Operation.PUSH, keys, values, lengths, None, None, *options)
 
     def pull(
         self,
@@ -141,9 +165,10 @@ class Worker(Issuer):
         stream: int | None = None,
         callback: Callback | None = None,
     ) -> Ticket[Tensor]:
-        """Fetches values into `out`, or else into a new NumPy array of whatever size they have."""
+        """Fetches the values of the keys into `out`. Without `out`, the answer is a new NumPy
+        array."""
         options = command, priority, deadline, stream, callback
-        return self._transfer(Kind.PULL, keys, None, None, out, lengths, *options)
+        return self._transfer(Operation.PULL, keys, None, None, out, lengths, *options)
 
     def push_pull(
         self,
@@ -159,9 +184,12 @@ class Worker(Issuer):
         stream: int | None = None,
         callback: Callback | None = None,
     ) -> Ticket[Tensor]:
-        """Both in one round trip. `out` may be `values`; its lengths default to `lengths`."""
+        """Pushes and then pulls the same keys, in one round trip. `out` may be `values` itself.
+        `out_lengths` defaults to `lengths`."""
         options = command, priority, deadline, stream, callback
-        return self._transfer(Kind.PUSH_PULL, keys, values, lengths, out, out_lengths, *options)
+        return self._transfer(
+            Operation.PUSH_PULL, keys, values, lengths, out, out_lengths, *options
+        )
 
     def restore(
         self,
@@ -173,26 +201,30 @@ class Worker(Issuer):
         stream: int | None = None,
         callback: Callback | None = None,
     ) -> Ticket[None]:
-        """Sets the keys' values on summing servers, whatever their rule, as from a checkpoint."""
+        """Overwrites the values of the keys on summing servers, whatever the servers' rule is. Use
+        it to load a checkpoint."""
         options = _core.RESTORE, 0, deadline, stream, callback
-        return self._transfer(Kind.PUSH, keys, values, lengths, None, None, *options)
+        return self._transfer(Operation.PUSH, keys, values, lengths, None, None, *options)
 
     def accept_loss(self, server: int | None = None) -> None:
-        """Lets the keys that a restarted summing server doesn't hold read as zeros again. `server`
-        is a rank, or None for all. One worker's call serves the whole job."""
+        """Makes the keys that a restarted summing server has lost read as zeros. `server` is a
+        rank, or None for all servers. A call by one worker applies to all workers."""
         if server is not None and server not in self._servers:
             raise ValueError(f"`server` is {server}, but the job has {len(self._servers)} servers")
-        # Unlike pslite_accept_loss, a ticket's wait yields to Ctrl-C and to leave().
+        # This does not call pslite_accept_loss, because Ctrl-C and leave() cannot interrupt that.
         ranks = self._servers if server is None else server
-        nothing = np.empty(0, self._element.carrier)
+        nothing = np.empty(0, self._element.numpy_dtype)
         self._by_rank.push(ranks, nothing, command=_core.ACCEPT_LOSS).wait()
 
     @functools.cached_property
     def _by_rank(self) -> "Worker":
-        return Worker(self._link, self._app, self._element, Spread.RANK, len(self._servers))
+        return Worker(
+            self._context, self._app, self._element, PlacementCode.RANK, len(self._servers)
+        )
 
     def wait_all(self, timeout: float | None = None) -> None:
-        """Waits for this worker's requests. Raises the first failure not raised before."""
-        if not _core.wait_all(self._link.node, self._handle, timeout):
+        """Waits for all of this worker's requests. Raises the first failure that has not been
+        raised yet."""
+        if not _core.wait_all(self._context.node, self._handle, timeout):
             raise TimeoutError(f"requests are still in flight after {timeout} s")
-        _core.raise_unseen(self._link.node, self._handle)
+        _core.raise_unreported(self._context.node, self._handle)

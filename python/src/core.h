@@ -1,27 +1,26 @@
-/* pslite._core: what the Python package can't do safely in Python. It takes addresses and sizes
- * that the package has checked, and sees to three things:
- * - no call reaches a node that has been freed, or that belongs to a parent process;
- * - a buffer lives as long as the library may touch it, wherever a KeyboardInterrupt falls;
- * - a completion never waits for the GIL.
- * Fields that are not atomic are guarded by the GIL. */
+/* pslite._core is the part of the Python package that is written in C. The package checks all
+ * addresses and sizes before it passes them here. This module guarantees three things:
+ * - No call reaches a node that has been freed, or that belongs to a parent process.
+ * - A buffer stays alive while the library may use it, even after a KeyboardInterrupt.
+ * - A thread that completes a request never waits for the GIL.
+ * The GIL guards every field that is not atomic. A function needs the GIL unless it says not. */
 #ifndef PSLITE_PYTHON_CORE_H
 #define PSLITE_PYTHON_CORE_H
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <pslite/aggregate.h>
 #include <pslite/pslite.h>
 
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 
-/* The longest that a wait goes without a look at signals, in seconds. */
-#define SLICE 0.05
+/* A wait checks for signals at least this often, in seconds. */
+#define SIGNAL_CHECK_INTERVAL 0.05
 
 /* Runs `statement` without the GIL. */
-#define UNLOCKED(statement)                                                                        \
+#define WITHOUT_GIL(statement)                                                                     \
   do {                                                                                             \
     PyThreadState *saved_state = PyEval_SaveThread();                                              \
     statement;                                                                                     \
@@ -35,29 +34,34 @@ extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], ser
 
 /* ---- module.c ---- */
 
-/* Counts the forks between the first process and this one. */
-extern unsigned generation;
+/* How many forks lie between the first process and this one. A node whose own count differs belongs
+ * to a parent process. */
+extern unsigned fork_count;
 
-/* Whether this process has been given an exception for a lost node. */
+/* Whether this process has raised a pslite.Error for a lost node. */
 extern bool has_raised_loss;
 
-/* These set pslite.Error and return NULL; the second returns None for PSLITE_OK. */
+/* Both raise pslite.Error and return NULL. check_status takes the message from pslite_last_error(),
+ * and returns None for PSLITE_OK. */
 PyObject *raise_error(pslite_status status, const char *message);
 PyObject *check_status(pslite_status status);
 
-/* For "O&": an int as a pointer, and seconds from now or None as a time of `now`. */
+/* Converters for the format "O&" of PyArg_ParseTuple. to_pointer reads an int as an address.
+ * to_deadline reads a timeout in seconds, or None, as a time on the clock of now(). */
 int to_pointer(PyObject *object, void *pointer);
 int to_deadline(PyObject *object, void *deadline);
 
-/* A tuple of bytes as a list that ends with NULL. Free the list; the tuple keeps the strings. */
+/* Converts a tuple of bytes to an array of strings that ends with NULL. The caller frees the array.
+ * The tuple still owns the strings. */
 const char **read_settings(PyObject *strings);
 
+/* Returns the time of the monotonic clock, in seconds. */
 double now(void);
-void nap(void);
-/* The length of the next wait before `deadline`. */
-double slice_until(double deadline);
+void sleep_briefly(void);
+/* Returns how long to wait before the next check for signals, at most until `deadline`. */
+double next_wait_time(double deadline);
 
-/* Frees an instance of one of our types. */
+/* Frees an instance of one of this module's types. */
 void free_object(PyObject *object);
 
 /* ---- node.c ---- */
@@ -67,30 +71,41 @@ enum stage { STAGE_RUNNING, STAGE_FINISHING, STAGE_ENDED };
 struct node {
   PyObject base;
   pslite_node *handle;
-  unsigned generation;
+  unsigned fork_count;
   atomic_int stage;
-  atomic_int users; /* calls between node_enter and node_exit */
+  /* The number of calls that are between node_enter and node_exit. */
+  atomic_int active_calls;
+  /* Set by leave(). It interrupts a barrier or a finish that is blocked. */
   atomic_bool must_leave;
-  bool is_ending; /* a thread has taken on the end */
+  /* Whether a thread has begun to finish or to leave. */
+  bool is_ending;
   bool has_ended;
-  PyObject *services; /* a list that keeps the handlers alive */
+  /* A list that keeps alive the context of each callback that the library holds. */
+  PyObject *callback_contexts;
 
-  PyObject *flying; /* a set of the tickets that the library knows of */
-  PyObject *unseen; /* a dict whose keys are the failed tickets that nobody has looked at */
-  _Atomic(struct ticket *) completed; /* a stack of those without a callback */
-  _Atomic(struct ticket *) announced; /* and of those with one */
-  sem_t announcement;
-  size_t owed_callbacks;
+  /* A set that keeps each ticket alive from its issue until its completion has been processed. */
+  PyObject *in_flight;
+  /* The failed tickets whose error has not been raised yet, as the keys of a dict. */
+  PyObject *unreported;
+  /* Two lock-free stacks of completed tickets: those without a callback, and those with one. */
+  _Atomic(struct ticket *) completed;
+  _Atomic(struct ticket *) completed_with_callback;
+  /* Wakes the Python thread that runs callbacks. */
+  sem_t callback_wakeup;
+  /* The number of tickets whose callback has yet to run. */
+  size_t pending_callbacks;
 };
 
-/* Set while a thread of the library's runs Python code. */
+/* True on a thread of the library while that thread runs Python code. */
 extern _Thread_local bool in_handler;
 
-/* Keeps the node from being freed until node_exit. False if it is past the stage `latest`, or not
- * this process's; node_enter then sets an exception. The others need no GIL. */
+/* node_enter keeps the library from freeing the node until node_exit. It raises an exception and
+ * returns false if the node is past the stage `latest`, or belongs to a parent process.
+ * node_try_enter does the same without an exception. It and node_exit need no GIL. */
 bool node_enter(struct node *node, enum stage latest);
 bool node_try_enter(struct node *node, enum stage latest);
 void node_exit(struct node *node);
+/* Raises FORKED and returns false if the node belongs to a parent process. */
 bool node_check_process(const struct node *node);
 
 /* ---- ticket.c ---- */
@@ -99,40 +114,48 @@ struct ticket {
   PyObject base;
   struct node *node;
   pslite_ticket *handle;
-  void *issuer;       /* the worker or group */
-  PyObject *buffers;  /* until it completes */
-  PyObject *callback; /* until it has run; may be NULL */
+  /* The pslite_worker or pslite_group that issued the request, or NULL. */
+  void *issuer;
+  /* The objects that own the request's memory. They are kept until the request completes. */
+  PyObject *buffers;
+  /* The callback, or NULL. It is kept until it has run. */
+  PyObject *callback;
   bool has_callback;
-  bool is_seen;
-  size_t sized_keys; /* the count of keys, where the library sizes the answer */
+  /* Whether the failure has been raised, or the program has cancelled the request. */
+  bool is_reported;
+  /* The number of keys if the library allocates the answer, and otherwise 0. */
+  size_t answer_key_count;
 
-  /* Written by the completing thread, before is_done. */
+  /* The thread that completes the ticket writes the following fields before it sets is_done. */
   pslite_status status;
   char *message;
-  void *answer; /* the lengths, then the values */
+  /* A copy of the answer that the library allocated: the lengths, and then the values. */
+  void *answer;
   size_t answer_size;
   struct ticket *next;
   atomic_bool is_done;
 };
 
-/* Bracket the call that hands a new ticket to the library. They enter and exit the node. The second
- * returns None, or raises `status`. */
+/* Call ticket_begin before the library call that issues a new ticket, and ticket_issued with the
+ * status of that call. ticket_begin enters the node, or raises an exception and returns false.
+ * ticket_issued exits the node, and returns None or raises `status`. */
 bool ticket_begin(struct ticket *ticket, enum stage latest);
 PyObject *ticket_issued(struct ticket *ticket, pslite_status status);
 
-/* A pslite_callback, whose context is the ticket. */
+/* The pslite_callback of every request. Its context is the ticket. It needs no GIL. */
 void ticket_completed(void *context, pslite_ticket *handle, pslite_status status);
 
-/* Lets go of the buffers of completed tickets. */
-void tickets_reap(struct node *node);
+/* Releases the buffers of the completed tickets that have no callback. */
+void tickets_release_completed(struct node *node);
 
-/* After the node's end: fails any ticket that the library has not completed. */
+/* Fails each ticket that the library has not completed. Call it after the node has ended. */
 void tickets_end(struct node *node);
 
 /* ---- memory.c ---- */
 
-/* An object that owns `address` and exports it as a buffer. The memory is the node's, which the
- * caller keeps from ending, or with a NULL node malloc's. It is freed on failure too. */
+/* Returns an object that owns `address` and exports it as a buffer. If `node` is NULL, the memory
+ * is from malloc. Otherwise it is the node's, and the caller must keep the node from ending during
+ * the call. On failure the memory is freed. */
 PyObject *block_new(struct node *node, void *address, size_t size);
 
 #endif

@@ -1,4 +1,4 @@
-/* What the PyTorch hook asks about this host before it starts a node. */
+/* Facts about this host that the PyTorch hook needs before it starts a node. */
 #include "core.h"
 
 #include <ifaddrs.h>
@@ -14,7 +14,7 @@ static bool read_address(const struct ifaddrs *entry, char host[NI_MAXHOST]) {
          getnameinfo(entry->ifa_addr, size, host, NI_MAXHOST, NULL, 0, NI_NUMERICHOST) == 0;
 }
 
-/* A list of (interface, address). */
+/* Returns a list of (interface name, IP address), for the interfaces that are up. */
 static PyObject *addresses(PyObject *module, PyObject *nothing) {
   struct ifaddrs *first;
   if (getifaddrs(&first) != 0)
@@ -44,7 +44,7 @@ static PyObject *token_fingerprint(PyObject *module, PyObject *arguments) {
   pslite_options options = {.struct_size = sizeof options, .settings = settings};
   char fingerprint[PSLITE_FINGERPRINT_SIZE];
   pslite_status status;
-  UNLOCKED(status = pslite_get_token_fingerprint(&options, fingerprint));
+  WITHOUT_GIL(status = pslite_get_token_fingerprint(&options, fingerprint));
   free(settings);
   return status == PSLITE_OK ? PyUnicode_FromString(fingerprint) : check_status(status);
 }

@@ -1,4 +1,5 @@
-/* The library's memory as a Python buffer, and where Python's buffers and tensors lie. */
+/* Exports the library's memory as Python buffers, and finds the addresses of buffers and of DLPack
+ * tensors. */
 #include "core.h"
 
 #include <stdlib.h>
@@ -10,8 +11,9 @@ struct block {
   size_t size;
 };
 
-/* After the node's end, its memory goes all at once with the last block. */
-static void give_back(struct node *node, void *address) {
+/* Frees a block's memory. Once the node has ended, this does nothing: the library then frees all of
+ * the node's memory when the last block calls pslite_drop_memory. */
+static void free_memory(struct node *node, void *address) {
   if (!node) {
     free(address);
   } else if (node_try_enter(node, STAGE_FINISHING)) {
@@ -23,7 +25,7 @@ static void give_back(struct node *node, void *address) {
 PyObject *block_new(struct node *node, void *address, size_t size) {
   struct block *block = (struct block *)PyType_GenericAlloc(block_type, 0);
   if (!block) {
-    give_back(node, address);
+    free_memory(node, address);
     return NULL;
   }
   if (node)
@@ -36,17 +38,17 @@ PyObject *block_new(struct node *node, void *address, size_t size) {
 
 static void dealloc(PyObject *object) {
   struct block *block = (struct block *)object;
-  give_back(block->node, block->address);
-  if (block->node && block->node->generation == generation)
+  free_memory(block->node, block->address);
+  if (block->node && block->node->fork_count == fork_count)
     pslite_drop_memory(block->node->handle);
   Py_XDECREF((PyObject *)block->node);
   free_object(object);
 }
 
 static int get_buffer(PyObject *object, Py_buffer *view, int flags) {
-  static uint64_t nowhere;
+  static uint64_t empty_buffer;
   struct block *block = (struct block *)object;
-  return PyBuffer_FillInfo(view, object, block->address ? block->address : &nowhere,
+  return PyBuffer_FillInfo(view, object, block->address ? block->address : &empty_buffer,
                            (Py_ssize_t)block->size, 0, flags);
 }
 
@@ -58,7 +60,7 @@ static PyObject *allocate(PyObject *module, PyObject *arguments) {
     return NULL;
   void *address;
   pslite_status status;
-  UNLOCKED(status = pslite_alloc(node->handle, size, &address));
+  WITHOUT_GIL(status = pslite_alloc(node->handle, size, &address));
   PyObject *block = status == PSLITE_OK ? block_new(node, address, size) : check_status(status);
   node_exit(node);
   return block;
@@ -68,13 +70,14 @@ static PyObject *set_registered(PyObject *module, PyObject *arguments) {
   struct node *node;
   void *address;
   size_t size;
-  int is_wanted;
+  int is_registered;
   if (!PyArg_ParseTuple(arguments, "O!O&np", node_type, &node, to_pointer, &address, &size,
-                        &is_wanted) ||
+                        &is_registered) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
   pslite_status status;
-  UNLOCKED(status = (is_wanted ? pslite_register : pslite_deregister)(node->handle, address, size));
+  WITHOUT_GIL(
+      status = (is_registered ? pslite_register : pslite_deregister)(node->handle, address, size));
   node_exit(node);
   return check_status(status);
 }
@@ -88,7 +91,7 @@ static PyObject *address_of(PyObject *module, PyObject *object) {
   return address;
 }
 
-/* ---- DLPack's capsules, as far as reading them takes ---- */
+/* ---- DLPack. These structs have the layout of DLTensor and DLManagedTensorVersioned. ---- */
 
 struct tensor {
   char *data;
@@ -110,6 +113,8 @@ struct versioned_tensor {
 
 enum { READ_ONLY = 1, IS_A_COPY = 2 };
 
+/* Returns (address, element count, device type, type code, bits, lanes, is contiguous, is
+ * writable). */
 static PyObject *describe(const struct tensor *tensor, bool is_writable) {
   int64_t count = 1;
   bool is_contiguous = true;
@@ -121,7 +126,7 @@ static PyObject *describe(const struct tensor *tensor, bool is_writable) {
                        PyBool_FromLong(is_writable));
 }
 
-/* The capsule is not consumed: it goes on owning the tensor. */
+/* Describes the tensor in a DLPack capsule. The capsule still owns the tensor afterwards. */
 static PyObject *read_capsule(PyObject *module, PyObject *capsule) {
   if (PyCapsule_IsValid(capsule, "dltensor"))
     return describe(PyCapsule_GetPointer(capsule, "dltensor"), true);

@@ -1,4 +1,4 @@
-/* The module, and what its files share. */
+/* Creates the module, and has the helpers that its files share. */
 #include "core.h"
 
 #include <math.h>
@@ -8,7 +8,7 @@
 #include <time.h>
 
 PyTypeObject *node_type, *ticket_type, *request_type, *block_type;
-unsigned generation;
+unsigned fork_count;
 bool has_raised_loss;
 static PyObject *error_class;
 
@@ -65,12 +65,12 @@ double now(void) {
   return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
 }
 
-void nap(void) {
+void sleep_briefly(void) {
   nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
 }
 
-double slice_until(double deadline) {
-  return fmax(0, fmin(SLICE, deadline - now()));
+double next_wait_time(double deadline) {
+  return fmax(0, fmin(SIGNAL_CHECK_INTERVAL, deadline - now()));
 }
 
 void free_object(PyObject *object) {
@@ -80,7 +80,7 @@ void free_object(PyObject *object) {
 }
 
 static void count_fork(void) {
-  generation++;
+  fork_count++;
   has_raised_loss = false;
 }
 

@@ -1,4 +1,4 @@
-/* A node's life, and the gate that every call passes. */
+/* Starts and ends a node, and keeps other calls away from a node that has ended. */
 #include "core.h"
 
 #include <math.h>
@@ -6,33 +6,34 @@
 
 _Thread_local bool in_handler;
 
-/* A call that is blocked on this thread. Signal handlers run inside it. */
-struct blocked {
+/* A start, barrier or finish that is blocked on this thread. Python's signal handlers run inside
+ * such a call and may make another, so the calls form a stack. */
+struct blocked_call {
   struct node *node;
   double deadline;
-  struct blocked *outer;
+  struct blocked_call *outer;
 };
 
-static _Thread_local struct blocked *blocked;
+static _Thread_local struct blocked_call *innermost_call;
 
-/* ---- The gate ---- */
+/* ---- Keeping the node alive during a call ---- */
 
 bool node_try_enter(struct node *node, enum stage latest) {
-  if (node->generation != generation)
+  if (node->fork_count != fork_count)
     return false;
-  node->users++;
+  node->active_calls++;
   if (node->stage <= (int)latest)
     return true;
-  node->users--;
+  node->active_calls--;
   return false;
 }
 
 void node_exit(struct node *node) {
-  node->users--;
+  node->active_calls--;
 }
 
 bool node_check_process(const struct node *node) {
-  if (node->generation == generation)
+  if (node->fork_count == fork_count)
     return true;
   raise_error(PSLITE_FORKED, "the node belongs to the process that this one was forked from. Use "
                              "it only there, or start a node of this process's own");
@@ -47,15 +48,17 @@ bool node_enter(struct node *node, enum stage latest) {
   return false;
 }
 
-/* Without the GIL. Users notice within a slice. */
-static void close_gate(void *context) {
+/* Refuses new calls, and waits for the active ones to return. A call that waits returns within
+ * SIGNAL_CHECK_INTERVAL. Call it without the GIL. */
+static void refuse_calls(void *context) {
   struct node *node = context;
   node->stage = STAGE_ENDED;
-  while (node->users)
-    nap();
+  while (node->active_calls)
+    sleep_briefly();
 }
 
-/* Runs no signal handler: the interpreter does that once the call has returned. */
+/* Checks for Ctrl-C without running its signal handler. The interpreter runs the handler after the
+ * current call has returned. */
 static bool is_ctrl_c_pending(void) {
   PyGILState_STATE state = PyGILState_Ensure();
   bool is_pending = PyOS_InterruptOccurred();
@@ -65,19 +68,21 @@ static bool is_ctrl_c_pending(void) {
   return is_pending;
 }
 
-/* Without the GIL. An exception from a signal handler stays set for the blocked call to raise. */
+/* The callback `interrupted` of pslite_options. It is called without the GIL. If a signal handler
+ * raises an exception, the exception stays set, and the blocked call raises it. */
 static int is_interrupted(void *context) {
   struct node *node = context;
-  if (!blocked) /* a request that is held back */
+  /* Outside a blocked call, the caller is a push or a pull that the library is holding back. */
+  if (!innermost_call)
     return node->stage == STAGE_ENDED || is_ctrl_c_pending();
   PyGILState_STATE state = PyGILState_Ensure();
   bool has_raised = PyErr_Occurred() || PyErr_CheckSignals() < 0;
   PyGILState_Release(state);
-  return has_raised || node->must_leave || now() >= blocked->deadline;
+  return has_raised || node->must_leave || now() >= innermost_call->deadline;
 }
 
 static bool is_blocked_here(const struct node *node) {
-  const struct blocked *call = blocked;
+  const struct blocked_call *call = innermost_call;
   while (call && call->node != node)
     call = call->outer;
   return call != NULL;
@@ -87,10 +92,10 @@ static bool is_blocked_here(const struct node *node) {
 
 static void dealloc(PyObject *object) {
   struct node *node = (struct node *)object;
-  Py_XDECREF(node->services);
-  Py_XDECREF(node->flying);
-  Py_XDECREF(node->unseen);
-  sem_destroy(&node->announcement);
+  Py_XDECREF(node->callback_contexts);
+  Py_XDECREF(node->in_flight);
+  Py_XDECREF(node->unreported);
+  sem_destroy(&node->callback_wakeup);
   free_object(object);
 }
 
@@ -98,14 +103,14 @@ static PyObject *new_node(PyObject *module, PyObject *nothing) {
   struct node *node = (struct node *)PyType_GenericAlloc(node_type, 0);
   if (!node)
     return NULL;
-  sem_init(&node->announcement, 0, 0);
-  node->generation = generation;
+  sem_init(&node->callback_wakeup, 0, 0);
+  node->fork_count = fork_count;
   node->stage = STAGE_ENDED;
   node->is_ending = node->has_ended = true;
-  node->services = PyList_New(0);
-  node->flying = PySet_New(NULL);
-  node->unseen = PyDict_New();
-  if (node->services && node->flying && node->unseen)
+  node->callback_contexts = PyList_New(0);
+  node->in_flight = PySet_New(NULL);
+  node->unreported = PyDict_New();
+  if (node->callback_contexts && node->in_flight && node->unreported)
     return &node->base;
   Py_DECREF(&node->base);
   return NULL;
@@ -116,16 +121,18 @@ static pslite_status join(struct node *node, const char **settings) {
                             .settings = settings,
                             .context = node,
                             .interrupted = is_interrupted};
-  struct blocked call = {node, INFINITY, blocked};
-  blocked = &call;
+  struct blocked_call call = {node, INFINITY, innermost_call};
+  innermost_call = &call;
   pslite_status status = pslite_start(&options, &node->handle);
-  blocked = call.outer;
-  if (status == PSLITE_OK && (status = pslite_at_end(node->handle, close_gate, node)) != PSLITE_OK)
+  innermost_call = call.outer;
+  if (status == PSLITE_OK &&
+      (status = pslite_at_end(node->handle, refuse_calls, node)) != PSLITE_OK)
     pslite_leave(node->handle, "it is out of memory");
   return status;
 }
 
-/* The node is made first, so that the package holds it whenever an exception comes. */
+/* Joins the job. The package creates the node object beforehand with new_node, so that it can still
+ * make the node leave if a KeyboardInterrupt comes just after this call. */
 static PyObject *start(PyObject *module, PyObject *arguments) {
   struct node *node;
   PyObject *strings;
@@ -135,10 +142,11 @@ static PyObject *start(PyObject *module, PyObject *arguments) {
   if (!settings)
     return NULL;
   pslite_status status;
-  UNLOCKED(status = join(node, settings));
+  WITHOUT_GIL(status = join(node, settings));
   free(settings);
   if (status == PSLITE_OK) {
-    Py_INCREF(&node->base); /* the library's, until the end */
+    /* The library uses the node as a context, so keep it alive until after_end. */
+    Py_INCREF(&node->base);
     node->is_ending = node->has_ended = false;
     node->stage = STAGE_RUNNING;
   }
@@ -153,7 +161,8 @@ static bool may_end(const struct node *node) {
   return !in_handler && node_check_process(node);
 }
 
-/* Raises `status`, unless an exception is set already. */
+/* Cleans up after the library has freed the node. Raises `status`, unless an exception is already
+ * set. */
 static PyObject *after_end(struct node *node, pslite_status status) {
   PyObject *type, *value, *traceback;
   if (status != PSLITE_OK && !PyErr_Occurred())
@@ -161,7 +170,7 @@ static PyObject *after_end(struct node *node, pslite_status status) {
   PyErr_Fetch(&type, &value, &traceback);
   node->has_ended = true;
   tickets_end(node);
-  Py_CLEAR(node->services);
+  Py_CLEAR(node->callback_contexts);
   Py_DECREF(&node->base);
   PyErr_Restore(type, value, traceback);
   return type ? NULL : Py_NewRef(Py_None);
@@ -169,7 +178,7 @@ static PyObject *after_end(struct node *node, pslite_status status) {
 
 static PyObject *await_end(struct node *node) {
   while (!node->has_ended && PyErr_CheckSignals() == 0)
-    UNLOCKED(nap());
+    WITHOUT_GIL(sleep_briefly());
   return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
@@ -180,31 +189,35 @@ static PyObject *leave(PyObject *module, PyObject *arguments) {
     return NULL;
   node->must_leave = true;
   if (is_blocked_here(node))
-    Py_RETURN_NONE; /* from a signal handler: the call beneath it will see to the rest */
+    /* The caller is a signal handler. The blocked call that it interrupted will leave the job. */
+    Py_RETURN_NONE;
   if (node->is_ending)
     return await_end(node);
   node->is_ending = true;
   pslite_status status;
-  UNLOCKED(close_gate(node); status = pslite_leave(node->handle, *reason ? reason : NULL));
+  WITHOUT_GIL(refuse_calls(node); status = pslite_leave(node->handle, *reason ? reason : NULL));
   return after_end(node, status);
 }
 
-/* Waits for what may still issue requests. False if interrupted. */
-static bool wind_down(struct node *node) {
-  bool goes_on = true;
-  while (goes_on && node->owed_callbacks)
-    UNLOCKED(nap(); goes_on = !is_interrupted(node));
+/* Waits for the callbacks and calls that may still issue requests, and moves the node to
+ * STAGE_FINISHING. Returns false if the wait was interrupted. */
+static bool wait_for_callbacks_and_calls(struct node *node) {
+  bool may_continue = true;
+  while (may_continue && node->pending_callbacks)
+    WITHOUT_GIL(sleep_briefly(); may_continue = !is_interrupted(node));
   node->stage = STAGE_FINISHING;
-  while (goes_on && node->users)
-    UNLOCKED(nap(); goes_on = !is_interrupted(node));
-  return goes_on;
+  while (may_continue && node->active_calls)
+    WITHOUT_GIL(sleep_briefly(); may_continue = !is_interrupted(node));
+  return may_continue;
 }
 
-static pslite_status finish_by(struct node *node, double departure) {
+static pslite_status finish_or_depart(struct node *node, double departure) {
   return isinf(departure) ? pslite_finish(node->handle)
                           : pslite_finish_within(node->handle, fmax(0, departure - now()));
 }
 
+/* Takes two timeouts. After the first, the node leaves the job as a lost node. After the second, it
+ * stops waiting for the other nodes and departs as a finished node. */
 static PyObject *finish(PyObject *module, PyObject *arguments) {
   struct node *node;
   double deadline, departure;
@@ -218,16 +231,16 @@ static PyObject *finish(PyObject *module, PyObject *arguments) {
   if (node->is_ending)
     return await_end(node);
   node->is_ending = true;
-  struct blocked call = {node, deadline, blocked};
-  blocked = &call;
+  struct blocked_call call = {node, deadline, innermost_call};
+  innermost_call = &call;
   pslite_status status = PSLITE_CANCELLED;
-  if (wind_down(node)) {
-    UNLOCKED(status = finish_by(node, departure));
+  if (wait_for_callbacks_and_calls(node)) {
+    WITHOUT_GIL(status = finish_or_depart(node, departure));
   } else {
     node->must_leave = true;
-    UNLOCKED(close_gate(node); pslite_leave(node->handle, "it was interrupted"));
+    WITHOUT_GIL(refuse_calls(node); pslite_leave(node->handle, "it was interrupted"));
   }
-  blocked = call.outer;
+  innermost_call = call.outer;
   if (status == PSLITE_CANCELLED && !PyErr_Occurred()) {
     if (now() >= deadline)
       raise_error(PSLITE_TIMED_OUT, "the job did not finish in time, and this node has left it");
@@ -243,7 +256,7 @@ static PyObject *has_ended(PyObject *module, PyObject *arguments) {
                                                              : NULL;
 }
 
-/* ---- Meanwhile ---- */
+/* ---- Calls on a running node ---- */
 
 static PyObject *barrier(PyObject *module, PyObject *arguments) {
   struct node *node;
@@ -251,16 +264,16 @@ static PyObject *barrier(PyObject *module, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "O!I", node_type, &node, &roles) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
-  struct blocked call = {node, INFINITY, blocked};
-  blocked = &call;
+  struct blocked_call call = {node, INFINITY, innermost_call};
+  innermost_call = &call;
   pslite_status status;
-  UNLOCKED(status = pslite_barrier(node->handle, roles));
-  blocked = call.outer;
+  WITHOUT_GIL(status = pslite_barrier(node->handle, roles));
+  innermost_call = call.outer;
   node_exit(node);
   return PyErr_Occurred() ? NULL : check_status(status);
 }
 
-static PyObject *place(PyObject *module, PyObject *arguments) {
+static PyObject *rank_and_count(PyObject *module, PyObject *arguments) {
   struct node *node;
   unsigned role;
   if (!PyArg_ParseTuple(arguments, "O!I", node_type, &node, &role) ||
@@ -297,7 +310,7 @@ static PyObject *get_stats(PyObject *module, PyObject *arguments) {
     return NULL;
   pslite_stats stats = {.struct_size = sizeof stats};
   pslite_status status;
-  UNLOCKED(status = pslite_get_stats(node->handle, &stats));
+  WITHOUT_GIL(status = pslite_get_stats(node->handle, &stats));
   node_exit(node);
   if (status != PSLITE_OK)
     return check_status(status);
@@ -306,12 +319,16 @@ static PyObject *get_stats(PyObject *module, PyObject *arguments) {
                        STAT(received_bytes), STAT(copied_bytes));
 }
 
-PyMethodDef node_functions[] = {
-    {"new_node", new_node, METH_NOARGS, NULL},    {"start", start, METH_VARARGS, NULL},
-    {"leave", leave, METH_VARARGS, NULL},         {"finish", finish, METH_VARARGS, NULL},
-    {"has_ended", has_ended, METH_VARARGS, NULL}, {"barrier", barrier, METH_VARARGS, NULL},
-    {"place", place, METH_VARARGS, NULL},         {"peer", peer, METH_VARARGS, NULL},
-    {"stats", get_stats, METH_VARARGS, NULL},     {0}};
+PyMethodDef node_functions[] = {{"new_node", new_node, METH_NOARGS, NULL},
+                                {"start", start, METH_VARARGS, NULL},
+                                {"leave", leave, METH_VARARGS, NULL},
+                                {"finish", finish, METH_VARARGS, NULL},
+                                {"has_ended", has_ended, METH_VARARGS, NULL},
+                                {"barrier", barrier, METH_VARARGS, NULL},
+                                {"rank_and_count", rank_and_count, METH_VARARGS, NULL},
+                                {"peer", peer, METH_VARARGS, NULL},
+                                {"stats", get_stats, METH_VARARGS, NULL},
+                                {0}};
 
 static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {0}};
 

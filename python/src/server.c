@@ -1,5 +1,5 @@
-/* Handlers and optimisers written in Python. Only these take the GIL on a thread of the library's,
- * and the package ends every node before the interpreter ends. */
+/* Runs handlers and optimisers that are written in Python. They take the GIL on a thread of the
+ * library. That is safe because the package ends every node before the interpreter shuts down. */
 #include "core.h"
 
 #include <stdlib.h>
@@ -8,15 +8,17 @@
 struct request {
   PyObject base;
   struct node *node;
-  pslite_request *handle; /* NULL once answered */
+  /* The handle is NULL once the request has been answered. */
+  pslite_request *handle;
 };
 
-/* Rejects the request unless it is answered, or its node has ended. Returns whether it was open. */
-static bool turn_down(struct request *request, const char *message) {
+/* Rejects the request, unless it has been answered or its node has ended. Returns whether the
+ * request was unanswered. */
+static bool reject_if_unanswered(struct request *request, const char *message) {
   pslite_request *handle = request->handle;
   request->handle = NULL;
   if (handle && node_try_enter(request->node, STAGE_FINISHING)) {
-    UNLOCKED(pslite_reject(handle, message));
+    WITHOUT_GIL(pslite_reject(handle, message));
     node_exit(request->node);
   }
   return handle != NULL;
@@ -24,7 +26,8 @@ static bool turn_down(struct request *request, const char *message) {
 
 static void dealloc(PyObject *object) {
   struct request *request = (struct request *)object;
-  turn_down(request, "the handler dropped the request without calling reply() or reject()");
+  reject_if_unanswered(request,
+                       "the handler dropped the request without calling reply() or reject()");
   Py_DECREF(&request->node->base);
   free_object(object);
 }
@@ -36,7 +39,7 @@ static struct node *node_of(void *service) {
 
 static PyObject *new_service(struct node *node, PyObject *function) {
   PyObject *service = PyTuple_Pack(2, &node->base, function);
-  bool is_kept = service && PyList_Append(node->services, service) == 0;
+  bool is_kept = service && PyList_Append(node->callback_contexts, service) == 0;
   Py_XDECREF(service);
   return is_kept ? service : NULL;
 }
@@ -51,7 +54,7 @@ static PyObject *copy_numbers(const uint64_t *numbers, size_t count) {
 static void call_handler(PyObject *service, pslite_request *handle, void *values) {
   struct node *node = node_of(service);
   PyObject *function = PyTuple_GetItem(service, 1), *result = NULL;
-  tickets_reap(node);
+  tickets_release_completed(node);
   PyObject *block = block_new(values ? node : NULL, values, handle->values_size);
   struct request *request = block ? (struct request *)PyType_GenericAlloc(request_type, 0) : NULL;
   if (request) {
@@ -71,8 +74,8 @@ static void call_handler(PyObject *service, pslite_request *handle, void *values
   Py_XDECREF(block);
 }
 
-/* On the callback thread the values lie in the node's own memory, so taking them copies nothing,
- * and an array that the handler stores stays valid. */
+/* Takes ownership of the pushed values, so that the handler may keep its array. This copies
+ * nothing, because on the callback thread the values are already in the node's own memory. */
 static void handle_request(void *service, pslite_request *handle) {
   void *values;
   if (pslite_take_values(handle, &values) != PSLITE_OK) {
@@ -101,7 +104,7 @@ static PyObject *serve(PyObject *module, PyObject *arguments) {
   options.context = new_service(node, function);
   pslite_status status = PSLITE_OK;
   if (options.context)
-    UNLOCKED(status = pslite_serve(node->handle, &options));
+    WITHOUT_GIL(status = pslite_serve(node->handle, &options));
   node_exit(node);
   return options.context ? check_status(status) : NULL;
 }
@@ -110,29 +113,32 @@ static void on_released(void *ticket) {
   ticket_completed(ticket, NULL, PSLITE_OK);
 }
 
-/* With a ticket, which keeps them alive, the values are sent from where they are. */
+/* Answers a request. If the last argument is None, the values are copied. If it is a ticket, they
+ * are sent without a copy, and the ticket keeps them alive until they have been sent. */
 static PyObject *reply(PyObject *module, PyObject *arguments) {
   struct request *request;
-  PyObject *lender;
+  PyObject *ticket_or_none;
   pslite_answer answer = {.struct_size = sizeof answer};
   if (!PyArg_ParseTuple(arguments, "O!O&nO&O&O", request_type, &request, to_pointer, &answer.values,
                         &answer.values_size, to_pointer, &answer.lengths, to_pointer,
-                        &answer.stream, &lender))
+                        &answer.stream, &ticket_or_none))
     return NULL;
-  struct ticket *ticket = Py_TYPE(lender) == ticket_type ? (struct ticket *)lender : NULL;
+  struct ticket *ticket =
+      Py_TYPE(ticket_or_none) == ticket_type ? (struct ticket *)ticket_or_none : NULL;
   answer.released = ticket ? on_released : NULL;
   answer.context = ticket;
   pslite_request *handle = request->handle;
   if (!handle)
     return raise_error(PSLITE_INVALID, "the request has been answered already");
-  request->handle = NULL; /* before the GIL is released: a second answer would use freed memory */
+  /* Clear the handle before releasing the GIL, since a second answer would use freed memory. */
+  request->handle = NULL;
   if (!(ticket ? ticket_begin(ticket, STAGE_FINISHING)
                : node_enter(request->node, STAGE_FINISHING))) {
     request->handle = handle;
     return NULL;
   }
   pslite_status status;
-  UNLOCKED(status = pslite_reply(handle, &answer));
+  WITHOUT_GIL(status = pslite_reply(handle, &answer));
   if (status == PSLITE_INVALID)
     request->handle = handle;
   if (ticket)
@@ -147,46 +153,48 @@ static PyObject *reject(PyObject *module, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "O!y", request_type, &request, &message) ||
       !node_check_process(request->node))
     return NULL;
-  return PyBool_FromLong(turn_down(request, message));
+  return PyBool_FromLong(reject_if_unanswered(request, message));
 }
 
 /* ---- The summing server ---- */
 
-/* One key after another, so that an optimiser works on whole arrays. */
-static PyObject *gather(const pslite_round *round, const void *const *parts, size_t unit) {
+/* Copies the values of all keys into one bytearray, so that an optimiser can work on whole
+ * arrays. */
+static PyObject *gather(const pslite_round *round, const void *const *parts, size_t element_size) {
   size_t size = 0;
   for (size_t i = 0; i < round->key_count; i++)
-    size += round->counts[i] * unit;
+    size += round->counts[i] * element_size;
   PyObject *whole = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)size);
   char *next = whole ? PyByteArray_AsString(whole) : NULL;
-  for (size_t i = 0; next && i < round->key_count; next += round->counts[i++] * unit)
+  for (size_t i = 0; next && i < round->key_count; next += round->counts[i++] * element_size)
     if (round->counts[i])
-      memcpy(next, parts[i], round->counts[i] * unit);
+      memcpy(next, parts[i], round->counts[i] * element_size);
   return whole;
 }
 
-static void scatter(const pslite_round *round, const char *next, size_t unit) {
-  for (size_t i = 0; i < round->key_count; next += round->counts[i++] * unit)
+static void scatter(const pslite_round *round, const char *next, size_t element_size) {
+  for (size_t i = 0; i < round->key_count; next += round->counts[i++] * element_size)
     if (round->counts[i])
-      memcpy(round->values[i], next, round->counts[i] * unit);
+      memcpy(round->values[i], next, round->counts[i] * element_size);
 }
 
 _Static_assert(sizeof(size_t) == sizeof(uint64_t), "a round's counts are passed as uint64");
 
-static pslite_status update(PyObject *service, const pslite_round *round, size_t unit) {
+static pslite_status update(PyObject *service, const pslite_round *round, size_t element_size) {
   PyGILState_STATE state = PyGILState_Ensure();
   in_handler = true;
   PyObject *function = PyTuple_GetItem(service, 1), *result = NULL;
-  PyObject *values = gather(round, (const void *const *)round->values, unit);
-  PyObject *view = values ? PyMemoryView_FromObject(values) : NULL; /* fixes its size */
+  PyObject *values = gather(round, (const void *const *)round->values, element_size);
+  /* While the view exists, Python code cannot resize the bytearray. */
+  PyObject *view = values ? PyMemoryView_FromObject(values) : NULL;
   if (view)
     result = PyObject_CallFunction(function, "KNNNO", (unsigned long long)round->number,
                                    copy_numbers(round->keys, round->key_count),
                                    copy_numbers((const uint64_t *)round->counts, round->key_count),
-                                   gather(round, round->sums, unit), values);
+                                   gather(round, round->sums, element_size), values);
   bool is_updated = result == Py_True;
   if (is_updated)
-    scatter(round, PyByteArray_AsString(values), unit);
+    scatter(round, PyByteArray_AsString(values), element_size);
   if (!result)
     PyErr_WriteUnraisable(function);
   Py_XDECREF(result);
@@ -197,11 +205,11 @@ static pslite_status update(PyObject *service, const pslite_round *round, size_t
   return is_updated ? PSLITE_OK : PSLITE_REJECTED;
 }
 
-static pslite_status update_narrow(void *service, const pslite_round *round) {
+static pslite_status update_32_bit(void *service, const pslite_round *round) {
   return update(service, round, sizeof(float));
 }
 
-static pslite_status update_wide(void *service, const pslite_round *round) {
+static pslite_status update_64_bit(void *service, const pslite_round *round) {
   return update(service, round, sizeof(double));
 }
 
@@ -220,11 +228,11 @@ static PyObject *aggregate(PyObject *module, PyObject *arguments) {
   options.type = type;
   options.rule = rule;
   if (function != Py_None)
-    options.update = type == PSLITE_FLOAT64 ? update_wide : update_narrow;
+    options.update = type == PSLITE_FLOAT64 ? update_64_bit : update_32_bit;
   options.context = new_service(node, function);
   pslite_status status = PSLITE_OK;
   if (options.context)
-    UNLOCKED(status = pslite_aggregate(node->handle, &options));
+    WITHOUT_GIL(status = pslite_aggregate(node->handle, &options));
   node_exit(node);
   return options.context ? check_status(status) : NULL;
 }

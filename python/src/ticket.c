@@ -1,11 +1,13 @@
-/* Tickets. The thread that completes one only notes the outcome and puts it on a stack. The next
- * call that has the GIL lets go of its buffers, and a thread of Python's runs its callback. */
+/* Tickets. The thread that completes a ticket has no GIL, so it only records the result and pushes
+ * the ticket on a stack. A later call that holds the GIL releases the ticket's buffers. If the
+ * ticket has a callback, a Python thread runs the callback and then releases the buffers. */
 #include "core.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* A callback refers to its ticket. One in flight is out of the collector's reach, in its node. */
+/* A callback refers to its ticket, so the garbage collector must see that cycle. It never collects
+ * a ticket in flight, because the node holds a reference that the collector cannot see. */
 static int traverse(PyObject *object, visitproc visit, void *arg) {
   Py_VISIT(((struct ticket *)object)->callback);
   return 0;
@@ -43,22 +45,22 @@ static PyObject *new_ticket(PyObject *module, PyObject *arguments) {
 
 /* ---- Issuing ---- */
 
-static void let_go(struct ticket *ticket) {
+static void release_references(struct ticket *ticket) {
   Py_CLEAR(ticket->buffers);
   Py_CLEAR(ticket->callback);
 }
 
 bool ticket_begin(struct ticket *ticket, enum stage latest) {
   struct node *node = ticket->node;
-  tickets_reap(node);
+  tickets_release_completed(node);
   if (node_enter(node, latest)) {
-    if (PySet_Add(node->flying, &ticket->base) == 0) {
-      node->owed_callbacks += ticket->has_callback;
+    if (PySet_Add(node->in_flight, &ticket->base) == 0) {
+      node->pending_callbacks += ticket->has_callback;
       return true;
     }
     node_exit(node);
   }
-  let_go(ticket);
+  release_references(ticket);
   return false;
 }
 
@@ -67,20 +69,22 @@ PyObject *ticket_issued(struct ticket *ticket, pslite_status status) {
   node_exit(node);
   if (status == PSLITE_OK)
     Py_RETURN_NONE;
-  node->owed_callbacks -= ticket->has_callback;
-  PySet_Discard(node->flying, &ticket->base);
+  node->pending_callbacks -= ticket->has_callback;
+  PySet_Discard(node->in_flight, &ticket->base);
   check_status(status);
-  let_go(ticket);
+  release_references(ticket);
   return NULL;
 }
 
 /* ---- Completing ---- */
 
-/* Without the GIL. The ticket may be freed as soon as it is on the stack. */
-static void conclude(struct ticket *ticket, pslite_status status, const char *message) {
+/* Records the result, and pushes the ticket on one of the node's stacks. It needs no GIL. Another
+ * thread may free the ticket as soon as it is on the stack. */
+static void record_completion(struct ticket *ticket, pslite_status status, const char *message) {
   struct node *node = ticket->node;
   bool has_callback = ticket->has_callback;
-  _Atomic(struct ticket *) *stack = has_callback ? &node->announced : &node->completed;
+  _Atomic(struct ticket *) *stack =
+      has_callback ? &node->completed_with_callback : &node->completed;
   ticket->status = status;
   ticket->message = status == PSLITE_OK ? NULL : strdup(message);
   ticket->is_done = true;
@@ -88,14 +92,14 @@ static void conclude(struct ticket *ticket, pslite_status status, const char *me
   while (!atomic_compare_exchange_weak(stack, &ticket->next, ticket))
     continue;
   if (has_callback)
-    sem_post(&node->announcement);
+    sem_post(&node->callback_wakeup);
 }
 
-/* The library's copy would end with the node. */
+/* Copies an answer that the library allocated, because the library frees it with the node. */
 static bool copy_answer(struct ticket *ticket, pslite_ticket *handle) {
   const void *values;
   const uint64_t *lengths;
-  size_t size, lengths_size = ticket->sized_keys * sizeof *lengths;
+  size_t size, lengths_size = ticket->answer_key_count * sizeof *lengths;
   if (pslite_get_pulled(handle, &values, &size, &lengths) != PSLITE_OK)
     return false;
   char *answer = malloc(lengths_size + size);
@@ -111,21 +115,22 @@ static bool copy_answer(struct ticket *ticket, pslite_ticket *handle) {
 
 void ticket_completed(void *context, pslite_ticket *handle, pslite_status status) {
   struct ticket *ticket = context;
-  if (status == PSLITE_OK && ticket->sized_keys && !copy_answer(ticket, handle))
-    conclude(ticket, PSLITE_NO_MEMORY, "no memory for a pull's answer");
+  if (status == PSLITE_OK && ticket->answer_key_count && !copy_answer(ticket, handle))
+    record_completion(ticket, PSLITE_NO_MEMORY, "no memory for a pull's answer");
   else
-    conclude(ticket, status, status == PSLITE_OK ? NULL : pslite_last_error());
+    record_completion(ticket, status, status == PSLITE_OK ? NULL : pslite_last_error());
 }
 
-static void call_back(struct ticket *ticket) {
+static void run_callback(struct ticket *ticket) {
   PyObject *result = PyObject_CallNoArgs(ticket->callback);
   if (!result)
     PyErr_WriteUnraisable(ticket->callback);
   Py_XDECREF(result);
 }
 
-/* Empties a stack, in the order of completion. */
-static void settle(struct node *node, _Atomic(struct ticket *) *stack) {
+/* Empties a stack. In the order of completion, it runs each ticket's callback and releases its
+ * buffers. */
+static void process_completed(struct node *node, _Atomic(struct ticket *) *stack) {
   struct ticket *first = NULL;
   for (struct ticket *ticket = atomic_exchange(stack, NULL), *next; ticket; ticket = next) {
     next = ticket->next;
@@ -135,57 +140,59 @@ static void settle(struct node *node, _Atomic(struct ticket *) *stack) {
   for (struct ticket *ticket = first, *next; ticket; ticket = next) {
     next = ticket->next;
     if (ticket->has_callback)
-      call_back(ticket);
-    if (ticket->status != PSLITE_OK && !ticket->is_seen &&
-        PyDict_SetItem(node->unseen, &ticket->base, Py_None) < 0)
+      run_callback(ticket);
+    if (ticket->status != PSLITE_OK && !ticket->is_reported &&
+        PyDict_SetItem(node->unreported, &ticket->base, Py_None) < 0)
       PyErr_WriteUnraisable(&ticket->base);
-    node->owed_callbacks -= ticket->has_callback;
-    let_go(ticket);
-    PySet_Discard(node->flying, &ticket->base);
+    node->pending_callbacks -= ticket->has_callback;
+    release_references(ticket);
+    PySet_Discard(node->in_flight, &ticket->base);
   }
 }
 
-void tickets_reap(struct node *node) {
-  if (node->completed && node->generation == generation)
-    settle(node, &node->completed);
+void tickets_release_completed(struct node *node) {
+  if (node->completed && node->fork_count == fork_count)
+    process_completed(node, &node->completed);
 }
 
 void tickets_end(struct node *node) {
-  PyObject *tickets = PySequence_List(node->flying);
+  PyObject *tickets = PySequence_List(node->in_flight);
   if (!tickets)
     PyErr_WriteUnraisable(&node->base);
   for (Py_ssize_t i = 0; tickets && i < PyList_Size(tickets); i++) {
     struct ticket *ticket = (struct ticket *)PyList_GetItem(tickets, i);
     if (!ticket->is_done)
-      conclude(ticket, PSLITE_FINISHED, "the node ended while the request was in flight");
+      record_completion(ticket, PSLITE_FINISHED, "the node ended while the request was in flight");
   }
   Py_XDECREF(tickets);
-  tickets_reap(node);
-  sem_post(&node->announcement);
+  tickets_release_completed(node);
+  sem_post(&node->callback_wakeup);
 }
 
-/* The body of the thread that runs callbacks. Returns after the node's last. */
+/* The main function of the Python thread that runs callbacks. It returns when the node has ended
+ * and the last callback has run. */
 static PyObject *run_callbacks(PyObject *module, PyObject *arguments) {
   struct node *node;
   if (!PyArg_ParseTuple(arguments, "O!", node_type, &node))
     return NULL;
-  while (node->generation == generation && (!node->has_ended || node->owed_callbacks)) {
-    UNLOCKED(sem_wait(&node->announcement));
-    settle(node, &node->announced);
+  while (node->fork_count == fork_count && (!node->has_ended || node->pending_callbacks)) {
+    WITHOUT_GIL(sem_wait(&node->callback_wakeup));
+    process_completed(node, &node->completed_with_callback);
   }
   Py_RETURN_NONE;
 }
 
-/* ---- Asking ---- */
+/* ---- Waiting, and reading the result ---- */
 
-/* Waits for a slice. Once the node takes no more calls, its end completes the ticket. */
-static bool wait_a_little(struct ticket *ticket, double deadline) {
+/* Waits for at most SIGNAL_CHECK_INTERVAL. Returns false with an exception set if the wait failed.
+ * Once the node refuses calls, this only sleeps, since the node's end completes every ticket. */
+static bool wait_one_interval(struct ticket *ticket, double deadline) {
   if (!node_try_enter(ticket->node, STAGE_RUNNING)) {
-    UNLOCKED(nap());
+    WITHOUT_GIL(sleep_briefly());
     return node_check_process(ticket->node);
   }
   pslite_status status;
-  UNLOCKED(status = pslite_wait(ticket->handle, slice_until(deadline)));
+  WITHOUT_GIL(status = pslite_wait(ticket->handle, next_wait_time(deadline)));
   node_exit(ticket->node);
   return ticket->is_done || status == PSLITE_PENDING || check_status(status);
 }
@@ -196,25 +203,26 @@ static PyObject *await_ticket(PyObject *module, PyObject *arguments) {
   if (!PyArg_ParseTuple(arguments, "O!O&", ticket_type, &ticket, to_deadline, &deadline))
     return NULL;
   while (!ticket->is_done) {
-    if (!wait_a_little(ticket, deadline) || PyErr_CheckSignals() < 0)
+    if (!wait_one_interval(ticket, deadline) || PyErr_CheckSignals() < 0)
       return NULL;
     if (!ticket->is_done && now() >= deadline)
       Py_RETURN_FALSE;
   }
   Py_CLEAR(ticket->buffers);
-  tickets_reap(ticket->node);
+  tickets_release_completed(ticket->node);
   Py_RETURN_TRUE;
 }
 
 static PyObject *raise_failure(struct ticket *ticket) {
   pslite_status status = ticket->status;
-  ticket->is_seen = true;
-  if (PyDict_GetItem(ticket->node->unseen, &ticket->base))
-    PyDict_DelItem(ticket->node->unseen, &ticket->base);
+  ticket->is_reported = true;
+  if (PyDict_GetItem(ticket->node->unreported, &ticket->base))
+    PyDict_DelItem(ticket->node->unreported, &ticket->base);
   return raise_error(status, ticket->message ? ticket->message : pslite_status_name(status));
 }
 
-/* Of a ticket that is done: raises its failure, or gives away the answer that the library sized. */
+/* Raises the failure of a completed ticket. After a success, the first call returns the answer that
+ * the library allocated, if there is one. Otherwise it returns None. */
 static PyObject *outcome(PyObject *module, PyObject *arguments) {
   struct ticket *ticket;
   if (!PyArg_ParseTuple(arguments, "O!", ticket_type, &ticket))
@@ -226,22 +234,22 @@ static PyObject *outcome(PyObject *module, PyObject *arguments) {
   return answer ? block_new(NULL, answer, ticket->answer_size) : Py_NewRef(Py_None);
 }
 
-/* Raises the first failure that nobody has seen, of one issuer or with 0 of any, and forgets the
- * rest of them. */
-static PyObject *raise_unseen(PyObject *module, PyObject *arguments) {
+/* Raises the first failure that has not been raised yet, and discards the others. It looks only at
+ * the requests of `issuer`, or at all requests if `issuer` is 0. */
+static PyObject *raise_unreported(PyObject *module, PyObject *arguments) {
   struct node *node;
   void *issuer;
   if (!PyArg_ParseTuple(arguments, "O!O&", node_type, &node, to_pointer, &issuer))
     return NULL;
-  tickets_reap(node);
-  PyObject *tickets = PyDict_Keys(node->unseen);
+  tickets_release_completed(node);
+  PyObject *tickets = PyDict_Keys(node->unreported);
   if (!tickets)
     return NULL;
   struct ticket *first = NULL;
   for (Py_ssize_t i = PyList_Size(tickets); i-- > 0;) {
     struct ticket *ticket = (struct ticket *)PyList_GetItem(tickets, i);
     if (!issuer || ticket->issuer == issuer) {
-      PyDict_DelItem(node->unseen, &ticket->base);
+      PyDict_DelItem(node->unreported, &ticket->base);
       first = ticket;
     }
   }
@@ -254,13 +262,13 @@ static PyObject *cancel(PyObject *module, PyObject *arguments) {
   struct ticket *ticket;
   if (!PyArg_ParseTuple(arguments, "O!", ticket_type, &ticket))
     return NULL;
-  ticket->is_seen = true;
+  ticket->is_reported = true;
   if (ticket->is_done)
     Py_RETURN_NONE;
   if (!node_enter(ticket->node, STAGE_FINISHING))
     return NULL;
   pslite_status status;
-  UNLOCKED(status = pslite_cancel(ticket->handle));
+  WITHOUT_GIL(status = pslite_cancel(ticket->handle));
   node_exit(ticket->node);
   return check_status(status);
 }
@@ -269,7 +277,7 @@ PyMethodDef ticket_functions[] = {{"new_ticket", new_ticket, METH_VARARGS, NULL}
                                   {"run_callbacks", run_callbacks, METH_VARARGS, NULL},
                                   {"wait", await_ticket, METH_VARARGS, NULL},
                                   {"outcome", outcome, METH_VARARGS, NULL},
-                                  {"raise_unseen", raise_unseen, METH_VARARGS, NULL},
+                                  {"raise_unreported", raise_unreported, METH_VARARGS, NULL},
                                   {"cancel", cancel, METH_VARARGS, NULL},
                                   {0}};
 

@@ -1,42 +1,45 @@
-/* Issuing requests and collectives. Workers and groups pass through Python as addresses. */
+/* Opens workers and groups, and issues their requests. Python holds a pslite_worker or a
+ * pslite_group as an int, which is its address. */
 #include "core.h"
 
-enum kind { KIND_PUSH, KIND_PULL, KIND_PUSH_PULL, KIND_ROUND };
+/* The values match Operation in _worker.py. */
+enum operation { OPERATION_PUSH, OPERATION_PULL, OPERATION_PUSH_PULL, OPERATION_ROUND };
 
 static int place_by_rank(void *context, uint64_t key, int server_count) {
   return (int)(key % (uint64_t)server_count);
 }
 
-/* The placements are numbered as in the package's Spread. */
+/* Opens a worker or a group. The order of the placements matches PlacementCode in _worker.py. */
 static PyObject *open_issuer(PyObject *module, PyObject *arguments) {
   static const pslite_placement placements[] = {NULL, pslite_place_by_range, place_by_rank};
   struct node *node;
   int is_group;
-  unsigned spread;
+  unsigned placement;
   pslite_worker_options options = {.struct_size = sizeof options};
-  if (!PyArg_ParseTuple(arguments, "O!pIIz", node_type, &node, &is_group, &options.app, &spread,
+  if (!PyArg_ParseTuple(arguments, "O!pIIz", node_type, &node, &is_group, &options.app, &placement,
                         &options.type) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
-  options.placement = placements[spread % (sizeof placements / sizeof *placements)];
+  options.placement = placements[placement % (sizeof placements / sizeof *placements)];
   pslite_worker *worker = NULL;
   pslite_group *group = NULL;
   pslite_status status;
-  UNLOCKED(status = is_group ? pslite_group_open(node->handle, &options, &group)
-                             : pslite_worker_open(node->handle, &options, &worker));
+  WITHOUT_GIL(status = is_group ? pslite_group_open(node->handle, &options, &group)
+                                : pslite_worker_open(node->handle, &options, &worker));
   node_exit(node);
   if (status != PSLITE_OK)
     return check_status(status);
   return PyLong_FromVoidPtr(is_group ? (void *)group : (void *)worker);
 }
 
-static pslite_status issue(enum kind kind, struct ticket *ticket, const pslite_transfer *transfer) {
-  switch (kind) {
-  case KIND_PUSH:
+static pslite_status issue(enum operation operation, struct ticket *ticket,
+                           const pslite_transfer *transfer) {
+  switch (operation) {
+  case OPERATION_PUSH:
     return pslite_push(ticket->issuer, transfer, &ticket->handle);
-  case KIND_PULL:
+  case OPERATION_PULL:
     return pslite_pull(ticket->issuer, transfer, &ticket->handle);
-  case KIND_PUSH_PULL:
+  case OPERATION_PUSH_PULL:
     return pslite_push_pull(ticket->issuer, transfer, &ticket->handle);
   default:
     return pslite_push_round(ticket->issuer, transfer, &ticket->handle);
@@ -46,25 +49,25 @@ static pslite_status issue(enum kind kind, struct ticket *ticket, const pslite_t
 static PyObject *transfer(PyObject *module, PyObject *arguments) {
   struct ticket *ticket;
   void *issuer;
-  int kind, is_sized;
+  int operation, allocates_answer;
   pslite_transfer given = {.struct_size = sizeof given, .callback = ticket_completed};
   if (!PyArg_ParseTuple(arguments, "O!O&iO&nO&nO&O&nO&piidO&", ticket_type, &ticket, to_pointer,
-                        &issuer, &kind, to_pointer, &given.keys, &given.key_count, to_pointer,
+                        &issuer, &operation, to_pointer, &given.keys, &given.key_count, to_pointer,
                         &given.values, &given.values_size, to_pointer, &given.lengths, to_pointer,
-                        &given.out, &given.out_size, to_pointer, &given.out_lengths, &is_sized,
-                        &given.command, &given.priority, &given.deadline, to_pointer,
-                        &given.stream) ||
+                        &given.out, &given.out_size, to_pointer, &given.out_lengths,
+                        &allocates_answer, &given.command, &given.priority, &given.deadline,
+                        to_pointer, &given.stream) ||
       !ticket_begin(ticket, STAGE_RUNNING))
     return NULL;
   given.context = ticket;
   ticket->issuer = issuer;
-  ticket->sized_keys = is_sized ? given.key_count : 0;
+  ticket->answer_key_count = allocates_answer ? given.key_count : 0;
   pslite_status status;
-  UNLOCKED(status = issue(kind, ticket, &given));
+  WITHOUT_GIL(status = issue(operation, ticket, &given));
   return ticket_issued(ticket, status);
 }
 
-/* A root of -1 makes it an all-reduce. */
+/* Starts a broadcast from `root`, or an all-reduce if `root` is -1. */
 static PyObject *collective(PyObject *module, PyObject *arguments) {
   struct ticket *ticket;
   void *group;
@@ -83,8 +86,8 @@ static PyObject *collective(PyObject *module, PyObject *arguments) {
   given.context = ticket;
   ticket->issuer = group;
   pslite_status status;
-  UNLOCKED(status = (is_broadcast ? pslite_broadcast : pslite_all_reduce)(group, &given,
-                                                                          &ticket->handle));
+  WITHOUT_GIL(status = (is_broadcast ? pslite_broadcast : pslite_all_reduce)(group, &given,
+                                                                             &ticket->handle));
   return ticket_issued(ticket, status);
 }
 
@@ -99,7 +102,7 @@ static PyObject *wait_all(PyObject *module, PyObject *arguments) {
   do {
     if (PyErr_CheckSignals() < 0 || !node_enter(node, STAGE_RUNNING))
       return NULL;
-    UNLOCKED(status = pslite_wait_all(worker, slice_until(deadline)));
+    WITHOUT_GIL(status = pslite_wait_all(worker, next_wait_time(deadline)));
     node_exit(node);
   } while (status == PSLITE_PENDING && now() < deadline);
   if (status == PSLITE_OK || status == PSLITE_PENDING)

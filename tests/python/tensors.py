@@ -70,7 +70,7 @@ def check_stream(state):
 
 def check_hook(state):
     """With several buckets, and a worker that runs out of batches early."""
-    state._pins = True  # as under rdma
+    state._registers_buckets = True  # as under rdma
     torch.manual_seed(0)
     ours = nn.Sequential(*(nn.Linear(600, 600) for _ in range(4)))
     theirs = copy.deepcopy(ours)
@@ -86,7 +86,7 @@ def check_hook(state):
                 model(torch.randn(4, 600)).square().mean().backward()
                 optimiser.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-    sizes = [size for _, size in state._pinned]
+    sizes = [size for _, size in state._registered]
     assert len(sizes) > 1 and sum(sizes) == sum(map(torch.numel, ours.parameters()))
 
 
@@ -102,7 +102,7 @@ def check_two_models(state):
         dist.barrier()
     futures = [send(False), send(False)]
     if rank == 0:
-        assert len(state._flying) == 2
+        assert len(state._in_flight) == 2
         dist.barrier()
     assert all(future.wait().sum() == 4 for future in [*futures, send(True)])
 

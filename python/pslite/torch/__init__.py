@@ -19,14 +19,15 @@ from pslite.torch._hook import State, all_reduce_hook
 
 __all__ = ["State", "all_reduce_hook", "attach", "start"]
 
-# At exit a node goes on serving the workers that are behind it, but not for ever: they may work
-# alone for hours, or wait for this process in PyTorch's own collectives.
+# At exit, a node serves the slower workers for at most this many seconds. The limit is needed
+# because they may work alone for hours, or wait for this process in a PyTorch collective.
 _EXIT_TIMEOUT = 30.0
 
-# The states that attach() has started: one for each process group, or one for all where the user's
-# settings name the scheduler's port, and so a single job.
+# The states that attach() has started, by process group. If the user has set the scheduler's port,
+# only one job can exist, so all groups share one state under the key `State`.
 _started: weakref.WeakKeyDictionary[object, State] = weakref.WeakKeyDictionary()
-# Their nodes, each with a weak reference to its group, which the state holds.
+# The nodes of those states, each with a weak reference to its pslite.Group. Only the state holds
+# the group, so a dead reference means that the node is unused.
 _nodes: dict[pslite.Node, weakref.ref[pslite.Group]] = {}
 os.register_at_fork(after_in_child=_started.clear)
 os.register_at_fork(after_in_child=_nodes.clear)
@@ -39,9 +40,12 @@ def start(
     process_group: dist.ProcessGroup | None = None,
     **settings: object,
 ) -> State:
-    """Joins the job as a worker with a summing server beside it, unless DMLC_ROLE says otherwise.
-    Every rank of `process_group`, by default the whole world, must call it. `fixed_order` makes
-    runs repeat bit for bit; `settings` are as for pslite.start."""
+    """Joins the job as a worker and a summing server, unless DMLC_ROLE gives another role.
+
+    Every rank of `process_group` must call it. The default is the group of all ranks. With
+    `fixed_order`, every run gives the same bits. `block_size` is as for State, and `settings` are
+    as for pslite.start.
+    """
     group = process_group or dist.group.WORLD
     return _start(group, None, settings, block_size=block_size, fixed_order=fixed_order)
 
@@ -54,30 +58,30 @@ def _start(
     block_size: int = 0,
     fixed_order: bool = False,
 ) -> State:
-    with contextlib.ExitStack() as holds:
-        node = pslite.start(**_settings.complete(settings, group, device, holds))
-    node._exit_patience = _EXIT_TIMEOUT
+    with contextlib.ExitStack() as reservations:
+        node = pslite.start(**_settings.for_this_rank(settings, group, device, reservations))
+    node._depart_after_at_exit = _EXIT_TIMEOUT
     try:
         if node.is_server:
             node.aggregate(fixed_order=fixed_order)
         return State(node, block_size=block_size)
     except BaseException as error:
-        node._abandon(error)
+        node._leave_because_of(error)
         raise
 
 
 def _end_unused_nodes() -> None:
-    """Those of process groups that have been destroyed, once their models have gone too."""
+    """Ends each node whose process group has been destroyed and whose models have been freed."""
     if _nodes:
         gc.collect()
     for node in [node for node, group in _nodes.items() if group() is None]:
         del _nodes[node]
         with contextlib.suppress(pslite.Error):
-            node._finish(None, patience=0)
+            node._finish(None, depart_after=0)
 
 
 def _state_for(model: DistributedDataParallel) -> State:
-    key = State if _settings.Given({}).text("DMLC_PS_ROOT_PORT") else model.process_group
+    key = State if _settings.UserSettings({}).text("DMLC_PS_ROOT_PORT") else model.process_group
     if key not in _started:
         _end_unused_nodes()
         state = _started[key] = _start(model.process_group, model.device, {})
@@ -86,16 +90,18 @@ def _state_for(model: DistributedDataParallel) -> State:
 
 
 def attach(model: DistributedDataParallel, state: State | None = None) -> State:
-    """Registers the hook on `model`. Without a `state` it calls start(), once for each process
-    group."""
-    model = getattr(model, "_orig_mod", model)  # under torch.compile
+    """Registers the hook on `model`, and returns the hook's state. Without a `state`, it calls
+    start() once for each process group."""
+    # torch.compile wraps the model, and keeps the original in _orig_mod.
+    model = getattr(model, "_orig_mod", model)
     if not isinstance(model, DistributedDataParallel):
         raise TypeError(f"`model` is a {type(model).__name__}, not a DistributedDataParallel")
     state = state or _state_for(model)
     _models.check_size(model, state.node.count())
     model.register_comm_hook(state, all_reduce_hook)
     _models.remember(model)
-    # The reducer has the hook. Without this second entry, a saved model loads where pslite is not.
+    # PyTorch's reducer now holds the hook. The model also lists the hook, only in order to pickle
+    # it. Removing that entry lets a saved model load where pslite is not installed.
     with contextlib.suppress(AttributeError, ValueError):
         model._comm_hooks.remove((all_reduce_hook, state))
     return state

@@ -1,4 +1,4 @@
-"""Finds a port for the scheduler in rank 0, and an address at which another host reaches it."""
+"""Finds a port for the scheduler in rank 0, and an address at which other hosts can reach it."""
 
 import contextlib
 import ipaddress
@@ -12,19 +12,20 @@ from pathlib import Path
 from pslite import _core
 
 LOOPBACK = "127.0.0.1"
-_PATIENCE = 5.0
-_MOST_TRIALS = 64  # at a time
+_CONNECT_TIMEOUT = 5.0
+_MAX_PARALLEL_PROBES = 64
 
 
 def network_identity() -> str:
-    """Equal in the processes that share a loopback interface."""
+    """Returns a string that is equal in all processes that share a loopback interface."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        space = str(os.stat("/proc/self/ns/net").st_ino)
+        namespace = str(os.stat("/proc/self/ns/net").st_ino)
     except OSError:
-        boot = space = ""
-    # Machines that were restored from one snapshot differ only in their addresses.
-    return f"{boot} {space} {sorted(_core.addresses())}"
+        boot = namespace = ""
+    # Machines that were restored from one snapshot have the same boot id and namespace. Only their
+    # addresses differ.
+    return f"{boot} {namespace} {sorted(_core.addresses())}"
 
 
 def wildcard() -> str:
@@ -32,7 +33,8 @@ def wildcard() -> str:
 
 
 def own_addresses(interfaces: Sequence[str]) -> list[str]:
-    """Those that another host might reach, with those of the `interfaces` first."""
+    """Returns this host's addresses other than loopback. The addresses of `interfaces` come
+    first."""
     found = [
         (name not in interfaces, address.is_link_local, address.version, str(address))
         for name, text in _core.addresses()
@@ -54,65 +56,70 @@ def _bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-def reserve(host: str, port: int, holds: contextlib.ExitStack) -> int:
-    """Returns `port`, or any port for 0, and keeps it for the scheduler until `holds` is closed.
-    Raises OSError if it is busy."""
+def reserve(host: str, port: int, reservations: contextlib.ExitStack) -> int:
+    """Reserves `port` for the scheduler until `reservations` is closed, and returns it. A `port` of
+    0 means any free port. Raises OSError if the port is busy."""
     with contextlib.ExitStack() as taken:
         port = int(taken.enter_context(_bind(host, port)).getsockname()[1])
-        # Two jobs can both bind a port on which neither listens yet, but only one can bind a name.
+        # With SO_REUSEADDR, two jobs can bind the same port while neither listens. Only one can
+        # bind the abstract Unix socket of that name, so that socket acts as a lock.
         taken.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0pslite-port-{port}")
-        holds.enter_context(taken.pop_all())
+        reservations.enter_context(taken.pop_all())
     return port
 
 
 @contextlib.contextmanager
-def greeting(port: int, word: str) -> Iterator[None]:
-    """Meanwhile, says `word` to whoever connects to the port."""
+def answer_probes(port: int, job_id: str) -> Iterator[None]:
+    """While the `with` block runs, sends `job_id` to every client that connects to the port."""
 
-    def greet() -> None:
-        while not is_over.is_set():
-            with contextlib.suppress(OSError), listener.accept()[0] as caller:
-                caller.sendall(word.encode())
+    def answer() -> None:
+        while not is_stopped.is_set():
+            with contextlib.suppress(OSError), listener.accept()[0] as client:
+                client.sendall(job_id.encode())
 
-    is_over = threading.Event()
+    is_stopped = threading.Event()
     with _bind(wildcard(), port) as listener:
         listener.listen(socket.SOMAXCONN)
-        thread = threading.Thread(target=greet, daemon=True)
+        thread = threading.Thread(target=answer, daemon=True)
         thread.start()
         try:
             yield
         finally:
-            is_over.set()
+            is_stopped.set()
             listener.shutdown(socket.SHUT_RDWR)
             thread.join()
 
 
-def _try(host: str, port: int, word: str) -> str | None:
-    """The address that `host` stands for, if `word` is said there."""
+def _probe(host: str, port: int, job_id: str) -> str | None:
+    """Connects to `host`. Returns its numeric address if it sends `job_id`, and otherwise None."""
     with (
         contextlib.suppress(OSError, UnicodeError),
-        socket.create_connection((host, port), _PATIENCE) as call,
-        call.makefile("rb") as heard,
+        socket.create_connection((host, port), _CONNECT_TIMEOUT) as connection,
+        connection.makefile("rb") as stream,
     ):
-        if heard.read(len(word)) == word.encode():
-            return socket.getnameinfo(call.getpeername(), socket.NI_NUMERICHOST)[0]
+        if stream.read(len(job_id)) == job_id.encode():
+            return socket.getnameinfo(connection.getpeername(), socket.NI_NUMERICHOST)[0]
     return None
 
 
 def _with_scopes(address: str) -> list[str]:
-    """A link-local IPv6 address may lie behind any of this host's interfaces."""
+    """Returns the addresses to try. A link-local IPv6 address may be reachable through any
+    interface of this host, so it is returned once for each interface."""
     if ":" not in address or not ipaddress.ip_address(address).is_link_local:
         return [address]
     return [f"{address}%{name}" for _, name in socket.if_nameindex()]
 
 
-def reach(first: str | None, addresses: Sequence[str], port: int, word: str) -> str | None:
-    """Of `first`, which may be a name, and then `addresses`: the first that greets with `word`."""
-    if first and (found := _try(first, port, word)):
+def find_reachable(
+    first: str | None, addresses: Sequence[str], port: int, job_id: str
+) -> str | None:
+    """Returns the first address that sends `job_id` on the port, or None. It tries `first`, which
+    may be a host name, and then `addresses`."""
+    if first and (found := _probe(first, port, job_id)):
         return found
     hosts = [host for address in addresses for host in _with_scopes(address)]
-    trials = ThreadPoolExecutor(_MOST_TRIALS)
+    probes = ThreadPoolExecutor(_MAX_PARALLEL_PROBES)
     try:
-        return next(filter(None, trials.map(lambda host: _try(host, port, word), hosts)), None)
+        return next(filter(None, probes.map(lambda host: _probe(host, port, job_id), hosts)), None)
     finally:
-        trials.shutdown(wait=False, cancel_futures=True)
+        probes.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""What the hook must know of a model and its process group, and PyTorch doesn't pass to it."""
+"""Finds the facts about a model and its process group that PyTorch does not pass to the hook."""
 
 import gc
 import os
@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-# For each parameter, a weak reference to its model.
+# Maps each parameter to a weak reference to its model.
 _owners = WeakIdKeyDictionary()
 
 
-def _nobody() -> None:
+def _no_model() -> None:
+    """Takes the place of the weak reference for a parameter whose model was not found."""
     return None
 
 
@@ -32,13 +33,14 @@ def _all_models() -> list[DistributedDataParallel]:
 
 
 def owner_of(bucket: Any) -> DistributedDataParallel | None:
-    """A model that was given the hook without attach() is looked for, once."""
+    """Returns the model that `bucket` belongs to, or None. If the hook was registered without
+    attach(), the model is not known, so all objects are searched for it once."""
     parameters: list[torch.Tensor] = getattr(bucket, "parameters", list)()
     if not parameters:
         return None
     owner: Callable[[], DistributedDataParallel | None] | None = _owners.get(parameters[0])
-    if owner is None or (owner is not _nobody and owner() is None):
-        _owners[parameters[0]] = _nobody
+    if owner is None or (owner is not _no_model and owner() is None):
+        _owners[parameters[0]] = _no_model
         for model in _all_models():
             remember(model)
         owner = _owners[parameters[0]]
@@ -55,20 +57,21 @@ def check_size(model: DistributedDataParallel, workers: int) -> None:
 
 
 def divides_by_active_ranks(model: DistributedDataParallel) -> bool:
-    """Whether it is under join(divide_by_initial_world_size=False)."""
+    """Returns whether the model runs under join(divide_by_initial_world_size=False)."""
     join = model._join_config
     return bool(join.enable and join.is_first_joinable and not model._divide_by_initial_world_size)
 
 
-def has_run_out() -> bool:
-    """Whether the hook was called by join(), with zeros, for a rank that has no more batches."""
+def has_no_more_batches() -> bool:
+    """Returns whether this rank has no more batches. join() then calls the hook with zeros."""
     calls = traceback.walk_stack(sys._getframe())
     return any(frame.f_code.co_name == "_match_all_reduce_for_bwd_pass" for frame, _ in calls)
 
 
 def gpu_for(group: dist.ProcessGroup, device: torch.device | None) -> torch.device | None:
-    """The GPU through which a group without a CPU backend talks. PyTorch would take the current
-    one, which is GPU 0 in every rank of a program that has not selected its own."""
+    """Returns the GPU for the collectives of a group that has no CPU backend, or None for other
+    groups. PyTorch would use the current GPU, which is GPU 0 in every rank unless the program
+    selects one."""
     if {kind.type for kind in group._device_types} != {"cuda"}:
         return None
     device = device or getattr(group, "bound_device_id", None)
@@ -85,7 +88,8 @@ def store_of(group: dist.ProcessGroup) -> Any:
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device | None = None) -> float:
-    """In seconds. A program may change it at any time."""
+    """Returns the group's timeout in seconds. A program may change it at any time, so do not cache
+    it."""
     devices = group._device_types
     for kind in sorted(devices, key=lambda kind: device is None or kind.type != device.type):
         backend = group._get_backend(kind)

@@ -1,19 +1,18 @@
 """A node, which is one member of a job, and the ending of all nodes when the program exits."""
 
 import contextlib
-import enum
 import math
 import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pslite import _core, _exit, _server
+from pslite import _commands, _core, _exit, _server
 from pslite._buffers import (
     DType,
     ElementType,
@@ -24,31 +23,16 @@ from pslite._buffers import (
     span_of,
     summing_type,
 )
-from pslite._errors import Error, c_text
+from pslite._commands import Body, Command
+from pslite._context import NodeContext
+from pslite._errors import Error, c_text, check_callable
 from pslite._group import Group
+from pslite._peers import Peer, Role, make_watcher
 from pslite._server import Request, Round
-from pslite._ticket import NodeContext
+from pslite._ticket import Callback, Reply, Ticket
 from pslite._worker import PlacementCode, Worker
 
-Placement = Literal["hash", "range"]
-
-
-class Role(enum.IntFlag):
-    """The roles of a node, as flags. A joint node is both a server and a worker."""
-
-    SCHEDULER = 1
-    SERVER = 2
-    WORKER = 4
-
-
-class Peer(NamedTuple):
-    """What Node.peer() knows about one node of the job."""
-
-    address: str
-    van: str | None
-    state: str
-    """One of "alive", "lost" and "finished"."""
-    incarnation: int
+Placement = Literal["hash", "range", "range32"]
 
 
 def encode_settings(settings: Mapping[str, object]) -> tuple[bytes, ...]:
@@ -128,6 +112,18 @@ class Node:
         """Returns the address and the current state of any node of the job, including this one."""
         return Peer(*_core.peer(self._handle, role, rank))
 
+    def watch_peers(self, peer_changed: Callable[[Role, int, str], object]) -> None:
+        """From now on, calls `peer_changed(role, rank, state)` on the callback thread when a node
+        is "lost", and when its replacement is "alive". A joint node is reported once for each role.
+        peer() tells what happened before this call."""
+        watcher = make_watcher(self._context, peer_changed, "peer_changed")
+        _core.watch_peers(self._handle, lambda role, rank, state: watcher(Role(role), rank, state))
+
+    def _watcher_or_none(
+        self, callback: Callable[[int, str], object] | None, argument: str
+    ) -> Callable[[int, str], None] | None:
+        return None if callback is None else make_watcher(self._context, callback, argument)
+
     def stats(self) -> dict[str, int]:
         """Returns the counters of requests, bytes and memory. Their names are those in
         pslite_stats."""
@@ -136,13 +132,26 @@ class Node:
     # On a worker
 
     def worker(
-        self, app: int = 0, *, dtype: DType = "float32", placement: Placement = "hash"
+        self,
+        app: int = 0,
+        *,
+        dtype: DType = "float32",
+        placement: Placement = "hash",
+        server_changed: Callable[[int, str], object] | None = None,
     ) -> Worker:
-        """Opens an application (a table of keys) whose values are of `dtype`. Its servers must
-        have the same `dtype`, and its other workers the same `placement`."""
-        app, servers = as_uint32(app, "app"), self.count(Role.SERVER)
+        """Opens an application, which is a table of keys whose values have the type `dtype`. Its
+        servers must use the same `dtype`, and its other workers the same `placement`.
+
+        `server_changed(rank, state)` is called on the callback thread when a server is "lost", and
+        when its replacement is "alive". It may issue requests and wait for them.
+        """
         return Worker(
-            self._context, app, ElementType.of(dtype), PlacementCode.of(placement), servers
+            self._context,
+            as_uint32(app, "app"),
+            ElementType.of(dtype),
+            PlacementCode.of(placement),
+            self.count(Role.SERVER),
+            self._watcher_or_none(server_changed, "server_changed"),
         )
 
     def group(
@@ -152,19 +161,30 @@ class Node:
         each `app`. The servers must call aggregate(). `dtype` and `placement` apply only to rounds;
         an all-reduce uses the dtype of its values."""
         element, placement_code = ElementType.of(dtype), PlacementCode.of(placement)
-        handle = _core.open(self._handle, True, as_uint32(app, "app"), placement_code, element.name)
-        return Group(self._context, handle, element)
+        handle = _core.open(
+            self._handle, True, as_uint32(app, "app"), placement_code, element.name, None
+        )
+        return Group(self._context, handle, element, placement_code, self.count(Role.SERVER))
 
     # On a server
 
     def serve(
-        self, handler: Callable[[Request], object], app: int = 0, *, dtype: DType = "float32"
+        self,
+        handler: Callable[[Request], object],
+        app: int = 0,
+        *,
+        dtype: DType = "float32",
+        worker_changed: Callable[[int, str], object] | None = None,
     ) -> None:
-        """Sets the handler of an application, and returns. Handlers run one at a time on a thread
-        of the node's, and may block. An exception rejects the request."""
-        if not callable(handler):
-            raise TypeError(f"`handler` is a {type(handler).__name__}, not a function")
-        _server.serve(self._handle, as_uint32(app, "app"), ElementType.of(dtype), handler)
+        """Sets the handler of an application, and returns. Handlers run one at a time on the node's
+        handler thread, and may block. If a handler raises an exception, the request is rejected.
+
+        `worker_changed(rank, state)` is called on the callback thread when a worker has "finished"
+        or is "lost", and when its replacement is "alive". It runs even while a handler blocks.
+        """
+        check_callable(handler, "handler")
+        watcher = self._watcher_or_none(worker_changed, "worker_changed")
+        _server.serve(self._handle, as_uint32(app, "app"), ElementType.of(dtype), handler, watcher)
 
     def aggregate(
         self,
@@ -194,6 +214,33 @@ class Node:
             accept_loss,
             None if update is None else _server.wrap_update(update, name),
         )
+
+    # Commands
+
+    def send_command(
+        self,
+        command: int,
+        body: Body = b"",
+        *,
+        roles: Role = Role.SERVER,
+        rank: int | None = None,
+        app: int = 0,
+        callback: Callback | None = None,
+    ) -> Ticket[list[Reply]]:
+        """Sends the number `command` and a copy of `body` to every node that has one of `roles`.
+        With a `rank`, it goes only to the node of that rank in one role.
+
+        The ticket completes when every addressed node has answered or been lost. Its wait() returns
+        the replies, sorted by role and rank, or raises the first failure.
+        """
+        app = as_uint32(app, "app")
+        return _commands.send(self._context, roles, rank, app, command, body, callback)
+
+    def serve_commands(self, handler: Callable[[Command], object], app: int = 0) -> None:
+        """Sets the handler of an application's commands, and returns. The handler runs on the same
+        thread as those of serve(). If it raises an exception, the command is rejected."""
+        check_callable(handler, "handler")
+        _commands.serve(self._handle, as_uint32(app, "app"), handler)
 
     # Memory
 

@@ -1,6 +1,5 @@
 """Handlers that answer pushes and pulls, and the optimiser of the summing server."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +9,9 @@ from numpy.typing import NDArray
 
 from pslite import _core
 from pslite._buffers import EMPTY_SPAN, ElementType, Numbers, Tensor, stream_for
-from pslite._errors import Error, c_text
+from pslite._errors import Error, c_text, log, log_failure
 
 _PUSH, _PULL = 1, 2
-_log = logging.getLogger("pslite")
 
 
 @dataclass(eq=False, slots=True)
@@ -79,7 +77,11 @@ class Round:
 
 
 def serve(
-    node: _core.Node, app: int, element: ElementType, handler: Callable[[Request], object]
+    node: _core.Node,
+    app: int,
+    element: ElementType,
+    handler: Callable[[Request], object],
+    worker_watcher: Callable[[int, str], None] | None,
 ) -> None:
     element_size = element.numpy_dtype.itemsize
 
@@ -98,7 +100,7 @@ def serve(
             "Give the worker the server's dtype"
         )
 
-    def handle(
+    def call_handler(
         handle: _core.Request,
         operation: int,
         worker: int,
@@ -128,11 +130,10 @@ def serve(
             )
             handler(request)
         except BaseException as error:
-            if not (isinstance(error, Error) and error.status == "FINISHED"):
-                _log.exception("the handler of application %d failed", app)
+            log_failure(f"the handler of application {app}", error)
             _core.reject(handle, c_text(f"{type(error).__name__}: {error}"))
 
-    _core.serve(node, app, element.name, handle)
+    _core.serve(node, app, element.name, call_handler, worker_watcher)
 
 
 def wrap_update(
@@ -150,7 +151,7 @@ def wrap_update(
             if given.values is not target:
                 np.copyto(target, given.values)
         except BaseException:
-            _log.exception("the update of round %d failed", number)
+            log.exception("the update of round %d failed", number)
             return False
         return True
 

@@ -1,46 +1,29 @@
-"""Tickets, and the thread that runs their callbacks."""
+"""Tickets, through which a program waits for its requests and commands."""
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pslite import _core
-from pslite._errors import Error
+from pslite._context import NodeContext
+from pslite._errors import Error, check_callable
+from pslite._peers import Role
 
 T = TypeVar("T")
 Callback: TypeAlias = Callable[["Ticket[Any]"], object]
 
 
-class NodeContext:
-    """The state that a node shares with its workers, groups and tickets: the node of _core, and the
-    thread that runs callbacks. That thread starts when it is first needed."""
+class Reply(NamedTuple):
+    """One node's reply to a command."""
 
-    def __init__(self) -> None:
-        self.node = _core.new_node()
-        self._lock = threading.Lock()
-        self._callbacks: threading.Thread | None = None
-
-    def start_callbacks(self) -> None:
-        if self._callbacks:
-            return
-        with self._lock:
-            if not self._callbacks:
-                thread = threading.Thread(
-                    target=_core.run_callbacks, args=[self.node], name="pslite", daemon=True
-                )
-                thread.start()
-                self._callbacks = thread
-
-    def check_outside_callback(self, call: str) -> None:
-        if threading.current_thread() is self._callbacks:
-            raise Error(f"a callback can't call {call}, which waits for callbacks", "DEADLOCK")
-
-    def join_callbacks(self) -> None:
-        if self._callbacks and threading.current_thread() is not self._callbacks:
-            self._callbacks.join()
+    role: Role
+    """The role in which the node was addressed. A joint node that was addressed in both of its
+    roles replies as a worker."""
+    rank: int
+    body: bytes
 
 
 class Ticket(Generic[T]):
@@ -48,7 +31,15 @@ class Ticket(Generic[T]):
     request completes. Until then, do not change those buffers or read `out`. Dropping a ticket does
     not cancel its request."""
 
-    __slots__ = ("__weakref__", "_answer_dtype", "_handle", "_key_count", "_result", "lengths")
+    __slots__ = (
+        "__weakref__",
+        "_answer_dtype",
+        "_handle",
+        "_key_count",
+        "_result",
+        "lengths",
+        "replies",
+    )
 
     def __init__(
         self, context: NodeContext, buffers: object, result: T, callback: Callback | None
@@ -58,9 +49,11 @@ class Ticket(Generic[T]):
         self._key_count = 0
         self.lengths: NDArray[np.uint64] | None = None
         """For a pull without `out`, the number of elements of each key. wait() sets it."""
+        self.replies: list[Reply] | None = None
+        """For a command that has completed, the replies that arrived, even if the command
+        failed."""
         if callback is not None:
-            if not callable(callback):
-                raise TypeError(f"`callback` is a {type(callback).__name__}, not a function")
+            check_callable(callback, "callback")
             context.start_callbacks()
         self._handle = _core.new_ticket(
             context.node, buffers, None if callback is None else lambda: callback(self)

@@ -2,9 +2,11 @@
 
 import enum
 import functools
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pslite import _core
 from pslite._buffers import (
@@ -16,7 +18,8 @@ from pslite._buffers import (
     index_of_choice,
     stream_for,
 )
-from pslite._ticket import Callback, NodeContext, Ticket
+from pslite._context import NodeContext
+from pslite._ticket import Callback, Ticket
 
 
 class Operation(enum.IntEnum):
@@ -33,20 +36,49 @@ class PlacementCode(enum.IntEnum):
 
     HASH = 0
     RANGE = 1
+    RANGE32 = 2
     # Each key is the rank of a server. Only accept_loss() uses this placement.
-    RANK = 2
+    RANK = 3
 
     @staticmethod
     def of(placement: str) -> "PlacementCode":
-        return PlacementCode(index_of_choice(placement, "placement", ("hash", "range")))
+        return PlacementCode(index_of_choice(placement, "placement", ("hash", "range", "range32")))
 
 
 class Issuer:
     """The common base of Worker and Group, which checks the arguments of a request and issues
     it."""
 
-    def __init__(self, context: NodeContext, handle: int, element: ElementType) -> None:
+    def __init__(
+        self,
+        context: NodeContext,
+        handle: int,
+        element: ElementType,
+        placement_code: PlacementCode,
+        servers: int,
+    ) -> None:
         self._context, self._handle, self._element = context, handle, element
+        self._placement_code, self._servers = placement_code, range(servers)
+
+    @overload
+    def server_of(self, keys: int | np.integer[Any]) -> int: ...
+
+    @overload
+    def server_of(self, keys: Iterable[int] | NDArray[Any]) -> NDArray[np.int64]: ...
+
+    def server_of(self, keys: Any) -> int | NDArray[np.int64]:
+        """Returns the rank of the server that holds a key. For several keys, it returns a flat
+        array of ranks. Nothing is sent."""
+        key_array = as_uint64(keys, "keys")
+        ranks = np.empty(key_array.size, np.int64)
+        _core.place_keys(
+            self._placement_code,
+            len(self._servers),
+            _core.address_of(key_array),
+            key_array.size,
+            _core.address_of(ranks),
+        )
+        return int(ranks[0]) if isinstance(keys, int | np.integer) else ranks
 
     def _transfer(
         self,
@@ -132,10 +164,11 @@ class Worker(Issuer):
         element: ElementType,
         placement_code: PlacementCode,
         servers: int,
+        server_watcher: Callable[[int, str], None] | None = None,
     ) -> None:
-        handle = _core.open(context.node, False, app, placement_code, element.name)
-        super().__init__(context, handle, element)
-        self._app, self._servers = app, range(servers)
+        handle = _core.open(context.node, False, app, placement_code, element.name, server_watcher)
+        super().__init__(context, handle, element, placement_code, servers)
+        self._app = app
 
     def push(
         self,

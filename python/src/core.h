@@ -27,10 +27,10 @@
     PyEval_RestoreThread(saved_state);                                                             \
   } while (0)
 
-extern PyTypeObject *node_type, *ticket_type, *request_type, *block_type;
-extern PyType_Spec node_spec, ticket_spec, request_spec, block_spec;
+extern PyTypeObject *node_type, *ticket_type, *request_type, *command_type, *block_type;
+extern PyType_Spec node_spec, ticket_spec, request_spec, command_spec, block_spec;
 extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], server_functions[],
-    memory_functions[], exit_functions[], host_functions[];
+    command_functions[], peer_functions[], memory_functions[], exit_functions[], host_functions[];
 
 /* ---- module.c ---- */
 
@@ -40,6 +40,9 @@ extern unsigned fork_count;
 
 /* Whether this process has raised a pslite.Error for a lost node. */
 extern bool has_raised_loss;
+
+/* Returns a new pslite.Error, for the caller to raise. */
+PyObject *new_error(pslite_status status, const char *message);
 
 /* Both raise pslite.Error and return NULL. check_status takes the message from pslite_last_error(),
  * and returns None for PSLITE_OK. */
@@ -72,6 +75,7 @@ struct node {
   PyObject base;
   pslite_node *handle;
   unsigned fork_count;
+  int server_count;
   atomic_int stage;
   /* The number of calls that are between node_enter and node_exit. */
   atomic_int active_calls;
@@ -82,6 +86,10 @@ struct node {
   bool has_ended;
   /* A list that keeps alive the context of each callback that the library holds. */
   PyObject *callback_contexts;
+  /* A list of the functions that watch_peers has added. The flag lets a thread of the library see,
+   * without the GIL, whether the list has any. */
+  PyObject *peer_watchers;
+  atomic_bool has_peer_watchers;
 
   /* A set that keeps each ticket alive from its issue until its completion has been processed. */
   PyObject *in_flight;
@@ -96,9 +104,6 @@ struct node {
   size_t pending_callbacks;
 };
 
-/* True on a thread of the library while that thread runs Python code. */
-extern _Thread_local bool in_handler;
-
 /* node_enter keeps the library from freeing the node until node_exit. It raises an exception and
  * returns false if the node is past the stage `latest`, or belongs to a parent process.
  * node_try_enter does the same without an exception. It and node_exit need no GIL. */
@@ -107,6 +112,34 @@ bool node_try_enter(struct node *node, enum stage latest);
 void node_exit(struct node *node);
 /* Raises FORKED and returns false if the node belongs to a parent process. */
 bool node_check_process(const struct node *node);
+
+/* ---- callback.c ---- */
+
+/* True on a thread of the library between handler_begin and handler_end. */
+extern _Thread_local bool in_handler;
+
+/* A thread of the library calls these before and after it runs Python code. They take and release
+ * the GIL. That is safe because the package ends every node before the interpreter shuts down. */
+PyGILState_STATE handler_begin(void);
+void handler_end(PyGILState_STATE state);
+
+/* Returns a context for the callbacks of one worker or one handler, or NULL with an exception set.
+ * The node keeps the context alive until it ends. Either function may be None. */
+void *context_new(struct node *node, PyObject *handler, PyObject *peer_watcher);
+
+/* These return borrowed references. */
+struct node *context_node(void *context);
+PyObject *context_handler(void *context);
+PyObject *context_peer_watcher(void *context);
+
+/* ---- peers.c ---- */
+
+/* The callback `peer_changed` of pslite_options, whose context is the node. It needs no GIL. */
+void peers_notify_node(void *context, unsigned role, int rank, pslite_peer_state state);
+
+/* The callbacks `server_changed` and `worker_changed`, whose context is from context_new. It needs
+ * no GIL. */
+void peers_notify_context(void *context, int rank, pslite_peer_state state);
 
 /* ---- ticket.c ---- */
 
@@ -125,10 +158,17 @@ struct ticket {
   bool is_reported;
   /* The number of keys if the library allocates the answer, and otherwise 0. */
   size_t answer_key_count;
+  /* Whether it is a push or a pull. Only those have a fate at each server. */
+  bool has_fates;
+  /* For a command, the function that stores each reply, and whether that function has failed. */
+  PyObject *store_reply;
+  bool has_lost_reply;
 
   /* The thread that completes the ticket writes the following fields before it sets is_done. */
   pslite_status status;
   char *message;
+  /* After a failure, the fate at each server. It is NULL if the fates are not known. */
+  pslite_fate *fates;
   /* A copy of the answer that the library allocated: the lengths, and then the values. */
   void *answer;
   size_t answer_size;

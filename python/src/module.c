@@ -7,20 +7,25 @@
 #include <string.h>
 #include <time.h>
 
-PyTypeObject *node_type, *ticket_type, *request_type, *block_type;
+PyTypeObject *node_type, *ticket_type, *request_type, *command_type, *block_type;
 unsigned fork_count;
 bool has_raised_loss;
 static PyObject *error_class;
 
-PyObject *raise_error(pslite_status status, const char *message) {
+PyObject *new_error(pslite_status status, const char *message) {
   has_raised_loss |= status == PSLITE_PEER_LOST;
   PyObject *text = PyUnicode_DecodeUTF8(message, (Py_ssize_t)strlen(message), "replace");
   PyObject *error =
       text ? PyObject_CallFunction(error_class, "Os", text, pslite_status_name(status)) : NULL;
+  Py_XDECREF(text);
+  return error;
+}
+
+PyObject *raise_error(pslite_status status, const char *message) {
+  PyObject *error = new_error(status, message);
   if (error)
     PyErr_SetObject(error_class, error);
   Py_XDECREF(error);
-  Py_XDECREF(text);
   return NULL;
 }
 
@@ -91,7 +96,7 @@ static bool add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **type,
          PyModule_AddFunctions(module, functions) == 0;
 }
 
-static bool fill(PyObject *module) {
+static bool fill_module(PyObject *module) {
   PyObject *errors = PyImport_ImportModule("pslite._errors");
   error_class = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
   Py_XDECREF(errors);
@@ -100,11 +105,14 @@ static bool fill(PyObject *module) {
   return !PyErr_Occurred() && add_type(module, &node_spec, &node_type, node_functions) &&
          add_type(module, &ticket_spec, &ticket_type, ticket_functions) &&
          add_type(module, &request_spec, &request_type, server_functions) &&
+         add_type(module, &command_spec, &command_type, command_functions) &&
          add_type(module, &block_spec, &block_type, memory_functions) &&
+         PyModule_AddFunctions(module, peer_functions) == 0 &&
          PyModule_AddFunctions(module, exit_functions) == 0 &&
          PyModule_AddFunctions(module, host_functions) == 0 &&
          PyModule_AddIntConstant(module, "RESTORE", PSLITE_COMMAND_RESTORE) == 0 &&
          PyModule_AddIntConstant(module, "ACCEPT_LOSS", PSLITE_COMMAND_ACCEPT_LOSS) == 0 &&
+         PyModule_AddIntConstant(module, "EVERY_RANK", PSLITE_EVERY_RANK) == 0 &&
          PyModule_AddStringConstant(module, "version", pslite_version()) == 0;
 }
 
@@ -114,7 +122,7 @@ PyMODINIT_FUNC PyInit__core(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pslite._core", .m_size = -1,
                                    .m_methods = worker_functions};
   PyObject *module = PyModule_Create(&definition);
-  if (module && !fill(module))
+  if (module && !fill_module(module))
     Py_CLEAR(module);
   return module;
 }

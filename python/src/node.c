@@ -4,8 +4,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-_Thread_local bool in_handler;
-
 /* A start, barrier or finish that is blocked on this thread. Python's signal handlers run inside
  * such a call and may make another, so the calls form a stack. */
 struct blocked_call {
@@ -93,6 +91,7 @@ static bool is_blocked_here(const struct node *node) {
 static void dealloc(PyObject *object) {
   struct node *node = (struct node *)object;
   Py_XDECREF(node->callback_contexts);
+  Py_XDECREF(node->peer_watchers);
   Py_XDECREF(node->in_flight);
   Py_XDECREF(node->unreported);
   sem_destroy(&node->callback_wakeup);
@@ -108,9 +107,10 @@ static PyObject *new_node(PyObject *module, PyObject *nothing) {
   node->stage = STAGE_ENDED;
   node->is_ending = node->has_ended = true;
   node->callback_contexts = PyList_New(0);
+  node->peer_watchers = PyList_New(0);
   node->in_flight = PySet_New(NULL);
   node->unreported = PyDict_New();
-  if (node->callback_contexts && node->in_flight && node->unreported)
+  if (node->callback_contexts && node->peer_watchers && node->in_flight && node->unreported)
     return &node->base;
   Py_DECREF(&node->base);
   return NULL;
@@ -119,6 +119,7 @@ static PyObject *new_node(PyObject *module, PyObject *nothing) {
 static pslite_status join(struct node *node, const char **settings) {
   pslite_options options = {.struct_size = sizeof options,
                             .settings = settings,
+                            .peer_changed = peers_notify_node,
                             .context = node,
                             .interrupted = is_interrupted};
   struct blocked_call call = {node, INFINITY, innermost_call};
@@ -148,6 +149,7 @@ static PyObject *start(PyObject *module, PyObject *arguments) {
     /* The library uses the node as a context, so keep it alive until after_end. */
     Py_INCREF(&node->base);
     node->is_ending = node->has_ended = false;
+    node->server_count = pslite_count(node->handle, PSLITE_SERVER);
     node->stage = STAGE_RUNNING;
   }
   return PyErr_Occurred() ? NULL : check_status(status);
@@ -171,6 +173,7 @@ static PyObject *after_end(struct node *node, pslite_status status) {
   node->has_ended = true;
   tickets_end(node);
   Py_CLEAR(node->callback_contexts);
+  Py_CLEAR(node->peer_watchers);
   Py_DECREF(&node->base);
   PyErr_Restore(type, value, traceback);
   return type ? NULL : Py_NewRef(Py_None);
@@ -284,25 +287,15 @@ static PyObject *rank_and_count(PyObject *module, PyObject *arguments) {
   return Py_BuildValue("ii", rank, count);
 }
 
-static PyObject *peer(PyObject *module, PyObject *arguments) {
-  struct node *node;
-  unsigned role;
-  int rank;
-  if (!PyArg_ParseTuple(arguments, "O!Ii", node_type, &node, &role, &rank) ||
-      !node_enter(node, STAGE_FINISHING))
-    return NULL;
-  pslite_peer_info info = {.struct_size = sizeof info};
-  pslite_status status = pslite_get_peer(node->handle, role, rank, &info);
-  node_exit(node);
-  if (status != PSLITE_OK)
-    return check_status(status);
-  const char *state = info.state == PSLITE_PEER_STATE_ALIVE  ? "alive"
-                      : info.state == PSLITE_PEER_STATE_LOST ? "lost"
-                                                             : "finished";
-  return Py_BuildValue("szsI", info.address, info.van, state, info.incarnation);
+static bool add_counter(PyObject *counters, const char *name, uint64_t count) {
+  PyObject *value = PyLong_FromUnsignedLongLong(count);
+  bool is_added = value && PyDict_SetItemString(counters, name, value) == 0;
+  Py_XDECREF(value);
+  return is_added;
 }
 
-#define STAT(name) #name, (unsigned long long)stats.name
+#define COUNTER(name)                                                                              \
+  { #name, stats.name }
 
 static PyObject *get_stats(PyObject *module, PyObject *arguments) {
   struct node *node;
@@ -314,9 +307,20 @@ static PyObject *get_stats(PyObject *module, PyObject *arguments) {
   node_exit(node);
   if (status != PSLITE_OK)
     return check_status(status);
-  return Py_BuildValue("{sKsKsKsKsKsKsKsK}", STAT(pinned_bytes), STAT(pinned_regions),
-                       STAT(held_bytes), STAT(registrations), STAT(requests), STAT(sent_bytes),
-                       STAT(received_bytes), STAT(copied_bytes));
+  const struct {
+    const char *name;
+    uint64_t count;
+  } fields[] = {COUNTER(pinned_bytes),        COUNTER(pinned_regions),     COUNTER(held_bytes),
+                COUNTER(registrations),       COUNTER(requests),           COUNTER(sent_bytes),
+                COUNTER(received_bytes),      COUNTER(copied_bytes),       COUNTER(work_requests),
+                COUNTER(doorbells),           COUNTER(completions),        COUNTER(served_requests),
+                COUNTER(served_bytes),        COUNTER(requests_in_flight), COUNTER(requests_open),
+                COUNTER(requests_in_handler), COUNTER(pool_bytes),         COUNTER(pool_size)};
+  PyObject *counters = PyDict_New();
+  for (size_t i = 0; counters && i < sizeof fields / sizeof *fields; i++)
+    if (!add_counter(counters, fields[i].name, fields[i].count))
+      Py_CLEAR(counters);
+  return counters;
 }
 
 PyMethodDef node_functions[] = {{"new_node", new_node, METH_NOARGS, NULL},
@@ -326,7 +330,7 @@ PyMethodDef node_functions[] = {{"new_node", new_node, METH_NOARGS, NULL},
                                 {"has_ended", has_ended, METH_VARARGS, NULL},
                                 {"barrier", barrier, METH_VARARGS, NULL},
                                 {"rank_and_count", rank_and_count, METH_VARARGS, NULL},
-                                {"peer", peer, METH_VARARGS, NULL},
+
                                 {"stats", get_stats, METH_VARARGS, NULL},
                                 {0}};
 

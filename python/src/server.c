@@ -1,5 +1,4 @@
-/* Runs handlers and optimisers that are written in Python. They take the GIL on a thread of the
- * library. That is safe because the package ends every node before the interpreter shuts down. */
+/* Runs request handlers and optimisers that are written in Python. */
 #include "core.h"
 
 #include <stdlib.h>
@@ -32,18 +31,6 @@ static void dealloc(PyObject *object) {
   free_object(object);
 }
 
-/* A callback's context is a tuple of the node and the function, which the node keeps. */
-static struct node *node_of(void *service) {
-  return (struct node *)PyTuple_GetItem(service, 0);
-}
-
-static PyObject *new_service(struct node *node, PyObject *function) {
-  PyObject *service = PyTuple_Pack(2, &node->base, function);
-  bool is_kept = service && PyList_Append(node->callback_contexts, service) == 0;
-  Py_XDECREF(service);
-  return is_kept ? service : NULL;
-}
-
 /* ---- Handlers ---- */
 
 static PyObject *copy_numbers(const uint64_t *numbers, size_t count) {
@@ -51,9 +38,9 @@ static PyObject *copy_numbers(const uint64_t *numbers, size_t count) {
                                    numbers ? (Py_ssize_t)(count * sizeof *numbers) : 0);
 }
 
-static void call_handler(PyObject *service, pslite_request *handle, void *values) {
-  struct node *node = node_of(service);
-  PyObject *function = PyTuple_GetItem(service, 1), *result = NULL;
+static void call_handler(void *context, pslite_request *handle, void *values) {
+  struct node *node = context_node(context);
+  PyObject *function = context_handler(context), *result = NULL;
   tickets_release_completed(node);
   PyObject *block = block_new(values ? node : NULL, values, handle->values_size);
   struct request *request = block ? (struct request *)PyType_GenericAlloc(request_type, 0) : NULL;
@@ -76,7 +63,7 @@ static void call_handler(PyObject *service, pslite_request *handle, void *values
 
 /* Takes ownership of the pushed values, so that the handler may keep its array. This copies
  * nothing, because on the callback thread the values are already in the node's own memory. */
-static void handle_request(void *service, pslite_request *handle) {
+static void handle_request(void *context, pslite_request *handle) {
   void *values;
   if (pslite_take_values(handle, &values) != PSLITE_OK) {
     char *message = strdup(pslite_last_error());
@@ -84,24 +71,23 @@ static void handle_request(void *service, pslite_request *handle) {
     free(message);
     return;
   }
-  PyGILState_STATE state = PyGILState_Ensure();
-  in_handler = true;
-  if (node_of(service)->stage != STAGE_ENDED)
-    call_handler(service, handle, values);
-  in_handler = false;
-  PyGILState_Release(state);
+  PyGILState_STATE state = handler_begin();
+  if (context_node(context)->stage != STAGE_ENDED)
+    call_handler(context, handle, values);
+  handler_end(state);
 }
 
 static PyObject *serve(PyObject *module, PyObject *arguments) {
   struct node *node;
-  PyObject *function;
+  PyObject *function, *worker_changed;
   pslite_server_options options = {
       .struct_size = sizeof options, .flags = PSLITE_CALLBACK_THREAD, .handle = handle_request};
-  if (!PyArg_ParseTuple(arguments, "O!IsO", node_type, &node, &options.app, &options.type,
-                        &function) ||
+  if (!PyArg_ParseTuple(arguments, "O!IsOO", node_type, &node, &options.app, &options.type,
+                        &function, &worker_changed) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
-  options.context = new_service(node, function);
+  options.worker_changed = worker_changed == Py_None ? NULL : peers_notify_context;
+  options.context = context_new(node, function, worker_changed);
   pslite_status status = PSLITE_OK;
   if (options.context)
     WITHOUT_GIL(status = pslite_serve(node->handle, &options));
@@ -180,10 +166,9 @@ static void scatter(const pslite_round *round, const char *next, size_t element_
 
 _Static_assert(sizeof(size_t) == sizeof(uint64_t), "a round's counts are passed as uint64");
 
-static pslite_status update(PyObject *service, const pslite_round *round, size_t element_size) {
-  PyGILState_STATE state = PyGILState_Ensure();
-  in_handler = true;
-  PyObject *function = PyTuple_GetItem(service, 1), *result = NULL;
+static pslite_status update(void *context, const pslite_round *round, size_t element_size) {
+  PyGILState_STATE state = handler_begin();
+  PyObject *function = context_handler(context), *result = NULL;
   PyObject *values = gather(round, (const void *const *)round->values, element_size);
   /* While the view exists, Python code cannot resize the bytearray. */
   PyObject *view = values ? PyMemoryView_FromObject(values) : NULL;
@@ -200,17 +185,16 @@ static pslite_status update(PyObject *service, const pslite_round *round, size_t
   Py_XDECREF(result);
   Py_XDECREF(view);
   Py_XDECREF(values);
-  in_handler = false;
-  PyGILState_Release(state);
+  handler_end(state);
   return is_updated ? PSLITE_OK : PSLITE_REJECTED;
 }
 
-static pslite_status update_32_bit(void *service, const pslite_round *round) {
-  return update(service, round, sizeof(float));
+static pslite_status update_32_bit(void *context, const pslite_round *round) {
+  return update(context, round, sizeof(float));
 }
 
-static pslite_status update_64_bit(void *service, const pslite_round *round) {
-  return update(service, round, sizeof(double));
+static pslite_status update_64_bit(void *context, const pslite_round *round) {
+  return update(context, round, sizeof(double));
 }
 
 static PyObject *aggregate(PyObject *module, PyObject *arguments) {
@@ -229,7 +213,7 @@ static PyObject *aggregate(PyObject *module, PyObject *arguments) {
   options.rule = rule;
   if (function != Py_None)
     options.update = type == PSLITE_FLOAT64 ? update_64_bit : update_32_bit;
-  options.context = new_service(node, function);
+  options.context = context_new(node, function, Py_None);
   pslite_status status = PSLITE_OK;
   if (options.context)
     WITHOUT_GIL(status = pslite_aggregate(node->handle, &options));

@@ -22,8 +22,10 @@ static void dealloc(PyObject *object) {
   }
   Py_XDECREF(ticket->buffers);
   Py_XDECREF(ticket->callback);
+  Py_XDECREF(ticket->store_reply);
   Py_DECREF(&ticket->node->base);
   free(ticket->message);
+  free(ticket->fates);
   free(ticket->answer);
   free_object(object);
 }
@@ -48,6 +50,7 @@ static PyObject *new_ticket(PyObject *module, PyObject *arguments) {
 static void release_references(struct ticket *ticket) {
   Py_CLEAR(ticket->buffers);
   Py_CLEAR(ticket->callback);
+  Py_CLEAR(ticket->store_reply);
 }
 
 bool ticket_begin(struct ticket *ticket, enum stage latest) {
@@ -78,15 +81,13 @@ PyObject *ticket_issued(struct ticket *ticket, pslite_status status) {
 
 /* ---- Completing ---- */
 
-/* Records the result, and pushes the ticket on one of the node's stacks. It needs no GIL. Another
+/* Marks the ticket as done, and pushes it on one of the node's stacks. It needs no GIL. Another
  * thread may free the ticket as soon as it is on the stack. */
-static void record_completion(struct ticket *ticket, pslite_status status, const char *message) {
+static void publish(struct ticket *ticket) {
   struct node *node = ticket->node;
   bool has_callback = ticket->has_callback;
   _Atomic(struct ticket *) *stack =
       has_callback ? &node->completed_with_callback : &node->completed;
-  ticket->status = status;
-  ticket->message = status == PSLITE_OK ? NULL : strdup(message);
   ticket->is_done = true;
   ticket->next = *stack;
   while (!atomic_compare_exchange_weak(stack, &ticket->next, ticket))
@@ -113,12 +114,41 @@ static bool copy_answer(struct ticket *ticket, pslite_ticket *handle) {
   return true;
 }
 
+static void record_failure(struct ticket *ticket, pslite_status status, const char *message) {
+  ticket->status = status;
+  ticket->message = strdup(message);
+}
+
+/* Copies the fates, because the program may raise the failure after the node has ended. */
+static void copy_fates(struct ticket *ticket, pslite_ticket *handle) {
+  ticket->fates = calloc((size_t)ticket->node->server_count, sizeof *ticket->fates);
+  for (int server = 0; ticket->fates && server < ticket->node->server_count; server++)
+    if (pslite_get_fate(handle, server, &ticket->fates[server]) != PSLITE_OK)
+      ticket->fates[server] = PSLITE_FATE_UNKNOWN;
+}
+
 void ticket_completed(void *context, pslite_ticket *handle, pslite_status status) {
   struct ticket *ticket = context;
-  if (status == PSLITE_OK && ticket->answer_key_count && !copy_answer(ticket, handle))
-    record_completion(ticket, PSLITE_NO_MEMORY, "no memory for a pull's answer");
-  else
-    record_completion(ticket, status, status == PSLITE_OK ? NULL : pslite_last_error());
+  if (status != PSLITE_OK)
+    record_failure(ticket, status, pslite_last_error());
+  else if (ticket->answer_key_count && !copy_answer(ticket, handle))
+    record_failure(ticket, PSLITE_NO_MEMORY, "no memory for a pull's answer");
+  else if (ticket->has_lost_reply)
+    record_failure(ticket, PSLITE_NO_MEMORY, "no memory for a command's reply");
+  if (ticket->status != PSLITE_OK && ticket->has_fates)
+    copy_fates(ticket, handle);
+  publish(ticket);
+}
+
+/* Takes a new ticket that stands for no request, and has the Python thread run its callback. */
+static PyObject *queue_callback(PyObject *module, PyObject *arguments) {
+  struct ticket *ticket;
+  if (!PyArg_ParseTuple(arguments, "O!", ticket_type, &ticket) ||
+      PySet_Add(ticket->node->in_flight, &ticket->base) < 0)
+    return NULL;
+  ticket->node->pending_callbacks += ticket->has_callback;
+  publish(ticket);
+  Py_RETURN_NONE;
 }
 
 static void run_callback(struct ticket *ticket) {
@@ -161,8 +191,10 @@ void tickets_end(struct node *node) {
     PyErr_WriteUnraisable(&node->base);
   for (Py_ssize_t i = 0; tickets && i < PyList_Size(tickets); i++) {
     struct ticket *ticket = (struct ticket *)PyList_GetItem(tickets, i);
-    if (!ticket->is_done)
-      record_completion(ticket, PSLITE_FINISHED, "the node ended while the request was in flight");
+    if (!ticket->is_done) {
+      record_failure(ticket, PSLITE_FINISHED, "the node ended while the request was in flight");
+      publish(ticket);
+    }
   }
   Py_XDECREF(tickets);
   tickets_release_completed(node);
@@ -185,9 +217,10 @@ static PyObject *run_callbacks(PyObject *module, PyObject *arguments) {
 /* ---- Waiting, and reading the result ---- */
 
 /* Waits for at most SIGNAL_CHECK_INTERVAL. Returns false with an exception set if the wait failed.
- * Once the node refuses calls, this only sleeps, since the node's end completes every ticket. */
+ * Once the node is finishing, this only sleeps, since the node's end completes every ticket. A
+ * handler still waits in the library, which refuses a wait that the handler itself would block. */
 static bool wait_one_interval(struct ticket *ticket, double deadline) {
-  if (!node_try_enter(ticket->node, STAGE_RUNNING)) {
+  if (!node_try_enter(ticket->node, in_handler ? STAGE_FINISHING : STAGE_RUNNING)) {
     WITHOUT_GIL(sleep_briefly());
     return node_check_process(ticket->node);
   }
@@ -213,12 +246,37 @@ static PyObject *await_ticket(PyObject *module, PyObject *arguments) {
   Py_RETURN_TRUE;
 }
 
+static const char *fate_name(pslite_fate fate) {
+  if (fate == PSLITE_FATE_NOT_HANDLED)
+    return "not_handled";
+  return fate == PSLITE_FATE_HANDLED ? "handled" : "unknown";
+}
+
+/* Sets `error.fates` to a tuple with the name of the fate at each server. */
+static bool attach_fates(PyObject *error, const struct ticket *ticket) {
+  PyObject *fates = PyTuple_New(ticket->node->server_count);
+  for (int server = 0; fates && server < ticket->node->server_count; server++) {
+    pslite_fate fate = ticket->fates ? ticket->fates[server] : PSLITE_FATE_UNKNOWN;
+    PyObject *name = PyUnicode_InternFromString(fate_name(fate));
+    if (!name || PyTuple_SetItem(fates, server, name) < 0)
+      Py_CLEAR(fates);
+  }
+  bool is_set = fates && PyObject_SetAttrString(error, "fates", fates) == 0;
+  Py_XDECREF(fates);
+  return is_set;
+}
+
 static PyObject *raise_failure(struct ticket *ticket) {
   pslite_status status = ticket->status;
   ticket->is_reported = true;
   if (PyDict_GetItem(ticket->node->unreported, &ticket->base))
     PyDict_DelItem(ticket->node->unreported, &ticket->base);
-  return raise_error(status, ticket->message ? ticket->message : pslite_status_name(status));
+  PyObject *error =
+      new_error(status, ticket->message ? ticket->message : pslite_status_name(status));
+  if (error && (!ticket->has_fates || attach_fates(error, ticket)))
+    PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+  Py_XDECREF(error);
+  return NULL;
 }
 
 /* Raises the failure of a completed ticket. After a success, the first call returns the answer that
@@ -274,6 +332,7 @@ static PyObject *cancel(PyObject *module, PyObject *arguments) {
 }
 
 PyMethodDef ticket_functions[] = {{"new_ticket", new_ticket, METH_VARARGS, NULL},
+                                  {"queue_callback", queue_callback, METH_VARARGS, NULL},
                                   {"run_callbacks", run_callbacks, METH_VARARGS, NULL},
                                   {"wait", await_ticket, METH_VARARGS, NULL},
                                   {"outcome", outcome, METH_VARARGS, NULL},

@@ -9,18 +9,49 @@ static int place_by_rank(void *context, uint64_t key, int server_count) {
   return (int)(key % (uint64_t)server_count);
 }
 
-/* Opens a worker or a group. The order of the placements matches PlacementCode in _worker.py. */
+/* The order of the placements matches PlacementCode in _worker.py. */
+static pslite_placement placement_of(unsigned code) {
+  static const pslite_placement placements[] = {pslite_place_by_hash, pslite_place_by_range,
+                                                pslite_place_by_range32, place_by_rank};
+  return placements[code % (sizeof placements / sizeof *placements)];
+}
+
+/* Writes the rank of each key's server to an array of int64. */
+static PyObject *place_keys(PyObject *module, PyObject *arguments) {
+  unsigned code;
+  int server_count;
+  const uint64_t *keys;
+  size_t key_count;
+  int64_t *ranks;
+  if (!PyArg_ParseTuple(arguments, "IiO&nO&", &code, &server_count, to_pointer, &keys, &key_count,
+                        to_pointer, &ranks))
+    return NULL;
+  pslite_placement place = placement_of(code);
+  for (size_t i = 0; i < key_count; i++)
+    ranks[i] = place(NULL, keys[i], server_count);
+  Py_RETURN_NONE;
+}
+
+/* Opens a worker or a group, and returns its address. */
 static PyObject *open_issuer(PyObject *module, PyObject *arguments) {
-  static const pslite_placement placements[] = {NULL, pslite_place_by_range, place_by_rank};
   struct node *node;
   int is_group;
   unsigned placement;
+  PyObject *server_changed;
   pslite_worker_options options = {.struct_size = sizeof options};
-  if (!PyArg_ParseTuple(arguments, "O!pIIz", node_type, &node, &is_group, &options.app, &placement,
-                        &options.type) ||
+  if (!PyArg_ParseTuple(arguments, "O!pIIzO", node_type, &node, &is_group, &options.app, &placement,
+                        &options.type, &server_changed) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
-  options.placement = placements[placement % (sizeof placements / sizeof *placements)];
+  options.placement = placement_of(placement);
+  if (server_changed != Py_None) {
+    options.server_changed = peers_notify_context;
+    options.context = context_new(node, Py_None, server_changed);
+    if (!options.context) {
+      node_exit(node);
+      return NULL;
+    }
+  }
   pslite_worker *worker = NULL;
   pslite_group *group = NULL;
   pslite_status status;
@@ -62,6 +93,7 @@ static PyObject *transfer(PyObject *module, PyObject *arguments) {
   given.context = ticket;
   ticket->issuer = issuer;
   ticket->answer_key_count = allocates_answer ? given.key_count : 0;
+  ticket->has_fates = operation != OPERATION_ROUND;
   pslite_status status;
   WITHOUT_GIL(status = issue(operation, ticket, &given));
   return ticket_issued(ticket, status);
@@ -110,8 +142,7 @@ static PyObject *wait_all(PyObject *module, PyObject *arguments) {
   return check_status(status);
 }
 
-PyMethodDef worker_functions[] = {{"open", open_issuer, METH_VARARGS, NULL},
-                                  {"transfer", transfer, METH_VARARGS, NULL},
-                                  {"collective", collective, METH_VARARGS, NULL},
-                                  {"wait_all", wait_all, METH_VARARGS, NULL},
-                                  {0}};
+PyMethodDef worker_functions[] = {
+    {"open", open_issuer, METH_VARARGS, NULL},  {"place_keys", place_keys, METH_VARARGS, NULL},
+    {"transfer", transfer, METH_VARARGS, NULL}, {"collective", collective, METH_VARARGS, NULL},
+    {"wait_all", wait_all, METH_VARARGS, NULL}, {0}};

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 from faults.network import Network
 from processes import PATIENCE, ROOT, Script, job_settings
+from servers import Job
 from torch_jobs import Ranks
 
 
@@ -95,6 +96,12 @@ def script(installed, tmp_path):
     for process in started:
         process.kill()
         process.communicate(timeout=PATIENCE)
+
+
+@pytest.fixture
+def job(pslite, installed):
+    with contextlib.closing(Job(pslite, installed)) as job:
+        yield job
 
 
 @pytest.fixture(scope="session")

@@ -3,12 +3,13 @@
 import array
 import gc
 import queue
+import re
 import threading
 import weakref
 
 import numpy as np
 import pytest
-from processes import PATIENCE
+from processes import PATIENCE, ROOT
 
 
 def floats(*numbers):
@@ -151,7 +152,7 @@ def test_values_of_no_declared_dtype_must_be_whole_elements(pslite, start_job):
     def undeclared(dtype):
         """As a program in C may open one."""
         worker = node.worker(dtype=dtype)
-        worker._handle = pslite._core.open(node._handle, False, 0, 0, None)
+        worker._handle = pslite._core.open(node._handle, False, 0, 0, None, None)
         return worker
 
     (node,) = start_job()
@@ -382,6 +383,16 @@ def test_threads_share_a_worker(worker):
     for thread in threads:
         thread.join()
     assert not wrong
+
+
+def test_stats_has_every_counter_of_the_c_struct(held):
+    node, worker, next_request = held
+    worker.pull(1)
+    request = next_request()
+    struct = (ROOT / "include/pslite/node.h").read_text().split("struct pslite_stats")[1]
+    assert list(node.stats()) == re.findall(r"uint64_t (\w+);", struct.split("}")[0])
+    assert node.stats()["requests_in_flight"] == 1
+    request.reject("done")
 
 
 def test_a_bad_setting_is_an_exception_with_the_librarys_message(pslite, start_job):

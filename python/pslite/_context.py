@@ -1,0 +1,35 @@
+"""The state that a node shares with its workers, groups and tickets."""
+
+import threading
+
+from pslite import _core
+from pslite._errors import Error
+
+
+class NodeContext:
+    """Holds the node of _core, and the Python thread that runs its callbacks. That thread starts
+    when it is first needed."""
+
+    def __init__(self) -> None:
+        self.node = _core.new_node()
+        self._lock = threading.Lock()
+        self._callbacks: threading.Thread | None = None
+
+    def start_callbacks(self) -> None:
+        if self._callbacks:
+            return
+        with self._lock:
+            if not self._callbacks:
+                thread = threading.Thread(
+                    target=_core.run_callbacks, args=[self.node], name="pslite", daemon=True
+                )
+                thread.start()
+                self._callbacks = thread
+
+    def check_outside_callback(self, call: str) -> None:
+        if threading.current_thread() is self._callbacks:
+            raise Error(f"a callback can't call {call}, which waits for callbacks", "DEADLOCK")
+
+    def join_callbacks(self) -> None:
+        if self._callbacks and threading.current_thread() is not self._callbacks:
+            self._callbacks.join()

@@ -73,11 +73,21 @@ def test_a_type_checker_sees_the_packages_types(installed, tmp_path):
 def test_the_manuals_programs_print_what_it_says(installed, tmp_path):
     pattern = r"```python\n# (\w+\.py)\n(.*?)```\n\n```\n\$ pslite (.*?) python \1\n(.*?)```"
     programs = re.findall(pattern, (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    assert len(programs) == 2
+    assert len(programs) == 3
     for name, code, arguments, printed in programs:
         (tmp_path / name).write_text(code)
         command = [installed / "pslite", *arguments.split(), installed / "python", name]
         assert sorted(run(*command, cwd=tmp_path).splitlines()) == printed.splitlines()
+
+
+def test_the_manual_names_every_c_function_that_the_package_does_not_call():
+    def text_of(pattern):
+        return "".join(path.read_text() for path in ROOT.glob(pattern))
+
+    functions = re.findall(r"^PSLITE_API [^(;]*?(\w+)\(", text_of("include/pslite/*.h"), re.M)
+    assert "pslite_start" in functions
+    known = re.findall(r"\w+", text_of("python/src/*.c") + text_of("docs/python.md"))
+    assert set(functions) - set(known) == set()
 
 
 @pytest.mark.full

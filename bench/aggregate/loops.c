@@ -1,6 +1,6 @@
 /* bench-loops BYTES REPEATS: each loop that adds to BYTES of sums, and a bare one, in turn. Prints
  * the bytes that each reads and writes in a second. */
-#include "aggregate/loops.h"
+#include "reduce/loops.h"
 #include "timing.h"
 
 #include <string.h>

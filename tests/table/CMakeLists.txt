@@ -1,0 +1,5 @@
+include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
+
+pslite_suite_program(store)
+target_link_libraries(suite_table_store PRIVATE collective_rig)
+set_tests_properties(table.store.zmq PROPERTIES LABELS full)

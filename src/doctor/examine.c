@@ -5,9 +5,9 @@
 #include "base/sized.h"
 #include "base/text.h"
 #include "config/table.h"
+#include "doctor/dry_run.h"
 #include "doctor/forecast.h"
 #include "doctor/host.h"
-#include "doctor/rehearsal.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -30,11 +30,11 @@ struct examination {
 /* What stands for the parts of a job that nobody has described. */
 static const struct {
   const char *name, *entry;
-} stand_ins[] = {{"DMLC_ROLE", "DMLC_ROLE=worker"},
-                 {"DMLC_NUM_SERVER", "DMLC_NUM_SERVER=1"},
-                 {"DMLC_NUM_WORKER", "DMLC_NUM_WORKER=1"},
-                 {"DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_URI=127.0.0.1"},
-                 {"DMLC_PS_ROOT_PORT", "DMLC_PS_ROOT_PORT=1"}};
+} placeholders[] = {{"DMLC_ROLE", "DMLC_ROLE=worker"},
+                    {"DMLC_NUM_SERVER", "DMLC_NUM_SERVER=1"},
+                    {"DMLC_NUM_WORKER", "DMLC_NUM_WORKER=1"},
+                    {"DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_URI=127.0.0.1"},
+                    {"DMLC_PS_ROOT_PORT", "DMLC_PS_ROOT_PORT=1"}};
 
 static void keep_warning(void *context, pslite_log_level level, const char *message) {
   const char *after_name = strstr(message, ": ");
@@ -45,7 +45,7 @@ static void keep_warning(void *context, pslite_log_level level, const char *mess
 static bool describe_a_job(struct settings *scratch, const char *const *given,
                            const char *const *environment) {
   struct error ignored = {0};
-  struct log *silent = log_create(rehearsal_discard, NULL);
+  struct log *silent = log_create(dry_run_discard_log, NULL);
   bool are_whole =
       silent && settings_read(scratch, given, environment, silent, &ignored) == PSLITE_OK;
   log_destroy(silent);
@@ -61,16 +61,16 @@ static pslite_status read_settings(struct settings *settings, const pslite_optio
   size_t count = 0;
   while (options->settings && options->settings[count])
     count++;
-  const char **given = (const char **)calloc(count + COUNT_OF(stand_ins) + 3, sizeof *given);
+  const char **given = (const char **)calloc(count + COUNT_OF(placeholders) + 3, sizeof *given);
   if (!given)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the settings");
   for (size_t i = 0; i < count; i++)
     given[i] = options->settings[i];
-  for (size_t i = 0; i < COUNT_OF(stand_ins); i++) {
+  for (size_t i = 0; i < COUNT_OF(placeholders); i++) {
     struct setting_value value;
-    if (settings_find(given, environment, stand_ins[i].name, &value, error) == PSLITE_OK &&
+    if (settings_find(given, environment, placeholders[i].name, &value, error) == PSLITE_OK &&
         value.source == SETTING_FROM_DEFAULT)
-      given[count++] = stand_ins[i].entry;
+      given[count++] = placeholders[i].entry;
   }
   /* These describe one node, and need not fit the job that is asked about. */
   given[count++] = "PSLITE_RANK=-1";
@@ -137,7 +137,7 @@ static void configure(struct examination *examination, const pslite_options *opt
                         &error);
   }
   if (status != PSLITE_OK)
-    examination->hosts = rehearsal_loopback;
+    examination->hosts = dry_run_loopback;
 }
 
 static const char *path_name(pslite_path path) {

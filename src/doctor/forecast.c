@@ -1,7 +1,7 @@
 #include "doctor/forecast.h"
 
 #include "base/text.h"
-#include "doctor/rehearsal.h"
+#include "doctor/dry_run.h"
 #include "node/embedded.h"
 #include "transport/peer.h"
 
@@ -13,7 +13,7 @@ static const char *name_of(unsigned roles) {
 }
 
 /* The roles take the same steps for the same reasons, so one finding stands for both. */
-static void observe(struct report *report, struct rehearsal *node, struct forecast *forecast) {
+static void observe(struct report *report, struct dry_run *node, struct forecast *forecast) {
   const struct role_forecast *earlier = forecast->role_count ? &forecast->roles[0] : NULL;
   struct role_forecast *role = &forecast->roles[forecast->role_count++];
   role->roles = node->settings.roles;
@@ -28,7 +28,7 @@ static void observe(struct report *report, struct rehearsal *node, struct foreca
 }
 
 /* Goes down the list as a worker does, until it has a van for this host and one for others. */
-static pslite_status choose_vans(struct rehearsal *worker, const char *addresses,
+static pslite_status choose_vans(struct dry_run *worker, const char *addresses,
                                  const struct trials *trials, struct forecast *forecast,
                                  struct error *error) {
   char reasons[ERROR_CAPACITY] = "";
@@ -39,7 +39,7 @@ static pslite_status choose_vans(struct rehearsal *worker, const char *addresses
     if (!old_find(addresses, van->name, 0, address))
       continue;
     struct error cause = {0};
-    pslite_status status = rehearsal_open(worker, index, address, &cause);
+    pslite_status status = dry_run_open(worker, index, address, &cause);
     if (status != PSLITE_OK || trial->outcome == OUTCOME_UNLINKED) {
       text_append(reasons, sizeof reasons, "\n  %s: %s", van->name,
                   status == PSLITE_OK ? trial->reason : cause.text);
@@ -62,9 +62,8 @@ static pslite_status choose_vans(struct rehearsal *worker, const char *addresses
 }
 
 /* Gives a copy of the server's addresses, for the caller to free. */
-static pslite_status rehearse_server(struct rehearsal *node, char **addresses,
-                                     struct error *error) {
-  pslite_status status = rehearsal_listen(node, error);
+static pslite_status start_server(struct dry_run *node, char **addresses, struct error *error) {
+  pslite_status status = dry_run_listen(node, error);
   if (status != PSLITE_OK)
     return status;
   *addresses = strdup(transport_addresses(node->server));
@@ -75,24 +74,24 @@ static pslite_status rehearse_server(struct rehearsal *node, char **addresses,
 pslite_status forecast_make(struct report *report, const struct settings *settings,
                             const struct hosts *hosts, const struct trials *trials,
                             struct forecast *forecast, struct error *error) {
-  pslite_status status = rehearsal_schedule(settings, error);
+  pslite_status status = dry_run_schedule(settings, error);
   if (!settings->server_count || !settings->worker_count)
     return status;
   char *addresses = NULL;
   for (unsigned left = JOINT; left && status == PSLITE_OK;) {
     unsigned roles = settings->roles == JOINT ? JOINT : left == JOINT ? PSLITE_SERVER : left;
     left &= ~roles;
-    struct rehearsal *node = NULL;
-    status = rehearsal_begin(settings, hosts, roles, &node, error);
+    struct dry_run *node = NULL;
+    status = dry_run_begin(settings, hosts, roles, &node, error);
     if (status == PSLITE_OK)
       vans_leave_descriptors(node->vans, embedded_descriptors(&node->settings));
     if (status == PSLITE_OK && (roles & PSLITE_SERVER))
-      status = rehearse_server(node, &addresses, error);
+      status = start_server(node, &addresses, error);
     if (status == PSLITE_OK && (roles & PSLITE_WORKER))
       status = choose_vans(node, addresses, trials, forecast, error);
     if (status == PSLITE_OK)
       observe(report, node, forecast);
-    rehearsal_end(node);
+    dry_run_end(node);
   }
   free(addresses);
   return status;

@@ -3,7 +3,7 @@
 
 #include "doctor/files.h"
 #include "memory/budget.h"
-#include "memory/place.h"
+#include "memory/launch_environment.h"
 #include "pslite/version.h"
 
 #include <sched.h>
@@ -28,15 +28,15 @@ static void report_versions(struct report *report) {
     report_text(report, name, strtok_r(NULL, "\n", &rest));
 }
 
-static void report_place(struct report *report, const char *root) {
+static void report_system(struct report *report, const char *root) {
   static const struct {
     const char *name, *phrase;
-  } places[] = {[PLACE_SHELL] = {"shell", "in a shell"},
-                [PLACE_SYSTEMD] = {"systemd", "under systemd"},
-                [PLACE_DOCKER] = {"docker", "in a container"},
-                [PLACE_KUBERNETES] = {"kubernetes", "in Kubernetes"},
-                [PLACE_SLURM] = {"slurm", "under Slurm"}};
-  enum place place = place_detect(root);
+  } environments[] = {[LAUNCH_SHELL] = {"shell", "in a shell"},
+                      [LAUNCH_SYSTEMD] = {"systemd", "under systemd"},
+                      [LAUNCH_DOCKER] = {"docker", "in a container"},
+                      [LAUNCH_KUBERNETES] = {"kubernetes", "in Kubernetes"},
+                      [LAUNCH_SLURM] = {"slurm", "under Slurm"}};
+  enum launch_environment environment = launch_environment_detect(root);
   struct utsname system = {0};
   uname(&system);
   char name[sizeof system.nodename];
@@ -47,12 +47,12 @@ static void report_place(struct report *report, const char *root) {
   if (cores > 0)
     text_append(usable.text, sizeof usable.text, ", %d usable core%s", cores, cores > 1 ? "s" : "");
   report_heading(report, PSLITE_FACT_TOPIC, "host", "%s, Linux %s on %s%s, %s", name,
-                 system.release, system.machine, usable.text, places[place].phrase);
+                 system.release, system.machine, usable.text, environments[environment].phrase);
   report_text(report, "name", name);
   report_text(report, "kernel", system.release);
   report_text(report, "machine", system.machine);
   report_number(report, "cores", (size_t)cores);
-  report_text(report, "place", places[place].name);
+  report_text(report, "place", environments[environment].name);
 }
 
 static struct short_text count_text(size_t count) {
@@ -93,6 +93,6 @@ static void report_limits(struct report *report, const char *root) {
 
 void host_report(struct report *report, const char *root) {
   report_versions(report);
-  report_place(report, root);
+  report_system(report, root);
   report_limits(report, root);
 }

@@ -1,7 +1,7 @@
 #include "doctor/trial.h"
 
 #include "base/text.h"
-#include "doctor/rehearsal.h"
+#include "doctor/dry_run.h"
 #include "net/local.h"
 #include "pslite/pslite.h"
 #include "van/verbs/describe.h"
@@ -13,12 +13,12 @@
 #include <unistd.h>
 
 #define VALUE_SIZE MIB
-#define PATIENCE 60 /* seconds */
+#define TRIAL_TIMEOUT 60 /* seconds */
 #define TOKEN_SIZE 16
 #define AMPLE_PINNING GIB
 
 static pslite_status begin_alone(const struct settings *settings, const struct hosts *hosts,
-                                 const struct van_ops *van, struct rehearsal **rehearsal,
+                                 const struct van_ops *van, struct dry_run **dry_run,
                                  struct error *error) {
   struct settings alone = *settings;
   alone.server_count = alone.worker_count = alone.threads = 1;
@@ -27,22 +27,22 @@ static pslite_status begin_alone(const struct settings *settings, const struct h
   explicit_bzero(alone.token, sizeof alone.token);
   alone.vans.count = 1;
   snprintf(alone.vans.names[0], sizeof alone.vans.names[0], "%s", van->name);
-  return rehearsal_begin(&alone, hosts, JOINT, rehearsal, error);
+  return dry_run_begin(&alone, hosts, JOINT, dry_run, error);
 }
 
 /* Leaves `survey` empty where RDMA doesn't open; its trial says why. */
 static void report_pinning(struct report *report, const struct settings *settings,
                            const struct hosts *hosts, struct rdma_survey *survey) {
-  struct rehearsal *rehearsal = NULL;
+  struct dry_run *dry_run = NULL;
   struct error ignored = {0};
-  if (begin_alone(settings, hosts, van_named("rdma"), &rehearsal, &ignored) == PSLITE_OK) {
-    struct van_config config = {.settings = &rehearsal->settings,
+  if (begin_alone(settings, hosts, van_named("rdma"), &dry_run, &ignored) == PSLITE_OK) {
+    struct van_config config = {.settings = &dry_run->settings,
                                 .hosts = hosts,
-                                .log = rehearsal->log,
-                                .memory = rehearsal->memory};
+                                .log = dry_run->log,
+                                .memory = dry_run->memory};
     rdma_survey_device(&config, AMPLE_PINNING, survey);
   }
-  rehearsal_end(rehearsal);
+  dry_run_end(dry_run);
   bool is_ample = survey->registered >= AMPLE_PINNING;
   if (survey->device[0])
     report_heading(report, PSLITE_FACT_TOPIC, "pinning", "%s registered %s%s", survey->device,
@@ -57,16 +57,16 @@ static void report_pinning(struct report *report, const struct settings *setting
 
 static enum outcome open_both_ends(const struct settings *settings, const struct van_ops *van,
                                    struct error *error) {
-  struct rehearsal *rehearsal = NULL;
-  pslite_status status = begin_alone(settings, &rehearsal_loopback, van, &rehearsal, error);
+  struct dry_run *dry_run = NULL;
+  pslite_status status = begin_alone(settings, &dry_run_loopback, van, &dry_run, error);
   if (status == PSLITE_OK)
-    status = rehearsal_open(rehearsal, 0, NULL, error);
+    status = dry_run_open(dry_run, 0, NULL, error);
   enum outcome outcome = status == PSLITE_UNAVAILABLE ? OUTCOME_ABSENT : OUTCOME_CLOSED;
   if (status == PSLITE_OK) {
-    status = rehearsal_open(rehearsal, 0, rehearsal->endpoints[0]->address, error);
+    status = dry_run_open(dry_run, 0, dry_run->endpoints[0]->address, error);
     outcome = status == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_UNTRIED;
   }
-  rehearsal_end(rehearsal);
+  dry_run_end(dry_run);
   return outcome;
 }
 
@@ -76,7 +76,7 @@ static pslite_status take_message(pslite_status status, struct error *error) {
 }
 
 static pslite_status hold_port(int *holder, int *port, struct error *error) {
-  int number = net_hold_port(rehearsal_loopback.scheduler, port, holder);
+  int number = net_hold_port(dry_run_loopback.scheduler, port, holder);
   return number ? FAIL_ERRNO(error, number, "can't find a free port on 127.0.0.1") : PSLITE_OK;
 }
 
@@ -99,7 +99,7 @@ static pslite_status start_node(const struct settings *settings, const struct va
   snprintf(made[5], size, "PSLITE_RDMA_PORT=%d", settings->rdma_port);
   snprintf(made[6], size, "PSLITE_RDMA_TRAFFIC_CLASS=%d", settings->rdma_traffic_class);
   snprintf(made[7], size, "PSLITE_RDMA_ACK_TIMEOUT=%d", settings->rdma_ack_timeout);
-  snprintf(made[8], size, "PSLITE_START_TIMEOUT=%d", PATIENCE);
+  snprintf(made[8], size, "PSLITE_START_TIMEOUT=%d", TRIAL_TIMEOUT);
   const char *list[COUNT_OF(made) + 7] = {"DMLC_ROLE=joint",          "DMLC_NUM_SERVER=1",
                                           "DMLC_NUM_WORKER=1",        "DMLC_PS_ROOT_URI=127.0.0.1",
                                           "PSLITE_EMBED_SCHEDULER=1", "PSLITE_RANK=0"};
@@ -107,7 +107,7 @@ static pslite_status start_node(const struct settings *settings, const struct va
     list[6 + i] = made[i];
   pslite_options options = {.struct_size = sizeof options,
                             .settings = list,
-                            .log = rehearsal_discard,
+                            .log = dry_run_discard_log,
                             .flags = PSLITE_IGNORE_ENVIRONMENT};
   return take_message(pslite_start(&options, node), error);
 }
@@ -132,7 +132,7 @@ static pslite_status exchange(pslite_node *node, char *values, struct error *err
                               .values_size = VALUE_SIZE,
                               .out = values + VALUE_SIZE,
                               .out_size = VALUE_SIZE,
-                              .deadline = PATIENCE};
+                              .deadline = TRIAL_TIMEOUT};
   pslite_worker *worker = NULL;
   pslite_status status = pslite_serve(node, &serving);
   if (status == PSLITE_OK)

@@ -3,7 +3,7 @@
 
 #include "base/text.h"
 #include "memory/allocations.h"
-#include "memory/exposures.h"
+#include "memory/gpu_cache.h"
 #include "memory/pages.h"
 #include "memory/pool.h"
 #include "memory/ranges.h"
@@ -15,7 +15,7 @@
 
 #define REACH_TRAITS (REGION_SHARED | REGION_PINNED)
 
-/* Locks are taken in this order: the exposures', `changes`, the pool's, the index's, the
+/* Locks are taken in this order: the cache', `changes`, the pool's, the index's, the
  * registry's. */
 struct memory {
   struct index index;
@@ -23,7 +23,7 @@ struct memory {
   _Alignas(CACHE_LINE) struct recycler recycler;
   struct allocations allocations;
   /* By traits, the least size for which the pool has lately failed to grow; or SIZE_MAX. */
-  atomic_size_t stunted[REACH_TRAITS + 1];
+  atomic_size_t failed_growth[REACH_TRAITS + 1];
 
   /* Held to map or pin, which can take seconds: the data path never waits for it. */
   pthread_mutex_t changes;
@@ -33,15 +33,15 @@ struct memory {
   struct log *log;
   unsigned trims;
 
-  struct exposures exposures;
+  struct gpu_cache gpu_cache;
   char gpu_bus[DEVICE_BUS_CAPACITY];
 };
 
 /* After a change that may have made room. */
 static void forget_refusals(struct memory *memory) {
   memory->pool.refused = SIZE_MAX;
-  for (size_t i = 0; i < COUNT_OF(memory->stunted); i++)
-    memory->stunted[i] = SIZE_MAX;
+  for (size_t i = 0; i < COUNT_OF(memory->failed_growth); i++)
+    memory->failed_growth[i] = SIZE_MAX;
 }
 
 pslite_status memory_create(const struct settings *settings, struct log *log,
@@ -60,7 +60,7 @@ pslite_status memory_create(const struct settings *settings, struct log *log,
   pool_init(&made->pool, &made->budget, &made->index, log, settings->pool_size);
   recycler_init(&made->recycler, settings->hold_limit);
   allocations_init(&made->allocations);
-  exposures_init(&made->exposures, &made->registry, &made->changes, log);
+  gpu_cache_init(&made->gpu_cache, &made->registry, &made->changes, log);
   device_current_bus(made->gpu_bus);
   forget_refusals(made);
   return PSLITE_OK;
@@ -76,7 +76,7 @@ void memory_destroy(struct memory *memory) {
     return;
   allocations_destroy(&memory->allocations, release_plain, &memory->recycler);
   recycler_destroy(&memory->recycler);
-  exposures_destroy(&memory->exposures);
+  gpu_cache_destroy(&memory->gpu_cache);
   ranges_destroy(&memory->ranges);
   slabs_destroy(&memory->pool);
   index_destroy(&memory->index);
@@ -187,7 +187,7 @@ void memory_describe_limit(char *text, size_t capacity) {
 }
 
 const char *memory_limit_fix(void) {
-  return place_memlock_fix(place_detect(""));
+  return launch_environment_memlock_fix(launch_environment_detect(""));
 }
 
 /* ---- For the caller ---- */
@@ -285,7 +285,7 @@ pslite_status memory_register(struct memory *memory, const void *address, size_t
   struct device_buffer buffer;
   pslite_status status = device_locate(address, size, &buffer, error);
   if (status != PSLITE_OK || buffer.kind != DEVICE_NONE)
-    return status == PSLITE_OK ? exposures_promise(&memory->exposures, address, size, error)
+    return status == PSLITE_OK ? gpu_cache_add_range(&memory->gpu_cache, address, size, error)
                                : status;
   pthread_mutex_lock(&memory->changes);
   status = ranges_add(&memory->ranges, address, size, error);
@@ -295,7 +295,7 @@ pslite_status memory_register(struct memory *memory, const void *address, size_t
 
 pslite_status memory_deregister(struct memory *memory, const void *address, size_t size,
                                 struct error *error) {
-  if (exposures_end_promise(&memory->exposures, address, size))
+  if (gpu_cache_remove_range(&memory->gpu_cache, address, size))
     return PSLITE_OK;
   pthread_mutex_lock(&memory->changes);
   pslite_status status = ranges_remove(&memory->ranges, address, size, error);
@@ -313,7 +313,7 @@ struct region *memory_find(struct memory *memory, const void *address, unsigned 
 pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,
                             struct region **region, struct error *error) {
-  return exposures_get(&memory->exposures, buffer, wanted, trial, region, error);
+  return gpu_cache_get(&memory->gpu_cache, buffer, wanted, trial, region, error);
 }
 
 bool memory_has_region(struct memory *memory, uint64_t id) {
@@ -324,13 +324,13 @@ bool memory_has_region(struct memory *memory, uint64_t id) {
  * is changing the memory. The caller has another way, so the cause of a failure is dropped. */
 static bool try_to_grow(struct memory *memory, size_t size, unsigned traits,
                         struct buffer *buffer) {
-  atomic_size_t *stunted = &memory->stunted[traits & REACH_TRAITS];
-  if (size >= *stunted || pthread_mutex_trylock(&memory->changes) != 0)
+  atomic_size_t *failed_growth = &memory->failed_growth[traits & REACH_TRAITS];
+  if (size >= *failed_growth || pthread_mutex_trylock(&memory->changes) != 0)
     return false;
   struct error ignored = {0};
   pslite_status status = take_growing(memory, size, traits, OWNER_LIBRARY, buffer, &ignored);
   if (status != PSLITE_OK && status != PSLITE_LIMIT)
-    *stunted = size;
+    *failed_growth = size;
   pthread_mutex_unlock(&memory->changes);
   return status == PSLITE_OK;
 }
@@ -376,7 +376,7 @@ pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer,
 
 void memory_trim(struct memory *memory) {
   recycler_trim(&memory->recycler);
-  exposures_trim(&memory->exposures);
+  gpu_cache_trim(&memory->gpu_cache);
   if (pthread_mutex_trylock(&memory->changes) != 0)
     return;
   slabs_trim(&memory->pool);

@@ -45,7 +45,7 @@ struct refusal refusal_gather(const struct budget *budget, const char *call, siz
                           .regions = registry->pinned_regions,
                           .max_regions = attached ? registry->registrar.max_count : SIZE_MAX,
                           .max_region_size = attached ? registry->registrar.max_size : SIZE_MAX,
-                          .place = place_detect("")};
+                          .environment = launch_environment_detect("")};
 }
 
 static struct short_text limit_text(size_t limit) {
@@ -131,7 +131,7 @@ void refusal_explain(const struct refusal *refusal, char *text, size_t capacity)
            size_text(refusal->size).text, errno_text(refusal->number).text);
   append_limit(&refusal->memlock, text, capacity);
   if (limit_can_be_cause(refusal)) {
-    text_append(text, capacity, ".\n  %s", place_memlock_fix(refusal->place));
+    text_append(text, capacity, ".\n  %s", launch_environment_memlock_fix(refusal->environment));
     return;
   }
   text_append(text, capacity, ".\n  The limit is not the cause: ");
@@ -155,7 +155,8 @@ void refusal_explain_budget(const struct budget *budget, size_t size, size_t poo
     text_append(text, capacity, " and %s kept for queues", size_text(budget->set_aside).text);
   if (pool_share)
     text_append(text, capacity, "; the pool may take %s", size_text(pool_share).text);
-  text_append(text, capacity, ".\n  %s", place_memlock_fix(place_detect("")));
+  text_append(text, capacity, ".\n  %s",
+              launch_environment_memlock_fix(launch_environment_detect("")));
 }
 
 void refusal_explain_regions(const struct budget *budget, char *text, size_t capacity) {

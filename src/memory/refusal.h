@@ -4,7 +4,7 @@
 #define PSLITE_MEMORY_REFUSAL_H
 
 #include "memory/budget.h"
-#include "memory/place.h"
+#include "memory/launch_environment.h"
 
 #define REFUSAL_CAPACITY 1024
 
@@ -18,7 +18,7 @@ struct refusal {
   bool lifted; /* the process may pin beyond its limit */
   size_t mappings, max_mappings;
   size_t regions, max_regions, max_region_size; /* the device's */
-  enum place place;
+  enum launch_environment environment;
 };
 
 /* The facts as they are now. */

@@ -139,30 +139,30 @@ static pslite_status enter(struct pool *pool, struct slab *slab, size_t size, en
   return status;
 }
 
-struct census {
+struct slab_totals {
   size_t unpinned;
   size_t pinned;
   size_t pinned_empty;
   size_t pinned_for_library; /* its buffers, and the free part of the slabs made for them */
 };
 
-static struct census take_census(struct pool *pool) {
-  struct census census = {0};
+static struct slab_totals sum_slabs(struct pool *pool) {
+  struct slab_totals totals = {0};
   pthread_mutex_lock(&pool->lock);
   LIST_EACH (entry, &pool->slabs) {
     struct slab *slab = slab_at(entry);
     size_t size = slab->arena.size;
     if (!is_pinned(slab)) {
-      census.unpinned += size;
+      totals.unpinned += size;
       continue;
     }
-    census.pinned += size;
-    census.pinned_empty += is_empty(slab) ? size : 0;
-    census.pinned_for_library +=
+    totals.pinned += size;
+    totals.pinned_empty += is_empty(slab) ? size : 0;
+    totals.pinned_for_library +=
         slab->lent + (slab->made_for == OWNER_LIBRARY ? size - slab->arena.used : 0);
   }
   pthread_mutex_unlock(&pool->lock);
-  return census;
+  return totals;
 }
 
 static size_t halve(size_t size, size_t least) {
@@ -171,7 +171,7 @@ static size_t halve(size_t size, size_t least) {
 
 pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
                                  struct buffer *buffer, struct error *error) {
-  size_t slab_size = max_size(max_size(size, FIRST_UNPINNED_SIZE), take_census(pool).unpinned);
+  size_t slab_size = max_size(max_size(size, FIRST_UNPINNED_SIZE), sum_slabs(pool).unpinned);
   for (;; slab_size = halve(slab_size, size)) {
     struct slab *slab = NULL;
     pslite_status status = make_slab(pool, slab_size, traits, &slab, error);
@@ -190,7 +190,7 @@ static size_t room_in_size(struct pool *pool, enum owner owner) {
   if (owner == OWNER_CALLER)
     return SIZE_MAX;
   return saturating_subtract(POOL_DEFAULT_SIZE,
-                             take_census(pool).pinned_for_library + registry->van_bytes);
+                             sum_slabs(pool).pinned_for_library + registry->van_bytes);
 }
 
 static size_t room_to_pin(struct pool *pool, size_t size, enum owner owner) {
@@ -201,7 +201,7 @@ static size_t room_to_pin(struct pool *pool, size_t size, enum owner owner) {
 
 /* The pool doubles while it is small, and then grows by a quarter. */
 static size_t next_pinned_size(struct pool *pool, size_t size, size_t room) {
-  size_t total = take_census(pool).pinned;
+  size_t total = sum_slabs(pool).pinned;
   size_t step = max_size(max_size(FIRST_PINNED_SIZE, min_size(total, SLAB_HUGE_SIZE)), total / 4);
   /* Buffers tend to have one size, and a remainder would be pinned in vain. */
   size_t unit = max_size(size, CHUNK_SIZE);
@@ -228,7 +228,7 @@ void slabs_report_limit(struct pool *pool) {
   char limit[REFUSAL_CAPACITY];
   struct memlock memlock = budget_memlock(pool->budget);
   refusal_describe_limit(&memlock, limit, sizeof limit);
-  report_smaller(pool, size, limit, place_memlock_fix(place_detect("")));
+  report_smaller(pool, size, limit, launch_environment_memlock_fix(launch_environment_detect("")));
 }
 
 /* Gives the slab its pages and pins it, or else frees it. `*number` is the errno of a refusal. */
@@ -285,7 +285,7 @@ static size_t make_room(struct pool *pool, size_t size, enum owner owner) {
   if (size > largest)
     return 0;
   size_t room = room_to_pin(pool, size, owner);
-  if (room < size && room + take_census(pool).pinned_empty >= size && free_empty(pool, is_pinned))
+  if (room < size && room + sum_slabs(pool).pinned_empty >= size && free_empty(pool, is_pinned))
     room = room_to_pin(pool, size, owner);
   return budget_has_regions(pool->budget, 1) ? min_size(room, largest) : 0;
 }

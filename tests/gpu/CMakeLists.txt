@@ -1,11 +1,11 @@
-# These run on the driver's double. tests/gpu/run-real runs them on a GPU.
+# These run on the mock driver. tests/gpu/run-real runs them on a GPU.
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 
-add_library(cuda_double SHARED double/core.c double/memory.c double/streams.c)
-target_include_directories(cuda_double PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/src
+add_library(cuda_mock SHARED mock/core.c mock/memory.c mock/streams.c)
+target_include_directories(cuda_mock PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/src
                                                ${PROJECT_SOURCE_DIR}/include)
-set_target_properties(cuda_double PROPERTIES OUTPUT_NAME cuda SOVERSION 1
-                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/gpu-double)
+set_target_properties(cuda_mock PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/gpu-mock)
 
 add_library(gpu_depot STATIC depot.c)
 target_link_libraries(gpu_depot PUBLIC suite_gpu)
@@ -30,7 +30,7 @@ endforeach()
 # The shared suite: a sample by default, and every van with every kind of memory under "full".
 set(sample model.shm.plain model.tcp.mapped model.zmq.pooled cancel.shm.plain cancel.tcp.plain
            worker.shm.managed worker.tcp.pinned server.zmq.plain order.shm.plain)
-# `flow` is left to run-real: the double takes two mappings for each buffer, and would run out.
+# `flow` is left to run-real: the mock takes two mappings for each buffer, and would run out.
 foreach(name cancel model order server ticket worker)
   foreach(van shm tcp zmq)
     foreach(kind plain pooled mapped managed pinned)

@@ -1,4 +1,4 @@
-/* What happens when the driver refuses or fails. Only with the double. */
+/* What happens when the driver refuses or fails. Only with the mock. */
 #include "gpu/probe.h"
 #undef KIB
 #undef MIB

@@ -1,4 +1,4 @@
-"""pslite-throughput with GPU buffers, on the driver's double."""
+"""pslite-throughput with GPU buffers, on the mock driver."""
 
 import json
 import os
@@ -9,18 +9,18 @@ import pytest
 
 @pytest.fixture
 def run(build):
-    def run_with_double(*command, **variables):
+    def run_with_mock(*command, **variables):
         environment = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("DMLC_", "PSLITE_"))
         }
-        environment.update(LD_LIBRARY_PATH=str(build / "tests/gpu-double"), **variables)
+        environment.update(LD_LIBRARY_PATH=str(build / "tests/gpu-mock"), **variables)
         return subprocess.run(
             command, env=environment, capture_output=True, text=True, timeout=180, check=False
         )
 
-    return run_with_double
+    return run_with_mock
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_values_on_a_gpu_are_verified(run, build, van, options, copies):
 
 
 def test_without_a_gpu_there_is_one_line(run, build):
-    result = run(build / "bin/pslite-throughput", "--memory", "cuda", CUDA_DOUBLE_FAIL="cuInit")
+    result = run(build / "bin/pslite-throughput", "--memory", "cuda", CUDA_MOCK_FAIL="cuInit")
     assert result.returncode == 1
     assert len(result.stderr.splitlines()) == 1
     assert "needs an NVIDIA GPU" in result.stderr

@@ -129,7 +129,7 @@ static void a_demand_for_a_direct_path_refuses_such_memory(void) {
 static void a_peer_that_cannot_map_gets_the_values_staged(void) {
   if (gpu_is_real())
     return;
-  struct pair pair = start_pair(AUTO, "CUDA_DOUBLE_FAIL=cuIpcOpenMemHandle_v2");
+  struct pair pair = start_pair(AUTO, "CUDA_MOCK_FAIL=cuIpcOpenMemHandle_v2");
   char *buffer = job_gpu_memory(pair.job, GPU_PLAIN, LARGE);
   assert_round_trip(pair.worker, buffer, LARGE, 1);
   assert_round_trip(pair.worker, buffer, LARGE, 2);

@@ -1,5 +1,5 @@
-/* GPUDirect RDMA, with the driver's double on a real RDMA device. Where the adapter is to accept
- * GPU memory, the double's backing is registered under the GPU's addresses. Where it is not, the
+/* GPUDirect RDMA, with the mock driver on a real RDMA device. Where the adapter is to accept
+ * GPU memory, the mock's backing is registered under the GPU's addresses. Where it is not, the
  * kernel itself refuses those addresses, as it does on a host without nvidia-peermem. */
 #include "van/verbs/library.h"
 #undef KIB
@@ -61,12 +61,12 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *chain, struct ibv_
 }
 
 // NOLINTBEGIN(*-reserved-identifier,cert-dcl*): the linker's names
-pslite_status __real_rdma_libraries_load(struct rdma_libraries *libraries);
-pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries);
+pslite_status __real_rdma_libraries_load(struct rdma_libraries *libraries, struct error *error);
+pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries, struct error *error);
 
-pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries) {
+pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries, struct error *error) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  pslite_status status = __real_rdma_libraries_load(libraries);
+  pslite_status status = __real_rdma_libraries_load(libraries, error);
   if (status != PSLITE_OK)
     return status;
   pthread_mutex_lock(&lock);

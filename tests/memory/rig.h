@@ -1,4 +1,4 @@
-/* A node's memory under test, with a registrar double that charges pages as the kernel does, and
+/* A node's memory under test, with a mock registrar that charges pages as the kernel does, and
  * with a RLIMIT_MEMLOCK that a test can set without privilege. */
 #ifndef PSLITE_TESTS_MEMORY_RIG_H
 #define PSLITE_TESTS_MEMORY_RIG_H

@@ -20,7 +20,7 @@ static struct refusal over_the_limit(int number) {
                           .max_mappings = 65530,
                           .max_regions = 1000,
                           .max_region_size = GIB,
-                          .place = PLACE_DOCKER};
+                          .environment = LAUNCH_DOCKER};
 }
 
 static void assert_cause(struct refusal refusal, const char *cause) {
@@ -39,14 +39,14 @@ static void the_message_has_every_figure_and_the_fix(void **state) {
                       "  RLIMIT_MEMLOCK is 8 MiB (soft) and 16 MiB (hard), with 6 MiB pinned "
                       "already (VmPin).\n"
                       "  To lift the limit in Docker: docker run --ulimit memlock=-1");
-  const char *fixes[] = {[PLACE_SHELL] = "ulimit -l unlimited",
-                         [PLACE_SYSTEMD] = "LimitMEMLOCK=infinity in the unit",
-                         [PLACE_DOCKER] = "--ulimit memlock=-1",
-                         [PLACE_KUBERNETES] = "containerd",
-                         [PLACE_SLURM] = "PropagateResourceLimitsExcept=MEMLOCK"};
-  for (refusal.place = 0; refusal.place < COUNT_OF(fixes); refusal.place++) {
+  const char *fixes[] = {[LAUNCH_SHELL] = "ulimit -l unlimited",
+                         [LAUNCH_SYSTEMD] = "LimitMEMLOCK=infinity in the unit",
+                         [LAUNCH_DOCKER] = "--ulimit memlock=-1",
+                         [LAUNCH_KUBERNETES] = "containerd",
+                         [LAUNCH_SLURM] = "PropagateResourceLimitsExcept=MEMLOCK"};
+  for (refusal.environment = 0; refusal.environment < COUNT_OF(fixes); refusal.environment++) {
     refusal_explain(&refusal, text, sizeof text);
-    assert_mentions(text, fixes[refusal.place]);
+    assert_mentions(text, fixes[refusal.environment]);
   }
   char cut[11];
   refusal_explain(&refusal, cut, sizeof cut);
@@ -103,7 +103,7 @@ struct surroundings {
   const char *variable;
   const char *marker; /* a file */
   const char *cgroup;
-  enum place place;
+  enum launch_environment environment;
 };
 
 static void write_file(const char *path, const char *content) {
@@ -114,36 +114,36 @@ static void write_file(const char *path, const char *content) {
 }
 
 /* In a working directory that stands for the root. */
-static enum place detect_in(const struct surroundings *surroundings) {
+static enum launch_environment detect_in(const struct surroundings *surroundings) {
   if (surroundings->variable)
     setenv(surroundings->variable, "1", 1);
   if (surroundings->marker)
     write_file(surroundings->marker, "");
   if (surroundings->cgroup)
     write_file("proc/self/cgroup", surroundings->cgroup);
-  enum place place = place_detect(".");
+  enum launch_environment environment = launch_environment_detect(".");
   if (surroundings->variable)
     unsetenv(surroundings->variable);
   if (surroundings->marker)
     unlink(surroundings->marker);
   unlink("proc/self/cgroup");
-  return place;
+  return environment;
 }
 
-static void the_place_is_told_from_its_traces(void **state) {
+static void the_launch_environment_is_detected(void **state) {
   (void)state;
   const struct surroundings cases[] = {
-      {NULL, NULL, NULL, PLACE_SHELL},
-      {NULL, NULL, "0::/user.slice/user-1000.slice/session-3.scope\n", PLACE_SHELL},
-      {"INVOCATION_ID", NULL, "0::/user.slice/user@1000.service/vte-spawn-1.scope\n", PLACE_SHELL},
-      {"INVOCATION_ID", NULL, NULL, PLACE_SYSTEMD},
-      {NULL, NULL, "0::/system.slice/train.service\n", PLACE_SYSTEMD},
-      {NULL, ".dockerenv", "0::/\n", PLACE_DOCKER},
-      {NULL, "run/.containerenv", "0::/\n", PLACE_DOCKER},
-      {NULL, NULL, "0::/system.slice/docker-0123.scope\n", PLACE_DOCKER},
-      {"KUBERNETES_SERVICE_HOST", ".dockerenv", "0::/\n", PLACE_KUBERNETES},
-      {NULL, NULL, "4:memory:/kubepods/burstable/pod1\n", PLACE_KUBERNETES},
-      {"SLURM_JOB_ID", NULL, "0::/system.slice/slurmd.service\n", PLACE_SLURM},
+      {NULL, NULL, NULL, LAUNCH_SHELL},
+      {NULL, NULL, "0::/user.slice/user-1000.slice/session-3.scope\n", LAUNCH_SHELL},
+      {"INVOCATION_ID", NULL, "0::/user.slice/user@1000.service/vte-spawn-1.scope\n", LAUNCH_SHELL},
+      {"INVOCATION_ID", NULL, NULL, LAUNCH_SYSTEMD},
+      {NULL, NULL, "0::/system.slice/train.service\n", LAUNCH_SYSTEMD},
+      {NULL, ".dockerenv", "0::/\n", LAUNCH_DOCKER},
+      {NULL, "run/.containerenv", "0::/\n", LAUNCH_DOCKER},
+      {NULL, NULL, "0::/system.slice/docker-0123.scope\n", LAUNCH_DOCKER},
+      {"KUBERNETES_SERVICE_HOST", ".dockerenv", "0::/\n", LAUNCH_KUBERNETES},
+      {NULL, NULL, "4:memory:/kubepods/burstable/pod1\n", LAUNCH_KUBERNETES},
+      {"SLURM_JOB_ID", NULL, "0::/system.slice/slurmd.service\n", LAUNCH_SLURM},
   };
   const char *folders[] = {"run", "proc", "proc/self"};
   char root[] = "/tmp/pslite-place-XXXXXX";
@@ -155,7 +155,7 @@ static void the_place_is_told_from_its_traces(void **state) {
     if (cases[i].variable)
       unsetenv(cases[i].variable);
   for (size_t i = 0; i < COUNT_OF(cases); i++)
-    assert_int_equal(detect_in(&cases[i]), cases[i].place);
+    assert_int_equal(detect_in(&cases[i]), cases[i].environment);
   for (size_t i = COUNT_OF(folders); i--;)
     rmdir(folders[i]);
   assert_int_equal(chdir("/"), 0);
@@ -169,7 +169,7 @@ int main(void) {
       cmocka_unit_test(the_limit_is_not_blamed_where_it_has_room),
       RIG_TEST(a_queue_may_be_charged_more_than_its_size),
       cmocka_unit_test(the_mappings_of_the_process_are_counted),
-      cmocka_unit_test(the_place_is_told_from_its_traces),
+      cmocka_unit_test(the_launch_environment_is_detected),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

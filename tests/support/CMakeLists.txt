@@ -7,8 +7,8 @@ target_link_libraries(suite_support PUBLIC pslite_static PkgConfig::CMOCKA)
 add_library(suite_gpu STATIC gpu.c)
 target_link_libraries(suite_gpu PUBLIC suite_support ${CMAKE_DL_LIBS})
 target_compile_definitions(suite_gpu PRIVATE
-                           CUDA_DOUBLE="${PROJECT_BINARY_DIR}/tests/gpu-double/libcuda.so.1")
-add_dependencies(suite_gpu cuda_double)
+                           CUDA_MOCK="${PROJECT_BINARY_DIR}/tests/gpu-mock/libcuda.so.1")
+add_dependencies(suite_gpu cuda_mock)
 
 add_library(suite_shadow OBJECT shadow.c)
 target_link_libraries(suite_shadow PUBLIC suite_gpu)

@@ -57,7 +57,7 @@ static void find(void *pointer, const char *symbol) {
 }
 
 static void load(void) {
-  library = dlopen(gpu_is_real() ? "libcuda.so.1" : CUDA_DOUBLE, RTLD_NOW);
+  library = dlopen(gpu_is_real() ? "libcuda.so.1" : CUDA_MOCK, RTLD_NOW);
   check(!library, "dlopen of the CUDA driver");
 #define FIND(field, symbol, parameters) find((void *)&cuda.field, #symbol);
   SHARED_CALLS(FIND)
@@ -239,7 +239,7 @@ void gpu_end_stall(struct gpu_stall *stall) {
   gpu_free(stall->bytes);
 }
 
-/* ---- The double ---- */
+/* ---- The mock ---- */
 
 static void find_control(void *pointer, const char *symbol) {
   gpu_load();
@@ -248,24 +248,24 @@ static void find_control(void *pointer, const char *symbol) {
 
 void gpu_fail(const char *call, int result) {
   void (*control)(const char *, int) = NULL;
-  find_control((void *)&control, "cuda_double_fail");
+  find_control((void *)&control, "cuda_mock_fail");
   control(call, result);
 }
 
 unsigned gpu_calls(const char *call) {
   unsigned (*control)(const char *) = NULL;
-  find_control((void *)&control, "cuda_double_count");
+  find_control((void *)&control, "cuda_mock_count");
   return control(call);
 }
 
 int gpu_live_objects(void) {
   int (*control)(void) = NULL;
-  find_control((void *)&control, "cuda_double_live");
+  find_control((void *)&control, "cuda_mock_live");
   return control();
 }
 
 void *gpu_backing(const void *address) {
   void *(*control)(const void *) = NULL;
-  find_control((void *)&control, "cuda_double_backing");
+  find_control((void *)&control, "cuda_mock_backing");
   return control(address);
 }

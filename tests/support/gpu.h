@@ -1,4 +1,4 @@
-/* GPU memory and streams, as a program has them. The driver is the double in tests/gpu/double, or
+/* GPU memory and streams, as a program has them. The driver is the mock in tests/gpu/mock, or
  * with PSLITE_TEST_GPU=real the host's own. Any thread may call; a failure ends the program. */
 #ifndef PSLITE_TESTS_GPU_H
 #define PSLITE_TESTS_GPU_H
@@ -53,7 +53,7 @@ void gpu_resume(struct gpu_stall *stall);
 /* Waits for the stream, and frees the rest. */
 void gpu_end_stall(struct gpu_stall *stall);
 
-/* ---- Only with the double ---- */
+/* ---- Only with the mock ---- */
 
 /* Has a call, named by its symbol, fail with `result` from now on; or, with 0, work again. */
 void gpu_fail(const char *call, int result);

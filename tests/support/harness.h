@@ -5,7 +5,7 @@
  *   PSLITE_TEST_HOST      the scheduler's address, by default 127.0.0.1
  *   PSLITE_TEST_SLOW=1    fewer rounds and longer deadlines, for an emulated machine
  *   PSLITE_TEST_MEMORY    the kind of GPU memory that stands in for the buffers: see shadow.c
- *   PSLITE_TEST_GPU=real  the host's CUDA driver, in place of its double
+ *   PSLITE_TEST_GPU=real  the host's CUDA driver, in place of its mock
  *   PSLITE_TEST_SEED      the seed of the random tests
  *   PSLITE_TEST_VERBOSE=1 prints the nodes' logs as they come
  *

@@ -177,7 +177,7 @@ def test_alone_it_joins_no_job(examine):
     ],
 )
 def test_gpu_paths_follow_the_mock_driver(examine, build, failing, direct, paths, finding):
-    mock = {"LD_LIBRARY_PATH": str(build / "tests/gpu-double"), "CUDA_DOUBLE_FAIL": failing}
+    mock = {"LD_LIBRARY_PATH": str(build / "tests/gpu-mock"), "CUDA_MOCK_FAIL": failing}
     report = examine(PSLITE_VAN="shm,tcp", PSLITE_GPU_DIRECT=direct, **mock)
     job = report["job"]
     assert len(report["gpus"]) == (0 if failing == "cuInit" else 2)

@@ -1,4 +1,4 @@
-#include "memory/place.h"
+#include "memory/launch_environment.h"
 
 #include <limits.h>
 #include <stdbool.h>
@@ -31,36 +31,36 @@ static void read_cgroups(const char *root, char *text, size_t capacity) {
 
 /* These nest, and the innermost sets the limit. A container doesn't inherit Slurm's variables, so
  * where they are seen, Slurm is the innermost. */
-enum place place_detect(const char *root) {
+enum launch_environment launch_environment_detect(const char *root) {
   char cgroups[4096];
   read_cgroups(root, cgroups, sizeof cgroups);
   if (is_set("SLURM_JOB_ID"))
-    return PLACE_SLURM;
+    return LAUNCH_SLURM;
   if (is_set("KUBERNETES_SERVICE_HOST") || strstr(cgroups, "kubepods"))
-    return PLACE_KUBERNETES;
+    return LAUNCH_KUBERNETES;
   if (exists(root, "/.dockerenv") || exists(root, "/run/.containerenv") ||
       strstr(cgroups, "/docker/") || strstr(cgroups, "/docker-"))
-    return PLACE_DOCKER;
+    return LAUNCH_DOCKER;
   /* Logins and terminals run in scopes, though they may inherit a service's variables. */
   if (strstr(cgroups, ".scope\n"))
-    return PLACE_SHELL;
-  return is_set("INVOCATION_ID") || strstr(cgroups, ".service\n") ? PLACE_SYSTEMD : PLACE_SHELL;
+    return LAUNCH_SHELL;
+  return is_set("INVOCATION_ID") || strstr(cgroups, ".service\n") ? LAUNCH_SYSTEMD : LAUNCH_SHELL;
 }
 
-const char *place_memlock_fix(enum place place) {
-  switch (place) {
-  case PLACE_SYSTEMD:
+const char *launch_environment_memlock_fix(enum launch_environment environment) {
+  switch (environment) {
+  case LAUNCH_SYSTEMD:
     return "To lift the limit under systemd: set LimitMEMLOCK=infinity in the unit (for a user "
            "unit, in user@.service too)";
-  case PLACE_DOCKER:
+  case LAUNCH_DOCKER:
     return "To lift the limit in Docker: docker run --ulimit memlock=-1";
-  case PLACE_KUBERNETES:
+  case LAUNCH_KUBERNETES:
     return "To lift the limit in Kubernetes: set LimitMEMLOCK=infinity in the host's "
            "containerd.service, or give a container that runs as root the IPC_LOCK capability";
-  case PLACE_SLURM:
+  case LAUNCH_SLURM:
     return "To lift the limit under Slurm: set PropagateResourceLimitsExcept=MEMLOCK in "
            "slurm.conf, and LimitMEMLOCK=infinity in slurmd.service";
-  case PLACE_SHELL:
+  case LAUNCH_SHELL:
     break;
   }
   return "To lift the limit in a shell: ulimit -l unlimited; if that is refused, add "

@@ -1,9 +1,9 @@
-/* A stand-in for the CUDA driver, built as libcuda.so.1, with two GPUs.
+/* A mock of the CUDA driver, built as libcuda.so.1, with two GPUs.
  *
  * It is stricter than a GPU, so that a mistake shows every time. The host faults on a GPU's memory.
  * A queued copy happens only when somebody waits for it. A freed address comes back at once. */
-#ifndef PSLITE_TESTS_GPU_DOUBLE_H
-#define PSLITE_TESTS_GPU_DOUBLE_H
+#ifndef PSLITE_TESTS_GPU_MOCK_H
+#define PSLITE_TESTS_GPU_MOCK_H
 
 #include "gpu/driver.h"
 
@@ -33,10 +33,10 @@ PROGRAM_CALLS(DECLARE_CALL)
 
 /* ---- For tests; tests/support/gpu.h describes them ---- */
 
-EXPORT void cuda_double_fail(const char *call, int result);
-EXPORT unsigned cuda_double_count(const char *call);
-EXPORT int cuda_double_live(void);
-EXPORT void *cuda_double_backing(const void *address);
+EXPORT void cuda_mock_fail(const char *call, int result);
+EXPORT unsigned cuda_mock_count(const char *call);
+EXPORT int cuda_mock_live(void);
+EXPORT void *cuda_mock_backing(const void *address);
 
 /* ---- Between its files ---- */
 

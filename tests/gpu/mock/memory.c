@@ -1,6 +1,6 @@
-/* The double's memory. An allocation's addresses are inaccessible, and its bytes lie elsewhere. */
+/* The mock's memory. An allocation's addresses are inaccessible, and its bytes lie elsewhere. */
 #include "base/list.h"
-#include "gpu/double/double.h"
+#include "gpu/mock/mock.h"
 
 #include <fcntl.h>
 #include <stdio.h>

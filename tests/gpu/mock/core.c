@@ -1,6 +1,6 @@
-/* The double's calls, failures, GPUs and contexts. CUDA_DOUBLE_FAIL names a call that always fails.
+/* The mock's calls, failures, GPUs and contexts. CUDA_MOCK_FAIL names a call that always fails.
  */
-#include "gpu/double/double.h"
+#include "gpu/mock/mock.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +27,7 @@ static struct record *record_of(const char *call) {
     record++;
   if (!record->call[0]) {
     snprintf(record->call, sizeof record->call, "%s", call);
-    const char *failing = getenv("CUDA_DOUBLE_FAIL");
+    const char *failing = getenv("CUDA_MOCK_FAIL");
     record->failure = failing && strcmp(failing, call) == 0 ? NOT_SUPPORTED : 0;
   }
   return record;
@@ -59,25 +59,25 @@ void pause_unlocked(void) {
   pthread_mutex_lock(&lock);
 }
 
-void cuda_double_fail(const char *call, int result) {
+void cuda_mock_fail(const char *call, int result) {
   pthread_mutex_lock(&lock);
   record_of(call)->failure = result;
   pthread_mutex_unlock(&lock);
 }
 
-unsigned cuda_double_count(const char *call) {
+unsigned cuda_mock_count(const char *call) {
   pthread_mutex_lock(&lock);
   unsigned count = record_of(call)->count;
   pthread_mutex_unlock(&lock);
   return count;
 }
 
-int cuda_double_live(void) {
+int cuda_mock_live(void) {
   pthread_mutex_lock(&lock);
   return leave(live_objects);
 }
 
-void *cuda_double_backing(const void *address) {
+void *cuda_mock_backing(const void *address) {
   pthread_mutex_lock(&lock);
   void *backing = backing_of((uintptr_t)address, 1);
   pthread_mutex_unlock(&lock);
@@ -96,12 +96,12 @@ int cuDriverGetVersion(int *version) {
 }
 
 int cuGetErrorName(int result, const char **name) {
-  *name = result == NOT_SUPPORTED ? "CUDA_ERROR_NOT_SUPPORTED" : "CUDA_ERROR_OF_THE_DOUBLE";
+  *name = result == NOT_SUPPORTED ? "CUDA_ERROR_NOT_SUPPORTED" : "CUDA_ERROR_OF_THE_MOCK";
   return 0;
 }
 
 int cuGetErrorString(int result, const char **text) {
-  *text = result == NOT_SUPPORTED ? "operation not supported" : "the double refuses";
+  *text = result == NOT_SUPPORTED ? "operation not supported" : "the mock refuses";
   return 0;
 }
 
@@ -114,7 +114,7 @@ int cuDeviceGet(int *handle, int device) {
 }
 
 int cuDeviceGetName(char *name, int capacity, int device) {
-  CALL(false, snprintf(name, (size_t)capacity, "Double %d", device) < 0);
+  CALL(false, snprintf(name, (size_t)capacity, "Mock %d", device) < 0);
 }
 
 int cuDeviceGetPCIBusId(char *bus, int capacity, int device) {

@@ -1,6 +1,6 @@
-/* The double's streams and events. Work runs only when its stream is asked about or waited for. */
+/* The mock's streams and events. Work runs only when its stream is asked about or waited for. */
 #include "base/list.h"
-#include "gpu/double/double.h"
+#include "gpu/mock/mock.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -27,12 +27,12 @@ else()
   list(FILTER sources EXCLUDE REGEX "^van/verbs/[^/]*$")
 endif()
 
-set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/control.pb-c)
+set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/protocol/control.pb-c)
 add_custom_command(
   OUTPUT ${generated}.c ${generated}.h
-  COMMAND ${PROTOC_C} --c_out=${CMAKE_CURRENT_BINARY_DIR} control/control.proto
+  COMMAND ${PROTOC_C} --c_out=${CMAKE_CURRENT_BINARY_DIR} control/protocol/control.proto
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-  DEPENDS control/control.proto)
+  DEPENDS control/protocol/control.proto)
 
 add_library(pslite_objects OBJECT ${sources} ${generated}.c)
 target_link_libraries(pslite_objects PUBLIC pslite_internals)

@@ -14,7 +14,9 @@ struct record {
   uint64_t gone_below;     /* every holder with a lower incarnation is gone */
   uint64_t finished_below; /* the holder whose incarnation is one less has finished */
   char *loss;              /* the message of the latest loss, or NULL */
+  bool is_loss_unnoticed;
   struct server_addresses *addresses;
+  char *addresses_text;
 };
 
 struct cluster {
@@ -70,6 +72,7 @@ void cluster_destroy(struct cluster *cluster) {
   for (size_t i = 0; i < record_count(cluster); i++) {
     free(cluster->records[i].loss);
     free(cluster->records[i].addresses);
+    free(cluster->records[i].addresses_text);
   }
   pthread_mutex_destroy(&cluster->lock);
   free(cluster->shard_map);
@@ -136,7 +139,8 @@ pslite_status cluster_check(struct cluster *cluster, unsigned roles, struct erro
   pthread_mutex_lock(&cluster->lock);
   for (size_t i = 0; i < record_count(cluster) && status == PSLITE_OK; i++) {
     const struct record *record = &cluster->records[i];
-    if ((record->member.role & roles) && record->member.state == MEMBER_LOST)
+    if ((record->member.role & roles) && record->member.state == MEMBER_LOST &&
+        !record->is_loss_unnoticed)
       status = explain_loss(record, error);
   }
   pthread_mutex_unlock(&cluster->lock);
@@ -193,12 +197,13 @@ static void take_rank(struct cluster *cluster, struct record *record, struct mem
   else
     record->gone_below = holder.incarnation;
   record->member = holder;
+  record->is_loss_unnoticed = false;
   if (holder.joined_in > cluster->epoch)
     cluster->epoch = holder.joined_in;
   if (holder.threads > cluster->most_threads)
     cluster->most_threads = holder.threads;
-  if (is_replacement && holder.state == MEMBER_ALIVE)
-    announce(cluster, record, CHANGE_REPLACED);
+  if (holder.state == MEMBER_ALIVE)
+    announce(cluster, record, is_replacement ? CHANGE_REPLACED : CHANGE_JOINED);
   announce_if_finished(cluster, record);
 }
 
@@ -214,10 +219,15 @@ pslite_status cluster_set_member(struct cluster *cluster, const struct member_ne
   (void)snprintf(holder.host, sizeof holder.host, "%s", news->host);
   net_take_scope(holder.host, strchr(own->advertised, '%') ? own->advertised : own->scheduler);
   struct server_addresses *addresses = NULL;
+  char *text = NULL;
   if (news->role == PSLITE_SERVER && news->addresses[0]) {
     pslite_status status = addresses_parse(news->addresses, holder.host, &addresses, error);
     if (status != PSLITE_OK)
       return status;
+    if (!(text = strdup(news->addresses))) {
+      free(addresses);
+      return FAIL(error, PSLITE_NO_MEMORY, "no memory for a server's addresses");
+    }
   }
   struct record *record = record_of(cluster, news->role, news->rank);
   pthread_mutex_lock(&cluster->lock);
@@ -225,27 +235,62 @@ pslite_status cluster_set_member(struct cluster *cluster, const struct member_ne
     struct server_addresses *earlier = record->addresses;
     record->addresses = addresses;
     addresses = earlier;
+    free(record->addresses_text);
+    record->addresses_text = text;
+    text = NULL;
     take_rank(cluster, record, holder);
   }
   pthread_mutex_unlock(&cluster->lock);
   free(addresses);
+  free(text);
   return PSLITE_OK;
+}
+
+static bool set_gone(struct cluster *cluster, struct record *record, uint32_t incarnation,
+                     enum member_state state, const char *message) {
+  if (incarnation < record->gone_below)
+    return false;
+  record->gone_below = (uint64_t)incarnation + 1;
+  record->member.state = state;
+  free(record->loss);
+  record->loss = message ? strdup(message) : NULL;
+  record->is_loss_unnoticed = !message;
+  if (message)
+    announce(cluster, record, state == MEMBER_LOST ? CHANGE_LOST : CHANGE_DEPARTED);
+  return true;
 }
 
 bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
                       enum member_state state, const char *message) {
-  struct record *record = record_of(cluster, role, rank);
   pthread_mutex_lock(&cluster->lock);
-  bool is_news = incarnation >= record->gone_below;
-  if (is_news) {
-    record->gone_below = (uint64_t)incarnation + 1;
-    record->member.state = state;
-    free(record->loss);
-    record->loss = strdup(message);
-    announce(cluster, record, state == MEMBER_LOST ? CHANGE_LOST : CHANGE_DEPARTED);
-  }
+  bool is_news = set_gone(cluster, record_of(cluster, role, rank), incarnation, state, message);
   pthread_mutex_unlock(&cluster->lock);
   return is_news;
+}
+
+void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
+                               enum member_state state, const char *message) {
+  struct record *record = record_of(cluster, role, rank);
+  pthread_mutex_lock(&cluster->lock);
+  if (record->member.reported_state == MEMBER_ALIVE)
+    record->member.reported_state = state;
+  (void)set_gone(cluster, record, record->member.incarnation, state, message);
+  pthread_mutex_unlock(&cluster->lock);
+}
+
+void cluster_set_gone_unnoticed(struct cluster *cluster, unsigned role, int rank,
+                                enum member_state state) {
+  cluster_set_reported_gone(cluster, role, rank, state, NULL);
+}
+
+const char *cluster_observed_addresses(const struct member *member) {
+  const char *text = CONTAINER_OF(member, struct record, member)->addresses_text;
+  return text ? text : "";
+}
+
+const char *cluster_observed_loss(const struct member *member) {
+  const char *text = CONTAINER_OF(member, struct record, member)->loss;
+  return text ? text : "a node was lost";
 }
 
 void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation) {

@@ -24,13 +24,21 @@ struct member {
   uint32_t incarnation; /* 0 for a rank's first holder, and higher for each replacement */
   uint64_t joined_in;   /* the epoch that began when it took the rank */
   enum member_state state;
+  /* What the scheduler has said. It differs from `state` when a link found the loss first. */
+  enum member_state reported_state;
   bool has_finished; /* of a worker: it has called pslite_finish */
   bool is_on_this_machine;
   unsigned threads;
   char host[HOST_CAPACITY]; /* numeric */
 };
 
-enum member_change { CHANGE_LOST, CHANGE_DEPARTED, CHANGE_REPLACED, CHANGE_FINISHED };
+enum member_change {
+  CHANGE_LOST,
+  CHANGE_DEPARTED,
+  CHANGE_REPLACED,
+  CHANGE_FINISHED,
+  CHANGE_JOINED /* the view has learned of a holder of this rank for the first time */
+};
 
 /* Hears each change once, in order. It runs under the cluster's lock, on the thread that made the
  * change, so it must not block or call the cluster. */
@@ -117,7 +125,7 @@ struct member_news {
   const char *addresses; /* of a server, as text; "" if this node is not told them */
 };
 
-/* Records a rank's holder. The observer hears of it if the view knew an earlier holder. */
+/* Records a rank's holder. */
 pslite_status cluster_set_member(struct cluster *cluster, const struct member_news *news,
                                  struct error *error);
 
@@ -125,6 +133,20 @@ pslite_status cluster_set_member(struct cluster *cluster, const struct member_ne
  * where and why. Returns whether that was news. */
 bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
                       enum member_state state, const char *message);
+
+/* As cluster_set_gone, for the scheduler's report on the rank's current holder. */
+void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
+                               enum member_state state, const char *message);
+
+/* Records that the rank's holder was gone before this node joined, and that this node never needed
+ * it. The observer does not hear of that, and cluster_check ignores it. */
+void cluster_set_gone_unnoticed(struct cluster *cluster, unsigned role, int rank,
+                                enum member_state state);
+
+/* For the observer only: the server's addresses as text, and the message of the rank's latest loss.
+ * Neither is NULL. */
+const char *cluster_observed_addresses(const struct member *member);
+const char *cluster_observed_loss(const struct member *member);
 
 /* Records that a worker has called pslite_finish. */
 void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation);

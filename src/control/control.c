@@ -3,8 +3,9 @@
 #include "control/control.h"
 
 #include "base/thread.h"
-#include "control/hub.h"
-#include "control/spoke.h"
+#include "control/client/calls.h"
+#include "control/socket/node_socket.h"
+#include "control/socket/scheduler_socket.h"
 
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -23,84 +24,83 @@ struct control {
   /* The rest is the thread's, while it runs. */
   int64_t ticked_at;
   int64_t tick;
-  int64_t awake;
-  struct spoke spoke;
+  int64_t awake_time;
+  struct node_socket node_socket;
   struct scheduler *scheduler;
-  struct hub *hub;
-  struct caller local;
+  struct scheduler_socket *scheduler_socket;
+  struct connection local;
   struct list local_inbox;
-  bool is_local_cut; /* a message to the node's own client was lost for want of memory */
+  bool has_dropped_local_message; /* a message to the node's own client was lost for want of memory
+                                   */
 };
 
-struct client *control_client(struct control *control) {
-  return &control->client;
+static void disconnect_local(struct connection *connection) {
+  CONTAINER_OF(connection, struct control, local)->has_dropped_local_message = true;
 }
 
-static void hang_up_local(struct caller *caller) {
-  CONTAINER_OF(caller, struct control, local)->is_local_cut = true;
-}
-
-static void send_local(struct caller *caller, struct packet *packet) {
-  struct packet *twin = codec_share(packet);
-  if (twin)
-    list_append(&CONTAINER_OF(caller, struct control, local)->local_inbox, &twin->link);
+static void send_local(struct connection *connection, struct packet *packet) {
+  struct packet *copy = codec_share(packet);
+  if (copy)
+    list_append(&CONTAINER_OF(connection, struct control, local)->local_inbox, &copy->link);
   else
-    hang_up_local(caller);
+    disconnect_local(connection);
 }
 
-static void set_local_member(struct caller *caller, bool is_member) {
-  (void)caller;
+static void set_local_member(struct connection *connection, bool is_member) {
+  (void)connection;
   (void)is_member;
 }
 
-static const struct caller_operations local_operations = {send_local, set_local_member,
-                                                          hang_up_local};
+static const struct connection_operations local_operations = {send_local, set_local_member,
+                                                              disconnect_local};
 
 /* Returns when to call again, if nothing arrives. */
 static int64_t run_scheduler(struct control *control) {
   struct client *client = &control->client;
   bool is_busy = false;
-  hub_read(control->hub, control->awake);
-  client_on_connected(client, hub_port(control->hub));
+  scheduler_socket_read(control->scheduler_socket, control->awake_time);
+  client_on_connected(client, scheduler_socket_port(control->scheduler_socket));
   struct list outbox;
   enum client_phase phase = client_take_outbox(client, &outbox);
   for (struct packet *packet; (packet = codec_pop(&outbox)); codec_free(packet))
     scheduler_receive(control->scheduler, &control->local, packet->bytes, packet->size);
   for (struct packet *packet; (packet = codec_pop(&control->local_inbox)); codec_free(packet))
     client_on_message(client, packet->bytes, packet->size);
-  if (phase == CLIENT_ENDED) {
+  if (phase >= CLIENT_ENDED) {
     scheduler_closed(control->scheduler, &control->local);
     scheduler_leave(control->scheduler, "");
-  } else if (control->is_local_cut) {
-    client_fail(client, FAIL(&thread_error, PSLITE_NO_MEMORY, "the scheduler is out of memory"));
+  } else if (control->has_dropped_local_message) {
+    client_fail(client, PSLITE_NO_MEMORY, "the scheduler is out of memory");
     is_busy = true;
   }
-  hub_flush(control->hub);
+  scheduler_socket_flush(control->scheduler_socket);
   return is_busy ? 0 : NEVER;
 }
 
 /* The waking clock gains at most two ticks at a time, however long the thread was away. */
-static void keep_time(struct control *control) {
+static void tick_if_due(struct control *control) {
   const struct control_config *config = &control->client.config;
   int64_t now = clock_now();
   int64_t elapsed = now - control->ticked_at;
   if (elapsed < control->tick)
     return;
-  control->awake += clock_earlier(elapsed, 2 * control->tick);
+  control->awake_time += clock_earlier(elapsed, 2 * control->tick);
   control->ticked_at = now;
   if (control->scheduler)
-    scheduler_tick(control->scheduler, now, control->awake);
-  client_on_tick(&control->client, now, control->awake);
+    scheduler_tick(control->scheduler, now, control->awake_time);
+  client_on_tick(&control->client, now, control->awake_time);
   config->events->tick(config->context);
 }
 
 static void sleep_until(struct control *control, int64_t deadline) {
   struct pollfd items[] = {
       {.fd = control->client.wake_descriptor, .events = POLLIN},
-      control->hub ? (struct pollfd){.fd = hub_descriptor(control->hub), .events = POLLIN}
-                   : spoke_poll_item(&control->spoke)};
-  control->tick = pulse_tick(control->scheduler ? scheduler_shortest_timeout(control->scheduler)
-                                                : client_shorter_timeout(&control->client));
+      control->scheduler_socket
+          ? (struct pollfd){.fd = scheduler_socket_descriptor(control->scheduler_socket),
+                            .events = POLLIN}
+          : node_socket_poll_item(&control->node_socket)};
+  control->tick = heartbeat_tick(control->scheduler ? scheduler_shortest_timeout(control->scheduler)
+                                                    : client_shorter_timeout(&control->client));
   int64_t rest = clock_earlier(deadline, control->ticked_at + control->tick) - clock_now();
   (void)poll(items, COUNT_OF(items), rest > 0 ? (int)((rest + MILLISECOND - 1) / MILLISECOND) : 0);
   eventfd_t wakes;
@@ -114,18 +114,19 @@ static bool is_done(struct control *control) {
 }
 
 static void close_sockets(struct control *control) {
-  hub_close(control->hub);
-  control->hub = NULL;
-  spoke_close(&control->spoke);
+  scheduler_socket_close(control->scheduler_socket);
+  control->scheduler_socket = NULL;
+  node_socket_close(&control->node_socket);
 }
 
 static void *run(void *context) {
   struct control *control = context;
   for (;;) {
-    keep_time(control);
-    client_heed_resignation(&control->client);
-    int64_t deadline =
-        control->hub ? run_scheduler(control) : spoke_run(&control->spoke, control->awake);
+    tick_if_due(control);
+    client_check_resignation(&control->client);
+    int64_t deadline = control->scheduler_socket
+                           ? run_scheduler(control)
+                           : node_socket_run(&control->node_socket, control->awake_time);
     if (is_done(control))
       break;
     sleep_until(control, list_empty(&control->local_inbox) ? deadline : 0);
@@ -145,9 +146,11 @@ static pslite_status open_parts(struct control *control, const struct control_co
     return status;
   if (config->settings->roles != PSLITE_SCHEDULER)
     return PSLITE_OK;
-  status = scheduler_create(config, control->ticked_at, &control->scheduler, error);
+  status = scheduler_create(config->settings, config->hosts, config->log, control->ticked_at,
+                            &control->scheduler, error);
   return status ? status
-                : hub_open(config, &control->security, control->scheduler, &control->hub, error);
+                : scheduler_socket_open(config, &control->security, control->scheduler,
+                                        &control->scheduler_socket, error);
 }
 
 pslite_status control_open(const struct control_config *config, struct control **result,
@@ -158,10 +161,10 @@ pslite_status control_open(const struct control_config *config, struct control *
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the control plane");
   pthread_mutex_init(&control->stop_lock, NULL);
   control->ticked_at = clock_now();
-  control->tick = pulse_tick(config->settings->peer_timeout);
-  control->local = (struct caller){.operations = &local_operations, .is_local = true};
+  control->tick = heartbeat_tick(config->settings->peer_timeout);
+  control->local = (struct connection){.operations = &local_operations, .is_local = true};
   list_init(&control->local_inbox);
-  spoke_init(&control->spoke, &control->client, &control->security);
+  node_socket_init(&control->node_socket, &control->client, &control->security);
   pslite_status status = open_parts(control, config, error);
   if (!status)
     status = thread_start(&control->thread, "pslite-control", run, control, error);
@@ -174,16 +177,47 @@ pslite_status control_open(const struct control_config *config, struct control *
 }
 
 int control_port(const struct control *control) {
-  return hub_port(control->hub);
+  return scheduler_socket_port(control->scheduler_socket);
 }
 
-void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *reason) {
-  if (client->is_stopped)
-    return;
-  client->is_stopped = true;
-  client_leave(client, cause, reason);
-  pthread_cond_broadcast(&client->changed);
-  client_wake(client);
+pslite_status control_join(struct control *control, const char *addresses, const char *failure,
+                           const struct control_job **job, struct error *error) {
+  return client_join(&control->client, addresses, failure, job, error);
+}
+
+pslite_status control_ready(struct control *control, const char *failure, struct error *error) {
+  return client_ready(&control->client, failure, error);
+}
+
+pslite_status control_start_failure(struct control *control, struct error *error) {
+  return client_start_failure(&control->client, error);
+}
+
+pslite_status control_barrier(struct control *control, unsigned roles, struct error *error) {
+  return client_barrier(&control->client, roles, error);
+}
+
+pslite_status control_declare(struct control *control, uint32_t app, const char *placement,
+                              struct error *error) {
+  return client_declare(&control->client, app, placement, error);
+}
+
+pslite_status control_send(struct control *control, const struct control_message *command,
+                           struct error *error) {
+  return client_send_command(&control->client, command, error);
+}
+
+pslite_status control_reply(struct control *control, const struct control_message *reply,
+                            struct error *error) {
+  return client_reply(&control->client, reply, error);
+}
+
+pslite_status control_finish(struct control *control, int64_t deadline, struct error *error) {
+  return client_finish(&control->client, deadline, error);
+}
+
+void control_report_cut(struct control *control, const struct cut *cut) {
+  client_report_cut(&control->client, cut);
 }
 
 static void stop(struct control *control, Ctl__Leave__Cause cause, const char *reason) {
@@ -204,8 +238,7 @@ void control_stop(struct control *control, const char *reason) {
 }
 
 void control_resign(struct control *control, const char *reason) {
-  atomic_store(&control->client.resignation, reason);
-  client_wake(&control->client);
+  client_resign(&control->client, reason);
 }
 
 void control_depart(struct control *control) {

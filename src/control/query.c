@@ -1,7 +1,7 @@
 #include "control/query.h"
 
 #include "base/interrupt.h"
-#include "control/session.h"
+#include "control/socket/session.h"
 #include "net/resolve.h"
 
 #include <errno.h>
@@ -51,7 +51,7 @@ static pslite_status read_answer(struct query *query, pslite_job_report **report
     } else if (event == CHANNEL_FRAME && frame.kind == FRAME_MESSAGE) {
       status = query_read_report(frame.bytes, frame.size, query->address.text, report, error);
     } else if (event == CHANNEL_REFUSED) {
-      channel_explain_refusal(&query->channel, query->settings);
+      channel_explain_refusal(&query->channel, query->settings, error);
       status = FAIL(error, PSLITE_REFUSED, "the scheduler at %s refused the query: %s",
                     query->address.text, error->text);
     } else if (event >= CHANNEL_ENDED) {

@@ -2,7 +2,7 @@
 #include "control/query.h"
 
 #include "base/text.h"
-#include "control/codec.h"
+#include "control/protocol/codec.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,48 +14,49 @@ struct block {
   max_align_t bytes[];
 };
 
-struct owner {
+struct report_storage {
   pslite_job_report report;
   struct block *blocks;
   bool lacks_memory;
 };
 
 /* Zeroed, and freed with the report. */
-static void *take(struct owner *owner, size_t count, size_t size) {
+static void *allocate(struct report_storage *storage, size_t count, size_t size) {
   struct block *block = calloc(1, sizeof *block + count * size);
-  owner->lacks_memory |= !block;
+  storage->lacks_memory |= !block;
   if (!block)
     return NULL;
-  block->next = owner->blocks;
-  owner->blocks = block;
+  block->next = storage->blocks;
+  storage->blocks = block;
   return block->bytes;
 }
 
-static const char *copy(struct owner *owner, const char *escaped) {
+static const char *copy(struct report_storage *storage, const char *escaped) {
   size_t size = strlen(escaped) + 1;
-  char *text = take(owner, size, 1);
+  char *text = allocate(storage, size, 1);
   return text ? memcpy(text, escaped, size) : NULL;
 }
 
-static const char *copy_word(struct owner *owner, const char *word) {
+static const char *copy_word(struct report_storage *storage, const char *word) {
   char escaped[SETTING_TEXT_CAPACITY];
   text_escape(escaped, sizeof escaped, word, strlen(word));
-  return copy(owner, escaped);
+  return copy(storage, escaped);
 }
 
 /* NULL for "". */
-static const char *copy_message(struct owner *owner, const char *message) {
+static const char *copy_message(struct report_storage *storage, const char *message) {
   char escaped[ERROR_CAPACITY];
   text_escape_lines(escaped, sizeof escaped, message, strlen(message));
-  return *message ? copy(owner, escaped) : NULL;
+  return *message ? copy(storage, escaped) : NULL;
 }
 
 static double seconds(int64_t time) {
   return time > 0 ? (double)time / SECOND : 0;
 }
 
-static const pslite_stats *read_stats(struct owner *owner, const uint64_t *counters, size_t count) {
-  pslite_stats *stats = take(owner, 1, sizeof *stats);
+static const pslite_stats *read_stats(struct report_storage *storage, const uint64_t *counters,
+                                      size_t count) {
+  pslite_stats *stats = allocate(storage, 1, sizeof *stats);
   if (stats)
     stats->struct_size = sizeof *stats;
   if (stats && count)
@@ -64,25 +65,26 @@ static const pslite_stats *read_stats(struct owner *owner, const uint64_t *count
   return stats;
 }
 
-static void read_answer(struct owner *owner, const Ctl__Report *from, pslite_node_report *node) {
-  node->stats = read_stats(owner, from->counters, from->n_counters);
-  node->earlier_stats = read_stats(owner, from->earlier_counters, from->n_earlier_counters);
+static void read_answer(struct report_storage *storage, const Ctl__Report *from,
+                        pslite_node_report *node) {
+  node->stats = read_stats(storage, from->counters, from->n_counters);
+  node->earlier_stats = read_stats(storage, from->earlier_counters, from->n_earlier_counters);
   node->interval = seconds(from->interval);
   node->worker_idle = seconds(from->worker_idle);
   node->server_idle = seconds(from->server_idle);
   node->van_count = min_size(min_size(from->n_vans, from->n_van_peers), MAX_VANS);
   node->step_count = min_size(from->n_steps, MAX_STEPS);
-  const char **vans = take(owner, node->van_count, sizeof *vans);
-  uint32_t *van_peers = take(owner, node->van_count, sizeof *van_peers);
-  const char **steps = take(owner, node->step_count, sizeof *steps);
-  if (owner->lacks_memory)
+  const char **vans = allocate(storage, node->van_count, sizeof *vans);
+  uint32_t *van_peers = allocate(storage, node->van_count, sizeof *van_peers);
+  const char **steps = allocate(storage, node->step_count, sizeof *steps);
+  if (storage->lacks_memory)
     return;
   for (size_t i = 0; i < node->van_count; i++) {
-    vans[i] = copy_word(owner, from->vans[i]);
+    vans[i] = copy_word(storage, from->vans[i]);
     van_peers[i] = from->van_peers[i];
   }
   for (size_t i = 0; i < node->step_count; i++)
-    steps[i] = copy_message(owner, from->steps[i]);
+    steps[i] = copy_message(storage, from->steps[i]);
   node->vans = vans;
   node->van_peers = van_peers;
   node->steps = steps;
@@ -92,29 +94,30 @@ static int read_rank(int rank, int count, bool has_role) {
   return has_role && rank >= 0 && rank < count ? rank : -1;
 }
 
-static const pslite_node_report *read_node(struct owner *owner, const Ctl__Standing *from) {
-  pslite_node_report *node = take(owner, 1, sizeof *node);
+static const pslite_node_report *read_node(struct report_storage *storage,
+                                           const Ctl__NodeStatus *from) {
+  pslite_node_report *node = allocate(storage, 1, sizeof *node);
   if (!node)
     return NULL;
-  const pslite_job_report *job = &owner->report;
+  const pslite_job_report *job = &storage->report;
   *node = (pslite_node_report){
       .roles = from->roles,
       .server_rank = read_rank(from->server_rank, job->server_count, from->roles & PSLITE_SERVER),
       .worker_rank = read_rank(from->worker_rank, job->worker_count, from->roles & PSLITE_WORKER),
       .incarnation = from->incarnation,
       .phase = (pslite_phase)min_size(from->phase, PSLITE_PHASE_LOST),
-      .address = copy_word(owner, from->host),
-      .host_name = copy_word(owner, from->host_name),
+      .address = copy_word(storage, from->host),
+      .host_name = copy_word(storage, from->host_name),
       .process_id = from->process_id,
-      .version = copy_word(owner, from->release),
-      .loss = copy_message(owner, from->loss),
+      .version = copy_word(storage, from->release),
+      .loss = copy_message(storage, from->loss),
       .barriers = from->barriers,
       .waited = seconds(from->waited),
       .silence = seconds(from->silence)};
   struct decoding decoding;
   const Ctl__Report *answer = codec_read_report(&decoding, from->report.data, from->report.len);
   if (answer)
-    read_answer(owner, answer, node);
+    read_answer(storage, answer, node);
   codec_release(&decoding);
   return node;
 }
@@ -131,33 +134,34 @@ static int compare_nodes(const void *left, const void *right) {
   return (a > b) - (a < b);
 }
 
-static void read_job(struct owner *owner, const Ctl__Status *from, const char *scheduler) {
-  const pslite_node_report **nodes = take(owner, from->n_nodes, sizeof(pslite_node_report *));
-  owner->report =
-      (pslite_job_report){.scheduler = copy(owner, scheduler),
-                          .job_id = copy_word(owner, from->job_id),
+static void read_job(struct report_storage *storage, const Ctl__Status *from,
+                     const char *scheduler) {
+  const pslite_node_report **nodes = allocate(storage, from->n_nodes, sizeof(pslite_node_report *));
+  storage->report =
+      (pslite_job_report){.scheduler = copy(storage, scheduler),
+                          .job_id = copy_word(storage, from->job_id),
                           .phase = (pslite_phase)min_size(from->phase, PSLITE_PHASE_LOST),
                           .age = seconds(from->age),
                           .server_count = (int)min_size(from->server_count, MAX_RANKS),
                           .worker_count = (int)min_size(from->worker_count, MAX_RANKS),
                           .node_count = from->n_nodes,
                           .nodes = nodes};
-  for (size_t i = 0; i < from->n_nodes && !owner->lacks_memory; i++)
-    nodes[i] = read_node(owner, from->nodes[i]);
-  if (!owner->lacks_memory)
+  for (size_t i = 0; i < from->n_nodes && !storage->lacks_memory; i++)
+    nodes[i] = read_node(storage, from->nodes[i]);
+  if (!storage->lacks_memory)
     qsort((void *)nodes, from->n_nodes, sizeof(pslite_node_report *), compare_nodes);
 }
 
 static pslite_status read_status(const Ctl__Status *from, const char *scheduler,
                                  pslite_job_report **report, struct error *error) {
-  struct owner *owner = calloc(1, sizeof *owner);
-  if (owner)
-    read_job(owner, from, scheduler);
-  if (owner && !owner->lacks_memory) {
-    *report = &owner->report;
+  struct report_storage *storage = calloc(1, sizeof *storage);
+  if (storage)
+    read_job(storage, from, scheduler);
+  if (storage && !storage->lacks_memory) {
+    *report = &storage->report;
     return PSLITE_OK;
   }
-  query_free_report(owner ? &owner->report : NULL);
+  query_free_report(storage ? &storage->report : NULL);
   return FAIL(error, PSLITE_NO_MEMORY, "no memory for the report of %zu nodes", from->n_nodes);
 }
 
@@ -176,11 +180,11 @@ pslite_status query_read_report(const void *bytes, size_t size, const char *sche
 void query_free_report(pslite_job_report *report) {
   if (!report)
     return;
-  struct owner *owner = CONTAINER_OF(report, struct owner, report);
-  while (owner->blocks) {
-    struct block *block = owner->blocks;
-    owner->blocks = block->next;
+  struct report_storage *storage = CONTAINER_OF(report, struct report_storage, report);
+  while (storage->blocks) {
+    struct block *block = storage->blocks;
+    storage->blocks = block->next;
     free(block);
   }
-  free(owner);
+  free(storage);
 }

@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define EVERY_ROLE (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
+#define ALL_ROLES (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
 /* The records of this many answered commands are left alone, so that a second answer is an error of
  * that call rather than the answer to another command. */
 #define ANSWERED_TO_KEEP 1024
@@ -212,7 +212,7 @@ static const struct ticket_kind command_kind = {.cancel = cancel_sent, .destroy 
 
 static pslite_status check_addressees(const pslite_node *node, unsigned roles, int rank,
                                       struct error *error) {
-  if (!roles || (roles & ~(unsigned)EVERY_ROLE))
+  if (!roles || (roles & ~(unsigned)ALL_ROLES))
     return FAIL(error, PSLITE_INVALID,
                 "pslite_send_command: the roles are %u; use PSLITE_SCHEDULER, PSLITE_SERVER and "
                 "PSLITE_WORKER",

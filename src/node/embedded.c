@@ -13,23 +13,12 @@ struct embedded {
   struct settings settings;
   struct hosts hosts;
   struct log *log;
+  struct cluster *cluster;
   struct control *control;
   const struct control_job *job;
   pthread_t thread;
   bool has_thread;
 };
-
-/* The node beside it hears of these too, and reports them. */
-static void on_lost(void *context, const struct member *member, const char *message) {
-  (void)context;
-  (void)member;
-  (void)message;
-}
-
-static void on_replaced(void *context, const struct member *member) {
-  (void)context;
-  (void)member;
-}
 
 /* No program gets this scheduler's failures, and the nodes would wait for it. */
 static void resign_without_memory(struct embedded *embedded, pslite_status status) {
@@ -51,8 +40,7 @@ static void on_tick(void *context) {
 }
 
 /* It sends no command, and so gets no reply. */
-static const struct control_events events = {
-    .lost = on_lost, .replaced = on_replaced, .command = on_command, .tick = on_tick};
+static const struct control_events events = {.command = on_command, .tick = on_tick};
 
 static void *run(void *context) {
   struct embedded *embedded = context;
@@ -84,8 +72,17 @@ static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline,
   log_set_level(embedded->log, settings->log_level);
   log_set_name(embedded->log, "scheduler");
   pslite_status status = find_hosts(embedded, deadline, error);
-  struct control_config config = {settings, &embedded->hosts, embedded->log,
-                                  &events,  embedded,         deadline};
+  if (status == PSLITE_OK)
+    status = cluster_create(settings, &embedded->hosts, (struct cluster_observer){0},
+                            &embedded->cluster, error);
+  struct control_config config = {.settings = settings,
+                                  .hosts = &embedded->hosts,
+                                  .log = embedded->log,
+                                  .cluster = embedded->cluster,
+                                  .events = &events,
+                                  .context = embedded,
+                                  .start_deadline = deadline,
+                                  .is_embedded = true};
   if (status == PSLITE_OK)
     status = control_open(&config, &embedded->control, error);
   if (status == PSLITE_OK)
@@ -135,6 +132,7 @@ void embedded_end(struct embedded *embedded, bool has_departed, const char *reas
   if (embedded->has_thread)
     pthread_join(embedded->thread, NULL);
   control_close(embedded->control);
+  cluster_destroy(embedded->cluster);
   log_destroy(embedded->log);
   explicit_bzero(embedded->settings.token, sizeof embedded->settings.token);
   free(embedded);

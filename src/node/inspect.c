@@ -5,7 +5,7 @@
 #include "base/sized.h"
 #include "config/table.h"
 #include "control/query.h"
-#include "control/security.h"
+#include "control/socket/security.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -9,6 +9,7 @@
 #include "node/commands.h"
 #include "node/embedded.h"
 #include "node/members.h"
+#include "node/transport_feed.h"
 #include "pslite/memory.h"
 #include "transport/transport.h"
 #include "transport/wire.h"
@@ -62,20 +63,9 @@ static void each_transport(pslite_node *node, void (*act)(struct transport *tran
 
 /* ---- The control plane's events ---- */
 
-static void on_lost(void *context, const struct member *member, const char *message) {
-  members_hear(((pslite_node *)context)->members, member, message);
-}
-
-static void on_replaced(void *context, const struct member *member) {
-  members_hear(((pslite_node *)context)->members, member, NULL);
-}
-
-static void on_finished(void *context, const struct member *member) {
-  members_hear_finish(((pslite_node *)context)->members, member);
-}
-
 static void on_cut(void *context, const struct cut *cut) {
-  members_hear_cut(((pslite_node *)context)->members, cut);
+  pslite_node *node = context;
+  transport_feed_cut(cut->role == PSLITE_SERVER ? node->worker : node->server, cut);
 }
 
 static void on_command(void *context, const struct control_message *command) {
@@ -101,14 +91,8 @@ static void on_report(void *context, struct control_report *report) {
   meter_report(context, report);
 }
 
-static const struct control_events events = {.lost = on_lost,
-                                             .replaced = on_replaced,
-                                             .finished = on_finished,
-                                             .cut = on_cut,
-                                             .command = on_command,
-                                             .reply = on_reply,
-                                             .tick = on_tick,
-                                             .report = on_report};
+static const struct control_events events = {
+    .cut = on_cut, .command = on_command, .reply = on_reply, .tick = on_tick, .report = on_report};
 
 /* ---- Ending ---- */
 
@@ -196,7 +180,7 @@ static void destroy(pslite_node *node, const char *reason) {
   vans_destroy(node->vans);
   control_close(node->control);
   embedded_end(node->embedded, node->has_departed, kept);
-  members_destroy(node->members);
+  cluster_destroy(node->cluster);
   if (node->log)
     log_flush(node->log);
   explicit_bzero(node->settings.token, sizeof node->settings.token);
@@ -252,7 +236,7 @@ static void await_others(pslite_node *node, int64_t deadline, struct failure *ou
     control_depart(node->control);
   else
     note(outcome, status);
-  if (node->server && members_is_lost(node->members, PSLITE_SCHEDULER, 0, 0))
+  if (node->server && cluster_is_gone(node->cluster, PSLITE_SCHEDULER, 0, 0))
     while (!wakeup_await(&node->wakeup, is_deserted, node->server, clock_now() + POLL_TIME) &&
            !interrupted() && clock_now() < deadline) {
     }
@@ -278,7 +262,7 @@ static pslite_status finish(pslite_node *node, double seconds, const char *call,
   else if (node->worker)
     transport_finish(node->worker);
   await_others(node, clock_after(seconds), &outcome);
-  note(&outcome, members_check(node->members, PSLITE_SERVER | PSLITE_WORKER, error));
+  note(&outcome, cluster_check(node->cluster, PSLITE_SERVER | PSLITE_WORKER, error));
   return node_end_blocking(&interrupt, end_with(node, &outcome, NULL, error), call, error);
 }
 
@@ -351,7 +335,8 @@ static pslite_status prepare(pslite_node *node, struct error *error) {
   if (status == PSLITE_OK && node->settings.roles != PSLITE_SCHEDULER)
     status = executor_create("pslite-news", &node->news, error);
   if (status == PSLITE_OK)
-    status = members_create(node, &node->members, error);
+    status = cluster_create(&node->settings, &node->hosts, members_observer(node), &node->cluster,
+                            error);
   return status == PSLITE_OK ? commands_create(node, &node->commands, error) : status;
 }
 
@@ -366,10 +351,8 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
                                     .executor = node->executor,
                                     .wakeup = &node->wakeup,
                                     .node = node,
-                                    .hosts = &node->hosts,
-                                    .lost = members_lose,
-                                    .doubted = members_doubt,
-                                    .finished = members_see_finish};
+                                    .hosts = &node->hosts};
+  transport_feed_configure(&config);
   return node->settings.roles & role ? transport_create(&config, made, error) : PSLITE_OK;
 }
 
@@ -400,8 +383,13 @@ static void join(pslite_node *node, int64_t deadline, struct failure *outcome) {
   vans_leave_descriptors(node->vans, 0);
   if (outcome->status == PSLITE_OK)
     note(outcome, make_transport(node, PSLITE_WORKER, &node->worker, &thread_error));
-  struct control_config config = {&node->settings, &node->hosts, node->log,
-                                  &events,         node,         deadline};
+  struct control_config config = {.settings = &node->settings,
+                                  .hosts = &node->hosts,
+                                  .log = node->log,
+                                  .cluster = node->cluster,
+                                  .events = &events,
+                                  .context = node,
+                                  .start_deadline = deadline};
   pslite_status status = embedded_start(node, deadline, &node->embedded, &thread_error);
   if (status == PSLITE_OK)
     status = control_open(&config, &node->control, &thread_error);
@@ -418,16 +406,16 @@ static bool is_linked(void *context) {
 }
 
 static pslite_status make_links(pslite_node *node, int64_t deadline, struct error *error) {
-  const struct member *self = &node->job->self;
+  const struct control_job *job = node->job;
   pslite_status status = PSLITE_OK;
-  trace_start(node->trace, self->server_rank, self->worker_rank, self->incarnation == 0);
-  members_introduce(node->members);
+  trace_start(node->trace, job->self.server_rank, job->self.worker_rank,
+              job->self.incarnation == 0);
   if (node->server)
-    status = transport_start(node->server, self->server_rank, self->incarnation, node->job->secret,
-                             error);
+    status = transport_start(node->server, job->self.server_rank, job->self.incarnation,
+                             job->secret, error);
   if (status == PSLITE_OK && node->worker)
-    status = transport_start(node->worker, self->worker_rank, self->incarnation, node->job->secret,
-                             error);
+    status = transport_start(node->worker, job->self.worker_rank, job->self.incarnation,
+                             job->secret, error);
   if (status != PSLITE_OK || !node->worker)
     return status;
   while (!wakeup_await(&node->wakeup, is_linked, node->worker, clock_now() + POLL_TIME)) {
@@ -445,26 +433,22 @@ static pslite_status make_links(pslite_node *node, int64_t deadline, struct erro
   return transport_linked(node->worker, error);
 }
 
-static void blame_loopback(void *context, const struct member *server) {
-  bool *is_blamed = context;
-  if (*is_blamed || !net_is_loopback(server->host))
-    return;
-  *is_blamed = true;
-  error_set(&thread_error,
-            "server %d listens only on loopback, at %s, so no other host can reach it.\n"
-            "  Give that server a DMLC_PS_ROOT_URI or a DMLC_NODE_HOST that other hosts can "
-            "reach.\n  The failure was: %s",
-            server->server_rank, server->host, pslite_last_error());
-}
-
-/* After make_links has failed on a worker that reaches the scheduler over a network. */
-static void explain_missing_links(pslite_node *node) {
-  bool is_blamed = false;
+/* Adds to the failure of make_links, if a server without a link listens only on loopback while
+ * this worker is on another host. */
+static void explain_missing_links(pslite_node *node, struct error *error) {
   if (!node->worker || net_is_local(node->hosts.scheduler))
     return;
-  for (int rank = 0; rank < node->settings.server_count; rank++)
-    if (!transport_van(node->worker, rank))
-      control_visit_member(node->control, PSLITE_SERVER, rank, blame_loopback, &is_blamed);
+  for (int rank = 0; rank < node->settings.server_count; rank++) {
+    struct member server = cluster_member(node->cluster, PSLITE_SERVER, rank);
+    if (transport_van(node->worker, rank) || !net_is_loopback(server.host))
+      continue;
+    error_set(error,
+              "server %d listens only on loopback, at %s, so no other host can reach it.\n"
+              "  Give that server a DMLC_PS_ROOT_URI or a DMLC_NODE_HOST that other hosts can "
+              "reach.\n  The failure was: %s",
+              rank, server.host, error->text);
+    return;
+  }
 }
 
 static void start(pslite_node *node, struct failure *outcome) {
@@ -480,7 +464,7 @@ static void start(pslite_node *node, struct failure *outcome) {
   set_name(node);
   pslite_status status = make_links(node, deadline, &thread_error);
   if (status != PSLITE_OK)
-    explain_missing_links(node);
+    explain_missing_links(node, &thread_error);
   note(outcome, status);
   note(outcome, control_ready(node->control, message_of(outcome), &thread_error));
 }

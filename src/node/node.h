@@ -38,7 +38,7 @@ struct pslite_node {
   struct control *control;
   const struct control_job *job;
   struct commands *commands;
-  struct members *members;
+  struct cluster *cluster;
   struct vans *vans;
   struct transport *worker; /* NULL without that role */
   struct transport *server;

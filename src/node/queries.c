@@ -1,7 +1,7 @@
 /* The public calls on a running node that only pass to its parts. */
 #include "base/sized.h"
 #include "base/text.h"
-#include "node/members.h"
+#include "node/node.h"
 #include "pslite/memory.h"
 #include "transport/transport.h"
 
@@ -16,10 +16,11 @@ unsigned pslite_roles(const pslite_node *node) {
 int pslite_rank(const pslite_node *node, unsigned role) {
   if (!(pslite_roles(node) & role))
     return -1;
-  const struct member *self = &node->job->self;
   if (role == PSLITE_SCHEDULER)
     return 0;
-  return role == PSLITE_SERVER ? self->server_rank : role == PSLITE_WORKER ? self->worker_rank : -1;
+  return role == PSLITE_SERVER   ? node->job->self.server_rank
+         : role == PSLITE_WORKER ? node->job->self.worker_rank
+                                 : -1;
 }
 
 int pslite_count(const pslite_node *node, unsigned role) {
@@ -50,13 +51,14 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
                            __func__, &thread_error);
 }
 
-static void describe_member(void *context, const struct member *member) {
-  pslite_peer_info *info = context;
-  info->state = member->departed ? PSLITE_PEER_STATE_FINISHED
-                : member->lost   ? PSLITE_PEER_STATE_LOST
-                                 : PSLITE_PEER_STATE_ALIVE;
-  info->incarnation = member->incarnation;
-  (void)snprintf(info->address, sizeof info->address, "%s", member->host);
+static pslite_peer_state peer_state_of(const pslite_node *node, const struct member *member) {
+  if (member->reported_state == MEMBER_DEPARTED)
+    return PSLITE_PEER_STATE_FINISHED;
+  if (member->state != MEMBER_ALIVE)
+    return PSLITE_PEER_STATE_LOST;
+  /* Only servers are told of every worker that finishes. */
+  return member->has_finished && node->server ? PSLITE_PEER_STATE_FINISHED
+                                              : PSLITE_PEER_STATE_ALIVE;
 }
 
 pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
@@ -67,13 +69,11 @@ pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
   if (rank < 0 || rank >= pslite_count(node, role))
     return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_get_peer: the job has no node of role %#x and rank %d", role, rank);
-  pslite_peer_info info = {.struct_size = sizeof info};
-  control_visit_member(node->control, role, rank, describe_member, &info);
-  if (info.state != PSLITE_PEER_STATE_FINISHED &&
-      members_is_lost(node->members, role, rank, info.incarnation))
-    info.state = PSLITE_PEER_STATE_LOST;
-  else if (role == PSLITE_WORKER && node->server && transport_has_finished(node->server, rank))
-    info.state = PSLITE_PEER_STATE_FINISHED;
+  struct member member = cluster_member(node->cluster, role, rank);
+  pslite_peer_info info = {.struct_size = sizeof info,
+                           .state = peer_state_of(node, &member),
+                           .incarnation = member.incarnation};
+  (void)snprintf(info.address, sizeof info.address, "%s", member.host);
   struct transport *transport = role == PSLITE_SERVER ? node->worker : node->server;
   if (transport && role != PSLITE_SCHEDULER)
     info.van = transport_van(transport, rank);

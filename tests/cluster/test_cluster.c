@@ -8,7 +8,7 @@ static struct error error;
 
 static void hear(void *context, const struct member *member, enum member_change change) {
   (void)context;
-  static const char *const names[] = {"lost", "departed", "replaced", "finished"};
+  static const char *const names[] = {"lost", "departed", "replaced", "finished", "joined"};
   text_append(heard, sizeof heard, "%s %d %s;", role_name(member->role), member->rank,
               names[change]);
 }
@@ -23,13 +23,13 @@ static int set_up(void **state) {
   (void)state;
   static const struct settings settings = {.server_count = 2, .worker_count = 2};
   static const struct hosts hosts;
-  heard[0] = '\0';
   if (cluster_create(&settings, &hosts, (struct cluster_observer){hear, NULL}, &cluster, &error))
     return -1;
   for (int rank = 0; rank < 2; rank++) {
     set_member(PSLITE_SERVER, rank, 0, 0, "2\ntcp 0 10.0.0.1:70\ntcp 1 10.0.0.1:71\nnew 0 x\n");
     set_member(PSLITE_WORKER, rank, 0, 0, "");
   }
+  heard[0] = '\0';
   return 0;
 }
 
@@ -81,6 +81,28 @@ static void news_from_a_link_may_come_before_the_schedulers(void **state) {
   assert_string_equal(heard, "worker 0 lost;worker 1 replaced;worker 1 finished;");
 }
 
+static void the_schedulers_report_does_not_undo_what_a_link_found(void **state) {
+  (void)state;
+  cluster_set_gone(cluster, PSLITE_SERVER, 0, 0, MEMBER_LOST, "the link broke");
+  assert_int_equal(cluster_member(cluster, PSLITE_SERVER, 0).reported_state, MEMBER_ALIVE);
+  cluster_set_reported_gone(cluster, PSLITE_SERVER, 0, MEMBER_DEPARTED, "it left");
+  assert_int_equal(cluster_member(cluster, PSLITE_SERVER, 0).reported_state, MEMBER_DEPARTED);
+  assert_int_equal(cluster_check(cluster, PSLITE_SERVER, &error), PSLITE_PEER_LOST);
+  assert_string_equal(error.text, "the link broke");
+  assert_string_equal(heard, "server 0 lost;");
+}
+
+static void an_unnoticed_loss_is_no_failure_but_the_replacements_loss_is(void **state) {
+  (void)state;
+  cluster_set_gone_unnoticed(cluster, PSLITE_WORKER, 0, MEMBER_LOST);
+  assert_true(cluster_is_gone(cluster, PSLITE_WORKER, 0, 0));
+  assert_int_equal(cluster_check(cluster, PSLITE_WORKER, &error), PSLITE_OK);
+  set_member(PSLITE_WORKER, 0, 1, 1, "");
+  cluster_set_reported_gone(cluster, PSLITE_WORKER, 0, MEMBER_LOST, "lost again");
+  assert_int_equal(cluster_check(cluster, PSLITE_WORKER, &error), PSLITE_PEER_LOST);
+  assert_string_equal(heard, "worker 0 replaced;worker 0 lost;");
+}
+
 static void a_server_is_found_at_the_host_by_which_this_node_knows_it(void **state) {
   (void)state;
   struct van_address address;
@@ -94,9 +116,12 @@ static void a_server_is_found_at_the_host_by_which_this_node_knows_it(void **sta
 
 int main(void) {
   const struct CMUnitTest tests[] = {
-      TEST(a_loss_is_news_once_and_keeps_its_first_message), TEST(a_departure_is_no_failure),
+      TEST(a_loss_is_news_once_and_keeps_its_first_message),
+      TEST(a_departure_is_no_failure),
       TEST(a_replacement_begins_an_epoch_and_outdates_news_of_its_predecessor),
       TEST(news_from_a_link_may_come_before_the_schedulers),
+      TEST(the_schedulers_report_does_not_undo_what_a_link_found),
+      TEST(an_unnoticed_loss_is_no_failure_but_the_replacements_loss_is),
       TEST(a_server_is_found_at_the_host_by_which_this_node_knows_it)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -2,9 +2,9 @@
  * connections and ticks. The scheduler's answers go to real clients, which get raw bytes too. A
  * client must accept everything that the scheduler alone has told it. */
 #include "base/text.h"
-#include "control/client.h"
+#include "control/client/client.h"
 #include "control/query.h"
-#include "control/scheduler.h"
+#include "control/scheduler/scheduler.h"
 
 #include <sodium.h>
 #include <stdlib.h>
@@ -33,7 +33,7 @@ enum step {
 };
 
 struct peer {
-  struct caller caller;
+  struct connection connection;
   struct settings settings;
   struct client client;
   const struct control_job *job;
@@ -68,16 +68,6 @@ static void on_log(void *context, pslite_log_level level, const char *message) {
   (void)message;
 }
 
-static void on_replaced(void *context, const struct member *member) {
-  (void)context;
-  (void)roster_name(member);
-}
-
-static void on_lost(void *context, const struct member *member, const char *message) {
-  (void)message;
-  on_replaced(context, member);
-}
-
 static void on_command(void *context, const struct control_message *command) {
   ((struct peer *)context)->command = command->id;
 }
@@ -94,12 +84,8 @@ static void on_cut(void *context, const struct cut *cut) {
   (void)cut;
 }
 
-static const struct control_events events = {.finished = on_replaced,
-                                             .cut = on_cut,
-                                             .lost = on_lost,
-                                             .replaced = on_replaced,
-                                             .command = on_command,
-                                             .reply = on_reply};
+static const struct control_events events = {
+    .cut = on_cut, .command = on_command, .reply = on_reply};
 
 static bool read_status(const void *bytes, size_t size) {
   pslite_job_report *report = NULL;
@@ -108,37 +94,35 @@ static bool read_status(const void *bytes, size_t size) {
   return is_read;
 }
 
-static void send_packet(struct caller *caller, struct packet *packet) {
-  if (caller->state == CALLER_ASKING) {
+static void send_packet(struct connection *connection, struct packet *packet) {
+  if (connection->state == CONNECTION_QUERYING) {
     if (!read_status(packet->bytes, packet->size))
       abort();
     return;
   }
-  struct peer *peer = CONTAINER_OF(caller, struct peer, caller);
-  char error[ERROR_CAPACITY] = "";
-  text_append(error, sizeof error, "%s", pslite_last_error());
+  struct peer *peer = CONTAINER_OF(connection, struct peer, connection);
   bool is_accepted = client_on_message(&peer->client, packet->bytes, packet->size);
   if (!peer->is_misled && (!is_accepted || peer->client.outcome.status == PSLITE_PROTOCOL))
     abort();
-  error_set(&thread_error, "%s", error); /* the scheduler's; a real client has its own thread */
 }
 
-static void set_member(struct caller *caller, bool is_member) {
-  (void)caller;
+static void set_member(struct connection *connection, bool is_member) {
+  (void)connection;
   (void)is_member;
 }
 
-static void hang_up(struct caller *caller) {
-  (void)caller;
+static void disconnect(struct connection *connection) {
+  (void)connection;
 }
 
-static const struct caller_operations operations = {send_packet, set_member, hang_up};
+static const struct connection_operations operations = {send_packet, set_member, disconnect};
 
 static void close_peer(struct script *script, struct peer *peer) {
   if (!peer->is_open)
     return;
-  scheduler_closed(script->scheduler, &peer->caller);
+  scheduler_closed(script->scheduler, &peer->connection);
   client_destroy(&peer->client);
+  cluster_destroy(peer->client.config.cluster);
   peer->is_open = false;
 }
 
@@ -146,7 +130,7 @@ static void flush(struct script *script, struct peer *peer) {
   struct list outbox;
   client_take_outbox(&peer->client, &outbox);
   for (struct packet *packet; (packet = codec_pop(&outbox)); codec_free(packet))
-    scheduler_receive(script->scheduler, &peer->caller, packet->bytes, packet->size);
+    scheduler_receive(script->scheduler, &peer->connection, packet->bytes, packet->size);
 }
 
 static void tell(struct script *script, struct peer *peer, const ProtobufCMessage *message) {
@@ -157,16 +141,26 @@ static void tell(struct script *script, struct peer *peer, const ProtobufCMessag
 }
 
 static void open_peer(struct script *script, struct peer *peer, unsigned roles) {
-  peer->caller = (struct caller){.operations = &operations, .is_local = peer == script->peers};
+  peer->connection =
+      (struct connection){.operations = &operations, .is_local = peer == script->peers};
   peer->settings.roles = roles;
   peer->settings.server_count = SERVERS;
   peer->settings.worker_count = WORKERS;
   peer->settings.peer_timeout = script->settings.peer_timeout;
-  const struct control_config config = {&peer->settings, &script->hosts, script->log,
-                                        &events,         peer,           NEVER};
+  struct cluster *cluster = NULL;
+  if (cluster_create(&peer->settings, &script->hosts, (struct cluster_observer){0}, &cluster,
+                     &thread_error))
+    abort();
+  const struct control_config config = {.settings = &peer->settings,
+                                        .hosts = &script->hosts,
+                                        .log = script->log,
+                                        .cluster = cluster,
+                                        .events = &events,
+                                        .context = peer,
+                                        .start_deadline = NEVER};
   if (client_init(&peer->client, &config, &thread_error))
     abort();
-  peer->client.phase = CLIENT_KNOCKING;
+  client_set_phase(&peer->client, CLIENT_JOINING);
   peer->client.job_result = &peer->job;
   peer->is_open = true;
   peer->is_misled = false;
@@ -208,7 +202,7 @@ static void pass_raw(struct script *script, struct peer *peer, enum step step) {
   size = min_size(size, script->size);
   peer->is_misled = true;
   if (step == STEP_RAW_TO_SCHEDULER)
-    scheduler_receive(script->scheduler, &peer->caller, script->bytes, size);
+    scheduler_receive(script->scheduler, &peer->connection, script->bytes, size);
   else if (step == STEP_RAW_TO_ASKER)
     (void)read_status(script->bytes, size);
   else
@@ -228,7 +222,9 @@ static void pass_command(struct script *script, struct peer *peer, enum step ste
   }
   command.role = take(script) % ROLE_SETS;
   command.rank = take(script) % 4 - 1;
-  command.id = handles_add(&peer->client.commands, calloc(1, sizeof(struct control_message)));
+  command.id = ++peer->client.last_command_id;
+  if (!hash_table_put(&peer->client.commands, command.id, &(struct control_message){0}))
+    abort();
   tell(script, peer, TO_SCHEDULER(COMMAND, command, &command));
 }
 
@@ -282,9 +278,8 @@ static void act(struct script *script, struct peer *peer, enum step step) {
     break;
   case STEP_LEAVE:
     leave.cause = (Ctl__Leave__Cause)(take(script) % 4);
-    failure_record(&peer->client.outcome, FAIL(&thread_error, PSLITE_REFUSED, "it is leaving"),
-                   pslite_last_error());
-    peer->client.phase = CLIENT_LEAVING;
+    failure_record(&peer->client.outcome, PSLITE_REFUSED, "it is leaving");
+    client_set_phase(&peer->client, CLIENT_LEAVING);
     tell(script, peer, TO_SCHEDULER(LEAVE, leave, &leave));
     break;
   default:
@@ -327,9 +322,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
   script->settings.peer_timeout = 60 * SECOND;
   text_append(script->hosts.advertised, HOST_CAPACITY, "192.0.2.0");
   script->log = log_create(on_log, NULL);
-  const struct control_config config = {
-      .settings = &script->settings, .hosts = &script->hosts, .log = script->log};
-  if (scheduler_create(&config, 0, &script->scheduler, &thread_error))
+  if (scheduler_create(&script->settings, &script->hosts, script->log, 0, &script->scheduler,
+                       &thread_error))
     abort();
   join(script, script->peers, PSLITE_SCHEDULER, 0);
   while (script->size)

@@ -31,14 +31,13 @@ static void on_log(void *context, pslite_log_level level, const char *message) {
   note(context, "log %d: %s", level, message);
 }
 
-static void on_lost(void *context, const struct member *member, const char *message) {
-  note(context, "lost %u/%d/%d: %s", member->roles, member->server_rank, member->worker_rank,
-       message);
-}
-
-static void on_replaced(void *context, const struct member *member) {
-  note(context, "replaced %u/%d/%d incarnation %u [%s]", member->roles, member->server_rank,
-       member->worker_rank, member->incarnation, member->addresses);
+static void on_change(void *context, const struct member *member, enum member_change change) {
+  const char *role = role_name(member->role);
+  if (change == CHANGE_LOST || change == CHANGE_DEPARTED)
+    note(context, "lost %s %d: %s", role, member->rank, cluster_observed_loss(member));
+  else if (change == CHANGE_REPLACED)
+    note(context, "replaced %s %d incarnation %u epoch %" PRIu64, role, member->rank,
+         member->incarnation, member->joined_in);
 }
 
 static void on_cut(void *context, const struct cut *cut) {
@@ -71,12 +70,8 @@ static void on_tick(void *context) {
   ((struct rig_node *)context)->ticks++;
 }
 
-static const struct control_events events = {.lost = on_lost,
-                                             .replaced = on_replaced,
-                                             .cut = on_cut,
-                                             .command = on_command,
-                                             .reply = on_reply,
-                                             .tick = on_tick};
+static const struct control_events events = {
+    .cut = on_cut, .command = on_command, .reply = on_reply, .tick = on_tick};
 
 int rig_setup(void **state) {
   struct rig *rig = calloc(1, sizeof *rig);
@@ -146,9 +141,18 @@ struct rig_node *rig_make(struct rig *rig, const char *role, const char *setting
 }
 
 pslite_status rig_open(struct rig_node *node) {
-  const struct control_config config = {
-      &node->settings, &node->hosts, node->log,
-      &events,         node,         clock_now() + node->settings.start_timeout};
+  if (!node->cluster &&
+      cluster_create(&node->settings, &node->hosts, (struct cluster_observer){on_change, node},
+                     &node->cluster, &thread_error))
+    fail_msg("%s", pslite_last_error());
+  const struct control_config config = {.settings = &node->settings,
+                                        .hosts = &node->hosts,
+                                        .log = node->log,
+                                        .cluster = node->cluster,
+                                        .events = &events,
+                                        .context = node,
+                                        .start_deadline =
+                                            clock_now() + node->settings.start_timeout};
   return control_open(&config, &node->control, &thread_error);
 }
 
@@ -169,8 +173,8 @@ static void begin(struct rig_call *call, struct rig_node *node,
 
 static pslite_status start(struct rig_call *call) {
   struct rig_node *node = call->node;
-  pslite_status status =
-      control_join(node->control, "the vans", node->join_failure, &node->job, &thread_error);
+  pslite_status status = control_join(node->control, "1\ntcp 0 127.0.0.1:70\n", node->join_failure,
+                                      &node->job, &thread_error);
   if (!status && node->early_cut)
     control_report_cut(node->control, node->early_cut);
   return status ? status : control_ready(node->control, node->ready_failure, &thread_error);
@@ -249,6 +253,7 @@ void rig_close_all(struct rig *rig) {
   for (size_t index = 0; index < rig->node_count; index++) {
     struct rig_node *node = rig->nodes[index];
     rig_close(node);
+    cluster_destroy(node->cluster);
     log_destroy(node->log);
     pthread_mutex_destroy(&node->lock);
     free(node);

@@ -38,6 +38,7 @@ struct rig_node {
   struct settings settings;
   struct hosts hosts;
   struct log *log;
+  struct cluster *cluster;
   struct control *control;
   const struct control_job *job;
   const char *join_failure;

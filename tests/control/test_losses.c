@@ -42,8 +42,8 @@ static void a_killed_server_fails_what_needs_it(void **state) {
   rig_send(worker, 2, PSLITE_SERVER, 0, 1, "");
   rig_await_note(worker, "reply 2");
   kill(server, SIGKILL);
-  rig_await_note(worker, "lost 2/0/-1: server 0 at 127.0.0.1 was lost: its connection");
-  rig_await_note(rig->nodes[0], "lost 2/0/-1");
+  rig_await_note(worker, "lost server 0: server 0 at 127.0.0.1 was lost: its connection");
+  rig_await_note(rig->nodes[0], "lost server 0");
   rig_await_note(worker, "reply 1 from server 0, PEER_LOST: server 0 at 127.0.0.1 was lost");
   rig_send(worker, 3, RIG_MEMBERS, PSLITE_EVERY_RANK, 1, "me");
   rig_await_count(&worker->last_replies, 3);
@@ -64,10 +64,10 @@ static void a_killed_scheduler_fails_what_needs_it(void **state) {
   rig_barrier(&worker->call, worker, RIG_MEMBERS);
   kill(scheduler, SIGKILL);
   rig_expect(&worker->call, PSLITE_PEER_LOST, "the scheduler at 127.0.0.1");
-  rig_await_note(server, "lost 1/-1/-1: the scheduler at 127.0.0.1");
+  rig_await_note(server, "lost scheduler 0: the scheduler at 127.0.0.1");
   rig_await_count(&worker->last_replies, 1);
   assert_true(rig_has_noted(worker, "reply 1 from nobody 0, PEER_LOST: the scheduler"));
-  assert_false(rig_has_noted(worker, "lost 2/"));
+  assert_false(rig_has_noted(worker, "lost server"));
   rig_finish_all(rig, PSLITE_PEER_LOST, "the scheduler at 127.0.0.1");
   rig_await_ticks(worker, 1);
 }
@@ -83,15 +83,16 @@ static void a_node_that_leaves_gives_its_reason(void **state) {
   rig_expect(&nodes[1]->call, PSLITE_PEER_LOST,
              "worker 1 at 127.0.0.1 was lost: it left the job: the loss is NaN\\rpslite");
   control_stop(nodes[0]->control, "preempted");
-  rig_await_note(nodes[2], "lost 1/-1/-1: the scheduler at 127.0.0.1 was lost: it left the job: "
-                           "preempted");
+  rig_await_note(nodes[2],
+                 "lost scheduler 0: the scheduler at 127.0.0.1 was lost: it left the job: "
+                 "preempted");
 }
 
 static void a_frozen_node_is_lost_and_is_told_when_it_wakes(void **state) {
   struct rig *rig = *state;
   rig_set(rig, SHORT_TIMEOUT);
   pid_t worker = start_with_child(
-      rig, "worker", "lost 2/0/-1: the job has declared this node, worker 0 at 127.0.0.1, lost",
+      rig, "worker", "lost server 0: the job has declared this node, worker 0 at 127.0.0.1, lost",
       false);
   freeze(worker);
   rig_await_note(rig->nodes[1], "worker 0 at 127.0.0.1 was lost: the scheduler heard nothing");
@@ -106,8 +107,8 @@ static void a_frozen_scheduler_is_lost(void **state) {
   rig_set(rig, SHORT_TIMEOUT);
   pid_t scheduler = start_with_child(rig, "scheduler", "the scheduler had been silent", false);
   freeze(scheduler);
-  rig_await_note(rig->nodes[0], "lost 1/-1/-1");
-  rig_await_note(rig->nodes[1], "lost 1/-1/-1");
+  rig_await_note(rig->nodes[0], "lost scheduler 0");
+  rig_await_note(rig->nodes[1], "lost scheduler 0");
   rig_finish_all(rig, PSLITE_PEER_LOST, "nothing was heard from it for 4 s");
   kill(scheduler, SIGCONT);
   rig_expect_exit(rig, scheduler);
@@ -172,8 +173,11 @@ static void a_replacement_takes_the_rank_and_the_barrier(void **state) {
   assert_int_equal(heir->job->self.server_rank, 1);
   assert_int_equal(heir->job->self.incarnation, 1);
   assert_memory_equal(heir->job->secret, worker->job->secret, JOB_SECRET_SIZE);
-  rig_await_note(worker, "replaced 2/1/-1 incarnation 1 [the vans]");
-  rig_await_note(rig->nodes[1], "replaced 2/1/-1 incarnation 1 []");
+  rig_await_note(worker, "replaced server 1 incarnation 1 epoch 1");
+  rig_await_note(rig->nodes[1], "replaced server 1 incarnation 1 epoch 1");
+  assert_int_equal(cluster_lane_count(worker->cluster, 1), 1);
+  assert_int_equal(cluster_lane_count(rig->nodes[1]->cluster, 1), 0);
+  assert_int_equal(cluster_epoch(heir->cluster), 1);
   assert_false(worker->call.has_returned);
   rig_barrier(&heir->call, heir, RIG_MEMBERS);
   rig_expect_all(rig, PSLITE_OK, NULL);
@@ -237,6 +241,7 @@ static void a_replacement_that_fails_is_only_lost(void **state) {
   struct rig_node *heir = rig_launch(rig, "worker", NULL);
   rig_expect(&heir->call, PSLITE_OK, NULL);
   assert_int_equal(heir->job->self.incarnation, 2);
+  assert_int_equal(cluster_epoch(heir->cluster), 2);
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 

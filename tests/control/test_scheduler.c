@@ -1,9 +1,9 @@
 /* The scheduler's state machine with no sockets, at full size and on a clock of the test's. */
 #include "base/text.h"
-#include "control/pulse.h"
+#include "control/protocol/heartbeat.h"
+#include "control/protocol/node_info.h"
 #include "control/query.h"
-#include "control/roster.h"
-#include "control/scheduler.h"
+#include "control/scheduler/scheduler.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -16,7 +16,7 @@
 enum { SERVERS = 256, WORKERS = 4096, NODES = 1 + SERVERS + WORKERS };
 
 struct peer {
-  struct caller caller;
+  struct connection connection;
   size_t received;
   struct packet *latest;
 };
@@ -29,28 +29,30 @@ struct bench {
   struct peer peers[NODES];
 };
 
-static void keep_packet(struct caller *caller, struct packet *packet) {
-  struct peer *peer = CONTAINER_OF(caller, struct peer, caller);
+static void keep_packet(struct connection *connection, struct packet *packet) {
+  struct peer *peer = CONTAINER_OF(connection, struct peer, connection);
   peer->received++;
   codec_free(peer->latest);
   peer->latest = codec_share(packet);
 }
 
-static void ignore_membership(struct caller *caller, bool is_member) {
-  (void)caller;
+static void ignore_membership(struct connection *connection, bool is_member) {
+  (void)connection;
   (void)is_member;
 }
 
-static void refuse_hang_up(struct caller *caller) {
-  fail_msg("hung up on a caller in state %d", caller->state);
+static void refuse_disconnect(struct connection *connection) {
+  fail_msg("hung up on a caller in state %d", connection->state);
 }
 
-static const struct caller_operations operations = {keep_packet, ignore_membership, refuse_hang_up};
+static const struct connection_operations operations = {keep_packet, ignore_membership,
+                                                        refuse_disconnect};
 
 static void tell(struct bench *bench, size_t first, size_t end, const ProtobufCMessage *message) {
   struct packet *packet = codec_encode(message);
   for (size_t index = first; index < end; index++)
-    scheduler_receive(bench->scheduler, &bench->peers[index].caller, packet->bytes, packet->size);
+    scheduler_receive(bench->scheduler, &bench->peers[index].connection, packet->bytes,
+                      packet->size);
   codec_free(packet);
 }
 
@@ -82,7 +84,8 @@ static void join(struct bench *bench, size_t index) {
   message.host = host;
   message.machine = (char *)"01234567-89ab-cdef-0123-456789abcdef";
   message.addresses = (char *)"a server's addresses";
-  bench->peers[index].caller = (struct caller){.operations = &operations, .is_local = index == 0};
+  bench->peers[index].connection =
+      (struct connection){.operations = &operations, .is_local = index == 0};
   tell(bench, index, index + 1, TO_SCHEDULER(JOIN, join, &message));
 }
 
@@ -94,9 +97,9 @@ static int gather(void **state) {
   bench->settings.peer_timeout = 60 * SECOND;
   text_append(bench->hosts.advertised, HOST_CAPACITY, "2001:db8::");
   bench->log = log_create(NULL, NULL);
-  const struct control_config config = {
-      .settings = &bench->settings, .hosts = &bench->hosts, .log = bench->log};
-  assert_int_equal(scheduler_create(&config, 0, &bench->scheduler, &thread_error), PSLITE_OK);
+  assert_int_equal(scheduler_create(&bench->settings, &bench->hosts, bench->log, 0,
+                                    &bench->scheduler, &thread_error),
+                   PSLITE_OK);
   for (size_t index = 0; index < NODES; index++)
     join(bench, index);
   *state = bench;
@@ -126,15 +129,19 @@ static void the_roster_is_small_shared_and_complete(void **state) {
   struct decoding decoding;
   const Ctl__ToNode *message = read_latest(worker, &decoding);
   assert_int_equal(message->kind_case, CTL__TO_NODE__KIND_ROSTER);
-  struct roster roster = {0};
-  assert_int_equal(roster_read(&roster, message->roster, &bench->settings, &thread_error),
-                   PSLITE_OK);
+  const Ctl__Roster *roster = message->roster;
+  assert_int_equal(roster->n_members, NODES);
+  int server_rank_sum = 0, worker_rank_sum = 0;
+  for (size_t index = 1; index < NODES; index++) {
+    const Ctl__Member *member = roster->members[index];
+    bool is_server = member->server_rank >= 0;
+    assert_string_equal(member->addresses, is_server ? "a server's addresses" : "");
+    server_rank_sum += member->server_rank + 1;
+    worker_rank_sum += member->worker_rank + 1;
+  }
+  assert_int_equal(server_rank_sum, SERVERS * (SERVERS + 1) / 2);
+  assert_int_equal(worker_rank_sum, WORKERS * (WORKERS + 1) / 2);
   codec_release(&decoding);
-  assert_string_equal(roster_find(&roster, PSLITE_SERVER, SERVERS - 1)->addresses,
-                      "a server's addresses");
-  assert_string_equal(roster_find(&roster, PSLITE_WORKER, WORKERS - 1)->addresses, "");
-  assert_int_equal(roster_find(&roster, PSLITE_WORKER, WORKERS - 1)->worker_rank, WORKERS - 1);
-  roster_clear(&roster);
 }
 
 static void each_node_costs_a_fixed_number_of_messages(void **state) {
@@ -169,12 +176,12 @@ static void a_silent_node_is_lost_within_the_timeout_and_not_long_before(void **
   Ctl__Ping ping = CTL__PING__INIT;
   scheduler_tick(bench->scheduler, 59 * SECOND, 59 * SECOND);
   tell(bench, 2, NODES, TO_SCHEDULER(PING, ping, &ping));
-  assert_int_equal(bench->peers[1].caller.state, CALLER_MEMBER);
+  assert_int_equal(bench->peers[1].connection.state, CONNECTION_MEMBER);
   scheduler_tick(bench->scheduler, 3600 * SECOND, 59 * SECOND + LONGEST_TICK);
-  assert_int_equal(bench->peers[1].caller.state, CALLER_MEMBER);
+  assert_int_equal(bench->peers[1].connection.state, CONNECTION_MEMBER);
   scheduler_tick(bench->scheduler, 3601 * SECOND, 60 * SECOND - LONGEST_TICK);
-  assert_int_equal(bench->peers[1].caller.state, CALLER_DONE);
-  assert_int_equal(bench->peers[2].caller.state, CALLER_MEMBER);
+  assert_int_equal(bench->peers[1].connection.state, CONNECTION_DONE);
+  assert_int_equal(bench->peers[2].connection.state, CONNECTION_MEMBER);
 }
 
 static void unanswered_commands_are_bounded(void **state) {
@@ -229,11 +236,11 @@ static void a_message_of_tiny_fields_is_refused_within_its_budget(void **state) 
 static void a_host_is_found_in_every_form_of_list(void **state) {
   (void)state;
   static const char list[] = "10.0.0.12:80, 10.0.0.1,[::1]:80,2001:db8::1,Node7:9";
-  assert_int_equal(roster_host_position(list, "10.0.0.1", ""), 1);
-  assert_int_equal(roster_host_position(list, "::1", ""), 2);
-  assert_int_equal(roster_host_position(list, "2001:db8::1", ""), 3);
-  assert_int_equal(roster_host_position(list, "10.0.0.7", "node7"), 4);
-  assert_int_equal(roster_host_position(list, "10.0.0.2", ""), -1);
+  assert_int_equal(find_host_position(list, "10.0.0.1", ""), 1);
+  assert_int_equal(find_host_position(list, "::1", ""), 2);
+  assert_int_equal(find_host_position(list, "2001:db8::1", ""), 3);
+  assert_int_equal(find_host_position(list, "10.0.0.7", "node7"), 4);
+  assert_int_equal(find_host_position(list, "10.0.0.2", ""), -1);
 }
 
 #define BENCH_TEST(name) cmocka_unit_test_setup_teardown(name, gather, dissolve)
@@ -246,12 +253,12 @@ static void queries_share_a_survey_that_outlasts_a_silent_node(void **state) {
   struct packet *packet = codec_encode(TO_SCHEDULER(QUERY, query, &query));
   expect_each_received(bench, 0, SIZE_MAX);
   for (size_t i = 0; i < COUNT_OF(askers); i++) {
-    askers[i].caller.operations = &operations;
-    scheduler_receive(bench->scheduler, &askers[i].caller, packet->bytes, packet->size);
+    askers[i].connection.operations = &operations;
+    scheduler_receive(bench->scheduler, &askers[i].connection, packet->bytes, packet->size);
   }
   codec_free(packet);
   expect_each_received(bench, 1, 1);
-  scheduler_closed(bench->scheduler, &askers[1].caller);
+  scheduler_closed(bench->scheduler, &askers[1].connection);
 
   Ctl__Report report = CTL__REPORT__INIT;
   report.n_steps = 1;

@@ -14,14 +14,8 @@ static struct rig_node *launch_at(struct rig *rig, const char *role, const char 
   return rig_start(node);
 }
 
-static void copy_member(void *context, const struct member *member) {
-  *(struct member *)context = *member;
-}
-
 static struct member member_of(struct rig_node *node, unsigned role, int rank) {
-  struct member member = {0};
-  control_visit_member(node->control, role, rank, copy_member, &member);
-  return member;
+  return cluster_member(node->cluster, role, rank);
 }
 
 static void nodes_that_start_before_the_scheduler_join_it(void **state) {
@@ -34,12 +28,12 @@ static void nodes_that_start_before_the_scheduler_join_it(void **state) {
   rig_expect_all(rig, PSLITE_OK, NULL);
 
   assert_string_equal(member_of(worker, PSLITE_SERVER, 0).host, "127.0.0.9");
-  assert_string_equal(member_of(worker, PSLITE_SERVER, 0).machine, net_machine_id().text);
-  assert_string_equal(member_of(worker, PSLITE_SERVER, 0).addresses, "the vans");
-  assert_string_equal(member_of(server, PSLITE_SERVER, 0).addresses, "");
+  assert_true(member_of(worker, PSLITE_SERVER, 0).is_on_this_machine);
+  assert_int_equal(cluster_lane_count(worker->cluster, 0), 1);
+  assert_int_equal(cluster_lane_count(server->cluster, 0), 0);
   assert_string_equal(member_of(server, PSLITE_WORKER, 0).host, "127.0.0.1");
-  assert_int_equal(member_of(server, PSLITE_SCHEDULER, 0).roles, PSLITE_SCHEDULER);
-  assert_int_equal(member_of(server, PSLITE_WORKER, 1).roles, 0);
+  assert_string_equal(member_of(server, PSLITE_SCHEDULER, 0).host, "127.0.0.1");
+  assert_int_equal(cluster_epoch(server->cluster), 0);
   assert_memory_equal(worker->job->secret, server->job->secret, JOB_SECRET_SIZE);
   assert_memory_equal(worker->job->secret, scheduler->job->secret, JOB_SECRET_SIZE);
   rig_finish_all(rig, PSLITE_OK, NULL);

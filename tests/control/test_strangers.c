@@ -1,8 +1,8 @@
 /* Connections to the rig's scheduler that are not a node's. */
 #include "control/rig.h"
 
-#include "control/hub.h"
-#include "control/session.h"
+#include "control/socket/scheduler_socket.h"
+#include "control/socket/session.h"
 
 #include <poll.h>
 #include <string.h>
@@ -26,7 +26,7 @@ static void say(int descriptor, const void *bytes, size_t size) {
   (void)send(descriptor, bytes, size, MSG_NOSIGNAL);
 }
 
-static void expect_hang_up(int descriptor) {
+static void expect_disconnect(int descriptor) {
   struct pollfd item = {.fd = descriptor, .events = POLLRDHUP};
   assert_int_equal(poll(&item, 1, RIG_PATIENCE / MILLISECOND), 1);
   close(descriptor);
@@ -103,15 +103,16 @@ static void send_nonsense(struct rig *rig, const char *token) {
     close(dial_and_wait(rig, token));
     int descriptor = dial(rig);
     say(descriptor, http, sizeof http - 1);
-    expect_hang_up(descriptor);
+    expect_disconnect(descriptor);
     descriptor = dial_and_wait(rig, token);
     say(descriptor, &huge, sizeof huge);
-    expect_hang_up(descriptor);
+    expect_disconnect(descriptor);
     descriptor = dial_and_wait(rig, token);
     say(descriptor, unsealed, sizeof unsealed);
-    expect_hang_up(descriptor);
+    expect_disconnect(descriptor);
     for (size_t i = 0; i < COUNT_OF(frames); i++)
-      expect_hang_up(dial_with_token(rig, token, frames[i].kind, frames[i].bytes, frames[i].size));
+      expect_disconnect(
+          dial_with_token(rig, token, frames[i].kind, frames[i].bytes, frames[i].size));
   }
   expect_undisturbed(rig);
 }
@@ -128,7 +129,7 @@ static void nonsense_is_hung_up_on_under_a_token(void **state) {
 
 static void silent_connections_make_way_for_nodes_and_expire(void **state) {
   struct rig *rig = *state;
-  int silent[HUB_SPARE_CONNECTIONS + 16];
+  int silent[SPARE_CONNECTIONS + 16];
   assert_int_equal(net_reserve_descriptors(3 * COUNT_OF(silent), "the test", &thread_error),
                    PSLITE_OK);
   rig_set(rig, "PSLITE_TOKEN=" TOKEN);
@@ -140,7 +141,7 @@ static void silent_connections_make_way_for_nodes_and_expire(void **state) {
   rig_launch(rig, "worker", NULL);
   rig_expect_all(rig, PSLITE_OK, NULL);
   for (size_t index = 0; index < COUNT_OF(silent); index++)
-    expect_hang_up(silent[index]);
+    expect_disconnect(silent[index]);
   expect_undisturbed(rig);
 }
 

@@ -1,0 +1,298 @@
+/* A blocking call queues a message for the control thread, and then waits without a deadline. The
+ * control thread keeps the deadlines, and ends every wait. */
+#include "control/client/calls.h"
+
+#include "base/interrupt.h"
+#include "base/text.h"
+#include "pslite/version.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#define FIRST_NOTICE (3 * SECOND)
+/* How long a node that cannot run tries to reach the scheduler, in order to report its failure. */
+#define FAILURE_TIMEOUT (3 * SECOND)
+
+static pslite_status unlock_client(struct client *client, pslite_status status) {
+  pthread_mutex_unlock(&client->lock);
+  return status;
+}
+
+/* Waits until the client changes. Returns false if it has ended, and so will not change again. */
+static bool await_change(struct client *client) {
+  if (client->phase >= CLIENT_ENDED || client->is_stopped)
+    return false;
+  if (!interruptible_wait(&client->changed, &client->lock))
+    client_stop(client, CTL__LEAVE__CAUSE__LEFT, "it was interrupted");
+  return true;
+}
+
+/* Returns the failure of a call that came in a phase that does not allow it. */
+static pslite_status explain_phase(const struct client *client, struct error *error) {
+  if (client->is_stopped || client->phase == CLIENT_FINISHED)
+    return FAIL(error, PSLITE_FINISHED, "this node has %s the job",
+                client->phase == CLIENT_FINISHED ? "finished" : "left");
+  if (client->outcome.status)
+    return failure_report(&client->outcome, error);
+  return FAIL(error, PSLITE_INVALID, "the control plane was called out of order");
+}
+
+static pslite_status check_running(const struct client *client, struct error *error) {
+  return client_is_in_running_job(client) ? PSLITE_OK : explain_phase(client, error);
+}
+
+static struct packet *encode_join(const struct control_config *config, const char *addresses,
+                                  const char *failure) {
+  const struct settings *settings = config->settings;
+  struct machine_id machine = net_machine_id();
+  char reason[MAX_REASON_SIZE] = "";
+  if (failure)
+    (void)snprintf(reason, sizeof reason, "%s", *failure ? failure : "it gave no reason");
+  Ctl__Join join = CTL__JOIN__INIT;
+  join.magic = CONTROL_MAGIC;
+  join.version = CONTROL_VERSION;
+  join.roles = settings->roles;
+  join.rank = settings->rank;
+  join.server_count = (uint32_t)settings->server_count;
+  join.worker_count = (uint32_t)settings->worker_count;
+  join.job_id = (char *)settings->job_id;
+  join.names_job = settings_name_job(settings);
+  join.follows_scheduler = config->hosts->follows_scheduler;
+  join.threads = (uint32_t)settings->threads;
+  join.encrypt = settings->encrypt;
+  join.host = (char *)config->hosts->advertised;
+  join.host_name = (char *)settings->node_host;
+  join.host_position = find_host_position(settings->ordered_hosts, join.host, join.host_name);
+  join.machine = machine.text;
+  join.addresses = (char *)(addresses ? addresses : "");
+  join.peer_timeout = settings->peer_timeout;
+  join.rejoin_timeout = settings->rejoin_timeout;
+  join.failure = reason;
+  struct utsname system;
+  if (uname(&system) == 0)
+    join.own_name = system.nodename;
+  join.process_id = getpid();
+  join.release = (char *)pslite_version();
+  return codec_encode(TO_SCHEDULER(JOIN, join, &join));
+}
+
+static pslite_status start_joining(struct client *client, const char *addresses,
+                                   const char *failure, struct error *error) {
+  if (client->phase != CLIENT_IDLE)
+    return explain_phase(client, error);
+  if (addresses && strlen(addresses) > CONTROL_MAX_ADDRESSES)
+    return FAIL(error, PSLITE_LIMIT, "this server's addresses take %s, and the limit is %s",
+                size_text(strlen(addresses)).text, size_text(CONTROL_MAX_ADDRESSES).text);
+  client->join = encode_join(&client->config, addresses, failure);
+  if (!client->join)
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory to ask the scheduler for a place");
+  client_set_phase(client, CLIENT_JOINING);
+  client->deadline = client->config.start_deadline;
+  client->notice_at = client->config.is_embedded ? NEVER : clock_now() + FIRST_NOTICE;
+  if (failure) {
+    failure_record(&client->outcome, PSLITE_REFUSED, failure);
+    client->deadline = clock_earlier(client->deadline, clock_now() + FAILURE_TIMEOUT);
+    client->notice_at = NEVER;
+  }
+  client_wake(client);
+  return PSLITE_OK;
+}
+
+pslite_status client_join(struct client *client, const char *addresses, const char *failure,
+                          const struct control_job **job, struct error *error) {
+  pthread_mutex_lock(&client->lock);
+  pslite_status status = start_joining(client, addresses, failure, error);
+  if (status)
+    return unlock_client(client, status);
+  client->job_result = job;
+  while (!client_has_joined(client) && await_change(client))
+    continue;
+  return unlock_client(client,
+                       client_has_joined(client) ? PSLITE_OK : explain_phase(client, error));
+}
+
+pslite_status client_ready(struct client *client, const char *failure, struct error *error) {
+  pthread_mutex_lock(&client->lock);
+  if (failure) {
+    failure_record(&client->outcome, PSLITE_REFUSED, failure);
+    client_leave(client, CTL__LEAVE__CAUSE__FAILED, failure);
+    return unlock_client(client, FAIL(error, PSLITE_REFUSED, "%s", failure));
+  }
+  pslite_status status = client_has_joined(client) ? PSLITE_OK : explain_phase(client, error);
+  if (client_is_in_running_job(client)) {
+    client_set_phase(client, CLIENT_RUNNING);
+  } else if (client->phase == CLIENT_LINKING) {
+    Ctl__Empty ready = CTL__EMPTY__INIT;
+    status = client_send(client, TO_SCHEDULER(READY, ready, &ready), error);
+  }
+  while (!status && !client_has_started(client))
+    if (!await_change(client))
+      status = explain_phase(client, error);
+  return unlock_client(client, status);
+}
+
+pslite_status client_start_failure(struct client *client, struct error *error) {
+  pthread_mutex_lock(&client->lock);
+  bool has_failed =
+      !client_has_started(client) && (client->phase >= CLIENT_ENDED || client->is_stopped);
+  return unlock_client(client, has_failed ? explain_phase(client, error) : PSLITE_OK);
+}
+
+static void await_turn(struct client *client, const struct client_question *question) {
+  while (question->state != QUESTION_FREE && await_change(client))
+    continue;
+}
+
+/* Sends the question and waits for its answer. The caller has called await_turn. */
+static pslite_status ask(struct client *client, struct client_question *question,
+                         const ProtobufCMessage *message, struct error *error) {
+  pslite_status status = check_running(client, error);
+  if (!status)
+    status = client_send(client, message, error);
+  if (status)
+    return status;
+  question->state = QUESTION_WAITING;
+  while (question->state == QUESTION_WAITING && await_change(client))
+    continue;
+  status = question->state == QUESTION_ANSWERED ? failure_report(&question->failure, error)
+                                                : explain_phase(client, error);
+  failure_clear(&question->failure);
+  question->state = QUESTION_FREE;
+  pthread_cond_broadcast(&client->changed);
+  return status;
+}
+
+pslite_status client_barrier(struct client *client, unsigned roles, struct error *error) {
+  if (roles >= ROLE_SETS || !(roles & client->config.settings->roles))
+    return FAIL(error, PSLITE_INVALID,
+                "the roles of a barrier (%u) must be role bits, and include one of "
+                "this node's",
+                roles);
+  pthread_mutex_lock(&client->lock);
+  Ctl__Barrier arrival = CTL__BARRIER__INIT;
+  arrival.roles = roles;
+  await_turn(client, &client->barriers[roles]);
+  pslite_status status =
+      unlock_client(client, ask(client, &client->barriers[roles],
+                                TO_SCHEDULER(BARRIER, barrier, &arrival), error));
+  return status ? FAIL(error, status, "the barrier failed: %s", error->text) : PSLITE_OK;
+}
+
+static pslite_status declare(struct client *client, uint32_t app, const char *placement,
+                             struct error *error) {
+  const struct declaration *first = declarations_find(&client->declarations, app);
+  if (first)
+    return declarations_compare(placement, first->worker_rank, first->placement, error);
+  Ctl__Declaration message = CTL__DECLARATION__INIT;
+  message.app = app;
+  message.placement = (char *)placement;
+  await_turn(client, &client->declaration);
+  client->placement = placement;
+  pslite_status status =
+      ask(client, &client->declaration, TO_SCHEDULER(DECLARATION, declaration, &message), error);
+  if (client_is_in_running_job(client) || status == PSLITE_INVALID)
+    return status;
+  /* The scheduler is gone. Pushes and pulls work without it, so the node checks only against its
+   * own declarations. */
+  int rank = client->job.self.worker_rank;
+  first = declarations_add(&client->declarations, app, rank, placement);
+  return first ? declarations_compare(placement, first->worker_rank, first->placement, error)
+               : PSLITE_OK;
+}
+
+pslite_status client_declare(struct client *client, uint32_t app, const char *placement,
+                             struct error *error) {
+  pthread_mutex_lock(&client->lock);
+  return unlock_client(client, declare(client, app, placement, error));
+}
+
+void client_report_cut(struct client *client, const struct cut *cut) {
+  char reason[MAX_REASON_SIZE];
+  (void)snprintf(reason, sizeof reason, "%s", cut->reason);
+  Ctl__Cut message = CTL__CUT__INIT;
+  message.role = cut->role;
+  message.rank = cut->rank;
+  message.incarnation = cut->incarnation;
+  message.text = reason;
+  message.is_doubt = cut->is_doubt;
+  message.link_index = cut->link_index;
+  message.attempt = cut->attempt;
+  pthread_mutex_lock(&client->lock);
+  if (client->phase == CLIENT_LINKING || client_is_in_running_job(client)) {
+    struct packet *packet = codec_encode(TO_SCHEDULER(CUT, cut, &message));
+    if (!packet)
+      client_resign(client, "it had no memory to report a broken link");
+    else if (client->phase == CLIENT_LINKING)
+      list_append(&client->early_cuts, &packet->link);
+    else
+      client_queue(client, packet);
+  }
+  pthread_mutex_unlock(&client->lock);
+}
+
+static Ctl__Command write_command(const struct control_message *message) {
+  Ctl__Command command = CTL__COMMAND__INIT;
+  command.id = message->id;
+  command.role = message->role;
+  command.rank = message->rank;
+  command.app = message->app;
+  command.command = message->command;
+  command.status = message->status;
+  command.body = (ProtobufCBinaryData){message->body_size, (uint8_t *)message->body};
+  return command;
+}
+
+static pslite_status send_command(struct client *client, const struct control_message *message,
+                                  struct error *error) {
+  Ctl__Command command = write_command(message);
+  command.id = ++client->last_command_id;
+  struct control_message record = *message;
+  record.body = NULL;
+  if (!hash_table_put(&client->commands, command.id, &record))
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a command");
+  pslite_status status = client_send(client, TO_SCHEDULER(COMMAND, command, &command), error);
+  if (status)
+    hash_table_remove(&client->commands, command.id);
+  return status;
+}
+
+pslite_status client_send_command(struct client *client, const struct control_message *command,
+                                  struct error *error) {
+  pthread_mutex_lock(&client->lock);
+  pslite_status status = check_running(client, error);
+  return unlock_client(client, status ? status : send_command(client, command, error));
+}
+
+pslite_status client_reply(struct client *client, const struct control_message *reply,
+                           struct error *error) {
+  Ctl__Command message = write_command(reply);
+  pthread_mutex_lock(&client->lock);
+  pslite_status status = check_running(client, error);
+  if (!status)
+    status = client_send(client, TO_SCHEDULER(REPLY, reply, &message), error);
+  return unlock_client(client, status);
+}
+
+static pslite_status finish(struct client *client, int64_t deadline, struct error *error) {
+  Ctl__Empty message = CTL__EMPTY__INIT;
+  pslite_status status = check_running(client, error);
+  if (!status)
+    status = client_send(client, TO_SCHEDULER(FINISH, finish, &message), error);
+  if (status)
+    return status;
+  client->finish_deadline = deadline;
+  while (clock_now() < deadline && await_change(client))
+    continue;
+  if (client_is_in_running_job(client) && !client->is_stopped)
+    return FAIL(error, PSLITE_PENDING, "the other nodes have not all finished");
+  return client->phase == CLIENT_FINISHED ? failure_report(&client->outcome, error)
+                                          : explain_phase(client, error);
+}
+
+pslite_status client_finish(struct client *client, int64_t deadline, struct error *error) {
+  pthread_mutex_lock(&client->lock);
+  pslite_status status = finish(client, deadline, error);
+  return unlock_client(client, client->has_scheduler_departed ? PSLITE_OK : status);
+}

@@ -1,0 +1,160 @@
+/* A node's side of the control protocol, which is the same for every role. The client uses no
+ * socket: the control thread passes it messages and ticks, and takes the messages that it queues.
+ *
+ * client.c moves the phase and keeps the deadlines, inbox.c handles the scheduler's messages,
+ * membership.c writes the cluster, and calls.c has the calls of the node's own threads. */
+#ifndef PSLITE_CONTROL_CLIENT_CLIENT_H
+#define PSLITE_CONTROL_CLIENT_CLIENT_H
+
+#include "base/error.h"
+#include "base/hash_table.h"
+#include "control/client/config.h"
+#include "control/protocol/codec.h"
+#include "control/protocol/declarations.h"
+#include "control/protocol/heartbeat.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+/* A client only moves down this list, and may skip phases. */
+enum client_phase {
+  CLIENT_IDLE,
+  CLIENT_JOINING,   /* it asks to join, and asks again if its connection closes */
+  CLIENT_ADMITTED,  /* the scheduler has accepted it, and waits for the other nodes */
+  CLIENT_LINKING,   /* it knows all members, and the job waits for everyone's data links */
+  CLIENT_REPLACING, /* as CLIENT_LINKING, for a replacement: the job is running already */
+  CLIENT_RUNNING,
+  CLIENT_LEAVING, /* it waits for the scheduler to confirm that it has heard why */
+  CLIENT_ENDED,
+  CLIENT_FINISHED /* it has ended because the whole job has finished */
+};
+
+enum question_state { QUESTION_FREE, QUESTION_WAITING, QUESTION_ANSWERED };
+
+/* A barrier or a declaration, which the scheduler has to answer. Only one thread at a time may use
+ * a question; the others wait until it is free. */
+struct client_question {
+  enum question_state state;
+  struct failure failure;
+};
+
+struct client {
+  struct control_config config;
+  int wake_descriptor;             /* readable when the control thread has something to do */
+  const char *_Atomic resignation; /* the reason of a client_resign that is not yet carried out */
+
+  pthread_mutex_t lock; /* guards all the fields below */
+  pthread_cond_t changed;
+  enum client_phase phase;
+  enum client_phase last_active_phase; /* the last phase before CLIENT_LEAVING */
+  bool is_stopped;                     /* the node wants no more events, in whatever phase */
+  struct failure outcome; /* why it is leaving or has ended; empty after a clean finish */
+  int64_t deadline;       /* of the start, or of leaving */
+  struct list outbox;     /* of packets */
+  struct list early_cuts; /* packets that are held back until the job starts */
+
+  /* Joining. */
+  struct packet *join;
+  bool is_connected;
+  int scheduler_port;
+  char progress[256]; /* what the start is waiting for */
+  int64_t notice_at;  /* when to log `progress` next */
+  uint32_t index;     /* of this node in the roster */
+  /* The address at which this node reached the scheduler, or "" if that was on loopback. */
+  char reached_at[HOST_CAPACITY];
+  struct control_job job;
+  const struct control_job **job_result; /* is set before any event, so that events can use it */
+
+  /* Running. */
+  int64_t awake_time; /* see heartbeat.h */
+  struct heartbeat heartbeat;
+  struct client_question barriers[ROLE_SETS];
+  struct client_question declaration;
+  const char *placement;            /* what the waiting `declaration` has declared */
+  struct declarations declarations; /* those that this node has heard of */
+  struct hash_table commands; /* the unanswered ones, as struct control_message without a body */
+  uint64_t last_command_id;
+  int64_t finish_deadline;
+  bool has_scheduler_departed; /* then nobody can wait for the others, so finishing succeeds */
+};
+
+/* Call client_destroy even if this fails. */
+pslite_status client_init(struct client *client, const struct control_config *config,
+                          struct error *error);
+void client_destroy(struct client *client);
+
+/* Any thread may call these two, with or without the lock. */
+void client_wake(struct client *client);
+void client_resign(struct client *client, const char *reason);
+
+/* ---- For the control thread. These take the lock themselves. ---- */
+
+void client_on_connected(struct client *client, int port);
+
+/* An attempt to connect has failed. `reason` completes the sentence "the scheduler at ADDRESS". */
+void client_on_connect_failed(struct client *client, const char *reason);
+
+void client_on_closed(struct client *client);
+void client_on_tick(struct client *client, int64_t now, int64_t awake_time);
+
+/* Returns false if the message shows that the other end is not a scheduler. */
+bool client_on_message(struct client *client, const void *bytes, size_t size);
+
+/* Carries out a client_resign, if there was one. */
+void client_check_resignation(struct client *client);
+
+/* Ends the client because it can no longer talk to the scheduler. */
+void client_fail(struct client *client, pslite_status status, const char *message);
+
+/* Moves the queued packets to `packets`, and returns the phase at that moment. */
+enum client_phase client_take_outbox(struct client *client, struct list *packets);
+
+/* Whether the control thread has nothing more to do for the client. */
+bool client_is_done(struct client *client);
+
+/* The shortest peer timeout that the client knows of. It sets the rate of the ticks. */
+int64_t client_shorter_timeout(struct client *client);
+
+/* ---- The caller of these holds the lock. ---- */
+
+/* The only function that changes the phase. It ignores a move up the list. */
+void client_set_phase(struct client *client, enum client_phase phase);
+
+/* These two stay true after the client has ended. */
+static inline bool client_has_joined(const struct client *client) {
+  return client->last_active_phase >= CLIENT_LINKING;
+}
+
+static inline bool client_has_started(const struct client *client) {
+  return client->last_active_phase == CLIENT_RUNNING;
+}
+
+/* Whether the scheduler accepts barriers, commands and the like from this node now. */
+static inline bool client_is_in_running_job(const struct client *client) {
+  return client->phase == CLIENT_REPLACING || client->phase == CLIENT_RUNNING;
+}
+
+/* Queues a packet for the scheduler, and takes it over. */
+void client_queue(struct client *client, struct packet *packet);
+
+/* Both queue a message for the scheduler, and fail only when out of memory. */
+bool client_try_send(struct client *client, const ProtobufCMessage *message);
+pslite_status client_send(struct client *client, const ProtobufCMessage *message,
+                          struct error *error);
+
+/* Tells the scheduler that this node is leaving, unless it has left already. */
+void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *reason);
+
+/* Leaves, ends every wait, and lets the control thread end. */
+void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *reason);
+
+struct address_text client_scheduler_address(const struct client *client);
+
+/* These two are for the control thread, and release the lock while they run events. client_end
+ * moves to CLIENT_ENDED or CLIENT_FINISHED, and fails the unanswered commands. client_lose first
+ * marks the members of `roles` as lost, except for this node. */
+void client_end(struct client *client, enum client_phase phase, pslite_status status,
+                const char *message);
+void client_lose(struct client *client, unsigned roles, pslite_status status, const char *message);
+
+#endif

@@ -1,0 +1,245 @@
+#include "control/client/membership.h"
+
+#include "base/text.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool membership_has_rank(const struct client *client, unsigned role, int rank) {
+  return rank >= 0 && rank < cluster_count(client->config.cluster, role);
+}
+
+static pslite_status refuse_malformed(struct error *error) {
+  return FAIL(error, PSLITE_PROTOCOL, "the scheduler sent a malformed list of the job's nodes");
+}
+
+static struct node_info node_with_ranks(int server_rank, int worker_rank) {
+  unsigned roles = (server_rank < 0 ? 0 : PSLITE_SERVER) | (worker_rank < 0 ? 0 : PSLITE_WORKER);
+  return (struct node_info){.roles = roles ? roles : PSLITE_SCHEDULER,
+                            .server_rank = server_rank < 0 ? -1 : server_rank,
+                            .worker_rank = worker_rank < 0 ? -1 : worker_rank};
+}
+
+static bool is_own_rank(const struct client *client, unsigned role, int rank) {
+  if (role == PSLITE_SCHEDULER)
+    return client->job.self.roles == PSLITE_SCHEDULER;
+  return rank ==
+         (role == PSLITE_SERVER ? client->job.self.server_rank : client->job.self.worker_rank);
+}
+
+/* Whether the node is a server or a worker of this job, and is not this node. */
+static bool is_another_node(const struct client *client, const struct node_info *node) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    int rank = node_info_rank(node, role);
+    if (rank >= 0 && (!membership_has_rank(client, role, rank) || is_own_rank(client, role, rank)))
+      return false;
+  }
+  return node->roles != PSLITE_SCHEDULER;
+}
+
+/* Returns the cluster's entry for one of the roles of a server or a worker. */
+static struct member member_of(const struct client *client, const struct node_info *node) {
+  unsigned role = node->roles & PSLITE_SERVER ? PSLITE_SERVER : PSLITE_WORKER;
+  return cluster_member(client->config.cluster, role, node_info_rank(node, role));
+}
+
+static bool is_well_formed(const Ctl__Member *member) {
+  return text_is_word(member->host, HOST_CAPACITY) &&
+         text_is_word(member->machine, sizeof(struct machine_id)) &&
+         strlen(member->addresses) <= CONTROL_MAX_ADDRESSES;
+}
+
+/* `located` is the entry that gives the node's host and machine. The result points into both. */
+static struct node_info read_node(const struct client *client, const Ctl__Member *member,
+                                  const Ctl__Member *located) {
+  struct node_info node = node_with_ranks(member->server_rank, member->worker_rank);
+  node.incarnation = member->incarnation;
+  node.joined_in = member->joined_in;
+  node.lost = member->lost;
+  node.departed = member->departed;
+  node.finished = member->finished;
+  node.threads = (unsigned)min_size(member->threads, MAX_THREADS);
+  node.host = member->follows_scheduler && *client->reached_at ? client->reached_at : located->host;
+  node.machine = located->machine;
+  node.addresses = member->addresses;
+  return node;
+}
+
+static pslite_status add_node(struct client *client, const struct node_info *node,
+                              struct error *error) {
+  pslite_status status = PSLITE_OK;
+  for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER && !status; role <<= 1) {
+    const struct member_news news = {.role = role,
+                                     .rank = node_info_rank(node, role),
+                                     .incarnation = node->incarnation,
+                                     .joined_in = node->joined_in,
+                                     .threads = node->threads,
+                                     .host = node->host,
+                                     .machine = node->machine,
+                                     .addresses = node->addresses};
+    if (node->roles & role)
+      status = cluster_set_member(client->config.cluster, &news, error);
+  }
+  if (!status && node->finished && node->worker_rank >= 0)
+    cluster_set_finished(client->config.cluster, node->worker_rank, node->incarnation);
+  return status;
+}
+
+static void log_change(struct client *client, pslite_log_level level, const char *message) {
+  if (client->config.is_embedded)
+    return;
+  pthread_mutex_unlock(&client->lock);
+  log_write(client->config.log, level, "%s", message);
+  pthread_mutex_lock(&client->lock);
+}
+
+/* ---- The roster ---- */
+
+/* `is_held` has an entry for each rank of the role. Returns false if the rank cannot be taken. */
+static bool take_rank(bool *is_held, int count, int rank, int *taken) {
+  if (rank < 0)
+    return true;
+  if (rank >= count || is_held[rank])
+    return false;
+  is_held[rank] = true;
+  ++*taken;
+  return true;
+}
+
+/* Checks that the scheduler comes first, and that every rank has exactly one holder. */
+static pslite_status check_roster(const Ctl__Roster *roster, const struct settings *settings,
+                                  struct error *error) {
+  int servers = settings->server_count, workers = settings->worker_count, taken = 0;
+  bool *is_held = calloc((size_t)servers + (size_t)workers + 1, sizeof *is_held);
+  if (!is_held)
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a list of %zu nodes", roster->n_members);
+  bool is_valid = roster->n_members && *roster->members[0]->host;
+  for (size_t index = 0; is_valid && index < roster->n_members; index++) {
+    const Ctl__Member *member = roster->members[index];
+    bool is_scheduler = member->server_rank < 0 && member->worker_rank < 0;
+    is_valid = is_well_formed(member) && is_scheduler == (index == 0) &&
+               take_rank(is_held, servers, member->server_rank, &taken) &&
+               take_rank(is_held + servers, workers, member->worker_rank, &taken);
+  }
+  free(is_held);
+  return is_valid && taken == servers + workers ? PSLITE_OK : refuse_malformed(error);
+}
+
+/* A loss from before this node joined concerns it only if the two would have had a data link. */
+static void record_earlier_loss(struct client *client, const struct node_info *node) {
+  unsigned own = client->job.self.roles;
+  bool is_server = node->roles & PSLITE_SERVER;
+  bool is_peer = (is_server && (own & PSLITE_WORKER)) ||
+                 ((node->roles & PSLITE_WORKER) && (own & PSLITE_SERVER));
+  char message[HOST_CAPACITY + 80];
+  (void)snprintf(message, sizeof message, "%s %d at %s %s before this node joined",
+                 is_server ? "server" : "worker", is_server ? node->server_rank : node->worker_rank,
+                 node->host, node->departed ? "had departed" : "was lost");
+  enum member_state state = node->departed ? MEMBER_DEPARTED : MEMBER_LOST;
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    int rank = node_info_rank(node, role);
+    if (rank >= 0 && is_peer)
+      cluster_set_reported_gone(client->config.cluster, role, rank, state, message);
+    else if (rank >= 0)
+      cluster_set_gone_unnoticed(client->config.cluster, role, rank, state);
+  }
+}
+
+pslite_status membership_on_roster(struct client *client, const Ctl__Roster *roster,
+                                   struct error *error) {
+  pslite_status status = check_roster(roster, client->config.settings, error);
+  if (status)
+    return status;
+  if (client->index >= roster->n_members)
+    return refuse_malformed(error);
+  const Ctl__Member *own = roster->members[client->index];
+  struct node_info self = read_node(client, own, own);
+  if (self.roles != client->config.settings->roles)
+    return refuse_malformed(error);
+  client->job.self.roles = self.roles;
+  client->job.self.server_rank = self.server_rank;
+  client->job.self.worker_rank = self.worker_rank;
+  client->job.self.incarnation = self.incarnation;
+  *client->job_result = &client->job;
+
+  const Ctl__Member *located = roster->members[0];
+  for (size_t index = 0; index < roster->n_members && !status; index++) {
+    const Ctl__Member *member = roster->members[index];
+    located = *member->host ? member : located;
+    struct node_info node = read_node(client, member, located);
+    status = add_node(client, &node, error);
+    if (!status && node.lost)
+      record_earlier_loss(client, &node);
+  }
+  return status;
+}
+
+/* ---- Changes ---- */
+
+/* The scheduler's report is logged even if a link has found the loss first, because it often gives
+ * a better reason. */
+pslite_status membership_on_loss(struct client *client, const Ctl__Loss *loss,
+                                 struct error *error) {
+  struct cluster *cluster = client->config.cluster;
+  struct node_info node = node_with_ranks(loss->server_rank, loss->worker_rank);
+  if (!is_another_node(client, &node))
+    return refuse_malformed(error);
+  struct member member = member_of(client, &node);
+  if (member.reported_state != MEMBER_ALIVE)
+    return PSLITE_OK;
+  char message[ERROR_CAPACITY];
+  text_escape_lines(message, sizeof message, loss->text, strlen(loss->text));
+  log_change(client, loss->departed ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, message);
+  if (loss->departed && node.worker_rank >= 0)
+    cluster_set_finished(cluster, node.worker_rank, member.incarnation);
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1)
+    if (node.roles & role)
+      cluster_set_reported_gone(cluster, role, node_info_rank(&node, role),
+                                loss->departed ? MEMBER_DEPARTED : MEMBER_LOST, message);
+  return PSLITE_OK;
+}
+
+pslite_status membership_on_replacement(struct client *client, const Ctl__Member *member,
+                                        struct error *error) {
+  struct node_info node = read_node(client, member, member);
+  if (!*member->host || !is_well_formed(member) || !is_another_node(client, &node) ||
+      node.incarnation <= member_of(client, &node).incarnation)
+    return refuse_malformed(error);
+  char message[sizeof(struct node_name) + 64];
+  (void)snprintf(message, sizeof message, "%s has joined in place of the one that was lost",
+                 node_info_name(&node).text);
+  log_change(client, PSLITE_LOG_WARNING, message);
+  return add_node(client, &node, error);
+}
+
+pslite_status membership_on_finishers(struct client *client, const Ctl__Finishers *finishers,
+                                      struct error *error) {
+  struct cluster *cluster = client->config.cluster;
+  for (size_t i = 0; i < finishers->n_ranks; i++) {
+    int rank = finishers->ranks[i];
+    if (!membership_has_rank(client, PSLITE_WORKER, rank))
+      return refuse_malformed(error);
+    cluster_set_finished(cluster, rank, cluster_member(cluster, PSLITE_WORKER, rank).incarnation);
+  }
+  return PSLITE_OK;
+}
+
+void membership_lose_all(struct client *client, unsigned roles, bool includes_self,
+                         const char *message) {
+  struct cluster *cluster = client->config.cluster;
+  bool has_logged = false;
+  for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1) {
+    bool has_departed = role == PSLITE_SCHEDULER && client->has_scheduler_departed;
+    for (int rank = 0; rank < cluster_count(cluster, role & roles); rank++) {
+      if ((!includes_self && is_own_rank(client, role, rank)) ||
+          cluster_member(cluster, role, rank).reported_state != MEMBER_ALIVE)
+        continue;
+      if (!has_logged)
+        log_change(client, has_departed ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, message);
+      has_logged = true;
+      cluster_set_reported_gone(cluster, role, rank, has_departed ? MEMBER_DEPARTED : MEMBER_LOST,
+                                message);
+    }
+  }
+}

@@ -1,0 +1,402 @@
+/* Who gets a place. A node that asks for one that is taken may be replacing a node whose death is
+ * not known yet. So it is refused only when the holders have answered a ping sent after it came. */
+#include "control/scheduler/job.h"
+
+#include <limits.h>
+#include <string.h>
+
+static const char *count_setting(unsigned role) {
+  return role == PSLITE_SERVER ? "DMLC_NUM_SERVER" : "DMLC_NUM_WORKER";
+}
+
+static void refuse(struct scheduler *scheduler, struct connection *connection, const char *host) {
+  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host,
+            pslite_last_error());
+  error_set(&thread_error, "%s refused this node: %s",
+            node_info_name(&scheduler->records[0]->node).text, pslite_last_error());
+  job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED);
+}
+
+static bool is_well_formed(const Ctl__Join *join) {
+  return join->roles && !(join->roles & ~(unsigned)JOINT_ROLES) && *join->host &&
+         text_is_word(join->host, HOST_CAPACITY) &&
+         text_is_word(join->machine, sizeof(struct machine_id)) &&
+         strlen(join->addresses) <= CONTROL_MAX_ADDRESSES &&
+         strlen(join->job_id) < SETTING_TEXT_CAPACITY;
+}
+
+static pslite_status refuse_job_id(const char *id, const char *whose, const char *other_id,
+                                   struct error *error) {
+  char theirs[SETTING_TEXT_CAPACITY];
+  char ours[SETTING_TEXT_CAPACITY];
+  text_escape(theirs, sizeof theirs, id, strlen(id));
+  text_escape(ours, sizeof ours, other_id, strlen(other_id));
+  return FAIL(error, PSLITE_REFUSED,
+              "its job id is \"%s\", and %s is \"%s\".\n"
+              "  It may be left over from another job. If not, give every node the same "
+              "PSLITE_JOB_ID.",
+              theirs, whose, ours);
+}
+
+/* A node started by hand has no id, while its peers may have their launcher's. */
+static bool ids_agree(const Ctl__Join *join, const struct member_record *record) {
+  if (!*join->job_id || !*record->job_id)
+    return !join->names_job && !record->names_job;
+  return strcmp(join->job_id, record->job_id) == 0;
+}
+
+/* Where the scheduler has no id, the nodes must agree among themselves. */
+static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join,
+                                  struct error *error) {
+  const struct settings *settings = scheduler->settings;
+  bool is_excused = !*join->job_id && !settings_name_job(settings);
+  if (*settings->job_id)
+    return is_excused || strcmp(join->job_id, settings->job_id) == 0
+               ? PSLITE_OK
+               : refuse_job_id(join->job_id, "the scheduler's", settings->job_id, error);
+  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+    const struct member_record *record = scheduler->records[index];
+    if (!ids_agree(join, record))
+      return refuse_job_id(join->job_id, "that of the nodes before it", record->job_id, error);
+  }
+  return PSLITE_OK;
+}
+
+static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Join *join,
+                               struct error *error) {
+  const struct settings *settings = scheduler->settings;
+  if (join->version != CONTROL_VERSION)
+    return FAIL(error, PSLITE_REFUSED,
+                "it speaks protocol version %u, and the scheduler version %d.\n"
+                "  Run the same release of pslite on every node.",
+                join->version, CONTROL_VERSION);
+  if (!is_well_formed(join))
+    return FAIL(error, PSLITE_REFUSED, "its request to join is malformed");
+  if (check_job_id(scheduler, join, error) != PSLITE_OK)
+    return PSLITE_REFUSED;
+  if (join->encrypt != settings->encrypt)
+    return FAIL(error, PSLITE_REFUSED,
+                "it has PSLITE_ENCRYPT=%d, and the scheduler has PSLITE_ENCRYPT=%d.\n"
+                "  Set it alike on every node.",
+                !!join->encrypt, settings->encrypt);
+  return PSLITE_OK;
+}
+
+static pslite_status check_counts(struct scheduler *scheduler, const Ctl__Join *join,
+                                  struct error *error) {
+  unsigned widest = 0;
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    uint32_t theirs = role == PSLITE_SERVER ? join->server_count : join->worker_count;
+    int ours = job_ranks(scheduler, role)->count;
+    if (theirs != (uint32_t)ours)
+      return FAIL(error, PSLITE_REFUSED,
+                  "it has %s=%u, and the scheduler has %s=%d.\n  Set it alike on every node.",
+                  count_setting(role), theirs, count_setting(role), ours);
+    if ((join->roles & role) && (!widest || ours > job_ranks(scheduler, widest)->count))
+      widest = role;
+  }
+  if (join->rank >= job_ranks(scheduler, widest)->count)
+    return FAIL(error, PSLITE_REFUSED, "it asks for rank %d, but ranks start at 0 and %s is %d",
+                join->rank, count_setting(widest), job_ranks(scheduler, widest)->count);
+  return PSLITE_OK;
+}
+
+static unsigned host_position(struct scheduler *scheduler, const Ctl__Join *join) {
+  const char *list = scheduler->settings->ordered_hosts;
+  if (!*list)
+    return join->host_position < 0 ? UINT_MAX : (unsigned)join->host_position;
+  int position = find_host_position(list, join->host, join->host_name);
+  if (position >= 0)
+    return (unsigned)position;
+  log_write(scheduler->log, PSLITE_LOG_WARNING,
+            "%s is not in BYTEPS_ORDERED_HOSTS: its node ranks after those of the listed hosts",
+            join->host);
+  return UINT_MAX;
+}
+
+/* A joint node's chosen rank holds in each role that has so many. */
+static struct member_record *make_candidate(struct scheduler *scheduler, const Ctl__Join *join) {
+  struct member_record *record =
+      job_make_record(join->roles, join->host, join->machine,
+                      join->roles & PSLITE_SERVER ? join->addresses : "", join->job_id);
+  if (!record)
+    return NULL;
+  if (join->rank >= 0 && (join->roles & PSLITE_SERVER) && join->rank < scheduler->servers.count)
+    record->node.server_rank = join->rank;
+  if (join->rank >= 0 && (join->roles & PSLITE_WORKER) && join->rank < scheduler->workers.count)
+    record->node.worker_rank = join->rank;
+  record->node.threads = join->threads;
+  record->names_job = join->names_job;
+  record->host_position = host_position(scheduler, join);
+  record->arrival = ++scheduler->arrivals;
+  record->rejoin_timeout = join->rejoin_timeout;
+  heartbeat_start(&record->heartbeat, scheduler->awake_time, scheduler->settings->peer_timeout,
+                  join->peer_timeout);
+  return record;
+}
+
+/* The holder of a rank that the applicant has chosen, or NULL. */
+static struct member_record *chosen_holder(struct scheduler *scheduler,
+                                           const struct member_record *candidate) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    int rank = node_info_rank(&candidate->node, role);
+    if (rank >= 0 && job_ranks(scheduler, role)->holders[rank])
+      return job_ranks(scheduler, role)->holders[rank];
+  }
+  return NULL;
+}
+
+/* One of the applicant's roles that has all its nodes, or 0. */
+static unsigned full_role(struct scheduler *scheduler, const struct member_record *candidate) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    const struct ranks *ranks = job_ranks(scheduler, role);
+    if ((candidate->node.roles & role) && ranks->joined >= ranks->count)
+      return role;
+  }
+  return 0;
+}
+
+static void count_joined(struct scheduler *scheduler, unsigned roles, int change) {
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1)
+    if (roles & role)
+      job_ranks(scheduler, role)->joined += change;
+}
+
+static void set_holder(struct scheduler *scheduler, const struct node_info *node,
+                       struct member_record *holder) {
+  if (node->server_rank >= 0)
+    scheduler->servers.holders[node->server_rank] = holder;
+  if (node->worker_rank >= 0)
+    scheduler->workers.holders[node->worker_rank] = holder;
+}
+
+static void admit(struct scheduler *scheduler, struct member_record *record, uint32_t index) {
+  list_remove(&record->in_candidates);
+  record->index = index;
+  record->heartbeat.heard_at = scheduler->awake_time;
+  scheduler->records[index] = record;
+  set_holder(scheduler, &record->node, record);
+  record->connection->state = CONNECTION_MEMBER;
+  record->connection->operations->set_member(record->connection, true);
+  if (index && record->heartbeat.shorter_timeout < scheduler->shortest_timeout)
+    scheduler->shortest_timeout = record->heartbeat.shorter_timeout;
+  if (record->rejoin_timeout > scheduler->rejoin_timeout)
+    scheduler->rejoin_timeout = record->rejoin_timeout;
+}
+
+bool admission_is_replaceable(const struct scheduler *scheduler,
+                              const struct member_record *record) {
+  return record->names_job || settings_name_job(scheduler->settings);
+}
+
+void admission_remove(struct scheduler *scheduler, struct member_record *record) {
+  struct member_record *last = scheduler->records[--scheduler->record_count];
+  last->index = record->index;
+  scheduler->records[last->index] = last;
+  set_holder(scheduler, &record->node, NULL);
+  count_joined(scheduler, record->node.roles, -1);
+  scheduler->has_progressed = true;
+  job_free_record(record);
+}
+
+/* The lost node that the applicant can replace, if possible one from its own host. */
+static struct member_record *find_predecessor(struct scheduler *scheduler,
+                                              const struct member_record *candidate) {
+  const struct member_record *chosen = chosen_holder(scheduler, candidate);
+  struct member_record *found = NULL;
+  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+    struct member_record *record = scheduler->records[index];
+    if (!record->node.lost || record->node.departed ||
+        record->node.roles != candidate->node.roles || (chosen && record != chosen))
+      continue;
+    if (!strcmp(record->node.host, candidate->node.host))
+      return record;
+    if (!found)
+      found = record;
+  }
+  return found;
+}
+
+/* Only PSLITE_JOB_ID tells a restarted node from one of the next job on the same port. A launcher's
+ * id may be the same for both, as within one Slurm allocation. */
+static bool shares_identity(const struct scheduler *scheduler,
+                            const struct member_record *candidate,
+                            const struct member_record *predecessor) {
+  return candidate->names_job && admission_is_replaceable(scheduler, predecessor) &&
+         strcmp(candidate->job_id, predecessor->job_id) == 0;
+}
+
+static void replace(struct scheduler *scheduler, struct member_record *predecessor,
+                    struct member_record *record) {
+  record->node.server_rank = predecessor->node.server_rank;
+  record->node.worker_rank = predecessor->node.worker_rank;
+  record->node.incarnation = predecessor->node.incarnation + 1;
+  record->node.joined_in = ++scheduler->epoch;
+  record->state = predecessor->state;
+  admit(scheduler, record, predecessor->index);
+  job_set_record_state(scheduler, record, RECORD_WORKING);
+  job_free_record(predecessor);
+  startup_introduce_replacement(scheduler, record);
+}
+
+static bool has_room(struct scheduler *scheduler, const struct member_record *candidate) {
+  return scheduler->phase == JOB_JOINING && !full_role(scheduler, candidate) &&
+         !chosen_holder(scheduler, candidate);
+}
+
+/* Pings the nodes that stand in the applicant's way. True when all have answered. */
+static bool holders_are_alive(struct scheduler *scheduler, const struct member_record *candidate) {
+  const struct member_record *chosen = chosen_holder(scheduler, candidate);
+  bool all_alive = true;
+  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+    struct member_record *record = scheduler->records[index];
+    if (!record->connection || !(record->node.roles & candidate->node.roles) ||
+        (chosen && record != chosen) || record->last_answered_ping >= candidate->arrival)
+      continue;
+    all_alive = false;
+    if (record->last_answered_ping == record->last_ping) {
+      record->last_ping = scheduler->arrivals;
+      liveness_ping(scheduler, record, record->last_ping);
+    }
+  }
+  return all_alive;
+}
+
+static void explain_no_room(struct scheduler *scheduler, const struct member_record *candidate) {
+  const struct member_record *holder = chosen_holder(scheduler, candidate);
+  unsigned role = full_role(scheduler, candidate);
+  if (holder && holder->node.lost)
+    error_set(&thread_error,
+              "it asks for the rank of %s, which only a node with the same roles can replace",
+              node_info_name(&holder->node).text);
+  else if (holder)
+    error_set(&thread_error,
+              "the rank that it asks for is already taken by %s.\n"
+              "  Give each node of a role its own rank (PSLITE_RANK, DMLC_RANK or "
+              "DMLC_WORKER_ID), or none.",
+              node_info_name(&holder->node).text);
+  else
+    error_set(&thread_error,
+              "it is one %s too many: the job already has its %d (%s).\n"
+              "  Start fewer, or raise the count on every node.",
+              role_name(role), job_ranks(scheduler, role)->count, count_setting(role));
+}
+
+static void review_candidate(struct scheduler *scheduler, struct member_record *candidate) {
+  struct member_record *predecessor =
+      scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, candidate) : NULL;
+  if (predecessor && !shares_identity(scheduler, candidate, predecessor)) {
+    error_set(&thread_error,
+              "a job is running here, and has lost %s. This node may be one of a later job, and "
+              "must not take that place.\n"
+              "  To start a new job, end that one first, or use another DMLC_PS_ROOT_PORT. To have "
+              "lost nodes replaced, start every node of a job with the same PSLITE_JOB_ID.",
+              node_info_name(&predecessor->node).text);
+    refuse(scheduler, candidate->connection, candidate->node.host);
+  } else if (predecessor) {
+    replace(scheduler, predecessor, candidate);
+  } else if (has_room(scheduler, candidate)) {
+    count_joined(scheduler, candidate->node.roles, 1);
+    admit(scheduler, candidate, scheduler->record_count++);
+    startup_on_admitted(scheduler, candidate);
+  } else if (holders_are_alive(scheduler, candidate)) {
+    explain_no_room(scheduler, candidate);
+    refuse(scheduler, candidate->connection, candidate->node.host);
+  }
+}
+
+void admission_review(struct scheduler *scheduler) {
+  LIST_EACH (entry, &scheduler->candidates)
+    review_candidate(scheduler, CONTAINER_OF(entry, struct member_record, in_candidates));
+}
+
+/* It fails the start only if the job would have had it. */
+static void handle_failure(struct scheduler *scheduler, struct member_record *record,
+                           const char *failure) {
+  char reason[MAX_REASON_SIZE];
+  text_escape_lines(reason, sizeof reason, failure, strlen(failure));
+  if (record->connection->is_local || has_room(scheduler, record)) {
+    count_joined(scheduler, record->node.roles, 1);
+    startup_fail(scheduler, record, reason);
+  } else {
+    error_set(&thread_error, "it could not start: %s", reason);
+    refuse(scheduler, record->connection, record->node.host);
+  }
+}
+
+static struct member_record *receive_candidate(struct scheduler *scheduler,
+                                               struct connection *connection,
+                                               const Ctl__Join *join) {
+  pslite_status status = check_job(scheduler, join, &thread_error);
+  if (!status)
+    status = check_counts(scheduler, join, &thread_error);
+  struct member_record *record = status ? NULL : make_candidate(scheduler, join);
+  if (record) {
+    /* With ip_nonlocal_bind, a node takes every address for one of its own host's. */
+    record->node.follows_scheduler = join->follows_scheduler && connection->is_on_this_host;
+    connection->state = CONNECTION_CANDIDATE;
+    list_append(&scheduler->candidates, &record->in_candidates);
+    return record;
+  }
+  if (!status)
+    error_set(&thread_error, "the scheduler is out of memory");
+  char host[HOST_CAPACITY];
+  text_escape(host, sizeof host, join->host, strlen(join->host));
+  refuse(scheduler, connection, host);
+  return NULL;
+}
+
+void admission_yield(struct scheduler *scheduler, const char *job_id) {
+  if (scheduler->phase != JOB_JOINING)
+    return;
+  for (uint32_t index = 0; index < scheduler->record_count; index++) {
+    const struct member_record *record = scheduler->records[index];
+    if (admission_is_replaceable(scheduler, record) ||
+        (*job_id && *record->job_id && strcmp(job_id, record->job_id) != 0))
+      return;
+  }
+  scheduler->has_yielded = true;
+  error_set(
+      &thread_error,
+      "the job had not started when a second scheduler was started on its port, and the nodes "
+      "of the two jobs can't be told apart.\n"
+      "  Give each job its own DMLC_PS_ROOT_PORT or PSLITE_JOB_ID.");
+  job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED);
+}
+
+void admission_on_join(struct scheduler *scheduler, struct connection *connection,
+                       const Ctl__Join *join) {
+  /* Another job follows, as in a launch that runs several: the node knocks again, until the next
+   * scheduler has the port. */
+  if ((scheduler->has_yielded && !connection->is_local) ||
+      (scheduler->has_finished && scheduler->settings->embed_scheduler)) {
+    job_release(scheduler, connection);
+    connection->operations->disconnect(connection);
+    return;
+  }
+  struct member_record *record =
+      connection->is_local ? scheduler->records[0] : receive_candidate(scheduler, connection, join);
+  if (!record)
+    return;
+  connection->record = record;
+  record->connection = connection;
+  struct process *process = &record->process;
+  text_escape(process->host_name, sizeof process->host_name, join->own_name,
+              strlen(join->own_name));
+  text_escape(process->release, sizeof process->release, join->release, strlen(join->release));
+  process->id = join->process_id;
+  if (connection->is_local)
+    admit(scheduler, record, 0);
+
+  if (scheduler->phase == JOB_ENDED) {
+    count_joined(scheduler, record->node.roles, 1);
+    job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED,
+                failure_report(&scheduler->ending, &thread_error));
+  } else if (*join->failure) {
+    handle_failure(scheduler, record, join->failure);
+  } else if (connection->is_local) {
+    startup_on_admitted(scheduler, record);
+  } else {
+    review_candidate(scheduler, record);
+  }
+}

@@ -1,0 +1,107 @@
+/* Barriers, one for each set of roles, and the finish. They go by counts, so that an arrival costs
+ * the same in a job of any size. */
+#include "control/scheduler/job.h"
+
+static unsigned bit_of(unsigned roles) {
+  return 1U << roles;
+}
+
+static pslite_status report_loss(const struct scheduler *scheduler,
+                                 const struct member_record *record, struct error *error) {
+  failure_report(&record->loss, error);
+  if (scheduler->rejoin_timeout && !record->node.departed)
+    error_set(error, "%s\n  No replacement came within %s (PSLITE_REJOIN_TIMEOUT).", error->text,
+              duration_text(scheduler->rejoin_timeout).text);
+  return PSLITE_PEER_LOST;
+}
+
+/* A scheduler that has called pslite_finish counts as present: most run no program of their own. */
+static unsigned awaited_roles(const struct scheduler *scheduler, unsigned roles) {
+  const struct member_record *own = scheduler->records[0];
+  return own->state == RECORD_FINISHING && !(own->barriers & bit_of(roles)) ? roles & JOINT_ROLES
+                                                                            : roles;
+}
+
+/* Of the places in `state` that a barrier lacks, the one that was lost first, or else any: one loss
+ * tends to cause others. */
+static const struct member_record *find_absent(const struct scheduler *scheduler, unsigned roles,
+                                               enum record_state state) {
+  const struct member_record *found = NULL;
+  unsigned awaited = awaited_roles(scheduler, roles);
+  if (!scheduler->sets[awaited].in_state[state])
+    return NULL;
+  for (uint32_t index = 0; index < scheduler->record_count; index++) {
+    const struct member_record *record = scheduler->records[index];
+    if (record->state == state && (record->node.roles & awaited) &&
+        !(record->barriers & bit_of(roles)) && (!found || record->loss_order < found->loss_order))
+      found = record;
+  }
+  return found;
+}
+
+/* PSLITE_PENDING while it can still be passed. */
+static pslite_status check_barrier(const struct scheduler *scheduler, unsigned roles,
+                                   struct error *error) {
+  if (scheduler->sets[roles].at_barrier == scheduler->sets[awaited_roles(scheduler, roles)].size)
+    return PSLITE_OK;
+  const struct member_record *absent = find_absent(scheduler, roles, RECORD_LOST);
+  if (absent)
+    return report_loss(scheduler, absent, error);
+  absent = find_absent(scheduler, roles, RECORD_FINISHING);
+  if (absent)
+    return FAIL(error, PSLITE_DEADLOCK,
+                "%s has called pslite_finish, so it will never come.\n"
+                "  Every node of a barrier's roles must call it equally often.",
+                node_info_name(&absent->node).text);
+  return PSLITE_PENDING;
+}
+
+static void settle(struct scheduler *scheduler, unsigned roles) {
+  pslite_status status = check_barrier(scheduler, roles, &thread_error);
+  if (status == PSLITE_PENDING)
+    return;
+  Ctl__Barrier answer = CTL__BARRIER__INIT;
+  answer.roles = roles;
+  answer.status = status;
+  if (status)
+    answer.text = (char *)pslite_last_error();
+  struct packet *packet = codec_encode(TO_NODE(BARRIER, barrier, &answer));
+  for (uint32_t index = 0; index < scheduler->record_count; index++) {
+    struct member_record *record = scheduler->records[index];
+    if (record->barriers & bit_of(roles))
+      job_send_packet(scheduler, record, packet);
+    record->barriers &= ~bit_of(roles);
+  }
+  scheduler->sets[roles].at_barrier = 0;
+  codec_free(packet);
+}
+
+bool barriers_enter(struct scheduler *scheduler, struct member_record *record, unsigned roles) {
+  if (roles >= ROLE_SETS || !(record->node.roles & roles) || (record->barriers & bit_of(roles)))
+    return false;
+  record->barriers |= bit_of(roles);
+  record->waits_since = scheduler->now;
+  scheduler->sets[roles].at_barrier++;
+  settle(scheduler, roles);
+  return true;
+}
+
+void barriers_withdraw(struct scheduler *scheduler, struct member_record *record) {
+  for (unsigned roles = 1; roles < ROLE_SETS; roles++)
+    if (record->barriers & bit_of(roles))
+      scheduler->sets[roles].at_barrier--;
+  record->barriers = 0;
+}
+
+void barriers_settle(struct scheduler *scheduler) {
+  for (unsigned roles = 1; roles < ROLE_SETS; roles++)
+    if (scheduler->sets[roles].at_barrier)
+      settle(scheduler, roles);
+
+  const struct role_set *everyone = job_all_members(scheduler);
+  if (everyone->in_state[RECORD_FINISHING] + everyone->in_state[RECORD_LOST] < everyone->size)
+    return;
+  const struct member_record *lost = find_absent(scheduler, ROLE_SETS - 1, RECORD_LOST);
+  job_end(scheduler, CTL__DISMISSAL__CAUSE__FINISHED,
+          lost && !lost->node.departed ? report_loss(scheduler, lost, &thread_error) : PSLITE_OK);
+}

@@ -1,0 +1,136 @@
+/* What every part of the scheduler does: sending, dismissing, and keeping the places. */
+#include "control/scheduler/job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+void job_deliver(struct connection *connection, struct packet *packet) {
+  if (packet)
+    connection->operations->send(connection, packet);
+  else
+    connection->operations->disconnect(connection);
+}
+
+void job_send_packet(struct scheduler *scheduler, struct member_record *record,
+                     struct packet *packet) {
+  if (!record->connection)
+    return;
+  record->heartbeat.sent_at = scheduler->awake_time;
+  job_deliver(record->connection, packet);
+}
+
+void job_send(struct scheduler *scheduler, struct member_record *record,
+              const ProtobufCMessage *message) {
+  struct packet *packet = codec_encode(message);
+  job_send_packet(scheduler, record, packet);
+  codec_free(packet);
+}
+
+void job_broadcast(struct scheduler *scheduler, unsigned roles, const ProtobufCMessage *message) {
+  struct packet *packet = codec_encode(message);
+  for (uint32_t index = 0; index < scheduler->record_count; index++)
+    if (scheduler->records[index]->node.roles & roles)
+      job_send_packet(scheduler, scheduler->records[index], packet);
+  codec_free(packet);
+}
+
+void job_release(struct scheduler *scheduler, struct connection *connection) {
+  switch (connection->state) {
+  case CONNECTION_CANDIDATE:
+    job_free_record(connection->record);
+    break;
+  case CONNECTION_MEMBER:
+    connection->record->connection = NULL;
+    connection->operations->set_member(connection, false);
+    break;
+  case CONNECTION_QUERYING:
+    list_remove(&connection->in_queries);
+    break;
+  case CONNECTION_DISMISSED:
+    scheduler->awaited_goodbyes--;
+    break;
+  default:
+    break;
+  }
+  connection->record = NULL;
+  connection->state = CONNECTION_DONE;
+}
+
+void job_dismiss(struct scheduler *scheduler, struct connection *connection,
+                 Ctl__Dismissal__Cause cause, pslite_status status) {
+  Ctl__Dismissal dismissal = CTL__DISMISSAL__INIT;
+  dismissal.cause = cause;
+  dismissal.status = status;
+  if (status)
+    dismissal.text = (char *)pslite_last_error();
+  struct packet *packet = codec_encode(TO_NODE(DISMISSAL, dismissal, &dismissal));
+  job_deliver(connection, packet);
+  codec_free(packet);
+  job_release(scheduler, connection);
+  /* Closing before the goodbye could reset the connection, and the dismissal with it. */
+  if (cause != CTL__DISMISSAL__CAUSE__EXPELLED) {
+    connection->state = CONNECTION_DISMISSED;
+    scheduler->awaited_goodbyes++;
+  }
+}
+
+void job_end(struct scheduler *scheduler, Ctl__Dismissal__Cause cause, pslite_status status) {
+  scheduler->phase = JOB_ENDED;
+  scheduler->ended_at = scheduler->now;
+  for (uint32_t index = 0; index < scheduler->record_count; index++)
+    if (scheduler->records[index]->connection)
+      job_dismiss(scheduler, scheduler->records[index]->connection, cause, status);
+  scheduler->has_finished = cause == CTL__DISMISSAL__CAUSE__FINISHED;
+  if (scheduler->has_finished)
+    status = FAIL(&thread_error, PSLITE_REFUSED,
+                  "the scheduler refused this node: its job has finished");
+  failure_record(&scheduler->ending, status, pslite_last_error());
+  LIST_EACH (entry, &scheduler->candidates)
+    job_dismiss(scheduler, CONTAINER_OF(entry, struct member_record, in_candidates)->connection,
+                CTL__DISMISSAL__CAUSE__REFUSED, status);
+}
+
+void job_set_record_state(struct scheduler *scheduler, struct member_record *record,
+                          enum record_state state) {
+  for (unsigned roles = 1; roles < ROLE_SETS; roles++) {
+    if (record->node.roles & roles) {
+      scheduler->sets[roles].in_state[record->state]--;
+      scheduler->sets[roles].in_state[state]++;
+    }
+  }
+  record->state = state;
+}
+
+void job_forget_rosters(struct scheduler *scheduler) {
+  for (size_t index = 0; index < COUNT_OF(scheduler->rosters); index++) {
+    codec_free(scheduler->rosters[index]);
+    scheduler->rosters[index] = NULL;
+  }
+}
+
+struct member_record *job_make_record(unsigned roles, const char *host, const char *machine,
+                                      const char *addresses, const char *job_id) {
+  struct member_record *record = calloc(1, sizeof *record + strlen(host) + strlen(machine) +
+                                               strlen(addresses) + strlen(job_id) + 4);
+  if (!record)
+    return NULL;
+  char *machine_text = stpcpy(record->text, host) + 1;
+  char *addresses_text = stpcpy(machine_text, machine) + 1;
+  record->job_id = stpcpy(addresses_text, addresses) + 1;
+  stpcpy(record->job_id, job_id);
+  record->node = (struct node_info){.roles = roles,
+                                    .server_rank = -1,
+                                    .worker_rank = -1,
+                                    .host = record->text,
+                                    .machine = machine_text,
+                                    .addresses = addresses_text};
+  list_init(&record->in_candidates);
+  return record;
+}
+
+void job_free_record(struct member_record *record) {
+  list_remove(&record->in_candidates);
+  failure_clear(&record->loss);
+  codec_free(record->report);
+  free(record);
+}

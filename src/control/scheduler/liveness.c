@@ -1,0 +1,119 @@
+/* Finds the nodes that have fallen silent, and deals with every kind of loss. */
+#include "control/scheduler/job.h"
+
+#include "net/local.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void liveness_ping(struct scheduler *scheduler, struct member_record *record, uint64_t number) {
+  Ctl__Ping ping = CTL__PING__INIT;
+  ping.number = number;
+  job_send(scheduler, record, TO_NODE(PING, ping, &ping));
+}
+
+static void announce_loss(struct scheduler *scheduler, struct member_record *record) {
+  failure_record(&record->loss, PSLITE_PEER_LOST, pslite_last_error());
+  record->node.lost = true;
+  bool has_departed = record->node.departed;
+  record->loss_order = has_departed ? UINT64_MAX : ++scheduler->losses;
+  job_set_record_state(scheduler, record,
+                       scheduler->rejoin_timeout && !has_departed ? RECORD_AWAITING_REPLACEMENT
+                                                                  : RECORD_LOST);
+  job_forget_rosters(scheduler);
+
+  Ctl__Loss loss = CTL__LOSS__INIT;
+  loss.server_rank = record->node.server_rank;
+  loss.worker_rank = record->node.worker_rank;
+  loss.departed = has_departed;
+  loss.text = (char *)pslite_last_error();
+  job_broadcast(scheduler, ROLE_SETS - 1, TO_NODE(LOST, lost, &loss));
+  relay_forget(scheduler, record);
+  barriers_withdraw(scheduler, record);
+  barriers_settle(scheduler);
+}
+
+void liveness_lose(struct scheduler *scheduler, struct member_record *record, const char *format,
+                   ...) {
+  char reason[ERROR_CAPACITY];
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(reason, sizeof reason, format, arguments);
+  va_end(arguments);
+  if (record->index == 0) {
+    scheduler_leave(scheduler, reason);
+    return;
+  }
+  struct node_name name = node_info_name(&record->node);
+  if (record->connection) {
+    error_set(&thread_error, "the job has declared this node, %s, lost: %s", name.text, reason);
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__EXPELLED, PSLITE_PEER_LOST);
+  }
+
+  error_set(&thread_error, "%s was lost: %s", name.text, reason);
+  if (scheduler->phase == JOB_JOINING && !admission_is_replaceable(scheduler, record)) {
+    error_set(&thread_error,
+              "%s\n  The job can't start, since a node of a later job could take that place. To "
+              "keep such places open, start every node of a job with the same PSLITE_JOB_ID.",
+              pslite_last_error());
+    scheduler->awaits_latecomers = true;
+    job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
+  } else if (scheduler->phase == JOB_JOINING) {
+    log_write(scheduler->log, PSLITE_LOG_WARNING, "%s\n  Its place is free again.",
+              pslite_last_error());
+    admission_remove(scheduler, record);
+  } else if (scheduler->phase == JOB_LINKING) {
+    job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
+  } else {
+    announce_loss(scheduler, record);
+  }
+}
+
+void liveness_lose_connection(struct scheduler *scheduler, struct member_record *record) {
+  liveness_lose(scheduler, record,
+                "its connection to the scheduler closed.\n"
+                "  Its process has probably exited or been killed: see its own output.");
+}
+
+void liveness_on_departure(struct scheduler *scheduler, struct member_record *record) {
+  if (record->index)
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK);
+  else
+    notices_tell_finishers(scheduler);
+  error_set(&thread_error, "%s has finished, and has left without waiting for the other nodes",
+            node_info_name(&record->node).text);
+  record->node.departed = true;
+  record->node.finished = record->node.worker_rank >= 0;
+  if (record->index)
+    announce_loss(scheduler, record);
+  else
+    job_end(scheduler, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_PEER_LOST);
+}
+
+static void check_record(struct scheduler *scheduler, struct member_record *record) {
+  int64_t timeout = scheduler->settings->peer_timeout;
+  if (record->state == RECORD_AWAITING_REPLACEMENT && !record->lost_at) {
+    record->lost_at = scheduler->now;
+  } else if (record->state == RECORD_AWAITING_REPLACEMENT &&
+             scheduler->now - record->lost_at >= scheduler->rejoin_timeout) {
+    job_set_record_state(scheduler, record, RECORD_LOST);
+    barriers_settle(scheduler);
+  } else if (record->connection &&
+             heartbeat_has_timed_out(&record->heartbeat, scheduler->awake_time, timeout)) {
+    liveness_lose(scheduler, record,
+                  "the scheduler heard nothing from it for %s.\n"
+                  "  It was frozen or cut off. If such pauses are normal, raise "
+                  "PSLITE_PEER_TIMEOUT.%s",
+                  duration_text(timeout).text, net_advise_on_mtu(record->node.host).text);
+  } else if (record->connection &&
+             heartbeat_needs_ping(&record->heartbeat, scheduler->awake_time)) {
+    liveness_ping(scheduler, record, 0);
+  }
+}
+
+/* Backwards, because a vacated place is filled with the last. */
+void liveness_check(struct scheduler *scheduler) {
+  for (uint32_t index = scheduler->record_count - 1; index && scheduler->phase != JOB_ENDED;
+       index--)
+    check_record(scheduler, scheduler->records[index]);
+}

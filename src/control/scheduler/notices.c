@@ -1,0 +1,75 @@
+/* What workers and servers can't settle over their own links, and so settle through the scheduler.
+ */
+#include "control/scheduler/job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+bool notices_relay_cut(struct scheduler *scheduler, struct member_record *origin,
+                       const Ctl__Cut *cut) {
+  unsigned origin_role = cut->role == PSLITE_SERVER ? PSLITE_WORKER : PSLITE_SERVER;
+  if ((cut->role != PSLITE_SERVER && cut->role != PSLITE_WORKER) || cut->rank < 0 ||
+      cut->rank >= job_ranks(scheduler, cut->role)->count || !(origin->node.roles & origin_role) ||
+      strlen(cut->text) >= MAX_REASON_SIZE)
+    return false;
+  struct member_record *other = job_ranks(scheduler, cut->role)->holders[cut->rank];
+  if (!other->connection || other->node.incarnation != cut->incarnation)
+    return true;
+  /* Two witnesses agree that it is gone, so nobody need wait for it to connect again. */
+  if (other->connection->is_disconnected && other != origin) {
+    liveness_lose_connection(scheduler, other);
+    return true;
+  }
+  Ctl__Cut relayed = CTL__CUT__INIT;
+  relayed.role = origin_role;
+  relayed.rank = node_info_rank(&origin->node, origin_role);
+  relayed.incarnation = origin->node.incarnation;
+  relayed.text = cut->text;
+  relayed.is_doubt = cut->is_doubt;
+  relayed.link_index = cut->link_index;
+  relayed.attempt = cut->attempt;
+  job_send(scheduler, other, TO_NODE(CUT, cut, &relayed));
+  return true;
+}
+
+bool notices_declare(struct scheduler *scheduler, struct member_record *worker,
+                     const Ctl__Declaration *declaration) {
+  if (!(worker->node.roles & PSLITE_WORKER) ||
+      !text_is_word(declaration->placement, PLACEMENT_CAPACITY))
+    return false;
+  size_t known = scheduler->declarations.count;
+  const struct declaration *first = declarations_add(
+      &scheduler->declarations, declaration->app, worker->node.worker_rank, declaration->placement);
+  Ctl__Declaration answer = CTL__DECLARATION__INIT;
+  answer.app = declaration->app;
+  if (first) {
+    answer.placement = (char *)first->placement;
+    answer.worker_rank = first->worker_rank;
+  }
+  if (scheduler->declarations.count > known)
+    job_broadcast(scheduler, PSLITE_WORKER, TO_NODE(DECLARED, declared, &answer));
+  job_send(scheduler, worker, TO_NODE(DECLARATION, declaration, &answer));
+  return true;
+}
+
+/* A finishing worker makes no more links, so a server whose link is down would never hear it. Those
+ * of one tick share a message. Without memory for it, the next tick tries again. */
+void notices_tell_finishers(struct scheduler *scheduler) {
+  Ctl__Finishers finishers = CTL__FINISHERS__INIT;
+  if (scheduler->phase == JOB_RUNNING && scheduler->has_new_finishers)
+    finishers.ranks = calloc(scheduler->record_count, sizeof *finishers.ranks);
+  if (!finishers.ranks)
+    return;
+  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+    struct node_info *node = &scheduler->records[index]->node;
+    if (scheduler->records[index]->state == RECORD_FINISHING && node->worker_rank >= 0 &&
+        !node->finished) {
+      node->finished = true;
+      finishers.ranks[finishers.n_ranks++] = node->worker_rank;
+    }
+  }
+  scheduler->has_new_finishers = false;
+  job_forget_rosters(scheduler);
+  job_broadcast(scheduler, PSLITE_SERVER, TO_NODE(FINISHED, finished, &finishers));
+  free(finishers.ranks);
+}

@@ -1,0 +1,59 @@
+/* Deals the ranks that nobody chose, by host, so that the same hosts get the same ranks on every
+ * launch. Nodes of one host and role are told apart only by the order in which they came. */
+#include "control/scheduler/job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static int compare_records(const void *left, const void *right) {
+  const struct member_record *a = *(struct member_record *const *)left;
+  const struct member_record *b = *(struct member_record *const *)right;
+  if (a->host_position != b->host_position)
+    return a->host_position < b->host_position ? -1 : 1;
+  int order = strverscmp(a->node.host, b->node.host);
+  return order ? order : (a->arrival > b->arrival) - (a->arrival < b->arrival);
+}
+
+static void give_equal_ranks(struct scheduler *scheduler) {
+  struct ranks *servers = &scheduler->servers;
+  struct ranks *workers = &scheduler->workers;
+  int end = servers->count < workers->count ? servers->count : workers->count;
+  int rank = 0;
+  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+    struct member_record *record = scheduler->records[index];
+    struct node_info *node = &record->node;
+    if (node->roles != JOINT_ROLES || node->server_rank >= 0 || node->worker_rank >= 0)
+      continue;
+    while (rank < end && (servers->holders[rank] || workers->holders[rank]))
+      rank++;
+    if (rank == end)
+      return;
+    node->server_rank = node->worker_rank = rank;
+    servers->holders[rank] = workers->holders[rank] = record;
+  }
+}
+
+static void give_free_ranks(struct scheduler *scheduler, unsigned role) {
+  struct ranks *ranks = job_ranks(scheduler, role);
+  int rank = 0;
+  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+    struct member_record *record = scheduler->records[index];
+    int *own = role == PSLITE_SERVER ? &record->node.server_rank : &record->node.worker_rank;
+    if (!(record->node.roles & role) || *own >= 0)
+      continue;
+    while (ranks->holders[rank])
+      rank++;
+    *own = rank;
+    ranks->holders[rank] = record;
+  }
+}
+
+void ranks_assign(struct scheduler *scheduler) {
+  qsort(scheduler->records + 1, scheduler->record_count - 1, sizeof(struct member_record *),
+        compare_records);
+  for (uint32_t index = 1; index < scheduler->record_count; index++)
+    scheduler->records[index]->index = index;
+  give_equal_ranks(scheduler);
+  give_free_ranks(scheduler, PSLITE_SERVER);
+  give_free_ranks(scheduler, PSLITE_WORKER);
+}

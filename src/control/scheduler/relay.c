@@ -1,0 +1,196 @@
+/* Passes commands to their addressees and the replies back. It knows who still owes a reply, so a
+ * loss fails the commands of that node, and none of them reaches its replacement. */
+#include "control/scheduler/job.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* What one node's unanswered commands may take up. */
+#define MAX_RELAYED_BYTES GIB
+
+struct relay {
+  uint64_t handle;
+  struct member_record *sender;
+  Ctl__Command command; /* without its body */
+  size_t cost;
+  uint32_t owed;
+  uint8_t owing[]; /* a bit for each place */
+};
+
+/* A joint node appears as its worker, where that is one of `roles`. */
+static void write_origin(Ctl__Command *message, const struct member_record *record,
+                         unsigned roles) {
+  roles &= record->node.roles;
+  message->role = roles & PSLITE_WORKER ? PSLITE_WORKER : roles;
+  message->rank = node_info_rank(&record->node, message->role);
+}
+
+/* After a failure, the body is this thread's error message. */
+static void send_reply(struct scheduler *scheduler, struct member_record *sender,
+                       Ctl__Command *reply) {
+  if (reply->status)
+    reply->body =
+        (ProtobufCBinaryData){strlen(pslite_last_error()), (uint8_t *)pslite_last_error()};
+  job_send(scheduler, sender, TO_NODE(REPLY, reply, reply));
+}
+
+/* Ends a command with a reply that comes from no node. */
+static void end_unsent(struct scheduler *scheduler, struct member_record *sender,
+                       const Ctl__Command *command, pslite_status status) {
+  Ctl__Command reply = *command;
+  reply.role = 0;
+  reply.status = status;
+  reply.body = (ProtobufCBinaryData){0};
+  reply.last = true;
+  send_reply(scheduler, sender, &reply);
+}
+
+static void free_relay(struct scheduler *scheduler, struct relay *relay) {
+  relay->sender->relayed_bytes -= relay->cost;
+  handles_remove(&scheduler->relays, relay->handle);
+  free(relay);
+}
+
+static bool owes(const struct relay *relay, const struct member_record *record) {
+  return relay->owing[record->index / CHAR_BIT] >> (record->index % CHAR_BIT) & 1;
+}
+
+static void toggle_owing(struct relay *relay, const struct member_record *record) {
+  relay->owing[record->index / CHAR_BIT] ^= (uint8_t)(1U << (record->index % CHAR_BIT));
+}
+
+static void pass_reply(struct scheduler *scheduler, struct relay *relay,
+                       const struct member_record *from, pslite_status status,
+                       ProtobufCBinaryData body) {
+  Ctl__Command reply = relay->command;
+  write_origin(&reply, from, relay->command.role);
+  reply.status = status;
+  reply.body = body;
+  reply.last = --relay->owed == 0;
+  send_reply(scheduler, relay->sender, &reply);
+}
+
+static void pass_loss(struct scheduler *scheduler, struct relay *relay,
+                      const struct member_record *lost) {
+  pass_reply(scheduler, relay, lost, failure_report(&lost->loss, &thread_error),
+             (ProtobufCBinaryData){0});
+}
+
+static pslite_status make_relay(struct scheduler *scheduler, struct member_record *sender,
+                                const Ctl__Command *command, struct relay **result,
+                                struct error *error) {
+  size_t size = sizeof(struct relay) + scheduler->record_count / CHAR_BIT + 1;
+  size_t cost = size + command->body.len;
+  if (sender->relayed_bytes + cost > MAX_RELAYED_BYTES)
+    return FAIL(error, PSLITE_LIMIT,
+                "this node's unanswered commands would take more than %s.\n"
+                "  Wait for some of them before sending more.",
+                size_text(MAX_RELAYED_BYTES).text);
+  struct relay *relay = calloc(1, size);
+  if (!relay || !(relay->handle = handles_add(&scheduler->relays, relay))) {
+    free(relay);
+    return FAIL(error, PSLITE_NO_MEMORY, "the scheduler has no memory to pass it on");
+  }
+  relay->sender = sender;
+  ctl__command__init(&relay->command);
+  relay->command.id = command->id;
+  relay->command.role = command->role;
+  relay->command.app = command->app;
+  relay->command.command = command->command;
+  relay->cost = cost;
+  sender->relayed_bytes += cost;
+  *result = relay;
+  return PSLITE_OK;
+}
+
+/* NULL if the job has no such rank. */
+static struct member_record *find_addressee(struct scheduler *scheduler, unsigned role, int rank) {
+  if (role == PSLITE_SCHEDULER)
+    return rank == 0 ? scheduler->records[0] : NULL;
+  if (role != PSLITE_SERVER && role != PSLITE_WORKER)
+    return NULL;
+  const struct ranks *ranks = job_ranks(scheduler, role);
+  return rank >= 0 && rank < ranks->count ? ranks->holders[rank] : NULL;
+}
+
+static void forward(struct scheduler *scheduler, struct relay *relay, ProtobufCBinaryData body,
+                    uint32_t first, uint32_t end) {
+  Ctl__Command command = relay->command;
+  command.id = relay->handle;
+  command.body = body;
+  write_origin(&command, relay->sender, ROLE_SETS - 1);
+  struct packet *packet = codec_encode(TO_NODE(COMMAND, command, &command));
+  for (uint32_t index = first; index < end; index++) {
+    struct member_record *record = scheduler->records[index];
+    if (!(record->node.roles & relay->command.role))
+      continue;
+    if (record->node.lost) {
+      pass_loss(scheduler, relay, record);
+    } else {
+      toggle_owing(relay, record);
+      job_send_packet(scheduler, record, packet);
+    }
+  }
+  codec_free(packet);
+}
+
+bool relay_command(struct scheduler *scheduler, struct member_record *sender,
+                   const Ctl__Command *command) {
+  const struct member_record *only = find_addressee(scheduler, command->role, command->rank);
+  if (!command->role || command->role >= ROLE_SETS || command->body.len > PSLITE_MAX_COMMAND_SIZE ||
+      (!only && command->rank != PSLITE_EVERY_RANK))
+    return false;
+  uint32_t count = only ? 1 : scheduler->sets[command->role].size;
+  struct relay *relay = NULL;
+  pslite_status status =
+      count ? make_relay(scheduler, sender, command, &relay, &thread_error) : PSLITE_OK;
+  if (!relay) {
+    end_unsent(scheduler, sender, command, status);
+    return true;
+  }
+  relay->owed = count;
+  forward(scheduler, relay, command->body, only ? only->index : 0,
+          only ? only->index + 1 : scheduler->record_count);
+  if (!relay->owed)
+    free_relay(scheduler, relay);
+  return true;
+}
+
+bool relay_reply(struct scheduler *scheduler, struct member_record *replier,
+                 const Ctl__Command *reply) {
+  if (reply->body.len > PSLITE_MAX_COMMAND_SIZE)
+    return false;
+  struct relay *relay = handles_find(&scheduler->relays, reply->id);
+  if (!relay || !owes(relay, replier))
+    return true; /* its sender has been lost */
+  pslite_status status = codec_status(reply->status);
+  if (status) {
+    char reason[MAX_REASON_SIZE];
+    text_escape_lines(reason, sizeof reason, reply->body.data, reply->body.len);
+    error_set(&thread_error, "%s answered: %s", node_info_name(&replier->node).text, reason);
+  }
+  toggle_owing(relay, replier);
+  pass_reply(scheduler, relay, replier, status, reply->body);
+  if (!relay->owed)
+    free_relay(scheduler, relay);
+  return true;
+}
+
+void relay_forget(struct scheduler *scheduler, struct member_record *lost) {
+  for (uint64_t handle = 0; (handle = handles_next(&scheduler->relays, handle));) {
+    struct relay *relay = handles_find(&scheduler->relays, handle);
+    if (owes(relay, lost)) {
+      toggle_owing(relay, lost);
+      pass_loss(scheduler, relay, lost);
+    }
+    if (relay->sender == lost || !relay->owed)
+      free_relay(scheduler, relay);
+  }
+}
+
+void relay_clear(struct scheduler *scheduler) {
+  for (uint64_t handle = 0; (handle = handles_next(&scheduler->relays, handle));)
+    free(handles_find(&scheduler->relays, handle));
+  handles_clear(&scheduler->relays);
+}

@@ -1,0 +1,110 @@
+#include "control/socket/listener.h"
+
+#include "base/interrupt.h"
+#include "control/socket/session.h"
+#include "net/local.h"
+
+#include <errno.h>
+
+/* The port may be held by the job before this one, as it ends, or by some brief connection. */
+#define BUSY_PORT_TIMEOUT (5 * SECOND)
+#define BUSY_PORT_PAUSE (50 * MILLISECOND)
+#define ASKING_TIME SECOND
+
+static pslite_status explain_failure(int number, const char *host, int port, struct error *error) {
+  error_set_errno(error, number, "the scheduler could not listen on %s", net_join(host, port).text);
+  const char *advice = "";
+  if (number == EADDRINUSE)
+    advice = "\n  The port is busy, perhaps with the scheduler of another job. Stop that, or set "
+             "another DMLC_PS_ROOT_PORT on every node.";
+  else if (number == EADDRNOTAVAIL || number == ENODEV)
+    advice = "\n  That is not an address of this host. Check DMLC_PS_ROOT_URI, or set "
+             "PSLITE_LISTEN_HOST.";
+  else if (number == EACCES)
+    advice = "\n  Choose a DMLC_PS_ROOT_PORT of 1024 or more.";
+  return FAIL(error, PSLITE_SYSTEM, "%s%s", error->text, advice);
+}
+
+static enum channel_event await_event(struct channel *channel, int64_t deadline) {
+  for (;;) {
+    struct channel_frame none;
+    enum channel_event event = channel_read(channel, &none);
+    if (event != CHANNEL_IDLE || clock_now() >= deadline)
+      return event;
+    (void)channel_flush(channel);
+    channel_await(channel, deadline);
+  }
+}
+
+/* The nodes of this launch would take such a scheduler for theirs, so this one must not start
+ * beside it on another port. */
+static bool is_held_by_same_launch(const struct control_config *config,
+                                   const struct security *security, int port) {
+  struct channel channel = {0};
+  if (channel_connect(&channel, security, config->hosts->scheduler, port) != 0)
+    return false;
+  enum channel_event event = await_event(&channel, clock_now() + ASKING_TIME);
+  bool is_same =
+      event == CHANNEL_GREETED && channel.theirs.launch_id == config->settings->launch_id;
+  channel_close(&channel);
+  return is_same;
+}
+
+/* An earlier job that has yet to start would take this job's nodes for its own, unless an id or the
+ * token keeps them apart. Its scheduler then gives up. */
+static void announce_to_holder(const struct control_config *config, const struct security *security,
+                               int port) {
+  const struct settings *settings = config->settings;
+  struct channel channel = {0};
+  if (settings_name_job(settings) ||
+      channel_connect(&channel, security, config->hosts->scheduler, port) != 0)
+    return;
+  Ctl__Successor message = CTL__SUCCESSOR__INIT;
+  message.job_id = (char *)settings->job_id;
+  struct packet *packet = codec_encode(TO_SCHEDULER(SUCCESSOR, successor, &message));
+  int64_t deadline = clock_now() + ASKING_TIME;
+  bool is_greeted = packet && await_event(&channel, deadline) == CHANNEL_GREETED;
+  uint64_t theirs = channel.theirs.launch_id;
+  bool is_another_launch = theirs && settings->launch_id && theirs != settings->launch_id;
+  if (is_greeted && !is_another_launch && await_event(&channel, deadline) == CHANNEL_OPENED) {
+    channel_write(&channel, FRAME_BEGIN, &(struct receipt){0}, sizeof(struct receipt));
+    channel_write(&channel, FRAME_MESSAGE, packet->bytes, packet->size);
+    (void)await_event(&channel, deadline);
+  }
+  codec_free(packet);
+  channel_close(&channel);
+}
+
+pslite_status listener_open(const struct control_config *config, const struct security *security,
+                            int *descriptor, int *port, struct error *error) {
+  const struct settings *settings = config->settings;
+  const char *host = config->hosts->listening;
+  int64_t deadline = clock_earlier(clock_now() + BUSY_PORT_TIMEOUT, config->start_deadline);
+  unsigned choice = 0;
+  *port = settings->scheduler_port;
+  for (bool has_warned = false; (*descriptor = net_listen(host, port)) < 0;) {
+    int number = errno;
+    if (number == EADDRINUSE && settings->scheduler_port_may_move && !has_warned &&
+        choice + 1 < SCHEDULER_PORT_CHOICES && !is_held_by_same_launch(config, security, *port)) {
+      *port = settings_scheduler_port(settings, ++choice);
+      continue;
+    }
+    if (number == EADDRINUSE && !has_warned)
+      announce_to_holder(config, security, *port);
+    int64_t next = clock_now() + BUSY_PORT_PAUSE;
+    if (number != EADDRINUSE || next > deadline || !interruptible_sleep(next))
+      return explain_failure(number, host, *port, error);
+    if (!has_warned)
+      log_write(config->log, PSLITE_LOG_WARNING, "%s is busy; waiting a few seconds for it",
+                net_join(host, *port).text);
+    has_warned = true;
+  }
+  channel_limit_segments(*descriptor);
+  if (choice)
+    log_write(
+        config->log, PSLITE_LOG_WARNING,
+        "another job or program has port %d, so this job's scheduler is on port %d. Its nodes "
+        "find it there. To see the job: pslite status %s",
+        settings->scheduler_port, *port, net_join(config->hosts->scheduler, *port).text);
+  return PSLITE_OK;
+}

@@ -1,0 +1,14 @@
+/* Opens the scheduler's port. */
+#ifndef PSLITE_CONTROL_SOCKET_LISTENER_H
+#define PSLITE_CONTROL_SOCKET_LISTENER_H
+
+#include "base/error.h"
+#include "control/client/config.h"
+#include "control/socket/security.h"
+
+/* Blocks for a few seconds if the port is busy. Where the settings let it move, and another program
+ * or launch has it, takes the next of its choices. */
+pslite_status listener_open(const struct control_config *config, const struct security *security,
+                            int *descriptor, int *port, struct error *error);
+
+#endif

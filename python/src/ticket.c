@@ -3,6 +3,7 @@
  * ticket has a callback, a Python thread runs the callback and then releases the buffers. */
 #include "core.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -216,18 +217,26 @@ static PyObject *run_callbacks(PyObject *module, PyObject *arguments) {
 
 /* ---- Waiting, and reading the result ---- */
 
-/* Waits for at most SIGNAL_CHECK_INTERVAL. Returns false with an exception set if the wait failed.
- * Once the node is finishing, this only sleeps, since the node's end completes every ticket. A
- * handler still waits in the library, which refuses a wait that the handler itself would block. */
-static bool wait_one_interval(struct ticket *ticket, double deadline) {
-  if (!node_try_enter(ticket->node, in_handler ? STAGE_FINISHING : STAGE_RUNNING)) {
-    WITHOUT_GIL(sleep_briefly());
-    return node_check_process(ticket->node);
-  }
+/* The caller has entered the node. Returns false with an exception set if the library refuses the
+ * wait. */
+static bool wait_and_exit_node(struct ticket *ticket, double seconds) {
   pslite_status status;
-  WITHOUT_GIL(status = pslite_wait(ticket->handle, next_wait_time(deadline)));
+  WITHOUT_GIL(status = pslite_wait(ticket->handle, seconds));
   node_exit(ticket->node);
   return ticket->is_done || status == PSLITE_PENDING || check_status(status);
+}
+
+/* Waits for at most SIGNAL_CHECK_INTERVAL. On failure it returns false with an exception set. */
+static bool wait_one_interval(struct ticket *ticket, double deadline) {
+  if (node_try_enter(ticket->node, STAGE_RUNNING))
+    return wait_and_exit_node(ticket, next_wait_time(deadline));
+  /* finish() waits for all active calls, so from now on a waiter sleeps outside the node. A handler
+   * first makes a very short wait, which the library refuses if the handler itself blocks it. */
+  if (in_handler && node_try_enter(ticket->node, STAGE_FINISHING) &&
+      !wait_and_exit_node(ticket, fmin(1e-6, next_wait_time(deadline))))
+    return false;
+  WITHOUT_GIL(sleep_briefly());
+  return node_check_process(ticket->node);
 }
 
 static PyObject *await_ticket(PyObject *module, PyObject *arguments) {

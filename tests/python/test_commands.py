@@ -76,6 +76,7 @@ def test_a_handlers_failure_is_the_senders_exception(pslite, pair):
         exec(command.body, {{"command": command, "node": node, "LIMIT": {LIMIT}}})
     """
     )
+    assert process.is_still_running(0.3)  # by now its node is finishing
     for code, message in [
         (b"1 / 0", "ZeroDivisionError"),
         (b"raise SystemExit(3)", "SystemExit: 3"),

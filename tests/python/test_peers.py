@@ -1,6 +1,7 @@
 """Lost and replaced peers, the fates of failed requests, and the server of a key."""
 
 import gc
+import os
 import pickle
 import queue
 import signal
@@ -178,6 +179,7 @@ def test_a_failed_push_tells_its_fate_at_each_server(pslite, job):
     worker.push(KEYS, ONES).wait()
     keys = np.flatnonzero(worker.server_of(KEYS) != 0)
     job.servers[2].send_signal(signal.SIGSTOP)
+    os.waitpid(job.servers[2].pid, os.WUNTRACED)  # returns once all of its threads have stopped
     ticket = worker.push(keys, ONES[keys])
     worker.pull(np.flatnonzero(worker.server_of(KEYS) == 1)).wait()  # so server 1 has answered
     job.servers[2].kill()

@@ -22,7 +22,8 @@ static inline bool framing_may_begin(char first) {
   return (unsigned char)first == (FRAMING_MARK & 0xFF);
 }
 
-/* False if this is no prefix, or its sizes break the limits. The head follows the prefix. */
+/* Reads a prefix into `frame`, whose head follows it. Returns false if the bytes are not a
+ * prefix, or if its sizes exceed the limits. */
 static inline bool framing_read(const char *prefix, struct van_frame *frame) {
   uint64_t word;
   memcpy(&word, prefix, sizeof word);

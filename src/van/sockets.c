@@ -66,14 +66,14 @@ pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_con
 
 bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int number,
                        bool *warned) {
+  struct error error = {0};
   if (number == EMFILE &&
-      net_reserve_descriptors(DESCRIPTOR_STEP, "new connections", &thread_error) == PSLITE_OK)
+      net_reserve_descriptors(DESCRIPTOR_STEP, "new connections", &error) == PSLITE_OK)
     return true;
   if (!*warned) {
-    error_set_errno(&thread_error, number, "the %s van cannot accept a connection on %s",
+    error_set_errno(&error, number, "the %s van cannot accept a connection on %s",
                     endpoint->ops->name, endpoint->address);
-    log_write(log, PSLITE_LOG_WARNING, "%s\n  The links that are open go on working.",
-              pslite_last_error());
+    log_write(log, PSLITE_LOG_WARNING, "%s\n  The links that are open go on working.", error.text);
   }
   *warned = true;
   return false;

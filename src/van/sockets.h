@@ -1,4 +1,5 @@
-/* What the vans over TCP share: listening, and the words for what goes wrong with a connection. */
+/* What the vans over IP share: parsing addresses, listening, and the messages for failed
+ * connections. */
 #ifndef PSLITE_VAN_SOCKETS_H
 #define PSLITE_VAN_SOCKETS_H
 
@@ -14,8 +15,9 @@ bool sockets_parse_address(struct van_address *address);
 pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,
                              int port, int *fd, struct error *error);
 
-/* After `accept` has failed with `number`: whether the descriptor limit could be raised to cure
- * that. If not, it warns unless `*warned`, which it sets. */
+/* Called after `accept` has failed with the errno value `number`. Returns true if raising the
+ * descriptor limit has removed the cause. Otherwise it logs a warning, unless `*warned` is true,
+ * and sets `*warned`. */
 bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int number,
                        bool *warned);
 
@@ -26,7 +28,8 @@ struct sockets_reason {
   char text[512];
 };
 
-/* The message for `failed`. `cause` is an errno value or one of the above. */
+/* Returns the message for the sink's `failed`. `cause` is an errno value, SOCKETS_CLOSED or
+ * SOCKETS_GARBAGE. */
 struct sockets_reason sockets_explain(const struct van_ops *van, const char *peer, bool connected,
                                       int cause);
 

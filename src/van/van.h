@@ -45,7 +45,8 @@ struct van_address {
   union ip_address ips[VAN_MAX_IP_ADDRESSES]; /* with their ports */
 };
 
-/* Each van's own structs begin with these three. The van fills them in; the transport reads. */
+/* Each van embeds the next three structs in its own. The van fills them in, and the transport
+ * reads them. */
 struct van {
   const struct van_ops *ops;
 };
@@ -58,16 +59,16 @@ struct van_endpoint {
   int fd;
   /* A listener's address, which peers parse and pass to `connect`. Printable, without newlines. */
   char address[VAN_ADDRESS_CAPACITY];
-  /* Where `ops->reach` is set: a slab with those traits, through which the transport copies the
-   * bodies that lie elsewhere. At least 8 KiB. The endpoint owns it. */
+  /* If `ops->reach` is set, this is a slab with those traits, of at least 8 KiB. The transport
+   * copies bodies through it when they lie in other memory. The endpoint owns it. */
   struct region *transit;
   uint64_t work_requests, doorbells, completions; /* see pslite_stats */
 };
 
 struct van_link {
   size_t max_head; /* known once connected */
-  bool
-      heard; /* set when frames arrive, by a van that may hold them back; the transport clears it */
+  /* A van that may hold frames back sets this when frames arrive. The transport clears it. */
+  bool heard;
 };
 
 /* Where a part of a body is to go. */
@@ -84,7 +85,8 @@ struct van_frame {
   size_t body_size; /* the van has checked both sizes against the maxima */
 };
 
-/* The transport's side. Only `poll` calls these. `owner` is the transport's handle for a link. */
+/* The callbacks through which a van reports to the transport. Only `poll` calls them. `owner` is
+ * the transport's handle for a link. */
 struct van_sink {
   /* A peer has connected to a listener, and `link` can send. Returns its owner, or NULL to have the
    * van close it. `from` describes the peer, for messages. */
@@ -93,9 +95,10 @@ struct van_sink {
   /* A link made by `connect` can now send. */
   void (*connected)(void *owner);
 
-  /* The link could not be made, or has ended; frames that had arrived whole were delivered first,
-   * where the van can. At most once, and then nothing more for this link. `reason` is a message for
-   * users. `absent` means that nothing listens at the address. The transport will stop the link. */
+  /* The link could not be made, or has ended. The van first delivers the frames that had arrived
+   * whole, if it can. It calls this at most once, and reports no more traffic for the link
+   * afterwards. `reason` is a message for users. `absent` means that nothing listens at the
+   * address. The transport will stop the link. */
   void (*failed)(void *owner, const char *reason, bool absent);
 
   /* A frame with no body, or with one that the van has in memory already: `body` is then readable
@@ -103,16 +106,18 @@ struct van_sink {
    * sender's very memory, and stays mapped until `close`. */
   void (*frame)(void *owner, const struct van_frame *frame, const void *body, bool in_place);
 
-  /* The other way to deliver a body, for a van that can put it where it is wanted. `place` names a
-   * landing for the body's next bytes, from `offset`: all the rest, or only a part, and then it is
-   * asked again. `landed` follows when they are all there.
+  /* A van that can put a body wherever the transport wants it uses these two instead of `frame`.
+   * `place` asks for a landing for the body's bytes from `offset` on. If the landing holds only
+   * some of them, the van asks again for the rest. The van calls `landed` when a landing is full.
    *
-   * Bodies are placed in order, and `landed` and `frame` are called in the order sent. To keep
-   * several transfers going, a van may place bodies while earlier frames or landings of the link
-   * are still undelivered, with `ahead` true. `place` returns false for "not now": ask again after
-   * the next `landed` or `frame` on any link of the endpoint. It never does so to a van that
-   * neither runs ahead nor has a `reach`. At most VAN_MAX_LANDINGS of one link may be open at once;
-   * those of a stopped link are forgotten. */
+   * Bodies are placed in order, and `landed` and `frame` are called in the order of sending. To
+   * keep several transfers going, a van may place a body while earlier frames or landings of the
+   * link are undelivered. It then passes true for `ahead`.
+   *
+   * `place` returns false if the transport has no landing now. The van then asks again after the
+   * next `landed` or `frame` on any link of the endpoint. `place` never returns false to a van
+   * that has no `reach` and does not place ahead. A link may have at most VAN_MAX_LANDINGS open
+   * landings. The open landings of a stopped link get no `landed`. */
   bool (*place)(void *owner, const struct van_frame *frame, size_t offset, bool ahead,
                 struct van_landing *landing);
   void (*landed)(void *owner, const struct van_landing *landing);
@@ -154,27 +159,27 @@ struct van_ops {
   bool same_host_only;
   bool has_ports;       /* its addresses are a host and a TCP port */
   bool accepts_in_poll; /* `connected` comes only once the listener has polled */
-  bool has_threads;     /* of its own, which move the bytes */
+  bool has_threads;     /* it has its own threads, which move the bytes */
   bool can_encrypt;     /* honours settings->encrypt */
   bool lends;           /* delivers every body through `frame` */
-  unsigned descriptors; /* that one link takes, at most */
+  unsigned descriptors; /* the most file descriptors that one link takes */
 
   /* Optional, and called only by van_address_parse. Checks `address->text`, which came from a peer,
    * and fills in the other fields, which are zero. Returns false if the text is not an address of
    * this van. Any thread may call it, and the van need not be open. */
   bool (*parse_address)(struct van_address *address);
 
-  /* Both may block briefly, and leave nothing behind when they fail. PSLITE_UNAVAILABLE from `open`
-   * means that the host simply has no such thing; any other failure is worth a warning. */
+  /* These two may block briefly, and release everything when they fail. PSLITE_UNAVAILABLE from
+   * `open` means that the host does not have this van. Any other failure deserves a warning. */
   pslite_status (*open)(const struct van_config *config, struct van **van, struct error *error);
   pslite_status (*open_endpoint)(struct van *van, const struct van_endpoint_config *config,
                                  struct van_endpoint **endpoint, struct error *error);
 
-  /* After `close` on each of its links; ends those that linger, without calling the sink. May
-   * block briefly. */
+  /* Called after `close` on each of the endpoint's links. It frees the links that still linger,
+   * without calling the sink. It may block briefly. */
   void (*close_endpoint)(struct van_endpoint *endpoint);
 
-  /* After its endpoints. */
+  /* Called after the van's endpoints are closed. */
   void (*close_van)(struct van *van);
 
   /* Starts one attempt at a link: `connected` or `failed` follows. The transport sets the deadline
@@ -183,16 +188,16 @@ struct van_ops {
   pslite_status (*connect)(struct van_endpoint *endpoint, const struct van_address *address,
                            void *owner, struct van_link **link, struct error *error);
 
-  /* Room for a head of `head_size` bytes (a multiple of 8, up to `max_head`), aligned to 8 bytes;
-   * or NULL if the link is full for now. A later `poll` that makes room counts as work, and `arm`
-   * then covers it too. A reservation that is not sent is forgotten. */
+  /* Returns room for a head of `head_size` bytes, aligned to 8 bytes. `head_size` is a multiple of
+   * 8, and at most `max_head`. Returns NULL if the link is full for now. The `poll` that later
+   * makes room counts that as work, and `arm` covers it too. A reservation need not be sent. */
   void *(*reserve)(struct van_link *link, size_t head_size);
 
   /* Queues the frame whose head was just reserved and filled. `body` is NULL, or not empty. */
   void (*send)(struct van_link *link, size_t head_size, const struct span *body);
 
-  /* Sets queued frames on their way, together where that is cheaper. What can't go now goes during
-   * later calls of `poll`. A van may also send before it is flushed. */
+  /* Starts sending the queued frames. Those that cannot go now are sent during later calls of
+   * `poll`. A van may also send frames before they are flushed. */
   void (*flush)(struct van_link *link);
 
   /* Optional. Whether bodies in `region`, which has the traits of `reach`, can go over this link;
@@ -203,12 +208,13 @@ struct van_ops {
    * while they were read. */
   bool (*intact)(struct van_link *link);
 
-  /* With `intact`, after `stop`: whether the peer may be reading a body that it had found intact.
-   */
+  /* A van that has `intact` has this too. It is called after `stop`, and returns whether the peer
+   * may still be reading a body that it had found intact. */
   bool (*peer_is_reading)(struct van_link *link);
 
-  /* Optional. Inside `frame`: pins the memory of a body that is lent in place, for copies to a GPU.
-   * May block. A refusal is PSLITE_SYSTEM, and PSLITE_UNAVAILABLE with no message when repeated. */
+  /* Optional, and called only inside `frame`. It pins the memory of a body that is lent in place,
+   * for copies to a GPU, and may block. The first refusal for a region is PSLITE_SYSTEM. Later
+   * ones are PSLITE_UNAVAILABLE, and set no message. */
   pslite_status (*pin_body)(struct van_link *link, const void *body, int device,
                             struct error *error);
 
@@ -217,9 +223,9 @@ struct van_ops {
    * hang-ups) until `thorough`, which is true after every sleep and about every millisecond. */
   bool (*poll)(struct van_endpoint *endpoint, bool thorough);
 
-  /* Before the lane sleeps on `fd`: false if there is work already. The next `poll` disarms. If
-   * another thread calls `reserve`, `send` or `flush` during the sleep, `fd` must still become
-   * readable when that leaves work for `poll`. */
+  /* Called before the lane sleeps on `fd`. Returns false if there is work already. The next `poll`
+   * undoes it. If another thread calls `reserve`, `send` or `flush` during the sleep and that
+   * leaves work for `poll`, `fd` must become readable. */
   bool (*arm)(struct van_endpoint *endpoint);
 
   /* Ends the link's traffic, and makes the peer's end fail. Frames not yet sent may be lost. It may
@@ -241,7 +247,7 @@ struct van_ops {
 /* Every van of this build, fastest first, up to a NULL. */
 extern const struct van_ops *const van_table[];
 
-/* NULL if there is none of that name. */
+/* Returns NULL if no van has that name. */
 const struct van_ops *van_named(const char *name);
 
 #endif

@@ -6,13 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define VAN_DESCRIPTORS 16 /* beside those of its links */
+#define VAN_DESCRIPTORS 16 /* that a van needs in addition to those of its links */
 
 struct choice {
   const struct van_ops *ops;
   struct van *van;
-  struct failure failure; /* of its one opening */
-  bool has_descriptors;   /* for all its links, some of which may be open by now */
+  struct failure failure; /* of the only attempt to open it */
+  bool has_descriptors;   /* descriptors have been reserved for all its links */
 };
 
 struct vans {

@@ -8,13 +8,13 @@
 
 struct vans;
 
-/* Refuses a list that names an unknown van, or none that can encrypt where that is asked for. The
- * pointers outlive it; `hosts` may be filled in later. */
+/* Fails if PSLITE_VAN names an unknown van, or if encryption is on and no listed van can
+ * encrypt. The arguments must outlive the result, and `hosts` may be filled in later. */
 pslite_status vans_create(const struct settings *settings, const struct hosts *hosts,
                           struct log *log, struct memory *memory, struct vans **created,
                           struct error *error);
 
-/* After every endpoint is closed. NULL is allowed. */
+/* Every endpoint must be closed first. `vans` may be NULL. */
 void vans_destroy(struct vans *vans);
 
 unsigned vans_count(const struct vans *vans);
@@ -23,7 +23,8 @@ const struct van_ops *vans_ops(const struct vans *vans, unsigned index);
 /* Whether the user named the vans, so that passing one over deserves a warning. */
 bool vans_are_named(const struct vans *vans);
 
-/* While no endpoint is opening: the next ones must leave that many descriptors for a scheduler. */
+/* Makes the endpoints that open later leave `count` descriptors free for a scheduler in this
+ * process. No endpoint may be opening during the call. */
 void vans_leave_descriptors(struct vans *vans, size_t count);
 
 /* Opens an endpoint, and the van too if this is its first. May block briefly. */

@@ -1,6 +1,12 @@
-/* An endpoint polls its links' rings, and leaves their sockets, its listener and its timer to
- * thorough polls. Its descriptor is the epoll set of those. */
-#include "van/shm/link.h"
+#include "van/shm/endpoint.h"
+
+#include "base/clock.h"
+#include "van/shm/close.h"
+#include "van/shm/events.h"
+#include "van/shm/listener.h"
+#include "van/shm/progress.h"
+#include "van/shm/receive.h"
+#include "van/shm/send.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -10,22 +16,16 @@
 
 #define TRANSIT_SIZE (16 * MIB)
 #define MIN_TRANSIT_SIZE (8 * KIB)
-#define VIEW_BUDGET 8192 /* for a node; at two mappings each, a quarter of vm.max_map_count */
+#define VIEW_BUDGET 8192 /* for a node; a quarter of vm.max_map_count, at 2 mappings each */
 #define MIN_VIEWS 4
-#define SPARE_STRANGERS 64
-#define PATIENCE 256 /* empty polls, after which a busy link counts as quiet */
+#define SPARE_UNGREETED 64
+#define IDLE_POLLS_TO_QUIET 256
 #define QUIET_PER_POLL 8
 #define EVENTS_PER_POLL 64
 
-int shm_endpoint_watch(struct shm_endpoint *endpoint, int operation, int fd, uint32_t events,
-                       void *source) {
-  struct epoll_event event = {.events = events, .data.ptr = source};
-  return epoll_ctl(endpoint->base.fd, operation, fd, &event) == 0 ? 0 : errno;
-}
-
 /* ---- Opening and closing ---- */
 
-/* Under a cap, the transit slabs together take half of the pool. */
+/* If the pool's size is limited, the transit slabs of all endpoints together take half of it. */
 static size_t transit_size(const struct van_config *config) {
   size_t page = (size_t)sysconf(_SC_PAGESIZE);
   size_t size = TRANSIT_SIZE;
@@ -39,12 +39,12 @@ static pslite_status open_descriptors(struct shm_endpoint *endpoint, struct erro
   if (endpoint->base.fd >= 0)
     endpoint->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
   int number = endpoint->timer < 0 ? errno
-                                   : shm_endpoint_watch(endpoint, EPOLL_CTL_ADD, endpoint->timer,
-                                                        EPOLLIN, &endpoint->timer);
+                                   : shm_events_watch(endpoint, EPOLL_CTL_ADD, endpoint->timer,
+                                                      EPOLLIN, &endpoint->timer);
   return number ? FAIL_ERRNO(error, number, "cannot open a shm endpoint") : PSLITE_OK;
 }
 
-pslite_status shm_endpoint_open(const struct van_config *van_config,
+pslite_status shm_endpoint_open(const struct van_ops *ops, const struct van_config *van_config,
                                 const struct van_endpoint_config *config,
                                 struct van_endpoint **opened, struct error *error) {
   struct shm_endpoint *endpoint = malloc(sizeof *endpoint);
@@ -52,14 +52,14 @@ pslite_status shm_endpoint_open(const struct van_config *van_config,
     return FAIL_ERRNO(error, ENOMEM, "cannot open a shm endpoint");
   size_t views = VIEW_BUDGET / max_size(van_config->link_count, 1);
   *endpoint = (struct shm_endpoint){
-      .base = {.ops = &shm_van, .fd = -1},
+      .base = {.ops = ops, .fd = -1},
       .sink = config->sink,
       .context = config->context,
       .memory = van_config->memory,
       .log = van_config->log,
       .view_count = (unsigned)min_size(max_size(views, MIN_VIEWS), SHM_MAX_SLOTS),
       /* A peer may dial once for each of its threads. */
-      .stranger_limit = config->link_count * MAX_THREADS + SPARE_STRANGERS,
+      .ungreeted_limit = config->link_count * MAX_THREADS + SPARE_UNGREETED,
       .listener = -1,
       .timer = -1,
       .next_tick = NEVER};
@@ -71,7 +71,7 @@ pslite_status shm_endpoint_open(const struct van_config *van_config,
     status = memory_make_slab(endpoint->memory, transit_size(van_config), REGION_SHARED,
                               &endpoint->base.transit, error);
   if (status == PSLITE_OK && config->listens)
-    status = shm_listen(endpoint, error);
+    status = shm_listener_open(endpoint, error);
   if (status != PSLITE_OK) {
     shm_endpoint_close(&endpoint->base);
     return status;
@@ -83,10 +83,10 @@ pslite_status shm_endpoint_open(const struct van_config *van_config,
 void shm_endpoint_close(struct van_endpoint *base) {
   struct shm_endpoint *endpoint = shm_endpoint_of(base);
   LIST_EACH (entry, &endpoint->links) {
-    shm_link_destroy(CONTAINER_OF(entry, struct shm_link, entry));
+    shm_close_now(CONTAINER_OF(entry, struct shm_link, entry));
   }
   if (endpoint->listener >= 0)
-    shm_stop_listening(endpoint);
+    shm_listener_close(endpoint);
   if (base->transit)
     region_drop(base->transit);
   if (endpoint->timer >= 0)
@@ -98,28 +98,22 @@ void shm_endpoint_close(struct van_endpoint *base) {
 
 /* ---- The timer ---- */
 
-static void set_timer(struct shm_endpoint *endpoint, int64_t time) {
-  struct itimerspec setting = {.it_value = clock_timespec(time == NEVER ? 0 : time)};
-  timerfd_settime(endpoint->timer, TFD_TIMER_ABSTIME, &setting, NULL);
-  endpoint->next_tick = time;
-}
-
-void shm_endpoint_schedule(struct shm_endpoint *endpoint, int64_t time) {
-  if (time < endpoint->next_tick)
-    set_timer(endpoint, time);
-}
-
-/* Whatever still needs the timer schedules it anew. */
+/* The timer is cleared first. Each link that needs another tick schedules it again. */
 static void tick(struct shm_endpoint *endpoint, int64_t now) {
-  set_timer(endpoint, NEVER);
+  shm_events_set_timer(endpoint, NEVER);
   LIST_EACH (entry, &endpoint->links) {
-    shm_link_tick(CONTAINER_OF(entry, struct shm_link, entry), now);
+    shm_progress_tick(CONTAINER_OF(entry, struct shm_link, entry), now);
   }
   if (endpoint->listener_paused)
-    shm_accept(endpoint);
+    shm_listener_accept(endpoint);
 }
 
 /* ---- Polling ---- */
+
+static inline bool link_has_work(struct shm_link *link) {
+  return shm_receive_has_frame(link) ||
+         (UNLIKELY(link->out.blocked) && shm_send_has_new_room(link));
+}
 
 static struct shm_link *polled_link(struct list *entry) {
   return CONTAINER_OF(entry, struct shm_link, poll_entry);
@@ -131,15 +125,15 @@ static void move_link(struct shm_link *link, struct list *to) {
   link->idle_polls = 0;
 }
 
-/* Makes busy the links of `quiet` that have work, looking at `count` of them in turn. */
-static bool rouse_links(struct shm_endpoint *endpoint, size_t count) {
+/* Checks the next `count` quiet links, and moves those that have work to the busy list. */
+static bool activate_links(struct shm_endpoint *endpoint, size_t count) {
   struct list *quiet = &endpoint->quiet;
   struct list *entry = quiet->next;
   bool found = false;
   for (; count && entry != quiet; count--) {
     struct shm_link *link = polled_link(entry);
     entry = entry->next;
-    if (shm_ring_has_work(link)) {
+    if (link_has_work(link)) {
       move_link(link, &endpoint->busy);
       found = true;
     }
@@ -152,17 +146,17 @@ static bool rouse_links(struct shm_endpoint *endpoint, size_t count) {
 }
 
 static bool poll_rings(struct shm_endpoint *endpoint, bool thorough) {
-  rouse_links(endpoint, thorough ? SIZE_MAX : QUIET_PER_POLL);
+  activate_links(endpoint, thorough ? SIZE_MAX : QUIET_PER_POLL);
   bool worked = false;
   LIST_EACH (entry, &endpoint->busy) {
     struct shm_link *link = polled_link(entry);
-    if (shm_ring_has_work(link)) {
+    if (link_has_work(link)) {
       link->idle_polls = 0;
-      shm_ring_work(link);
-      if (UNLIKELY(link->state == SHM_BROKEN)) /* else its bad frame would count as work for ever */
-        shm_link_tick(link, clock_now());
+      shm_receive_turn(link);
+      if (UNLIKELY(link->state == SHM_BROKEN)) /* or its bad frame would count as work forever */
+        shm_progress_tick(link, clock_now());
       worked = true;
-    } else if (++link->idle_polls == PATIENCE) {
+    } else if (++link->idle_polls == IDLE_POLLS_TO_QUIET) {
       move_link(link, &endpoint->quiet);
     }
   }
@@ -172,17 +166,17 @@ static bool poll_rings(struct shm_endpoint *endpoint, bool thorough) {
 static bool poll_descriptors(struct shm_endpoint *endpoint) {
   struct epoll_event events[EVENTS_PER_POLL];
   int count = epoll_wait(endpoint->base.fd, events, EVENTS_PER_POLL, 0);
-  bool visitors = false;
+  bool has_connections = false;
   for (int i = 0; i < count; i++) {
     void *source = events[i].data.ptr;
     if (source == &endpoint->listener)
-      visitors = true;
+      has_connections = true;
     else if (source != &endpoint->timer)
-      shm_link_attend(source);
+      shm_progress_read_socket(source);
   }
-  /* These two come last, because they may free a link that `events` names. */
-  if (visitors)
-    shm_accept(endpoint);
+  /* Accepting and the tick come last, because both may free a link that `events` names. */
+  if (has_connections)
+    shm_listener_accept(endpoint);
   int64_t now = clock_now();
   bool due = now >= endpoint->next_tick;
   if (due)
@@ -198,7 +192,8 @@ static void set_asleep(struct shm_endpoint *endpoint, bool asleep) {
       atomic_uint *flag = &polled_link(entry)->ours->asleep;
       if (asleep)
         atomic_store(flag, 1);
-      else /* pairs with nothing: seen late, it only costs a doorbell */
+      else /* This store pairs with nothing. If the peer sees it late, it sends a needless doorbell.
+            */
         atomic_store_explicit(flag, 0, memory_order_relaxed);
     }
   }
@@ -218,8 +213,8 @@ bool shm_endpoint_arm(struct van_endpoint *base) {
   struct shm_endpoint *endpoint = shm_endpoint_of(base);
   set_asleep(endpoint, true);
   LIST_EACH (entry, &endpoint->busy) {
-    if (shm_ring_has_work(polled_link(entry)))
+    if (link_has_work(polled_link(entry)))
       return false;
   }
-  return !rouse_links(endpoint, SIZE_MAX);
+  return !activate_links(endpoint, SIZE_MAX);
 }

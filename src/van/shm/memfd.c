@@ -1,6 +1,6 @@
-/* Makes, checks and maps the memfds that links share. */
+#include "van/shm/memfd.h"
+
 #include "base/text.h"
-#include "van/shm/link.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -31,7 +31,7 @@ pslite_status shm_memfd_create(size_t size, int *fd, struct error *error) {
 }
 
 pslite_status shm_memfd_check(int fd, size_t size, struct error *error) {
-  /* The seal is checked first: only then does the size mean anything. */
+  /* The seal is checked first, because without it the size could change after the check. */
   int seals = fcntl(fd, F_GET_SEALS);
   if (seals < 0 || !(seals & F_SEAL_SHRINK))
     return FAIL(error, PSLITE_INVALID, "its descriptor is not a memfd sealed against shrinking");
@@ -52,7 +52,7 @@ pslite_status shm_memfd_map(int fd, size_t size, int protection, void *address, 
   void *result = mmap(address, size, protection, MAP_SHARED | (address ? MAP_FIXED : 0), fd, 0);
   if (result == MAP_FAILED)
     return FAIL_ERRNO(error, errno, "cannot map %s of shared memory", size_text(size).text);
-  (void)madvise(result, size, MADV_DONTFORK); /* else a child merely keeps the pages alive */
+  (void)madvise(result, size, MADV_DONTFORK); /* a failure only lets a child keep the pages */
   *mapped = result;
   return PSLITE_OK;
 }

@@ -1,11 +1,11 @@
-/* Sends and receives the packets of a link's socket, with their descriptors. Never blocks. */
-#include "van/shm/link.h"
+#include "van/shm/packet.h"
 
 #include <errno.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
-/* Padding may leave room for a second descriptor. */
+/* Room for one descriptor. Because of padding, the kernel may still deliver two. */
 union one_descriptor {
   struct cmsghdr header;
   char bytes[CMSG_SPACE(sizeof(int))];
@@ -32,8 +32,8 @@ bool shm_packet_peer_gone(int number) {
   return number == EPIPE || number == ECONNRESET || number == ENOTCONN;
 }
 
-/* ETOOMANYREFS: the user's processes together have more descriptors on their way than our
- * RLIMIT_NOFILE, as happens while a large job starts. */
+/* ETOOMANYREFS means that the user's processes together have more descriptors in transit than
+ * RLIMIT_NOFILE allows. That happens while a large job starts. */
 bool shm_packet_may_retry(int number) {
   return number == EAGAIN || number == EINTR || number == ETOOMANYREFS || number == ENOBUFS ||
          number == ENOMEM;
@@ -56,15 +56,15 @@ static size_t take_descriptors(struct msghdr *message, int *fd) {
   return count;
 }
 
-static enum shm_receipt judge(const struct msghdr *message, const struct shm_packet *packet,
-                              size_t size, size_t descriptors) {
+static enum shm_receipt classify(const struct msghdr *message, const struct shm_packet *packet,
+                                 size_t size, size_t descriptors) {
   if (size == 0)
     return SHM_HUNG_UP;
   if (size != sizeof *packet || message->msg_flags & MSG_TRUNC || packet->protocol != SHM_PROTOCOL)
     return SHM_GARBLED;
   size_t expected = packet->kind == SHM_PACKET_HELLO || packet->kind == SHM_PACKET_REGION;
   if (expected && !descriptors && message->msg_flags & MSG_CTRUNC) {
-    error_set_errno(&thread_error, EMFILE, "cannot receive the descriptor of shared memory");
+    errno = EMFILE;
     return SHM_RECEIVE_FAILED;
   }
   return descriptors == expected ? SHM_RECEIVED : SHM_GARBLED;
@@ -83,14 +83,19 @@ enum shm_receipt shm_packet_receive(int socket, struct shm_packet *packet, int *
   while (size < 0 && (errno == EINTR || errno == ECONNRESET));
   if (size < 0 && errno == EAGAIN)
     return SHM_NOTHING_YET;
-  if (size < 0) {
-    error_set_errno(&thread_error, errno, "cannot read a unix socket");
+  if (size < 0)
     return SHM_RECEIVE_FAILED;
-  }
-  enum shm_receipt receipt = judge(&message, packet, (size_t)size, take_descriptors(&message, fd));
+  enum shm_receipt receipt =
+      classify(&message, packet, (size_t)size, take_descriptors(&message, fd));
   if (receipt != SHM_RECEIVED && *fd >= 0) {
     close(*fd);
     *fd = -1;
   }
   return receipt;
+}
+
+pslite_status shm_packet_explain(int number, struct error *error) {
+  return FAIL_ERRNO(error, number, "%s",
+                    number == EMFILE ? "cannot receive the descriptor of shared memory"
+                                     : "cannot read a unix socket");
 }

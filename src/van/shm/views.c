@@ -1,17 +1,16 @@
-/* The receiver's read-only mappings of the peer's regions. A mapping lasts as long as its slot, so
- * a steady state takes no page faults.
- *
- * The sink may hold pointers into a mapping until the link is closed, whatever the peer says. So a
- * retired region is not unmapped but covered with zero pages, and its window of address space is
- * used again for the next region of that size class. */
+#include "van/shm/views.h"
+
 #include "base/text.h"
 #include "van/shm/link.h"
+#include "van/shm/memfd.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#define MAX_QUEUED_PACKETS 65536 /* far more than a socket's buffer holds */
 #define MIN_WINDOW (64 * KIB)
 
 static void *map_zeros(void *address, size_t size) {
@@ -75,31 +74,54 @@ static pslite_status fill_view(struct shm_link *link, struct shm_view *view, int
 }
 
 static bool check_packet(struct shm_link *link, const struct shm_packet *packet, int fd) {
+  struct error error = {0};
   if (packet->slot >= link->endpoint->view_count)
     shm_link_reject(link, "it names slot %" PRIu32 " of %u", packet->slot,
                     link->endpoint->view_count);
   else if (fd >= 0 && (packet->size == 0 || packet->size > SHM_MAX_REGION))
     shm_link_reject(link, "it passes a region of %" PRIu64 " bytes", packet->size);
-  else if (fd >= 0 && shm_memfd_check(fd, packet->size, &thread_error) != PSLITE_OK)
-    shm_link_reject(link, "%s", pslite_last_error());
+  else if (fd >= 0 && shm_memfd_check(fd, packet->size, &error) != PSLITE_OK)
+    shm_link_reject(link, "%s", error.text);
   return link->state == SHM_OPEN;
 }
 
-void shm_views_update(struct shm_link *link, const struct shm_packet *packet, int fd) {
-  if (!check_packet(link, packet, fd))
-    return;
+static void replace_view(struct shm_link *link, const struct shm_packet *packet, int fd) {
+  struct error error = {0};
   struct shm_view *view = &link->views[packet->slot];
-  pslite_status status = clear_view(view, &thread_error);
+  pslite_status status = clear_view(view, &error);
   if (status == PSLITE_OK && fd >= 0)
-    status = fill_view(link, view, fd, packet->size, &thread_error);
+    status = fill_view(link, view, fd, packet->size, &error);
   view->generation = (uint16_t)packet->generation;
   if (status != PSLITE_OK) {
-    error_set(&thread_error,
-              "cannot read the memory of %s: %s. Check `ulimit -v` and the sysctl "
-              "vm.max_map_count, or leave shm out of PSLITE_VAN",
-              link->peer, pslite_last_error());
-    shm_link_break(link);
+    shm_link_break(link,
+                   "cannot read the memory of %s: %s. Check `ulimit -v` and the sysctl "
+                   "vm.max_map_count, or leave shm out of PSLITE_VAN",
+                   link->peer, error.text);
   }
+}
+
+void shm_views_update(struct shm_link *link, const struct shm_packet *packet, int fd) {
+  if (check_packet(link, packet, fd))
+    replace_view(link, packet, fd);
+  if (fd >= 0)
+    close(fd);
+}
+
+/* Reads packets until the slot has that generation, and returns false if the link broke. It never
+ * waits, because the peer sends a packet before it publishes the first frame that needs it. */
+static bool await_slot(struct shm_link *link, unsigned slot, uint16_t generation) {
+  for (int i = 0; i < MAX_QUEUED_PACKETS && link->state == SHM_OPEN; i++) {
+    struct shm_packet packet;
+    int fd;
+    if (shm_link_read_packet(link, &packet, &fd) != SHM_RECEIVED)
+      break;
+    if (packet.kind != SHM_PACKET_DOORBELL)
+      shm_views_update(link, &packet, fd);
+    if (link->state == SHM_OPEN && link->views[slot].generation == generation)
+      return true;
+  }
+  shm_link_reject(link, "it lends from a region that it has not passed, in slot %u", slot);
+  return false;
 }
 
 const char *shm_views_find(struct shm_link *link, const struct shm_body *body) {
@@ -109,7 +131,7 @@ const char *shm_views_find(struct shm_link *link, const struct shm_body *body) {
   }
   const struct shm_view *view = &link->views[body->slot];
   if (UNLIKELY(view->generation != body->generation) &&
-      !shm_link_await_slot(link, body->slot, body->generation))
+      !await_slot(link, body->slot, body->generation))
     return NULL;
   if (UNLIKELY(body->size == 0 || body->size > VAN_MAX_BODY || body->offset > view->size ||
                body->size > view->size - body->offset)) {
@@ -120,7 +142,8 @@ const char *shm_views_find(struct shm_link *link, const struct shm_body *body) {
   return view->address + body->offset;
 }
 
-/* A region keeps its pages for as long as the peer lends from it, so the pin stays true. */
+/* A region keeps its pages for as long as the peer lends from it, so one pin serves all its
+ * bodies. */
 pslite_status shm_views_pin(struct van_link *base, const void *body, int device,
                             struct error *error) {
   struct shm_view *view = shm_link_of(base)->views;

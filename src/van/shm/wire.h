@@ -52,7 +52,7 @@ struct shm_body {
   uint64_t offset;
   uint32_t size;
   uint16_t slot;
-  uint16_t generation; /* of the slot: tells the receiver whether it has a packet to read first */
+  uint16_t generation; /* of the slot; if it is new, the receiver reads a packet first */
 };
 
 static inline size_t shm_frame_size(size_t head_size, bool has_body) {
@@ -91,8 +91,8 @@ struct shm_shared {
  * An end that shuts down its sending half, or dies, reads its peer's memory no more. */
 
 enum shm_packet_kind {
-  SHM_PACKET_HELLO = 1, /* with the memfd of a shm_shared; `slot`: how many the sender offers */
-  SHM_PACKET_WELCOME,   /* the answer; `slot` likewise */
+  SHM_PACKET_HELLO = 1, /* carries the rings' memfd; `slot` is the slot count */
+  SHM_PACKET_WELCOME,   /* the answer to a hello; `slot` is the slot count */
   SHM_PACKET_DOORBELL,  /* look at the ring and the signals */
   SHM_PACKET_REGION,    /* with a memfd of `size` bytes, which `slot` stands for from now on */
   SHM_PACKET_RETIRE     /* `slot` stands for nothing from now on */
@@ -104,7 +104,7 @@ struct shm_packet {
   uint32_t slot;
   uint32_t generation;
   uint64_t size;
-  uint64_t position; /* the frames before it mean the slot as it was */
+  uint64_t position; /* frames before this position use the slot's old region */
 };
 
 #endif

@@ -13,9 +13,9 @@
 
 /* Up to this many links, trying each socket is quicker than asking epoll first. */
 #define MAX_DIRECT_LINKS 2
-/* A socket in an epoll set costs a wake-up for each packet. Taking it out and putting it back costs
- * more, so that is done only after this many busy polls with no sleep between. */
-#define STREAK_TO_UNWATCH 32
+/* A socket in an epoll set costs a wake-up for each packet. Removing it and adding it again
+ * costs more than that, so links are removed only after this many busy polls without a sleep. */
+#define BUSY_POLLS_TO_UNWATCH 32
 #define MAX_EVENTS 64
 #define MAX_ACCEPTS 32
 #define ACCEPT_PAUSE (100 * MILLISECOND)
@@ -32,7 +32,8 @@ static bool watch_listener(struct tcp_endpoint *endpoint, int operation, uint32_
   return epoll_ctl(endpoint->base.fd, operation, endpoint->listener, &event) == 0;
 }
 
-/* The connection that can't be accepted keeps the listener readable, and would keep us awake. */
+/* A connection that cannot be accepted keeps the listener readable, which would keep the lane
+ * awake. */
 static void pause_accepting(struct tcp_endpoint *endpoint) {
   struct itimerspec pause = {.it_value = clock_timespec(ACCEPT_PAUSE)};
   if (timerfd_settime(endpoint->retry_timer, 0, &pause, NULL) == 0)
@@ -105,7 +106,7 @@ static bool poll_events(struct tcp_endpoint *endpoint) {
 
 /* Returns false if a link could not be put back. That link is broken, and `poll` fails it. */
 static bool watch_all(struct tcp_endpoint *endpoint) {
-  endpoint->streak = 0;
+  endpoint->busy_polls = 0;
   if (!endpoint->unwatched)
     return true;
   endpoint->unwatched = false;
@@ -142,14 +143,14 @@ static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
     return poll_events(endpoint) || worked;
   }
   bool worked = poll_directly(endpoint);
-  if (worked && ++endpoint->streak == STREAK_TO_UNWATCH)
+  if (worked && ++endpoint->busy_polls == BUSY_POLLS_TO_UNWATCH)
     unwatch_all(endpoint);
   if (thorough && endpoint->listener >= 0)
     worked |= poll_events(endpoint);
   return worked;
 }
 
-/* No whole frame ever waits in a block, so the sockets alone tell whether there is work. */
+/* A complete frame never waits in a block, so the sockets alone show whether there is work. */
 static bool arm_endpoint(struct van_endpoint *base) {
   struct tcp_endpoint *endpoint = tcp_endpoint_of(base);
   tcp_trim_blocks(endpoint, SPARE_BLOCKS);

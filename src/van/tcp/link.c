@@ -1,4 +1,4 @@
-/* A link's life, from connecting to closing, and the blocks that it borrows. */
+/* Creating, connecting and closing a tcp link, and the blocks that it borrows from its endpoint. */
 #include "van/tcp/tcp.h"
 
 #include "base/error.h"
@@ -11,30 +11,32 @@
 #include <sys/epoll.h>
 #include <unistd.h>
 
-/* What the kernel may hold that has not left yet. An urgent frame can't pass it. */
+/* The most unsent bytes that the kernel may hold for a link. The limit matters because an urgent
+ * frame cannot overtake them. */
 #define KERNEL_BACKLOG MIB
 
 struct tcp_block *tcp_take_block(struct tcp_endpoint *endpoint) {
-  struct tcp_block *block = endpoint->spares;
-  if (UNLIKELY(!block))
-    return malloc(sizeof *block);
-  endpoint->spares = block->next_spare;
-  endpoint->spare_count--;
-  return block;
+  struct free_entry *spare = free_list_take(&endpoint->spares);
+  if (UNLIKELY(!spare))
+    return malloc(sizeof(struct tcp_block));
+  return CONTAINER_OF(spare, struct tcp_block, entry);
 }
 
 void tcp_return_block(struct tcp_endpoint *endpoint, struct tcp_block **block) {
   if (!*block)
     return;
-  (*block)->next_spare = endpoint->spares;
-  endpoint->spares = *block;
-  endpoint->spare_count++;
+  free_list_put(&endpoint->spares, &(*block)->entry);
   *block = NULL;
 }
 
 void tcp_trim_blocks(struct tcp_endpoint *endpoint, size_t keep) {
-  while (endpoint->spare_count > keep)
+  while (endpoint->spares.count > keep)
     free(tcp_take_block(endpoint));
+}
+
+void tcp_discard_outbox(struct tcp_link *link) {
+  tcp_return_block(link->endpoint, &link->out.block);
+  link->out = (struct tcp_outbox){0};
 }
 
 bool tcp_watch(struct tcp_link *link) {
@@ -67,7 +69,7 @@ struct tcp_link *tcp_link_create(struct tcp_endpoint *endpoint, int fd, enum tcp
                               .endpoint = endpoint,
                               .fd = fd,
                               .state = state,
-                              .in.appetite = TCP_FIRST_APPETITE,
+                              .in.read_ahead = TCP_FIRST_READ_AHEAD,
                               .peer = peer};
   if (!link || !tcp_watch(link)) {
     int number = errno;
@@ -87,7 +89,8 @@ static int open_socket(int family) {
   int fd = forking_socket(family, type);
   if (fd >= 0 || errno != EMFILE)
     return fd;
-  (void)net_reserve_descriptors(1, "a tcp link", &thread_error);
+  struct error ignored = {0};
+  (void)net_reserve_descriptors(1, "a tcp link", &ignored);
   return forking_socket(family, type);
 }
 
@@ -102,7 +105,7 @@ pslite_status tcp_connect(struct van_endpoint *base, const struct van_address *a
   struct tcp_link *link = tcp_link_create(tcp_endpoint_of(base), fd, TCP_LINK_CONNECTING, peer);
   if (!link)
     return FAIL_ERRNO(error, errno, "the tcp van cannot set up a link to %s", peer.text);
-  /* A socket that failed at once shows as hung up, so `poll` reports that too. */
+  /* A socket that failed at once appears as hung up, so `poll` reports this failure too. */
   link->error = number == EINPROGRESS ? 0 : number;
   link->owner = owner;
   *result = &link->base;
@@ -110,7 +113,7 @@ pslite_status tcp_connect(struct van_endpoint *base, const struct van_address *a
 }
 
 /* Connecting to a free local port can pick that very port as the source, and succeed. */
-static bool meets_itself(const struct tcp_link *link) {
+static bool is_connected_to_itself(const struct tcp_link *link) {
   struct sockaddr_storage own = {0};
   socklen_t size = sizeof own;
   return getsockname(link->fd, (struct sockaddr *)&own, &size) == 0 &&
@@ -122,14 +125,13 @@ void tcp_finish_connecting(struct tcp_link *link) {
   socklen_t size = sizeof number;
   if (!number && getsockopt(link->fd, SOL_SOCKET, SO_ERROR, &number, &size) != 0)
     number = errno;
-  if (!number && meets_itself(link))
+  if (!number && is_connected_to_itself(link))
     number = ECONNREFUSED;
   if (number) {
     tcp_fail(link, number);
     return;
   }
-  link->state = TCP_LINK_OPEN;
-  link->endpoint->connecting_count--;
+  tcp_set_state(link, TCP_LINK_OPEN);
   if (tcp_watch(link))
     link->endpoint->sink->connected(link->owner);
   else
@@ -143,40 +145,34 @@ void tcp_break(struct tcp_link *link, int cause) {
   (void)shutdown(link->fd, SHUT_RDWR);
 }
 
-/* `shutdown` reaches the peer even while a forked child holds the socket. The reading side stays
- * open, or the peer's next frame would draw a reset that drops what we have yet to send. */
-static void end_link(struct tcp_link *link) {
+void tcp_set_state(struct tcp_link *link, enum tcp_state state) {
   struct tcp_endpoint *endpoint = link->endpoint;
   endpoint->connecting_count -= link->state == TCP_LINK_CONNECTING;
+  link->state = state;
+  if (state != TCP_LINK_ENDED)
+    return;
   endpoint->link_count--;
   list_remove(&link->entry);
-  link->state = TCP_LINK_ENDED;
   tcp_unwatch(link);
   tcp_discard_outbox(link);
+  /* Unlike `close`, this reaches the peer even while a forked child holds the socket. The reading
+   * side stays open, or the peer's next frame would cause a reset that drops our unsent bytes. */
   (void)shutdown(link->fd, SHUT_WR);
 }
 
 void tcp_fail(struct tcp_link *link, int cause) {
   bool connected = link->state == TCP_LINK_OPEN;
-  end_link(link);
-  link->endpoint->sink->failed(link->owner,
-                               sockets_explain(&tcp_van, link->peer.text, connected, cause).text,
-                               !connected && cause == ECONNREFUSED);
-}
-
-bool tcp_stop(struct van_link *base) {
-  struct tcp_link *link = tcp_link_of(base);
-  if (link->state == TCP_LINK_ENDED)
-    return true;
-  if (link->congested)
-    (void)tcp_resume_sending(link);
-  end_link(link);
-  return true;
+  tcp_set_state(link, TCP_LINK_ENDED);
+  link->endpoint->sink->failed(
+      link->owner,
+      sockets_explain(link->endpoint->base.ops, link->peer.text, connected, cause).text,
+      !connected && cause == ECONNREFUSED);
 }
 
 bool tcp_close(struct van_link *base) {
   struct tcp_link *link = tcp_link_of(base);
-  /* Closing a socket with unread bytes resets it too, so have the kernel drop them. */
+  /* Closing a socket that has unread bytes would reset the connection, so they are dropped first.
+   */
   (void)recv(link->fd, NULL, INT32_MAX, MSG_TRUNC);
   close(link->fd);
   tcp_return_block(link->endpoint, &link->in.block);

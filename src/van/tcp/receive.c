@@ -1,13 +1,15 @@
-/* Receiving: many small frames in one read, and large bodies straight into their landings. */
+/* Receives frames over tcp: many small frames in one read, and large bodies directly into their
+ * landings. */
 #include "van/tcp/tcp.h"
 
 #include <errno.h>
 
-/* Whatever is read along with a head has to be copied to its landing. So after a large body a link
- * reads little ahead, and more again each time that this proves too little. */
+/* Body bytes that are read together with a head must be copied to their landing. So after a
+ * large body, a link reads only a little ahead. It reads further ahead each time a read fills
+ * its buffer. */
 #define LARGE_BODY (16 * KIB)
-#define SMALL_APPETITE ((size_t)512)
-#define APPETITE_GROWTH 4
+#define SMALL_READ_AHEAD ((size_t)512)
+#define READ_AHEAD_GROWTH 4
 
 /* A link's share of one poll. */
 #define MAX_READS 8
@@ -75,7 +77,7 @@ static void deliver_frames(struct tcp_link *link) {
       return;
     in->start += FRAMING_PREFIX + frame.head_size;
     if (frame.body_size >= LARGE_BODY)
-      in->appetite = SMALL_APPETITE;
+      in->read_ahead = SMALL_READ_AHEAD;
     if (buffered(in) < frame.body_size) {
       begin_body(link, &frame);
       return;
@@ -97,10 +99,11 @@ static size_t prepare_block(struct tcp_inbox *in) {
   struct van_frame frame;
   if (buffered(in) >= FRAMING_PREFIX && framing_read(in->block->bytes + in->start, &frame))
     goal = in->start + FRAMING_PREFIX + frame.head_size;
-  return min_size(goal + in->appetite, TCP_BLOCK_SIZE) - in->end;
+  return min_size(goal + in->read_ahead, TCP_BLOCK_SIZE) - in->end;
 }
 
-/* Both readers return as `recv` does, and say in `*asked` how much they had room for. */
+/* read_frames and read_body return what `recv` returns. They set `*asked` to the number of bytes
+ * that they had room for. */
 static ssize_t read_frames(struct tcp_link *link, size_t *asked) {
   struct tcp_inbox *in = &link->in;
   *asked = prepare_block(in);
@@ -109,17 +112,17 @@ static ssize_t read_frames(struct tcp_link *link, size_t *asked) {
     return size;
   in->end += (size_t)size;
   if ((size_t)size == *asked)
-    in->appetite = min_size(in->appetite * APPETITE_GROWTH, TCP_BLOCK_SIZE);
+    in->read_ahead = min_size(in->read_ahead * READ_AHEAD_GROWTH, TCP_BLOCK_SIZE);
   deliver_frames(link);
   return size;
 }
 
-/* With the body's last landing placed its head is done with, so what follows the body is read in
- * the same call, over that head. */
+/* Once the last landing of a body is placed, its head is no longer needed. The bytes after the
+ * body are then read in the same call, and overwrite that head. */
 static ssize_t read_body(struct tcp_link *link, size_t *asked) {
   struct tcp_inbox *in = &link->in;
   size_t skew = in->frame.body_size % FRAMING_ALIGNMENT;
-  size_t beyond = in->placed == in->frame.body_size ? in->appetite : 0;
+  size_t beyond = in->placed == in->frame.body_size ? in->read_ahead : 0;
   struct iovec parts[] = {{landing_cursor(in), in->missing},
                           {in->block->bytes + skew, min_size(beyond, TCP_BLOCK_SIZE - skew)}};
   struct msghdr message = {.msg_iov = parts, .msg_iovlen = COUNT_OF(parts)};

@@ -1,19 +1,16 @@
-/* Sending: heads gather in a block, and go to the kernel with their bodies in one call. */
+/* Sends frames over tcp. Heads are collected in a block, and go to the kernel with their bodies
+ * in one system call. */
 #include "van/tcp/tcp.h"
 
 #include "base/clock.h"
 
 #include <errno.h>
 
-/* Beyond this the backlog stays with the transport, where an urgent frame can pass it. */
+/* A link queues at most this much. Further frames stay in the transport, where an urgent frame
+ * can overtake them. */
 #define QUEUE_LIMIT (256 * KIB)
 #define PIECES_OF_A_FRAME 3 /* head, body, padding */
-#define NUDGE_PAUSE (5 * MILLISECOND)
-
-void tcp_discard_outbox(struct tcp_link *link) {
-  tcp_return_block(link->endpoint, &link->out.block);
-  link->out = (struct tcp_outbox){0};
-}
+#define RETRY_INTERVAL (5 * MILLISECOND)
 
 static void forget_sent(struct tcp_outbox *out, size_t size) {
   out->unsent -= size;
@@ -53,13 +50,13 @@ static void set_congested(struct tcp_link *link, bool congested) {
     tcp_break(link, errno);
 }
 
-/* No poll comes while a callback runs, and the keepalive must still get out. The link stays
- * congested, so that the next poll finds the room. */
-static void nudge(struct tcp_link *link) {
+/* `poll` does not run during a callback of the sink, but keepalives must still be sent then. The
+ * link stays marked as congested, so that the next poll notices the new room. */
+static void retry_congested(struct tcp_link *link) {
   int64_t now = clock_now();
-  if (now - link->nudged_at < NUDGE_PAUSE)
+  if (now - link->retried_at < RETRY_INTERVAL)
     return;
-  link->nudged_at = now;
+  link->retried_at = now;
   (void)transmit(link);
 }
 
@@ -68,7 +65,7 @@ void tcp_flush(struct van_link *base) {
   if (link->out.unsent == 0)
     return;
   if (UNLIKELY(link->congested)) {
-    nudge(link);
+    retry_congested(link);
     return;
   }
   (void)transmit(link);
@@ -88,7 +85,7 @@ static bool has_room(const struct tcp_outbox *out, size_t head_size) {
          out->end_piece + PIECES_OF_A_FRAME <= TCP_MAX_PIECES;
 }
 
-/* A link is only ever refused as full while it is congested, so `poll` is what makes room. */
+/* A link is full only while it is congested, so it is always `poll` that makes room again. */
 void *tcp_reserve(struct van_link *base, size_t head_size) {
   struct tcp_link *link = tcp_link_of(base);
   struct tcp_outbox *out = &link->out;
@@ -131,4 +128,14 @@ void tcp_send(struct van_link *base, size_t head_size, const struct span *body) 
   queue_piece(out, body->address, body->size);
   if (body->size % FRAMING_ALIGNMENT != 0)
     queue_piece(out, padding, FRAMING_ALIGNMENT - body->size % FRAMING_ALIGNMENT);
+}
+
+bool tcp_stop(struct van_link *base) {
+  struct tcp_link *link = tcp_link_of(base);
+  if (link->state == TCP_LINK_ENDED)
+    return true;
+  if (link->congested)
+    (void)tcp_resume_sending(link);
+  tcp_set_state(link, TCP_LINK_ENDED);
+  return true;
 }

@@ -7,6 +7,7 @@
 #define PSLITE_VAN_TCP_TCP_H
 
 #include "base/error.h"
+#include "base/free_list.h"
 #include "base/list.h"
 #include "van/framing.h"
 #include "van/sockets.h"
@@ -18,7 +19,7 @@
 #define TCP_MAX_PIECES 128
 
 struct tcp_block {
-  struct tcp_block *next_spare;
+  struct free_entry entry;             /* while it is a spare */
   struct iovec pieces[TCP_MAX_PIECES]; /* when sending: runs of `bytes`, and bodies */
   alignas(FRAMING_ALIGNMENT) char bytes[TCP_BLOCK_SIZE];
 };
@@ -31,12 +32,13 @@ struct tcp_outbox {
   size_t unsent;                 /* bytes, with bodies */
 };
 
-/* Offsets in the block equal those in the stream, modulo the alignment. `start` is beyond `end`
- * while a body's padding is still to come. */
+/* What a link has read and not delivered. An offset in the block has the same alignment as its
+ * position in the stream. `start` is greater than `end` while the padding of a body has not
+ * arrived. */
 struct tcp_inbox {
   struct tcp_block *block;
   size_t start, end;
-  size_t appetite; /* how much to read beyond what is known to be a head */
+  size_t read_ahead; /* how much to read beyond what is known to be a head */
 
   /* A body on its way into landings. Its head stays in the block meanwhile. */
   struct van_frame frame; /* `body_size` is 0 if there is none */
@@ -54,10 +56,10 @@ struct tcp_link {
   void *owner;
   int fd;
   enum tcp_state state;
-  int error;        /* met outside `poll`; reported once all that arrived is delivered */
+  int error;        /* found outside `poll`; reported after the frames that arrived */
   bool congested;   /* the kernel took less than it was offered, so `poll` does the sending */
   uint32_t watched; /* its events in the epoll set; 0 if it is not in the set */
-  int64_t nudged_at;
+  int64_t retried_at;
   struct tcp_outbox out;
   struct tcp_inbox in;
   struct address_text peer;
@@ -70,12 +72,11 @@ struct tcp_endpoint {
   struct log *log;
   struct list links;
   size_t link_count, connecting_count;
-  unsigned streak; /* polls that found work since the last `arm` */
-  bool unwatched;  /* some links are not in the epoll set */
-  struct tcp_block *spares;
-  size_t spare_count;
-  int listener;    /* or -1 */
-  int retry_timer; /* ends a pause in accepting */
+  unsigned busy_polls;     /* polls that found work since the last `arm` */
+  bool unwatched;          /* some links are not in the epoll set */
+  struct free_list spares; /* blocks that no link is using */
+  int listener;            /* or -1 */
+  int retry_timer;         /* ends a pause in accepting */
   bool warned;
 };
 
@@ -83,29 +84,35 @@ extern const struct van_ops tcp_van;
 
 /* link.c */
 
-/* NULL when out of memory. */
+/* Returns a spare block or a new one, or NULL if there is no memory. */
 struct tcp_block *tcp_take_block(struct tcp_endpoint *endpoint);
-/* Takes `*block` back, if there is one. */
+/* Makes `*block` a spare and sets it to NULL. Does nothing if it is NULL already. */
 void tcp_return_block(struct tcp_endpoint *endpoint, struct tcp_block **block);
+/* Frees the spare blocks beyond `keep`. */
 void tcp_trim_blocks(struct tcp_endpoint *endpoint, size_t keep);
+
+/* Drops what the link has queued and not sent. */
+void tcp_discard_outbox(struct tcp_link *link);
+
+/* The only function that changes a link's state. A link never returns to an earlier one. */
+void tcp_set_state(struct tcp_link *link, enum tcp_state state);
 
 /* Takes over `fd`. Returns NULL and sets errno when it fails. */
 struct tcp_link *tcp_link_create(struct tcp_endpoint *endpoint, int fd, enum tcp_state state,
                                  struct address_text peer);
 pslite_status tcp_connect(struct van_endpoint *base, const struct van_address *address, void *owner,
                           struct van_link **result, struct error *error);
-/* When a connecting link's socket has an event. */
+/* Called when the socket of a connecting link has an event. */
 void tcp_finish_connecting(struct tcp_link *link);
 
 /* Puts the link in the epoll set, with the events that its state calls for. */
 bool tcp_watch(struct tcp_link *link);
 void tcp_unwatch(struct tcp_link *link);
 
-/* Keeps an error for `poll`, and makes the socket readable so that `poll` comes. */
+/* Records an error for `poll` to report, and makes the socket readable so that the lane polls. */
 void tcp_break(struct tcp_link *link, int cause);
 /* Ends the link and tells the sink. Only inside `poll`. */
 void tcp_fail(struct tcp_link *link, int cause);
-bool tcp_stop(struct van_link *base);
 bool tcp_close(struct van_link *base);
 
 /* send.c */
@@ -113,13 +120,13 @@ bool tcp_close(struct van_link *base);
 void *tcp_reserve(struct van_link *base, size_t head_size);
 void tcp_send(struct van_link *base, size_t head_size, const struct span *body);
 void tcp_flush(struct van_link *base);
+bool tcp_stop(struct van_link *base);
 /* Sends more on a congested link, and returns whether that changed anything. */
 bool tcp_resume_sending(struct tcp_link *link);
-void tcp_discard_outbox(struct tcp_link *link);
 
 /* receive.c */
 
-#define TCP_FIRST_APPETITE (4 * KIB)
+#define TCP_FIRST_READ_AHEAD (4 * KIB)
 
 /* Reads and delivers a bounded amount, and returns whether anything happened. */
 bool tcp_receive(struct tcp_link *link);

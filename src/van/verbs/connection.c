@@ -1,22 +1,24 @@
-/* Listening, connecting and accepting through librdmacm. The queue pairs belong to our own device
- * context, so their states are moved here, not by the library. */
-#include "van/verbs/rdma.h"
+#include "van/verbs/connection.h"
 
 #include "base/text.h"
+#include "van/verbs/completions.h"
+#include "van/verbs/events.h"
+#include "van/verbs/link.h"
+#include "van/verbs/pair.h"
+#include "van/verbs/stop.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <string.h>
 
 #define RESOLVE_MILLISECONDS 5000
 #define LISTEN_BACKLOG 1024
-#define SPARE_ACCEPTS 64 /* half-made links allowed beyond those expected */
+#define SPARE_ACCEPTS 64 /* unconfirmed links allowed beyond those expected */
 #define EVENTS_AT_ONCE 32
-#define MOST_RETRIES 7 /* for a receiver that is not ready, this means without end */
+#define MOST_RETRIES 7 /* as rnr_retry, this value means no limit */
 #define RNR_TIMER 12   /* 0.64 ms, not the default 655 ms */
 #define NO_LISTENER 8  /* a reject's status on InfiniBand and RoCE */
 
-/* What outlives the acknowledgement of an event. */
+/* A copy of a librdmacm event, which stays valid after the event is acknowledged. */
 struct connection_event {
   enum rdma_cm_event_type type;
   int status;
@@ -89,18 +91,17 @@ pslite_status rdma_connection_listen(struct rdma_endpoint *endpoint, int port,
 pslite_status rdma_connection_start(struct van_endpoint *base, const struct van_address *address,
                                     void *owner, struct van_link **started, struct error *error) {
   struct rdma_endpoint *endpoint = rdma_endpoint_of(base);
-  if (endpoint->ruin.status != PSLITE_OK)
-    return failure_report(&endpoint->ruin, error);
+  if (endpoint->failure.status != PSLITE_OK)
+    return failure_report(&endpoint->failure, error);
   union ip_address from;
   union ip_address to;
   pslite_status status = rdma_interfaces_route(&endpoint->van->device, address, &from, &to, error);
   if (status != PSLITE_OK)
     return status;
-  struct rdma_link *link = rdma_link_create(endpoint, &to.any);
+  struct rdma_link *link = rdma_link_create(endpoint, &to.any, error);
   if (!link)
     return PSLITE_NO_MEMORY;
   link->owner = owner;
-  link->state = LINK_RESOLVING;
   status = make_id(endpoint, link, &link->id, error);
   if (status == PSLITE_OK &&
       endpoint->cm->resolve_addr(link->id, &from.any, &to.any, RESOLVE_MILLISECONDS))
@@ -109,7 +110,7 @@ pslite_status rdma_connection_start(struct van_endpoint *base, const struct van_
   if (status == PSLITE_OK)
     *started = &link->base;
   else
-    rdma_link_discard(link);
+    rdma_discard_link(link);
   return status;
 }
 
@@ -123,7 +124,7 @@ static pslite_status move_pair(struct rdma_link *link, enum ibv_qp_state state, 
   if (link->endpoint->cm->init_qp_attr(link->id, &attributes, &mask))
     return FAIL_ERRNO(error, errno, "rdma_init_qp_attr failed");
   if (!van->device.iwarp) {
-    /* Whoever has connected may be a stranger: see allow_reads. */
+    /* The peer has not proved who it is yet, so it may not READ. See allow_reads in outbox.c. */
     attributes.qp_access_flags = 0;
     attributes.min_rnr_timer = RNR_TIMER;
     attributes.rnr_retry = MOST_RETRIES;
@@ -193,7 +194,7 @@ static void agree_sizes(struct rdma_link *link, const struct rdma_hello *hello) 
 
 static pslite_status accept_link(struct rdma_link *link, const struct connection_event *event,
                                  struct error *error) {
-  pslite_status status = rdma_link_make_pair(link, error);
+  pslite_status status = rdma_pair_create(link, error);
   if (status != PSLITE_OK)
     return status;
   agree_sizes(link, &event->data.hello);
@@ -218,13 +219,13 @@ static pslite_status check_request(const struct rdma_endpoint *endpoint,
   if (endpoint->accepting_count >= endpoint->expected_links + SPARE_ACCEPTS)
     return FAIL(error, PSLITE_LIMIT, "%zu connections are half made already",
                 endpoint->accepting_count);
-  return failure_report(&endpoint->ruin, error);
+  return failure_report(&endpoint->failure, error);
 }
 
-/* Tells the peer the first line of this thread's error message. */
-static void reject(const struct rdma_endpoint *endpoint, struct rdma_cm_id *id) {
+/* Refuses a connection, and sends the first line of `reason` to the peer. */
+static void reject(const struct rdma_endpoint *endpoint, struct rdma_cm_id *id,
+                   const char *reason) {
   struct rdma_refusal refusal = {.magic = htole32(WIRE_MAGIC)};
-  const char *reason = pslite_last_error();
   memcpy(refusal.reason, reason, min_size(strcspn(reason, "\n"), sizeof refusal.reason));
   endpoint->cm->reject(id, &refusal, sizeof refusal);
 }
@@ -232,25 +233,25 @@ static void reject(const struct rdma_endpoint *endpoint, struct rdma_cm_id *id) 
 static void answer_request(struct rdma_endpoint *endpoint, const struct connection_event *event) {
   const struct sockaddr *peer = rdma_get_peer_addr(event->id);
   struct rdma_link *link = NULL;
-  if (check_request(endpoint, event, &thread_error) == PSLITE_OK)
-    link = rdma_link_create(endpoint, peer);
+  struct error error = {0};
+  if (check_request(endpoint, event, &error) == PSLITE_OK)
+    link = rdma_link_create(endpoint, peer, &error);
   if (link) {
     link->id = event->id;
     link->id->context = link;
     link->incoming = true;
-    link->state = LINK_ACCEPTING;
-    endpoint->accepting_count++;
-    if (accept_link(link, event, &thread_error) == PSLITE_OK)
+    rdma_link_set_state(link, LINK_ACCEPTING);
+    if (accept_link(link, event, &error) == PSLITE_OK)
       return;
   }
-  /* Our own trouble is worth one warning, and a stranger none. */
+  /* A failure on this node deserves one warning. A bad request from a peer deserves none. */
   bool warn = link && !endpoint->warned_of_refusal;
   endpoint->warned_of_refusal |= warn;
   log_write(endpoint->van->log, warn ? PSLITE_LOG_WARNING : PSLITE_LOG_DEBUG,
-            "refused an RDMA link from %s: %s", net_format(peer).text, pslite_last_error());
-  reject(endpoint, event->id);
+            "refused an RDMA link from %s: %s", net_format(peer).text, error.text);
+  reject(endpoint, event->id, error.text);
   if (link)
-    rdma_link_discard(link);
+    rdma_discard_link(link);
   else
     endpoint->cm->destroy_id(event->id);
 }
@@ -261,7 +262,7 @@ static pslite_status request_link(struct rdma_link *link, struct error *error) {
     return FAIL(error, PSLITE_UNAVAILABLE,
                 "the route leads through another device.\n  Choose that one "
                 "with PSLITE_RDMA_DEVICE.");
-  pslite_status status = rdma_link_make_pair(link, error);
+  pslite_status status = rdma_pair_create(link, error);
   if (status == PSLITE_OK)
     status = move_pair(link, IBV_QPS_INIT, 0, error);
   if (status != PSLITE_OK)
@@ -270,15 +271,8 @@ static pslite_status request_link(struct rdma_link *link, struct error *error) {
   struct rdma_conn_param offer = make_offer(link, &hello);
   if (link->endpoint->cm->connect(link->id, &offer))
     return FAIL_ERRNO(error, errno, "rdma_connect failed");
-  link->state = LINK_CONNECTING;
+  rdma_link_set_state(link, LINK_CONNECTING);
   return PSLITE_OK;
-}
-
-void rdma_connection_confirm(struct rdma_link *link) {
-  if (link->state == LINK_ACCEPTING)
-    link->endpoint->accepting_count--;
-  link->state = LINK_ESTABLISHED;
-  rdma_link_make_ready(link);
 }
 
 /* On iWARP the kernel has moved the queue pair, and the answer comes as ESTABLISHED. */
@@ -292,7 +286,7 @@ static pslite_status take_answer(struct rdma_link *link, const struct connection
   }
   if (status == PSLITE_OK) {
     agree_sizes(link, &event->data.hello);
-    rdma_connection_confirm(link);
+    rdma_link_set_state(link, LINK_ESTABLISHED);
   }
   return status;
 }
@@ -320,7 +314,7 @@ static pslite_status explain_unreachable(const char *what, const struct connecti
               what, errno_text(event->status < 0 ? -event->status : EHOSTUNREACH).text);
 }
 
-/* The state machine of a connection. */
+/* Takes the next step of connecting after an event. A failure ends the link. */
 static pslite_status advance(struct rdma_link *link, const struct connection_event *event,
                              struct error *error) {
   switch (event->type) {
@@ -333,7 +327,7 @@ static pslite_status advance(struct rdma_link *link, const struct connection_eve
   case RDMA_CM_EVENT_CONNECT_RESPONSE:
   case RDMA_CM_EVENT_ESTABLISHED:
     if (link->state == LINK_ACCEPTING)
-      rdma_connection_confirm(link);
+      rdma_link_set_state(link, LINK_ESTABLISHED);
     return link->state == LINK_CONNECTING ? take_answer(link, event, error) : PSLITE_OK;
   case RDMA_CM_EVENT_REJECTED:
     return explain_reject(link, event, error);
@@ -345,7 +339,7 @@ static pslite_status advance(struct rdma_link *link, const struct connection_eve
   case RDMA_CM_EVENT_CONNECT_ERROR:
     return explain_unreachable("the peer did not answer", event, error);
   case RDMA_CM_EVENT_DISCONNECTED:
-    rdma_progress_drain(link->endpoint);
+    rdma_completions_drain(link->endpoint);
     return FAIL(error, PSLITE_LINK_BROKEN, "the peer disconnected, or its process died");
   case RDMA_CM_EVENT_DEVICE_REMOVAL:
     return FAIL(error, PSLITE_SYSTEM, "the device was removed");
@@ -354,24 +348,28 @@ static pslite_status advance(struct rdma_link *link, const struct connection_eve
   }
 }
 
+static void handle_link_event(struct rdma_link *link, const struct connection_event *event) {
+  struct error error = {0};
+  if (advance(link, event, &error) != PSLITE_OK)
+    rdma_link_fail(link, "%s", error.text);
+}
+
 static void lose_listener(struct rdma_endpoint *endpoint, struct rdma_cm_id *id) {
   for (size_t i = 0; i < MAX_INTERFACES; i++)
     if (endpoint->listeners[i] == id)
       endpoint->listeners[i] = NULL;
   endpoint->cm->destroy_id(id);
-  error_set(&thread_error, "the RDMA device %s was removed", endpoint->van->device.name);
-  rdma_endpoint_ruin(endpoint);
+  rdma_link_fail_all(endpoint, "the RDMA device %s was removed", endpoint->van->device.name);
 }
 
-/* Acknowledges at once, since destroying an id waits for that. */
+/* Acknowledges the event at once, because destroying an id waits for that. */
 static bool next_event(struct rdma_endpoint *endpoint, struct connection_event *copy) {
   struct rdma_cm_event *event = NULL;
   if (endpoint->cm->get_cm_event(endpoint->connection_channel, &event)) {
     int number = errno;
     if (number != EAGAIN && number != EINTR) {
-      error_set_errno(&thread_error, number, "rdma_get_cm_event failed");
-      rdma_endpoint_ruin(endpoint);
-      rdma_endpoint_ignore(endpoint, endpoint->connection_channel->fd);
+      rdma_link_fail_all_after(endpoint, "rdma_get_cm_event", number);
+      rdma_events_ignore(endpoint, endpoint->connection_channel->fd);
     }
     return false;
   }
@@ -396,8 +394,7 @@ void rdma_connection_read_events(struct rdma_endpoint *endpoint) {
       answer_request(endpoint, &event);
     else if (!link && event.type == RDMA_CM_EVENT_DEVICE_REMOVAL)
       lose_listener(endpoint, event.id);
-    else if (link && link->fault.status == PSLITE_OK &&
-             advance(link, &event, &thread_error) != PSLITE_OK)
-      rdma_link_fail(link, "%s", pslite_last_error());
+    else if (link && link->fault.status == PSLITE_OK)
+      handle_link_event(link, &event);
   }
 }

@@ -23,7 +23,8 @@ struct rdma_interface {
 
 struct rdma_device {
   struct rdma_libraries libraries;
-  /* Ours alone, not librdmacm's, which the whole process shares: so are its asynchronous events. */
+  /* The van opens its own context instead of using the one that librdmacm shares across the
+   * process, so that it alone reads the asynchronous events. */
   struct ibv_context *context;
   struct ibv_pd *domain;
   struct ibv_device_attr limits;
@@ -55,8 +56,8 @@ pslite_status rdma_device_open_channel(const struct rdma_device *device,
 void rdma_device_close_channel(const struct rdma_device *device,
                                struct rdma_event_channel *channel);
 
-/* Tries twice, since a pair that stays keeps its queues and the domain too. Returns 0 or an errno.
- */
+/* Tries twice, because a pair that is not destroyed also keeps its queues and the protection
+ * domain alive. Returns 0 or an errno value. */
 int rdma_device_destroy_pair(const struct rdma_device *device, struct ibv_qp *pair);
 
 pslite_status rdma_make_nonblocking(int fd, struct error *error);

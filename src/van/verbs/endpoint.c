@@ -1,7 +1,10 @@
-/* An endpoint's slabs, queues and event sources, and the steps down while making them. */
-#include "van/verbs/rdma.h"
+#include "van/verbs/endpoint.h"
 
 #include "base/text.h"
+#include "van/verbs/budget.h"
+#include "van/verbs/completions.h"
+#include "van/verbs/connection.h"
+#include "van/verbs/stop.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -9,50 +12,6 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
-
-#define RECEIVE_CHAIN 32
-
-int rdma_endpoint_post_receives(struct rdma_endpoint *endpoint, const unsigned *slots,
-                                unsigned count) {
-  struct ibv_recv_wr requests[RECEIVE_CHAIN];
-  struct ibv_sge pieces[RECEIVE_CHAIN];
-  int number = 0;
-  for (unsigned first = 0; !number && first < count; first += RECEIVE_CHAIN) {
-    size_t length = min_size(count - first, RECEIVE_CHAIN);
-    for (size_t i = 0; i < length; i++) {
-      pieces[i] = (struct ibv_sge){.addr = (uintptr_t)rdma_slot(endpoint, slots[first + i]),
-                                   .length = (uint32_t)endpoint->plan.slot_size,
-                                   .lkey = endpoint->message_key};
-      requests[i] = (struct ibv_recv_wr){.wr_id = RECEIVE_ID | slots[first + i],
-                                         .next = i + 1 < length ? &requests[i + 1] : NULL,
-                                         .sg_list = &pieces[i],
-                                         .num_sge = 1};
-    }
-    struct ibv_recv_wr *refused = NULL;
-    number = endpoint->verbs->post_srq_recv(endpoint->receive_queue, requests, &refused);
-  }
-  return number < 0 ? errno : number;
-}
-
-void rdma_endpoint_wake(struct rdma_endpoint *endpoint) {
-  eventfd_write(endpoint->wake_fd, 1);
-}
-
-void rdma_endpoint_ignore(struct rdma_endpoint *endpoint, int source) {
-  epoll_ctl(endpoint->base.fd, EPOLL_CTL_DEL, source, NULL);
-}
-
-void rdma_endpoint_ruin(struct rdma_endpoint *endpoint) {
-  if (endpoint->ruin.status != PSLITE_OK)
-    return;
-  failure_record(&endpoint->ruin, PSLITE_SYSTEM, pslite_last_error());
-  log_write(endpoint->van->log, PSLITE_LOG_WARNING, "RDMA has stopped working: %s",
-            pslite_last_error());
-  LIST_EACH (entry, &endpoint->links) {
-    failure_report(&endpoint->ruin, &thread_error);
-    rdma_link_fail(CONTAINER_OF(entry, struct rdma_link, in_links), "%s", pslite_last_error());
-  }
-}
 
 static pslite_status make_queues(struct rdma_endpoint *endpoint, struct error *error) {
   struct rdma_van *van = endpoint->van;
@@ -83,7 +42,7 @@ static pslite_status make_slabs(struct rdma_endpoint *endpoint, struct error *er
   return status == PSLITE_UNAVAILABLE ? PSLITE_SYSTEM : status;
 }
 
-/* The queues go first, so that the device has let go of the slots. */
+/* The queues are destroyed first, so that the device no longer uses the slots. */
 static void release_pinned(struct rdma_endpoint *endpoint) {
   if (endpoint->receive_queue)
     endpoint->verbs->destroy_srq(endpoint->receive_queue);
@@ -141,7 +100,8 @@ static pslite_status check_pool_size(const struct rdma_van *van, const struct rd
               size_text(van->needs.pool_size).text, size_text(needed).text);
 }
 
-/* The budget is an estimate, so a refusal halves the plan, down to the smallest. */
+/* The budget is only an estimate. After each refusal the plan is halved, until it is the
+ * smallest possible. */
 static pslite_status make_pinned(struct rdma_endpoint *endpoint, struct error *error) {
   struct rdma_van *van = endpoint->van;
   struct rdma_budget budget = van->budget;
@@ -181,7 +141,7 @@ static pslite_status fill_slots(struct rdma_endpoint *endpoint, struct error *er
   for (unsigned i = 0; i < plan->send_slots; i++)
     endpoint->free_slots[endpoint->free_count++] = (int)(plan->receive_slots + i);
   for (unsigned slot = 0; slot < plan->receive_slots; slot++) {
-    int number = rdma_endpoint_post_receives(endpoint, &slot, 1);
+    int number = rdma_completions_post_receives(endpoint, &slot, 1);
     if (number)
       return FAIL_ERRNO(error, number, "ibv_post_srq_recv failed on %s",
                         endpoint->van->device.name);
@@ -191,8 +151,8 @@ static pslite_status fill_slots(struct rdma_endpoint *endpoint, struct error *er
 
 static pslite_status open_sources(struct rdma_endpoint *endpoint, struct error *error) {
   const struct rdma_device *device = &endpoint->van->device;
-  endpoint->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (endpoint->wake_fd >= 0)
+  endpoint->wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (endpoint->wakeup_fd >= 0)
     endpoint->base.fd = epoll_create1(EPOLL_CLOEXEC);
   if (endpoint->base.fd < 0)
     return FAIL_ERRNO(error, errno, "can't open the descriptors of an RDMA endpoint");
@@ -204,7 +164,7 @@ static pslite_status open_sources(struct rdma_endpoint *endpoint, struct error *
     status = rdma_device_open_channel(device, &endpoint->connection_channel, error);
   if (status != PSLITE_OK)
     return status;
-  int sources[] = {endpoint->wake_fd, endpoint->completion_channel->fd,
+  int sources[] = {endpoint->wakeup_fd, endpoint->completion_channel->fd,
                    endpoint->connection_channel->fd, device->context->async_fd};
   for (size_t i = 0; i < COUNT_OF(sources); i++) {
     struct epoll_event event = {.events = EPOLLIN, .data.fd = sources[i]};
@@ -228,10 +188,11 @@ pslite_status rdma_endpoint_open(struct van *van, const struct van_endpoint_conf
   endpoint->context = config->context;
   endpoint->expected_links = config->link_count;
   atomic_init(&endpoint->fatal_event, NO_EVENT);
+  endpoint->links_by_pair = HASH_TABLE_OF(struct rdma_link *);
   list_init(&endpoint->links);
   list_init(&endpoint->ready);
   list_init(&endpoint->waiting);
-  rdma_van_account(endpoint->van, 1, 0);
+  rdma_budget_account(endpoint->van, 1, 0);
 
   pslite_status status = open_sources(endpoint, error);
   if (status == PSLITE_OK)
@@ -253,7 +214,7 @@ void rdma_endpoint_close(struct van_endpoint *base) {
     if (endpoint->listeners[i])
       endpoint->cm->destroy_id(endpoint->listeners[i]);
   LIST_EACH (entry, &endpoint->links)
-    rdma_link_discard(CONTAINER_OF(entry, struct rdma_link, in_links));
+    rdma_discard_link(CONTAINER_OF(entry, struct rdma_link, in_links));
   release_pinned(endpoint);
   if (endpoint->connection_channel)
     rdma_device_close_channel(&endpoint->van->device, endpoint->connection_channel);
@@ -261,10 +222,11 @@ void rdma_endpoint_close(struct van_endpoint *base) {
     endpoint->verbs->destroy_comp_channel(endpoint->completion_channel);
   if (base->fd >= 0)
     close(base->fd);
-  if (endpoint->wake_fd >= 0)
-    close(endpoint->wake_fd);
-  rdma_van_account(endpoint->van, -1, 0);
-  failure_clear(&endpoint->ruin);
+  if (endpoint->wakeup_fd >= 0)
+    close(endpoint->wakeup_fd);
+  rdma_budget_account(endpoint->van, -1, 0);
+  failure_clear(&endpoint->failure);
+  hash_table_clear(&endpoint->links_by_pair);
   free(endpoint->free_slots);
   free(endpoint->set_aside);
   free(endpoint);

@@ -101,8 +101,8 @@ static pslite_status query_port(const struct rdma_device *device, struct ibv_con
   return PSLITE_OK;
 }
 
-/* Binding is how the kernel tells which port has an address. Leaves `interface->port` 0 if no
- * active one does. */
+/* Binds to the address, to learn from the kernel which RDMA port has it. Leaves
+ * `interface->port` 0 if no active port has it. */
 static pslite_status identify(const struct rdma_device *device, struct rdma_event_channel *channel,
                               struct rdma_interface *interface, struct error *error) {
   const struct cm_calls *cm = &device->libraries.cm;
@@ -174,8 +174,9 @@ static pslite_status gather(const struct rdma_device *device, const struct setti
   return status;
 }
 
-/* A node that connects wants to be near its first peer; one that listens, near its own address.
- * Among equals, the one nearest the GPU wins. */
+/* A node that connects prefers the interface nearest to its first peer, and a node that listens
+ * prefers the one nearest to its own address. Among equal interfaces, the one nearest to the GPU
+ * is chosen. */
 static const struct rdma_interface *choose(const struct candidates *found,
                                            const struct van_config *config) {
   struct van_address own = {0};

@@ -35,7 +35,8 @@ void rdma_survey_device(const struct van_config *config, size_t most, struct rdm
   if (buffer == MAP_FAILED)
     return;
   struct rdma_device device = {0};
-  if (rdma_device_open(&device, config, &thread_error) == PSLITE_OK) {
+  struct error ignored = {0};
+  if (rdma_device_open(&device, config, &ignored) == PSLITE_OK) {
     snprintf(survey->device, sizeof survey->device, "%s", device.name);
     survey->registered = register_all(&device, buffer, most);
     memory_detach(config->memory);

@@ -1,28 +1,19 @@
-/* The RDMA van of one node: its device, its budget and its table of operations. */
+/* The RDMA van of one node: opening and closing it, and its table of operations. rdma.h lists
+ * the van's files. */
 #include "van/verbs/rdma.h"
 
-#include "base/text.h"
 #include "van/sockets.h"
+#include "van/verbs/budget.h"
+#include "van/verbs/connection.h"
+#include "van/verbs/endpoint.h"
+#include "van/verbs/outbox.h"
+#include "van/verbs/progress.h"
+#include "van/verbs/stop.h"
 
 #include <stdlib.h>
 #include <unistd.h>
 
 extern const struct van_ops rdma_van;
-
-void rdma_van_account(struct rdma_van *van, int endpoints, int links) {
-  pthread_mutex_lock(&van->lock);
-  van->endpoint_count += (size_t)endpoints;
-  van->link_count += (size_t)links;
-  if (van->budget.endpoint_share != SIZE_MAX) {
-    const struct rdma_needs *needs = &van->needs;
-    size_t links_due = needs->link_count - min_size(van->link_count, needs->link_count);
-    size_t endpoints_due =
-        needs->endpoint_count - min_size(van->endpoint_count, needs->endpoint_count);
-    memory_set_aside(van->memory, links_due * van->budget.link_charge +
-                                      endpoints_due * van->budget.endpoint_share);
-  }
-  pthread_mutex_unlock(&van->lock);
-}
 
 static struct rdma_needs find_needs(const struct rdma_van *van, const struct van_config *config) {
   const struct ibv_device_attr *limits = &van->device.limits;
@@ -56,7 +47,7 @@ static pslite_status open_van(const struct van_config *config, struct van **open
   van->needs = find_needs(van, config);
   van->budget = rdma_plan_budget(&van->needs);
   pthread_mutex_init(&van->lock, NULL);
-  rdma_van_account(van, 0, 0);
+  rdma_budget_account(van, 0, 0);
   memory_pin_existing(van->memory);
   log_write(van->log, PSLITE_LOG_INFO, "RDMA uses %s port %u", van->device.name,
             van->device.interfaces[0].port);
@@ -87,5 +78,5 @@ const struct van_ops rdma_van = {.name = "rdma",
                                  .flush = rdma_outbox_flush,
                                  .poll = rdma_progress_poll,
                                  .arm = rdma_progress_arm,
-                                 .stop = rdma_link_stop,
-                                 .close = rdma_link_close};
+                                 .stop = rdma_stop_link,
+                                 .close = rdma_close_link};

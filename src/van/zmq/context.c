@@ -1,9 +1,6 @@
-/* Starts ZeroMQ for an endpoint. ZeroMQ aborts the process if it can't get a thread, a descriptor
- * or memory, so this first makes sure that there is room for all three. */
-#include "van/zmq/zeromq.h"
+#include "van/zmq/context.h"
 
 #include "base/clock.h"
-#include "base/error.h"
 #include "base/text.h"
 #include "base/thread.h"
 
@@ -16,22 +13,23 @@
 #define SOCKETS_OF_A_LINK 3
 #define SPARE_SOCKETS 1024 /* closed ones count until ZeroMQ has reaped them */
 
-/* ZeroMQ needs two. The others are for what else starts meanwhile, here or in another process. */
+/* ZeroMQ needs two threads. The others leave room for threads that start meanwhile, in this
+ * process or another. */
 #define TRIAL_THREADS 8
 /* The C library reserves this much to make a thread's heap, whose growth then needs no more. */
 #define TRIAL_ADDRESS_SPACE (3 * 64 * MIB)
 
 struct trial_thread {
   pthread_t handle;
-  pthread_mutex_t *gate;
+  pthread_mutex_t *release;
   long id;
 };
 
-static void *wait_at_gate(void *context) {
+static void *wait_for_release(void *context) {
   struct trial_thread *thread = context;
   thread->id = syscall(SYS_gettid);
-  pthread_mutex_lock(thread->gate);
-  pthread_mutex_unlock(thread->gate);
+  pthread_mutex_lock(thread->release);
+  pthread_mutex_unlock(thread->release);
   return NULL;
 }
 
@@ -54,20 +52,20 @@ static pslite_status try_address_space(struct error *error) {
 }
 
 static pslite_status try_threads_and_memory(struct error *error) {
-  pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_t release = PTHREAD_MUTEX_INITIALIZER;
   struct trial_thread threads[TRIAL_THREADS];
   pslite_status status = PSLITE_OK;
   size_t count = 0;
-  pthread_mutex_lock(&gate);
+  pthread_mutex_lock(&release);
   while (count < TRIAL_THREADS && status == PSLITE_OK) {
-    threads[count].gate = &gate;
-    status =
-        thread_start(&threads[count].handle, "pslite-trial", wait_at_gate, &threads[count], error);
+    threads[count].release = &release;
+    status = thread_start(&threads[count].handle, "pslite-trial", wait_for_release, &threads[count],
+                          error);
     count += status == PSLITE_OK;
   }
   if (status == PSLITE_OK)
     status = try_address_space(error);
-  pthread_mutex_unlock(&gate);
+  pthread_mutex_unlock(&release);
   while (count)
     end_trial_thread(&threads[--count]);
   return status;

@@ -1,10 +1,9 @@
-/* Encryption. Every node derives the same two key pairs from the token, so a connector knows that
- * the listener holds the token, and the listener knows it of the connector. */
-#include "van/zmq/zeromq.h"
+#include "van/zmq/curve.h"
 
-#include "base/error.h"
+#include "van/zmq/source.h"
 
 #include <sodium.h>
+#include <string.h>
 
 _Static_assert(ZEROMQ_KEY_SIZE == crypto_box_SEEDBYTES, "a seed is as large as a key");
 

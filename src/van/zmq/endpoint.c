@@ -1,7 +1,18 @@
-/* The zmq van's operations, and an endpoint's loop. */
+/* The zmq van's table of operations, and the opening, polling and closing of its endpoints.
+ * zeromq.h lists the van's files. */
 #include "van/zmq/zeromq.h"
 
-#include "base/error.h"
+#include "van/zmq/channel.h"
+#include "van/zmq/context.h"
+#include "van/zmq/curve.h"
+#include "van/zmq/dial.h"
+#include "van/zmq/link.h"
+#include "van/zmq/listener.h"
+#include "van/zmq/progress.h"
+#include "van/zmq/send.h"
+#include "van/zmq/source.h"
+#include "van/zmq/spare.h"
+#include "van/zmq/stop.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,11 +29,11 @@ static void collect_events(struct zeromq_endpoint *endpoint) {
   struct epoll_event events[MAX_EVENTS];
   int count = epoll_wait(endpoint->base.fd, events, MAX_EVENTS, 0);
   for (int i = 0; i < count; i++) {
-    eventfd_t rings;
+    eventfd_t wakeups;
     if (events[i].data.ptr)
       zeromq_mark_pending(endpoint, events[i].data.ptr);
     else
-      (void)eventfd_read(endpoint->bell, &rings);
+      (void)eventfd_read(endpoint->wakeup_fd, &wakeups);
   }
 }
 
@@ -83,41 +94,43 @@ static void close_descriptor(int fd) {
 static void close_endpoint(struct van_endpoint *base) {
   struct zeromq_endpoint *endpoint = zeromq_endpoint_of(base);
   struct zeromq_listener *listener = &endpoint->listener;
-  /* Only links that the sink has not heard of are left. */
+  /* The transport has closed its links, so only links that the sink never knew of are left. */
   for (struct list *entry; (entry = list_pop(&endpoint->changed));)
     (void)zeromq_close(&CONTAINER_OF(entry, struct zeromq_link, changed_entry)->base);
   bool holds_port =
-      listener->number >= 0 && dup3(listener->number, endpoint->reserve, O_CLOEXEC) >= 0;
+      listener->number >= 0 && dup3(listener->number, endpoint->scratch_fd, O_CLOEXEC) >= 0;
   zeromq_close_channel(&listener->router);
-  zeromq_close_source(endpoint, &listener->gate);
-  zmq_msg_close(&endpoint->plug);
+  zeromq_close_source(endpoint, &listener->zap);
+  zmq_msg_close(&endpoint->held_body);
   while (endpoint->context && zmq_ctx_term(endpoint->context) != 0 && errno == EINTR)
     continue;
-  /* This frees the port even while a child that has just been forked holds the socket. Any sooner,
-   * and ZeroMQ's next accept would abort. */
+  /* The shutdown frees the port even while a newly forked child holds the socket. It must follow
+   * the end of the context, or ZeroMQ's next accept would abort the process. */
   if (holds_port)
-    (void)shutdown(endpoint->reserve, SHUT_RDWR);
+    (void)shutdown(endpoint->scratch_fd, SHUT_RDWR);
   close_descriptor(listener->waiting);
   close_descriptor(listener->spare);
-  close_descriptor(endpoint->reserve);
-  close_descriptor(endpoint->bell);
+  close_descriptor(endpoint->scratch_fd);
+  close_descriptor(endpoint->wakeup_fd);
   close_descriptor(base->fd);
   for (size_t i = 0; i < COUNT_OF(endpoint->aligned); i++)
     free(endpoint->aligned[i]);
+  hash_table_clear(&listener->links);
   free(endpoint);
 }
 
 /* Sets errno when it fails. */
 static bool start_endpoint(struct zeromq_endpoint *endpoint) {
-  struct epoll_event ring = {.events = EPOLLIN};
+  struct epoll_event event = {.events = EPOLLIN};
   endpoint->base.fd = epoll_create1(EPOLL_CLOEXEC);
   if (endpoint->base.fd < 0)
     return false;
-  endpoint->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-  if (endpoint->bell < 0 || epoll_ctl(endpoint->base.fd, EPOLL_CTL_ADD, endpoint->bell, &ring) != 0)
+  endpoint->wakeup_fd = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+  if (endpoint->wakeup_fd < 0 ||
+      epoll_ctl(endpoint->base.fd, EPOLL_CTL_ADD, endpoint->wakeup_fd, &event) != 0)
     return false;
-  endpoint->reserve = fcntl(endpoint->bell, F_DUPFD_CLOEXEC, 0);
-  return endpoint->reserve >= 0;
+  endpoint->scratch_fd = fcntl(endpoint->wakeup_fd, F_DUPFD_CLOEXEC, 0);
+  return endpoint->scratch_fd >= 0;
 }
 
 static pslite_status open_endpoint(struct van *base, const struct van_endpoint_config *config,
@@ -128,20 +141,22 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
   struct zeromq_endpoint *endpoint = malloc(sizeof *endpoint);
   if (!endpoint)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for an endpoint of the zmq van");
-  *endpoint = (struct zeromq_endpoint){.base = {.ops = &zmq_van, .fd = -1},
-                                       .van = CONTAINER_OF(base, struct zeromq, base),
-                                       .sink = config->sink,
-                                       .sink_context = config->context,
-                                       .expected_links = config->link_count,
-                                       .bell = -1,
-                                       .reserve = -1,
-                                       .listener = {.number = -1, .spare = -1, .waiting = -1}};
+  *endpoint = (struct zeromq_endpoint){
+      .base = {.ops = &zmq_van, .fd = -1},
+      .van = CONTAINER_OF(base, struct zeromq, base),
+      .sink = config->sink,
+      .sink_context = config->context,
+      .expected_links = config->link_count,
+      .wakeup_fd = -1,
+      .scratch_fd = -1,
+      .listener = {
+          .number = -1, .spare = -1, .waiting = -1, .links = HASH_TABLE_OF(struct zeromq_link *)}};
   list_init(&endpoint->pending);
   list_init(&endpoint->changed);
-  list_init(&endpoint->listener.gate.entry);
-  list_init(&endpoint->listener.first_caller.entry);
+  list_init(&endpoint->listener.zap.entry);
+  list_init(&endpoint->listener.first_connection.entry);
   zeromq_init_channel(endpoint, &endpoint->listener.router);
-  zmq_msg_init(&endpoint->plug);
+  zmq_msg_init(&endpoint->held_body);
   if (!start_endpoint(endpoint))
     status = FAIL_ERRNO(error, errno, "the zmq van cannot set up an endpoint");
   else if (config->listens)

@@ -1,19 +1,25 @@
-/* Receiving: checking a message's frames and lending them to the sink. */
-#include "van/zmq/zeromq.h"
+#include "van/zmq/receive.h"
+
+#include "van/zmq/accepted.h"
+#include "van/zmq/link.h"
+#include "van/zmq/progress.h"
+#include "van/zmq/source.h"
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A channel's share of one poll. */
 #define MAX_MESSAGES 64
 #define MAX_BYTES (256 * KIB)
 
 #define LARGE_BODY (32 * KIB)
-#define MAX_PLUG_AGE 1024 /* in large bodies */
+#define MAX_HELD_BODY_AGE 1024 /* in large bodies */
 
 enum { BATCH, BODY, CONTENT_PARTS };
 
-/* ZeroMQ leaves a small part wherever it lay in its read buffer. NULL when out of memory. */
+/* Returns a part's bytes at an aligned address, or NULL if there is no memory. ZeroMQ leaves a
+ * small part at any offset in its read buffer, so it may need a copy. */
 static const char *aligned_bytes(struct zeromq_endpoint *endpoint, zmq_msg_t *parts, int which) {
   const char *bytes = zmq_msg_data(&parts[which]);
   size_t size = zmq_msg_size(&parts[which]);
@@ -28,7 +34,8 @@ static const char *aligned_bytes(struct zeromq_endpoint *endpoint, zmq_msg_t *pa
   return endpoint->aligned[which] ? memcpy(endpoint->aligned[which], bytes, size) : NULL;
 }
 
-/* Returns 0, or the cause for breaking the link. An empty batch is the peer's last word. */
+/* Returns 0, or the cause for breaking the link. An empty batch is the marker that a stopping
+ * peer sends. */
 static int deliver_frames(struct zeromq_link *link, zmq_msg_t *parts, size_t count) {
   struct zeromq_endpoint *endpoint = link->channel->endpoint;
   size_t left = zmq_msg_size(&parts[BATCH]);
@@ -53,7 +60,8 @@ static int deliver_frames(struct zeromq_link *link, zmq_msg_t *parts, size_t cou
   return 0;
 }
 
-/* An id of the peer's own choosing could pass to another connection, with our frames after it. */
+/* Accepts only a routing id that the ROUTER made up. An id that the peer chose could pass to
+ * another connection, which would then get this link's frames. */
 static bool learn_route(struct zeromq_link *link, zmq_msg_t *route) {
   const unsigned char *bytes = zmq_msg_data(route);
   if (zmq_msg_size(route) != sizeof link->route || bytes[0] != 0)
@@ -63,7 +71,8 @@ static bool learn_route(struct zeromq_link *link, zmq_msg_t *route) {
   return true;
 }
 
-/* A link that we broke while sending still delivers what had arrived; one with a gap must not. */
+/* A link that broke while sending still delivers the frames that had arrived. A link that has
+ * dropped a message delivers nothing more. */
 static bool can_deliver(const struct zeromq_link *link) {
   return link->state == ZEROMQ_LINK_OPEN && (link->error == 0 || link->error == SOCKETS_CLOSED);
 }
@@ -91,19 +100,15 @@ static void deliver_message(struct zeromq_channel *channel, zmq_msg_t *parts, si
   }
 }
 
-void zeromq_release_plug(struct zeromq_endpoint *endpoint) {
-  zmq_msg_close(&endpoint->plug);
-  zmq_msg_init(&endpoint->plug);
-}
-
-/* ZeroMQ allocates every body afresh, and malloc gives the top of its heap back to the kernel
- * whenever a few are freed, so each would be faulted in again. Holding on to the highest one keeps
- * the pages below it. The plug is replaced now and then, to let the heap shrink after a burst. */
-static void release_body(struct zeromq_endpoint *endpoint, zmq_msg_t *body) {
-  if (zmq_msg_size(&endpoint->plug) == 0 || ++endpoint->plug_age > MAX_PLUG_AGE ||
-      (uintptr_t)zmq_msg_data(body) > (uintptr_t)zmq_msg_data(&endpoint->plug)) {
-    zmq_msg_move(&endpoint->plug, body);
-    endpoint->plug_age = 0;
+/* ZeroMQ allocates memory for every body. malloc returns the top of its heap to the kernel
+ * whenever a few bodies are freed, so each new body would cause page faults. Holding the body
+ * with the highest address keeps the pages below it. The held body is replaced from time to
+ * time, so that the heap can shrink after a burst. */
+static void hold_body(struct zeromq_endpoint *endpoint, zmq_msg_t *body) {
+  if (zmq_msg_size(&endpoint->held_body) == 0 || ++endpoint->held_body_age > MAX_HELD_BODY_AGE ||
+      (uintptr_t)zmq_msg_data(body) > (uintptr_t)zmq_msg_data(&endpoint->held_body)) {
+    zmq_msg_move(&endpoint->held_body, body);
+    endpoint->held_body_age = 0;
   }
 }
 
@@ -122,7 +127,7 @@ bool zeromq_serve_data(struct zeromq_source *source) {
     count = min_size(count, COUNT_OF(parts));
     size_t size = zmq_msg_size(&parts[count - 1]);
     if (size >= LARGE_BODY)
-      release_body(channel->endpoint, &parts[count - 1]);
+      hold_body(channel->endpoint, &parts[count - 1]);
     zeromq_close_parts(parts, count);
     bytes += size;
   }

@@ -1,5 +1,7 @@
-/* Sending. Each message can cost a wake-up of two I/O threads, so heads gather until a flush. */
-#include "van/zmq/zeromq.h"
+#include "van/zmq/send.h"
+
+#include "van/zmq/link.h"
+#include "van/zmq/source.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -65,7 +67,7 @@ void *zeromq_reserve(struct van_link *base, size_t head_size) {
   return link->batch + link->batch_size + FRAMING_PREFIX;
 }
 
-/* With no function to free it, ZeroMQ takes a body without allocating anything. */
+/* Without a function to free the body, ZeroMQ takes it without allocating memory. */
 void zeromq_send(struct van_link *base, size_t head_size, const struct span *body) {
   struct zeromq_link *link = zeromq_link_of(base);
   framing_write(link->batch + link->batch_size, head_size, body ? body->size : 0);

@@ -1,7 +1,7 @@
-/* ZeroMQ sockets as members of the endpoint's epoll set, and whole messages in and out of them. */
-#include "van/zmq/zeromq.h"
+#include "van/zmq/source.h"
 
 #include <errno.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
@@ -45,9 +45,9 @@ void zeromq_close_source(struct zeromq_endpoint *endpoint, struct zeromq_source 
   source->socket = NULL;
 }
 
-void zeromq_ring(struct zeromq_endpoint *endpoint) {
+void zeromq_wake(struct zeromq_endpoint *endpoint) {
   if (endpoint->armed)
-    (void)eventfd_write(endpoint->bell, 1);
+    (void)eventfd_write(endpoint->wakeup_fd, 1);
   endpoint->armed = false;
 }
 
@@ -55,7 +55,7 @@ void zeromq_mark_pending(struct zeromq_endpoint *endpoint, struct zeromq_source 
   if (list_empty(&source->entry))
     list_append(&endpoint->pending, &source->entry);
   if (endpoint->armed && zeromq_has_input(source))
-    zeromq_ring(endpoint);
+    zeromq_wake(endpoint);
 }
 
 static bool read_part(struct zeromq_source *source, zmq_msg_t *part) {

@@ -1,18 +1,21 @@
-/* Stopping a link. ZeroMQ can't take a message back, and frees those that are queued for a dead
- * connection only much later, so the fence is the connection's end: once the monitor has reported
- * that, the I/O thread reads none of its bodies. Every wait here is for that thread alone. */
-#include "van/zmq/zeromq.h"
+#include "van/zmq/stop.h"
 
 #include "base/clock.h"
+#include "van/zmq/channel.h"
+#include "van/zmq/link.h"
+#include "van/zmq/monitor.h"
+#include "van/zmq/send.h"
+#include "van/zmq/source.h"
 
 #include <poll.h>
 
 /* How long the I/O thread gets to pass on what was flushed, before the connection is cut. */
-#define GRACE (500 * MILLISECOND)
-#define NAP (100 * MICROSECOND)
+#define FLUSH_TIMEOUT (500 * MILLISECOND)
+#define CHECK_INTERVAL (100 * MICROSECOND)
 
-/* A marker is a last message without frames, whose address is only its serial number. It may be
- * freed long after the wait for it, on any thread, but not after the endpoint. */
+/* A marker is a last message without frames, whose data pointer is only a serial number. ZeroMQ
+ * frees it after sending all earlier messages. That may happen on any thread and long after the
+ * wait, but always before the endpoint is freed. */
 static void release_marker(void *serial, void *awaited) {
   uintptr_t expected = (uintptr_t)serial;
   atomic_compare_exchange_strong((atomic_uintptr_t *)awaited, &expected, 0);
@@ -30,7 +33,8 @@ static bool kernel_has_room(const struct zeromq_link *link) {
   return poll(&connection, 1, 0) != 0;
 }
 
-/* Waits until the I/O thread has taken up all that was flushed, unless the peer holds it up. */
+/* Waits until the I/O thread has taken every flushed message. It gives up if the peer is not
+ * reading. */
 static void await_sending(struct zeromq_link *link, int64_t deadline) {
   struct zeromq_endpoint *endpoint = link->channel->endpoint;
   uintptr_t serial = ++endpoint->marker_count;
@@ -42,12 +46,12 @@ static void await_sending(struct zeromq_link *link, int64_t deadline) {
   zeromq_send_batch(link, &marker);
   while (atomic_load(&endpoint->awaited_marker) != 0 && !link->connection.gone &&
          kernel_has_room(link) && clock_now() < deadline)
-    await_event(link, NAP);
+    await_event(link, CHECK_INTERVAL);
 }
 
 /* Shutting only the reading side lets the I/O thread finish the write that it is in. */
 static void fence(struct zeromq_link *link) {
-  int64_t deadline = clock_now() + GRACE;
+  int64_t deadline = clock_now() + FLUSH_TIMEOUT;
   if (!link->error)
     await_sending(link, deadline);
   while (!link->connection.gone) {
@@ -64,7 +68,6 @@ bool zeromq_stop(struct van_link *base) {
     fence(link);
   zeromq_release_handle(link);
   zeromq_close_channel(&link->dealer);
-  list_remove(&link->changed_entry);
-  link->state = ZEROMQ_LINK_ENDED;
+  zeromq_set_state(link, ZEROMQ_LINK_ENDED);
   return true;
 }

@@ -1,5 +1,5 @@
 /* What the shm van promises beyond van.h: its costs, its mappings, and its conduct at limits. */
-#include "van/shm/link.h"
+#include "van/shm/events.h"
 #include "van/suite/harness.h"
 
 #include <errno.h>
@@ -148,7 +148,7 @@ TEST(frames_flushed_before_a_stop_arrive_but_are_not_intact) {
 static struct region *make_region(void) {
   struct region *region;
   assert_int_equal(
-      memory_make_slab(harness.client->memory, MIB, REGION_SHARED, &region, &thread_error),
+      memory_make_slab(harness.client->memory, MIB, REGION_SHARED, &region, &harness.error),
       PSLITE_OK);
   return region;
 }

@@ -1,5 +1,5 @@
-/* The shm van among strangers, and peers that break its protocol. */
-#include "van/shm/impostor.h"
+/* The shm van with foreign connections, and with peers that break its protocol. */
+#include "van/shm/mock_peer.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -26,27 +26,27 @@ static void assert_server_is_well(void) {
 
 static void expect_dropped(int socket) {
   unsigned accepted = harness.server->accepted;
-  AWAIT(impostor_was_dropped(socket));
+  AWAIT(mock_peer_was_dropped(socket));
   close(socket);
   assert_int_equal(harness.server->accepted, accepted);
   assert_int_equal(harness.server->warnings, 0);
 }
 
 static void expect_greeting_refused(struct shm_packet packet, int fd) {
-  int socket = impostor_dial();
-  impostor_say(socket, packet, fd);
+  int socket = mock_peer_dial();
+  mock_peer_send_packet(socket, packet, fd);
   expect_dropped(socket);
 }
 
 static int good_rings(void) {
-  return impostor_memfd(sizeof(struct shm_shared), true);
+  return mock_peer_memfd(sizeof(struct shm_shared), true);
 }
 
-TEST(a_stranger_that_talks_nonsense_is_dropped) {
+TEST(a_connection_that_sends_garbage_is_dropped) {
   static const char probe[4096] = "GET / HTTP/1.1\r\n\r\n";
   const size_t sizes[] = {0, 1, sizeof(struct shm_packet), sizeof probe};
   for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-    int socket = impostor_dial();
+    int socket = mock_peer_dial();
     assert_int_equal(send(socket, probe, sizes[i], 0), sizes[i]);
     expect_dropped(socket);
   }
@@ -59,8 +59,8 @@ TEST(a_hello_needs_sealed_rings_of_the_right_size) {
   close(pipe_ends[1]);
   expect_greeting_refused(hello, pipe_ends[0]);
   expect_greeting_refused(hello, -1);
-  expect_greeting_refused(hello, impostor_memfd(sizeof(struct shm_shared), false));
-  expect_greeting_refused(hello, impostor_memfd(4 * KIB, true));
+  expect_greeting_refused(hello, mock_peer_memfd(sizeof(struct shm_shared), false));
+  expect_greeting_refused(hello, mock_peer_memfd(4 * KIB, true));
   expect_greeting_refused((struct shm_packet){.kind = SHM_PACKET_HELLO}, good_rings());
   expect_greeting_refused((struct shm_packet){.kind = SHM_PACKET_HELLO, .slot = UINT32_MAX},
                           good_rings());
@@ -70,7 +70,7 @@ TEST(a_hello_needs_sealed_rings_of_the_right_size) {
 
 TEST(surplus_descriptors_are_closed) {
   for (size_t count = 2; count <= 8; count += 6) {
-    int socket = impostor_dial();
+    int socket = mock_peer_dial();
     int fd = good_rings();
     struct shm_packet packet = hello;
     packet.protocol = SHM_PROTOCOL;
@@ -89,37 +89,37 @@ TEST(surplus_descriptors_are_closed) {
   }
 }
 
-TEST(silent_strangers_are_bounded_and_keep_nobody_out) {
+TEST(ungreeted_connections_are_bounded_and_keep_nobody_out) {
   const size_t limit = 80;
   int sockets[120];
-  shm_endpoint_of(harness.server->endpoint)->stranger_limit = limit;
+  shm_endpoint_of(harness.server->endpoint)->ungreeted_limit = limit;
   for (size_t i = 0; i < COUNT_OF(sockets); i++)
-    sockets[i] = impostor_dial();
+    sockets[i] = mock_peer_dial();
   assert_server_is_well();
   size_t kept = 0;
   for (size_t i = 0; i < COUNT_OF(sockets); i++) {
-    kept += !impostor_was_dropped(sockets[i]);
+    kept += !mock_peer_was_dropped(sockets[i]);
     close(sockets[i]);
   }
   assert_in_range(kept, 0, limit);
 }
 
 TEST(a_peer_gets_no_memory_until_a_body_is_sent) {
-  struct impostor impostor = impostor_link();
-  end_send(impostor.end, &(struct shape){64, 0}, 1, 1);
+  struct mock_peer peer = mock_peer_link();
+  end_send(peer.end, &(struct shape){64, 0}, 1, 1);
   struct shm_packet packet;
   int fd;
-  assert_int_equal(shm_packet_receive(impostor.socket, &packet, &fd), SHM_RECEIVED);
+  assert_int_equal(shm_packet_receive(peer.socket, &packet, &fd), SHM_RECEIVED);
   assert_int_equal(packet.kind, SHM_PACKET_WELCOME);
-  assert_int_equal(shm_packet_receive(impostor.socket, &packet, &fd), SHM_NOTHING_YET);
-  impostor_close(&impostor);
+  assert_int_equal(shm_packet_receive(peer.socket, &packet, &fd), SHM_NOTHING_YET);
+  mock_peer_close(&peer);
 }
 
 TEST(another_user_is_refused_at_both_ends) {
   if (geteuid() != 0 || seteuid(OTHER_USER) != 0)
     skip();
-  int socket = impostor_dial();
-  impostor_say(socket, hello, good_rings());
+  int socket = mock_peer_dial();
+  mock_peer_send_packet(socket, hello, good_rings());
   struct end *end = side_connect(harness.client, harness.server->endpoint->address);
   assert_int_equal(seteuid(0), 0);
   prctl(PR_SET_DUMPABLE, 1); /* a change of user clears it, and LeakSanitizer needs it */
@@ -148,7 +148,7 @@ TEST(a_listener_that_answers_wrongly_fails_the_attempt) {
   for (size_t i = 0; i < COUNT_OF(ends); i++) {
     AWAIT(poll(&(struct pollfd){listener, POLLIN, 0}, 1, 0) == 1);
     int socket = accept(listener, NULL, NULL);
-    impostor_say(socket, answers[i], -1);
+    mock_peer_send_packet(socket, answers[i], -1);
     AWAIT(ends[i]->failed);
     assert_false(ends[i]->connected || ends[i]->absent);
     close(socket);
@@ -158,24 +158,24 @@ TEST(a_listener_that_answers_wrongly_fails_the_attempt) {
 
 /* ---- Afterwards ---- */
 
-static void expect_rejected(struct impostor *impostor, unsigned received, const char *reason) {
-  AWAIT(impostor->end->failed);
-  assert_contains(impostor->end->reason, "broke the shm protocol");
-  assert_contains(impostor->end->reason, reason);
-  assert_int_equal(impostor->end->received, received);
-  impostor_close(impostor);
+static void expect_rejected(struct mock_peer *peer, unsigned received, const char *reason) {
+  AWAIT(peer->end->failed);
+  assert_contains(peer->end->reason, "broke the shm protocol");
+  assert_contains(peer->end->reason, reason);
+  assert_int_equal(peer->end->received, received);
+  mock_peer_close(peer);
 }
 
-static void pass_region(struct impostor *impostor, uint32_t generation, const char *bytes) {
-  int fd = impostor_memfd(REGION_SIZE, true);
+static void pass_region(struct mock_peer *peer, uint32_t generation, const char *bytes) {
+  int fd = mock_peer_memfd(REGION_SIZE, true);
   assert_int_equal(pwrite(fd, bytes, 4 * KIB, 0), 4 * KIB);
-  impostor_say(impostor->socket,
-               (struct shm_packet){.kind = SHM_PACKET_REGION,
-                                   .slot = 1,
-                                   .generation = generation,
-                                   .size = REGION_SIZE,
-                                   .position = impostor->position},
-               fd);
+  mock_peer_send_packet(peer->socket,
+                        (struct shm_packet){.kind = SHM_PACKET_REGION,
+                                            .slot = 1,
+                                            .generation = generation,
+                                            .size = REGION_SIZE,
+                                            .position = peer->position},
+                        fd);
 }
 
 TEST(a_bad_header_ends_the_link_after_the_good_frames) {
@@ -188,20 +188,20 @@ TEST(a_bad_header_ends_the_link_after_the_good_frames) {
                  {SHM_FRAME_PLAIN, SHM_MAX_HEAD + 8},
                  {SHM_FRAME_BODY, 65528}};
   for (size_t i = 0; i < COUNT_OF(headers); i++) {
-    struct impostor impostor = impostor_link();
-    impostor_send(&impostor, 64, NULL);
-    impostor_publish(&impostor, headers[i].kind, headers[i].head_size);
-    expect_rejected(&impostor, 1, "its ring has a frame");
+    struct mock_peer peer = mock_peer_link();
+    mock_peer_send(&peer, 64, NULL);
+    mock_peer_publish(&peer, headers[i].kind, headers[i].head_size);
+    expect_rejected(&peer, 1, "its ring has a frame");
   }
   assert_server_is_well();
 }
 
 TEST(a_frame_may_not_pass_the_end_of_the_ring) {
-  struct impostor impostor = impostor_link();
-  while (impostor.position < SHM_RING_SIZE - CACHE_LINE)
-    impostor_send(&impostor, 8, NULL);
-  impostor_publish(&impostor, SHM_FRAME_BODY, CACHE_LINE - 2 * SHM_HEADER_SIZE);
-  expect_rejected(&impostor, impostor.sent, "its ring has a frame");
+  struct mock_peer peer = mock_peer_link();
+  while (peer.position < SHM_RING_SIZE - CACHE_LINE)
+    mock_peer_send(&peer, 8, NULL);
+  mock_peer_publish(&peer, SHM_FRAME_BODY, CACHE_LINE - 2 * SHM_HEADER_SIZE);
+  expect_rejected(&peer, peer.sent, "its ring has a frame");
 }
 
 TEST(a_body_must_lie_in_a_region_that_was_passed) {
@@ -217,11 +217,11 @@ TEST(a_body_must_lie_in_a_region_that_was_passed) {
                {{0, 8, SHM_TRANSIT_SLOT, 1}, "has not passed"},
                {{0, 8, SHM_MAX_SLOTS, 1}, "from slot 256"}};
   for (size_t i = 0; i < COUNT_OF(cases); i++) {
-    struct impostor impostor = impostor_link();
-    pass_region(&impostor, 1, frame_body(0));
-    impostor_send(&impostor, 8, &(struct shm_body){0, 100, 1, 1});
-    impostor_send(&impostor, 8, &cases[i].body);
-    expect_rejected(&impostor, 1, cases[i].reason);
+    struct mock_peer peer = mock_peer_link();
+    pass_region(&peer, 1, frame_body(0));
+    mock_peer_send(&peer, 8, &(struct shm_body){0, 100, 1, 1});
+    mock_peer_send(&peer, 8, &cases[i].body);
+    expect_rejected(&peer, 1, cases[i].reason);
   }
 }
 
@@ -243,14 +243,14 @@ TEST(a_bad_packet_ends_the_link) {
                {{.kind = SHM_PACKET_HELLO}, SEALED, "kind 1"},
                {{.kind = 99}, NONE, "kind 99"}};
   for (size_t i = 0; i < COUNT_OF(cases); i++) {
-    struct impostor impostor = impostor_link();
+    struct mock_peer peer = mock_peer_link();
     int fd = -1;
     if (cases[i].descriptor == DEVICE)
       fd = open("/dev/zero", O_RDONLY);
     else if (cases[i].descriptor != NONE)
-      fd = impostor_memfd(MIB, cases[i].descriptor == SEALED);
-    impostor_say(impostor.socket, cases[i].packet, fd);
-    expect_rejected(&impostor, 0, cases[i].reason);
+      fd = mock_peer_memfd(MIB, cases[i].descriptor == SEALED);
+    mock_peer_send_packet(peer.socket, cases[i].packet, fd);
+    expect_rejected(&peer, 0, cases[i].reason);
   }
 }
 
@@ -258,61 +258,61 @@ TEST(an_impossible_read_position_ends_the_link_of_a_sleeping_sender) {
   static const struct shape shape = {64, 0};
   const uint64_t positions[] = {1, 2 * SHM_RING_SIZE, UINT64_MAX - CACHE_LINE + 1};
   for (size_t i = 0; i < COUNT_OF(positions); i++) {
-    struct impostor impostor = impostor_link();
+    struct mock_peer peer = mock_peer_link();
     harness_settle();
-    atomic_store(&impostor.shared->signals[SHM_CONNECTOR].read, positions[i]);
-    end_send(impostor.end, &shape, 1, 1000);
-    expect_rejected(&impostor, 0, "claims to have read");
+    atomic_store(&peer.shared->signals[SHM_CONNECTOR].read, positions[i]);
+    end_send(peer.end, &shape, 1, 1000);
+    expect_rejected(&peer, 0, "claims to have read");
   }
 }
 
 TEST(a_slot_is_replaced_in_order_with_the_frames) {
-  struct impostor impostor = impostor_link();
+  struct mock_peer peer = mock_peer_link();
   /* More than one poll delivers, so that the packets are read with frames still waiting. */
-  while (impostor.position < SHM_RING_SIZE / 2)
-    impostor_send(&impostor, 1000, NULL);
+  while (peer.position < SHM_RING_SIZE / 2)
+    mock_peer_send(&peer, 1000, NULL);
   for (uint16_t generation = 1; generation <= 20; generation++) {
-    pass_region(&impostor, generation, frame_body(impostor.sent));
-    impostor_send(&impostor, 8, &(struct shm_body){0, 4 * KIB, 1, generation});
+    pass_region(&peer, generation, frame_body(peer.sent));
+    mock_peer_send(&peer, 8, &(struct shm_body){0, 4 * KIB, 1, generation});
   }
-  AWAIT(impostor.end->received == impostor.sent || impostor.end->failed);
-  assert_string_equal(impostor.end->reason, "");
-  impostor_close(&impostor);
+  AWAIT(peer.end->received == peer.sent || peer.end->failed);
+  assert_string_equal(peer.end->reason, "");
+  mock_peer_close(&peer);
 }
 
 TEST(a_body_stays_readable_when_its_region_is_retired_early) {
-  struct impostor impostor = impostor_link();
-  pass_region(&impostor, 1, frame_body(0));
-  impostor_send(&impostor, 8, &(struct shm_body){0, 100, 1, 1});
-  AWAIT(impostor.end->received == 1);
-  impostor_say(impostor.socket,
-               (struct shm_packet){.kind = SHM_PACKET_RETIRE, .slot = 1, .generation = 2}, -1);
+  struct mock_peer peer = mock_peer_link();
+  pass_region(&peer, 1, frame_body(0));
+  mock_peer_send(&peer, 8, &(struct shm_body){0, 100, 1, 1});
+  AWAIT(peer.end->received == 1);
+  mock_peer_send_packet(
+      peer.socket, (struct shm_packet){.kind = SHM_PACKET_RETIRE, .slot = 1, .generation = 2}, -1);
   static const char zeros[100];
-  AWAIT(memcmp(impostor.end->lent, zeros, sizeof zeros) == 0);
-  impostor_close(&impostor);
+  AWAIT(memcmp(peer.end->lent, zeros, sizeof zeros) == 0);
+  mock_peer_close(&peer);
 }
 
 TEST(frames_written_before_a_death_are_delivered_first) {
-  struct impostor impostor = impostor_link();
-  while (impostor.position < SHM_RING_SIZE - CACHE_LINE)
-    impostor_send(&impostor, 8, NULL);
-  pass_region(&impostor, 1, frame_body(impostor.sent));
-  impostor_send(&impostor, 8, &(struct shm_body){0, 100, 1, 1});
-  impostor_close(&impostor); /* with the welcome unread, which resets the connection */
-  AWAIT(impostor.end->failed);
-  assert_int_equal(impostor.end->received, impostor.sent);
-  assert_int_equal(impostor.end->torn, 0);
-  assert_contains(impostor.end->reason, "has died");
+  struct mock_peer peer = mock_peer_link();
+  while (peer.position < SHM_RING_SIZE - CACHE_LINE)
+    mock_peer_send(&peer, 8, NULL);
+  pass_region(&peer, 1, frame_body(peer.sent));
+  mock_peer_send(&peer, 8, &(struct shm_body){0, 100, 1, 1});
+  mock_peer_close(&peer); /* with the welcome unread, which resets the connection */
+  AWAIT(peer.end->failed);
+  assert_int_equal(peer.end->received, peer.sent);
+  assert_int_equal(peer.end->torn, 0);
+  assert_contains(peer.end->reason, "has died");
 }
 
 int main(void) {
   harness.ops = &shm_van;
   harness.host = "127.0.0.1";
   const struct CMUnitTest tests[] = {
-      HARNESS_TEST(a_stranger_that_talks_nonsense_is_dropped),
+      HARNESS_TEST(a_connection_that_sends_garbage_is_dropped),
       HARNESS_TEST(a_hello_needs_sealed_rings_of_the_right_size),
       HARNESS_TEST(surplus_descriptors_are_closed),
-      HARNESS_TEST(silent_strangers_are_bounded_and_keep_nobody_out),
+      HARNESS_TEST(ungreeted_connections_are_bounded_and_keep_nobody_out),
       HARNESS_TEST(a_peer_gets_no_memory_until_a_body_is_sent),
       HARNESS_TEST(another_user_is_refused_at_both_ends),
       HARNESS_TEST(a_listener_that_answers_wrongly_fails_the_attempt),

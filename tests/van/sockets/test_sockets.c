@@ -1,5 +1,5 @@
 /* What both vans over TCP owe beyond van.h: test_sockets tcp|zmq [HOST]. */
-#include "van/sockets/stranger.h"
+#include "van/sockets/raw_client.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -19,7 +19,7 @@ extern const struct van_ops tcp_van, zmq_van;
 static const struct shape small[] = {{64, 0}};
 static const struct shape large[] = {{64, VAN_MAX_BODY}};
 
-/* ---- Strangers ---- */
+/* ---- Raw clients ---- */
 
 TEST(a_probe_is_hung_up_on_and_disturbs_nobody) {
   const char *probes[] = {"GET / HTTP/1.1\r\nHost: a\r\n\r\n", "\x16\x03\x01\x02\x01\x01\x01\xfc",
@@ -27,32 +27,32 @@ TEST(a_probe_is_hung_up_on_and_disturbs_nobody) {
   struct pair pair = harness_link();
   for (size_t i = 0; i < COUNT_OF(probes); i++) {
     struct end *end;
-    int fd = stranger_connect(&end);
-    stranger_say(fd, probes[i], strlen(probes[i]));
+    int fd = raw_client_connect(&end);
+    raw_client_write(fd, probes[i], strlen(probes[i]));
     AWAIT(end->failed);
     assert_int_equal(end->received, 0);
     expect_text(end->reason, harness.host);
-    stranger_await_hang_up(fd);
+    raw_client_await_hang_up(fd);
     expect_traffic(pair);
   }
 }
 
-TEST(a_stranger_that_says_nothing_can_be_stopped) {
+TEST(a_raw_client_that_says_nothing_can_be_stopped) {
   struct end *end;
-  int fd = stranger_connect(&end);
+  int fd = raw_client_connect(&end);
   expect_traffic(harness_link());
   harness_settle();
   assert_false(end->failed);
   end_stop(end);
-  stranger_await_hang_up(fd);
+  raw_client_await_hang_up(fd);
 }
 
 TEST(a_port_scan_leaves_no_link_open) {
   struct pair pair = harness_link();
   for (int i = 0; i < 200; i++) {
     const struct linger reset = {.l_onoff = i % 2};
-    int fd = stranger_socket();
-    stranger_dial(fd);
+    int fd = raw_client_socket();
+    raw_client_dial(fd);
     assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset), 0);
     if (i % 3 == 0)
       side_poll(harness.server, true);
@@ -73,7 +73,7 @@ static int server_port(void) {
   struct sockaddr_storage address;
   socklen_t size;
   char host[HOST_CAPACITY];
-  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &thread_error),
+  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &harness.error),
                    PSLITE_OK);
   return net_split((struct sockaddr *)&address, host);
 }
@@ -83,7 +83,7 @@ static pslite_status try_listening(int port, char address[VAN_ADDRESS_CAPACITY])
   struct van_endpoint_config config = {.sink = &recording_sink, .listens = true, .port = port};
   struct van_endpoint *endpoint;
   pslite_status status =
-      harness.ops->open_endpoint(harness.client->van, &config, &endpoint, &thread_error);
+      harness.ops->open_endpoint(harness.client->van, &config, &endpoint, &harness.error);
   if (status == PSLITE_OK) {
     memcpy(address, endpoint->address, VAN_ADDRESS_CAPACITY);
     harness.ops->close_endpoint(endpoint);
@@ -94,9 +94,9 @@ static pslite_status try_listening(int port, char address[VAN_ADDRESS_CAPACITY])
 TEST(a_busy_port_is_named_with_the_fix) {
   char address[VAN_ADDRESS_CAPACITY];
   assert_int_equal(try_listening(server_port(), address), PSLITE_SYSTEM);
-  expect_text(pslite_last_error(), harness.server->endpoint->address);
-  expect_text(pslite_last_error(), "busy");
-  expect_text(pslite_last_error(), "PSLITE_PORT");
+  expect_text(harness.error.text, harness.server->endpoint->address);
+  expect_text(harness.error.text, "busy");
+  expect_text(harness.error.text, "PSLITE_PORT");
 }
 
 TEST(a_busy_port_that_may_move_does) {
@@ -225,37 +225,37 @@ TEST(a_listener_fences_its_bodies_without_a_frozen_peer) {
 
 /* ---- Descriptors ---- */
 
-struct hoard {
+struct held_descriptors {
   int descriptors[FEW_DESCRIPTORS];
   size_t count;
 };
 
-static void exhaust_descriptors(struct hoard *hoard, bool for_good) {
+static void exhaust_descriptors(struct held_descriptors *held, bool for_good) {
   struct rlimit limit;
   assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
   limit.rlim_cur = FEW_DESCRIPTORS;
   if (for_good)
     limit.rlim_max = FEW_DESCRIPTORS;
   assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
-  hoard->count = 0;
+  held->count = 0;
   for (int fd; (fd = open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0;)
-    hoard->descriptors[hoard->count++] = fd;
+    held->descriptors[held->count++] = fd;
 }
 
-static void release_descriptors(struct hoard *hoard) {
-  while (hoard->count > 0)
-    close(hoard->descriptors[--hoard->count]);
+static void release_descriptors(struct held_descriptors *held) {
+  while (held->count > 0)
+    close(held->descriptors[--held->count]);
 }
 
 TEST(the_soft_limit_on_descriptors_is_raised_when_needed) {
-  struct hoard hoard;
-  int fd = stranger_socket();
-  exhaust_descriptors(&hoard, false);
-  stranger_dial(fd);
+  struct held_descriptors held;
+  int fd = raw_client_socket();
+  exhaust_descriptors(&held, false);
+  raw_client_dial(fd);
   AWAIT(harness.server->accepted == 1);
   expect_traffic(harness_link());
   assert_int_equal(harness.server->warnings, 0);
-  release_descriptors(&hoard);
+  release_descriptors(&held);
   close(fd);
 }
 
@@ -275,31 +275,31 @@ static bool rests_for_a_while(void) {
 
 /* The hard limit can't be raised again, so this test comes last. */
 TEST(without_descriptors_a_van_says_so_and_rests) {
-  struct hoard hoard;
+  struct held_descriptors held;
   struct pair pair = harness_link();
   expect_traffic(pair);
-  int waiting[] = {stranger_socket(), stranger_socket(), stranger_socket()};
-  exhaust_descriptors(&hoard, true);
+  int waiting[] = {raw_client_socket(), raw_client_socket(), raw_client_socket()};
+  exhaust_descriptors(&held, true);
 
   struct van_link *link;
   struct van_address server = harness_address(harness.server->endpoint->address);
   assert_int_not_equal(
-      harness.ops->connect(harness.client->endpoint, &server, NULL, &link, &thread_error),
+      harness.ops->connect(harness.client->endpoint, &server, NULL, &link, &harness.error),
       PSLITE_OK);
-  expect_text(pslite_last_error(), "RLIMIT_NOFILE");
+  expect_text(harness.error.text, "RLIMIT_NOFILE");
   char address[VAN_ADDRESS_CAPACITY];
   assert_int_not_equal(try_listening(0, address), PSLITE_OK);
-  expect_text(pslite_last_error(), "RLIMIT_NOFILE");
+  expect_text(harness.error.text, "RLIMIT_NOFILE");
 
   for (size_t i = 0; i < COUNT_OF(waiting); i++)
-    stranger_dial(waiting[i]);
+    raw_client_dial(waiting[i]);
   AWAIT(harness.server->warnings > 0);
   expect_text(harness.server->warning, "RLIMIT_NOFILE");
   AWAIT_QUIETLY(rests_for_a_while());
   expect_traffic(pair);
   assert_int_equal(harness.server->warnings, 1);
 
-  release_descriptors(&hoard);
+  release_descriptors(&held);
   for (size_t i = 0; i < COUNT_OF(waiting); i++)
     close(waiting[i]);
   expect_traffic(harness_link());
@@ -312,7 +312,7 @@ int main(int count, char **arguments) {
     return run_peer(arguments[3]);
   const struct CMUnitTest tests[] = {
       HARNESS_TEST(a_probe_is_hung_up_on_and_disturbs_nobody),
-      HARNESS_TEST(a_stranger_that_says_nothing_can_be_stopped),
+      HARNESS_TEST(a_raw_client_that_says_nothing_can_be_stopped),
       HARNESS_TEST(a_port_scan_leaves_no_link_open),
       HARNESS_TEST(a_busy_port_is_named_with_the_fix),
       HARNESS_TEST(a_busy_port_that_may_move_does),

@@ -25,7 +25,7 @@ void harness_violation(const char *format, ...) {
 
 static void require(pslite_status status) {
   if (status != PSLITE_OK)
-    fail_msg("%s", pslite_last_error());
+    fail_msg("%s", harness.error.text);
 }
 
 size_t count_descriptors(void) {
@@ -49,7 +49,7 @@ static void record_warning(void *context, pslite_log_level level, const char *me
 
 struct span side_allocate(struct side *side, size_t size) {
   void *address;
-  require(memory_alloc(side->memory, size, &address, &thread_error));
+  require(memory_alloc(side->memory, size, &address, &harness.error));
   struct span span = {address, size, NULL};
   if (harness.ops->reach) {
     span.region = memory_find(side->memory, address, harness.ops->reach);
@@ -68,7 +68,7 @@ static void configure(struct side *side) {
                          harness.setting,
                          NULL};
   require(settings_read(&side->settings, given, (const char *const *)environ, side->log,
-                        &thread_error));
+                        &harness.error));
   log_set_level(side->log, PSLITE_LOG_WARNING);
   snprintf(side->hosts.scheduler, HOST_CAPACITY, "%s", harness.host);
   snprintf(side->hosts.advertised, HOST_CAPACITY, "%s", harness.host);
@@ -87,7 +87,7 @@ struct side *side_open(const char *first_peer) {
   list_init(&side->ends);
   side->landing_limit = LANDING_SLOTS;
   configure(side);
-  require(memory_create(&side->settings, side->log, &side->memory, &thread_error));
+  require(memory_create(&side->settings, side->log, &side->memory, &harness.error));
   struct van_config config = {.settings = &side->settings,
                               .hosts = &side->hosts,
                               .log = side->log,
@@ -95,12 +95,12 @@ struct side *side_open(const char *first_peer) {
                               .endpoint_count = 1,
                               .link_count = EXPECTED_LINKS,
                               .first_peer = first_peer ? &peer : NULL};
-  require(harness.ops->open(&config, &side->van, &thread_error));
+  require(harness.ops->open(&config, &side->van, &harness.error));
   struct van_endpoint_config endpoint = {.sink = &recording_sink,
                                          .context = side,
                                          .listens = !first_peer,
                                          .link_count = EXPECTED_LINKS};
-  require(harness.ops->open_endpoint(side->van, &endpoint, &side->endpoint, &thread_error));
+  require(harness.ops->open_endpoint(side->van, &endpoint, &side->endpoint, &harness.error));
   return side;
 }
 
@@ -138,6 +138,7 @@ void side_close(struct side **closing) {
 int harness_setup(void **state) {
   (void)state;
   harness.violation[0] = '\0';
+  harness.error.text[0] = '\0';
   harness.setting = NULL;
   harness.descriptors = count_descriptors();
   harness.server = side_open(NULL);
@@ -169,7 +170,7 @@ struct end *side_connect(struct side *side, const char *address) {
   struct end *end = end_create(side);
   side->asleep = false;
   struct van_address parsed = harness_address(address);
-  require(harness.ops->connect(side->endpoint, &parsed, end, &end->link, &thread_error));
+  require(harness.ops->connect(side->endpoint, &parsed, end, &end->link, &harness.error));
   return end;
 }
 
@@ -231,8 +232,7 @@ void end_send(struct end *end, const struct shape *shapes, size_t shape_count, u
   end_pump(end);
 }
 
-/* Returns whether the side may sleep. */
-static bool side_arm(struct side *side) {
+bool side_arm(struct side *side) {
   return side->endpoint->fd < 0 || harness.ops->arm(side->endpoint);
 }
 
@@ -243,9 +243,10 @@ void end_stop(struct end *end) {
   for (int64_t deadline = clock_now() + TEST_PATIENCE; end->stopping;) {
     if (clock_now() > deadline)
       fail_msg("a link never finishes stopping");
+    struct pollfd wait = {.fd = end->side->endpoint->fd, .events = POLLIN};
+    struct timespec timeout = clock_timespec(wait.fd < 0 ? POLL_INTERVAL : TEST_PATIENCE);
     if (!side_poll(end->side, true) && side_arm(end->side))
-      (void)poll(&(struct pollfd){end->side->endpoint->fd, POLLIN, 0}, 1,
-                 end->side->endpoint->fd < 0 ? 1 : (int)(TEST_PATIENCE / MILLISECOND));
+      ppoll(&wait, 1, &timeout, NULL);
   }
   end_forget_landings(end);
 }

@@ -1,9 +1,10 @@
-/* Stands where the transport would, on any van: sends frames whose bytes follow from their number,
- * and checks every call of the sink against van.h.
+/* Takes the place of the transport, on any van. It sends frames whose bytes are computed from
+ * their number, and checks every call of the sink against van.h.
  *
- * One thread drives all sides, as strictly as the contract allows. A side that has armed is polled
- * again only once its descriptor is readable, and a full link is tried again only after a poll that
- * did work. So a lost wake-up is a test that times out. */
+ * One thread drives all sides, and does no more than the contract requires. A side that has
+ * armed is polled again only when its descriptor is readable, or after a short interval if it
+ * has none. A full link is tried again only after a poll that did work. So a lost wake-up makes
+ * a test time out. */
 #ifndef PSLITE_TESTS_VAN_SUITE_HARNESS_H
 #define PSLITE_TESTS_VAN_SUITE_HARNESS_H
 
@@ -86,6 +87,7 @@ struct harness {
   struct side *client;
   bool disturbed;      /* a step has polled some side */
   char violation[512]; /* the first */
+  struct error error;  /* for the calls that a test makes */
   size_t descriptors;  /* open before the test */
 };
 
@@ -107,6 +109,9 @@ struct end *side_connect(struct side *side, const char *address);
 
 /* Polls once, and sends what is waiting if that did work. */
 bool side_poll(struct side *side, bool thorough);
+
+/* Arms the endpoint if it has a descriptor, and returns whether the side may sleep. */
+bool side_arm(struct side *side);
 
 /* Memory that the van can reach. The side frees it; the span holds a reference to its region. */
 struct span side_allocate(struct side *side, size_t size);

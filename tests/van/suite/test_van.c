@@ -1,6 +1,7 @@
 /* The contract of van.h, checked on one van: test_van VAN [HOST [TEST_PATTERN]].
  * HOST is the numeric address that both sides use, by default 127.0.0.1. */
 #include "van/suite/harness.h"
+#include "van/suite/mock_van.h"
 
 #include <fcntl.h>
 #include <sched.h>
@@ -176,7 +177,7 @@ TEST(a_frame_that_came_before_arm_is_not_slept_through) {
     for (int polls = 0; polls < (i % 10 ? 1 : 1000); polls++)
       side_poll(harness.server, polls == 0);
     SEND(pair.near, small, 1);
-    harness.server->asleep = harness.ops->arm(harness.server->endpoint);
+    harness.server->asleep = side_arm(harness.server);
     await_all(pair);
   }
 }
@@ -438,7 +439,8 @@ static int load_libraries(void **state) {
 }
 
 int main(int count, char **arguments) {
-  harness.ops = count > 1 ? van_named(arguments[1]) : NULL;
+  if (count > 1)
+    harness.ops = strcmp(arguments[1], "mock") == 0 ? mock_van() : van_named(arguments[1]);
   harness.host = count > 2 ? arguments[2] : "127.0.0.1";
   if (!harness.ops) {
     fprintf(stderr, "usage: test_van VAN [HOST [TEST_PATTERN]]\n");

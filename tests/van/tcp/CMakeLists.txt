@@ -1,4 +1,4 @@
-pslite_test_program(test_van_tcp test_tcp.c USES van_stranger van_harness pslite_static)
+pslite_test_program(test_van_tcp test_tcp.c USES van_raw_client van_harness pslite_static)
 # The test counts the van's system calls.
 foreach(call send sendmsg recv recvmsg epoll_wait epoll_ctl)
   target_link_options(test_van_tcp PRIVATE LINKER:--wrap=${call})

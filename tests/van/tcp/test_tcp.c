@@ -1,5 +1,5 @@
 /* What is particular to the tcp van: its stream of bytes, its system calls and its buffers. */
-#include "van/sockets/stranger.h"
+#include "van/sockets/raw_client.h"
 #include "van/tcp/tcp.h"
 
 #include <sys/epoll.h>
@@ -74,7 +74,7 @@ static size_t write_stream(char *bytes) {
 
 static void say_and_await_reading(int fd, const char *bytes, size_t size) {
   unsigned before = calls.receives;
-  stranger_say(fd, bytes, size);
+  raw_client_write(fd, bytes, size);
   AWAIT(calls.receives > before);
 }
 
@@ -83,10 +83,10 @@ TEST(frames_survive_a_cut_at_every_byte) {
   size_t size = write_stream(bytes);
   for (size_t cut = 1; cut < size; cut++) {
     struct end *end;
-    int fd = stranger_connect(&end);
+    int fd = raw_client_connect(&end);
     end->part_size = cut % 4;
     say_and_await_reading(fd, bytes, cut);
-    stranger_say(fd, bytes + cut, size - cut);
+    raw_client_write(fd, bytes + cut, size - cut);
     AWAIT(end->received == COUNT_OF(awkward));
     end_close(end);
     close(fd);
@@ -97,7 +97,7 @@ TEST(frames_survive_arriving_byte_by_byte) {
   char bytes[512] = {0};
   size_t size = write_stream(bytes);
   struct end *end;
-  int fd = stranger_connect(&end);
+  int fd = raw_client_connect(&end);
   for (size_t i = 0; i < size; i++)
     say_and_await_reading(fd, bytes + i, 1);
   assert_int_equal(end->received, COUNT_OF(awkward));
@@ -109,8 +109,8 @@ TEST(whole_frames_are_delivered_before_a_reset) {
   size_t size = write_stream(bytes);
   const struct linger reset = {.l_onoff = 1};
   struct end *end;
-  int fd = stranger_connect(&end);
-  stranger_say(fd, bytes, size - 1);
+  int fd = raw_client_connect(&end);
+  raw_client_write(fd, bytes, size - 1);
   assert_int_equal(setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset), 0);
   close(fd);
   end_send(end, small, 1, 1);
@@ -125,12 +125,12 @@ TEST(a_prefix_that_breaks_a_limit_fails_the_link) {
   for (size_t i = 0; i < COUNT_OF(shapes); i++) {
     char prefix[FRAMING_PREFIX];
     struct end *end;
-    int fd = stranger_connect(&end);
+    int fd = raw_client_connect(&end);
     framing_write(prefix, shapes[i].head_size, shapes[i].body_size);
-    stranger_say(fd, prefix, sizeof prefix);
+    raw_client_write(fd, prefix, sizeof prefix);
     AWAIT(end->failed);
     expect_text(end->reason, "no pslite frame");
-    stranger_await_hang_up(fd);
+    raw_client_await_hang_up(fd);
   }
 }
 
@@ -170,9 +170,9 @@ TEST(links_that_left_the_epoll_set_return_for_a_sleep_or_a_crowd) {
   expect_traffic(pair);
 
   make_round_trips(pair, 100);
-  int crowd[] = {stranger_socket(), stranger_socket()};
-  stranger_dial(crowd[0]);
-  stranger_dial(crowd[1]);
+  int crowd[] = {raw_client_socket(), raw_client_socket()};
+  raw_client_dial(crowd[0]);
+  raw_client_dial(crowd[1]);
   for (int64_t deadline = clock_now() + TEST_PATIENCE; harness.server->accepted < 3;) {
     assert_true(clock_now() < deadline);
     side_poll(harness.server, true);
@@ -224,7 +224,7 @@ TEST(idle_links_hold_no_buffers) {
     assert_null(tcp_link_of(pairs[i].far->link)->in.block);
     assert_null(tcp_link_of(pairs[i].far->link)->out.block);
   }
-  assert_in_range(tcp_endpoint_of(harness.server->endpoint)->spare_count, 1, COUNT_OF(pairs) / 4);
+  assert_in_range(tcp_endpoint_of(harness.server->endpoint)->spares.count, 1, COUNT_OF(pairs) / 4);
 }
 
 int main(void) {

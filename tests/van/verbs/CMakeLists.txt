@@ -4,15 +4,15 @@ add_test(NAME rdma_plan COMMAND test_rdma_plan)
 set_tests_properties(rdma_plan PROPERTIES TIMEOUT 60)
 
 # The rest need a device, so tests/vm/run-rdma runs them.
-add_library(rdma_double OBJECT double.c charges.c)
-target_include_directories(rdma_double PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(rdma_double PUBLIC pslite_internals)
-target_link_options(rdma_double INTERFACE -Wl,--wrap=rdma_libraries_load)
+add_library(rdma_mock OBJECT mock.c charges.c)
+target_include_directories(rdma_mock PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(rdma_mock PUBLIC pslite_internals)
+target_link_options(rdma_mock INTERFACE -Wl,--wrap=rdma_libraries_load)
 
 pslite_test_program(test_rdma_links test_rdma_links.c
-                    USES rdma_double van_harness pslite_static)
+                    USES rdma_mock van_harness pslite_static)
 
 foreach(name jobs faults)
   pslite_test_program(test_rdma_${name} test_rdma_${name}.c cluster.c cluster_node.c
-                      USES rdma_double suite_support pslite_static)
+                      USES rdma_mock suite_support pslite_static)
 endforeach()

@@ -1,5 +1,5 @@
 /* What mlx5 pins for its queues, pinned for real, so that RLIMIT_MEMLOCK applies on any device. */
-#include "van/verbs/double.h"
+#include "van/verbs/mock.h"
 
 #include "base/list.h"
 

@@ -40,7 +40,7 @@ size_t cluster_kernel_pinned(void) {
   return pinned;
 }
 
-/* Leaves out those of RDMA devices, of which librdmacm keeps some; the double counts ours. */
+/* Leaves out those of RDMA devices, of which librdmacm keeps some; the mock counts ours. */
 static int count_descriptors(void) {
   DIR *folder = opendir("/proc/self/fd");
   require(folder, "/proc/self/fd");
@@ -82,12 +82,12 @@ static void be_node(const struct cluster *cluster, struct node_report *report) {
   const struct cluster_plan *plan = &cluster->plan;
   become_child(plan);
   if (!plan->device_roles || (plan->device_roles & report->roles))
-    double_options = plan->device;
+    mock_options = plan->device;
   int descriptors = count_descriptors();
   cluster_run_node(cluster, report);
   for (enum call call = 0; call < CALL_COUNT; call++)
-    report->calls[call] = double_count(call);
-  report->leaked_objects = double_live_objects();
+    report->calls[call] = mock_count(call);
+  report->leaked_objects = mock_live_objects();
   report->leaked_descriptors = count_descriptors() - descriptors;
   report->leaked_pinned = cluster_kernel_pinned();
   /* `exit` has LeakSanitizer look, which is slow: only where the van ran. */
@@ -134,7 +134,7 @@ static void keep_fact(void *text, const pslite_fact *fact) {
 
 static void be_doctor(const struct cluster_plan *plan, char *text) {
   become_child(plan);
-  double_options = plan->device;
+  mock_options = plan->device;
   char made[3][64];
   snprintf(made[0], sizeof made[0], "DMLC_NUM_SERVER=%d", plan->servers + plan->joints);
   snprintf(made[1], sizeof made[1], "DMLC_NUM_WORKER=%d", plan->workers + plan->joints);
@@ -143,7 +143,7 @@ static void be_doctor(const struct cluster_plan *plan, char *text) {
                             NULL};
   pslite_examine(&(pslite_options){.struct_size = sizeof(pslite_options), .settings = settings},
                  keep_fact, text);
-  exit(double_live_objects() || cluster_kernel_pinned());
+  exit(mock_live_objects() || cluster_kernel_pinned());
 }
 
 const char *cluster_forecast(const struct cluster_plan *plan) {

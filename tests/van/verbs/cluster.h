@@ -4,7 +4,7 @@
 #define PSLITE_TESTS_VAN_RDMA_CLUSTER_H
 
 #include "pslite/pslite.h"
-#include "van/verbs/double.h"
+#include "van/verbs/mock.h"
 
 #include <sys/resource.h>
 #include <sys/types.h>
@@ -28,7 +28,7 @@ struct cluster_plan {
   bool one_server_each; /* a worker uses only the server of its own rank */
   unsigned rounds;      /* after the first */
   enum buffers buffers;
-  struct double_options device;
+  struct mock_options device;
   unsigned device_roles; /* the nodes that get `device`; 0: all */
 };
 

@@ -35,8 +35,8 @@ static bool anyone_names(const struct cluster *job, const char *call) {
 }
 
 static void conclude(struct sweep *sweep, struct cluster *job) {
-  const struct double_options *fault = &job->plan.device;
-  const char *call = double_call_name(fault->failing);
+  const struct mock_options *fault = &job->plan.device;
+  const char *call = mock_call_name(fault->failing);
   bool on_server = job->plan.device_roles == PSLITE_SERVER;
   const char *trouble = cluster_wait(job);
   bool worked = cluster_succeeded(job);
@@ -61,7 +61,7 @@ static void conclude(struct sweep *sweep, struct cluster *job) {
   cluster_free(job);
 }
 
-static void inject(struct sweep *sweep, unsigned role, struct double_options fault,
+static void inject(struct sweep *sweep, unsigned role, struct mock_options fault,
                    const char *vans) {
   struct cluster **place = &sweep->running[sweep->started++ % AT_ONCE];
   if (*place)
@@ -77,9 +77,8 @@ static void inject(struct sweep *sweep, unsigned role, struct double_options fau
 static void sweep_fully(struct sweep *sweep, unsigned role, enum call call, unsigned uses) {
   for (unsigned use = 1; use <= uses;
        use = use < EVERY_USE_UP_TO || uses <= 8 ? use + 1 : use * 4) {
-    inject(sweep, role, (struct double_options){.failing = call, .occurrence = use}, "rdma");
-    inject(sweep, role,
-           (struct double_options){.failing = call, .occurrence = use, .lasting = true},
+    inject(sweep, role, (struct mock_options){.failing = call, .occurrence = use}, "rdma");
+    inject(sweep, role, (struct mock_options){.failing = call, .occurrence = use, .lasting = true},
            use == 1 ? "rdma,tcp" : "rdma");
   }
 }
@@ -99,7 +98,7 @@ int main(int count, char **arguments) {
   for (enum call call = NO_CALL + 1; call < CALL_COUNT; call++) {
     unsigned by_server = clean->nodes[1].calls[call];
     unsigned by_worker = clean->nodes[2].calls[call];
-    if (only && strcmp(only, double_call_name(call)) != 0)
+    if (only && strcmp(only, mock_call_name(call)) != 0)
       continue;
     if (full) {
       sweep_fully(&sweep, PSLITE_SERVER, call, by_server);
@@ -107,7 +106,7 @@ int main(int count, char **arguments) {
     } else if (by_server || by_worker) {
       bool on_server = !by_worker || (by_server && call % 2);
       unsigned uses = on_server ? by_server : by_worker;
-      struct double_options fault = {
+      struct mock_options fault = {
           .failing = call, .occurrence = (unsigned)min_size(uses, 2), .lasting = true};
       inject(&sweep, on_server ? PSLITE_SERVER : PSLITE_WORKER, fault, "rdma");
     }

@@ -1,7 +1,8 @@
 /* What the RDMA van promises beyond van.h. Needs a device: test_rdma_links [TEST_PATTERN]. */
 #include "van/suite/harness.h"
-#include "van/verbs/double.h"
+#include "van/verbs/mock.h"
 #include "van/verbs/rdma.h"
+#include "van/verbs/send_queue.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -38,7 +39,7 @@ static int set_up(void **state) {
   (void)state;
   harness.violation[0] = '\0';
   harness.setting = "PSLITE_WINDOW=64K";
-  double_options = (struct double_options){0};
+  mock_options = (struct mock_options){0};
   return 0;
 }
 
@@ -47,14 +48,14 @@ static int tear_down(void **state) {
   side_close(&harness.client);
   side_close(&harness.server);
   assert_string_equal(harness.violation, "");
-  assert_int_equal(double_live_objects(), 0);
+  assert_int_equal(mock_live_objects(), 0);
   return 0;
 }
 
 /* Fails the call from its next use on. */
 static void fail_from_now(enum call call) {
-  double_options = (struct double_options){
-      .failing = call, .occurrence = double_count(call) + 1, .lasting = true};
+  mock_options =
+      (struct mock_options){.failing = call, .occurrence = mock_count(call) + 1, .lasting = true};
 }
 
 /* ---- Opening ---- */
@@ -75,11 +76,11 @@ static pslite_status open_alone(const char *setting) {
                               .log = log_create(NULL, NULL),
                               .endpoint_count = 1,
                               .link_count = 1};
-  assert_int_equal(settings_read(&settings, given, environment, config.log, &thread_error),
+  assert_int_equal(settings_read(&settings, given, environment, config.log, &harness.error),
                    PSLITE_OK);
-  assert_int_equal(memory_create(&settings, config.log, &config.memory, &thread_error), PSLITE_OK);
+  assert_int_equal(memory_create(&settings, config.log, &config.memory, &harness.error), PSLITE_OK);
   struct van *van = NULL;
-  pslite_status status = rdma_van.open(&config, &van, &thread_error);
+  pslite_status status = rdma_van.open(&config, &van, &harness.error);
   if (status == PSLITE_OK)
     rdma_van.close_van(van);
   memory_destroy(config.memory);
@@ -89,17 +90,17 @@ static pslite_status open_alone(const char *setting) {
 
 static void assert_refused(const char *setting, pslite_status status, const char *part) {
   assert_int_equal(open_alone(setting), status);
-  assert_mentions(pslite_last_error(), part);
+  assert_mentions(harness.error.text, part);
 }
 
 TEST(only_a_host_without_a_device_is_unavailable) {
-  double_options = (struct double_options){.has_no_devices = true};
+  mock_options = (struct mock_options){.has_no_devices = true};
   assert_refused(NULL, PSLITE_UNAVAILABLE, "no RDMA device");
-  double_options = (struct double_options){.has_port_down = true};
+  mock_options = (struct mock_options){.has_port_down = true};
   assert_refused(NULL, PSLITE_SYSTEM, "the port is down");
-  double_options = (struct double_options){.has_no_addresses = true};
+  mock_options = (struct mock_options){.has_no_addresses = true};
   assert_refused(NULL, PSLITE_SYSTEM, "has no IP address");
-  double_options = (struct double_options){.has_no_connections = true};
+  mock_options = (struct mock_options){.has_no_connections = true};
   assert_refused(NULL, PSLITE_SYSTEM, "no reliable connections");
 }
 
@@ -107,7 +108,7 @@ TEST(an_unknown_device_or_port_is_refused_with_those_that_exist) {
   harness.server = side_open(NULL);
   const char *name = rdma_endpoint_of(harness.server->endpoint)->van->device.name;
   assert_refused("PSLITE_RDMA_DEVICE=nonesuch", PSLITE_BAD_SETTING, "PSLITE_RDMA_DEVICE=nonesuch");
-  assert_mentions(pslite_last_error(), name);
+  assert_mentions(harness.error.text, name);
   assert_refused("PSLITE_RDMA_PORT=200", PSLITE_BAD_SETTING, "PSLITE_RDMA_PORT=200");
   char setting[128];
   snprintf(setting, sizeof setting, "PSLITE_RDMA_DEVICE=%s", name);
@@ -121,20 +122,20 @@ TEST(the_traffic_class_and_the_timeout_reach_the_queue_pair) {
   harness.client = side_open(harness.server->endpoint->address);
   side_connect(harness.client, harness.server->endpoint->address)->wanted = 1;
   AWAIT(harness.server->accepted);
-  assert_int_equal(double_pair_attributes(IBV_QPS_RTS).timeout, 21);
+  assert_int_equal(mock_pair_attributes(IBV_QPS_RTS).timeout, 21);
   side_close(&harness.client);
   harness.setting = "PSLITE_RDMA_TRAFFIC_CLASS=104";
   harness.client = side_open(harness.server->endpoint->address);
   exchange(harness_link());
-  assert_int_equal(double_pair_attributes(IBV_QPS_RTR).ah_attr.grh.traffic_class, 104);
+  assert_int_equal(mock_pair_attributes(IBV_QPS_RTR).ah_attr.grh.traffic_class, 104);
 }
 
 TEST(a_refused_slab_or_queue_is_made_smaller_with_a_warning) {
   harness.server = side_open(NULL);
   size_t full = harness.server->endpoint->transit->size;
   assert_null(log_step_message(harness.server->log, PSLITE_STEP_SHALLOWER_QUEUES));
-  double_options = (struct double_options){.failing = CALL_ibv_create_srq,
-                                           .occurrence = double_count(CALL_ibv_create_srq) + 1};
+  mock_options = (struct mock_options){.failing = CALL_ibv_create_srq,
+                                       .occurrence = mock_count(CALL_ibv_create_srq) + 1};
   harness.client = side_open(harness.server->endpoint->address);
   assert_true(harness.client->endpoint->transit->size <= full);
   assert_mentions(log_step_message(harness.client->log, PSLITE_STEP_SMALLER_POOL),
@@ -179,11 +180,11 @@ TEST(several_bodies_are_fetched_at_once_with_one_read_each) {
   AWAIT(pair.far->received == pair.near->wanted);
   assert_int_equal(harness.server->endpoint->work_requests - before.work_requests, LANDING_SLOTS);
   assert_int_equal(harness.server->endpoint->doorbells - before.doorbells, 1);
-  assert_int_equal(double_access_granted(), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
+  assert_int_equal(mock_access_granted(), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
 }
 
 TEST(a_device_with_short_messages_and_no_inline_works) {
-  double_options = (struct double_options){.max_message = 3000, .has_no_inline = true};
+  mock_options = (struct mock_options){.max_message = 3000, .has_no_inline = true};
   open_sides();
   exchange(harness_link());
 }
@@ -192,19 +193,19 @@ TEST(a_device_with_short_messages_and_no_inline_works) {
 
 TEST(the_completion_queue_grows_for_links_beyond_the_plan) {
   open_sides();
-  unsigned resizes = double_count(CALL_ibv_resize_cq);
+  unsigned resizes = mock_count(CALL_ibv_resize_cq);
   struct pair first = harness_link();
   struct pair last = first;
-  while (double_count(CALL_ibv_resize_cq) == resizes)
+  while (mock_count(CALL_ibv_resize_cq) == resizes)
     last = harness_link();
   exchange(first);
   exchange(last);
 }
 
 TEST(a_link_that_the_completion_queue_cannot_hold_is_refused) {
-  double_options.max_completions = 63;
+  mock_options.max_completions = 63;
   harness.server = side_open(NULL);
-  double_options.max_completions = 0;
+  mock_options.max_completions = 0;
   harness.client = side_open(harness.server->endpoint->address);
   struct pair first = harness_link();
   struct end *end = first.near;
@@ -280,7 +281,7 @@ TEST(a_peer_that_was_sent_no_body_cannot_read) {
                            .remote_key = ((struct ibv_mr *)from->registration)->rkey,
                            .slot = NO_SLOT,
                            .reads = true};
-  rdma_outbox_read(rdma_link_of(pair.near->link), &read);
+  rdma_send_queue_add_read(rdma_link_of(pair.near->link), &read);
   rdma_van.flush(pair.near->link);
   AWAIT(pair.near->failed || to->address[0]);
   assert_int_equal(to->address[0], 0);
@@ -304,8 +305,8 @@ TEST(a_connection_that_is_not_ours_is_refused_in_silence) {
   struct pair pair = harness_link();
   unsigned warnings = harness.server->warnings;
   for (size_t i = 0; i < COUNT_OF(cases); i++) {
-    double_options.greeting = cases[i].greeting;
-    double_options.greeting_size = cases[i].size;
+    mock_options.greeting = cases[i].greeting;
+    mock_options.greeting_size = cases[i].size;
     struct end *end = side_connect(harness.client, harness.server->endpoint->address);
     AWAIT(end->failed);
     assert_false(end->absent);
@@ -360,7 +361,7 @@ TEST(a_listener_that_cannot_accept_tells_the_peer_why) {
   assert_mentions(end->reason, "rdma_accept failed");
   assert_mentions(harness.server->warning, "rdma_accept failed");
   fail_from_now(CALL_rdma_reject);
-  double_options.greeting = "";
+  mock_options.greeting = "";
   end = side_connect(harness.client, harness.server->endpoint->address);
   AWAIT(end->failed);
   exchange(pair);

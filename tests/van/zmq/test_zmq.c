@@ -1,6 +1,8 @@
 /* What is particular to the zmq van: peers that speak ZeroMQ but not our frames, and CURVE. */
-#include "van/sockets/stranger.h"
-#include "van/zmq/zeromq.h"
+#include "van/sockets/raw_client.h"
+#include "van/zmq/curve.h"
+#include "van/zmq/monitor.h"
+#include "van/zmq/source.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,7 +37,7 @@ static struct end *dealer_connect(struct dealer dealer) {
   return harness.server->newest;
 }
 
-static void dealer_say(struct dealer dealer, const void *bytes, size_t size, bool more) {
+static void dealer_write(struct dealer dealer, const void *bytes, size_t size, bool more) {
   assert_int_equal(zmq_send(dealer.socket, bytes, size, more ? ZMQ_SNDMORE : 0), size);
 }
 
@@ -43,7 +45,7 @@ static void dealer_send_frame(struct dealer dealer, unsigned number) {
   char batch[FRAME];
   framing_write(batch, HEAD, 0);
   frame_fill_head(batch + FRAMING_PREFIX, number, small[0]);
-  dealer_say(dealer, batch, sizeof batch, false);
+  dealer_write(dealer, batch, sizeof batch, false);
 }
 
 static void dealer_close(struct dealer dealer) {
@@ -89,9 +91,9 @@ TEST(a_malformed_message_fails_the_link_and_ends_its_frames) {
     framing_write(batch, cases[i].claimed.head_size, cases[i].claimed.body_size);
     dealer_send_frame(dealer, 0);
     AWAIT(end->received == 1);
-    dealer_say(dealer, batch, cases[i].batch_size, cases[i].body_count > 0);
+    dealer_write(dealer, batch, cases[i].batch_size, cases[i].body_count > 0);
     for (int left = cases[i].body_count; left > 0; left--)
-      dealer_say(dealer, frame_body(0), cases[i].body_size, left > 1);
+      dealer_write(dealer, frame_body(0), cases[i].body_size, left > 1);
     dealer_send_frame(dealer, 1);
     AWAIT(end->failed);
     assert_int_equal(end->received, 1);
@@ -112,10 +114,10 @@ TEST(a_peer_that_names_its_own_route_is_refused) {
 
 /* ---- Connections ---- */
 
-/* Leaves 200 frames unread on a connection that has ended, and has a stranger take its descriptor
- * number. The sink checks the frames' numbers, so one that strays to the stranger is caught. */
+/* Leaves 200 frames unread on a connection that has ended, and has a raw client take its descriptor
+ * number. The sink checks the frames' numbers, so one that strays to that client is caught. */
 static struct end *reuse_a_descriptor(bool closes_first) {
-  int stranger = stranger_socket();
+  int raw_client = raw_client_socket();
   struct pair old = harness_link();
   struct zeromq_listener *listener = &zeromq_endpoint_of(harness.server->endpoint)->listener;
   int number = zeromq_link_of(old.far->link)->connection.number;
@@ -133,10 +135,10 @@ static struct end *reuse_a_descriptor(bool closes_first) {
 
   int lower[64];
   size_t count = 0;
-  while ((lower[count] = dup(stranger)) != number)
+  while ((lower[count] = dup(raw_client)) != number)
     assert_true(++count < COUNT_OF(lower));
   close(number);
-  stranger_dial(stranger);
+  raw_client_dial(raw_client);
   for (int64_t deadline = clock_now() + TEST_PATIENCE; listener->arrivals < 2; usleep(1000)) {
     assert_true(clock_now() < deadline);
     zeromq_read_monitor(&listener->router);
@@ -149,7 +151,7 @@ static struct end *reuse_a_descriptor(bool closes_first) {
   assert_int_equal(zeromq_link_of(harness.server->newest->link)->connection.number, number);
   harness_settle();
   assert_false(harness.server->newest->failed);
-  close(stranger);
+  close(raw_client);
   return old.far;
 }
 
@@ -226,8 +228,8 @@ TEST(knowing_the_listeners_public_key_is_not_enough) {
   reopen(&harness.server, TOKEN);
   struct zeromq holder = {0};
   struct zeromq other = {.encrypts = true};
-  assert_int_equal(zeromq_derive_keys(&holder, TOKEN, &thread_error), PSLITE_OK);
-  assert_int_equal(zeromq_derive_keys(&other, "a-wrong-token", &thread_error), PSLITE_OK);
+  assert_int_equal(zeromq_derive_keys(&holder, TOKEN, &harness.error), PSLITE_OK);
+  assert_int_equal(zeromq_derive_keys(&other, "a-wrong-token", &harness.error), PSLITE_OK);
   memcpy(other.listener_keys.public_key, holder.listener_keys.public_key, ZEROMQ_KEY_SIZE);
   struct dealer dealer = dealer_open();
   assert_true(zeromq_secure_connector(&other, dealer.socket));
@@ -243,8 +245,8 @@ TEST(encryption_needs_a_token) {
   struct van_config config = {.settings = &harness.client->settings};
   harness.client->settings.encrypt = true;
   harness.client->settings.token[0] = '\0';
-  assert_int_equal(zmq_van.open(&config, &van, &thread_error), PSLITE_BAD_SETTING);
-  expect_text(pslite_last_error(), "PSLITE_TOKEN");
+  assert_int_equal(zmq_van.open(&config, &van, &harness.error), PSLITE_BAD_SETTING);
+  expect_text(harness.error.text, "PSLITE_TOKEN");
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-#include "van/sockets/stranger.h"
+#include "van/sockets/raw_client.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -6,31 +6,31 @@
 #include <string.h>
 #include <unistd.h>
 
-int stranger_socket(void) {
+int raw_client_socket(void) {
   const int on = 1;
   int fd = socket(strchr(harness.host, ':') ? AF_INET6 : AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   assert_int_equal(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), 0);
   return fd;
 }
 
-void stranger_dial(int fd) {
+void raw_client_dial(int fd) {
   struct sockaddr_storage address;
   socklen_t size;
-  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &thread_error),
+  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &harness.error),
                    PSLITE_OK);
   assert_int_equal(connect(fd, (struct sockaddr *)&address, size), 0);
 }
 
-int stranger_connect(struct end **accepted) {
+int raw_client_connect(struct end **accepted) {
   unsigned before = harness.server->accepted;
-  int fd = stranger_socket();
-  stranger_dial(fd);
+  int fd = raw_client_socket();
+  raw_client_dial(fd);
   AWAIT(harness.server->accepted > before);
   *accepted = harness.server->newest;
   return fd;
 }
 
-void stranger_say(int fd, const void *bytes, size_t size) {
+void raw_client_write(int fd, const void *bytes, size_t size) {
   assert_int_equal(send(fd, bytes, size, MSG_NOSIGNAL), size);
 }
 
@@ -40,7 +40,7 @@ static bool is_hung_up(int fd) {
   return size == 0 || (size < 0 && errno == ECONNRESET);
 }
 
-void stranger_await_hang_up(int fd) {
+void raw_client_await_hang_up(int fd) {
   AWAIT_QUIETLY(is_hung_up(fd));
   close(fd);
 }

@@ -1,10 +1,10 @@
 /* The wrapped calls. */
-#include "van/verbs/double.h"
+#include "van/verbs/mock.h"
 
 #include <errno.h>
 #include <stdatomic.h>
 
-struct double_options double_options;
+struct mock_options mock_options;
 struct rdma_libraries real;
 
 static atomic_uint counts[CALL_COUNT];
@@ -13,7 +13,7 @@ static atomic_uint access_granted;
 static struct ibv_qp_attr pair_attributes[IBV_QPS_UNKNOWN];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `real` and `pair_attributes` */
 
-const char *double_call_name(enum call call) {
+const char *mock_call_name(enum call call) {
 #define VERBS_NAME(name) "ibv_" #name,
 #define CM_NAME(name) "rdma_" #name,
   static const char *const names[] = {
@@ -21,28 +21,28 @@ const char *double_call_name(enum call call) {
   return names[call];
 }
 
-unsigned double_count(enum call call) {
+unsigned mock_count(enum call call) {
   return counts[call];
 }
 
-int double_live_objects(void) {
+int mock_live_objects(void) {
   return live_objects;
 }
 
-unsigned double_access_granted(void) {
+unsigned mock_access_granted(void) {
   return access_granted;
 }
 
-struct ibv_qp_attr double_pair_attributes(enum ibv_qp_state state) {
+struct ibv_qp_attr mock_pair_attributes(enum ibv_qp_state state) {
   return pair_attributes[state];
 }
 
 /* Counts a call, and sets errno if it is to fail. */
 static bool fails(enum call call) {
   unsigned number = ++counts[call];
-  bool due = number == double_options.occurrence ||
-             (number > double_options.occurrence && double_options.lasting);
-  if (call != double_options.failing || !due)
+  bool due = number == mock_options.occurrence ||
+             (number > mock_options.occurrence && mock_options.lasting);
+  if (call != mock_options.failing || !due)
     return false;
   errno = ENOMEM;
   return true;
@@ -110,7 +110,7 @@ WRAP(rdma_set_option, int, -1,
      (struct rdma_cm_id * id, int level, int name, void *value, size_t size),
      real.cm.set_option(id, level, name, value, size))
 WRAP(rdma_bind_addr, int, -1, (struct rdma_cm_id * id, struct sockaddr *address),
-     double_options.has_no_addresses ? (errno = ENODEV, -1) : real.cm.bind_addr(id, address))
+     mock_options.has_no_addresses ? (errno = ENODEV, -1) : real.cm.bind_addr(id, address))
 WRAP(rdma_listen, int, -1, (struct rdma_cm_id * id, int backlog), real.cm.listen(id, backlog))
 WRAP(rdma_resolve_addr, int, -1,
      (struct rdma_cm_id * id, struct sockaddr *from, struct sockaddr *to, int timeout),
@@ -156,17 +156,17 @@ static struct ibv_device **wrap_ibv_get_device_list(int *count) {
   if (fails(CALL_ibv_get_device_list))
     return NULL;
   errno = ENOSYS;
-  return double_options.has_no_devices ? NULL : made((void *)real.verbs.get_device_list(count));
+  return mock_options.has_no_devices ? NULL : made((void *)real.verbs.get_device_list(count));
 }
 
 static int wrap_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits) {
   if (fails(CALL_ibv_query_device))
     return ENOMEM;
   int error = real.verbs.query_device(context, limits);
-  if (double_options.max_region)
-    limits->max_mr_size = double_options.max_region;
-  if (double_options.max_completions)
-    limits->max_cqe = double_options.max_completions;
+  if (mock_options.max_region)
+    limits->max_mr_size = mock_options.max_region;
+  if (mock_options.max_completions)
+    limits->max_cqe = mock_options.max_completions;
   return error;
 }
 
@@ -176,10 +176,10 @@ static int wrap_ibv_query_port(struct ibv_context *context, uint8_t port,
     return ENOMEM;
   int error = (real.verbs.query_port)(context, port, answer);
   struct ibv_port_attr *attributes = (void *)answer;
-  if (double_options.has_port_down)
+  if (mock_options.has_port_down)
     attributes->state = IBV_PORT_DOWN;
-  if (double_options.max_message)
-    attributes->max_msg_sz = double_options.max_message;
+  if (mock_options.max_message)
+    attributes->max_msg_sz = mock_options.max_message;
   return error;
 }
 
@@ -189,14 +189,14 @@ static struct ibv_mr *wrap_ibv_reg_mr(struct ibv_pd *domain, void *address, size
     return NULL;
   access_granted |= (unsigned)access;
   errno = EINVAL;
-  if (size == 0 || (double_options.max_region && size > double_options.max_region))
+  if (size == 0 || (mock_options.max_region && size > mock_options.max_region))
     return NULL;
   return made((real.verbs.reg_mr)(domain, address, size, access));
 }
 
 static bool pay(struct ibv_context *context, size_t size, struct charge **charge) {
-  *charge = double_options.charges_queues ? charge_take(context, size) : NULL;
-  return *charge || !double_options.charges_queues;
+  *charge = mock_options.charges_queues ? charge_take(context, size) : NULL;
+  return *charge || !mock_options.charges_queues;
 }
 
 static void *made_queue(struct charge *charge, void *queue) {
@@ -232,9 +232,9 @@ static struct ibv_srq *wrap_ibv_create_srq(struct ibv_pd *domain,
 
 static struct ibv_qp *wrap_ibv_create_qp(struct ibv_pd *domain,
                                          struct ibv_qp_init_attr *attributes) {
-  if (double_options.has_no_connections ||
-      (double_options.has_no_inline && attributes->cap.max_inline_data)) {
-    errno = double_options.has_no_connections ? EOPNOTSUPP : EINVAL;
+  if (mock_options.has_no_connections ||
+      (mock_options.has_no_inline && attributes->cap.max_inline_data)) {
+    errno = mock_options.has_no_connections ? EOPNOTSUPP : EINVAL;
     return NULL;
   }
   struct charge *charge = NULL;
@@ -254,7 +254,7 @@ static int wrap_ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *attribute
 }
 
 static int wrap_ibv_destroy_qp(struct ibv_qp *pair) {
-  if (fails(CALL_ibv_destroy_qp) && counts[CALL_ibv_destroy_qp] == double_options.occurrence)
+  if (fails(CALL_ibv_destroy_qp) && counts[CALL_ibv_destroy_qp] == mock_options.occurrence)
     return ENOMEM;
   charge_refund(pair);
   live_objects--;
@@ -266,8 +266,8 @@ static int wrap_ibv_post_send(struct ibv_qp *pair, struct ibv_send_wr *chain,
   if (fails(CALL_ibv_post_send))
     return ENOMEM;
   for (const struct ibv_send_wr *request = chain; request; request = request->next)
-    if ((double_options.max_message && request->sg_list->length > double_options.max_message) ||
-        (double_options.has_no_inline && (request->send_flags & IBV_SEND_INLINE)))
+    if ((mock_options.max_message && request->sg_list->length > mock_options.max_message) ||
+        (mock_options.has_no_inline && (request->send_flags & IBV_SEND_INLINE)))
       return EINVAL;
   return real.verbs.post_send(pair, chain, refused);
 }
@@ -276,9 +276,9 @@ static int wrap_rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *offe
   if (fails(CALL_rdma_connect))
     return -1;
   struct rdma_conn_param changed = *offer;
-  if (double_options.greeting) {
-    changed.private_data = double_options.greeting;
-    changed.private_data_len = double_options.greeting_size;
+  if (mock_options.greeting) {
+    changed.private_data = mock_options.greeting;
+    changed.private_data_len = mock_options.greeting_size;
   }
   return real.cm.connect(id, &changed);
 }

@@ -1,20 +1,20 @@
 /* A plain socket that connects to a van's listener and says what it likes. */
-#ifndef PSLITE_TESTS_VAN_SOCKETS_STRANGER_H
-#define PSLITE_TESTS_VAN_SOCKETS_STRANGER_H
+#ifndef PSLITE_TESTS_VAN_SOCKETS_RAW_CLIENT_H
+#define PSLITE_TESTS_VAN_SOCKETS_RAW_CLIENT_H
 
 #include "van/suite/harness.h"
 
 /* A blocking socket of the harness's address family, not connected yet. */
-int stranger_socket(void);
-void stranger_dial(int fd);
+int raw_client_socket(void);
+void raw_client_dial(int fd);
 
 /* Connects to the harness's server, and returns the socket once the sink has accepted it. */
-int stranger_connect(struct end **accepted);
+int raw_client_connect(struct end **accepted);
 
-void stranger_say(int fd, const void *bytes, size_t size);
+void raw_client_write(int fd, const void *bytes, size_t size);
 
 /* Drives the harness until the van has hung up on `fd`, and closes that. */
-void stranger_await_hang_up(int fd);
+void raw_client_await_hang_up(int fd);
 
 /* Sends frames of many shapes both ways, and checks that they all arrive. */
 void expect_traffic(struct pair pair);

@@ -1,8 +1,16 @@
-/* The shm van: links between one user's processes on one host. Heads travel through a pair of rings
- * in a memfd, and bodies are read in place from the sender's own memfds. A unix socket carries the
- * descriptors, the doorbells and the hang-up. See wire.h for the formats and link.h for the parts.
- */
+/* The shm van links the processes of one user on one host. Heads travel through a pair of rings
+ * in a memfd, and the receiver reads bodies in place from the sender's own memfds. A unix socket
+ * carries the descriptors, the wake-ups and the hang-up. shm.h lists the van's files. */
+#include "van/shm/shm.h"
+
+#include "van/shm/close.h"
+#include "van/shm/dial.h"
+#include "van/shm/endpoint.h"
+#include "van/shm/handshake.h"
+#include "van/shm/lending.h"
 #include "van/shm/link.h"
+#include "van/shm/send.h"
+#include "van/shm/views.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -25,8 +33,8 @@ static pslite_status open_van(const struct van_config *config, struct van **open
 
 static pslite_status open_endpoint(struct van *van, const struct van_endpoint_config *config,
                                    struct van_endpoint **endpoint, struct error *error) {
-  return shm_endpoint_open(&CONTAINER_OF(van, struct shm_van, base)->config, config, endpoint,
-                           error);
+  return shm_endpoint_open(van->ops, &CONTAINER_OF(van, struct shm_van, base)->config, config,
+                           endpoint, error);
 }
 
 static void close_van(struct van *van) {
@@ -45,16 +53,16 @@ const struct van_ops shm_van = {
     .open_endpoint = open_endpoint,
     .close_endpoint = shm_endpoint_close,
     .close_van = close_van,
-    .connect = shm_connect,
-    .reserve = shm_ring_reserve,
-    .send = shm_ring_send,
-    .flush = shm_ring_flush,
-    .can_send_from = shm_slots_offer,
+    .connect = shm_dial_start,
+    .reserve = shm_send_reserve,
+    .send = shm_send_frame,
+    .flush = shm_send_flush,
+    .can_send_from = shm_lending_offer,
     .intact = shm_link_intact,
     .peer_is_reading = shm_link_peer_is_reading,
     .pin_body = shm_views_pin,
     .poll = shm_endpoint_poll,
     .arm = shm_endpoint_arm,
     .stop = shm_link_stop,
-    .close = shm_link_close,
+    .close = shm_close_link,
 };

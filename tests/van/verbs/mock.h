@@ -1,21 +1,21 @@
 /* Wraps the van's tables of verbs and rdmacm calls, over a real device: counts calls and live
  * objects, fails calls, and makes the device look smaller or costlier than it is. A program that
  * uses it links with --wrap=rdma_libraries_load. It holds for the whole process. */
-#ifndef PSLITE_TESTS_VAN_RDMA_DOUBLE_H
-#define PSLITE_TESTS_VAN_RDMA_DOUBLE_H
+#ifndef PSLITE_TESTS_VAN_VERBS_MOCK_H
+#define PSLITE_TESTS_VAN_VERBS_MOCK_H
 
 #include "van/verbs/library.h"
 
-#define DOUBLE_VERBS_NUMBER(name) CALL_ibv_##name,
-#define DOUBLE_CM_NUMBER(name) CALL_rdma_##name,
+#define MOCK_VERBS_NUMBER(name) CALL_ibv_##name,
+#define MOCK_CM_NUMBER(name) CALL_rdma_##name,
 enum call {
   NO_CALL,
-  VERBS_EXPORTED_CALLS(DOUBLE_VERBS_NUMBER) VERBS_INLINE_CALLS(DOUBLE_VERBS_NUMBER)
-      CM_CALLS(DOUBLE_CM_NUMBER) CALL_COUNT
+  VERBS_EXPORTED_CALLS(MOCK_VERBS_NUMBER) VERBS_INLINE_CALLS(MOCK_VERBS_NUMBER)
+      CM_CALLS(MOCK_CM_NUMBER) CALL_COUNT
 };
 
 /* Zero changes nothing. */
-struct double_options {
+struct mock_options {
   /* Fails the `occurrence`th such call, from 1; with `lasting`, all later ones too. A call that
    * frees something does so all the same, except ibv_destroy_qp, which the van tries again. */
   enum call failing;
@@ -40,21 +40,21 @@ struct double_options {
 };
 
 /* Set it while no other thread is in the van. */
-extern struct double_options double_options;
+extern struct mock_options mock_options;
 
-const char *double_call_name(enum call call);
+const char *mock_call_name(enum call call);
 
 /* How often a call that can fail was made; 0 for the others. */
-unsigned double_count(enum call call);
+unsigned mock_count(enum call call);
 
 /* Objects made and not freed, and events taken and not acknowledged. */
-int double_live_objects(void);
+int mock_live_objects(void);
 
 /* The access flags of all registrations so far, joined. */
-unsigned double_access_granted(void);
+unsigned mock_access_granted(void);
 
 /* The attributes of the latest ibv_modify_qp that led to `state`. */
-struct ibv_qp_attr double_pair_attributes(enum ibv_qp_state state);
+struct ibv_qp_attr mock_pair_attributes(enum ibv_qp_state state);
 
 /* ---- charges.c ---- */
 

@@ -1,0 +1,134 @@
+#include "van/verbs/pair.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "van/verbs/budget.h"
+#include "van/verbs/completions.h"
+#include "van/verbs/events.h"
+
+#include <errno.h>
+#include <poll.h>
+
+#define DRAIN_TIME (10 * MILLISECOND)
+#define DRAIN_TRIES 2
+
+/* An overrun would make the completion queue unusable. So a link's send queue is only as deep as
+ * the completion queue has room for. */
+static pslite_status find_depth(struct rdma_endpoint *endpoint, unsigned *depth,
+                                struct error *error) {
+  struct rdma_van *van = endpoint->van;
+  struct ibv_cq *queue = endpoint->completion_queue;
+  *depth = endpoint->plan.depth;
+  if (endpoint->promised_completions + *depth <= (size_t)queue->cqe)
+    return PSLITE_OK;
+  size_t larger = min_size(2 * (size_t)queue->cqe + 1, van->needs.max_completions);
+  int number = larger > (size_t)queue->cqe ? endpoint->verbs->resize_cq(queue, (int)larger) : 0;
+  while (*depth >= MIN_DEPTH && endpoint->promised_completions + *depth > (size_t)queue->cqe)
+    *depth /= 2;
+  if (*depth >= MIN_DEPTH)
+    return PSLITE_OK;
+  if (number)
+    return rdma_device_refused(&van->device, van->memory, "ibv_resize_cq", larger * 64, number,
+                               error);
+  return FAIL(error, PSLITE_LIMIT,
+              "a completion queue of %s holds %d entries, too few for another link.\n  Spread the "
+              "links with PSLITE_THREADS, or allow another van in PSLITE_VAN.",
+              van->device.name, queue->cqe);
+}
+
+static pslite_status create_pair(struct rdma_link *link, unsigned depth, struct error *error) {
+  struct rdma_endpoint *endpoint = link->endpoint;
+  struct rdma_van *van = endpoint->van;
+  struct ibv_qp_init_attr attributes = {
+      .qp_context = link,
+      .send_cq = endpoint->completion_queue,
+      .recv_cq = endpoint->completion_queue,
+      .srq = endpoint->receive_queue,
+      .cap = {.max_send_wr = depth, .max_send_sge = 1, .max_inline_data = van->device.max_inline},
+      .qp_type = IBV_QPT_RC};
+  link->pair = endpoint->verbs->create_qp(van->device.domain, &attributes);
+  if (link->pair)
+    return PSLITE_OK;
+  int number = errno;
+  return rdma_device_refused(&van->device, van->memory, "ibv_create_qp",
+                             rdma_plan_link_charge(depth, van->needs.page_size), number, error);
+}
+
+static void free_pair(struct rdma_link *link) {
+  const struct rdma_van *van = link->endpoint->van;
+  int number = rdma_device_destroy_pair(&van->device, link->pair);
+  if (number) {
+    /* The pair moves no data any more, but its events must not lead to a freed link. */
+    link->pair->qp_context = NULL;
+    log_write(van->log, PSLITE_LOG_WARNING, "ibv_destroy_qp failed on %s: %s", van->device.name,
+              errno_text(number).text);
+  }
+  link->pair = NULL;
+}
+
+pslite_status rdma_pair_create(struct rdma_link *link, struct error *error) {
+  struct rdma_endpoint *endpoint = link->endpoint;
+  unsigned fitting = 0;
+  pslite_status status = find_depth(endpoint, &fitting, error);
+  if (status != PSLITE_OK)
+    return status;
+  unsigned depth = fitting;
+  while ((status = create_pair(link, depth, error)) != PSLITE_OK && depth > MIN_DEPTH)
+    depth /= 2;
+  if (status != PSLITE_OK)
+    return status;
+  if (!hash_table_put(&endpoint->links_by_pair, link->pair->qp_num, &link)) {
+    free_pair(link);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for an RDMA link to %s", link->peer.text);
+  }
+  if (depth < endpoint->plan.depth)
+    log_step(endpoint->van->log, PSLITE_STEP_SHALLOWER_QUEUES,
+             "the RDMA queue to %s holds %u sends, not %u: %s\n  The job continues, with fewer "
+             "messages in flight.",
+             link->peer.text, depth, endpoint->plan.depth,
+             depth < fitting ? error->text
+                             : "the completion queue can't grow for more links than were planned.");
+  link->outbox.depth = depth;
+  link->outbox.max_reads = (unsigned)min_size(depth / 2, VAN_MAX_LANDINGS);
+  link->outbox.max_sends = depth - link->outbox.max_reads;
+  endpoint->promised_completions += depth;
+  rdma_budget_account(endpoint->van, 0, 1);
+  return PSLITE_OK;
+}
+
+/* On some devices, destroying a queue pair discards its completions, and the shared receive
+ * slots that it had taken are lost with them. So this waits until the device reports that the
+ * pair has taken its last slot. A device that never reports this (Soft-RoCE before Linux 6.4) is
+ * no longer waited for after a few tries. */
+static void await_last_receive(struct rdma_link *link) {
+  struct rdma_van *van = link->endpoint->van;
+  rdma_events_read_device(van);
+  if (atomic_load(&van->silent_drains) >= DRAIN_TRIES && !atomic_load(&link->drained))
+    return;
+  int64_t deadline = clock_now() + DRAIN_TIME;
+  while (!atomic_load(&link->drained) && clock_now() < deadline) {
+    struct pollfd events = {.fd = van->device.context->async_fd, .events = POLLIN};
+    poll(&events, 1, 1);
+    rdma_events_read_device(van);
+  }
+  if (!atomic_load(&link->drained))
+    atomic_fetch_add(&van->silent_drains, 1);
+}
+
+void rdma_pair_destroy(struct rdma_link *link) {
+  struct rdma_endpoint *endpoint = link->endpoint;
+  struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
+  bool has_received = link->pair->state >= IBV_QPS_RTR;
+  if (endpoint->verbs->modify_qp(link->pair, &attributes, IBV_QP_STATE) == 0 && has_received)
+    await_last_receive(link);
+  rdma_completions_drain(endpoint);
+
+  hash_table_remove(&endpoint->links_by_pair, link->pair->qp_num);
+  free_pair(link);
+
+  /* Other devices keep the completions. They are removed now, so that a new pair with the same
+   * number does not get them. */
+  rdma_completions_drain(endpoint);
+  endpoint->promised_completions -= link->outbox.depth;
+  rdma_budget_account(endpoint->van, 0, -1);
+}

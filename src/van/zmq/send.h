@@ -1,0 +1,16 @@
+/* Sends frames over the zmq van. Each message can wake two I/O threads, so heads are collected
+ * into a batch until a body or a flush. */
+#ifndef PSLITE_VAN_ZMQ_SEND_H
+#define PSLITE_VAN_ZMQ_SEND_H
+
+#include "van/zmq/zeromq.h"
+
+/* The van's operations of the same names. */
+void *zeromq_reserve(struct van_link *base, size_t head_size);
+void zeromq_send(struct van_link *base, size_t head_size, const struct span *body);
+void zeromq_flush(struct van_link *base);
+
+/* Sends the batch, which may be empty, followed by `body` unless that is NULL. It closes `body`. */
+void zeromq_send_batch(struct zeromq_link *link, zmq_msg_t *body);
+
+#endif

@@ -91,13 +91,12 @@ static const char *placement_name(pslite_placement placement) {
 }
 
 /* With one server every placement is the same. */
-static pslite_status agree_on_placement(pslite_node *node, const pslite_worker_options *options,
-                                        struct error *error) {
+pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
+                                       struct error *error) {
   const char *name = placement_name(options->placement);
-  if (node->settings.server_count == 1 || !name)
+  if (node->settings.server_count <= 1 || !name)
     return PSLITE_OK;
-  pslite_status status = control_declare(node->control, options->app, name, error);
-  return status == PSLITE_OK ? status : FAIL(error, status, "pslite_worker_open: %s", error->text);
+  return control_declare(node->control, options->app, name, error);
 }
 
 pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *given,
@@ -122,10 +121,11 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
                 options.flags);
   struct wire_type_name type;
   status = type_name_read(options.type, __func__, &type, &thread_error);
-  if (status == PSLITE_OK)
-    status = agree_on_placement(node, &options, &thread_error);
   if (status != PSLITE_OK)
     return status;
+  status = worker_declare_placement(node, &options, &thread_error);
+  if (status != PSLITE_OK)
+    return FAIL(&thread_error, status, "pslite_worker_open: %s", thread_error.text);
   pslite_worker *worker = calloc(1, sizeof *worker);
   if (!worker)
     return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");

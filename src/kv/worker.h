@@ -107,6 +107,11 @@ static inline uint64_t length_at(struct lengths lengths, size_t index) {
 /* worker.c: whether this thread is the one on which the worker's own node handles its requests. */
 bool worker_blocks_own_handler(const pslite_worker *worker);
 
+/* worker.c: fails if a worker has declared another placement for the application. It may block for
+ * an answer from the scheduler. */
+pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
+                                       struct error *error);
+
 /* split.c: makes the parts, and fills in their calls' routes and buffers. */
 pslite_status request_split(struct request *request, struct error *error);
 

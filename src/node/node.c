@@ -206,10 +206,11 @@ static void finish_parts(pslite_node *node, struct failure *outcome) {
   bool idle = false;
   while (!idle) {
     for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
-      note(outcome, part->finish(part, &thread_error));
+      if (part->finish)
+        note(outcome, part->finish(part, &thread_error));
     idle = true;
     for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
-      idle &= part->is_idle(part);
+      idle &= !part->is_idle || part->is_idle(part);
     idle = idle || interrupted();
   }
 }

@@ -14,7 +14,8 @@
 /* Something of a higher layer's that ends with the node. */
 struct node_part {
   struct node_part *next;
-  /* Blocks until it is idle, and returns the first failure that nobody watched. */
+  /* Optional, with `is_idle`. Blocks until it is idle, and returns the first failure that nobody
+   * watched. */
   pslite_status (*finish)(struct node_part *part, struct error *error);
   bool (*is_idle)(struct node_part *part);
   /* Optional. Runs on the node's `news` thread. */

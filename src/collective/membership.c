@@ -34,6 +34,12 @@ void roster_hear(struct roster *roster) {
   pthread_mutex_unlock(&roster->lock);
 }
 
+pslite_status membership_refuse_old_group(struct error *error) {
+  return FAIL(error, PSLITE_PEER_LOST,
+              "a worker was lost and has been replaced. Meet it at a "
+              "barrier, and then open a new group on every worker");
+}
+
 static pslite_status check_afresh(struct roster *roster, uint64_t epoch, struct error *error) {
   struct survey survey = roster_survey(roster->node);
   if (survey.finished >= 0)
@@ -48,9 +54,7 @@ static pslite_status check_afresh(struct roster *roster, uint64_t epoch, struct 
     return FAIL(error, PSLITE_PEER_LOST, "worker %d was lost, and every worker must take part",
                 survey.lost);
   if (survey.epoch != epoch)
-    return FAIL(error, PSLITE_PEER_LOST,
-                "a worker was lost and has been replaced. Meet it at a "
-                "barrier, and then open a new group on every worker");
+    return membership_refuse_old_group(error);
   atomic_store(&roster->sound_epoch, (int64_t)survey.epoch);
   return PSLITE_OK;
 }

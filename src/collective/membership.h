@@ -32,4 +32,7 @@ void roster_hear(struct roster *roster);
 /* Fails, with the reason, if a call of a group of this epoch could never complete. */
 pslite_status roster_check(struct roster *roster, uint64_t epoch, struct error *error);
 
+/* Returns the failure of a call whose group was opened before a worker was replaced. */
+pslite_status membership_refuse_old_group(struct error *error);
+
 #endif

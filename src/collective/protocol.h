@@ -1,43 +1,51 @@
-/* What groups and the summing server say to each other: ordinary requests, on the application's
- * number with the top bit set, whose keys and commands are laid out here.
+/* The requests that groups send to the summing server. They are ordinary pushes and pulls, whose
+ * application number has GROUP_APP_BIT set. This file defines their keys, tags and commands.
  *
- * A call's `id` is its number in the group, under the group's epoch: the count of workers that had
- * been replaced when the group was opened. Neither wraps, so later calls have greater ids. */
+ * Each call on a group has an id. The high bits of the id are the group's epoch (see membership.h),
+ * and the low bits count the group's calls. Neither part wraps, so a later call has a greater id.
+ * Rounds are counted separately from the other calls.
+ *
+ *   request of   key                              tag                       command
+ *   a piece      the call's and piece's numbers   the epoch, tensor's size  a piece_command
+ *   a round      the caller's keys, or a rank     the id                    the kind
+ *   an abort     as for a piece                   the id                    a piece_command */
 #ifndef PSLITE_COLLECTIVE_PROTOCOL_H
 #define PSLITE_COLLECTIVE_PROTOCOL_H
 
 #include "base/util.h"
 #include "pslite/aggregate.h"
 #include "pslite/server.h"
-#include "reduce/blocks.h"
 
 #define GROUP_APP_BIT (UINT32_C(1) << 31)
 
-enum kind {
-  KIND_REDUCE = 1,  /* a push-pull of one piece */
-  KIND_BROADCAST,   /* the root's push of one piece, or another worker's pull */
-  KIND_ABORT,       /* to every server: an all-reduce or a broadcast failed; pushes the reason */
-  KIND_ROUND_KEYS,  /* the caller's own keys and values */
-  KIND_ROUND_COUNT, /* to every server: pushes how many of those keys are its, in 8 bytes */
-  KIND_ROUND_ABORT, /* as KIND_ABORT */
-  KIND_ROUND_COMMIT /* to each of several servers, once all have every share */
+/* The low KIND_BITS of a request's command. Only the value 0 is still free. A "share" is all that
+ * one worker pushes in one round. */
+enum request_kind {
+  KIND_REDUCE = 1, /* a push-pull of one piece of an all-reduce */
+  KIND_BROADCAST,  /* the root's push of one piece, or another worker's pull of it */
+  /* Tells a server that an all-reduce or a broadcast has failed. The values are one byte with the
+   * worker's status, followed by its message. */
+  KIND_ABORT,
+  KIND_ROUND_KEYS,  /* the keys and values of a share */
+  KIND_ROUND_COUNT, /* tells a server, in 8 bytes, how many keys of the share it will receive */
+  KIND_ROUND_ABORT, /* the same as KIND_ABORT, for a round */
+  KIND_ROUND_COMMIT /* tells a server that every server has accepted every share */
 };
-
-/* An abort's values are one byte with the worker's status, and then its message. */
 
 #define KIND_BITS 3
 #define EPOCH_BITS 22
 #define NUMBER_BITS (64 - EPOCH_BITS)
+#define PIECE_BITS (64 - NUMBER_BITS)
 
 static inline uint64_t low_bits(uint64_t number, unsigned bits) {
   return number & ((UINT64_C(1) << bits) - 1);
 }
 
-static inline enum kind kind_of(int32_t command) {
-  return (enum kind)low_bits((uint32_t)command, KIND_BITS);
+static inline enum request_kind kind_of(int32_t command) {
+  return (enum request_kind)low_bits((uint32_t)command, KIND_BITS);
 }
 
-/* Makes an id, or a piece's tag. */
+/* Makes a call's id from its number, or a piece's tag from the tensor's size. */
 static inline uint64_t with_epoch(uint64_t epoch, uint64_t number) {
   return epoch << NUMBER_BITS | number;
 }
@@ -46,26 +54,22 @@ static inline uint64_t epoch_of(uint64_t id) {
   return id >> NUMBER_BITS;
 }
 
-/* ---- Rounds: the keys are the caller's, the tag is the id, and the command the kind ---- */
-
-/* ---- Pieces: the key holds the call's number, the tag the epoch and the tensor's size, and the
- * command the rest ---- */
-
-#define PIECE_BITS (64 - NUMBER_BITS)
-
 static inline uint64_t piece_key(uint64_t id, uint64_t piece) {
   return low_bits(id, NUMBER_BITS) << PIECE_BITS | piece;
 }
 
-static inline uint64_t piece_id(const pslite_request *request) {
+/* Returns the id of the call that a piece or a KIND_ABORT belongs to. */
+static inline uint64_t call_id_of(const pslite_request *request) {
   return with_epoch(epoch_of(request->tag), request->keys[0] >> PIECE_BITS);
 }
 
-/* A call's pieces go round the servers, and small calls take turns. */
+/* The pieces of a call go to the servers in turn. Each call starts at the next server, so that
+ * calls of a single piece are spread out too. */
 static inline int piece_server(uint64_t key, int server_count) {
   return (int)(((key >> PIECE_BITS) + low_bits(key, PIECE_BITS)) % (uint64_t)server_count);
 }
 
+/* The type names that the server can compare between the workers of a broadcast. */
 static const char *const broadcast_labels[16] = {
     "",      "bool",   "int8",    "uint8",    "int16",   "uint16",  "int32",     "uint32",
     "int64", "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
@@ -76,9 +80,9 @@ union piece_command {
     uint32_t kind : KIND_BITS;
     uint32_t type : 3;
     uint32_t averages : 1;
-    uint32_t block_shift : 4; /* 0: dense; else packed, in blocks of 32 bytes shifted by this */
-    uint32_t and_earlier : 1; /* of an abort: every earlier call counts as failed too */
-    uint32_t label : 4;       /* of a broadcast: an index into broadcast_labels */
+    uint32_t block_shift : 4; /* 0 for a dense piece; a packed one has blocks of 32 << this bytes */
+    uint32_t and_earlier : 1; /* in an abort: every earlier call counts as failed too */
+    uint32_t label : 4;       /* in a broadcast: an index into broadcast_labels */
     uint32_t root : 16;
   };
 };

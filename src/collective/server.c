@@ -1,97 +1,31 @@
 #include "collective/server.h"
 
 #include "base/sized.h"
-#include "pslite/compose.h"
 
 #include <stdlib.h>
 
-/* ---- Plain pushes and pulls ---- */
-
-/* The store's lock is held. */
-static pslite_status select_plain(struct aggregator *aggregator, struct store *store,
-                                  const pslite_request *request, struct selection *selection,
-                                  struct error *error) {
-  bool pushes = request->operation & PSLITE_PUSH;
-  if (UNLIKELY(request->command == PSLITE_COMMAND_ACCEPT_LOSS) && pushes && !request->values_size) {
-    atomic_store(&aggregator->loss.is_pending, false);
-    selection->count = 0;
-    return request->operation == PSLITE_PUSH
-               ? PSLITE_OK
-               : FAIL(error, PSLITE_INVALID,
-                      "PSLITE_COMMAND_ACCEPT_LOSS takes a push, not a push-pull");
-  }
-  return store_select(store, request,
-                      pushes && push_replaces(aggregator, request) ? SELECT_REPLACING : 0,
-                      selection, error);
+static const struct request_ops *ops_of(const pslite_request *request) {
+  static const struct request_ops *const by_kind[1 << KIND_BITS] = {
+      [0] = &piece_ops, /* which refuses it */
+      [KIND_REDUCE] = &piece_ops,
+      [KIND_BROADCAST] = &piece_ops,
+      [KIND_ABORT] = &abort_ops,
+      [KIND_ROUND_KEYS] = &round_ops,
+      [KIND_ROUND_COUNT] = &round_ops,
+      [KIND_ROUND_ABORT] = &round_ops,
+      [KIND_ROUND_COMMIT] = &round_ops,
+  };
+  return request->app & GROUP_APP_BIT ? by_kind[kind_of(request->command)] : &plain_ops;
 }
 
-static void handle_whole(void *context, pslite_request *request) {
-  struct store *store = &((struct aggregator *)context)->stores[shard_of(request)];
-  pthread_mutex_lock(&store->lock);
-  pslite_status status = select_plain(context, store, request, &store->selection, &thread_error);
-  if (status == PSLITE_OK) {
-    if (request->values_size)
-      store_apply(store, &store->selection, push_replaces(context, request), &(struct progress){0},
-                  request->values, request->values_size);
-    store_answer(store, request, &store->selection);
-  } else {
-    request_reject(request, status, pslite_last_error());
-  }
-  pthread_mutex_unlock(&store->lock);
-}
-
-/* Locks the push's store. A round that has failed since the last chunk may have moved the keys. */
-static struct store *resume_push(struct aggregator *aggregator, struct arrival *arrival,
-                                 size_t offset) {
-  struct store *store = &aggregator->stores[shard_of(arrival->request)];
-  pthread_mutex_lock(&store->lock);
-  if (arrival->generation == store->layout || arrival->refusal.status != PSLITE_OK)
-    return store;
-  arrival->generation = store->layout;
-  arrival_note(arrival, select_plain(aggregator, store, arrival->request, &arrival->selection,
-                                     &thread_error));
-  if (arrival->refusal.status == PSLITE_OK)
-    arrival->progress = store_progress_at(store, &arrival->selection, offset);
-  return store;
-}
-
-static void apply_chunk(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
-                        const void *bytes, size_t size) {
-  struct store *store = resume_push(aggregator, arrival, offset);
-  if (arrival->refusal.status == PSLITE_OK)
-    store_apply(store, &arrival->selection, push_replaces(aggregator, arrival->request),
-                &arrival->progress, bytes, size);
-  pthread_mutex_unlock(&store->lock);
-}
-
-static void answer_push(struct aggregator *aggregator, struct arrival *arrival) {
-  struct store *store = resume_push(aggregator, arrival, 0);
-  if (arrival->refusal.status == PSLITE_OK) {
-    store_answer(store, arrival->request, &arrival->selection);
-    arrival_free(arrival);
-  } else {
-    arrival_reject(arrival);
-  }
-  pthread_mutex_unlock(&store->lock);
-}
-
-/* ---- Requests that come in chunks ---- */
-
-static const struct desk *desk_of(const pslite_request *request) {
-  static const struct desk pushes_desk = {NULL, apply_chunk, answer_push, NULL};
-  if (!(request->app & GROUP_APP_BIT))
-    return &pushes_desk;
-  enum kind kind = kind_of(request->command);
-  return kind == KIND_ABORT ? &abort_desk : kind < KIND_ABORT ? &pieces_desk : &rounds_desk;
-}
-
-static void begin(struct aggregator *aggregator, pslite_request *request) {
-  struct arrival *arrival = request->user = calloc(1, sizeof *arrival);
-  if (!arrival)
+/* Leaves `request->user` NULL if there is no memory. */
+static void begin(struct summing_server *server, pslite_request *request) {
+  struct chunked_request *chunked = request->user = calloc(1, sizeof *chunked);
+  if (!chunked)
     return;
-  arrival->request = request;
-  if (desk_of(request)->begin)
-    desk_of(request)->begin(aggregator, arrival);
+  chunked->request = request;
+  if (ops_of(request)->begin)
+    ops_of(request)->begin(server, chunked);
 }
 
 static void take_chunk(void *context, pslite_request *request, size_t offset, const void *bytes,
@@ -99,81 +33,81 @@ static void take_chunk(void *context, pslite_request *request, size_t offset, co
   if (!offset)
     begin(context, request);
   if (request->user)
-    desk_of(request)->chunk(context, request->user, offset, bytes, size);
+    ops_of(request)->chunk(context, request->user, offset, bytes, size);
 }
 
 static void handle_chunked(void *context, pslite_request *request) {
   if (!request->values_size)
     begin(context, request);
   if (request->user) {
-    desk_of(request)->arrived(context, request->user);
+    ops_of(request)->arrived(context, request->user);
     return;
   }
-  /* A refused piece fails its call. Others may be waiting for an abort, or a part of a round. */
-  if (request->app & GROUP_APP_BIT && kind_of(request->command) >= KIND_ABORT)
-    pslite_resign(((struct aggregator *)context)->roster.node,
-                  "there was no memory for a request that other workers wait for");
+  /* A worker whose piece is rejected aborts the call, which releases the other workers. Nothing
+   * would release those that wait for an abort, or for a part of a round. */
+  if (ops_of(request) == &abort_ops || ops_of(request) == &round_ops)
+    resign_for_lack_of_memory(((struct summing_server *)context)->node);
   (void)pslite_reject(request, "the server is out of memory");
 }
 
 static void abandon(void *context, pslite_request *request) {
-  struct arrival *arrival = request->user;
-  if (!arrival)
+  struct chunked_request *chunked = request->user;
+  if (!chunked)
     return;
-  error_set(&thread_error, "the rest of worker %d's share never came", request->worker);
-  if (desk_of(request)->abandoned)
-    desk_of(request)->abandoned(context, arrival);
-  else
-    arrival_free(arrival);
+  struct error error;
+  error_set(&error, "the rest of worker %d's share never came", request->worker);
+  if (ops_of(request)->abandoned)
+    ops_of(request)->abandoned(context, chunked, &error);
+  chunked_free(chunked);
 }
 
-static void hear_of_worker(void *context, int rank, pslite_peer_state state) {
-  struct aggregator *aggregator = context;
+static void worker_changed(void *context, int rank, pslite_peer_state state) {
+  struct summing_server *server = context;
   (void)rank;
   (void)state;
-  roster_hear(&aggregator->roster);
-  pieces_review(aggregator->pieces);
-  rounds_review(aggregator->rounds);
+  roster_hear(&server->roster);
+  pieces_recheck(server->pieces);
+  rounds_recheck(server->rounds);
 }
-
-/* ---- Its life ---- */
 
 static void destroy(void *context) {
-  struct aggregator *aggregator = context;
-  pieces_destroy(aggregator->pieces);
-  rounds_destroy(aggregator->rounds);
-  for (size_t i = 0; i < SHARD_COUNT; i++)
-    store_destroy(&aggregator->stores[i]);
-  roster_destroy(&aggregator->roster);
-  free(aggregator);
+  struct summing_server *server = context;
+  pieces_destroy(server->pieces);
+  rounds_destroy(server->rounds);
+  for (size_t i = 0; i < MAX_SERVER_THREADS; i++)
+    store_destroy(&server->stores[i]);
+  roster_destroy(&server->roster);
+  free(server);
 }
 
-static void loss_init(struct loss *loss, pslite_node *node, bool is_accepted) {
+static bool is_replacement(pslite_node *node, int rank) {
   pslite_peer_info self = {.struct_size = sizeof self};
-  loss->rank = pslite_rank(node, PSLITE_SERVER);
-  (void)pslite_get_peer(node, PSLITE_SERVER, loss->rank, &self);
-  atomic_init(&loss->is_pending, self.incarnation > 0 && !is_accepted);
+  (void)pslite_get_peer(node, PSLITE_SERVER, rank, &self);
+  return self.incarnation > 0;
 }
 
 static pslite_status create(pslite_node *node, const pslite_aggregate_options *options,
-                            struct aggregator **created, struct error *error) {
-  struct aggregator *aggregator = *created = calloc(1, sizeof *aggregator);
-  if (!aggregator)
+                            struct summing_server **created, struct error *error) {
+  struct summing_server *server = *created = calloc(1, sizeof *server);
+  if (!server)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
-  aggregator->options = *options;
-  aggregator->loops = loops_available(0);
-  roster_init(&aggregator->roster, node);
-  loss_init(&aggregator->loss, node, options->flags & PSLITE_ACCEPT_LOSS);
-  for (size_t i = 0; i < SHARD_COUNT; i++)
-    store_init(&aggregator->stores[i], aggregator->loops, options->type, options->rule,
-               &aggregator->loss);
-  aggregator->pieces = pieces_create(aggregator);
-  aggregator->rounds = rounds_create(aggregator);
-  pslite_status status = aggregator->pieces && aggregator->rounds
-                             ? pslite_at_end(node, destroy, aggregator)
+  server->node = node;
+  server->rank = server->loss.server_rank = pslite_rank(node, PSLITE_SERVER);
+  server->worker_count = pslite_count(node, PSLITE_WORKER);
+  server->options = *options;
+  server->loops = loops_available(0);
+  roster_init(&server->roster, node);
+  atomic_init(&server->loss.is_pending,
+              is_replacement(node, server->rank) && !(options->flags & PSLITE_ACCEPT_LOSS));
+  for (size_t i = 0; i < MAX_SERVER_THREADS; i++)
+    store_init(&server->stores[i], server->loops, options->type, options->rule, &server->loss);
+  server->pieces = pieces_create(server);
+  server->rounds = rounds_create(server);
+  pslite_status status = server->pieces && server->rounds
+                             ? public_result(pslite_at_end(node, destroy, server), error)
                              : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   if (status != PSLITE_OK)
-    destroy(aggregator);
+    destroy(server);
   return status;
 }
 
@@ -193,39 +127,39 @@ static pslite_status check_options(pslite_node *node, const pslite_aggregate_opt
   return PSLITE_OK;
 }
 
-static pslite_status serve(pslite_node *node, struct aggregator *aggregator) {
-  const char *type = aggregator->loops->types[aggregator->options.type].name;
+/* Registers one handler for the application's plain requests, and one for those of its groups. */
+static pslite_status serve(pslite_node *node, struct summing_server *server, struct error *error) {
+  const char *type = server->loops->types[server->options.type].name;
   pslite_server_options chunked = {.struct_size = sizeof chunked,
-                                   .app = aggregator->options.app,
+                                   .app = server->options.app,
                                    .handle = handle_chunked,
                                    .chunk = take_chunk,
                                    .abandon = abandon,
-                                   .context = aggregator,
+                                   .context = server,
                                    .type = type};
   pslite_server_options whole = {.struct_size = sizeof whole,
-                                 .app = aggregator->options.app,
-                                 .handle = handle_whole,
-                                 .context = aggregator,
+                                 .app = server->options.app,
+                                 .handle = plain_handle,
+                                 .context = server,
                                  .type = type};
   pslite_status status =
-      pslite_serve(node, aggregator->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
+      pslite_serve(node, server->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
   chunked.app |= GROUP_APP_BIT;
-  chunked.worker_changed = hear_of_worker;
-  return status == PSLITE_OK ? pslite_serve(node, &chunked) : status;
+  chunked.worker_changed = worker_changed;
+  return public_result(status == PSLITE_OK ? pslite_serve(node, &chunked) : status, error);
 }
 
 pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options *given) {
+  struct error *error = &thread_error;
   pslite_aggregate_options options;
-  struct aggregator *aggregator = NULL;
+  struct summing_server *server = NULL;
   pslite_status status =
-      sized_read(&options, sizeof options, given, "pslite_aggregate_options", &thread_error);
+      sized_read(&options, sizeof options, given, "pslite_aggregate_options", error);
   if (status == PSLITE_OK)
-    status = check_options(node, &options, &thread_error);
+    status = check_options(node, &options, error);
   if (status == PSLITE_OK)
-    status = create(node, &options, &aggregator, &thread_error);
+    status = create(node, &options, &server, error);
   if (status == PSLITE_OK)
-    status = serve(node, aggregator);
-  return status == PSLITE_OK
-             ? status
-             : FAIL(&thread_error, status, "pslite_aggregate: %s", pslite_last_error());
+    status = serve(node, server, error);
+  return status == PSLITE_OK ? status : FAIL(error, status, "pslite_aggregate: %s", error->text);
 }

@@ -1,84 +1,64 @@
-/* The summing server of one application. It applies plain pushes itself, and hands what groups send
- * to two desks: one for the pieces of all-reduces and broadcasts, and one for rounds. */
+/* The summing server of one application. server.c receives every request and passes it on: a plain
+ * push or pull to server_plain.c, a piece of an all-reduce or a broadcast to server_pieces.c, and a
+ * part of a round to server_rounds.c. The node owns the server, and frees it when the node ends. */
 #ifndef PSLITE_COLLECTIVE_SERVER_H
 #define PSLITE_COLLECTIVE_SERVER_H
 
-#include "base/error.h"
-#include "base/list.h"
 #include "collective/membership.h"
-#include "table/store.h"
+#include "collective/server_request.h"
 
-/* The most that PSLITE_THREADS allows. A key always comes on the same thread. */
-#define SHARD_COUNT 64
+/* The most that PSLITE_THREADS allows. A given key always arrives on the same thread. */
+#define MAX_SERVER_THREADS 64
 
-struct aggregator {
+/* The fields are fixed once the server is created. `pieces`, `rounds` and each store have locks. */
+struct summing_server {
+  pslite_node *node;
+  int rank, worker_count;
   pslite_aggregate_options options;
   const struct loops *loops;
   struct roster roster;
   struct pieces *pieces;
   struct rounds *rounds;
-  struct loss loss;
-  struct store stores[SHARD_COUNT];
+  struct value_loss loss;
+  struct store stores[MAX_SERVER_THREADS];
 };
 
-/* A request, from its first chunk to its answer. It is in the request's `user`. */
-struct arrival {
-  pslite_request *request;
-  struct failure refusal; /* why it will be rejected */
-  void *stash;            /* its values, if they can't be used as they come: the scratch buffer */
-  bool is_whole;
-  /* Of a piece. */
-  struct slot *slot;
-  /* Of keys. */
-  struct selection selection;
-  struct progress progress;
-  uint64_t generation; /* of the round, or for a plain push of the store's layout */
-  struct list entry;
-};
-
-/* What is done with a kind of request. All run on the request's thread; `arrived` and
- * `abandoned` take over the arrival. */
-struct desk {
-  void (*begin)(struct aggregator *aggregator, struct arrival *arrival);
-  void (*chunk)(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
+/* How one kind of request is served. The functions run on the thread that receives the request. */
+struct request_ops {
+  /* Optional. Runs before the first chunk. */
+  void (*begin)(struct summing_server *server, struct chunked_request *chunked);
+  void (*chunk)(struct summing_server *server, struct chunked_request *chunked, size_t offset,
                 const void *bytes, size_t size);
-  void (*arrived)(struct aggregator *aggregator, struct arrival *arrival);
-  void (*abandoned)(struct aggregator *aggregator, struct arrival *arrival);
+  /* Runs after the last chunk. It must answer the request and free `chunked`, now or later. */
+  void (*arrived)(struct summing_server *server, struct chunked_request *chunked);
+  /* Optional. Runs instead of `arrived` if the rest will never come, as `error` explains. The
+   * caller frees `chunked`. */
+  void (*abandoned)(struct summing_server *server, struct chunked_request *chunked,
+                    struct error *error);
 };
 
-static inline size_t shard_of(const pslite_request *request) {
-  return request->thread % SHARD_COUNT;
+static inline size_t thread_of(const pslite_request *request) {
+  return request->thread % MAX_SERVER_THREADS;
 }
 
-/* Whether a plain push replaces its keys' values, so that what they were doesn't matter. */
-static inline bool push_replaces(const struct aggregator *aggregator,
-                                 const pslite_request *request) {
-  return aggregator->options.rule == PSLITE_ASSIGN || request->command == PSLITE_COMMAND_RESTORE;
-}
+/* server_plain.c: the ops serve PSLITE_APPLY_IN_PIECES, and the handler serves whole requests. */
+extern const struct request_ops plain_ops;
+void plain_handle(void *context, pslite_request *request);
 
-/* arrival.c. A lack of memory, or its limit, becomes the refusal. */
-void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, size_t size);
-
-/* Notes a failed status, with this thread's message, as the refusal. */
-void arrival_note(struct arrival *arrival, pslite_status status);
-
-/* Makes the text that a worker pushed with its abort this thread's message. */
-pslite_status arrival_read_reason(const struct arrival *arrival, struct error *error);
-
-void request_reject(pslite_request *request, pslite_status status, const char *message);
-
-/* Rejects the request with the refusal, and frees the arrival. */
-void arrival_reject(struct arrival *arrival);
-void arrival_free(struct arrival *arrival);
-
-/* pieces.c and rounds.c. A review fails what the roster no longer allows. Creating gives NULL if
- * there is no memory, which destroying accepts. */
-extern const struct desk pieces_desk, abort_desk, rounds_desk;
-struct pieces *pieces_create(struct aggregator *aggregator);
-void pieces_review(struct pieces *pieces);
+/* server_pieces.c and server_rounds.c. A `create` function returns NULL if there is no memory, and
+ * `destroy` accepts NULL. Any thread may call `recheck`, which fails the calls that can no longer
+ * complete. */
+extern const struct request_ops piece_ops, abort_ops, round_ops;
+struct pieces *pieces_create(struct summing_server *server);
+void pieces_recheck(struct pieces *pieces);
 void pieces_destroy(struct pieces *pieces);
-struct rounds *rounds_create(struct aggregator *aggregator);
-void rounds_review(struct rounds *rounds);
+struct rounds *rounds_create(struct summing_server *server);
+void rounds_recheck(struct rounds *rounds);
 void rounds_destroy(struct rounds *rounds);
+
+/* server_update.c: calls the application's `update` with the keys of the open round. The caller
+ * holds the locks of the first `store_count` stores. `memory` is reused from call to call. */
+pslite_status update_run(struct summing_server *server, size_t store_count, uint64_t round_number,
+                         struct mapped_array *memory, struct error *error);
 
 #endif

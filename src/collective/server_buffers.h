@@ -1,36 +1,37 @@
-/* Buffers in which pieces are summed, and from which they go to every worker without a copy. The
- * one that was used last is used next, while it is still in cache. For any thread. */
+/* A pool of buffers in which pieces are summed, and from which the sums go to every worker without
+ * a copy. The buffer that was released last is taken next, while it is still in the cache. Any
+ * thread may call. */
 #ifndef PSLITE_COLLECTIVE_SERVER_BUFFERS_H
 #define PSLITE_COLLECTIVE_SERVER_BUFFERS_H
 
-#include "base/util.h"
-#include "pslite/node.h"
+#include "base/free_list.h"
+#include "collective/collective.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-struct tray {
+struct sum_buffer {
   char *bytes;
-  struct shelf *shelf;
-  unsigned size_shift;
+  struct sum_buffer_pool *pool;
+  unsigned size_shift; /* the buffer has 1 << size_shift bytes */
   atomic_uint references;
-  struct tray *next_spare;
+  struct free_entry free_entry;
 };
 
-struct shelf {
+struct sum_buffer_pool {
   pslite_node *node;
-  pthread_mutex_t lock;
-  struct tray *spares[32]; /* by size_shift */
-  size_t spare_size;
+  pthread_mutex_t lock;              /* guards the rest */
+  struct free_list free_buffers[32]; /* indexed by size_shift */
+  size_t free_size;
 };
 
-void shelf_init(struct shelf *shelf, pslite_node *node);
-void shelf_destroy(struct shelf *shelf);
+void sum_buffer_pool_init(struct sum_buffer_pool *pool, pslite_node *node);
+void sum_buffer_pool_destroy(struct sum_buffer_pool *pool);
 
-/* With one reference. NULL, with a message, if there is no memory. */
-struct tray *shelf_take(struct shelf *shelf, size_t size);
+/* Returns a buffer with one reference. If there is no memory, it sets `error` and returns NULL. */
+struct sum_buffer *sum_buffer_take(struct sum_buffer_pool *pool, size_t size, struct error *error);
 
-/* Takes a `struct tray`, or NULL. */
-void tray_drop(void *context);
+/* Drops one reference to `context`, which is a `struct sum_buffer` or NULL. */
+void sum_buffer_release(void *context);
 
 #endif

@@ -1,7 +1,10 @@
-/* The server's side of all-reduce and broadcast. A piece has a slot from its first worker's first
- * byte until its last worker's last, when all are answered from one buffer. */
+/* The server's side of all-reduce and broadcast. The server keeps a `struct piece` from the first
+ * byte that any worker sends for a piece, until the last worker's request has arrived. It then
+ * answers all workers from one buffer. */
+#include "base/hash_table.h"
 #include "collective/server.h"
 #include "collective/server_buffers.h"
+#include "collective/server_failed_calls.h"
 #include "reduce/sum.h"
 
 #include <inttypes.h>
@@ -9,490 +12,481 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define BUCKET_COUNT 64
-
-/* A worker that comes late to one of the latest failed calls learns why it failed. Older calls all
- * count as failed, since nobody may be left waiting for one. */
-#define REMEMBERED_FAILURES 1024
-
-struct slot {
+struct piece {
+  struct thread_pieces *thread;
   struct list entry;
   uint64_t id, key;
-  union piece_command terms; /* its first worker's, but for `block_shift` */
+  /* What `first_worker` sent. The other workers must agree, except on `block_shift`. */
+  union piece_command command;
   uint64_t tensor_size;
   int first_worker;
-  int folded; /* how many workers' shares are in the sum; in fixed order, also whose turn it is */
-  struct tray *tray; /* NULL until the piece's size is known */
+  /* How many workers' values are in the sum. In fixed order, this is also the next rank to add. */
+  int added_count;
+  struct sum_buffer *buffer; /* NULL until the piece's size is known */
   struct sum sum;
-  struct arrival *arrivals[]; /* by rank */
+  struct chunked_request *requests[]; /* indexed by rank */
 };
 
-struct shard {
-  pthread_mutex_t lock; /* of its slots, and of their arrivals */
-  struct list buckets[BUCKET_COUNT];
-};
-
-struct failed_call {
-  uint64_t id;
-  struct failure failure;
+/* The unanswered pieces of one of the server's threads. */
+struct thread_pieces {
+  pthread_mutex_t lock;     /* guards the pieces and their requests */
+  struct hash_table by_key; /* holds a pointer to each piece */
+  struct list all;          /* allows a walk that removes pieces */
 };
 
 struct pieces {
-  struct aggregator *aggregator;
+  struct summing_server *server;
   int worker_count;
   bool has_fixed_order;
-  struct shelf shelf;
-  struct shard shards[SHARD_COUNT];
-  pthread_mutex_t failures_lock; /* taken after a shard's */
-  atomic_size_t failure_count;
-  uint64_t first_remembered;     /* the id after that of the latest call to be forgotten */
-  uint64_t first_of_this_server; /* calls before it may have failed with a predecessor */
-  struct failed_call failures[REMEMBERED_FAILURES];
+  struct sum_buffer_pool buffers;
+  struct thread_pieces threads[MAX_SERVER_THREADS];
+  struct failed_calls failed_calls;
 };
 
-static union piece_command terms_of(const struct arrival *arrival) {
-  return (union piece_command){arrival->request->command};
+static union piece_command command_of(const struct chunked_request *chunked) {
+  return (union piece_command){chunked->request->command};
 }
 
-static struct shard *lock_shard(struct pieces *pieces, const struct arrival *arrival) {
-  struct shard *shard = &pieces->shards[shard_of(arrival->request)];
-  pthread_mutex_lock(&shard->lock);
-  return shard;
+static struct thread_pieces *lock_thread(struct pieces *pieces,
+                                         const struct chunked_request *chunked) {
+  struct thread_pieces *thread = &pieces->threads[thread_of(chunked->request)];
+  pthread_mutex_lock(&thread->lock);
+  return thread;
 }
 
-static void free_slot(struct slot *slot) {
-  list_remove(&slot->entry);
-  if (slot->tray)
-    sum_destroy(&slot->sum);
-  tray_drop(slot->tray);
-  free(slot);
+static void free_piece(struct piece *piece) {
+  hash_table_remove(&piece->thread->by_key, piece->key);
+  list_remove(&piece->entry);
+  if (piece->buffer)
+    sum_destroy(&piece->sum);
+  sum_buffer_release(piece->buffer);
+  free(piece);
 }
 
 /* ---- Failing ---- */
 
-static bool is_before(uint64_t id, uint64_t bound) {
-  return epoch_of(id) == epoch_of(bound) && id < bound;
-}
-
-/* Why the call can't complete, if it can't. */
+/* Fails with the reason if the call can never complete. */
 static pslite_status check_call(struct pieces *pieces, uint64_t id, struct error *error) {
-  pslite_status status = roster_check(&pieces->aggregator->roster, epoch_of(id), error);
-  size_t count = min_size(atomic_load(&pieces->failure_count), REMEMBERED_FAILURES);
-  if (status != PSLITE_OK || LIKELY(!count))
-    return status;
-  pthread_mutex_lock(&pieces->failures_lock);
-  for (size_t i = 0; i < count && status == PSLITE_OK; i++)
-    if (pieces->failures[i].id == id)
-      status = failure_report(&pieces->failures[i].failure, error);
-  if (status == PSLITE_OK && is_before(id, pieces->first_of_this_server))
-    status = FAIL(error, PSLITE_PEER_LOST,
-                  "server %d was lost and has been replaced, and another worker has given up this "
-                  "call or a later one",
-                  pieces->aggregator->loss.rank);
-  if (status == PSLITE_OK && is_before(id, pieces->first_remembered))
-    status =
-        FAIL(error, PSLITE_CANCELLED,
-             "the other workers have gone on, and %d later calls have failed", REMEMBERED_FAILURES);
-  pthread_mutex_unlock(&pieces->failures_lock);
-  return status;
+  pslite_status status = roster_check(&pieces->server->roster, epoch_of(id), error);
+  return status == PSLITE_OK ? failed_calls_check(&pieces->failed_calls, id, error) : status;
 }
 
-/* Keeps the first reason only. */
-static void remember_failure(struct pieces *pieces, uint64_t id, pslite_status status) {
-  struct failure failure = {0};
-  failure_record(&failure, status, pslite_last_error());
-  if (check_call(pieces, id, &thread_error) != PSLITE_OK) {
-    failure_clear(&failure);
-    return;
-  }
-  failure_report(&failure, &thread_error);
-  pthread_mutex_lock(&pieces->failures_lock);
-  struct failed_call *call =
-      &pieces->failures[atomic_fetch_add(&pieces->failure_count, 1) % REMEMBERED_FAILURES];
-  if (call->failure.status != PSLITE_OK)
-    pieces->first_remembered = max_size(pieces->first_remembered, call->id + 1);
-  failure_clear(&call->failure);
-  *call = (struct failed_call){id, failure};
-  pthread_mutex_unlock(&pieces->failures_lock);
+/* Does nothing if the call has failed before. */
+static void fail_call(struct pieces *pieces, uint64_t id, pslite_status status,
+                      const char *message) {
+  struct error earlier;
+  if (check_call(pieces, id, &earlier) == PSLITE_OK)
+    failed_calls_add(&pieces->failed_calls, id, status, message);
 }
 
-/* Its workers then abort the call, which clears the call's other slots. */
-static void fail_slot(struct pieces *pieces, struct slot *slot, pslite_status status) {
-  remember_failure(pieces, slot->id, status);
+/* Rejects the piece's requests, and frees the piece. The workers then abort the call, which fails
+ * its other pieces. */
+static void fail_piece(struct pieces *pieces, struct piece *piece, pslite_status status,
+                       const char *message) {
+  fail_call(pieces, piece->id, status, message);
   for (int rank = 0; rank < pieces->worker_count; rank++) {
-    struct arrival *arrival = slot->arrivals[rank];
-    if (!arrival)
+    struct chunked_request *chunked = piece->requests[rank];
+    if (!chunked)
       continue;
-    arrival_note(arrival, status);
-    arrival->slot = NULL;
-    if (arrival->is_whole)
-      arrival_reject(arrival);
+    failure_record(&chunked->refusal, status, message);
+    chunked->piece = NULL;
+    if (chunked->has_arrived)
+      chunked_reject(chunked);
   }
-  free_slot(slot);
+  free_piece(piece);
 }
 
-void pieces_review(struct pieces *pieces) {
-  for (struct shard *shard = pieces->shards; shard < pieces->shards + SHARD_COUNT; shard++) {
-    pthread_mutex_lock(&shard->lock);
-    for (size_t i = 0; i < BUCKET_COUNT; i++)
-      LIST_EACH (entry, &shard->buckets[i]) {
-        struct slot *slot = CONTAINER_OF(entry, struct slot, entry);
-        pslite_status status = check_call(pieces, slot->id, &thread_error);
-        if (status != PSLITE_OK)
-          fail_slot(pieces, slot, status);
-      }
-    pthread_mutex_unlock(&shard->lock);
+void pieces_recheck(struct pieces *pieces) {
+  struct error error;
+  for (size_t i = 0; i < MAX_SERVER_THREADS; i++) {
+    pthread_mutex_lock(&pieces->threads[i].lock);
+    LIST_EACH (entry, &pieces->threads[i].all) {
+      struct piece *piece = CONTAINER_OF(entry, struct piece, entry);
+      pslite_status status = check_call(pieces, piece->id, &error);
+      if (status != PSLITE_OK)
+        fail_piece(pieces, piece, status, error.text);
+    }
+    pthread_mutex_unlock(&pieces->threads[i].lock);
   }
 }
 
-static void stash_reason(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
-                         const void *bytes, size_t size) {
-  (void)aggregator;
-  arrival_stash(arrival, offset, bytes, size);
+static void save_chunk(struct summing_server *server, struct chunked_request *chunked,
+                       size_t offset, const void *bytes, size_t size) {
+  (void)server;
+  chunked_save(chunked, offset, bytes, size);
 }
 
-static void abort_call(struct aggregator *aggregator, struct arrival *arrival) {
-  struct pieces *pieces = aggregator->pieces;
-  uint64_t id = piece_id(arrival->request);
-  remember_failure(pieces, id, arrival_read_reason(arrival, &thread_error));
-  pthread_mutex_lock(&pieces->failures_lock);
-  if (terms_of(arrival).and_earlier)
-    pieces->first_of_this_server = max_size(pieces->first_of_this_server, id);
-  pthread_mutex_unlock(&pieces->failures_lock);
-  pieces_review(pieces);
-  (void)pslite_reply(arrival->request, NULL);
-  arrival_free(arrival);
+static void abort_call(struct summing_server *server, struct chunked_request *chunked) {
+  struct pieces *pieces = server->pieces;
+  uint64_t id = call_id_of(chunked->request);
+  struct error error;
+  pslite_status status = chunked_read_abort(chunked, &error);
+  fail_call(pieces, id, status, error.text);
+  if (command_of(chunked).and_earlier)
+    failed_calls_add_earlier(&pieces->failed_calls, id);
+  pieces_recheck(pieces);
+  (void)pslite_reply(chunked->request, NULL);
+  chunked_free(chunked);
 }
 
-const struct desk abort_desk = {.chunk = stash_reason, .arrived = abort_call};
+const struct request_ops abort_ops = {.chunk = save_chunk, .arrived = abort_call};
 
-/* ---- Joining a slot ---- */
+/* ---- Matching the requests of the workers ---- */
 
-static pslite_status refuse_mismatch(const struct slot *slot, const struct arrival *arrival,
-                                     const char *what, struct error *error) {
+static pslite_status refuse_mismatch(const struct piece *piece,
+                                     const struct chunked_request *chunked, const char *what,
+                                     struct error *error) {
   return FAIL(error, PSLITE_INVALID,
               "the calls of workers %d and %d differ in %s. Every worker must make the same calls "
               "on its group, in the same order",
-              slot->first_worker, arrival->request->worker, what);
+              piece->first_worker, chunked->request->worker, what);
 }
 
-static pslite_status refuse_pair(const struct slot *slot, const struct arrival *arrival,
+static pslite_status refuse_pair(const struct piece *piece, const struct chunked_request *chunked,
                                  const char *what, const char *first, const char *second,
                                  struct error *error) {
   char text[80];
   (void)snprintf(text, sizeof text, "%s: %s and %s", what, first, second);
-  return refuse_mismatch(slot, arrival, text, error);
+  return refuse_mismatch(piece, chunked, text, error);
 }
 
-static pslite_status compare_types(const struct pieces *pieces, struct slot *slot,
-                                   const struct arrival *arrival, struct error *error) {
+static pslite_status compare_types(const struct pieces *pieces, struct piece *piece,
+                                   const struct chunked_request *chunked, struct error *error) {
   static const char *const rules[] = {"sum", "average"};
-  const struct type_loops *types = pieces->aggregator->loops->types;
-  union piece_command first = slot->terms, second = terms_of(arrival);
+  const struct type_loops *types = pieces->server->loops->types;
+  union piece_command first = piece->command, second = command_of(chunked);
   if (first.type != second.type)
-    return refuse_pair(slot, arrival, "type", types[first.type].name, types[second.type].name,
+    return refuse_pair(piece, chunked, "type", types[first.type].name, types[second.type].name,
                        error);
   if (first.averages != second.averages)
-    return refuse_pair(slot, arrival, "rule", rules[first.averages], rules[second.averages], error);
+    return refuse_pair(piece, chunked, "rule", rules[first.averages], rules[second.averages],
+                       error);
   if (first.label && second.label && first.label != second.label)
-    return refuse_pair(slot, arrival, "type", broadcast_labels[first.label],
+    return refuse_pair(piece, chunked, "type", broadcast_labels[first.label],
                        broadcast_labels[second.label], error);
   if (second.label && !first.label) {
-    slot->terms.label = second.label;
-    slot->first_worker = arrival->request->worker;
+    piece->command.label = second.label;
+    piece->first_worker = chunked->request->worker;
   }
   return PSLITE_OK;
 }
 
-static pslite_status refuse_malformed(const struct arrival *arrival, struct error *error) {
+static pslite_status refuse_malformed(const struct chunked_request *chunked, struct error *error) {
   return FAIL(error, PSLITE_PROTOCOL,
               "worker %d sent a request that no group would. Applications from 2^31 on belong to "
               "pslite_aggregate",
-              arrival->request->worker);
+              chunked->request->worker);
 }
 
-static pslite_status agree_on_size(struct pieces *pieces, struct slot *slot,
-                                   const struct arrival *arrival, size_t size,
-                                   struct error *error) {
-  if (slot->tray)
-    return size == slot->sum.size ? PSLITE_OK : refuse_mismatch(slot, arrival, "size", error);
-  uint64_t divisor = slot->terms.averages ? (uint64_t)pieces->worker_count : 1;
+/* The first worker to give the size of the piece allocates its buffer. The others must give the
+ * same size. */
+static pslite_status set_or_check_size(struct pieces *pieces, struct piece *piece,
+                                       const struct chunked_request *chunked, size_t size,
+                                       struct error *error) {
+  if (piece->buffer)
+    return size == piece->sum.size ? PSLITE_OK : refuse_mismatch(piece, chunked, "size", error);
+  uint64_t divisor = piece->command.averages ? (uint64_t)pieces->worker_count : 1;
   const struct type_loops *type =
-      sum_choose_loops(pieces->aggregator->loops, (pslite_type)slot->terms.type, divisor);
-  if (size > MAX_PIECE_SIZE || (slot->terms.kind == KIND_REDUCE && size % type->size))
-    return refuse_malformed(arrival, error);
-  slot->tray = shelf_take(&pieces->shelf, size * (type->sum_size / type->size));
-  if (!slot->tray)
+      sum_choose_loops(pieces->server->loops, (pslite_type)piece->command.type, divisor);
+  if (size > MAX_PIECE_SIZE || (piece->command.kind == KIND_REDUCE && size % type->size))
+    return refuse_malformed(chunked, error);
+  piece->buffer = sum_buffer_take(&pieces->buffers, size * (type->sum_size / type->size), error);
+  if (!piece->buffer)
     return PSLITE_NO_MEMORY;
-  sum_init(&slot->sum, type, divisor, size, slot->tray->bytes);
+  sum_init(&piece->sum, type, divisor, size, piece->buffer->bytes);
   return PSLITE_OK;
 }
 
-static pslite_status join(struct pieces *pieces, struct slot *slot, struct arrival *arrival,
-                          struct error *error) {
-  const pslite_request *request = arrival->request;
-  union piece_command terms = terms_of(arrival);
-  if (slot->arrivals[request->worker])
+/* Adds the request to the piece, and checks that the worker's call agrees with the earlier ones. */
+static pslite_status join_piece(struct pieces *pieces, struct piece *piece,
+                                struct chunked_request *chunked, struct error *error) {
+  const pslite_request *request = chunked->request;
+  union piece_command command = command_of(chunked);
+  if (piece->requests[request->worker])
     return FAIL(error, PSLITE_INVALID,
                 "worker %d has two groups for one application. Open only one", request->worker);
-  slot->arrivals[request->worker] = arrival;
-  arrival->slot = slot;
-  if (terms.kind != slot->terms.kind)
-    return refuse_mismatch(slot, arrival, "kind: one is a broadcast, and one an all-reduce", error);
-  pslite_status status = compare_types(pieces, slot, arrival, error);
+  piece->requests[request->worker] = chunked;
+  chunked->piece = piece;
+  if (command.kind != piece->command.kind)
+    return refuse_mismatch(piece, chunked, "kind: one is a broadcast, and one an all-reduce",
+                           error);
+  pslite_status status = compare_types(pieces, piece, chunked, error);
   if (status != PSLITE_OK)
     return status;
-  if (terms.root != slot->terms.root)
-    return refuse_mismatch(slot, arrival, "root", error);
+  if (command.root != piece->command.root)
+    return refuse_mismatch(piece, chunked, "root", error);
   uint64_t tensor_size = low_bits(request->tag, NUMBER_BITS);
-  if (tensor_size != slot->tensor_size) {
+  if (tensor_size != piece->tensor_size) {
     char sizes[80];
     (void)snprintf(sizes, sizeof sizes, "size: %" PRIu64 " and %" PRIu64 " bytes",
-                   slot->tensor_size, tensor_size);
-    return refuse_mismatch(slot, arrival, sizes, error);
+                   piece->tensor_size, tensor_size);
+    return refuse_mismatch(piece, chunked, sizes, error);
   }
-  if (terms.block_shift)
+  if (command.block_shift)
     return PSLITE_OK;
-  return agree_on_size(pieces, slot, arrival, max_size(request->values_size, request->pull_size),
-                       error);
+  return set_or_check_size(pieces, piece, chunked,
+                           max_size(request->values_size, request->pull_size), error);
 }
 
-static pslite_status find_slot(struct pieces *pieces, struct shard *shard,
-                               const struct arrival *arrival, struct slot **found,
-                               struct error *error) {
-  uint64_t key = arrival->request->keys[0], id = piece_id(arrival->request);
-  struct list *bucket = &shard->buckets[(key * UINT64_C(0x9e3779b97f4a7c15) >> 32) % BUCKET_COUNT];
-  LIST_EACH (entry, bucket) {
-    struct slot *slot = CONTAINER_OF(entry, struct slot, entry);
-    if (slot->key == key && slot->id == id) {
-      *found = slot;
-      return PSLITE_OK;
-    }
+/* Finds the request's piece, or creates it. */
+static pslite_status find_piece(struct pieces *pieces, struct thread_pieces *thread,
+                                const struct chunked_request *chunked, struct piece **found,
+                                struct error *error) {
+  uint64_t key = chunked->request->keys[0], id = call_id_of(chunked->request);
+  struct piece **known = hash_table_find(&thread->by_key, key);
+  if (known && (*known)->id == id) {
+    *found = *known;
+    return PSLITE_OK;
   }
   pslite_status status = check_call(pieces, id, error);
   if (status != PSLITE_OK)
     return status;
-  size_t arrivals_size = (size_t)pieces->worker_count * sizeof(struct arrival *);
-  struct slot *slot = *found = malloc(sizeof *slot + arrivals_size);
-  if (!slot)
+  /* The same key in two epochs shows that a worker has been replaced, perhaps before this server
+   * has been told. The older group's call cannot complete. */
+  if (known) {
+    status = membership_refuse_old_group(error);
+    if (id < (*known)->id)
+      return status;
+    fail_piece(pieces, *known, status, error->text);
+  }
+  size_t requests_size = (size_t)pieces->worker_count * sizeof(struct chunked_request *);
+  struct piece *piece = malloc(sizeof *piece + requests_size);
+  if (!piece || !hash_table_put(&thread->by_key, key, &piece)) {
+    free(piece);
     return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
-  slot->id = id;
-  slot->key = key;
-  slot->terms = terms_of(arrival);
-  slot->first_worker = arrival->request->worker;
-  slot->tensor_size = low_bits(arrival->request->tag, NUMBER_BITS);
-  slot->folded = 0;
-  slot->tray = NULL;
-  memset(slot->arrivals, 0, arrivals_size);
-  list_append(bucket, &slot->entry);
+  }
+  piece->thread = thread;
+  piece->id = id;
+  piece->key = key;
+  piece->command = command_of(chunked);
+  piece->first_worker = chunked->request->worker;
+  piece->tensor_size = low_bits(chunked->request->tag, NUMBER_BITS);
+  piece->added_count = 0;
+  piece->buffer = NULL;
+  memset(piece->requests, 0, requests_size);
+  list_append(&thread->all, &piece->entry);
+  *found = piece;
   return PSLITE_OK;
 }
 
-static bool is_well_formed(const struct arrival *arrival) {
-  const pslite_request *request = arrival->request;
-  union piece_command terms = terms_of(arrival);
-  if (request->key_count != 1 || terms.type >= TYPE_COUNT)
+static bool is_well_formed(const struct chunked_request *chunked) {
+  const pslite_request *request = chunked->request;
+  union piece_command command = command_of(chunked);
+  if (request->key_count != 1 || command.type >= TYPE_COUNT)
     return false;
-  if (terms.kind == KIND_BROADCAST)
-    return !terms.block_shift;
-  return terms.kind == KIND_REDUCE && request->operation == (PSLITE_PUSH | PSLITE_PULL) &&
-         (terms.block_shift ? request->values_size : request->values_size == request->pull_size);
+  if (command.kind == KIND_BROADCAST)
+    return !command.block_shift;
+  return command.kind == KIND_REDUCE && request->operation == (PSLITE_PUSH | PSLITE_PULL) &&
+         (command.block_shift ? request->values_size : request->values_size == request->pull_size);
 }
 
-static void begin(struct aggregator *aggregator, struct arrival *arrival) {
-  struct pieces *pieces = aggregator->pieces;
-  struct shard *shard = lock_shard(pieces, arrival);
-  struct slot *slot = NULL;
-  pslite_status status = is_well_formed(arrival)
-                             ? find_slot(pieces, shard, arrival, &slot, &thread_error)
-                             : refuse_malformed(arrival, &thread_error);
+static void begin(struct summing_server *server, struct chunked_request *chunked) {
+  struct pieces *pieces = server->pieces;
+  struct thread_pieces *thread = lock_thread(pieces, chunked);
+  struct piece *piece = NULL;
+  struct error error;
+  pslite_status status = is_well_formed(chunked)
+                             ? find_piece(pieces, thread, chunked, &piece, &error)
+                             : refuse_malformed(chunked, &error);
   if (status == PSLITE_OK)
-    status = join(pieces, slot, arrival, &thread_error);
-  arrival_note(arrival, status);
-  if (status != PSLITE_OK && slot)
-    fail_slot(pieces, slot, status);
-  pthread_mutex_unlock(&shard->lock);
+    status = join_piece(pieces, piece, chunked, &error);
+  if (status != PSLITE_OK) {
+    failure_record(&chunked->refusal, status, error.text);
+    if (piece)
+      fail_piece(pieces, piece, status, error.text);
+  }
+  pthread_mutex_unlock(&thread->lock);
 }
 
 /* ---- Summing ---- */
 
-/* A packed share must come whole. */
-static pslite_status fold(struct pieces *pieces, const struct arrival *arrival, size_t offset,
-                          const char *bytes, size_t size, struct error *error) {
-  struct slot *slot = arrival->slot;
-  union piece_command terms = terms_of(arrival);
-  if (terms.kind == KIND_BROADCAST) {
-    memcpy(slot->tray->bytes + offset, bytes, size);
-    slot->sum.filled = offset + size;
+/* Adds a chunk of a worker's values to the piece. Packed values must be passed all at once. */
+static pslite_status add_values(struct pieces *pieces, const struct chunked_request *chunked,
+                                size_t offset, const char *bytes, size_t size,
+                                struct error *error) {
+  struct piece *piece = chunked->piece;
+  union piece_command command = command_of(chunked);
+  if (command.kind == KIND_BROADCAST) {
+    memcpy(piece->buffer->bytes + offset, bytes, size);
+    piece->sum.filled = offset + size;
     return PSLITE_OK;
   }
-  if (!terms.block_shift) {
-    sum_add(&slot->sum, offset, bytes, size);
+  if (!command.block_shift) {
+    sum_add(&piece->sum, offset, bytes, size);
     return PSLITE_OK;
   }
   struct blocks blocks;
-  const char *set = blocks_read(&blocks, (size_t)32 << terms.block_shift, bytes, size);
-  pslite_status status = set ? agree_on_size(pieces, slot, arrival, blocks.size, error)
-                             : refuse_malformed(arrival, error);
+  const char *set = blocks_read(&blocks, (size_t)32 << command.block_shift, bytes, size);
+  pslite_status status = set ? set_or_check_size(pieces, piece, chunked, blocks.size, error)
+                             : refuse_malformed(chunked, error);
   if (status != PSLITE_OK)
     return status;
-  if (slot->sum.has_blocks && slot->sum.any.block_size != blocks.block_size)
-    return refuse_mismatch(slot, arrival, "block size", error);
-  sum_add_blocks(&slot->sum, &blocks, set);
+  if (piece->sum.has_blocks && piece->sum.any.block_size != blocks.block_size)
+    return refuse_mismatch(piece, chunked, "block size", error);
+  sum_add_blocks(&piece->sum, &blocks, set);
   return PSLITE_OK;
 }
 
-static bool takes_turns(const struct pieces *pieces, const struct slot *slot) {
-  return pieces->has_fixed_order && slot->terms.kind == KIND_REDUCE;
+static bool adds_in_rank_order(const struct pieces *pieces, const struct piece *piece) {
+  return pieces->has_fixed_order && piece->command.kind == KIND_REDUCE;
 }
 
-static bool must_wait(const struct pieces *pieces, const struct arrival *arrival, size_t size) {
-  return arrival->stash ||
-         (takes_turns(pieces, arrival->slot) &&
-          arrival->slot->folded != arrival->request->worker) ||
-         (terms_of(arrival).block_shift && size != arrival->request->values_size);
+/* A chunk cannot be added at once if a lower rank must be added first, or if it is only a part of a
+ * packed piece. */
+static bool must_save(const struct pieces *pieces, const struct chunked_request *chunked,
+                      size_t size) {
+  return chunked->saved_values ||
+         (adds_in_rank_order(pieces, chunked->piece) &&
+          chunked->piece->added_count != chunked->request->worker) ||
+         (command_of(chunked).block_shift && size != chunked->request->values_size);
 }
 
-static void take_chunk(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
-                       const void *bytes, size_t size) {
-  struct pieces *pieces = aggregator->pieces;
-  struct shard *shard = lock_shard(pieces, arrival);
-  if (arrival->slot) {
-    if (must_wait(pieces, arrival, size))
-      arrival_stash(arrival, offset, bytes, size);
-    else
-      arrival_note(arrival, fold(pieces, arrival, offset, bytes, size, &thread_error));
-    if (arrival->refusal.status != PSLITE_OK)
-      fail_slot(pieces, arrival->slot, failure_report(&arrival->refusal, &thread_error));
+static void take_chunk(struct summing_server *server, struct chunked_request *chunked,
+                       size_t offset, const void *bytes, size_t size) {
+  struct pieces *pieces = server->pieces;
+  struct thread_pieces *thread = lock_thread(pieces, chunked);
+  if (chunked->piece) {
+    struct error error;
+    pslite_status status;
+    if (must_save(pieces, chunked, size)) {
+      chunked_save(chunked, offset, bytes, size);
+      status = failure_report(&chunked->refusal, &error);
+    } else {
+      status = add_values(pieces, chunked, offset, bytes, size, &error);
+    }
+    if (status != PSLITE_OK)
+      fail_piece(pieces, chunked->piece, status, error.text);
   }
-  pthread_mutex_unlock(&shard->lock);
+  pthread_mutex_unlock(&thread->lock);
 }
 
-/* Folds in a whole share, and in fixed order those that waited for it. */
-static pslite_status catch_up(struct pieces *pieces, struct slot *slot, struct arrival *arrival,
-                              struct error *error) {
-  bool in_turn = takes_turns(pieces, slot);
-  if (in_turn)
-    arrival = slot->arrivals[slot->folded];
+/* Counts a request that has arrived, and adds its saved values. In fixed order, it does that for
+ * each request whose turn has now come. */
+static pslite_status add_arrived(struct pieces *pieces, struct piece *piece,
+                                 struct chunked_request *chunked, struct error *error) {
+  bool in_rank_order = adds_in_rank_order(pieces, piece);
+  if (in_rank_order)
+    chunked = piece->requests[piece->added_count];
   pslite_status status = PSLITE_OK;
-  while (status == PSLITE_OK && arrival && arrival->is_whole) {
-    if (arrival->stash)
-      status = fold(pieces, arrival, 0, arrival->stash, arrival->request->values_size, error);
-    slot->folded++;
-    arrival = in_turn && slot->folded < pieces->worker_count ? slot->arrivals[slot->folded] : NULL;
+  while (status == PSLITE_OK && chunked && chunked->has_arrived) {
+    if (chunked->saved_values)
+      status = add_values(pieces, chunked, 0, chunked->saved_values, chunked->request->values_size,
+                          error);
+    piece->added_count++;
+    chunked = in_rank_order && piece->added_count < pieces->worker_count
+                  ? piece->requests[piece->added_count]
+                  : NULL;
   }
   return status;
 }
 
 /* ---- Answering ---- */
 
-static void answer(pslite_request *request, struct tray *tray, size_t size) {
+static void answer(pslite_request *request, struct sum_buffer *buffer, size_t size) {
   if (!(request->operation & PSLITE_PULL)) {
     (void)pslite_reply(request, NULL);
     return;
   }
-  atomic_fetch_add(&tray->references, 1);
+  atomic_fetch_add(&buffer->references, 1);
   pslite_answer sum = {.struct_size = sizeof sum,
-                       .values = tray->bytes,
+                       .values = buffer->bytes,
                        .values_size = size,
-                       .released = tray_drop,
-                       .context = tray};
+                       .released = sum_buffer_release,
+                       .context = buffer};
   if (pslite_reply(request, &sum) != PSLITE_OK)
-    tray_drop(tray);
+    sum_buffer_release(buffer);
 }
 
-static pslite_status publish(struct pieces *pieces, struct slot *slot, struct error *error) {
+/* Finishes the sum, answers every worker, and frees the piece. A failure leaves the piece to the
+ * caller. */
+static pslite_status answer_workers(struct pieces *pieces, struct piece *piece,
+                                    struct error *error) {
   size_t packed_size = 0;
-  if (slot->sum.overflow.lacks_memory)
+  if (piece->sum.overflow.lacks_memory)
     return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
-  if (slot->terms.kind == KIND_REDUCE)
-    packed_size = sum_finish(&slot->sum);
-  else if (slot->sum.filled != slot->sum.size)
+  if (piece->command.kind == KIND_REDUCE)
+    packed_size = sum_finish(&piece->sum);
+  else if (piece->sum.filled != piece->sum.size)
     return FAIL(error, PSLITE_INVALID, "no worker is the root of the broadcast");
-  struct tray *packed = packed_size ? shelf_take(&pieces->shelf, packed_size) : NULL;
+  struct sum_buffer *packed =
+      packed_size ? sum_buffer_take(&pieces->buffers, packed_size, error) : NULL;
   if (packed_size && !packed)
     return PSLITE_NO_MEMORY;
   if (packed)
-    sum_pack(&slot->sum, packed->bytes);
+    sum_pack(&piece->sum, packed->bytes);
   for (int rank = 0; rank < pieces->worker_count; rank++) {
-    struct arrival *arrival = slot->arrivals[rank];
-    if (packed && terms_of(arrival).block_shift)
-      answer(arrival->request, packed, packed_size);
+    struct chunked_request *chunked = piece->requests[rank];
+    if (packed && command_of(chunked).block_shift)
+      answer(chunked->request, packed, packed_size);
     else
-      answer(arrival->request, slot->tray, slot->sum.size);
-    arrival_free(arrival);
+      answer(chunked->request, piece->buffer, piece->sum.size);
+    chunked_free(chunked);
   }
-  tray_drop(packed);
-  free_slot(slot);
+  sum_buffer_release(packed);
+  free_piece(piece);
   return PSLITE_OK;
 }
 
-static void arrived(struct aggregator *aggregator, struct arrival *arrival) {
-  struct pieces *pieces = aggregator->pieces;
-  struct shard *shard = lock_shard(pieces, arrival);
-  struct slot *slot = arrival->slot;
-  if (slot) {
-    arrival->is_whole = true;
-    pslite_status status = catch_up(pieces, slot, arrival, &thread_error);
-    if (status == PSLITE_OK && slot->folded == pieces->worker_count)
-      status = publish(pieces, slot, &thread_error);
+static void arrived(struct summing_server *server, struct chunked_request *chunked) {
+  struct pieces *pieces = server->pieces;
+  struct thread_pieces *thread = lock_thread(pieces, chunked);
+  struct piece *piece = chunked->piece;
+  if (piece) {
+    struct error error;
+    chunked->has_arrived = true;
+    pslite_status status = add_arrived(pieces, piece, chunked, &error);
+    if (status == PSLITE_OK && piece->added_count == pieces->worker_count)
+      status = answer_workers(pieces, piece, &error);
     if (status != PSLITE_OK)
-      fail_slot(pieces, slot, status);
+      fail_piece(pieces, piece, status, error.text);
   } else {
-    arrival_reject(arrival);
+    chunked_reject(chunked);
   }
-  pthread_mutex_unlock(&shard->lock);
+  pthread_mutex_unlock(&thread->lock);
 }
 
-static void abandoned(struct aggregator *aggregator, struct arrival *arrival) {
-  struct shard *shard = lock_shard(aggregator->pieces, arrival);
-  if (arrival->slot)
-    fail_slot(aggregator->pieces, arrival->slot, PSLITE_LINK_BROKEN);
-  pthread_mutex_unlock(&shard->lock);
-  arrival_free(arrival);
+static void abandoned(struct summing_server *server, struct chunked_request *chunked,
+                      struct error *error) {
+  struct thread_pieces *thread = lock_thread(server->pieces, chunked);
+  if (chunked->piece)
+    fail_piece(server->pieces, chunked->piece, PSLITE_LINK_BROKEN, error->text);
+  pthread_mutex_unlock(&thread->lock);
 }
 
-const struct desk pieces_desk = {begin, take_chunk, arrived, abandoned};
+const struct request_ops piece_ops = {begin, take_chunk, arrived, abandoned};
 
-/* ---- Its life ---- */
-
-struct pieces *pieces_create(struct aggregator *aggregator) {
+struct pieces *pieces_create(struct summing_server *server) {
   struct pieces *pieces = calloc(1, sizeof *pieces);
   if (!pieces)
     return NULL;
-  pieces->aggregator = aggregator;
-  pieces->worker_count = aggregator->roster.worker_count;
-  pieces->has_fixed_order = aggregator->options.flags & PSLITE_FIXED_ORDER;
-  shelf_init(&pieces->shelf, aggregator->roster.node);
-  pthread_mutex_init(&pieces->failures_lock, NULL);
-  for (size_t i = 0; i < SHARD_COUNT; i++) {
-    pthread_mutex_init(&pieces->shards[i].lock, NULL);
-    for (size_t j = 0; j < BUCKET_COUNT; j++)
-      list_init(&pieces->shards[i].buckets[j]);
+  pieces->server = server;
+  pieces->worker_count = server->worker_count;
+  pieces->has_fixed_order = server->options.flags & PSLITE_FIXED_ORDER;
+  sum_buffer_pool_init(&pieces->buffers, server->node);
+  failed_calls_init(&pieces->failed_calls, server->rank);
+  for (size_t i = 0; i < MAX_SERVER_THREADS; i++) {
+    pthread_mutex_init(&pieces->threads[i].lock, NULL);
+    pieces->threads[i].by_key = HASH_TABLE_OF(struct piece *);
+    list_init(&pieces->threads[i].all);
   }
   return pieces;
-}
-
-static void forget_slot(struct slot *slot, int worker_count) {
-  for (int rank = 0; rank < worker_count; rank++)
-    if (slot->arrivals[rank])
-      arrival_free(slot->arrivals[rank]);
-  free_slot(slot);
 }
 
 void pieces_destroy(struct pieces *pieces) {
   if (!pieces)
     return;
-  for (size_t i = 0; i < SHARD_COUNT; i++) {
-    for (size_t j = 0; j < BUCKET_COUNT; j++)
-      LIST_EACH (entry, &pieces->shards[i].buckets[j]) {
-        forget_slot(CONTAINER_OF(entry, struct slot, entry), pieces->worker_count);
-      }
-    pthread_mutex_destroy(&pieces->shards[i].lock);
+  for (size_t i = 0; i < MAX_SERVER_THREADS; i++) {
+    LIST_EACH (entry, &pieces->threads[i].all) {
+      struct piece *piece = CONTAINER_OF(entry, struct piece, entry);
+      for (int rank = 0; rank < pieces->worker_count; rank++)
+        if (piece->requests[rank])
+          chunked_free(piece->requests[rank]);
+      free_piece(piece);
+    }
+    hash_table_clear(&pieces->threads[i].by_key);
+    pthread_mutex_destroy(&pieces->threads[i].lock);
   }
-  for (size_t i = 0; i < REMEMBERED_FAILURES; i++)
-    failure_clear(&pieces->failures[i].failure);
-  pthread_mutex_destroy(&pieces->failures_lock);
-  shelf_destroy(&pieces->shelf);
+  failed_calls_destroy(&pieces->failed_calls);
+  sum_buffer_pool_destroy(&pieces->buffers);
   free(pieces);
 }

@@ -1,46 +1,43 @@
-#include "collective/server.h"
+#include "collective/server_request.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-void arrival_note(struct arrival *arrival, pslite_status status) {
+void chunked_save(struct chunked_request *chunked, size_t offset, const void *bytes, size_t size) {
+  pslite_request *request = chunked->request;
+  pslite_status status =
+      offset ? PSLITE_OK
+             : pslite_scratch_buffer(request, request->values_size, &chunked->saved_values);
   if (status != PSLITE_OK)
-    failure_record(&arrival->refusal, status, pslite_last_error());
+    failure_record(&chunked->refusal, status, pslite_last_error());
+  if (chunked->saved_values)
+    memcpy((char *)chunked->saved_values + offset, bytes, size);
 }
 
-void arrival_stash(struct arrival *arrival, size_t offset, const void *bytes, size_t size) {
-  if (!offset)
-    arrival_note(arrival, pslite_scratch_buffer(arrival->request, arrival->request->values_size,
-                                                &arrival->stash));
-  if (arrival->stash)
-    memcpy((char *)arrival->stash + offset, bytes, size);
-}
-
-/* The statuses that reach every worker as they are. Others become PSLITE_REJECTED. */
 static bool is_loss(pslite_status status) {
   return status == PSLITE_PEER_LOST || status == PSLITE_VALUES_LOST;
 }
 
-pslite_status arrival_read_reason(const struct arrival *arrival, struct error *error) {
-  const pslite_request *request = arrival->request;
-  size_t size = arrival->stash ? min_size(request->values_size, ERROR_CAPACITY) : 0;
-  const char *reason = size ? arrival->stash : "";
-  error_set(error, "worker %d gave up: %.*s", request->worker, size ? (int)size - 1 : 0,
-            reason + !!size);
-  return is_loss((pslite_status)reason[0]) ? (pslite_status)reason[0] : PSLITE_CANCELLED;
+pslite_status chunked_read_abort(const struct chunked_request *chunked, struct error *error) {
+  const pslite_request *request = chunked->request;
+  size_t size = chunked->saved_values ? min_size(request->values_size, ERROR_CAPACITY) : 0;
+  const char *values = size ? chunked->saved_values : "";
+  pslite_status status = (pslite_status)values[0];
+  return FAIL(error, is_loss(status) ? status : PSLITE_CANCELLED, "worker %d gave up: %.*s",
+              request->worker, size ? (int)size - 1 : 0, values + !!size);
 }
 
-void request_reject(pslite_request *request, pslite_status status, const char *message) {
+void reject_request(pslite_request *request, pslite_status status, const char *message) {
   (void)pslite_reject_as(request, is_loss(status) ? status : PSLITE_REJECTED, message);
 }
 
-void arrival_reject(struct arrival *arrival) {
-  request_reject(arrival->request, arrival->refusal.status, arrival->refusal.message);
-  arrival_free(arrival);
+void chunked_reject(struct chunked_request *chunked) {
+  reject_request(chunked->request, chunked->refusal.status, failure_message(&chunked->refusal));
+  chunked_free(chunked);
 }
 
-void arrival_free(struct arrival *arrival) {
-  failure_clear(&arrival->refusal);
-  selection_free(&arrival->selection);
-  free(arrival);
+void chunked_free(struct chunked_request *chunked) {
+  failure_clear(&chunked->refusal);
+  selection_free(&chunked->selection);
+  free(chunked);
 }

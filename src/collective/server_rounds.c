@@ -1,178 +1,165 @@
-/* The server's side of rounds. A worker's share is its keys, in a request for each route that they
- * take, and one more request that says how many keys to expect. One round is open at a time.
+/* The server's side of rounds. One round is open at a time. A worker's share of the round arrives
+ * as one request for each route that its keys take, and one request that says how many keys to
+ * expect.
  *
- * With several servers, each answers that request once it has every worker's share. A worker
- * commits when all have answered, and doesn't give up after that. So all servers apply a round, or
- * none. */
+ * If the job has several servers, each answers that last request once it has every worker's whole
+ * share. A worker commits when all servers have answered, and does not give up after that. So
+ * either all servers apply a round, or none does. */
 #include "collective/server.h"
+#include "table/store_round.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+/* A share goes through these states in order. */
+enum share_state {
+  SHARE_UNCOUNTED,
+  SHARE_COUNTED,
+  SHARE_WHOLE,
+  SHARE_COMMITTED,
+  SHARE_STATE_COUNT
+};
+
 struct share {
-  enum { SHARE_UNCOUNTED, SHARE_COUNTED, SHARE_WHOLE, SHARE_COMMITTED } state;
-  struct arrival *count;       /* from SHARE_COUNTED until every share is whole */
-  uint64_t expected, received; /* keys */
+  enum share_state state;
+  struct chunked_request *count_request; /* kept from SHARE_COUNTED until every share is whole */
+  uint64_t expected_keys, received_keys;
 };
 
 enum round_state { ROUND_NONE_YET, ROUND_OPEN, ROUND_ENDED };
 
 struct rounds {
-  struct aggregator *aggregator;
-  /* Rises when a round ends, before its sums are cleared: so whoever holds a store's lock and
-   * sees no change may add to them. */
+  struct summing_server *server;
+  /* Rises when a round ends, before its sums are cleared. So a thread that holds a store's lock,
+   * and finds the generation unchanged, may still add to the sums. */
   atomic_uint_fast64_t generation;
-  pthread_mutex_t lock; /* of the rest; taken before any store's */
+  pthread_mutex_t lock; /* guards the rest, and is taken before the lock of any store */
   enum round_state state;
-  uint64_t id;            /* of the open round, or the latest */
-  struct failure failure; /* of the latest to end */
-  uint64_t completed;
-  size_t store_count;          /* that rounds have reached */
-  struct mapped_array listing; /* room for the arrays of a pslite_round */
-  struct list waiting;         /* whole arrivals; in fixed order, sorted */
-  int whole_shares, committed_shares;
-  struct share shares[]; /* by rank */
+  uint64_t id;            /* the id of the open round, or else of the latest one */
+  struct failure failure; /* the failure of the round that ended last, if it failed */
+  uint64_t completed_count;
+  size_t store_count; /* no round has used a store beyond this many */
+  struct mapped_array update_memory;
+  struct list waiting; /* the requests that have arrived; sorted, in fixed order */
+  int shares_reached[SHARE_STATE_COUNT]; /* how many shares have reached each state */
+  struct share shares[];                 /* indexed by rank */
 };
 
-static struct arrival *arrival_at(struct list *entry) {
-  return CONTAINER_OF(entry, struct arrival, entry);
+static void change_round_state(struct rounds *rounds, enum round_state state) {
+  rounds->state = state;
+  if (state == ROUND_ENDED) {
+    atomic_fetch_add(&rounds->generation, 1);
+    return;
+  }
+  memset(rounds->shares_reached, 0, sizeof rounds->shares_reached);
+  memset(rounds->shares, 0, (size_t)rounds->server->worker_count * sizeof(struct share));
 }
 
-static bool has_keys(const struct arrival *arrival) {
-  return kind_of(arrival->request->command) == KIND_ROUND_KEYS;
+static void advance_share(struct rounds *rounds, struct share *share) {
+  share->state++;
+  rounds->shares_reached[share->state]++;
+}
+
+static bool all_reached(const struct rounds *rounds, enum share_state state) {
+  return rounds->shares_reached[state] == rounds->server->worker_count;
+}
+
+static struct chunked_request *chunked_at(struct list *entry) {
+  return CONTAINER_OF(entry, struct chunked_request, entry);
+}
+
+static bool has_keys(const struct chunked_request *chunked) {
+  return kind_of(chunked->request->command) == KIND_ROUND_KEYS;
 }
 
 static bool has_fixed_order(const struct rounds *rounds) {
-  return rounds->aggregator->options.flags & PSLITE_FIXED_ORDER;
+  return rounds->server->options.flags & PSLITE_FIXED_ORDER;
 }
 
-static struct store *store_of(const struct rounds *rounds, const struct arrival *arrival) {
-  return &rounds->aggregator->stores[shard_of(arrival->request)];
+static struct store *store_of(const struct rounds *rounds, const struct chunked_request *chunked) {
+  return &rounds->server->stores[thread_of(chunked->request)];
 }
 
 /* ---- Ending a round ---- */
 
-static pslite_status sum_stashes(struct rounds *rounds, struct error *error) {
+static pslite_status add_saved_values(struct rounds *rounds, struct error *error) {
   LIST_EACH (entry, &rounds->waiting) {
-    struct arrival *arrival = arrival_at(entry);
-    if (!has_keys(arrival))
+    struct chunked_request *chunked = chunked_at(entry);
+    if (!has_keys(chunked))
       continue;
-    struct store *store = store_of(rounds, arrival);
-    pslite_status status = store_name(store, &arrival->selection, error);
+    struct store *store = store_of(rounds, chunked);
+    pslite_status status = store_add_to_round(store, &chunked->selection, error);
     if (status != PSLITE_OK)
       return status;
-    store_sum(store, &arrival->selection, &arrival->progress, arrival->stash,
-              arrival->request->values_size);
+    store_sum(store, &chunked->selection, &chunked->progress, chunked->saved_values,
+              chunked->request->values_size);
   }
   return PSLITE_OK;
 }
 
-/* The arrays of a pslite_round, as they are filled. */
-struct listing {
-  size_t count;
-  uint64_t *keys;
-  size_t *counts;
-  const void **sums;
-  void **values;
-};
-
-static void list_named(const struct store *store, struct listing *listing) {
-  const uint64_t *keys = store->table.keys.address;
-  for (size_t i = 0; i < store->named.count; i++)
-    for (uint32_t j = 0; j < store->named.runs[i].count; j++, listing->count++) {
-      uint32_t position = store->named.runs[i].position + j;
-      listing->keys[listing->count] = keys[position];
-      listing->counts[listing->count] = table_extent(&store->table, (struct run){position, 1});
-      listing->sums[listing->count] = store_place(store, &store->sums, position);
-      listing->values[listing->count] = store_place_for_update(store, position);
-    }
-}
-
-static pslite_status run_update(struct rounds *rounds, struct error *error) {
-  struct aggregator *aggregator = rounds->aggregator;
-  size_t count = 0;
-  for (size_t i = 0; i < rounds->store_count; i++)
-    for (size_t j = 0; j < aggregator->stores[i].named.count; j++)
-      count += aggregator->stores[i].named.runs[j].count;
-  if (!mapped_array_reserve(&rounds->listing, count * (sizeof(uint64_t) + 3 * sizeof(void *))))
-    return FAIL(error, PSLITE_NO_MEMORY, "there is no memory to list the round's %zu keys", count);
-  struct listing listing = {.keys = rounds->listing.address};
-  listing.counts = (void *)(listing.keys + count);
-  listing.sums = (void *)(listing.counts + count);
-  listing.values = (void *)(listing.sums + count);
-  for (size_t i = 0; i < rounds->store_count; i++)
-    list_named(&aggregator->stores[i], &listing);
-  pslite_round round = {rounds->completed, listing.keys, count,
-                        listing.counts,    listing.sums, listing.values};
-  pslite_status status = aggregator->options.update(aggregator->options.context, &round);
-  if (status == PSLITE_OK)
-    return status;
-  bool has_peers = pslite_count(aggregator->roster.node, PSLITE_SERVER) > 1;
-  return FAIL(error, status, "the server's `update` returned %s%s", pslite_status_name(status),
-              has_peers ? ". The other servers apply this round, unless theirs fails too" : "");
-}
-
-/* Does all that can fail. */
-static pslite_status prepare_to_publish(struct rounds *rounds, struct error *error) {
-  struct aggregator *aggregator = rounds->aggregator;
-  pslite_status status = has_fixed_order(rounds) ? sum_stashes(rounds, error) : PSLITE_OK;
+/* Does every step that can fail, before the round is applied to the stored values. */
+static pslite_status prepare_result(struct rounds *rounds, struct error *error) {
+  struct summing_server *server = rounds->server;
+  pslite_status status = has_fixed_order(rounds) ? add_saved_values(rounds, error) : PSLITE_OK;
   if (status != PSLITE_OK)
     return status;
   for (size_t i = 0; i < rounds->store_count; i++)
-    store_take_means(&aggregator->stores[i], (uint64_t)aggregator->roster.worker_count);
-  return aggregator->options.update ? run_update(rounds, error) : PSLITE_OK;
+    store_take_means(&server->stores[i], (uint64_t)server->worker_count);
+  if (!server->options.update)
+    return PSLITE_OK;
+  return update_run(server, rounds->store_count, rounds->completed_count, &rounds->update_memory,
+                    error);
 }
 
 static void answer_all(struct rounds *rounds) {
   LIST_EACH (entry, &rounds->waiting) {
-    struct arrival *arrival = arrival_at(entry);
+    struct chunked_request *chunked = chunked_at(entry);
     if (rounds->failure.status != PSLITE_OK)
-      request_reject(arrival->request, rounds->failure.status, rounds->failure.message);
+      reject_request(chunked->request, rounds->failure.status, failure_message(&rounds->failure));
     else
-      store_answer(store_of(rounds, arrival), arrival->request, &arrival->selection);
-    arrival_free(arrival);
+      store_answer(store_of(rounds, chunked), chunked->request, &chunked->selection);
+    chunked_free(chunked);
   }
   list_init(&rounds->waiting);
 }
 
-/* Publishes the open round, or fails it with this thread's message. Holding every store's lock, it
- * shows the round to pulls all at once. */
-static void end_round(struct rounds *rounds, pslite_status status) {
-  struct aggregator *aggregator = rounds->aggregator;
-  atomic_fetch_add(&rounds->generation, 1);
-  rounds->state = ROUND_ENDED;
+/* Applies the open round if `status` is PSLITE_OK, and else fails it with the message in `error`.
+ * The function holds the lock of every store, so a pull sees either all of the round or none. */
+static void end_round(struct rounds *rounds, pslite_status status, struct error *error) {
+  struct summing_server *server = rounds->server;
+  change_round_state(rounds, ROUND_ENDED);
   size_t store_count = rounds->store_count;
   for (size_t i = 0; i < store_count; i++)
-    pthread_mutex_lock(&aggregator->stores[i].lock);
+    pthread_mutex_lock(&server->stores[i].lock);
   if (status == PSLITE_OK)
-    status = prepare_to_publish(rounds, &thread_error);
+    status = prepare_result(rounds, error);
   failure_clear(&rounds->failure);
   if (status == PSLITE_OK)
-    rounds->completed++;
+    rounds->completed_count++;
   else
-    failure_record(&rounds->failure, status, pslite_last_error());
-  enum round_outcome outcome = aggregator->options.update ? ROUND_BY_UPDATE : ROUND_BY_RULE;
+    failure_record(&rounds->failure, status, error->text);
+  enum round_outcome outcome = server->options.update ? ROUND_BY_UPDATE : ROUND_BY_RULE;
   for (size_t i = 0; i < store_count; i++)
-    store_end_round(&aggregator->stores[i], status == PSLITE_OK ? outcome : ROUND_FAILED);
+    store_end_round(&server->stores[i], status == PSLITE_OK ? outcome : ROUND_FAILED);
   answer_all(rounds);
   for (size_t i = 0; i < store_count; i++)
-    pthread_mutex_unlock(&aggregator->stores[i].lock);
+    pthread_mutex_unlock(&server->stores[i].lock);
 }
 
-void rounds_review(struct rounds *rounds) {
+void rounds_recheck(struct rounds *rounds) {
+  struct error error;
   pthread_mutex_lock(&rounds->lock);
-  pslite_status status =
-      rounds->state == ROUND_OPEN
-          ? roster_check(&rounds->aggregator->roster, epoch_of(rounds->id), &thread_error)
-          : PSLITE_OK;
+  pslite_status status = rounds->state == ROUND_OPEN
+                             ? roster_check(&rounds->server->roster, epoch_of(rounds->id), &error)
+                             : PSLITE_OK;
   if (status != PSLITE_OK)
-    end_round(rounds, status);
+    end_round(rounds, status, &error);
   pthread_mutex_unlock(&rounds->lock);
 }
 
-/* ---- Arriving ---- */
+/* ---- Receiving requests ---- */
 
-static pslite_status refuse_latecomer(const struct rounds *rounds, struct error *error) {
+static pslite_status refuse_late_request(const struct rounds *rounds, struct error *error) {
   if (rounds->failure.status != PSLITE_OK)
     return failure_report(&rounds->failure, error);
   return FAIL(error, PSLITE_INVALID,
@@ -180,75 +167,78 @@ static pslite_status refuse_latecomer(const struct rounds *rounds, struct error 
               "take part in every round, through one group");
 }
 
-static pslite_status admit(struct rounds *rounds, const pslite_request *request,
-                           struct error *error) {
+/* Checks that the request belongs to the open round. A request for a later round opens that round,
+ * and fails the one that was open. */
+static pslite_status enter_round(struct rounds *rounds, const pslite_request *request,
+                                 struct error *error) {
   uint64_t id = request->tag;
-  pslite_status status = roster_check(&rounds->aggregator->roster, epoch_of(id), error);
+  pslite_status status = roster_check(&rounds->server->roster, epoch_of(id), error);
   if (status != PSLITE_OK)
     return status;
   if (rounds->state != ROUND_NONE_YET && id <= rounds->id)
     return id == rounds->id && rounds->state == ROUND_OPEN ? PSLITE_OK
-                                                           : refuse_latecomer(rounds, error);
-  if (rounds->state == ROUND_OPEN)
-    end_round(rounds,
-              FAIL(error, PSLITE_CANCELLED, "worker %d gave up the round", request->worker));
-  rounds->state = ROUND_OPEN;
+                                                           : refuse_late_request(rounds, error);
+  if (rounds->state == ROUND_OPEN) {
+    error_set(error, "worker %d gave up the round", request->worker);
+    end_round(rounds, PSLITE_CANCELLED, error);
+  }
   rounds->id = id;
-  rounds->whole_shares = rounds->committed_shares = 0;
-  memset(rounds->shares, 0, (size_t)rounds->aggregator->roster.worker_count * sizeof(struct share));
+  change_round_state(rounds, ROUND_OPEN);
   return PSLITE_OK;
 }
 
-static bool is_current(struct rounds *rounds, const struct arrival *arrival) {
-  return arrival->generation == atomic_load(&rounds->generation);
+/* Whether the round that the request entered is still open. */
+static bool is_current(struct rounds *rounds, const struct chunked_request *chunked) {
+  return chunked->generation == atomic_load(&rounds->generation);
 }
 
 static pslite_status select_keys(struct rounds *rounds, struct store *store,
-                                 struct arrival *arrival, struct error *error) {
-  const pslite_aggregate_options *options = &rounds->aggregator->options;
+                                 struct chunked_request *chunked, struct error *error) {
+  const pslite_aggregate_options *options = &rounds->server->options;
   bool replaces = options->rule != PSLITE_ADD && !options->update;
   pslite_status status =
-      store_select(store, arrival->request, SELECT_FOR_ROUND | (replaces ? SELECT_REPLACING : 0),
-                   &arrival->selection, error);
+      store_select(store, chunked->request, SELECT_FOR_ROUND | (replaces ? SELECT_REPLACING : 0),
+                   &chunked->selection, error);
   return status == PSLITE_OK && !has_fixed_order(rounds)
-             ? store_name(store, &arrival->selection, error)
+             ? store_add_to_round(store, &chunked->selection, error)
              : status;
 }
 
-static void begin(struct aggregator *aggregator, struct arrival *arrival) {
-  struct rounds *rounds = aggregator->rounds;
+static void begin(struct summing_server *server, struct chunked_request *chunked) {
+  struct rounds *rounds = server->rounds;
+  struct error error;
   pthread_mutex_lock(&rounds->lock);
-  pslite_status status = admit(rounds, arrival->request, &thread_error);
+  pslite_status status = enter_round(rounds, chunked->request, &error);
   if (status == PSLITE_OK)
-    arrival->generation = atomic_load(&rounds->generation);
-  rounds->store_count = max_size(rounds->store_count, shard_of(arrival->request) + 1);
+    chunked->generation = atomic_load(&rounds->generation);
+  rounds->store_count = max_size(rounds->store_count, thread_of(chunked->request) + 1);
   pthread_mutex_unlock(&rounds->lock);
-  if (status == PSLITE_OK && has_keys(arrival)) {
-    struct store *store = store_of(rounds, arrival);
+  if (status == PSLITE_OK && has_keys(chunked)) {
+    struct store *store = store_of(rounds, chunked);
     pthread_mutex_lock(&store->lock);
-    if (is_current(rounds, arrival))
-      status = select_keys(rounds, store, arrival, &thread_error);
+    if (is_current(rounds, chunked))
+      status = select_keys(rounds, store, chunked, &error);
     pthread_mutex_unlock(&store->lock);
     if (status != PSLITE_OK)
-      error_set(&thread_error, "in worker %d's share, %s", arrival->request->worker,
-                pslite_last_error());
+      error_set(&error, "in worker %d's share, %s", chunked->request->worker, error.text);
   }
-  arrival_note(arrival, status);
+  if (status != PSLITE_OK)
+    failure_record(&chunked->refusal, status, error.text);
 }
 
-static void take_chunk(struct aggregator *aggregator, struct arrival *arrival, size_t offset,
-                       const void *bytes, size_t size) {
-  struct rounds *rounds = aggregator->rounds;
-  if (arrival->refusal.status != PSLITE_OK)
+static void take_chunk(struct summing_server *server, struct chunked_request *chunked,
+                       size_t offset, const void *bytes, size_t size) {
+  struct rounds *rounds = server->rounds;
+  if (chunked->refusal.status != PSLITE_OK)
     return;
-  if (has_fixed_order(rounds) || !has_keys(arrival)) {
-    arrival_stash(arrival, offset, bytes, size);
+  if (has_fixed_order(rounds) || !has_keys(chunked)) {
+    chunked_save(chunked, offset, bytes, size);
     return;
   }
-  struct store *store = store_of(rounds, arrival);
+  struct store *store = store_of(rounds, chunked);
   pthread_mutex_lock(&store->lock);
-  if (is_current(rounds, arrival))
-    store_sum(store, &arrival->selection, &arrival->progress, bytes, size);
+  if (is_current(rounds, chunked))
+    store_sum(store, &chunked->selection, &chunked->progress, bytes, size);
   pthread_mutex_unlock(&store->lock);
 }
 
@@ -256,105 +246,101 @@ static bool comes_before(const pslite_request *a, const pslite_request *b) {
   return a->worker != b->worker ? a->worker < b->worker : a->keys[0] < b->keys[0];
 }
 
-static void add_to_waiting(struct rounds *rounds, struct arrival *arrival) {
+static void add_to_waiting(struct rounds *rounds, struct chunked_request *chunked) {
   struct list *next = &rounds->waiting;
   while (has_fixed_order(rounds) && next->previous != &rounds->waiting &&
-         comes_before(arrival->request, arrival_at(next->previous)->request))
+         comes_before(chunked->request, chunked_at(next->previous)->request))
     next = next->previous;
-  list_append(next, &arrival->entry);
+  list_append(next, &chunked->entry);
 }
 
-static void commit(struct rounds *rounds, struct share *share) {
-  share->state = SHARE_COMMITTED;
-  rounds->committed_shares++;
-}
-
-/* The only server of a job need not wait for the worker to hear from others. */
+/* The only server of a job commits a whole share at once. One of several answers the counts when it
+ * has every share, and waits for the workers to commit. */
 static void accept_share(struct rounds *rounds, struct share *share) {
-  if (pslite_count(rounds->aggregator->roster.node, PSLITE_SERVER) == 1) {
-    commit(rounds, share);
+  advance_share(rounds, share);
+  if (pslite_count(rounds->server->node, PSLITE_SERVER) == 1) {
+    advance_share(rounds, share);
     return;
   }
-  share->state = SHARE_WHOLE;
-  int worker_count = rounds->aggregator->roster.worker_count;
-  if (++rounds->whole_shares < worker_count)
-    return;
-  for (int rank = 0; rank < worker_count; rank++) {
-    struct arrival *count = rounds->shares[rank].count;
+  for (int rank = 0; all_reached(rounds, SHARE_WHOLE) && rank < rounds->server->worker_count;
+       rank++) {
+    struct chunked_request *count = rounds->shares[rank].count_request;
     list_remove(&count->entry);
     (void)pslite_reply(count->request, NULL);
-    arrival_free(count);
+    chunked_free(count);
   }
 }
 
-/* May free the arrival. */
-static pslite_status count_in(struct rounds *rounds, struct arrival *arrival, struct error *error) {
-  const pslite_request *request = arrival->request;
+/* Counts a request that has arrived towards its worker's share. This may free `chunked`. */
+static pslite_status count_request(struct rounds *rounds, struct chunked_request *chunked,
+                                   struct error *error) {
+  const pslite_request *request = chunked->request;
   struct share *share = &rounds->shares[request->worker];
-  enum kind kind = kind_of(request->command);
-  if (arrival->refusal.status != PSLITE_OK)
-    return failure_report(&arrival->refusal, error);
+  enum request_kind kind = kind_of(request->command);
+  if (chunked->refusal.status != PSLITE_OK)
+    return failure_report(&chunked->refusal, error);
   if (kind == KIND_ROUND_ABORT)
-    return arrival_read_reason(arrival, error);
+    return chunked_read_abort(chunked, error);
   if (kind == KIND_ROUND_COMMIT && share->state == SHARE_WHOLE &&
-      rounds->whole_shares == rounds->aggregator->roster.worker_count) {
-    commit(rounds, share);
+      all_reached(rounds, SHARE_WHOLE)) {
+    advance_share(rounds, share);
     return PSLITE_OK;
   }
   bool counts = kind == KIND_ROUND_COUNT && share->state == SHARE_UNCOUNTED &&
-                request->operation == PSLITE_PUSH && request->values_size == sizeof share->expected;
+                request->operation == PSLITE_PUSH &&
+                request->values_size == sizeof share->expected_keys;
   if (counts) {
-    memcpy(&share->expected, arrival->stash, sizeof share->expected);
-    share->state = SHARE_COUNTED;
-    share->count = arrival;
+    memcpy(&share->expected_keys, chunked->saved_values, sizeof share->expected_keys);
+    share->count_request = chunked;
+    advance_share(rounds, share);
   }
-  share->received += has_keys(arrival) ? request->key_count : 0;
-  if ((!counts && !has_keys(arrival)) ||
-      (share->state != SHARE_UNCOUNTED && share->received > share->expected))
+  share->received_keys += has_keys(chunked) ? request->key_count : 0;
+  if ((!counts && !has_keys(chunked)) ||
+      (share->state != SHARE_UNCOUNTED && share->received_keys > share->expected_keys))
     return FAIL(error, PSLITE_INVALID,
                 "worker %d sent more than one share. Open one group for an application, with a "
                 "placement that always gives a key the same server",
                 request->worker);
-  if (share->state == SHARE_COUNTED && share->received == share->expected)
+  if (share->state == SHARE_COUNTED && share->received_keys == share->expected_keys)
     accept_share(rounds, share);
   return PSLITE_OK;
 }
 
-static void arrived(struct aggregator *aggregator, struct arrival *arrival) {
-  struct rounds *rounds = aggregator->rounds;
+static void arrived(struct summing_server *server, struct chunked_request *chunked) {
+  struct rounds *rounds = server->rounds;
+  struct error error;
   pthread_mutex_lock(&rounds->lock);
-  if (is_current(rounds, arrival)) {
-    add_to_waiting(rounds, arrival);
-    pslite_status status = count_in(rounds, arrival, &thread_error);
-    if (status != PSLITE_OK || rounds->committed_shares == aggregator->roster.worker_count)
-      end_round(rounds, status);
+  if (is_current(rounds, chunked)) {
+    add_to_waiting(rounds, chunked);
+    pslite_status status = count_request(rounds, chunked, &error);
+    if (status != PSLITE_OK || all_reached(rounds, SHARE_COMMITTED))
+      end_round(rounds, status, &error);
   } else {
-    arrival_note(arrival, refuse_latecomer(rounds, &thread_error));
-    arrival_reject(arrival);
+    pslite_status status = refuse_late_request(rounds, &error);
+    failure_record(&chunked->refusal, status, error.text);
+    chunked_reject(chunked);
   }
   pthread_mutex_unlock(&rounds->lock);
 }
 
-static void abandoned(struct aggregator *aggregator, struct arrival *arrival) {
-  struct rounds *rounds = aggregator->rounds;
+static void abandoned(struct summing_server *server, struct chunked_request *chunked,
+                      struct error *error) {
+  struct rounds *rounds = server->rounds;
   pthread_mutex_lock(&rounds->lock);
-  if (is_current(rounds, arrival))
-    end_round(rounds, PSLITE_LINK_BROKEN);
+  if (is_current(rounds, chunked))
+    end_round(rounds, PSLITE_LINK_BROKEN, error);
   pthread_mutex_unlock(&rounds->lock);
-  arrival_free(arrival);
 }
 
-const struct desk rounds_desk = {begin, take_chunk, arrived, abandoned};
+const struct request_ops round_ops = {begin, take_chunk, arrived, abandoned};
 
-/* ---- Its life ---- */
-
-struct rounds *rounds_create(struct aggregator *aggregator) {
-  size_t shares_size = (size_t)aggregator->roster.worker_count * sizeof(struct share);
+struct rounds *rounds_create(struct summing_server *server) {
+  size_t shares_size = (size_t)server->worker_count * sizeof(struct share);
   struct rounds *rounds = calloc(1, sizeof *rounds + shares_size);
   if (!rounds)
     return NULL;
-  rounds->aggregator = aggregator;
-  atomic_init(&rounds->generation, 1); /* an arrival that was not admitted has 0 */
+  rounds->server = server;
+  atomic_init(&rounds->generation, 1); /* a request that entered no round has 0 */
   pthread_mutex_init(&rounds->lock, NULL);
   list_init(&rounds->waiting);
   return rounds;
@@ -364,10 +350,10 @@ void rounds_destroy(struct rounds *rounds) {
   if (!rounds)
     return;
   LIST_EACH (entry, &rounds->waiting) {
-    arrival_free(arrival_at(entry));
+    chunked_free(chunked_at(entry));
   }
   failure_clear(&rounds->failure);
-  mapped_array_free(&rounds->listing);
+  mapped_array_free(&rounds->update_memory);
   pthread_mutex_destroy(&rounds->lock);
   free(rounds);
 }

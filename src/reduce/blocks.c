@@ -13,7 +13,8 @@ void blocks_init(struct blocks *blocks, size_t size, size_t block_size) {
   memset(blocks->bits, 0, blocks->words * sizeof(uint64_t));
 }
 
-/* The first block from `from` on that is as `set` says, or one past the last word. */
+/* Returns the first block from `from` on whose bit equals `set`, or else the end of the last word.
+ */
 static size_t find(const struct blocks *blocks, size_t from, bool set) {
   for (; from < blocks->words * 64; from = round_down(from, 64) + 64) {
     uint64_t word = blocks->bits[from / 64];
@@ -48,13 +49,13 @@ size_t blocks_set_size(const struct blocks *blocks) {
   return size;
 }
 
-void blocks_pack(const struct blocks *blocks, const char *piece, size_t spread, char *packed) {
+void blocks_pack(const struct blocks *blocks, const char *piece, size_t stride, char *packed) {
   uint64_t size = blocks->size;
   memcpy(packed, &size, sizeof size);
   memcpy(packed + sizeof size, blocks->bits, blocks->words * sizeof(uint64_t));
   packed += blocks_header_size(blocks);
   for (struct extent extent = {0}; blocks_next(blocks, true, &extent); packed += extent.size)
-    memcpy(packed, piece + spread * extent.offset, extent.size);
+    memcpy(packed, piece + stride * extent.offset, extent.size);
 }
 
 const char *blocks_read(struct blocks *blocks, size_t block_size, const char *packed, size_t size) {

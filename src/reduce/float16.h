@@ -1,4 +1,4 @@
-/* float16 and bfloat16 to and from float32, one at a time. Rounding is to nearest even. */
+/* Converts one float16 or bfloat16 to or from float32. Rounding is to the nearest, ties to even. */
 #ifndef PSLITE_REDUCE_FLOAT16_H
 #define PSLITE_REDUCE_FLOAT16_H
 
@@ -43,7 +43,7 @@ static inline uint16_t float16_narrow(float number) {
     return (uint16_t)(sign | 0x7e00 | (rest >> 13 & 0x3ff));
   if (rest >= float_bits(65520.0F))
     return (uint16_t)(sign | 0x7c00);
-  /* Beside one half, a float's last bit is worth the smallest subnormal, so the sum rounds. */
+  /* The last bit of the float 0.5 is worth the smallest subnormal float16, so adding 0.5 rounds. */
   if (rest < float_bits(0x1p-14F))
     return (uint16_t)(sign | (float_bits(float_from_bits(rest) + 0.5F) - float_bits(0.5F)));
   return (uint16_t)(sign | (rest - ((127 - 15) << 23) + 0xfff + (rest >> 13 & 1)) >> 13);

@@ -1,5 +1,5 @@
-/* The loops for any processor, in vectors that SSE2 and NEON have, and the choice among all sets.
- */
+/* Defines the loops that every processor can run, with vectors of the size that SSE2 and NEON have.
+ * This file also chooses among the instruction sets. */
 #define WIDTH 16
 #define TARGET
 #define LOOPS portable_loops
@@ -8,7 +8,7 @@
 #include <arm_neon.h>
 
 #define WIDEN_FLOAT16(narrow) ((floats)vcvt_f32_f16((float16x4_t)(narrow)))
-#define NARROW_FLOAT16(wide) ((halves)vcvt_f16_f32((float32x4_t)(wide)))
+#define NARROW_FLOAT16(wide) ((shorts)vcvt_f16_f32((float32x4_t)(wide)))
 #define EXTEND(narrow) ((words)vmovl_u16((uint16x4_t)(narrow)))
 #define IS_ZERO(vector) (vmaxvq_u32((uint32x4_t)(vector)) == 0)
 #endif

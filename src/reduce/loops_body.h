@@ -1,12 +1,12 @@
-/* The text of the loops, included once for each instruction set. The includer defines:
+/* The source of the loops. It is included once for each instruction set, by a file that defines:
  *   WIDTH            the bytes in a vector
  *   TARGET           the attribute that allows its instructions
  *   LOOPS, NAME      the struct to define, and its name
  * and either all of these, or none:
- *   WIDEN_FLOAT16    a vector of `halves` as one of `floats`
- *   NARROW_FLOAT16   the reverse
- *   EXTEND           a vector of `halves` as one of `words`
- *   IS_ZERO          whether a vector of `words` is */
+ *   WIDEN_FLOAT16    converts a vector of `shorts` that are float16 to `floats`
+ *   NARROW_FLOAT16   converts in the other direction
+ *   EXTEND           extends a vector of `shorts` with zeros to `words`
+ *   IS_ZERO          tells whether a vector of `words` is all zeros */
 #include "reduce/float16.h"
 #include "reduce/loops.h"
 
@@ -15,20 +15,20 @@ typedef VECTOR(float, WIDTH) floats;
 typedef VECTOR(double, WIDTH) doubles;
 typedef VECTOR(uint32_t, WIDTH) words;
 typedef VECTOR(int32_t, WIDTH) signed_words;
-typedef VECTOR(uint16_t, WIDTH / 2) halves;
+typedef VECTOR(uint16_t, WIDTH / 2) shorts;
 
 #define LANES (WIDTH / sizeof(float))
 #define SAME(value) (value)
 
-/* Lane by lane, `then` where the comparison holds. */
+/* Gives `then` in the lanes where the comparison holds, and `otherwise` in the others. */
 #define CHOOSE(comparison, then, otherwise)                                                        \
   (((words)(comparison) & (then)) | (~(words)(comparison) & (otherwise)))
 
-/* These follow halves.h, with choices in place of its branches. */
+/* These are the conversions of float16.h, with CHOOSE in place of the branches. */
 #ifndef WIDEN_FLOAT16
 #define EXTEND(narrow) __builtin_convertvector(narrow, words)
 
-TARGET static inline floats WIDEN_FLOAT16(halves narrow) {
+TARGET static inline floats WIDEN_FLOAT16(shorts narrow) {
   signed_words rest = (signed_words)(EXTEND(narrow) & 0x7fff);
   words shifted = (words)rest << 13;
   words small = (words)(__builtin_convertvector(rest, floats) * 0x1p-24F);
@@ -38,14 +38,14 @@ TARGET static inline floats WIDEN_FLOAT16(halves narrow) {
   return (floats)((EXTEND(narrow) & 0x8000) << 16 | size);
 }
 
-TARGET static inline halves NARROW_FLOAT16(floats wide) {
+TARGET static inline shorts NARROW_FLOAT16(floats wide) {
   words rest = (words)wide & 0x7fffffff;
   words small = (words)((floats)rest + 0.5F) - float_bits(0.5F);
   words normal = (rest - ((127 - 15) << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
   words special = 0x7c00 | ((words)(rest > 0x7f800000) & (0x200 | (rest >> 13 & 0x3ff)));
   words size = CHOOSE(rest < float_bits(0x1p-14F), small,
                       CHOOSE(rest < float_bits(65520.0F), normal, special));
-  return __builtin_convertvector(((words)wide >> 16 & 0x8000) | size, halves);
+  return __builtin_convertvector(((words)wide >> 16 & 0x8000) | size, shorts);
 }
 
 TARGET static inline bool IS_ZERO(words vector) {
@@ -56,17 +56,18 @@ TARGET static inline bool IS_ZERO(words vector) {
 }
 #endif
 
-TARGET static inline floats widen_bfloat16(halves narrow) {
+TARGET static inline floats widen_bfloat16(shorts narrow) {
   return (floats)(EXTEND(narrow) << 16);
 }
 
-TARGET static inline halves narrow_bfloat16(floats wide) {
+TARGET static inline shorts narrow_bfloat16(floats wide) {
   words bits = (words)wide, rounded = bits + 0x7fff + (bits >> 16 & 1);
   return __builtin_convertvector(
-      CHOOSE((bits & 0x7fffffff) > 0x7f800000, bits | 0x400000, rounded) >> 16, halves);
+      CHOOSE((bits & 0x7fffffff) > 0x7f800000, bits | 0x400000, rounded) >> 16, shorts);
 }
 
-/* From index `i` on, while whole steps fit: loads `number`, runs the statement, stores `result`. */
+/* Loops from index `i` while `step` numbers remain. Each pass loads `number`, runs the statement,
+ * and stores `result`. */
 #define STEPS(result_type, number_type, step, statement)                                           \
   for (; i + (step) <= count; i += (step)) {                                                       \
     char *place = (char *)to + i * (sizeof(result_type) / (step));                                 \
@@ -79,7 +80,8 @@ TARGET static inline halves narrow_bfloat16(floats wide) {
 
 #define ADDED(addend) (memcpy(&result, place, sizeof result), result += (addend))
 
-/* The types of one sum and one number, of a vector of each, and how to widen one and a vector. */
+/* The arguments are the types of one sum and one number, the types of a vector of each, and the
+ * functions that widen one number and a vector. */
 #define DEFINE_ADD(name, one_sum, one, sums, many, widen_one, widen)                               \
   TARGET static void add_##name(void *to, const void *from, size_t count) {                        \
     size_t i = 0;                                                                                  \
@@ -87,7 +89,7 @@ TARGET static inline halves narrow_bfloat16(floats wide) {
     STEPS(one_sum, one, 1, ADDED(widen_one(number)));                                              \
   }
 
-/* A number less itself has no bit set unless it is infinite or NaN. */
+/* Subtracting a number from itself gives zero, unless the number is infinite or NaN. */
 #define DEFINE_ADD_FINITE(name, one_sum, sums, many, widen)                                        \
   TARGET static size_t add_finite_##name(void *to, const void *from, size_t count) {               \
     size_t i = 0;                                                                                  \
@@ -103,7 +105,7 @@ TARGET static inline halves narrow_bfloat16(floats wide) {
 #define DEFINE_WIDEN(name, widen_one, widen)                                                       \
   TARGET static void set_##name(void *to, const void *from, size_t count) {                        \
     size_t i = 0;                                                                                  \
-    STEPS(floats, halves, LANES, result = widen(number));                                          \
+    STEPS(floats, shorts, LANES, result = widen(number));                                          \
     STEPS(float, uint16_t, 1, result = widen_one(number));                                         \
   }
 
@@ -123,17 +125,17 @@ TARGET static inline halves narrow_bfloat16(floats wide) {
 DEFINE_ADD(float32, float, float, floats, floats, SAME, SAME)
 DEFINE_ADD(float64, double, double, doubles, doubles, SAME, SAME)
 DEFINE_ADD(int32, uint32_t, uint32_t, words, words, SAME, SAME)
-DEFINE_ADD(float16, float, uint16_t, floats, halves, float16_widen, WIDEN_FLOAT16)
-DEFINE_ADD(bfloat16, float, uint16_t, floats, halves, bfloat16_widen, widen_bfloat16)
+DEFINE_ADD(float16, float, uint16_t, floats, shorts, float16_widen, WIDEN_FLOAT16)
+DEFINE_ADD(bfloat16, float, uint16_t, floats, shorts, bfloat16_widen, widen_bfloat16)
 DEFINE_ADD_FINITE(float32, float, floats, floats, SAME)
 DEFINE_ADD_FINITE(float64, double, doubles, doubles, SAME)
-DEFINE_ADD_FINITE(bfloat16, float, floats, halves, widen_bfloat16)
+DEFINE_ADD_FINITE(bfloat16, float, floats, shorts, widen_bfloat16)
 DEFINE_WIDEN(float16, float16_widen, WIDEN_FLOAT16)
 DEFINE_WIDEN(bfloat16, bfloat16_widen, widen_bfloat16)
 DEFINE_GET(float32, float, float, floats, floats, SAME, SAME)
 DEFINE_GET(float64, double, double, doubles, doubles, SAME, SAME)
-DEFINE_GET(float16, float, uint16_t, floats, halves, float16_narrow, NARROW_FLOAT16)
-DEFINE_GET(bfloat16, float, uint16_t, floats, halves, bfloat16_narrow, narrow_bfloat16)
+DEFINE_GET(float16, float, uint16_t, floats, shorts, float16_narrow, NARROW_FLOAT16)
+DEFINE_GET(bfloat16, float, uint16_t, floats, shorts, bfloat16_narrow, narrow_bfloat16)
 
 static void set_4_bytes(void *to, const void *from, size_t count) {
   memcpy(to, from, 4 * count);
@@ -143,7 +145,7 @@ static void set_8_bytes(void *to, const void *from, size_t count) {
   memcpy(to, from, 8 * count);
 }
 
-/* A quotient of doubles is close enough to the true one to have the same whole part. */
+/* Dividing as doubles is exact enough to give the same whole part as dividing integers. */
 TARGET static void get_int32(void *to, const void *from, size_t count, uint64_t divisor) {
   typedef VECTOR(int32_t, WIDTH / 2) integers;
   size_t i = 0;
@@ -158,7 +160,8 @@ TARGET static void get_int32(void *to, const void *from, size_t count, uint64_t 
   }
 }
 
-/* Most blocks that are set show it in their first word, so dense data is hardly read. */
+/* In most blocks that are not all zeros, the first word is not zero. So little of a dense tensor is
+ * read. */
 TARGET static inline bool is_set(const char *block, size_t size) {
   uint64_t first = 0;
   if (size >= sizeof first)

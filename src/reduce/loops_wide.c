@@ -1,5 +1,5 @@
-/* Loops whose sums have more range and precision than their numbers, enough for 2^32 addends of
- * any size. They serve the means that a server stores, and averages of int32. */
+/* Loops whose sums have more range and precision than their numbers, enough to add 2^32 numbers of
+ * any size. They are used for the means that a server stores, and for averages of int32. */
 #include "reduce/float16.h"
 #include "reduce/loops.h"
 

@@ -4,10 +4,11 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Numbers are added one by one in batches of this many, before the vector loop is tried again. */
+/* After the vector loop has stopped, this many numbers are added singly before it is tried again.
+ */
 #define BATCH 64
 
-/* The largest power of two that is at most one over the count of addends. */
+/* Returns the largest power of two that is at most 1 / addends. */
 static double scale_of(const struct overflow *overflow) {
   double scale = 1;
   while (scale * (double)overflow->addends > 1)
@@ -28,7 +29,7 @@ static void note_scaled(struct overflow *overflow, size_t index) {
     overflow->lacks_memory = true;
 }
 
-/* Rounding may carry the mean of the largest numbers just past the largest. */
+/* Rounding can push the mean of very large numbers just past `largest`, so results are clamped. */
 // NOLINTBEGIN(bugprone-macro-parentheses): `real` is a type
 #define DEFINE_FOR(real, largest)                                                                  \
   static void add_##real(struct overflow *overflow, real *sums, size_t first, const char *numbers, \

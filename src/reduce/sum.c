@@ -23,7 +23,8 @@ void sum_destroy(struct sum *sum) {
   free(sum->overflow.is_scaled);
 }
 
-static size_t spread_of(const struct sum *sum) {
+/* Returns how many times larger a sum is than a number. */
+static size_t widening_of(const struct sum *sum) {
   return sum->type->sum_size == sum->type->size ? 1 : 2;
 }
 
@@ -33,7 +34,7 @@ static size_t numbers_in(const struct sum *sum, size_t size) {
 
 static void run_loop(const struct sum *sum, sum_loop loop, struct extent extent,
                      const char *bytes) {
-  loop(sum->sums + extent.offset * spread_of(sum), bytes, numbers_in(sum, extent.size));
+  loop(sum->sums + extent.offset * widening_of(sum), bytes, numbers_in(sum, extent.size));
 }
 
 static void add(struct sum *sum, struct extent extent, const char *bytes) {
@@ -44,13 +45,13 @@ static void add(struct sum *sum, struct extent extent, const char *bytes) {
     run_loop(sum, sum->type->add, extent, bytes);
 }
 
-/* Adding to a negative zero changes nothing, where a positive one would lose the sign of a zero. */
-static void fill_neutrally(const struct sum *sum, struct extent extent) {
+/* Floats get negative zeros, because -0 + x is x for every x, whereas +0 + -0 is +0. */
+static void fill_with_zeros(const struct sum *sum, struct extent extent) {
   static const uint64_t neutral[TYPE_COUNT] = {[PSLITE_FLOAT32] = UINT64_C(0x8000000080000000),
                                                [PSLITE_FLOAT64] = UINT64_C(0x8000000000000000)};
   uint64_t word = neutral[sum->type->sum_type];
-  char *place = sum->sums + extent.offset * spread_of(sum);
-  size_t size = extent.size * spread_of(sum), done = 0;
+  char *place = sum->sums + extent.offset * widening_of(sum);
+  size_t size = extent.size * widening_of(sum), done = 0;
   for (; done + sizeof word <= size; done += sizeof word)
     memcpy(place + done, &word, sizeof word);
   memcpy(place + done, &word, size - done);
@@ -59,7 +60,7 @@ static void fill_neutrally(const struct sum *sum, struct extent extent) {
 void sum_add(struct sum *sum, size_t offset, const char *bytes, size_t size) {
   if (sum->has_blocks && !sum->filled) {
     for (struct extent gap = {0}; blocks_next(&sum->any, false, &gap);)
-      fill_neutrally(sum, gap);
+      fill_with_zeros(sum, gap);
     sum->filled = sum->size;
   }
   size_t old = min_size(size, sum->filled - offset);
@@ -92,7 +93,7 @@ void sum_add_blocks(struct sum *sum, const struct blocks *blocks, const char *by
     sum->has_blocks = true;
   }
   if (sum->filled) {
-    fill_neutrally(sum, (struct extent){sum->filled, sum->size - sum->filled});
+    fill_with_zeros(sum, (struct extent){sum->filled, sum->size - sum->filled});
     sum->filled = sum->size;
   }
   merge_blocks(sum, blocks, bytes);
@@ -102,7 +103,7 @@ void sum_add_blocks(struct sum *sum, const struct blocks *blocks, const char *by
   }
 }
 
-/* The zeros that did not travel would have made a negative zero positive. */
+/* Adds the blocks of zeros that some workers left out, because they turn a sum of -0 into +0. */
 static void add_missing_zeros(struct sum *sum) {
   static const char zeros[4 * KIB];
   struct blocks *partial = &sum->all;
@@ -115,8 +116,8 @@ static void add_missing_zeros(struct sum *sum) {
                zeros);
 }
 
-static void conclude(const struct sum *sum, struct extent extent) {
-  char *place = sum->sums + extent.offset * spread_of(sum);
+static void divide_and_narrow(const struct sum *sum, struct extent extent) {
+  char *place = sum->sums + extent.offset * widening_of(sum);
   size_t count = numbers_in(sum, extent.size);
   if (sum->overflow.is_scaled)
     overflow_divide(&sum->overflow, sum->sums, numbers_in(sum, extent.offset), count);
@@ -128,14 +129,14 @@ size_t sum_finish(struct sum *sum) {
     memset(sum->any.bits, 0xff, sum->any.words * sizeof(uint64_t));
   if (sum->has_blocks)
     add_missing_zeros(sum);
-  conclude(sum, (struct extent){0, sum->filled});
+  divide_and_narrow(sum, (struct extent){0, sum->filled});
   if (!sum->has_blocks)
     return 0;
   for (struct extent extent = {0}; !sum->filled && blocks_next(&sum->any, true, &extent);)
-    conclude(sum, extent);
+    divide_and_narrow(sum, extent);
   return blocks_header_size(&sum->any) + blocks_set_size(&sum->any);
 }
 
 void sum_pack(const struct sum *sum, char *packed) {
-  blocks_pack(&sum->any, sum->sums, sum->filled ? 1 : spread_of(sum), packed);
+  blocks_pack(&sum->any, sum->sums, sum->filled ? 1 : widening_of(sum), packed);
 }

@@ -1,5 +1,6 @@
-/* The sum of one piece, to which workers add densely, a part at a time, or in packed blocks. It has
- * the bits that it would have if all had sent it densely. Not thread-safe. */
+/* The sum of one piece of a tensor. A worker adds its piece either densely, one chunk at a time, or
+ * as packed blocks. The result has the same bits as if every worker had sent it densely. The owner
+ * does any locking. */
 #ifndef PSLITE_REDUCE_SUM_H
 #define PSLITE_REDUCE_SUM_H
 
@@ -9,15 +10,15 @@
 struct sum {
   const struct type_loops *type;
   char *sums;
-  size_t size;   /* of the piece as it travels; so are all offsets */
-  size_t filled; /* how much of the sums, from their start, has been written densely */
+  size_t size;   /* in bytes of the piece as workers send it, like all sizes and offsets here */
+  size_t filled; /* the sums up to this offset have been written densely */
   bool has_blocks;
-  struct blocks any, all; /* that any packed contribution has, and that all have */
+  struct blocks any, all; /* the blocks that are set in any packed piece, and in all of them */
   uint64_t divisor;
   struct overflow overflow;
 };
 
-/* The loops for a sum of `type` that will be divided by `divisor`. */
+/* Returns the loops for a sum of `type` that will be divided by `divisor`. */
 const struct type_loops *sum_choose_loops(const struct loops *loops, pslite_type type,
                                           uint64_t divisor);
 
@@ -26,16 +27,18 @@ void sum_init(struct sum *sum, const struct type_loops *type, uint64_t divisor, 
               void *sums);
 void sum_destroy(struct sum *sum);
 
-/* Each worker's parts come in order. */
+/* Adds a dense chunk. The chunks of each worker must come in order. */
 void sum_add(struct sum *sum, size_t offset, const char *bytes, size_t size);
 
-/* `blocks` are of the same size as any before. */
+/* Adds a packed piece. All packed pieces of one sum must have the same block size. */
 void sum_add_blocks(struct sum *sum, const struct blocks *blocks, const char *bytes);
 
-/* Divides, and rounds to the type that travels. If any worker sent the piece densely, `sums` then
- * starts with the result. Returns the size of the packed result, or 0 if nobody sent blocks. */
+/* Divides, and rounds to the type that workers send. If any worker sent the piece densely, `sums`
+ * then starts with the result. Returns the size of the packed result, or 0 if nobody sent blocks.
+ */
 size_t sum_finish(struct sum *sum);
 
+/* Writes the packed result, after sum_finish. */
 void sum_pack(const struct sum *sum, char *packed);
 
 #endif

@@ -12,7 +12,8 @@ bool mapped_array_reserve(struct mapped_array *array, size_t size) {
   void *address = mmap(NULL, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED)
     return false;
-  /* ThreadSanitizer doesn't see mremap, and would hold an address's last use against the next. */
+  /* The new address comes from mmap because ThreadSanitizer does not see mremap. It would report a
+   * race between the previous user of the address and this array. */
   if (array->address && mremap(array->address, array->capacity, capacity,
                                MREMAP_MAYMOVE | MREMAP_FIXED, address) == MAP_FAILED) {
     munmap(address, capacity);

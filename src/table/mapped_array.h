@@ -1,5 +1,6 @@
-/* An array that grows without being copied, in huge pages where the kernel gives them. What has not
- * been written is zeros, and takes no memory. A zeroed struct is an empty array. */
+/* An array in a memory mapping of its own, so that it grows without being copied. It uses huge
+ * pages if the kernel gives them. Bytes that were never written read as zeros, and take no memory.
+ * A zeroed struct is an empty array. The owner does any locking. */
 #ifndef PSLITE_TABLE_MAPPED_ARRAY_H
 #define PSLITE_TABLE_MAPPED_ARRAY_H
 
@@ -10,7 +11,8 @@ struct mapped_array {
   size_t capacity;
 };
 
-/* May move the array. False if there is no memory, which changes nothing. */
+/* Makes room for `size` bytes, which may change `address`. If there is no memory, it returns false
+ * and changes nothing. */
 bool mapped_array_reserve(struct mapped_array *array, size_t size);
 
 void mapped_array_free(struct mapped_array *array);

@@ -1,57 +1,60 @@
-/* The stored values of the keys that one of a server's threads receives. The caller holds `lock`.
- */
+/* The stored values of the keys that one of a server's threads receives. The table gives each key a
+ * position, and the store keeps the values in that order. Every function but store_init and
+ * store_destroy needs `lock` to be held. store_round.h has the functions for rounds. */
 #ifndef PSLITE_TABLE_STORE_H
 #define PSLITE_TABLE_STORE_H
 
-#include "base/error.h"
 #include "reduce/loops.h"
 #include "table/table.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
 
-struct loss {
+/* A server that replaces a lost one cannot tell which keys were lost. So any key that it does not
+ * hold may be one of them. All stores of a server read the same struct. */
+struct value_loss {
   atomic_bool is_pending; /* this server is a replacement, and the loss has not been accepted */
-  int rank;
+  int server_rank;
 };
 
 struct store {
   pthread_mutex_t lock;
-  /* Of the numbers that travel, and of those that `update` sees. Under PSLITE_AVERAGE both
-   * accumulate in a wider type. */
+  /* The loops for the numbers that workers send, and for those that `update` sees. Under
+   * PSLITE_AVERAGE, both accumulate in a wider type. */
   const struct type_loops *type, *sum_type;
-  const struct loss *loss;
-  uint64_t layout; /* rises when keys move, which outdates selections; never 0 */
+  const struct value_loss *loss;
+  uint64_t layout; /* never 0; rises when keys move, which makes earlier selections invalid */
   pslite_rule rule;
   struct table table;
   struct mapped_array values;
-  struct mapped_array pushes; /* under PSLITE_AVERAGE, what to divide each key's value by */
-  struct selection selection; /* for a request that is served in one go */
+  struct mapped_array push_counts; /* under PSLITE_AVERAGE, the divisor of each key's value */
+  struct selection selection;      /* for a request that is served without releasing the lock */
 
   /* The open round. */
-  struct mapped_array sums;     /* laid out as the values are; zeros outside `named` */
-  struct mapped_array is_named; /* a byte for each key */
-  struct selection named;
-  size_t first_tentative; /* no key before it is tentative; SIZE_MAX if none is */
-  /* A byte for each key. A key that only the open round has pushed goes if the round fails. */
-  struct mapped_array is_tentative;
+  struct mapped_array sums;        /* laid out like `values`; zeros outside `round_keys` */
+  struct mapped_array is_in_round; /* one byte for each key */
+  struct selection round_keys;
+  /* A key is tentative if only the open round has pushed it. It is removed if the round fails. */
+  struct mapped_array is_tentative; /* one byte for each key */
+  size_t first_tentative;           /* no earlier key is tentative; SIZE_MAX if none is */
 };
 
-/* How far through a selection a push has come. Starts zeroed. */
+/* How much of a push has been applied: whole runs, and numbers of the next run. Starts zeroed. */
 struct progress {
   size_t run, numbers;
 };
 
 void store_init(struct store *store, const struct loops *loops, pslite_type type, pslite_rule rule,
-                const struct loss *loss);
+                const struct value_loss *loss);
 void store_destroy(struct store *store);
 
 enum {
-  SELECT_REPLACING = 1, /* the keys' present values don't matter, so they may be lost ones */
-  SELECT_FOR_ROUND = 2
+  SELECT_REPLACING = 1, /* the request does not need the keys' values, so they may have been lost */
+  SELECT_FOR_ROUND = 2  /* new keys are tentative */
 };
 
-/* As table_select, and makes room for the values. Refuses a request that needs a lost value. */
+/* Finds a request's keys as table_select does, and makes room for the values of new keys. It
+ * refuses a request that needs a lost value. */
 pslite_status store_select(struct store *store, const pslite_request *request, unsigned flags,
                            struct selection *selection, struct error *error);
 
@@ -59,36 +62,50 @@ pslite_status store_select(struct store *store, const pslite_request *request, u
 void store_apply(struct store *store, const struct selection *selection, bool replaces,
                  struct progress *progress, const void *bytes, size_t size);
 
+/* Returns the progress of a push whose first `offset` bytes have been applied. */
 struct progress store_progress_at(const struct store *store, const struct selection *selection,
                                   size_t offset);
 
-/* Answers a request: a pull with the values of its selection. */
+/* Answers the request. A pull gets the values of `selection`, or is rejected for lack of memory. */
 void store_answer(struct store *store, pslite_request *request, const struct selection *selection);
 
-/* Takes a selection's keys into the open round. */
-pslite_status store_name(struct store *store, const struct selection *selection,
-                         struct error *error);
-
-/* Adds the next `size` bytes of a push to the round's sums. Its keys have been named. */
-void store_sum(struct store *store, const struct selection *selection, struct progress *progress,
-               const void *bytes, size_t size);
-
-/* Where the value or the sum of the key at `position` starts in `array`. */
-static inline void *store_place(const struct store *store, const struct mapped_array *array,
-                                size_t position) {
+/* Returns where the key at `position` starts in `array`, which is `values` or `sums`. */
+static inline void *store_address(const struct store *store, const struct mapped_array *array,
+                                  size_t position) {
   return (char *)array->address + table_start(&store->table, position) * store->type->sum_size;
 }
 
-/* Under PSLITE_AVERAGE, turns the round's sums into means of `sum_type`, and puts a copy of each
- * key's present mean behind its sums. */
-void store_take_means(struct store *store, uint64_t worker_count);
+/* ---- For store.c and store_round.c only ---- */
 
-/* After store_take_means: where `update` finds and changes the value of the key at `position`. */
-void *store_place_for_update(const struct store *store, size_t position);
+/* Runs `loop` to combine the next `size` bytes of a push with `array`. */
+void store_write(const struct store *store, const struct mapped_array *array, sum_loop loop,
+                 const struct selection *selection, struct progress *progress, const char *bytes,
+                 size_t size);
 
-enum round_outcome { ROUND_FAILED, ROUND_BY_RULE, ROUND_BY_UPDATE };
+/* Writes a run's values to `out` as numbers of `type`, divided as the rule says. Returns their end.
+ */
+char *store_read(const struct store *store, const struct type_loops *type, struct run run,
+                 char *out);
 
-/* Applies the round, unless it has failed, and forgets it. */
-void store_end_round(struct store *store, enum round_outcome outcome);
+/* Returns PSLITE_NO_MEMORY, with a message that gives the store's size. */
+pslite_status store_refuse_growth(const struct store *store, struct error *error);
+
+static inline size_t store_size(const struct store *store) {
+  return table_start(&store->table, store->table.count) * store->type->sum_size;
+}
+
+static inline bool store_has_tentative(const struct store *store) {
+  return store->first_tentative != SIZE_MAX;
+}
+
+/* The values of scattered keys are prefetched this many runs before they are needed. */
+#define RUNS_AHEAD 24
+
+static inline void store_prefetch(const struct store *store, const struct mapped_array *array,
+                                  const struct selection *selection, size_t index) {
+  if (index + RUNS_AHEAD < selection->count &&
+      selection->runs[index + RUNS_AHEAD].position != ABSENT)
+    __builtin_prefetch(store_address(store, array, selection->runs[index + RUNS_AHEAD].position));
+}
 
 #endif

@@ -1,6 +1,7 @@
-/* Gives each key a position, in the order in which keys first came, and its value a place after the
- * one before. A request that repeats an earlier order is then a few long runs, found without
- * hashing and summed in vectors. A zeroed struct is an empty table. Not thread-safe. */
+/* Maps keys to positions. Positions are given out in the order in which the keys first arrive, and
+ * the values are laid out in the same order. A request that repeats an earlier order of keys then
+ * covers a few long runs of positions. Those are found without hashing, and summed with vector
+ * instructions. A zeroed struct is an empty table. The owner does any locking. */
 #ifndef PSLITE_TABLE_TABLE_H
 #define PSLITE_TABLE_TABLE_H
 
@@ -12,12 +13,12 @@ struct table {
   size_t count;
   struct mapped_array keys;
   bool is_ragged;             /* the values differ in length */
-  size_t each;                /* otherwise, how many numbers each has */
+  size_t each;                /* if not ragged: how many numbers each value has */
   struct mapped_array starts; /* if ragged: count + 1 offsets, in numbers */
-  /* The hash index. Until there is one, the keys are sorted. */
+  /* The hash index. It is built only when needed. Until then, the keys are in sorted order. */
   struct mapped_array slots;
   unsigned slot_bits;
-  size_t bisections; /* what searching has cost without it */
+  size_t bisections; /* measures what searches have cost without the index */
 };
 
 #define ABSENT UINT32_MAX
@@ -27,38 +28,38 @@ struct run {
   uint32_t position, count;
 };
 
-/* A request's keys. Zeroed when new, and may be filled again and again. */
+/* The positions of a request's keys. A new selection is zeroed, and it can be reused. */
 struct selection {
   struct run *runs;
   size_t count, capacity;
 };
 
-/* Finds a request's keys. A push adds those that are new and have a value that is not empty, after
- * its lengths have been checked against `number_size` and the lengths that its keys have. A failure
- * adds none. */
+/* Finds a request's keys. A push also adds its new keys, except those with an empty value. Each
+ * length in a push must be a multiple of `number_size`, and must equal the length that the key
+ * already has. After a failure, no key has been added. */
 pslite_status table_select(struct table *table, const pslite_request *request, size_t number_size,
                            struct selection *selection, struct error *error);
 
-/* Where a position's value starts, in numbers; `position` may be the count. */
+/* Returns the offset of a position's value, in numbers. `position` may equal the table's count. */
 static inline size_t table_start(const struct table *table, size_t position) {
   return table->is_ragged ? ((const size_t *)table->starts.address)[position]
                           : position * table->each;
 }
 
-/* How many numbers the run has. */
+/* Returns how many numbers the run's values have. */
 static inline size_t table_extent(const struct table *table, struct run run) {
   return table_start(table, (size_t)run.position + run.count) - table_start(table, run.position);
 }
 
-/* Forgets the latest keys, leaving `count`. */
+/* Removes the newest keys, so that `count` remain. */
 void table_truncate(struct table *table, size_t count);
 
-/* Forgets the keys from position `first` on whose byte in `drops` is set. The others close up. */
+/* Removes each key from position `first` on whose byte in `drops` is set. Later keys move down. */
 void table_drop(struct table *table, size_t first, const char *drops);
 
 void table_free(struct table *table);
 
-/* Appends a run, or lengthens the last one. False if there is no memory. */
+/* Appends a run, or lengthens the last one. Returns false if there is no memory. */
 bool selection_add(struct selection *selection, struct run run);
 
 void selection_free(struct selection *selection);

@@ -1,0 +1,35 @@
+/* The operations that all workers do together (all-reduce, broadcast and rounds), and the summing
+ * server that carries them out. They are built on the public pushes, pulls and handlers.
+ *
+ * The files worker_*.c run on a worker, and the files server*.c on a server. protocol.h describes
+ * the requests between them, and both sides use membership.h. An all-reduce starts in
+ * worker_all_reduce.c. worker_pieces.c cuts the tensor into pieces, and worker_operation.c sends a
+ * request for each. server.c passes each request to server_pieces.c, which adds up the piece of
+ * every worker and answers them all. A round goes from worker_round.c to server_rounds.c.
+ *
+ * A new collective, such as all-gather, needs:
+ *   - its function in include/pslite/aggregate.h and cmake/pslite.map;
+ *   - a `request_kind` in protocol.h, and a row for that kind in `ops_of` in server.c;
+ *   - a file like worker_broadcast.c, which checks the arguments and sends one piece;
+ *   - its cases in `is_well_formed`, `add_values` and `answer_workers` in server_pieces.c.
+ * It then has the same deadlines, cancelling and failure handling as the others. */
+#ifndef PSLITE_COLLECTIVE_COLLECTIVE_H
+#define PSLITE_COLLECTIVE_COLLECTIVE_H
+
+#include "base/error.h"
+#include "collective/protocol.h"
+#include "pslite/compose.h"
+
+/* Takes the status that a public function has just returned, or has just passed to a callback, and
+ * returns it. If the status is a failure, its message is copied to `error`. */
+static inline pslite_status public_result(pslite_status status, struct error *error) {
+  return LIKELY(status == PSLITE_OK) ? status : FAIL(error, status, "%s", pslite_last_error());
+}
+
+/* Leaves the job, because the node has no memory for a request that other workers wait for. They
+ * would otherwise wait for ever. Now they learn that this node is lost. */
+static inline void resign_for_lack_of_memory(pslite_node *node) {
+  pslite_resign(node, "there was no memory for a request that other workers wait for");
+}
+
+#endif

@@ -1,0 +1,81 @@
+/* Serves the plain pushes and pulls of an application from the store of the receiving thread. */
+#include "collective/server.h"
+
+/* Whether a push replaces the values of its keys, so that their old values do not matter. */
+static bool replaces(const struct summing_server *server, const pslite_request *request) {
+  return server->options.rule == PSLITE_ASSIGN || request->command == PSLITE_COMMAND_RESTORE;
+}
+
+/* The caller holds the store's lock. */
+static pslite_status select_keys(struct summing_server *server, struct store *store,
+                                 const pslite_request *request, struct selection *selection,
+                                 struct error *error) {
+  bool pushes = request->operation & PSLITE_PUSH;
+  if (UNLIKELY(request->command == PSLITE_COMMAND_ACCEPT_LOSS) && pushes && !request->values_size) {
+    atomic_store(&server->loss.is_pending, false);
+    selection->count = 0;
+    return request->operation == PSLITE_PUSH
+               ? PSLITE_OK
+               : FAIL(error, PSLITE_INVALID,
+                      "PSLITE_COMMAND_ACCEPT_LOSS takes a push, not a push-pull");
+  }
+  return store_select(store, request, pushes && replaces(server, request) ? SELECT_REPLACING : 0,
+                      selection, error);
+}
+
+void plain_handle(void *context, pslite_request *request) {
+  struct summing_server *server = context;
+  struct store *store = &server->stores[thread_of(request)];
+  struct error error;
+  pthread_mutex_lock(&store->lock);
+  pslite_status status = select_keys(server, store, request, &store->selection, &error);
+  if (status == PSLITE_OK) {
+    if (request->values_size)
+      store_apply(store, &store->selection, replaces(server, request), &(struct progress){0},
+                  request->values, request->values_size);
+    store_answer(store, request, &store->selection);
+  } else {
+    reject_request(request, status, error.text);
+  }
+  pthread_mutex_unlock(&store->lock);
+}
+
+/* Locks the request's store, and finds its keys there. They are found again if a round has failed
+ * since the previous chunk, because that may have moved them. */
+static struct store *lock_and_select(struct summing_server *server, struct chunked_request *chunked,
+                                     size_t offset) {
+  struct store *store = &server->stores[thread_of(chunked->request)];
+  pthread_mutex_lock(&store->lock);
+  if (chunked->generation == store->layout || chunked->refusal.status != PSLITE_OK)
+    return store;
+  chunked->generation = store->layout;
+  struct error error;
+  pslite_status status = select_keys(server, store, chunked->request, &chunked->selection, &error);
+  if (status == PSLITE_OK)
+    chunked->progress = store_progress_at(store, &chunked->selection, offset);
+  else
+    failure_record(&chunked->refusal, status, error.text);
+  return store;
+}
+
+static void apply_chunk(struct summing_server *server, struct chunked_request *chunked,
+                        size_t offset, const void *bytes, size_t size) {
+  struct store *store = lock_and_select(server, chunked, offset);
+  if (chunked->refusal.status == PSLITE_OK)
+    store_apply(store, &chunked->selection, replaces(server, chunked->request), &chunked->progress,
+                bytes, size);
+  pthread_mutex_unlock(&store->lock);
+}
+
+static void answer(struct summing_server *server, struct chunked_request *chunked) {
+  struct store *store = lock_and_select(server, chunked, 0);
+  if (chunked->refusal.status == PSLITE_OK) {
+    store_answer(store, chunked->request, &chunked->selection);
+    chunked_free(chunked);
+  } else {
+    chunked_reject(chunked);
+  }
+  pthread_mutex_unlock(&store->lock);
+}
+
+const struct request_ops plain_ops = {.chunk = apply_chunk, .arrived = answer};

@@ -1,0 +1,147 @@
+#include "collective/worker_group.h"
+
+#include "base/sized.h"
+#include "collective/membership.h"
+#include "collective/worker_abort.h"
+#include "collective/worker_operation.h"
+#include "kv/worker.h"
+
+#include <stdlib.h>
+
+pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
+                               pslite_callback callback, pslite_ticket **ticket,
+                               struct error *error) {
+  if (!group || !arguments)
+    return FAIL(error, PSLITE_INVALID, "the %s argument is NULL", group ? "second" : "first");
+  if (!(deadline >= 0))
+    return FAIL(error, PSLITE_INVALID,
+                "`deadline` is %g, but must be seconds from now, or 0 for none", deadline);
+  if (!callback && !ticket)
+    return FAIL(error, PSLITE_INVALID,
+                "give a ticket or a callback, to learn when it has completed");
+  return PSLITE_OK;
+}
+
+pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id,
+                            struct error *error) {
+  *id = with_epoch(group->epoch, number);
+  if (number >> NUMBER_BITS)
+    return FAIL(error, PSLITE_LIMIT, "a group takes at most 2^%d calls. Use another application",
+                NUMBER_BITS);
+  return PSLITE_OK;
+}
+
+pslite_status group_declare_placement(pslite_group *group, struct error *error) {
+  pslite_status status = group->has_declared_placement
+                             ? PSLITE_OK
+                             : worker_declare_placement(group->node, &group->options, error);
+  group->has_declared_placement = status == PSLITE_OK;
+  return status;
+}
+
+static void destroy_group(struct node_part *part) {
+  pslite_group *group = CONTAINER_OF(part, pslite_group, part);
+  for (struct free_entry *entry; (entry = free_list_take(&group->free_subrequests));) {
+    struct subrequest *subrequest = CONTAINER_OF(entry, struct subrequest, free_entry);
+    free(subrequest->buffer);
+    free(subrequest);
+  }
+  for (size_t i = 0; i < COUNT_OF(group->latest_failed); i++)
+    failure_clear(&group->latest_failed[i].failure);
+  pthread_mutex_destroy(&group->lock);
+  free(group);
+}
+
+/* Two groups of one application and one epoch would give their calls the same ids. The parts that
+ * follow the group's own are those that the node adopted earlier. */
+static pslite_status check_unique(const pslite_group *group, struct error *error) {
+  for (struct node_part *part = group->part.next; part; part = part->next) {
+    const pslite_group *other =
+        part->destroy == destroy_group ? CONTAINER_OF(part, pslite_group, part) : NULL;
+    if (other && other->options.app == group->options.app && other->epoch == group->epoch &&
+        !atomic_load(&other->failed_to_open))
+      return FAIL(error, PSLITE_INVALID,
+                  "this node has a group for application %u already, and no worker has been "
+                  "replaced since. Go on with that one, or use another application",
+                  group->options.app);
+  }
+  return PSLITE_OK;
+}
+
+static int place_piece(void *context, uint64_t key, int server_count) {
+  (void)context;
+  return piece_server(key, server_count);
+}
+
+static pslite_status open_workers(pslite_group *group, const char *type, struct error *error) {
+  pslite_worker_options by_key = group->options;
+  by_key.struct_size = sizeof by_key;
+  by_key.app |= GROUP_APP_BIT;
+  by_key.flags = PSLITE_FAIL_TOGETHER;
+  by_key.type = type;
+  pslite_worker_options by_piece = {.struct_size = sizeof by_piece,
+                                    .app = by_key.app,
+                                    .placement = place_piece,
+                                    .server_changed = abort_on_replacement,
+                                    .context = group};
+  pslite_status status = pslite_worker_open(group->node, &by_key, &group->by_key);
+  if (status == PSLITE_OK)
+    status = pslite_worker_open(group->node, &by_piece, &group->by_piece);
+  return public_result(status, error);
+}
+
+static pslite_status open_group(pslite_node *node, const pslite_worker_options *options,
+                                pslite_group **opened, struct error *error) {
+  if (options->app & GROUP_APP_BIT)
+    return FAIL(error, PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
+  if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+    return FAIL(error, PSLITE_INVALID, "unknown flags %#x", options->flags);
+  uint64_t epoch = roster_survey(node).epoch;
+  if (epoch >> EPOCH_BITS)
+    return FAIL(error, PSLITE_LIMIT,
+                "the job has replaced 2^%d workers, which is all that groups allow", EPOCH_BITS);
+  pslite_group *group = malloc(sizeof *group);
+  if (!group)
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  *group = (pslite_group){.part.destroy = destroy_group,
+                          .node = node,
+                          .options = *options,
+                          .loops = loops_available(0),
+                          .rank = pslite_rank(node, PSLITE_WORKER),
+                          .worker_count = pslite_count(node, PSLITE_WORKER),
+                          .server_count = pslite_count(node, PSLITE_SERVER),
+                          .epoch = epoch};
+  group->options.type = NULL;
+  pthread_mutex_init(&group->lock, NULL);
+  list_init(&group->queue);
+  node_adopt(node, &group->part);
+  /* A node that is no worker declares nothing, and open_workers refuses it. */
+  bool declares =
+      group->rank >= 0 && options->placement && options->placement != pslite_place_by_hash;
+  pslite_status status = declares ? group_declare_placement(group, error) : PSLITE_OK;
+  if (status == PSLITE_OK)
+    status = check_unique(group, error);
+  if (status == PSLITE_OK)
+    status = open_workers(group, options->type, error);
+  if (status == PSLITE_OK)
+    *opened = group;
+  else
+    atomic_store(&group->failed_to_open, true);
+  return status;
+}
+
+pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *given,
+                                pslite_group **opened) {
+  struct error *error = &thread_error;
+  if (!opened)
+    return FAIL(error, PSLITE_INVALID, "pslite_group_open: `group` is NULL");
+  *opened = NULL;
+  pslite_status status = node_check(node, __func__, error);
+  if (status != PSLITE_OK)
+    return status;
+  pslite_worker_options options;
+  status = sized_read(&options, sizeof options, given, "pslite_worker_options", error);
+  if (status == PSLITE_OK)
+    status = open_group(node, &options, opened, error);
+  return status == PSLITE_OK ? status : FAIL(error, status, "%s: %s", __func__, error->text);
+}

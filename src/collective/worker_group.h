@@ -1,0 +1,57 @@
+/* A worker's group: the state that its collective calls share. The node owns the group, and frees
+ * it when the node ends. The fields are fixed once the group is open, unless marked. */
+#ifndef PSLITE_COLLECTIVE_WORKER_GROUP_H
+#define PSLITE_COLLECTIVE_WORKER_GROUP_H
+
+#include "base/free_list.h"
+#include "collective/collective.h"
+#include "node/node.h"
+#include "reduce/loops.h"
+
+struct failed_operation {
+  uint64_t id;
+  bool is_round;
+  struct failure failure;
+};
+
+struct pslite_group {
+  struct node_part part;
+  pslite_node *node;
+  pslite_worker_options options;
+  const struct loops *loops;
+  pslite_worker *by_piece; /* places keys with piece_server */
+  pslite_worker *by_key;   /* places keys as `options` says */
+  int rank, worker_count, server_count;
+  uint64_t epoch;
+  atomic_bool failed_to_open;
+
+  atomic_uint_fast64_t collective_count; /* how many all-reduces and broadcasts have started */
+  atomic_bool is_in_round;
+  /* Only the thread that has set `is_in_round` may use these two. */
+  uint64_t round_count;
+  bool has_declared_placement;
+
+  pthread_mutex_t lock; /* guards the rest, and the group's operations and subrequests */
+  struct list queue;    /* the operations that have subrequests left to send */
+  size_t in_flight;     /* how many subrequests have been created and have not ended */
+  struct free_list free_subrequests;
+  /* The latest all-reduce or broadcast that failed, and then the latest round that failed. A server
+   * that replaces a lost one is told of both. */
+  struct failed_operation latest_failed[2];
+};
+
+/* Checks the arguments that every call on a group has. */
+pslite_status group_check_call(const pslite_group *group, const void *arguments, double deadline,
+                               pslite_callback callback, pslite_ticket **ticket,
+                               struct error *error);
+
+/* Checks, once, that the group places keys as the application's plain pushes and pulls do, because
+ * rounds use the same keys. A group with the default placement may never run a round, so the check
+ * is left to its first round. The call may block for an answer from the scheduler. */
+pslite_status group_declare_placement(pslite_group *group, struct error *error);
+
+/* Makes the id of a call from its number in the group. */
+pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id,
+                            struct error *error);
+
+#endif

@@ -1,0 +1,87 @@
+/* An operation is one call on a group, such as an all-reduce. It has one ticket, and consists of
+ * numbered pushes and pulls, which are its subrequests.
+ *
+ * A group keeps only a window of subrequests in flight. A piece is then still in the cache when its
+ * sum comes back, and a server needs little memory. Every worker sends its subrequests in the same
+ * order, so the oldest one can always complete. */
+#ifndef PSLITE_COLLECTIVE_WORKER_OPERATION_H
+#define PSLITE_COLLECTIVE_WORKER_OPERATION_H
+
+#include "collective/worker_group.h"
+
+struct subrequest {
+  struct operation *operation;
+  size_t index;
+  bool awaits_stream;  /* what the operation's flag was when the subrequest was created */
+  bool ignores_cancel; /* neither pslite_cancel nor the deadline ends it */
+
+  /* These belong to the operation_ops. The buffer is kept when the struct is reused. */
+  uint64_t key;
+  bool is_packed;
+  char *buffer;
+  size_t buffer_size;
+
+  /* These belong to worker_operation.c. */
+  struct list entry;
+  struct free_entry free_entry;
+  pslite_ticket *ticket;
+  unsigned references; /* one for the thread that sends it, and one for its callback */
+};
+
+/* What differs between the kinds of operation. The functions run with no lock held. */
+struct operation_ops {
+  const char *name;
+  /* Starts the push or pull. `transfer` already has its size, callback and deadline. */
+  pslite_status (*send)(struct subrequest *subrequest, pslite_transfer *transfer,
+                        pslite_ticket **ticket, struct error *error);
+  /* Optional. Runs after each subrequest that has succeeded. */
+  pslite_status (*succeeded)(struct subrequest *subrequest, pslite_ticket *ticket,
+                             struct error *error);
+  /* Optional. Runs just before the operation's ticket completes. */
+  void (*ended)(struct operation *operation);
+};
+
+/* An operation starts as OPERATION_RUNNING, and changes its state at most once. */
+enum operation_state { OPERATION_RUNNING, OPERATION_CANCELLED, OPERATION_COMMITTED };
+
+/* This must be the first member of a struct that comes from calloc. */
+struct operation {
+  /* The caller of operation_start fills in these. */
+  const struct operation_ops *ops;
+  pslite_group *group;
+  size_t subrequest_count; /* at least 1 */
+  size_t window;           /* the operation waits while the group has this many in flight */
+  uint64_t id;
+  bool is_round;
+  /* The operation will call operation_commit. A cancel or the deadline then ends only the
+   * subrequests between the first one and that call. The first is cancelled once one of those has
+   * failed. */
+  bool has_commit;
+  /* The data is ready only after the work that was on a GPU stream when the operation started. A
+   * subrequest that is sent later would wait for later work too. So one window of subrequests is
+   * sent at the start. The first to succeed clears this flag, and the others then follow. */
+  bool awaits_stream;
+  pslite_callback callback;
+  void *context;
+
+  /* These belong to worker_operation.c. */
+  enum operation_state state;
+  int64_t deadline;
+  pslite_ticket *ticket;
+  bool is_cancellable;
+  size_t next_index;
+  struct list entry;       /* in the group's queue */
+  struct list subrequests; /* those in flight */
+  struct failure failure;  /* the first one, which stops the operation */
+};
+
+/* Starts the operation, and takes ownership of it. If this fails, nothing was sent, no callback is
+ * called, and the operation has been freed. */
+pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket,
+                              struct error *error);
+
+/* Adds the last `count` subrequests. Call it from `succeeded`. Unless the operation has been
+ * cancelled already, it can no longer be cancelled or time out. */
+void operation_commit(struct operation *operation, size_t count);
+
+#endif

@@ -1,17 +1,17 @@
-/* The buffers that the application owns, by address. Any thread may call. */
+/* Records the buffers that the application owns, so that pslite_free can find one by its address.
+ * Any thread may call. */
 #ifndef PSLITE_MEMORY_ALLOCATIONS_H
 #define PSLITE_MEMORY_ALLOCATIONS_H
 
 #include "base/error.h"
+#include "base/hash_table.h"
 #include "memory/memory.h"
 
 #include <pthread.h>
 
 struct allocations {
   pthread_mutex_t lock;
-  struct buffer *slots; /* open addressing, so that a steady state allocates nothing */
-  size_t capacity;      /* 0 or a power of two */
-  size_t count;
+  struct hash_table buffers; /* of struct buffer, by address */
 };
 
 void allocations_init(struct allocations *allocations);
@@ -24,7 +24,7 @@ void allocations_destroy(struct allocations *allocations,
 pslite_status allocations_add(struct allocations *allocations, const struct buffer *buffer,
                               struct error *error);
 
-/* False if no buffer starts at `address`. */
+/* Moves the record to `*buffer`. Returns false if no buffer starts at `address`. */
 bool allocations_remove(struct allocations *allocations, const void *address,
                         struct buffer *buffer);
 

@@ -10,14 +10,14 @@
 #define MAX_ALLOCATIONS 256
 #define TRIAL_SIZE (256 * KIB)
 
-/* An allocation, or a range that the caller has registered. */
+/* One of the program's allocations on a GPU, or a range there that it gave to pslite_register. */
 struct cached_range {
   struct list entry;
   char *address;
   size_t size;
-  uint64_t id;           /* of an allocation */
-  size_t range_count;    /* of a range */
-  struct region *region; /* NULL if it is untried or refused */
+  uint64_t id;           /* an allocation's buffer id */
+  size_t range_count;    /* how often the range was registered; 0 for an allocation */
+  struct region *region; /* NULL if registration is untried or was refused */
   struct failure refusal;
   unsigned idle_trims;
 };
@@ -33,22 +33,65 @@ void gpu_cache_init(struct gpu_cache *cache, struct registry *registry, pthread_
   list_init(&cache->entries);
 }
 
-/* Transfers that use the region hold their own references. */
-static void forget(struct cached_range *cached) {
+/* Transfers that use the entry's region hold their own references to it. */
+static void reset(struct cached_range *cached) {
   if (cached->region)
     region_drop(cached->region);
+  cached->region = NULL;
   failure_clear(&cached->refusal);
+}
+
+static void forget(struct cached_range *cached) {
+  reset(cached);
   list_remove(&cached->entry);
   free(cached);
+}
+
+static void forget_verdicts(struct gpu_cache *cache) {
+  for (size_t device = 0; device < MAX_DEVICES; device++) {
+    for (size_t way = 0; way < DIRECT_WAY_COUNT; way++) {
+      cache->verdicts[device][way].is_known = false;
+      failure_clear(&cache->verdicts[device][way].failure);
+    }
+  }
 }
 
 void gpu_cache_destroy(struct gpu_cache *cache) {
   LIST_EACH (entry, &cache->entries)
     forget(cached_at(entry));
-  for (size_t device = 0; device < MAX_DEVICES; device++)
-    for (size_t way = 0; way < DIRECT_WAY_COUNT; way++)
-      failure_clear(&cache->verdicts[device][way].failure);
+  forget_verdicts(cache);
   pthread_mutex_destroy(&cache->lock);
+}
+
+/* Makes every entry untried again. */
+static void drop_registrations(struct gpu_cache *cache) {
+  LIST_EACH (entry, &cache->entries)
+    reset(cached_at(entry));
+}
+
+/* A thread that runs a trial holds the lock, and may be waiting for the van that calls here. */
+void gpu_cache_drop_registrations(struct gpu_cache *cache) {
+  struct timespec until;
+  clock_gettime(CLOCK_REALTIME, &until);
+  until.tv_sec++;
+  if (pthread_mutex_timedlock(&cache->lock, &until) != 0)
+    return;
+  drop_registrations(cache);
+  pthread_mutex_unlock(&cache->lock);
+}
+
+/* Trials and refusals hold only for the domains that were attached at the time. */
+static void follow_domains(struct gpu_cache *cache) {
+  unsigned generation = cache->registry->generation;
+  if (LIKELY(generation == cache->generation))
+    return;
+  cache->generation = generation;
+  drop_registrations(cache);
+  forget_verdicts(cache);
+}
+
+static pslite_status no_domain(struct error *error) {
+  return FAIL(error, PSLITE_UNAVAILABLE, "no RDMA device is open");
 }
 
 static pslite_status out_of_memory(size_t size, struct error *error) {
@@ -68,39 +111,52 @@ static struct cached_range *add(struct gpu_cache *cache, const void *address, si
 
 /* ---- Registering ---- */
 
-/* `fd` is a dma-buf of the range, or -1. */
-static pslite_status pin(struct gpu_cache *cache, char *address, size_t size, int fd,
-                         struct region **pinned, struct error *error) {
-  struct registry *registry = cache->registry;
-  pthread_mutex_lock(cache->changes);
-  struct region *region = registry_add_range(registry, address, size);
-  int number = region ? registry_pin_device(registry, region, fd) : ENOMEM;
-  pthread_mutex_unlock(cache->changes);
-  if (!number) {
+/* The caller holds `changes`. `dmabuf` is a dma-buf of the range, or -1. */
+static pslite_status pin_locked(struct registry *registry, int device, struct span range,
+                                int dmabuf, struct region **pinned, struct error *error) {
+  if (!registry->domain_count)
+    return no_domain(error);
+  DOMAIN_EACH (domain, registry)
+    if (dmabuf >= 0 && !domain->registrar.pin_dmabuf)
+      return FAIL(error, PSLITE_UNAVAILABLE, "the device's library lacks %s",
+                  domain->registrar.dmabuf_call);
+  struct region *region = region_create(registry, range.address, range.size);
+  if (!region)
+    return out_of_memory(range.size, error);
+  region->kind = MEMORY_DEVICE;
+  region->device = device;
+  region->is_dmabuf = dmabuf >= 0;
+  region->traits = REGION_WRITABLE;
+  struct pin_result result = registry_pin(registry, region, dmabuf);
+  if (!result.number) {
     *pinned = region;
     return PSLITE_OK;
   }
-  if (region)
-    region_drop(region);
-  return FAIL(error, PSLITE_UNAVAILABLE, "%s failed for %s of GPU memory: %s",
-              fd >= 0 ? registry->registrar.dmabuf_call : registry->registrar.call,
-              size_text(size).text, errno_text(number).text);
+  region_drop(region);
+  return FAIL(error, PSLITE_UNAVAILABLE, "%s failed for %s of GPU memory: %s", result.call,
+              size_text(range.size).text, errno_text(result.number).text);
 }
 
-/* A dma-buf has whole pages, and the registration keeps it alive. */
+static pslite_status pin(struct gpu_cache *cache, int device, struct span range, int dmabuf,
+                         struct region **pinned, struct error *error) {
+  pthread_mutex_lock(cache->changes);
+  pslite_status status = pin_locked(cache->registry, device, range, dmabuf, pinned, error);
+  pthread_mutex_unlock(cache->changes);
+  return status;
+}
+
+/* A dma-buf covers whole pages. Its registrations keep it alive after its descriptor is closed. */
 static pslite_status pin_by(struct gpu_cache *cache, enum direct_way way, int device, char *address,
                             size_t size, struct region **region, struct error *error) {
   if (way == BY_PEERMEM)
-    return pin(cache, address, size, -1, region, error);
-  if (!cache->registry->registrar.pin_dmabuf)
-    return FAIL(error, PSLITE_UNAVAILABLE, "libibverbs has no ibv_reg_dmabuf_mr");
+    return pin(cache, device, (struct span){address, size, NULL}, -1, region, error);
   char *start = address - (uintptr_t)address % pages_size();
   size = pages_spanned(address, size);
   int fd = -1;
   pslite_status status = device_export_dmabuf(device, start, size, &fd, error);
   if (status != PSLITE_OK)
     return status;
-  status = pin(cache, start, size, fd, region, error);
+  status = pin(cache, device, (struct span){start, size, NULL}, fd, region, error);
   close(fd);
   return status;
 }
@@ -137,14 +193,14 @@ static pslite_status check_way(struct gpu_cache *cache, enum direct_way way, int
   return failure_report(&verdict->failure, error);
 }
 
-/* Frees the GPU's window on the bus of what no transfer is using. */
+/* Ends the registrations that no transfer is using, because each takes a part of the GPU's limited
+ * address window on the PCIe bus. Returns whether there were any. */
 static bool make_room(struct gpu_cache *cache) {
   bool made = false;
   LIST_EACH (entry, &cache->entries) {
     struct cached_range *cached = cached_at(entry);
     if (cached->region && cached->region->references == 1) {
-      region_drop(cached->region);
-      cached->region = NULL;
+      reset(cached);
       made = true;
     }
   }
@@ -160,7 +216,8 @@ static pslite_status register_by(struct gpu_cache *cache, enum direct_way way,
     return status;
   struct region *region = NULL;
   status = pin_by(cache, way, device, cached->address, cached->size, &region, error);
-  /* Such buffers are short-lived, and each refusal would cost the others their registrations. */
+  /* Pooled buffers are short-lived. Making room for each one would keep ending the registrations of
+   * all other buffers. */
   if (status != PSLITE_OK && buffer->kind == DEVICE_POOLED)
     return FAIL(error, status, "%s. The driver may keep %s from adapters. Use cudaMalloc",
                 error->text, device_kind_name(buffer->kind));
@@ -175,9 +232,9 @@ static pslite_status register_by(struct gpu_cache *cache, enum direct_way way,
                     error->text);
 }
 
-static pslite_status expose(struct gpu_cache *cache, const struct device_buffer *buffer,
-                            struct cached_range *cached, const struct direct_trial *trial,
-                            struct error *error) {
+static pslite_status register_by_either(struct gpu_cache *cache, const struct device_buffer *buffer,
+                                        struct cached_range *cached,
+                                        const struct direct_trial *trial, struct error *error) {
   int device = buffer->device;
   pslite_status status = device_check_direct(device, error);
   if (status != PSLITE_OK)
@@ -187,15 +244,23 @@ static pslite_status expose(struct gpu_cache *cache, const struct device_buffer 
     return PSLITE_OK;
   char first[ERROR_CAPACITY / 2] = "";
   text_append(first, sizeof first, "%s", error->text);
-  bool is_news = !cache->verdicts[device][BY_PEERMEM].is_known;
+  bool is_first_use = !cache->verdicts[device][BY_PEERMEM].is_known;
   if (register_by(cache, BY_PEERMEM, buffer, cached, trial, error) != PSLITE_OK)
     return FAIL(error, PSLITE_UNAVAILABLE,
                 "GPUDirect RDMA does not work on GPU %d.\n  Through dma-buf: %s\n  Through "
                 "nvidia-peermem: %s",
                 device, first, error->text);
-  log_write(cache->log, is_news ? PSLITE_LOG_INFO : PSLITE_LOG_DEBUG,
+  log_write(cache->log, is_first_use ? PSLITE_LOG_INFO : PSLITE_LOG_DEBUG,
             "GPU %d uses GPUDirect RDMA through nvidia-peermem, not dma-buf: %s", device, first);
   return PSLITE_OK;
+}
+
+/* Gives the entry a region, or records why it has none. */
+static void register_entry(struct gpu_cache *cache, const struct device_buffer *buffer,
+                           struct cached_range *cached, const struct direct_trial *trial) {
+  struct error error = {0};
+  if (register_by_either(cache, buffer, cached, trial, &error) != PSLITE_OK)
+    failure_record(&cached->refusal, PSLITE_UNAVAILABLE, error.text);
 }
 
 /* ---- The cache ---- */
@@ -210,7 +275,8 @@ static bool overlaps(const struct cached_range *cached, const struct device_buff
   return ours < theirs + buffer->size && theirs < ours + cached->size;
 }
 
-/* A buffer id says nothing of the rest of a mapped range, so that is known only by a promise. */
+/* An allocation is found by its buffer id. The program can remap a part of DEVICE_MAPPED memory
+ * without changing that id, so such memory is found only within a range that it has registered. */
 static struct cached_range *find(struct gpu_cache *cache, const struct device_buffer *buffer,
                                  struct span wanted) {
   struct list *head = &cache->entries;
@@ -256,9 +322,8 @@ static pslite_status get_locked(struct gpu_cache *cache, const struct device_buf
   list_remove(&cached->entry);
   list_append(&cache->entries, &cached->entry);
   cached->idle_trims = 0;
-  if (!cached->region && cached->refusal.status == PSLITE_OK &&
-      expose(cache, buffer, cached, trial, error) != PSLITE_OK)
-    failure_record(&cached->refusal, PSLITE_UNAVAILABLE, error->text);
+  if (!cached->region && cached->refusal.status == PSLITE_OK)
+    register_entry(cache, buffer, cached, trial);
   if (!cached->region)
     return failure_report(&cached->refusal, error);
   region_hold(cached->region);
@@ -270,12 +335,13 @@ pslite_status gpu_cache_get(struct gpu_cache *cache, const struct device_buffer 
                             struct span wanted, const struct direct_trial *trial,
                             struct region **region, struct error *error) {
   *region = NULL;
-  if (!cache->registry->attached)
-    return FAIL(error, PSLITE_UNAVAILABLE, "no RDMA device is open");
+  if (!cache->registry->domain_count)
+    return no_domain(error);
   if (buffer->kind == DEVICE_MANAGED)
     return FAIL(error, PSLITE_UNAVAILABLE,
                 "managed memory moves, so an adapter can't reach it. Use cudaMalloc");
   pthread_mutex_lock(&cache->lock);
+  follow_domains(cache);
   pslite_status status = get_locked(cache, buffer, wanted, trial, region, error);
   pthread_mutex_unlock(&cache->lock);
   return status;

@@ -1,20 +1,24 @@
-/* GPU memory that is registered with the node's adapter (GPUDirect RDMA), cached by buffer id. Any
- * thread may call. */
+/* Registers GPU memory in the node's domains for GPUDirect RDMA, and caches the registrations by
+ * buffer id. A region has one registration in each domain, and all of them are made in the same
+ * way. Any thread may call. */
 #ifndef PSLITE_MEMORY_GPU_CACHE_H
 #define PSLITE_MEMORY_GPU_CACHE_H
 
 #include "base/error.h"
 #include "memory/registry.h"
 
+/* The ways to register GPU memory, in the order in which they are tried. */
 enum direct_way { BY_DMABUF, BY_PEERMEM, DIRECT_WAY_COUNT };
 
 struct gpu_cache {
   struct registry *registry;
-  pthread_mutex_t *changes; /* the registry's owner's, taken after `lock` */
+  pthread_mutex_t *changes; /* the lock of the registry's owner, which is taken after `lock` */
   struct log *log;
 
-  pthread_mutex_t lock;
-  struct list entries; /* the least recently used first */
+  pthread_mutex_t lock; /* guards the fields below */
+  struct list entries;  /* the least recently used first */
+  unsigned generation;  /* the registry's generation when the entries and verdicts were made */
+  /* The outcome of the trial of each way on each GPU. */
   struct verdict {
     bool is_known;
     struct failure failure;
@@ -30,14 +34,19 @@ pslite_status gpu_cache_get(struct gpu_cache *cache, const struct device_buffer 
                             struct span wanted, const struct direct_trial *trial,
                             struct region **region, struct error *error);
 
-/* The caller range_count that a range keeps its backing, or ends the promise; false if it made
- * none.
- */
+/* Records a range on a GPU that the program gave to pslite_register. The program will not remap
+ * that range until it is removed. The range is registered when a transfer first needs it. */
 pslite_status gpu_cache_add_range(struct gpu_cache *cache, const void *address, size_t size,
                                   struct error *error);
+
+/* Returns false if no such range was added. */
 bool gpu_cache_remove_range(struct gpu_cache *cache, const void *address, size_t size);
 
-/* Ends idle registrations, which can keep freed memory from the GPU. Never calls its driver. */
+/* Drops the cache's reference to every region. It gives up after a second if the cache is busy. */
+void gpu_cache_drop_registrations(struct gpu_cache *cache);
+
+/* Ends the idle registrations, because they can keep the GPU from reusing freed memory. Never calls
+ * the GPU's driver. */
 void gpu_cache_trim(struct gpu_cache *cache);
 
 #endif

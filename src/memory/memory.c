@@ -15,17 +15,19 @@
 
 #define REACH_TRAITS (REGION_SHARED | REGION_PINNED)
 
-/* Locks are taken in this order: the cache', `changes`, the pool's, the index's, the
+/* Locks are taken in this order: the GPU cache's, `changes`, the pool's, the index's, the
  * registry's. */
 struct memory {
   struct index index;
   _Alignas(CACHE_LINE) struct pool pool;
   _Alignas(CACHE_LINE) struct recycler recycler;
   struct allocations allocations;
-  /* By traits, the least size for which the pool has lately failed to grow; or SIZE_MAX. */
+  /* For each set of traits, the least size for which the pool has recently failed to grow, or
+   * SIZE_MAX. */
   atomic_size_t failed_growth[REACH_TRAITS + 1];
 
-  /* Held to map or pin, which can take seconds: the data path never waits for it. */
+  /* This lock guards the five fields below. It is held while memory is mapped or pinned, which can
+   * take seconds, so the data path only tries it. */
   pthread_mutex_t changes;
   struct registry registry;
   struct budget budget;
@@ -37,7 +39,7 @@ struct memory {
   char gpu_bus[DEVICE_BUS_CAPACITY];
 };
 
-/* After a change that may have made room. */
+/* Lets the pool try to grow again, after a change that may have made room. */
 static void forget_refusals(struct memory *memory) {
   memory->pool.refused = SIZE_MAX;
   for (size_t i = 0; i < COUNT_OF(memory->failed_growth); i++)
@@ -85,34 +87,87 @@ void memory_destroy(struct memory *memory) {
   free(memory);
 }
 
-/* ---- For the van that pins ---- */
+/* ---- For a van that registers memory ---- */
 
 const char *memory_gpu_bus(const struct memory *memory) {
   return memory->gpu_bus;
 }
 
-void memory_attach(struct memory *memory, const struct registrar *registrar) {
+/* Checks that a new domain can hold the regions that are pinned, and explains in `why` if not. */
+static bool pinned_regions_fit(struct memory *memory, const struct domain *domain, char *why) {
+  size_t size = 0;
+  size_t count = registry_count_pinned(&memory->registry, &size);
+  if (!budget_has_regions(domain, count))
+    refusal_explain_regions(domain, count, why, REFUSAL_CAPACITY);
+  else if (size && !budget_allows(&memory->budget, size))
+    refusal_explain_budget(&memory->budget, domain->registrar.call, size, 0, why, REFUSAL_CAPACITY);
+  else
+    return true;
+  return false;
+}
+
+static pslite_status attach_locked(struct memory *memory, const struct registrar *registrar,
+                                   unsigned *domain, struct error *error) {
+  struct registry *registry = &memory->registry;
+  unsigned index = 0;
+  if (!registry_prepare_domain(registry, registrar, &index))
+    return FAIL(error, PSLITE_UNAVAILABLE,
+                "can't use %s: a node registers memory with at most %d devices", registrar->call,
+                MAX_DOMAINS);
+  if (!registry->domain_count)
+    budget_start(&memory->budget);
+  char why[REFUSAL_CAPACITY];
+  if (pinned_regions_fit(memory, &registry->domains[index], why)) {
+    struct pin_result result = registry_attach(registry, index);
+    if (!result.number) {
+      *domain = index;
+      return PSLITE_OK;
+    }
+    refusal_explain_pin(&memory->budget, &result, why, sizeof why);
+  }
+  return FAIL(error, PSLITE_UNAVAILABLE,
+              "a further device can't be used, because it must register all the memory that is "
+              "pinned already.\n  %s",
+              why);
+}
+
+pslite_status memory_attach(struct memory *memory, const struct registrar *registrar,
+                            unsigned *domain, struct error *error) {
+  /* The program may have freed cached GPU memory, which the new device would then refuse. */
+  if (memory->registry.domain_count)
+    gpu_cache_drop_registrations(&memory->gpu_cache);
   pthread_mutex_lock(&memory->changes);
-  budget_start(&memory->budget);
-  registry_attach(&memory->registry, registrar);
+  pslite_status status = attach_locked(memory, registrar, domain, error);
   forget_refusals(memory);
   pthread_mutex_unlock(&memory->changes);
+  return status;
 }
 
 void memory_pin_existing(struct memory *memory) {
   pthread_mutex_lock(&memory->changes);
-  slabs_pin_all(&memory->pool);
-  ranges_pin_all(&memory->ranges);
+  if (memory->registry.domain_count) {
+    slabs_pin_all(&memory->pool);
+    ranges_pin_all(&memory->ranges);
+  }
   pthread_mutex_unlock(&memory->changes);
 }
 
-void memory_detach(struct memory *memory) {
-  pthread_mutex_lock(&memory->changes);
+/* Regions lose REGION_PINNED with the last domain, so no search for that trait may be under way. */
+static void detach_last(struct memory *memory, unsigned domain) {
   pthread_mutex_lock(&memory->pool.lock);
   pthread_rwlock_wrlock(&memory->index.lock);
-  registry_detach(&memory->registry);
+  registry_detach(&memory->registry, domain);
   pthread_rwlock_unlock(&memory->index.lock);
   pthread_mutex_unlock(&memory->pool.lock);
+}
+
+void memory_detach(struct memory *memory, unsigned domain) {
+  pthread_mutex_lock(&memory->changes);
+  if (memory->registry.domain_count == 1)
+    detach_last(memory, domain);
+  else
+    registry_detach(&memory->registry, domain);
+  forget_refusals(memory);
   pthread_mutex_unlock(&memory->changes);
 }
 
@@ -126,46 +181,56 @@ size_t memory_pin_room(struct memory *memory) {
 size_t memory_pool_capacity(struct memory *memory) {
   pthread_mutex_lock(&memory->changes);
   size_t size = pool_size(&memory->pool);
-  if (memory->registry.attached)
+  if (memory->registry.domain_count)
     size = min_size(
         size, max_size(budget_for_slabs(&memory->budget, 0), memory->registry.pinned_slab_bytes));
   pthread_mutex_unlock(&memory->changes);
   return size;
 }
 
-void memory_set_aside(struct memory *memory, size_t size) {
-  memory->budget.set_aside = size;
+void memory_set_aside(struct memory *memory, unsigned domain, size_t size) {
+  memory->registry.domains[domain].set_aside = size;
   forget_refusals(memory);
 }
 
-static pslite_status pin_van_slab(struct memory *memory, struct region *slab, struct error *error) {
-  if (!memory->registry.attached)
+static pslite_status pin_van_slab(struct memory *memory, struct region *slab, unsigned domain,
+                                  struct error *error) {
+  struct registry *registry = &memory->registry;
+  bool is_private = region_has(slab, REGION_PRIVATE);
+  if (is_private ? !registry->domains[domain].is_attached : !registry->domain_count)
     return FAIL(error, PSLITE_UNAVAILABLE, "can't pin a slab: no device is open");
   int number = region_commit(slab, 0, slab->size);
   if (number)
     return FAIL(error, PSLITE_NO_MEMORY, "fallocate failed for a slab of %s: %s",
                 size_text(slab->size).text, errno_text(number).text);
-  number = registry_pin(&memory->registry, slab);
-  if (number) {
+  struct pin_result result =
+      is_private ? registry_pin_private(registry, domain, slab) : registry_pin(registry, slab, -1);
+  if (result.number) {
     char why[REFUSAL_CAPACITY];
-    refusal_explain_pin(&memory->budget, slab->size, number, why, sizeof why);
+    refusal_explain_pin(&memory->budget, &result, why, sizeof why);
     return FAIL(error, PSLITE_UNAVAILABLE, "%s", why);
   }
-  /* A van's private slab comes before its other one, without which the pool would seem smaller. */
-  if (!region_has(slab, REGION_PRIVATE))
+  /* A van makes its private slab first. A report at that point would leave out its other slab. */
+  if (!is_private)
     slabs_report_limit(&memory->pool);
   return PSLITE_OK;
 }
 
-pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned traits,
-                               struct region **slab, struct error *error) {
+/* `domain` matters only if `traits` has REGION_PRIVATE. */
+static pslite_status make_van_slab(struct memory *memory, size_t size, unsigned traits,
+                                   unsigned domain, struct region **slab, struct error *error) {
+  struct registry *registry = &memory->registry;
   *slab = NULL;
   if (!size || size > PAGES_MAX_SIZE)
     return FAIL(error, PSLITE_INVALID, "can't make a slab of %zu bytes", size);
   pthread_mutex_lock(&memory->changes);
-  pslite_status status = registry_add_slab(&memory->registry, size, traits, true, slab, error);
-  if (status == PSLITE_OK && (traits & REGION_PINNED))
-    status = pin_van_slab(memory, *slab, error);
+  pslite_status status = region_create_slab(registry, size, traits, true, slab, error);
+  if (status == PSLITE_OK)
+    pages_prefer_node((*slab)->address, size,
+                      traits & REGION_PRIVATE ? registry->domains[domain].registrar.numa_node
+                                              : registry_numa_node(registry));
+  if (status == PSLITE_OK && (traits & (REGION_PINNED | REGION_PRIVATE)))
+    status = pin_van_slab(memory, *slab, domain, error);
   pthread_mutex_unlock(&memory->changes);
   if (status != PSLITE_OK && *slab) {
     region_drop(*slab);
@@ -174,9 +239,20 @@ pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned trai
   return status;
 }
 
-void memory_explain_refusal(struct memory *memory, const char *call, size_t size, int number,
-                            char *text, size_t capacity) {
-  struct refusal refusal = refusal_gather(&memory->budget, call, size, number);
+pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned traits,
+                               struct region **slab, struct error *error) {
+  return make_van_slab(memory, size, traits & (REACH_TRAITS | REGION_WRITABLE), 0, slab, error);
+}
+
+pslite_status memory_make_private_slab(struct memory *memory, unsigned domain, size_t size,
+                                       struct region **slab, struct error *error) {
+  return make_van_slab(memory, size, REGION_PRIVATE | REGION_WRITABLE, domain, slab, error);
+}
+
+void memory_explain_refusal(struct memory *memory, unsigned domain, const char *call, size_t size,
+                            int number, char *text, size_t capacity) {
+  struct refusal refusal =
+      refusal_gather(&memory->budget, &memory->registry.domains[domain], call, size, number);
   refusal.margin = size; /* drivers round the size of a queue up to a power of two */
   refusal_explain(&refusal, text, capacity);
 }
@@ -190,14 +266,15 @@ const char *memory_limit_fix(void) {
   return launch_environment_memlock_fix(launch_environment_detect(""));
 }
 
-/* ---- For the caller ---- */
+/* ---- For the public interface ---- */
 
-/* Serves a buffer from pinned slabs where it can. The caller holds `changes`. */
+/* Takes a buffer from the pool, which grows if it must. Pinned slabs come first. The caller holds
+ * `changes`. A library's buffer can fail with PSLITE_LIMIT or PSLITE_UNAVAILABLE and no message. */
 static pslite_status take_growing(struct memory *memory, size_t size, unsigned traits,
                                   enum owner owner, struct buffer *buffer, struct error *error) {
   struct pool *pool = &memory->pool;
   char why[REFUSAL_CAPACITY] = "";
-  if (memory->registry.attached) {
+  if (memory->registry.domain_count) {
     enum pool_result result = pool_take(pool, size, traits | REGION_PINNED, owner, buffer);
     if (result != POOL_NEEDS_SLAB)
       return result == POOL_TAKEN ? PSLITE_OK : PSLITE_LIMIT;
@@ -216,7 +293,7 @@ static pslite_status take_growing(struct memory *memory, size_t size, unsigned t
   pslite_status status = result == POOL_TAKEN
                              ? PSLITE_OK
                              : slabs_add_unpinned(pool, size, traits, owner, buffer, error);
-  if (status == PSLITE_OK && owner == OWNER_CALLER && memory->registry.attached)
+  if (status == PSLITE_OK && owner == OWNER_CALLER && memory->registry.domain_count)
     log_step(memory->log, PSLITE_STEP_STAGING,
              "an allocation of %s is not pinned. The job continues; RDMA copies it through the "
              "pool.\n  %s",
@@ -230,7 +307,7 @@ static size_t whole_pages(size_t size) {
 
 static pslite_status take_for_caller(struct memory *memory, size_t size, struct buffer *buffer,
                                      struct error *error) {
-  unsigned traits = memory->registry.attached ? REGION_PINNED : 0;
+  unsigned traits = memory->registry.domain_count ? REGION_PINNED : 0;
   if (pool_take(&memory->pool, size, traits, OWNER_CALLER, buffer) == POOL_TAKEN)
     return PSLITE_OK;
   pthread_mutex_lock(&memory->changes);
@@ -244,7 +321,8 @@ pslite_status memory_alloc(struct memory *memory, size_t size, void **address,
   if (!address)
     return FAIL(error, PSLITE_INVALID, "can't allocate: `address` is NULL");
   *address = NULL;
-  /* The kernel would accept such a memfd, and kill processes while filling it. */
+  /* The kernel would make a memfd larger than the host's memory, and then kill processes to fill
+   * it. */
   if (size > SLAB_HUGE_SIZE && size > pages_on_host())
     return FAIL(error, PSLITE_NO_MEMORY, "can't allocate %s: the host has %s of memory and swap",
                 size_text(size).text, size_text(pages_on_host()).text);
@@ -387,7 +465,9 @@ void memory_trim(struct memory *memory) {
 
 void memory_get_stats(struct memory *memory, pslite_stats *stats) {
   stats->pinned_bytes = memory->registry.pinned_bytes;
-  stats->pinned_regions = memory->registry.pinned_regions;
+  stats->pinned_regions = 0;
+  for (unsigned domain = 0; domain < MAX_DOMAINS; domain++)
+    stats->pinned_regions += memory->registry.domains[domain].region_count;
   stats->held_bytes = recycler_held(&memory->recycler) + pool_lent(&memory->pool);
   stats->pool_size = pool_size(&memory->pool);
   stats->pool_bytes = pool_lent(&memory->pool);

@@ -1,5 +1,12 @@
-/* A node's memory: the pin budget, the pool's slabs, the caller's registered ranges, and buffers
- * for values in passing. Any thread may call; a call may register, but never waits for a peer. */
+/* A node's memory. It has four parts:
+ * - The pool holds the caller's allocations and the buffers that vans can use without a copy.
+ * - The ranges are the caller's own memory, given to pslite_register.
+ * - The recycler keeps plain buffers for values that pass through the library.
+ * - The GPU cache keeps the registrations of GPU memory.
+ * To pin memory is to register it with the node's network devices; region.h has the rules.
+ *
+ * Any thread may call. A call may block while memory is mapped or registered, but it never waits
+ * for a peer. */
 #ifndef PSLITE_MEMORY_MEMORY_H
 #define PSLITE_MEMORY_MEMORY_H
 
@@ -10,74 +17,90 @@
 
 struct memory;
 
-/* Pins nothing and maps nothing yet. `settings` and `log` outlive it. */
+/* Maps and pins nothing yet. `settings` and `log` must outlive the memory. */
 pslite_status memory_create(const struct settings *settings, struct log *log,
                             struct memory **memory, struct error *error);
 
-/* Frees what the caller left allocated or registered. No registrar is attached any more. */
+/* Also frees what the caller left allocated or registered. Detach every domain first. */
 void memory_destroy(struct memory *memory);
 
-/* ---- For the van that pins ---- */
+/* ---- For a van that registers memory ---- */
 
+/* How to register memory with one device. The functions may run on any thread. */
 struct registrar {
   void *context;
-  const char *call; /* "ibv_reg_mr on mlx5_0", for messages */
-  size_t max_size;  /* of one registration */
-  size_t max_count;
-  int numa_node; /* where slabs should lie; -1: anywhere */
-  /* Returns 0 or an errno. `traits` has REGION_WRITABLE and REGION_PRIVATE as they apply. */
+  const char *call; /* names `pin` in messages, as in "ibv_reg_mr on mlx5_0" */
+  size_t max_size;  /* the device's limit on one registration, or 0 for none */
+  size_t max_count; /* the device's limit on the number of registrations, or 0 for none */
+  int numa_node;    /* where slabs should lie, or -1 for anywhere */
+  /* Returns an errno, or returns 0 and sets `*registration` to anything but NULL. `traits` may have
+   * REGION_WRITABLE and REGION_PRIVATE. */
   int (*pin)(void *context, void *address, size_t size, unsigned traits, void **registration);
   void (*unpin)(void *context, void *registration);
-  /* Optional. As a writable `pin`, for the whole of a dma-buf that stands for those addresses. */
+  /* May be NULL. As `pin` with REGION_WRITABLE, for a dma-buf that holds exactly that range. */
   int (*pin_dmabuf)(void *context, int fd, void *address, size_t size, void **registration);
-  const char *dmabuf_call;
+  const char *dmabuf_call; /* names `pin_dmabuf` in messages, even if that is NULL */
 };
 
-/* The PCI address of the GPU that was current when the node started, or "". */
+/* Returns the PCI address of the GPU that was current when the node started, or "". */
 const char *memory_gpu_bus(const struct memory *memory);
 
-/* From now on new slabs and ranges are pinned. Raises the soft RLIMIT_MEMLOCK to the hard one.
- * The registrar is copied. A node has one at most. */
-void memory_attach(struct memory *memory, const struct registrar *registrar);
+/* Adds a registration domain with a copy of `registrar`, and sets `*domain` to its number. From now
+ * on, new slabs and ranges are registered in this domain too.
+ *
+ * Attaching the first domain raises the soft RLIMIT_MEMLOCK to the hard limit, and cannot fail.
+ * A later domain must first register every pinned region. If the budget or the device does not
+ * allow that, the call fails with PSLITE_UNAVAILABLE and the other domains go on as before. The
+ * pool grows to fill the budget, so attach all of a van's devices before making its slabs. */
+pslite_status memory_attach(struct memory *memory, const struct registrar *registrar,
+                            unsigned *domain, struct error *error);
 
-/* Pins what the caller allocated or registered before memory_attach. Call it once the van has set
- * aside what it needs itself. */
+/* Pins what the caller has allocated or registered and what is not pinned yet, as far as the budget
+ * allows. Call this after memory_attach, once the van has set aside what it needs itself. */
 void memory_pin_existing(struct memory *memory);
 
-/* Unpins everything that is still pinned. No transfer is under way. */
-void memory_detach(struct memory *memory);
+/* Ends the domain's registrations, and leaves those of the other domains. No transfer may be under
+ * way in this domain. A later memory_attach may use the number again. */
+void memory_detach(struct memory *memory, unsigned domain);
 
-/* An estimate of what the process may still pin: the limit less VmPin; SIZE_MAX with no limit, or
- * if a trial shows that it doesn't bind. Needs a registrar. */
+/* Estimates how much more the kernel will let the process pin, over all domains. Returns SIZE_MAX
+ * if there is no limit or it is not enforced. A domain must be attached. */
 size_t memory_pin_room(struct memory *memory);
 
-/* What the pool may grow to: its size, or less where the budget binds. */
+/* Returns the size that the pool may grow to: its configured size, or less under the budget. */
 size_t memory_pool_capacity(struct memory *memory);
 
-/* Keeps `size` bytes of that room out of the slabs and ranges pinned from now on, for queues that
- * the van has yet to make. Replaces the previous figure. Never blocks. */
-void memory_set_aside(struct memory *memory, size_t size);
+/* Keeps `size` bytes of the budget for queues that the domain's van has yet to make. Slabs and
+ * ranges that are pinned later leave that much free. Replaces the domain's previous figure, and
+ * never blocks. */
+void memory_set_aside(struct memory *memory, unsigned domain, size_t size);
 
-/* Makes a slab of exactly `size` bytes (whole pages) with `traits`, and gives the caller its one
- * reference. It counts in the pool's size but is not refused by it: the van plans its slabs within
- * settings->pool_size. A refusal to pin is PSLITE_UNAVAILABLE, explained as below. A slab that is
- * only shared has no pages yet: cut it with an arena, or call region_commit. */
+/* Makes a slab of exactly `size` bytes, which must be whole pages, and gives the caller its one
+ * reference. `traits` may have REGION_SHARED, REGION_PINNED and REGION_WRITABLE. The slab counts
+ * towards the pool's size, but that size does not limit this call: the van must plan its slabs
+ * within settings->pool_size. If a device refuses the slab, the status is PSLITE_UNAVAILABLE. A
+ * slab that is only shared has no pages yet, so use it through an arena or call region_commit. */
 pslite_status memory_make_slab(struct memory *memory, size_t size, unsigned traits,
                                struct region **slab, struct error *error);
 
-/* Writes why `call` failed with errno `number` while pinning about `size` bytes: the errno in
- * words, the limits, what is pinned already, and the fix for where the process runs. It blames the
- * limit only where the limit can be the cause. */
-void memory_explain_refusal(struct memory *memory, const char *call, size_t size, int number,
-                            char *text, size_t capacity);
+/* As memory_make_slab, for memory that only one van uses, such as its message slots. The slab has
+ * REGION_PRIVATE and REGION_WRITABLE, and is registered and charged in that van's domain alone. */
+pslite_status memory_make_private_slab(struct memory *memory, unsigned domain, size_t size,
+                                       struct region **slab, struct error *error);
 
-/* Writes "RLIMIT_MEMLOCK is 8 MiB (soft and hard)", with what is pinned already. */
+/* Explains why `call` failed with the errno `number` while it pinned about `size` bytes on the
+ * domain's device. The text gives the limits, what is pinned already, and a fix that suits the
+ * launch environment. It blames RLIMIT_MEMLOCK only if that limit can be the cause. */
+void memory_explain_refusal(struct memory *memory, unsigned domain, const char *call, size_t size,
+                            int number, char *text, size_t capacity);
+
+/* Writes a text such as "RLIMIT_MEMLOCK is 8 MiB (soft and hard)", with what is pinned already. */
 void memory_describe_limit(char *text, size_t capacity);
 
-/* "To lift the limit in Docker: docker run --ulimit memlock=-1", for where the process runs. */
+/* Returns how to lift RLIMIT_MEMLOCK in this process's launch environment, as one line. */
 const char *memory_limit_fix(void);
 
-/* ---- For the caller: the contracts are those of pslite/memory.h ---- */
+/* ---- For the public interface; pslite/memory.h has the contracts ---- */
 
 pslite_status memory_alloc(struct memory *memory, size_t size, void **address, struct error *error);
 pslite_status memory_free(struct memory *memory, void *address, struct error *error);
@@ -88,57 +111,65 @@ pslite_status memory_deregister(struct memory *memory, const void *address, size
 
 /* ---- For the transport ---- */
 
-/* Of the allocated or registered regions that hold `address` and have all of `traits`, the one that
- * reaches furthest beyond it, with a reference; or NULL. Cheap when there are none. */
+/* Returns a region of the pool or a registered range that holds `address` and has all of `traits`,
+ * with a new reference. Of several, it returns the one that ends last. Returns NULL if there is
+ * none, and takes no lock if `address` lies below or above all regions. */
 struct region *memory_find(struct memory *memory, const void *address, unsigned traits);
 
-/* Whether the region with that id still exists. One that the caller holds no reference to can go
- * at any time, once nothing is allocated in it. Not for the data path. */
+/* Whether the region with that id still exists. An empty slab can be freed at any time unless the
+ * caller holds a reference. This searches a list under a lock, so keep it off the data path. */
 bool memory_has_region(struct memory *memory, uint64_t id);
 
-/* Shows that the adapter can both read and write `scratch`, which lies on that GPU. */
+/* A test of GPUDirect RDMA. `run` must show that the node's network devices can read and write
+ * `scratch`, which lies on the GPU `device` and is registered in every domain. */
 struct direct_trial {
   pslite_status (*run)(void *context, int device, struct span scratch, struct error *error);
   void *context;
 };
 
-/* A pinned region, with a reference, that holds `wanted`, which lies in `buffer`. The first use of
- * each way to register a GPU's memory blocks for the trial. A failure names its cause and the fix,
- * and is cheap when repeated. */
+/* Registers GPU memory in every domain, or finds it in the cache. Sets `*region` to a pinned region
+ * that holds `wanted`, with a new reference. `wanted` must lie in `buffer`.
+ *
+ * The first use of each method of registration on a GPU blocks while `trial` runs. So does the
+ * first use after a domain is attached or detached. A failure names its cause and the fix, and is
+ * cached.
+ */
 pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,
                             struct region **region, struct error *error);
 
-/* A buffer for values in passing. Zero is an empty one. */
+/* A buffer for values that pass through the library. A zeroed one is empty. */
 struct buffer {
   char *address; /* aligned to a cache line */
   size_t capacity;
-  struct region *region; /* its slab, or NULL for plain memory */
+  struct region *region; /* the slab that holds the buffer, or NULL for plain memory */
 };
 
-/* A buffer in a slab of the pool with all of `traits` (REGION_SHARED or REGION_PINNED), growing the
- * pool if its size and the budget allow. False, with no message, if there is none to be had; that
- * is cheap when repeated. It doesn't wait for another thread that is growing the pool. */
+/* Takes a buffer from a slab of the pool that has all of `traits` (REGION_SHARED, REGION_PINNED).
+ * The pool grows if its size and the budget allow, but the call does not wait for another thread
+ * that is growing it. Returns false if there is no such buffer; repeating that call is cheap. */
 bool memory_try_pool_buffer(struct memory *memory, size_t size, unsigned traits,
                             struct buffer *buffer);
 
-/* A plain buffer, recycled so that a steady state neither allocates nor faults. Fails with
- * PSLITE_LIMIT, without allocating, if the buffers in use would pass settings->hold_limit. */
+/* Takes a plain buffer. Buffers are recycled, so a steady state neither allocates nor faults pages
+ * in. Fails with PSLITE_LIMIT if the buffers in use would exceed settings->hold_limit. */
 pslite_status memory_get_buffer(struct memory *memory, size_t size, struct buffer *buffer,
                                 struct error *error);
 
-/* Returns either kind and zeroes `*buffer`. Harmless for an empty one. */
+/* Gives back a buffer of either kind, and zeroes `*buffer`. Does nothing for an empty one. */
 void memory_put_buffer(struct memory *memory, struct buffer *buffer);
 
-/* Hands a buffer to the application, which ends it with memory_free, and zeroes `*buffer`. */
+/* Makes a buffer the application's, which frees it with memory_free. Zeroes `*buffer`. */
 pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer, struct error *error);
 
-/* Called about once a second: lets go of the recycled buffers and big empty slabs that have lain
- * unused for IDLE_TRIMS calls, which outlasts the pause between two training steps. */
+/* Call this about once a second. It frees the recycled buffers, large empty slabs and GPU
+ * registrations that were not used during the last IDLE_TRIMS calls. That time is longer than the
+ * pause between two training steps. */
 #define IDLE_TRIMS 10
 void memory_trim(struct memory *memory);
 
-/* Fills pinned_bytes, pinned_regions, held_bytes, registrations and the pool's figures. */
+/* Fills in pinned_bytes, pinned_regions, registrations, held_bytes, pool_size and pool_bytes. The
+ * first three count a region once for each domain. */
 void memory_get_stats(struct memory *memory, pslite_stats *stats);
 
 #endif

@@ -37,7 +37,7 @@ struct pool {
   /* The rest belongs to slabs.c. */
   atomic_size_t refused; /* the least size that the device has lately refused; or SIZE_MAX */
   char refusal[REFUSAL_CAPACITY]; /* why */
-  bool told_smaller;
+  bool has_reported_smaller;
 };
 
 /* ---- pool.c: any thread may call ---- */

@@ -11,8 +11,9 @@
 struct range {
   const char *address;
   size_t size;
-  size_t count; /* of the calls that registered it */
-  /* Pinned pieces that cover it exactly. None if it is staged, or lies in a pinned slab. */
+  size_t count; /* how many calls have registered the range */
+  /* Pinned regions that together cover the range exactly. A range has none if it could not be
+   * pinned, or if it lies in a pinned slab. */
   struct region **pieces;
   size_t piece_count;
 };
@@ -66,36 +67,39 @@ static pslite_status out_of_memory(size_t size, struct error *error) {
 static pslite_status pin_piece(struct ranges *ranges, struct range *range, const char *address,
                                size_t size, char *why, struct error *error) {
   struct registry *registry = ranges->budget->registry;
-  struct region *piece = registry_add_range(registry, address, size);
+  struct region *piece = region_create(registry, address, size);
   if (!piece)
     return out_of_memory(range->size, error);
   range->pieces[range->piece_count++] = piece;
   piece->traits = REGION_WRITABLE;
-  int number = registry_pin(registry, piece);
-  if (number == EFAULT || number == EACCES) {
-    piece->traits = 0;
-    number = registry_pin(registry, piece);
+  struct pin_result result = registry_pin(registry, piece, -1);
+  if (result.number == EFAULT || result.number == EACCES) {
+    piece->traits = 0; /* the memory may be read-only, which is enough for sending */
+    result = registry_pin(registry, piece, -1);
   }
-  if (!number)
+  if (!result.number)
     return index_add(ranges->index, piece, error);
-  refusal_explain_pin(ranges->budget, pages_spanned(address, size), number, why, REFUSAL_CAPACITY);
+  refusal_explain_pin(ranges->budget, &result, why, REFUSAL_CAPACITY);
   return PSLITE_UNAVAILABLE;
 }
 
-/* Cuts fall between pages, so that none is charged twice. */
+/* Splits the range into pieces that every device accepts. The pieces meet at page boundaries, so
+ * that the kernel charges no page twice. */
 static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char *why,
                                 struct error *error) {
   struct budget *budget = ranges->budget;
   size_t page = pages_size();
-  size_t charge = pages_spanned(range->address, range->size);
-  size_t most = max_size(round_down(budget->registry->registrar.max_size, page), page);
-  size_t count = (charge - 1) / most + 1;
-  if (charge > budget_available(budget, charge)) {
-    refusal_explain_budget(budget, charge, 0, why, REFUSAL_CAPACITY);
+  size_t spanned = pages_spanned(range->address, range->size);
+  const struct registrar *registrar = registry_smallest_registrar(budget->registry);
+  size_t most = max_size(round_down(registrar->max_size, page), page);
+  size_t count = (spanned - 1) / most + 1;
+  if (!budget_allows(budget, spanned * budget->registry->domain_count)) {
+    refusal_explain_budget(budget, registrar->call, spanned, 0, why, REFUSAL_CAPACITY);
     return PSLITE_UNAVAILABLE;
   }
-  if (!budget_has_regions(budget, count)) {
-    refusal_explain_regions(budget, why, REFUSAL_CAPACITY);
+  const struct domain *full = budget_find_full_domain(budget, count);
+  if (full) {
+    refusal_explain_regions(full, full->region_count, why, REFUSAL_CAPACITY);
     return PSLITE_UNAVAILABLE;
   }
   range->pieces = (struct region **)calloc(count, sizeof(struct region *));
@@ -120,14 +124,14 @@ static bool in_pinned_slab(struct ranges *ranges, const struct range *range) {
 }
 
 static pslite_status pin_range(struct ranges *ranges, struct range *range, struct error *error) {
-  if (!ranges->budget->registry->attached ||
+  if (!ranges->budget->registry->domain_count ||
       (range->piece_count && region_has(range->pieces[0], REGION_PINNED)) ||
       in_pinned_slab(ranges, range))
     return PSLITE_OK;
   if (!pages_are_mapped(range->address, range->size))
     return FAIL(error, PSLITE_INVALID, "can't register %s at %p: not all of it is mapped",
                 size_text(range->size).text, (const void *)range->address);
-  drop_pieces(ranges, range); /* those of an earlier registrar */
+  drop_pieces(ranges, range); /* the domains that held these pieces were detached */
   char why[REFUSAL_CAPACITY];
   pslite_status status = pin_pieces(ranges, range, why, error);
   if (status != PSLITE_OK)

@@ -13,11 +13,11 @@
 #define ASAN_UNPOISON_MEMORY_REGION(address, size) ((void)(address), (void)(size))
 #endif
 
-/* Lies at the start of a buffer that is not in use. */
+/* This record lies at the start of each buffer that is not in use. */
 struct spare_buffer {
-  struct spare_buffer *next;
+  struct free_entry entry;
   size_t capacity;
-  unsigned tick; /* when it came back */
+  unsigned tick; /* the recycler's tick when the buffer came back */
 };
 
 struct size_class {
@@ -25,7 +25,8 @@ struct size_class {
   size_t capacity;
 };
 
-/* Cache lines up to four of them, then four classes to each doubling: at most a fifth is waste. */
+/* The first classes hold one to four cache lines. After those, each doubling of the size has four
+ * classes, so that at most a fifth of a buffer is wasted. */
 static struct size_class class_of(size_t size) {
   size_t last_line = (max_size(size, 1) - 1) / CACHE_LINE;
   size_t shift = last_line < 4 ? 0 : (size_t)(61 - __builtin_clzll(last_line));
@@ -40,36 +41,42 @@ static char *allocate(size_t capacity) {
   return pages_map_private(capacity, &address) == 0 ? address : NULL;
 }
 
-static void free_chain(struct spare_buffer *spare) {
-  while (spare) {
-    struct spare_buffer *next = spare->next;
-    ASAN_UNPOISON_MEMORY_REGION(spare, spare->capacity);
-    if (spare->capacity < HUGE_PAGE)
-      free(spare);
-    else
-      munmap(spare, spare->capacity);
-    spare = next;
-  }
+static struct spare_buffer *spare_at(struct free_entry *entry) {
+  return CONTAINER_OF(entry, struct spare_buffer, entry);
 }
 
-/* Frees the spare buffers that came back at least `age` trims ago. */
-static void free_older(struct recycler *recycler, unsigned age) {
-  struct spare_buffer *old = NULL;
-  pthread_mutex_lock(&recycler->lock);
-  for (size_t i = 0; i < RECYCLER_CLASSES && recycler->spare; i++) {
-    struct spare_buffer **link = &recycler->classes[i];
-    while (*link && recycler->tick - (*link)->tick < age)
-      link = &(*link)->next;
-    while (*link) {
-      struct spare_buffer *spare = *link;
-      *link = spare->next;
-      recycler->spare -= spare->capacity;
-      spare->next = old;
-      old = spare;
-    }
+static void free_spare(struct spare_buffer *spare) {
+  ASAN_UNPOISON_MEMORY_REGION(spare, spare->capacity);
+  if (spare->capacity < HUGE_PAGE)
+    free(spare);
+  else
+    munmap(spare, spare->capacity);
+}
+
+/* Moves a class's buffers that came back at least `age` trims ago to `old`. The others keep their
+ * order. */
+static void take_older(struct recycler *recycler, struct free_list *list, unsigned age,
+                       struct free_list *old) {
+  /* The last buffer is the oldest one. */
+  if (!list->count || recycler->tick - spare_at(list->last)->tick < age)
+    return;
+  struct free_list kept = {0};
+  for (struct free_entry *entry; (entry = free_list_take(list));) {
+    bool is_old = recycler->tick - spare_at(entry)->tick >= age;
+    recycler->spare -= is_old ? spare_at(entry)->capacity : 0;
+    free_list_put_last(is_old ? old : &kept, entry);
   }
+  *list = kept;
+}
+
+static void free_older(struct recycler *recycler, unsigned age) {
+  struct free_list old = {0};
+  pthread_mutex_lock(&recycler->lock);
+  for (size_t i = 0; i < RECYCLER_CLASSES && recycler->spare; i++)
+    take_older(recycler, &recycler->classes[i], age, &old);
   pthread_mutex_unlock(&recycler->lock);
-  free_chain(old);
+  for (struct free_entry *entry; (entry = free_list_take(&old));)
+    free_spare(spare_at(entry));
 }
 
 void recycler_init(struct recycler *recycler, size_t limit) {
@@ -83,6 +90,8 @@ void recycler_destroy(struct recycler *recycler) {
   pthread_mutex_destroy(&recycler->lock);
 }
 
+/* Allocates a new buffer. `crowded` means that the spare buffers must be freed first, to keep all
+ * buffers within the limit. */
 static pslite_status get_fresh(struct recycler *recycler, size_t capacity, bool crowded,
                                struct buffer *buffer, struct error *error) {
   char *address = crowded ? NULL : allocate(capacity);
@@ -112,16 +121,15 @@ pslite_status recycler_get(struct recycler *recycler, size_t size, struct buffer
                 size_text(size).text, size_text(held).text, size_text(recycler->limit).text);
   }
   struct size_class size_class = class_of(size);
-  struct spare_buffer *spare = recycler->classes[size_class.number];
+  struct free_entry *entry = free_list_take(&recycler->classes[size_class.number]);
   recycler->held += size_class.capacity;
-  if (LIKELY(spare)) {
-    recycler->classes[size_class.number] = spare->next;
+  if (LIKELY(entry))
     recycler->spare -= size_class.capacity;
-  }
   bool crowded = recycler->held + recycler->spare > recycler->limit;
   pthread_mutex_unlock(&recycler->lock);
-  if (UNLIKELY(!spare))
+  if (UNLIKELY(!entry))
     return get_fresh(recycler, size_class.capacity, crowded, buffer, error);
+  struct spare_buffer *spare = spare_at(entry);
   ASAN_UNPOISON_MEMORY_REGION(spare, size_class.capacity);
   *buffer = (struct buffer){.address = (char *)spare, .capacity = size_class.capacity};
   return PSLITE_OK;
@@ -135,13 +143,12 @@ void recycler_disown(struct recycler *recycler, const struct buffer *buffer) {
 
 void recycler_put(struct recycler *recycler, const struct buffer *buffer, bool held) {
   struct spare_buffer *spare = (void *)buffer->address;
-  struct spare_buffer **first = &recycler->classes[class_of(buffer->capacity).number];
+  struct free_list *list = &recycler->classes[class_of(buffer->capacity).number];
   ASAN_POISON_MEMORY_REGION(spare + 1, buffer->capacity - sizeof *spare);
   spare->capacity = buffer->capacity;
   pthread_mutex_lock(&recycler->lock);
-  spare->next = *first;
   spare->tick = recycler->tick;
-  *first = spare;
+  free_list_put(list, &spare->entry);
   recycler->spare += buffer->capacity;
   recycler->held -= held ? buffer->capacity : 0;
   pthread_mutex_unlock(&recycler->lock);

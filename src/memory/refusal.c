@@ -7,7 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A registration splits up to two mappings, and others come and go while they are counted. */
+/* The count of mappings is inexact: a registration can split two mappings, and other threads map
+ * and unmap memory during the count. */
 #define MAPPINGS_SLACK 16
 
 static size_t count_mappings(void) {
@@ -31,20 +32,18 @@ static size_t read_max_mappings(void) {
   return most;
 }
 
-struct refusal refusal_gather(const struct budget *budget, const char *call, size_t size,
-                              int number) {
-  const struct registry *registry = budget->registry;
-  bool attached = registry->attached;
+struct refusal refusal_gather(const struct budget *budget, const struct domain *domain,
+                              const char *call, size_t size, int number) {
   return (struct refusal){.call = call,
                           .size = size,
                           .number = number,
                           .memlock = budget_memlock(budget),
-                          .lifted = budget->binding == LIMIT_LIFTED,
+                          .lifted = budget->enforcement == LIMIT_LIFTED,
                           .mappings = count_mappings(),
                           .max_mappings = read_max_mappings(),
-                          .regions = registry->pinned_regions,
-                          .max_regions = attached ? registry->registrar.max_count : SIZE_MAX,
-                          .max_region_size = attached ? registry->registrar.max_size : SIZE_MAX,
+                          .regions = domain->region_count,
+                          .max_regions = domain->registrar.max_count,
+                          .max_region_size = domain->registrar.max_size,
                           .environment = launch_environment_detect("")};
 }
 
@@ -61,6 +60,12 @@ static void append_limit(const struct memlock *memlock, char *text, size_t capac
   text_append(text, capacity, ", with %s pinned already (VmPin)", size_text(memlock->pinned).text);
 }
 
+static void append_domain_count(unsigned count, char *text, size_t capacity) {
+  if (count > 1)
+    text_append(text, capacity, "; the limit counts the same memory once for each of %u devices",
+                count);
+}
+
 void refusal_describe_limit(const struct memlock *memlock, char *text, size_t capacity) {
   if (!capacity)
     return;
@@ -68,7 +73,7 @@ void refusal_describe_limit(const struct memlock *memlock, char *text, size_t ca
   append_limit(memlock, text, capacity);
 }
 
-/* The kernel gives EPERM at a limit of 0, and ENOMEM beyond any other. */
+/* The kernel refuses with EPERM if the limit is 0, and with ENOMEM if any other limit is passed. */
 static bool limit_can_be_cause(const struct refusal *refusal) {
   const struct memlock *memlock = &refusal->memlock;
   if (refusal->lifted || memlock->soft == SIZE_MAX)
@@ -131,6 +136,7 @@ void refusal_explain(const struct refusal *refusal, char *text, size_t capacity)
            size_text(refusal->size).text, errno_text(refusal->number).text);
   append_limit(&refusal->memlock, text, capacity);
   if (limit_can_be_cause(refusal)) {
+    append_domain_count(refusal->domain_count, text, capacity);
     text_append(text, capacity, ".\n  %s", launch_environment_memlock_fix(refusal->environment));
     return;
   }
@@ -139,29 +145,33 @@ void refusal_explain(const struct refusal *refusal, char *text, size_t capacity)
   text_append(text, capacity, ".");
 }
 
-void refusal_explain_pin(const struct budget *budget, size_t size, int number, char *text,
+void refusal_explain_pin(const struct budget *budget, const struct pin_result *result, char *text,
                          size_t capacity) {
-  struct refusal refusal = refusal_gather(budget, budget->registry->registrar.call, size, number);
+  struct refusal refusal =
+      refusal_gather(budget, result->domain, result->call, result->size, result->number);
+  refusal.margin = result->undone;
+  refusal.domain_count = budget->registry->domain_count + !result->domain->is_attached;
   refusal_explain(&refusal, text, capacity);
 }
 
-void refusal_explain_budget(const struct budget *budget, size_t size, size_t pool_share, char *text,
-                            size_t capacity) {
+void refusal_explain_budget(const struct budget *budget, const char *call, size_t size,
+                            size_t pool_share, char *text, size_t capacity) {
   struct memlock memlock = budget_memlock(budget);
-  snprintf(text, capacity, "%s has no room for %s: ", budget->registry->registrar.call,
-           size_text(size).text);
+  size_t set_aside = budget_set_aside(budget);
+  snprintf(text, capacity, "%s has no room for %s: ", call, size_text(size).text);
   append_limit(&memlock, text, capacity);
-  if (budget->set_aside)
-    text_append(text, capacity, " and %s kept for queues", size_text(budget->set_aside).text);
+  if (set_aside)
+    text_append(text, capacity, " and %s kept for queues", size_text(set_aside).text);
   if (pool_share)
     text_append(text, capacity, "; the pool may take %s", size_text(pool_share).text);
+  append_domain_count(budget->registry->domain_count, text, capacity);
   text_append(text, capacity, ".\n  %s",
               launch_environment_memlock_fix(launch_environment_detect("")));
 }
 
-void refusal_explain_regions(const struct budget *budget, char *text, size_t capacity) {
-  const struct registry *registry = budget->registry;
-  snprintf(text, capacity, "%s has too few regions left: ", registry->registrar.call);
-  append_region_cause(registry->pinned_regions, registry->registrar.max_count, text, capacity);
+void refusal_explain_regions(const struct domain *domain, size_t regions, char *text,
+                             size_t capacity) {
+  snprintf(text, capacity, "%s has too few regions left: ", domain->registrar.call);
+  append_region_cause(regions, domain->registrar.max_count, text, capacity);
   text_append(text, capacity, ".");
 }

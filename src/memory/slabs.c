@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A pinned slab has all its pages from the start; an unpinned one costs only addresses. */
+/* The first pinned slab is small, because all of its pages are allocated at once. An unpinned slab
+ * gets its pages as they are used. */
 #define FIRST_PINNED_SIZE (8 * MIB)
 #define FIRST_UNPINNED_SIZE (64 * MIB)
 
@@ -20,7 +21,7 @@ static bool is_pinned(const struct slab *slab) {
   return region_has(slab->arena.region, REGION_PINNED);
 }
 
-/* The slab is in neither the list nor the index. */
+/* The slab must be in neither the pool's list nor the index. */
 static void free_slab(struct slab *slab) {
   struct region *region = slab->arena.region;
   arena_destroy(&slab->arena);
@@ -31,15 +32,18 @@ static void free_slab(struct slab *slab) {
 static pslite_status map_region(struct pool *pool, size_t size, unsigned traits,
                                 struct region **region, struct error *error) {
   struct registry *registry = pool->budget->registry;
+  struct error cause = {0};
   pslite_status status =
-      registry_add_slab(registry, size, REGION_SHARED | REGION_WRITABLE, false, region, error);
-  if (status != PSLITE_SYSTEM || (traits & REGION_SHARED))
+      region_create_slab(registry, size, REGION_SHARED | REGION_WRITABLE, false, region, &cause);
+  if (status == PSLITE_OK)
     return status;
+  if (status != PSLITE_SYSTEM || (traits & REGION_SHARED))
+    return FAIL(error, status, "%s", cause.text);
   log_step(pool->log, PSLITE_STEP_STAGING,
            "the pool's memory is not shared: %s.\n  The job continues; values are copied to peers "
            "on this host.",
-           error->text);
-  return registry_add_slab(registry, size, REGION_WRITABLE, false, region, error);
+           cause.text);
+  return region_create_slab(registry, size, REGION_WRITABLE, false, region, error);
 }
 
 static pslite_status make_slab(struct pool *pool, size_t size, unsigned traits, struct slab **slab,
@@ -48,6 +52,7 @@ static pslite_status make_slab(struct pool *pool, size_t size, unsigned traits, 
   pslite_status status = map_region(pool, size, traits, &region, error);
   if (status != PSLITE_OK)
     return status;
+  pages_prefer_node(region->address, size, registry_numa_node(pool->budget->registry));
   *slab = calloc(1, sizeof **slab);
   status = *slab ? arena_init(&(*slab)->arena, region, 0, size, error)
                  : FAIL(error, PSLITE_NO_MEMORY, "out of memory for the record of a slab");
@@ -66,7 +71,8 @@ static bool is_empty(struct slab *slab) {
   return !region_quarantined(slab->arena.region) && arena_empty(&slab->arena);
 }
 
-/* Peers on this host may keep an empty slab mapped for a while, and its pages with it. */
+/* Frees an empty slab's pages now. Unmapping is not enough, because peers on this host may keep the
+ * slab mapped for a while. */
 static void release_pages(struct pool *pool, struct slab *slab) {
   struct region *region = slab->arena.region;
   if (region->references == 1)
@@ -125,9 +131,9 @@ static pslite_status no_pages(size_t size, struct error *error) {
               size_text(size).text);
 }
 
-/* Puts the slab to work, with its first buffer cut; or else frees it. */
-static pslite_status enter(struct pool *pool, struct slab *slab, size_t size, enum owner owner,
-                           struct buffer *buffer, struct error *error) {
+/* Adds the slab to the pool and takes the first buffer from it. On failure it frees the slab. */
+static pslite_status add_to_pool(struct pool *pool, struct slab *slab, size_t size,
+                                 enum owner owner, struct buffer *buffer, struct error *error) {
   slab->made_for = owner;
   pslite_status status = index_add(pool->index, slab->arena.region, error);
   if (status == PSLITE_OK && !pool_add_slab(pool, slab, size, buffer)) {
@@ -143,7 +149,7 @@ struct slab_totals {
   size_t unpinned;
   size_t pinned;
   size_t pinned_empty;
-  size_t pinned_for_library; /* its buffers, and the free part of the slabs made for them */
+  size_t pinned_for_library; /* the library's buffers, plus the free part of the library's slabs */
 };
 
 static struct slab_totals sum_slabs(struct pool *pool) {
@@ -176,13 +182,14 @@ pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits
     struct slab *slab = NULL;
     pslite_status status = make_slab(pool, slab_size, traits, &slab, error);
     if (status == PSLITE_OK)
-      return enter(pool, slab, size, owner, buffer, error);
+      return add_to_pool(pool, slab, size, owner, buffer, error);
     if (status != PSLITE_NO_MEMORY || slab_size == size)
       return status;
   }
 }
 
-/* How much more the pool's size lets it pin. The default size bounds only the library's part. */
+/* Returns how much more the pool may pin before it reaches its size. Unless PSLITE_POOL_SIZE is
+ * set, the size limits only the library's buffers, not the caller's. */
 static size_t room_in_size(struct pool *pool, enum owner owner) {
   struct registry *registry = pool->budget->registry;
   if (pool->setting)
@@ -203,15 +210,15 @@ static size_t room_to_pin(struct pool *pool, size_t size, enum owner owner) {
 static size_t next_pinned_size(struct pool *pool, size_t size, size_t room) {
   size_t total = sum_slabs(pool).pinned;
   size_t step = max_size(max_size(FIRST_PINNED_SIZE, min_size(total, SLAB_HUGE_SIZE)), total / 4);
-  /* Buffers tend to have one size, and a remainder would be pinned in vain. */
+  /* Buffers often have the same size, so a multiple of that size wastes no pinned memory. */
   size_t unit = max_size(size, CHUNK_SIZE);
   step = max_size(step / unit, 1) * unit;
-  /* The last of the room is worth more in this slab than in a scrap of its own. */
+  /* If little room would be left, this slab takes it, since a very small slab is of little use. */
   return step > room || room - step < FIRST_PINNED_SIZE ? room : step;
 }
 
 static void report_smaller(struct pool *pool, size_t size, const char *cause, const char *fix) {
-  pool->told_smaller = true;
+  pool->has_reported_smaller = true;
   log_step(pool->log, PSLITE_STEP_SMALLER_POOL,
            "the RDMA pool is %s, not %s: %s.\n  The job continues; large values are copied "
            "through the pool.\n  %s",
@@ -219,7 +226,7 @@ static void report_smaller(struct pool *pool, size_t size, const char *cause, co
 }
 
 void slabs_report_limit(struct pool *pool) {
-  if (pool->told_smaller)
+  if (pool->has_reported_smaller)
     return;
   size_t size =
       max_size(budget_for_slabs(pool->budget, 0), pool->budget->registry->pinned_slab_bytes);
@@ -231,24 +238,31 @@ void slabs_report_limit(struct pool *pool) {
   report_smaller(pool, size, limit, launch_environment_memlock_fix(launch_environment_detect("")));
 }
 
-/* Gives the slab its pages and pins it, or else frees it. `*number` is the errno of a refusal. */
+/* Returns 0, or the errno of a refusal, which it explains in `why`. */
+static int pin_region(struct pool *pool, struct region *region, char *why) {
+  struct pin_result result = registry_pin(pool->budget->registry, region, -1);
+  if (result.number)
+    refusal_explain_pin(pool->budget, &result, why, REFUSAL_CAPACITY);
+  return result.number;
+}
+
+/* Allocates the slab's pages and pins them. On failure it frees the slab. `*number` gets the errno
+ * of a refusal. */
 static pslite_status pin_slab(struct pool *pool, struct slab *slab, int *number, char *why,
                               struct error *error) {
   struct region *region = slab->arena.region;
   pslite_status status = PSLITE_OK;
-  if (region_commit(region, 0, region->size) != 0) {
+  if (region_commit(region, 0, region->size) != 0)
     status = no_pages(region->size, error);
-  } else if ((*number = registry_pin(pool->budget->registry, region)) != 0) {
-    refusal_explain_pin(pool->budget, region->size, *number, why, REFUSAL_CAPACITY);
+  else if ((*number = pin_region(pool, region, why)) != 0)
     status = PSLITE_UNAVAILABLE;
-  }
   slab->arena.committed = region->size;
   if (status != PSLITE_OK)
     free_slab(slab);
   return status;
 }
 
-/* Tries slabs from `wanted` bytes down to `size`, for as long as memory is what is short. */
+/* Tries a slab of `wanted` bytes. While memory is short, it tries smaller ones, down to `size`. */
 static pslite_status make_pinned(struct pool *pool, size_t size, size_t wanted, unsigned traits,
                                  struct slab **slab, char *why, struct error *error) {
   for (;; wanted = halve(wanted, size)) {
@@ -263,31 +277,35 @@ static pslite_status make_pinned(struct pool *pool, size_t size, size_t wanted, 
 
 static void explain_no_room(struct pool *pool, size_t size, enum owner owner, char *why) {
   const struct registry *registry = pool->budget->registry;
-  if (size > registry->registrar.max_size)
+  const struct registrar *registrar = registry_smallest_registrar(registry);
+  const struct domain *full = budget_find_full_domain(pool->budget, 1);
+  if (size > registrar->max_size)
     snprintf(why, REFUSAL_CAPACITY,
              "%s takes at most %s in one region (max_mr_size). Allocate smaller buffers, or "
              "register this one with pslite_register.",
-             registry->registrar.call, size_text(registry->registrar.max_size).text);
-  else if (!budget_has_regions(pool->budget, 1))
-    refusal_explain_regions(pool->budget, why, REFUSAL_CAPACITY);
+             registrar->call, size_text(registrar->max_size).text);
+  else if (full)
+    refusal_explain_regions(full, full->region_count, why, REFUSAL_CAPACITY);
   else if (size > room_in_size(pool, owner))
     snprintf(why, REFUSAL_CAPACITY,
              "PSLITE_POOL_SIZE is %s, and the pool has pinned %s. Raise it, or leave it unset.",
              size_text(pool_size(pool)).text, size_text(registry->pinned_slab_bytes).text);
   else
-    refusal_explain_budget(pool->budget, size, budget_for_slabs(pool->budget, 0), why,
-                           REFUSAL_CAPACITY);
+    refusal_explain_budget(pool->budget, registrar->call, size, budget_for_slabs(pool->budget, 0),
+                           why, REFUSAL_CAPACITY);
 }
 
-/* The largest slab that may be pinned now, after unpinning empty ones if `size` needs that. */
+/* Returns the size of the largest slab that may be pinned now. It first frees the empty pinned
+ * slabs, if that makes room for `size` bytes. */
 static size_t make_room(struct pool *pool, size_t size, enum owner owner) {
-  size_t largest = round_down(pool->budget->registry->registrar.max_size, pages_size());
+  size_t largest =
+      round_down(registry_smallest_registrar(pool->budget->registry)->max_size, pages_size());
   if (size > largest)
     return 0;
   size_t room = room_to_pin(pool, size, owner);
   if (room < size && room + sum_slabs(pool).pinned_empty >= size && free_empty(pool, is_pinned))
     room = room_to_pin(pool, size, owner);
-  return budget_has_regions(pool->budget, 1) ? min_size(room, largest) : 0;
+  return budget_find_full_domain(pool->budget, 1) ? 0 : min_size(room, largest);
 }
 
 pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
@@ -314,10 +332,10 @@ pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, 
   else if (why[0] && (status == PSLITE_OK || owner == OWNER_LIBRARY))
     report_smaller(pool, pool->budget->registry->pinned_slab_bytes, "a further slab was refused",
                    why);
-  return status == PSLITE_OK ? enter(pool, slab, size, owner, buffer, error) : status;
+  return status == PSLITE_OK ? add_to_pool(pool, slab, size, owner, buffer, error) : status;
 }
 
-/* Returns false, after explaining it in `why`, if the slab stays unpinned. */
+/* Pins a slab that holds buffers already. If it cannot, it says why in `why` and returns false. */
 static bool pin_in_use(struct pool *pool, struct slab *slab, char *why) {
   struct region *region = slab->arena.region;
   if (make_room(pool, region->size, OWNER_CALLER) < region->size) {
@@ -325,14 +343,15 @@ static bool pin_in_use(struct pool *pool, struct slab *slab, char *why) {
     return false;
   }
   int number = region_commit(region, 0, region->size);
-  if (!number)
-    number = registry_pin(pool->budget->registry, region);
   if (number)
-    refusal_explain_pin(pool->budget, region->size, number, why, REFUSAL_CAPACITY);
-  return !number;
+    snprintf(
+        why, REFUSAL_CAPACITY,
+        "fallocate failed for a slab of %s: %s. Check free memory and the cgroup's memory.max.",
+        size_text(region->size).text, errno_text(number).text);
+  return !number && pin_region(pool, region, why) == 0;
 }
 
-/* The next unpinned slab in use after `after`, which may be the list's head; or NULL. */
+/* Returns the next slab that is in use but not pinned, or NULL. `after` may be the list's head. */
 static struct slab *next_unpinned(struct pool *pool, struct list *after) {
   pthread_mutex_lock(&pool->lock);
   struct list *entry = after->next;
@@ -353,7 +372,7 @@ void slabs_pin_all(struct pool *pool) {
                why);
 }
 
-/* The pages stay as they are: a peer's handler may still be reading them. */
+/* This does not call release_pages, because a peer's handler may still be reading the pages. */
 void slabs_destroy(struct pool *pool) {
   for (struct list *entry; (entry = list_pop(&pool->slabs));) {
     index_remove(pool->index, slab_at(entry)->arena.region);

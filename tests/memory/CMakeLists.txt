@@ -5,8 +5,11 @@ foreach(call getrlimit fopen memfd_create fallocate mmap malloc calloc aligned_a
   target_link_options(memory_rig INTERFACE LINKER:--wrap=${call})
 endforeach()
 
-foreach(part arena budget buffers pool ranges refusal threads)
+foreach(part arena budget buffers domains gpu_cache pool ranges refusal threads)
   pslite_test_program(test_memory_${part} test_${part}.c USES memory_rig pslite_static)
   add_test(NAME memory_${part} COMMAND test_memory_${part})
   set_tests_properties(memory_${part} PROPERTIES TIMEOUT 300)
 endforeach()
+
+target_compile_definitions(test_memory_gpu_cache PRIVATE CUDA_MOCK="$<TARGET_FILE:cuda_mock>")
+add_dependencies(test_memory_gpu_cache cuda_mock)

@@ -4,12 +4,14 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
 struct registration {
+  const struct device *device;
   void *address;
   size_t size;
 };
@@ -20,12 +22,14 @@ static int refusal_of(const struct device *device, const char *address, size_t s
                       unsigned traits) {
   if (device->refusal)
     return device->refusal;
+  if (device->calls == device->failing_call)
+    return EIO;
   if (!device->limit)
     return EPERM;
   if (size > device->max_size)
     return EINVAL;
   if (device->count == device->max_count ||
-      pages_spanned(address, size) > device->limit - device->charged)
+      device->rig->charged + pages_spanned(address, size) > device->limit)
     return ENOMEM;
   bool read_only = (uintptr_t)device->read_only - (uintptr_t)address < size;
   if (!pages_are_mapped(address, size) || (read_only && (traits & REGION_WRITABLE)))
@@ -35,29 +39,37 @@ static int refusal_of(const struct device *device, const char *address, size_t s
 
 static int pin(void *context, void *address, size_t size, unsigned traits, void **registration) {
   struct device *device = context;
-  pthread_mutex_lock(&device->lock);
+  pthread_mutex_lock(&device->rig->lock);
   device->calls++;
   device->misuses += !size;
   int number = refusal_of(device, address, size, traits);
   if (!number) {
     struct registration *made = malloc(sizeof *made);
-    *made = (struct registration){address, size};
+    *made = (struct registration){device, address, size};
     *registration = made;
     device->charged += pages_spanned(address, size);
+    device->rig->charged += pages_spanned(address, size);
     device->count++;
   }
-  pthread_mutex_unlock(&device->lock);
+  pthread_mutex_unlock(&device->rig->lock);
   return number;
+}
+
+static int pin_dmabuf(void *context, int fd, void *address, size_t size, void **registration) {
+  return fcntl(fd, F_GETFD) < 0 ? EBADF
+                                : pin(context, address, size, REGION_WRITABLE, registration);
 }
 
 static void unpin(void *context, void *opaque) {
   struct device *device = context;
   struct registration *registration = opaque;
-  pthread_mutex_lock(&device->lock);
+  pthread_mutex_lock(&device->rig->lock);
   device->misuses += !pages_are_mapped(registration->address, registration->size);
   device->charged -= pages_spanned(registration->address, registration->size);
+  device->rig->charged -= pages_spanned(registration->address, registration->size);
+  device->misuses += registration->device != device;
   device->count--;
-  pthread_mutex_unlock(&device->lock);
+  pthread_mutex_unlock(&device->rig->lock);
   free(registration);
 }
 
@@ -72,8 +84,12 @@ int rig_set_up(void **state) {
   descriptors_before = count_descriptors();
   struct rig *rig = calloc(1, sizeof *rig);
   rig->settings.hold_limit = 64 * GIB;
-  rig->device = (struct device){
-      .lock = PTHREAD_MUTEX_INITIALIZER, .max_size = UNLIMITED, .max_count = UNLIMITED};
+  pthread_mutex_init(&rig->lock, NULL);
+  struct device *devices[] = {&rig->device, &rig->second, &rig->third};
+  for (size_t i = 0; i < COUNT_OF(devices); i++) {
+    *devices[i] = (struct device){.rig = rig, .max_size = UNLIMITED, .max_count = UNLIMITED};
+    snprintf(devices[i]->call, sizeof devices[i]->call, "ibv_reg_mr on test%zu", i);
+  }
   rig->log = log_create(count_warning, rig);
   rig_restart(rig);
   *state = rig;
@@ -85,7 +101,7 @@ int rig_tear_down(void **state) {
   rig_detach(rig);
   memory_destroy(rig->memory);
   log_destroy(rig->log);
-  size_t misuses = rig->device.misuses;
+  size_t misuses = rig->device.misuses + rig->second.misuses + rig->third.misuses;
   free(rig);
   assert_int_equal(misuses, 0);
   assert_int_equal(count_descriptors(), descriptors_before);
@@ -99,24 +115,46 @@ void rig_restart(struct rig *rig) {
   assert_int_equal(memory_create(&rig->settings, rig->log, &rig->memory, &thread_error), PSLITE_OK);
 }
 
+pslite_status rig_attach_device(struct device *device, struct error *error) {
+  device->limit = device->rig->device.limit;
+  struct registrar registrar = {.context = device,
+                                .call = device->call,
+                                .max_size = device->max_size,
+                                .max_count = device->max_count,
+                                .numa_node = 0,
+                                .pin = pin,
+                                .unpin = unpin,
+                                .pin_dmabuf = device->lacks_dmabuf ? NULL : pin_dmabuf,
+                                .dmabuf_call = "ibv_reg_dmabuf_mr"};
+  pslite_status status = memory_attach(device->rig->memory, &registrar, &device->domain, error);
+  device->attached = status == PSLITE_OK;
+  return status;
+}
+
 void rig_attach(struct rig *rig, size_t limit) {
   faults.memlock = limit;
   rig->device.limit = limit;
-  memory_attach(rig->memory, &(struct registrar){.context = &rig->device,
-                                                 .call = "ibv_reg_mr on test0",
-                                                 .max_size = rig->device.max_size,
-                                                 .max_count = rig->device.max_count,
-                                                 .numa_node = 0,
-                                                 .pin = pin,
-                                                 .unpin = unpin});
-  rig->attached = true;
+  struct error error = {0};
+  assert_int_equal(rig_attach_device(&rig->device, &error), PSLITE_OK);
+}
+
+void rig_detach_device(struct device *device) {
+  if (device->attached)
+    memory_detach(device->rig->memory, device->domain);
+  device->attached = false;
+  assert_int_equal(device->count, 0);
 }
 
 void rig_detach(struct rig *rig) {
-  if (rig->attached)
-    memory_detach(rig->memory);
-  rig->attached = false;
-  assert_int_equal(rig->device.count, 0);
+  rig_detach_device(&rig->device);
+  rig_detach_device(&rig->second);
+  rig_detach_device(&rig->third);
+}
+
+bool rig_is_registered(const struct device *device, const struct region *region) {
+  const struct registration *registration = region_registration(region, device->domain);
+  return registration && registration->device == device &&
+         registration->address == region->address && registration->size == region->size;
 }
 
 char *rig_alloc(struct rig *rig, size_t size) {
@@ -129,8 +167,8 @@ char *rig_alloc(struct rig *rig, size_t size) {
 pslite_stats rig_stats(struct rig *rig) {
   pslite_stats stats = {0};
   memory_get_stats(rig->memory, &stats);
-  assert_int_equal(stats.pinned_bytes, rig->device.charged);
-  assert_int_equal(stats.pinned_regions, rig->device.count);
+  assert_int_equal(stats.pinned_bytes, rig->charged);
+  assert_int_equal(stats.pinned_regions, rig->device.count + rig->second.count + rig->third.count);
   return stats;
 }
 

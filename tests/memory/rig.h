@@ -1,5 +1,5 @@
-/* A node's memory under test, with a mock registrar that charges pages as the kernel does, and
- * with a RLIMIT_MEMLOCK that a test can set without privilege. */
+/* A node's memory under test. Its devices are mock registrars that charge pages as the kernel does,
+ * and a test can set its RLIMIT_MEMLOCK without privilege. */
 #ifndef PSLITE_TESTS_MEMORY_RIG_H
 #define PSLITE_TESTS_MEMORY_RIG_H
 
@@ -14,24 +14,30 @@
 #define UNLIMITED SIZE_MAX
 
 struct device {
-  pthread_mutex_t lock;
-  size_t limit; /* what it really grants, whatever RLIMIT_MEMLOCK says */
+  struct rig *rig;
+  char call[32];
+  bool attached;
+  unsigned domain;
+  size_t limit; /* what the kernel grants to all devices together, whatever RLIMIT_MEMLOCK says */
   size_t max_size;
   size_t max_count;
-  int refusal;           /* if not 0, the errno of every call */
+  int refusal;         /* if not 0, the errno of every call */
+  size_t failing_call; /* if not 0, the call with this number fails with EIO */
+  bool lacks_dmabuf;
   const char *read_only; /* a page that can't be pinned for writing */
   size_t charged;
   size_t count;
   size_t calls;
-  size_t misuses; /* empty ranges, and ranges unmapped before they were unpinned */
+  size_t misuses; /* empty ranges, and registrations ended late or by another device */
 };
 
 struct rig {
   struct settings settings;
   struct log *log;
   struct memory *memory;
-  struct device device;
-  bool attached;
+  pthread_mutex_t lock; /* of the devices and of `charged` */
+  size_t charged;
+  struct device device, second, third;
   atomic_uint warnings;
 };
 
@@ -57,7 +63,16 @@ void rig_restart(struct rig *rig);
 
 /* Sets RLIMIT_MEMLOCK and the device's limit to `limit`, and attaches the device. */
 void rig_attach(struct rig *rig, size_t limit);
+
+/* Attaches a further device, under the first one's limit. */
+pslite_status rig_attach_device(struct device *device, struct error *error);
+void rig_detach_device(struct device *device);
+
+/* Detaches every device. */
 void rig_detach(struct rig *rig);
+
+/* Whether the region's registration in the device's domain is that device's, and covers it. */
+bool rig_is_registered(const struct device *device, const struct region *region);
 
 char *rig_alloc(struct rig *rig, size_t size);
 pslite_stats rig_stats(struct rig *rig);

@@ -50,9 +50,8 @@ static void the_warning_counts_both_slabs_of_the_van(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, 8 * MIB);
   struct region *slots = NULL, *transit = NULL;
-  assert_int_equal(
-      memory_make_slab(rig->memory, 2 * MIB, REGION_PINNED | REGION_PRIVATE, &slots, &thread_error),
-      PSLITE_OK);
+  assert_int_equal(memory_make_private_slab(rig->memory, 0, 2 * MIB, &slots, &thread_error),
+                   PSLITE_OK);
   assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, REGION_PINNED, &transit, &thread_error),
                    PSLITE_OK);
   assert_mentions(rig_step(rig, PSLITE_STEP_SMALLER_POOL), "pool is 7 MiB");
@@ -64,22 +63,21 @@ static void room_is_left_for_the_van(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, 10 * MIB);
   struct region *slots = NULL;
-  unsigned traits = REGION_PINNED | REGION_PRIVATE;
-  assert_int_equal(memory_make_slab(rig->memory, MIB, traits, &slots, &thread_error), PSLITE_OK);
-  assert_int_equal(slots->traits, traits);
-  memory_set_aside(rig->memory, 2 * MIB);
+  assert_int_equal(memory_make_private_slab(rig->memory, 0, MIB, &slots, &thread_error), PSLITE_OK);
+  assert_int_equal(slots->traits, REGION_PRIVATE | REGION_WRITABLE);
+  memory_set_aside(rig->memory, 0, 2 * MIB);
   assert_int_equal(exhaust(rig, MIB), 5 * MIB);
   assert_mentions(rig_step(rig, PSLITE_STEP_SMALLER_POOL), "RLIMIT_MEMLOCK is 10 MiB");
 
   struct region *refused = NULL;
-  assert_int_equal(memory_make_slab(rig->memory, 5 * MIB, traits, &refused, &thread_error),
+  assert_int_equal(memory_make_private_slab(rig->memory, 0, 5 * MIB, &refused, &thread_error),
                    PSLITE_UNAVAILABLE);
   assert_null(refused);
   assert_mentions(pslite_last_error(), "ibv_reg_mr on test0 failed for 5 MiB");
   assert_mentions(pslite_last_error(), "6 MiB pinned already");
   assert_mentions(pslite_last_error(), memory_limit_fix());
   rig_detach(rig);
-  assert_false(region_has(slots, REGION_PINNED));
+  assert_null(region_registration(slots, 0));
   region_drop(slots);
 }
 
@@ -163,9 +161,7 @@ static void a_broken_device_is_not_asked_for_each_allocation(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, UNLIMITED);
   rig->device.refusal = EIO;
-  error_set(&thread_error, "an earlier failure");
   assert_int_equal(exhaust(rig, 1), 0);
-  assert_string_equal(pslite_last_error(), "an earlier failure");
   for (int i = 0; i < 100; i++)
     rig_alloc(rig, 100);
   assert_int_equal(rig->device.calls, 1);

@@ -152,7 +152,7 @@ static void a_refusal_midway_stages_the_whole_range(void **state) {
 static void a_range_leaves_the_room_set_aside(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, 4 * MIB);
-  memory_set_aside(rig->memory, 2 * MIB);
+  memory_set_aside(rig->memory, 0, 2 * MIB);
   add(rig, memory, 3 * MIB);
   assert_int_equal(rig_stats(rig).pinned_bytes, 0);
   assert_mentions(rig_step(rig, PSLITE_STEP_STAGING), "2 MiB kept for queues");

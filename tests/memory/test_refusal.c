@@ -84,9 +84,9 @@ static void the_limit_is_not_blamed_where_it_has_room(void **state) {
 static void a_queue_may_be_charged_more_than_its_size(void **state) {
   struct rig *rig = *state;
   rig_attach(rig, MIB);
-  memory_explain_refusal(rig->memory, "ibv_create_qp", 600 * KIB, ENOMEM, text, sizeof text);
+  memory_explain_refusal(rig->memory, 0, "ibv_create_qp", 600 * KIB, ENOMEM, text, sizeof text);
   assert_mentions(text, memory_limit_fix());
-  memory_explain_refusal(rig->memory, "ibv_create_qp", 64 * KIB, ENOMEM, text, sizeof text);
+  memory_explain_refusal(rig->memory, 0, "ibv_create_qp", 64 * KIB, ENOMEM, text, sizeof text);
   assert_omits(text, memory_limit_fix());
 }
 
@@ -94,7 +94,8 @@ static void the_mappings_of_the_process_are_counted(void **state) {
   (void)state;
   struct registry registry;
   registry_init(&registry);
-  struct refusal facts = refusal_gather(&(struct budget){.registry = &registry}, "", 0, 0);
+  struct refusal facts =
+      refusal_gather(&(struct budget){.registry = &registry}, &registry.domains[0], "", 0, 0);
   registry_destroy(&registry);
   assert_in_range(facts.mappings, 5, facts.max_mappings);
 }

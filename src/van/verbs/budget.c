@@ -9,8 +9,9 @@ void rdma_budget_account(struct rdma_van *van, int endpoints, int links) {
     size_t links_due = needs->link_count - min_size(van->link_count, needs->link_count);
     size_t endpoints_due =
         needs->endpoint_count - min_size(van->endpoint_count, needs->endpoint_count);
-    memory_set_aside(van->memory, links_due * van->budget.link_charge +
-                                      endpoints_due * van->budget.endpoint_share);
+    memory_set_aside(van->memory, van->device.memory_domain,
+                     links_due * van->budget.link_charge +
+                         endpoints_due * van->budget.endpoint_share);
   }
   pthread_mutex_unlock(&van->lock);
 }

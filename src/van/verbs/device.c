@@ -58,7 +58,7 @@ pslite_status rdma_device_refused(const struct rdma_device *device, struct memor
   char where[IBV_SYSFS_NAME_MAX + 64];
   char text[ERROR_CAPACITY];
   snprintf(where, sizeof where, "%s on %s", call, device->name);
-  memory_explain_refusal(memory, where, size, number, text, sizeof text);
+  memory_explain_refusal(memory, device->memory_domain, where, size, number, text, sizeof text);
   return FAIL(error, PSLITE_SYSTEM, "%s", text);
 }
 
@@ -240,12 +240,14 @@ pslite_status rdma_device_open(struct rdma_device *device, const struct van_conf
     return unsupported(device, "RDMA READ", error);
   /* Attaching raises the limit, which the probes need. */
   struct registrar registrar = make_registrar(device);
-  memory_attach(config->memory, &registrar);
+  status = memory_attach(config->memory, &registrar, &device->memory_domain, error);
+  if (status != PSLITE_OK)
+    return status;
   status = probe_pinning(device, config->memory, error);
   if (status == PSLITE_OK)
     status = probe_queue_pair(device, config->memory, error);
   if (status != PSLITE_OK)
-    memory_detach(config->memory);
+    memory_detach(config->memory, device->memory_domain);
   return status;
 }
 

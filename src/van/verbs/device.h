@@ -27,6 +27,7 @@ struct rdma_device {
    * process, so that it alone reads the asynchronous events. */
   struct ibv_context *context;
   struct ibv_pd *domain;
+  unsigned memory_domain; /* the device's number in the node's memory; see region_registration */
   struct ibv_device_attr limits;
   const char *name;
   char registration_call[IBV_SYSFS_NAME_MAX + 16];
@@ -39,7 +40,7 @@ struct rdma_device {
 };
 
 /* Fills a zeroed struct, and proves that the device can pin a page and make a reliable connection's
- * queues. On success it is attached to the node's memory, where a region's `registration` is then a
+ * queues. On success it is attached to the node's memory, where a region's registration is then a
  * struct ibv_mr; detach before closing. Close after a failure too. */
 pslite_status rdma_device_open(struct rdma_device *device, const struct van_config *config,
                                struct error *error);

@@ -33,8 +33,9 @@ static pslite_status make_queues(struct rdma_endpoint *endpoint, struct error *e
 static pslite_status make_slabs(struct rdma_endpoint *endpoint, struct error *error) {
   struct memory *memory = endpoint->van->memory;
   unsigned traits = REGION_PINNED | REGION_WRITABLE;
-  pslite_status status = memory_make_slab(memory, endpoint->plan.message_size,
-                                          traits | REGION_PRIVATE, &endpoint->messages, error);
+  pslite_status status =
+      memory_make_private_slab(memory, endpoint->van->device.memory_domain,
+                               endpoint->plan.message_size, &endpoint->messages, error);
   if (status == PSLITE_OK)
     status = memory_make_slab(memory, endpoint->plan.transit_size, traits, &endpoint->base.transit,
                               error);
@@ -134,7 +135,9 @@ static pslite_status make_pinned(struct rdma_endpoint *endpoint, struct error *e
 
 static pslite_status fill_slots(struct rdma_endpoint *endpoint, struct error *error) {
   const struct rdma_plan *plan = &endpoint->plan;
-  endpoint->message_key = ((struct ibv_mr *)endpoint->messages->registration)->lkey;
+  const struct ibv_mr *registration =
+      region_registration(endpoint->messages, endpoint->van->device.memory_domain);
+  endpoint->message_key = registration->lkey;
   endpoint->free_slots = calloc(plan->send_slots, sizeof *endpoint->free_slots);
   if (!endpoint->free_slots)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for an RDMA endpoint");

@@ -12,7 +12,8 @@ static bool request(struct rdma_link *link, struct rdma_fetch *fetch) {
   while (fetch->requested < span->size) {
     if (link->outbox.reads == link->outbox.max_reads)
       return false;
-    const struct ibv_mr *registration = span->region->registration;
+    const struct ibv_mr *registration =
+        region_registration(span->region, link->endpoint->van->device.memory_domain);
     size_t size = min_size(span->size - fetch->requested, link->max_read);
     struct rdma_work work = {.address = span->address + fetch->requested,
                              .size = (uint32_t)size,

@@ -115,7 +115,8 @@ void rdma_outbox_send(struct van_link *base, size_t head_size, const struct span
   outbox->used += sizeof record + head_size;
   if (!body)
     return;
-  const struct ibv_mr *registration = body->region->registration;
+  const struct ibv_mr *registration =
+      region_registration(body->region, link->endpoint->van->device.memory_domain);
   struct rdma_source source = {.address = htole64((uintptr_t)body->address),
                                .key = htole32(registration->rkey)};
   memcpy(outbox->message + outbox->used, &source, sizeof source);

@@ -39,7 +39,7 @@ void rdma_survey_device(const struct van_config *config, size_t most, struct rdm
   if (rdma_device_open(&device, config, &ignored) == PSLITE_OK) {
     snprintf(survey->device, sizeof survey->device, "%s", device.name);
     survey->registered = register_all(&device, buffer, most);
-    memory_detach(config->memory);
+    memory_detach(config->memory, device.memory_domain);
   }
   rdma_device_close(&device);
   munmap(buffer, BUFFER_SIZE);

@@ -57,8 +57,7 @@ static pslite_status open_van(const struct van_config *config, struct van **open
 
 static void close_van(struct van *base) {
   struct rdma_van *van = CONTAINER_OF(base, struct rdma_van, base);
-  memory_set_aside(van->memory, 0);
-  memory_detach(van->memory);
+  memory_detach(van->memory, van->device.memory_domain);
   rdma_device_close(&van->device);
   pthread_mutex_destroy(&van->lock);
   free(van);

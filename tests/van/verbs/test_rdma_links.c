@@ -276,9 +276,9 @@ TEST(a_peer_that_was_sent_no_body_cannot_read) {
   memset(to->address, 0, 64);
   struct rdma_work read = {.address = to->address,
                            .size = 64,
-                           .key = ((struct ibv_mr *)to->registration)->lkey,
+                           .key = ((struct ibv_mr *)region_registration(to, 0))->lkey,
                            .remote_address = (uintptr_t)from->address,
-                           .remote_key = ((struct ibv_mr *)from->registration)->rkey,
+                           .remote_key = ((struct ibv_mr *)region_registration(from, 0))->rkey,
                            .slot = NO_SLOT,
                            .reads = true};
   rdma_send_queue_add_read(rdma_link_of(pair.near->link), &read);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "net/local.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +16,7 @@ struct record {
   uint64_t finished_below; /* the holder whose incarnation is one less has finished */
   char *loss;              /* the message of the latest loss, or NULL */
   bool is_loss_unnoticed;
+  bool is_missing; /* it is counted in `missing_workers` */
   struct server_addresses *addresses;
   char *addresses_text;
 };
@@ -27,7 +29,10 @@ struct cluster {
   struct shard_map *shard_map;
 
   pthread_mutex_t lock; /* guards the rest */
-  uint64_t epoch;
+  uint64_t epoch, worker_epoch;
+  int missing_workers; /* those that are gone or have finished */
+  /* `worker_epoch`, or UINT64_MAX while a worker is missing. It is read without the lock. */
+  _Atomic uint64_t epoch_with_all_workers;
   unsigned most_threads;
   struct record records[]; /* the scheduler, then the servers, then the workers */
 };
@@ -92,6 +97,24 @@ uint64_t cluster_epoch(struct cluster *cluster) {
   uint64_t epoch = cluster->epoch;
   pthread_mutex_unlock(&cluster->lock);
   return epoch;
+}
+
+struct worker_summary cluster_summarize_workers(struct cluster *cluster) {
+  pthread_mutex_lock(&cluster->lock);
+  struct worker_summary summary = {cluster->worker_epoch, -1, -1};
+  for (int rank = cluster->worker_count - 1; rank >= 0; rank--) {
+    const struct member *member = &record_of(cluster, PSLITE_WORKER, rank)->member;
+    if (member->state != MEMBER_ALIVE && member->reported_state != MEMBER_DEPARTED)
+      summary.lost = rank;
+    else if (member->state != MEMBER_ALIVE || member->has_finished)
+      summary.finished = rank;
+  }
+  pthread_mutex_unlock(&cluster->lock);
+  return summary;
+}
+
+bool cluster_has_all_workers(struct cluster *cluster, uint64_t epoch) {
+  return atomic_load(&cluster->epoch_with_all_workers) == epoch;
 }
 
 const struct shard_map *cluster_shard_map(const struct cluster *cluster) {
@@ -176,6 +199,20 @@ bool cluster_find_address(struct cluster *cluster, int server, const struct van_
 
 /* ---- Writing ---- */
 
+/* Call this after each change of a member, before the observer hears of it. */
+static void count_worker(struct cluster *cluster, struct record *record) {
+  const struct member *member = &record->member;
+  if (member->role != PSLITE_WORKER)
+    return;
+  bool is_missing = member->state != MEMBER_ALIVE || member->has_finished;
+  cluster->missing_workers += is_missing - record->is_missing;
+  record->is_missing = is_missing;
+  if (member->joined_in > cluster->worker_epoch)
+    cluster->worker_epoch = member->joined_in;
+  atomic_store(&cluster->epoch_with_all_workers,
+               cluster->missing_workers ? UINT64_MAX : cluster->worker_epoch);
+}
+
 static void announce(struct cluster *cluster, const struct record *record,
                      enum member_change change) {
   if (cluster->observer.changed)
@@ -187,6 +224,7 @@ static void announce_if_finished(struct cluster *cluster, struct record *record)
   if (member->has_finished || record->finished_below != (uint64_t)member->incarnation + 1)
     return;
   member->has_finished = true;
+  count_worker(cluster, record);
   announce(cluster, record, CHANGE_FINISHED);
 }
 
@@ -197,6 +235,7 @@ static void take_rank(struct cluster *cluster, struct record *record, struct mem
   else
     record->gone_below = holder.incarnation;
   record->member = holder;
+  count_worker(cluster, record);
   record->is_loss_unnoticed = false;
   if (holder.joined_in > cluster->epoch)
     cluster->epoch = holder.joined_in;
@@ -252,6 +291,7 @@ static bool set_gone(struct cluster *cluster, struct record *record, uint32_t in
     return false;
   record->gone_below = (uint64_t)incarnation + 1;
   record->member.state = state;
+  count_worker(cluster, record);
   free(record->loss);
   record->loss = message ? strdup(message) : NULL;
   record->is_loss_unnoticed = !message;

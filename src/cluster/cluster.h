@@ -79,6 +79,17 @@ int cluster_count(const struct cluster *cluster, unsigned role);
  * holder, so it is the same on all nodes that have heard the same news. */
 uint64_t cluster_epoch(struct cluster *cluster);
 
+/* The state of all workers together. */
+struct worker_summary {
+  uint64_t epoch; /* the highest `joined_in` of any worker, which a new server does not change */
+  int lost, finished; /* the lowest rank of such a worker, or -1 if there is none */
+};
+struct worker_summary cluster_summarize_workers(struct cluster *cluster);
+
+/* Whether the summary has this epoch, and no worker is lost or has finished. The call is a single
+ * atomic load, so it may be made for each request. */
+bool cluster_has_all_workers(struct cluster *cluster, uint64_t epoch);
+
 /* Valid until the cluster is destroyed. */
 const struct shard_map *cluster_shard_map(const struct cluster *cluster);
 

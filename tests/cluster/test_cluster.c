@@ -112,12 +112,34 @@ static void a_server_is_found_at_the_host_by_which_this_node_knows_it(void **sta
   assert_false(cluster_find_address(cluster, 0, van_named("zmq"), 0, &address));
 }
 
+static void assert_workers(uint64_t epoch, int lost, int finished) {
+  struct worker_summary summary = cluster_summarize_workers(cluster);
+  assert_true(summary.epoch == epoch && summary.lost == lost && summary.finished == finished);
+  assert_true(cluster_has_all_workers(cluster, epoch) == (lost < 0 && finished < 0));
+  assert_false(cluster_has_all_workers(cluster, epoch + 1));
+}
+
+static void the_summary_of_the_workers_ignores_servers(void **state) {
+  (void)state;
+  cluster_set_gone(cluster, PSLITE_SERVER, 0, 0, MEMBER_LOST, "lost");
+  assert_workers(0, -1, -1);
+  set_member(PSLITE_SERVER, 0, 1, 1, "");
+  assert_workers(0, -1, -1);
+  cluster_set_gone(cluster, PSLITE_WORKER, 1, 0, MEMBER_LOST, "lost");
+  assert_workers(0, 1, -1);
+  set_member(PSLITE_WORKER, 1, 1, 2, "");
+  assert_workers(2, -1, -1);
+  cluster_set_finished(cluster, 0, 0);
+  assert_workers(2, -1, 0);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(a_loss_is_news_once_and_keeps_its_first_message),
       TEST(a_departure_is_no_failure),
+      TEST(the_summary_of_the_workers_ignores_servers),
       TEST(a_replacement_begins_an_epoch_and_outdates_news_of_its_predecessor),
       TEST(news_from_a_link_may_come_before_the_schedulers),
       TEST(the_schedulers_report_does_not_undo_what_a_link_found),

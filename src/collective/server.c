@@ -65,7 +65,6 @@ static void worker_changed(void *context, int rank, pslite_peer_state state) {
   struct summing_server *server = context;
   (void)rank;
   (void)state;
-  roster_hear(&server->roster);
   pieces_recheck(server->pieces);
   rounds_recheck(server->rounds);
 }
@@ -76,14 +75,7 @@ static void destroy(void *context) {
   rounds_destroy(server->rounds);
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++)
     store_destroy(&server->stores[i]);
-  roster_destroy(&server->roster);
   free(server);
-}
-
-static bool is_replacement(pslite_node *node, int rank) {
-  pslite_peer_info self = {.struct_size = sizeof self};
-  (void)pslite_get_peer(node, PSLITE_SERVER, rank, &self);
-  return self.incarnation > 0;
 }
 
 static pslite_status create(pslite_node *node, const pslite_aggregate_options *options,
@@ -96,9 +88,10 @@ static pslite_status create(pslite_node *node, const pslite_aggregate_options *o
   server->worker_count = pslite_count(node, PSLITE_WORKER);
   server->options = *options;
   server->loops = loops_available(0);
-  roster_init(&server->roster, node);
-  atomic_init(&server->loss.is_pending,
-              is_replacement(node, server->rank) && !(options->flags & PSLITE_ACCEPT_LOSS));
+  /* A node that is no server has no rank, and pslite_serve refuses it. */
+  bool is_replacement = server->rank >= 0 &&
+                        cluster_member(node->cluster, PSLITE_SERVER, server->rank).incarnation > 0;
+  atomic_init(&server->loss.is_pending, is_replacement && !(options->flags & PSLITE_ACCEPT_LOSS));
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++)
     store_init(&server->stores[i], server->loops, options->type, options->rule, &server->loss);
   server->pieces = pieces_create(server);

@@ -16,7 +16,6 @@ struct summing_server {
   int rank, worker_count;
   pslite_aggregate_options options;
   const struct loops *loops;
-  struct roster roster;
   struct pieces *pieces;
   struct rounds *rounds;
   struct value_loss loss;

@@ -67,7 +67,7 @@ static void free_piece(struct piece *piece) {
 
 /* Fails with the reason if the call can never complete. */
 static pslite_status check_call(struct pieces *pieces, uint64_t id, struct error *error) {
-  pslite_status status = roster_check(&pieces->server->roster, epoch_of(id), error);
+  pslite_status status = membership_check(pieces->server->node, epoch_of(id), error);
   return status == PSLITE_OK ? failed_calls_check(&pieces->failed_calls, id, error) : status;
 }
 

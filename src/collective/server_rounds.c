@@ -150,7 +150,7 @@ void rounds_recheck(struct rounds *rounds) {
   struct error error;
   pthread_mutex_lock(&rounds->lock);
   pslite_status status = rounds->state == ROUND_OPEN
-                             ? roster_check(&rounds->server->roster, epoch_of(rounds->id), &error)
+                             ? membership_check(rounds->server->node, epoch_of(rounds->id), &error)
                              : PSLITE_OK;
   if (status != PSLITE_OK)
     end_round(rounds, status, &error);
@@ -172,7 +172,7 @@ static pslite_status refuse_late_request(const struct rounds *rounds, struct err
 static pslite_status enter_round(struct rounds *rounds, const pslite_request *request,
                                  struct error *error) {
   uint64_t id = request->tag;
-  pslite_status status = roster_check(&rounds->server->roster, epoch_of(id), error);
+  pslite_status status = membership_check(rounds->server->node, epoch_of(id), error);
   if (status != PSLITE_OK)
     return status;
   if (rounds->state != ROUND_NONE_YET && id <= rounds->id)

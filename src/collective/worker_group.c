@@ -1,7 +1,6 @@
 #include "collective/worker_group.h"
 
 #include "base/sized.h"
-#include "collective/membership.h"
 #include "collective/worker_abort.h"
 #include "collective/worker_operation.h"
 #include "kv/worker.h"
@@ -96,10 +95,10 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
     return FAIL(error, PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
   if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
     return FAIL(error, PSLITE_INVALID, "unknown flags %#x", options->flags);
-  uint64_t epoch = roster_survey(node).epoch;
+  uint64_t epoch = cluster_summarize_workers(node->cluster).epoch;
   if (epoch >> EPOCH_BITS)
     return FAIL(error, PSLITE_LIMIT,
-                "the job has replaced 2^%d workers, which is all that groups allow", EPOCH_BITS);
+                "the job has replaced 2^%d nodes, which is all that groups allow", EPOCH_BITS);
   pslite_group *group = malloc(sizeof *group);
   if (!group)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");

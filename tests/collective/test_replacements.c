@@ -65,6 +65,9 @@ static void lost_values_fail_until_they_are_restored_or_given_up(void) {
   replace(rig.job->servers[1], "PSLITE_RANK=1");
   assert_ok(pslite_aggregate(rig.job->servers[1]->node, &SUMMING(.app = rig.app)));
   assert_fails(perform(pslite_pull, rig.workers[0], odd), PSLITE_VALUES_LOST, "server 1");
+  await(rig.job->workers[1]->replacements == 2);
+  assert_ok(pslite_accept_loss(rig.job->workers[1]->node, rig.app, 1));
+  assert_true(pull_float(&rig, 1) == 0);
   job_finish(rig.job);
 }
 
@@ -133,11 +136,23 @@ static void groups_recover_however_many_workers_were_replaced(void) {
   job_finish(job);
 }
 
+static void a_new_server_neither_ends_a_group_nor_allows_a_second(void) {
+  struct rig rig = lose_odd_keys(0);
+  pslite_worker_options options = {
+      .struct_size = sizeof options, .app = rig.app, .placement = place_by_remainder};
+  pslite_group *second = NULL;
+  assert_fails(pslite_group_open(rig.job->workers[0]->node, &options, &second), PSLITE_INVALID,
+               "already");
+  assert_all_reduce_works(&rig);
+  job_finish(rig.job);
+}
+
 int main(int argc, char **argv) {
   const struct test tests[] = {
       TEST(lost_values_fail_until_they_are_restored_or_given_up),
       TEST(a_server_may_accept_the_loss_beforehand),
       TEST(a_worker_can_restore_values_when_it_is_told_of_the_replacement),
+      TEST(a_new_server_neither_ends_a_group_nor_allows_a_second),
       TEST(groups_recover_however_many_workers_were_replaced),
   };
   return run_suite(argc, argv, tests, COUNT(tests));

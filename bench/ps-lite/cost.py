@@ -19,7 +19,7 @@ from pathlib import Path
 
 TURN = 0.04
 SUBJECTS = {
-    "the face": ["ps-throughput"],
+    "ps/ps.h": ["ps-throughput"],
     "--handler whole": ["pslite-throughput", "--handler", "whole"],
     "--handler take": ["pslite-throughput", "--handler", "take"],
 }
@@ -69,10 +69,14 @@ def rates(programs: Path, van: str, options: list[str]) -> list[float]:
 
 def main(build: str, vans: str = "shm,tcp,zmq", seconds: str = "6", *options: str) -> None:
     for van in vans.split(","):
-        face, *others = rates(Path(build) / "bin", van, ["--json", "--seconds", seconds, *options])
+        ps_rate, *others = rates(
+            Path(build) / "bin", van, ["--json", "--seconds", seconds, *options]
+        )
         names = list(SUBJECTS)[1:]
-        ratios = (f"{face / rate:.2f} of {name}" for name, rate in zip(names, others, strict=True))
-        print(f"{van}: {face:.0f} requests/s, {', '.join(ratios)}", flush=True)
+        ratios = (
+            f"{ps_rate / rate:.2f} of {name}" for name, rate in zip(names, others, strict=True)
+        )
+        print(f"{van}: {ps_rate:.0f} requests/s, {', '.join(ratios)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ using Key = uint64_t;
 
 constexpr Key kMaxKey = std::numeric_limits<Key>::max();
 
-// A sum of these is the id of all their nodes together.
+// The ids of the groups. The sum of several is the id of the group that has all their nodes.
 constexpr int kScheduler = 1;
 constexpr int kServerGroup = 2;
 constexpr int kWorkerGroup = 4;

@@ -14,8 +14,9 @@
 
 namespace ps {
 
-// Each call returns a timestamp for Wait, and any thread may make it. Keys may be in
-// any order. `cmd` goes to the server's handler, and a higher `priority` goes first.
+// Pushes and pulls values. Each call returns a timestamp for Wait, and any thread may make it. Keys
+// may be in any order. `cmd` is passed to the server's handler, and a request with a higher
+// `priority` is sent first.
 template <typename Val> class KVWorker : public SimpleApp {
 public:
   using SimpleApp::obj_;
@@ -37,12 +38,12 @@ public:
   int Push(const std::vector<Key> &keys, const std::vector<Val> &vals,
            const std::vector<int> &lens = {}, int cmd = 0, const Callback &callback = nullptr,
            int priority = 0) {
-    return SendCopy(PSLITE_PUSH, keys, vals, lens, face::Destination(), cmd, callback, priority);
+    return SendCopy(PSLITE_PUSH, keys, vals, lens, adapter::Destination(), cmd, callback, priority);
   }
 
   int Pull(const std::vector<Key> &keys, std::vector<Val> *out, std::vector<int> *lens = nullptr,
            int cmd = 0, const Callback &callback = nullptr, int priority = 0) {
-    return SendCopy(PSLITE_PULL, keys, {}, {}, face::Destination::Of(out, lens), cmd, callback,
+    return SendCopy(PSLITE_PULL, keys, {}, {}, adapter::Destination::Of(out, lens), cmd, callback,
                     priority);
   }
 
@@ -53,13 +54,14 @@ public:
     if (out && out->empty())
       out->resize(vals.size());
     return SendCopy(PSLITE_PUSH | PSLITE_PULL, keys, vals, lens ? *lens : std::vector<int>(),
-                    face::Destination::Of(out, lens), cmd, callback, priority);
+                    adapter::Destination::Of(out, lens), cmd, callback, priority);
   }
 
   // These three copy nothing: leave the arrays unchanged until the request is complete.
   int ZPush(const SArray<Key> &keys, const SArray<Val> &vals, const SArray<int> &lens = {},
             int cmd = 0, const Callback &callback = nullptr, int priority = 0) {
-    return Send(PSLITE_PUSH, Pairs(keys, vals, lens, priority), face::Destination(), cmd, callback);
+    return Send(PSLITE_PUSH, Pairs(keys, vals, lens, priority), adapter::Destination(), cmd,
+                callback);
   }
 
   int ZPull(const SArray<Key> &keys, SArray<Val> *out, SArray<int> *lens = nullptr, int cmd = 0,
@@ -78,15 +80,15 @@ public:
   // Lets the keys that a replaced server doesn't hold read as zeros again, for all workers.
   // `server` is a rank, or -1 for all. It blocks until they have answered.
   void AcceptLoss(int server = -1) {
-    const std::shared_ptr<face::Session> session =
+    const std::shared_ptr<adapter::Session> session =
         Postoffice::Get()->SessionOf(obj_->customer_id());
-    const face::Session::Use use(*session);
-    face::Check(pslite_accept_loss(use.node(), static_cast<uint32_t>(obj_->app_id()), server));
+    const adapter::Session::NodeGuard guard(*session);
+    adapter::Check(pslite_accept_loss(guard.node(), static_cast<uint32_t>(obj_->app_id()), server));
   }
 
-  // Replaces placement by range.
+  // Sets a function that divides each request among the servers, in place of placement by range.
   void set_slicer(const Slicer &slicer) {
-    face::Require(slicer != nullptr, "set_slicer: the slicer is empty");
+    adapter::Require(slicer != nullptr, "set_slicer: the slicer is empty");
     slicer_.Set(slicer);
   }
 
@@ -101,26 +103,26 @@ private:
     return pairs;
   }
 
-  static face::Destination InPlace(SArray<Val> *out, SArray<int> *lens) {
-    face::Destination to = face::Destination::Of(out, lens);
+  static adapter::Destination InPlace(SArray<Val> *out, SArray<int> *lens) {
+    adapter::Destination to = adapter::Destination::Of(out, lens);
     to.in_place = out->ptr();
     return to;
   }
 
   int SendCopy(unsigned operation, const std::vector<Key> &keys, const std::vector<Val> &vals,
-               const std::vector<int> &lens, face::Destination to, int cmd,
+               const std::vector<int> &lens, adapter::Destination to, int cmd,
                const Callback &callback, int priority) {
-    obj_->ledger->AwaitRoomForCopies();
+    obj_->sent_requests->AwaitRoomForCopies();
     return Send(operation, Pairs(SArray<Key>(keys), SArray<Val>(vals), SArray<int>(lens), priority),
                 std::move(to), cmd, callback,
                 keys.size() * sizeof(Key) + vals.size() * sizeof(Val));
   }
 
-  int Send(unsigned operation, const KVPairs<Val> &pairs, face::Destination to, int cmd,
+  int Send(unsigned operation, const KVPairs<Val> &pairs, adapter::Destination to, int cmd,
            const Callback &callback, size_t copied = 0) {
-    const KVPairs<char> bytes = face::Cast<char>(pairs);
-    const auto transfer = std::make_shared<face::Transfer>(
-        operation, cmd, sizeof(Val), &face::TypeName<Val>(), bytes, std::move(to));
+    const KVPairs<char> bytes = adapter::Cast<char>(pairs);
+    const auto transfer = std::make_shared<adapter::Transfer>(
+        operation, cmd, sizeof(Val), &adapter::TypeName<Val>(), bytes, std::move(to));
     transfer->session = Postoffice::Get()->SessionOf(obj_->customer_id());
     transfer->callback = callback;
     transfer->copied = copied;
@@ -128,18 +130,18 @@ private:
       const std::vector<Range> &ranges = Postoffice::Get()->GetServerKeyRanges();
       SlicedKVs slices;
       (*slicer)(pairs, ranges, &slices);
-      face::Require(slices.size() <= ranges.size(),
-                    "the slicer made more slices than there are servers");
+      adapter::Require(slices.size() <= ranges.size(),
+                       "the slicer made more slices than there are servers");
       for (size_t server = 0; server < slices.size(); server++)
         if (slices[server].first)
-          transfer->AddPart(static_cast<int>(server), face::Cast<char>(slices[server].second));
+          transfer->AddPart(static_cast<int>(server), adapter::Cast<char>(slices[server].second));
     } else {
-      transfer->AddPart(face::Session::kByRange, bytes);
+      transfer->AddPart(adapter::Session::kByRange, bytes);
     }
-    return face::Transfer::Send(transfer, *obj_);
+    return adapter::Transfer::Send(transfer, *obj_);
   }
 
-  face::Replaceable<Slicer> slicer_;
+  adapter::Replaceable<Slicer> slicer_;
 };
 
 template <typename Val> struct KVServerDefaultHandle;
@@ -153,18 +155,18 @@ public:
       std::function<void(const KVMeta &meta, const KVPairs<Val> &request, KVServer *server)>;
 
   explicit KVServer(int app_id)
-      : SimpleApp(face::WithResources([&] { return MakeCustomer(app_id, this); })) {}
+      : SimpleApp(adapter::TranslateResourceErrors([&] { return MakeCustomer(app_id, this); })) {}
   ~KVServer() override {
     Close();
   }
 
-  // Requests wait until there is one.
+  // Sets the handler. Requests that arrive earlier wait for it.
   void set_request_handle(const ReqHandle &handle) {
-    face::Require(handle != nullptr, "set_request_handle: the handle is empty");
-    obj_->mailbox->Start();
+    adapter::Require(handle != nullptr, "set_request_handle: the handle is empty");
+    obj_->task_queue->Start();
     obj_->always_gives_lens = IsDefault(handle);
     handle_.Set(handle);
-    face::Directory::Get().Open(obj_, face::Directory::kRequests);
+    adapter::CustomerRegistry::Get().Open(obj_, adapter::CustomerRegistry::kRequests);
   }
 
   // Answers a request, once: in the handler, or later from any thread. The answer is copied, so the
@@ -173,15 +175,15 @@ public:
     Respond(meta, answer, false);
   }
 
-  // The same, but it empties `answer`. Values that it alone owned are sent without a copy, so keep
-  // no plain pointer to them.
+  // Like Response, but it empties `answer`. If no other SArray shares the values, they are sent
+  // without a copy, so do not keep a raw pointer to them.
   void ZResponse(const KVMeta &meta, KVPairs<Val> *answer) {
-    face::Require(answer != nullptr, "ZResponse: the answer is null");
+    adapter::Require(answer != nullptr, "ZResponse: the answer is null");
     const KVPairs<Val> taken = *answer;
     *answer = KVPairs<Val>();
     const std::shared_ptr<Val> &values = taken.vals.ptr();
     Respond(meta, taken,
-            values.use_count() == 1 && std::get_deleter<face::DeleteArray<Val>>(values));
+            values.use_count() == 1 && std::get_deleter<adapter::DeleteArray<Val>>(values));
   }
 
   // Whether this server replaces one whose values are lost, and nobody has accepted that.
@@ -193,7 +195,8 @@ public:
   }
 
 private:
-  // The default handle gets its requests whole, so that it can refuse them whole.
+  // Returns whether `handle` is a KVServerDefaultHandle. That handler is never called for one key
+  // at a time, so that it can refuse a request as a whole.
   static bool IsDefault(const ReqHandle &handle) {
 #ifdef __GXX_RTTI
     using Default = KVServerDefaultHandle<Val>;
@@ -206,28 +209,29 @@ private:
   }
 
   void Respond(const KVMeta &meta, const KVPairs<Val> &answer, bool is_private) {
-    face::Debt debt;
-    if (obj_->desk.Take(meta, false, answer.keys, &debt))
-      face::Answer(obj_, debt, face::Cast<char>(answer), is_private);
+    adapter::ReceivedRequest received;
+    if (obj_->unanswered.Take(meta, false, answer.keys, &received))
+      adapter::Answer(obj_, received, adapter::Cast<char>(answer), is_private);
   }
 
   static std::shared_ptr<Customer> MakeCustomer(int app_id, KVServer *server) {
     auto customer = std::make_shared<Customer>(app_id, app_id);
     customer->element_size = sizeof(Val);
-    customer->type_name = face::TypeName<Val>();
+    customer->type_name = adapter::TypeName<Val>();
     customer->on_request = [server](const KVMeta &meta, const KVPairs<char> &request) {
-      (*server->handle_.Get())(meta, face::Cast<Val>(request), server);
+      (*server->handle_.Get())(meta, adapter::Cast<Val>(request), server);
     };
     return customer;
   }
 
-  face::Replaceable<ReqHandle> handle_;
+  adapter::Replaceable<ReqHandle> handle_;
   std::atomic<bool> accepts_loss_{false};
 };
 
-// A handler for one number a key: pushes add to it, and it starts as zero. On a replacement, a key
-// that it doesn't hold is an error until a push with PSLITE_COMMAND_RESTORE sets it, or the loss is
-// accepted. A request that it refuses changes nothing.
+// A handler that stores one number for each key. The number starts at zero, and pushes add to it.
+// On a server that replaces a lost one, a request for a key that is not stored fails, until a push
+// with PSLITE_COMMAND_RESTORE sets the key or the loss is accepted. A request that fails changes
+// nothing.
 template <typename Val> struct KVServerDefaultHandle {
   void operator()(const KVMeta &meta, const KVPairs<Val> &request, KVServer<Val> *server) {
     if (meta.cmd == PSLITE_COMMAND_ACCEPT_LOSS && meta.push && !meta.pull && request.vals.empty()) {
@@ -236,9 +240,9 @@ template <typename Val> struct KVServerDefaultHandle {
     }
     const size_t count = request.keys.size();
     const auto is_one = [](int length) { return length == 1; };
-    face::Require(!meta.push || (request.vals.size() == count &&
-                                 std::all_of(request.lens.begin(), request.lens.end(), is_one)),
-                  "KVServerDefaultHandle takes one value for each key");
+    adapter::Require(!meta.push || (request.vals.size() == count &&
+                                    std::all_of(request.lens.begin(), request.lens.end(), is_one)),
+                     "KVServerDefaultHandle takes one value for each key");
     const bool restores = meta.push && meta.cmd == PSLITE_COMMAND_RESTORE;
     if (!restores && server->has_lost_values())
       RequireHeld(request.keys);
@@ -273,9 +277,10 @@ private:
     }
   }
 
-  // Every key gets its entry before any value changes, since that may run out of memory.
+  // Creates every key's entry before it changes any value, because creating an entry may run out of
+  // memory.
   void Apply(const KVPairs<Val> &request, bool restores, SArray<Val> *results) {
-    std::vector<std::pair<Val *, bool>> entries; // and whether each is new
+    std::vector<std::pair<Val *, bool>> entries; // each value, and whether it is new
     entries.reserve(request.keys.size());
     try {
       for (const Key key : request.keys) {

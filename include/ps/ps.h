@@ -1,5 +1,11 @@
-// ps-lite's interface on pslite, in C++11 headers alone. A failure is thrown as a ps::Failure.
-// docs/migrating.md lists what differs from ps-lite.
+// ps-lite's interface on top of pslite, in C++11 headers only. A failure is thrown as a
+// ps::Failure. docs/migrating.md lists what differs from ps-lite.
+//
+// The namespace ps::adapter holds the code that maps this interface to the C interface. Programs
+// should not use it. A request passes through these files of ps/internal:
+//   on the worker: transfer.h, sent_request.h
+//   on the server: customer_registry.h, request_arrays.h, task_queue.h, handler_calls.h
+//   its answer:    received_request.h, answer.h
 #ifndef PS_PS_H_
 #define PS_PS_H_
 
@@ -14,13 +20,14 @@ inline void Start(int customer_id, const char *argv0 = nullptr) {
   Postoffice::Get()->Start(customer_id, argv0, true);
 }
 
-// The same: a node has no rank before the job is complete.
+// The same as Start. It must also wait, because a node has no rank until every node has joined.
 inline void StartAsync(int customer_id, const char *argv0 = nullptr) {
   Postoffice::Get()->Start(customer_id, argv0, false);
 }
 
-// Ends what Start began for this customer. With `do_barrier` it waits until every node has called
-// it, and serves meanwhile. Throws if a node was lost, or a request failed that nobody waited for.
+// Ends this customer's use of its node. With `do_barrier` it blocks until every node has called
+// Finalize, and the node still serves requests meanwhile. It throws if a node was lost, or if a
+// request failed and nobody waited for it.
 inline void Finalize(int customer_id, bool do_barrier = true) {
   Postoffice::Get()->Finalize(customer_id, do_barrier);
 }
@@ -30,9 +37,9 @@ inline void RegisterExitCallback(const std::function<void()> &callback) {
   Postoffice::Get()->RegisterExitCallback(callback);
 }
 
-// A failed request's callback doesn't run. If no Wait throws the failure within five seconds,
-// `handle` gets it on a thread of the face's; without one, or if it throws, the node leaves the
-// job.
+// Sets the function that is told of failures. A failed request's callback does not run. If no Wait
+// throws the failure within five seconds, `handle` gets it on a background thread. If there is no
+// `handle`, or it throws, the node leaves the job.
 inline void SetFailureHandle(const std::function<void(const std::exception_ptr &)> &handle) {
   Postoffice::Get()->set_failure_handle(handle);
 }

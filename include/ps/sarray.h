@@ -9,21 +9,21 @@
 
 namespace ps {
 
-namespace face {
+namespace adapter {
 
-// Marks the elements that an SArray owns.
+// The deleter of elements that an SArray owns. ZResponse recognizes such arrays by this type.
 template <typename V> struct DeleteArray {
   void operator()(V *elements) const {
     delete[] elements;
   }
 };
 
-} // namespace face
+} // namespace adapter
 
 template <typename V> class SArray {
 public:
   SArray() = default;
-  // There is no move: an array that was moved from stays whole.
+  // Moving an SArray copies the reference, so the source keeps its elements, as in ps-lite.
   SArray(const SArray &) = default;
   SArray &operator=(const SArray &) = default;
   ~SArray() = default;
@@ -47,13 +47,13 @@ public:
   // Refers to the caller's elements. If they are `deletable`, the last reference calls delete[].
   SArray(V *elements, size_t size, bool deletable = false) {
     if (deletable)
-      reset(elements, size, face::DeleteArray<V>());
+      reset(elements, size, adapter::DeleteArray<V>());
     else
       reset(elements, size, [](V *) {});
   }
 
   explicit SArray(const std::shared_ptr<std::vector<V>> &elements)
-      : first_(elements, elements->data()), count_(elements->size()), room_(count_) {}
+      : first_(elements, elements->data()), count_(elements->size()), capacity_(count_) {}
 
   // These two view another array's bytes as elements of this type.
   template <typename W> explicit SArray(const SArray<W> &other) {
@@ -61,22 +61,22 @@ public:
   }
   template <typename W> SArray &operator=(const SArray<W> &other) {
     const size_t bytes = other.size() * sizeof(W);
-    face::Require(bytes % sizeof(V) == 0,
-                  "SArray: the bytes to cast make no whole number of elements");
+    adapter::Require(bytes % sizeof(V) == 0,
+                     "SArray: the bytes to cast make no whole number of elements");
     first_ = std::shared_ptr<V>(other.ptr(), reinterpret_cast<V *>(other.data()));
     count_ = bytes / sizeof(V);
-    room_ = other.capacity() * sizeof(W) / sizeof(V);
+    capacity_ = other.capacity() * sizeof(W) / sizeof(V);
     return *this;
   }
 
   template <typename Deleter> void reset(V *elements, size_t size, Deleter deleter) {
     first_.reset(elements, deleter);
-    count_ = room_ = size;
+    count_ = capacity_ = size;
   }
 
   // Overwrites the shared elements if there is room for the new ones.
   void CopyFrom(const V *elements, size_t size) {
-    if (size > room_)
+    if (size > capacity_)
       return CopyFrom(elements, elements + size);
     if (elements != data())
       std::copy(elements, elements + size, data());
@@ -93,14 +93,14 @@ public:
     *this = fresh;
   }
 
-  // Growing beyond capacity() moves this array away from those that it shared with.
+  // Growing beyond capacity() allocates new elements, which are no longer shared with other arrays.
   void reserve(size_t size) {
-    if (size <= room_)
+    if (size <= capacity_)
       return;
     SArray larger = Uninitialized(size);
     std::copy(begin(), end(), larger.data());
     first_ = larger.first_;
-    room_ = size;
+    capacity_ = size;
   }
 
   void resize(size_t size, V value = V()) {
@@ -111,7 +111,7 @@ public:
   }
 
   void push_back(const V &value) {
-    const V copy = value; // it may be one of ours
+    const V copy = value; // `value` may be an element that Extend frees
     Extend(1);
     data()[count_++] = copy;
   }
@@ -130,11 +130,11 @@ public:
   }
 
   SArray segment(size_t begin, size_t end) const {
-    face::Require(begin <= end && end <= count_,
-                  "SArray::segment: the range lies outside the array");
+    adapter::Require(begin <= end && end <= count_,
+                     "SArray::segment: the range lies outside the array");
     SArray part;
     part.first_ = std::shared_ptr<V>(first_, data() + begin);
-    part.count_ = part.room_ = end - begin;
+    part.count_ = part.capacity_ = end - begin;
     return part;
   }
 
@@ -145,7 +145,7 @@ public:
     return count_;
   }
   size_t capacity() const {
-    return room_;
+    return capacity_;
   }
   V *data() const {
     return first_.get();
@@ -169,11 +169,11 @@ public:
     return data()[index];
   }
   V front() const {
-    face::Require(!empty(), "SArray::front: the array is empty");
+    adapter::Require(!empty(), "SArray::front: the array is empty");
     return *begin();
   }
   V back() const {
-    face::Require(!empty(), "SArray::back: the array is empty");
+    adapter::Require(!empty(), "SArray::back: the array is empty");
     return end()[-1];
   }
   std::shared_ptr<V> &ptr() {
@@ -195,16 +195,17 @@ private:
   }
 
   void Extend(size_t more) {
-    if (more > room_ - count_)
+    if (more > capacity_ - count_)
       reserve(count_ + std::max(count_, more));
   }
 
   std::shared_ptr<V> first_;
   size_t count_ = 0;
-  size_t room_ = 0;
+  size_t capacity_ = 0;
 };
 
-// The positions, in a sorted array, of the values from `lower` up to but without `upper`.
+// Returns the positions in a sorted array of the values that are at least `lower` and less than
+// `upper`.
 template <typename V> Range FindRange(const SArray<V> &sorted, V lower, V upper) {
   const auto position = [&sorted](V value) {
     return static_cast<uint64_t>(std::lower_bound(sorted.begin(), sorted.end(), value) -
@@ -213,7 +214,8 @@ template <typename V> Range FindRange(const SArray<V> &sorted, V lower, V upper)
   return lower < upper ? Range(position(lower), position(upper)) : Range();
 }
 
-// The count, and the elements: of a long array only `shown` at each end.
+// Formats the count and the elements. Of a long array, only the first and last `shown` elements
+// appear.
 template <typename V> std::string DebugStr(const V *elements, size_t count, size_t shown = 5) {
   std::ostringstream text;
   text << '[' << count << "]: ";

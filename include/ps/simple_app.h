@@ -1,4 +1,5 @@
-// Requests of a number and a string, from any node to any node or group.
+// SimpleApp sends requests that consist of a number and a string, from any node to any node or
+// group. They travel as pslite's commands.
 #ifndef PS_SIMPLE_APP_H_
 #define PS_SIMPLE_APP_H_
 
@@ -10,41 +11,41 @@
 
 namespace ps {
 
-// Its handlers run on a thread of its own, one at a time, and may block.
+// An application's handlers run on its own thread, one at a time, and may block.
 class SimpleApp {
 public:
   using Handle = std::function<void(const SimpleData &received, SimpleApp *app)>;
 
-  // It talks to the applications with the same `app_id`. `customer_id` tells apart those in one
-  // process.
+  // The application exchanges requests with those that have the same `app_id`. `customer_id`
+  // distinguishes several of them in one process.
   explicit SimpleApp(int app_id, int customer_id)
-      : SimpleApp(
-            face::WithResources([=] { return std::make_shared<Customer>(app_id, customer_id); })) {}
+      : SimpleApp(adapter::TranslateResourceErrors(
+            [=] { return std::make_shared<Customer>(app_id, customer_id); })) {}
   SimpleApp(const SimpleApp &) = delete;
   SimpleApp &operator=(const SimpleApp &) = delete;
 
-  // Waits for the requests that it has sent.
+  // Blocks until the requests that the application has sent are complete.
   virtual ~SimpleApp() {
     Close();
   }
 
   // Sends to a node or a group, and returns the request's timestamp.
   virtual int Request(int head, const std::string &body, int receiver_id) {
-    const auto exchange = std::make_shared<Command>();
-    exchange->session = Postoffice::Get()->SessionOf(obj_->customer_id());
+    const auto sent = std::make_shared<Command>();
+    sent->session = Postoffice::Get()->SessionOf(obj_->customer_id());
     Postoffice::Get()->GetNodeIDs(receiver_id);
-    obj_->mailbox->Start();
-    face::Directory::Get().Open(obj_, face::Directory::kCommands);
-    exchange->app = this;
-    exchange->customer = customer_;
-    exchange->ends_in_mailbox = true;
-    obj_->ledger->Open(exchange);
+    obj_->task_queue->Start();
+    adapter::CustomerRegistry::Get().Open(obj_, adapter::CustomerRegistry::kCommands);
+    sent->app = this;
+    sent->customer = customer_;
+    sent->ends_on_customer_thread = true;
+    obj_->sent_requests->Add(sent);
     if (const std::exception_ptr failure =
-            face::Attempt([&] { exchange->Send(head, body, receiver_id); })) {
-      obj_->ledger->Discard(exchange.get());
+            adapter::CatchException([&] { sent->Send(head, body, receiver_id); })) {
+      obj_->sent_requests->Remove(sent.get());
       std::rethrow_exception(failure);
     }
-    return exchange->timestamp;
+    return sent->timestamp;
   }
 
   // Returns when the request is complete and its callback or response handlers have returned.
@@ -55,30 +56,30 @@ public:
 
   // Answers a request, once: in the handler, or later from any thread.
   virtual void Response(const SimpleData &request, const std::string &body = "") {
-    face::Debt debt;
-    if (!obj_->desk.Take(request, true, {}, &debt))
+    adapter::ReceivedRequest received;
+    if (!obj_->unanswered.Take(request, true, {}, &received))
       return;
-    const face::Session::Use use(*debt.session);
+    const adapter::Session::NodeGuard guard(*received.session);
     const pslite_status status =
-        use ? pslite_reply_command(debt.command, body.data(), body.size()) : PSLITE_OK;
+        guard ? pslite_reply_command(received.command, body.data(), body.size()) : PSLITE_OK;
     if (status == PSLITE_LIMIT || status == PSLITE_NO_MEMORY) {
       const std::string message = pslite_last_error();
-      debt.Reject(message.c_str());
+      received.Reject(message.c_str());
       throw Failure(status, message);
     }
   }
 
-  // The default answers each request with an empty body.
+  // Sets the handler for requests. Without one, each request is answered with an empty body.
   virtual void set_request_handle(const Handle &handle) {
-    face::Require(handle != nullptr, "set_request_handle: the handle is empty");
-    obj_->mailbox->Start();
+    adapter::Require(handle != nullptr, "set_request_handle: the handle is empty");
+    obj_->task_queue->Start();
     request_handle_.Set(handle);
     obj_->takes_commands = true;
-    face::Directory::Get().Open(obj_, face::Directory::kCommands);
+    adapter::CustomerRegistry::Get().Open(obj_, adapter::CustomerRegistry::kCommands);
   }
 
   virtual void set_response_handle(const Handle &handle) {
-    face::Require(handle != nullptr, "set_response_handle: the handle is empty");
+    adapter::Require(handle != nullptr, "set_response_handle: the handle is empty");
     response_handle_.Set(handle);
   }
 
@@ -95,66 +96,69 @@ protected:
       else
         SimpleApp::Response(request);
     };
-    face::WithResources([this] { face::Directory::Get().Add(customer_); });
+    adapter::TranslateResourceErrors([this] { adapter::CustomerRegistry::Get().Add(customer_); });
   }
 
-  // After this no handler runs. A destructor calls it before its class's members go.
+  // Stops the handlers. Each subclass's destructor calls this first, since a handler may use that
+  // subclass's members.
   void Close() noexcept {
-    face::Attempt([this] {
+    adapter::CatchException([this] {
       obj_->Close();
-      face::Directory::Get().Remove(obj_);
+      adapter::CustomerRegistry::Get().Remove(obj_);
     });
   }
 
   Customer *obj_;
 
 private:
-  struct Command : face::Exchange {
+  struct Command : adapter::SentRequest {
     void Send(int head, const std::string &body, int receiver_id) {
-      const uint64_t tag =
-          face::Stamp{timestamp, customer->customer_id(), face::Stamp::kOrder}.Pack();
-      const std::string stamped =
-          std::string(reinterpret_cast<const char *>(&tag), sizeof tag) + body;
-      auto command = face::Blank<pslite_command>();
-      command.roles = face::RolesOf(receiver_id);
-      command.rank = receiver_id < face::kFirstID ? PSLITE_EVERY_RANK : face::RankOf(receiver_id);
+      const uint64_t packed_tag =
+          adapter::RequestTag{timestamp, customer->customer_id(), adapter::RequestTag::kOrder}
+              .Pack();
+      const std::string tagged_body =
+          std::string(reinterpret_cast<const char *>(&packed_tag), sizeof packed_tag) + body;
+      auto command = adapter::EmptyStruct<pslite_command>();
+      command.roles = adapter::RolesOf(receiver_id);
+      command.rank =
+          receiver_id < adapter::kFirstID ? PSLITE_EVERY_RANK : adapter::RankOf(receiver_id);
       command.app = static_cast<uint32_t>(customer->app_id());
       command.command = head;
-      command.body = stamped.data();
-      command.body_size = stamped.size();
+      command.body = tagged_body.data();
+      command.body_size = tagged_body.size();
       command.replied = OnReply;
       command.callback = OnEnd;
       command.context = this;
-      const face::Session::Use use(*session);
-      face::Check(pslite_send_command(use.node(), &command, nullptr));
+      const adapter::Session::NodeGuard guard(*session);
+      adapter::Check(pslite_send_command(guard.node(), &command, nullptr));
     }
 
     static void OnReply(void *context, const pslite_message *reply) {
       const auto self =
           std::static_pointer_cast<Command>(static_cast<Command *>(context)->shared_from_this());
-      self->Remember(face::Attempt([&] {
+      self->SetFailure(adapter::CatchException([&] {
         const SimpleData response = {
             reply->command,
             std::string(static_cast<const char *>(reply->body), reply->body_size),
-            face::IDOf(reply->role, reply->rank),
+            adapter::IDOf(reply->role, reply->rank),
             self->timestamp,
             self->customer->customer_id(),
             0};
-        self->customer->mailbox->Post([self, response] { self->Hear(response); });
+        self->customer->task_queue->Post([self, response] { self->CallResponseHandle(response); });
       }));
     }
 
     static void OnEnd(void *context, pslite_ticket *, pslite_status status) {
       auto *self = static_cast<Command *>(context);
-      self->Remember(face::Attempt([status] { face::Check(status); }));
-      face::Ledger::End(self);
+      self->SetFailure(adapter::CatchException([status] { adapter::Check(status); }));
+      adapter::SentRequestTable::End(self);
     }
 
-    void Hear(const SimpleData &response) {
+    void CallResponseHandle(const SimpleData &response) {
       if (customer->is_closed())
         return;
       if (const std::shared_ptr<const Handle> handle = app->response_handle_.Get())
-        Remember(face::Attempt([&] { (*handle)(response, app); }));
+        SetFailure(adapter::CatchException([&] { (*handle)(response, app); }));
     }
 
     SimpleApp *app = nullptr;
@@ -162,7 +166,7 @@ private:
   };
 
   const std::shared_ptr<Customer> customer_;
-  face::Replaceable<Handle> request_handle_, response_handle_;
+  adapter::Replaceable<Handle> request_handle_, response_handle_;
 };
 
 } // namespace ps

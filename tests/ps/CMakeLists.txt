@@ -1,4 +1,4 @@
-# The programs that test_face.py runs as every node of its jobs.
+# The programs that test_scenarios.py runs as every node of its jobs.
 enable_language(CXX)
 find_package(Threads REQUIRED)
 

@@ -216,14 +216,14 @@ SCENARIO(an_answers_keys_say_whose_the_values_are) {
 // The handler keeps every part until a push comes, and then answers the latest first. Command 1 has
 // it do so with a KVMeta of its own making.
 SCENARIO(parts_may_be_answered_later_but_only_once) {
-  std::vector<std::pair<ps::KVMeta, Keys>> owed;
+  std::vector<std::pair<ps::KVMeta, Keys>> unanswered;
   const auto handle = [&](const ps::KVMeta &meta, const Pairs &request, Server *server) {
     if (meta.pull)
-      return owed.push_back(std::make_pair(meta, Elements(request.keys)));
-    for (; !owed.empty(); owed.pop_back()) {
-      ps::KVMeta named = owed.back().first;
+      return unanswered.push_back(std::make_pair(meta, Elements(request.keys)));
+    for (; !unanswered.empty(); unanswered.pop_back()) {
+      ps::KVMeta named = unanswered.back().first;
       named.serial = meta.cmd ? 0 : named.serial;
-      server->Response(named, PairsFor(owed.back().second, false));
+      server->Response(named, PairsFor(unanswered.back().second, false));
       if (!meta.cmd)
         CheckFails(PSLITE_INVALID, "answered already", [&] { server->Response(named); });
     }
@@ -280,10 +280,10 @@ static size_t ResidentBytes() {
 // The test stops the worker before the server answers a gibibyte of pulls, in two versions.
 SCENARIO(a_stopped_worker_costs_neither_a_wait_nor_a_copy_for_each_pull) {
   const size_t pull_count = 64, size = 4 << 20;
-  std::vector<ps::KVMeta> owed;
+  std::vector<ps::KVMeta> unanswered;
   const auto handle = [&](const ps::KVMeta &meta, const Pairs &, Server *server) {
-    owed.push_back(meta);
-    if (owed.size() < pull_count)
+    unanswered.push_back(meta);
+    if (unanswered.size() < pull_count)
       return;
     Say("asked");
     getchar();
@@ -292,7 +292,7 @@ SCENARIO(a_stopped_worker_costs_neither_a_wait_nor_a_copy_for_each_pull) {
     const size_t before = ResidentBytes();
     for (size_t i = 0; i < pull_count; i++) {
       answer.vals[size - 1] = i < pull_count / 2 ? 1 : 2;
-      server->Response(owed[i], answer);
+      server->Response(unanswered[i], answer);
     }
     answer.vals[size - 1] = 3;
     Say(ResidentBytes() < before + (768 << 20) ? "answered" : "answered, with too much memory");

@@ -1,4 +1,4 @@
-// Includes the face between the headers BEFORE and AFTER, and uses the macros.
+// Includes ps/ps.h between the headers BEFORE and AFTER, and uses the macros.
 #ifdef BEFORE
 #include BEFORE
 #endif

@@ -69,8 +69,8 @@ void Barrier(int group) {
 }
 
 pslite_stats Stats() {
-  const ps::face::Session::Use use(*ps::Postoffice::Get()->SessionOf(0));
-  auto stats = ps::face::Blank<pslite_stats>();
+  const ps::adapter::Session::NodeGuard use(*ps::Postoffice::Get()->SessionOf(0));
+  auto stats = ps::adapter::EmptyStruct<pslite_stats>();
   CHECK_EQ(pslite_get_stats(use.node(), &stats), PSLITE_OK);
   return stats;
 }

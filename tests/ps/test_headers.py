@@ -1,4 +1,4 @@
-"""The face beside other libraries' LOG and CHECK."""
+"""ps-lite's interface beside other libraries' LOG and CHECK."""
 
 import subprocess
 

@@ -267,11 +267,11 @@ SCENARIO(a_handler_may_wait_for_a_request_to_another_application) {
 
 // No answer comes before the last push, so a limit that never gave way would be a hang.
 SCENARIO(copies_are_held_back_for_a_while) {
-  std::vector<ps::KVMeta> owed;
+  std::vector<ps::KVMeta> unanswered;
   const auto handle = [&](const ps::KVMeta &meta, const Pairs &, Server *server) {
-    owed.push_back(meta);
-    for (size_t i = 0; meta.cmd == 1 && i < owed.size(); i++)
-      server->Response(owed[i]);
+    unanswered.push_back(meta);
+    for (size_t i = 0; meta.cmd == 1 && i < unanswered.size(); i++)
+      server->Response(unanswered[i]);
   };
   RunJob(handle, [](Worker &worker) {
     const Floats values(4 << 20);
@@ -320,14 +320,14 @@ SCENARIO(another_placement_is_refused) {
   RunJob(LatestValues(), [](Worker &worker) {
     worker.Wait(worker.Push({1}, {1}));
     const bool is_wide = sizeof(ps::Key) == sizeof(uint64_t);
-    const ps::face::Session::Use use(*ps::Postoffice::Get()->SessionOf(0));
+    const ps::adapter::Session::NodeGuard use(*ps::Postoffice::Get()->SessionOf(0));
     for (const pslite_placement other :
          {pslite_place_by_hash, is_wide ? pslite_place_by_range32 : pslite_place_by_range}) {
-      auto options = ps::face::Blank<pslite_worker_options>();
+      auto options = ps::adapter::EmptyStruct<pslite_worker_options>();
       options.placement = other;
       pslite_worker *opened = nullptr;
       CheckFails(PSLITE_INVALID, is_wide ? "range" : "range32",
-                 [&] { ps::face::Check(pslite_worker_open(use.node(), &options, &opened)); });
+                 [&] { ps::adapter::Check(pslite_worker_open(use.node(), &options, &opened)); });
     }
   });
 }

@@ -1,16 +1,17 @@
-// A KVServer's answer on its way to the C interface, which wants each key's value in the order of
-// the request. An answer whose values can't be told apart where that matters is refused.
+// Passes a KVServer's answer to the C interface, which needs each key's value in the order of the
+// request. If that needs the values' lengths and the answer has no `lens`, the handler is called
+// again for each key, or else the request fails. "Answers" in docs/migrating.md has the rules.
 #ifndef PS_INTERNAL_ANSWER_H_
 #define PS_INTERNAL_ANSWER_H_
 
-#include "ps/internal/copies.h"
+#include "ps/internal/answer_copies.h"
 #include "ps/internal/transfer.h"
 
 namespace ps {
-namespace face {
+namespace adapter {
 
-// Whether an answer needs `lens` depends on the worker's call. So that call fails, and not
-// Response.
+// Thrown inside this file when an answer lacks `lens` that the worker needs. The need comes from
+// the worker's call, so it is the worker's request that fails, and not Response.
 struct LensNeeded : std::exception {
   const char *what() const noexcept override {
     return "the answer needs `lens`, since its keys are not sorted or the worker wants their "
@@ -24,17 +25,18 @@ inline bool AreEqual(const uint64_t *lengths, size_t count) {
          lengths + count;
 }
 
-// For each of an answer's keys, its position among those asked for; nothing if they are in order.
-inline std::vector<size_t> PositionsOf(const SArray<Key> &keys, const uint64_t *asked,
+// Returns, for each key of an answer, its position in the request. Returns an empty vector if the
+// answer's keys are in the request's order.
+inline std::vector<size_t> PositionsOf(const SArray<Key> &keys, const uint64_t *requested,
                                        size_t count) {
   const char *const mismatch = "Response: the answer must have the keys of its request, or none";
   Require(keys.empty() || keys.size() == count, mismatch);
-  if (std::equal(keys.begin(), keys.end(), asked))
+  if (std::equal(keys.begin(), keys.end(), requested))
     return {};
   std::vector<std::pair<uint64_t, size_t>> given(count), wanted(count);
   for (size_t i = 0; i < count; i++) {
     given[i] = std::make_pair(keys[i], i);
-    wanted[i] = std::make_pair(asked[i], i);
+    wanted[i] = std::make_pair(requested[i], i);
   }
   std::sort(given.begin(), given.end());
   std::sort(wanted.begin(), wanted.end());
@@ -46,8 +48,8 @@ inline std::vector<size_t> PositionsOf(const SArray<Key> &keys, const uint64_t *
   return positions;
 }
 
-// ps-lite checks no answer's `lens`, and programs count them in units of their own, so they are
-// taken as the proportions of the values.
+// Converts an answer's `lens` to bytes. ps-lite does not check `lens`, and programs count them in
+// units of their own, so they are scaled to add up to the size of the values.
 inline std::vector<uint64_t> GivenLengths(const KVPairs<char> &pairs, size_t key_count,
                                           size_t element_size) {
   Require(pairs.lens.size() == key_count,
@@ -61,60 +63,65 @@ inline std::vector<uint64_t> GivenLengths(const KVPairs<char> &pairs, size_t key
   return lengths;
 }
 
-// Each key's bytes, or nothing if all have as many. The size of an answer without `lens` proves
-// nothing: two keys with four values may have one and three.
-inline std::vector<uint64_t> AnswerLengths(const Debt &debt, const KVPairs<char> &pairs,
-                                           bool is_in_order, size_t element_size) {
-  const pslite_request &request = *debt.request;
-  const size_t size = pairs.vals.size(), count = debt.key_count;
+// Returns the length in bytes of each key's value, or an empty vector if all are equal. Throws
+// LensNeeded if the worker needs lengths that are unknown. The total size alone does not give them:
+// two keys with four values may have one and three.
+inline std::vector<uint64_t> AnswerLengths(const ReceivedRequest &received,
+                                           const KVPairs<char> &pairs, bool is_in_order,
+                                           size_t element_size) {
+  const pslite_request &request = *received.request;
+  const size_t size = pairs.vals.size(), count = received.key_count;
   if (!pairs.lens.empty())
     return GivenLengths(pairs, count, element_size);
   if (count == 1 || size == 0)
     return {};
-  const bool goes_in_a_row = is_in_order && !debt.is_interleaved() && !debt.pieces;
-  // A push-pull's `lens` is also its input, which ps-lite leaves alone if the answer has none.
+  const bool is_contiguous = is_in_order && !received.is_interleaved() && !received.pieces;
+  // The `lens` of a push-pull is both input and output. ps-lite leaves it unchanged if the answer
+  // has no `lens`.
   const bool keeps_pushed_lens = (request.operation & PSLITE_PUSH) && request.lengths &&
                                  size == request.values_size && AreEqual(request.lengths, count);
-  if (!goes_in_a_row || (debt.stamp.need == Stamp::kLengths && !keeps_pushed_lens))
+  if (!is_contiguous || (received.tag.need == RequestTag::kLengths && !keeps_pushed_lens))
     throw LensNeeded();
   if (size / element_size % count == 0)
     return {};
   std::vector<uint64_t> lengths(count);
-  lengths[0] = size; // the worker only puts these values in a row
+  lengths[0] = size; // the worker only concatenates, so any split will do
   return lengths;
 }
 
-// Gives the library `values`, which it copies if they are few. Others must stay unchanged.
+// Sends `values` as the reply. The library copies a small reply. A large one is sent in place, so
+// it must stay unchanged until the library releases it.
 inline pslite_status Reply(pslite_request *request, const SArray<char> &values,
                            const std::vector<uint64_t> &lengths) {
-  auto answer = Blank<pslite_answer>();
+  auto answer = EmptyStruct<pslite_answer>();
   answer.values = values.data();
   answer.values_size = values.size();
   answer.lengths = AreEqual(lengths.data(), lengths.size()) ? nullptr : lengths.data();
-  if (values.size() < Blocks::kLarge)
+  if (values.size() < BlockCache::kLarge)
     return pslite_reply(request, &answer);
   answer.context = new SArray<char>(values);
-  answer.released = [](void *lent) { delete static_cast<SArray<char> *>(lent); };
+  answer.released = [](void *kept) { delete static_cast<SArray<char> *>(kept); };
   const pslite_status status = pslite_reply(request, &answer);
   if (status != PSLITE_OK)
     answer.released(answer.context);
   return status;
 }
 
-// Adds an answer to the pieces. Returns true, with the whole in `joined`, if it was the last.
-inline bool AddPiece(Pieces *pieces, const Debt &debt, const KVPairs<char> &pairs,
-                     const std::vector<size_t> &positions, const std::vector<uint64_t> &lengths,
-                     SArray<char> *joined) {
+// Adds a partial answer to `pieces`. If it was the last one, returns true and sets `joined` to the
+// complete answer.
+inline bool AddPiece(AnswerPieces *pieces, const ReceivedRequest &received,
+                     const KVPairs<char> &pairs, const std::vector<size_t> &positions,
+                     const std::vector<uint64_t> &lengths, SArray<char> *joined) {
   const char *value = pairs.vals.data();
-  for (size_t i = 0; i < debt.key_count; i++) {
-    const uint64_t length = lengths.empty() ? pairs.vals.size() / debt.key_count : lengths[i];
-    pieces->Set(debt.first + (positions.empty() ? i : positions[i]), value, length);
+  for (size_t i = 0; i < received.key_count; i++) {
+    const uint64_t length = lengths.empty() ? pairs.vals.size() / received.key_count : lengths[i];
+    pieces->Set(received.first + (positions.empty() ? i : positions[i]), value, length);
     value += length;
   }
   pieces->has_lens = pieces->has_lens || !pairs.lens.empty();
-  if (!pieces->is_whole())
+  if (!pieces->is_complete())
     return false;
-  *joined = Blocks::Take(pieces->size());
+  *joined = BlockCache::Take(pieces->size());
   pieces->Join(joined->data());
   const SArray<char> &expected = pieces->expected;
   if (!expected.empty() && (expected.size() != joined->size() ||
@@ -123,73 +130,79 @@ inline bool AddPiece(Pieces *pieces, const Debt &debt, const KVPairs<char> &pair
   return true;
 }
 
-// Returns pslite_reply's status, or PSLITE_PENDING while pieces are missing. If it throws, the
-// request is unanswered.
-inline pslite_status AnswerPull(const Debt &debt, const KVPairs<char> &pairs, size_t element_size,
-                                bool is_private) {
+// Answers a pull, or some of its keys. Returns the status of pslite_reply, or PSLITE_PENDING while
+// other keys lack an answer. If it throws, the request is still unanswered.
+inline pslite_status AnswerPull(const ReceivedRequest &received, const KVPairs<char> &pairs,
+                                size_t element_size, bool is_private) {
   const std::vector<size_t> positions =
-      PositionsOf(pairs.keys, debt.request->keys + debt.first, debt.key_count);
-  const std::vector<uint64_t> lengths = AnswerLengths(debt, pairs, positions.empty(), element_size);
-  if (!debt.pieces && positions.empty()) {
-    const bool needs_copy = !is_private && pairs.vals.size() >= Blocks::kLarge;
-    return Reply(debt.request, needs_copy ? Copies::Make(debt.request, pairs.vals) : pairs.vals,
+      PositionsOf(pairs.keys, received.request->keys + received.first, received.key_count);
+  const std::vector<uint64_t> lengths =
+      AnswerLengths(received, pairs, positions.empty(), element_size);
+  if (!received.pieces && positions.empty()) {
+    const bool needs_copy = !is_private && pairs.vals.size() >= BlockCache::kLarge;
+    return Reply(received.request,
+                 needs_copy ? AnswerCopies::Make(received.request, pairs.vals) : pairs.vals,
                  lengths);
   }
-  const auto pieces = debt.pieces ? debt.pieces : std::make_shared<Pieces>(debt.key_count);
+  const auto pieces =
+      received.pieces ? received.pieces : std::make_shared<AnswerPieces>(received.key_count);
   SArray<char> joined;
-  if (!AddPiece(pieces.get(), debt, pairs, positions, lengths, &joined))
+  if (!AddPiece(pieces.get(), received, pairs, positions, lengths, &joined))
     return PSLITE_PENDING;
-  return Reply(debt.request, joined, pieces->lengths());
+  return Reply(received.request, joined, pieces->lengths());
 }
 
-// Ends the request, unless pieces are missing. With `is_private`, nobody else can reach the values,
-// and they are sent from where they lie. The request is open while `*status` is INVALID.
-inline void TryAnswer(const Debt &debt, const KVPairs<char> &pairs, size_t element_size,
-                      bool is_private, pslite_status *status) {
-  const Session::Use use(*debt.session);
+// Replies to the request, unless some of its keys still lack an answer. `is_private` means that
+// nobody else can reach the values, so they are sent without a copy. If `*status` is still
+// PSLITE_INVALID afterwards, no reply was sent.
+inline void TryAnswer(const ReceivedRequest &received, const KVPairs<char> &pairs,
+                      size_t element_size, bool is_private, pslite_status *status) {
+  const Session::NodeGuard guard(*received.session);
   std::unique_lock<std::mutex> lock;
-  if (debt.pieces)
-    lock = std::unique_lock<std::mutex>(debt.pieces->mutex);
-  if (!use || (debt.pieces && debt.pieces->is_over))
+  if (received.pieces)
+    lock = std::unique_lock<std::mutex>(received.pieces->mutex);
+  if (!guard || (received.pieces && received.pieces->is_ended))
     return;
   const bool has_values =
-      (debt.request->operation & PSLITE_PULL) && debt.stamp.need != Stamp::kNoKeys;
-  *status = has_values ? AnswerPull(debt, pairs, element_size, is_private)
-                       : Reply(debt.request, SArray<char>(), {});
+      (received.request->operation & PSLITE_PULL) && received.tag.need != RequestTag::kNoKeys;
+  *status = has_values ? AnswerPull(received, pairs, element_size, is_private)
+                       : Reply(received.request, SArray<char>(), {});
   if (*status == PSLITE_PENDING)
     return;
-  if (debt.pieces)
-    debt.pieces->is_over = *status != PSLITE_INVALID;
+  if (received.pieces)
+    received.pieces->is_ended = *status != PSLITE_INVALID;
   Check(*status);
 }
 
-// Has the handler asked again, key by key, where it can be. Otherwise the request fails.
-inline void LearnLengths(Customer *customer, const Debt &debt, const SArray<char> &values) {
-  if (!customer->mailbox->IsCurrent() || customer->repeatable != debt.request)
-    return debt.Reject(LensNeeded().what());
-  const auto pieces = std::make_shared<Pieces>(debt.key_count);
+// Arranges for the handler to be called again for each key, which reveals the lengths. That is
+// possible only for a pull whose handler is still running. Any other request is rejected.
+inline void RepeatOrReject(Customer *customer, const ReceivedRequest &received,
+                           const SArray<char> &values) {
+  if (!customer->task_queue->IsCurrentThread() || customer->repeatable_pull != received.request)
+    return received.Reject(LensNeeded().what());
+  const auto pieces = std::make_shared<AnswerPieces>(received.key_count);
   pieces->expected.CopyFrom(values);
-  customer->repetition = pieces;
+  customer->repeat_pieces = pieces;
 }
 
-// Whatever it throws, the worker gets an answer or an error.
-inline void Answer(Customer *customer, const Debt &debt, const KVPairs<char> &pairs,
+// Answers a request. Even if this throws, the worker gets an answer or an error.
+inline void Answer(Customer *customer, const ReceivedRequest &received, const KVPairs<char> &pairs,
                    bool is_private) {
   pslite_status status = PSLITE_INVALID;
-  const std::exception_ptr failure = Attempt([&] {
+  const std::exception_ptr failure = CatchException([&] {
     try {
-      TryAnswer(debt, pairs, customer->element_size, is_private, &status);
+      TryAnswer(received, pairs, customer->element_size, is_private, &status);
     } catch (const LensNeeded &) {
-      LearnLengths(customer, debt, pairs.vals);
+      RepeatOrReject(customer, received, pairs.vals);
     }
   });
   if (failure && status == PSLITE_INVALID)
-    debt.Reject(failure);
+    received.Reject(failure);
   if (failure)
     std::rethrow_exception(failure);
 }
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

@@ -1,33 +1,12 @@
-// One application object's identity and state: its thread, what it has sent, and what it owes.
+// The state behind one SimpleApp, KVWorker or KVServer, which ps-lite calls a customer: its ids,
+// its thread, the requests that it has sent, and those that it has yet to answer.
 #ifndef PS_INTERNAL_CUSTOMER_H_
 #define PS_INTERNAL_CUSTOMER_H_
 
-#include "ps/internal/desk.h"
-#include "ps/internal/ledger.h"
+#include "ps/internal/received_request.h"
+#include "ps/internal/sent_request.h"
 
 namespace ps {
-namespace face {
-
-// A function that one thread may replace while another calls it. Every call reaches the same
-// object, which may have state.
-template <typename Function> class Replaceable {
-public:
-  void Set(const Function &function) {
-    auto fresh = std::make_shared<const Function>(function);
-    const std::lock_guard<std::mutex> lock(mutex_);
-    function_.swap(fresh);
-  }
-  std::shared_ptr<const Function> Get() const {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    return function_;
-  }
-
-private:
-  mutable std::mutex mutex_;
-  std::shared_ptr<const Function> function_;
-};
-
-} // namespace face
 
 class Customer {
 public:
@@ -40,67 +19,72 @@ public:
     return customer_id_;
   }
   void WaitRequest(int timestamp) {
-    ledger->Wait(timestamp);
+    sent_requests->Wait(timestamp);
   }
 
-  // ---- The rest is the face's own ----
+  // ---- The members below are not in ps-lite, and programs should not use them ----
 
-  // Has `serve(Customer &)` run on the customer's thread. It must not throw.
+  // Queues `serve(Customer &)` to run on the customer's thread. `serve` must not throw. This blocks
+  // while the queue is full, unless `bytes` is 0.
   template <typename Serve>
-  static void Deliver(const std::shared_ptr<Customer> &customer, const face::Debt &debt,
-                      size_t weight, const Serve &serve) {
-    if (!customer->mailbox->Post([customer, serve] { serve(*customer); }, weight))
-      debt.Reject("its application has been destroyed");
+  static void Deliver(const std::shared_ptr<Customer> &customer,
+                      const adapter::ReceivedRequest &received, size_t bytes, const Serve &serve) {
+    if (!customer->task_queue->Post([customer, serve] { serve(*customer); }, bytes))
+      received.Reject("its application has been destroyed");
   }
 
-  // Runs `handle(serial)`, which owes `debt` from then on. If it throws, the sender gets its
-  // message.
-  template <typename Handle> void Ask(const face::Debt &debt, const Handle &handle) noexcept {
+  // Records the request as unanswered, and calls `handle(serial)`. If the handler throws before it
+  // has answered, the request is rejected with the exception's message.
+  template <typename Handle>
+  void RunHandler(const adapter::ReceivedRequest &received, const Handle &handle) noexcept {
     uint64_t serial = 0;
     bool is_listed = false;
-    const std::exception_ptr thrown = face::Attempt([&] {
+    const std::exception_ptr thrown = adapter::CatchException([&] {
       if (is_closed_)
         throw Failure(PSLITE_FINISHED, "its application has been destroyed");
-      serial = desk.Add(debt);
+      serial = unanswered.Add(received);
       is_listed = true;
       handle(serial);
     });
     if (!thrown)
       return;
-    face::Warn("a handler failed", thrown);
-    if (!is_listed || desk.Remove(serial, debt))
-      debt.Reject(thrown);
+    adapter::Warn("a handler failed", thrown);
+    if (!is_listed || unanswered.Remove(serial, received))
+      received.Reject(thrown);
     else
-      debt.session->Note(thrown, false);
+      received.session->RecordFailure(thrown, false);
   }
 
-  // Waits for its requests and its handlers, unless one of those is the caller.
+  // Waits until the customer's requests and handlers have ended, and rejects what is still
+  // unanswered. It does not wait if it is called on the customer's own thread.
   void Close() {
-    if (!mailbox->IsCurrent())
-      ledger->AwaitAll();
-    mailbox->Close();
+    if (!task_queue->IsCurrentThread())
+      sent_requests->AwaitAll();
+    task_queue->Close();
     is_closed_ = true;
-    desk.GiveUp("its application was destroyed before it answered",
-                [](face::Debt &) { return true; });
+    unanswered.RejectIf("its application was destroyed before it answered",
+                        [](adapter::ReceivedRequest &) { return true; });
   }
 
   bool is_closed() const {
     return is_closed_;
   }
 
-  const std::shared_ptr<face::Mailbox> mailbox = std::make_shared<face::Mailbox>();
-  const std::shared_ptr<face::Ledger> ledger = std::make_shared<face::Ledger>(mailbox);
-  face::Desk desk;
-  std::atomic<bool> takes_commands{false}; // with a handler of the program's
+  const std::shared_ptr<adapter::TaskQueue> task_queue = std::make_shared<adapter::TaskQueue>();
+  const std::shared_ptr<adapter::SentRequestTable> sent_requests =
+      std::make_shared<adapter::SentRequestTable>(task_queue);
+  adapter::ReceivedRequestTable unanswered;
+  std::atomic<bool> takes_commands{false}; // the program has set a handler for commands
   std::atomic<bool> has_warned_of_calls{false};
-  std::atomic<bool> always_gives_lens{false}; // the handler is known to
+  std::atomic<bool> always_gives_lens{false}; // true for KVServerDefaultHandle
 
-  // For the customer's own thread. While the handler has a pull, nothing else can change the
-  // values, so Response may have it repeated key by key in order to learn their lengths.
-  const pslite_request *repeatable = nullptr;
-  std::shared_ptr<face::Pieces> repetition;
+  // Only the customer's thread uses these two. `repeatable_pull` is the pull that the handler is
+  // running for, if any. Response sets `repeat_pieces` to have that pull repeated for each key, in
+  // order to learn the lengths. That is safe because no other request runs in between.
+  const pslite_request *repeatable_pull = nullptr;
+  std::shared_ptr<adapter::AnswerPieces> repeat_pieces;
 
-  // Fixed before the customer is listed. Only a KVServer has the last three.
+  // These are set before the customer is registered. Only a KVServer sets the last three.
   std::function<void(const SimpleData &)> on_command;
   std::function<void(const KVMeta &, const KVPairs<char> &)> on_request;
   size_t element_size = 1;

@@ -1,4 +1,5 @@
-// Variables that the program sets in place of the environment's.
+// ps-lite's Environment: variables that the program sets, and that override the process's
+// environment.
 #ifndef PS_INTERNAL_ENV_H_
 #define PS_INTERNAL_ENV_H_
 
@@ -15,8 +16,8 @@ namespace ps {
 class Environment {
 public:
   PSLITE_API static std::shared_ptr<Environment> _GetSharedRef() {
-    static const auto *const only = new std::shared_ptr<Environment>(new Environment());
-    return *only;
+    static const auto *const instance = new std::shared_ptr<Environment>(new Environment());
+    return *instance;
   }
 
   static Environment *Get() {
@@ -29,13 +30,13 @@ public:
     return Get();
   }
 
-  // The value from Init, else the environment's, else null.
+  // Returns the value given to Init, or else the value in the environment, or else null.
   const char *find(const char *name) const {
     const auto found = variables_.find(name);
     return found == variables_.end() ? getenv(name) : found->second.c_str();
   }
 
-  // The variables that are meant for the library, as "NAME=value".
+  // Returns the variables from Init that are settings of the library, each as "NAME=value".
   std::vector<std::string> settings() const {
     std::vector<std::string> settings;
     for (const auto &variable : variables_) {

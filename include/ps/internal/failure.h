@@ -1,4 +1,5 @@
-// The exception that the face throws.
+// ps::Failure, the exception that ps-lite's interface throws here, and helpers to throw, catch and
+// log exceptions.
 #ifndef PS_INTERNAL_FAILURE_H_
 #define PS_INTERNAL_FAILURE_H_
 
@@ -13,19 +14,19 @@
 #include <system_error>
 
 namespace ps {
-namespace face {
+namespace adapter {
 #if defined(DMLC_LOGGING_H_) || defined(PSLITE_DEFINES_DMLC_ERROR)
 using FailureBase = dmlc::Error;
 #else
 using FailureBase = std::runtime_error;
 #endif
-} // namespace face
+} // namespace adapter
 
 // A failed call or request, with pslite's message. It is a dmlc::Error wherever that is declared.
-class PSLITE_API Failure : public face::FailureBase {
+class PSLITE_API Failure : public adapter::FailureBase {
 public:
   Failure(pslite_status status, const std::string &message)
-      : face::FailureBase(message), status_(status) {}
+      : adapter::FailureBase(message), status_(status) {}
 
   pslite_status status() const {
     return status_;
@@ -35,8 +36,9 @@ private:
   pslite_status status_;
 };
 
-namespace face {
+namespace adapter {
 
+// Throws the library's last error unless `status` is PSLITE_OK.
 inline void Check(pslite_status status) {
   if (status != PSLITE_OK)
     throw Failure(status, pslite_last_error());
@@ -47,8 +49,9 @@ inline void Require(bool holds, const char *message) {
     throw Failure(PSLITE_INVALID, message);
 }
 
-// Runs `action`, and returns what it threw. No exception may pass through the C library.
-template <typename Action> std::exception_ptr Attempt(const Action &action) noexcept {
+// Runs `action`, and returns the exception that it threw, or null. Use it in every callback from
+// the C library, because no exception may pass through C code.
+template <typename Action> std::exception_ptr CatchException(const Action &action) noexcept {
   try {
     action();
     return nullptr;
@@ -57,15 +60,17 @@ template <typename Action> std::exception_ptr Attempt(const Action &action) noex
   }
 }
 
-// It is made while there is memory for it. A copy shares its text.
+// The Failure for a lack of memory. It is built in advance, and copying it allocates nothing.
 inline const Failure &NoMemory() {
-  static const auto *const only =
+  static const auto *const instance =
       new Failure(PSLITE_NO_MEMORY, "out of memory. Check `ulimit -v` and the container's limit");
-  return *only;
+  return *instance;
 }
 
-// Runs `action`, and throws a want of memory or of threads as a Failure.
-template <typename Action> auto WithResources(const Action &action) -> decltype(action()) {
+// Runs `action`. If that runs out of memory or cannot start a thread, throws a Failure that says
+// so.
+template <typename Action>
+auto TranslateResourceErrors(const Action &action) -> decltype(action()) {
   const Failure &no_memory = NoMemory();
   try {
     return action();
@@ -78,8 +83,8 @@ template <typename Action> auto WithResources(const Action &action) -> decltype(
   }
 }
 
-// The text lasts as long as `thrown`.
-inline const char *TextOf(const std::exception_ptr &thrown) noexcept {
+// Returns an exception's message, which is valid as long as `thrown` is.
+inline const char *MessageOf(const std::exception_ptr &thrown) noexcept {
   try {
     std::rethrow_exception(thrown);
   } catch (const std::exception &exception) {
@@ -89,7 +94,8 @@ inline const char *TextOf(const std::exception_ptr &thrown) noexcept {
   }
 }
 
-// Drops the line if stderr is a full pipe, which must not stop a thread that others wait for.
+// Prints a warning to stderr. If stderr is a full pipe the warning is dropped, because other
+// threads may be waiting for the caller.
 inline void Warn(const char *what, const char *detail) noexcept {
   pollfd errors = {fileno(stderr), POLLOUT, 0};
   if (poll(&errors, 1, 0) == 1 && errors.revents == POLLOUT)
@@ -97,10 +103,10 @@ inline void Warn(const char *what, const char *detail) noexcept {
 }
 
 inline void Warn(const char *what, const std::exception_ptr &thrown) noexcept {
-  Warn(what, TextOf(thrown));
+  Warn(what, MessageOf(thrown));
 }
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

@@ -25,7 +25,7 @@ inline void InitLogging(const char *) {}
 #endif
 
 namespace ps {
-namespace face {
+namespace adapter {
 
 // Collects one line and writes it whole, so that threads don't interleave.
 class LogLine {
@@ -52,7 +52,8 @@ private:
   std::ostringstream text_;
 };
 
-// These two bind more loosely than <<, and so see the finished line.
+// The macros end in `LogEnd() & stream << ...`. The operator & has lower precedence than <<, so
+// these two structs get the complete line.
 struct LogEnd {
   void operator&(const std::ostream &) const {}
 };
@@ -70,15 +71,15 @@ Pointer NotNull(Pointer &&pointer, const char *text, const char *file, int line)
   return std::forward<Pointer>(pointer);
 }
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 // NOLINTBEGIN(bugprone-macro-parentheses): a caller's << goes on where these end
-#define PSLITE_LINE ::ps::face::LogLine(__FILE__, __LINE__).stream()
-#define PSLITE_LINE_INFO ::ps::face::LogEnd() & PSLITE_LINE
+#define PSLITE_LINE ::ps::adapter::LogLine(__FILE__, __LINE__).stream()
+#define PSLITE_LINE_INFO ::ps::adapter::LogEnd() & PSLITE_LINE
 #define PSLITE_LINE_WARNING PSLITE_LINE_INFO
 #define PSLITE_LINE_ERROR PSLITE_LINE_INFO
-#define PSLITE_LINE_FATAL ::ps::face::FatalEnd() & PSLITE_LINE
+#define PSLITE_LINE_FATAL ::ps::adapter::FatalEnd() & PSLITE_LINE
 #define PSLITE_LINE_QFATAL PSLITE_LINE_FATAL
 #ifdef NDEBUG
 #define PSLITE_DEBUGGING false
@@ -115,7 +116,7 @@ Pointer NotNull(Pointer &&pointer, const char *text, const char *file, int line)
 #define CHECK_GE(a, b) PSLITE_COMPARE(a, >=, b)
 #endif
 #ifndef CHECK_NOTNULL
-#define CHECK_NOTNULL(pointer) ::ps::face::NotNull(pointer, #pointer, __FILE__, __LINE__)
+#define CHECK_NOTNULL(pointer) ::ps::adapter::NotNull(pointer, #pointer, __FILE__, __LINE__)
 #endif
 #ifndef DCHECK
 #define DCHECK(condition) PSLITE_DEBUG_ONLY PSLITE_CHECK(condition, #condition)

@@ -1,5 +1,6 @@
-// Chooses whose LOG and CHECK a program gets: those that it has already, else dmlc-core's if that
-// can be included (-DPSLITE_USE_DMLC_CORE=0 says not to), else ours. The face itself uses none.
+// Chooses the LOG and CHECK macros that a program gets. If it has defined them already, it keeps
+// them. Otherwise it gets dmlc-core's if that header is found and PSLITE_USE_DMLC_CORE is not 0, or
+// else those of log_macros.h. The other headers here use none of these macros.
 #ifndef PS_INTERNAL_LOGGING_H_
 #define PS_INTERNAL_LOGGING_H_
 

@@ -1,49 +1,53 @@
-// This process's part in the job: starting, ending, barriers, and who is who.
+// ps-lite's Postoffice: starts and ends this process's nodes, runs barriers, and answers questions
+// about the job.
 #ifndef PS_INTERNAL_POSTOFFICE_H_
 #define PS_INTERNAL_POSTOFFICE_H_
 
+#include "ps/internal/replaceable.h"
 #include "ps/internal/van.h"
-#include "ps/internal/watch.h"
+#include "ps/internal/watchdog.h"
 
 namespace ps {
 
-// The queries may be called from any thread, and keep their answers after Finalize.
+// Any thread may call the functions that only return information. They still work after Finalize.
 class Postoffice {
 public:
   using Callback = std::function<void()>;
 
   PSLITE_API static Postoffice *Get() {
-    static auto *const only = new Postoffice();
-    return only;
+    static auto *const instance = new Postoffice();
+    return instance;
   }
 
-  // Returns when every node has joined. A customer that starts while another is still joining is a
-  // worker of its own, if the job has room; any other shares the node of the first.
+  // Joins the job, and blocks until every node has joined. If a customer starts while another is
+  // still joining, it becomes a separate worker node, provided that the job has room for one. Any
+  // other customer shares the first customer's node.
   void Start(int customer_id, const char * /*argv0*/, bool /*do_barrier*/) {
-    face::WithResources([&] { Enter(customer_id); });
+    adapter::TranslateResourceErrors([&] { StartCustomer(customer_id); });
   }
 
-  // A node ends with the last customer that started on it. Without `do_barrier` it ends in the
-  // background, and the process's exit waits for that.
+  // Ends the customer's node, if no other customer still uses it. Without `do_barrier` the node
+  // finishes in the background, and the exit of the process waits for that.
   void Finalize(int customer_id, bool do_barrier = true) {
-    if (face::Exit::Get().is_failure())
-      return; // a destructor or an atexit function calls, and the node must not count as finished
-    RefuseOwnThreads();
-    face::Directory::Get().OpenDefaults(false);
-    const std::shared_ptr<face::Session> session = Retire(customer_id);
+    if (adapter::ProcessExit::Get().is_failure())
+      return; // called during a failing exit, so the node must not count as finished
+    ThrowIfOnAdapterThread();
+    adapter::CustomerRegistry::Get().OpenDefaultHandlers(false);
+    const std::shared_ptr<adapter::Session> session = RemoveCustomer(customer_id);
     if (!session)
       return;
     if (do_barrier)
       session->requests().AwaitZero();
-    const std::exception_ptr before = session->TakeUntold();
-    const std::exception_ptr own = face::Attempt(
+    const std::exception_ptr earlier_failure = session->TakeUnreportedFailure();
+    const std::exception_ptr finish_failure = adapter::CatchException(
         [&] { do_barrier ? session->Finish(TakesCommands()) : FinishInBackground(session); });
-    for (const std::shared_ptr<Customer> &customer : face::Directory::Get().Customers())
-      customer->mailbox->Drain();
-    const std::exception_ptr meanwhile = session->TakeUntold();
-    if (Dismiss(session))
+    for (const std::shared_ptr<Customer> &customer : adapter::CustomerRegistry::Get().Customers())
+      customer->task_queue->Drain();
+    const std::exception_ptr later_failure = session->TakeUnreportedFailure();
+    if (RemoveEndedNode(session))
       RunExitCallback();
-    for (const std::exception_ptr &failure : {session->left_for(), before, own, meanwhile})
+    for (const std::exception_ptr &failure :
+         {session->leave_cause(), earlier_failure, finish_failure, later_failure})
       if (failure)
         std::rethrow_exception(failure);
   }
@@ -54,21 +58,22 @@ public:
     exit_callback_ = callback;
   }
 
-  // Replaces the default, which is to leave the job. See ps::SetFailureHandle.
-  void set_failure_handle(const face::FailureHandle &handle) {
+  // Sets the function that gets unreported failures. See ps::SetFailureHandle.
+  void set_failure_handle(const adapter::FailureHandle &handle) {
     failure_handle_.Set(handle);
   }
 
   void Barrier(int customer_id, int node_group) {
     if (GetNodeIDs(node_group).size() <= 1)
       return;
-    face::Directory::Get().OpenDefaults(false);
-    const std::shared_ptr<face::Session> session = SessionOf(customer_id);
-    const face::Session::Use use(*session);
-    face::Check(pslite_barrier(use.node(), face::RolesOf(node_group)));
+    adapter::CustomerRegistry::Get().OpenDefaultHandlers(false);
+    const std::shared_ptr<adapter::Session> session = SessionOf(customer_id);
+    const adapter::Session::NodeGuard guard(*session);
+    adapter::Check(pslite_barrier(guard.node(), adapter::RolesOf(node_group)));
   }
 
-  // The nodes of a group, workers first; or the one node of that id.
+  // Returns the ids of a group's nodes, workers first. For the id of one node, returns only that
+  // id.
   const std::vector<int> &GetNodeIDs(int node_id) const {
     const Layout &job = layout();
     const auto found = job.ids.find(node_id);
@@ -78,30 +83,30 @@ public:
     return found->second;
   }
 
-  // The last server also holds the few keys beyond the end of its range.
+  // Returns each server's range of keys. The last server also holds the few keys above its range.
   const std::vector<Range> &GetServerKeyRanges() const {
     return layout().ranges;
   }
 
-  // The nodes that are lost and not replaced, or none if `timeout` is 0. It is PSLITE_PEER_TIMEOUT
-  // that says when a silent node is lost.
+  // Returns the nodes that are lost and not replaced, or none if `timeout` is 0. Any other
+  // `timeout` is ignored: PSLITE_PEER_TIMEOUT decides when a silent node is lost.
   std::vector<int> GetDeadNodes(int timeout = 60) {
     std::unique_lock<std::mutex> lock(mutex_);
     if (!timeout || members_.empty())
       return {};
-    const std::shared_ptr<face::Session> session = members_.front().session;
+    const std::shared_ptr<adapter::Session> session = members_.front().session;
     lock.unlock();
-    return session->LostNodes(face::kEveryone);
+    return session->LostNodes(adapter::kEveryone);
   }
 
   static int WorkerRankToID(int rank) {
-    return face::IDOf(PSLITE_WORKER, rank);
+    return adapter::IDOf(PSLITE_WORKER, rank);
   }
   static int ServerRankToID(int rank) {
-    return face::IDOf(PSLITE_SERVER, rank);
+    return adapter::IDOf(PSLITE_SERVER, rank);
   }
   static int IDtoRank(int id) {
-    return face::RankOf(id);
+    return adapter::RankOf(id);
   }
 
   // Before Start these five read the environment.
@@ -121,7 +126,8 @@ public:
     return (roles() & kScheduler) != 0;
   }
 
-  // Where customers are workers of their own, that of the one that this thread started.
+  // Returns the node's rank. If this process has several worker nodes, returns the rank of the one
+  // that the calling thread started.
   int my_rank() const {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (const auto &entry : started_)
@@ -140,25 +146,25 @@ public:
     return &van_;
   }
 
-  // The face's own: the node through which a customer sends.
-  std::shared_ptr<face::Session> SessionOf(int customer_id) const {
+  // Not in ps-lite: returns the session through which a customer sends.
+  std::shared_ptr<adapter::Session> SessionOf(int customer_id) const {
     const std::lock_guard<std::mutex> lock(mutex_);
     return FindSession(customer_id);
   }
 
 private:
   struct Layout {
-    explicit Layout(const face::Session &session)
+    explicit Layout(const adapter::Session &session)
         : roles(session.roles()), worker_count(session.count(PSLITE_WORKER)),
           server_count(session.count(PSLITE_SERVER)) {
       for (const unsigned role : {PSLITE_WORKER, PSLITE_SERVER, PSLITE_SCHEDULER})
         for (int rank = 0; rank < session.count(role); rank++)
-          ids[face::IDOf(role, rank)] = {face::IDOf(role, rank)};
-      for (int group = kServerGroup; group <= face::kEveryone; group++) {
+          ids[adapter::IDOf(role, rank)] = {adapter::IDOf(role, rank)};
+      for (int group = kServerGroup; group <= adapter::kEveryone; group++) {
         std::vector<int> &members = ids[group];
         for (const unsigned role : {PSLITE_WORKER, PSLITE_SERVER, PSLITE_SCHEDULER})
-          for (int rank = 0; (face::RolesOf(group) & role) && rank < session.count(role); rank++)
-            members.push_back(face::IDOf(role, rank));
+          for (int rank = 0; (adapter::RolesOf(group) & role) && rank < session.count(role); rank++)
+            members.push_back(adapter::IDOf(role, rank));
       }
       const auto count = static_cast<uint64_t>(server_count);
       for (uint64_t rank = 0; rank < count; rank++)
@@ -170,14 +176,16 @@ private:
     std::vector<Range> ranges;
   };
 
+  // One of this process's nodes.
   struct Member {
-    std::shared_ptr<face::Session> session;
-    std::shared_ptr<face::Watch> watch;
+    std::shared_ptr<adapter::Session> session;
+    std::shared_ptr<adapter::Watchdog> watchdog;
     bool is_ending;
   };
 
-  struct Started {
-    std::shared_ptr<face::Session> session;
+  // A customer that has called Start: its node, and the thread that made the call.
+  struct StartedCustomer {
+    std::shared_ptr<adapter::Session> session;
     std::thread::id thread;
   };
 
@@ -185,7 +193,7 @@ private:
 
   const Layout &layout() const {
     const Layout *layout = layout_;
-    face::Require(layout != nullptr, "the job is not known yet. Call ps::Start first");
+    adapter::Require(layout != nullptr, "the job is not known yet. Call ps::Start first");
     return *layout;
   }
 
@@ -198,24 +206,25 @@ private:
            (role == "worker" || role == "joint") * kWorkerGroup;
   }
 
-  void Enter(int customer_id) {
-    face::Exit::Get().AwaitEndings();
+  void StartCustomer(int customer_id) {
+    adapter::ProcessExit::Get().AwaitEndings();
     std::unique_lock<std::mutex> lock(mutex_);
     if (started_.count(customer_id))
       return;
-    std::shared_ptr<face::Session> session;
+    std::shared_ptr<adapter::Session> session;
     if (members_.empty() && (!joining_ || HasRoomForAnother()))
       session = Join(lock);
     changed_.wait(lock, [this] { return !members_.empty() || !joining_; });
     if (members_.empty() && start_failure_)
       std::rethrow_exception(start_failure_);
     started_[customer_id] =
-        Started{session ? session : FindSession(customer_id), std::this_thread::get_id()};
+        StartedCustomer{session ? session : FindSession(customer_id), std::this_thread::get_id()};
   }
 
-  // ---- Under the lock ----
+  // ---- The caller of these holds mutex_ ----
 
-  // A process that was given a rank is one node.
+  // Returns whether this process may start one more worker node. A process that was given a rank
+  // may have only one node.
   bool HasRoomForAnother() const {
     for (const char *name : {"PSLITE_RANK", "DMLC_WORKER_ID", "DMLC_RANK"})
       if (*GetEnv(name, ""))
@@ -224,26 +233,28 @@ private:
            joining_ < GetEnv("DMLC_NUM_WORKER", 0);
   }
 
-  // Returns null after a failure.
-  std::shared_ptr<face::Session> Join(std::unique_lock<std::mutex> &lock) {
+  // Starts a node, and releases the lock while it waits. On failure it sets start_failure_ and
+  // returns null.
+  std::shared_ptr<adapter::Session> Join(std::unique_lock<std::mutex> &lock) {
     Member member = {};
     joining_++;
     lock.unlock();
-    std::exception_ptr failure = face::Attempt([&] {
-      face::WithResources([&] {
-        face::Exit::Get().Watch();
-        member.session = std::make_shared<face::Session>();
-        member.watch = std::make_shared<face::Watch>(member.session, &failure_handle_);
+    std::exception_ptr failure = adapter::CatchException([&] {
+      adapter::TranslateResourceErrors([&] {
+        adapter::ProcessExit::Get().InstallHandler();
+        member.session = std::make_shared<adapter::Session>();
+        member.watchdog = std::make_shared<adapter::Watchdog>(member.session, &failure_handle_);
       });
     });
     lock.lock();
     if (!failure)
-      failure = face::Attempt([&] { face::WithResources([&] { Admit(member); }); });
+      failure = adapter::CatchException(
+          [&] { adapter::TranslateResourceErrors([&] { AddMember(member); }); });
     if (failure && member.session) {
       Remove(member.session);
       lock.unlock();
       member.session->Leave(failure);
-      member.watch = nullptr;
+      member.watchdog = nullptr;
       lock.lock();
     }
     joining_--;
@@ -252,7 +263,7 @@ private:
     return failure ? nullptr : member.session;
   }
 
-  void Admit(const Member &member) {
+  void AddMember(const Member &member) {
     if (members_.empty()) {
       layouts_.emplace_back(*member.session);
       layout_ = &layouts_.back();
@@ -260,42 +271,44 @@ private:
       van_.node_ = member.session->self();
     }
     members_.push_back(member);
-    Publish();
+    PublishSessions();
   }
 
-  std::vector<Member>::iterator FindMember(const std::shared_ptr<face::Session> &session) {
+  std::vector<Member>::iterator FindMember(const std::shared_ptr<adapter::Session> &session) {
     return std::find_if(members_.begin(), members_.end(),
                         [&](const Member &member) { return member.session == session; });
   }
 
-  // Returns its watch, to be joined outside the lock.
-  std::shared_ptr<face::Watch> Remove(const std::shared_ptr<face::Session> &session) {
+  // Removes a node. Returns its watchdog, which the caller must destroy outside the lock because
+  // that joins a thread.
+  std::shared_ptr<adapter::Watchdog> Remove(const std::shared_ptr<adapter::Session> &session) {
     const auto found = FindMember(session);
     if (found == members_.end())
       return nullptr;
-    std::shared_ptr<face::Watch> watch = found->watch;
+    std::shared_ptr<adapter::Watchdog> watchdog = found->watchdog;
     members_.erase(found);
     for (auto entry = started_.begin(); entry != started_.end();)
       entry = entry->second.session == session ? started_.erase(entry) : std::next(entry);
-    face::Attempt([this] { Publish(); }); // a node that stays listed is one that does nothing
-    return watch;
+    adapter::CatchException(
+        [this] { PublishSessions(); }); // if this fails, the ended node stays listed, harmlessly
+    return watchdog;
   }
 
-  void Publish() {
-    std::vector<std::shared_ptr<face::Session>> sessions;
+  void PublishSessions() {
+    std::vector<std::shared_ptr<adapter::Session>> sessions;
     sessions.reserve(members_.size());
     for (const Member &member : members_)
       sessions.push_back(member.session);
     van_.ready_ = !sessions.empty();
-    face::Directory::Get().SetSessions(sessions);
+    adapter::CustomerRegistry::Get().SetSessions(sessions);
   }
 
-  std::shared_ptr<face::Session> FindSession(int customer_id) const {
+  std::shared_ptr<adapter::Session> FindSession(int customer_id) const {
     const auto found = started_.find(customer_id);
     if (found != started_.end())
       return found->second.session;
-    face::Require(!members_.empty(),
-                  "this process is in no job. Call ps::Start first, and ps::Finalize last");
+    adapter::Require(!members_.empty(),
+                     "this process is in no job. Call ps::Start first, and ps::Finalize last");
     for (const Member &member : members_)
       if (!member.is_ending)
         return member.session;
@@ -305,32 +318,34 @@ private:
   // ---- Ending ----
 
   static bool TakesCommands() {
-    return face::Directory::Get().Any(
+    return adapter::CustomerRegistry::Get().Any(
         [](Customer &customer) { return customer.takes_commands.load(); });
   }
 
   static bool IsInHandler() {
-    return face::Directory::Get().Any(
-        [](Customer &customer) { return customer.mailbox->IsCurrent(); });
+    return adapter::CustomerRegistry::Get().Any(
+        [](Customer &customer) { return customer.task_queue->IsCurrentThread(); });
   }
 
-  void RefuseOwnThreads() const {
-    bool is_ours = IsInHandler();
+  void ThrowIfOnAdapterThread() const {
+    bool is_adapter_thread = IsInHandler();
     const std::lock_guard<std::mutex> lock(mutex_);
     for (const Member &member : members_)
-      is_ours = is_ours || member.watch->thread_id() == std::this_thread::get_id();
-    if (is_ours)
+      is_adapter_thread =
+          is_adapter_thread || member.watchdog->thread_id() == std::this_thread::get_id();
+    if (is_adapter_thread)
       throw Failure(PSLITE_DEADLOCK, "ps::Finalize was called from a handler or a callback, whose "
                                      "end it waits for. Call it on a thread of the program's own");
   }
 
-  // Returns the node that the caller must now end, if any.
-  std::shared_ptr<face::Session> Retire(int customer_id) {
+  // Forgets that a customer has started. If it was the last one on its node, returns that node's
+  // session, which the caller must end.
+  std::shared_ptr<adapter::Session> RemoveCustomer(int customer_id) {
     const std::lock_guard<std::mutex> lock(mutex_);
     const auto found = started_.find(customer_id);
     if (found == started_.end())
       return nullptr;
-    std::shared_ptr<face::Session> session = found->second.session;
+    std::shared_ptr<adapter::Session> session = found->second.session;
     started_.erase(found);
     for (const auto &entry : started_)
       if (entry.second.session == session)
@@ -344,11 +359,11 @@ private:
     return nullptr;
   }
 
-  // Returns whether it was the last.
-  bool Dismiss(const std::shared_ptr<face::Session> &session) {
-    std::shared_ptr<face::Watch> watch;
+  // Removes a node that has ended, and returns whether it was this process's last node.
+  bool RemoveEndedNode(const std::shared_ptr<adapter::Session> &session) {
+    std::shared_ptr<adapter::Watchdog> watchdog;
     const std::lock_guard<std::mutex> lock(mutex_);
-    watch = Remove(session);
+    watchdog = Remove(session);
     return members_.empty();
   }
 
@@ -362,41 +377,45 @@ private:
       callback();
   }
 
-  // Leaving at once would make this node a lost one, and the job a failure.
-  // The watch goes along, to end the rounds that a loss would make endless.
-  void FinishInBackground(const std::shared_ptr<face::Session> &session) {
+  // Finishes the node on another thread. Leaving at once would make the node count as lost, and the
+  // job fail. The watchdog keeps running until then, to reject the requests that wait for a lost
+  // node.
+  void FinishInBackground(const std::shared_ptr<adapter::Session> &session) {
     std::unique_lock<std::mutex> lock(mutex_);
-    const std::shared_ptr<face::Watch> watch = FindMember(session)->watch;
+    const std::shared_ptr<adapter::Watchdog> watchdog = FindMember(session)->watchdog;
     lock.unlock();
-    const std::thread::id watcher = watch->thread_id();
-    const auto can_end = [session, watcher] {
+    const std::thread::id watchdog_thread = watchdog->thread_id();
+    const auto can_end = [session, watchdog_thread] {
       return session->requests().IsZero() && !IsInHandler() &&
-             std::this_thread::get_id() != watcher;
+             std::this_thread::get_id() != watchdog_thread;
     };
-    const auto end = [session, watch] {
-      if (face::Exit::Get().is_failure())
-        session->Leave(face::Exit::Get().Cause());
-      else if (const std::exception_ptr failure = face::Attempt([&] { session->Finish(false); }))
-        face::Warn("ps::Finalize failed", failure);
+    const auto end = [session, watchdog] {
+      if (adapter::ProcessExit::Get().is_failure())
+        session->Leave(adapter::ProcessExit::Get().Cause());
+      else if (const std::exception_ptr failure =
+                   adapter::CatchException([&] { session->Finish(false); }))
+        adapter::Warn("ps::Finalize failed", failure);
     };
-    const std::exception_ptr failure = face::Attempt(
-        [&] { face::WithResources([&] { face::Exit::Get().EndLater(end, can_end); }); });
+    const std::exception_ptr failure = adapter::CatchException([&] {
+      adapter::TranslateResourceErrors(
+          [&] { adapter::ProcessExit::Get().EndInBackground(end, can_end); });
+    });
     if (failure)
       session->Leave(failure);
   }
 
-  face::Replaceable<face::FailureHandle> failure_handle_;
+  adapter::Replaceable<adapter::FailureHandle> failure_handle_;
   std::atomic<const Layout *> layout_{nullptr};
   std::atomic<int> verbose_{0};
   Van van_;
 
   mutable std::mutex mutex_; // guards the rest
   std::condition_variable changed_;
-  int joining_ = 0; // nodes
+  int joining_ = 0; // the number of nodes that are joining
   std::exception_ptr start_failure_;
-  std::deque<Layout> layouts_; // of every job so far: the program may hold references into them
+  std::deque<Layout> layouts_; // kept for every job, since the program may refer into them
   std::vector<Member> members_;
-  std::map<int, Started> started_; // by customer id
+  std::map<int, StartedCustomer> started_; // by customer id
   Callback exit_callback_;
 };
 

@@ -1,10 +1,14 @@
-// One pslite node, from Start to Finalize. A session outlives its node, since a program may keep
-// its applications, and answer their requests, for as long as it likes.
+// A session wraps one pslite node, from Start to Finalize. The session outlives its node, because a
+// program may keep its applications, and call Response, after Finalize. Any thread may use a
+// session.
 #ifndef PS_INTERNAL_SESSION_H_
 #define PS_INTERNAL_SESSION_H_
 
-#include "ps/internal/exit.h"
 #include "ps/internal/message.h"
+#include "ps/internal/node_id.h"
+#include "ps/internal/pending_count.h"
+#include "ps/internal/process_exit.h"
+#include "ps/internal/request_tag.h"
 #include "ps/internal/type_name.h"
 #include "pslite/inspect.h"
 #include "pslite/pslite.h"
@@ -14,55 +18,29 @@
 #include <tuple>
 
 namespace ps {
-namespace face {
+namespace adapter {
 
-// One of the C interface's structs, with nothing set.
-template <typename Struct> Struct Blank() {
+// Returns a struct of the C interface that is all zeros except for its struct_size.
+template <typename Struct> Struct EmptyStruct() {
   Struct blank = {};
   blank.struct_size = sizeof blank;
   return blank;
 }
 
-// A count of things under way, whose end can be awaited.
-class Tally {
-public:
-  void Add() {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    count_++;
-  }
-  void Remove() {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    if (--count_ == 0)
-      zero_.notify_all();
-  }
-  bool IsZero() {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    return count_ == 0;
-  }
-  void AwaitZero() {
-    std::unique_lock<std::mutex> lock(mutex_);
-    zero_.wait(lock, [this] { return count_ == 0; });
-  }
-
-private:
-  std::mutex mutex_;
-  std::condition_variable zero_;
-  size_t count_ = 0;
-};
-
 class Session : public std::enable_shared_from_this<Session> {
 public:
-  // Keeps the node, with its tickets and requests, from being freed. False if it has been.
-  class Use {
+  // While a guard exists, the node is not freed, and neither are its tickets and requests. A guard
+  // converts to false if the node was freed before it was made, and node() then throws.
+  class NodeGuard {
   public:
-    explicit Use(Session &session) : session_(session) {
-      session_.uses_.Add();
+    explicit NodeGuard(Session &session) : session_(session) {
+      session_.guards_.Add();
       node_ = session_.node_;
     }
-    Use(const Use &) = delete;
-    Use &operator=(const Use &) = delete;
-    ~Use() {
-      session_.uses_.Remove();
+    NodeGuard(const NodeGuard &) = delete;
+    NodeGuard &operator=(const NodeGuard &) = delete;
+    ~NodeGuard() {
+      session_.guards_.Remove();
     }
 
     explicit operator bool() const {
@@ -71,8 +49,8 @@ public:
     pslite_node *node() const {
       if (node_)
         return node_;
-      if (const std::exception_ptr cause = session_.left_for()) {
-        session_.TakeUntold();
+      if (const std::exception_ptr cause = session_.leave_cause()) {
+        session_.TakeUnreportedFailure();
         std::rethrow_exception(cause);
       }
       throw Failure(PSLITE_FINISHED, "this node has finished: ps::Finalize has been called");
@@ -85,21 +63,21 @@ public:
 
   enum { kByRange = -1 };
 
-  // Joins the job.
+  // Joins the job, and blocks until every node has joined.
   Session() {
     const std::vector<std::string> texts = Environment::Get()->settings();
     std::vector<const char *> settings(texts.size() + 1);
     for (size_t i = 0; i < texts.size(); i++)
       settings[i] = texts[i].c_str();
-    auto options = Blank<pslite_options>();
+    auto options = EmptyStruct<pslite_options>();
     options.settings = settings.data();
-    options.interrupted = [](void *) -> int { return Exit::Get().is_failure(); };
+    options.interrupted = [](void *) -> int { return ProcessExit::Get().is_failure(); };
     pslite_node *node = nullptr;
     Check(pslite_start(&options, &node));
     node_ = node;
-    const std::exception_ptr thrown = Attempt([&] {
+    const std::exception_ptr thrown = CatchException([&] {
       Check(pslite_at_end(node, OnEnd, this));
-      Describe(node);
+      ReadNodeInfo(node);
       ReadThreads(options);
     });
     if (thrown) {
@@ -118,46 +96,49 @@ public:
     return role == PSLITE_SERVER ? server_count_ : role == PSLITE_WORKER ? worker_count_ : 1;
   }
 
-  // Whether this node has several threads. If either end has, a request's keys are dealt among
-  // several links, and reach the server in parts.
+  // Returns whether PSLITE_THREADS is above 1 on this node. If it is on either end, a request's
+  // keys are divided among several links, and reach the server in parts.
   bool has_threads() const {
     return has_threads_;
   }
 
-  // ps-lite's placement, for keys of either width.
+  // Returns the placement that matches ps-lite's, for 32-bit or 64-bit keys.
   static pslite_placement ByRange() {
     return sizeof(Key) == sizeof(uint64_t) ? pslite_place_by_range : pslite_place_by_range32;
   }
 
-  // This node's requests whose callbacks have yet to return.
-  Tally &requests() {
+  // Counts this node's requests that are in flight or whose callbacks have not returned.
+  PendingCount &requests() {
     return requests_;
   }
 
-  // The handle that sends an application's keys to one server, or kByRange.
-  pslite_worker *WorkerFor(const Use &use, int app, int server, const std::string &type_name) {
-    pslite_node *node = use.node();
+  // Returns the worker handle that sends all of an application's keys to `server`, or that places
+  // them by range if `server` is kByRange. The first call opens the handle, and may block.
+  pslite_worker *WorkerFor(const NodeGuard &guard, int app, int server,
+                           const std::string &type_name) {
+    pslite_node *node = guard.node();
     const std::lock_guard<std::mutex> lock(routes_mutex_);
     Route &route = routes_[std::make_tuple(app, server, type_name)];
     if (!route.worker) {
       route.server = server;
-      auto options = Blank<pslite_worker_options>();
+      auto options = EmptyStruct<pslite_worker_options>();
       options.app = static_cast<uint32_t>(app);
       options.placement = server == kByRange ? ByRange() : PlaceOnOne;
       options.placement_context = &route;
-      options.type = Declared(type_name);
+      options.type = TypeNameOrNull(type_name);
       Check(pslite_worker_open(node, &options, &route.worker));
     }
     return route.worker;
   }
 
-  // These two do nothing the second time. The handlers get `this` as their context.
+  // These two start to serve an application, unless it is served already. The handlers get `this`
+  // as their context.
   void ServeRequests(pslite_server_options options, const std::string &type_name) {
-    const Use use(*this);
+    const NodeGuard guard(*this);
     const std::lock_guard<std::mutex> lock(mutex_);
     options.context = this;
-    options.type = Declared(type_name);
-    if (!use || !(roles_ & kServerGroup))
+    options.type = TypeNameOrNull(type_name);
+    if (!guard || !(roles_ & kServerGroup))
       return;
     const auto served = request_types_.emplace(options.app, type_name);
     const std::string &earlier = served.first->second;
@@ -165,87 +146,92 @@ public:
       throw Failure(PSLITE_INVALID, "application " + std::to_string(options.app) + " has served " +
                                         earlier + " values on this node, so it can't serve " +
                                         type_name + ". Give this KVServer another application id");
-    const pslite_status status = served.second ? pslite_serve(use.node(), &options) : PSLITE_OK;
+    const pslite_status status = served.second ? pslite_serve(guard.node(), &options) : PSLITE_OK;
     if (status != PSLITE_OK)
       request_types_.erase(served.first);
     Check(status);
   }
   void ServeCommands(uint32_t app, void (*handle)(void *, pslite_message *)) {
-    const Use use(*this);
+    const NodeGuard guard(*this);
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (!use || !command_apps_.insert(app).second)
+    if (!guard || !command_apps_.insert(app).second)
       return;
-    const pslite_status status = pslite_serve_commands(use.node(), app, handle, this);
+    const pslite_status status = pslite_serve_commands(guard.node(), app, handle, this);
     if (status != PSLITE_OK)
       command_apps_.erase(app);
     Check(status);
   }
 
-  // The ids of the nodes that are lost and not replaced.
+  // Returns the ids of the nodes in `group` that are lost and not replaced.
   std::vector<int> LostNodes(int group) {
-    const Use use(*this);
+    const NodeGuard guard(*this);
     std::vector<int> lost;
     for (const unsigned role : {PSLITE_SCHEDULER, PSLITE_SERVER, PSLITE_WORKER})
-      for (int rank = 0; use && (RolesOf(group) & role) && rank < count(role); rank++) {
-        auto peer = Blank<pslite_peer_info>();
-        Check(pslite_get_peer(use.node(), role, rank, &peer));
+      for (int rank = 0; guard && (RolesOf(group) & role) && rank < count(role); rank++) {
+        auto peer = EmptyStruct<pslite_peer_info>();
+        Check(pslite_get_peer(guard.node(), role, rank, &peer));
         if (peer.state == PSLITE_PEER_STATE_LOST)
           lost.push_back(IDOf(role, rank));
       }
     return lost;
   }
 
-  // Keeps the first failure that the program has not been told of, for Finalize to throw. It is
-  // `urgent` if a callback was withheld, for which the program may be waiting.
-  void Note(const std::exception_ptr &thrown, bool urgent) noexcept {
+  // Records a failure that the program has not seen, so that Finalize can throw it. Only the first
+  // is kept, but an `urgent` one replaces one that is not. A failure is urgent if it kept a
+  // callback from completing, because the program may be waiting for that callback.
+  void RecordFailure(const std::exception_ptr &thrown, bool urgent) noexcept {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (urgent && !urgent_ && !left_for_)
+    if (urgent && !urgent_ && !leave_cause_)
       Warn("a request's callback will not finish", thrown);
-    if (!untold_ || (urgent && !urgent_))
-      untold_ = thrown;
+    if (!unreported_ || (urgent && !urgent_))
+      unreported_ = thrown;
     urgent_ = urgent_ || urgent;
   }
 
-  // The program is being told of a failure.
-  std::exception_ptr TakeUntold() {
+  // Returns the recorded failure, if any, and clears it. Call it when throwing a failure to the
+  // program.
+  std::exception_ptr TakeUnreportedFailure() {
     const std::lock_guard<std::mutex> lock(mutex_);
-    std::exception_ptr untold = nullptr;
-    std::swap(untold, untold_);
+    std::exception_ptr unreported = nullptr;
+    std::swap(unreported, unreported_);
     urgent_ = false;
     urgent_seconds_ = 0;
-    return untold;
+    return unreported;
   }
 
-  // Called every second: whether an urgent failure has waited too long.
+  // Returns whether an urgent failure has been unreported for too long. The watchdog calls this
+  // once a second, and the calls count the time.
   bool IsOverdue() {
     const std::lock_guard<std::mutex> lock(mutex_);
-    return urgent_ && ++urgent_seconds_ > kPatience;
+    return urgent_ && ++urgent_seconds_ > kGraceSeconds;
   }
 
-  // Frees the node. With `stays_open` it can issue requests and open applications until the
-  // scheduler finishes, as programs need whose work is done in the handlers of its commands.
+  // Finishes the job on this node, and frees the node. With `stays_open` the node can still send
+  // requests and open applications until the scheduler finishes. Programs that do their work in
+  // command handlers need that.
   void Finish(bool stays_open) {
     requests_.AwaitZero();
-    // This fails if another node goes straight to pslite_finish, or is lost, which that call
-    // reports.
+    // The barrier's status is ignored. It fails if another node skips it and calls pslite_finish,
+    // or if a node is lost, which pslite_finish reports below.
     if (stays_open && roles_ != kScheduler) {
-      const Use use(*this);
-      pslite_barrier(use.node(), RolesOf(roles_ | kScheduler));
+      const NodeGuard guard(*this);
+      pslite_barrier(guard.node(), RolesOf(roles_ | kScheduler));
     }
     requests_.AwaitZero();
-    if (Claim(nullptr))
+    if (TryBeginEnd(nullptr))
       Check(pslite_finish(node_));
   }
 
-  // Frees the node at once. The others see it as lost, and this node's later calls throw `cause`.
-  // Returns false if it is ending already.
+  // Leaves the job and frees the node at once. The other nodes see it as lost, and later calls on
+  // this node throw `cause`. Returns false if the node is already ending.
   bool Leave(const std::exception_ptr &cause) noexcept {
-    return Claim(cause) && pslite_leave(node_.exchange(nullptr), TextOf(cause)) == PSLITE_OK;
+    return TryBeginEnd(cause) &&
+           pslite_leave(node_.exchange(nullptr), MessageOf(cause)) == PSLITE_OK;
   }
 
-  std::exception_ptr left_for() {
+  std::exception_ptr leave_cause() {
     const std::lock_guard<std::mutex> lock(mutex_);
-    return left_for_;
+    return leave_cause_;
   }
 
 private:
@@ -254,13 +240,13 @@ private:
     pslite_worker *worker;
   };
 
-  // Makes the caller the one who frees the node.
-  bool Claim(const std::exception_ptr &left_for) {
+  // Returns true to the first caller only, which must then free the node.
+  bool TryBeginEnd(const std::exception_ptr &leave_cause) {
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (is_claimed_)
+    if (is_ending_)
       return false;
-    is_claimed_ = true;
-    left_for_ = left_for;
+    is_ending_ = true;
+    leave_cause_ = leave_cause;
     return true;
   }
 
@@ -273,23 +259,23 @@ private:
       if (strcmp(setting->name, "PSLITE_THREADS") == 0)
         *static_cast<bool *>(has_threads) = strcmp(setting->value, "1") != 0;
     };
-    options.log = [](void *, pslite_log_level, const char *) {}; // the start has said it all
+    options.log = [](void *, pslite_log_level, const char *) {}; // pslite_start logged these
     Check(pslite_inspect_settings(&options, visit, &has_threads_));
   }
 
   static void OnEnd(void *context) {
     auto *session = static_cast<Session *>(context);
     session->node_ = nullptr;
-    session->uses_.AwaitZero();
+    session->guards_.AwaitZero();
   }
 
-  void Describe(pslite_node *node) {
+  void ReadNodeInfo(pslite_node *node) {
     roles_ = static_cast<int>(pslite_roles(node));
     server_count_ = pslite_count(node, PSLITE_SERVER);
     worker_count_ = pslite_count(node, PSLITE_WORKER);
     const unsigned role = RolesOf(roles_ & kWorkerGroup ? kWorkerGroup : roles_);
     const int rank = pslite_rank(node, role);
-    auto peer = Blank<pslite_peer_info>();
+    auto peer = EmptyStruct<pslite_peer_info>();
     Check(pslite_get_peer(node, role, rank, &peer));
     self_.role = role == PSLITE_WORKER   ? Node::WORKER
                  : role == PSLITE_SERVER ? Node::SERVER
@@ -303,22 +289,22 @@ private:
   int roles_ = 0, server_count_ = 0, worker_count_ = 0;
   bool has_threads_ = false;
   std::atomic<pslite_node *> node_{nullptr};
-  Tally uses_, requests_;
+  PendingCount guards_, requests_;
 
-  std::mutex routes_mutex_; // is held while an opening waits for the scheduler
+  std::mutex routes_mutex_; // guards routes_, also while pslite_worker_open blocks
   std::map<std::tuple<int, int, std::string>, Route> routes_;
 
   std::mutex mutex_; // guards the rest
-  bool is_claimed_ = false;
-  std::exception_ptr left_for_;
+  bool is_ending_ = false;
+  std::exception_ptr leave_cause_;
   std::map<uint32_t, std::string> request_types_; // by application
   std::set<uint32_t> command_apps_;
-  std::exception_ptr untold_;
+  std::exception_ptr unreported_;
   bool urgent_ = false;
   int urgent_seconds_ = 0;
 };
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

@@ -1,17 +1,18 @@
-// A push or a pull of a KVWorker, in bytes: its way to the C interface, and its answer's way back.
+// One push or pull of a KVWorker, with its values as bytes. A Transfer sends the request through
+// the C interface, and puts the answer into the caller's arrays.
 #ifndef PS_INTERNAL_TRANSFER_H_
 #define PS_INTERNAL_TRANSFER_H_
 
-#include "ps/internal/arrival.h"
+#include "ps/internal/answer_pieces.h"
 #include "ps/internal/customer.h"
-#include "ps/internal/pieces.h"
+#include "ps/internal/request_arrays.h"
 
 namespace ps {
-namespace face {
+namespace adapter {
 
-// Where a pull's answer goes.
+// The caller's arrays that receive a pull's answer.
 struct Destination {
-  // An array that is empty now is sized when the answer has come.
+  // If `values` is empty now, it is resized when the answer arrives.
   template <typename Values, typename Lens> static Destination Of(Values *values, Lens *lens) {
     Require(values != nullptr, "a pull's array of values is null");
     Destination to;
@@ -37,8 +38,9 @@ struct Destination {
   std::function<char *(size_t)> resize;
   const int *given_lens = nullptr;
   size_t given_lens_count = 0;
-  std::function<int *(size_t)> resize_lens; // empty if the caller wants none
-  // Set by the Z calls, whose answers land in place wherever their layout can be foreseen.
+  std::function<int *(size_t)> resize_lens; // empty if the caller passed no `lens`
+  // ZPull and ZPushPull set this, which keeps the array alive. Their answer is written straight
+  // into the array if the lengths of its values are known in advance.
   std::shared_ptr<void> in_place;
 };
 
@@ -55,7 +57,7 @@ inline uint64_t Sum(const std::vector<uint64_t> &lengths) {
   return std::accumulate(lengths.begin(), lengths.end(), uint64_t{0});
 }
 
-class Transfer : public Exchange {
+class Transfer : public SentRequest {
 public:
   // `operation` has the bits PSLITE_PUSH and PSLITE_PULL.
   Transfer(unsigned operation, int command, size_t element_size, const std::string *type_name,
@@ -66,7 +68,8 @@ public:
             "a pull's `lens` must be empty, or have an entry for each key");
   }
 
-  // Adds what goes to `server`: either all the pairs, for Session::kByRange, or a slicer's slice.
+  // Adds one part of the request: a slicer's slice for `server`, or all the pairs if `server` is
+  // Session::kByRange.
   void AddPart(int server, const KVPairs<char> &pairs) {
     Require(pairs.lens.empty() || pairs.lens.size() == pairs.keys.size(),
             "`lens` must be empty, or have an entry for each key");
@@ -82,20 +85,21 @@ public:
       part.wide_keys.push_back(0);
   }
 
-  // Returns the timestamp. If it throws, nothing was sent.
+  // Sends all parts, and returns the request's timestamp. If it throws, nothing was sent.
   static int Send(const std::shared_ptr<Transfer> &self, const Customer &customer) {
-    const Session::Use use(*self->session);
-    self->ends_in_mailbox = self->callback != nullptr;
-    if (self->ends_in_mailbox)
-      customer.mailbox->Start();
+    const Session::NodeGuard guard(*self->session);
+    self->ends_on_customer_thread = self->callback != nullptr;
+    if (self->ends_on_customer_thread)
+      customer.task_queue->Start();
     if (self->operation_ & PSLITE_PULL)
-      self->is_in_rows_ = self->is_sliced() ? self->OrderSlices() : self->RangesMakeRows();
+      self->is_contiguous_ = self->is_sliced() ? self->OrderSlices() : self->RangesAreContiguous();
     self->unfinished_ = self->parts_.size() + 1;
-    customer.ledger->Open(self);
+    customer.sent_requests->Add(self);
     for (Part &part : self->parts_) {
-      const std::exception_ptr failure = Attempt([&] { self->Issue(use, customer, part); });
+      const std::exception_ptr failure =
+          CatchException([&] { self->Issue(guard, customer, part); });
       if (failure && &part == self->parts_.data()) {
-        customer.ledger->Discard(self.get());
+        customer.sent_requests->Remove(self.get());
         std::rethrow_exception(failure);
       }
       if (failure)
@@ -117,33 +121,35 @@ private:
     int server;
     KVPairs<char> pairs;
     std::vector<uint64_t> wide_keys, lengths, out_lengths;
-    bool is_foreseen;
-    size_t position;          // of a slice's first key among the caller's, if the slices make rows
-    std::vector<char> answer; // of a slice
+    bool has_known_lengths;
+    size_t position;          // index of the slice's first key, if the slices are contiguous
+    std::vector<char> answer; // used only for a slice
   };
 
   bool is_sliced() const {
     return parts_.empty() || parts_[0].server != Session::kByRange;
   }
 
-  // Whether each server's keys follow each other, so that its answer goes to one place as a whole.
-  bool RangesMakeRows() const {
+  // Returns whether each server's keys are adjacent in the request, so that its answer can be
+  // stored as one block.
+  bool RangesAreContiguous() const {
     const int server_count = session->count(PSLITE_SERVER);
     if (server_count == 1 || std::is_sorted(keys_.begin(), keys_.end()))
       return true;
-    std::vector<bool> has_row(static_cast<size_t>(server_count));
+    std::vector<bool> has_block(static_cast<size_t>(server_count));
     size_t previous = SIZE_MAX;
     for (const Key key : keys_) {
       const auto server = static_cast<size_t>(Session::ByRange()(nullptr, key, server_count));
-      if (server != previous && has_row[server])
+      if (server != previous && has_block[server])
         return false;
-      has_row[server] = true;
+      has_block[server] = true;
       previous = server;
     }
     return true;
   }
 
-  // The same for slices. If they make rows, it gives each its position.
+  // Returns whether each slice is a block of adjacent keys of the request. If so, it also sets each
+  // slice's position.
   bool OrderSlices() {
     std::vector<Part *> unplaced;
     for (Part &part : parts_)
@@ -165,15 +171,15 @@ private:
     return position == keys_.size();
   }
 
-  Stamp::Need NeedOf(const Part &part) const {
-    if (!is_in_rows_ || session->has_threads())
-      return Stamp::kEachValue;
-    return to_.resize_lens && !part.is_foreseen ? Stamp::kLengths : Stamp::kOrder;
+  RequestTag::Need NeedOf(const Part &part) const {
+    if (!is_contiguous_ || session->has_threads())
+      return RequestTag::kEachValue;
+    return to_.resize_lens && !part.has_known_lengths ? RequestTag::kLengths : RequestTag::kOrder;
   }
 
-  void Issue(const Session::Use &use, const Customer &customer, Part &part) {
+  void Issue(const Session::NodeGuard &guard, const Customer &customer, Part &part) {
     const bool keyless = part.server != Session::kByRange && part.pairs.keys.empty();
-    auto transfer = Blank<pslite_transfer>();
+    auto transfer = EmptyStruct<pslite_transfer>();
     transfer.keys = part.wide_keys.empty()
                         ? reinterpret_cast<const uint64_t *>(part.pairs.keys.data())
                         : part.wide_keys.data();
@@ -186,22 +192,24 @@ private:
             "the number of values is no multiple of the number of keys. Give `lens` for values "
             "that differ");
     if ((operation_ & PSLITE_PULL) && part.server == Session::kByRange && to_.size)
-      DescribeOut(part, &transfer);
+      SetDestination(part, &transfer);
     transfer.command = command_;
     transfer.priority = priority_;
     transfer.tag =
-        Stamp{timestamp, customer.customer_id(), keyless ? Stamp::kNoKeys : NeedOf(part)}.Pack();
+        RequestTag{timestamp, customer.customer_id(), keyless ? RequestTag::kNoKeys : NeedOf(part)}
+            .Pack();
     transfer.callback = OnEnd;
     transfer.context = &part;
     const auto call = operation_ == PSLITE_PUSH   ? pslite_push
                       : operation_ == PSLITE_PULL ? pslite_pull
                                                   : pslite_push_pull;
-    Check(call(session->WorkerFor(use, customer.app_id(), part.server, *type_name_), &transfer,
-               !ends_in_mailbox && &part == &parts_.back() ? &ticket : nullptr));
+    Check(call(session->WorkerFor(guard, customer.app_id(), part.server, *type_name_), &transfer,
+               !ends_on_customer_thread && &part == &parts_.back() ? &ticket : nullptr));
   }
 
-  // Where the lengths are not foreseen, the answers of several servers are copied together.
-  void DescribeOut(Part &part, pslite_transfer *transfer) const {
+  // Tells the library where the answer goes. If the lengths are not known in advance, the library
+  // has to copy the answers of several servers together.
+  void SetDestination(Part &part, pslite_transfer *transfer) const {
     const size_t count = keys_.size();
     transfer->out = to_.address;
     transfer->out_size = to_.size;
@@ -209,12 +217,12 @@ private:
       part.out_lengths.assign(to_.given_lens, to_.given_lens + to_.given_lens_count);
       for (uint64_t &length : part.out_lengths)
         length *= element_size_;
-      part.is_foreseen = Sum(part.out_lengths) == to_.size;
-      transfer->out_lengths = part.is_foreseen ? part.out_lengths.data() : nullptr;
+      part.has_known_lengths = Sum(part.out_lengths) == to_.size;
+      transfer->out_lengths = part.has_known_lengths ? part.out_lengths.data() : nullptr;
     } else {
-      part.is_foreseen = to_.in_place && count && to_.size / element_size_ % count == 0;
+      part.has_known_lengths = to_.in_place && count && to_.size / element_size_ % count == 0;
     }
-    if (!part.is_foreseen) {
+    if (!part.has_known_lengths) {
       part.out_lengths.resize(std::max<size_t>(count, 1));
       transfer->found_lengths = part.out_lengths.data();
     }
@@ -222,9 +230,9 @@ private:
 
   static void OnEnd(void *context, pslite_ticket *ticket, pslite_status status) {
     Part &part = *static_cast<Part *>(context);
-    part.transfer->EndPart(Attempt([&] {
+    part.transfer->EndPart(CatchException([&] {
       Check(status);
-      if ((part.transfer->operation_ & PSLITE_PULL) && !part.is_foreseen)
+      if ((part.transfer->operation_ & PSLITE_PULL) && !part.has_known_lengths)
         part.transfer->Receive(part, ticket);
     }));
   }
@@ -236,7 +244,7 @@ private:
     Check(pslite_get_pulled(answered, &values, &size, &lengths));
     const char *bytes = static_cast<const char *>(values);
     if (part.server == Session::kByRange) {
-      char *out = MakeRoom(size, lengths);
+      char *out = PrepareDestination(size, lengths);
       if (out != bytes)
         std::copy_n(bytes, size, out);
     } else {
@@ -245,8 +253,8 @@ private:
     }
   }
 
-  // Fills the caller's `lens`, and returns where the values go.
-  char *MakeRoom(size_t size, const uint64_t *lengths) const {
+  // Checks the answer's size, fills the caller's `lens`, and returns the address for the values.
+  char *PrepareDestination(size_t size, const uint64_t *lengths) const {
     if (to_.size ? size != to_.size : size % element_size_ != 0)
       throw Failure(PSLITE_WRONG_SIZE,
                     "a pull failed: the answer has " + std::to_string(size) +
@@ -261,18 +269,19 @@ private:
 
   // Puts the slices' answers in the order of the caller's keys.
   void JoinSlices() const {
-    if (!is_in_rows_)
+    if (!is_contiguous_)
       return JoinByKey();
-    Pieces pieces(keys_.size());
+    AnswerPieces pieces(keys_.size());
     for (const Part &part : parts_) {
       const char *value = part.answer.data();
       for (size_t i = 0; i < part.out_lengths.size(); value += part.out_lengths[i++])
         pieces.Set(part.position + i, value, part.out_lengths[i]);
     }
-    pieces.Join(MakeRoom(pieces.size(), pieces.lengths().data()));
+    pieces.Join(PrepareDestination(pieces.size(), pieces.lengths().data()));
   }
 
-  // A key that is repeated takes its answers in turn, and the last one again if it has too few.
+  // Joins the slices' answers by looking up each key. The occurrences of a repeated key get its
+  // answers in order. If it has too few answers, the last one is used again.
   void JoinByKey() const {
     using Value = std::pair<const char *, uint64_t>;
     std::unordered_map<Key, std::pair<size_t, std::vector<Value>>> answers;
@@ -281,7 +290,7 @@ private:
       for (size_t i = 0; i < part.out_lengths.size(); value += part.out_lengths[i++])
         answers[part.pairs.keys[i]].second.emplace_back(value, part.out_lengths[i]);
     }
-    Pieces pieces(keys_.size());
+    AnswerPieces pieces(keys_.size());
     for (size_t i = 0; i < keys_.size(); i++) {
       const auto found = answers.find(keys_[i]);
       Require(found != answers.end(), "a pull failed: the slicer left out one of its keys");
@@ -289,16 +298,16 @@ private:
       const Value &value = values[std::min(found->second.first++, values.size() - 1)];
       pieces.Set(i, value.first, value.second);
     }
-    pieces.Join(MakeRoom(pieces.size(), pieces.lengths().data()));
+    pieces.Join(PrepareDestination(pieces.size(), pieces.lengths().data()));
   }
 
   void EndPart(const std::exception_ptr &thrown) {
-    Remember(thrown);
+    SetFailure(thrown);
     if (--unfinished_)
       return;
     if (!failure && is_sliced() && (operation_ & PSLITE_PULL))
-      Remember(Attempt([this] { JoinSlices(); }));
-    Ledger::End(this);
+      SetFailure(CatchException([this] { JoinSlices(); }));
+    SentRequestTable::End(this);
   }
 
   const unsigned operation_;
@@ -308,11 +317,11 @@ private:
   SArray<Key> keys_;
   Destination to_;
   std::vector<Part> parts_;
-  bool is_in_rows_ = true;            // each server's answer goes to one place as a whole
-  std::atomic<size_t> unfinished_{0}; // the parts, and Send itself
+  bool is_contiguous_ = true;         // each server's answer is one block of the whole
+  std::atomic<size_t> unfinished_{0}; // one for each part, and one until Send returns
 };
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

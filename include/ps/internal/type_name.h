@@ -6,10 +6,10 @@
 #include <type_traits>
 
 namespace ps {
-namespace face {
+namespace adapter {
 
-// NumPy's name, such as "float32". Empty for plain bytes, which agree with any type: programs put
-// whatever they like into `char` and into structs.
+// Returns NumPy's name of the type, such as "float32". It is empty for `char` and for structs.
+// Programs put any data into those, so they count as bytes, which match every type.
 template <typename Val> const std::string &TypeName() {
   const char *const kind = std::is_floating_point<Val>::value ? "float"
                            : std::is_signed<Val>::value       ? "int"
@@ -22,11 +22,11 @@ template <typename Val> const std::string &TypeName() {
   return *name;
 }
 
-inline const char *Declared(const std::string &type_name) {
+inline const char *TypeNameOrNull(const std::string &type_name) {
   return type_name.empty() ? nullptr : type_name.c_str();
 }
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

@@ -1,4 +1,5 @@
-// What every header of ps-lite brings along, which programs have come to rely on.
+// ps-lite's small helpers, and the standard headers that every ps-lite header includes. Existing
+// programs rely on those includes.
 #ifndef PS_INTERNAL_UTILS_H_
 #define PS_INTERNAL_UTILS_H_
 

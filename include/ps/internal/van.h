@@ -1,4 +1,5 @@
-// What programs ask ps-lite's van about their own node. pslite's vans are inside the library.
+// The part of ps-lite's Van that programs use: information about their own node. It moves no data,
+// since pslite's vans are inside the library.
 #ifndef PS_INTERNAL_VAN_H_
 #define PS_INTERNAL_VAN_H_
 
@@ -9,7 +10,7 @@ namespace ps {
 class Van {
 public:
   const Node &my_node() const {
-    face::Require(node_.id != 0, "this node has no id yet. Call ps::Start first");
+    adapter::Require(node_.id != 0, "this node has no id yet. Call ps::Start first");
     return node_;
   }
   bool IsReady() const {

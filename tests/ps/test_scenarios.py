@@ -23,7 +23,7 @@ class Job:
             "DMLC_PS_ROOT_URI": "127.0.0.1",
             "DMLC_PS_ROOT_PORT": port,
             "PSLITE_TEST_SECOND_PORT": second_port,
-            "PSLITE_JOB_ID": f"face-{os.getpid()}-{port}",
+            "PSLITE_JOB_ID": f"ps-{os.getpid()}-{port}",
             **settings,
         }
         self.others = [self.start("scheduler"), *(self.start("server") for _ in range(servers))]
@@ -252,7 +252,7 @@ def test_a_dead_worker_is_replaced(job):
 
 
 def test_failures_end_the_waits_that_would_be_endless(job):
-    """Two jobs at once, since each takes the face's five seconds of patience."""
+    """Two jobs at once, since each takes the adapter's grace period of five seconds."""
     withheld = job("a_withheld_callback_is_no_hang", servers=1, workers=4)
     handled, *unhandled, stuck = withheld.start_workers()
     released, _ = job("a_round_ends_when_a_worker_is_lost", servers=1).start_workers()

@@ -1,21 +1,23 @@
-// The customers of this process, and the way from a node's handlers to them. Customers may be made
-// before Start and destroyed after Finalize.
-#ifndef PS_INTERNAL_DIRECTORY_H_
-#define PS_INTERNAL_DIRECTORY_H_
+// Lists the customers of this process, and passes each request that a node receives to the right
+// one. A customer may be made before Start and destroyed after Finalize. Any thread may use the
+// registry.
+#ifndef PS_INTERNAL_CUSTOMER_REGISTRY_H_
+#define PS_INTERNAL_CUSTOMER_REGISTRY_H_
 
-#include "ps/internal/asking.h"
+#include "ps/internal/handler_calls.h"
 
 namespace ps {
-namespace face {
+namespace adapter {
 
-class Directory {
+class CustomerRegistry {
 public:
-  // What a customer is ready to receive. Until then the library keeps it waiting.
+  // Bits for what a customer is ready to receive. Until it is ready, the library holds such
+  // requests back.
   enum { kCommands = 1, kRequests = 2 };
 
-  PSLITE_API static Directory &Get() {
-    static auto *const only = new Directory();
-    return *only;
+  PSLITE_API static CustomerRegistry &Get() {
+    static auto *const instance = new CustomerRegistry();
+    return *instance;
   }
 
   void Add(const std::shared_ptr<Customer> &customer) {
@@ -54,7 +56,7 @@ public:
                        [&](const Entry &entry) { return holds(*entry.customer); });
   }
 
-  // The nodes on which the customers receive.
+  // Sets the nodes on which the customers receive.
   void SetSessions(const std::vector<std::shared_ptr<Session>> &sessions) {
     const std::lock_guard<std::mutex> lock(mutex_);
     sessions_ = sessions;
@@ -62,6 +64,7 @@ public:
       Open(entry, entry.ready);
   }
 
+  // Lets a customer receive commands or requests. `what` has the bits kCommands and kRequests.
   void Open(const Customer *customer, int what) {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (Entry &entry : entries_)
@@ -69,9 +72,11 @@ public:
         Open(entry, what);
   }
 
-  // A customer's default handler must not take the commands that are meant for one that is about to
-  // be set. So it starts when the program waits for other nodes, or has had a second's time.
-  void OpenDefaults(bool only_old) {
+  // Lets customers without a handler for commands receive them, and answer with an empty body. This
+  // is delayed so that the program has time to set its own handler. It happens when the program
+  // waits for other nodes, or when the watchdog, which passes `only_old`, sees the customer for the
+  // second time.
+  void OpenDefaultHandlers(bool only_old) {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (Entry &entry : entries_) {
       if ((entry.is_old || !only_old) && !(entry.ready & kCommands))
@@ -88,7 +93,7 @@ private:
   };
 
   void Open(Entry &entry, int what) {
-    auto options = Blank<pslite_server_options>();
+    auto options = EmptyStruct<pslite_server_options>();
     options.app = static_cast<uint32_t>(entry.customer->app_id());
     options.place = PlaceValues;
     options.abandon = [](void *, pslite_request *request) { TakePlaced(request); };
@@ -102,7 +107,8 @@ private:
     entry.ready |= what;
   }
 
-  // Of an application's customers that are ready: the one with the sender's id, else the oldest.
+  // Chooses the customer that gets a request. Among the application's customers that are ready, it
+  // is the one with the sender's customer id, or else the oldest.
   std::shared_ptr<Customer> Find(uint32_t app, int customer_id, int what) {
     const std::lock_guard<std::mutex> lock(mutex_);
     const Entry *best = nullptr;
@@ -123,42 +129,43 @@ private:
 
   static void OnRequest(void *session, pslite_request *request) {
     const SArray<char> placed = TakePlaced(request);
-    Debt debt(static_cast<Session *>(session), request);
-    Accept(debt, [&] {
+    ReceivedRequest received(static_cast<Session *>(session), request);
+    DeliverOrReject(received, [&] {
       const std::shared_ptr<Customer> customer =
-          Get().Find(request->app, debt.stamp.customer_id, kRequests);
+          Get().Find(request->app, received.tag.customer_id, kRequests);
       const KVPairs<char> pairs = PairsOf(*request, placed, customer->element_size);
       const KVMeta meta = {request->command,
                            (request->operation & PSLITE_PUSH) != 0,
                            (request->operation & PSLITE_PULL) != 0,
-                           debt.sender,
-                           debt.stamp.timestamp,
-                           debt.stamp.customer_id,
+                           received.sender,
+                           received.tag.timestamp,
+                           received.tag.customer_id,
                            0};
-      const size_t weight = 512 + request->key_count * sizeof(Key) + request->values_size;
-      if (GoesKeyByKey(*customer, debt))
-        debt.pieces = std::make_shared<Pieces>(debt.key_count);
-      Customer::Deliver(customer, debt, weight, [debt, meta, pairs](Customer &receiver) {
-        AskHandler(receiver, debt, meta, pairs);
+      const size_t bytes = 512 + request->key_count * sizeof(Key) + request->values_size;
+      if (NeedsCallPerKey(*customer, received))
+        received.pieces = std::make_shared<AnswerPieces>(received.key_count);
+      Customer::Deliver(customer, received, bytes, [received, meta, pairs](Customer &receiver) {
+        CallHandler(receiver, received, meta, pairs);
       });
     });
   }
 
   static void OnCommand(void *session, pslite_message *command) {
-    uint64_t tag = 0;
-    memcpy(&tag, command->body, std::min(sizeof tag, command->body_size));
-    const Debt debt(static_cast<Session *>(session), command, tag);
-    Accept(debt, [&] {
-      Require(command->body_size >= sizeof tag, "a SimpleApp takes commands only from another");
+    uint64_t packed_tag = 0;
+    memcpy(&packed_tag, command->body, std::min(sizeof packed_tag, command->body_size));
+    const ReceivedRequest received(static_cast<Session *>(session), command, packed_tag);
+    DeliverOrReject(received, [&] {
+      Require(command->body_size >= sizeof packed_tag,
+              "a SimpleApp takes commands only from another");
       const std::shared_ptr<Customer> customer =
-          Get().Find(command->app, debt.stamp.customer_id, kCommands);
+          Get().Find(command->app, received.tag.customer_id, kCommands);
       const auto data = std::make_shared<SimpleData>(
           SimpleData{command->command,
-                     std::string(static_cast<const char *>(command->body) + sizeof tag,
-                                 command->body_size - sizeof tag),
-                     debt.sender, debt.stamp.timestamp, debt.stamp.customer_id, 0});
-      Customer::Deliver(customer, debt, 0, [debt, data](Customer &receiver) {
-        receiver.Ask(debt, [&](uint64_t serial) {
+                     std::string(static_cast<const char *>(command->body) + sizeof packed_tag,
+                                 command->body_size - sizeof packed_tag),
+                     received.sender, received.tag.timestamp, received.tag.customer_id, 0});
+      Customer::Deliver(customer, received, 0, [received, data](Customer &receiver) {
+        receiver.RunHandler(received, [&](uint64_t serial) {
           data->serial = serial;
           receiver.on_command(*data);
         });
@@ -166,10 +173,11 @@ private:
     });
   }
 
-  template <typename Deliver> static void Accept(const Debt &debt, const Deliver &deliver) {
-    const std::exception_ptr thrown = Attempt(deliver);
+  template <typename Deliver>
+  static void DeliverOrReject(const ReceivedRequest &received, const Deliver &deliver) {
+    const std::exception_ptr thrown = CatchException(deliver);
     if (thrown)
-      debt.Reject(thrown);
+      received.Reject(thrown);
   }
 
   std::mutex mutex_; // guards the rest
@@ -177,7 +185,7 @@ private:
   std::vector<std::shared_ptr<Session>> sessions_;
 };
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

@@ -1,21 +1,23 @@
-// Copies of the large answers that are on their way. A program may change its own array as soon as
-// Response returns, and Response never waits for a worker.
-#ifndef PS_INTERNAL_COPIES_H_
-#define PS_INTERNAL_COPIES_H_
+// Copies large answers, and keeps each copy until it has been sent. The copy is needed because a
+// program may change its array as soon as Response returns, and Response never waits for a worker.
+// Any thread may use it.
+#ifndef PS_INTERNAL_ANSWER_COPIES_H_
+#define PS_INTERNAL_ANSWER_COPIES_H_
 
-#include "ps/internal/arrival.h"
+#include "ps/internal/block_cache.h"
+#include "pslite/server.h"
 
 #include <map>
 
 namespace ps {
-namespace face {
+namespace adapter {
 
-class Copies {
+class AnswerCopies {
 public:
-  // Drop the copy when the library has released it.
+  // Returns a copy of `values`. Keep it until the library has released the reply.
   static SArray<char> Make(pslite_request *request, const SArray<char> &values) {
-    const SArray<char> copy = Only().InReplyBuffer(request, values);
-    return copy.empty() ? Only().Shared(values) : copy;
+    const SArray<char> copy = Instance().InReplyBuffer(request, values);
+    return copy.empty() ? Instance().Shared(values) : copy;
   }
 
 private:
@@ -23,12 +25,13 @@ private:
 
   enum : size_t { kMaxBuffered = 64 << 20 };
 
-  static Copies &Only() {
-    static auto *const only = new Copies();
-    return *only;
+  static AnswerCopies &Instance() {
+    static auto *const instance = new AnswerCopies();
+    return *instance;
   }
 
-  // On shm and rdma this takes the place of the van's own copy. Empty if there is no room.
+  // Copies into the request's reply buffer, which the shm and rdma vans send without another copy.
+  // Returns an empty array if there is no room.
   SArray<char> InReplyBuffer(pslite_request *request, const SArray<char> &values) {
     const size_t size = values.size();
     void *buffer = nullptr;
@@ -41,15 +44,16 @@ private:
     return copy;
   }
 
-  // Answers from one array share a copy while it is unchanged. So many pulls of a store, or a
-  // worker that has stopped reading, don't multiply the server's memory.
+  // Returns a copy that all answers from the same array share while that array is unchanged. So the
+  // server's memory does not grow with many pulls of one array, or with a worker that has stopped
+  // reading.
   SArray<char> Shared(const SArray<char> &values) {
     const Source source(values.data(), values.size());
     std::shared_ptr<char> latest = Latest(source);
     if (!latest || memcmp(latest.get(), values.data(), values.size()) != 0) {
-      const SArray<char> block = Blocks::Take(values.size());
+      const SArray<char> block = BlockCache::Take(values.size());
       memcpy(block.data(), values.data(), values.size());
-      latest.reset(block.data(), Keeper{block, source});
+      latest.reset(block.data(), SharedCopyDeleter{block, source});
       const std::lock_guard<std::mutex> lock(mutex_);
       latest_[source] = latest;
     }
@@ -58,10 +62,10 @@ private:
     return copy;
   }
 
-  struct Keeper {
+  struct SharedCopyDeleter {
     void operator()(char *) {
       block.clear();
-      Only().Forget(source);
+      Instance().Forget(source);
     }
 
     SArray<char> block;
@@ -86,7 +90,7 @@ private:
   std::map<Source, std::weak_ptr<char>> latest_;
 };
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

@@ -1,27 +1,29 @@
-// The answer to a request whose keys are answered in pieces, or in another order than the worker's.
-#ifndef PS_INTERNAL_PIECES_H_
-#define PS_INTERNAL_PIECES_H_
+// Collects the values of an answer that comes in several pieces, or in another order than the
+// request's keys, and joins them in the request's order.
+#ifndef PS_INTERNAL_ANSWER_PIECES_H_
+#define PS_INTERNAL_ANSWER_PIECES_H_
 
 #include "ps/internal/message.h"
 
 namespace ps {
-namespace face {
+namespace adapter {
 
-// Any thread may use it, while it holds `mutex`.
-class Pieces {
+// If several threads share the object, each must hold `mutex` while it uses it.
+class AnswerPieces {
 public:
-  explicit Pieces(size_t key_count) : starts_(key_count), lengths_(key_count), absent_(key_count) {}
+  explicit AnswerPieces(size_t key_count)
+      : starts_(key_count), lengths_(key_count), missing_count_(key_count) {}
 
   // Copies the value of the request's key at `position`. Each position is set once.
   void Set(size_t position, const char *value, uint64_t length) {
     starts_[position] = bytes_.size();
     lengths_[position] = length;
     bytes_.insert(bytes_.end(), value, value + length);
-    absent_--;
+    missing_count_--;
   }
 
-  bool is_whole() const {
-    return absent_ == 0;
+  bool is_complete() const {
+    return missing_count_ == 0;
   }
   size_t size() const {
     return bytes_.size();
@@ -37,17 +39,17 @@ public:
   }
 
   std::mutex mutex;
-  bool is_over = false;  // the request has been answered or rejected, and is gone
-  bool has_lens = false; // a piece has come with `lens`
-  SArray<char> expected; // the handler's answer for all keys, if this repeats it
+  bool is_ended = false; // the request is answered or rejected, and freed
+  bool has_lens = false; // at least one piece had `lens`
+  SArray<char> expected; // for a repeated pull: the first answer, which must match
 
 private:
   std::vector<char> bytes_;
   std::vector<uint64_t> starts_, lengths_;
-  size_t absent_;
+  size_t missing_count_;
 };
 
-} // namespace face
+} // namespace adapter
 } // namespace ps
 
 #endif

@@ -20,7 +20,7 @@ static void report_gpu(struct report *report, int number, const struct device_gp
   report_text(report, "dmabuf_detail", gpu->dmabuf.text);
 }
 
-/* Most hosts without a driver need none, so the fix is left to the detail. */
+/* Most hosts that have no driver need none, so the heading leaves out the advice to install one. */
 static int first_sentence(const char *text) {
   const char *end = strstr(text, ". If ");
   return (int)(end ? (size_t)(end - text) : strlen(text));
@@ -30,8 +30,8 @@ void gpus_probe(struct report *report, struct gpus *gpus) {
   const struct device_report *probe = &gpus->probe;
   device_probe(&gpus->probe);
   if (probe->driver.works)
-    report_heading(report, PSLITE_FACT_TOPIC, "gpu_driver", "%s; nvidia-peermem is %sloaded",
-                   probe->driver.text, probe->peermem.works ? "" : "not ");
+    report_heading(report, PSLITE_FACT_TOPIC, "gpu_driver", "%s; %s is %sloaded",
+                   probe->driver.text, device_terms()->peermem, probe->peermem.works ? "" : "not ");
   else
     report_heading(report, PSLITE_FACT_TOPIC, "gpu_driver", "%.*s",
                    first_sentence(probe->driver.text), probe->driver.text);
@@ -73,7 +73,8 @@ static bool all_have_ipc(struct report *report, const struct device_report *prob
   for (int number = 0; number < probe->gpu_count; number++) {
     if (probe->gpus[number].ipc.works)
       continue;
-    report_finding(report, "GPU %d has no CUDA IPC: %s", number, probe->gpus[number].ipc.text);
+    report_finding(report, "GPU %d has no %s IPC: %s", number, device_terms()->platform,
+                   probe->gpus[number].ipc.text);
     return false;
   }
   return true;

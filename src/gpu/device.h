@@ -1,7 +1,9 @@
-/* Memory on a GPU: recognising it, waiting for the work that fills it, and copying it. No vendor's
- * types appear here. The driver belongs to the process, so what is kept about it is shared by all
- * nodes. Any thread may call. Nothing but device_probe loads or initialises the driver: a program
- * that has not done so has no such memory. */
+/* The library's interface to GPUs: recognising their memory, waiting for the work that fills it,
+ * and copying it. The interface is the same for every vendor; backend.h is the vendor's side.
+ *
+ * The GPU driver belongs to the process, so all nodes of a process share the state behind these
+ * functions. Any thread may call. Only device_probe loads or initialises the driver, because a
+ * program that has not done so itself has no GPU memory. */
 #ifndef PSLITE_GPU_DEVICE_H
 #define PSLITE_GPU_DEVICE_H
 
@@ -15,29 +17,30 @@
 
 enum device_kind {
   DEVICE_NONE,   /* host memory, pinned or not */
-  DEVICE_PLAIN,  /* an allocation that other processes can map */
-  DEVICE_POOLED, /* from a stream-ordered pool */
-  DEVICE_MAPPED, /* addresses whose backing the program may change */
-  DEVICE_MANAGED
+  DEVICE_PLAIN,  /* an ordinary allocation, which other processes can map */
+  DEVICE_POOLED, /* an allocation from a stream-ordered pool */
+  DEVICE_MAPPED, /* addresses that the program may map to other physical memory */
+  DEVICE_MANAGED /* memory that the driver moves between the host and the GPU */
 };
 
 /* The allocation that holds an address. */
 struct device_buffer {
   enum device_kind kind;
   int device;
-  void *context; /* that made it, or NULL */
+  void *context; /* the context that made the allocation, or NULL */
   char *base;
   size_t size;
-  uint64_t id; /* never repeats within the process */
+  uint64_t id; /* never used twice within the process */
 };
 
-/* ---- driver.c ---- */
+/* ---- The driver (detect.c) ---- */
 
+/* Only for device_in_use and src/gpu. */
 extern _Atomic int64_t device_absent_at;
 bool device_look_for_driver(int64_t now);
 
-/* Whether the process has loaded the driver. It looks once in a tick of the kernel's clock, which
- * is far less than a program needs to load the driver, start it and allocate. */
+/* Whether the process has loaded the driver. This looks at most once in each tick of the kernel's
+ * clock. A program needs far longer than a tick to load the driver, start it and allocate. */
 static inline bool device_in_use(void) {
   struct timespec tick;
   clock_gettime(CLOCK_MONOTONIC_COARSE, &tick);
@@ -45,77 +48,103 @@ static inline bool device_in_use(void) {
   return UNLIKELY(atomic_load(&device_absent_at) != now) && device_look_for_driver(now);
 }
 
-/* ---- buffer.c ---- */
+/* The vendor's names and advice, for messages. */
+struct device_terms {
+  const char *platform;                  /* the name of the programming interface */
+  const char *kinds[DEVICE_MANAGED + 1]; /* by enum device_kind */
+  const char *allocator;                 /* the function that allocates DEVICE_PLAIN memory */
+  const char *visible_devices;           /* the variable that selects a process's GPUs */
+  const char *peermem;                   /* the kernel module for peer memory */
+  const char *allocation_fix;            /* what to do if a small allocation fails */
+  const char *dmabuf_fix;                /* what to do if dma-buf does not work */
+  const char *peermem_fix;               /* what to do if peer memory does not work */
+  const char *bus_window_fix;            /* what to do if an adapter refuses a large buffer */
+};
 
-/* Fails if the range begins on a GPU and doesn't end in the same memory. An empty range, wherever
- * it is, counts as the host's. */
+const struct device_terms *device_terms(void);
+
+/* Returns a name such as "managed memory", for messages. */
+const char *device_kind_name(enum device_kind kind);
+
+/* ---- Memory (buffer.c) ---- */
+
+/* Finds out where a range lies. For host memory, and for an empty range, it sets only the kind, to
+ * DEVICE_NONE. Fails if the range begins on a GPU but does not end in the same memory. */
 pslite_status device_locate(const void *address, size_t size, struct device_buffer *buffer,
                             struct error *error);
 
-/* "cudaMallocAsync memory", for messages. */
-const char *device_kind_name(enum device_kind kind);
-
 pslite_status device_allocate(int device, size_t size, char **address, struct error *error);
+
+/* `address` may be NULL. */
 void device_free(int device, char *address);
 
-/* Lets every GPU copy to and from this host memory directly. Unpin it before it is unmapped. */
+/* Lets every GPU copy directly to and from a range of host memory. Unpin the range before it is
+ * unmapped. */
 pslite_status device_pin(int device, const void *address, size_t size, bool read_only,
                          struct error *error);
 void device_unpin(int device, const void *address);
 
-/* The PCI address of the GPU that this thread is using, as sysfs writes it. False if it has none.
- */
+/* Writes the PCI address of the calling thread's current GPU, in the form that sysfs uses. If the
+ * thread has no current GPU, it writes "" and returns false. */
 bool device_current_bus(char bus[DEVICE_BUS_CAPACITY]);
 
-/* ---- stream.c: the program's streams ---- */
+/* ---- The program's streams (stream.c) ---- */
 
-/* A point in a stream. Zero is one that has been reached. */
+/* A point in a stream. A zeroed one has been reached. */
 struct device_event {
   void *event;
   void *context;
 };
 
-/* Marks the end of what is queued on `stream` now. A default stream is that of `buffer`, or of the
- * thread's current context for host memory. Doesn't block. */
+/* Marks the end of the work that is queued on `stream` now. Does not block. If `stream` is a
+ * default stream, it belongs to the context of `buffer`, or for host memory to the thread's current
+ * one. */
 pslite_status device_event_begin(const struct device_buffer *buffer, void *stream,
                                  struct device_event *event, struct error *error);
 
-/* PSLITE_PENDING, with no message, if it has not been reached. */
+/* Returns PSLITE_PENDING, with no message, if the event has not been reached. */
 pslite_status device_event_test(const struct device_event *event, struct error *error);
+
+/* Blocks until the event has been reached. */
 pslite_status device_event_wait(const struct device_event *event, struct error *error);
+
+/* Frees the event, which then counts as reached. */
 void device_event_end(struct device_event *event);
 
-/* ---- queue.c: the library's copies ---- */
+/* ---- The library's copies (queue.c) ---- */
 
 enum device_direction { DEVICE_TO_HOST, DEVICE_FROM_HOST, DEVICE_WITHIN };
 
-/* Copies that run in order, apart from the program's streams. It has no lock. */
+/* A queue runs copies in order, independently of the program's streams. It has no lock, so only one
+ * thread may use it at a time. */
 struct device_queue;
 
 pslite_status device_queue_create(int device, struct device_queue **created, struct error *error);
 
-/* NULL is allowed. */
+/* `queue` may be NULL. */
 void device_queue_destroy(struct device_queue *queue);
 
-/* Starts a copy, and gives its number in the queue. After a failure no copy is under way. */
+/* Starts a copy, and sets `*number` to its number in the queue. After a failure, none of the
+ * queue's copies is still under way. */
 pslite_status device_queue_copy(struct device_queue *queue, enum device_direction direction,
                                 void *to, const void *from, size_t size, uint64_t *number,
                                 struct error *error);
 
-/* Blocks until that copy, and those before it, have ended. 0 is no copy. */
+/* Blocks until that copy and all earlier ones have ended. Returns at once for the number 0. */
 pslite_status device_queue_wait(struct device_queue *queue, uint64_t number, struct error *error);
 
-/* One copy, which has ended on return. */
+/* Makes one copy, and blocks until it has ended. */
 pslite_status device_copy(int device, enum device_direction direction, void *to, const void *from,
                           size_t size, struct error *error);
 
-/* ---- sharing.c: between the processes of a host ---- */
+/* ---- Sharing between the processes of a host (sharing.c) ---- */
 
+/* What another process needs to map an allocation. */
 struct device_handle {
   char bytes[64];
 };
 
-/* An allocation as its owner sees it. */
+/* An allocation, as the process that owns it describes it. */
 struct device_origin {
   uint64_t process;
   uint64_t id;
@@ -124,40 +153,36 @@ struct device_origin {
   struct device_handle handle;
 };
 
-/* For DEVICE_PLAIN. */
+/* The buffer's kind must be DEVICE_PLAIN. */
 pslite_status device_export(const struct device_buffer *buffer, struct device_handle *handle,
                             struct error *error);
 
-/* Copies from another process's allocation, whose mapping is then cached, and waits. */
+/* Copies from another process's allocation, and blocks until the copy has ended. The allocation
+ * stays mapped for later calls. */
 pslite_status device_fetch(struct device_queue *queue, int device, void *to,
                            const struct device_origin *origin, uint64_t offset, size_t size,
                            struct error *error);
 
-/* Unmaps what was last used before `time`, since a mapping keeps the owner's memory from being
- * freed. Returns whether any of that process's is left. */
+/* Unmaps the allocations of `process` that were last used before `time`, because a mapping keeps
+ * the owner from freeing its memory. Returns whether any of that process's mappings is left. */
 bool device_unmap_idle(uint64_t process, int64_t time);
 
-/* ---- direct.c: access by a network adapter ---- */
+/* ---- Direct access by a network adapter (direct.c) ---- */
 
-/* Fails if what an adapter writes to this GPU could not be made visible to its kernels. */
+/* Fails if an adapter's writes to this GPU cannot be made visible to the GPU's kernels. */
 pslite_status device_check_direct(int device, struct error *error);
 
-/* Readies an allocation for being registered. */
-void device_expose(const struct device_buffer *buffer);
+/* Prepares an allocation for being registered with an adapter. */
+void device_prepare_direct(const struct device_buffer *buffer);
 
-/* A dma-buf of whole host pages. The caller closes it. */
+/* Makes a dma-buf of a range, which must consist of whole host pages. The caller closes `*fd`. */
 pslite_status device_export_dmabuf(int device, const void *address, size_t size, int *fd,
                                    struct error *error);
 
-/* Whether the kernel lets an adapter register GPU addresses as they are. */
+/* Whether the kernel lets an adapter register GPU addresses as it registers host addresses. */
 bool device_has_peer_memory(void);
 
-/* Makes the adapter's completed writes visible to the GPU's kernels. */
+/* Makes an adapter's completed writes visible to the GPU's kernels. */
 pslite_status device_flush_direct(int device, struct error *error);
-
-#define DEVICE_DMABUF_FIX                                                                          \
-  "dma-buf needs NVIDIA's open kernel modules, CUDA 11.7, Linux 5.12, rdma-core 34 and an "        \
-  "adapter that supports it."
-#define DEVICE_PEERMEM_FIX "To load nvidia-peermem, which needs MLNX_OFED: modprobe nvidia-peermem"
 
 #endif

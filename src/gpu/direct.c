@@ -1,16 +1,10 @@
-/* The GPU's side of GPUDirect RDMA. */
-#include "gpu/driver.h"
+/* The GPU's side of GPUDirect RDMA, in which a network adapter reads and writes GPU memory. */
+#include "gpu/backend.h"
 
 #include <fcntl.h>
-#include <unistd.h>
-
-static bool orders_writes(int device) {
-  return driver_attribute(device, DRIVER_WRITE_ORDERING) >= DRIVER_ORDERED_FOR_OWNER;
-}
 
 pslite_status device_check_direct(int device, struct error *error) {
-  if (orders_writes(device) ||
-      (driver_attribute(device, DRIVER_FLUSH_OPTIONS) & DRIVER_FLUSHES_FROM_HOST))
+  if (gpu_backend()->orders_direct_writes(device) || gpu_backend()->can_flush_direct_writes(device))
     return PSLITE_OK;
   return FAIL(error, PSLITE_UNAVAILABLE,
               "GPU %d can't make an adapter's writes visible to its kernels. GPUDirect needs a "
@@ -18,48 +12,42 @@ pslite_status device_check_direct(int device, struct error *error) {
               device);
 }
 
-/* Mapped and pooled memory refuse the attribute, and are safe without it: every transfer waits for
- * the stream that made its data. */
-void device_expose(const struct device_buffer *buffer) {
-  struct visit visit;
+void device_prepare_direct(const struct device_buffer *buffer) {
+  struct gpu_scope scope;
   struct error ignored = {0};
-  if (driver_enter(buffer->device, &visit, &ignored) != PSLITE_OK)
+  if (gpu_backend()->enter(buffer->device, NULL, &scope, &ignored) != PSLITE_OK)
     return;
-  unsigned on = 1;
-  driver.pointer_set(&on, DRIVER_POINTER_SYNC_MEMOPS, (uintptr_t)buffer->base);
-  driver_leave(&visit);
+  gpu_backend()->prepare_direct(buffer->base);
+  gpu_backend()->leave(&scope);
 }
 
 pslite_status device_export_dmabuf(int device, const void *address, size_t size, int *fd,
                                    struct error *error) {
-  if (!driver.range_handle || !driver_attribute(device, DRIVER_HAS_DMABUF))
+  if (!gpu_backend()->can_export_dmabuf(device))
     return FAIL(error, PSLITE_UNAVAILABLE, "the driver of GPU %d exports no dma-buf", device);
-  struct visit visit;
-  pslite_status status = driver_enter(device, &visit, error);
+  struct gpu_scope scope;
+  pslite_status status = gpu_backend()->enter(device, NULL, &scope, error);
   if (status != PSLITE_OK)
     return status;
-  status = driver_check(driver.range_handle(fd, (uintptr_t)address, size, DRIVER_HANDLE_DMABUF, 0),
-                        "cuMemGetHandleForAddressRange", error);
-  driver_leave(&visit);
+  status = gpu_backend()->export_dmabuf(address, size, fd, error);
+  gpu_backend()->leave(&scope);
   if (status == PSLITE_OK)
     fcntl(*fd, F_SETFD, FD_CLOEXEC);
   return status;
 }
 
 bool device_has_peer_memory(void) {
-  return access("/sys/module/nvidia_peermem", F_OK) == 0 ||
-         access("/sys/module/nv_peer_mem", F_OK) == 0;
+  return gpu_backend()->has_peer_memory();
 }
 
 pslite_status device_flush_direct(int device, struct error *error) {
-  if (orders_writes(device))
+  if (gpu_backend()->orders_direct_writes(device))
     return PSLITE_OK;
-  struct visit visit;
-  pslite_status status = driver_enter(device, &visit, error);
+  struct gpu_scope scope;
+  pslite_status status = gpu_backend()->enter(device, NULL, &scope, error);
   if (status != PSLITE_OK)
     return status;
-  status = driver_check(driver.flush_rdma(DRIVER_FLUSH_CURRENT_CONTEXT, DRIVER_FLUSH_TO_OWNER),
-                        "cuFlushGPUDirectRDMAWrites", error);
-  driver_leave(&visit);
+  status = gpu_backend()->flush_direct_writes(error);
+  gpu_backend()->leave(&scope);
   return status;
 }

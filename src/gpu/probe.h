@@ -1,4 +1,4 @@
-/* What the host's GPUs offer, for a report. */
+/* Finds out what the host's GPUs can do, for the report of pslite doctor. */
 #ifndef PSLITE_GPU_PROBE_H
 #define PSLITE_GPU_PROBE_H
 
@@ -6,7 +6,7 @@
 
 #define DEVICE_MOST_PROBED 16
 
-/* What was found; or, if it doesn't work, the cause and the fix. */
+/* If the feature works, `text` says what was found. Otherwise it gives the cause and the fix. */
 struct device_finding {
   bool works;
   char text[400];
@@ -14,7 +14,7 @@ struct device_finding {
 
 struct device_report {
   struct device_finding driver;
-  struct device_finding peermem; /* whether the module is loaded */
+  struct device_finding peermem; /* whether the kernel module for peer memory is loaded */
   int gpu_count;
   struct device_gpu_report {
     char name[128];
@@ -24,8 +24,8 @@ struct device_report {
   } gpus[DEVICE_MOST_PROBED];
 };
 
-/* Loads and initialises the driver, which takes seconds, and makes it unusable in a forked child.
- */
+/* Loads and initialises the driver. That takes seconds, and a child that is forked afterwards
+ * cannot use the driver. */
 void device_probe(struct device_report *report);
 
 #endif

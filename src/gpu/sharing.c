@@ -1,8 +1,8 @@
-/* Mappings of other processes' allocations. The driver maps each once for the whole process, and
- * refuses a new allocation while its predecessor at the same address is mapped: so there is one
- * cache, keyed by the owner and its buffer id. */
+/* Maps the GPU allocations of other processes. The driver maps an allocation once for the whole
+ * process. It also refuses a new allocation while an older one from the same address is mapped. So
+ * the process has one cache of mappings, whose key is the owner and its buffer id. */
 #include "base/list.h"
-#include "gpu/driver.h"
+#include "gpu/backend.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -13,7 +13,7 @@ struct mapping {
   struct list entry;
   struct device_origin origin;
   int device;
-  uintptr_t address;
+  char *address;
   unsigned users;
   int64_t used_at;
 };
@@ -24,32 +24,31 @@ static size_t mapping_count;
 
 pslite_status device_export(const struct device_buffer *buffer, struct device_handle *handle,
                             struct error *error) {
-  struct visit visit;
-  pslite_status status = buffer->context ? driver_enter_context(buffer->context, &visit, error)
-                                         : driver_enter(buffer->device, &visit, error);
+  struct gpu_scope scope;
+  pslite_status status = gpu_backend()->enter(buffer->device, buffer->context, &scope, error);
   if (status != PSLITE_OK)
     return status;
-  status =
-      driver_check(driver.ipc_export(handle, (uintptr_t)buffer->base), "cuIpcGetMemHandle", error);
-  driver_leave(&visit);
+  status = gpu_backend()->ipc_export(buffer->base, handle, error);
+  gpu_backend()->leave(&scope);
   return status;
 }
 
 static void unmap(struct mapping *mapping) {
-  struct visit visit;
+  struct gpu_scope scope;
   struct error ignored = {0};
-  if (driver_enter(mapping->device, &visit, &ignored) == PSLITE_OK) {
-    driver.ipc_close(mapping->address);
-    driver_leave(&visit);
+  if (gpu_backend()->enter(mapping->device, NULL, &scope, &ignored) == PSLITE_OK) {
+    gpu_backend()->ipc_close(mapping->address);
+    gpu_backend()->leave(&scope);
   }
   list_remove(&mapping->entry);
   mapping_count--;
   free(mapping);
 }
 
-static bool replaces(const struct device_origin *new, const struct device_origin *old) {
-  return new->process == old->process &&new->id != old->id &&new->base < old->base + old->size &&
-         old->base < new->base + new->size;
+/* Whether the owner must have freed `old`, because `later` lies at the same addresses. */
+static bool replaces(const struct device_origin *later, const struct device_origin *old) {
+  return later->process == old->process && later->id != old->id &&
+         later->base < old->base + old->size && old->base < later->base + later->size;
 }
 
 static struct mapping *find(int device, const struct device_origin *origin) {
@@ -72,13 +71,11 @@ static pslite_status map(int device, const struct device_origin *origin, struct 
   struct mapping *mapping = calloc(1, sizeof *mapping);
   if (!mapping)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory to note a mapping of a peer's GPU buffer");
-  struct visit visit;
-  pslite_status status = driver_enter(device, &visit, error);
+  struct gpu_scope scope;
+  pslite_status status = gpu_backend()->enter(device, NULL, &scope, error);
   if (status == PSLITE_OK) {
-    status =
-        driver_check(driver.ipc_open(&mapping->address, origin->handle, DRIVER_IPC_ENABLES_PEERS),
-                     "cuIpcOpenMemHandle", error);
-    driver_leave(&visit);
+    status = gpu_backend()->ipc_open(&origin->handle, &mapping->address, error);
+    gpu_backend()->leave(&scope);
   }
   if (status != PSLITE_OK) {
     free(mapping);
@@ -105,8 +102,8 @@ pslite_status device_fetch(struct device_queue *queue, int device, void *to,
     return status;
 
   uint64_t number = 0;
-  status = device_queue_copy(queue, DEVICE_WITHIN, to, (const void *)(mapping->address + offset),
-                             size, &number, error);
+  status =
+      device_queue_copy(queue, DEVICE_WITHIN, to, mapping->address + offset, size, &number, error);
   if (status == PSLITE_OK)
     status = device_queue_wait(queue, number, error);
 

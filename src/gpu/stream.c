@@ -1,88 +1,72 @@
-/* Waiting for the program's streams. */
-#include "gpu/driver.h"
+/* Waits for the work that the program has queued on its streams. */
+#include "gpu/backend.h"
 
-static pslite_status find_context(const struct device_buffer *buffer, void *stream, void **context,
-                                  struct error *error) {
-  if (!device_in_use() || driver.lacks)
-    return FAIL(error, PSLITE_INVALID,
-                "`stream` is set, but this process has no working CUDA driver");
-  if ((uintptr_t)stream > DRIVER_LAST_DEFAULT_STREAM)
-    return driver_check(driver.stream_context(stream, context), "cuStreamGetCtx of `stream`",
-                        error);
-  if (buffer->kind == DEVICE_NONE)
-    return driver.context_current(context) == 0 && *context
-               ? PSLITE_OK
-               : FAIL(error, PSLITE_INVALID,
-                      "`stream` is a default stream, but this thread has no "
-                      "current GPU. Call cudaSetDevice first");
-  *context = buffer->context;
-  return *context ? PSLITE_OK : driver_primary_context(buffer->device, context, error);
+/* Passes on the status of a test or a wait, and adds context to a failure's message. */
+static pslite_status check_work(pslite_status status, struct error *error) {
+  if (status == PSLITE_OK || status == PSLITE_PENDING)
+    return status;
+  return FAIL(error, status, "the work on the request's stream has failed: %s", error->text);
 }
 
-static pslite_status check_work(int result, const char *call, struct error *error) {
-  if (result == DRIVER_NOT_READY)
-    return PSLITE_PENDING;
-  if (driver_check(result, call, error) == PSLITE_OK)
-    return PSLITE_OK;
-  return FAIL(error, PSLITE_SYSTEM, "the work on the request's stream has failed: %s", error->text);
-}
-
+/* An idle stream needs no event, so `event` then stays empty. */
 static pslite_status record(void *stream, struct device_event *event, struct error *error) {
-  int capturing = 0;
-  pslite_status status =
-      driver_check(driver.stream_capturing(stream, &capturing), "cuStreamIsCapturing", error);
-  if (status == PSLITE_OK && capturing)
+  bool is_capturing = false;
+  pslite_status status = gpu_backend()->stream_is_capturing(stream, &is_capturing, error);
+  if (status == PSLITE_OK && is_capturing)
     return FAIL(error, PSLITE_INVALID,
                 "`stream` is being captured into a graph, which can't hold a "
                 "request. Issue it after launching the graph");
   if (status == PSLITE_OK)
-    status = check_work(driver.stream_query(stream), "cuStreamQuery", error);
+    status = check_work(gpu_backend()->stream_test(stream, error), error);
   if (status != PSLITE_PENDING)
     return status;
-  status = driver_check(driver.event_create(&event->event, DRIVER_EVENT_UNTIMED), "cuEventCreate",
-                        error);
-  return status == PSLITE_OK
-             ? driver_check(driver.event_record(event->event, stream), "cuEventRecord", error)
-             : status;
+  status = gpu_backend()->event_create(&event->event, error);
+  return status == PSLITE_OK ? gpu_backend()->event_record(event->event, stream, error) : status;
 }
 
 pslite_status device_event_begin(const struct device_buffer *buffer, void *stream,
                                  struct device_event *event, struct error *error) {
   *event = (struct device_event){0};
-  struct visit visit;
-  pslite_status status = find_context(buffer, stream, &event->context, error);
+  if (!device_in_use())
+    return FAIL(error, PSLITE_INVALID, "`stream` is set, but this process has no working %s driver",
+                device_terms()->platform);
+  struct gpu_scope scope;
+  pslite_status status = gpu_backend()->stream_context(buffer, stream, &event->context, error);
   if (status == PSLITE_OK)
-    status = driver_enter_context(event->context, &visit, error);
+    status = gpu_backend()->enter(0, event->context, &scope, error);
   if (status != PSLITE_OK)
     return status;
   status = record(stream, event, error);
-  driver_leave(&visit);
+  gpu_backend()->leave(&scope);
   if (status != PSLITE_OK)
     device_event_end(event);
   return status;
 }
 
-static pslite_status ask(const struct device_event *event, int (*call)(void *), const char *name,
-                         struct error *error) {
-  struct visit visit;
-  pslite_status status = driver_enter_context(event->context, &visit, error);
+static pslite_status check_event(const struct device_event *event, bool waits,
+                                 struct error *error) {
+  if (!event->event)
+    return PSLITE_OK;
+  struct gpu_scope scope;
+  pslite_status status = gpu_backend()->enter(0, event->context, &scope, error);
   if (status != PSLITE_OK)
     return status;
-  status = check_work(call(event->event), name, error);
-  driver_leave(&visit);
-  return status;
+  status = waits ? gpu_backend()->event_wait(event->event, error)
+                 : gpu_backend()->event_test(event->event, error);
+  gpu_backend()->leave(&scope);
+  return check_work(status, error);
 }
 
 pslite_status device_event_test(const struct device_event *event, struct error *error) {
-  return event->event ? ask(event, driver.event_query, "cuEventQuery", error) : PSLITE_OK;
+  return check_event(event, false, error);
 }
 
 pslite_status device_event_wait(const struct device_event *event, struct error *error) {
-  return event->event ? ask(event, driver.event_wait, "cuEventSynchronize", error) : PSLITE_OK;
+  return check_event(event, true, error);
 }
 
 void device_event_end(struct device_event *event) {
   if (event->event)
-    driver.event_destroy(event->event);
+    gpu_backend()->event_destroy(event->event);
   event->event = NULL;
 }

@@ -170,7 +170,7 @@ static pslite_status try_way(struct gpu_cache *cache, enum direct_way way, int d
     status = pin_by(cache, way, device, scratch, TRIAL_SIZE, &region, error);
   if (status != PSLITE_OK)
     error_set(error, "%s. %s", error->text,
-              way == BY_DMABUF ? DEVICE_DMABUF_FIX : DEVICE_PEERMEM_FIX);
+              way == BY_DMABUF ? device_terms()->dmabuf_fix : device_terms()->peermem_fix);
   else
     status = trial->run(trial->context, device, (struct span){scratch, TRIAL_SIZE, region}, error);
   if (region)
@@ -219,17 +219,14 @@ static pslite_status register_by(struct gpu_cache *cache, enum direct_way way,
   /* Pooled buffers are short-lived. Making room for each one would keep ending the registrations of
    * all other buffers. */
   if (status != PSLITE_OK && buffer->kind == DEVICE_POOLED)
-    return FAIL(error, status, "%s. The driver may keep %s from adapters. Use cudaMalloc",
-                error->text, device_kind_name(buffer->kind));
+    return FAIL(error, status, "%s. The driver may keep %s from adapters. Use %s", error->text,
+                device_kind_name(buffer->kind), device_terms()->allocator);
   if (status != PSLITE_OK && make_room(cache))
     status = pin_by(cache, way, device, cached->address, cached->size, &region, error);
   cached->region = region;
   return status == PSLITE_OK
              ? status
-             : FAIL(error, status,
-                    "%s. If the GPU's BAR1 is full (nvidia-smi -q -d MEMORY), use smaller "
-                    "allocations, or enable Resizable BAR",
-                    error->text);
+             : FAIL(error, status, "%s. %s", error->text, device_terms()->bus_window_fix);
 }
 
 static pslite_status register_by_either(struct gpu_cache *cache, const struct device_buffer *buffer,
@@ -239,7 +236,7 @@ static pslite_status register_by_either(struct gpu_cache *cache, const struct de
   pslite_status status = device_check_direct(device, error);
   if (status != PSLITE_OK)
     return status;
-  device_expose(buffer);
+  device_prepare_direct(buffer);
   if (register_by(cache, BY_DMABUF, buffer, cached, trial, error) == PSLITE_OK)
     return PSLITE_OK;
   char first[ERROR_CAPACITY / 2] = "";
@@ -248,10 +245,11 @@ static pslite_status register_by_either(struct gpu_cache *cache, const struct de
   if (register_by(cache, BY_PEERMEM, buffer, cached, trial, error) != PSLITE_OK)
     return FAIL(error, PSLITE_UNAVAILABLE,
                 "GPUDirect RDMA does not work on GPU %d.\n  Through dma-buf: %s\n  Through "
-                "nvidia-peermem: %s",
-                device, first, error->text);
+                "%s: %s",
+                device, first, device_terms()->peermem, error->text);
   log_write(cache->log, is_first_use ? PSLITE_LOG_INFO : PSLITE_LOG_DEBUG,
-            "GPU %d uses GPUDirect RDMA through nvidia-peermem, not dma-buf: %s", device, first);
+            "GPU %d uses GPUDirect RDMA through %s, not dma-buf: %s", device,
+            device_terms()->peermem, first);
   return PSLITE_OK;
 }
 
@@ -315,8 +313,8 @@ static pslite_status get_locked(struct gpu_cache *cache, const struct device_buf
   if (!cached && buffer->kind == DEVICE_MAPPED)
     return FAIL(error, PSLITE_UNAVAILABLE,
                 "%s may be remapped unseen, so GPUDirect RDMA uses it only between "
-                "pslite_register and pslite_deregister. Register it, or use cudaMalloc",
-                device_kind_name(buffer->kind));
+                "pslite_register and pslite_deregister. Register it, or use %s",
+                device_kind_name(buffer->kind), device_terms()->allocator);
   if (!cached && !(cached = add_allocation(cache, buffer)))
     return out_of_memory(buffer->size, error);
   list_remove(&cached->entry);
@@ -339,7 +337,8 @@ pslite_status gpu_cache_get(struct gpu_cache *cache, const struct device_buffer 
     return no_domain(error);
   if (buffer->kind == DEVICE_MANAGED)
     return FAIL(error, PSLITE_UNAVAILABLE,
-                "managed memory moves, so an adapter can't reach it. Use cudaMalloc");
+                "managed memory moves, so an adapter can't reach it. Use %s",
+                device_terms()->allocator);
   pthread_mutex_lock(&cache->lock);
   follow_domains(cache);
   pslite_status status = get_locked(cache, buffer, wanted, trial, region, error);

@@ -1,5 +1,5 @@
 /* Compiles only if the library's declarations of the CUDA driver agree with the toolkit's. */
-#include "gpu/driver.h"
+#include "gpu/cuda/driver.h"
 
 #if __has_include(<cuda.h>)
 #include <cuda.h>

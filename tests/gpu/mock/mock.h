@@ -5,7 +5,7 @@
 #ifndef PSLITE_TESTS_GPU_MOCK_H
 #define PSLITE_TESTS_GPU_MOCK_H
 
-#include "gpu/driver.h"
+#include "gpu/cuda/driver.h"
 
 #include <pthread.h>
 

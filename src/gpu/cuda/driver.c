@@ -1,5 +1,5 @@
-/* Noticing that the program has loaded the driver, and working in its contexts. */
-#include "gpu/driver.h"
+/* Finds the CUDA driver's functions, and keeps the GPUs' primary contexts. */
+#include "gpu/cuda/driver.h"
 
 #include <dlfcn.h>
 #include <link.h>
@@ -7,10 +7,8 @@
 #include <string.h>
 
 struct driver driver;
-_Atomic int64_t device_absent_at;
 
 static atomic_bool is_loaded;
-static atomic_ullong loads_seen;
 static _Atomic(void *) primary_contexts[MAX_DEVICES];
 
 struct symbol {
@@ -28,7 +26,8 @@ static bool resolve(void *handle, const struct symbol *symbol, struct driver *ta
   return address != NULL;
 }
 
-/* The handle is kept for good. No lock of ours is held while the dynamic linker is called. */
+/* Fills in `driver` from a handle, which is never closed. The symbols are resolved before the lock
+ * is taken, because the dynamic linker has a lock of its own. */
 static bool adopt(void *handle) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   struct driver table = {0};
@@ -47,32 +46,16 @@ static bool adopt(void *handle) {
   return true;
 }
 
-static int count_loads(struct dl_phdr_info *info, size_t size, void *count) {
-  (void)size;
-  *(unsigned long long *)count = info->dlpi_adds;
-  return 1;
-}
-
 static int is_driver(struct dl_phdr_info *info, size_t size, void *unused) {
   (void)size;
   (void)unused;
   return info->dlpi_name && strstr(info->dlpi_name, "libcuda.so") != NULL;
 }
 
-bool device_look_for_driver(int64_t now) {
-  if (atomic_load(&is_loaded))
-    return true;
-  unsigned long long loads = 0;
-  dl_iterate_phdr(count_loads, &loads);
-  if (loads != atomic_load(&loads_seen)) {
-    void *handle =
-        dl_iterate_phdr(is_driver, NULL) ? dlopen(DRIVER_FILE, RTLD_NOW | RTLD_NOLOAD) : NULL;
-    if (handle && adopt(handle))
-      return true;
-    atomic_store(&loads_seen, loads);
-  }
-  atomic_store(&device_absent_at, now);
-  return false;
+bool driver_adopt_loaded(void) {
+  void *handle =
+      dl_iterate_phdr(is_driver, NULL) ? dlopen(DRIVER_FILE, RTLD_NOW | RTLD_NOLOAD) : NULL;
+  return handle && adopt(handle);
 }
 
 pslite_status driver_load(struct error *error) {
@@ -81,7 +64,6 @@ pslite_status driver_load(struct error *error) {
     return FAIL(error, PSLITE_UNAVAILABLE,
                 "there is no CUDA driver (" DRIVER_FILE "). If this host has a GPU, install "
                 "NVIDIA's driver, and give a container the GPU: docker run --gpus all");
-  atomic_store(&device_absent_at, 0);
   return driver.lacks
              ? FAIL(error, PSLITE_UNAVAILABLE,
                     "the CUDA driver has no %s. Install one for CUDA 11.4 or later", driver.lacks)
@@ -112,26 +94,6 @@ pslite_status driver_primary_context(int device, void **context, struct error *e
   if (status == PSLITE_OK)
     atomic_store(&primary_contexts[device], *context);
   return status;
-}
-
-pslite_status driver_enter_context(void *context, struct visit *visit, struct error *error) {
-  pslite_status status = driver_check(driver.context_push(context), "cuCtxPushCurrent", error);
-  visit->capture_mode = DRIVER_CAPTURE_RELAXED;
-  if (status == PSLITE_OK)
-    driver.capture_mode(&visit->capture_mode);
-  return status;
-}
-
-pslite_status driver_enter(int device, struct visit *visit, struct error *error) {
-  void *context = NULL;
-  pslite_status status = driver_primary_context(device, &context, error);
-  return status == PSLITE_OK ? driver_enter_context(context, visit, error) : status;
-}
-
-void driver_leave(struct visit *visit) {
-  void *context = NULL;
-  driver.capture_mode(&visit->capture_mode);
-  driver.context_pop(&context);
 }
 
 int driver_attribute(int device, int attribute) {

@@ -1,8 +1,9 @@
-/* The CUDA driver as one table of functions, found at run time. Its interface is declared here, so
- * that building needs no toolkit; tests/gpu compares these declarations with cuda.h. Only
- * src/device includes this. Pointers on a GPU are uintptr_t, and handles are void *. */
-#ifndef PSLITE_GPU_DRIVER_H
-#define PSLITE_GPU_DRIVER_H
+/* The CUDA driver as one table of functions, which are found at run time. The driver's interface is
+ * declared here so that building needs no CUDA Toolkit; tests/gpu compares these declarations with
+ * cuda.h. Pointers on a GPU are uintptr_t, and handles are void *. Only src/gpu/cuda and the mock
+ * driver include this header. */
+#ifndef PSLITE_GPU_CUDA_DRIVER_H
+#define PSLITE_GPU_CUDA_DRIVER_H
 
 #include "base/error.h"
 #include "gpu/device.h"
@@ -45,10 +46,10 @@
 #define DRIVER_CONSTANT(ours, value, theirs) DRIVER_##ours = (value),
 enum { DRIVER_CONSTANTS(DRIVER_CONSTANT) };
 
-/* The default streams have handles up to this, which mean a stream of the current context. */
+/* A handle up to this value is a default stream, and means a stream of the current context. */
 #define DRIVER_LAST_DEFAULT_STREAM 2
 
-/* X(field, symbol, parameters). A symbol with its version always has one signature. */
+/* X(field, symbol, parameters). The signature of a versioned symbol never changes. */
 #define DRIVER_CALLS(X)                                                                            \
   X(pointer_attributes, cuPointerGetAttributes, (unsigned, const int *, void **, uintptr_t))       \
   X(error_name, cuGetErrorName, (int, const char **))                                              \
@@ -90,7 +91,7 @@ enum { DRIVER_CONSTANTS(DRIVER_CONSTANT) };
   X(ipc_close, cuIpcCloseMemHandle, (uintptr_t))                                                   \
   X(flush_rdma, cuFlushGPUDirectRDMAWrites, (int, int))
 
-/* From CUDA 11.7; NULL before. */
+/* These calls are NULL in drivers older than CUDA 11.7. */
 #define DRIVER_OPTIONAL_CALLS(X)                                                                   \
   X(range_handle, cuMemGetHandleForAddressRange,                                                   \
     (void *, uintptr_t, size_t, int, unsigned long long))
@@ -101,32 +102,28 @@ enum { DRIVER_CONSTANTS(DRIVER_CONSTANT) };
 struct driver {
   DRIVER_CALLS(DRIVER_FIELD)
   DRIVER_OPTIONAL_CALLS(DRIVER_FIELD)
-  const char *lacks; /* a call that is missing; only `pointer_attributes` is then sure to be set */
+  /* NULL, or the name of a required call that the driver does not have. In that case only
+   * `pointer_attributes` is sure to be set. */
+  const char *lacks;
 };
 
-/* Fixed once device_in_use or driver_load has succeeded. */
+/* Read-only once driver_adopt_loaded or driver_load has succeeded. */
 extern struct driver driver;
 
-/* Loads the driver although the program has not. */
+/* Fills in `driver` if the program has loaded the driver, and returns whether it has. */
+bool driver_adopt_loaded(void);
+
+/* Loads the driver, whether or not the program has, and fills in `driver`. */
 pslite_status driver_load(struct error *error);
 
-/* PSLITE_OK for a `result` of 0, and otherwise PSLITE_SYSTEM with a message that names `call`. */
+/* Returns PSLITE_OK if `result` is 0, and otherwise PSLITE_SYSTEM with a message that names `call`.
+ */
 pslite_status driver_check(int result, const char *call, struct error *error);
 
-/* A stay in a context, during which calls don't disturb the program's capture of a graph. */
-struct visit {
-  int capture_mode;
-};
-
-pslite_status driver_enter_context(void *context, struct visit *visit, struct error *error);
-
-/* Enters a GPU's primary context, which is then kept for the life of the process. */
-pslite_status driver_enter(int device, struct visit *visit, struct error *error);
-void driver_leave(struct visit *visit);
-
+/* Finds a GPU's primary context, which is then kept for the life of the process. */
 pslite_status driver_primary_context(int device, void **context, struct error *error);
 
-/* 0 if the driver doesn't know the attribute. */
+/* Returns an attribute of a GPU, or 0 if the driver does not know the attribute. */
 int driver_attribute(int device, int attribute);
 
 #endif

@@ -1,0 +1,89 @@
+/* What a vendor's backend provides to src/gpu. A backend lives in a folder of its own, such as
+ * gpu/cuda, and only translates: each operation is a few calls of the vendor's driver. The files in
+ * src/gpu itself hold the logic that all vendors share, and name no vendor.
+ *
+ * Any thread may call an operation. Streams, events and contexts are the vendor's handles. */
+#ifndef PSLITE_GPU_BACKEND_H
+#define PSLITE_GPU_BACKEND_H
+
+#include "gpu/device.h"
+
+/* The state that `enter` changed on the calling thread, for `leave` to restore. */
+struct gpu_scope {
+  int capture_mode;
+};
+
+struct gpu_backend {
+  const struct device_terms *terms;
+
+  /* ---- Finding the driver ---- */
+
+  /* Starts to use the driver if the program has loaded it, and returns whether it has. */
+  bool (*adopt_loaded_driver)(void);
+  /* Loads and initialises the driver. Writes its name and version, and counts its GPUs. */
+  pslite_status (*start_driver)(char *name, size_t capacity, int *gpu_count, struct error *error);
+  bool (*has_peer_memory)(void); /* see device_has_peer_memory */
+
+  /* ---- These need the driver, but no scope ---- */
+
+  void (*describe)(int device, char *name, size_t capacity, char bus[DEVICE_BUS_CAPACITY]);
+  bool (*current_bus)(char bus[DEVICE_BUS_CAPACITY]);
+  /* Finds the allocation that holds an address. For host memory it sets only the kind, to
+   * DEVICE_NONE. PSLITE_SYSTEM means that the driver could not tell where the address lies. */
+  pslite_status (*locate)(const void *address, struct device_buffer *buffer, struct error *error);
+  /* Finds the context of one of the program's streams; see device_event_begin. */
+  pslite_status (*stream_context)(const struct device_buffer *buffer, void *stream, void **context,
+                                  struct error *error);
+  void (*stream_destroy)(void *stream);
+  void (*event_destroy)(void *event);
+  /* Whether the GPU's kernels see a network adapter's writes without a flush. */
+  bool (*orders_direct_writes)(int device);
+  bool (*can_flush_direct_writes)(int device);
+  bool (*can_export_dmabuf)(int device);
+
+  /* Begins a scope, in which `context` is the calling thread's current one. If `context` is NULL,
+   * the scope uses the primary context of `device`. Calls within a scope do not disturb a graph
+   * that the program is capturing. After a failure there is no scope to leave. */
+  pslite_status (*enter)(int device, void *context, struct gpu_scope *scope, struct error *error);
+  void (*leave)(struct gpu_scope *scope);
+
+  /* ---- These need a scope ---- */
+
+  pslite_status (*allocate)(size_t size, char **address, struct error *error);
+  void (*release)(const char *address);
+  pslite_status (*pin)(const void *address, size_t size, bool read_only, struct error *error);
+  void (*unpin)(const void *address);
+
+  /* The new stream never waits for the program's default stream. */
+  pslite_status (*stream_create)(void **stream, struct error *error);
+  pslite_status (*stream_is_capturing)(void *stream, bool *is_capturing, struct error *error);
+  /* Both tests return PSLITE_PENDING, with no message, while the work has not ended. */
+  pslite_status (*stream_test)(void *stream, struct error *error);
+  pslite_status (*event_test)(void *event, struct error *error);
+  pslite_status (*stream_wait)(void *stream, struct error *error);
+  pslite_status (*event_wait)(void *event, struct error *error);
+  pslite_status (*event_create)(void **event, struct error *error);
+  pslite_status (*event_record)(void *event, void *stream, struct error *error);
+  /* Queues a copy on the stream, and does not wait for it. */
+  pslite_status (*copy)(void *stream, enum device_direction direction, void *to, const void *from,
+                        size_t size, struct error *error);
+
+  pslite_status (*ipc_export)(const char *base, struct device_handle *handle, struct error *error);
+  pslite_status (*ipc_open)(const struct device_handle *handle, char **address,
+                            struct error *error);
+  void (*ipc_close)(const char *address);
+
+  void (*prepare_direct)(const char *base); /* see device_prepare_direct */
+  pslite_status (*export_dmabuf)(const void *address, size_t size, int *fd, struct error *error);
+  pslite_status (*flush_direct_writes)(struct error *error);
+};
+
+extern const struct gpu_backend cuda_backend;
+
+/* Returns the backend of the process's GPUs. This is the one place that chooses a vendor. While the
+ * result is a constant, link-time optimisation turns each operation into a direct call. */
+static inline const struct gpu_backend *gpu_backend(void) {
+  return &cuda_backend;
+}
+
+#endif

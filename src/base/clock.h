@@ -16,7 +16,7 @@ static inline int64_t clock_now(void) {
   return now.tv_sec * SECOND + now.tv_nsec;
 }
 
-/* The time `seconds` from now. Negative seconds, and more than a lifetime, mean NEVER. */
+/* Returns the time that lies `seconds` from now. Returns NEVER for a negative or huge number. */
 static inline int64_t clock_after(double seconds) {
   return seconds >= 0 && seconds < 4e9 ? clock_now() + (int64_t)(seconds * 1e9) : NEVER;
 }

@@ -1,4 +1,5 @@
-/* A thread that runs tasks one at a time, in the order posted. Tasks may block. */
+/* An executor is a thread that runs tasks one at a time, in the order in which they were posted. A
+ * task may block. */
 #ifndef PSLITE_BASE_EXECUTOR_H
 #define PSLITE_BASE_EXECUTOR_H
 
@@ -7,18 +8,18 @@
 
 struct executor;
 
-/* `name` is the thread's, as in thread_start. */
+/* Starts the executor's thread, and gives it the name `name`. */
 pslite_status executor_create(const char *name, struct executor **executor, struct error *error);
 
-/* From any thread. Never blocks. */
+/* Queues a task, which must stay valid until it runs. Any thread may call. Never blocks. */
 void executor_post(struct executor *executor, struct task *task);
 
 bool executor_is_current(const struct executor *executor);
 
-/* Waits until no task is queued or running. Not from a task. */
+/* Blocks until no task is queued or running. A task must not call this. */
 void executor_drain(struct executor *executor);
 
-/* Drains, ends the thread and frees. NULL is allowed. */
+/* Runs the remaining tasks, ends the thread and frees the executor. `executor` may be NULL. */
 void executor_destroy(struct executor *executor);
 
 #endif

@@ -1,5 +1,5 @@
-/* A descriptor is noted with its inode, so that a child leaves alone whatever has the number later.
- */
+/* Each descriptor is noted with its inode. If the number is later reused for another file, a child
+ * sees a different inode and leaves the descriptor open. */
 #include "base/forking.h"
 
 #include <errno.h>
@@ -11,12 +11,13 @@
 
 struct identity {
   dev_t device;
-  ino_t inode; /* 0: not noted */
+  ino_t inode; /* 0 if the descriptor is not noted */
 };
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of these two; held across a fork */
-static struct identity *noted;                           /* by descriptor */
+static pthread_mutex_t lock =
+    PTHREAD_MUTEX_INITIALIZER; /* guards the next two; held across a fork */
+static struct identity *noted; /* by descriptor */
 static size_t capacity;
 
 static struct identity identify(int descriptor) {
@@ -48,7 +49,7 @@ static void watch_forks(void) {
   (void)pthread_atfork(take_lock, give_lock, close_in_child);
 }
 
-__attribute__((destructor)) static void free_list(void) {
+__attribute__((destructor)) static void free_noted(void) {
   take_lock();
   free(noted);
   noted = NULL;
@@ -74,7 +75,8 @@ static bool note(int descriptor, struct identity identity) {
   return true;
 }
 
-/* Takes the result of a call that opens a descriptor, and its errno. */
+/* Notes the descriptor that a call has just returned, and releases the lock. Preserves the call's
+ * errno. */
 static int end(int descriptor) {
   int number = errno;
   if (descriptor >= 0 && !note(descriptor, identify(descriptor))) {

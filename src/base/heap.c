@@ -4,7 +4,7 @@ static bool precedes(const struct heap_entry *a, const struct heap_entry *b) {
   return a->key != b->key ? a->key < b->key : a->order < b->order;
 }
 
-/* Joins two trees. The result's `sibling` and `origin` are the caller's to set. */
+/* Joins two trees. The caller must set the result's `sibling` and `origin`. */
 static struct heap_entry *meld(struct heap_entry *a, struct heap_entry *b) {
   if (!a || !b)
     return a ? a : b;

@@ -1,5 +1,7 @@
-/* pslite_options.interrupted. A public call that may block for long puts it in force on its thread,
- * and the waits beneath that call ask it. Elsewhere these functions change nothing. */
+/* Lets the application interrupt a blocking call, through pslite_options.interrupted. A public
+ * function that may block for long calls interrupt_begin and interrupt_end. Between the two, the
+ * waits on that thread regularly ask the application's function whether to stop. At other times
+ * nothing is interrupted. */
 #ifndef PSLITE_BASE_INTERRUPT_H
 #define PSLITE_BASE_INTERRUPT_H
 
@@ -9,7 +11,7 @@
 #include <stdbool.h>
 
 struct interrupt {
-  int (*ask)(void *context); /* may be NULL */
+  int (*ask)(void *context); /* the application's function, or NULL */
   void *context;
   bool has_come;
   struct interrupt *outer;
@@ -18,16 +20,17 @@ struct interrupt {
 void interrupt_begin(struct interrupt *interrupt);
 void interrupt_end(struct interrupt *interrupt);
 
-/* Runs the caller's code: hold no lock. Once true, it stays so. */
+/* Whether the current call is interrupted. Once true, the answer stays true. This runs the
+ * application's code, so the caller must hold no lock. */
 bool interrupted(void);
 
-/* `deadline`, or an earlier time at which to ask again. */
+/* Returns `deadline`, or an earlier time at which a wait should call `interrupted` again. */
 int64_t interrupt_deadline(int64_t deadline);
 
-/* As pthread_cond_wait, but false once interrupted. */
+/* As pthread_cond_wait, but returns false if the current call is interrupted. */
 bool interruptible_wait(pthread_cond_t *condition, pthread_mutex_t *mutex);
 
-/* Until `time`. False once interrupted. */
+/* Sleeps until `time`. Returns false if the current call is interrupted. */
 bool interruptible_sleep(int64_t time);
 
 #endif

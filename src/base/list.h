@@ -1,4 +1,5 @@
-/* An intrusive, circular, doubly linked list. The same struct is the head and the entry. */
+/* An intrusive, circular, doubly linked list. One struct serves as both the head and an entry. The
+ * list's owner does any locking. */
 #ifndef PSLITE_BASE_LIST_H
 #define PSLITE_BASE_LIST_H
 
@@ -9,7 +10,7 @@ struct list {
   struct list *previous;
 };
 
-/* Visits each entry; the body may remove the current one, and no other. */
+/* Visits each entry. The loop's body may remove the current entry, but no other. */
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name being declared
 #define LIST_EACH(entry, head)                                                                     \
   for (struct list *entry = (head)->next, *entry##_next = entry->next; entry != (head);            \
@@ -21,7 +22,7 @@ static inline void list_init(struct list *list) {
   list->previous = list;
 }
 
-/* Of an entry: true if it is in no list. */
+/* For a head, whether the list is empty. For an entry, whether it is in no list. */
 static inline bool list_empty(const struct list *list) {
   return list->next == list;
 }
@@ -33,7 +34,7 @@ static inline void list_append(struct list *head, struct list *entry) {
   head->previous = entry;
 }
 
-/* Harmless for an initialised entry that is in no list. */
+/* Does nothing for an initialised entry that is in no list. */
 static inline void list_remove(struct list *entry) {
   entry->previous->next = entry->next;
   entry->next->previous = entry->previous;

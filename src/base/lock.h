@@ -1,5 +1,6 @@
-/* A lock for short sections. Unlike a pthread mutex its operations are sequentially consistent,
- * which a lane's inbox relies on. Zero is a free one. */
+/* Two locks for short critical sections. Unlike those of a pthread mutex, the operations of `struct
+ * lock` are sequentially consistent, so its users can combine it with atomic flags of their own. A
+ * zeroed lock is free. */
 #ifndef PSLITE_BASE_LOCK_H
 #define PSLITE_BASE_LOCK_H
 
@@ -43,14 +44,15 @@ static inline void lock_give(struct lock *lock) {
     wakeup_all(&lock->wakeup);
 }
 
-/* For sections of a few instructions, where a plain store to release it is worth more than
- * sleeping. Zero is a free one. */
+/* A lock for sections of a few instructions. Releasing it is a plain store, which is cheaper than
+ * releasing `struct lock`, but waiters are not woken. A zeroed lock is free. */
 struct spinlock {
   atomic_bool held;
 };
 
 static inline void spinlock_take(struct spinlock *lock) {
-  /* Pairs with the store in spinlock_give. The holder may be of lower priority, so sleep. */
+  /* The acquire pairs with the store in spinlock_give. The loop sleeps now and then, so that a
+   * holder of lower priority can run. */
   for (unsigned tries = 1; atomic_exchange_explicit(&lock->held, true, memory_order_acquire);
        tries++) {
     if (tries % 64)

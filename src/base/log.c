@@ -14,7 +14,7 @@
 
 enum {
   NAME_CAPACITY = 64,
-  LINE_CAPACITY = 4096 /* a pipe keeps a write of this size whole */
+  LINE_CAPACITY = 4096 /* a write of up to this size to a pipe is atomic */
 };
 
 struct log {

@@ -15,9 +15,11 @@
 #include <unistd.h>
 
 #define MAX_QUEUED_BYTES (256 * KIB)
-/* An output that takes longer over a line counts as stalled, until it has caught up. */
+/* An output that takes longer than this for one line counts as stalled, until the queue is
+ * empty. */
 #define STALL_TIME (100 * MILLISECOND)
-/* Nor does anybody wait for one that has spent STALL_TIME on a run of lines as slow as this. */
+/* A line that takes this long is slow. After consecutive slow lines have taken STALL_TIME, callers
+ * stop waiting for the output. */
 #define SLOW_LINE_TIME MILLISECOND
 #define FLUSH_TIME SECOND
 
@@ -32,16 +34,16 @@ enum writer_state { WRITER_NONE, WRITER_RUNNING, WRITER_ENDING };
 struct log_queue {
   log_output output;
   void *context;
-  pthread_mutex_t lock; /* of the rest; never held during output */
+  pthread_mutex_t lock; /* guards the fields below; never held during output */
   pthread_cond_t changed;
   enum writer_state writer;
   pthread_t thread;
   struct list lines;
   size_t queued_bytes, dropped;
   uint64_t added, written;
-  int64_t slow_time; /* spent on the present run of slow lines */
+  int64_t slow_time; /* the time that the latest consecutive slow lines took */
   bool is_stalled;
-  bool is_orphaned; /* the writer frees the queue, if stderr ever takes its line */
+  bool is_orphaned; /* the owner has gone, so the writer frees the queue when stderr unblocks */
 };
 
 struct log_queue *log_queue_create(log_output output, void *context) {
@@ -68,7 +70,8 @@ static bool stderr_has_room(int milliseconds) {
   return poll(&(struct pollfd){.fd = STDERR_FILENO, .events = POLLOUT}, 1, milliseconds) == 1;
 }
 
-/* Waits for room also where stderr is non-blocking. Returns 0 or an errno. */
+/* Writes a line to stderr, and waits for room even if stderr is non-blocking. Returns 0 or an
+ * errno. */
 static int write_whole(const char *line) {
   size_t size = strlen(line);
   for (size_t done = 0; done <= size;) {
@@ -86,7 +89,7 @@ static int write_whole(const char *line) {
   return 0;
 }
 
-/* A reader of stderr that has gone must not end the process with SIGPIPE. */
+/* Blocks SIGPIPE during the write, so that a closed pipe on stderr does not end the process. */
 static void write_stderr(const char *line) {
   sigset_t pipe_signal;
   sigset_t previous;
@@ -98,7 +101,7 @@ static void write_stderr(const char *line) {
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
-/* Lets go of the lock meanwhile. */
+/* Releases the queue's lock during the write. */
 static void write_line(struct log_queue *queue, pslite_log_level level, const char *line) {
   pthread_mutex_unlock(&queue->lock);
   if (queue->output)
@@ -155,8 +158,8 @@ static bool start_writer(struct log_queue *queue) {
   return queue->writer == WRITER_RUNNING;
 }
 
-static bool await_written(struct log_queue *queue, uint64_t count, int64_t patience) {
-  struct timespec until = clock_timespec(clock_now() + patience);
+static bool await_written(struct log_queue *queue, uint64_t count, int64_t timeout) {
+  struct timespec until = clock_timespec(clock_now() + timeout);
   while (queue->written < count &&
          pthread_cond_clockwait(&queue->changed, &queue->lock, CLOCK_MONOTONIC, &until) == 0)
     continue;
@@ -179,7 +182,8 @@ void log_queue_add(struct log_queue *queue, pslite_log_level level, const char *
         !await_written(queue, count, STALL_TIME))
       queue->is_stalled = true;
   } else if (queue->written == queue->added && (queue->output || stderr_has_room(0))) {
-    /* A process that has run out of threads or memory has most need of its messages. */
+    /* The writer thread or the line could not be made. Write directly, because a process that is
+     * out of threads or memory needs its messages most. */
     write_line(queue, level, text);
   } else {
     queue->dropped++;
@@ -187,7 +191,8 @@ void log_queue_add(struct log_queue *queue, pslite_log_level level, const char *
   pthread_mutex_unlock(&queue->lock);
 }
 
-/* The caller's function must not be called later, so the wait for that has no limit. */
+/* Returns false if the writer is still blocked on stderr. For the application's own output function
+ * the wait has no limit, because that function must not be called later. */
 static bool end_writer(struct log_queue *queue) {
   if (queue->writer == WRITER_NONE)
     return true;

@@ -1,6 +1,6 @@
 #include "base/sized.h"
 
-/* No struct of ours will grow this large, so a larger size is memory that was never set. */
+/* No public struct will grow this large, so a larger size means that the field was never set. */
 #define MAX_STRUCT_SIZE (4 * KIB)
 
 static pslite_status check_size(size_t size, const char *type, struct error *error) {

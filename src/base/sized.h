@@ -1,4 +1,5 @@
-/* Public structs that carry their own size, as older and newer programs pass them. */
+/* Copies public structs that begin with their own size. A program that was built with older or
+ * newer headers passes a smaller or larger struct than the library's. */
 #ifndef PSLITE_BASE_SIZED_H
 #define PSLITE_BASE_SIZED_H
 
@@ -9,8 +10,9 @@
 pslite_status sized_read_other(void *ours, size_t size, const void *theirs, const char *type,
                                struct error *error);
 
-/* Copies the caller's struct into ours. Fields that the caller doesn't know are zero, as all are if
- * `theirs` is NULL. Fields that we don't know must be zero. `type` names it in messages. */
+/* Copies the caller's struct into the library's. Fields that the caller lacks become zero, and all
+ * do if `theirs` is NULL. Fails if a field that the library lacks is not zero. `type` names the
+ * struct in messages. */
 static inline pslite_status sized_read(void *ours, size_t size, const void *theirs,
                                        const char *type, struct error *error) {
   if (UNLIKELY(!theirs || *(const size_t *)theirs != size))
@@ -19,7 +21,8 @@ static inline pslite_status sized_read(void *ours, size_t size, const void *thei
   return PSLITE_OK;
 }
 
-/* Fills as much of the caller's struct as both know, and zeroes its rest, but for its size. */
+/* Copies the fields that both structs have into the caller's struct, and zeroes its other fields.
+ * The caller's size field does not change. */
 pslite_status sized_write(void *theirs, const void *ours, size_t size, const char *type,
                           struct error *error);
 

@@ -9,7 +9,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Prints thousandths without trailing zeros. Not with %f, whose point follows the locale. */
+/* Prints thousandths without trailing zeros. It avoids %f, whose decimal point follows the
+ * locale. */
 static struct short_text decimal_text(const char *sign, uint64_t thousandths, const char *unit) {
   struct short_text result = {""};
   text_append(result.text, sizeof result.text, "%s%" PRIu64 ".%03u", sign, thousandths / 1000,
@@ -42,7 +43,7 @@ struct short_text duration_text(int64_t nanoseconds) {
   return decimal_text(sign, (length + MILLISECOND / 2) / MILLISECOND, "s");
 }
 
-/* strerrorname_np would do, but needs glibc 2.32. */
+/* This replaces strerrorname_np, which needs glibc 2.32. */
 static const char *errno_name(int number) {
   // clang-format off
 #define N(name) {name, #name}
@@ -93,8 +94,8 @@ const char *role_name(unsigned role) {
   }
 }
 
-/* The length of the well-formed UTF-8 character at `bytes`, or 0 if there is none or it controls
- * the display. */
+/* Returns the length of the UTF-8 character at `bytes`. Returns 0 if the character is malformed or
+ * would control the display. */
 static size_t printable_length(const unsigned char *bytes, size_t size) {
   static const uint32_t least[] = {[2] = 0xa0, [3] = 0x800, [4] = 0x10000};
   if (bytes[0] < 0x80)
@@ -116,7 +117,7 @@ static size_t printable_length(const unsigned char *bytes, size_t size) {
 
 enum { PIECE_CAPACITY = 8 };
 
-/* Writes the safe form of the first character, and returns how many bytes that took. */
+/* Writes the safe form of the first character, and returns how many input bytes it used. */
 static size_t escape_one(char piece[PIECE_CAPACITY], const unsigned char *bytes, size_t size,
                          bool keep_lines) {
   size_t length = printable_length(bytes, size);

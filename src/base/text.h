@@ -1,4 +1,5 @@
-/* Pieces of messages. Each is returned by value, for use as printf("%s", size_text(n).text). */
+/* Formats and escapes the pieces of messages. Short pieces are returned by value, so that they can
+ * be used as in printf("%s", size_text(n).text). */
 #ifndef PSLITE_BASE_TEXT_H
 #define PSLITE_BASE_TEXT_H
 
@@ -8,38 +9,39 @@ struct short_text {
   char text[128];
 };
 
-/* "64 KiB", "1.5 MiB", "100 B". */
+/* Returns a text such as "64 KiB", "1.5 MiB" or "100 B". */
 struct short_text size_text(uint64_t size);
 
-/* "60 s", "0.25 s". */
+/* Returns a text such as "60 s" or "0.25 s". */
 struct short_text duration_text(int64_t nanoseconds);
 
-/* "Cannot allocate memory (ENOMEM)". */
+/* Returns a text such as "Cannot allocate memory (ENOMEM)". */
 struct short_text errno_text(int number);
 
-/* "scheduler", "server" or "worker", for one role bit. */
+/* Returns "scheduler", "server" or "worker". `role` must be a single role bit. */
 const char *role_name(unsigned role);
 
-/* Copies `size` bytes of a user's or a peer's text so that it can't forge a log line or drive a
- * terminal: control characters become escapes such as \n and \x1b. Truncates, and terminates. */
+/* Copies `size` bytes of a user's or a peer's text, and turns control characters into escapes such
+ * as \n and \x1b. The copy cannot forge a log line or control a terminal. It is truncated to fit,
+ * and always ends with a zero. */
 void text_escape(char *to, size_t capacity, const void *from, size_t size);
 
-/* As text_escape, for a peer's message that is laid out in lines: a newline stays, and the line
- * after it is indented if it was not. */
+/* As text_escape, for a peer's message that has several lines. Newlines stay, and every line after
+ * the first is indented. */
 void text_escape_lines(char *to, size_t capacity, const void *from, size_t size);
 
-/* A user's string, escaped and in double quotes. A long one is cut and ends in "...". */
+/* Returns a user's string, escaped and in double quotes. A long string is cut and ends in "...". */
 struct quoted_text {
   char text[288];
 };
 struct quoted_text text_quote(const char *text);
 
-/* ASCII only, where tolower and strncasecmp would follow the locale. */
+/* Changes only ASCII letters. Unlike tolower, it does not depend on the locale. */
 static inline char text_lower(char letter) {
   return letter >= 'A' && letter <= 'Z' ? (char)(letter - 'A' + 'a') : letter;
 }
 
-/* Whether the first `size` characters, or the whole strings if shorter, differ in case at most. */
+/* Whether two strings are equal apart from ASCII case. Compares at most `size` characters. */
 static inline bool text_same_word(const char *a, const char *b, size_t size) {
   for (size_t i = 0; i < size && (a[i] || b[i]); i++)
     if (text_lower(a[i]) != text_lower(b[i]))

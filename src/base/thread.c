@@ -13,7 +13,7 @@
 
 pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context,
                            struct error *error) {
-  /* Blocking these would keep a fault from the application's crash handler. */
+  /* These signals stay unblocked, so that a fault reaches the application's crash handler. */
   static const int synchronous[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGABRT};
   sigset_t blocked;
   sigset_t previous;
@@ -29,14 +29,14 @@ pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(voi
                 "cgroup's pids.max) and on memory (ulimit -v).",
                 name, errno_text(number).text);
 
-  char short_name[16] = ""; /* the kernel's limit */
+  char short_name[16] = ""; /* the kernel's limit on a thread's name */
   text_append(short_name, sizeof short_name, "%s", name);
   pthread_setname_np(*thread, short_name);
   return PSLITE_OK;
 }
 
-/* The sleeper announces itself and the kernel then compares the count; the waker moves the count
- * and then looks for sleepers. So at least one of them sees the other. */
+/* The sleeper first counts itself, and the kernel then compares the count. The waker first changes
+ * the count, and then looks for sleepers. At least one of them therefore sees the other. */
 void wakeup_sleep(struct wakeup *wakeup, unsigned count, int64_t deadline) {
   int saved = errno;
   struct timespec until = clock_timespec(deadline < 0 ? 0 : deadline);

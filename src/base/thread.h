@@ -1,4 +1,4 @@
-/* The library's threads, and the ways in which they wait. */
+/* Starts the library's threads, and lets them sleep and wake each other. */
 #ifndef PSLITE_BASE_THREAD_H
 #define PSLITE_BASE_THREAD_H
 
@@ -9,13 +9,14 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-/* Starts a named thread with every asynchronous signal blocked, so that the application's own
- * threads get them. */
+/* Starts a named thread. The thread blocks every asynchronous signal, so that the application's own
+ * threads receive them. */
 pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context,
                            struct error *error);
 
-/* Wakes threads that wait for a condition kept elsewhere. A waiter reads the count, checks its
- * condition, and then sleeps unless the count has moved. Zero is a fresh one. */
+/* Wakes threads that wait for a condition that is stored elsewhere. A waiter reads the count,
+ * checks its condition, and then calls wakeup_sleep with that count. A zeroed struct is ready for
+ * use. */
 struct wakeup {
   atomic_uint count;
   atomic_uint sleepers;
@@ -25,10 +26,10 @@ static inline unsigned wakeup_count(struct wakeup *wakeup) {
   return atomic_load(&wakeup->count);
 }
 
-/* May return early. */
+/* Sleeps until wakeup_all or `deadline`, unless the count has changed already. May return early. */
 void wakeup_sleep(struct wakeup *wakeup, unsigned count, int64_t deadline);
 
-/* Makes no system call if nobody sleeps. */
+/* Changes the count and wakes all sleepers. Makes no system call if no thread is asleep. */
 void wakeup_all(struct wakeup *wakeup);
 
 /* A piece of work, embedded in the struct that it works on. */

@@ -20,8 +20,8 @@
 #define WRITE_INTERVAL (200 * MILLISECOND)
 #define TEXT_CAPACITY MIB
 #define LONGEST_SPAN_TEXT KIB
-/* A node that is frozen while it writes must not keep the others from ending. */
-#define LOCK_PATIENCE (5 * SECOND)
+/* The wait for the file's lock has a limit, because the node that holds it may be frozen. */
+#define LOCK_TIMEOUT (5 * SECOND)
 #define ENDING "\n]\n"
 #define ENDING_SIZE (sizeof ENDING - 1)
 
@@ -39,14 +39,14 @@ struct trace {
   struct wakeup wakeup;
   atomic_bool closing;
 
-  pthread_mutex_t lock; /* of these two, and of the batch that is filling */
+  pthread_mutex_t lock; /* guards the next two fields and the batch that is filling */
   struct batch *filling;
   uint64_t left_out;
 
-  /* The thread's. */
+  /* After trace_start, only the trace's thread uses the fields below. */
   int server_rank;
   int worker_rank;
-  int64_t epoch; /* adding it to a time gives the wall clock's, which hosts share */
+  int64_t epoch; /* added to a monotonic time, it gives the wall-clock time that hosts share */
   bool is_broken;
   size_t text_size;
   char text[TEXT_CAPACITY]; /* events, each after a comma */
@@ -62,9 +62,9 @@ static void warn(struct trace *trace, const char *cause) {
 
 /* ---- The file ---- */
 
-/* Both return 0 or an errno. */
+/* This function and the next return 0 or an errno. */
 static int lock_file(int descriptor) {
-  int64_t deadline = clock_now() + LOCK_PATIENCE;
+  int64_t deadline = clock_now() + LOCK_TIMEOUT;
   while (flock(descriptor, LOCK_EX | LOCK_NB) != 0) {
     if (errno != EWOULDBLOCK || clock_now() >= deadline)
       return errno;
@@ -83,8 +83,8 @@ static int write_at(int descriptor, const char *bytes, size_t size, off_t offset
   return 0;
 }
 
-/* The events replace the array's end, and bring their own. A full disk leaves the file as it was.
- */
+/* Overwrites the end of the JSON array with the new events and a new end. If the disk is full, the
+ * file stays as it was. */
 static int append_text(struct trace *trace) {
   int descriptor = trace->descriptor;
   struct stat file;
@@ -121,7 +121,8 @@ static void write_text(struct trace *trace) {
   ((trace)->text_size += (size_t)snprintf((trace)->text + (trace)->text_size,                      \
                                           LONGEST_SPAN_TEXT / 2, ",\n{" format "}", __VA_ARGS__))
 
-/* Each role of a node shows as a process, the workers first. Real ids repeat between hosts. */
+/* Returns the process id under which a role appears, so that workers sort before servers. Real ids
+ * are not used, because two hosts may have the same one. */
 static int process_of(const struct trace *trace, unsigned role) {
   return role == PSLITE_WORKER ? 100000 + trace->worker_rank : 200000 + trace->server_rank;
 }
@@ -133,7 +134,8 @@ static void add_name(struct trace *trace, unsigned role, int rank) {
               process_of(trace, role), role_name(role), rank);
 }
 
-/* Requests overlap, so they are asynchronous events. No two of a node's spans share an id. */
+/* Requests overlap in time, so a span becomes asynchronous events. `id` is unique within the
+ * node. */
 static void add_span(struct trace *trace, const struct trace_span *span, uint64_t id) {
   const char *name = span->operation == PSLITE_PUSH   ? "push"
                      : span->operation == PSLITE_PULL ? "pull"
@@ -173,10 +175,11 @@ static void write_batch(struct trace *trace, uint64_t *next_id) {
   write_text(trace);
 }
 
-/* The names wait for the first span, or the end: until the job runs, others may empty the file. */
+/* The processes' names are written with the first span, or at the end. Before the job runs, another
+ * node may still empty the file. */
 static void *run(void *context) {
   struct trace *trace = context;
-  uint64_t next_id = (uint64_t)(trace->epoch + clock_now()); /* beyond a predecessor's */
+  uint64_t next_id = (uint64_t)(trace->epoch + clock_now()); /* above the ids of a replaced node */
   add_name(trace, PSLITE_WORKER, trace->worker_rank);
   add_name(trace, PSLITE_SERVER, trace->server_rank);
   for (bool is_last = false; !is_last;) {

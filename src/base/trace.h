@@ -1,6 +1,7 @@
-/* The file of PSLITE_TRACE: requests as JSON trace events. All nodes that can see the file add to
- * it, under a lock, and it is whole JSON between their writes. A thread of its own formats and
- * writes; when that falls behind, requests are left out and counted. */
+/* Writes requests as JSON trace events to the file that PSLITE_TRACE names. All nodes that can see
+ * the file append to it under a lock, and the file is valid JSON between their writes. A separate
+ * thread formats and writes the events. If that thread falls behind, requests are left out and
+ * counted. */
 #ifndef PSLITE_BASE_TRACE_H
 #define PSLITE_BASE_TRACE_H
 
@@ -8,9 +9,9 @@
 
 struct trace;
 
-/* A request's life at one of its two ends. */
+/* One request, as its worker or its server saw it. */
 struct trace_span {
-  unsigned role;      /* this end's */
+  unsigned role;      /* the role of the node that records the span */
   unsigned operation; /* PSLITE_PUSH, PSLITE_PULL or both */
   int peer;
   uint32_t app;
@@ -24,17 +25,20 @@ struct trace_span {
   int64_t ended;
 };
 
-/* Returns NULL if `path` is "", or after a warning if it can't be written. `log` outlives it. */
+/* Returns NULL if `path` is "". If the file cannot be written, it logs a warning and returns NULL.
+ * `log` must outlive the trace. */
 struct trace *trace_open(const char *path, struct log *log);
 
-/* Once the ranks are known, -1 for a role that the node lacks. With `empties` it discards the trace
- * of an earlier job, so no node of this one may have recorded anything yet. NULL is allowed. */
+/* Starts writing, once the ranks are known. A rank is -1 if the node lacks that role. If `empties`
+ * is true, this discards an earlier job's trace, so no node of this job may have recorded anything
+ * yet. `trace` may be NULL. */
 void trace_start(struct trace *trace, int server_rank, int worker_rank, bool empties);
 
-/* From any thread. It never waits for the file. */
+/* Any thread may call. Never waits for the file. */
 void trace_record(struct trace *trace, const struct trace_span *span);
 
-/* After the last trace_record: writes what is left. NULL is allowed. */
+/* Writes the remaining spans and frees the trace. Call it after the last trace_record. `trace` may
+ * be NULL. */
 void trace_close(struct trace *trace);
 
 #endif

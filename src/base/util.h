@@ -1,4 +1,4 @@
-/* Small helpers with no home of their own. */
+/* Constants, macros and arithmetic helpers that every folder uses. */
 #ifndef PSLITE_BASE_UTIL_H
 #define PSLITE_BASE_UTIL_H
 
@@ -26,7 +26,7 @@ static inline size_t max_size(size_t a, size_t b) {
   return a > b ? a : b;
 }
 
-/* `unit` is a power of two. */
+/* For both functions, `unit` must be a power of two. */
 static inline size_t round_down(size_t size, size_t unit) {
   return size & ~(unit - 1);
 }

@@ -34,7 +34,7 @@ enum translation setting_from_van_type(const struct settings *settings, struct s
       value->notice = vans[i].notice;
       return become(value, vans[i].ours);
     }
-  return TRANSLATION_NONSENSE;
+  return TRANSLATION_INVALID;
 }
 
 enum translation setting_from_enable_rdma(const struct settings *settings,
@@ -49,15 +49,15 @@ enum translation setting_from_enable_ucx(const struct settings *settings,
                                          struct setting_value *value, struct error *error) {
   bool enabled = false;
   if (!setting_parse_boolean(value->text, &enabled))
-    return TRANSLATION_NONSENSE;
+    return TRANSLATION_INVALID;
   if (!enabled)
     return TRANSLATION_UNSET;
   become(value, "ucx");
   return setting_from_van_type(settings, value, error);
 }
 
-/* A script that exports one PORT for the whole job means the scheduler's, and a server that
- * started first must not take it. */
+/* A script that exports one PORT for the whole job means the scheduler's port. A server ignores
+ * that value, so that it cannot take the port before the scheduler starts. */
 enum translation setting_from_port(const struct settings *settings, struct setting_value *value,
                                    struct error *error) {
   (void)error;
@@ -85,7 +85,7 @@ enum translation setting_from_verbose(const struct settings *settings, struct se
   if (setting_parse_boolean(value->text, &enabled))
     return become(value, enabled ? "info" : "warning");
   if (!setting_parse_integer(value->text, &level) || level < 0)
-    return TRANSLATION_NONSENSE;
+    return TRANSLATION_INVALID;
   static const char *const names[] = {"warning", "info", "debug"};
   return become(value, names[min_size((size_t)level, COUNT_OF(names) - 1)]);
 }

@@ -10,8 +10,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-/* Below the ports that the kernel and Kubernetes give out, and those that PyTorch's users pick. The
- * count doesn't divide the first, so a port never maps to itself. */
+/* The range of derived scheduler ports. It lies below the ports that the kernel and Kubernetes
+ * assign, and below those that PyTorch's users usually pick. PORT_COUNT does not divide FIRST_PORT,
+ * so a derived port never equals the port that it came from. */
 #define FIRST_PORT 20000
 #define PORT_COUNT 9000
 #define PORT_STEP 1013
@@ -23,13 +24,13 @@ struct launcher {
   const char *name;
   const char *task;
   const char *task_count;
-  const char *local_count; /* of the tasks on this host */
+  const char *local_count; /* gives the number of tasks on this host */
   const char *identity[2]; /* equal for all tasks of one launch */
   const char *advice;
 };
 
-/* Launchers nest, and the innermost comes first. A batch script has SLURM_PROCID and SLURM_NTASKS
- * too, but only a step has SLURM_STEP_NUM_TASKS. */
+/* Launchers can be nested, and this table lists the innermost first. Slurm is recognised by
+ * SLURM_STEP_NUM_TASKS, because a batch script also has SLURM_PROCID and SLURM_NTASKS. */
 static const struct launcher launchers[LAUNCHER_COUNT] = {
     [TORCHRUN] = {"torchrun",
                   "RANK",
@@ -57,7 +58,8 @@ static const struct launcher launchers[LAUNCHER_COUNT] = {
               "export DMLC_PS_ROOT_URI=HOST"},
 };
 
-/* "" if it is unset. A list of hosts may be longer than any setting. */
+/* Returns a variable's value, or "" if it is unset. The value is not copied, because a list of
+ * hosts may be longer than any setting. */
 static const char *find(const char *const *environment, const char *variable) {
   size_t length = variable ? strlen(variable) : 0;
   for (; length && environment && *environment; environment++)
@@ -66,7 +68,7 @@ static const char *find(const char *const *environment, const char *variable) {
   return "";
 }
 
-/* -1 unless it is a number from 0 to `most`. */
+/* Returns a variable's value if it is a number from 0 to `most`, and otherwise -1. */
 static int find_number(const char *const *environment, const char *variable, int most) {
   int64_t number = 0;
   bool fits =
@@ -88,7 +90,8 @@ static const struct launcher *choose(const char *const *environment) {
   return NULL;
 }
 
-/* Of a list in Slurm's form: "rack[2-3]-gpu[07,09],login" begins with rack2-gpu07. */
+/* Writes the first host of a list in Slurm's form. For "rack[2-3]-gpu[07,09],login" that is
+ * rack2-gpu07. */
 static void take_first_host(const char *list, char host[SETTING_TEXT_CAPACITY]) {
   while (*list && *list != ',') {
     bool is_range = *list == '[';
@@ -100,7 +103,7 @@ static void take_first_host(const char *list, char host[SETTING_TEXT_CAPACITY]) 
   }
 }
 
-/* FNV-1a. */
+/* Adds a text to an FNV-1a hash. */
 static uint32_t mix(uint32_t hash, const char *text) {
   do
     hash = (hash ^ (unsigned char)*text) * UINT32_C(16777619);
@@ -120,7 +123,8 @@ int settings_scheduler_port(const struct settings *settings, unsigned choice) {
   return choice ? FIRST_PORT + (first - FIRST_PORT + (int)choice * PORT_STEP) % PORT_COUNT : first;
 }
 
-/* MPICH gives a launch no name. On one host, its tasks' sockets all lead to one process. */
+/* MPICH gives a launch no name. On one host, the sockets of all its tasks lead to one process,
+ * whose id identifies the launch. */
 static uint32_t find_proxy(const char *const *environment) {
   struct ucred proxy = {0};
   socklen_t size = sizeof proxy;
@@ -129,7 +133,7 @@ static uint32_t find_proxy(const char *const *environment) {
   return (uint32_t)proxy.pid;
 }
 
-/* Returns how much of the file's beginning it has read, and ends that with a zero. */
+/* Reads the start of a process's file in /proc, adds a zero, and returns how many bytes it read. */
 static size_t read_process_file(pid_t process, const char *name, char *text, size_t capacity) {
   char path[64] = "";
   text_append(path, sizeof path, "/proc/%d/%s", (int)process, name);
@@ -142,7 +146,7 @@ static size_t read_process_file(pid_t process, const char *name, char *text, siz
   return size;
 }
 
-/* 0 if it is unknown. */
+/* Returns 0 if the parent is unknown. */
 static pid_t find_parent(pid_t process) {
   static const char label[] = "\nPPid:";
   char status[512];

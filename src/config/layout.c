@@ -1,5 +1,5 @@
-/* Deals roles and ranks to a launcher's tasks, and places the scheduler. It fills in only what the
- * user has not set. */
+/* Assigns roles and ranks to a launcher's tasks, and chooses where the scheduler runs. It fills in
+ * only the settings that the user has not set. */
 #include "config/launch.h"
 
 #include "base/error.h"
@@ -8,7 +8,7 @@
 
 #define JOINT (PSLITE_SERVER | PSLITE_WORKER)
 
-/* Whether the setting was unset; it then counts as the launcher's. */
+/* If the setting is unset, marks it as coming from the launcher and returns true. */
 #define CLAIM(member) claim(ORIGIN(settings, member), launch)
 
 static bool claim(struct setting_origin *origin, const struct launch *launch) {
@@ -31,10 +31,10 @@ static void complete_counts(struct settings *settings, const struct launch *laun
     settings->worker_count = the_rest(tasks, settings->server_count);
 }
 
-/* The joint tasks come first, then the workers, then the servers: so a worker's rank is its task's
- * number, and a joint node's two ranks are equal. */
-static pslite_status deal_role(struct settings *settings, const struct launch *launch,
-                               struct error *error) {
+/* The joint tasks come first, then the workers, then the servers. A worker's rank is therefore its
+ * task's number, and a joint node's two ranks are equal. */
+static pslite_status assign_role(struct settings *settings, const struct launch *launch,
+                                 struct error *error) {
   complete_counts(settings, launch);
   int tasks = launch->task_count;
   int servers = settings->server_count;
@@ -54,8 +54,8 @@ static pslite_status deal_role(struct settings *settings, const struct launch *l
   return PSLITE_OK;
 }
 
-/* Every task has the same role. Where a launch is only a part of the job, the scheduler ranks it.
- */
+/* Handles a launch in which DMLC_ROLE gives every task the same role. If the launch is only a part
+ * of the job, the scheduler chooses the ranks. */
 static pslite_status take_role(struct settings *settings, const struct launch *launch,
                                struct error *error) {
   int tasks = launch->task_count;
@@ -104,7 +104,7 @@ pslite_status settings_follow_launcher(struct settings *settings, const char *co
     return status;
   bool has_both_roles = !settings->roles || settings->roles == JOINT;
   status =
-      settings->roles ? take_role(settings, launch, error) : deal_role(settings, launch, error);
+      settings->roles ? take_role(settings, launch, error) : assign_role(settings, launch, error);
   if (status != PSLITE_OK)
     return status;
   if (has_both_roles && settings->rank >= 0 && CLAIM(embed_scheduler))
@@ -115,7 +115,8 @@ pslite_status settings_follow_launcher(struct settings *settings, const char *co
   settings->launch_id = launch->id;
   settings->may_span_hosts =
       !launch->is_on_one_host && ORIGIN(settings, scheduler_host)->source == SETTING_FROM_LAUNCHER;
-  /* Nodes that are started by hand look only at the first port. */
+  /* Nodes that are started by hand try only the first port, so the port may move only if the launch
+   * is the whole job. */
   settings->scheduler_port_may_move =
       ORIGIN(settings, scheduler_port)->source == SETTING_FROM_LAUNCHER &&
       settings->server_count <= launch->task_count && settings->worker_count <= launch->task_count;

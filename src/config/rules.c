@@ -1,4 +1,5 @@
-/* What no single value can decide: checks across settings, and defaults that are worked out. */
+/* Checks the settings against each other, and works out the defaults that depend on other settings
+ * or on the host. */
 #include "config/table.h"
 
 #include "base/error.h"
@@ -30,7 +31,8 @@ static pslite_status check_role(struct settings *settings, unsigned role, int co
   return PSLITE_OK;
 }
 
-/* BytePS asks for shared memory with a switch beside its choice of van. */
+/* Adds shm to the list of vans or removes it. BytePS selects shared memory with BYTEPS_ENABLE_IPC,
+ * separately from its choice of van. */
 static void fold_shared_memory(struct settings *settings) {
   struct setting_origin *origin = ORIGIN(settings, vans);
   enum setting_source ipc_source = ORIGIN(settings, enable_ipc)->source;
@@ -44,7 +46,7 @@ static void fold_shared_memory(struct settings *settings) {
     memmove(vans->names[1], vans->names[0], vans->count++ * sizeof vans->names[0]);
     strcpy(vans->names[0], "shm"); // NOLINT(clang-analyzer-security.insecureAPI.strcpy): it fits
   } else if (!wanted && listed && ipc_source != SETTING_FROM_DEFAULT) {
-    /* Nothing asked for RDMA either, and to name it here would be to ask. */
+    /* RDMA is left out too, because naming it in the list would count as asking for it. */
     *vans = (struct van_list){.names = {"tcp", "zmq"}, .count = 2};
     *origin = (struct setting_origin){ipc_source, "BYTEPS_ENABLE_IPC"};
   }

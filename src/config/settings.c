@@ -11,7 +11,7 @@ struct reader {
   const char *const *given;
   const char *const *environment;
   struct log *log;
-  struct setting_value chosen; /* of the row being read */
+  struct setting_value chosen; /* the value that was taken for the current row */
   struct setting_value candidate;
 };
 
@@ -40,7 +40,7 @@ static pslite_status choose(struct reader *reader, const struct setting *setting
     return PSLITE_OK;
   if (translation == TRANSLATION_FAILED)
     return PSLITE_BAD_SETTING;
-  if (translation == TRANSLATION_NONSENSE || !setting_parse(setting, value->text, reader->settings))
+  if (translation == TRANSLATION_INVALID || !setting_parse(setting, value->text, reader->settings))
     return refuse(setting, alias, value->text, error);
   if (value->notice)
     log_write(reader->log, PSLITE_LOG_WARNING, "%s: %s; using the nearest, %s=%s", alias->name,
@@ -49,8 +49,8 @@ static pslite_status choose(struct reader *reader, const struct setting *setting
   return PSLITE_OK;
 }
 
-/* A caller who overrides the environment means to. Two variables of one source that disagree are
- * more likely an accident. */
+/* Warns if a variable has no effect because another from the same source comes first, which is
+ * probably an accident. A caller's list that overrides the environment gets no warning. */
 static void pass_over(struct reader *reader, const struct setting_alias *alias) {
   if (alias->ambient || reader->candidate.source != reader->chosen.source)
     return;

@@ -1,4 +1,4 @@
-/* Puts settings into words: what each accepts, and what it holds. */
+/* Describes settings in words: the values that each accepts, and the value that it has. */
 #include "config/table.h"
 
 #include "base/clock.h"
@@ -57,7 +57,7 @@ static const char *gpu_direct_name(enum gpu_direct choice) {
   return names[choice];
 }
 
-/* Exact, which size_text is not. */
+/* Writes a size exactly, whereas size_text rounds it. */
 static void show_size(uint64_t size, char *text, size_t capacity) {
   static const char *const units[] = {"", "KiB", "MiB", "GiB", "TiB"};
   size_t unit = 0;

@@ -12,7 +12,7 @@
 enum { NAME_CAPACITY = 96 };
 
 struct entry {
-  char name[NAME_CAPACITY]; /* cut if longer, and then equal to no known name */
+  char name[NAME_CAPACITY]; /* a longer name is cut, and then matches no known name */
   const char *value;
 };
 
@@ -36,7 +36,8 @@ pslite_status settings_check_given(const char *const *given, struct error *error
   return PSLITE_OK;
 }
 
-/* Of repeats, a caller means the last, and getenv takes the first. */
+/* If a variable is repeated, the last entry counts in the caller's list. In the environment the
+ * first one counts, as it does for getenv. */
 static const char *find_in(const char *const *list, const char *variable, bool take_last) {
   const char *found = NULL;
   struct entry entry;
@@ -46,8 +47,8 @@ static const char *find_in(const char *const *list, const char *variable, bool t
   return found;
 }
 
-/* Kubernetes gives every pod such variables for each service in its namespace, so a service called
- * pslite sets PSLITE_PORT=tcp://10.0.0.1:9000. */
+/* Whether Kubernetes made this variable. It gives every pod such variables for each service in its
+ * namespace, so a service called pslite sets PSLITE_PORT=tcp://10.0.0.1:9000. */
 static bool is_service_link(const char *name, const char *value) {
   const char *port = strstr(name, "_PORT");
   if (port && port[5] == '\0' &&
@@ -79,7 +80,7 @@ pslite_status settings_find(const char *const *given, const char *const *environ
   return PSLITE_OK;
 }
 
-/* Levenshtein's distance, whatever the case. `name` is shorter than NAME_CAPACITY. */
+/* Returns the Levenshtein distance, ignoring case. `name` must be shorter than NAME_CAPACITY. */
 static size_t edit_distance(const char *name, const char *known) {
   size_t length = strlen(name);
   size_t row[NAME_CAPACITY];
@@ -107,7 +108,7 @@ struct nearest {
   bool exact;
 };
 
-/* A wrong prefix is one slip, so that PSLITE_ROLE leads to DMLC_ROLE. */
+/* A wrong prefix counts as one edit, so that DMLC_ROLE is suggested for PSLITE_ROLE. */
 static void consider(struct nearest *nearest, const char *name, const char *known) {
   size_t distance = min_size(edit_distance(name, known),
                              1 + edit_distance(after_prefix(name), after_prefix(known)));

@@ -7,7 +7,8 @@
   .size = sizeof(((struct settings *)0)->member)
 #define RANGE(from, to) .least = (from), .most = (to)
 
-/* Long enough to mean "never", and short enough to add to a time. */
+/* The longest duration is long enough to mean "never", and can be added to a time without
+ * overflow. */
 #define LONGEST (SECOND * 3600 * 24 * 3650)
 #define LARGEST (INT64_C(1) << 50)
 
@@ -68,7 +69,7 @@ static const struct setting_alias peer_timeout_aliases[] = {
      .help = "It has the same meaning, but 0 selects the default."},
     {0}};
 
-/* Launchers nest. The outermost comes first, since most of a job's nodes share it. */
+/* Launchers can be nested. The outermost comes first, because most of a job's nodes share it. */
 static const struct setting_alias job_aliases[] = {
     {.name = "SLURM_JOB_ID", .ambient = true, .help = "Slurm sets this variable."},
     {.name = "TORCHELASTIC_RUN_ID",

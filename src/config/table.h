@@ -1,5 +1,6 @@
-/* The table of settings, from which come their parsing, the warning about unknown names and the
- * reference page. Only the settings_*.c files and their tests need this. */
+/* The table of settings, and the functions that the files of src/config share. The table drives the
+ * parsing, the warning about unknown names and the reference page. Most other code needs only
+ * settings.h. */
 #ifndef PSLITE_CONFIG_TABLE_H
 #define PSLITE_CONFIG_TABLE_H
 
@@ -18,7 +19,7 @@ enum setting_section {
   SECTION_COUNT
 };
 
-/* Each with the C type of its field. */
+/* The comment on each type gives the C type of its field. */
 enum setting_type {
   SETTING_BOOLEAN,    /* bool */
   SETTING_INTEGER,    /* int */
@@ -34,22 +35,22 @@ enum setting_type {
   SETTING_CPUS        /* struct cpu_list */
 };
 
-/* A variable's value on its way to a setting. */
+/* A variable's value before it is parsed. */
 struct setting_value {
   const char *variable;
   enum setting_source source;
   char text[SETTING_VALUE_CAPACITY];
-  const char *notice; /* to log if the value is used; may be NULL */
+  const char *notice; /* a warning to log if the value is used, or NULL */
 };
 
 enum translation {
-  TRANSLATION_DONE,     /* the text is now the setting's own form */
-  TRANSLATION_UNSET,    /* the value asks for nothing */
-  TRANSLATION_NONSENSE, /* it is not one of those accepted */
-  TRANSLATION_FAILED    /* `error` says why */
+  TRANSLATION_DONE,    /* the text now has the form that the setting accepts */
+  TRANSLATION_UNSET,   /* the value leaves the setting unset */
+  TRANSLATION_INVALID, /* the alias does not accept the value */
+  TRANSLATION_FAILED   /* `error` says why */
 };
 
-/* `settings` holds the rows above the alias's own. */
+/* Rewrites an alias's value. `settings` holds only the rows that come before the alias's row. */
 typedef enum translation setting_translator(const struct settings *settings,
                                             struct setting_value *value, struct error *error);
 
@@ -57,10 +58,10 @@ typedef enum translation setting_translator(const struct settings *settings,
 struct setting_alias {
   const char *name;
   const char *help;
-  setting_translator *translate; /* NULL: the value is taken as it is */
-  const char *accepted;          /* NULL: what the setting accepts */
-  unsigned roles;                /* it counts only for a node with one of these; 0: for all */
-  bool ambient;                  /* often set for other reasons, so overriding it is no news */
+  setting_translator *translate; /* NULL if the value needs no translation */
+  const char *accepted;          /* describes the valid values; NULL if they are the setting's */
+  unsigned roles; /* the alias applies only to a node with one of these roles; 0: to all */
+  bool ambient;   /* it is often set for other reasons, so overriding it gives no warning */
 };
 
 struct setting {
@@ -72,16 +73,16 @@ struct setting {
   int64_t least; /* the range of a number */
   int64_t most;
   bool required;
-  const char *preset;      /* the default, parsed like any value; NULL: zero */
+  const char *preset;      /* the default, which is parsed like any value; NULL means zero */
   const char *preset_help; /* what the default means, where `preset` doesn't say */
   const char *help;
-  const struct setting_alias *aliases; /* in order of precedence, up to one without a name */
+  const struct setting_alias *aliases; /* in order of precedence; the last has no name */
 };
 
 extern const struct setting setting_table[];
 extern const size_t setting_count;
 
-/* The row of a member of struct settings, and where its value came from. */
+/* These find the row of a member of struct settings, and the origin of its value. */
 size_t setting_index_at(size_t offset);
 #define INDEX_OF(member) setting_index_at(offsetof(struct settings, member))
 #define ORIGIN(settings, member) (&(settings)->origins[INDEX_OF(member)])
@@ -89,26 +90,26 @@ size_t setting_index_at(size_t offset);
 /* Whether every required setting is set. */
 bool settings_are_complete(const struct settings *settings);
 
-/* settings_values.c */
+/* ---- values.c ---- */
 
-/* Narrows `*text` and `*size` to what lies within any white space and quotes. */
+/* Removes the surrounding white space and quotes, by changing `*text` and `*size`. */
 void setting_trim(const char **text, size_t *size);
 
 bool setting_parse_boolean(const char *text, bool *value);
 bool setting_parse_integer(const char *text, int64_t *value);
 bool setting_parse_duration(const char *text, int64_t *value);
 
-/* Stores `text` in the setting's field, or returns false. */
+/* Parses `text` into the setting's field. Returns false if the text is not valid. */
 bool setting_parse(const struct setting *setting, const char *text, struct settings *settings);
 
-/* settings_show.c */
+/* ---- show.c ---- */
 
 struct accepted_text {
   char text[160];
 };
 struct accepted_text setting_accepted(const struct setting *setting);
 
-/* settings_aliases.c */
+/* ---- aliases.c ---- */
 
 setting_translator setting_from_van_type;
 setting_translator setting_from_enable_rdma;
@@ -118,25 +119,27 @@ setting_translator setting_from_heartbeat_timeout;
 setting_translator setting_from_verbose;
 setting_translator setting_from_run_id;
 
-/* settings_token.c */
+/* ---- token.c ---- */
 
 setting_translator setting_from_token_file;
 
-/* settings_sources.c */
+/* ---- sources.c ---- */
 
-/* Fails if an entry of `given` is not NAME=value. Either list may be NULL, here and below. */
+/* Fails if an entry of `given` is not NAME=value. In this section, either list may be NULL. */
 pslite_status settings_check_given(const char *const *given, struct error *error);
 
-/* Finds the trimmed value of `variable`. An unset or empty one has SETTING_FROM_DEFAULT. */
+/* Finds the trimmed value of `variable`. If it is unset or empty, its source is
+ * SETTING_FROM_DEFAULT. */
 pslite_status settings_find(const char *const *given, const char *const *environment,
                             const char *variable, struct setting_value *value, struct error *error);
 
 void settings_warn_of_unknown(const char *const *given, const char *const *environment,
                               struct log *log);
 
-/* settings_layout.c */
+/* ---- layout.c ---- */
 
-/* Where a required setting is missing, fills in what follows from a launcher's variables. */
+/* If a required setting is missing, fills in the settings that follow from a launcher's
+ * variables. */
 pslite_status settings_follow_launcher(struct settings *settings, const char *const *environment,
                                        struct error *error);
 
@@ -144,13 +147,13 @@ pslite_status settings_follow_launcher(struct settings *settings, const char *co
 pslite_status settings_follow_master(struct settings *settings, const char *const *environment,
                                      struct error *error);
 
-/* settings_rules.c */
+/* ---- rules.c ---- */
 
 /* Checks the settings against each other, and fills in those that follow from others. */
 pslite_status settings_apply_rules(struct settings *settings, struct log *log, struct error *error);
 
-/* Reads a token from what open() has just returned, and closes that. A failure's message begins
- * with `name`. */
+/* Reads a token from `descriptor`, and closes it. Pass the result of open() directly, even if it is
+ * -1. A failure's message begins with `name`. */
 pslite_status token_read(int descriptor, const char *name, struct setting_value *value,
                          struct error *error);
 

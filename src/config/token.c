@@ -11,8 +11,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* For a pipe, such as <(command) makes, whose writer may be slow or absent. */
-#define PATIENCE (30 * SECOND)
+/* The file may be a pipe, as from <(command), whose writer is slow or absent. */
+#define READ_TIMEOUT (30 * SECOND)
 
 struct token_file {
   char bytes[SETTING_VALUE_CAPACITY];
@@ -21,7 +21,7 @@ struct token_file {
 
 /* Returns 0 or an errno. */
 static int read_to_end(int descriptor, struct token_file *file) {
-  int64_t deadline = clock_now() + PATIENCE;
+  int64_t deadline = clock_now() + READ_TIMEOUT;
   while (file->size < sizeof file->bytes) {
     int64_t left = deadline - clock_now();
     if (left <= 0)
@@ -40,7 +40,8 @@ static int read_to_end(int descriptor, struct token_file *file) {
   return EFBIG;
 }
 
-/* Windows PowerShell writes UTF-16 with a byte order mark. Returns false if it is not all ASCII. */
+/* Converts UTF-16 with a byte order mark, which Windows PowerShell writes, to ASCII. Returns false
+ * if such a file holds any other character. */
 static bool narrow_utf16(struct token_file *file) {
   bool little = memcmp(file->bytes, "\xff\xfe", 2) == 0;
   if (!little && memcmp(file->bytes, "\xfe\xff", 2) != 0)

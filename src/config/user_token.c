@@ -1,6 +1,6 @@
-/* The token that a job has by default: one for each user, in a file that only that user can read.
- * It lies in the home folder, or where that can't be written, in a folder that is the same for
- * every process of the host. */
+/* Provides a job's default token. Each user has one, in a file that only that user can read. The
+ * file lies in the home folder. If that cannot be written, it lies in a folder that all processes
+ * of the host share. */
 #include "config/table.h"
 
 #include "base/error.h"
@@ -25,12 +25,11 @@
 struct candidate {
   char path[PATH_MAX];
   bool is_in_home;
-  uid_t
-      owner; /* this user; but root, which may keep a user's home folder, shares that user's file */
+  uid_t owner; /* this user, or for root the owner of the home folder */
 };
 
-/* After these errors the file may well be the right one. */
-static bool is_passing_fault(int number) {
+/* Whether an error is temporary, so that it is no reason to use another file. */
+static bool is_temporary_error(int number) {
   return number == EMFILE || number == ENFILE || number == ENOMEM || number == EIO ||
          number == ESTALE;
 }
@@ -45,8 +44,9 @@ static bool find_home(struct candidate *candidate) {
   struct stat folder = {0};
   if (!home)
     return false;
-  /* Opening the file then reports such a fault. */
-  if (stat(home, &folder) != 0 && !is_passing_fault(errno))
+  /* After a temporary error the folder is still used, so that opening the file reports the
+   * error. */
+  if (stat(home, &folder) != 0 && !is_temporary_error(errno))
     return false;
   *candidate =
       (struct candidate){.is_in_home = true, .owner = geteuid() ? geteuid() : folder.st_uid};
@@ -54,14 +54,14 @@ static bool find_home(struct candidate *candidate) {
   return true;
 }
 
-/* Writing past that limit would raise SIGXFSZ. */
+/* A write beyond RLIMIT_FSIZE would raise SIGXFSZ. */
 static bool may_write(size_t size) {
   struct rlimit limit;
   return getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur >= size;
 }
 
-/* The file appears whole or not at all, and of nodes that make it at once, one wins. Some file
- * systems have no permissions, and can't keep a secret. */
+/* Makes the file atomically. If several nodes make it at once, one of them wins. It makes no file
+ * on a file system that has no permissions, since the token would not be secret there. */
 static void make_file(const struct candidate *candidate) {
   uint8_t secret[TOKEN_BYTES];
   char line[2 * TOKEN_BYTES + 1], draft[PATH_MAX + 8] = "";
@@ -106,7 +106,8 @@ static pslite_status take_token(struct settings *settings, int descriptor, const
   return fits ? PSLITE_OK : PSLITE_BAD_SETTING;
 }
 
-/* Other nodes may be using a file that exists, and would then refuse this one. */
+/* Skips a candidate, with a warning if its file exists. Other nodes may be using that file, and
+ * would then refuse this node. */
 static pslite_status pass_over(const struct candidate *candidate, struct log *log,
                                const char *reason) {
   struct stat file;
@@ -116,7 +117,7 @@ static pslite_status pass_over(const struct candidate *candidate, struct log *lo
   return PSLITE_UNAVAILABLE;
 }
 
-/* PSLITE_UNAVAILABLE, with no message, if the token can't be kept there. */
+/* Returns PSLITE_UNAVAILABLE, with no message, if the token cannot be kept in that file. */
 static pslite_status try_candidate(struct settings *settings, const struct candidate *candidate,
                                    struct log *log, struct error *error) {
   int descriptor = open_file(candidate);
@@ -125,7 +126,7 @@ static pslite_status try_candidate(struct settings *settings, const struct candi
     descriptor = open_file(candidate);
   }
   if (descriptor < 0)
-    return is_passing_fault(errno)
+    return is_temporary_error(errno)
                ? FAIL_ERRNO(error, errno, "could not open %s", text_quote(candidate->path).text)
                : pass_over(candidate, log, errno_text(errno).text);
   struct stat file;

@@ -1,4 +1,4 @@
-/* Reads values as people type them, whatever the process's locale. */
+/* Parses values as people type them, independently of the process's locale. */
 #include "config/table.h"
 
 #include "base/clock.h"
@@ -30,7 +30,8 @@ static bool drop_end(const char *text, size_t *size, const char *mark) {
 }
 
 void setting_trim(const char **text, size_t *size) {
-  /* With what editors and web pages add: no-break space, zero-width space, byte order mark. */
+  /* These include what editors and web pages add: no-break space, zero-width space and byte order
+   * mark. */
   static const char *const spaces[] = {" ", "\t", "\r", "\n", "\u00a0", "\u200b", "\ufeff"};
   static const char *const quotes[][2] = {
       {"\"", "\""}, {"'", "'"}, {"\u201c", "\u201d"}, {"\u2018", "\u2019"}};
@@ -48,7 +49,7 @@ void setting_trim(const char **text, size_t *size) {
   }
 }
 
-/* A list of these ends with one that has no spellings. */
+/* A word that stands for a value. A list of words ends with one that has no spellings. */
 struct word {
   const char *spellings; /* lower case, separated by | */
   int64_t value;
@@ -99,7 +100,8 @@ bool setting_parse_integer(const char *text, int64_t *value) {
   return true;
 }
 
-/* A decimal number and one of `units`. What is left over below 1 is dropped. */
+/* Parses a decimal number followed by one of `units`. The result is rounded down to a whole
+ * number. */
 static bool parse_quantity(const struct word *units, const char *text, int64_t *value) {
   int64_t whole = 0;
   int64_t unit = 0;
@@ -167,7 +169,8 @@ static bool parse_host(const char *text, char *field, size_t capacity) {
     return false;
   if (!parse_text(text, size, field, capacity))
     return false;
-  /* No name is all digits, so 10.0.0 and 10.0.0.256 are slips that must not be waited for. */
+  /* No host name consists only of digits and dots. 10.0.0 and 10.0.0.256 are therefore typing
+   * errors, and the node must not wait for them to resolve. */
   struct in_addr parsed;
   if (!field[strspn(field, DIGITS ".")])
     return inet_pton(AF_INET, field, &parsed) == 1;
@@ -215,7 +218,7 @@ static bool parse_cpus(const char *text, struct cpu_list *cpus) {
     }
     if (last < first || last >= CPU_SETSIZE)
       return false;
-    /* A whole socket may be named, but no thread could use the cores past these. */
+    /* A range may name more cores than there can be threads. The further cores are ignored. */
     for (; first <= last && cpus->count < MAX_THREADS; first++)
       cpus->numbers[cpus->count++] = (int)first;
     text += strspn(text, "," BLANKS);

@@ -1,4 +1,5 @@
-/* The first steps of a node's start, made with start-up's own code, but with no job to join. */
+/* A dry run takes the first steps of a node's start with the real code, but joins no job. It shows
+ * what a node would open and pin. One thread uses it. */
 #ifndef PSLITE_DOCTOR_DRY_RUN_H
 #define PSLITE_DOCTOR_DRY_RUN_H
 
@@ -11,7 +12,7 @@
 struct dry_run {
   struct settings settings;
   const struct hosts *hosts;
-  struct log *log; /* shows nothing, but records the steps down */
+  struct log *log; /* prints nothing, but records the steps down */
   struct memory *memory;
   struct vans *vans;
   struct transport *server;
@@ -22,26 +23,26 @@ struct dry_run {
 
 extern const struct hosts dry_run_loopback;
 
-/* A log output that shows nothing. */
+/* A log output that discards every message. */
 void dry_run_discard_log(void *context, pslite_log_level level, const char *message);
 
-/* Makes a node's memory and list of vans, for `roles` in the job of `settings`. `hosts` outlives
- * it. End it after a failure too. */
+/* Makes the memory and the list of vans of a node with `roles` in the job that `settings`
+ * describes. `hosts` must outlive the dry run. Call dry_run_end even after a failure. */
 pslite_status dry_run_begin(const struct settings *settings, const struct hosts *hosts,
                             unsigned roles, struct dry_run **begun, struct error *error);
 
-/* NULL is allowed. */
+/* `dry_run` may be NULL. */
 void dry_run_end(struct dry_run *dry_run);
 
-/* As a server does: listens on every van that opens. */
+/* Listens on every van that opens, as a server does. */
 pslite_status dry_run_listen(struct dry_run *dry_run, struct error *error);
 
-/* Opens a van of the list on each lane: as a worker does before it connects to `peer`, or with
- * `peer` NULL as a listener. Once for each van and role at most. */
+/* Opens an endpoint of one van for each lane, as a worker does before it connects to `peer`. If
+ * `peer` is NULL, the endpoints listen. Call it at most once for each van and role. */
 pslite_status dry_run_open(struct dry_run *dry_run, unsigned van, const char *peer,
                            struct error *error);
 
-/* Opens and closes the scheduler of that job, on a loopback port of the kernel's choosing. */
+/* Opens and closes the job's scheduler, on a free loopback port. */
 pslite_status dry_run_schedule(const struct settings *settings, struct error *error);
 
 #endif

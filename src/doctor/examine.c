@@ -1,4 +1,5 @@
-/* An examination, from the settings to the verdict. */
+/* pslite_examine, which is behind pslite doctor. It reads the settings, describes the host, tries
+ * each van, and reports whether the job can run. */
 #include "pslite/examine.h"
 
 #include "base/clock.h"
@@ -27,7 +28,7 @@ struct examination {
   struct failure failure; /* why the job could not run */
 };
 
-/* What stands for the parts of a job that nobody has described. */
+/* These replace the required settings that the user has not given. */
 static const struct {
   const char *name, *entry;
 } placeholders[] = {{"DMLC_ROLE", "DMLC_ROLE=worker"},
@@ -72,7 +73,7 @@ static pslite_status read_settings(struct settings *settings, const pslite_optio
         value.source == SETTING_FROM_DEFAULT)
       given[count++] = placeholders[i].entry;
   }
-  /* These describe one node, and need not fit the job that is asked about. */
+  /* The user's values of these two describe one node, and may not fit the job that is examined. */
   given[count++] = "PSLITE_RANK=-1";
   given[count] = "PSLITE_EMBED_SCHEDULER=0";
   pslite_status status = settings_read(settings, given, environment, log, error);
@@ -113,7 +114,8 @@ static void check_cpus(struct report *report, const struct cpu_list *cpus) {
   }
 }
 
-/* After a failure it leaves the defaults, so that the host is examined all the same. */
+/* Reads the job's settings and addresses. After a failure it uses the defaults, so that the host is
+ * still examined. */
 static void configure(struct examination *examination, const pslite_options *options,
                       struct log *log) {
   struct settings *settings = &examination->settings;
@@ -123,7 +125,7 @@ static void configure(struct examination *examination, const pslite_options *opt
   if (status == PSLITE_OK) {
     report_settings(&examination->report, settings);
     check_cpus(&examination->report, &settings->cpus);
-    /* The first worker needs the most. */
+    /* Examine the job as worker 0, which needs the most resources. */
     settings->roles = settings->roles == JOINT ? JOINT : PSLITE_WORKER;
     settings->rank = 0;
     int64_t deadline = clock_now() + clock_earlier(RESOLVE_TIME, settings->start_timeout);

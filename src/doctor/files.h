@@ -6,16 +6,17 @@
 
 #include <glob.h>
 
-/* The first line of the file at that path, escaped; "" if it can't be read. */
+/* Returns the escaped first line of the file at the formatted path, or "" if it cannot be read. */
 struct short_text files_line(const char *format, ...) PRINTF_LIKE(1, 2);
 
-/* The number that `line` begins with, in decimal or with 0x; SIZE_MAX if none, or negative. */
+/* Returns the decimal or 0x number that `line` begins with. Returns SIZE_MAX if there is none or it
+ * is negative. */
 size_t files_number(struct short_text line);
 
-/* The paths that match that pattern, sorted. Free them with globfree. */
+/* Returns the sorted paths that match the formatted pattern. Free them with globfree. */
 glob_t files_matching(const char *format, ...) PRINTF_LIKE(1, 2);
 
-/* What follows the last slash. */
+/* Returns the part of `path` after its last slash. */
 const char *files_name(const char *path);
 
 #endif

@@ -12,7 +12,8 @@ static const char *name_of(unsigned roles) {
   return roles == JOINT ? "joint" : role_name(roles);
 }
 
-/* The roles take the same steps for the same reasons, so one finding stands for both. */
+/* Records a node's statistics and steps down. A step that both roles take is reported only once,
+ * because its cause is the same. */
 static void observe(struct report *report, struct dry_run *node, struct forecast *forecast) {
   const struct role_forecast *earlier = forecast->role_count ? &forecast->roles[0] : NULL;
   struct role_forecast *role = &forecast->roles[forecast->role_count++];
@@ -27,7 +28,8 @@ static void observe(struct report *report, struct dry_run *node, struct forecast
   }
 }
 
-/* Goes down the list as a worker does, until it has a van for this host and one for others. */
+/* Tries the vans in order, as a worker does, until it has one for this host and one for other
+ * hosts. */
 static pslite_status choose_vans(struct dry_run *worker, const char *addresses,
                                  const struct trials *trials, struct forecast *forecast,
                                  struct error *error) {
@@ -61,7 +63,8 @@ static pslite_status choose_vans(struct dry_run *worker, const char *addresses,
   return PSLITE_OK;
 }
 
-/* Gives a copy of the server's addresses, for the caller to free. */
+/* Starts listening, and sets `*addresses` to a copy of the server's addresses. The caller frees
+ * it. */
 static pslite_status start_server(struct dry_run *node, char **addresses, struct error *error) {
   pslite_status status = dry_run_listen(node, error);
   if (status != PSLITE_OK)
@@ -99,7 +102,7 @@ pslite_status forecast_make(struct report *report, const struct settings *settin
 
 static void report_node(struct report *report, const struct role_forecast *role,
                         const struct forecast *forecast) {
-  /* A server listens on every van, but a worker opens only those that it takes. */
+  /* A server listens on every van, but a worker opens only the vans that it uses. */
   bool only_far = role->roles == PSLITE_WORKER && !(forecast->near->reach & REGION_PINNED);
   char pins[256] = "pins nothing";
   if (role->stats.pinned_bytes) {

@@ -1,4 +1,4 @@
-/* The GPUs, and the paths that their buffers will take. */
+/* Reports the host's GPUs, and predicts the paths that their buffers will take. */
 #ifndef PSLITE_DOCTOR_GPU_H
 #define PSLITE_DOCTOR_GPU_H
 
@@ -10,7 +10,8 @@
 
 struct gpus {
   struct device_report probe;
-  /* Of the first GPU over RDMA: PSLITE_PATH_HOST until it is tried. */
+  /* The path of the first GPU's buffers over RDMA. It is PSLITE_PATH_HOST until that has been
+   * tried. */
   pslite_path rdma_path;
   char rdma_reason[ERROR_CAPACITY];
 };
@@ -21,13 +22,15 @@ void gpus_probe(struct report *report, struct gpus *gpus);
 /* Tries GPUDirect as a request would, on a joint node whose link is on RDMA. */
 void gpus_try_rdma(struct gpus *gpus, pslite_node *node);
 
-/* Each is PSLITE_PATH_HOST without a GPU, or without that van. */
+/* The paths to peers on this host and on other hosts. A path is PSLITE_PATH_HOST if there is no GPU
+ * or no such van. */
 struct gpu_paths {
   pslite_path near, far;
 };
 
-/* For links on those vans. Makes a finding where a direct path is in reach but fails. Fails where
- * the settings demand a direct path, and this host's own peers would have none. */
+/* Predicts the paths for links on the vans `near` and `far`. Reports a finding if a direct path
+ * should be possible but fails. Fails if the settings require a direct path and peers on this host
+ * have none. */
 pslite_status gpus_forecast(struct report *report, const struct gpus *gpus,
                             const struct settings *settings, const struct van_ops *near,
                             const struct van_ops *far, struct gpu_paths *paths,

@@ -1,4 +1,4 @@
-/* Versions, the place where the process runs, and its limits. */
+/* Reports the libraries' versions, the system and launch environment, and the process's limits. */
 #include "doctor/host.h"
 
 #include "doctor/files.h"

@@ -1,4 +1,5 @@
-/* The RDMA ports, from sysfs, so that they show where libibverbs or /dev/infiniband is missing. */
+/* Reports the RDMA ports. They are read from sysfs, so they appear even if libibverbs or
+ * /dev/infiniband is missing. */
 #include "doctor/host.h"
 
 #include "doctor/files.h"
@@ -19,13 +20,13 @@ struct port {
   char gids[2048];
 };
 
-/* "ACTIVE" of "4: ACTIVE". */
+/* Turns "4: ACTIVE" into "ACTIVE". */
 static const char *without_number(const char *state) {
   const char *space = strchr(state, ' ');
   return space ? space + 1 : state;
 }
 
-/* On RoCE each GID names its interface. */
+/* Lists the port's GIDs. On RoCE, they also give the port's network interface. */
 static void read_gids(struct port *port) {
   for (unsigned index = 0;; index++) {
     struct short_text line = files_line("%s/gids/%u", port->path, index);
@@ -46,7 +47,8 @@ static void read_gids(struct port *port) {
   }
 }
 
-/* On InfiniBand the IPoIB interfaces lie beside the device, and count their ports from 0. */
+/* Finds the IPoIB interface of an InfiniBand port. sysfs lists these interfaces under the same PCI
+ * device, and numbers their ports from 0. */
 static void find_sibling_interface(struct port *port) {
   glob_t found = files_matching("%s/device/net/*", port->device_path);
   for (size_t i = 0; i < found.gl_pathc && !port->interface.text[0]; i++) {

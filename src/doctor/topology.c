@@ -1,4 +1,5 @@
-/* What lies between devices and memory: the IOMMU, PCIe's access control, and NUMA balancing. */
+/* Reports the host's features that affect transfers between devices and memory: the IOMMU, PCIe
+ * access control (ACS) and NUMA balancing. */
 #include "doctor/host.h"
 
 #include "doctor/files.h"
@@ -12,7 +13,7 @@
 #include <unistd.h>
 
 #define PCI_BRIDGE_CLASS 0x0604
-#define MAX_CAPABILITIES 480 /* that fit in the extended space, so that a loop of them ends */
+#define MAX_CAPABILITIES 480 /* all that can fit; the limit ends a circular list */
 
 enum acs { ACS_OFF, ACS_UNKNOWN, ACS_ON };
 
@@ -59,7 +60,8 @@ static enum acs read_bridge(const char *device) {
   return acs;
 }
 
-/* `first` gets the address of the first bridge that redirects. */
+/* Returns the worst state of any bridge. `first` gets the address of the first one that has ACS
+ * on. */
 static enum acs read_acs(const char *root, struct short_text *first) {
   glob_t devices = files_matching("%s/sys/bus/pci/devices/*", root);
   enum acs worst = ACS_OFF;

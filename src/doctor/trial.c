@@ -30,7 +30,8 @@ static pslite_status begin_alone(const struct settings *settings, const struct h
   return dry_run_begin(&alone, hosts, JOINT, dry_run, error);
 }
 
-/* Leaves `survey` empty where RDMA doesn't open; its trial says why. */
+/* Finds out how much memory the RDMA device can register. If RDMA does not open, `survey` stays
+ * empty, and the van's trial reports the cause. */
 static void report_pinning(struct report *report, const struct settings *settings,
                            const struct hosts *hosts, struct rdma_survey *survey) {
   struct dry_run *dry_run = NULL;
@@ -80,7 +81,8 @@ static pslite_status hold_port(int *holder, int *port, struct error *error) {
   return number ? FAIL_ERRNO(error, number, "can't find a free port on 127.0.0.1") : PSLITE_OK;
 }
 
-/* The job has its own token, and of the caller's settings only those that shape a link. */
+/* Starts the trial's node. It has a token of its own, and takes only those of the caller's settings
+ * that affect a link. */
 static pslite_status start_node(const struct settings *settings, const struct van_ops *van,
                                 int port, pslite_node **node, struct error *error) {
   unsigned char secret[TOKEN_SIZE];
@@ -194,7 +196,7 @@ static void report_trial(struct report *report, const struct settings *settings,
   report_boolean(report, "listed", is_listed);
   report_text(report, "outcome", outcomes[trial->outcome].name);
   report_text(report, "reason", trial->reason);
-  /* One that doesn't open comes up in the forecast, in start-up's words. */
+  /* A van that does not open needs no finding here, because the forecast reports it. */
   if (is_listed && trial->outcome >= OUTCOME_UNLINKED)
     report_finding(report, "%s %s%s", van->name, outcomes[trial->outcome].phrase, trial->reason);
 }
@@ -203,7 +205,8 @@ void trials_run(struct report *report, const struct settings *settings, const st
                 struct gpus *gpus, struct trials *trials) {
   struct rdma_survey survey = {0};
   report_pinning(report, settings, hosts, &survey);
-  /* The trials are on loopback, which must not lead them to another device than the job's. */
+  /* The trials run on loopback, which could select another RDMA device than the job's. So the job's
+   * device is named explicitly. */
   struct settings chosen = *settings;
   explicit_bzero(chosen.token, sizeof chosen.token);
   if (survey.device[0])

@@ -1,4 +1,5 @@
-/* A real transfer on each van, by a joint node that pushes to itself. */
+/* Tries each van with a real transfer. A joint node, which is both server and worker, pushes a
+ * value to itself and pulls it back. */
 #ifndef PSLITE_DOCTOR_TRIAL_H
 #define PSLITE_DOCTOR_TRIAL_H
 
@@ -6,14 +7,14 @@
 
 enum outcome {
   OUTCOME_WORKS,
-  OUTCOME_UNTRIED,  /* one end opens, but two don't fit in one process's memlock limit */
-  OUTCOME_ABSENT,   /* the host has no such thing */
-  OUTCOME_CLOSED,   /* it doesn't open */
-  OUTCOME_UNLINKED, /* it opens but makes no link, so a job passes it over */
-  OUTCOME_FAILS     /* it makes a link, so a job takes it, but the transfer fails */
+  OUTCOME_UNTRIED,  /* one end opens, but two do not fit in one process's memlock limit */
+  OUTCOME_ABSENT,   /* the host lacks the van's hardware or library */
+  OUTCOME_CLOSED,   /* the van does not open */
+  OUTCOME_UNLINKED, /* the van opens but makes no link, so a job skips it */
+  OUTCOME_FAILS     /* the van makes a link, so a job uses it, but the transfer fails */
 };
 
-/* In the order of van_table. */
+/* The trials are in the order of van_table. */
 struct trials {
   struct trial {
     enum outcome outcome;
@@ -21,8 +22,8 @@ struct trials {
   } vans[MAX_VANS];
 };
 
-/* Tries every van, whether or not `settings` allows it, and the GPUs on RDMA. Reports the topic
- * "pinning" and the list "vans". */
+/* Tries every van, even one that `settings` excludes, and tries GPUDirect on RDMA. Reports the
+ * topic "pinning" and the list "vans". */
 void trials_run(struct report *report, const struct settings *settings, const struct hosts *hosts,
                 struct gpus *gpus, struct trials *trials);
 

@@ -17,7 +17,7 @@ static size_t word_count(const struct arena *arena) {
   return arena->size / CHUNK_SIZE / WORD_BITS + 1;
 }
 
-/* The first bit in [from, end) that has `value`, or `end`. */
+/* Returns the first bit in [from, end) that has `value`, or `end` if there is none. */
 static size_t find_bit(const uint64_t *bits, size_t from, size_t end, bool value) {
   uint64_t flip = value ? 0 : UINT64_MAX;
   while (from < end) {
@@ -81,7 +81,7 @@ static bool commit_up_to(struct arena *arena, size_t end) {
   return true;
 }
 
-/* The first chunk of the lowest free run of `count`, or SIZE_MAX. */
+/* Returns the first chunk of the lowest free run of `count` chunks, or SIZE_MAX. */
 static size_t find_run(struct arena *arena, size_t count) {
   size_t total = arena->size / CHUNK_SIZE;
   size_t start = find_bit(arena->taken, arena->first_free, total, false);

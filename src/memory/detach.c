@@ -27,7 +27,7 @@ static int map_again(const struct region *region, struct page_run run, int shari
   return mapped == MAP_FAILED ? errno : 0;
 }
 
-/* True if this call was the one to detach the page. */
+/* Marks a page as detached. Returns false if it was marked already. */
 static bool mark(struct region *region, size_t page) {
   if (atomic_fetch_or(&region->detached[page / 64], bit_of(page)) & bit_of(page))
     return false;
@@ -35,8 +35,9 @@ static bool mark(struct region *region, size_t page) {
   return true;
 }
 
-/* A page that is private already must not be mapped again, which would drop what was written to it.
- * Of two lanes that detach one page, the second must wait until the first has mapped it. */
+/* A page that is already private must not be mapped again, because that would lose what was written
+ * to it. If two threads detach one page, the lock makes the second wait until the first has mapped
+ * it. */
 int region_detach(struct region *region, char *address, size_t size) {
   struct page_run all = pages_of(region, address, size);
   int number = 0;
@@ -51,7 +52,7 @@ int region_detach(struct region *region, char *address, size_t size) {
   return number;
 }
 
-/* Pages that can't be mapped again stay detached, and are only slower to send. */
+/* Pages that cannot be mapped again stay detached, which only makes them slower to send. */
 void region_reattach(struct region *region, char *address, size_t size) {
   struct page_run run = pages_of(region, address, size);
   if (region_reach(region, address, size) == size || map_again(region, run, MAP_SHARED) != 0)

@@ -6,7 +6,7 @@
 #include <string.h>
 
 void index_init(struct index *index) {
-  /* Lookups never pause, and would starve a writer. */
+  /* The lock prefers writers, because a constant stream of lookups would otherwise starve them. */
   *index = (struct index){.lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
 }
 

@@ -1,4 +1,4 @@
-/* Finds regions by address. They may overlap. Any thread may call. */
+/* The index finds regions by address. Regions may overlap. Any thread may call. */
 #ifndef PSLITE_MEMORY_INDEX_H
 #define PSLITE_MEMORY_INDEX_H
 
@@ -10,16 +10,16 @@
 
 struct index_entry {
   uintptr_t start;
-  uintptr_t reach; /* the highest end of this entry and those before it */
+  uintptr_t reach; /* the highest end address of this entry and the entries before it */
   struct region *region;
 };
 
 struct index {
-  /* Bounds of all the regions, read without the lock. */
+  /* All regions lie between these addresses. They are read without the lock. */
   atomic_uintptr_t low;
   atomic_uintptr_t high;
-  _Alignas(CACHE_LINE) pthread_rwlock_t lock; /* also guards the traits of the regions */
-  struct index_entry *entries;                /* by `start` */
+  _Alignas(CACHE_LINE) pthread_rwlock_t lock; /* also held while regions lose REGION_PINNED */
+  struct index_entry *entries;                /* sorted by `start` */
   size_t count;
   size_t capacity;
 };
@@ -27,7 +27,7 @@ struct index {
 void index_init(struct index *index);
 void index_destroy(struct index *index);
 
-/* The index takes no reference: remove a region before dropping it. */
+/* The index takes no reference, so remove a region before dropping it. */
 pslite_status index_add(struct index *index, struct region *region, struct error *error);
 void index_remove(struct index *index, struct region *region);
 

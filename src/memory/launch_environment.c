@@ -29,8 +29,8 @@ static void read_cgroups(const char *root, char *text, size_t capacity) {
   fclose(file);
 }
 
-/* These nest, and the innermost sets the limit. A container doesn't inherit Slurm's variables, so
- * where they are seen, Slurm is the innermost. */
+/* Environments can be nested, and the innermost one sets the limit. A container does not inherit
+ * Slurm's variables, so if they are set, Slurm is the innermost. */
 enum launch_environment launch_environment_detect(const char *root) {
   char cgroups[4096];
   read_cgroups(root, cgroups, sizeof cgroups);
@@ -41,7 +41,7 @@ enum launch_environment launch_environment_detect(const char *root) {
   if (exists(root, "/.dockerenv") || exists(root, "/run/.containerenv") ||
       strstr(cgroups, "/docker/") || strstr(cgroups, "/docker-"))
     return LAUNCH_DOCKER;
-  /* Logins and terminals run in scopes, though they may inherit a service's variables. */
+  /* Logins and terminals run in systemd scopes, although they may inherit a service's variables. */
   if (strstr(cgroups, ".scope\n"))
     return LAUNCH_SHELL;
   return is_set("INVOCATION_ID") || strstr(cgroups, ".service\n") ? LAUNCH_SYSTEMD : LAUNCH_SHELL;

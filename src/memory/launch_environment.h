@@ -1,4 +1,4 @@
-/* Where the process runs, which decides how its limits are lifted. */
+/* Detects what started the process, because the way to lift a limit depends on that. */
 #ifndef PSLITE_MEMORY_LAUNCH_ENVIRONMENT_H
 #define PSLITE_MEMORY_LAUNCH_ENVIRONMENT_H
 
@@ -10,10 +10,10 @@ enum launch_environment {
   LAUNCH_SLURM
 };
 
-/* Judges by the environment and by the files under `root`, which is "" for the real ones. */
+/* Looks at environment variables and at the files under `root`, which is "" for the real files. */
 enum launch_environment launch_environment_detect(const char *root);
 
-/* How to lift RLIMIT_MEMLOCK there. Static text of one line. */
+/* Returns one line of static text that says how to lift RLIMIT_MEMLOCK in that environment. */
 const char *launch_environment_memlock_fix(enum launch_environment environment);
 
 #endif

@@ -60,7 +60,7 @@ int pages_create_file(size_t size, int *fd) {
   struct rlimit limit;
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur)
     return EFBIG;
-  /* Kernels before 6.3 reject the last flag; later ones can be set to demand it. */
+  /* Kernels before 6.3 reject MFD_NOEXEC_SEAL, and later ones can be configured to require it. */
   int file = memfd_create("pslite", MFD_CLOEXEC | MFD_ALLOW_SEALING | MFD_NOEXEC_SEAL);
   if (file < 0 && errno == EINVAL)
     file = memfd_create("pslite", MFD_CLOEXEC | MFD_ALLOW_SEALING);
@@ -85,7 +85,8 @@ int pages_map_file(int fd, size_t size, char **address) {
 }
 
 int pages_commit_file(int fd, size_t offset, size_t size) {
-  /* A signal undoes the whole call, so under a profiler's timer a long one would never end. */
+  /* A signal undoes a whole fallocate, so under a profiler's timer a long call would never finish.
+   * The calls are therefore small, and get smaller after each interruption. */
   size_t step = HUGE_PAGE;
   while (size) {
     size_t part = min_size(size, step);
@@ -95,7 +96,7 @@ int pages_commit_file(int fd, size_t offset, size_t size) {
     } else if (errno == EINTR) {
       step = max_size(step / 2, pages_size());
     } else {
-      /* Where a sandbox lacks the call, pages come when they are touched. */
+      /* If a sandbox lacks fallocate, the pages are allocated when they are first touched. */
       return errno == EOPNOTSUPP || errno == ENOSYS || errno == EPERM ? 0 : errno;
     }
   }

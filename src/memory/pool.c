@@ -54,7 +54,7 @@ enum pool_result pool_take(struct pool *pool, size_t size, unsigned traits, enum
 }
 
 bool pool_add_slab(struct pool *pool, struct slab *slab, size_t size, struct buffer *buffer) {
-  /* Committing the pages takes long, so it is done before other threads can see the slab. */
+  /* Allocating the buffer's pages can take long, so it happens before the lock is taken. */
   if (!cut(slab, size, buffer))
     return false;
   pthread_mutex_lock(&pool->lock);
@@ -64,7 +64,7 @@ bool pool_add_slab(struct pool *pool, struct slab *slab, size_t size, struct buf
   return true;
 }
 
-/* A slab that holds a buffer is in the list. */
+/* Finds a buffer's slab. A slab stays in the list for as long as it holds a buffer. */
 static struct slab *slab_of(struct pool *pool, const struct buffer *buffer) {
   struct list *entry = pool->slabs.next;
   while (CONTAINER_OF(entry, struct slab, entry)->arena.region != buffer->region)

@@ -1,5 +1,5 @@
-/* The pool: a few large slabs that hold the caller's allocations and the library's buffers.
- * pool.c cuts buffers from the slabs that there are; slabs.c adds and frees slabs. */
+/* The pool is a few large slabs that hold the caller's allocations and the library's buffers.
+ * pool.c takes buffers from the existing slabs, and slabs.c adds and frees slabs. */
 #ifndef PSLITE_MEMORY_POOL_H
 #define PSLITE_MEMORY_POOL_H
 
@@ -9,9 +9,9 @@
 #include "memory/refusal.h"
 
 #define POOL_DEFAULT_SIZE (256 * MIB)
-/* An empty slab with more pages than this is freed after a while. */
+/* An empty slab is freed after IDLE_TRIMS if it has pages for more than this many bytes. */
 #define SLAB_KEPT_SIZE (8 * MIB)
-/* With more than this it is freed at once, when the caller frees its last allocation. */
+/* A slab with more than this is freed as soon as the caller frees its last allocation there. */
 #define SLAB_HUGE_SIZE (64 * MIB)
 
 enum owner { OWNER_LIBRARY, OWNER_CALLER };
@@ -19,9 +19,9 @@ enum owner { OWNER_LIBRARY, OWNER_CALLER };
 struct slab {
   struct list entry;
   struct arena arena;  /* the slab holds a reference to its region */
-  enum owner made_for; /* both kinds of buffer may lie in it */
-  size_t lent;         /* in the library's buffers */
-  unsigned idle_trims; /* since a buffer was last cut from it */
+  enum owner made_for; /* buffers of either owner may still lie in the slab */
+  size_t lent;         /* the bytes in the library's buffers */
+  unsigned idle_trims; /* the trims for which the slab has been empty */
 };
 
 struct pool {
@@ -30,13 +30,13 @@ struct pool {
   struct log *log;
   size_t setting; /* PSLITE_POOL_SIZE, or 0 */
 
-  pthread_mutex_t lock; /* guards these two, and the slabs in the list with their traits */
+  pthread_mutex_t lock; /* guards the next two fields, and the listed slabs and their traits */
   struct list slabs;    /* oldest first */
   size_t lent;
 
-  /* The rest belongs to slabs.c. */
-  atomic_size_t refused; /* the least size that the device has lately refused; or SIZE_MAX */
-  char refusal[REFUSAL_CAPACITY]; /* why */
+  /* The owner of slabs.c guards the fields below. Any thread may reset `refused`. */
+  atomic_size_t refused; /* the least size that a device has recently refused, or SIZE_MAX */
+  char refusal[REFUSAL_CAPACITY]; /* the explanation of that refusal */
   bool has_reported_smaller;
 };
 
@@ -45,46 +45,47 @@ struct pool {
 void pool_init(struct pool *pool, struct budget *budget, struct index *index, struct log *log,
                size_t setting);
 
-/* The most that the library's buffers and the vans' slabs may take together. */
+/* Returns the most that the library's buffers and the vans' slabs may take together. */
 size_t pool_size(const struct pool *pool);
 
 enum pool_result { POOL_TAKEN, POOL_NEEDS_SLAB, POOL_FULL };
 
-/* Cuts `size` bytes, which are whole pages, from a slab with `traits`. Only the library's buffers
- * can find the pool full. */
+/* Takes `size` bytes, which must be whole pages, from a slab that has `traits`. POOL_FULL applies
+ * only to the library's buffers. */
 enum pool_result pool_take(struct pool *pool, size_t size, unsigned traits, enum owner owner,
                            struct buffer *buffer);
 
-/* Makes one of the library's buffers the caller's. */
+/* Transfers one of the library's buffers to the caller. */
 void pool_disown(struct pool *pool, const struct buffer *buffer);
 
-/* Returns whether that left a huge slab empty. */
+/* Gives a buffer back. Returns whether its slab is now empty and larger than SLAB_HUGE_SIZE. */
 bool pool_give(struct pool *pool, const struct buffer *buffer, enum owner owner);
 
 size_t pool_lent(struct pool *pool);
 
-/* Puts a new slab in the list, and cuts its first buffer. False if it has no pages for
- * that; the slab is then not in the list. */
+/* Adds a new slab to the list, and takes the first buffer from it. If the host has no pages for the
+ * buffer, this returns false and does not add the slab. */
 bool pool_add_slab(struct pool *pool, struct slab *slab, size_t size, struct buffer *buffer);
 
 /* ---- slabs.c: the owner makes one call at a time ---- */
 
-/* As pool_take, from a further slab that is pinned. PSLITE_UNAVAILABLE means that none can be, and
- * is explained in `why` (of REFUSAL_CAPACITY). */
+/* Adds a pinned slab and takes a buffer from it. If no slab can be pinned, this returns
+ * PSLITE_UNAVAILABLE and explains that in `why`, which holds REFUSAL_CAPACITY bytes, not in
+ * `error`. */
 pslite_status slabs_add_pinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
                                struct buffer *buffer, char *why, struct error *error);
 
-/* As pool_take, from a further slab that is not. It is shared if it can be. */
+/* Adds an unpinned slab and takes a buffer from it. The slab is shared if that is possible. */
 pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits, enum owner owner,
                                  struct buffer *buffer, struct error *error);
 
-/* Pins the slabs that are in use and were made before the device was opened. */
+/* Pins the slabs that hold buffers but are not pinned, as far as the budget allows. */
 void slabs_pin_all(struct pool *pool);
 
-/* Reports PSLITE_STEP_SMALLER_POOL if the limit keeps the pool under its size. */
+/* Reports PSLITE_STEP_SMALLER_POOL if RLIMIT_MEMLOCK keeps the pool below its size. */
 void slabs_report_limit(struct pool *pool);
 
-/* Frees the empty slabs that are huge, or that are big and have long been idle. */
+/* These free the empty slabs that pass SLAB_HUGE_SIZE, and those that pass SLAB_KEPT_SIZE. */
 void slabs_free_huge(struct pool *pool);
 void slabs_trim(struct pool *pool);
 

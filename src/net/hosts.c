@@ -31,9 +31,9 @@ static const char *loopback(int family) {
   return family == AF_INET6 ? "::1" : "127.0.0.1";
 }
 
-/* Whether the scheduler is on this host, and other hosts may come to it at another address than the
- * one that DMLC_PS_ROOT_URI gives here. Only a job that has a token listens more widely on a guess.
- */
+/* Whether the scheduler is on this host, and other hosts may reach it at an address other than the
+ * one that DMLC_PS_ROOT_URI gives here. Where this is only a guess, the answer is true only for a
+ * job with a token, because it makes nodes listen on all addresses. */
 static bool is_reached_otherwise(const struct search *search) {
   const struct resolved *root = &search->root;
   if (net_is_wildcard(root->host) || root->loopback_here_only)
@@ -48,8 +48,8 @@ static bool job_is_on_loopback(const struct search *search) {
   return net_is_loopback(search->root.host) && !is_reached_otherwise(search);
 }
 
-/* One link-local address is often given to every host, with the scope of one of them or with none.
- */
+/* Gives the scheduler's link-local address this host's scope. Users often give every host the same
+ * text, which has another host's scope or none. */
 static pslite_status scope_scheduler(const struct settings *settings, char name[HOST_CAPACITY],
                                      struct error *error) {
   const char *scope = strchr(settings->scheduler_host, '%');
@@ -66,8 +66,8 @@ static pslite_status scope_scheduler(const struct settings *settings, char name[
   return PSLITE_OK;
 }
 
-/* A service's name may resolve only once its pod listens, so a scheduler that can listen without
- * its name doesn't wait for it. */
+/* A Kubernetes service's name may resolve only after its pod listens. A scheduler that can listen
+ * without its name therefore does not wait for the name. */
 static pslite_status find_scheduler(struct search *search, struct error *error) {
   const struct settings *settings = search->settings;
   struct resolved *root = &search->root;
@@ -144,7 +144,8 @@ static void choose_for_scheduler(struct search *search) {
               root->host);
 }
 
-/* Leaves the advertised address unset where the setting gives peers nothing to use. */
+/* Applies DMLC_NODE_HOST. If peers could not use that address, the advertised address stays
+ * unset. */
 static pslite_status take_node_host(struct search *search, struct error *error) {
   struct hosts *hosts = search->hosts;
   const char *name = search->settings->node_host;
@@ -169,7 +170,7 @@ static pslite_status take_node_host(struct search *search, struct error *error) 
 
 static pslite_status advertise_route(struct search *search, struct error *error) {
   struct hosts *hosts = search->hosts;
-  /* The scheduler is on this host, but the other nodes need not be. */
+  /* The scheduler is on this host, but other nodes may not be, so loopback will not do. */
   if (search->root.loopback_here_only && net_main_address(hosts->advertised))
     return PSLITE_OK;
   int number = net_route(hosts->scheduler, hosts->advertised);

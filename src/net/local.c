@@ -32,8 +32,8 @@ static bool parse_host(const char *host, int port, struct sockaddr_storage *addr
   return net_parse(net_join(host, port).text, address, size, &ignored) == PSLITE_OK;
 }
 
-/* Binds or connects a datagram socket, neither of which sends anything, and reports the address
- * that it got. Returns 0 or an errno. */
+/* Binds or connects a datagram socket, which sends no packet, and writes the socket's own address.
+ * Returns 0 or an errno. */
 static int probe(const char *host, bool outward, char own[HOST_CAPACITY]) {
   struct sockaddr_storage storage;
   struct sockaddr *address = (struct sockaddr *)&storage;
@@ -53,7 +53,8 @@ static int probe(const char *host, bool outward, char own[HOST_CAPACITY]) {
   return number;
 }
 
-/* A lack of descriptors says nothing about the address, and the listener will report it. */
+/* If the process is out of descriptors, the address counts as local. The listener will then fail
+ * and report the real cause. */
 bool net_is_local(const char *host) {
   char own[HOST_CAPACITY];
   int number = probe(host, false, own);
@@ -202,8 +203,8 @@ bool net_find_link(const char *host, const char *name, char own[HOST_CAPACITY]) 
   return is_own || (chosen && !is_ambiguous);
 }
 
-/* Of the interface `name`, or with NULL of any but loopback. A link-local address is the last
- * choice, and only for a named interface. */
+/* Finds the best address of the interface `name`, or of any interface except loopback if `name` is
+ * NULL. A link-local address is the last choice, and is taken only from a named interface. */
 static bool best_address(const struct ifaddrs *all, const char *name, int family,
                          char host[HOST_CAPACITY]) {
   int best = 0;
@@ -246,7 +247,7 @@ pslite_status net_interface_address(const char *name, int family, char host[HOST
       text_quote(name).text, fault, net_list_interfaces().text);
 }
 
-/* The kernel lists routes to one destination by rising metric. */
+/* Finds the interface of the first default route, which is the one with the lowest metric. */
 static bool default_interface(char name[IF_NAMESIZE]) {
   FILE *routes = fopen("/proc/net/route", "re");
   if (!routes)

@@ -92,7 +92,7 @@ pslite_status net_parse(const char *text, struct sockaddr_storage *address, sock
 static rlim_t count_open_descriptors(rlim_t limit) {
   rlim_t count = 0;
   DIR *folder = opendir("/proc/self/fd");
-  if (!folder) { /* no /proc, or no descriptor left to read it with */
+  if (!folder) { /* there is no /proc, or no descriptor is left to read it with */
     for (rlim_t descriptor = 0; descriptor < limit && descriptor < 64 * KIB; descriptor++)
       count += fcntl((int)descriptor, F_GETFD) >= 0;
     return count;
@@ -101,7 +101,7 @@ static rlim_t count_open_descriptors(rlim_t limit) {
   for (const struct dirent *entry; (entry = readdir(folder));)
     count += entry->d_name[0] != '.';
   closedir(folder);
-  return count > 0 ? count - 1 : 0; /* the folder's own */
+  return count > 0 ? count - 1 : 0; /* one descriptor was the folder's own */
 }
 
 pslite_status net_reserve_descriptors(size_t count, const char *purpose, struct error *error) {
@@ -116,7 +116,8 @@ pslite_status net_reserve_descriptors(size_t count, const char *purpose, struct 
                 "and RLIMIT_NOFILE is %llu (hard limit %llu).\n  %s",
                 purpose, count, (unsigned long long)in_use, (unsigned long long)limit.rlim_cur,
                 (unsigned long long)limit.rlim_max, ERROR_DESCRIPTOR_FIX);
-  /* If another node of this process has raised it further meanwhile, put that back. */
+  /* Another node of this process may have raised the limit further in the meantime. If so, the loop
+   * restores that higher limit. */
   while (needed > limit.rlim_cur) {
     struct rlimit previous;
     limit.rlim_cur = needed;

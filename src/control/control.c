@@ -1,5 +1,6 @@
-/* The control thread. On a server or a worker it joins the client to a spoke. On the scheduler's
- * node it joins both the hub and, through memory, the node's own client to the scheduler. */
+/* The control thread, and the wiring of its parts. On a server or a worker it connects the client
+ * to a node_socket. On the scheduler's node it connects the scheduler to the scheduler_socket, and
+ * to the node's own client through queues in memory. */
 #include "control/control.h"
 
 #include "base/thread.h"
@@ -11,17 +12,17 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-/* The connection to the scheduler, and a few for looking up addresses. */
+/* One descriptor is for the connection to the scheduler, and a few are for looking up addresses. */
 #define CONTROL_DESCRIPTORS 4
 
 struct control {
   struct client client;
   struct security security;
-  pthread_mutex_t stop_lock; /* of is_running */
+  pthread_mutex_t stop_lock; /* guards `is_running` */
   bool is_running;
   pthread_t thread;
 
-  /* The rest is the thread's, while it runs. */
+  /* Only the control thread touches the rest while it runs. */
   int64_t ticked_at;
   int64_t tick;
   int64_t awake_time;
@@ -30,8 +31,7 @@ struct control {
   struct scheduler_socket *scheduler_socket;
   struct connection local;
   struct list local_inbox;
-  bool has_dropped_local_message; /* a message to the node's own client was lost for want of memory
-                                   */
+  bool has_dropped_local_message; /* a message to the local client was dropped for lack of memory */
 };
 
 static void disconnect_local(struct connection *connection) {
@@ -54,7 +54,7 @@ static void set_local_member(struct connection *connection, bool is_member) {
 static const struct connection_operations local_operations = {send_local, set_local_member,
                                                               disconnect_local};
 
-/* Returns when to call again, if nothing arrives. */
+/* Returns the time to call it again if nothing arrives. */
 static int64_t run_scheduler(struct control *control) {
   struct client *client = &control->client;
   bool is_busy = false;
@@ -77,7 +77,8 @@ static int64_t run_scheduler(struct control *control) {
   return is_busy ? 0 : NEVER;
 }
 
-/* The waking clock gains at most two ticks at a time, however long the thread was away. */
+/* Awake time (see heartbeat.h) advances by at most two ticks at once, however long the thread did
+ * not run. */
 static void tick_if_due(struct control *control) {
   const struct control_config *config = &control->client.config;
   int64_t now = clock_now();

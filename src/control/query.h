@@ -1,4 +1,4 @@
-/* A question to a scheduler, from a program that is not a node of its job. */
+/* Asks a scheduler for the status of its job, from a program that is not one of the job's nodes. */
 #ifndef PSLITE_CONTROL_QUERY_H
 #define PSLITE_CONTROL_QUERY_H
 
@@ -10,7 +10,7 @@
 pslite_status query_job(const struct settings *settings, struct log *log, int64_t deadline,
                         pslite_job_report **report, struct error *error);
 
-/* query_report.c: the scheduler's answer as the public structs. */
+/* Converts the scheduler's answer to the public structs. `scheduler` is its address as text. */
 pslite_status query_read_report(const void *bytes, size_t size, const char *scheduler,
                                 pslite_job_report **report, struct error *error);
 void query_free_report(pslite_job_report *report);

@@ -1,4 +1,5 @@
-/* Turns a scheduler's Status into the public report. It trusts none of the text or the counts. */
+/* Converts a scheduler's Status message to the public report. It escapes all text and limits all
+ * counts, because they come from the network. */
 #include "control/query.h"
 
 #include "base/text.h"
@@ -20,7 +21,7 @@ struct report_storage {
   bool lacks_memory;
 };
 
-/* Zeroed, and freed with the report. */
+/* Returns zeroed memory that is freed with the report, or NULL. */
 static void *allocate(struct report_storage *storage, size_t count, size_t size) {
   struct block *block = calloc(1, sizeof *block + count * size);
   storage->lacks_memory |= !block;
@@ -43,7 +44,7 @@ static const char *copy_word(struct report_storage *storage, const char *word) {
   return copy(storage, escaped);
 }
 
-/* NULL for "". */
+/* Returns NULL for an empty message. */
 static const char *copy_message(struct report_storage *storage, const char *message) {
   char escaped[ERROR_CAPACITY];
   text_escape_lines(escaped, sizeof escaped, message, strlen(message));

@@ -1,20 +1,23 @@
-/* Tickets that the application completes. */
+/* Composed tickets: those that the application opens with pslite_ticket_open and completes itself,
+ * to make several requests look like one. */
 #include "base/sized.h"
 #include "node/node.h"
 #include "node/ticket.h"
+#include "node/transport_feed.h"
 #include "pslite/compose.h"
-#include "transport/lane.h"
-#include "transport/peer.h"
+#include "transport/transport.h"
 
 #include <stdlib.h>
 
-/* A node's composed tickets. */
+/* Keeps the composed tickets of one node, so that the node can wait for them when it finishes. */
 struct composer {
   struct node_part part;
   pslite_node *node;
   atomic_size_t in_flight;
   atomic_bool is_awaited;
-  atomic_uint completers; /* threads that may still use the node, though a wait has ended */
+  /* Counts the threads inside complete(). They still use the node after the wait for their ticket
+   * has ended. */
+  atomic_uint completers;
   pthread_mutex_t lock;
   struct list tickets;
 };
@@ -63,7 +66,8 @@ static void destroy_composer(struct node_part *part) {
   free(composer);
 }
 
-/* Two threads may each make one, which does no harm. */
+/* Returns the node's composer, and makes it on first use. Two threads may each make one, which does
+ * no harm. */
 static struct composer *composer_of(pslite_node *node) {
   for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
     if (part->destroy == destroy_composer)
@@ -128,7 +132,8 @@ pslite_status pslite_ticket_open(pslite_node *node, const pslite_ticket_options 
   pthread_mutex_lock(&composer->lock);
   list_append(&composer->tickets, &composed->entry);
   pthread_mutex_unlock(&composer->lock);
-  /* Nobody who waits for this ticket will drive its requests. */
+  /* A thread that waits for this ticket does not drive the transport, so the library's threads
+   * must. */
   if (composed->ticket.on_callback_thread)
     transport_urge(node->worker);
   *ticket = &composed->ticket;
@@ -139,13 +144,13 @@ static void complete(struct task *task) {
   struct composed *composed = CONTAINER_OF(task, struct composed, completing);
   struct composer *composer = composed->composer;
   pslite_node *node = composer->node;
-  /* A waiter that drives the transport sleeps there, where the node's wakeup doesn't reach. */
-  bool waiter_may_sleep = !composed->ticket.on_callback_thread &&
-                          !(lane_calling && lane_calling->transport == node->worker);
+  /* A waiting thread that drives the transport sleeps inside it, where the node's wakeup does not
+   * reach it. */
+  bool waiter_may_sleep = !composed->ticket.on_callback_thread;
   atomic_fetch_add(&composer->completers, 1);
   ticket_complete(&composed->ticket);
   if (waiter_may_sleep)
-    transport_spread_news(node->worker);
+    transport_feed_wake_waiters(node->worker);
   if (atomic_fetch_sub(&composer->in_flight, 1) == 1 && atomic_load(&composer->is_awaited))
     wakeup_all(&node->wakeup);
   atomic_fetch_sub(&composer->completers, 1);
@@ -169,19 +174,11 @@ pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_status status
     return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_ticket_complete: the ticket is complete already");
   if (status != PSLITE_OK)
-    failure_record(
-        &ticket->failure,
-        FAIL(&thread_error, status, "%s", message ? message : pslite_status_name(status)),
-        pslite_last_error());
+    failure_record(&ticket->failure, status, message ? message : pslite_status_name(status));
   composed->completing.run = complete;
   if (ticket->on_callback_thread)
     executor_post(ticket->node->executor, &composed->completing);
   else
     complete(&composed->completing);
   return PSLITE_OK;
-}
-
-void pslite_resign(pslite_node *node, const char *reason) {
-  if (node_check(node, __func__, &thread_error) == PSLITE_OK)
-    control_resign(node->control, reason ? reason : "");
 }

@@ -6,7 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Of the scheduler's sockets and spare connections, and of the node's own control plane. */
+/* The descriptors of the scheduler's sockets and spare connections, and of the node's own control
+ * plane. */
 #define OWN_DESCRIPTORS 28
 
 struct embedded {
@@ -20,7 +21,8 @@ struct embedded {
   bool has_thread;
 };
 
-/* No program gets this scheduler's failures, and the nodes would wait for it. */
+/* No program sees this scheduler's failures. When it runs out of memory it leaves the job, because
+ * the nodes would otherwise wait for it. */
 static void resign_without_memory(struct embedded *embedded, pslite_status status) {
   if (status == PSLITE_NO_MEMORY)
     control_resign(embedded->control, "it ran out of memory");
@@ -32,29 +34,31 @@ static void on_command(void *context, const struct control_message *command) {
   struct embedded *embedded = context;
   const struct control_message reply = {
       .id = command->id, .status = PSLITE_REJECTED, .body = text, .body_size = sizeof text - 1};
-  resign_without_memory(embedded, control_reply(embedded->control, &reply, &thread_error));
+  struct error ignored = {0};
+  resign_without_memory(embedded, control_reply(embedded->control, &reply, &ignored));
 }
 
 static void on_tick(void *context) {
   (void)context;
 }
 
-/* It sends no command, and so gets no reply. */
+/* This scheduler sends no command, so it needs no `reply` event. */
 static const struct control_events events = {.command = on_command, .tick = on_tick};
 
 static void *run(void *context) {
   struct embedded *embedded = context;
-  pslite_status status = control_join(embedded->control, "", NULL, &embedded->job, &thread_error);
+  struct error ignored = {0};
+  pslite_status status = control_join(embedded->control, "", NULL, &embedded->job, &ignored);
   if (status == PSLITE_OK)
-    status = control_ready(embedded->control, NULL, &thread_error);
+    status = control_ready(embedded->control, NULL, &ignored);
   if (status == PSLITE_OK)
-    status = control_finish(embedded->control, NEVER, &thread_error);
+    status = control_finish(embedded->control, NEVER, &ignored);
   resign_without_memory(embedded, status);
   return NULL;
 }
 
-/* PSLITE_LISTEN_HOST is the node's too, and may be on another network than the one that the nodes
- * look for the scheduler on. */
+/* PSLITE_LISTEN_HOST also applies to the worker, and may name another network than the one on which
+ * the nodes look for the scheduler. The scheduler then ignores it. */
 static pslite_status find_hosts(struct embedded *embedded, int64_t deadline, struct error *error) {
   struct settings *settings = &embedded->settings;
   struct hosts *hosts = &embedded->hosts;
@@ -95,21 +99,21 @@ static pslite_status listen_and_run(struct embedded *embedded, int64_t deadline,
   return status;
 }
 
-static bool is_host(const struct settings *settings) {
+static bool runs_scheduler(const struct settings *settings) {
   return settings->embed_scheduler && (settings->roles & PSLITE_WORKER) && settings->rank == 0;
 }
 
 /* This counts a joint node twice, as the scheduler does. */
 size_t embedded_descriptors(const struct settings *settings) {
   size_t nodes = (size_t)settings->server_count + (size_t)settings->worker_count;
-  return is_host(settings) ? nodes + OWN_DESCRIPTORS : 0;
+  return runs_scheduler(settings) ? nodes + OWN_DESCRIPTORS : 0;
 }
 
 pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct embedded **result,
                              struct error *error) {
   const struct settings *settings = &node->settings;
   *result = NULL;
-  if (!is_host(settings))
+  if (!runs_scheduler(settings))
     return PSLITE_OK;
   struct embedded *embedded = *result = calloc(1, sizeof *embedded);
   if (!embedded || !(embedded->log = log_create(node->options.log, node->options.context)))
@@ -122,13 +126,13 @@ pslite_status embedded_start(const pslite_node *node, int64_t deadline, struct e
 void embedded_end(struct embedded *embedded, bool has_departed, const char *reason) {
   if (!embedded)
     return;
-  char words[ERROR_CAPACITY] = "it ran inside worker 0, which has left";
+  char message[ERROR_CAPACITY] = "it ran inside worker 0, which has left";
   if (*reason)
-    text_append(words, sizeof words, ": %s", reason);
+    text_append(message, sizeof message, ": %s", reason);
   if (embedded->control && has_departed)
     control_depart(embedded->control);
   else if (embedded->control)
-    control_stop(embedded->control, words);
+    control_stop(embedded->control, message);
   if (embedded->has_thread)
     pthread_join(embedded->thread, NULL);
   control_close(embedded->control);

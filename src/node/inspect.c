@@ -1,4 +1,5 @@
-/* The public calls that read the settings as a node would, without becoming one. */
+/* The public calls of pslite/inspect.h. They read the settings as a node would, but start no
+ * node. */
 #include "pslite/inspect.h"
 
 #include "base/interrupt.h"
@@ -20,7 +21,7 @@ typedef pslite_status settings_reader(struct settings *settings, const char *con
                                       const char *const *environment, struct log *log,
                                       struct error *error);
 
-/* Call end_reading after a failure too. */
+/* Call end_reading even if this fails. */
 static pslite_status begin_reading(struct reading *reading, const pslite_options *theirs,
                                    settings_reader *reader, const char *call, struct error *error) {
   pslite_options *options = &reading->options;

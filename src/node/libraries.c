@@ -1,4 +1,4 @@
-/* The libraries under pslite, as this host has them. */
+/* Lists the versions of the libraries that pslite uses on this host. */
 #include "base/text.h"
 #include "pslite/version.h"
 #include "van/verbs/describe.h"

@@ -49,9 +49,9 @@ static void tell_application(pslite_node *node, unsigned role, int rank, pslite_
   if (node->options.peer_changed && state != PSLITE_PEER_STATE_FINISHED)
     post(node->executor, (struct notice){{.run = tell_options}, node, role, rank, state});
   if (role == PSLITE_WORKER && node->server)
-    post(node->news, (struct notice){{.run = tell_handlers}, node, role, rank, state});
+    post(node->peer_executor, (struct notice){{.run = tell_handlers}, node, role, rank, state});
   if (role == PSLITE_SERVER && node->worker)
-    post(node->news, (struct notice){{.run = tell_parts}, node, role, rank, state});
+    post(node->peer_executor, (struct notice){{.run = tell_parts}, node, role, rank, state});
 }
 
 /* The transports hear first, so that whatever the application does in response already works. A

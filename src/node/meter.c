@@ -6,27 +6,28 @@
 #include <string.h>
 
 #define SAMPLE_INTERVAL (200 * MILLISECOND)
-/* Between two samples; fewer bytes may be only the links' keepalives. */
-#define MOVING_BYTES (32 * KIB)
+/* A role counts as active if it moved this many bytes between two samples. Fewer bytes may be only
+ * the links' keepalives. */
+#define ACTIVE_BYTES (32 * KIB)
 
 static uint64_t worker_bytes(const pslite_stats *stats) {
   return stats->sent_bytes + stats->received_bytes - stats->served_bytes;
 }
 
-static bool worker_has_moved(const pslite_stats *then, const pslite_stats *now) {
+static bool worker_was_active(const pslite_stats *then, const pslite_stats *now) {
   return now->requests - now->served_requests != then->requests - then->served_requests ||
          now->requests_in_flight != then->requests_in_flight ||
-         worker_bytes(now) >= worker_bytes(then) + MOVING_BYTES;
+         worker_bytes(now) >= worker_bytes(then) + ACTIVE_BYTES;
 }
 
-static bool server_has_moved(const pslite_stats *then, const pslite_stats *now) {
+static bool server_was_active(const pslite_stats *then, const pslite_stats *now) {
   return now->served_requests != then->served_requests ||
          now->requests_open != then->requests_open ||
          now->requests_in_handler != then->requests_in_handler ||
-         now->served_bytes >= then->served_bytes + MOVING_BYTES;
+         now->served_bytes >= then->served_bytes + ACTIVE_BYTES;
 }
 
-/* With `age` 0, the latest. */
+/* Returns the sample that is `age` samples older than the latest. */
 static const struct sample *sample_at(const struct meter *meter, uint64_t age) {
   return &meter->samples[(meter->count - 1 - age) % METER_SAMPLES];
 }
@@ -34,10 +35,10 @@ static const struct sample *sample_at(const struct meter *meter, uint64_t age) {
 static struct sample measure(pslite_node *node, int64_t now) {
   struct meter *meter = &node->meter;
   struct sample sample = {now, node_stats(node)};
-  if (!meter->count || worker_has_moved(&sample_at(meter, 0)->stats, &sample.stats))
-    meter->worker_moved_at = now;
-  if (!meter->count || server_has_moved(&sample_at(meter, 0)->stats, &sample.stats))
-    meter->server_moved_at = now;
+  if (!meter->count || worker_was_active(&sample_at(meter, 0)->stats, &sample.stats))
+    meter->worker_active_at = now;
+  if (!meter->count || server_was_active(&sample_at(meter, 0)->stats, &sample.stats))
+    meter->server_active_at = now;
   return sample;
 }
 
@@ -74,8 +75,8 @@ void meter_report(pslite_node *node, struct control_report *report) {
     age++;
   report->earlier_stats = sample_at(meter, age)->stats;
   report->interval = now - sample_at(meter, age)->time;
-  report->worker_idle = now - meter->worker_moved_at;
-  report->server_idle = now - meter->server_moved_at;
+  report->worker_idle = now - meter->worker_active_at;
+  report->server_idle = now - meter->server_active_at;
   count_vans(node->worker, node->settings.server_count, report);
   count_vans(node->server, node->settings.worker_count, report);
 }

@@ -1,5 +1,6 @@
-/* One node: it owns the control plane, the memory, the vans and the transports, and wires them
- * together. The fields are fixed from pslite_start's return, unless marked. */
+/* One node of a job. It owns the control plane, the view of the cluster, the memory, the vans and
+ * the transports, and connects them. start.c builds it, and end.c takes it apart. Unless a comment
+ * says otherwise, the fields do not change after pslite_start has returned. */
 #ifndef PSLITE_NODE_NODE_H
 #define PSLITE_NODE_NODE_H
 
@@ -11,20 +12,27 @@
 #include "node/meter.h"
 #include "pslite/ticket.h"
 
-/* Something of a higher layer's that ends with the node. */
+#define ALL_ROLES (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
+
+/* How often a waiting thread checks a condition for which nothing raises the wakeup. */
+#define NODE_POLL_TIME (50 * MILLISECOND)
+
+struct transport;
+
+/* An object of a higher layer, such as a pslite_worker, that must end together with the node. */
 struct node_part {
   struct node_part *next;
-  /* Optional, with `is_idle`. Blocks until it is idle, and returns the first failure that nobody
-   * watched. */
+  /* Optional, together with `is_idle`. Blocks until the part is idle. Returns the first failure
+   * that was reported to no ticket and no callback. */
   pslite_status (*finish)(struct node_part *part, struct error *error);
   bool (*is_idle)(struct node_part *part);
-  /* Optional. Runs on the node's `news` thread. */
+  /* Optional. Runs on the node's `peer_executor`. */
   void (*server_changed)(struct node_part *part, int rank, pslite_peer_state state);
   void (*destroy)(struct node_part *part);
 };
 
 struct pslite_node {
-  const bool *is_ours; /* on a page that a forked child sees as zeros */
+  const bool *is_ours; /* points to true, on a page that a forked child sees as zeros */
   pslite_options options;
   struct settings settings;
   struct hosts hosts;
@@ -32,56 +40,64 @@ struct pslite_node {
   struct trace *trace; /* may be NULL */
   struct memory *memory;
   struct executor *executor; /* the callback thread */
-  /* The thread for `worker_changed` and `server_changed`. What those fail may be what a callback
-   * waits for. NULL on the scheduler. */
-  struct executor *news;
-  struct embedded *embedded; /* the scheduler, where it runs here; or NULL */
+  /* The thread that runs `worker_changed` and `server_changed`. It is not the callback thread,
+   * because a callback may be waiting for a request that those functions will fail. NULL on the
+   * scheduler. */
+  struct executor *peer_executor;
+  struct embedded *embedded; /* the scheduler, if it runs inside this node; else NULL */
   struct control *control;
   const struct control_job *job;
-  struct commands *commands;
+  struct command_sender *command_sender;
+  struct command_receiver *command_receiver;
   struct cluster *cluster;
   struct vans *vans;
   struct transport *worker; /* NULL without that role */
   struct transport *server;
 
-  /* Any thread's. */
-  struct wakeup wakeup; /* of threads that wait without driving a lane */
+  /* Any thread may use these. */
+  struct wakeup wakeup; /* for threads that wait without driving the transport */
   _Atomic(struct node_part *) parts;
-  _Atomic(struct farewell *) farewells; /* of pslite_at_end */
-  bool has_departed;                    /* the finishing thread's */
+  _Atomic(struct end_callback *) end_callbacks; /* of pslite_at_end */
+  bool has_departed;                            /* only the thread that finishes touches it */
   atomic_bool takes_no_requests;
-  atomic_uint holds; /* on the memory: the node's own, and those of pslite_hold_memory */
+  atomic_uint holds; /* on the memory: one for the node, and one for each pslite_hold_memory */
 
-  /* The control thread's. */
+  /* Only the control thread uses these. */
   int64_t trimmed_at;
   struct meter meter;
 };
 
+/* The failing path of node_check. */
 pslite_status node_refuse_call(const pslite_node *node, const char *call, struct error *error);
 
-/* The first step of a public call: refuses NULL, and a node inherited through fork. */
+/* The first step of a public call. It refuses NULL, and a node that was inherited through fork. */
 static inline pslite_status node_check(const pslite_node *node, const char *call,
                                        struct error *error) {
   return LIKELY(node && *node->is_ours) ? PSLITE_OK : node_refuse_call(node, call, error);
 }
 
-/* Bracket a public call that heeds pslite_options.interrupted. The second returns `status`, or
- * PSLITE_CANCELLED after an interrupt, which has made the node leave even if the wait ended too. */
+/* A public call that can be interrupted through pslite_options.interrupted runs between these two.
+ * The second returns `status`, or PSLITE_CANCELLED after an interrupt. An interrupt makes the node
+ * leave the job, even if the wait ended at the same moment. */
 void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt);
 pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status, const char *call,
                                 struct error *error);
 
 pslite_stats node_stats(pslite_node *node);
 
+/* Adds a part, which the node then finishes and destroys when it ends. Any thread may call. */
 void node_adopt(pslite_node *node, struct node_part *part);
 
-/* Refuses a wait of `seconds` that would hold up the very thread that must end it. */
+/* Calls `act` on the worker's transport and then on the server's, where the node has them. */
+void node_each_transport(pslite_node *node, void (*act)(struct transport *transport));
+
+/* Refuses a wait of `seconds` that would block the thread that is needed to end it. */
 pslite_status node_check_wait(const pslite_node *node, bool ends_on_callback_thread, double seconds,
                               const char *call, struct error *error);
 
-/* Blocks until `done`; false if `deadline` comes first. Whoever makes it true raises the wakeup.
- * With `on_data_path` that is a call's completion, and the waiter helps by driving the transport.
- */
+/* Blocks until `done` returns true, and returns false if `deadline` comes first. Whoever makes
+ * `done` true must raise the node's wakeup. With `on_data_path`, that happens when a request
+ * completes, and the waiting thread drives the transport meanwhile. */
 bool node_wait(pslite_node *node, bool on_data_path, bool (*done)(void *context), void *context,
                int64_t deadline);
 

@@ -1,4 +1,5 @@
-/* The public calls on a running node that only pass to its parts. */
+/* The short public calls on a running node, which check their arguments and then ask one of its
+ * parts. */
 #include "base/sized.h"
 #include "base/text.h"
 #include "node/node.h"
@@ -6,8 +7,6 @@
 #include "transport/transport.h"
 
 #include <stdio.h>
-
-#define ALL_ROLES (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
 
 unsigned pslite_roles(const pslite_node *node) {
   return node ? node->settings.roles : 0;
@@ -78,16 +77,6 @@ pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
   if (transport && role != PSLITE_SCHEDULER)
     info.van = transport_van(transport, rank);
   return sized_write(theirs, &info, sizeof info, "pslite_peer_info", &thread_error);
-}
-
-pslite_stats node_stats(pslite_node *node) {
-  pslite_stats stats = {.struct_size = sizeof stats};
-  memory_get_stats(node->memory, &stats);
-  if (node->worker)
-    transport_add_stats(node->worker, &stats);
-  if (node->server)
-    transport_add_stats(node->server, &stats);
-  return stats;
 }
 
 pslite_status pslite_get_stats(pslite_node *node, pslite_stats *theirs) {

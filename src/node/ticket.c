@@ -6,13 +6,16 @@
 
 #include <math.h>
 
+/* The bits of a ticket's state. ENDED is set before its callback runs, and COMPLETE afterwards.
+ * AWAITED means that a thread may be sleeping on it. The higher bits count the references. */
 enum { ENDED = 1, COMPLETE = 2, AWAITED = 4, REFERENCE = 8 };
 
 void ticket_init(pslite_ticket *ticket, const struct ticket_kind *kind, pslite_node *node,
                  bool has_handle) {
   ticket->kind = kind;
   ticket->node = node;
-  /* Whatever hands the ticket to another thread orders this for it. */
+  /* Relaxed is enough: the lock or queue that hands the ticket to another thread orders this
+   * store. */
   atomic_store_explicit(&ticket->state, (1U + has_handle) * REFERENCE, memory_order_relaxed);
   ticket->on_callback_thread = false;
   ticket->needs_callback_thread = false;
@@ -27,6 +30,7 @@ void ticket_complete(pslite_ticket *ticket) {
     atomic_fetch_or(&ticket->state, ENDED);
     flags = COMPLETE;
     pslite_status status = ticket->failure.status;
+    /* The callback reads the message with pslite_last_error. */
     if (UNLIKELY(status != PSLITE_OK))
       failure_report(&ticket->failure, &thread_error);
     ticket->callback(ticket->context, ticket, status);

@@ -1,5 +1,5 @@
-/* The part of a ticket that requests and commands share: completing, waiting and releasing. It is
- * embedded in the struct of its kind. */
+/* What all kinds of tickets share: completing, waiting and releasing. Each kind, such as a request
+ * or a command, embeds a pslite_ticket in its own struct. Any thread may call. */
 #ifndef PSLITE_NODE_TICKET_H
 #define PSLITE_NODE_TICKET_H
 
@@ -9,25 +9,28 @@
 #include "pslite/ticket.h"
 
 struct ticket_kind {
-  bool on_data_path; /* a waiter can help by driving the transport */
-  /* From any thread, perhaps after completion; the caller holds a reference. */
+  bool on_data_path; /* a waiting thread can help by driving the transport */
+  /* May run on any thread, even after the ticket has completed. The caller holds a reference. */
   void (*cancel)(pslite_ticket *ticket);
-  /* After the last reference, from any thread. */
+  /* Frees the ticket when its last reference is dropped. May run on any thread. */
   void (*destroy)(pslite_ticket *ticket);
 };
 
 struct pslite_ticket {
   const struct ticket_kind *kind;
   pslite_node *node;
-  atomic_uint state;          /* the count of references, and flags */
-  bool on_callback_thread;    /* it completes there, so a wait for it from there is a deadlock */
-  bool needs_callback_thread; /* as it is if only its handler has yet to run there */
-  struct failure failure;     /* written by its kind, before ticket_complete */
+  atomic_uint state; /* the count of references, and flags */
+  /* It completes on the callback thread, so waiting for it on that thread is a deadlock. */
+  bool on_callback_thread;
+  /* Its handler must still run on the callback thread, which makes such a wait a deadlock too. */
+  bool needs_callback_thread;
+  struct failure failure; /* its kind writes this before ticket_complete */
   pslite_callback callback;
   void *context;
 };
 
-/* It starts with one reference for being in flight, and another if the caller gets a handle. */
+/* A ticket starts with one reference for being in flight, and with a second one if the caller gets
+ * a handle to it. */
 void ticket_init(pslite_ticket *ticket, const struct ticket_kind *kind, pslite_node *node,
                  bool has_handle);
 
@@ -35,7 +38,7 @@ void ticket_init(pslite_ticket *ticket, const struct ticket_kind *kind, pslite_n
  * No lock may be held. */
 void ticket_complete(pslite_ticket *ticket);
 
-/* True from the moment that its callback is called. */
+/* Whether the ticket has its outcome. That is so from just before its callback runs. */
 bool ticket_has_ended(pslite_ticket *ticket);
 
 void ticket_hold(pslite_ticket *ticket);

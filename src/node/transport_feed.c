@@ -1,5 +1,6 @@
 #include "node/transport_feed.h"
 
+#include "transport/lane.h"
 #include "transport/peer.h"
 
 /* True while this thread holds the cluster's lock and calls transport_meet. */
@@ -73,4 +74,9 @@ void transport_feed_configure(struct transport_config *config) {
   config->lost = on_lost;
   config->doubted = on_doubted;
   config->finished = on_finished;
+}
+
+void transport_feed_wake_waiters(struct transport *transport) {
+  if (!lane_calling || lane_calling->transport != transport)
+    transport_spread_news(transport);
 }

@@ -14,4 +14,8 @@ void transport_feed_change(pslite_node *node, const struct member *member,
 
 void transport_feed_cut(struct transport *transport, const struct cut *cut);
 
+/* Wakes the threads that sleep in transport_wait, so that they check their conditions again. It
+ * does nothing inside a callback of that transport, whose driver checks them afterwards anyway. */
+void transport_feed_wake_waiters(struct transport *transport);
+
 #endif

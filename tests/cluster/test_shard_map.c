@@ -6,7 +6,8 @@
 
 #define KEY_COUNT 20000
 
-/* Checksums of what pslite_place_by_hash returned in the release 8602500, for the keys below. */
+/* Checksums of what pslite_place_by_hash returns for the keys below. Stored models depend on that
+ * placement, so they must never change. */
 static const struct {
   uint32_t server_count;
   uint64_t checksum;

@@ -6,7 +6,8 @@
 
 #define BLOCK_SIZE (2 * KIB)
 #define BASE_BUDGET (64 * KIB)
-/* A member of a few bytes decodes to a struct, a pointer and a record of protobuf-c's scan. */
+/* A roster grows by up to this factor when it is decoded: a few bytes for a member become a struct,
+ * a pointer and a temporary record inside protobuf-c. */
 #define ROSTER_EXPANSION 64
 #define MAX_EXPANSION (64 * MIB)
 

@@ -1,4 +1,5 @@
-/* Control messages as bytes, and the protocol's limits. */
+/* Encodes and decodes the messages of control.proto, and defines the limits of the protocol. The
+ * functions keep no state, so any thread may call them. */
 #ifndef PSLITE_CONTROL_PROTOCOL_CODEC_H
 #define PSLITE_CONTROL_PROTOCOL_CODEC_H
 
@@ -12,12 +13,13 @@
 #define CONTROL_VERSION 3
 #define MAX_SIZE_TO_SCHEDULER (PSLITE_MAX_COMMAND_SIZE + 4 * KIB)
 #define MAX_SIZE_TO_NODE (256 * MIB) /* the roster is the largest */
-#define MAX_REASON_SIZE 1536 /* of a node's own words; leaves room for the words round them */
-#define ROLE_SETS 8          /* one more than all the role bits together */
+/* The longest reason that a node may give. It leaves room for the text that is put around it. */
+#define MAX_REASON_SIZE 1536
+#define ROLE_SETS 8 /* the number of combinations of the role bits */
 
 #define EVERY_ROLE (ROLE_SETS - 1)
 
-/* The whole of a ToScheduler or a ToNode, given the address of its content. */
+/* These wrap `content` in a ToScheduler or a ToNode, which lives until the end of the block. */
 #define TO_SCHEDULER(KIND, field, content)                                                         \
   (&(Ctl__ToScheduler){.base = PROTOBUF_C_MESSAGE_INIT(&ctl__to_scheduler__descriptor),            \
                        .kind_case = CTL__TO_SCHEDULER__KIND_##KIND,                                \
@@ -29,12 +31,12 @@
                   .field = (content)}                                                              \
         .base)
 
-/* A pslite_stats as an array: after its size, it holds nothing but 64-bit counters. */
+/* These treat a pslite_stats as an array. After its size field it holds only 64-bit counters. */
 #define CODEC_COUNTERS(stats) ((char *)(stats) + offsetof(pslite_stats, pinned_bytes))
 #define CODEC_COUNTER_COUNT                                                                        \
   ((sizeof(pslite_stats) - offsetof(pslite_stats, pinned_bytes)) / sizeof(uint64_t))
 
-/* An encoded message. Packets made by codec_share have the same bytes, not a copy. */
+/* An encoded message. codec_share makes a second packet that refers to the same bytes. */
 struct packet {
   uint8_t *bytes;
   size_t size;
@@ -49,25 +51,25 @@ struct packet *codec_share(struct packet *packet);
 /* NULL is allowed. The packet must be in no queue. */
 void codec_free(struct packet *packet);
 
-/* The first packet of a queue, or NULL. */
+/* Removes and returns the first packet of a queue, or returns NULL. */
 struct packet *codec_pop(struct list *queue);
 void codec_free_all(struct list *queue);
 
-/* Holds a decoded message, in an amount of memory that is bounded by its encoded size. */
+/* Owns the memory of a decoded message. The message's encoded size limits how much that may be. */
 struct decoding {
   struct decoding_block *blocks;
   size_t budget;
-  bool lacked_memory; /* the bytes may have been a sound message */
+  bool lacked_memory; /* decoding failed for lack of memory, so the message may be valid */
 };
 
-/* NULL for bytes that are no such message. Call codec_release either way. */
+/* These return NULL if the bytes are not such a message. Call codec_release in either case. */
 const Ctl__ToScheduler *codec_read_to_scheduler(struct decoding *decoding, const void *bytes,
                                                 size_t size);
 const Ctl__ToNode *codec_read_to_node(struct decoding *decoding, const void *bytes, size_t size);
 const Ctl__Report *codec_read_report(struct decoding *decoding, const void *bytes, size_t size);
 void codec_release(struct decoding *decoding);
 
-/* A status from a peer. One that can't end a call becomes PSLITE_PROTOCOL. */
+/* Converts a status from a peer. One that no call may return becomes PSLITE_PROTOCOL. */
 pslite_status codec_status(uint32_t number);
 
 #endif

@@ -1,5 +1,6 @@
-/* How each application's keys are placed, as its first worker declared. The scheduler tells all
- * workers of each, so that they can still check their own once it is lost. */
+/* A list of how each application's keys are placed on the servers, as declared by the first worker
+ * that opened it. The scheduler tells every worker of each declaration, so that workers can still
+ * check their own after the scheduler is lost. The list's owner does any locking. */
 #ifndef PSLITE_CONTROL_PROTOCOL_DECLARATIONS_H
 #define PSLITE_CONTROL_PROTOCOL_DECLARATIONS_H
 
@@ -13,13 +14,14 @@ struct declaration {
   char placement[PLACEMENT_CAPACITY];
 };
 
-/* Zeroed when empty. */
+/* A zeroed list is empty. */
 struct declarations {
   struct declaration *all;
   size_t count;
 };
 
-/* NULL if there is none. Valid until the next addition. */
+/* Returns NULL if the application has no declaration. The result is valid until the next
+ * addition. */
 const struct declaration *declarations_find(const struct declarations *declarations, uint32_t app);
 
 /* Returns the application's first declaration, which may be this one, or NULL if there is no room.
@@ -29,7 +31,7 @@ const struct declaration *declarations_add(struct declarations *declarations, ui
 
 void declarations_clear(struct declarations *declarations);
 
-/* PSLITE_INVALID, naming both, unless `placement` is the first worker's. */
+/* Returns PSLITE_INVALID, with a message that names both placements, if they differ. */
 pslite_status declarations_compare(const char *placement, int first_rank, const char *first,
                                    struct error *error);
 

@@ -1,6 +1,8 @@
-/* Liveness of one connection, the same at both ends. Its times are on the control thread's waking
- * clock, which stands still while that thread is frozen or starved, so that a node never blames a
- * peer for its own silence. */
+/* Decides when one end of a control connection sends a ping, and when it gives the other end up.
+ * Both ends use the same rules.
+ *
+ * The times are in awake time. That is a clock of the control thread which stands still while the
+ * thread is frozen or gets no CPU, so that a node never blames a peer for its own silence. */
 #ifndef PSLITE_CONTROL_PROTOCOL_HEARTBEAT_H
 #define PSLITE_CONTROL_PROTOCOL_HEARTBEAT_H
 
@@ -15,10 +17,10 @@
 struct heartbeat {
   int64_t heard_at;
   int64_t sent_at;
-  int64_t shorter_timeout; /* of the two ends */
+  int64_t shorter_timeout; /* the shorter of the two ends' peer timeouts */
 };
 
-/* The time between the ticks of a thread that has to keep `timeout`. */
+/* Returns the time between the ticks of a thread that must enforce `timeout`. */
 static inline int64_t heartbeat_tick(int64_t timeout) {
   int64_t tick = clock_earlier(timeout / TICKS_PER_TIMEOUT, LONGEST_TICK);
   return tick > MILLISECOND ? tick : MILLISECOND;
@@ -34,7 +36,7 @@ static inline bool heartbeat_needs_ping(const struct heartbeat *heartbeat, int64
   return awake_time - heartbeat->sent_at >= heartbeat->shorter_timeout / PINGS_PER_TIMEOUT;
 }
 
-/* True from the last tick within the timeout. */
+/* Becomes true at the last tick before the timeout, so that the timeout is never exceeded. */
 static inline bool heartbeat_has_timed_out(const struct heartbeat *heartbeat, int64_t awake_time,
                                            int64_t timeout) {
   return awake_time - heartbeat->heard_at >= timeout - heartbeat_tick(timeout);

@@ -31,7 +31,8 @@ struct node_name node_info_name(const struct node_info *node) {
   return name;
 }
 
-/* An entry is "HOST", "HOST:PORT", "[HOST]" or "[HOST]:PORT". */
+/* Whether an entry of the list names `host`. An entry is "HOST", "HOST:PORT", "[HOST]" or
+ * "[HOST]:PORT". */
 static bool entry_is(const char *entry, size_t length, const char *host) {
   const char *end = entry + length;
   const char *colon = memchr(entry, ':', length);

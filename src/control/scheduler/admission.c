@@ -1,5 +1,6 @@
-/* Who gets a place. A node that asks for one that is taken may be replacing a node whose death is
- * not known yet. So it is refused only when the holders have answered a ping sent after it came. */
+/* Decides which nodes may join. A node that asks for a rank that is taken may be the replacement of
+ * a node whose death is not known yet. The scheduler therefore pings the holders, and refuses the
+ * new node only when they have answered. */
 #include "control/scheduler/job.h"
 
 #include <limits.h>
@@ -9,12 +10,13 @@ static const char *count_setting(unsigned role) {
   return role == PSLITE_SERVER ? "DMLC_NUM_SERVER" : "DMLC_NUM_WORKER";
 }
 
-static void refuse(struct scheduler *scheduler, struct connection *connection, const char *host) {
-  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host,
-            pslite_last_error());
-  error_set(&thread_error, "%s refused this node: %s",
-            node_info_name(&scheduler->records[0]->node).text, pslite_last_error());
-  job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED);
+static void refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
+                   const char *reason) {
+  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host, reason);
+  struct error error = {0};
+  error_set(&error, "%s refused this node: %s", node_info_name(&scheduler->records[0]->node).text,
+            reason);
+  job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED, error.text);
 }
 
 static bool is_well_formed(const Ctl__Join *join) {
@@ -38,14 +40,15 @@ static pslite_status refuse_job_id(const char *id, const char *whose, const char
               theirs, whose, ours);
 }
 
-/* A node started by hand has no id, while its peers may have their launcher's. */
+/* A node that was started by hand has no job id, while the other nodes may have their
+ * launcher's. */
 static bool ids_agree(const Ctl__Join *join, const struct member_record *record) {
   if (!*join->job_id || !*record->job_id)
     return !join->names_job && !record->names_job;
   return strcmp(join->job_id, record->job_id) == 0;
 }
 
-/* Where the scheduler has no id, the nodes must agree among themselves. */
+/* If the scheduler has no job id, the nodes must agree with each other. */
 static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join,
                                   struct error *error) {
   const struct settings *settings = scheduler->settings;
@@ -114,7 +117,7 @@ static unsigned host_position(struct scheduler *scheduler, const Ctl__Join *join
   return UINT_MAX;
 }
 
-/* A joint node's chosen rank holds in each role that has so many. */
+/* A joint node gets the rank that it asks for in each of its roles that has such a rank. */
 static struct member_record *make_candidate(struct scheduler *scheduler, const Ctl__Join *join) {
   struct member_record *record =
       job_make_record(join->roles, join->host, join->machine,
@@ -135,7 +138,7 @@ static struct member_record *make_candidate(struct scheduler *scheduler, const C
   return record;
 }
 
-/* The holder of a rank that the applicant has chosen, or NULL. */
+/* Returns the holder of a rank that the candidate asks for, or NULL. */
 static struct member_record *chosen_holder(struct scheduler *scheduler,
                                            const struct member_record *candidate) {
   for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
@@ -146,7 +149,7 @@ static struct member_record *chosen_holder(struct scheduler *scheduler,
   return NULL;
 }
 
-/* One of the applicant's roles that has all its nodes, or 0. */
+/* Returns one of the candidate's roles that already has all its nodes, or 0. */
 static unsigned full_role(struct scheduler *scheduler, const struct member_record *candidate) {
   for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
     const struct ranks *ranks = job_ranks(scheduler, role);
@@ -199,7 +202,8 @@ void admission_remove(struct scheduler *scheduler, struct member_record *record)
   job_free_record(record);
 }
 
-/* The lost node that the applicant can replace, if possible one from its own host. */
+/* Returns a lost member that the candidate can replace, or NULL. It prefers one on the same
+ * host. */
 static struct member_record *find_predecessor(struct scheduler *scheduler,
                                               const struct member_record *candidate) {
   const struct member_record *chosen = chosen_holder(scheduler, candidate);
@@ -217,8 +221,8 @@ static struct member_record *find_predecessor(struct scheduler *scheduler,
   return found;
 }
 
-/* Only PSLITE_JOB_ID tells a restarted node from one of the next job on the same port. A launcher's
- * id may be the same for both, as within one Slurm allocation. */
+/* Only PSLITE_JOB_ID distinguishes a restarted node from a node of the next job on the same port. A
+ * launcher's id may be the same for both jobs, for example within one Slurm allocation. */
 static bool shares_identity(const struct scheduler *scheduler,
                             const struct member_record *candidate,
                             const struct member_record *predecessor) {
@@ -232,7 +236,8 @@ static void replace(struct scheduler *scheduler, struct member_record *predecess
   record->node.worker_rank = predecessor->node.worker_rank;
   record->node.incarnation = predecessor->node.incarnation + 1;
   record->node.joined_in = ++scheduler->epoch;
-  record->state = predecessor->state;
+  /* The new record is in RECORD_STARTING, and takes over its predecessor's entry in the counts. */
+  job_set_record_state(scheduler, predecessor, RECORD_STARTING);
   admit(scheduler, record, predecessor->index);
   job_set_record_state(scheduler, record, RECORD_WORKING);
   job_free_record(predecessor);
@@ -244,7 +249,7 @@ static bool has_room(struct scheduler *scheduler, const struct member_record *ca
          !chosen_holder(scheduler, candidate);
 }
 
-/* Pings the nodes that stand in the applicant's way. True when all have answered. */
+/* Pings the members whose ranks the candidate could take. Returns true once all have answered. */
 static bool holders_are_alive(struct scheduler *scheduler, const struct member_record *candidate) {
   const struct member_record *chosen = chosen_holder(scheduler, candidate);
   bool all_alive = true;
@@ -256,43 +261,45 @@ static bool holders_are_alive(struct scheduler *scheduler, const struct member_r
     all_alive = false;
     if (record->last_answered_ping == record->last_ping) {
       record->last_ping = scheduler->arrivals;
-      liveness_ping(scheduler, record, record->last_ping);
+      job_ping(scheduler, record, record->last_ping);
     }
   }
   return all_alive;
 }
 
-static void explain_no_room(struct scheduler *scheduler, const struct member_record *candidate) {
+static void explain_no_room(struct scheduler *scheduler, const struct member_record *candidate,
+                            struct error *error) {
   const struct member_record *holder = chosen_holder(scheduler, candidate);
   unsigned role = full_role(scheduler, candidate);
   if (holder && holder->node.lost)
-    error_set(&thread_error,
+    error_set(error,
               "it asks for the rank of %s, which only a node with the same roles can replace",
               node_info_name(&holder->node).text);
   else if (holder)
-    error_set(&thread_error,
+    error_set(error,
               "the rank that it asks for is already taken by %s.\n"
               "  Give each node of a role its own rank (PSLITE_RANK, DMLC_RANK or "
               "DMLC_WORKER_ID), or none.",
               node_info_name(&holder->node).text);
   else
-    error_set(&thread_error,
+    error_set(error,
               "it is one %s too many: the job already has its %d (%s).\n"
               "  Start fewer, or raise the count on every node.",
               role_name(role), job_ranks(scheduler, role)->count, count_setting(role));
 }
 
 static void review_candidate(struct scheduler *scheduler, struct member_record *candidate) {
+  struct error error = {0};
   struct member_record *predecessor =
       scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, candidate) : NULL;
   if (predecessor && !shares_identity(scheduler, candidate, predecessor)) {
-    error_set(&thread_error,
+    error_set(&error,
               "a job is running here, and has lost %s. This node may be one of a later job, and "
               "must not take that place.\n"
               "  To start a new job, end that one first, or use another DMLC_PS_ROOT_PORT. To have "
               "lost nodes replaced, start every node of a job with the same PSLITE_JOB_ID.",
               node_info_name(&predecessor->node).text);
-    refuse(scheduler, candidate->connection, candidate->node.host);
+    refuse(scheduler, candidate->connection, candidate->node.host, error.text);
   } else if (predecessor) {
     replace(scheduler, predecessor, candidate);
   } else if (has_room(scheduler, candidate)) {
@@ -300,8 +307,8 @@ static void review_candidate(struct scheduler *scheduler, struct member_record *
     admit(scheduler, candidate, scheduler->record_count++);
     startup_on_admitted(scheduler, candidate);
   } else if (holders_are_alive(scheduler, candidate)) {
-    explain_no_room(scheduler, candidate);
-    refuse(scheduler, candidate->connection, candidate->node.host);
+    explain_no_room(scheduler, candidate, &error);
+    refuse(scheduler, candidate->connection, candidate->node.host, error.text);
   }
 }
 
@@ -310,7 +317,8 @@ void admission_review(struct scheduler *scheduler) {
     review_candidate(scheduler, CONTAINER_OF(entry, struct member_record, in_candidates));
 }
 
-/* It fails the start only if the job would have had it. */
+/* Handles a node that says that it cannot run. That fails the start only if the job would have
+ * admitted the node. */
 static void handle_failure(struct scheduler *scheduler, struct member_record *record,
                            const char *failure) {
   char reason[MAX_REASON_SIZE];
@@ -319,30 +327,33 @@ static void handle_failure(struct scheduler *scheduler, struct member_record *re
     count_joined(scheduler, record->node.roles, 1);
     startup_fail(scheduler, record, reason);
   } else {
-    error_set(&thread_error, "it could not start: %s", reason);
-    refuse(scheduler, record->connection, record->node.host);
+    struct error error = {0};
+    error_set(&error, "it could not start: %s", reason);
+    refuse(scheduler, record->connection, record->node.host, error.text);
   }
 }
 
 static struct member_record *receive_candidate(struct scheduler *scheduler,
                                                struct connection *connection,
                                                const Ctl__Join *join) {
-  pslite_status status = check_job(scheduler, join, &thread_error);
+  struct error error = {0};
+  pslite_status status = check_job(scheduler, join, &error);
   if (!status)
-    status = check_counts(scheduler, join, &thread_error);
+    status = check_counts(scheduler, join, &error);
   struct member_record *record = status ? NULL : make_candidate(scheduler, join);
   if (record) {
-    /* With ip_nonlocal_bind, a node takes every address for one of its own host's. */
+    /* The scheduler checks the claim, because with ip_nonlocal_bind a node takes every address for
+     * a local one. */
     record->node.follows_scheduler = join->follows_scheduler && connection->is_on_this_host;
     connection->state = CONNECTION_CANDIDATE;
     list_append(&scheduler->candidates, &record->in_candidates);
     return record;
   }
   if (!status)
-    error_set(&thread_error, "the scheduler is out of memory");
+    error_set(&error, "the scheduler is out of memory");
   char host[HOST_CAPACITY];
   text_escape(host, sizeof host, join->host, strlen(join->host));
-  refuse(scheduler, connection, host);
+  refuse(scheduler, connection, host, error.text);
   return NULL;
 }
 
@@ -355,21 +366,18 @@ void admission_yield(struct scheduler *scheduler, const char *job_id) {
         (*job_id && *record->job_id && strcmp(job_id, record->job_id) != 0))
       return;
   }
-  scheduler->has_yielded = true;
-  error_set(
-      &thread_error,
-      "the job had not started when a second scheduler was started on its port, and the nodes "
-      "of the two jobs can't be told apart.\n"
-      "  Give each job its own DMLC_PS_ROOT_PORT or PSLITE_JOB_ID.");
-  job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED);
+  job_end(scheduler, ENDING_YIELDED, PSLITE_REFUSED,
+          "the job had not started when a second scheduler was started on its port, and the nodes "
+          "of the two jobs can't be told apart.\n"
+          "  Give each job its own DMLC_PS_ROOT_PORT or PSLITE_JOB_ID.");
 }
 
 void admission_on_join(struct scheduler *scheduler, struct connection *connection,
                        const Ctl__Join *join) {
-  /* Another job follows, as in a launch that runs several: the node knocks again, until the next
-   * scheduler has the port. */
-  if ((scheduler->has_yielded && !connection->is_local) ||
-      (scheduler->has_finished && scheduler->settings->embed_scheduler)) {
+  /* The node belongs to the next job on this port. After the disconnection it connects again, until
+   * that job's scheduler has the port. */
+  if ((scheduler->ending == ENDING_YIELDED && !connection->is_local) ||
+      (scheduler->ending == ENDING_FINISHED && scheduler->settings->embed_scheduler)) {
     job_release(scheduler, connection);
     connection->operations->disconnect(connection);
     return;
@@ -391,7 +399,7 @@ void admission_on_join(struct scheduler *scheduler, struct connection *connectio
   if (scheduler->phase == JOB_ENDED) {
     count_joined(scheduler, record->node.roles, 1);
     job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED,
-                failure_report(&scheduler->ending, &thread_error));
+                scheduler->late_refusal.status, failure_message(&scheduler->late_refusal));
   } else if (*join->failure) {
     handle_failure(scheduler, record, join->failure);
   } else if (connection->is_local) {

@@ -1,5 +1,5 @@
-/* Barriers, one for each set of roles, and the finish. They go by counts, so that an arrival costs
- * the same in a job of any size. */
+/* Barriers, of which there is one for each set of roles, and the finish. The scheduler keeps counts
+ * of the nodes, so that one arrival costs the same in a job of any size. */
 #include "control/scheduler/job.h"
 
 static unsigned bit_of(unsigned roles) {
@@ -15,15 +15,16 @@ static pslite_status report_loss(const struct scheduler *scheduler,
   return PSLITE_PEER_LOST;
 }
 
-/* A scheduler that has called pslite_finish counts as present: most run no program of their own. */
+/* Returns the roles that a barrier waits for. A scheduler that has called pslite_finish is not
+ * waited for, because most schedulers run no program that could enter the barrier. */
 static unsigned awaited_roles(const struct scheduler *scheduler, unsigned roles) {
   const struct member_record *own = scheduler->records[0];
   return own->state == RECORD_FINISHING && !(own->barriers & bit_of(roles)) ? roles & JOINT_ROLES
                                                                             : roles;
 }
 
-/* Of the places in `state` that a barrier lacks, the one that was lost first, or else any: one loss
- * tends to cause others. */
+/* Returns a member in `state` that has not entered the barrier, or NULL. It prefers the one that
+ * was lost first, because one loss often causes others. */
 static const struct member_record *find_absent(const struct scheduler *scheduler, unsigned roles,
                                                enum record_state state) {
   const struct member_record *found = NULL;
@@ -39,7 +40,7 @@ static const struct member_record *find_absent(const struct scheduler *scheduler
   return found;
 }
 
-/* PSLITE_PENDING while it can still be passed. */
+/* Returns PSLITE_PENDING while the barrier has neither passed nor failed. */
 static pslite_status check_barrier(const struct scheduler *scheduler, unsigned roles,
                                    struct error *error) {
   if (scheduler->sets[roles].at_barrier == scheduler->sets[awaited_roles(scheduler, roles)].size)
@@ -57,14 +58,15 @@ static pslite_status check_barrier(const struct scheduler *scheduler, unsigned r
 }
 
 static void settle(struct scheduler *scheduler, unsigned roles) {
-  pslite_status status = check_barrier(scheduler, roles, &thread_error);
+  struct error error = {0};
+  pslite_status status = check_barrier(scheduler, roles, &error);
   if (status == PSLITE_PENDING)
     return;
   Ctl__Barrier answer = CTL__BARRIER__INIT;
   answer.roles = roles;
   answer.status = status;
   if (status)
-    answer.text = (char *)pslite_last_error();
+    answer.text = error.text;
   struct packet *packet = codec_encode(TO_NODE(BARRIER, barrier, &answer));
   for (uint32_t index = 0; index < scheduler->record_count; index++) {
     struct member_record *record = scheduler->records[index];
@@ -101,7 +103,9 @@ void barriers_settle(struct scheduler *scheduler) {
   const struct role_set *everyone = job_all_members(scheduler);
   if (everyone->in_state[RECORD_FINISHING] + everyone->in_state[RECORD_LOST] < everyone->size)
     return;
-  const struct member_record *lost = find_absent(scheduler, ROLE_SETS - 1, RECORD_LOST);
-  job_end(scheduler, CTL__DISMISSAL__CAUSE__FINISHED,
-          lost && !lost->node.departed ? report_loss(scheduler, lost, &thread_error) : PSLITE_OK);
+  const struct member_record *lost = find_absent(scheduler, EVERY_ROLE, RECORD_LOST);
+  struct error error = {0};
+  pslite_status status =
+      lost && !lost->node.departed ? report_loss(scheduler, lost, &error) : PSLITE_OK;
+  job_end(scheduler, ENDING_FINISHED, status, "%s", error.text);
 }

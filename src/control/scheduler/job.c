@@ -1,6 +1,8 @@
-/* What every part of the scheduler does: sending, dismissing, and keeping the places. */
+/* What every part of the scheduler needs: changing states, sending, and keeping the records. */
 #include "control/scheduler/job.h"
 
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,6 +36,12 @@ void job_broadcast(struct scheduler *scheduler, unsigned roles, const ProtobufCM
   codec_free(packet);
 }
 
+void job_ping(struct scheduler *scheduler, struct member_record *record, uint64_t number) {
+  Ctl__Ping ping = CTL__PING__INIT;
+  ping.number = number;
+  job_send(scheduler, record, TO_NODE(PING, ping, &ping));
+}
+
 void job_release(struct scheduler *scheduler, struct connection *connection) {
   switch (connection->state) {
   case CONNECTION_CANDIDATE:
@@ -57,37 +65,76 @@ void job_release(struct scheduler *scheduler, struct connection *connection) {
 }
 
 void job_dismiss(struct scheduler *scheduler, struct connection *connection,
-                 Ctl__Dismissal__Cause cause, pslite_status status) {
+                 Ctl__Dismissal__Cause cause, pslite_status status, const char *message) {
   Ctl__Dismissal dismissal = CTL__DISMISSAL__INIT;
   dismissal.cause = cause;
   dismissal.status = status;
   if (status)
-    dismissal.text = (char *)pslite_last_error();
+    dismissal.text = (char *)message;
   struct packet *packet = codec_encode(TO_NODE(DISMISSAL, dismissal, &dismissal));
   job_deliver(connection, packet);
   codec_free(packet);
   job_release(scheduler, connection);
-  /* Closing before the goodbye could reset the connection, and the dismissal with it. */
+  /* The connection stays open until the node says goodbye. Closing it earlier could reset it, and
+   * the dismissal would then be lost. */
   if (cause != CTL__DISMISSAL__CAUSE__EXPELLED) {
     connection->state = CONNECTION_DISMISSED;
     scheduler->awaited_goodbyes++;
   }
 }
 
-void job_end(struct scheduler *scheduler, Ctl__Dismissal__Cause cause, pslite_status status) {
-  scheduler->phase = JOB_ENDED;
-  scheduler->ended_at = scheduler->now;
+void job_set_phase(struct scheduler *scheduler, enum job_phase phase) {
+  scheduler->phase = phase;
+  if (phase == JOB_ENDED)
+    scheduler->ended_at = scheduler->now;
+  for (uint32_t index = 0; phase == JOB_LINKING && index < scheduler->record_count; index++) {
+    for (unsigned roles = 1; roles < ROLE_SETS; roles++) {
+      if (scheduler->records[index]->node.roles & roles) {
+        scheduler->sets[roles].size++;
+        scheduler->sets[roles].in_state[RECORD_STARTING]++;
+      }
+    }
+  }
+}
+
+static Ctl__Dismissal__Cause dismissal_cause(enum job_ending ending) {
+  switch (ending) {
+  case ENDING_FINISHED:
+    return CTL__DISMISSAL__CAUSE__FINISHED;
+  case ENDING_SCHEDULER_LEFT:
+    return CTL__DISMISSAL__CAUSE__ABANDONED;
+  case ENDING_SCHEDULER_DEPARTED:
+    return CTL__DISMISSAL__CAUSE__DEPARTED;
+  default:
+    return CTL__DISMISSAL__CAUSE__REFUSED;
+  }
+}
+
+void job_end(struct scheduler *scheduler, enum job_ending ending, pslite_status status,
+             const char *format, ...) {
+  struct error error;
+  va_list arguments;
+  va_start(arguments, format);
+  (void)vsnprintf(error.text, sizeof error.text, format, arguments);
+  va_end(arguments);
+  scheduler->ending = ending;
+  job_set_phase(scheduler, JOB_ENDED);
   for (uint32_t index = 0; index < scheduler->record_count; index++)
     if (scheduler->records[index]->connection)
-      job_dismiss(scheduler, scheduler->records[index]->connection, cause, status);
-  scheduler->has_finished = cause == CTL__DISMISSAL__CAUSE__FINISHED;
-  if (scheduler->has_finished)
-    status = FAIL(&thread_error, PSLITE_REFUSED,
-                  "the scheduler refused this node: its job has finished");
-  failure_record(&scheduler->ending, status, pslite_last_error());
+      job_dismiss(scheduler, scheduler->records[index]->connection, dismissal_cause(ending), status,
+                  error.text);
+  if (ending == ENDING_FINISHED)
+    status = FAIL(&error, PSLITE_REFUSED, "the scheduler refused this node: its job has finished");
+  failure_record(&scheduler->late_refusal, status, error.text);
   LIST_EACH (entry, &scheduler->candidates)
     job_dismiss(scheduler, CONTAINER_OF(entry, struct member_record, in_candidates)->connection,
-                CTL__DISMISSAL__CAUSE__REFUSED, status);
+                CTL__DISMISSAL__CAUSE__REFUSED, status, error.text);
+}
+
+void job_abandon(struct scheduler *scheduler, const char *reason) {
+  if (scheduler->phase != JOB_ENDED)
+    job_end(scheduler, ENDING_SCHEDULER_LEFT, PSLITE_PEER_LOST, "%s was lost: it left the job%s%s",
+            node_info_name(&scheduler->records[0]->node).text, *reason ? ": " : "", reason);
 }
 
 void job_set_record_state(struct scheduler *scheduler, struct member_record *record,
@@ -99,6 +146,7 @@ void job_set_record_state(struct scheduler *scheduler, struct member_record *rec
     }
   }
   record->state = state;
+  record->node.lost = state == RECORD_AWAITING_REPLACEMENT || state == RECORD_LOST;
 }
 
 void job_forget_rosters(struct scheduler *scheduler) {

@@ -1,107 +1,121 @@
-/* The scheduler's state, shared by the files that make it up. */
+/* The scheduler's state, and the functions that the files of this folder offer each other. It is
+ * private to this folder, and only the control thread touches it. */
 #ifndef PSLITE_CONTROL_SCHEDULER_JOB_H
 #define PSLITE_CONTROL_SCHEDULER_JOB_H
 
+#include "base/hash_table.h"
 #include "base/text.h"
 #include "control/protocol/declarations.h"
-#include "control/protocol/handles.h"
 #include "control/protocol/heartbeat.h"
-#include "control/protocol/node_info.h"
 #include "control/scheduler/scheduler.h"
 
 #include <limits.h>
 
 #define JOINT_ROLES (PSLITE_SERVER | PSLITE_WORKER)
 
+/* A job only moves down this list. It can end in any phase. */
 enum job_phase {
-  JOB_JOINING,
-  JOB_LINKING, /* the roster is out */
+  JOB_JOINING, /* it waits for all its nodes */
+  JOB_LINKING, /* the nodes have the roster, and are making their data links */
   JOB_RUNNING,
   JOB_ENDED
+};
+
+enum job_ending {
+  ENDING_NONE,
+  ENDING_FINISHED,
+  ENDING_START_FAILED,  /* a node failed early; the scheduler stays a while to tell later nodes */
+  ENDING_START_ABORTED, /* the start timed out, or lost a node when all had joined */
+  ENDING_YIELDED,       /* the scheduler has given its port up to a later job */
+  ENDING_SCHEDULER_LEFT,
+  ENDING_SCHEDULER_DEPARTED /* its node has finished, and does not wait for the others */
 };
 
 enum record_state {
   RECORD_STARTING,
   RECORD_WORKING,
-  RECORD_FINISHING,
-  RECORD_AWAITING_REPLACEMENT, /* lost; barriers and the finish wait for a replacement */
-  RECORD_LOST,                 /* lost; they don't, though one may still come */
+  RECORD_FINISHING,            /* it has called pslite_finish */
+  RECORD_AWAITING_REPLACEMENT, /* it is lost; barriers and the finish wait for a replacement */
+  RECORD_LOST,                 /* nothing waits for it, but it can still be replaced */
   RECORD_STATE_COUNT
 };
 
-/* What a node says of itself, for people. */
+/* What a node says about its process. It is only shown to people. */
 struct process {
   char host_name[HOST_NAME_MAX + 1];
   char release[32];
   int id;
 };
 
-/* A node that is in the job, was, or asks to be. */
+/* The scheduler's record of one node. The node is a member of the job, a lost member, or a
+ * candidate, which has asked to join and has no answer yet. */
 struct member_record {
-  struct node_info node;         /* until the roster, its ranks are those that it chose, or -1 */
+  struct node_info node;         /* until ranks_assign, it has only the ranks that it asked for */
   struct connection *connection; /* NULL once it is lost or dismissed */
   enum record_state state;
-  uint32_t index;
-  unsigned host_position; /* in the ordered hosts; the greatest number if it is not there */
-  uint64_t arrival;
+  uint32_t index;         /* in the scheduler's `records` */
+  unsigned host_position; /* in BYTEPS_ORDERED_HOSTS; UINT_MAX if it is not listed */
+  uint64_t arrival;       /* numbers the requests to join, from 1 */
   struct list in_candidates;
 
   struct heartbeat heartbeat;
-  /* An applicant waits for its rivals to answer a ping whose number is at least its `arrival`. */
+  /* Numbered pings show whether this node was still alive after a candidate's `arrival`. */
   uint64_t last_ping;
   uint64_t last_answered_ping;
   int64_t rejoin_timeout;
-  int64_t lost_at; /* the first tick after its loss, or 0 */
-  uint64_t loss_order;
+  int64_t lost_at;     /* the first tick after its loss, or 0 */
+  uint64_t loss_order; /* numbers the losses; a departure counts as last */
   struct failure loss;
 
-  unsigned barriers;   /* a bit for each set of roles that it waits with */
-  int64_t waits_since; /* at a barrier or the finish */
-  size_t relayed_bytes;
+  unsigned barriers;    /* has the bit 1 << roles for each barrier at which it waits */
+  int64_t waits_since;  /* at a barrier or in the finish */
+  size_t relayed_bytes; /* of its unanswered commands */
 
   struct process process;
-  char *job_id; /* in `text` */
-  bool names_job;
-  uint64_t owed_survey; /* the number of the one that it has yet to answer, or 0 */
+  char *job_id;
+  bool names_job;       /* the user gave the job id; it is not a launcher's */
+  uint64_t owed_survey; /* the number of the survey that it has not answered yet, or 0 */
   int64_t surveyed_at;
-  struct packet *report; /* its answer, or NULL */
-  char text[];
+  struct packet *report; /* its answer to the survey, or NULL */
+  char text[];           /* holds the strings of `node`, and `job_id` */
 };
 
 /* The holders of one role's ranks. */
 struct ranks {
-  struct member_record **holders;
+  struct member_record **holders; /* by rank; NULL where the rank is not given yet */
   int count;
   int joined;
 };
 
-/* Counts of the places that have one of a set of roles. */
+/* Counts of the members that have at least one of a set of roles. */
 struct role_set {
   uint32_t size;
   uint32_t in_state[RECORD_STATE_COUNT];
   uint32_t at_barrier;
 };
 
-/* It is under way while there are askers. */
+/* A round of asking every node for its status. It is under way while `queries` is not empty. */
 struct survey {
-  struct list queries;
+  struct list queries; /* of the connections that wait for the result */
   uint64_t number;
-  int64_t began_at; /* on the waking clock */
-  uint32_t awaited;
+  int64_t began_at; /* in awake time */
+  uint32_t awaited; /* how many answers are missing */
 };
+
+struct relay;
 
 struct scheduler {
   const struct settings *settings;
   struct log *log;
   enum job_phase phase;
   int64_t created_at;
-  int64_t now;
-  int64_t awake_time;
-  int64_t shortest_timeout;
-  int64_t rejoin_timeout; /* the longest that any node asks for */
+  int64_t now;              /* as of the last tick */
+  int64_t awake_time;       /* likewise; see heartbeat.h */
+  int64_t shortest_timeout; /* the shortest peer timeout of any node */
+  int64_t rejoin_timeout;   /* the longest that any node asks for */
   uint8_t secret[JOB_SECRET_SIZE];
 
-  struct member_record **records; /* the scheduler's own is first */
+  struct member_record **records; /* of the members; the scheduler's own node is first */
   uint32_t record_count;
   struct ranks servers;
   struct ranks workers;
@@ -109,22 +123,23 @@ struct scheduler {
   uint64_t epoch; /* starts at 0, and rises with each replacement */
   uint64_t arrivals;
   uint64_t losses;
-  struct packet *rosters[2]; /* without and with addresses; NULL when out of date */
+  /* The encoded roster, without and with the servers' addresses. NULL when out of date. */
+  struct packet *rosters[2];
   bool is_on_loopback;
-  bool has_new_finishers;
-  bool has_progressed;
+  bool has_new_finishers; /* a worker has finished, and the servers have not been told */
+  bool has_progressed;    /* the start has advanced since `progress_told_at` */
   int64_t progress_told_at;
 
-  struct role_set sets[ROLE_SETS]; /* from the roster on */
-  struct handles relays;
+  struct role_set sets[ROLE_SETS]; /* by role bits; valid from JOB_LINKING on */
+  struct list relays;              /* the unanswered commands, oldest first */
+  struct hash_table relays_by_id;  /* of pointers to them */
+  uint64_t last_relay_id;
   struct survey survey;
   struct declarations declarations;
 
-  struct failure ending; /* what latecomers are told */
+  enum job_ending ending;
+  struct failure late_refusal; /* what a node is told that asks to join after the end */
   int64_t ended_at;
-  bool has_finished;
-  bool has_yielded;
-  bool awaits_latecomers;
   size_t awaited_goodbyes;
 };
 
@@ -133,11 +148,23 @@ static inline struct ranks *job_ranks(struct scheduler *scheduler, unsigned role
 }
 
 static inline struct role_set *job_all_members(struct scheduler *scheduler) {
-  return &scheduler->sets[ROLE_SETS - 1];
+  return &scheduler->sets[EVERY_ROLE];
 }
 
-/* job.c. A place that is lost gets nothing. A NULL packet is one that there was no memory for: the
- * node is cut off rather than left waiting for it. */
+/* Below, a function that handles a node's message and returns a bool returns false if the message
+ * breaks the protocol. */
+
+/* ---- job.c: the states, and sending ---- */
+
+/* The only function that changes the job's phase. Use job_end to reach JOB_ENDED. */
+void job_set_phase(struct scheduler *scheduler, enum job_phase phase);
+
+/* The only function that changes a member's state. It keeps the counts in `sets` right. */
+void job_set_record_state(struct scheduler *scheduler, struct member_record *record,
+                          enum record_state state);
+
+/* These send nothing to a lost member. A NULL packet stands for one that there was no memory for:
+ * the node is then disconnected, so that it does not wait for the message for ever. */
 void job_deliver(struct connection *connection, struct packet *packet);
 void job_send_packet(struct scheduler *scheduler, struct member_record *record,
                      struct packet *packet);
@@ -145,37 +172,57 @@ void job_send(struct scheduler *scheduler, struct member_record *record,
               const ProtobufCMessage *message);
 void job_broadcast(struct scheduler *scheduler, unsigned roles, const ProtobufCMessage *message);
 
-/* These two pass on this thread's error message, unless `status` is PSLITE_OK. */
-void job_dismiss(struct scheduler *scheduler, struct connection *connection,
-                 Ctl__Dismissal__Cause cause, pslite_status status);
-void job_end(struct scheduler *scheduler, Ctl__Dismissal__Cause cause, pslite_status status);
+/* A `number` other than 0 asks the node to answer at once. */
+void job_ping(struct scheduler *scheduler, struct member_record *record, uint64_t number);
 
-/* Parts a caller from its place, if it has one. An applicant's is freed. */
+/* Sends a node its last message, and releases its connection. `message` goes with a failure. */
+void job_dismiss(struct scheduler *scheduler, struct connection *connection,
+                 Ctl__Dismissal__Cause cause, pslite_status status, const char *message);
+
+/* Ends the job, and dismisses every node with `status` and the message. */
+void job_end(struct scheduler *scheduler, enum job_ending ending, pslite_status status,
+             const char *format, ...) PRINTF_LIKE(4, 5);
+
+/* Ends the job, unless it has ended, because the scheduler's node leaves. `reason` may be "". */
+void job_abandon(struct scheduler *scheduler, const char *reason);
+
+/* Separates a connection from its record, if it has one. A candidate's record is freed. */
 void job_release(struct scheduler *scheduler, struct connection *connection);
-void job_set_record_state(struct scheduler *scheduler, struct member_record *record,
-                          enum record_state state);
+
+/* Drops the encoded rosters. Call it whenever a member's `node` changes. */
 void job_forget_rosters(struct scheduler *scheduler);
 
-/* NULL when out of memory. It has no ranks. */
+/* Returns a record without ranks, or NULL when out of memory. */
 struct member_record *job_make_record(unsigned roles, const char *host, const char *machine,
                                       const char *addresses, const char *job_id);
 void job_free_record(struct member_record *record);
 
-/* admission.c: who gets a place. */
+/* ---- admission.c: which nodes may join ---- */
+
 void admission_on_join(struct scheduler *scheduler, struct connection *connection,
                        const Ctl__Join *join);
-/* Ends the start if it would admit the nodes of a later job, which has that launcher's id. */
+
+/* The scheduler of a later job, with the launcher's `job_id`, wants this port. Ends this job if it
+ * has not started and would mistake the later job's nodes for its own. */
 void admission_yield(struct scheduler *scheduler, const char *job_id);
+
+/* Decides on each waiting candidate, if that is possible by now. */
 void admission_review(struct scheduler *scheduler);
-/* Whether the job has a PSLITE_JOB_ID, by which a node can show that this place is meant for it. */
+
+/* Whether the job has a PSLITE_JOB_ID, with which a new node can show that it replaces this one. */
 bool admission_is_replaceable(const struct scheduler *scheduler,
                               const struct member_record *record);
+
+/* Removes and frees a member that was lost during JOB_JOINING. */
 void admission_remove(struct scheduler *scheduler, struct member_record *record);
 
-/* ranks.c */
+/* ---- ranks.c ---- */
+
+/* Sorts the records by host, and gives out the ranks that no node asked for. */
 void ranks_assign(struct scheduler *scheduler);
 
-/* startup.c: from the first place to a running job. */
+/* ---- startup.c: from the first member to a running job ---- */
+
 void startup_on_admitted(struct scheduler *scheduler, struct member_record *record);
 void startup_review(struct scheduler *scheduler);
 void startup_introduce_replacement(struct scheduler *scheduler, struct member_record *record);
@@ -185,40 +232,51 @@ void startup_fail(struct scheduler *scheduler, const struct member_record *recor
                   const char *reason);
 void startup_time_out(struct scheduler *scheduler, int64_t timeout);
 
-/* barriers.c: barriers and the finish. The first returns false if the node broke the protocol. */
+/* ---- barriers.c: barriers and the finish ---- */
+
 bool barriers_enter(struct scheduler *scheduler, struct member_record *record, unsigned roles);
 void barriers_withdraw(struct scheduler *scheduler, struct member_record *record);
+
+/* Answers each barrier that has passed or failed, and ends the job if every node has finished. */
 void barriers_settle(struct scheduler *scheduler);
 
-/* relay.c: commands and replies. The first two return false if the node broke the protocol. */
+/* ---- relay.c: commands and replies ---- */
+
 bool relay_command(struct scheduler *scheduler, struct member_record *sender,
                    const Ctl__Command *command);
 bool relay_reply(struct scheduler *scheduler, struct member_record *replier,
                  const Ctl__Command *reply);
+
+/* Fails the commands that a lost member had not answered, and drops those that it had sent. */
 void relay_forget(struct scheduler *scheduler, struct member_record *lost);
 void relay_clear(struct scheduler *scheduler);
 
-/* pairs.c: what one node has to tell or ask about others. The first two return false if the node
- * broke the protocol. */
+/* ---- notices.c: what servers and workers tell each other through the scheduler ---- */
+
 bool notices_relay_cut(struct scheduler *scheduler, struct member_record *origin,
                        const Ctl__Cut *cut);
 bool notices_declare(struct scheduler *scheduler, struct member_record *worker,
                      const Ctl__Declaration *declaration);
 void notices_tell_finishers(struct scheduler *scheduler);
 
-/* survey.c: the job's status. survey_hear returns false if the node broke the protocol. */
+/* ---- survey.c: the job's status ---- */
+
 void survey_on_query(struct scheduler *scheduler, struct connection *connection);
 bool survey_on_report(struct scheduler *scheduler, struct member_record *record,
                       ProtobufCBinaryData report);
 void survey_review(struct scheduler *scheduler);
 
-/* liveness.c. The place may be freed. */
+/* ---- liveness.c: lost nodes. Each of these may free records. ---- */
+
+/* The text says why the node is lost. */
 void liveness_lose(struct scheduler *scheduler, struct member_record *record, const char *format,
                    ...) PRINTF_LIKE(3, 4);
-void liveness_on_departure(struct scheduler *scheduler,
-                           struct member_record *record); /* it has departed */
 void liveness_lose_connection(struct scheduler *scheduler, struct member_record *record);
+
+/* The node has finished, and leaves without waiting for the others. */
+void liveness_on_departure(struct scheduler *scheduler, struct member_record *record);
+
+/* Sends the pings that are due, and applies the peer timeout and the rejoin timeout. */
 void liveness_check(struct scheduler *scheduler);
-void liveness_ping(struct scheduler *scheduler, struct member_record *record, uint64_t number);
 
 #endif

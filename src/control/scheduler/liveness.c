@@ -1,4 +1,4 @@
-/* Finds the nodes that have fallen silent, and deals with every kind of loss. */
+/* Finds the nodes that have fallen silent, and handles every kind of loss. */
 #include "control/scheduler/job.h"
 
 #include "net/local.h"
@@ -6,15 +6,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-void liveness_ping(struct scheduler *scheduler, struct member_record *record, uint64_t number) {
-  Ctl__Ping ping = CTL__PING__INIT;
-  ping.number = number;
-  job_send(scheduler, record, TO_NODE(PING, ping, &ping));
-}
-
-static void announce_loss(struct scheduler *scheduler, struct member_record *record) {
-  failure_record(&record->loss, PSLITE_PEER_LOST, pslite_last_error());
-  record->node.lost = true;
+static void announce_loss(struct scheduler *scheduler, struct member_record *record,
+                          const char *message) {
+  failure_record(&record->loss, PSLITE_PEER_LOST, message);
   bool has_departed = record->node.departed;
   record->loss_order = has_departed ? UINT64_MAX : ++scheduler->losses;
   job_set_record_state(scheduler, record,
@@ -26,8 +20,8 @@ static void announce_loss(struct scheduler *scheduler, struct member_record *rec
   loss.server_rank = record->node.server_rank;
   loss.worker_rank = record->node.worker_rank;
   loss.departed = has_departed;
-  loss.text = (char *)pslite_last_error();
-  job_broadcast(scheduler, ROLE_SETS - 1, TO_NODE(LOST, lost, &loss));
+  loss.text = (char *)message;
+  job_broadcast(scheduler, EVERY_ROLE, TO_NODE(LOST, lost, &loss));
   relay_forget(scheduler, record);
   barriers_withdraw(scheduler, record);
   barriers_settle(scheduler);
@@ -41,31 +35,30 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
   (void)vsnprintf(reason, sizeof reason, format, arguments);
   va_end(arguments);
   if (record->index == 0) {
-    scheduler_leave(scheduler, reason);
+    job_abandon(scheduler, reason);
     return;
   }
   struct node_name name = node_info_name(&record->node);
+  struct error error = {0};
   if (record->connection) {
-    error_set(&thread_error, "the job has declared this node, %s, lost: %s", name.text, reason);
-    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__EXPELLED, PSLITE_PEER_LOST);
+    error_set(&error, "the job has declared this node, %s, lost: %s", name.text, reason);
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__EXPELLED, PSLITE_PEER_LOST,
+                error.text);
   }
 
-  error_set(&thread_error, "%s was lost: %s", name.text, reason);
+  error_set(&error, "%s was lost: %s", name.text, reason);
   if (scheduler->phase == JOB_JOINING && !admission_is_replaceable(scheduler, record)) {
-    error_set(&thread_error,
-              "%s\n  The job can't start, since a node of a later job could take that place. To "
-              "keep such places open, start every node of a job with the same PSLITE_JOB_ID.",
-              pslite_last_error());
-    scheduler->awaits_latecomers = true;
-    job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
+    job_end(scheduler, ENDING_START_FAILED, PSLITE_PEER_LOST,
+            "%s\n  The job can't start, since a node of a later job could take that place. To "
+            "keep such places open, start every node of a job with the same PSLITE_JOB_ID.",
+            error.text);
   } else if (scheduler->phase == JOB_JOINING) {
-    log_write(scheduler->log, PSLITE_LOG_WARNING, "%s\n  Its place is free again.",
-              pslite_last_error());
+    log_write(scheduler->log, PSLITE_LOG_WARNING, "%s\n  Its place is free again.", error.text);
     admission_remove(scheduler, record);
   } else if (scheduler->phase == JOB_LINKING) {
-    job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
+    job_end(scheduler, ENDING_START_ABORTED, PSLITE_PEER_LOST, "%s", error.text);
   } else {
-    announce_loss(scheduler, record);
+    announce_loss(scheduler, record, error.text);
   }
 }
 
@@ -77,17 +70,18 @@ void liveness_lose_connection(struct scheduler *scheduler, struct member_record 
 
 void liveness_on_departure(struct scheduler *scheduler, struct member_record *record) {
   if (record->index)
-    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK);
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK, NULL);
   else
     notices_tell_finishers(scheduler);
-  error_set(&thread_error, "%s has finished, and has left without waiting for the other nodes",
+  struct error error = {0};
+  error_set(&error, "%s has finished, and has left without waiting for the other nodes",
             node_info_name(&record->node).text);
   record->node.departed = true;
   record->node.finished = record->node.worker_rank >= 0;
   if (record->index)
-    announce_loss(scheduler, record);
+    announce_loss(scheduler, record, error.text);
   else
-    job_end(scheduler, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_PEER_LOST);
+    job_end(scheduler, ENDING_SCHEDULER_DEPARTED, PSLITE_PEER_LOST, "%s", error.text);
 }
 
 static void check_record(struct scheduler *scheduler, struct member_record *record) {
@@ -107,11 +101,11 @@ static void check_record(struct scheduler *scheduler, struct member_record *reco
                   duration_text(timeout).text, net_advise_on_mtu(record->node.host).text);
   } else if (record->connection &&
              heartbeat_needs_ping(&record->heartbeat, scheduler->awake_time)) {
-    liveness_ping(scheduler, record, 0);
+    job_ping(scheduler, record, 0);
   }
 }
 
-/* Backwards, because a vacated place is filled with the last. */
+/* The loop runs backwards, because admission_remove moves the last record into the gap. */
 void liveness_check(struct scheduler *scheduler) {
   for (uint32_t index = scheduler->record_count - 1; index && scheduler->phase != JOB_ENDED;
        index--)

@@ -1,5 +1,5 @@
-/* What workers and servers can't settle over their own links, and so settle through the scheduler.
- */
+/* What servers and workers cannot tell each other over their own links, and so send through the
+ * scheduler: broken links, the placement of keys, and which workers have finished. */
 #include "control/scheduler/job.h"
 
 #include <stdlib.h>
@@ -15,7 +15,8 @@ bool notices_relay_cut(struct scheduler *scheduler, struct member_record *origin
   struct member_record *other = job_ranks(scheduler, cut->role)->holders[cut->rank];
   if (!other->connection || other->node.incarnation != cut->incarnation)
     return true;
-  /* Two witnesses agree that it is gone, so nobody need wait for it to connect again. */
+  /* The node has lost both its data link and its connection to the scheduler. It is gone, so the
+   * scheduler does not wait for it to connect again. */
   if (other->connection->is_disconnected && other != origin) {
     liveness_lose_connection(scheduler, other);
     return true;
@@ -52,8 +53,9 @@ bool notices_declare(struct scheduler *scheduler, struct member_record *worker,
   return true;
 }
 
-/* A finishing worker makes no more links, so a server whose link is down would never hear it. Those
- * of one tick share a message. Without memory for it, the next tick tries again. */
+/* Tells the servers which workers have finished since the last tick. A finishing worker makes no
+ * more links, so a server whose link is down would not hear of it otherwise. If there is no memory
+ * for the message, the next tick tries again. */
 void notices_tell_finishers(struct scheduler *scheduler) {
   Ctl__Finishers finishers = CTL__FINISHERS__INIT;
   if (scheduler->phase == JOB_RUNNING && scheduler->has_new_finishers)

@@ -1,5 +1,6 @@
-/* Deals the ranks that nobody chose, by host, so that the same hosts get the same ranks on every
- * launch. Nodes of one host and role are told apart only by the order in which they came. */
+/* Gives out the ranks that no node asked for. They go in the order of the hosts, so that the same
+ * hosts get the same ranks on every launch. Nodes with the same host and role are ranked in the
+ * order in which they joined. */
 #include "control/scheduler/job.h"
 
 #include <stdlib.h>
@@ -14,6 +15,7 @@ static int compare_records(const void *left, const void *right) {
   return order ? order : (a->arrival > b->arrival) - (a->arrival < b->arrival);
 }
 
+/* A joint node gets the same rank in both roles, as long as such a pair is free. */
 static void give_equal_ranks(struct scheduler *scheduler) {
   struct ranks *servers = &scheduler->servers;
   struct ranks *workers = &scheduler->workers;

@@ -1,24 +1,28 @@
-/* Passes commands to their addressees and the replies back. It knows who still owes a reply, so a
- * loss fails the commands of that node, and none of them reaches its replacement. */
+/* Passes commands to their receivers, and the replies back. The relay knows which nodes still owe a
+ * reply. When a node is lost, the commands that it had not answered fail, and none of them reaches
+ * its replacement. */
 #include "control/scheduler/job.h"
 
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* What one node's unanswered commands may take up. */
+/* The most memory that one node's unanswered commands may use. */
 #define MAX_RELAYED_BYTES GIB
 
+/* A command that some of its receivers have not answered yet. */
 struct relay {
-  uint64_t handle;
+  struct list link;
+  uint64_t id; /* the number that the receivers see, and put into their replies */
   struct member_record *sender;
   Ctl__Command command; /* without its body */
   size_t cost;
-  uint32_t owed;
-  uint8_t owing[]; /* a bit for each place */
+  uint32_t owed;   /* how many replies are missing */
+  uint8_t owing[]; /* a bit for each record, set while it owes a reply */
 };
 
-/* A joint node appears as its worker, where that is one of `roles`. */
+/* Writes who a message comes from. A joint node appears as a worker if `roles` includes that
+ * role. */
 static void write_origin(Ctl__Command *message, const struct member_record *record,
                          unsigned roles) {
   roles &= record->node.roles;
@@ -26,29 +30,25 @@ static void write_origin(Ctl__Command *message, const struct member_record *reco
   message->rank = node_info_rank(&record->node, message->role);
 }
 
-/* After a failure, the body is this thread's error message. */
-static void send_reply(struct scheduler *scheduler, struct member_record *sender,
-                       Ctl__Command *reply) {
-  if (reply->status)
-    reply->body =
-        (ProtobufCBinaryData){strlen(pslite_last_error()), (uint8_t *)pslite_last_error()};
-  job_send(scheduler, sender, TO_NODE(REPLY, reply, reply));
+static ProtobufCBinaryData text_body(const char *text) {
+  return (ProtobufCBinaryData){strlen(text), (uint8_t *)text};
 }
 
-/* Ends a command with a reply that comes from no node. */
+/* Ends a command that reached no node. `message` goes with a failure. */
 static void end_unsent(struct scheduler *scheduler, struct member_record *sender,
-                       const Ctl__Command *command, pslite_status status) {
+                       const Ctl__Command *command, pslite_status status, const char *message) {
   Ctl__Command reply = *command;
   reply.role = 0;
   reply.status = status;
-  reply.body = (ProtobufCBinaryData){0};
+  reply.body = text_body(message);
   reply.last = true;
-  send_reply(scheduler, sender, &reply);
+  job_send(scheduler, sender, TO_NODE(REPLY, reply, &reply));
 }
 
 static void free_relay(struct scheduler *scheduler, struct relay *relay) {
   relay->sender->relayed_bytes -= relay->cost;
-  handles_remove(&scheduler->relays, relay->handle);
+  hash_table_remove(&scheduler->relays_by_id, relay->id);
+  list_remove(&relay->link);
   free(relay);
 }
 
@@ -68,13 +68,12 @@ static void pass_reply(struct scheduler *scheduler, struct relay *relay,
   reply.status = status;
   reply.body = body;
   reply.last = --relay->owed == 0;
-  send_reply(scheduler, relay->sender, &reply);
+  job_send(scheduler, relay->sender, TO_NODE(REPLY, reply, &reply));
 }
 
 static void pass_loss(struct scheduler *scheduler, struct relay *relay,
                       const struct member_record *lost) {
-  pass_reply(scheduler, relay, lost, failure_report(&lost->loss, &thread_error),
-             (ProtobufCBinaryData){0});
+  pass_reply(scheduler, relay, lost, PSLITE_PEER_LOST, text_body(failure_message(&lost->loss)));
 }
 
 static pslite_status make_relay(struct scheduler *scheduler, struct member_record *sender,
@@ -88,10 +87,12 @@ static pslite_status make_relay(struct scheduler *scheduler, struct member_recor
                 "  Wait for some of them before sending more.",
                 size_text(MAX_RELAYED_BYTES).text);
   struct relay *relay = calloc(1, size);
-  if (!relay || !(relay->handle = handles_add(&scheduler->relays, relay))) {
+  if (!relay || !hash_table_put(&scheduler->relays_by_id, ++scheduler->last_relay_id, &relay)) {
     free(relay);
     return FAIL(error, PSLITE_NO_MEMORY, "the scheduler has no memory to pass it on");
   }
+  relay->id = scheduler->last_relay_id;
+  list_append(&scheduler->relays, &relay->link);
   relay->sender = sender;
   ctl__command__init(&relay->command);
   relay->command.id = command->id;
@@ -104,8 +105,8 @@ static pslite_status make_relay(struct scheduler *scheduler, struct member_recor
   return PSLITE_OK;
 }
 
-/* NULL if the job has no such rank. */
-static struct member_record *find_addressee(struct scheduler *scheduler, unsigned role, int rank) {
+/* Returns NULL if the job has no such rank. */
+static struct member_record *find_receiver(struct scheduler *scheduler, unsigned role, int rank) {
   if (role == PSLITE_SCHEDULER)
     return rank == 0 ? scheduler->records[0] : NULL;
   if (role != PSLITE_SERVER && role != PSLITE_WORKER)
@@ -117,9 +118,9 @@ static struct member_record *find_addressee(struct scheduler *scheduler, unsigne
 static void forward(struct scheduler *scheduler, struct relay *relay, ProtobufCBinaryData body,
                     uint32_t first, uint32_t end) {
   Ctl__Command command = relay->command;
-  command.id = relay->handle;
+  command.id = relay->id;
   command.body = body;
-  write_origin(&command, relay->sender, ROLE_SETS - 1);
+  write_origin(&command, relay->sender, EVERY_ROLE);
   struct packet *packet = codec_encode(TO_NODE(COMMAND, command, &command));
   for (uint32_t index = first; index < end; index++) {
     struct member_record *record = scheduler->records[index];
@@ -137,16 +138,16 @@ static void forward(struct scheduler *scheduler, struct relay *relay, ProtobufCB
 
 bool relay_command(struct scheduler *scheduler, struct member_record *sender,
                    const Ctl__Command *command) {
-  const struct member_record *only = find_addressee(scheduler, command->role, command->rank);
+  const struct member_record *only = find_receiver(scheduler, command->role, command->rank);
   if (!command->role || command->role >= ROLE_SETS || command->body.len > PSLITE_MAX_COMMAND_SIZE ||
       (!only && command->rank != PSLITE_EVERY_RANK))
     return false;
   uint32_t count = only ? 1 : scheduler->sets[command->role].size;
   struct relay *relay = NULL;
-  pslite_status status =
-      count ? make_relay(scheduler, sender, command, &relay, &thread_error) : PSLITE_OK;
+  struct error error = {0};
+  pslite_status status = count ? make_relay(scheduler, sender, command, &relay, &error) : PSLITE_OK;
   if (!relay) {
-    end_unsent(scheduler, sender, command, status);
+    end_unsent(scheduler, sender, command, status, error.text);
     return true;
   }
   relay->owed = count;
@@ -161,25 +162,27 @@ bool relay_reply(struct scheduler *scheduler, struct member_record *replier,
                  const Ctl__Command *reply) {
   if (reply->body.len > PSLITE_MAX_COMMAND_SIZE)
     return false;
-  struct relay *relay = handles_find(&scheduler->relays, reply->id);
+  struct relay **found = hash_table_find(&scheduler->relays_by_id, reply->id);
+  struct relay *relay = found ? *found : NULL;
   if (!relay || !owes(relay, replier))
-    return true; /* its sender has been lost */
+    return true; /* the command's sender has been lost */
   pslite_status status = codec_status(reply->status);
+  struct error error = {0};
   if (status) {
     char reason[MAX_REASON_SIZE];
     text_escape_lines(reason, sizeof reason, reply->body.data, reply->body.len);
-    error_set(&thread_error, "%s answered: %s", node_info_name(&replier->node).text, reason);
+    error_set(&error, "%s answered: %s", node_info_name(&replier->node).text, reason);
   }
   toggle_owing(relay, replier);
-  pass_reply(scheduler, relay, replier, status, reply->body);
+  pass_reply(scheduler, relay, replier, status, status ? text_body(error.text) : reply->body);
   if (!relay->owed)
     free_relay(scheduler, relay);
   return true;
 }
 
 void relay_forget(struct scheduler *scheduler, struct member_record *lost) {
-  for (uint64_t handle = 0; (handle = handles_next(&scheduler->relays, handle));) {
-    struct relay *relay = handles_find(&scheduler->relays, handle);
+  LIST_EACH (entry, &scheduler->relays) {
+    struct relay *relay = CONTAINER_OF(entry, struct relay, link);
     if (owes(relay, lost)) {
       toggle_owing(relay, lost);
       pass_loss(scheduler, relay, lost);
@@ -190,7 +193,7 @@ void relay_forget(struct scheduler *scheduler, struct member_record *lost) {
 }
 
 void relay_clear(struct scheduler *scheduler) {
-  for (uint64_t handle = 0; (handle = handles_next(&scheduler->relays, handle));)
-    free(handles_find(&scheduler->relays, handle));
-  handles_clear(&scheduler->relays);
+  LIST_EACH (entry, &scheduler->relays)
+    free(CONTAINER_OF(entry, struct relay, link));
+  hash_table_clear(&scheduler->relays_by_id);
 }

@@ -1,3 +1,5 @@
+/* The scheduler's entry points. Each message is checked against the phase here, and is then passed
+ * to the file that handles it. */
 #include "control/scheduler/job.h"
 
 #include "net/local.h"
@@ -6,9 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* How long an ended job waits, at most: to tell nodes that are still on their way why the start
- * failed, and for the goodbyes of nodes that it has told. */
-#define LATECOMER_TIMEOUT (3 * SECOND)
+/* After the job has ended, the scheduler waits at most this long for two things: to tell late nodes
+ * why the start failed, and for the goodbyes of the nodes that it has dismissed. */
+#define LATE_NODE_TIMEOUT (3 * SECOND)
 #define GOODBYE_TIMEOUT (5 * SECOND)
 
 pslite_status scheduler_create(const struct settings *settings, const struct hosts *hosts,
@@ -17,7 +19,8 @@ pslite_status scheduler_create(const struct settings *settings, const struct hos
   size_t most = (size_t)settings->server_count + (size_t)settings->worker_count + 1;
   struct scheduler *scheduler = malloc(sizeof *scheduler);
   struct member_record **records =
-      calloc(2 * most, sizeof(struct member_record *)); /* then the ranks' holders */
+      /* One array holds the records, and after them the holders of the ranks. */
+      calloc(2 * most, sizeof(struct member_record *));
   struct member_record *own = job_make_record(PSLITE_SCHEDULER, hosts->advertised,
                                               net_machine_id().text, "", settings->job_id);
   if (!scheduler || !records || !own) {
@@ -38,10 +41,12 @@ pslite_status scheduler_create(const struct settings *settings, const struct hos
       .rejoin_timeout = settings->rejoin_timeout,
       .records = records,
       .record_count = 1,
+      .relays_by_id = HASH_TABLE_OF(struct relay *),
       .servers = {records + most, settings->server_count, 0},
       .workers = {records + most + settings->server_count, settings->worker_count, 0},
   };
   list_init(&scheduler->candidates);
+  list_init(&scheduler->relays);
   list_init(&scheduler->survey.queries);
   randombytes_buf(scheduler->secret, sizeof scheduler->secret);
   *result = scheduler;
@@ -57,7 +62,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
     job_free_record(CONTAINER_OF(entry, struct member_record, in_candidates));
   for (uint32_t index = 0; index < scheduler->record_count; index++)
     job_free_record(scheduler->records[index]);
-  failure_clear(&scheduler->ending);
+  failure_clear(&scheduler->late_refusal);
   sodium_memzero(scheduler->secret, sizeof scheduler->secret);
   declarations_clear(&scheduler->declarations);
   free(scheduler->records);
@@ -65,11 +70,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
 }
 
 void scheduler_leave(struct scheduler *scheduler, const char *reason) {
-  if (scheduler->phase == JOB_ENDED)
-    return;
-  error_set(&thread_error, "%s was lost: it left the job%s%s",
-            node_info_name(&scheduler->records[0]->node).text, *reason ? ": " : "", reason);
-  job_end(scheduler, CTL__DISMISSAL__CAUSE__ABANDONED, PSLITE_PEER_LOST);
+  job_abandon(scheduler, reason);
 }
 
 static void on_leave(struct scheduler *scheduler, struct member_record *record,
@@ -85,9 +86,9 @@ static void on_leave(struct scheduler *scheduler, struct member_record *record,
              (record->state == RECORD_FINISHING || record->index == 0)) {
     liveness_on_departure(scheduler, record);
   } else if (record->index == 0) {
-    scheduler_leave(scheduler, reason);
+    job_abandon(scheduler, reason);
   } else {
-    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK);
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
     liveness_lose(scheduler, record, "%s%s%s",
                   leave->cause == CTL__LEAVE__CAUSE__LEFT ||
                           leave->cause == CTL__LEAVE__CAUSE__DEPARTED
@@ -105,7 +106,7 @@ static bool on_finish(struct scheduler *scheduler, struct member_record *record)
   return true;
 }
 
-/* Returns false if the message has no place in the protocol now. */
+/* Returns false if the protocol does not allow the message now. */
 static bool handle_member(struct scheduler *scheduler, struct member_record *record,
                           const Ctl__ToScheduler *message) {
   bool is_running = scheduler->phase == JOB_RUNNING;
@@ -158,7 +159,7 @@ static void handle_outsider(struct scheduler *scheduler, struct connection *conn
   } else if (kind == CTL__TO_SCHEDULER__KIND_GOODBYE) {
     job_release(scheduler, connection);
   } else if (connection->state == CONNECTION_CANDIDATE && kind == CTL__TO_SCHEDULER__KIND_LEAVE) {
-    job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK);
+    job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
   } else if (connection->state == CONNECTION_NEW || kind == CTL__TO_SCHEDULER__KIND__NOT_SET) {
     log_write(scheduler->log, PSLITE_LOG_DEBUG, "closed a connection that is not a node's");
     job_release(scheduler, connection);
@@ -207,7 +208,7 @@ bool scheduler_is_done(const struct scheduler *scheduler) {
   if (scheduler->phase != JOB_ENDED)
     return false;
   int64_t waited = scheduler->now - scheduler->ended_at;
-  if (scheduler->awaits_latecomers && waited < LATECOMER_TIMEOUT &&
+  if (scheduler->ending == ENDING_START_FAILED && waited < LATE_NODE_TIMEOUT &&
       (scheduler->servers.joined < scheduler->servers.count ||
        scheduler->workers.joined < scheduler->workers.count))
     return false;

@@ -1,5 +1,5 @@
-/* The scheduler: a state machine that takes messages and ticks, and sends messages. It knows no
- * socket and reads no clock. For the control thread only. */
+/* The scheduler is the state machine of the whole job. It takes messages and ticks, and sends
+ * messages. It uses no socket and reads no clock. Only the control thread may call it. */
 #ifndef PSLITE_CONTROL_SCHEDULER_SCHEDULER_H
 #define PSLITE_CONTROL_SCHEDULER_SCHEDULER_H
 
@@ -10,39 +10,39 @@
 struct scheduler;
 struct connection;
 
-/* None may call the scheduler. */
+/* How the scheduler acts on a connection. These functions must not call the scheduler. */
 struct connection_operations {
-  /* Doesn't take the packet. */
+  /* Queues a message. The scheduler still owns the packet afterwards. */
   void (*send)(struct connection *connection, struct packet *packet);
-  /* The connection is a member's, and so may stay as long as it likes; or it no longer is. */
+  /* Says whether the connection now belongs to a member. Only those may stay open indefinitely. */
   void (*set_member)(struct connection *connection, bool is_member);
-  /* scheduler_closed follows, later. */
+  /* Closes the connection. Its owner calls scheduler_closed later. */
   void (*disconnect)(struct connection *connection);
 };
 
 enum connection_state {
   CONNECTION_NEW,
-  CONNECTION_CANDIDATE, /* it has asked for a place that is taken, perhaps by a dead node */
+  CONNECTION_CANDIDATE, /* it has asked to join, and has no answer yet */
   CONNECTION_MEMBER,
-  CONNECTION_QUERYING,  /* it is no node, and waits for the job's status */
-  CONNECTION_DISMISSED, /* its goodbye is awaited */
+  CONNECTION_QUERYING,  /* it is not a node, and waits for the job's status */
+  CONNECTION_DISMISSED, /* the scheduler waits for its goodbye */
   CONNECTION_DONE
 };
 
-/* The other end of a connection, embedded in it. It starts as zeros but for the first five fields,
- * and lives until scheduler_closed or scheduler_destroy. */
+/* The scheduler's view of one connection. The connection's owner embeds it, sets the first five
+ * fields, and leaves the others zero. It must live until scheduler_closed or scheduler_destroy. */
 struct connection {
   const struct connection_operations *operations;
-  bool is_local;                  /* the scheduler's own node */
+  bool is_local;                  /* it comes from the scheduler's own node */
   bool is_on_this_host;           /* as far as the connection's addresses show */
-  bool is_disconnected;           /* its connection has closed, and may yet be made again */
+  bool is_disconnected;           /* it has closed, but the node may still resume it */
   char reached_at[HOST_CAPACITY]; /* the scheduler's end of the connection, or "" */
   enum connection_state state;
   struct member_record *record;
   struct list in_queries;
 };
 
-/* Keeps the pointers in `config`. */
+/* `settings` and `log` must outlive the scheduler. */
 pslite_status scheduler_create(const struct settings *settings, const struct hosts *hosts,
                                struct log *log, int64_t now, struct scheduler **result,
                                struct error *error);
@@ -52,16 +52,16 @@ void scheduler_receive(struct scheduler *scheduler, struct connection *connectio
                        const void *bytes, size_t size);
 void scheduler_closed(struct scheduler *scheduler, struct connection *connection);
 
-/* `awake` is the waking clock of pulse.h. */
+/* heartbeat.h explains `awake_time`. */
 void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time);
 
-/* The shortest peer timeout in the job, which sets the pace of the ticks. */
+/* Returns the shortest peer timeout in the job, which sets the rate of the ticks. */
 int64_t scheduler_shortest_timeout(const struct scheduler *scheduler);
 
 /* Unless the job has ended, tells every node that the scheduler is leaving. `reason` may be "". */
 void scheduler_leave(struct scheduler *scheduler, const char *reason);
 
-/* The job has ended and every node knows, or has had its time to find out. */
+/* Whether the job has ended, and every node has heard of that or has had time to. */
 bool scheduler_is_done(const struct scheduler *scheduler);
 
 #endif

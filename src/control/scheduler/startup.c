@@ -1,4 +1,5 @@
-/* The start of a job: progress, the roster, readiness, and the ways in which it fails. */
+/* The start of a job: telling the nodes what it waits for, sending them the roster (the list of all
+ * members), and waiting until all have made their links. */
 #include "control/scheduler/job.h"
 
 #include <stdlib.h>
@@ -22,7 +23,8 @@ static void describe_linking(struct scheduler *scheduler, char *text, size_t cap
   }
 }
 
-/* The first rank of a role that is missing, where those who have come chose theirs; or -1. */
+/* Returns the lowest rank that has no holder. Returns -1 unless every node that has joined asked
+ * for its rank, because only then is it known which node is missing. */
 static int first_missing(const struct ranks *ranks) {
   int missing = -1;
   int held = 0;
@@ -64,7 +66,7 @@ static struct progress_text describe_progress(struct scheduler *scheduler) {
   return progress;
 }
 
-/* To everyone, if `place` is NULL. */
+/* Sends to every member if `record` is NULL. */
 static void send_progress(struct scheduler *scheduler, struct member_record *record) {
   struct progress_text text = describe_progress(scheduler);
   Ctl__Progress progress = CTL__PROGRESS__INIT;
@@ -143,19 +145,12 @@ static void welcome(struct scheduler *scheduler, struct member_record *record) {
 
 static void publish_roster(struct scheduler *scheduler) {
   ranks_assign(scheduler);
-  scheduler->phase = JOB_LINKING;
-  for (uint32_t index = 0; index < scheduler->record_count; index++) {
-    for (unsigned roles = 1; roles < ROLE_SETS; roles++) {
-      if (scheduler->records[index]->node.roles & roles) {
-        scheduler->sets[roles].size++;
-        scheduler->sets[roles].in_state[RECORD_STARTING]++;
-      }
-    }
+  job_set_phase(scheduler, JOB_LINKING);
+  for (uint32_t index = 0; index < scheduler->record_count; index++)
     welcome(scheduler, scheduler->records[index]);
-  }
 }
 
-/* A node whose connection has closed has probably died, and its place may soon be free. */
+/* A node whose connection has closed has probably died, so it does not count as present. */
 static bool is_everyone_present(const struct scheduler *scheduler) {
   if (!scheduler->records[0]->connection || scheduler->servers.joined < scheduler->servers.count ||
       scheduler->workers.joined < scheduler->workers.count)
@@ -202,22 +197,20 @@ void startup_ready(struct scheduler *scheduler, struct member_record *record) {
   scheduler->has_progressed = true;
   if (job_all_members(scheduler)->in_state[RECORD_STARTING])
     return;
-  scheduler->phase = JOB_RUNNING;
+  job_set_phase(scheduler, JOB_RUNNING);
   Ctl__Empty started = CTL__EMPTY__INIT;
   job_broadcast(scheduler, EVERY_ROLE, TO_NODE(STARTED, started, &started));
 }
 
 void startup_fail(struct scheduler *scheduler, const struct member_record *record,
                   const char *reason) {
-  scheduler->awaits_latecomers = true;
-  error_set(&thread_error, "%s could not start: %s", node_info_name(&record->node).text, reason);
-  job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_PEER_LOST);
+  job_end(scheduler, ENDING_START_FAILED, PSLITE_PEER_LOST, "%s could not start: %s",
+          node_info_name(&record->node).text, reason);
 }
 
 void startup_time_out(struct scheduler *scheduler, int64_t timeout) {
-  error_set(&thread_error,
-            "the job did not start within %s: %s.\n"
-            "  See the output of the missing nodes, or raise PSLITE_START_TIMEOUT.",
-            duration_text(timeout > 0 ? timeout : 0).text, describe_progress(scheduler).text);
-  job_end(scheduler, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_TIMED_OUT);
+  job_end(scheduler, ENDING_START_ABORTED, PSLITE_TIMED_OUT,
+          "the job did not start within %s: %s.\n"
+          "  See the output of the missing nodes, or raise PSLITE_START_TIMEOUT.",
+          duration_text(timeout > 0 ? timeout : 0).text, describe_progress(scheduler).text);
 }

@@ -1,5 +1,6 @@
 /* Answers a query for the job's status. The scheduler asks every node for its report, waits a
- * moment for them, and passes them on unread. Queries that come meanwhile share that survey. */
+ * moment, and passes the reports on without decoding them. Queries that arrive meanwhile get the
+ * same answer. */
 #include "control/scheduler/job.h"
 
 #include "pslite/inspect.h"
@@ -96,7 +97,8 @@ void survey_review(struct scheduler *scheduler) {
     forget_report(scheduler->records[index]);
 }
 
-/* A node that still owes an earlier report is neither asked again nor waited for. */
+/* Starts a survey. A node that has not answered an earlier one is neither asked again nor waited
+ * for. */
 static void begin(struct scheduler *scheduler) {
   struct survey *survey = &scheduler->survey;
   survey->number++;

@@ -10,15 +10,15 @@
 #include <string.h>
 #include <unistd.h>
 
-/* It ends in the version of the frames. */
+/* The last character is the version of the frame format. */
 #define SIGNATURE "pslite/1"
-/* A larger buffer is freed when it has been used. */
+/* A buffer larger than this is freed after use. */
 #define KEPT_SIZE (16 * KIB)
-/* With its headers, it fits the smallest MTU that IPv6 allows. */
+/* A segment of this size, with its headers, fits the smallest MTU that IPv6 allows. */
 #define SEGMENT_SIZE 1200
 
-/* The next read reports the end. */
-static void break_off(struct channel *channel, int number) {
+/* Shuts the socket down, so that the next read reports the end with the errno `number`. */
+static void abort_channel(struct channel *channel, int number) {
   if (!channel->error)
     channel->error = number;
   channel->output_sent = channel->output_size = 0;
@@ -30,7 +30,7 @@ static uint8_t *reserve(struct channel *channel, size_t size) {
   if (needed > channel->output_capacity) {
     uint8_t *output = realloc(channel->output, needed + KIB);
     if (!output) {
-      break_off(channel, ENOMEM);
+      abort_channel(channel, ENOMEM);
       return NULL;
     }
     channel->output = output;
@@ -120,7 +120,7 @@ bool channel_flush(struct channel *channel) {
     else if (errno == EAGAIN)
       return false;
     else if (errno != EINTR)
-      break_off(channel, errno);
+      abort_channel(channel, errno);
   }
   channel->output_sent = channel->output_size = 0;
   if (channel->output_capacity > KEPT_SIZE) {
@@ -143,7 +143,7 @@ void channel_await(const struct channel *channel, int64_t deadline) {
 
 /* ---- Reading ---- */
 
-/* CHANNEL_FRAME once `size` bytes have come. */
+/* Reads into `bytes`, and returns CHANNEL_FRAME once all `size` bytes have arrived. */
 static enum channel_event fill(struct channel *channel, void *bytes, size_t size) {
   while (channel->arrived < size) {
     ssize_t count =
@@ -161,8 +161,8 @@ static enum channel_event fill(struct channel *channel, void *bytes, size_t size
   return CHANNEL_FRAME;
 }
 
-/* A socket that TCP has connected to itself hears a node's greeting where it expects a scheduler's.
- */
+/* TCP can connect a socket to itself. A node then reads its own greeting, which is why the two ends
+ * must differ in `is_scheduler`. */
 static enum channel_event read_greeting(struct channel *channel) {
   struct greeting *theirs = &channel->theirs;
   enum channel_event event = fill(channel, theirs, sizeof *theirs);
@@ -182,7 +182,8 @@ static enum channel_event read_greeting(struct channel *channel) {
   return CHANNEL_GREETED;
 }
 
-/* Until the other end has proved itself, it can make this one allocate next to nothing. */
+/* Until the other end has proved that it holds the token, it cannot make this end allocate more
+ * than a few bytes. */
 static size_t largest_frame(const struct channel *channel) {
   if (channel->state != CHANNEL_OPEN)
     return 0;
@@ -216,7 +217,7 @@ static enum channel_event read_header(struct channel *channel) {
   return CHANNEL_FRAME;
 }
 
-/* CHANNEL_REFUSED for a frame that doesn't open. */
+/* Returns CHANNEL_REFUSED for a frame that cannot be decrypted. */
 static enum channel_event read_frame(struct channel *channel, struct channel_frame *frame) {
   const struct frame_header *header = &channel->header;
   enum channel_event event = channel->has_header ? CHANNEL_FRAME : read_header(channel);
@@ -231,7 +232,8 @@ static enum channel_event read_frame(struct channel *channel, struct channel_fra
   return CHANNEL_FRAME;
 }
 
-/* The scheduler seals nothing for a stranger, who could try tokens against it at leisure. */
+/* The node sends its proof first. If the scheduler encrypted anything for an unknown peer, that
+ * peer could test guessed tokens against it offline. */
 static enum channel_event read_proof(struct channel *channel) {
   bool is_scheduler = channel->ours.is_scheduler;
   if (!is_scheduler && !channel->secrets.out.count)

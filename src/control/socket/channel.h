@@ -1,6 +1,6 @@
-/* One TCP connection between the scheduler and a node, which carries sealed frames. Each end first
- * sends a greeting. The node then proves that it holds the token, and after it the scheduler. For
- * one thread at a time; no call blocks. */
+/* One TCP connection between the scheduler and a node, which carries encrypted frames. Each end
+ * first sends a greeting. Then the node proves that it holds the job's token, and after that the
+ * scheduler does. Only one thread at a time may use a channel. Only channel_await blocks. */
 #ifndef PSLITE_CONTROL_SOCKET_CHANNEL_H
 #define PSLITE_CONTROL_SOCKET_CHANNEL_H
 
@@ -8,14 +8,14 @@
 #include "control/socket/security.h"
 #include "net/net.h"
 
-/* How long a connection may take to become a node's. */
+/* How long a new connection may take to finish its greeting and to be admitted. */
 #define GREETING_TIME (10 * SECOND)
 
 enum frame_kind {
-  FRAME_PROOF = 1, /* empty */
-  FRAME_REFUSAL,   /* only a header, in answer to a proof that was false */
+  FRAME_PROOF = 1, /* has no body; being able to encrypt it is the proof */
+  FRAME_REFUSAL,   /* only a header, in answer to a wrong proof */
   FRAME_MESSAGE,
-  /* These are the session's. */
+  /* The remaining kinds belong to session.h. */
   FRAME_BEGIN,
   FRAME_RESUME,
   FRAME_UNKNOWN_SESSION,
@@ -31,11 +31,11 @@ struct greeting {
 };
 
 struct frame_header {
-  uint32_t size; /* of what follows, without the tag */
+  uint32_t size; /* of the body, without the authentication tag */
   uint32_t kind;
 };
 
-/* A frame that has come. It lasts until the channel is read again, or closed. */
+/* A received frame. Its bytes are valid until the channel is read again or closed. */
 struct channel_frame {
   uint32_t kind;
   const uint8_t *bytes;
@@ -44,7 +44,7 @@ struct channel_frame {
 
 enum channel_state { CHANNEL_CLOSED, CHANNEL_GREETING, CHANNEL_PROVING, CHANNEL_OPEN };
 
-/* Zero is a closed channel. */
+/* A zeroed channel is closed. */
 struct channel {
   enum channel_state state;
   int descriptor;
@@ -55,7 +55,7 @@ struct channel {
 
   struct frame_header header;
   bool has_header;
-  size_t arrived; /* of the greeting, the header or the rest of the frame */
+  size_t arrived; /* bytes received of the greeting, the header or the body */
   uint8_t *input;
   size_t input_capacity;
 
@@ -64,8 +64,8 @@ struct channel {
 };
 
 enum channel_event {
-  CHANNEL_IDLE,    /* nothing more has come */
-  CHANNEL_GREETED, /* `theirs` has come; a node that reads on sends its proof */
+  CHANNEL_IDLE,    /* nothing more has arrived */
+  CHANNEL_GREETED, /* `theirs` has arrived; a node sends its proof on the next read */
   CHANNEL_OPENED,
   CHANNEL_FRAME,
   /* After each of these, close the channel. */
@@ -74,11 +74,12 @@ enum channel_event {
   CHANNEL_REFUSED  /* the two ends don't hold the same token */
 };
 
-/* For a listener, whose connections inherit it. Small packets pass a switch whose MTU is below the
- * hosts', so the job starts, and a data link that then falls silent can name the MTU. */
+/* Limits the size of a socket's TCP segments; a listener's connections inherit the limit. Small
+ * segments pass a switch whose MTU is below the hosts'. The job can then start, and when a data
+ * link falls silent, the message can point to the MTU. */
 void channel_limit_segments(int descriptor);
 
-/* Both leave the channel closed and return an errno when they fail, and otherwise 0. */
+/* Both return 0, or return an errno and leave the channel closed. */
 int channel_connect(struct channel *channel, const struct security *security, const char *host,
                     int port);
 int channel_accept(struct channel *channel, const struct security *security, int listener,
@@ -86,23 +87,24 @@ int channel_accept(struct channel *channel, const struct security *security, int
 
 void channel_close(struct channel *channel);
 
-/* Fills `frame` with CHANNEL_FRAME. */
+/* Reads until something happens. It sets `frame` only when it returns CHANNEL_FRAME. */
 enum channel_event channel_read(struct channel *channel, struct channel_frame *frame);
 
-/* Queues a frame. Without memory for it, the channel ends. */
+/* Queues a frame. If there is no memory for it, the next read reports that the channel has
+ * ended. */
 void channel_write(struct channel *channel, enum frame_kind kind, const void *bytes, size_t size);
 
-/* Sends what the socket takes, and returns whether that was all. An error is left for channel_read.
- */
+/* Sends as much as the socket accepts, and returns whether that was everything. An error is
+ * reported by the next channel_read. */
 bool channel_flush(struct channel *channel);
 
-/* What to poll the descriptor for. */
+/* Returns the events for which to poll the descriptor. */
 short channel_poll_events(const struct channel *channel);
 
 /* Blocks until there may be something to read or to flush, or until `deadline`. */
 void channel_await(const struct channel *channel, int64_t deadline);
 
-/* After CHANNEL_REFUSED on a node: sets this thread's message to the cause and the fix. */
+/* Writes why a node got CHANNEL_REFUSED, and how to fix that. */
 void channel_explain_refusal(const struct channel *channel, const struct settings *settings,
                              struct error *error);
 

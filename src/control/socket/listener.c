@@ -6,7 +6,8 @@
 
 #include <errno.h>
 
-/* The port may be held by the job before this one, as it ends, or by some brief connection. */
+/* How long to wait for a busy port. The previous job may hold it while it ends, or a short-lived
+ * connection may. */
 #define BUSY_PORT_TIMEOUT (5 * SECOND)
 #define BUSY_PORT_PAUSE (50 * MILLISECOND)
 #define ASKING_TIME SECOND
@@ -36,8 +37,8 @@ static enum channel_event await_event(struct channel *channel, int64_t deadline)
   }
 }
 
-/* The nodes of this launch would take such a scheduler for theirs, so this one must not start
- * beside it on another port. */
+/* Whether a scheduler of this same launch has the port. The nodes would join that scheduler, so
+ * this one must not start on another port. */
 static bool is_held_by_same_launch(const struct control_config *config,
                                    const struct security *security, int port) {
   struct channel channel = {0};
@@ -50,8 +51,9 @@ static bool is_held_by_same_launch(const struct control_config *config,
   return is_same;
 }
 
-/* An earlier job that has yet to start would take this job's nodes for its own, unless an id or the
- * token keeps them apart. Its scheduler then gives up. */
+/* Tells the scheduler that holds the port that a new job is starting. If that scheduler's job has
+ * not started, and neither a job id nor the token separates the two jobs, it would admit this job's
+ * nodes. It ends its job instead. */
 static void announce_to_holder(const struct control_config *config, const struct security *security,
                                int port) {
   const struct settings *settings = config->settings;

@@ -59,7 +59,8 @@ static void fail_for(struct node_socket *socket, int number) {
   client_fail(socket->client, PSLITE_SYSTEM, error.text);
 }
 
-/* Every second attempt is for the first port, where the scheduler nearly always is. */
+/* Every second attempt goes to the first of the possible ports, because the scheduler is nearly
+ * always there. */
 static int choose_port(struct node_socket *socket) {
   const struct settings *settings = config_of(socket)->settings;
   unsigned attempt = socket->attempts++;
@@ -80,7 +81,8 @@ static void start_connecting(struct node_socket *socket) {
     socket->next_step = clock_now() + (number ? RETRY_INTERVAL : CONNECT_TIME);
 }
 
-/* Only what is at the first port is worth telling of. */
+/* Closes the current attempt, and schedules the next. The user is told only what was found at the
+ * first port. */
 static void abandon_attempt(struct node_socket *socket, bool was_refused, const char *reason) {
   socket->was_refused = was_refused;
   if (socket->state == NODE_SOCKET_CONNECTING &&
@@ -92,7 +94,9 @@ static void abandon_attempt(struct node_socket *socket, bool was_refused, const 
 static void on_greeted(struct node_socket *socket) {
   const struct settings *settings = config_of(socket)->settings;
   uint64_t theirs = socket->channel.theirs.launch_id;
-  /* Separate launches may make up a job that has been given an id, or a scheduler of its own. */
+  /* The scheduler of another launch is acceptable if the job has a PSLITE_JOB_ID or either side has
+   * no launch id, because a job may be made of several launches. It never is if the scheduler's
+   * port may move. */
   bool must_match = settings->scheduler_port_may_move ||
                     (theirs && settings->launch_id && !settings_name_job(settings));
   if (must_match && theirs != settings->launch_id)
@@ -125,7 +129,7 @@ static void on_refused(struct node_socket *socket) {
   client_fail(socket->client, PSLITE_REFUSED, error.text);
 }
 
-/* Goes on with the spare channel, which is closed or open. */
+/* Drops the current channel, and continues with the spare one, which may be closed or open. */
 static void begin_resuming(struct node_socket *socket, int64_t awake_time) {
   channel_close(&socket->channel);
   socket->channel = socket->spare;
@@ -150,7 +154,7 @@ static void on_ended(struct node_socket *socket, int64_t awake_time) {
   }
 }
 
-/* False if the session can't go on. */
+/* Returns false if the session cannot continue. */
 static bool on_frame(struct node_socket *socket, const struct channel_frame *frame,
                      int64_t awake_time) {
   struct receipt receipt;
@@ -171,7 +175,7 @@ static bool on_frame(struct node_socket *socket, const struct channel_frame *fra
   return true;
 }
 
-/* Returns false if nothing has come. */
+/* Returns false if nothing has arrived. */
 static bool read_event(struct node_socket *socket, int64_t awake_time) {
   struct channel_frame frame;
   size_t arrived = socket->channel.arrived;
@@ -216,8 +220,8 @@ static enum client_phase flush(struct node_socket *socket, int64_t awake_time) {
   return phase;
 }
 
-/* The silent connection stays until the spare one is open. A scheduler that was only frozen would
- * take its end for this node's death. */
+/* Advances the spare connection. The silent connection stays open until the spare one is, because a
+ * scheduler that was only frozen would take a closed connection for this node's death. */
 static void open_spare(struct node_socket *socket, int64_t awake_time) {
   struct channel *spare = &socket->spare;
   if (clock_now() >= socket->next_step) {
@@ -243,7 +247,7 @@ static void open_spare(struct node_socket *socket, int64_t awake_time) {
   }
 }
 
-/* Nobody polls the spare channel, so this returns when to look at it again. */
+/* Nothing polls the spare channel, so this returns the time at which to check it again. */
 static int64_t watch_silence(struct node_socket *socket, int64_t awake_time) {
   if (awake_time - socket->heard_at >= SILENCE_TIME) {
     open_spare(socket, awake_time);
@@ -255,9 +259,10 @@ static int64_t watch_silence(struct node_socket *socket, int64_t awake_time) {
   return NEVER;
 }
 
-/* Where nothing answers, a client that has a place gives up by itself, at the peer timeout. */
-static bool is_past_resuming(const struct node_socket *socket, enum client_phase phase,
-                             int64_t awake_time) {
+/* Whether to give up resuming the session. If the scheduler's host does not answer at all, an
+ * admitted client keeps trying until its peer timeout. */
+static bool should_stop_resuming(const struct node_socket *socket, enum client_phase phase,
+                                 int64_t awake_time) {
   return socket->state == NODE_SOCKET_RESUMING && awake_time - socket->since >= RECONNECT_TIME &&
          (socket->was_refused || phase == CLIENT_JOINING);
 }
@@ -267,7 +272,7 @@ int64_t node_socket_run(struct node_socket *socket, int64_t awake_time) {
        count < FRAMES_PER_RUN && has_channel(socket) && read_event(socket, awake_time);)
     count++;
   enum client_phase phase = flush(socket, awake_time);
-  if (is_past_resuming(socket, phase, awake_time)) {
+  if (should_stop_resuming(socket, phase, awake_time)) {
     end_session(socket);
     phase = flush(socket, awake_time);
   }

@@ -19,10 +19,10 @@
 #define MOST_REFUSALS_LOGGED 8
 
 enum tcp_state {
-  TCP_STATE_OUTSIDER,
+  TCP_STATE_OUTSIDER, /* it is open, and does not belong to a member */
   TCP_STATE_MEMBER,
-  TCP_STATE_DISCONNECTED, /* it has no channel, and its node may yet resume the session */
-  TCP_STATE_ENDED         /* the scheduler has yet to be told */
+  TCP_STATE_DISCONNECTED, /* it has no channel, but its node may still resume the session */
+  TCP_STATE_ENDED         /* the scheduler has not been told yet */
 };
 
 struct tcp_connection {
@@ -31,8 +31,8 @@ struct tcp_connection {
   enum tcp_state state;
   int64_t since;
   int64_t answered_at;
-  struct list link;  /* in the hub's list for its state, oldest first */
-  struct list dirty; /* in the hub's, while it may have something to send */
+  struct list link;  /* in the socket's list for its state, oldest first */
+  struct list dirty; /* in the socket's list while it may have something to send */
   struct channel channel;
   uint32_t watched; /* the epoll events */
   bool has_session;
@@ -45,13 +45,13 @@ struct scheduler_socket {
   struct scheduler *scheduler;
   const struct security *security;
   int listener, port, poller;
-  bool is_paused; /* the listener is not watched until the next tick, since accepting failed */
+  bool is_paused; /* Accepting has failed, so the listener is not watched until the next tick. */
   int64_t awake_time;
   unsigned refusals;
 
   struct list in_state[TCP_STATE_ENDED + 1];
   struct list dirty;
-  size_t open_count; /* strangers and members */
+  size_t open_count; /* outsiders and members */
   size_t open_limit;
 };
 
@@ -104,7 +104,7 @@ static void end(struct tcp_connection *connection) {
   set_state(connection, TCP_STATE_ENDED);
 }
 
-/* ---- The scheduler's calls ---- */
+/* ---- What the scheduler calls ---- */
 
 static void disconnect(struct connection *base) {
   end(connection_of(base));
@@ -142,8 +142,8 @@ static struct tcp_connection *find_session(struct scheduler_socket *socket,
   return NULL;
 }
 
-/* Moves the channel to the connection that has the session, which may not have seen its own end
- * yet. */
+/* Moves the channel of a fresh connection to the connection that has the session. That connection
+ * may not have noticed yet that its old channel has ended. */
 static void resume(struct tcp_connection *fresh, const struct receipt *receipt) {
   struct tcp_connection *connection = find_session(fresh->socket, receipt);
   if (!connection || !session_rewind(&connection->session, receipt)) {
@@ -180,7 +180,7 @@ static void begin_session(struct tcp_connection *connection, const struct receip
       net_is_loopback(peer) || strcmp(peer, connection->base.reached_at) == 0;
 }
 
-/* False if the connection has no further use. */
+/* Returns false if the connection should be closed. */
 static bool on_frame(struct tcp_connection *connection, const struct channel_frame *frame) {
   struct session *session = &connection->session;
   struct receipt receipt;
@@ -224,7 +224,8 @@ static bool may_resume(const struct tcp_connection *connection) {
          (state == CONNECTION_MEMBER || state == CONNECTION_DISMISSED);
 }
 
-/* Any bytes count, because the node's receipts may be waiting behind a large message. */
+/* Any bytes from the node lead to a receipt, not only its receipts, because those may be queued
+ * behind a large message. */
 static void send_receipt_if_due(struct tcp_connection *connection) {
   int64_t awake_time = connection->socket->awake_time;
   if (connection->state != TCP_STATE_MEMBER ||
@@ -284,7 +285,8 @@ static int accept_connection(struct scheduler_socket *socket) {
   return 0;
 }
 
-/* A listener that can't accept stays readable, so it must rest. */
+/* A listener stays readable when accepting fails, for example for lack of descriptors. To avoid
+ * spinning, this then closes an idle outsider or pauses the listener. */
 static void accept_connections(struct scheduler_socket *socket) {
   int number = 0;
   for (int count = 0; count < FEWEST_SPARE_CONNECTIONS / 2 && !number; count++)
@@ -352,7 +354,7 @@ void scheduler_socket_flush(struct scheduler_socket *socket) {
   }
 }
 
-/* ---- Its life ---- */
+/* ---- Opening and closing ---- */
 
 int scheduler_socket_descriptor(const struct scheduler_socket *socket) {
   return socket->poller;

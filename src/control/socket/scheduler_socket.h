@@ -1,5 +1,7 @@
-/* The scheduler's connections. It feeds the scheduler, hides from it a connection that is reset and
- * made again, and hangs up on strangers. For the control thread only. Only hub_open blocks. */
+/* The scheduler's listening socket and the connections that it has accepted. It passes their
+ * messages to the scheduler, hides a connection that is reset and resumed, and closes connections
+ * that do not become a member's. Only the control thread may call. Only scheduler_socket_open
+ * blocks. */
 #ifndef PSLITE_CONTROL_SOCKET_SCHEDULER_SOCKET_H
 #define PSLITE_CONTROL_SOCKET_SCHEDULER_SOCKET_H
 
@@ -8,7 +10,8 @@
 #include "control/scheduler/scheduler.h"
 #include "control/socket/security.h"
 
-/* Connections beyond one for each node. Past that, the oldest that is no member's is closed. */
+/* How many connections may be open beyond one for each node. Above that number, the oldest one that
+ * is not a member's is closed. */
 #define SPARE_CONNECTIONS 256
 
 struct scheduler_socket;
@@ -17,15 +20,16 @@ pslite_status scheduler_socket_open(const struct control_config *config,
                                     const struct security *security, struct scheduler *scheduler,
                                     struct scheduler_socket **result, struct error *error);
 
-/* Doesn't tell the scheduler, which must not be run afterwards. NULL is allowed. */
+/* Closes every connection without telling the scheduler, which must not run afterwards. NULL is
+ * allowed. */
 void scheduler_socket_close(struct scheduler_socket *socket);
 
 int scheduler_socket_port(const struct scheduler_socket *socket);
 
-/* Readable when hub_read has work. */
+/* Returns a descriptor that is readable when scheduler_socket_read has work to do. */
 int scheduler_socket_descriptor(const struct scheduler_socket *socket);
 
-/* Does a bounded amount of work. `awake` is as in pulse.h. */
+/* Accepts and reads a bounded amount. heartbeat.h explains `awake_time`. */
 void scheduler_socket_read(struct scheduler_socket *socket, int64_t awake_time);
 
 /* Sends what the scheduler has queued, and tells it of the connections that have ended. */

@@ -1,7 +1,7 @@
-/* Who may connect. The two ends of a connection exchange fresh X25519 keys, and mix the job's token
- * into the keys that they derive. Only a holder of the token can then seal a frame that the other
- * end can open, and the token never travels. A job that is open to anyone does the same with no
- * token. */
+/* Authenticates and encrypts control connections. The two ends exchange fresh X25519 keys, and mix
+ * the job's token into the keys that they derive. Only a holder of the token can then encrypt a
+ * frame that the other end can decrypt, and the token itself is never sent. A job that is open to
+ * anyone does the same with an empty token. */
 #ifndef PSLITE_CONTROL_SOCKET_SECURITY_H
 #define PSLITE_CONTROL_SOCKET_SECURITY_H
 
@@ -15,7 +15,7 @@ struct security {
   uint8_t key[SECURITY_KEY_SIZE];
 };
 
-/* `token` may be "". */
+/* Derives the key from `token`, which may be "". */
 pslite_status security_init(struct security *security, const char *token, struct error *error);
 void security_forget(struct security *security);
 
@@ -24,13 +24,14 @@ void security_forget(struct security *security);
 pslite_status security_fingerprint(const char *token, char *text, size_t capacity,
                                    struct error *error);
 
-/* One direction of a connection. Frames must be opened in the order in which they were sealed. */
+/* One direction of a connection. Frames must be decrypted in the order in which they were
+ * encrypted. */
 struct cipher {
   uint8_t key[SECURITY_KEY_SIZE];
   uint64_t count;
 };
 
-/* One end of a connection. */
+/* The keys of one end of a connection. */
 struct secrets {
   uint8_t public_key[SECURITY_KEY_SIZE], secret_key[SECURITY_KEY_SIZE];
   struct cipher in, out;
@@ -38,16 +39,17 @@ struct secrets {
 
 void secrets_init(struct secrets *secrets);
 
-/* Makes the ciphers. `greetings` are both ends', in the same order at both. False for a key that no
- * honest peer would send. */
+/* Derives the two ciphers. `greetings` holds both ends' greetings, in the same order at both ends.
+ * Returns false if `their_key` is not a valid public key. */
 bool secrets_agree(struct secrets *secrets, const struct security *security, bool is_scheduler,
                    const uint8_t *their_key, const void *greetings, size_t size);
 
-/* `header` stays readable, and can't be changed. `sealed` gets `size` bytes and then the tag. */
+/* Encrypts `size` bytes into `sealed`, and appends the tag. The header is authenticated but not
+ * encrypted. */
 void cipher_seal(struct cipher *cipher, uint8_t *sealed, const void *header, size_t header_size,
                  const void *bytes, size_t size);
 
-/* In place. `size` is that of the bytes before the tag. */
+/* Decrypts in place, and returns false if the tag is wrong. `size` does not include the tag. */
 bool cipher_open(struct cipher *cipher, uint8_t *sealed, const void *header, size_t header_size,
                  size_t size);
 

@@ -4,7 +4,8 @@
 
 /* Small messages share a system call, up to this size. */
 #define BATCH_SIZE (8 * KIB)
-/* The other end keeps about this much for us before a receipt goes out early. */
+/* After receiving this much, an end sends a receipt early, so that the other end can free
+ * memory. */
 #define MAX_UNCONFIRMED_BYTES MIB
 
 void session_init(struct session *session) {

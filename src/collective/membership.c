@@ -1,11 +1,5 @@
 #include "collective/membership.h"
 
-pslite_status membership_refuse_old_group(struct error *error) {
-  return FAIL(error, PSLITE_PEER_LOST,
-              "a worker was lost and has been replaced. Meet it at a barrier, and then open a new "
-              "group on every worker");
-}
-
 pslite_status membership_check(pslite_node *node, uint64_t epoch, struct error *error) {
   if (LIKELY(cluster_has_all_workers(node->cluster, epoch)))
     return PSLITE_OK;

@@ -12,6 +12,10 @@
 pslite_status membership_check(pslite_node *node, uint64_t epoch, struct error *error);
 
 /* Returns the failure of a call whose group was opened before a worker was replaced. */
-pslite_status membership_refuse_old_group(struct error *error);
+static inline pslite_status membership_refuse_old_group(struct error *error) {
+  return FAIL(error, PSLITE_PEER_LOST,
+              "a worker was lost and has been replaced. Meet it at a barrier, and then open a new "
+              "group on every worker");
+}
 
 #endif

@@ -180,11 +180,12 @@ pslite_status slabs_add_unpinned(struct pool *pool, size_t size, unsigned traits
   size_t slab_size = max_size(max_size(size, FIRST_UNPINNED_SIZE), sum_slabs(pool).unpinned);
   for (;; slab_size = halve(slab_size, size)) {
     struct slab *slab = NULL;
-    pslite_status status = make_slab(pool, slab_size, traits, &slab, error);
+    struct error cause = {0};
+    pslite_status status = make_slab(pool, slab_size, traits, &slab, &cause);
     if (status == PSLITE_OK)
       return add_to_pool(pool, slab, size, owner, buffer, error);
     if (status != PSLITE_NO_MEMORY || slab_size == size)
-      return status;
+      return FAIL(error, status, "%s", cause.text);
   }
 }
 

@@ -75,10 +75,11 @@ static pslite_status find_scheduler(struct search *search, struct error *error) 
       settings->roles == PSLITE_SCHEDULER && (settings->kubernetes || settings->listen_host[0]);
   char scoped[HOST_CAPACITY];
   bool is_link_local = net_is_link_local(settings->scheduler_host);
-  pslite_status status = is_link_local ? scope_scheduler(settings, scoped, error) : PSLITE_OK;
+  struct error cause = {0};
+  pslite_status status = is_link_local ? scope_scheduler(settings, scoped, &cause) : PSLITE_OK;
   if (status == PSLITE_OK)
     status = net_resolve("DMLC_PS_ROOT_URI", is_link_local ? scoped : settings->scheduler_host,
-                         AF_INET, search->log, optional ? 0 : search->deadline, root, error);
+                         AF_INET, search->log, optional ? 0 : search->deadline, root, &cause);
   if (status == PSLITE_TIMED_OUT && optional) {
     if (!net_main_address(root->host))
       set_host(root->host, wildcard(AF_INET));
@@ -86,7 +87,7 @@ static pslite_status find_scheduler(struct search *search, struct error *error) 
   }
   set_host(search->hosts->scheduler,
            net_is_wildcard(root->host) ? loopback(net_family(root->host)) : root->host);
-  return status;
+  return status == PSLITE_OK ? status : FAIL(error, status, "%s", cause.text);
 }
 
 static pslite_status take_listen_host(struct search *search, struct error *error) {

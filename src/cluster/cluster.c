@@ -18,7 +18,6 @@ struct record {
   bool is_loss_unnoticed;
   bool is_missing; /* it is counted in `missing_workers` */
   struct server_addresses *addresses;
-  char *addresses_text;
 };
 
 struct cluster {
@@ -77,7 +76,6 @@ void cluster_destroy(struct cluster *cluster) {
   for (size_t i = 0; i < record_count(cluster); i++) {
     free(cluster->records[i].loss);
     free(cluster->records[i].addresses);
-    free(cluster->records[i].addresses_text);
   }
   pthread_mutex_destroy(&cluster->lock);
   free(cluster->shard_map);
@@ -140,6 +138,13 @@ bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t 
   bool is_gone = incarnation < record_of(cluster, role, rank)->gone_below;
   pthread_mutex_unlock(&cluster->lock);
   return is_gone;
+}
+
+bool cluster_has_finished(struct cluster *cluster, int worker, uint32_t incarnation) {
+  pthread_mutex_lock(&cluster->lock);
+  uint64_t finished_below = record_of(cluster, PSLITE_WORKER, worker)->finished_below;
+  pthread_mutex_unlock(&cluster->lock);
+  return finished_below == (uint64_t)incarnation + 1;
 }
 
 static pslite_status explain_loss(const struct record *record, struct error *error) {
@@ -241,8 +246,8 @@ static void take_rank(struct cluster *cluster, struct record *record, struct mem
     cluster->epoch = holder.joined_in;
   if (holder.threads > cluster->most_threads)
     cluster->most_threads = holder.threads;
-  if (holder.state == MEMBER_ALIVE)
-    announce(cluster, record, is_replacement ? CHANGE_REPLACED : CHANGE_JOINED);
+  if (is_replacement && holder.state == MEMBER_ALIVE)
+    announce(cluster, record, CHANGE_REPLACED);
   announce_if_finished(cluster, record);
 }
 
@@ -258,15 +263,10 @@ pslite_status cluster_set_member(struct cluster *cluster, const struct member_ne
   (void)snprintf(holder.host, sizeof holder.host, "%s", news->host);
   net_take_scope(holder.host, strchr(own->advertised, '%') ? own->advertised : own->scheduler);
   struct server_addresses *addresses = NULL;
-  char *text = NULL;
   if (news->role == PSLITE_SERVER && news->addresses[0]) {
     pslite_status status = addresses_parse(news->addresses, holder.host, &addresses, error);
     if (status != PSLITE_OK)
       return status;
-    if (!(text = strdup(news->addresses))) {
-      free(addresses);
-      return FAIL(error, PSLITE_NO_MEMORY, "no memory for a server's addresses");
-    }
   }
   struct record *record = record_of(cluster, news->role, news->rank);
   pthread_mutex_lock(&cluster->lock);
@@ -274,14 +274,10 @@ pslite_status cluster_set_member(struct cluster *cluster, const struct member_ne
     struct server_addresses *earlier = record->addresses;
     record->addresses = addresses;
     addresses = earlier;
-    free(record->addresses_text);
-    record->addresses_text = text;
-    text = NULL;
     take_rank(cluster, record, holder);
   }
   pthread_mutex_unlock(&cluster->lock);
   free(addresses);
-  free(text);
   return PSLITE_OK;
 }
 
@@ -321,16 +317,6 @@ void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
 void cluster_set_gone_unnoticed(struct cluster *cluster, unsigned role, int rank,
                                 enum member_state state) {
   cluster_set_reported_gone(cluster, role, rank, state, NULL);
-}
-
-const char *cluster_observed_addresses(const struct member *member) {
-  const char *text = CONTAINER_OF(member, struct record, member)->addresses_text;
-  return text ? text : "";
-}
-
-const char *cluster_observed_loss(const struct member *member) {
-  const char *text = CONTAINER_OF(member, struct record, member)->loss;
-  return text ? text : "a node was lost";
 }
 
 void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation) {

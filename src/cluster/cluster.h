@@ -32,13 +32,7 @@ struct member {
   char host[HOST_CAPACITY]; /* numeric */
 };
 
-enum member_change {
-  CHANGE_LOST,
-  CHANGE_DEPARTED,
-  CHANGE_REPLACED,
-  CHANGE_FINISHED,
-  CHANGE_JOINED /* the view has learned of a holder of this rank for the first time */
-};
+enum member_change { CHANGE_LOST, CHANGE_DEPARTED, CHANGE_REPLACED, CHANGE_FINISHED };
 
 /* Hears each change once, in order. It runs under the cluster's lock, on the thread that made the
  * change, so it must not block or call the cluster. */
@@ -105,6 +99,9 @@ struct member_name cluster_member_name(struct cluster *cluster, unsigned role, i
  * know the holder yet: a replacement's links can come before the scheduler's news of it. */
 bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation);
 
+/* Whether that holder of a worker's rank has called pslite_finish. */
+bool cluster_has_finished(struct cluster *cluster, int worker, uint32_t incarnation);
+
 /* Returns PSLITE_PEER_LOST, with the message of the rank's latest loss. */
 pslite_status cluster_explain_loss(struct cluster *cluster, unsigned role, int rank,
                                    struct error *error);
@@ -136,7 +133,7 @@ struct member_news {
   const char *addresses; /* of a server, as text; "" if this node is not told them */
 };
 
-/* Records a rank's holder. */
+/* Records a rank's holder. The observer hears of it if the view knew an earlier holder. */
 pslite_status cluster_set_member(struct cluster *cluster, const struct member_news *news,
                                  struct error *error);
 
@@ -153,11 +150,6 @@ void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
  * it. The observer does not hear of that, and cluster_check ignores it. */
 void cluster_set_gone_unnoticed(struct cluster *cluster, unsigned role, int rank,
                                 enum member_state state);
-
-/* For the observer only: the server's addresses as text, and the message of the rank's latest loss.
- * Neither is NULL. */
-const char *cluster_observed_addresses(const struct member *member);
-const char *cluster_observed_loss(const struct member *member);
 
 /* Records that a worker has called pslite_finish. */
 void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation);

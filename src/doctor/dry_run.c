@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 #include "control/control.h"
-#include "van/addresses.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +37,7 @@ void dry_run_end(struct dry_run *dry_run) {
   for (size_t i = 0; i < dry_run->endpoint_count; i++)
     dry_run->endpoints[i]->ops->close_endpoint(dry_run->endpoints[i]);
   transport_destroy(dry_run->server);
+  cluster_destroy(dry_run->cluster);
   vans_destroy(dry_run->vans);
   memory_destroy(dry_run->memory);
   log_destroy(dry_run->log);
@@ -46,16 +46,21 @@ void dry_run_end(struct dry_run *dry_run) {
 }
 
 pslite_status dry_run_listen(struct dry_run *dry_run, struct error *error) {
+  pslite_status status = cluster_create(&dry_run->settings, dry_run->hosts,
+                                        (struct cluster_observer){0}, &dry_run->cluster, error);
+  if (status != PSLITE_OK)
+    return status;
   struct transport_config config = {.role = PSLITE_SERVER,
                                     .settings = &dry_run->settings,
                                     .log = dry_run->log,
                                     .memory = dry_run->memory,
                                     .vans = dry_run->vans,
+                                    .cluster = dry_run->cluster,
                                     .wakeup = &dry_run->wakeup};
-  return transport_create(&config, &dry_run->server, error);
+  return server_create(&config, &dry_run->server, error);
 }
 
-pslite_status dry_run_open(struct dry_run *dry_run, unsigned van, const char *peer,
+pslite_status dry_run_open(struct dry_run *dry_run, unsigned van, const struct van_address *peer,
                            struct error *error) {
   static const struct van_sink never_polled;
   const struct settings *settings = &dry_run->settings;
@@ -63,11 +68,8 @@ pslite_status dry_run_open(struct dry_run *dry_run, unsigned van, const char *pe
       .sink = &never_polled,
       .listens = !peer,
       .link_count = (size_t)(peer ? settings->server_count : settings->worker_count)};
-  struct van_address address;
-  if (peer && !van_address_parse(vans_ops(dry_run->vans, van), peer, NULL, &address))
-    return FAIL(error, PSLITE_INVALID, "%s is not an address of that van", peer);
   for (int lane = 0; lane < settings->threads; lane++) {
-    pslite_status status = vans_open_endpoint(dry_run->vans, van, peer ? &address : NULL, &config,
+    pslite_status status = vans_open_endpoint(dry_run->vans, van, peer, &config,
                                               &dry_run->endpoints[dry_run->endpoint_count], error);
     if (status != PSLITE_OK)
       return status;

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "doctor/report.h"
-#include "transport/transport.h"
+#include "transport/server/server.h"
 
 #define JOINT (PSLITE_SERVER | PSLITE_WORKER)
 
@@ -15,6 +15,7 @@ struct dry_run {
   struct log *log; /* prints nothing, but records the steps down */
   struct memory *memory;
   struct vans *vans;
+  struct cluster *cluster;
   struct transport *server;
   struct wakeup wakeup;
   struct van_endpoint *endpoints[MAX_VANS * MAX_THREADS];
@@ -39,7 +40,7 @@ pslite_status dry_run_listen(struct dry_run *dry_run, struct error *error);
 
 /* Opens an endpoint of one van for each lane, as a worker does before it connects to `peer`. If
  * `peer` is NULL, the endpoints listen. Call it at most once for each van and role. */
-pslite_status dry_run_open(struct dry_run *dry_run, unsigned van, const char *peer,
+pslite_status dry_run_open(struct dry_run *dry_run, unsigned van, const struct van_address *peer,
                            struct error *error);
 
 /* Opens and closes the job's scheduler, on a free loopback port. */

@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "doctor/dry_run.h"
 #include "node/embedded.h"
-#include "transport/peer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -30,15 +29,15 @@ static void observe(struct report *report, struct dry_run *node, struct forecast
 
 /* Tries the vans in order, as a worker does, until it has one for this host and one for other
  * hosts. */
-static pslite_status choose_vans(struct dry_run *worker, const char *addresses,
+static pslite_status choose_vans(struct dry_run *worker, const struct server_addresses *addresses,
                                  const struct trials *trials, struct forecast *forecast,
                                  struct error *error) {
   char reasons[ERROR_CAPACITY] = "";
   for (unsigned index = 0; index < vans_count(worker->vans) && !forecast->far; index++) {
     const struct van_ops *van = vans_ops(worker->vans, index);
     const struct trial *trial = trials_find(trials, van);
-    char address[VAN_ADDRESS_CAPACITY];
-    if (!old_find(addresses, van->name, 0, address))
+    const struct van_address *address = addresses_find(addresses, van, 0);
+    if (!address)
       continue;
     struct error cause = {0};
     pslite_status status = dry_run_open(worker, index, address, &cause);
@@ -63,15 +62,13 @@ static pslite_status choose_vans(struct dry_run *worker, const char *addresses,
   return PSLITE_OK;
 }
 
-/* Starts listening, and sets `*addresses` to a copy of the server's addresses. The caller frees
- * it. */
-static pslite_status start_server(struct dry_run *node, char **addresses, struct error *error) {
+/* Starts listening. The caller frees `*addresses`. */
+static pslite_status start_server(struct dry_run *node, struct server_addresses **addresses,
+                                  struct error *error) {
   pslite_status status = dry_run_listen(node, error);
-  if (status != PSLITE_OK)
-    return status;
-  *addresses = strdup(transport_addresses(node->server));
-  return *addresses ? PSLITE_OK
-                    : FAIL(error, PSLITE_NO_MEMORY, "no memory for a server's addresses");
+  return status == PSLITE_OK
+             ? addresses_parse(server_addresses(node->server), NULL, addresses, error)
+             : status;
 }
 
 pslite_status forecast_make(struct report *report, const struct settings *settings,
@@ -80,7 +77,7 @@ pslite_status forecast_make(struct report *report, const struct settings *settin
   pslite_status status = dry_run_schedule(settings, error);
   if (!settings->server_count || !settings->worker_count)
     return status;
-  char *addresses = NULL;
+  struct server_addresses *addresses = NULL;
   for (unsigned left = JOINT; left && status == PSLITE_OK;) {
     unsigned roles = settings->roles == JOINT ? JOINT : left == JOINT ? PSLITE_SERVER : left;
     left &= ~roles;

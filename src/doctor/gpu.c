@@ -1,7 +1,7 @@
 #include "doctor/gpu.h"
 
 #include "node/node.h"
-#include "transport/device_values.h"
+#include "transport/gpu/values.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -48,16 +48,19 @@ void gpus_try_rdma(struct gpus *gpus, pslite_node *node) {
     return;
   char *address = NULL;
   struct error error = {0};
-  struct device_values values = {0};
-  if (device_allocate(0, TRIAL_SIZE, &address, &error) == PSLITE_OK)
-    device_values_open(node->worker, address, TRIAL_SIZE, REGION_PINNED, &values, &error);
+  struct gpu_values values = {0};
+  if (node->settings.gpu_direct != GPU_DIRECT_OFF &&
+      device_allocate(0, TRIAL_SIZE, &address, &error) == PSLITE_OK &&
+      gpu_values_open(node->worker, address, TRIAL_SIZE, 0, &values, &error) == PSLITE_OK)
+    gpu_values_register(node->worker, &values, &values.span.region, &error);
   const struct region *region = values.span.region;
   gpus->rdma_path = !region             ? PSLITE_PATH_STAGED
                     : region->is_dmabuf ? PSLITE_PATH_DMABUF
                                         : PSLITE_PATH_PEERMEM;
   snprintf(gpus->rdma_reason, sizeof gpus->rdma_reason, "%s", region ? "" : error.text);
-  device_values_close(&values);
-  device_free(0, address);
+  gpu_values_close(&values);
+  if (address)
+    device_free(0, address);
 }
 
 static pslite_path path_on(struct report *report, const struct gpus *gpus,

@@ -64,7 +64,11 @@ static enum outcome open_both_ends(const struct settings *settings, const struct
     status = dry_run_open(dry_run, 0, NULL, error);
   enum outcome outcome = status == PSLITE_UNAVAILABLE ? OUTCOME_ABSENT : OUTCOME_CLOSED;
   if (status == PSLITE_OK) {
-    status = dry_run_open(dry_run, 0, dry_run->endpoints[0]->address, error);
+    struct van_address own;
+    const char *text = dry_run->endpoints[0]->address;
+    status = van_address_parse(van, text, NULL, &own)
+                 ? dry_run_open(dry_run, 0, &own, error)
+                 : FAIL(error, PSLITE_INVALID, "it cannot read its own address, %s", text);
     outcome = status == PSLITE_OK ? OUTCOME_WORKS : OUTCOME_UNTRIED;
   }
   dry_run_end(dry_run);

@@ -105,7 +105,7 @@ pslite_status request_assemble(struct request *request, struct error *error) {
   if (!request->is_assembled) {
     adopt_only_answer(request, lengths);
   } else {
-    bool for_device = device_values_are_used(&request->device_out);
+    bool for_device = gpu_values_are_used(&request->gpu_out);
     bool is_built_here = is_ours || for_device;
     if (is_built_here && request->answer_size)
       status = memory_get_buffer(request->worker->node->memory, request->answer_size,
@@ -114,7 +114,7 @@ pslite_status request_assemble(struct request *request, struct error *error) {
       status = merge_answers(request, is_built_here ? request->answer.address : transfer->out,
                              lengths, error);
     if (status == PSLITE_OK && for_device)
-      status = request_deliver_to_device(request, error);
+      status = request_deliver_to_gpu(request, error);
   }
   if (status == PSLITE_OK && is_ours && transfer->found_lengths)
     memcpy(transfer->found_lengths, lengths, transfer->key_count * sizeof *lengths);

@@ -4,7 +4,7 @@
 
 int pslite_place_by_hash(void *context, uint64_t key, int server_count) {
   (void)context;
-  return server_count > 0 ? (int)placement_server(key, (uint32_t)server_count) : -1;
+  return server_count > 0 ? (int)shard_map_first_server(key, (uint32_t)server_count) : -1;
 }
 
 /* The last server also holds the keys that the division leaves over. */

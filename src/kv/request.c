@@ -26,8 +26,8 @@ static void put_working_buffers(struct request *request) {
   }
   put_buffer(request, &request->owners);
   put_buffer(request, &request->layout);
-  if (UNLIKELY(request->uses_device))
-    request_close_device(request);
+  if (UNLIKELY(request->uses_gpu))
+    request_close_gpu(request);
 }
 
 static void empty(struct request *request) {
@@ -44,31 +44,26 @@ static void recycle(pslite_ticket *ticket) {
   pslite_worker *worker = request->worker;
   empty(request);
   spinlock_take(&worker->lock);
-  request->next_spare = worker->spare;
-  worker->spare = request;
+  free_list_put(&worker->unused_requests, &request->unused);
   spinlock_give(&worker->lock);
 }
 
 static struct request *take_request(pslite_worker *worker) {
   spinlock_take(&worker->lock);
-  struct request *request = worker->spare;
-  if (LIKELY(request)) {
-    worker->spare = request->next_spare;
-  } else {
-    request = calloc(1, sizeof *request);
-    if (request) {
-      request->worker = worker;
-      request->next_made = worker->made;
-      worker->made = request;
-    }
+  struct free_entry *unused = free_list_take(&worker->unused_requests);
+  struct request *request =
+      LIKELY(unused) ? CONTAINER_OF(unused, struct request, unused) : calloc(1, sizeof *request);
+  if (!unused && request) {
+    request->worker = worker;
+    list_append(&worker->all_requests, &request->entry);
   }
   spinlock_give(&worker->lock);
   return request;
 }
 
 void requests_free(pslite_worker *worker) {
-  for (struct request *request = worker->made, *next; request; request = next) {
-    next = request->next_made;
+  LIST_EACH (entry, &worker->all_requests) {
+    struct request *request = CONTAINER_OF(entry, struct request, entry);
     empty(request);
     free(request);
   }
@@ -81,8 +76,8 @@ static void complete(struct task *task) {
   pslite_worker *worker = request->worker;
   if (UNLIKELY(request->ticket.failure.status != PSLITE_OK) && !request->is_watched) {
     spinlock_take(&worker->lock);
-    failure_record(&worker->unwatched, failure_report(&request->ticket.failure, &thread_error),
-                   pslite_last_error());
+    failure_record(&worker->unwatched, request->ticket.failure.status,
+                   failure_message(&request->ticket.failure));
     spinlock_give(&worker->lock);
   }
   ticket_complete(&request->ticket);
@@ -101,31 +96,38 @@ static const struct failure *worst_failure(const struct request *request) {
   return worst;
 }
 
-/* Whoever repeats the whole push would have these keys added twice. */
-static void name_applied_parts(const struct request *request) {
+/* The message of a failed push names the parts that succeeded, because repeating the whole push
+ * would add their keys twice. */
+static void fail_request(struct request *request, const struct failure *cause) {
   size_t count = 0;
   int first = 0;
   for (size_t i = 0; i < request->part_count; i++)
     if (request->parts[i].call.failure.status == PSLITE_OK && !count++)
       first = request->parts[i].server;
-  if (count)
-    error_set(
-        &thread_error,
+  if (count && (request->operation & PSLITE_PUSH))
+    failure_format(
+        &request->ticket.failure, cause->status,
         "%s\n  %zu of this push's %zu parts succeeded, the first on server %d. Those keys have "
         "been pushed, so don't repeat them.",
-        pslite_last_error(), count, request->part_count, first);
+        failure_message(cause), count, request->part_count, first);
+  else
+    failure_record(&request->ticket.failure, cause->status, failure_message(cause));
+}
+
+static void assemble_answer(struct request *request) {
+  struct error error;
+  pslite_status status = request_assemble(request, &error);
+  if (UNLIKELY(status != PSLITE_OK))
+    failure_record(&request->ticket.failure, status, error.text);
 }
 
 static void conclude(struct request *request) {
   struct task *task = &request->completing;
   const struct failure *failure = worst_failure(request);
-  pslite_status status = UNLIKELY(failure) ? failure_report(failure, &thread_error) : PSLITE_OK;
-  if (UNLIKELY(failure) && (request->operation & PSLITE_PUSH))
-    name_applied_parts(request);
-  if (status == PSLITE_OK && (request->operation & PSLITE_PULL))
-    status = request_assemble(request, &thread_error);
-  if (UNLIKELY(status != PSLITE_OK))
-    failure_record(&request->ticket.failure, status, pslite_last_error());
+  if (UNLIKELY(failure))
+    fail_request(request, failure);
+  else if (request->operation & PSLITE_PULL)
+    assemble_answer(request);
   put_working_buffers(request);
   task->run = complete;
   if (request->ticket.on_callback_thread)
@@ -182,23 +184,24 @@ static void describe_call(struct request *request, struct part *part, int64_t de
                           bool unattended) {
   struct call *call = &part->call;
   struct wire_message *wire = &call->request.wire;
+  wire->extension = (struct wire_extension){.tag = request->transfer.tag,
+                                            .epoch = request->worker->shard_map->epoch};
   unsigned flags = request->operation | (call->request.lengths ? WIRE_LENGTHS : 0) |
-                   (request->transfer.tag ? WIRE_TAG : 0);
+                   wire_extension_flag(&wire->extension);
   wire->head = (struct wire_head){.type = WIRE_REQUEST, .flags = (uint8_t)flags};
   wire->command = request->transfer.command;
   wire->priority = request->transfer.priority;
-  wire->tag = request->transfer.tag;
   wire->app = request->worker->options.app;
   wire->pull_size = call->any_lengths ? 0 : call->out_size;
   call->request.region = request->layout.region;
-  call->request.gate = NULL;
-  call->request.device = NULL;
-  call->out_device = NULL;
-  if (UNLIKELY(request->uses_device))
-    request_describe_device(request, call);
+  call->request.stream_wait = NULL;
+  call->request.gpu = NULL;
+  call->out_gpu = NULL;
+  if (UNLIKELY(request->uses_gpu))
+    request_describe_gpu(request, call);
   call->deadline = deadline;
   call->type = request->worker->type.text[0] ? &request->worker->type : NULL;
-  call->unattended = unattended;
+  call->is_unattended = unattended;
   call->done = part_done;
   part->request = request;
 }
@@ -227,11 +230,10 @@ static bool goes_to_own_node(const struct request *request) {
 static pslite_status prepare(struct request *request, struct error *error) {
   if (LIKELY(!request->transfer.stream) && !device_in_use())
     return request_split(request, error);
-  pslite_status status = request_open_device(request, error);
+  pslite_status status = request_open_gpu(request, error);
   if (status == PSLITE_OK)
     status = request_split(request, error);
-  return status == PSLITE_OK && request->uses_device ? request_check_device(request, error)
-                                                     : status;
+  return status == PSLITE_OK && request->uses_gpu ? request_check_gpu(request, error) : status;
 }
 
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
@@ -286,7 +288,7 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   }
   if (UNLIKELY(!part_count)) {
     request->only.request = request;
-    request->only.call.route = worker->routes[0];
+    request->only.call.route = worker->table.routes;
     request->only.call.done = part_done;
     call_skip(&request->only.call);
   }
@@ -338,7 +340,7 @@ pslite_status pslite_get_fate(pslite_ticket *ticket, int server, pslite_fate *fa
   const struct request *request = request_of(ticket);
   if (!fate)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_fate: `fate` is NULL");
-  if (server < 0 || (uint32_t)server >= request->worker->server_count)
+  if (server < 0 || (uint32_t)server >= request->worker->table.server_count)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_fate: the job has no server %d", server);
   *fate = PSLITE_FATE_NOT_HANDLED;
   bool first = true;

@@ -2,7 +2,8 @@
 #include "base/sized.h"
 #include "kv/type_name.h"
 #include "node/node.h"
-#include "transport/served.h"
+#include "transport/server/answer.h"
+#include "transport/server/services.h"
 
 pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given) {
   pslite_status status = node_check(node, __func__, &thread_error);
@@ -23,8 +24,9 @@ pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given
                 "pslite_serve: `place` and `chunk` can't be used with PSLITE_CALLBACK_THREAD");
   struct wire_type_name type;
   status = type_name_read(options.type, __func__, &type, &thread_error);
-  return status == PSLITE_OK ? transport_serve(node->server, &options, &type, &thread_error)
-                             : status;
+  return status == PSLITE_OK
+             ? services_add(node->server, PSLITE_WORKER, &options, &type, &thread_error)
+             : status;
 }
 
 static struct served *served_of(pslite_request *request) {
@@ -92,7 +94,7 @@ pslite_status pslite_reply(pslite_request *request, const pslite_answer *given) 
     status = check_answer(request, &answer, &thread_error);
   if (status == PSLITE_OK)
     status = claim(request, __func__, &thread_error);
-  return status == PSLITE_OK ? served_reply(served_of(request), &answer, &thread_error) : status;
+  return status == PSLITE_OK ? answer_send(served_of(request), &answer, &thread_error) : status;
 }
 
 static pslite_status reject(pslite_request *request, pslite_status answer, const char *message,
@@ -102,8 +104,7 @@ static pslite_status reject(pslite_request *request, pslite_status answer, const
     status = claim(request, call, error);
   if (status != PSLITE_OK)
     return status;
-  error_set(error, "%s", message ? message : "(no message)");
-  served_fail(served_of(request), answer);
+  answer_reject(served_of(request), answer, message ? message : "(no message)");
   return PSLITE_OK;
 }
 
@@ -125,7 +126,7 @@ pslite_status pslite_reply_buffer(pslite_request *request, size_t size, void **b
     return status;
   if (!buffer)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_reply_buffer: `buffer` is NULL");
-  return served_reply_buffer(served_of(request), size, buffer, &thread_error);
+  return answer_get_buffer(served_of(request), size, buffer, &thread_error);
 }
 
 pslite_status pslite_scratch_buffer(pslite_request *request, size_t size, void **buffer) {
@@ -168,8 +169,8 @@ pslite_status pslite_keep_values(pslite_request *request) {
     return status;
   struct served *served = served_of(request);
   if (served->values_are == VALUES_BORROWED)
-    status = served_own_values(served, &thread_error);
-  served->kept = status == PSLITE_OK && served->values_are == VALUES_BUFFERED;
+    status = answer_own_values(served, &thread_error);
+  served->keeps_values = status == PSLITE_OK && served->values_are == VALUES_BUFFERED;
   return status;
 }
 
@@ -186,13 +187,13 @@ pslite_status pslite_take_values(pslite_request *request, void **values) {
   if (served->values_are == VALUES_NONE)
     return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_take_values: the values have been taken already");
-  status = served_own_values(served, &thread_error);
+  status = answer_own_values(served, &thread_error);
   void *address = served->values.address;
   if (status == PSLITE_OK)
     status = memory_give_buffer(served->node->memory, &served->values, &thread_error);
   if (status == PSLITE_OK) {
     served->values_are = VALUES_NONE;
-    served->kept = false;
+    served->keeps_values = false;
     *values = address;
   }
   return status;

@@ -16,8 +16,8 @@
 
 static bool is_sparse(const struct split *split) {
   const pslite_worker *worker = split->request->worker;
-  return !worker->options.placement && worker->route_count == worker->server_count &&
-         split->transfer->key_count / worker->route_count >= MIN_SPARSE_SHARE &&
+  return worker_routes_by_hash_alone(worker) &&
+         split->transfer->key_count / worker->table.route_count >= MIN_SPARSE_SHARE &&
          !split->values.array && split->values.each <= MAX_SPARSE_VALUE && !split->out.array &&
          split->out.each <= MAX_SPARSE_VALUE && !request_values_come_late(split->request);
 }
@@ -26,11 +26,11 @@ static inline bool scatter(struct split *split, size_t first, size_t room, size_
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
   uint32_t *owners = split->request->is_assembled ? split->owners : NULL;
-  uint32_t server_count = split->request->worker->server_count;
+  uint32_t server_count = split->request->worker->table.server_count;
   struct share *shares = split->shares;
   for (size_t i = first, count = split->transfer->key_count; i < count; i++) {
     uint64_t key = keys[i];
-    uint32_t server = placement_server(key, server_count);
+    uint32_t server = shard_map_first_server(key, server_count);
     struct share *share = &shares[server];
     size_t place = share->keys++;
     if (UNLIKELY(place == room))
@@ -74,10 +74,10 @@ static inline bool descend(const struct helper *helper, struct descent *descents
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
   uint32_t *owners = split->request->is_assembled ? split->owners : NULL;
-  uint32_t server_count = split->request->worker->server_count;
+  uint32_t server_count = split->request->worker->table.server_count;
   for (size_t i = helper->key_count, room = helper->room; i-- > 0;) {
     uint64_t key = keys[i];
-    uint32_t server = placement_server(key, server_count);
+    uint32_t server = shard_map_first_server(key, server_count);
     struct descent *descent = &descents[server];
     size_t depth = ++descent->count;
     if (UNLIKELY(depth > room))
@@ -94,7 +94,7 @@ static inline bool descend(const struct helper *helper, struct descent *descents
 static void *scatter_first(void *context) {
   struct helper *helper = context;
   struct share *shares = helper->split->shares;
-  uint32_t server_count = helper->split->request->worker->server_count;
+  uint32_t server_count = helper->split->request->worker->table.server_count;
   size_t size = helper->split->values.each;
   struct descent descents[MAX_HELPED_SERVERS];
   for (uint32_t server = 0; server < MAX_HELPED_SERVERS; server++) {
@@ -112,7 +112,7 @@ static void *scatter_first(void *context) {
 static size_t keys_for_helper(const struct split *split) {
   size_t count = split->transfer->key_count;
   cpu_set_t cpus;
-  if (count < MIN_HELPED_KEYS || split->request->worker->server_count > MAX_HELPED_SERVERS ||
+  if (count < MIN_HELPED_KEYS || split->request->worker->table.server_count > MAX_HELPED_SERVERS ||
       sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) < 2)
     return 0;
   /* Going downwards is the slower way. */
@@ -133,7 +133,7 @@ static void shift(struct share *share, ptrdiff_t keys, size_t size) {
 }
 
 static bool scatter_all(struct split *split, struct helper *helper, size_t room) {
-  uint32_t route_count = split->request->worker->route_count;
+  uint32_t route_count = split->request->worker->table.route_count;
   for (struct share *share = split->shares; share < split->shares + route_count; share++) {
     share->keys = share->values_size = 0;
     shift(share, (ptrdiff_t)helper->room, split->values.each);
@@ -141,8 +141,9 @@ static bool scatter_all(struct split *split, struct helper *helper, size_t room)
   if (!helper->key_count)
     return scatter_rest(split, 0, room);
   pthread_t thread;
+  struct error ignored;
   bool has_thread =
-      thread_start(&thread, "pslite-place", scatter_first, helper, &thread_error) == PSLITE_OK;
+      thread_start(&thread, "pslite-place", scatter_first, helper, &ignored) == PSLITE_OK;
   bool fits = scatter_rest(split, helper->key_count, room);
   if (has_thread)
     pthread_join(thread, NULL);
@@ -162,7 +163,7 @@ bool split_sparse(struct split *split) {
   if (!is_sparse(split))
     return false;
   struct request *request = split->request;
-  uint32_t route_count = request->worker->route_count;
+  uint32_t route_count = request->worker->table.route_count;
   struct helper helper = {.split = split, .key_count = keys_for_helper(split)};
   helper.room = room_for(helper.key_count, route_count);
   size_t room = room_for(split->transfer->key_count - helper.key_count, route_count);
@@ -172,8 +173,8 @@ bool split_sparse(struct split *split) {
   size_t most = helper.room + room;
   for (uint32_t route = 0; route < route_count; route++)
     split->shares[route] = (struct share){.keys = most, .values_size = most * split->values.each};
-  bool fits =
-      split_get_layout(split, &thread_error) == PSLITE_OK && scatter_all(split, &helper, room);
+  struct error ignored;
+  bool fits = split_get_layout(split, &ignored) == PSLITE_OK && scatter_all(split, &helper, room);
   if (!fits) {
     memory_put_buffer(request->worker->node->memory, &request->layout);
     memset(split->shares, 0, route_count * sizeof *split->shares);

@@ -12,14 +12,14 @@
 #define LANES 8
 #define AHEAD 512 /* keys */
 
-/* placement_server of eight keys. */
+/* shard_map_first_server of eight keys. */
 WIDE static inline __m256i find_servers(__m512i keys, uint32_t server_count) {
   __m512i block = _mm512_srli_epi64(keys, 8);
   for (int round = 0; round < 2; round++)
     block = _mm512_mullo_epi64(_mm512_xor_si512(block, _mm512_srli_epi64(block, 32)),
-                               _mm512_set1_epi64((long long)PLACEMENT_MIXER));
+                               _mm512_set1_epi64((long long)KEY_HASH_MIXER));
   __m512i steps = _mm512_mul_epu32(_mm512_and_si512(keys, _mm512_set1_epi64(0xff)),
-                                   _mm512_set1_epi64(PLACEMENT_SERVER_STEP));
+                                   _mm512_set1_epi64(KEY_HASH_SHARD_STEP));
   __m512i hash = _mm512_add_epi64(_mm512_srli_epi64(block, 32), steps);
   __m512i scaled = _mm512_mul_epu32(hash, _mm512_set1_epi64(server_count));
   return _mm512_cvtepi64_epi32(_mm512_srli_epi64(scaled, 32));
@@ -62,7 +62,7 @@ WIDE static inline void take_share(struct share *share, uint32_t server, const u
 WIDE static size_t scatter_blocks(struct split *split, size_t first, size_t room) {
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
-  uint32_t server_count = split->request->worker->server_count, own_owners[BLOCK];
+  uint32_t server_count = split->request->worker->table.server_count, own_owners[BLOCK];
   size_t size = split->values.each;
   for (size_t fullest = 0;
        first + AHEAD + BLOCK <= split->transfer->key_count && fullest + (size_t)2 * BLOCK <= room;
@@ -86,7 +86,7 @@ WIDE static size_t scatter_blocks(struct split *split, size_t first, size_t room
 
 bool split_sparse_is_wide(const struct split *split) {
   size_t size = split->values.each;
-  return split->request->worker->server_count <= MAX_SERVERS &&
+  return split->request->worker->table.server_count <= MAX_SERVERS &&
          (size == 0 || size == 4 || size == 8) && __builtin_cpu_supports("avx512f") &&
          __builtin_cpu_supports("avx512dq");
 }

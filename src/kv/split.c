@@ -13,7 +13,7 @@ static pslite_status refuse_placement(const pslite_worker *worker, uint64_t key,
   return FAIL(error, PSLITE_INVALID,
               "the placement function put key %" PRIu64
               " on server %d, but the servers are 0 to %u",
-              key, server, worker->server_count - 1);
+              key, server, worker->table.server_count - 1);
 }
 
 static inline pslite_status route_of(const pslite_worker *worker, uint64_t key, uint32_t *route,
@@ -21,23 +21,23 @@ static inline pslite_status route_of(const pslite_worker *worker, uint64_t key, 
   uint32_t server = 0;
   if (worker->options.placement) {
     int chosen = worker->options.placement(worker->options.placement_context, key,
-                                           (int)worker->server_count);
-    if (UNLIKELY(chosen < 0 || (uint32_t)chosen >= worker->server_count))
+                                           (int)worker->table.server_count);
+    if (UNLIKELY(chosen < 0 || (uint32_t)chosen >= worker->table.server_count))
       return refuse_placement(worker, key, chosen, error);
     server = (uint32_t)chosen;
   } else {
-    server = placement_server(key, worker->server_count);
+    server = shard_map_server(worker->shard_map, key);
   }
-  struct server_routes routes = worker->servers[server];
+  struct server_routes routes = worker->table.servers[server];
   *route = routes.first + (routes.count > 1 ? placement_route(key, routes.count) : 0);
   return PSLITE_OK;
 }
 
 static int server_of(const pslite_worker *worker, uint32_t route) {
-  uint32_t low = 0, high = worker->server_count - 1;
+  uint32_t low = 0, high = worker->table.server_count - 1;
   while (low < high) {
     uint32_t middle = (low + high + 1) / 2;
-    if (worker->servers[middle].first <= route)
+    if (worker->table.servers[middle].first <= route)
       low = middle;
     else
       high = middle - 1;
@@ -60,7 +60,7 @@ static void slice(struct request *request, struct part *part, uint32_t route,
                      share->values_size};
   part->out = (struct piece){share->out_size ? (char *)transfer->out + share->out_start : NULL,
                              share->out_size};
-  call->route = request->worker->routes[route];
+  call->route = &request->worker->table.routes[route];
   call->request.wire.key_count = (uint32_t)share->keys;
   call->request.wire.value_size = share->values_size;
   call->request.keys = transfer->keys + share->first_key;
@@ -93,10 +93,10 @@ static pslite_status find_owners(struct split *split, struct error *error) {
   const uint64_t *keys = split->transfer->keys;
   size_t count = split->transfer->key_count;
   uint32_t *owners = split->owners;
-  if (!worker->options.placement && worker->route_count == worker->server_count) {
-    uint32_t server_count = worker->server_count;
+  if (worker_routes_by_hash_alone(worker)) {
+    uint32_t server_count = worker->table.server_count;
     for (size_t i = 0; i < count; i++)
-      owners[i] = placement_server(keys[i], server_count);
+      owners[i] = shard_map_first_server(keys[i], server_count);
     return PSLITE_OK;
   }
   pslite_status status = PSLITE_OK;
@@ -106,7 +106,7 @@ static pslite_status find_owners(struct split *split, struct error *error) {
 }
 
 static void number_parts(struct split *split) {
-  for (uint32_t route = 0; route < split->request->worker->route_count; route++) {
+  for (uint32_t route = 0; route < split->request->worker->table.route_count; route++) {
     struct share *share = &split->shares[route];
     share->values_size += share->keys * split->values.each;
     share->out_size += share->keys * split->out.each;
@@ -170,7 +170,7 @@ static void *carve(char *base, size_t *used, size_t size) {
 static size_t lay_out(struct split *split, char *base) {
   bool has_out_pieces = split->transfer->out_size && !split->request->is_assembled;
   size_t used = 0;
-  for (uint32_t route = 0; route < split->request->worker->route_count; route++) {
+  for (uint32_t route = 0; route < split->request->worker->table.route_count; route++) {
     struct share *share = &split->shares[route];
     size_t array_size = share->keys * sizeof(uint64_t);
     size_t pieces_size = share->runs * sizeof(struct piece);
@@ -266,7 +266,7 @@ pslite_status split_get_layout(struct split *split, struct error *error) {
   struct request *request = split->request;
   pslite_node *node = request->worker->node;
   size_t size = lay_out(split, NULL);
-  unsigned reach = size > 64 * KIB ? transport_reach(node->worker) : 0;
+  unsigned reach = size > 64 * KIB ? atomic_load(&node->worker->reach) : 0;
   pslite_status status = PSLITE_OK;
   if (!reach || !memory_try_pool_buffer(node->memory, size, reach, &request->layout))
     status = memory_get_buffer(node->memory, size, &request->layout, error);
@@ -283,7 +283,7 @@ static pslite_status open_parts(struct split *split, bool is_sliced, struct erro
   if (status != PSLITE_OK)
     return status;
   request->parts = memset(request->parts_buffer.address, 0, parts_size);
-  for (uint32_t route = 0; route < request->worker->route_count; route++) {
+  for (uint32_t route = 0; route < request->worker->table.route_count; route++) {
     const struct share *share = &split->shares[route];
     if (share->keys)
       slice(request, &request->parts[share->part], route, share);
@@ -297,7 +297,7 @@ static pslite_status open_parts(struct split *split, bool is_sliced, struct erro
 static void renumber_owners(struct split *split) {
   const struct request *request = split->request;
   if ((request->is_assembled || request->gathers_late) &&
-      request->part_count < request->worker->route_count)
+      request->part_count < request->worker->table.route_count)
     for (size_t i = 0; i < split->transfer->key_count; i++)
       split->owners[i] = split->shares[split->owners[i]].part;
 }
@@ -331,7 +331,7 @@ static pslite_status split_by_route(struct request *request, struct error *error
   const pslite_transfer *transfer = &request->transfer;
   size_t count = transfer->key_count;
   size_t owners_size = round_up(count * sizeof(uint32_t), CACHE_LINE);
-  size_t shares_size = request->worker->route_count * sizeof(struct share);
+  size_t shares_size = request->worker->table.route_count * sizeof(struct share);
   pslite_status status = memory_get_buffer(request->worker->node->memory, owners_size + shares_size,
                                            &request->owners, error);
   if (status != PSLITE_OK)
@@ -365,7 +365,7 @@ pslite_status request_split(struct request *request, struct error *error) {
   request->is_assembled = false;
   if (UNLIKELY(count == 0))
     return PSLITE_OK;
-  if (count > 1 && (worker->route_count > 1 || worker->options.placement))
+  if (count > 1 && (worker->table.route_count > 1 || worker->options.placement))
     return split_by_route(request, error);
   uint32_t route = 0;
   pslite_status status = route_of(worker, request->transfer.keys[0], &route, error);

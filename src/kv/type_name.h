@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "transport/wire.h"
+#include "transport/link/wire.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 
 #include "base/sized.h"
 #include "kv/type_name.h"
-#include "transport/served.h"
+#include "transport/server/services.h"
 
 #include <stdlib.h>
 
@@ -23,7 +23,8 @@ bool worker_blocks_own_handler(const pslite_worker *worker) {
   pslite_node *node = worker->node;
   if (!node->server || !executor_is_current(node->executor))
     return false;
-  const pslite_server_options *service = transport_service(node->server, worker->options.app);
+  const pslite_server_options *service =
+      services_find(node->server, PSLITE_WORKER, worker->options.app);
   return service && (service->flags & PSLITE_CALLBACK_THREAD);
 }
 
@@ -59,26 +60,7 @@ static void destroy_worker(struct node_part *part) {
   pslite_worker *worker = CONTAINER_OF(part, pslite_worker, part);
   requests_free(worker);
   failure_clear(&worker->unwatched);
-  free(worker->servers);
-  free(worker->routes);
   free(worker);
-}
-
-static bool list_routes(pslite_worker *worker) {
-  struct transport *transport = worker->node->worker;
-  worker->server_count = (uint32_t)worker->node->settings.server_count;
-  worker->servers = calloc(worker->server_count, sizeof *worker->servers);
-  if (!worker->servers)
-    return false;
-  for (uint32_t rank = 0; rank < worker->server_count; rank++) {
-    worker->servers[rank] =
-        (struct server_routes){worker->route_count, transport_route_count(transport, (int)rank)};
-    worker->route_count += worker->servers[rank].count;
-  }
-  worker->routes = calloc(worker->route_count + 1, sizeof(struct route *));
-  for (uint32_t rank = 0; worker->routes && rank < worker->server_count; rank++)
-    transport_list_routes(transport, (int)rank, worker->routes + worker->servers[rank].first);
-  return worker->routes != NULL;
 }
 
 /* NULL for a program's own function, which can't be compared. */
@@ -139,10 +121,9 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
   worker->type = type;
   if (options.placement == pslite_place_by_hash)
     worker->options.placement = NULL;
-  if (!list_routes(worker)) {
-    destroy_worker(&worker->part);
-    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
-  }
+  worker->table = client_routes(node->worker);
+  worker->shard_map = cluster_shard_map(node->cluster);
+  list_init(&worker->all_requests);
   node_adopt(node, &worker->part);
   *opened = worker;
   return PSLITE_OK;
@@ -219,12 +200,12 @@ static pslite_status check_transfer(const char *call, unsigned operation,
 }
 
 static bool has_caught_up(void *context) {
-  return transport_unsent(context) <= MAX_UNSENT / 2;
+  return client_unsent_calls(context) <= MAX_UNSENT / 2;
 }
 
 static void hold_back(pslite_worker *worker) {
   pslite_node *node = worker->node;
-  if (transport_unsent(node->worker) < MAX_UNSENT || transport_in_callback() ||
+  if (client_unsent_calls(node->worker) < MAX_UNSENT || transport_in_callback() ||
       executor_is_current(node->executor))
     return;
   struct interrupt interrupt;
@@ -260,7 +241,7 @@ static pslite_status issue(const char *call, pslite_worker *worker, unsigned ope
     return status;
   if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))
     return FAIL(error, PSLITE_FINISHED, "%s: this node has finished", call);
-  if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->route_count))
+  if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->table.route_count))
     hold_back(worker);
   status = request_issue(worker, operation, &transfer, ticket, error);
   return LIKELY(status == PSLITE_OK) ? status : FAIL(error, status, "%s: %s", call, error->text);

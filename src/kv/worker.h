@@ -7,31 +7,25 @@
 #include "node/ticket.h"
 #include "pslite/compose.h"
 #include "pslite/server.h"
-#include "transport/call.h"
-#include "transport/device_values.h"
-#include "transport/gate.h"
-
-struct server_routes {
-  uint32_t first; /* in the worker's `routes` */
-  uint32_t count;
-};
+#include "transport/client/call.h"
+#include "transport/client/client.h"
+#include "transport/gpu/stream_wait.h"
+#include "transport/gpu/values.h"
 
 struct pslite_worker {
   struct node_part part;
   pslite_node *node;
   pslite_worker_options options; /* without `type` */
   struct wire_type_name type;
-  struct server_routes *servers;
-  uint32_t server_count;
-  struct route **routes;
-  uint32_t route_count;
+  struct route_table table;
+  const struct shard_map *shard_map;
 
   atomic_size_t in_flight;
   atomic_uint waiters; /* for none to be in flight */
 
   struct spinlock lock; /* of the rest */
-  struct request *spare;
-  struct request *made;
+  struct free_list unused_requests;
+  struct list all_requests;
   struct failure unwatched;
 };
 
@@ -50,7 +44,7 @@ struct request {
   pslite_transfer transfer;
   unsigned operation;
   bool is_watched;
-  bool uses_device; /* any of the last four fields */
+  bool uses_gpu; /* any of the last four fields */
   atomic_bool is_cancelled;
   atomic_uint events;       /* under PSLITE_FAIL_TOGETHER */
   atomic_size_t unfinished; /* parts, where there are several */
@@ -69,16 +63,17 @@ struct request {
   struct buffer answer, answer_lengths;
 
   struct task completing;
-  struct request *next_spare, *next_made;
+  struct free_entry unused;
+  struct list entry; /* in the worker's `all_requests` */
 
-  struct device_values device_values, device_out;
-  struct gate gate;
+  struct gpu_values gpu_values, gpu_out;
+  struct stream_wait stream_wait;
   bool gathers_late; /* when the gate opens */
 };
 
 /* Whether the issuing thread may not read the values. */
 static inline bool request_values_come_late(const struct request *request) {
-  return device_values_are_used(&request->device_values) || gate_is_needed(&request->gate);
+  return gpu_values_are_used(&request->gpu_values) || stream_wait_is_needed(&request->stream_wait);
 }
 
 static inline bool request_sizes_answer(const struct request *request) {
@@ -88,6 +83,12 @@ static inline bool request_sizes_answer(const struct request *request) {
 
 static inline bool request_takes_any_lengths(const struct request *request) {
   return request->transfer.found_lengths || request_sizes_answer(request);
+}
+
+/* Whether shard_map_first_server alone gives the route of each of the worker's keys. */
+static inline bool worker_routes_by_hash_alone(const pslite_worker *worker) {
+  return !worker->options.placement && worker->shard_map->epoch == 0 &&
+         worker->table.route_count == worker->table.server_count;
 }
 
 /* The lengths of values that lie back to back. */
@@ -118,13 +119,13 @@ pslite_status request_split(struct request *request, struct error *error);
 /* assemble.c: after every part of a pull has succeeded, puts the answer in the caller's order. */
 pslite_status request_assemble(struct request *request, struct error *error);
 
-/* device.c: the first before the split; the others only with `uses_device`, in this order. */
-pslite_status request_open_device(struct request *request, struct error *error);
-pslite_status request_check_device(struct request *request, struct error *error);
-void request_describe_device(struct request *request, struct call *call);
-pslite_status request_deliver_to_device(struct request *request,
-                                        struct error *error); /* from `answer` */
-void request_close_device(struct request *request);
+/* device.c: the first before the split; the others only with `uses_gpu`, in this order. */
+pslite_status request_open_gpu(struct request *request, struct error *error);
+pslite_status request_check_gpu(struct request *request, struct error *error);
+void request_describe_gpu(struct request *request, struct call *call);
+pslite_status request_deliver_to_gpu(struct request *request,
+                                     struct error *error); /* from `answer` */
+void request_close_gpu(struct request *request);
 
 /* request.c */
 pslite_status request_issue(pslite_worker *worker, unsigned operation,

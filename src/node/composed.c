@@ -3,7 +3,6 @@
 #include "base/sized.h"
 #include "node/node.h"
 #include "node/ticket.h"
-#include "node/transport_feed.h"
 #include "pslite/compose.h"
 #include "transport/transport.h"
 
@@ -150,7 +149,7 @@ static void complete(struct task *task) {
   atomic_fetch_add(&composer->completers, 1);
   ticket_complete(&composed->ticket);
   if (waiter_may_sleep)
-    transport_feed_wake_waiters(node->worker);
+    transport_wake_waiter(node->worker);
   if (atomic_fetch_sub(&composer->in_flight, 1) == 1 && atomic_load(&composer->is_awaited))
     wakeup_all(&node->wakeup);
   atomic_fetch_sub(&composer->completers, 1);

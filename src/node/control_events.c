@@ -2,11 +2,11 @@
 
 #include "node/command_receiver.h"
 #include "node/command_sender.h"
-#include "node/transport_feed.h"
+#include "transport/transport.h"
 
 static void on_cut(void *context, const struct cut *cut) {
   pslite_node *node = context;
-  transport_feed_cut(cut->role == PSLITE_SERVER ? node->worker : node->server, cut);
+  transport_hear_cut(cut->role == PSLITE_SERVER ? node->worker : node->server, cut);
 }
 
 static void on_command(void *context, const struct control_message *command) {

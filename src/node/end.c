@@ -7,7 +7,7 @@
 #include "node/embedded.h"
 #include "pslite/compose.h"
 #include "pslite/memory.h"
-#include "transport/transport.h"
+#include "transport/server/server.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -124,7 +124,7 @@ static void finish_parts(pslite_node *node, struct failure *outcome) {
 }
 
 static bool is_deserted(void *context) {
-  return transport_is_deserted(context);
+  return server_has_no_workers(context);
 }
 
 static pslite_status check_end(pslite_node *node, const char *call, struct error *error) {

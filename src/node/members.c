@@ -1,7 +1,6 @@
 #include "node/members.h"
 
-#include "node/transport_feed.h"
-#include "transport/served.h"
+#include "transport/server/server.h"
 
 #include <stdlib.h>
 
@@ -23,7 +22,7 @@ static void tell_options(struct task *task) {
 
 static void tell_handlers(struct task *task) {
   struct notice *notice = CONTAINER_OF(task, struct notice, task);
-  transport_tell_handlers(notice->node->server, notice->rank, notice->state);
+  services_report_worker(notice->node->server, notice->rank, notice->state);
   free(notice);
 }
 
@@ -58,7 +57,10 @@ static void tell_application(pslite_node *node, unsigned role, int rank, pslite_
  * member's departure is no failure, so the application does not hear of it. */
 static void on_change(void *context, const struct member *member, enum member_change change) {
   pslite_node *node = context;
-  transport_feed_change(node, member, change);
+  if (node->worker)
+    transport_read_cluster(node->worker);
+  if (node->server)
+    transport_read_cluster(node->server);
   if (change == CHANGE_LOST)
     tell_application(node, member->role, member->rank, PSLITE_PEER_STATE_LOST);
   else if (change == CHANGE_REPLACED)

@@ -50,9 +50,10 @@ void meter_tick(pslite_node *node, int64_t now) {
   meter->samples[meter->count++ % METER_SAMPLES] = sample;
 }
 
-static void count_vans(struct transport *transport, int peers, struct control_report *report) {
+static void count_vans(struct transport *transport, unsigned role, int peers,
+                       struct control_report *report) {
   for (int rank = 0; transport && rank < peers; rank++) {
-    const char *van = transport_van(transport, rank);
+    const char *van = transport_van(transport, role, rank);
     size_t index = 0;
     while (van && index < report->van_count && strcmp(report->vans[index], van) != 0)
       index++;
@@ -77,6 +78,6 @@ void meter_report(pslite_node *node, struct control_report *report) {
   report->interval = now - sample_at(meter, age)->time;
   report->worker_idle = now - meter->worker_active_at;
   report->server_idle = now - meter->server_active_at;
-  count_vans(node->worker, node->settings.server_count, report);
-  count_vans(node->server, node->settings.worker_count, report);
+  count_vans(node->worker, PSLITE_SERVER, node->settings.server_count, report);
+  count_vans(node->server, PSLITE_WORKER, node->settings.worker_count, report);
 }

@@ -75,7 +75,7 @@ pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
   (void)snprintf(info.address, sizeof info.address, "%s", member.host);
   struct transport *transport = role == PSLITE_SERVER ? node->worker : node->server;
   if (transport && role != PSLITE_SCHEDULER)
-    info.van = transport_van(transport, rank);
+    info.van = transport_van(transport, role, rank);
   return sized_write(theirs, &info, sizeof info, "pslite_peer_info", &thread_error);
 }
 

@@ -10,9 +10,8 @@
 #include "node/embedded.h"
 #include "node/end.h"
 #include "node/members.h"
-#include "node/transport_feed.h"
-#include "transport/transport.h"
-#include "transport/wire.h"
+#include "transport/client/client.h"
+#include "transport/server/server.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -84,6 +83,10 @@ static pslite_status prepare(pslite_node *node, struct error *error) {
   return status;
 }
 
+static void report_cut(pslite_node *node, const struct cut *cut) {
+  control_report_cut(node->control, cut);
+}
+
 static pslite_status make_transport(pslite_node *node, unsigned role, struct transport **made,
                                     struct error *error) {
   struct transport_config config = {.role = role,
@@ -95,9 +98,12 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
                                     .executor = node->executor,
                                     .wakeup = &node->wakeup,
                                     .node = node,
-                                    .hosts = &node->hosts};
-  transport_feed_configure(&config);
-  return node->settings.roles & role ? transport_create(&config, made, error) : PSLITE_OK;
+                                    .cluster = node->cluster,
+                                    .report_cut = report_cut};
+  if (!(node->settings.roles & role))
+    return PSLITE_OK;
+  return role == PSLITE_SERVER ? server_create(&config, made, error)
+                               : client_create(&config, made, error);
 }
 
 /* Until a scheduler on this host listens, the kernel may give its port to one of this node's own
@@ -134,7 +140,7 @@ static pslite_status join_scheduler(pslite_node *node, int64_t deadline, const c
   if (status == PSLITE_OK)
     status = control_open(&config, &node->control, error);
   if (status == PSLITE_OK)
-    status = control_join(node->control, node->server ? transport_addresses(node->server) : "",
+    status = control_join(node->control, node->server ? server_addresses(node->server) : "",
                           failure, &node->job, error);
   return status;
 }
@@ -156,7 +162,7 @@ static pslite_status join(pslite_node *node, int64_t deadline, struct error *err
 
 static bool is_linked(void *context) {
   struct error ignored = {0};
-  return transport_linked(context, &ignored) != PSLITE_PENDING;
+  return client_check_links(context, &ignored) != PSLITE_PENDING;
 }
 
 static pslite_status make_links(pslite_node *node, int64_t deadline, struct error *error) {
@@ -184,7 +190,7 @@ static pslite_status make_links(pslite_node *node, int64_t deadline, struct erro
                   "Check that the servers' data ports can be reached from this host",
                   duration_text(node->settings.start_timeout).text);
   }
-  return transport_linked(node->worker, error);
+  return client_check_links(node->worker, error);
 }
 
 /* Adds to the failure of make_links, if a server without a link listens only on loopback while
@@ -194,7 +200,7 @@ static void explain_missing_links(pslite_node *node, struct error *error) {
     return;
   for (int rank = 0; rank < node->settings.server_count; rank++) {
     struct member server = cluster_member(node->cluster, PSLITE_SERVER, rank);
-    if (transport_van(node->worker, rank) || !net_is_loopback(server.host))
+    if (transport_van(node->worker, PSLITE_SERVER, rank) || !net_is_loopback(server.host))
       continue;
     error_set(error,
               "server %d listens only on loopback, at %s, so no other host can reach it.\n"

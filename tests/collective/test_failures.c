@@ -121,7 +121,7 @@ static void a_lost_worker_fails_all_who_wait_until_it_is_replaced(void) {
   pslite_ticket *waiting[] = {start_zeros(&rig, 0, LARGE),
                               start_round(&rig, 0, TRANSFER(KEY(9), VALUES(&number, 4)))};
   rig_flush(&rig, 0);
-  struct member *lost = job->workers[1];
+  struct job_member *lost = job->workers[1];
   member_leave(lost, "a test");
   for (size_t i = 0; i < COUNT(waiting); i++)
     assert_fails(settle(waiting[i]), PSLITE_PEER_LOST, "worker 1 was lost");

@@ -3,7 +3,7 @@
 
 #define REJOINING .settings = {"PSLITE_REJOIN_TIMEOUT=60"}
 
-static void replace(struct member *member, const char *rank_setting) {
+static void replace(struct job_member *member, const char *rank_setting) {
   struct job *job = member->job;
   int before = job->workers[0]->replacements;
   member_leave(member, "a test");

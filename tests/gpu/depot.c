@@ -57,7 +57,7 @@ void assert_round_trip(pslite_worker *worker, char *buffer, size_t size, uint64_
   assert_true(gpu_matches(buffer, size, seed));
 }
 
-pslite_path_info path_to_server(struct member *worker, const void *address, size_t size) {
+pslite_path_info path_to_server(struct job_member *worker, const void *address, size_t size) {
   pslite_path_info info = {.struct_size = sizeof info};
   assert_ok(pslite_get_path(worker->node, PSLITE_SERVER, 0, address, size, &info));
   return info;

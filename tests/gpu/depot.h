@@ -34,6 +34,6 @@ char *job_gpu_memory(struct job *job, enum gpu_kind kind, size_t size);
 /* Asserts that a pattern pushed from such memory to key 0 comes back into it. */
 void assert_round_trip(pslite_worker *worker, char *buffer, size_t size, uint64_t seed);
 
-pslite_path_info path_to_server(struct member *worker, const void *address, size_t size);
+pslite_path_info path_to_server(struct job_member *worker, const void *address, size_t size);
 
 #endif

@@ -7,7 +7,7 @@
 
 struct pair {
   struct job *job;
-  struct member *member;
+  struct job_member *member;
   pslite_worker *worker;
   pid_t server;
 };

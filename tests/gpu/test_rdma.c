@@ -99,7 +99,7 @@ static void assert_direct(struct job *job, char *buffer, uint64_t seed) {
 }
 
 static void assert_staged(struct job *job, char *buffer, const char *cause, const char *fix) {
-  struct member *worker = job->workers[0];
+  struct job_member *worker = job->workers[0];
   uint64_t copied = member_stats(worker).copied_bytes;
   assert_round_trip(store_open(job, STORE_WHOLE), buffer, SIZE, 1);
   assert_int_equal(member_stats(worker).copied_bytes - copied, 2 * SIZE);

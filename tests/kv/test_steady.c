@@ -2,7 +2,7 @@
  * calls to the allocator through the counters here; what ZeroMQ allocates is not counted. */
 #include "support/job.h"
 #include "support/requests.h"
-#include "transport/served.h"
+#include "transport/server/served.h"
 
 #include <sys/types.h>
 

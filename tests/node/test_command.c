@@ -71,7 +71,7 @@ static struct desk *open_desk(struct job *job) {
   return desk;
 }
 
-static pslite_ticket *send_from(struct member *member, const pslite_command *command) {
+static pslite_ticket *send_from(struct job_member *member, const pslite_command *command) {
   pslite_ticket *ticket = NULL;
   assert_ok(pslite_send_command(member->node, command, &ticket));
   return ticket;
@@ -82,7 +82,7 @@ static void any_node_can_command_any_node(void) {
   struct desk *desk = open_desk(job);
   for (int from = 0; from < job->member_count; from++)
     for (int to = 0; to < job->member_count; to++) {
-      struct member *sender = &job->members[from];
+      struct job_member *sender = &job->members[from];
       unsigned role = job->members[to].roles;
       int rank = pslite_rank(job->members[to].node, role);
       struct replies replies = {.size = 9};
@@ -98,7 +98,7 @@ static void any_node_can_command_any_node(void) {
 static void a_command_reaches_every_node_of_its_roles_once(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .joints = 1));
   struct desk *desk = open_desk(job);
-  struct member *joint = &job->members[3];
+  struct job_member *joint = &job->members[3];
   const int addressees[] = {0, 1, 2, 3, 2, 3, 3, 4};
   for (unsigned roles = 1; roles < COUNT(addressees); roles++) {
     struct replies replies = {0};

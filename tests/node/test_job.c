@@ -25,7 +25,7 @@ static void nodes_start_in_any_order_and_only_together(void) {
 static void every_node_knows_its_roles_ranks_and_the_counts(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2, .joints = 1));
   for (int i = 0; i < job->member_count; i++) {
-    const struct member *member = &job->members[i];
+    const struct job_member *member = &job->members[i];
     assert_int_equal(pslite_roles(member->node), member->roles);
     assert_int_equal(pslite_count(member->node, PSLITE_SCHEDULER), 1);
     assert_int_equal(pslite_count(member->node, PSLITE_SERVER), 2);
@@ -52,7 +52,7 @@ static void a_node_may_choose_its_rank(void) {
 static void any_node_describes_any_other(void) {
   struct job *job = job_shared();
   for (int i = 0; i < job->member_count; i++) {
-    struct member *member = &job->members[i];
+    struct job_member *member = &job->members[i];
     for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role *= 2)
       for (int rank = 0; rank < pslite_count(member->node, role); rank++) {
         pslite_peer_info info = member_peer(member, role, rank);
@@ -70,7 +70,7 @@ static void a_healthy_job_gives_no_warning(void) {
   struct job *job = job_shared();
   assert_usable(probe_open(job));
   for (int i = 0; i < job->member_count; i++) {
-    struct member *member = &job->members[i];
+    struct job_member *member = &job->members[i];
     bool pins_little = pslite_get_step(member->node, PSLITE_STEP_SMALLER_POOL) != NULL;
     assert_true(!pins_little || test_van_is("rdma"));
     assert_int_equal(member_logged(member, "error: "), 0);
@@ -81,7 +81,7 @@ static void a_healthy_job_gives_no_warning(void) {
 }
 
 static void assert_barrier(struct job *job, unsigned roles) {
-  struct member *meeting[COUNT(job->members)];
+  struct job_member *meeting[COUNT(job->members)];
   size_t count = 0;
   for (int i = 0; i < job->member_count; i++)
     if (job->members[i].roles & roles)

@@ -1,7 +1,7 @@
 /* A node that leaves is lost to the others. tests/faults has the deaths of real processes. */
 #include "support/probe.h"
 
-static void await_loss(struct member *member, unsigned role, int rank) {
+static void await_loss(struct job_member *member, unsigned role, int rank) {
   await(member->losses > 0);
   assert_true(member->losses == 1 && member->changed_role == role && member->changed_rank == rank);
   assert_int_equal(member_peer(member, role, rank).state, PSLITE_PEER_STATE_LOST);
@@ -47,7 +47,7 @@ static void leaving_fails_the_nodes_own_requests(void) {
 
 static void a_joint_node_is_lost_in_both_roles(void) {
   struct job *job = job_start(PLAN(.joints = 2));
-  struct member *survivor = job->workers[0], *other = job->workers[1];
+  struct job_member *survivor = job->workers[0], *other = job->workers[1];
   int server_rank = pslite_rank(other->node, PSLITE_SERVER);
   member_leave(other, NULL);
   await(survivor->losses == 2);
@@ -60,7 +60,7 @@ static void a_job_with_a_replacement_finishes_well(void) {
   struct job *job =
       job_start(PLAN(.servers = 2, .workers = 1, .settings = {"PSLITE_REJOIN_TIMEOUT=600"}));
   struct probe *probe = probe_open(job);
-  struct member *server = job->servers[1], *worker = job->workers[0];
+  struct job_member *server = job->servers[1], *worker = job->workers[0];
   member_leave(server, NULL);
   await_loss(worker, PSLITE_SERVER, 1);
   member_begin_barrier(job->servers[0], PSLITE_SERVER);
@@ -137,7 +137,7 @@ static void a_handler_hears_of_lost_workers_and_of_the_end(void) {
   assert_true(watcher.ending_count == 2 && watcher.endings[0] == 2 && watcher.endings[1] == 1);
 }
 
-static void depart(struct member *member) {
+static void depart(struct job_member *member) {
   assert_ok(pslite_finish_within(member->node, A_MOMENT));
   member->node = NULL;
 }

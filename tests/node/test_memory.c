@@ -11,7 +11,7 @@ static void assert_round_trip(pslite_worker *worker, const char *in, char *out, 
   assert_true(memcmp(in, out, size) == 0);
 }
 
-static char *allocate(struct member *member, size_t size) {
+static char *allocate(struct job_member *member, size_t size) {
   void *address = NULL;
   assert_ok(pslite_alloc(member->node, size, &address));
   return address;
@@ -89,7 +89,7 @@ static void a_push_from_the_heap_is_staged_only_where_the_van_needs_it(void) {
 
 static void registered_memory_is_pinned_only_for_rdma(void) {
   struct job *job = job_shared();
-  struct member *member = job->workers[0];
+  struct job_member *member = job->workers[0];
   pslite_worker *worker = probe_open(job)->worker;
   char *values = map(MIB);
   pslite_stats before = member_stats(member);

@@ -40,7 +40,7 @@ static void hold_free_port(struct job *job) {
 
 static void capture_log(void *context, pslite_log_level level, const char *message) {
   static const char *const levels[] = {"?", "error", "warning", "info", "debug"};
-  struct member *member = context;
+  struct job_member *member = context;
   if (!expect(level >= PSLITE_LOG_ERROR && level <= PSLITE_LOG_DEBUG))
     return;
   pthread_mutex_lock(&log_lock);
@@ -53,7 +53,7 @@ static void capture_log(void *context, pslite_log_level level, const char *messa
   pthread_mutex_unlock(&log_lock);
 }
 
-int member_logged(struct member *member, const char *words) {
+int member_logged(struct job_member *member, const char *words) {
   int count = 0;
   pthread_mutex_lock(&log_lock);
   for (const char *at = member->log; at && (at = strstr(at, words)); at = strchr(at, '\f'))
@@ -72,7 +72,7 @@ void job_print_logs(void) {
 }
 
 static void note_change(void *context, unsigned role, int rank, pslite_peer_state state) {
-  struct member *member = context;
+  struct job_member *member = context;
   member->changed_role = role;
   member->changed_rank = rank;
   if (state == PSLITE_PEER_STATE_LOST)
@@ -101,7 +101,7 @@ static void set_all(struct setting_list *list, const char *const *settings) {
     set(list, "%s", settings[i]);
 }
 
-static void list_settings(const struct member *member, struct setting_list *list) {
+static void list_settings(const struct job_member *member, struct setting_list *list) {
   static const char *const names[] = {[PSLITE_SCHEDULER] = "scheduler",
                                       [PSLITE_SERVER] = "server",
                                       [PSLITE_WORKER] = "worker",
@@ -125,7 +125,7 @@ static void list_settings(const struct member *member, struct setting_list *list
     set(list, "%s", member->setting);
 }
 
-static void *conclude(struct member *member, pslite_status status) {
+static void *conclude(struct job_member *member, pslite_status status) {
   member->status = status;
   snprintf(member->error, sizeof member->error, "%s", status ? pslite_last_error() : "");
   member->returned = true;
@@ -133,7 +133,7 @@ static void *conclude(struct member *member, pslite_status status) {
 }
 
 static void *call_start(void *argument) {
-  struct member *member = argument;
+  struct job_member *member = argument;
   struct setting_list list = {0};
   list_settings(member, &list);
   pslite_options options = {.struct_size = sizeof options,
@@ -146,38 +146,38 @@ static void *call_start(void *argument) {
 }
 
 static void *call_barrier(void *argument) {
-  struct member *member = argument;
+  struct job_member *member = argument;
   return conclude(member, pslite_barrier(member->node, member->barrier_roles));
 }
 
 static void *call_finish(void *argument) {
-  struct member *member = argument;
+  struct job_member *member = argument;
   pslite_status status = pslite_finish(member->node);
   member->node = NULL;
   return conclude(member, status);
 }
 
-static void begin(struct member *member, void *(*call)(void *)) {
+static void begin(struct job_member *member, void *(*call)(void *)) {
   assert_false(member->busy);
   member->busy = true;
   member->returned = false;
   member->thread = start_thread(call, member);
 }
 
-void member_begin_start(struct member *member) {
+void member_begin_start(struct job_member *member) {
   begin(member, call_start);
 }
 
-void member_begin_barrier(struct member *member, unsigned roles) {
+void member_begin_barrier(struct job_member *member, unsigned roles) {
   member->barrier_roles = roles;
   begin(member, call_barrier);
 }
 
-void member_begin_finish(struct member *member) {
+void member_begin_finish(struct job_member *member) {
   begin(member, call_finish);
 }
 
-pslite_status member_join(struct member *member) {
+pslite_status member_join(struct job_member *member) {
   assert_true(member->busy);
   pthread_join(member->thread, NULL);
   member->busy = false;
@@ -185,18 +185,18 @@ pslite_status member_join(struct member *member) {
   return member->status;
 }
 
-void member_leave(struct member *member, const char *reason) {
+void member_leave(struct job_member *member, const char *reason) {
   assert_ok(pslite_leave(member->node, reason));
   member->node = NULL;
 }
 
-pslite_stats member_stats(struct member *member) {
+pslite_stats member_stats(struct job_member *member) {
   pslite_stats stats = {.struct_size = sizeof stats};
   assert_ok(pslite_get_stats(member->node, &stats));
   return stats;
 }
 
-pslite_peer_info member_peer(struct member *member, unsigned role, int rank) {
+pslite_peer_info member_peer(struct job_member *member, unsigned role, int rank) {
   pslite_peer_info info = {.struct_size = sizeof info};
   assert_ok(pslite_get_peer(member->node, role, rank, &info));
   return info;
@@ -204,7 +204,7 @@ pslite_peer_info member_peer(struct member *member, unsigned role, int rank) {
 
 static void add_members(struct job *job, unsigned roles, int count) {
   for (int i = 0; i < count; i++) {
-    struct member *member = &job->members[job->member_count++];
+    struct job_member *member = &job->members[job->member_count++];
     member->job = job;
     member->roles = roles;
     member->flags = PSLITE_IGNORE_ENVIRONMENT;
@@ -229,7 +229,8 @@ struct job *job_create(const struct job_plan *plan) {
   return job;
 }
 
-static void file_by_rank(struct member *member, unsigned role, struct member **ranks, int count) {
+static void file_by_rank(struct job_member *member, unsigned role, struct job_member **ranks,
+                         int count) {
   if (!(member->roles & role))
     return;
   int rank = pslite_rank(member->node, role);
@@ -252,7 +253,7 @@ static void assert_vans(struct job *job) {
 
 void job_gather(struct job *job) {
   for (int i = 0; i < job->member_count; i++) {
-    struct member *member = &job->members[i];
+    struct job_member *member = &job->members[i];
     assert_ok(member_join(member));
     file_by_rank(member, PSLITE_SERVER, job->servers, job->server_count);
     file_by_rank(member, PSLITE_WORKER, job->workers, job->worker_count);

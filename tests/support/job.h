@@ -18,7 +18,7 @@ struct job_plan {
   const char *van; /* that every link must have; NULL: the van under test; "": any */
 };
 
-struct member {
+struct job_member {
   struct job *job;
   unsigned roles;
   const char *setting; /* one more, for this node alone */
@@ -45,11 +45,11 @@ struct job {
   struct job_plan plan;
   int port, port_holder;
   /* The scheduler, the servers, the workers, the joint nodes. */
-  struct member members[2 * JOB_MAX_RANKS + 1];
+  struct job_member members[2 * JOB_MAX_RANKS + 1];
   int member_count;
   int server_count, worker_count; /* joint nodes count in both */
   /* By rank, once started. */
-  struct member *servers[JOB_MAX_RANKS], *workers[JOB_MAX_RANKS];
+  struct job_member *servers[JOB_MAX_RANKS], *workers[JOB_MAX_RANKS];
   uint32_t last_app;
   struct job_cleanup *cleanups;
   struct job *next;
@@ -74,18 +74,18 @@ struct job *job_begin(struct job *job);
 void job_gather(struct job *job);
 
 /* Each begins a blocking call on a thread; member_join waits for it and returns its status. */
-void member_begin_start(struct member *member);
-void member_begin_barrier(struct member *member, unsigned roles);
-void member_begin_finish(struct member *member);
-pslite_status member_join(struct member *member);
+void member_begin_start(struct job_member *member);
+void member_begin_barrier(struct job_member *member, unsigned roles);
+void member_begin_finish(struct job_member *member);
+pslite_status member_join(struct job_member *member);
 
-void member_leave(struct member *member, const char *reason);
+void member_leave(struct job_member *member, const char *reason);
 
 /* How many of the node's messages have `words`. Each begins with its level, as in "warning: ". */
-int member_logged(struct member *member, const char *words);
+int member_logged(struct job_member *member, const char *words);
 
-pslite_stats member_stats(struct member *member);
-pslite_peer_info member_peer(struct member *member, unsigned role, int rank);
+pslite_stats member_stats(struct job_member *member);
+pslite_peer_info member_peer(struct job_member *member, unsigned role, int rank);
 
 /* Calls `cleanup(object)` when all the job's nodes are gone. */
 void job_defer(struct job *job, void (*cleanup)(void *), void *object);

@@ -1,0 +1,37 @@
+/* A server's handlers, one for each application. They are only ever added. Any thread may call. */
+#ifndef PSLITE_TRANSPORT_SERVER_SERVICES_H
+#define PSLITE_TRANSPORT_SERVER_SERVICES_H
+
+#include "pslite/server.h"
+#include "transport/link/shared.h"
+
+struct service {
+  unsigned client_role;          /* of the nodes whose requests it takes */
+  pslite_server_options options; /* without `type` */
+  struct wire_open open;         /* announces it to those clients */
+};
+
+struct server_transport {
+  struct transport transport;
+  char *addresses;
+  struct service *services[WIRE_MAX_APPS]; /* an entry is fixed once `service_count` covers it */
+  atomic_uint service_count;
+};
+
+static inline struct server_transport *server_of(struct transport *transport) {
+  return CONTAINER_OF(transport, struct server_transport, transport);
+}
+
+/* Adds a handler for the requests of workers or of other servers. `options` has been checked. */
+pslite_status services_add(struct transport *transport, unsigned client_role,
+                           const pslite_server_options *options, const struct wire_type_name *type,
+                           struct error *error);
+
+/* Returns NULL if the application has no handler for that role. */
+const pslite_server_options *services_find(struct transport *transport, unsigned client_role,
+                                           uint32_t app);
+
+/* Calls each handler's `worker_changed`, on this thread. */
+void services_report_worker(struct transport *transport, int worker, pslite_peer_state state);
+
+#endif

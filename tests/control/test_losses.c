@@ -168,21 +168,34 @@ static void a_replacement_takes_the_rank_and_the_barrier(void **state) {
   rig_await_note(worker, "reply 1 from server 1, PEER_LOST");
   rig_barrier(&rig->nodes[1]->call, rig->nodes[1], RIG_MEMBERS);
 
-  struct rig_node *heir = rig_launch(rig, "server", NULL);
-  rig_expect(&heir->call, PSLITE_OK, NULL);
-  assert_int_equal(heir->job->self.server_rank, 1);
-  assert_int_equal(heir->job->self.incarnation, 1);
-  assert_memory_equal(heir->job->secret, worker->job->secret, JOB_SECRET_SIZE);
+  struct rig_node *replacement = rig_launch(rig, "server", NULL);
+  rig_expect(&replacement->call, PSLITE_OK, NULL);
+  assert_int_equal(replacement->job->self.server_rank, 1);
+  assert_int_equal(replacement->job->self.incarnation, 1);
+  assert_memory_equal(replacement->job->secret, worker->job->secret, JOB_SECRET_SIZE);
   rig_await_note(worker, "replaced server 1 incarnation 1 epoch 1");
   rig_await_note(rig->nodes[1], "replaced server 1 incarnation 1 epoch 1");
   assert_int_equal(cluster_lane_count(worker->cluster, 1), 1);
   assert_int_equal(cluster_lane_count(rig->nodes[1]->cluster, 1), 0);
-  assert_int_equal(cluster_epoch(heir->cluster), 1);
+  assert_int_equal(cluster_epoch(replacement->cluster), 1);
   assert_false(worker->call.has_returned);
-  rig_barrier(&heir->call, heir, RIG_MEMBERS);
+  rig_barrier(&replacement->call, replacement, RIG_MEMBERS);
   rig_expect_all(rig, PSLITE_OK, NULL);
-  assert_int_equal(heir->commands, 0);
+  assert_int_equal(replacement->commands, 0);
   rig_finish_all(rig, PSLITE_OK, NULL);
+}
+
+static void a_replacement_hears_only_of_its_peers_earlier_losses(void **state) {
+  struct rig *rig = *state;
+  rig_start_job(rig, 1, 2);
+  for (size_t index = 1; index <= 3; index++)
+    rig_close(rig->nodes[index]);
+  struct rig_node *replacement = rig_launch(rig, "worker", "PSLITE_RANK=0");
+  rig_expect(&replacement->call, PSLITE_OK, NULL);
+  assert_true(rig_has_noted(replacement, "server 0 at 127.0.0.1 was lost before this node joined"));
+  assert_false(rig_has_noted(replacement, "worker"));
+  assert_int_equal(cluster_member(replacement->cluster, PSLITE_WORKER, 1).state, MEMBER_LOST);
+  assert_int_equal(cluster_check(replacement->cluster, PSLITE_WORKER, &thread_error), PSLITE_OK);
 }
 
 static void a_reply_to_a_lost_sender_does_not_reach_its_replacement(void **state) {
@@ -192,14 +205,14 @@ static void a_reply_to_a_lost_sender_does_not_reach_its_replacement(void **state
   hold_command(rig->nodes[2], 1, server);
   const struct control_message stale = {.id = server->held, .body = "stale", .body_size = 5};
   rig_close(rig->nodes[2]);
-  struct rig_node *heir = rig_launch(rig, "worker", "PSLITE_RANK=0");
-  rig_expect(&heir->call, PSLITE_OK, NULL);
-  hold_command(heir, 1, server);
+  struct rig_node *replacement = rig_launch(rig, "worker", "PSLITE_RANK=0");
+  rig_expect(&replacement->call, PSLITE_OK, NULL);
+  hold_command(replacement, 1, server);
   const struct control_message fresh = {.id = server->held, .body = "fresh", .body_size = 5};
   assert_int_equal(control_reply(server->control, &stale, &thread_error), PSLITE_OK);
   assert_int_equal(control_reply(server->control, &fresh, &thread_error), PSLITE_OK);
-  rig_await_note(heir, "reply 1 from server 0, OK: fresh");
-  assert_false(rig_has_noted(heir, "stale"));
+  rig_await_note(replacement, "reply 1 from server 0, OK: fresh");
+  assert_false(rig_has_noted(replacement, "stale"));
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 
@@ -208,12 +221,12 @@ static void a_replacement_that_comes_before_the_loss_is_known_waits(void **state
   rig_set(rig, "PSLITE_PEER_TIMEOUT=600");
   pid_t server = start_with_child(rig, "server", "", false);
   freeze(server);
-  struct rig_node *heir = rig_launch(rig, "server", NULL);
-  rig_await_ticks(heir, 4);
-  assert_false(heir->call.has_returned);
+  struct rig_node *replacement = rig_launch(rig, "server", NULL);
+  rig_await_ticks(replacement, 4);
+  assert_false(replacement->call.has_returned);
   kill(server, SIGKILL);
-  rig_expect(&heir->call, PSLITE_OK, NULL);
-  assert_int_equal(heir->job->self.incarnation, 1);
+  rig_expect(&replacement->call, PSLITE_OK, NULL);
+  assert_int_equal(replacement->job->self.incarnation, 1);
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 
@@ -238,10 +251,10 @@ static void a_replacement_that_fails_is_only_lost(void **state) {
   rig_expect(&rig_start(failing)->call, PSLITE_REFUSED, "no link");
   rig_close(failing);
   rig_await_note(rig->nodes[1], "worker 0 at 127.0.0.1 was lost: it could not start: no link");
-  struct rig_node *heir = rig_launch(rig, "worker", NULL);
-  rig_expect(&heir->call, PSLITE_OK, NULL);
-  assert_int_equal(heir->job->self.incarnation, 2);
-  assert_int_equal(cluster_epoch(heir->cluster), 2);
+  struct rig_node *replacement = rig_launch(rig, "worker", NULL);
+  rig_expect(&replacement->call, PSLITE_OK, NULL);
+  assert_int_equal(replacement->job->self.incarnation, 2);
+  assert_int_equal(cluster_epoch(replacement->cluster), 2);
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 
@@ -258,6 +271,7 @@ int main(int count, char **arguments) {
       RIG_TEST(idle_nodes_stay_alive_whoever_has_the_shorter_timeout),
       RIG_TEST(a_forked_child_does_not_hide_a_death),
       RIG_TEST(a_replacement_takes_the_rank_and_the_barrier),
+      RIG_TEST(a_replacement_hears_only_of_its_peers_earlier_losses),
       RIG_TEST(a_reply_to_a_lost_sender_does_not_reach_its_replacement),
       RIG_TEST(a_replacement_that_comes_before_the_loss_is_known_waits),
       RIG_TEST(the_wait_for_a_replacement_ends),

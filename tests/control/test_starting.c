@@ -175,10 +175,10 @@ static void waiting_nodes_say_for_what_and_a_place_is_held_once(void **state) {
   rig_expect(&leaver->call, PSLITE_FINISHED, NULL);
   rig_close(leaver);
   rig_await_note(scheduler, "Its place is free again");
-  struct rig_node *heir = rig_launch(rig, "worker", "PSLITE_RANK=1");
+  struct rig_node *replacement = rig_launch(rig, "worker", "PSLITE_RANK=1");
   rig_launch(rig, "worker", NULL);
   rig_expect_all(rig, PSLITE_OK, NULL);
-  assert_int_equal(heir->job->self.incarnation, 0);
+  assert_int_equal(replacement->job->self.incarnation, 0);
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
 

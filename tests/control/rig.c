@@ -34,7 +34,7 @@ static void on_log(void *context, pslite_log_level level, const char *message) {
 static void on_change(void *context, const struct member *member, enum member_change change) {
   const char *role = role_name(member->role);
   if (change == CHANGE_LOST || change == CHANGE_DEPARTED)
-    note(context, "lost %s %d: %s", role, member->rank, cluster_observed_loss(member));
+    note(context, "lost %s %d", role, member->rank);
   else if (change == CHANGE_REPLACED)
     note(context, "replaced %s %d incarnation %u epoch %" PRIu64, role, member->rank,
          member->incarnation, member->joined_in);
@@ -292,6 +292,16 @@ void rig_await_note(struct rig_node *node, const char *text) {
       fail_msg("\"%s\" never came; there is only:\n%s", text, node->journal);
 }
 
+void rig_await_loss(struct rig_node *node, unsigned role, int rank, const char *text) {
+  char line[64];
+  (void)snprintf(line, sizeof line, "lost %s %d\n", role_name(role), rank);
+  rig_await_note(node, line);
+  struct error error = {0};
+  (void)cluster_explain_loss(node->cluster, role, rank, &error);
+  if (!strstr(error.text, text))
+    fail_msg("expected \"%s\" in \"%s\"", text, error.text);
+}
+
 void rig_await_count(atomic_int *count, int least) {
   for (int64_t since = clock_now(); *count < least;)
     if (!keep_waiting(since))
@@ -345,6 +355,8 @@ void rig_run_child(int count, char **arguments) {
   rig_send(node, 1, RIG_EVERYONE, PSLITE_EVERY_RANK, RIG_HELLO, "");
   pslite_status status = control_finish(node->control, NEVER, &thread_error);
   note(node, "finish: %s", status ? pslite_last_error() : "ok");
+  if (cluster_check(node->cluster, PSLITE_SERVER, &thread_error))
+    note(node, "a server is gone: %s", pslite_last_error());
   bool is_expected = rig_has_noted(node, arguments[CHILD_EXPECTED]);
   if (!is_expected)
     print_error("the child expected \"%s\" in:\n%s", arguments[CHILD_EXPECTED], node->journal);

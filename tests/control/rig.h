@@ -46,7 +46,8 @@ struct rig_node {
   const struct cut *early_cut; /* is reported before the node is ready */
   struct rig_call call;
 
-  /* Lines for what was logged and for each event, such as "lost: ..." and "reply 7 from ...". */
+  /* Lines for what was logged and for each event, such as "lost server 0" and "reply 7 from ...".
+   */
   pthread_mutex_t lock;
   char journal[16 * KIB];
   atomic_int ticks;
@@ -105,6 +106,9 @@ void rig_send(struct rig_node *node, uint64_t id, unsigned role, int rank, int32
 bool rig_has_noted(struct rig_node *node, const char *text);
 void rig_await_note(struct rig_node *node, const char *text);
 void rig_await_count(atomic_int *count, int least);
+
+/* Waits until the node's cluster has lost the member, and checks that the message has `text`. */
+void rig_await_loss(struct rig_node *node, unsigned role, int rank, const char *text);
 
 /* Lets the node's control thread run for so many more ticks. */
 void rig_await_ticks(struct rig_node *node, int count);

@@ -42,7 +42,7 @@ static void a_killed_server_fails_what_needs_it(void **state) {
   rig_send(worker, 2, PSLITE_SERVER, 0, 1, "");
   rig_await_note(worker, "reply 2");
   kill(server, SIGKILL);
-  rig_await_note(worker, "lost server 0: server 0 at 127.0.0.1 was lost: its connection");
+  rig_await_loss(worker, PSLITE_SERVER, 0, "server 0 at 127.0.0.1 was lost: its connection");
   rig_await_note(rig->nodes[0], "lost server 0");
   rig_await_note(worker, "reply 1 from server 0, PEER_LOST: server 0 at 127.0.0.1 was lost");
   rig_send(worker, 3, RIG_MEMBERS, PSLITE_EVERY_RANK, 1, "me");
@@ -64,7 +64,7 @@ static void a_killed_scheduler_fails_what_needs_it(void **state) {
   rig_barrier(&worker->call, worker, RIG_MEMBERS);
   kill(scheduler, SIGKILL);
   rig_expect(&worker->call, PSLITE_PEER_LOST, "the scheduler at 127.0.0.1");
-  rig_await_note(server, "lost scheduler 0: the scheduler at 127.0.0.1");
+  rig_await_loss(server, PSLITE_SCHEDULER, 0, "the scheduler at 127.0.0.1");
   rig_await_count(&worker->last_replies, 1);
   assert_true(rig_has_noted(worker, "reply 1 from nobody 0, PEER_LOST: the scheduler"));
   assert_false(rig_has_noted(worker, "lost server"));
@@ -83,8 +83,8 @@ static void a_node_that_leaves_gives_its_reason(void **state) {
   rig_expect(&nodes[1]->call, PSLITE_PEER_LOST,
              "worker 1 at 127.0.0.1 was lost: it left the job: the loss is NaN\\rpslite");
   control_stop(nodes[0]->control, "preempted");
-  rig_await_note(nodes[2],
-                 "lost scheduler 0: the scheduler at 127.0.0.1 was lost: it left the job: "
+  rig_await_loss(nodes[2], PSLITE_SCHEDULER, 0,
+                 "the scheduler at 127.0.0.1 was lost: it left the job: "
                  "preempted");
 }
 
@@ -92,8 +92,8 @@ static void a_frozen_node_is_lost_and_is_told_when_it_wakes(void **state) {
   struct rig *rig = *state;
   rig_set(rig, SHORT_TIMEOUT);
   pid_t worker = start_with_child(
-      rig, "worker", "lost server 0: the job has declared this node, worker 0 at 127.0.0.1, lost",
-      false);
+      rig, "worker",
+      "a server is gone: the job has declared this node, worker 0 at 127.0.0.1, lost", false);
   freeze(worker);
   rig_await_note(rig->nodes[1], "worker 0 at 127.0.0.1 was lost: the scheduler heard nothing");
   rig_finish_all(rig, PSLITE_PEER_LOST, "PSLITE_PEER_TIMEOUT");
@@ -192,7 +192,7 @@ static void a_replacement_hears_only_of_its_peers_earlier_losses(void **state) {
     rig_close(rig->nodes[index]);
   struct rig_node *replacement = rig_launch(rig, "worker", "PSLITE_RANK=0");
   rig_expect(&replacement->call, PSLITE_OK, NULL);
-  assert_true(rig_has_noted(replacement, "server 0 at 127.0.0.1 was lost before this node joined"));
+  rig_await_loss(replacement, PSLITE_SERVER, 0, "at 127.0.0.1 was lost before this node joined");
   assert_false(rig_has_noted(replacement, "worker"));
   assert_int_equal(cluster_member(replacement->cluster, PSLITE_WORKER, 1).state, MEMBER_LOST);
   assert_int_equal(cluster_check(replacement->cluster, PSLITE_WORKER, &thread_error), PSLITE_OK);

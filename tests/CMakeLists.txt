@@ -36,4 +36,6 @@ function(pslite_fuzz_program name)
   endif()
 endfunction()
 
+add_test(NAME structure COMMAND ${PROJECT_SOURCE_DIR}/scripts/check_structure.py ${PROJECT_BINARY_DIR})
+
 pslite_add_subfolders()

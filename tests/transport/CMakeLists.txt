@@ -1,4 +1,16 @@
-pslite_fuzz_program(fuzz_wire fuzz_wire.c loop.c)
-if(TARGET fuzz_wire)
-  target_link_options(fuzz_wire PRIVATE LINKER:--wrap=lane_start_thread)
-endif()
+pslite_unit_test(loop)
+
+add_library(transport_pair OBJECT memory_van.c pair.c)
+add_library(transport_traffic OBJECT traffic.c)
+foreach(library transport_pair transport_traffic)
+  target_include_directories(${library} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(${library} PUBLIC pslite_internals PkgConfig::CMOCKA)
+endforeach()
+target_link_options(transport_pair INTERFACE LINKER:--wrap=driver_start_thread
+                    LINKER:--wrap=clock_gettime)
+
+foreach(layer link message peer client server)
+  pslite_unit_test(${layer} USES transport_pair transport_traffic)
+endforeach()
+
+pslite_fuzz_program(fuzz_wire fuzz_wire.c USES transport_pair pslite_static)

@@ -1,19 +1,19 @@
-#include "transport/loop.h"
+#include "transport/memory_van.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define MAX_HEAD 1024
 #define TRANSIT_SIZE (128 * KIB)
-#define PLACED_BODY 2048 /* the stream van has smaller ones in memory already */
+#define PLACED_BODY 2048 /* the stream van has smaller bodies in memory already */
 
 struct end {
   struct van_link base;
   struct endpoint *endpoint;
   struct end *other;
   void *owner;
-  enum { END_NEW, END_OPEN, END_STOPPED } state;
-  struct loop_frame *incoming, *delivered;
+  enum { END_NEW, END_OPEN, END_STOPPING, END_STOPPED } state;
+  struct queued_frame *incoming, *delivered;
   _Alignas(8) char reserved[MAX_HEAD];
 };
 
@@ -23,28 +23,30 @@ struct endpoint {
   struct end *end; /* it has one link at a time */
 };
 
-struct loop {
+struct van_state {
   struct van base;
   struct memory *memory;
 };
 
-static struct endpoint *endpoints[2]; /* the worker's, the server's */
+struct memory_van_faults memory_van;
+
+static struct endpoint *endpoints[2]; /* the client's and the server's */
 
 static struct end *end_of(struct van_link *link) {
   return CONTAINER_OF(link, struct end, base);
 }
 
-static struct loop_frame *make_frame(const void *head, size_t head_size, size_t body_size) {
-  struct loop_frame *frame = malloc(sizeof *frame);
-  *frame = (struct loop_frame){.head = memcpy(malloc(head_size), head, head_size),
-                               .body = body_size ? calloc(1, body_size) : NULL,
-                               .head_size = head_size,
-                               .body_size = body_size};
+static struct queued_frame *make_frame(const void *head, size_t head_size, size_t body_size) {
+  struct queued_frame *frame = malloc(sizeof *frame);
+  *frame = (struct queued_frame){.head = memcpy(malloc(head_size), head, head_size),
+                                 .body = body_size ? calloc(1, body_size) : NULL,
+                                 .head_size = head_size,
+                                 .body_size = body_size};
   return frame;
 }
 
-static void free_frames(struct loop_frame *frame) {
-  for (struct loop_frame *next; frame; frame = next) {
+static void free_frames(struct queued_frame *frame) {
+  for (struct queued_frame *next; frame; frame = next) {
     next = frame->next;
     free(frame->head);
     free(frame->body);
@@ -52,8 +54,8 @@ static void free_frames(struct loop_frame *frame) {
   }
 }
 
-static struct loop_frame *retire_frame(struct end *end) {
-  struct loop_frame *frame = end->incoming;
+static struct queued_frame *retire_frame(struct end *end) {
+  struct queued_frame *frame = end->incoming;
   end->incoming = frame->next;
   frame->next = end->delivered;
   end->delivered = frame;
@@ -64,22 +66,31 @@ static struct end *receiver(bool is_server) {
   return endpoints[is_server] ? endpoints[is_server]->end : NULL;
 }
 
-struct loop_frame *loop_peek(bool to_server) {
+struct queued_frame *memory_van_peek(bool to_server) {
   return receiver(to_server) ? receiver(to_server)->incoming : NULL;
 }
 
-void loop_inject(bool to_server, const void *head, size_t head_size, size_t body_size) {
+void memory_van_inject(bool to_server, const void *head, size_t head_size, size_t body_size) {
   struct end *end = receiver(to_server);
   if (end) {
-    struct loop_frame *frame = make_frame(head, head_size, body_size);
+    struct queued_frame *frame = make_frame(head, head_size, body_size);
     frame->next = end->incoming;
     end->incoming = frame;
   }
 }
 
-void loop_drop(bool to_server) {
-  if (loop_peek(to_server))
+void memory_van_drop(bool to_server) {
+  if (memory_van_peek(to_server))
     retire_frame(receiver(to_server));
+}
+
+void memory_van_cut(void) {
+  for (int is_server = 0; is_server < 2; is_server++) {
+    while (memory_van_peek(is_server))
+      memory_van_drop(is_server);
+    if (receiver(is_server))
+      receiver(is_server)->other = NULL;
+  }
 }
 
 static struct end *make_end(struct endpoint *endpoint) {
@@ -90,10 +101,12 @@ static struct end *make_end(struct endpoint *endpoint) {
 }
 
 static pslite_status connect_link(struct van_endpoint *base, const struct van_address *address,
-                                  void *owner, struct van_link **link) {
+                                  void *owner, struct van_link **link, struct error *error) {
   (void)address;
+  if (memory_van.refuses_links)
+    return FAIL(error, PSLITE_UNAVAILABLE, "the test refuses links");
   if (endpoints[1]->end)
-    return FAIL(&thread_error, PSLITE_UNAVAILABLE, "the last link is still open");
+    return FAIL(error, PSLITE_UNAVAILABLE, "the last link is still open");
   struct end *ours = make_end(CONTAINER_OF(base, struct endpoint, base));
   ours->owner = owner;
   ours->other = make_end(endpoints[1]);
@@ -104,14 +117,14 @@ static pslite_status connect_link(struct van_endpoint *base, const struct van_ad
 
 static void *reserve(struct van_link *link, size_t head_size) {
   (void)head_size;
-  return end_of(link)->reserved;
+  return memory_van.is_full ? NULL : end_of(link)->reserved;
 }
 
 static void send_frame(struct van_link *link, size_t head_size, const struct span *body) {
   struct end *end = end_of(link);
   if (!end->other)
     return;
-  struct loop_frame **last = &end->other->incoming;
+  struct queued_frame **last = &end->other->incoming;
   while (*last)
     last = &(*last)->next;
   *last = make_frame(end->reserved, head_size, body ? body->size : 0);
@@ -124,8 +137,8 @@ static void flush(struct van_link *link) {
 }
 
 static bool stop(struct van_link *link) {
-  end_of(link)->state = END_STOPPED;
-  return true;
+  end_of(link)->state = memory_van.stops_late ? END_STOPPING : END_STOPPED;
+  return !memory_van.stops_late;
 }
 
 static bool close_link(struct van_link *link) {
@@ -142,7 +155,7 @@ static bool close_link(struct van_link *link) {
 static void deliver(struct end *end) {
   const struct van_sink *sink = end->endpoint->config.sink;
   bool lends = end->endpoint->base.ops->lends;
-  const struct loop_frame *queued = retire_frame(end);
+  const struct queued_frame *queued = retire_frame(end);
   struct van_frame frame = {queued->head, queued->head_size, queued->body_size};
   if (lends || frame.body_size < PLACED_BODY) {
     sink->frame(end->owner, &frame, queued->body, lends && queued->body);
@@ -165,18 +178,21 @@ static void open_end(struct end *end) {
     config->sink->connected(end->owner);
     return;
   }
-  end->owner = config->sink->accepted(config->context, &end->base, "the loop");
+  end->owner = config->sink->accepted(config->context, &end->base, "the memory van");
   if (!end->owner)
     close_link(&end->base);
 }
 
-/* One step at a time, so that a test can come between any two frames. */
+/* A poll takes one step, so that a test can act between any two frames. */
 static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
   (void)thorough;
   struct end *end = CONTAINER_OF(base, struct endpoint, base)->end;
-  if (!end || end->state == END_STOPPED)
+  if (!end || end->state == END_STOPPED || (end->state == END_STOPPING && memory_van.stops_late))
     return false;
-  if (end->state == END_NEW) {
+  if (end->state == END_STOPPING) {
+    end->state = END_STOPPED;
+    end->endpoint->config.sink->stopped(end->owner);
+  } else if (end->state == END_NEW) {
     open_end(end);
   } else if (end->incoming) {
     deliver(end);
@@ -190,14 +206,14 @@ static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
 }
 
 static pslite_status open_endpoint(struct van *van, const struct van_endpoint_config *config,
-                                   struct van_endpoint **opened) {
+                                   struct van_endpoint **opened, struct error *error) {
   struct endpoint *endpoint = malloc(sizeof *endpoint);
   *endpoint = (struct endpoint){{.ops = van->ops, .fd = -1, .address = "here"}, *config, NULL};
   endpoints[config->listens] = endpoint;
   *opened = &endpoint->base;
   return van->ops->reach
-             ? memory_make_slab(CONTAINER_OF(van, struct loop, base)->memory, TRANSIT_SIZE,
-                                van->ops->reach, &endpoint->base.transit, &thread_error)
+             ? memory_make_slab(CONTAINER_OF(van, struct van_state, base)->memory, TRANSIT_SIZE,
+                                van->ops->reach, &endpoint->base.transit, error)
              : PSLITE_OK;
 }
 
@@ -211,15 +227,17 @@ static void close_endpoint(struct van_endpoint *base) {
   free(endpoint);
 }
 
-static pslite_status open_van(const struct van_config *config, struct van **van) {
-  struct loop *loop = malloc(sizeof *loop);
-  *loop = (struct loop){{van_named(config->settings->vans.names[0])}, config->memory};
-  *van = &loop->base;
+static pslite_status open_van(const struct van_config *config, struct van **van,
+                              struct error *error) {
+  (void)error;
+  struct van_state *state = malloc(sizeof *state);
+  *state = (struct van_state){{van_named(config->settings->vans.names[0])}, config->memory};
+  *van = &state->base;
   return PSLITE_OK;
 }
 
 static void close_van(struct van *van) {
-  free(CONTAINER_OF(van, struct loop, base));
+  free(CONTAINER_OF(van, struct van_state, base));
 }
 
 #define OPERATIONS                                                                                 \

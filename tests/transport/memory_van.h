@@ -1,0 +1,35 @@
+/* Two vans that keep their frames in a queue in memory, where a test can read and change them. They
+ * replace the table of vans. "stream" delivers bodies as tcp does, and "lending" as shm does. They
+ * join one client to one server, have no descriptor, and one thread must drive both ends. */
+#ifndef PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
+#define PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
+
+#include "van/van.h"
+
+/* Its head and its body are allocations of their exact sizes, so the sanitizer sees an overrun. */
+struct queued_frame {
+  struct queued_frame *next;
+  char *head, *body;
+  size_t head_size, body_size;
+};
+
+/* A test may change these at any time. */
+extern struct memory_van_faults {
+  bool is_full;       /* no frame can be sent */
+  bool refuses_links; /* `connect` fails */
+  bool stops_late;    /* a link that is told to stop does so only after this is cleared */
+} memory_van;
+
+/* Returns the oldest frame on its way to the server or to the client, or NULL. */
+struct queued_frame *memory_van_peek(bool to_server);
+
+/* Puts a frame before that one. Its body is zeros. */
+void memory_van_inject(bool to_server, const void *head, size_t head_size, size_t body_size);
+
+/* Loses that frame. */
+void memory_van_drop(bool to_server);
+
+/* Loses all frames, and makes the link fail at both ends. */
+void memory_van_cut(void);
+
+#endif

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-/* How far one part's answer has been read. */
+/* The unread rest of one part's answer. */
 struct reader {
   const char *value;
   struct lengths lengths;
@@ -14,11 +14,12 @@ static struct lengths lengths_in(const struct call *call) {
                     call->request.wire.key_count);
 }
 
-/* Where the length of each key's value is to be written, if anywhere. */
+/* Sets `lengths` to the array that receives the length of each key's value, or to NULL if the
+ * caller needs none. */
 static pslite_status find_lengths(struct request *request, uint64_t **lengths,
                                   struct error *error) {
   *lengths = request->transfer.found_lengths;
-  if (!request_sizes_answer(request))
+  if (!request_allocates_answer(request))
     return PSLITE_OK;
   pslite_status status = memory_get_buffer(request->worker->node->memory,
                                            request->transfer.key_count * sizeof(uint64_t),
@@ -27,7 +28,7 @@ static pslite_status find_lengths(struct request *request, uint64_t **lengths,
   return status;
 }
 
-static void adopt_only_answer(struct request *request, uint64_t *lengths) {
+static void take_only_answer(struct request *request, uint64_t *lengths) {
   struct call *call = &request->parts[0].call;
   request->answer = call->answer;
   call->answer = (struct buffer){0};
@@ -36,21 +37,23 @@ static void adopt_only_answer(struct request *request, uint64_t *lengths) {
     lengths[i] = length_at(found, i);
 }
 
+/* Does what `interleave` does, faster, for values that all have the constant `size`. */
 static inline void interleave_equal(const struct request *request, struct reader *readers,
                                     char *out, size_t size) {
-  const uint32_t *owners = (const uint32_t *)(void *)request->owners.address;
+  const uint32_t *key_parts = (const uint32_t *)(void *)request->key_parts.address;
   for (size_t i = 0, count = request->transfer.key_count; i < count; i++) {
-    const char *value = readers[owners[i]].value;
-    readers[owners[i]].value = value + size;
+    const char *value = readers[key_parts[i]].value;
+    readers[key_parts[i]].value = value + size;
     memcpy(out + i * size, value, size);
   }
 }
 
+/* Copies each key's value from the answer of its part to `out`. */
 static void interleave(const struct request *request, struct reader *readers, char *out,
                        uint64_t *lengths) {
-  const uint32_t *owners = (const uint32_t *)(void *)request->owners.address;
+  const uint32_t *key_parts = (const uint32_t *)(void *)request->key_parts.address;
   for (size_t i = 0; i < request->transfer.key_count; i++) {
-    struct reader *reader = &readers[owners[i]];
+    struct reader *reader = &readers[key_parts[i]];
     uint64_t length = reader->lengths.array ? *reader->lengths.array++ : reader->lengths.each;
     if (lengths)
       lengths[i] = length;
@@ -91,10 +94,10 @@ pslite_status request_assemble(struct request *request, struct error *error) {
   const pslite_transfer *transfer = &request->transfer;
   for (size_t i = 0; i < request->part_count; i++)
     request->answer_size += request->parts[i].call.answer_size;
-  if (!request->part_count || (!request->is_assembled && !request_takes_any_lengths(request)))
+  if (!request->part_count || (!request->needs_assembly && !request_takes_any_lengths(request)))
     return PSLITE_OK;
-  bool is_ours = request_sizes_answer(request);
-  if (!is_ours && request->answer_size > transfer->out_size)
+  bool allocates_answer = request_allocates_answer(request);
+  if (!allocates_answer && request->answer_size > transfer->out_size)
     return FAIL(error, PSLITE_WRONG_SIZE,
                 "a pull failed: the servers' answers have %zu bytes, but `out` holds only %zu",
                 request->answer_size, transfer->out_size);
@@ -102,21 +105,21 @@ pslite_status request_assemble(struct request *request, struct error *error) {
   pslite_status status = find_lengths(request, &lengths, error);
   if (status != PSLITE_OK)
     return status;
-  if (!request->is_assembled) {
-    adopt_only_answer(request, lengths);
+  if (!request->needs_assembly) {
+    take_only_answer(request, lengths);
   } else {
     bool for_device = gpu_values_are_used(&request->gpu_out);
-    bool is_built_here = is_ours || for_device;
-    if (is_built_here && request->answer_size)
+    bool uses_own_buffer = allocates_answer || for_device;
+    if (uses_own_buffer && request->answer_size)
       status = memory_get_buffer(request->worker->node->memory, request->answer_size,
                                  &request->answer, error);
     if (status == PSLITE_OK)
-      status = merge_answers(request, is_built_here ? request->answer.address : transfer->out,
+      status = merge_answers(request, uses_own_buffer ? request->answer.address : transfer->out,
                              lengths, error);
     if (status == PSLITE_OK && for_device)
       status = request_deliver_to_gpu(request, error);
   }
-  if (status == PSLITE_OK && is_ours && transfer->found_lengths)
+  if (status == PSLITE_OK && allocates_answer && transfer->found_lengths)
     memcpy(transfer->found_lengths, lengths, transfer->key_count * sizeof *lengths);
   return status;
 }

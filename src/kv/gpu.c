@@ -1,4 +1,4 @@
-/* What a request needs when its buffers lie on a GPU, or wait for a stream. */
+/* The extra steps of a request whose buffers are on a GPU, or that must wait for a GPU stream. */
 #include "base/sized.h"
 #include "kv/worker.h"
 
@@ -8,18 +8,18 @@ static struct memory *memory_of(const struct request *request) {
   return request->worker->node->memory;
 }
 
-static bool share_default_stream(const struct device_buffer *a, const struct device_buffer *b) {
+static bool have_same_default_stream(const struct device_buffer *a, const struct device_buffer *b) {
   return a->device == b->device && a->context == b->context;
 }
 
-static pslite_status watch_streams(struct request *request, struct error *error) {
+static pslite_status add_stream_waits(struct request *request, struct error *error) {
   const struct device_buffer *values = &request->gpu_values.buffer;
   const struct device_buffer *out = &request->gpu_out.buffer;
   void *stream = request->transfer.stream;
   if (values->kind == DEVICE_NONE)
     return stream_wait_add(&request->stream_wait, out, stream, error);
   pslite_status status = stream_wait_add(&request->stream_wait, values, stream, error);
-  if (status == PSLITE_OK && out->kind != DEVICE_NONE && !share_default_stream(values, out))
+  if (status == PSLITE_OK && out->kind != DEVICE_NONE && !have_same_default_stream(values, out))
     status = stream_wait_add(&request->stream_wait, out, stream, error);
   return status;
 }
@@ -34,8 +34,8 @@ pslite_status request_open_gpu(struct request *request, struct error *error) {
     status = gpu_values_open(transport, transfer->out, transfer->out_size, reach, &request->gpu_out,
                              error);
   if (status == PSLITE_OK)
-    status = watch_streams(request, error);
-  request->uses_gpu = request_values_come_late(request) || gpu_values_are_used(&request->gpu_out) ||
+    status = add_stream_waits(request, error);
+  request->uses_gpu = request_defers_values(request) || gpu_values_are_used(&request->gpu_out) ||
                       status != PSLITE_OK;
   return status;
 }
@@ -44,13 +44,14 @@ void request_close_gpu(struct request *request) {
   gpu_values_close(&request->gpu_values);
   gpu_values_close(&request->gpu_out);
   stream_wait_clear(&request->stream_wait);
-  request->gathers_late = false;
+  request->defers_gather = false;
   request->uses_gpu = false;
 }
 
+/* Copies each key's value to its part. `next` has room for one pointer for each part. */
 static void gather(const struct request *request, const char *value, char **next) {
   const pslite_transfer *transfer = &request->transfer;
-  const uint32_t *owners = (const uint32_t *)(void *)request->owners.address;
+  const uint32_t *key_parts = (const uint32_t *)(void *)request->key_parts.address;
   struct lengths lengths =
       lengths_of(transfer->lengths, transfer->values_size, transfer->key_count);
   for (size_t i = 0; i < request->part_count; i++)
@@ -59,14 +60,15 @@ static void gather(const struct request *request, const char *value, char **next
     uint64_t length = length_at(lengths, i);
     if (!length)
       continue;
-    memcpy(next[owners[i]], value, length);
-    next[owners[i]] += length;
+    memcpy(next[key_parts[i]], value, length);
+    next[key_parts[i]] += length;
     value += length;
   }
 }
 
-/* Short runs cross the bus in one copy, and are dealt to their parts on the host. */
-static pslite_status gather_late(struct stream_wait *wait, struct error *error) {
+/* Gathers the values once the stream's work is done. Values on a GPU are first copied to the host
+ * all at once, because one copy for each short run would be slow. */
+static pslite_status gather_deferred(struct stream_wait *wait, struct error *error) {
   struct request *request = CONTAINER_OF(wait, struct request, stream_wait);
   const pslite_transfer *transfer = &request->transfer;
   bool on_device = gpu_values_are_used(&request->gpu_values);
@@ -95,8 +97,8 @@ pslite_status request_check_gpu(struct request *request, struct error *error) {
     if (status == PSLITE_OK)
       status = gpu_values_check_path(transport, server, &request->gpu_out, false, error);
   }
-  if (request->gathers_late)
-    request->stream_wait.prepare = gather_late;
+  if (request->defers_gather)
+    request->stream_wait.prepare = gather_deferred;
   return status;
 }
 
@@ -105,7 +107,7 @@ void request_describe_gpu(struct request *request, struct call *call) {
   if (stream_wait_is_needed(&request->stream_wait))
     message->stream_wait = &request->stream_wait;
   if (gpu_values_are_used(&request->gpu_values) && message->wire.value_size &&
-      !request->gathers_late) {
+      !request->defers_gather) {
     message->gpu = &request->gpu_values;
     message->region = request->gpu_values.span.region;
   }
@@ -124,10 +126,10 @@ pslite_status request_deliver_to_gpu(struct request *request, struct error *erro
   return status == PSLITE_OK ? status : FAIL(error, status, "a pull failed: %s", error->text);
 }
 
-/* ---- Asking ---- */
+/* ---- The path that a buffer would take ---- */
 
 pslite_status pslite_get_path(pslite_node *node, unsigned role, int rank, const void *address,
-                              size_t size, pslite_path_info *theirs) {
+                              size_t size, pslite_path_info *result) {
   pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
@@ -145,7 +147,7 @@ pslite_status pslite_get_path(pslite_node *node, unsigned role, int rank, const 
     return FAIL(&thread_error, status, "pslite_get_path: %s", thread_error.text);
   pslite_path_info info = {.struct_size = sizeof info};
   gpu_values_describe_path(transport, transport_peer(transport, role, rank), &values, &info);
-  return sized_write(theirs, &info, sizeof info, "pslite_path_info", &thread_error);
+  return sized_write(result, &info, sizeof info, "pslite_path_info", &thread_error);
 }
 
 const char *pslite_path_name(pslite_path path) {

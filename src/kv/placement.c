@@ -1,5 +1,5 @@
-#include "kv/placement.h"
-
+/* The built-in placements, which choose the server of a key. */
+#include "cluster/shard_map.h"
 #include "pslite/worker.h"
 
 int pslite_place_by_hash(void *context, uint64_t key, int server_count) {
@@ -7,7 +7,7 @@ int pslite_place_by_hash(void *context, uint64_t key, int server_count) {
   return server_count > 0 ? (int)shard_map_first_server(key, (uint32_t)server_count) : -1;
 }
 
-/* The last server also holds the keys that the division leaves over. */
+/* The last server also holds the keys that remain after the division. */
 static int place_in_ranges(uint64_t key, uint64_t max_key, int server_count) {
   if (server_count <= 0)
     return -1;

@@ -1,4 +1,5 @@
-/* A worker's request as a ticket: issued, completed, asked about and recycled. */
+/* The life of a worker's request. request_issue starts it, part_done runs as each of its parts
+ * ends, and complete ends its ticket. The struct is reused once the ticket has been released. */
 #include "kv/worker.h"
 
 #include <stdlib.h>
@@ -15,7 +16,7 @@ static void put_buffer(const struct request *request, struct buffer *buffer) {
     memory_put_buffer(request->worker->node->memory, buffer);
 }
 
-/* What only the transfer needed. */
+/* Releases everything but the results that the caller may still ask for. */
 static void put_working_buffers(struct request *request) {
   for (size_t i = 0; i < request->part_count; i++) {
     struct call *call = &request->parts[i].call;
@@ -24,13 +25,13 @@ static void put_working_buffers(struct request *request) {
     if (UNLIKELY(call->failure.status != PSLITE_OK))
       failure_clear(&call->failure);
   }
-  put_buffer(request, &request->owners);
+  put_buffer(request, &request->key_parts);
   put_buffer(request, &request->layout);
   if (UNLIKELY(request->uses_gpu))
     request_close_gpu(request);
 }
 
-static void empty(struct request *request) {
+static void clear_request(struct request *request) {
   request->part_count = 0;
   put_buffer(request, &request->parts_buffer);
   put_buffer(request, &request->answer);
@@ -42,7 +43,7 @@ static void empty(struct request *request) {
 static void recycle(pslite_ticket *ticket) {
   struct request *request = request_of(ticket);
   pslite_worker *worker = request->worker;
-  empty(request);
+  clear_request(request);
   spinlock_take(&worker->lock);
   free_list_put(&worker->unused_requests, &request->unused);
   spinlock_give(&worker->lock);
@@ -64,7 +65,7 @@ static struct request *take_request(pslite_worker *worker) {
 void requests_free(pslite_worker *worker) {
   LIST_EACH (entry, &worker->all_requests) {
     struct request *request = CONTAINER_OF(entry, struct request, entry);
-    empty(request);
+    clear_request(request);
     free(request);
   }
 }
@@ -72,11 +73,11 @@ void requests_free(pslite_worker *worker) {
 /* ---- Completing ---- */
 
 static void complete(struct task *task) {
-  struct request *request = CONTAINER_OF(task, struct request, completing);
+  struct request *request = CONTAINER_OF(task, struct request, completion_task);
   pslite_worker *worker = request->worker;
-  if (UNLIKELY(request->ticket.failure.status != PSLITE_OK) && !request->is_watched) {
+  if (UNLIKELY(request->ticket.failure.status != PSLITE_OK) && !request->has_ticket_or_callback) {
     spinlock_take(&worker->lock);
-    failure_record(&worker->unwatched, request->ticket.failure.status,
+    failure_record(&worker->unreported_failure, request->ticket.failure.status,
                    failure_message(&request->ticket.failure));
     spinlock_give(&worker->lock);
   }
@@ -85,8 +86,9 @@ static void complete(struct task *task) {
     wakeup_all(&worker->node->wakeup);
 }
 
-/* A part that was merely cancelled says less than one that failed by itself. */
-static const struct failure *worst_failure(const struct request *request) {
+/* Returns the failure to report, or NULL. A cancelled part is chosen only if no part failed for
+ * another reason, because that other failure may have caused the cancel. */
+static const struct failure *choose_failure(const struct request *request) {
   const struct failure *worst = NULL;
   for (size_t i = 0; i < request->part_count; i++) {
     const struct failure *failure = &request->parts[i].call.failure;
@@ -121,9 +123,10 @@ static void assemble_answer(struct request *request) {
     failure_record(&request->ticket.failure, status, error.text);
 }
 
-static void conclude(struct request *request) {
-  struct task *task = &request->completing;
-  const struct failure *failure = worst_failure(request);
+/* Runs once, when the last part has ended. */
+static void finish_request(struct request *request) {
+  struct task *task = &request->completion_task;
+  const struct failure *failure = choose_failure(request);
   if (UNLIKELY(failure))
     fail_request(request, failure);
   else if (request->operation & PSLITE_PULL)
@@ -137,7 +140,7 @@ static void conclude(struct request *request) {
 }
 
 static void cancel_part(struct task *task) {
-  struct part *part = CONTAINER_OF(task, struct part, cancelling);
+  struct part *part = CONTAINER_OF(task, struct part, cancel_task);
   call_cancel(&part->call);
   ticket_drop(&part->request->ticket);
 }
@@ -149,8 +152,8 @@ static void cancel(pslite_ticket *ticket) {
   for (size_t i = 0; i < request->part_count; i++) {
     struct part *part = &request->parts[i];
     ticket_hold(ticket);
-    part->cancelling.run = cancel_part;
-    call_post(&part->call, &part->cancelling);
+    part->cancel_task.run = cancel_part;
+    call_post(&part->call, &part->cancel_task);
   }
 }
 
@@ -158,10 +161,11 @@ static bool fails_together(const struct request *request) {
   return UNLIKELY(request->worker->options.flags & PSLITE_FAIL_TOGETHER) && request->part_count > 1;
 }
 
-/* Only parts that have been issued can be cancelled. */
+/* Under PSLITE_FAIL_TOGETHER, a part that no handler has seen cancels the other parts. Only parts
+ * that have been issued can be cancelled, so the later of these two events does it. */
 enum { ALL_ISSUED = 1, ONE_UNHANDLED = 2 };
 
-static void cancel_once_both(struct request *request, unsigned event) {
+static void note_event(struct request *request, unsigned event) {
   if ((atomic_fetch_or(&request->events, event) | event) == (ALL_ISSUED | ONE_UNHANDLED))
     cancel(&request->ticket);
 }
@@ -170,9 +174,9 @@ static void part_done(struct task *task) {
   const struct part *part = CONTAINER_OF(task, struct part, call.task);
   struct request *request = part->request;
   if (fails_together(request) && part->call.fate != PSLITE_FATE_HANDLED)
-    cancel_once_both(request, ONE_UNHANDLED);
+    note_event(request, ONE_UNHANDLED);
   if (request->part_count <= 1 || atomic_fetch_sub(&request->unfinished, 1) == 1)
-    conclude(request);
+    finish_request(request);
 }
 
 static const struct ticket_kind request_kind = {
@@ -180,6 +184,7 @@ static const struct ticket_kind request_kind = {
 
 /* ---- Issuing ---- */
 
+/* Fills in the fields of a part's call that request_split has not set. */
 static void describe_call(struct request *request, struct part *part, int64_t deadline,
                           bool unattended) {
   struct call *call = &part->call;
@@ -206,7 +211,7 @@ static void describe_call(struct request *request, struct part *part, int64_t de
   part->request = request;
 }
 
-static void forget_unused_fields(pslite_transfer *transfer, unsigned operation) {
+static void clear_unused_fields(pslite_transfer *transfer, unsigned operation) {
   if (!(operation & PSLITE_PUSH)) {
     transfer->values = NULL;
     transfer->values_size = 0;
@@ -243,7 +248,7 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   if (UNLIKELY(!request))
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   request->transfer = *transfer;
-  forget_unused_fields(&request->transfer, operation);
+  clear_unused_fields(&request->transfer, operation);
   request->operation = operation;
   request->answer_size = 0;
   pslite_status status = prepare(request, error);
@@ -260,21 +265,22 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
       transfer->callback && (worker->options.flags & PSLITE_CALLBACK_THREAD);
   if (worker->node->server && UNLIKELY(worker_blocks_own_handler(worker)))
     request->ticket.needs_callback_thread = goes_to_own_node(request);
-  request->is_watched = ticket || transfer->callback;
-  /* Issuing the parts publishes these. */
+  request->has_ticket_or_callback = ticket || transfer->callback;
+  /* These stores may be relaxed, because call_issue publishes them to the other threads. */
   atomic_store_explicit(&request->is_cancelled, false, memory_order_relaxed);
   atomic_store_explicit(&request->unfinished, request->part_count, memory_order_relaxed);
   atomic_fetch_add(&worker->in_flight, 1);
   if (ticket)
     *ticket = &request->ticket;
 
-  /* The last part's issue may end the request, so nothing is read from it afterwards. */
+  /* The request may end as soon as its last part is issued, so what the loop needs is read
+   * first. */
   int64_t deadline = transfer->deadline > 0 ? clock_after(transfer->deadline) : NEVER;
   bool unattended = request->ticket.on_callback_thread || (!ticket && transfer->callback);
   struct part *parts = request->parts;
   size_t part_count = request->part_count;
-  bool is_held = fails_together(request);
-  if (is_held) {
+  bool may_cancel_parts = fails_together(request);
+  if (may_cancel_parts) {
     atomic_store_explicit(&request->events, 0, memory_order_relaxed);
     ticket_hold(&request->ticket);
   }
@@ -282,20 +288,21 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
     describe_call(request, &parts[i], deadline, unattended);
     call_issue(&parts[i].call);
   }
-  if (is_held) {
-    cancel_once_both(request, ALL_ISSUED);
+  if (may_cancel_parts) {
+    note_event(request, ALL_ISSUED);
     ticket_drop(&request->ticket);
   }
+  /* A request without keys sends nothing, but completes in the same way as any other. */
   if (UNLIKELY(!part_count)) {
-    request->only.request = request;
-    request->only.call.route = worker->table.routes;
-    request->only.call.done = part_done;
-    call_skip(&request->only.call);
+    request->only_part.request = request;
+    request->only_part.call.route = worker->table.routes;
+    request->only_part.call.done = part_done;
+    call_skip(&request->only_part.call);
   }
   return PSLITE_OK;
 }
 
-/* ---- Asking ---- */
+/* ---- The results of a request that has ended ---- */
 
 static pslite_status check_ended(pslite_ticket *ticket, const char *call, struct error *error) {
   if (!ticket)
@@ -321,15 +328,15 @@ pslite_status pslite_get_pulled(pslite_ticket *ticket, const void **values, size
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_pulled: the request was a push");
   if (ticket->failure.status != PSLITE_OK)
     return failure_report(&ticket->failure, &thread_error);
-  bool is_ours = request_sizes_answer(request);
-  const uint64_t *theirs =
+  bool allocates_answer = request_allocates_answer(request);
+  const uint64_t *given_lengths =
       transfer->found_lengths ? transfer->found_lengths : transfer->out_lengths;
   if (values)
-    *values = is_ours ? request->answer.address : transfer->out;
+    *values = allocates_answer ? request->answer.address : transfer->out;
   if (size)
     *size = request->answer_size;
   if (lengths)
-    *lengths = is_ours ? (const uint64_t *)(void *)request->answer_lengths.address : theirs;
+    *lengths = allocates_answer ? (const uint64_t *)(void *)request->answer_lengths.address : given_lengths;
   return PSLITE_OK;
 }
 

@@ -1,4 +1,4 @@
-/* The public calls of a server: they check, and the transport does. */
+/* The public calls of a server. They check their arguments, and transport/server does the work. */
 #include "base/sized.h"
 #include "kv/type_name.h"
 #include "node/node.h"
@@ -49,8 +49,8 @@ static pslite_status check_open(pslite_request *request, const char *call, struc
                                                              : refuse_stage(stage, call, error);
 }
 
-/* Of two threads that answer at once, one gets an error. */
-static pslite_status claim(pslite_request *request, const char *call, struct error *error) {
+/* If two threads answer the same request at once, this fails for one of them. */
+static pslite_status mark_answered(pslite_request *request, const char *call, struct error *error) {
   enum served_stage stage = SERVED_OPEN;
   return atomic_compare_exchange_strong(&served_of(request)->stage, &stage, SERVED_ANSWERED)
              ? PSLITE_OK
@@ -93,7 +93,7 @@ pslite_status pslite_reply(pslite_request *request, const pslite_answer *given) 
   if (status == PSLITE_OK && given)
     status = check_answer(request, &answer, &thread_error);
   if (status == PSLITE_OK)
-    status = claim(request, __func__, &thread_error);
+    status = mark_answered(request, __func__, &thread_error);
   return status == PSLITE_OK ? answer_send(served_of(request), &answer, &thread_error) : status;
 }
 
@@ -101,7 +101,7 @@ static pslite_status reject(pslite_request *request, pslite_status answer, const
                             const char *call, struct error *error) {
   pslite_status status = check_open(request, call, error);
   if (status == PSLITE_OK)
-    status = claim(request, call, error);
+    status = mark_answered(request, call, error);
   if (status != PSLITE_OK)
     return status;
   answer_reject(served_of(request), answer, message ? message : "(no message)");

@@ -1,21 +1,23 @@
-/* A request while it is being cut into parts, on the thread that issues it. */
+/* The state of a request while the issuing thread divides it into parts. split.c defines the
+ * terms. */
 #ifndef PSLITE_KV_SPLIT_H
 #define PSLITE_KV_SPLIT_H
 
 #include "base/error.h"
 #include "kv/worker.h"
 
-/* A shorter run costs less to copy than to send in a frame of its own. */
+/* A run with fewer bytes than this costs less to copy than to send in a frame of its own. */
 #define LONG_RUN (32 * KIB)
 
-/* A route's share of the request, and where its next key's things go. */
-struct share {
+/* What one route gets of the request. The `next_` pointers point into the request's `layout`, at
+ * the places for the route's next key, length, value and piece. */
+struct route_plan {
   size_t keys, runs;
-  size_t keys_below; /* that the second thread of sparse.c has put before `next_key` */
+  size_t second_thread_keys; /* how many keys sparse.c has put before `next_key` */
   uint64_t values_size, out_size;
-  size_t first_key;
+  size_t first_key; /* this and the two offsets below locate a route's only run */
   uint64_t values_start, out_start;
-  uint32_t part;
+  uint32_t part; /* the index of the route's part */
   uint64_t *next_key, *next_length, *next_out_length;
   char *next_value;
   struct piece *next_piece, *next_out_piece;
@@ -25,22 +27,23 @@ struct split {
   struct request *request;
   const pslite_transfer *transfer;
   struct lengths values, out;
-  uint32_t *owners; /* each key's route */
-  struct share *shares;
+  uint32_t *key_routes; /* for each key, the index of its route */
+  struct route_plan *plans; /* indexed by route */
   size_t runs;
-  bool gathers_values;
+  bool gathers_values; /* the values are copied, and not sent as a list of pieces */
 };
 
-/* split.c: gets `request->layout` for shares of these sizes, and points each share into it. */
+/* split.c: allocates `request->layout` for the sizes in the plans, and points each plan into it. */
 pslite_status split_get_layout(struct split *split, struct error *error);
 
-/* sparse.c: gathers the keys and values of a sparse request, and counts each share's keys. False,
- * with nothing changed, for any other request. */
+/* sparse.c: gathers the keys and values of a sparse request, and counts each route's keys. For any
+ * other request it changes nothing and returns false. */
 bool split_sparse(struct split *split);
 
-/* sparse_avx512.c: where the processor and the request suit it, does that from key `first` on for
- * as far as it can, leaving each share within `room` keys. Returns the key at which it stopped. */
-bool split_sparse_is_wide(const struct split *split);
-size_t split_sparse_wide(struct split *split, size_t first, size_t room);
+/* sparse_avx512.c: gathers keys and values from key `first` on, if the processor and the request
+ * allow it. No route gets more than `room` keys. Returns the index of the first key that it
+ * left. */
+bool split_can_use_avx512(const struct split *split);
+size_t split_sparse_avx512(struct split *split, size_t first, size_t room);
 
 #endif

@@ -1,4 +1,4 @@
-/* The public calls of a worker. */
+/* Opens a worker, and checks the arguments of its pushes and pulls. request.c does the rest. */
 #include "kv/worker.h"
 
 #include "base/sized.h"
@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-/* A caller with more unsent requests than this is held until half of them have left. */
+/* If this many calls are waiting to be sent, a new request blocks until half of them have left. */
 #define MAX_UNSENT 65536
 
 static bool is_idle(void *context) {
@@ -36,8 +36,8 @@ static pslite_status wait_all(pslite_worker *worker, int64_t deadline, struct er
     return FAIL(error, PSLITE_PENDING, "%zu requests are still in flight",
                 atomic_load(&worker->in_flight));
   spinlock_take(&worker->lock);
-  pslite_status status = failure_report(&worker->unwatched, error);
-  failure_clear(&worker->unwatched);
+  pslite_status status = failure_report(&worker->unreported_failure, error);
+  failure_clear(&worker->unreported_failure);
   spinlock_give(&worker->lock);
   return status;
 }
@@ -50,7 +50,7 @@ static bool worker_is_idle(struct node_part *part) {
   return is_idle(CONTAINER_OF(part, pslite_worker, part));
 }
 
-static void tell_of_server(struct node_part *part, int rank, pslite_peer_state state) {
+static void notify_server_changed(struct node_part *part, int rank, pslite_peer_state state) {
   const pslite_worker_options *options = &CONTAINER_OF(part, pslite_worker, part)->options;
   if (options->server_changed)
     options->server_changed(options->context, rank, state);
@@ -59,11 +59,11 @@ static void tell_of_server(struct node_part *part, int rank, pslite_peer_state s
 static void destroy_worker(struct node_part *part) {
   pslite_worker *worker = CONTAINER_OF(part, pslite_worker, part);
   requests_free(worker);
-  failure_clear(&worker->unwatched);
+  failure_clear(&worker->unreported_failure);
   free(worker);
 }
 
-/* NULL for a program's own function, which can't be compared. */
+/* Returns NULL for a program's own placement function, which cannot be compared between nodes. */
 static const char *placement_name(pslite_placement placement) {
   if (!placement || placement == pslite_place_by_hash)
     return "hash";
@@ -72,7 +72,7 @@ static const char *placement_name(pslite_placement placement) {
   return placement == pslite_place_by_range32 ? "range32" : NULL;
 }
 
-/* With one server every placement is the same. */
+/* A job with one server declares nothing, because every placement gives the same result there. */
 pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
                                        struct error *error) {
   const char *name = placement_name(options->placement);
@@ -113,7 +113,7 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
     return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
   worker->part = (struct node_part){.finish = finish_worker,
                                     .is_idle = worker_is_idle,
-                                    .server_changed = tell_of_server,
+                                    .server_changed = notify_server_changed,
                                     .destroy = destroy_worker};
   worker->node = node;
   worker->options = options;
@@ -146,12 +146,12 @@ pslite_status pslite_wait_all(pslite_worker *worker, double seconds) {
 
 /* ---- Issuing ---- */
 
-/* One side of a transfer, with its fields' names. */
-struct side_names {
+/* The names of the fields that describe one buffer of a transfer, for use in messages. */
+struct field_names {
   const char *buffer, *size, *lengths;
 };
 
-static pslite_status check_side(const char *call, const struct side_names *names,
+static pslite_status check_buffer(const char *call, const struct field_names *names,
                                 const void *buffer, size_t size, const uint64_t *lengths,
                                 size_t key_count, struct error *error) {
   if (UNLIKELY(size && !buffer))
@@ -171,10 +171,10 @@ static pslite_status check_side(const char *call, const struct side_names *names
 }
 
 static pslite_status check_transfer(const char *call, unsigned operation,
-                                    const pslite_transfer *transfer, bool is_watched,
+                                    const pslite_transfer *transfer, bool has_ticket_or_callback,
                                     struct error *error) {
-  static const struct side_names pushed = {"values", "values_size", "lengths"};
-  static const struct side_names pulled = {"out", "out_size", "out_lengths"};
+  static const struct field_names pushed = {"values", "values_size", "lengths"};
+  static const struct field_names pulled = {"out", "out_size", "out_lengths"};
   size_t count = transfer->key_count;
   if (UNLIKELY(count && !transfer->keys))
     return FAIL(error, PSLITE_INVALID, "%s: `keys` is NULL, but `key_count` is %zu", call, count);
@@ -187,33 +187,35 @@ static pslite_status check_transfer(const char *call, unsigned operation,
                 transfer->deadline);
   pslite_status status = PSLITE_OK;
   if (operation & PSLITE_PUSH)
-    status = check_side(call, &pushed, transfer->values, transfer->values_size, transfer->lengths,
+    status = check_buffer(call, &pushed, transfer->values, transfer->values_size, transfer->lengths,
                         count, error);
   if (status != PSLITE_OK || !(operation & PSLITE_PULL))
     return status;
-  if (UNLIKELY(operation == PSLITE_PULL && transfer->values && !transfer->out && !is_watched))
+  if (UNLIKELY(operation == PSLITE_PULL && transfer->values && !transfer->out && !has_ticket_or_callback))
     return FAIL(error, PSLITE_INVALID, "%s: a pull's buffer is `out`, not `values`", call);
   if (UNLIKELY(transfer->found_lengths && transfer->out_lengths))
     return FAIL(error, PSLITE_INVALID, "%s: give `out_lengths` or `found_lengths`, not both", call);
-  return check_side(call, &pulled, transfer->out, transfer->out_size, transfer->out_lengths,
+  return check_buffer(call, &pulled, transfer->out, transfer->out_size, transfer->out_lengths,
                     transfer->found_lengths ? 1 : count, error);
 }
 
-static bool has_caught_up(void *context) {
+static bool has_few_unsent_calls(void *context) {
   return client_unsent_calls(context) <= MAX_UNSENT / 2;
 }
 
-static void hold_back(pslite_worker *worker) {
+/* Slows down a caller that issues requests faster than they can be sent. Callbacks are not made to
+ * wait, because the library needs their threads. */
+static void wait_for_unsent_calls(pslite_worker *worker) {
   pslite_node *node = worker->node;
   if (client_unsent_calls(node->worker) < MAX_UNSENT || transport_in_callback() ||
       executor_is_current(node->executor))
     return;
   struct interrupt interrupt;
   node_begin_blocking(node, &interrupt);
-  /* Nothing raises the wakeup for this, so look again now and then. Driving would run callbacks
-   * inside the caller's push. */
+  /* Nothing signals that calls have left, so the wait polls. It does not drive the transport,
+   * because that would run callbacks inside the caller's push. */
   int64_t ask_at = interrupt_deadline(NEVER);
-  while (!node_wait(node, false, has_caught_up, node->worker, clock_now() + 2 * MILLISECOND)) {
+  while (!node_wait(node, false, has_few_unsent_calls, node->worker, clock_now() + 2 * MILLISECOND)) {
     if (clock_now() < ask_at)
       continue;
     if (interrupted())
@@ -223,6 +225,7 @@ static void hold_back(pslite_worker *worker) {
   interrupt_end(&interrupt);
 }
 
+/* Every push and pull starts here. `call` is the name of the public function. */
 static pslite_status issue(const char *call, pslite_worker *worker, unsigned operation,
                            const pslite_transfer *given, pslite_ticket **ticket,
                            struct error *error) {
@@ -242,7 +245,7 @@ static pslite_status issue(const char *call, pslite_worker *worker, unsigned ope
   if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))
     return FAIL(error, PSLITE_FINISHED, "%s: this node has finished", call);
   if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->table.route_count))
-    hold_back(worker);
+    wait_for_unsent_calls(worker);
   status = request_issue(worker, operation, &transfer, ticket, error);
   return LIKELY(status == PSLITE_OK) ? status : FAIL(error, status, "%s: %s", call, error->text);
 }

@@ -1,4 +1,11 @@
-/* A worker's request: cut into a part for each route that its keys take, and put together again. */
+/* The worker's side of pushes and pulls. A request takes these steps:
+ *   1. worker.c checks the arguments of the public call.
+ *   2. split.c divides the keys into parts, one for each route that they take. A route leads to one
+ *      thread of one server (see transport/client/route.h).
+ *   3. request.c issues a call for each part (see transport/client/call.h).
+ *   4. When the last call has ended, assemble.c joins the answers of a pull, and request.c
+ *      completes the ticket.
+ * gpu.c adds what GPU buffers and streams need. server.c has the public calls of the other side. */
 #ifndef PSLITE_KV_WORKER_H
 #define PSLITE_KV_WORKER_H
 
@@ -12,77 +19,83 @@
 #include "transport/gpu/stream_wait.h"
 #include "transport/gpu/values.h"
 
+/* The node owns the worker, and frees it when the node ends. Any thread may use it. */
 struct pslite_worker {
   struct node_part part;
   pslite_node *node;
-  pslite_worker_options options; /* without `type` */
+  pslite_worker_options options; /* its `type` is NULL, because the next field has a copy */
   struct wire_type_name type;
   struct route_table table;
   const struct shard_map *shard_map;
 
-  atomic_size_t in_flight;
-  atomic_uint waiters; /* for none to be in flight */
+  atomic_size_t in_flight; /* how many requests have not completed */
+  atomic_uint waiters;     /* how many threads wait for `in_flight` to reach 0 */
 
-  struct spinlock lock; /* of the rest */
+  struct spinlock lock; /* guards the rest */
   struct free_list unused_requests;
   struct list all_requests;
-  struct failure unwatched;
+  struct failure unreported_failure; /* the first of a request that has no ticket or callback */
 };
 
+/* The keys of a request that take one route, and the call that carries them. */
 struct part {
   struct call call;
   struct request *request;
   int server;
-  struct piece values, out; /* where one piece holds them */
-  struct task cancelling;
+  struct piece values, out; /* the part's buffers, unless they need a list of several pieces */
+  struct task cancel_task;
 };
 
-/* The issuing thread's until its parts are issued, and then that of the last part to end. */
+/* One push, pull or push-pull. The issuing thread owns it until its parts are issued. The thread
+ * on which the last part ends then owns it. The worker reuses the struct for later requests. */
 struct request {
   pslite_ticket ticket;
   pslite_worker *worker;
   pslite_transfer transfer;
   unsigned operation;
-  bool is_watched;
-  bool uses_gpu; /* any of the last four fields */
+  bool has_ticket_or_callback;
+  bool uses_gpu; /* one of the last four fields is in use */
   atomic_bool is_cancelled;
-  atomic_uint events;       /* under PSLITE_FAIL_TOGETHER */
-  atomic_size_t unfinished; /* parts, where there are several */
-  struct part *parts;
+  atomic_uint events;       /* see note_event in request.c */
+  atomic_size_t unfinished; /* how many parts have not ended, if there are several */
+  struct part *parts;       /* points to `only_part`, or into `parts_buffer` */
   size_t part_count;
-  struct part only;
+  struct part only_part;
 
-  /* Of a request with several parts. */
+  /* These are used if the request has several parts. */
   struct buffer parts_buffer;
-  struct buffer owners; /* for each key, the index of its part */
-  struct buffer layout; /* the parts' keys, lengths, pieces and gathered values */
-  bool is_assembled;    /* the parts' answers land in buffers of their own */
+  struct buffer key_parts; /* for each key, the index of its part as a uint32_t */
+  struct buffer layout;    /* the parts' keys, lengths, pieces and gathered values */
+  bool needs_assembly;     /* each part's answer arrives in a buffer of its own, not in `out` */
 
-  /* A pull's outcome; the buffers only where the library sizes them. */
+  /* The result of a pull. The buffers are kept only if the library allocates the answer. */
   size_t answer_size;
   struct buffer answer, answer_lengths;
 
-  struct task completing;
+  struct task completion_task;
   struct free_entry unused;
   struct list entry; /* in the worker's `all_requests` */
 
   struct gpu_values gpu_values, gpu_out;
   struct stream_wait stream_wait;
-  bool gathers_late; /* when the gate opens */
+  bool defers_gather; /* the values are copied to the parts only when `stream_wait` ends */
 };
 
-/* Whether the issuing thread may not read the values. */
-static inline bool request_values_come_late(const struct request *request) {
+/* Whether the issuing thread may not read the values, because they are on a GPU or because a stream
+ * has yet to write them. */
+static inline bool request_defers_values(const struct request *request) {
   return gpu_values_are_used(&request->gpu_values) || stream_wait_is_needed(&request->stream_wait);
 }
 
-static inline bool request_sizes_answer(const struct request *request) {
+/* Whether the request is a pull without `out`, whose answer the library must allocate. */
+static inline bool request_allocates_answer(const struct request *request) {
   return (request->operation & PSLITE_PULL) && !request->transfer.out &&
          !request->transfer.out_lengths;
 }
 
+/* Whether the servers, and not the caller, decide the lengths of the pulled values. */
 static inline bool request_takes_any_lengths(const struct request *request) {
-  return request->transfer.found_lengths || request_sizes_answer(request);
+  return request->transfer.found_lengths || request_allocates_answer(request);
 }
 
 /* Whether shard_map_first_server alone gives the route of each of the worker's keys. */
@@ -91,9 +104,9 @@ static inline bool worker_routes_by_hash_alone(const pslite_worker *worker) {
          worker->table.route_count == worker->table.server_count;
 }
 
-/* The lengths of values that lie back to back. */
+/* The lengths of values that follow each other in one buffer. */
 struct lengths {
-  const uint64_t *array; /* NULL: all are `each` */
+  const uint64_t *array; /* if this is NULL, every length is `each` */
   uint64_t each;
 };
 
@@ -105,32 +118,35 @@ static inline uint64_t length_at(struct lengths lengths, size_t index) {
   return lengths.array ? lengths.array[index] : lengths.each;
 }
 
-/* worker.c: whether this thread is the one on which the worker's own node handles its requests. */
+/* worker.c: whether the calling thread is the one on which the worker's own node handles the
+ * application's requests. A wait there for such a request would never end. */
 bool worker_blocks_own_handler(const pslite_worker *worker);
 
-/* worker.c: fails if a worker has declared another placement for the application. It may block for
- * an answer from the scheduler. */
+/* worker.c: fails if any worker has declared another placement for the application. It may block
+ * for an answer from the scheduler. */
 pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
                                        struct error *error);
 
-/* split.c: makes the parts, and fills in their calls' routes and buffers. */
-pslite_status request_split(struct request *request, struct error *error);
-
-/* assemble.c: after every part of a pull has succeeded, puts the answer in the caller's order. */
-pslite_status request_assemble(struct request *request, struct error *error);
-
-/* device.c: the first before the split; the others only with `uses_gpu`, in this order. */
-pslite_status request_open_gpu(struct request *request, struct error *error);
-pslite_status request_check_gpu(struct request *request, struct error *error);
-void request_describe_gpu(struct request *request, struct call *call);
-pslite_status request_deliver_to_gpu(struct request *request,
-                                     struct error *error); /* from `answer` */
-void request_close_gpu(struct request *request);
-
-/* request.c */
+/* request.c: starts a request whose transfer has been checked. After a failure, nothing was sent. */
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
                             const pslite_transfer *transfer, pslite_ticket **ticket,
                             struct error *error);
+
+/* request.c: frees all of the worker's requests, when its node ends. */
 void requests_free(pslite_worker *worker);
+
+/* split.c: makes the parts, and fills in the routes and buffers of their calls. */
+pslite_status request_split(struct request *request, struct error *error);
+
+/* assemble.c: puts the answer in the caller's order, after every part of a pull has succeeded. */
+pslite_status request_assemble(struct request *request, struct error *error);
+
+/* gpu.c: request_open_gpu runs before the split, and sets `uses_gpu`. The others run only if that
+ * is set, in this order. request_deliver_to_gpu copies an assembled `answer` to `out`. */
+pslite_status request_open_gpu(struct request *request, struct error *error);
+pslite_status request_check_gpu(struct request *request, struct error *error);
+void request_describe_gpu(struct request *request, struct call *call);
+pslite_status request_deliver_to_gpu(struct request *request, struct error *error);
+void request_close_gpu(struct request *request);
 
 #endif

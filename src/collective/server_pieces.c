@@ -71,24 +71,27 @@ static pslite_status check_call(struct pieces *pieces, uint64_t id, struct error
   return status == PSLITE_OK ? failed_calls_check(&pieces->failed_calls, id, error) : status;
 }
 
-/* Does nothing if the call has failed before. */
-static void fail_call(struct pieces *pieces, uint64_t id, pslite_status status,
-                      const char *message) {
-  struct error earlier;
-  if (check_call(pieces, id, &earlier) == PSLITE_OK)
-    failed_calls_add(&pieces->failed_calls, id, status, message);
+/* Records that the call has failed with `status` and the message in `error`. If the call had failed
+ * before, that first failure replaces both. Returns the status that the workers should get. */
+static pslite_status fail_call(struct pieces *pieces, uint64_t id, pslite_status status,
+                               struct error *error) {
+  pslite_status earlier = check_call(pieces, id, error);
+  if (earlier != PSLITE_OK)
+    return earlier;
+  failed_calls_add(&pieces->failed_calls, id, status, error->text);
+  return status;
 }
 
 /* Rejects the piece's requests, and frees the piece. The workers then abort the call, which fails
  * its other pieces. */
 static void fail_piece(struct pieces *pieces, struct piece *piece, pslite_status status,
-                       const char *message) {
-  fail_call(pieces, piece->id, status, message);
+                       struct error *error) {
+  status = fail_call(pieces, piece->id, status, error);
   for (int rank = 0; rank < pieces->worker_count; rank++) {
     struct chunked_request *chunked = piece->requests[rank];
     if (!chunked)
       continue;
-    failure_record(&chunked->refusal, status, message);
+    failure_record(&chunked->refusal, status, error->text);
     chunked->piece = NULL;
     if (chunked->has_arrived)
       chunked_reject(chunked);
@@ -104,7 +107,7 @@ void pieces_recheck(struct pieces *pieces) {
       struct piece *piece = CONTAINER_OF(entry, struct piece, entry);
       pslite_status status = check_call(pieces, piece->id, &error);
       if (status != PSLITE_OK)
-        fail_piece(pieces, piece, status, error.text);
+        fail_piece(pieces, piece, status, &error);
     }
     pthread_mutex_unlock(&pieces->threads[i].lock);
   }
@@ -120,8 +123,7 @@ static void abort_call(struct summing_server *server, struct chunked_request *ch
   struct pieces *pieces = server->pieces;
   uint64_t id = call_id_of(chunked->request);
   struct error error;
-  pslite_status status = chunked_read_abort(chunked, &error);
-  fail_call(pieces, id, status, error.text);
+  fail_call(pieces, id, chunked_read_abort(chunked, &error), &error);
   if (command_of(chunked).and_earlier)
     failed_calls_add_earlier(&pieces->failed_calls, id);
   pieces_recheck(pieces);
@@ -247,7 +249,7 @@ static pslite_status find_piece(struct pieces *pieces, struct thread_pieces *thr
     status = membership_refuse_old_group(error);
     if (id < (*known)->id)
       return status;
-    fail_piece(pieces, *known, status, error->text);
+    fail_piece(pieces, *known, status, error);
   }
   size_t requests_size = (size_t)pieces->worker_count * sizeof(struct chunked_request *);
   struct piece *piece = malloc(sizeof *piece + requests_size);
@@ -293,7 +295,7 @@ static void begin(struct summing_server *server, struct chunked_request *chunked
   if (status != PSLITE_OK) {
     failure_record(&chunked->refusal, status, error.text);
     if (piece)
-      fail_piece(pieces, piece, status, error.text);
+      fail_piece(pieces, piece, status, &error);
   }
   pthread_mutex_unlock(&thread->lock);
 }
@@ -355,7 +357,7 @@ static void take_chunk(struct summing_server *server, struct chunked_request *ch
       status = add_values(pieces, chunked, offset, bytes, size, &error);
     }
     if (status != PSLITE_OK)
-      fail_piece(pieces, chunked->piece, status, error.text);
+      fail_piece(pieces, chunked->piece, status, &error);
   }
   pthread_mutex_unlock(&thread->lock);
 }
@@ -438,7 +440,7 @@ static void arrived(struct summing_server *server, struct chunked_request *chunk
     if (status == PSLITE_OK && piece->added_count == pieces->worker_count)
       status = answer_workers(pieces, piece, &error);
     if (status != PSLITE_OK)
-      fail_piece(pieces, piece, status, error.text);
+      fail_piece(pieces, piece, status, &error);
   } else {
     chunked_reject(chunked);
   }
@@ -449,7 +451,7 @@ static void abandoned(struct summing_server *server, struct chunked_request *chu
                       struct error *error) {
   struct thread_pieces *thread = lock_thread(server->pieces, chunked);
   if (chunked->piece)
-    fail_piece(server->pieces, chunked->piece, PSLITE_LINK_BROKEN, error->text);
+    fail_piece(server->pieces, chunked->piece, PSLITE_LINK_BROKEN, error);
   pthread_mutex_unlock(&thread->lock);
 }
 

@@ -1,4 +1,5 @@
 /* What a group does when workers disagree, give up or go: it tells everyone, and never hangs. */
+#include "collective/protocol.h"
 #include "collective/rig.h"
 #include "pslite/compose.h"
 
@@ -336,6 +337,59 @@ static void requests_that_no_group_would_send_are_rejected(void) {
                  PSLITE_REJECTED, "no group would");
 }
 
+/* Sends one float as a piece of an all-reduce, and returns once the server has handled it. Unlike a
+ * group, it can name any epoch, and sends no abort when the piece fails. */
+static pslite_ticket *send_piece(const struct rig *rig, int rank, uint64_t id, uint64_t piece,
+                                 union piece_command command, float *number) {
+  pslite_worker *worker = job_open_worker(rig->job, rank, rig->app | GROUP_APP_BIT, 0);
+  uint64_t *key = test_memory(sizeof *key);
+  *key = piece_key(id, piece);
+  command.kind = KIND_REDUCE;
+  pslite_ticket *ticket =
+      issue(pslite_push_pull, worker,
+            TRANSFER(.keys = key, .key_count = 1, VALUES(number, 4), OUT(number, 4),
+                     .command = command.command, .tag = with_epoch(epoch_of(id), 4)));
+  rig_flush(rig, rank);
+  return ticket;
+}
+
+/* The server has not heard of a replacement, so only the later epoch tells it that there is one. */
+static void a_piece_of_a_later_epoch_fails_the_older_call_in_either_order(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  const union piece_command sum = {.type = PSLITE_FLOAT32};
+  for (uint64_t call = 0; call < 2; call++) {
+    float stale = 1000, numbers[] = {1, 2};
+    pslite_ticket *older = call == 0 ? send_piece(&rig, 0, call, 0, sum, &stale) : NULL;
+    pslite_ticket *later = send_piece(&rig, 1, with_epoch(1, call), 0, sum, &numbers[1]);
+    if (!older)
+      older = send_piece(&rig, 0, call, 0, sum, &stale);
+    assert_fails(settle(older), PSLITE_PEER_LOST, "open a new group");
+    assert_pending(pslite_test(later));
+    assert_ok(settle(send_piece(&rig, 0, with_epoch(1, call), 0, sum, &numbers[0])));
+    assert_ok(settle(later));
+    assert_true(numbers[0] == 3 && numbers[1] == 3);
+  }
+  job_finish(job);
+}
+
+static void every_piece_of_a_call_reports_its_first_failure(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  const union piece_command sum = {.type = PSLITE_FLOAT32};
+  const union piece_command mistakes[] = {{.type = PSLITE_INT32},
+                                          {.type = PSLITE_FLOAT32, .averages = true}};
+  float numbers[3] = {0};
+  pslite_ticket *waiting[] = {send_piece(&rig, 0, 0, 0, sum, &numbers[0]),
+                              send_piece(&rig, 0, 0, 1, sum, &numbers[1])};
+  for (uint64_t piece = 0; piece < 2; piece++) {
+    assert_fails(settle(send_piece(&rig, 1, 0, piece, mistakes[piece], &numbers[2])),
+                 PSLITE_REJECTED, "differ in");
+    assert_fails(settle(waiting[piece]), PSLITE_REJECTED, "differ in type");
+  }
+  job_finish(job);
+}
+
 static void *complete_soon(void *ticket) {
   sleep_for(A_MOMENT);
   expect_ok(pslite_ticket_complete(ticket, PSLITE_LIMIT, "its own words"));
@@ -392,6 +446,8 @@ int main(int argc, char **argv) {
                                TEST(a_call_too_far_ahead_fails_for_the_latecomer_too),
                                TEST(a_second_group_for_an_application_is_refused),
                                TEST(requests_that_no_group_would_send_are_rejected),
+TEST(a_piece_of_a_later_epoch_fails_the_older_call_in_either_order),
+TEST(every_piece_of_a_call_reports_its_first_failure),
                                TEST(a_composed_ticket_completes_once_from_any_thread),
                                TEST(a_node_outlasts_a_thread_that_is_completing_a_ticket)};
   return run_suite(argc, argv, tests, COUNT(tests));

@@ -273,8 +273,7 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   if (ticket)
     *ticket = &request->ticket;
 
-  /* The request may end as soon as its last part is issued, so what the loop needs is read
-   * first. */
+  /* Issuing the last part may end the request, so the loop works on copies of its fields. */
   int64_t deadline = transfer->deadline > 0 ? clock_after(transfer->deadline) : NEVER;
   bool unattended = request->ticket.on_callback_thread || (!ticket && transfer->callback);
   struct part *parts = request->parts;
@@ -336,7 +335,8 @@ pslite_status pslite_get_pulled(pslite_ticket *ticket, const void **values, size
   if (size)
     *size = request->answer_size;
   if (lengths)
-    *lengths = allocates_answer ? (const uint64_t *)(void *)request->answer_lengths.address : given_lengths;
+    *lengths = allocates_answer ? (const uint64_t *)(void *)request->answer_lengths.address
+                                : given_lengths;
   return PSLITE_OK;
 }
 

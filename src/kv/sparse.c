@@ -71,7 +71,8 @@ struct backward_cursor {
   size_t count;
 };
 
-static inline bool scatter_backwards(const struct second_thread *second, struct backward_cursor *cursors, size_t size) {
+static inline bool scatter_backwards(const struct second_thread *second,
+                                     struct backward_cursor *cursors, size_t size) {
   const struct split *split = second->split;
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
@@ -114,7 +115,8 @@ static void *run_second_thread(void *context) {
 static size_t keys_for_second_thread(const struct split *split) {
   size_t count = split->transfer->key_count;
   cpu_set_t cpus;
-  if (count < TWO_THREAD_MIN_KEYS || split->request->worker->table.server_count > TWO_THREAD_MAX_SERVERS ||
+  if (count < TWO_THREAD_MIN_KEYS ||
+      split->request->worker->table.server_count > TWO_THREAD_MAX_SERVERS ||
       sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) < 2)
     return 0;
   /* The second thread gets less than half of the keys, because scattering backwards is slower. */
@@ -175,7 +177,8 @@ bool split_sparse(struct split *split) {
   request->defers_gather = false;
   size_t most = second.room + room;
   for (uint32_t route = 0; route < route_count; route++)
-    split->plans[route] = (struct route_plan){.keys = most, .values_size = most * split->values.each};
+    split->plans[route] =
+        (struct route_plan){.keys = most, .values_size = most * split->values.each};
   struct error ignored;
   bool fits = split_get_layout(split, &ignored) == PSLITE_OK && scatter_all(split, &second, room);
   if (!fits) {

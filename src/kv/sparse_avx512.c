@@ -39,8 +39,9 @@ AVX512 static inline void put_words(uint64_t *to, const uint64_t *from, __mmask1
   _mm512_storeu_si512(to + __builtin_popcount(chosen & 0xff), high);
 }
 
-AVX512 static inline void gather_for_server(struct route_plan *plan, uint32_t server, const uint32_t *key_routes,
-                                   const uint64_t *keys, const char *values, size_t size) {
+AVX512 static inline void gather_for_server(struct route_plan *plan, uint32_t server,
+                                            const uint32_t *key_routes, const uint64_t *keys,
+                                            const char *values, size_t size) {
   uint64_t *to_keys = plan->next_key;
   char *to_values = plan->next_value;
   size_t place = plan->keys;
@@ -68,7 +69,8 @@ AVX512 static size_t scatter_blocks(struct split *split, size_t first, size_t ro
   for (size_t fullest = 0;
        first + AHEAD + BLOCK <= split->transfer->key_count && fullest + (size_t)2 * BLOCK <= room;
        first += BLOCK) {
-    uint32_t *key_routes = split->request->needs_assembly ? split->key_routes + first : block_routes;
+    uint32_t *key_routes =
+        split->request->needs_assembly ? split->key_routes + first : block_routes;
     for (size_t i = first; i < first + BLOCK; i += LANES) {
       __builtin_prefetch(keys + i + AHEAD);
       if (size)
@@ -78,7 +80,8 @@ AVX512 static size_t scatter_blocks(struct split *split, size_t first, size_t ro
     }
     for (uint32_t server = 0; server < server_count; server++) {
       struct route_plan *plan = &split->plans[server];
-      gather_for_server(plan, server, key_routes, keys + first, size ? values + first * size : NULL, size);
+      gather_for_server(plan, server, key_routes, keys + first, size ? values + first * size : NULL,
+                        size);
       fullest = max_size(fullest, plan->keys);
     }
   }

@@ -61,9 +61,8 @@ static void slice(struct request *request, struct part *part, uint32_t route,
   const pslite_transfer *transfer = &request->transfer;
   struct call *call = &part->call;
   part->server = server_of(request->worker, route);
-  part->values =
-      (struct piece){plan->values_size ? (char *)transfer->values + plan->values_start : NULL,
-                     plan->values_size};
+  part->values = (struct piece){
+      plan->values_size ? (char *)transfer->values + plan->values_start : NULL, plan->values_size};
   part->out = (struct piece){plan->out_size ? (char *)transfer->out + plan->out_start : NULL,
                              plan->out_size};
   call->route = &request->worker->table.routes[route];
@@ -320,11 +319,12 @@ static pslite_status make_parts(struct split *split, struct error *error) {
   const pslite_transfer *transfer = split->transfer;
   bool is_sliced = split->runs == request->part_count;
   split->gathers_values = transfer->values_size / split->runs < LONG_RUN;
-  request->needs_assembly = (request->operation & PSLITE_PULL) &&
-                          (request_takes_any_lengths(request) || answers_could_overwrite_values(transfer) ||
-                           (!is_sliced && transfer->out_size / split->runs < LONG_RUN));
+  request->needs_assembly =
+      (request->operation & PSLITE_PULL) &&
+      (request_takes_any_lengths(request) || answers_could_overwrite_values(transfer) ||
+       (!is_sliced && transfer->out_size / split->runs < LONG_RUN));
   request->defers_gather = !is_sliced && split->gathers_values && transfer->values_size &&
-                          request_defers_values(request);
+                           request_defers_values(request);
   if (is_sliced)
     find_starts(split);
   pslite_status status = is_sliced ? PSLITE_OK : split_get_layout(split, error);
@@ -345,15 +345,16 @@ static pslite_status split_by_route(struct request *request, struct error *error
   size_t count = transfer->key_count;
   size_t key_routes_size = round_up(count * sizeof(uint32_t), CACHE_LINE);
   size_t plans_size = request->worker->table.route_count * sizeof(struct route_plan);
-  pslite_status status = memory_get_buffer(request->worker->node->memory, key_routes_size + plans_size,
-                                           &request->key_parts, error);
+  pslite_status status = memory_get_buffer(
+      request->worker->node->memory, key_routes_size + plans_size, &request->key_parts, error);
   if (status != PSLITE_OK)
     return status;
   struct split split = {.request = request,
                         .transfer = transfer,
                         .values = lengths_of(transfer->lengths, transfer->values_size, count),
                         .key_routes = (uint32_t *)(void *)request->key_parts.address,
-                        .plans = memset(request->key_parts.address + key_routes_size, 0, plans_size)};
+                        .plans =
+                            memset(request->key_parts.address + key_routes_size, 0, plans_size)};
   if (!request_takes_any_lengths(request))
     split.out = lengths_of(transfer->out_lengths, transfer->out_size, count);
   if (split_sparse(&split)) {

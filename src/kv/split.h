@@ -1,5 +1,4 @@
-/* The state of a request while the issuing thread divides it into parts. split.c defines the
- * terms. */
+/* The state of a request while the issuing thread divides it into parts, as split.c describes. */
 #ifndef PSLITE_KV_SPLIT_H
 #define PSLITE_KV_SPLIT_H
 
@@ -27,7 +26,7 @@ struct split {
   struct request *request;
   const pslite_transfer *transfer;
   struct lengths values, out;
-  uint32_t *key_routes; /* for each key, the index of its route */
+  uint32_t *key_routes;     /* for each key, the index of its route */
   struct route_plan *plans; /* indexed by route */
   size_t runs;
   bool gathers_values; /* the values are copied, and not sent as a list of pieces */
@@ -41,8 +40,7 @@ pslite_status split_get_layout(struct split *split, struct error *error);
 bool split_sparse(struct split *split);
 
 /* sparse_avx512.c: gathers keys and values from key `first` on, if the processor and the request
- * allow it. No route gets more than `room` keys. Returns the index of the first key that it
- * left. */
+ * allow it. No route gets more than `room` keys. Returns the index at which it stopped. */
 bool split_can_use_avx512(const struct split *split);
 size_t split_sparse_avx512(struct split *split, size_t first, size_t room);
 

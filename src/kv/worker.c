@@ -152,8 +152,8 @@ struct field_names {
 };
 
 static pslite_status check_buffer(const char *call, const struct field_names *names,
-                                const void *buffer, size_t size, const uint64_t *lengths,
-                                size_t key_count, struct error *error) {
+                                  const void *buffer, size_t size, const uint64_t *lengths,
+                                  size_t key_count, struct error *error) {
   if (UNLIKELY(size && !buffer))
     return FAIL(error, PSLITE_INVALID, "%s: `%s` is NULL, but `%s` is %zu", call, names->buffer,
                 names->size, size);
@@ -188,15 +188,16 @@ static pslite_status check_transfer(const char *call, unsigned operation,
   pslite_status status = PSLITE_OK;
   if (operation & PSLITE_PUSH)
     status = check_buffer(call, &pushed, transfer->values, transfer->values_size, transfer->lengths,
-                        count, error);
+                          count, error);
   if (status != PSLITE_OK || !(operation & PSLITE_PULL))
     return status;
-  if (UNLIKELY(operation == PSLITE_PULL && transfer->values && !transfer->out && !has_ticket_or_callback))
+  if (UNLIKELY(operation == PSLITE_PULL && transfer->values && !transfer->out &&
+               !has_ticket_or_callback))
     return FAIL(error, PSLITE_INVALID, "%s: a pull's buffer is `out`, not `values`", call);
   if (UNLIKELY(transfer->found_lengths && transfer->out_lengths))
     return FAIL(error, PSLITE_INVALID, "%s: give `out_lengths` or `found_lengths`, not both", call);
   return check_buffer(call, &pulled, transfer->out, transfer->out_size, transfer->out_lengths,
-                    transfer->found_lengths ? 1 : count, error);
+                      transfer->found_lengths ? 1 : count, error);
 }
 
 static bool has_few_unsent_calls(void *context) {
@@ -215,7 +216,8 @@ static void wait_for_unsent_calls(pslite_worker *worker) {
   /* Nothing signals that calls have left, so the wait polls. It does not drive the transport,
    * because that would run callbacks inside the caller's push. */
   int64_t ask_at = interrupt_deadline(NEVER);
-  while (!node_wait(node, false, has_few_unsent_calls, node->worker, clock_now() + 2 * MILLISECOND)) {
+  while (
+      !node_wait(node, false, has_few_unsent_calls, node->worker, clock_now() + 2 * MILLISECOND)) {
     if (clock_now() < ask_at)
       continue;
     if (interrupted())

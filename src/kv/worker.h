@@ -127,7 +127,7 @@ bool worker_blocks_own_handler(const pslite_worker *worker);
 pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
                                        struct error *error);
 
-/* request.c: starts a request whose transfer has been checked. After a failure, nothing was sent. */
+/* request.c: starts a request whose transfer has been checked. If it fails, nothing was sent. */
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
                             const pslite_transfer *transfer, pslite_ticket **ticket,
                             struct error *error);

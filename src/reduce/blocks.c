@@ -13,8 +13,7 @@ void blocks_init(struct blocks *blocks, size_t size, size_t block_size) {
   memset(blocks->bits, 0, blocks->words * sizeof(uint64_t));
 }
 
-/* Returns the first block from `from` on whose bit equals `set`, or else the end of the last word.
- */
+/* Returns the first block from `from` on whose bit equals `set`, or the end of the last word. */
 static size_t find(const struct blocks *blocks, size_t from, bool set) {
   for (; from < blocks->words * 64; from = round_down(from, 64) + 64) {
     uint64_t word = blocks->bits[from / 64];

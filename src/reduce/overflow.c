@@ -4,8 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* After the vector loop has stopped, this many numbers are added singly before it is tried again.
- */
+/* When the vector loop stops, this many numbers are added singly before it is tried again. */
 #define BATCH 64
 
 /* Returns the largest power of two that is at most 1 / addends. */

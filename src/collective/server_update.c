@@ -17,7 +17,7 @@ static void list_keys(const struct store *store, struct round_arrays *arrays) {
     for (uint32_t j = 0; j < store->round_keys.runs[i].count; j++, arrays->count++) {
       uint32_t position = store->round_keys.runs[i].position + j;
       arrays->keys[arrays->count] = keys[position];
-      arrays->counts[arrays->count] = table_extent(&store->table, (struct run){position, 1});
+      arrays->counts[arrays->count] = table_length(&store->table, position);
       arrays->sums[arrays->count] = store_address(store, &store->sums, position);
       arrays->values[arrays->count] = store_address_for_update(store, position);
     }

@@ -211,10 +211,9 @@ static void list_lengths(const struct store *store, const struct selection *sele
   for (size_t i = 0; i < selection->count; i++) {
     struct run run = selection->runs[i];
     for (uint32_t j = 0; j < run.count; j++)
-      *lengths++ =
-          run.position == ABSENT
-              ? absent_length
-              : table_extent(&store->table, (struct run){run.position + j, 1}) * store->type->size;
+      *lengths++ = run.position == ABSENT
+                       ? absent_length
+                       : table_length(&store->table, run.position + j) * store->type->size;
   }
 }
 

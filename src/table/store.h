@@ -82,8 +82,7 @@ void store_write(const struct store *store, const struct mapped_array *array, su
                  const struct selection *selection, struct progress *progress, const char *bytes,
                  size_t size);
 
-/* Writes a run's values to `out` as numbers of `type`, divided as the rule says. Returns their end.
- */
+/* Writes a run's values to `out` in `type`, divided as the rule says. Returns where they end. */
 char *store_read(const struct store *store, const struct type_loops *type, struct run run,
                  char *out);
 

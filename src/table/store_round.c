@@ -2,8 +2,7 @@
 
 #include <string.h>
 
-/* A round is applied and cleared in steps of this many numbers, so that each step stays in cache.
- */
+/* A round is applied and cleared in steps of this many numbers, which fit in the cache. */
 #define ROUND_STEP ((size_t)4096)
 
 /* Returns how many flags in a row equal the first one, up to `most`. */
@@ -39,15 +38,11 @@ void store_sum(struct store *store, const struct selection *selection, struct pr
   store_write(store, &store->sums, store->type->add, selection, progress, bytes, size);
 }
 
-static size_t extent_of(const struct store *store, size_t position) {
-  return table_extent(&store->table, (struct run){(uint32_t)position, 1});
-}
-
 void *store_address_for_update(const struct store *store, size_t position) {
   if (store->rule != PSLITE_AVERAGE)
     return store_address(store, &store->values, position);
   return (char *)store_address(store, &store->sums, position) +
-         extent_of(store, position) * store->sum_type->size;
+         table_length(&store->table, position) * store->sum_type->size;
 }
 
 void store_take_means(struct store *store, uint64_t worker_count) {
@@ -55,7 +50,7 @@ void store_take_means(struct store *store, uint64_t worker_count) {
     struct run run = store->round_keys.runs[i];
     for (uint32_t position = run.position; position < run.position + run.count; position++) {
       void *sums = store_address(store, &store->sums, position);
-      store->sum_type->get(sums, sums, extent_of(store, position), worker_count);
+      store->sum_type->get(sums, sums, table_length(&store->table, position), worker_count);
       store_read(store, store->sum_type, (struct run){position, 1},
                  store_address_for_update(store, position));
     }
@@ -68,7 +63,7 @@ static void keep_means(struct store *store, struct run run, enum round_outcome o
     store->sum_type->set(store_address(store, &store->values, position),
                          outcome == ROUND_BY_UPDATE ? store_address_for_update(store, position)
                                                     : store_address(store, &store->sums, position),
-                         extent_of(store, position));
+                         table_length(&store->table, position));
     ((uint64_t *)store->push_counts.address)[position] = 1;
   }
 }
@@ -82,7 +77,7 @@ static void drop_tentative(struct store *store) {
   for (size_t position = kept; position < count; position++) {
     if (is_tentative[position])
       continue;
-    size_t size = extent_of(store, position) * store->type->sum_size;
+    size_t size = table_length(&store->table, position) * store->type->sum_size;
     to = (char *)memmove(to, store_address(store, &store->values, position), size) + size;
     if (push_counts)
       push_counts[kept] = push_counts[position];

@@ -1,7 +1,5 @@
 #include "table/table.h"
 
-#include "base/error.h"
-
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,10 +7,10 @@
 /* Keys are looked up this many at a time, so that their cache misses overlap. */
 #define BATCH 64
 
-/* Among sorted keys, this many after the last one found are simply read through. */
+/* In a sorted table, this many keys after the previous match are compared before bisecting. */
 #define NEARBY ((size_t)64)
 
-/* 32 bits of a hash choose a slot. */
+/* A slot is chosen by a hash of 32 bits, which limits the size of the index. */
 #define MAX_KEYS ((size_t)1 << 31)
 
 struct slot {
@@ -29,7 +27,7 @@ static struct slot *home_of(const struct table *table, uint32_t hash) {
   return (struct slot *)table->slots.address + (hash >> (32 - table->slot_bits));
 }
 
-/* The key's slot, or the free one where it belongs. */
+/* Returns the key's slot, or the free slot where the key belongs. */
 static inline struct slot *find_slot(const struct table *table, uint64_t key, uint32_t hash) {
   const uint64_t *keys = table->keys.address;
   struct slot *first = table->slots.address, *end = first + ((size_t)1 << table->slot_bits);
@@ -139,7 +137,7 @@ static bool grow_selection(struct selection *selection) {
   return runs != NULL;
 }
 
-static inline bool add_run(struct selection *selection, struct run run) {
+inline bool selection_add(struct selection *selection, struct run run) {
   if (selection->count) {
     struct run *last = &selection->runs[selection->count - 1];
     if (run.position == (last->position == ABSENT ? ABSENT : last->position + last->count)) {
@@ -153,10 +151,6 @@ static inline bool add_run(struct selection *selection, struct run run) {
   return true;
 }
 
-bool selection_add(struct selection *selection, struct run run) {
-  return add_run(selection, run);
-}
-
 void selection_free(struct selection *selection) {
   free(selection->runs);
   *selection = (struct selection){0};
@@ -168,8 +162,8 @@ struct search {
   struct selection *selection;
   size_t number_size;
   size_t each;  /* the bytes of each value, where the request has no lengths */
-  size_t done;  /* of the request's keys */
-  size_t guess; /* the position of the next, if the order repeats */
+  size_t done;  /* how many of the request's keys have been looked up */
+  size_t guess; /* the position of the next key, if the request repeats the table's order */
 };
 
 static size_t length_of(const struct search *search, size_t index) {
@@ -201,7 +195,7 @@ static bool follow_guess(struct search *search) {
   struct run run = {(uint32_t)search->guess, (uint32_t)count};
   search->done += count;
   search->guess += count;
-  return !count || add_run(search->selection, run);
+  return !count || selection_add(search->selection, run);
 }
 
 static bool append_next(struct search *search) {
@@ -251,14 +245,14 @@ static bool look_up_batch(struct search *search) {
     struct slot *slot = find_slot(table, keys[i], hashes[i]);
     if (!slot->next_position && adds_next(search))
       slot = insert(search, slot, hashes[i]);
-    if (!slot || !add_run(search->selection, (struct run){slot->next_position - 1, 1}))
+    if (!slot || !selection_add(search->selection, (struct run){slot->next_position - 1, 1}))
       return false;
     search->guess = slot->next_position;
   }
   return true;
 }
 
-/* In a table without an index: the first position whose key is not below `key`. */
+/* Returns the first position whose key is not below `key`, in a table that has no index. */
 static size_t find_sorted(struct table *table, size_t guess, uint64_t key) {
   const uint64_t *keys = table->keys.address;
   size_t low = guess, high = table->count;
@@ -284,7 +278,8 @@ static size_t find_sorted(struct table *table, size_t guess, uint64_t key) {
   return low;
 }
 
-/* Makes the index when a key must go in out of order, or when bisecting has cost about as much. */
+/* Looks up a batch of keys in a table that has no index. It builds the index if a new key would
+ * break the sorted order, or if bisecting has cost about as much as building it would. */
 static bool walk_batch(struct search *search) {
   struct table *table = search->table;
   size_t end = min_size(search->done + BATCH, search->request->key_count);
@@ -299,7 +294,7 @@ static bool walk_batch(struct search *search) {
       if (!is_there)
         return false;
     }
-    if (!add_run(search->selection, (struct run){is_there ? (uint32_t)position : ABSENT, 1}))
+    if (!selection_add(search->selection, (struct run){is_there ? (uint32_t)position : ABSENT, 1}))
       return false;
     search->guess = position + is_there;
   }
@@ -335,9 +330,7 @@ static pslite_status check_lengths(const struct search *search, struct error *er
     struct run run = search->selection->runs[i];
     for (uint32_t j = 0; j < run.count; j++, index++) {
       size_t length =
-          run.position == ABSENT
-              ? 0
-              : table_extent(table, (struct run){run.position + j, 1}) * search->number_size;
+          run.position == ABSENT ? 0 : table_length(table, run.position + j) * search->number_size;
       if (length != length_of(search, index))
         return FAIL(error, PSLITE_INVALID,
                     "the value of key %" PRIu64 " has %zu bytes, but its first push had %zu. A key "

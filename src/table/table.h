@@ -51,6 +51,11 @@ static inline size_t table_extent(const struct table *table, struct run run) {
   return table_start(table, (size_t)run.position + run.count) - table_start(table, run.position);
 }
 
+/* Returns how many numbers the value at `position` has. */
+static inline size_t table_length(const struct table *table, size_t position) {
+  return table_start(table, position + 1) - table_start(table, position);
+}
+
 /* Removes the newest keys, so that `count` remain. */
 void table_truncate(struct table *table, size_t count);
 

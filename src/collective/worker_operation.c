@@ -13,10 +13,6 @@ static void change_state(struct operation *operation, enum operation_state state
     operation->state = state;
 }
 
-static struct subrequest *subrequest_at(struct list *entry) {
-  return CONTAINER_OF(entry, struct subrequest, entry);
-}
-
 static void release_subrequest(pslite_group *group, struct subrequest *subrequest) {
   if (--subrequest->references)
     return;
@@ -27,6 +23,14 @@ static void release_subrequest(pslite_group *group, struct subrequest *subreques
 static bool has_more_to_send(const struct operation *operation) {
   return operation->failure.status == PSLITE_OK &&
          operation->next_index < operation->subrequest_count;
+}
+
+/* Queues the operation if it has more to send, unless it is queued already. An operation without a
+ * window goes to the front. */
+static void enqueue(struct operation *operation) {
+  struct list *queue = &operation->group->queue;
+  if (has_more_to_send(operation) && list_empty(&operation->entry))
+    list_append(operation->window == SIZE_MAX ? queue->next : queue, &operation->entry);
 }
 
 /* Creates the operation's next subrequest. Returns NULL if there is no memory. */
@@ -68,7 +72,7 @@ static bool record_failure(struct operation *operation, pslite_status status, co
 
 static void cancel_subrequests(struct operation *operation, bool cancels_all) {
   LIST_EACH (entry, &operation->subrequests) {
-    const struct subrequest *subrequest = subrequest_at(entry);
+    const struct subrequest *subrequest = CONTAINER_OF(entry, struct subrequest, entry);
     if (subrequest->ticket && (cancels_all || !subrequest->ignores_cancel))
       (void)pslite_cancel(subrequest->ticket);
   }
@@ -185,8 +189,7 @@ void operation_commit(struct operation *operation, size_t count) {
   pthread_mutex_lock(&group->lock);
   operation->subrequest_count += count;
   change_state(operation, OPERATION_COMMITTED);
-  if (has_more_to_send(operation) && list_empty(&operation->entry))
-    list_append(group->queue.next, &operation->entry);
+  enqueue(operation);
   pthread_mutex_unlock(&group->lock);
 }
 
@@ -211,7 +214,7 @@ static void free_operation(void *context) {
 }
 
 /* The operation joins the queue only after its first subrequest has been sent, so that a refused
- * call has sent nothing. An operation without a window goes to the front of the queue. */
+ * call has sent nothing. */
 static pslite_status send_first(struct operation *operation, struct error *error) {
   pslite_group *group = operation->group;
   pthread_mutex_lock(&group->lock);
@@ -223,9 +226,8 @@ static pslite_status send_first(struct operation *operation, struct error *error
   pthread_mutex_lock(&group->lock);
   if (status != PSLITE_OK)
     remove_subrequest(group, subrequest);
-  else if (has_more_to_send(operation))
-    list_append(operation->window == SIZE_MAX ? group->queue.next : &group->queue,
-                &operation->entry);
+  else
+    enqueue(operation);
   pthread_mutex_unlock(&group->lock);
   return status;
 }

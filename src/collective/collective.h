@@ -2,17 +2,26 @@
  * server that carries them out. They are built on the public pushes, pulls and handlers.
  *
  * The files worker_*.c run on a worker, and the files server*.c on a server. protocol.h describes
- * the requests between them, and both sides use membership.h. An all-reduce starts in
- * worker_all_reduce.c. worker_pieces.c cuts the tensor into pieces, and worker_operation.c sends a
- * request for each. server.c passes each request to server_pieces.c, which adds up the piece of
- * every worker and answers them all. A round goes from worker_round.c to server_rounds.c.
+ * the requests between them. An all-reduce starts in worker_all_reduce.c. worker_pieces.c cuts the
+ * tensor into pieces, and worker_operation.c sends a request for each. server.c passes each request
+ * to server_pieces.c, which adds up the piece of every worker and answers them all. A round goes
+ * from worker_round.c to server_rounds.c.
  *
- * A new collective, such as all-gather, needs:
+ * A new collective needs:
  *   - its function in include/pslite/aggregate.h and cmake/pslite.map;
- *   - a `request_kind` in protocol.h, and a row for that kind in `ops_of` in server.c;
+ *   - a `request_kind` in protocol.h;
  *   - a file like worker_broadcast.c, which checks the arguments and sends one piece;
- *   - its cases in `is_well_formed`, `add_values` and `answer_workers` in server_pieces.c.
- * It then has the same deadlines, cancelling and failure handling as the others. */
+ *   - its cases in `is_well_formed`, `compare_calls`, `add_values` and `answer_workers` in
+ *     server_pieces.c.
+ * It then has the same deadlines, cancelling and failure handling as the others.
+ *
+ * Both present collectives return as many bytes as they take. A collective that does not, such as
+ * all-gather or reduce-scatter, also changes the functions that assume one size:
+ *   - in worker_pieces.c, `check_tensors` and `locate_tensors` give `values` and `out` the same
+ *     size, and `describe_piece` uses the same offset and size in both;
+ *   - also there, `cut_into_pieces` must keep the larger side of a piece within MAX_PIECE_SIZE;
+ *   - in server_pieces.c, `join_piece` sizes the buffer by the larger side of a request, and
+ *     `answer` sends each worker the buffer from its start. */
 #ifndef PSLITE_COLLECTIVE_COLLECTIVE_H
 #define PSLITE_COLLECTIVE_COLLECTIVE_H
 

@@ -8,7 +8,7 @@
  *   request of   key                              tag                       command
  *   a piece      the call's and piece's numbers   the epoch, tensor's size  a piece_command
  *   a round      the caller's keys, or a rank     the id                    the kind
- *   an abort     as for a piece                   the id                    a piece_command */
+ *   an abort     as for a piece                   the id                    the kind */
 #ifndef PSLITE_COLLECTIVE_PROTOCOL_H
 #define PSLITE_COLLECTIVE_PROTOCOL_H
 
@@ -18,21 +18,23 @@
 
 #define GROUP_APP_BIT (UINT32_C(1) << 31)
 
-/* The low KIND_BITS of a request's command. Only the value 0 is still free. A "share" is all that
- * one worker pushes in one round. */
+/* The low KIND_BITS of a request's command. A server refuses a value that is not listed here. The
+ * kinds start at 1, so that a push that sets no command is refused too. A "share" is all that one
+ * worker pushes in one round. */
 enum request_kind {
   KIND_REDUCE = 1, /* a push-pull of one piece of an all-reduce */
   KIND_BROADCAST,  /* the root's push of one piece, or another worker's pull of it */
   /* Tells a server that an all-reduce or a broadcast has failed. The values are one byte with the
    * worker's status, followed by its message. */
   KIND_ABORT,
+  KIND_ABORT_UP_TO, /* the same, but every earlier call counts as failed too */
   KIND_ROUND_KEYS,  /* the keys and values of a share */
   KIND_ROUND_COUNT, /* tells a server, in 8 bytes, how many keys of the share it will receive */
   KIND_ROUND_ABORT, /* the same as KIND_ABORT, for a round */
   KIND_ROUND_COMMIT /* tells a server that every server has accepted every share */
 };
 
-#define KIND_BITS 3
+#define KIND_BITS 4
 #define EPOCH_BITS 22
 #define NUMBER_BITS (64 - EPOCH_BITS)
 #define PIECE_BITS (64 - NUMBER_BITS)
@@ -58,7 +60,7 @@ static inline uint64_t piece_key(uint64_t id, uint64_t piece) {
   return low_bits(id, NUMBER_BITS) << PIECE_BITS | piece;
 }
 
-/* Returns the id of the call that a piece or a KIND_ABORT belongs to. */
+/* Returns the id of the call that a piece or an abort belongs to. */
 static inline uint64_t call_id_of(const pslite_request *request) {
   return with_epoch(epoch_of(request->tag), request->keys[0] >> PIECE_BITS);
 }
@@ -81,7 +83,6 @@ union piece_command {
     uint32_t type : 3;
     uint32_t averages : 1;
     uint32_t block_shift : 4; /* 0 for a dense piece; a packed one has blocks of 32 << this bytes */
-    uint32_t and_earlier : 1; /* in an abort: every earlier call counts as failed too */
     uint32_t label : 4;       /* in a broadcast: an index into broadcast_labels */
     uint32_t root : 16;
   };

@@ -5,17 +5,20 @@
 #include <stdlib.h>
 
 static const struct request_ops *ops_of(const pslite_request *request) {
-  static const struct request_ops *const by_kind[1 << KIND_BITS] = {
-      [0] = &piece_ops, /* which refuses it */
-      [KIND_REDUCE] = &piece_ops,
-      [KIND_BROADCAST] = &piece_ops,
-      [KIND_ABORT] = &abort_ops,
-      [KIND_ROUND_KEYS] = &round_ops,
-      [KIND_ROUND_COUNT] = &round_ops,
-      [KIND_ROUND_ABORT] = &round_ops,
-      [KIND_ROUND_COMMIT] = &round_ops,
-  };
-  return request->app & GROUP_APP_BIT ? by_kind[kind_of(request->command)] : &plain_ops;
+  if (!(request->app & GROUP_APP_BIT))
+    return &plain_ops;
+  switch (kind_of(request->command)) {
+  case KIND_ABORT:
+  case KIND_ABORT_UP_TO:
+    return &abort_ops;
+  case KIND_ROUND_KEYS:
+  case KIND_ROUND_COUNT:
+  case KIND_ROUND_ABORT:
+  case KIND_ROUND_COMMIT:
+    return &round_ops;
+  default:
+    return &piece_ops; /* which refuses a kind that it does not know */
+  }
 }
 
 /* Leaves `request->user` NULL if there is no memory. */
@@ -84,13 +87,13 @@ static pslite_status create(pslite_node *node, const pslite_aggregate_options *o
   if (!server)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   server->node = node;
-  server->rank = server->loss.server_rank = pslite_rank(node, PSLITE_SERVER);
+  int rank = server->loss.server_rank = pslite_rank(node, PSLITE_SERVER);
   server->worker_count = pslite_count(node, PSLITE_WORKER);
   server->options = *options;
   server->loops = loops_available(0);
   /* A node that is no server has no rank, and pslite_serve refuses it. */
-  bool is_replacement = server->rank >= 0 &&
-                        cluster_member(node->cluster, PSLITE_SERVER, server->rank).incarnation > 0;
+  bool is_replacement =
+      rank >= 0 && cluster_member(node->cluster, PSLITE_SERVER, rank).incarnation > 0;
   atomic_init(&server->loss.is_pending, is_replacement && !(options->flags & PSLITE_ACCEPT_LOSS));
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++)
     store_init(&server->stores[i], server->loops, options->type, options->rule, &server->loss);
@@ -123,18 +126,15 @@ static pslite_status check_options(pslite_node *node, const pslite_aggregate_opt
 /* Registers one handler for the application's plain requests, and one for those of its groups. */
 static pslite_status serve(pslite_node *node, struct summing_server *server, struct error *error) {
   const char *type = server->loops->types[server->options.type].name;
-  pslite_server_options chunked = {.struct_size = sizeof chunked,
-                                   .app = server->options.app,
-                                   .handle = handle_chunked,
-                                   .chunk = take_chunk,
-                                   .abandon = abandon,
-                                   .context = server,
-                                   .type = type};
   pslite_server_options whole = {.struct_size = sizeof whole,
                                  .app = server->options.app,
                                  .handle = plain_handle,
                                  .context = server,
                                  .type = type};
+  pslite_server_options chunked = whole;
+  chunked.handle = handle_chunked;
+  chunked.chunk = take_chunk;
+  chunked.abandon = abandon;
   pslite_status status =
       pslite_serve(node, server->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
   chunked.app |= GROUP_APP_BIT;

@@ -13,7 +13,7 @@
 /* The fields are fixed once the server is created. `pieces`, `rounds` and each store have locks. */
 struct summing_server {
   pslite_node *node;
-  int rank, worker_count;
+  int worker_count;
   pslite_aggregate_options options;
   const struct loops *loops;
   struct pieces *pieces;

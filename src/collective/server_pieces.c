@@ -1,6 +1,6 @@
-/* The server's side of all-reduce and broadcast. The server keeps a `struct piece` from the first
- * byte that any worker sends for a piece, until the last worker's request has arrived. It then
- * answers all workers from one buffer. */
+/* The server's side of all-reduce and broadcast. A piece is pending from the first byte that any
+ * worker sends for it, until the last worker's request has arrived. The server then answers all
+ * workers from one buffer. */
 #include "base/hash_table.h"
 #include "collective/server.h"
 #include "collective/server_buffers.h"
@@ -8,11 +8,10 @@
 #include "reduce/sum.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-struct piece {
+struct pending_piece {
   struct thread_pieces *thread;
   struct list entry;
   uint64_t id, key;
@@ -36,8 +35,6 @@ struct thread_pieces {
 
 struct pieces {
   struct summing_server *server;
-  int worker_count;
-  bool has_fixed_order;
   struct sum_buffer_pool buffers;
   struct thread_pieces threads[MAX_SERVER_THREADS];
   struct failed_calls failed_calls;
@@ -54,7 +51,7 @@ static struct thread_pieces *lock_thread(struct pieces *pieces,
   return thread;
 }
 
-static void free_piece(struct piece *piece) {
+static void free_piece(struct pending_piece *piece) {
   hash_table_remove(&piece->thread->by_key, piece->key);
   list_remove(&piece->entry);
   if (piece->buffer)
@@ -84,10 +81,10 @@ static pslite_status fail_call(struct pieces *pieces, uint64_t id, pslite_status
 
 /* Rejects the piece's requests, and frees the piece. The workers then abort the call, which fails
  * its other pieces. */
-static void fail_piece(struct pieces *pieces, struct piece *piece, pslite_status status,
+static void fail_piece(struct pieces *pieces, struct pending_piece *piece, pslite_status status,
                        struct error *error) {
   status = fail_call(pieces, piece->id, status, error);
-  for (int rank = 0; rank < pieces->worker_count; rank++) {
+  for (int rank = 0; rank < pieces->server->worker_count; rank++) {
     struct chunked_request *chunked = piece->requests[rank];
     if (!chunked)
       continue;
@@ -104,7 +101,7 @@ void pieces_recheck(struct pieces *pieces) {
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++) {
     pthread_mutex_lock(&pieces->threads[i].lock);
     LIST_EACH (entry, &pieces->threads[i].all) {
-      struct piece *piece = CONTAINER_OF(entry, struct piece, entry);
+      struct pending_piece *piece = CONTAINER_OF(entry, struct pending_piece, entry);
       pslite_status status = check_call(pieces, piece->id, &error);
       if (status != PSLITE_OK)
         fail_piece(pieces, piece, status, &error);
@@ -124,7 +121,7 @@ static void abort_call(struct summing_server *server, struct chunked_request *ch
   uint64_t id = call_id_of(chunked->request);
   struct error error;
   fail_call(pieces, id, chunked_read_abort(chunked, &error), &error);
-  if (command_of(chunked).and_earlier)
+  if (command_of(chunked).kind == KIND_ABORT_UP_TO)
     failed_calls_add_earlier(&pieces->failed_calls, id);
   pieces_recheck(pieces);
   (void)pslite_reply(chunked->request, NULL);
@@ -135,7 +132,7 @@ const struct request_ops abort_ops = {.chunk = save_chunk, .arrived = abort_call
 
 /* ---- Matching the requests of the workers ---- */
 
-static pslite_status refuse_mismatch(const struct piece *piece,
+static pslite_status refuse_mismatch(const struct pending_piece *piece,
                                      const struct chunked_request *chunked, const char *what,
                                      struct error *error) {
   return FAIL(error, PSLITE_INVALID,
@@ -144,28 +141,30 @@ static pslite_status refuse_mismatch(const struct piece *piece,
               piece->first_worker, chunked->request->worker, what);
 }
 
-static pslite_status refuse_pair(const struct piece *piece, const struct chunked_request *chunked,
-                                 const char *what, const char *first, const char *second,
-                                 struct error *error) {
-  char text[80];
-  (void)snprintf(text, sizeof text, "%s: %s and %s", what, first, second);
-  return refuse_mismatch(piece, chunked, text, error);
-}
-
-static pslite_status compare_types(const struct pieces *pieces, struct piece *piece,
+/* Fails, with a few words that name the difference, unless the request belongs to the same kind of
+ * call as the piece. The first worker to give a broadcast a label sets the label of the piece. */
+static pslite_status compare_calls(const struct pieces *pieces, struct pending_piece *piece,
                                    const struct chunked_request *chunked, struct error *error) {
   static const char *const rules[] = {"sum", "average"};
   const struct type_loops *types = pieces->server->loops->types;
   union piece_command first = piece->command, second = command_of(chunked);
+  uint64_t tensor_size = low_bits(chunked->request->tag, NUMBER_BITS);
+  if (first.kind != second.kind)
+    return FAIL(error, PSLITE_INVALID, "kind: one is a broadcast, and one an all-reduce");
   if (first.type != second.type)
-    return refuse_pair(piece, chunked, "type", types[first.type].name, types[second.type].name,
-                       error);
+    return FAIL(error, PSLITE_INVALID, "type: %s and %s", types[first.type].name,
+                types[second.type].name);
   if (first.averages != second.averages)
-    return refuse_pair(piece, chunked, "rule", rules[first.averages], rules[second.averages],
-                       error);
+    return FAIL(error, PSLITE_INVALID, "rule: %s and %s", rules[first.averages],
+                rules[second.averages]);
   if (first.label && second.label && first.label != second.label)
-    return refuse_pair(piece, chunked, "type", broadcast_labels[first.label],
-                       broadcast_labels[second.label], error);
+    return FAIL(error, PSLITE_INVALID, "type: %s and %s", broadcast_labels[first.label],
+                broadcast_labels[second.label]);
+  if (first.root != second.root)
+    return FAIL(error, PSLITE_INVALID, "root");
+  if (piece->tensor_size != tensor_size)
+    return FAIL(error, PSLITE_INVALID, "size: %" PRIu64 " and %" PRIu64 " bytes",
+                piece->tensor_size, tensor_size);
   if (second.label && !first.label) {
     piece->command.label = second.label;
     piece->first_worker = chunked->request->worker;
@@ -182,12 +181,12 @@ static pslite_status refuse_malformed(const struct chunked_request *chunked, str
 
 /* The first worker to give the size of the piece allocates its buffer. The others must give the
  * same size. */
-static pslite_status set_or_check_size(struct pieces *pieces, struct piece *piece,
+static pslite_status set_or_check_size(struct pieces *pieces, struct pending_piece *piece,
                                        const struct chunked_request *chunked, size_t size,
                                        struct error *error) {
   if (piece->buffer)
     return size == piece->sum.size ? PSLITE_OK : refuse_mismatch(piece, chunked, "size", error);
-  uint64_t divisor = piece->command.averages ? (uint64_t)pieces->worker_count : 1;
+  uint64_t divisor = piece->command.averages ? (uint64_t)pieces->server->worker_count : 1;
   const struct type_loops *type =
       sum_choose_loops(pieces->server->loops, (pslite_type)piece->command.type, divisor);
   if (size > MAX_PIECE_SIZE || (piece->command.kind == KIND_REDUCE && size % type->size))
@@ -200,31 +199,17 @@ static pslite_status set_or_check_size(struct pieces *pieces, struct piece *piec
 }
 
 /* Adds the request to the piece, and checks that the worker's call agrees with the earlier ones. */
-static pslite_status join_piece(struct pieces *pieces, struct piece *piece,
+static pslite_status join_piece(struct pieces *pieces, struct pending_piece *piece,
                                 struct chunked_request *chunked, struct error *error) {
   const pslite_request *request = chunked->request;
-  union piece_command command = command_of(chunked);
   if (piece->requests[request->worker])
     return FAIL(error, PSLITE_INVALID,
                 "worker %d has two groups for one application. Open only one", request->worker);
   piece->requests[request->worker] = chunked;
   chunked->piece = piece;
-  if (command.kind != piece->command.kind)
-    return refuse_mismatch(piece, chunked, "kind: one is a broadcast, and one an all-reduce",
-                           error);
-  pslite_status status = compare_types(pieces, piece, chunked, error);
-  if (status != PSLITE_OK)
-    return status;
-  if (command.root != piece->command.root)
-    return refuse_mismatch(piece, chunked, "root", error);
-  uint64_t tensor_size = low_bits(request->tag, NUMBER_BITS);
-  if (tensor_size != piece->tensor_size) {
-    char sizes[80];
-    (void)snprintf(sizes, sizeof sizes, "size: %" PRIu64 " and %" PRIu64 " bytes",
-                   piece->tensor_size, tensor_size);
-    return refuse_mismatch(piece, chunked, sizes, error);
-  }
-  if (command.block_shift)
+  if (compare_calls(pieces, piece, chunked, error) != PSLITE_OK)
+    return refuse_mismatch(piece, chunked, error->text, error);
+  if (command_of(chunked).block_shift)
     return PSLITE_OK;
   return set_or_check_size(pieces, piece, chunked,
                            max_size(request->values_size, request->pull_size), error);
@@ -232,10 +217,10 @@ static pslite_status join_piece(struct pieces *pieces, struct piece *piece,
 
 /* Finds the request's piece, or creates it. */
 static pslite_status find_piece(struct pieces *pieces, struct thread_pieces *thread,
-                                const struct chunked_request *chunked, struct piece **found,
+                                const struct chunked_request *chunked, struct pending_piece **found,
                                 struct error *error) {
   uint64_t key = chunked->request->keys[0], id = call_id_of(chunked->request);
-  struct piece **known = hash_table_find(&thread->by_key, key);
+  struct pending_piece **known = hash_table_find(&thread->by_key, key);
   if (known && (*known)->id == id) {
     *found = *known;
     return PSLITE_OK;
@@ -251,8 +236,8 @@ static pslite_status find_piece(struct pieces *pieces, struct thread_pieces *thr
       return status;
     fail_piece(pieces, *known, status, error);
   }
-  size_t requests_size = (size_t)pieces->worker_count * sizeof(struct chunked_request *);
-  struct piece *piece = malloc(sizeof *piece + requests_size);
+  size_t requests_size = (size_t)pieces->server->worker_count * sizeof(struct chunked_request *);
+  struct pending_piece *piece = malloc(sizeof *piece + requests_size);
   if (!piece || !hash_table_put(&thread->by_key, key, &piece)) {
     free(piece);
     return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
@@ -285,7 +270,7 @@ static bool is_well_formed(const struct chunked_request *chunked) {
 static void begin(struct summing_server *server, struct chunked_request *chunked) {
   struct pieces *pieces = server->pieces;
   struct thread_pieces *thread = lock_thread(pieces, chunked);
-  struct piece *piece = NULL;
+  struct pending_piece *piece = NULL;
   struct error error;
   pslite_status status = is_well_formed(chunked)
                              ? find_piece(pieces, thread, chunked, &piece, &error)
@@ -306,7 +291,7 @@ static void begin(struct summing_server *server, struct chunked_request *chunked
 static pslite_status add_values(struct pieces *pieces, const struct chunked_request *chunked,
                                 size_t offset, const char *bytes, size_t size,
                                 struct error *error) {
-  struct piece *piece = chunked->piece;
+  struct pending_piece *piece = chunked->piece;
   union piece_command command = command_of(chunked);
   if (command.kind == KIND_BROADCAST) {
     memcpy(piece->buffer->bytes + offset, bytes, size);
@@ -329,8 +314,8 @@ static pslite_status add_values(struct pieces *pieces, const struct chunked_requ
   return PSLITE_OK;
 }
 
-static bool adds_in_rank_order(const struct pieces *pieces, const struct piece *piece) {
-  return pieces->has_fixed_order && piece->command.kind == KIND_REDUCE;
+static bool adds_in_rank_order(const struct pieces *pieces, const struct pending_piece *piece) {
+  return (pieces->server->options.flags & PSLITE_FIXED_ORDER) && piece->command.kind == KIND_REDUCE;
 }
 
 /* A chunk cannot be added at once if a lower rank must be added first, or if it is only a part of a
@@ -364,7 +349,7 @@ static void take_chunk(struct summing_server *server, struct chunked_request *ch
 
 /* Counts a request that has arrived, and adds its saved values. In fixed order, it does that for
  * each request whose turn has now come. */
-static pslite_status add_arrived(struct pieces *pieces, struct piece *piece,
+static pslite_status add_arrived(struct pieces *pieces, struct pending_piece *piece,
                                  struct chunked_request *chunked, struct error *error) {
   bool in_rank_order = adds_in_rank_order(pieces, piece);
   if (in_rank_order)
@@ -375,7 +360,7 @@ static pslite_status add_arrived(struct pieces *pieces, struct piece *piece,
       status = add_values(pieces, chunked, 0, chunked->saved_values, chunked->request->values_size,
                           error);
     piece->added_count++;
-    chunked = in_rank_order && piece->added_count < pieces->worker_count
+    chunked = in_rank_order && piece->added_count < pieces->server->worker_count
                   ? piece->requests[piece->added_count]
                   : NULL;
   }
@@ -401,7 +386,7 @@ static void answer(pslite_request *request, struct sum_buffer *buffer, size_t si
 
 /* Finishes the sum, answers every worker, and frees the piece. A failure leaves the piece to the
  * caller. */
-static pslite_status answer_workers(struct pieces *pieces, struct piece *piece,
+static pslite_status answer_workers(struct pieces *pieces, struct pending_piece *piece,
                                     struct error *error) {
   size_t packed_size = 0;
   if (piece->sum.overflow.lacks_memory)
@@ -416,7 +401,7 @@ static pslite_status answer_workers(struct pieces *pieces, struct piece *piece,
     return PSLITE_NO_MEMORY;
   if (packed)
     sum_pack(&piece->sum, packed->bytes);
-  for (int rank = 0; rank < pieces->worker_count; rank++) {
+  for (int rank = 0; rank < pieces->server->worker_count; rank++) {
     struct chunked_request *chunked = piece->requests[rank];
     if (packed && command_of(chunked).block_shift)
       answer(chunked->request, packed, packed_size);
@@ -432,12 +417,12 @@ static pslite_status answer_workers(struct pieces *pieces, struct piece *piece,
 static void arrived(struct summing_server *server, struct chunked_request *chunked) {
   struct pieces *pieces = server->pieces;
   struct thread_pieces *thread = lock_thread(pieces, chunked);
-  struct piece *piece = chunked->piece;
+  struct pending_piece *piece = chunked->piece;
   if (piece) {
     struct error error;
     chunked->has_arrived = true;
     pslite_status status = add_arrived(pieces, piece, chunked, &error);
-    if (status == PSLITE_OK && piece->added_count == pieces->worker_count)
+    if (status == PSLITE_OK && piece->added_count == pieces->server->worker_count)
       status = answer_workers(pieces, piece, &error);
     if (status != PSLITE_OK)
       fail_piece(pieces, piece, status, &error);
@@ -462,13 +447,11 @@ struct pieces *pieces_create(struct summing_server *server) {
   if (!pieces)
     return NULL;
   pieces->server = server;
-  pieces->worker_count = server->worker_count;
-  pieces->has_fixed_order = server->options.flags & PSLITE_FIXED_ORDER;
   sum_buffer_pool_init(&pieces->buffers, server->node);
-  failed_calls_init(&pieces->failed_calls, server->rank);
+  failed_calls_init(&pieces->failed_calls, server->loss.server_rank);
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++) {
     pthread_mutex_init(&pieces->threads[i].lock, NULL);
-    pieces->threads[i].by_key = HASH_TABLE_OF(struct piece *);
+    pieces->threads[i].by_key = HASH_TABLE_OF(struct pending_piece *);
     list_init(&pieces->threads[i].all);
   }
   return pieces;
@@ -479,8 +462,8 @@ void pieces_destroy(struct pieces *pieces) {
     return;
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++) {
     LIST_EACH (entry, &pieces->threads[i].all) {
-      struct piece *piece = CONTAINER_OF(entry, struct piece, entry);
-      for (int rank = 0; rank < pieces->worker_count; rank++)
+      struct pending_piece *piece = CONTAINER_OF(entry, struct pending_piece, entry);
+      for (int rank = 0; rank < pieces->server->worker_count; rank++)
         if (piece->requests[rank])
           chunked_free(piece->requests[rank]);
       free_piece(piece);

@@ -14,8 +14,8 @@ struct chunked_request {
   void *saved_values;     /* a copy of the values, if they could not be used as they came */
 
   /* For a piece. */
-  struct piece *piece; /* NULL if the request has been refused */
-  bool has_arrived;    /* the last chunk has come */
+  struct pending_piece *piece; /* NULL if the request has been refused */
+  bool has_arrived;            /* the last chunk has come */
 
   /* For a plain request or a part of a round. */
   struct selection selection;

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* One KIND_ABORT or KIND_ROUND_ABORT request to one server. It frees itself when it has ended. */
+/* One abort request to one server. It frees itself when it has ended. */
 struct abort_message {
   pslite_group *group;
   int server;
@@ -16,10 +16,8 @@ struct abort_message {
 static void send_abort(struct abort_message *message);
 
 static bool is_alive(const struct abort_message *message) {
-  pslite_peer_info server = {.struct_size = sizeof server};
-  return pslite_get_peer(message->group->node, PSLITE_SERVER, message->server, &server) ==
-             PSLITE_OK &&
-         server.state == PSLITE_PEER_STATE_ALIVE;
+  struct cluster *cluster = message->group->node->cluster;
+  return cluster_member(cluster, PSLITE_SERVER, message->server).state == MEMBER_ALIVE;
 }
 
 /* An abort that the server has not handled is sent again in three cases:
@@ -56,9 +54,11 @@ static void send_abort(struct abort_message *message) {
     free(message);
 }
 
-/* If there is no memory, this makes the node resign and returns NULL. */
+/* A round ignores `kind`, because a server has only one round open. If there is no memory, this
+ * makes the node resign and returns NULL. */
 static struct abort_message *create_abort(pslite_group *group, int server,
-                                          const struct failed_operation *failed, bool and_earlier) {
+                                          const struct failed_operation *failed,
+                                          enum request_kind kind) {
   const char *text = failure_message(&failed->failure);
   size_t size = 1 + strlen(text);
   struct abort_message *message = malloc(sizeof *message + size);
@@ -66,9 +66,6 @@ static struct abort_message *create_abort(pslite_group *group, int server,
     resign_for_lack_of_memory(group->node);
     return NULL;
   }
-  union piece_command command = {0};
-  command.kind = failed->is_round ? KIND_ROUND_ABORT : KIND_ABORT;
-  command.and_earlier = and_earlier;
   /* The message needs a key that piece_server places on `server`. */
   uint64_t key = piece_key(failed->id, 0);
   int first = piece_server(key, group->server_count);
@@ -77,7 +74,7 @@ static struct abort_message *create_abort(pslite_group *group, int server,
       .server = server,
       .key = key + (uint64_t)((server + group->server_count - first) % group->server_count),
       .tag = failed->id,
-      .command = command.command,
+      .command = failed->is_round ? KIND_ROUND_ABORT : (int32_t)kind,
       .size = size};
   message->values[0] = (char)failed->failure.status;
   memcpy(message->values + 1, text, size - 1);
@@ -94,7 +91,7 @@ void abort_on_servers(pslite_group *group, const struct failed_operation *failed
   }
   pthread_mutex_unlock(&group->lock);
   for (int server = 0; server < group->server_count; server++) {
-    struct abort_message *message = create_abort(group, server, failed, false);
+    struct abort_message *message = create_abort(group, server, failed, KIND_ABORT);
     if (message)
       send_abort(message);
   }
@@ -105,8 +102,9 @@ void abort_on_replacement(void *context, int rank, pslite_peer_state state) {
   for (size_t i = 0; state == PSLITE_PEER_STATE_ALIVE && i < COUNT_OF(group->latest_failed); i++) {
     const struct failed_operation *latest = &group->latest_failed[i];
     pthread_mutex_lock(&group->lock);
-    struct abort_message *message =
-        latest->failure.status != PSLITE_OK ? create_abort(group, rank, latest, true) : NULL;
+    struct abort_message *message = latest->failure.status != PSLITE_OK
+                                        ? create_abort(group, rank, latest, KIND_ABORT_UP_TO)
+                                        : NULL;
     pthread_mutex_unlock(&group->lock);
     if (message)
       send_abort(message);

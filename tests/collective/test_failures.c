@@ -61,6 +61,17 @@ static void calls_that_differ_fail_for_both_workers(void) {
   assert_still_works(&rig);
 }
 
+static void a_mismatch_names_both_workers_when_only_the_second_names_a_type(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  float numbers[2] = {0};
+  pslite_ticket *first = start_broadcast(&rig, 0, COLLECTIVE(IN_PLACE(&numbers[0], 4)));
+  rig_flush(&rig, 0);
+  pslite_ticket *second = start_broadcast(
+      &rig, 1, COLLECTIVE(IN_PLACE(&numbers[1], 4), .root = 1, .type_name = "float32"));
+  assert_fails(settle(second), PSLITE_REJECTED, "workers 0 and 1 differ in root");
+  assert_fails(settle(first), PSLITE_REJECTED, "workers 0 and 1 differ in root");
+}
+
 static void a_latecomer_learns_why_a_worker_gave_up(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   float *number = test_memory(4);
@@ -328,12 +339,17 @@ static void a_second_group_for_an_application_is_refused(void) {
 
 static void requests_that_no_group_would_send_are_rejected(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
-  pslite_worker *worker = job_open_worker(rig.job, 0, rig.app | UINT32_C(1) << 31, 0);
-  const int32_t commands[] = {0, 1, 1 | 7 << 3, 1 | 3 << 7, 2 | 1 << 7};
+  pslite_worker *worker = job_open_worker(rig.job, 0, rig.app | GROUP_APP_BIT, 0);
+  const union piece_command commands[] = {{0},
+                                          {.kind = (1 << KIND_BITS) - 1},
+                                          {.kind = KIND_REDUCE},
+                                          {.kind = KIND_REDUCE, .type = 7},
+                                          {.kind = KIND_REDUCE, .block_shift = 3},
+                                          {.kind = KIND_BROADCAST, .block_shift = 1}};
   char *values = patterned(101, 1);
   for (size_t i = 0; i < COUNT(commands); i++)
     assert_fails(perform(pslite_push_pull, worker,
-                         TRANSFER(KEY(i), VALUES(values, 101), .command = commands[i])),
+                         TRANSFER(KEY(i), VALUES(values, 101), .command = commands[i].command)),
                  PSLITE_REJECTED, "no group would");
 }
 
@@ -431,24 +447,26 @@ static void a_node_outlasts_a_thread_that_is_completing_a_ticket(void) {
 }
 
 int main(int argc, char **argv) {
-  const struct test tests[] = {TEST(calls_that_differ_fail_for_both_workers),
-                               TEST(a_latecomer_learns_why_a_worker_gave_up),
-                               TEST(a_latecomer_to_a_forgotten_failure_does_not_wait),
-                               TEST(a_bad_share_fails_the_round_and_leaves_no_trace),
-                               TEST(a_lost_worker_fails_all_who_wait_until_it_is_replaced),
-                               TEST(a_loss_ends_a_wait_on_the_servers_own_callback_thread),
-                               TEST(a_lost_server_fails_what_waits_on_the_others),
-                               TEST(a_worker_that_finishes_early_is_named),
-                               TEST(leaving_completes_what_is_in_flight),
-                               TEST(a_call_that_succeeds_among_cancelled_ones_is_right),
-                               TEST(a_refused_call_sends_nothing_and_takes_no_turn),
-                               TEST(a_share_that_must_wait_counts_against_the_hold_limit),
-                               TEST(a_call_too_far_ahead_fails_for_the_latecomer_too),
-                               TEST(a_second_group_for_an_application_is_refused),
-                               TEST(requests_that_no_group_would_send_are_rejected),
-TEST(a_piece_of_a_later_epoch_fails_the_older_call_in_either_order),
-TEST(every_piece_of_a_call_reports_its_first_failure),
-                               TEST(a_composed_ticket_completes_once_from_any_thread),
-                               TEST(a_node_outlasts_a_thread_that_is_completing_a_ticket)};
+  const struct test tests[] = {
+      TEST(calls_that_differ_fail_for_both_workers),
+      TEST(a_mismatch_names_both_workers_when_only_the_second_names_a_type),
+      TEST(a_latecomer_learns_why_a_worker_gave_up),
+      TEST(a_latecomer_to_a_forgotten_failure_does_not_wait),
+      TEST(a_bad_share_fails_the_round_and_leaves_no_trace),
+      TEST(a_lost_worker_fails_all_who_wait_until_it_is_replaced),
+      TEST(a_loss_ends_a_wait_on_the_servers_own_callback_thread),
+      TEST(a_lost_server_fails_what_waits_on_the_others),
+      TEST(a_worker_that_finishes_early_is_named),
+      TEST(leaving_completes_what_is_in_flight),
+      TEST(a_call_that_succeeds_among_cancelled_ones_is_right),
+      TEST(a_refused_call_sends_nothing_and_takes_no_turn),
+      TEST(a_share_that_must_wait_counts_against_the_hold_limit),
+      TEST(a_call_too_far_ahead_fails_for_the_latecomer_too),
+      TEST(a_second_group_for_an_application_is_refused),
+      TEST(requests_that_no_group_would_send_are_rejected),
+      TEST(a_piece_of_a_later_epoch_fails_the_older_call_in_either_order),
+      TEST(every_piece_of_a_call_reports_its_first_failure),
+      TEST(a_composed_ticket_completes_once_from_any_thread),
+      TEST(a_node_outlasts_a_thread_that_is_completing_a_ticket)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

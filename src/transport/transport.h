@@ -10,7 +10,11 @@
  *   message  whole requests and replies, cut into frames and joined again
  *   peer     routes to other nodes: dialling, accepting and greeting
  *   client   outgoing requests
- *   server   incoming requests */
+ *   server   incoming requests
+ *
+ * A push goes down through client/call.c, message/send.c and link/frame_writer.h to the van. At the
+ * server it comes up through message/receive.c and server/arrival.c to the handler. Its reply goes
+ * down from server/answer.c in the same way, and comes up through client/reply.c. */
 #ifndef PSLITE_TRANSPORT_TRANSPORT_H
 #define PSLITE_TRANSPORT_TRANSPORT_H
 

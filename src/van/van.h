@@ -106,18 +106,20 @@ struct van_sink {
    * sender's very memory, and stays mapped until `close`. */
   void (*frame)(void *owner, const struct van_frame *frame, const void *body, bool in_place);
 
-  /* A van that can put a body wherever the transport wants it uses these two instead of `frame`.
-   * `place` asks for a landing for the body's bytes from `offset` on. If the landing holds only
-   * some of them, the van asks again for the rest. The van calls `landed` when a landing is full.
+  /* A van that can put a body wherever the transport wants it may use these two for that body. Each
+   * body is delivered either by `frame` or by these. `place` asks for a landing for the body's
+   * bytes from `offset` on. If the landing holds only some of them, the van asks again for the
+   * rest. The van calls `landed` when a landing is full.
    *
    * Bodies are placed in order, and `landed` and `frame` are called in the order of sending. To
    * keep several transfers going, a van may place a body while earlier frames or landings of the
    * link are undelivered. It then passes true for `ahead`.
    *
    * `place` returns false if the transport has no landing now. The van then asks again after the
-   * next `landed` or `frame` on any link of the endpoint. `place` never returns false to a van
-   * that has no `reach` and does not place ahead. A link may have at most VAN_MAX_LANDINGS open
-   * landings. The open landings of a stopped link get no `landed`. */
+   * next `landed` or `frame` on any link of the endpoint, and in the first `poll` after any
+   * `close`, which `arm` covers. `place` never returns false to a van that has no `reach` and does
+   * not place ahead. A link may have at most VAN_MAX_LANDINGS open landings. The open landings of a
+   * stopped link get no `landed`. */
   bool (*place)(void *owner, const struct van_frame *frame, size_t offset, bool ahead,
                 struct van_landing *landing);
   void (*landed)(void *owner, const struct van_landing *landing);
@@ -161,7 +163,7 @@ struct van_ops {
   bool accepts_in_poll; /* `connected` comes only once the listener has polled */
   bool has_threads;     /* it has its own threads, which move the bytes */
   bool can_encrypt;     /* honours settings->encrypt */
-  bool lends;           /* delivers every body through `frame` */
+  bool lends_bodies;    /* delivers every body through `frame`, and never calls `place` */
   unsigned descriptors; /* the most file descriptors that one link takes */
 
   /* Optional, and called only by van_address_parse. Checks `address->text`, which came from a peer,

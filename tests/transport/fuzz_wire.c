@@ -194,7 +194,7 @@ static void step(void) {
   if (action < 3)
     issue();
   else if (action == 3 && byte >= 128)
-    memory_van.stops_late = at_server;
+    memory_van.stops_late[at_server] ^= true;
   else if (action == 4 && byte >= 128)
     pair_advance(250 * MILLISECOND);
   else if (action < 8)

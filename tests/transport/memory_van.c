@@ -12,7 +12,7 @@ struct end {
   struct endpoint *endpoint;
   struct end *other;
   void *owner;
-  enum { END_NEW, END_OPEN, END_STOPPING, END_STOPPED } state;
+  enum { END_NEW, END_OPEN, END_STOPPED } state;
   struct queued_frame *incoming, *delivered;
   _Alignas(8) char reserved[MAX_HEAD];
 };
@@ -20,7 +20,8 @@ struct end {
 struct endpoint {
   struct van_endpoint base;
   struct van_endpoint_config config;
-  struct end *end; /* it has one link at a time */
+  struct end *end;      /* it has one link at a time, */
+  struct end *stopping; /* beside one that stops late */
 };
 
 struct van_state {
@@ -137,15 +138,22 @@ static void flush(struct van_link *link) {
 }
 
 static bool stop(struct van_link *link) {
-  end_of(link)->state = memory_van.stops_late ? END_STOPPING : END_STOPPED;
-  return !memory_van.stops_late;
+  struct end *end = end_of(link);
+  struct endpoint *endpoint = end->endpoint;
+  end->state = END_STOPPED;
+  if (!memory_van.stops_late[endpoint->config.listens] || endpoint->stopping)
+    return true;
+  endpoint->stopping = end;
+  endpoint->end = NULL;
+  return false;
 }
 
 static bool close_link(struct van_link *link) {
   struct end *end = end_of(link);
   if (end->other)
     end->other->other = NULL;
-  end->endpoint->end = NULL;
+  if (end->endpoint->end == end)
+    end->endpoint->end = NULL;
   free_frames(end->incoming);
   free_frames(end->delivered);
   free(end);
@@ -154,7 +162,7 @@ static bool close_link(struct van_link *link) {
 
 static void deliver(struct end *end) {
   const struct van_sink *sink = end->endpoint->config.sink;
-  bool lends = end->endpoint->base.ops->lends;
+  bool lends = end->endpoint->base.ops->lends_bodies;
   const struct queued_frame *queued = retire_frame(end);
   struct van_frame frame = {queued->head, queued->head_size, queued->body_size};
   if (lends || frame.body_size < PLACED_BODY) {
@@ -186,13 +194,16 @@ static void open_end(struct end *end) {
 /* A poll takes one step, so that a test can act between any two frames. */
 static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
   (void)thorough;
-  struct end *end = CONTAINER_OF(base, struct endpoint, base)->end;
-  if (!end || end->state == END_STOPPED || (end->state == END_STOPPING && memory_van.stops_late))
+  struct endpoint *endpoint = CONTAINER_OF(base, struct endpoint, base);
+  if (endpoint->stopping && !memory_van.stops_late[endpoint->config.listens]) {
+    endpoint->config.sink->stopped(endpoint->stopping->owner);
+    endpoint->stopping = NULL;
+    return true;
+  }
+  struct end *end = endpoint->end;
+  if (!end || end->state == END_STOPPED)
     return false;
-  if (end->state == END_STOPPING) {
-    end->state = END_STOPPED;
-    end->endpoint->config.sink->stopped(end->owner);
-  } else if (end->state == END_NEW) {
+  if (end->state == END_NEW) {
     open_end(end);
   } else if (end->incoming) {
     deliver(end);
@@ -208,7 +219,8 @@ static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
 static pslite_status open_endpoint(struct van *van, const struct van_endpoint_config *config,
                                    struct van_endpoint **opened, struct error *error) {
   struct endpoint *endpoint = malloc(sizeof *endpoint);
-  *endpoint = (struct endpoint){{.ops = van->ops, .fd = -1, .address = "here"}, *config, NULL};
+  *endpoint =
+      (struct endpoint){{.ops = van->ops, .fd = -1, .address = "here"}, *config, NULL, NULL};
   endpoints[config->listens] = endpoint;
   *opened = &endpoint->base;
   return van->ops->reach
@@ -247,7 +259,7 @@ static void close_van(struct van *van) {
 
 static const struct van_ops stream_van = {.name = "stream", OPERATIONS};
 static const struct van_ops lending_van = {
-    .name = "lending", .reach = REGION_SHARED, .lends = true, OPERATIONS};
+    .name = "lending", .reach = REGION_SHARED, .lends_bodies = true, OPERATIONS};
 
 const struct van_ops *const van_table[] = {&stream_van, &lending_van, NULL};
 

@@ -17,7 +17,8 @@ struct queued_frame {
 extern struct memory_van_faults {
   bool is_full;       /* no frame can be sent */
   bool refuses_links; /* `connect` fails */
-  bool stops_late;    /* a link that is told to stop does so only after this is cleared */
+  /* The client's and the server's end, when told to stop, do so only after this is cleared. */
+  bool stops_late[2];
 } memory_van;
 
 /* Returns the oldest frame on its way to the server or to the client, or NULL. */

@@ -67,12 +67,12 @@ static void a_silent_server_is_lost_within_the_peer_timeout(void **state) {
 static void buffers_come_back_only_when_the_van_has_stopped(void **state) {
   (void)state;
   struct issued *push = issue((struct request_spec){.push_size = MIB});
-  memory_van.stops_late = true;
+  memory_van.stops_late[false] = true;
   memory_van_cut();
   pair_cancel(&push->call);
   pair_advance(SECOND);
   assert_int_equal(push->endings, 0);
-  memory_van.stops_late = false;
+  memory_van.stops_late[false] = false;
   pair_advance(SECOND);
   assert_failed(push, PSLITE_CANCELLED, PSLITE_FATE_NOT_HANDLED, "it was cancelled");
   struct issued *later = issue((struct request_spec){.push_size = 8});
@@ -84,11 +84,11 @@ static void a_lane_closes_only_when_its_links_have_stopped(void **state) {
   (void)state;
   struct issued *pull = issue((struct request_spec){.app = DEFERRED_APP, .pull_size = 8});
   pair_settle();
-  memory_van.stops_late = true;
+  memory_van.stops_late[false] = true;
   transport_close(pair.client);
   pair_settle();
   assert_int_equal(pair.client->lanes[0]->state, LANE_ENDING_LINKS);
-  memory_van.stops_late = false;
+  memory_van.stops_late[false] = false;
   pair_settle();
   assert_int_equal(pair.client->lanes[0]->state, LANE_CLOSED);
   assert_failed(pull, PSLITE_FINISHED, PSLITE_FATE_UNKNOWN, "this node left the job");

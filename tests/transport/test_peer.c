@@ -37,6 +37,20 @@ static void a_broken_link_is_made_again_and_no_request_is_repeated(void **state)
   assert_int_equal(pair.cut_count, 0);
 }
 
+static void a_new_link_carries_no_request_until_the_old_one_has_stopped(void **state) {
+  (void)state;
+  memory_van.stops_late[true] = true;
+  memory_van_cut();
+  pair_advance(100 * MILLISECOND);
+  assert_int_equal(client_route()->state, ROUTE_UP);
+  struct issued *push = issue((struct request_spec){.push_size = 8});
+  pair_advance(100 * MILLISECOND);
+  assert_int_equal(handled.count, 0);
+  memory_van.stops_late[true] = false;
+  pair_settle();
+  assert_succeeded(push);
+}
+
 static void a_server_that_cannot_be_reached_again_is_given_up(void **state) {
   (void)state;
   cut_for_good();
@@ -143,6 +157,7 @@ static void a_replacement_may_greet_before_the_scheduler_announces_it(void **sta
 int main(void) {
   const struct CMUnitTest tests[] = {
       ON_STREAM_VAN(a_broken_link_is_made_again_and_no_request_is_repeated),
+      ON_STREAM_VAN(a_new_link_carries_no_request_until_the_old_one_has_stopped),
       ON_STREAM_VAN(a_server_that_cannot_be_reached_again_is_given_up),
       ON_STREAM_VAN(a_route_comes_back_with_the_servers_replacement),
       ON_STREAM_VAN(a_server_gives_up_a_doubting_worker_only_if_no_link_comes),

@@ -76,8 +76,8 @@ void call_end(struct call *call) {
   struct lane *lane = lane_of(call);
   move_call(call, CALL_ENDED);
   loop_clear_timer(&lane->loop, &call->timer);
-  if (UNLIKELY(call->request.staying))
-    region_drop(call->request.staying);
+  if (UNLIKELY(call->request.lent_region))
+    region_drop(call->request.lent_region);
   lane_count(&lane->counters.open, -1);
   if (UNLIKELY(lane->trace))
     trace_call(call);
@@ -225,7 +225,7 @@ static void note_fate(struct call *call) {
 }
 
 static bool buffers_are_released(const struct call *call) {
-  return !call->request.exposed && !call->request.staying &&
+  return !call->request.exposed && !call->request.lent_region &&
          !(call->reply && call->reply->incoming.landings);
 }
 
@@ -308,8 +308,8 @@ static void on_timer(struct timer *timer) {
 static void lose_link(struct link *link, struct call *call) {
   const char *reason = failure_message(&link->failure);
   note_fate(call);
-  if (call->request.staying)
-    bodies_detach_staying(link, &call->request);
+  if (call->request.lent_region)
+    bodies_detach_lent(link, &call->request);
   if (call->stop_status != PSLITE_OK) {
     end_as_stopped(call);
     return;
@@ -349,7 +349,7 @@ void call_issue(struct call *call) {
   call->answer_size = 0;
   call->reply = NULL;
   call->stop_status = PSLITE_OK;
-  call->request.staying = NULL;
+  call->request.lent_region = NULL;
   call->timer.entry.origin = NULL;
   call->timer.fire = on_timer;
   call->task.run = submit;

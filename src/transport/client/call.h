@@ -15,8 +15,8 @@ enum call_state {
 };
 
 struct call {
-  /* The owner fills these in. In `request` that is the owner's part but for `is_chunked` and `ipc`.
-   */
+  /* The owner fills these in. Of `request`, it fills in the owner's part, except `is_chunked` and
+   * `ipc`, which depend on the server's handler. */
   struct client_route *route;
   const struct wire_type_name *type; /* of the values; NULL if it is not declared */
   struct outgoing request;

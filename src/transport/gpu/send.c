@@ -59,7 +59,7 @@ static bool begin_message(struct link *link, struct outgoing *message, uint64_t 
 
 /* A peer on this host can read a value in place only if it is one body. */
 static size_t body_limit(const struct link *link, const struct outgoing *message) {
-  bool stays_whole = link->ops->lends && !message->is_chunked;
+  bool stays_whole = link->ops->lends_bodies && !message->is_chunked;
   size_t limit = message->wire.value_size < SMALL_VALUE && !stays_whole ? SMALL_BODY : VAN_MAX_BODY;
   limit = min_size(min_size(limit, link->terms.max_body), link->endpoint->staging_per_link / 2);
   return max_size(round_down(limit, CHUNK_SIZE), CHUNK_SIZE);

@@ -1,7 +1,8 @@
 /* A link's flow control. Each frame has a cost, and an end may have at most a window of cost in
  * flight. Every head tells the peer the cost that this end has finished with, and the number of
- * bodies that it has read. Only the second number gives a buffer back to its owner: a timeout
- * proves nothing. Every function here needs the lane's lock. */
+ * bodies that it has read. A body's buffer goes back to its owner when the second number covers
+ * it, or with the reply if it was sent with WIRE_LASTS_UNTIL_REPLY. A timeout proves nothing. Every
+ * function here needs the lane's lock. */
 #ifndef PSLITE_TRANSPORT_LINK_CREDIT_H
 #define PSLITE_TRANSPORT_LINK_CREDIT_H
 

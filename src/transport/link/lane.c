@@ -55,7 +55,7 @@ pslite_status lane_set_staging(struct lane_endpoint *endpoint, struct region *sl
 /* A van that lends its bodies to the receiver needs no room to stage incoming ones. */
 static pslite_status divide_transit(struct lane_endpoint *endpoint, struct error *error) {
   struct region *transit = endpoint->polled.van->transit;
-  size_t in = endpoint->ops->lends ? 0 : round_down(transit->size / 2, CHUNK_SIZE);
+  size_t in = endpoint->ops->lends_bodies ? 0 : round_down(transit->size / 2, CHUNK_SIZE);
   size_t out = round_down(transit->size - in, CHUNK_SIZE);
   pslite_status status = lane_set_staging(endpoint, transit, out, error);
   return status == PSLITE_OK && in ? arena_init(&endpoint->staging_in, transit, out, in, error)

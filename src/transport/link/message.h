@@ -105,9 +105,9 @@ struct outgoing {
 
   /* The link keeps these. */
   enum outgoing_state state;
-  unsigned exposed;       /* bodies in the owner's memory that the peer has yet to read */
-  struct region *staying; /* held while the peer may read the values in place, until it replies */
-  uint64_t sent;          /* bytes of the payload */
+  unsigned exposed;           /* bodies in the owner's memory that the peer has yet to read */
+  struct region *lent_region; /* holds values that the peer may read in place until it replies */
+  uint64_t sent;              /* bytes of the payload */
   struct cutter cutter;
   struct heap_entry queued;
   struct list entry; /* among the link's held messages, or among those that it is sending */

@@ -48,7 +48,8 @@ struct side {
 
   /* Sends the OPEN and LAST frames that are due. Returns false if the van is full. */
   bool (*send_notices)(struct link *link);
-  /* A DONE, an OPEN, a LAST or a frame of unknown type has arrived. */
+  /* A frame has arrived that is no part of a message: a DONE (the whole reply to a push), an OPEN,
+   * a LAST, or one of unknown type. */
   void (*notice)(struct link *link, const struct frame *frame);
 
   /* Returns a new incoming message whose `index` is set, or NULL. */

@@ -49,7 +49,8 @@ enum wire_verdict { WIRE_COPIED, WIRE_DECLINED, WIRE_FAILED };
 enum {
   /* Of any frame. */
   WIRE_WANTS_ACK = 16,
-  WIRE_STAYS = 32, /* the body stays unchanged until the reply, even after it has been read */
+  WIRE_LASTS_UNTIL_REPLY =
+      32, /* the body stays unchanged until the reply, even after it has been read */
   /* Of a request or a reply. */
   WIRE_LENGTHS = 4,
   WIRE_EXTENDED = 128, /* the struct includes its wire_extension */
@@ -76,7 +77,8 @@ struct wire_head {
   uint32_t bodies_read; /* how many of the peer's bodies this end has read to the end */
 };
 
-/* These fields travel only when one of them is not zero. */
+/* These fields travel only when one of them is not zero. The library's own clients are workers in a
+ * job with one shard map, so they leave `epoch` and `sequence` at zero. */
 struct wire_extension {
   uint64_t tag;
   uint64_t epoch;    /* of the shard map by which the client chose the server */

@@ -1,7 +1,8 @@
 /* Decides which thread drives a loop, and when that thread polls and when it sleeps.
  *
- * A caller who waits for a request drives the loop itself, so a round trip wakes no thread. The
- * loop's own thread takes over when no caller has waited for a while. */
+ * In a transport with one lane, a caller who waits for a request drives the loop itself, so a round
+ * trip wakes no thread. The loop's own thread takes over when no caller has waited for a while.
+ * With several lanes, their own threads do all the driving. */
 #ifndef PSLITE_TRANSPORT_LOOP_DRIVER_H
 #define PSLITE_TRANSPORT_LOOP_DRIVER_H
 

@@ -92,7 +92,8 @@ void loop_destroy(struct loop *loop);
 
 void loop_lock(struct loop *loop);
 
-/* Fails if another thread holds the lock. Within this loop's own callbacks it waits instead. */
+/* Fails if another thread holds the lock. The driver, inside one of this loop's callbacks, waits
+ * instead: it must take the lock again anyway. */
 bool loop_try_lock(struct loop *loop);
 
 /* Runs `task` under the lock. The tasks that one thread posts run in order. */
@@ -106,7 +107,8 @@ void loop_announce_news(struct loop *loop);
 
 /* ---- Under the lock ---- */
 
-/* Flushes, and releases the lock. */
+/* Releases the lock. It flushes first, except in a burst (see loop_join_burst) or inside a fast
+ * callback, where the driver will soon flush. */
 void loop_unlock(struct loop *loop);
 
 void loop_add_endpoint(struct loop *loop, struct loop_endpoint *endpoint);

@@ -11,9 +11,10 @@
  * cache when the peer reads it, and the next one is being staged meanwhile. */
 #define STREAMED_BODY (256 * KIB)
 
-/* The same for a van that sends from anywhere, where each body costs more. It applies to streamed
- * values if the van copies them through its own buffers, and otherwise to a link with priorities.
- */
+/* A van that needs no staging normally gets the largest bodies, since each body has a cost. They
+ * are cut to this size in two cases. A van that lends bodies has copied each one whole, and
+ * streamed values should still be in the cache then. On other vans, an urgent frame should not wait
+ * long. */
 #define SHORT_BODY (512 * KIB)
 
 static struct sent_bodies *bodies_of(const struct link *link) {
@@ -66,9 +67,9 @@ static struct region *find_region(struct link *link, const struct outgoing *mess
 
 /* A peer on this host can read the values of several bodies in place, as one, if they stay
  * unchanged until it replies. */
-static bool should_stay(const struct link *link, const struct outgoing *message,
-                        const struct piece *rest, size_t reachable) {
-  return link->ops->lends && !is_streamed(message) && !message->staying &&
+static bool should_lend_until_reply(const struct link *link, const struct outgoing *message,
+                                    const struct piece *rest, size_t reachable) {
+  return link->ops->lends_bodies && !is_streamed(message) && !message->lent_region &&
          message->wire.value_size > link->terms.max_body &&
          rest->size == message->wire.value_size && rest->size <= reachable;
 }
@@ -86,9 +87,10 @@ static bool choose_from_region(struct link *link, struct outgoing *message, uint
     region_drop(region);
     return false;
   }
-  if (offset == wire_index_size(&message->wire) && should_stay(link, message, &rest, reachable)) {
+  if (offset == wire_index_size(&message->wire) &&
+      should_lend_until_reply(link, message, &rest, reachable)) {
     region_hold(region);
-    message->staying = region;
+    message->lent_region = region;
   }
   *body = (struct sent_body){BODY_DIRECT, message, {rest.address, size, region}};
   return true;
@@ -96,7 +98,7 @@ static bool choose_from_region(struct link *link, struct outgoing *message, uint
 
 static void choose_from_anywhere(struct link *link, struct outgoing *message, uint64_t offset,
                                  struct sent_body *body) {
-  bool is_short = link->ops->lends ? is_streamed(message) : link->credit.has_priorities;
+  bool is_short = link->ops->lends_bodies ? is_streamed(message) : link->credit.has_priorities;
   size_t limit = min_size(is_short ? SHORT_BODY : VAN_MAX_BODY, link->terms.max_body);
   struct piece source = outgoing_payload(message, offset, limit);
   *body = (struct sent_body){BODY_DIRECT, message, {source.address, source.size, NULL}};
@@ -107,7 +109,7 @@ static bool choose_staged(struct link *link, struct outgoing *message, uint64_t 
   struct arena *room = &link->endpoint->staging_out;
   if (link->writer.staged_size >= link->endpoint->staging_per_link)
     return false;
-  bool stays_whole = link->ops->lends && !is_streamed(message);
+  bool stays_whole = link->ops->lends_bodies && !is_streamed(message);
   size_t limit = min_size(stays_whole ? VAN_MAX_BODY : STREAMED_BODY, link->terms.max_body);
   limit = min_size(limit, max_size(round_down(room->size / 4, CHUNK_SIZE), CHUNK_SIZE));
   for (; limit >= CHUNK_SIZE; limit /= 2) {
@@ -254,11 +256,11 @@ void bodies_detach(struct link *link) {
 }
 
 /* If there is no memory to record the region, it stays quarantined for good. */
-void bodies_detach_staying(struct link *link, struct outgoing *request) {
+void bodies_detach_lent(struct link *link, struct outgoing *request) {
   struct sent_bodies *bodies = bodies_of(link);
   struct piece values = *request->values.piece;
-  struct span lent = {values.address, values.size, request->staying};
-  request->staying = NULL;
+  struct span lent = {values.address, values.size, request->lent_region};
+  request->lent_region = NULL;
   region_quarantine(lent.region);
   take_back(link, request, lent);
   if (make_room(bodies))

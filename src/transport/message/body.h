@@ -29,8 +29,8 @@ bool bodies_take_count(struct link *link, uint32_t read_count);
  * a handler is still reading a request's values in place, it won't see the owner's later writes. */
 void bodies_detach(struct link *link);
 
-/* The same for the values of a request that has `staying`, which this clears. */
-void bodies_detach_staying(struct link *link, struct outgoing *request);
+/* The same for the values of a request that has a `lent_region`, which this clears. */
+void bodies_detach_lent(struct link *link, struct outgoing *request);
 
 /* After the peer has closed its end of a stopped link. */
 void bodies_release_all(struct link *link);

@@ -241,7 +241,7 @@ pslite_status landing_get_buffer(struct link *link, struct incoming *message, st
   const struct van_ops *ops = link->ops;
   struct memory *memory = lane_memory(link->lane);
   size_t size = message->wire.value_size;
-  if (!ops->reach || ops->lends || size <= link->terms.max_head ||
+  if (!ops->reach || ops->lends_bodies || size <= link->terms.max_head ||
       !memory_try_pool_buffer(memory, size, ops->reach, buffer))
     return memory_get_buffer(memory, size, buffer, error);
   message->region = buffer->region;

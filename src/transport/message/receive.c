@@ -40,16 +40,16 @@ static void end_view(struct link *link, struct incoming *message, uint64_t size)
   }
 }
 
-/* `stays` says that the bytes remain readable until the reply. */
 static void take_values(struct link *link, struct incoming *message, const char *bytes, size_t size,
-                        enum view where, bool stays) {
+                        enum view where, bool lasts_until_reply) {
   uint64_t offset = message->arrived - message->index_size;
   if (message->destination == TO_UNDECIDED) {
     link->side->choose(link, message,
-                       stays || size == message->wire.value_size ? where : VIEW_NONE);
+                       lasts_until_reply || size == message->wire.value_size ? where : VIEW_NONE);
     if (message->destination == TO_VIEW)
       message->view = bytes;
-  } else if (message->destination == TO_VIEW && (!stays || bytes != message->view + offset)) {
+  } else if (message->destination == TO_VIEW &&
+             (!lasts_until_reply || bytes != message->view + offset)) {
     end_view(link, message, offset);
   }
   if (UNLIKELY(message->gpu) && message->destination == TO_PIECES) {
@@ -64,7 +64,7 @@ static void take_values(struct link *link, struct incoming *message, const char 
 }
 
 static void take_payload(struct link *link, struct incoming *message, const char *bytes,
-                         size_t size, enum view where, bool stays) {
+                         size_t size, enum view where, bool lasts_until_reply) {
   if (message->arrived < message->index_size) {
     size_t part = min_size(size, message->index_size - message->arrived);
     if (message->index)
@@ -74,7 +74,7 @@ static void take_payload(struct link *link, struct incoming *message, const char
     size -= part;
   }
   if (size) {
-    take_values(link, message, bytes, size, where, stays);
+    take_values(link, message, bytes, size, where, lasts_until_reply);
     message->arrived += size;
   }
   message->placed = message->arrived;
@@ -88,12 +88,12 @@ void receive_inline(struct link *link, struct incoming *message, const struct fr
 /* A body in the peer's memory is checked before it is read as well as afterwards, because it may be
  * copied straight into the application's own memory. */
 static void take_body(struct link *link, struct incoming *message, const char *body, size_t size,
-                      bool stays) {
+                      bool lasts_until_reply) {
   link_note_body(link, size);
   if (UNLIKELY(link->gpu))
     gpu_receive_before_body(link, message);
   if (is_intact(link)) {
-    take_payload(link, message, body, size, VIEW_IN_BODY, stays);
+    take_payload(link, message, body, size, VIEW_IN_BODY, lasts_until_reply);
     is_intact(link);
   }
 }
@@ -166,7 +166,8 @@ void receive_frame(void *owner, const struct van_frame *from, const void *body, 
       return;
     receive_inline(link, message, &frame);
     if (from->body_size)
-      take_body(link, message, body, from->body_size, in_place && (frame.head.flags & WIRE_STAYS));
+      take_body(link, message, body, from->body_size,
+                in_place && (frame.head.flags & WIRE_LASTS_UNTIL_REPLY));
   }
   receive_advance(link, message);
 }

@@ -128,13 +128,15 @@ static bool plan_frame(struct link *link, struct outgoing *message, struct frame
   return true;
 }
 
-/* A request's own memory is given back by its reply. Every other body waits for an ACK. */
+/* A body in a request's own memory needs no ACK, because the reply acknowledges it. Every other
+ * body asks for one. */
 static unsigned body_flags(const struct outgoing *message, const struct sent_body *body) {
   if (body->kind == BODY_NONE)
     return 0;
   if (body->kind != BODY_DIRECT || message->wire.head.type == WIRE_REPLY)
     return WIRE_WANTS_ACK;
-  return message->staying && body->span.region == message->staying ? WIRE_STAYS : 0;
+  return message->lent_region && body->span.region == message->lent_region ? WIRE_LASTS_UNTIL_REPLY
+                                                                           : 0;
 }
 
 /* Returns false if the link has broken. */
@@ -256,7 +258,7 @@ void send_flush(struct link *link) {
 
 void send_message(struct link *link, struct outgoing *message) {
   message->exposed = 0;
-  message->staying = NULL;
+  message->lent_region = NULL;
   if (LIKELY(!message->stream_wait && !held_has_any(link)) || !held_try_hold(link, message))
     send_enqueue(link, message);
 }
@@ -290,9 +292,9 @@ void send_withdraw(struct link *link, struct outgoing *message) {
   else
     move_message(link, message, OUTGOING_IDLE);
   /* No handler will read the message in place, so only its exposed bodies must stay unchanged. */
-  if (message->staying)
-    region_drop(message->staying);
-  message->staying = NULL;
+  if (message->lent_region)
+    region_drop(message->lent_region);
+  message->lent_region = NULL;
   frames_schedule_flush(link);
 }
 

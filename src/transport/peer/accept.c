@@ -1,6 +1,7 @@
 #include "transport/peer/accept.h"
 
 #include "base/text.h"
+#include "transport/link/frame_writer.h"
 #include "transport/peer/greeting.h"
 
 #include <stdlib.h>
@@ -20,6 +21,7 @@
 
 struct accepted_route {
   struct route route;
+  unsigned link_count; /* of its links that have been up, and have not ended */
   char *doubt; /* why the client cannot make its link, while the timer runs for that; or NULL */
 };
 
@@ -29,6 +31,10 @@ static struct accepting_lane *accepting(struct lane *lane) {
 
 static struct accepted_link *accepted(struct link *link) {
   return CONTAINER_OF(link, struct accepted_link, base.link);
+}
+
+static struct accepted_route *route_of(const struct link *link) {
+  return CONTAINER_OF(link->route, struct accepted_route, route);
 }
 
 static void forget_doubt(struct accepted_route *route) {
@@ -253,10 +259,15 @@ void accept_greeted(struct link *link, const struct van_frame *frame) {
   remove_from_ungreeted(link);
   route->incarnation = name.client_incarnation;
   route->attempt = name.attempt;
+  own->link_count++;
   route_establish(route, link, terms);
   greeting_send(link, WIRE_WELCOME, &name, terms.window);
   if (is_replacement) /* so the other routes of its predecessor must end */
     lanes_announce_news(link_transport(link));
+}
+
+bool accept_may_serve(const struct link *link) {
+  return route_of(link)->link_count == 1;
 }
 
 void accept_finished(struct link *link) {
@@ -271,11 +282,17 @@ void accept_ended(struct link *link) {
   struct log *log = link_transport(link)->config.log;
   const char *reason = failure_message(&link->failure);
   remove_from_ungreeted(link);
-  if (!route)
+  if (!route) {
     log_write(log, PSLITE_LOG_DEBUG, "dropped a connection from %s: %s", accepted(link)->from,
               reason);
-  if (!route || route->link != link)
     return;
+  }
+  route_of(link)->link_count--;
+  if (route->link != link) {
+    if (route->link) /* it may have waited for this one to end */
+      frames_schedule_notices(route->link);
+    return;
+  }
   bool was_in_use = route->state == ROUTE_UP;
   route_apply(route, ROUTE_LINK_ENDED);
   if (!was_in_use)
@@ -288,5 +305,5 @@ void accept_ended(struct link *link) {
   else
     log_write(log, is_plain ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "the link from %s ended: %s",
               peer_name(link_transport(link), route->peer).text, reason);
-  refresh_route(CONTAINER_OF(route, struct accepted_route, route));
+  refresh_route(route_of(link));
 }

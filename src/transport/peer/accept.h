@@ -33,6 +33,10 @@ void accept_connected(struct link *link, const char *from);
 void accept_greeted(struct link *link, const struct van_frame *frame);
 void accept_ended(struct link *link);
 
+/* Whether a link that is up may carry requests. It may not while an earlier link of its route is
+ * still stopping, since that link could write an old push over a newer one. */
+bool accept_may_serve(const struct link *link);
+
 /* The link's client has said that it will send no more requests. */
 void accept_finished(struct link *link);
 

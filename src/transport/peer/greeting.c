@@ -65,15 +65,16 @@ const char *greeting_read(const struct link *link, const struct van_frame *frame
   prove(link, &greeting, proof);
   if (sodium_memcmp(proof, greeting.proof, sizeof proof) != 0)
     return "the two ends belong to different jobs";
-  if (greeting.window < WIRE_MIN_WINDOW || greeting.window > WIRE_MAX_WINDOW)
+  uint32_t own_window = link_choose_window(link);
+  if (greeting.window < WIRE_MIN_WINDOW ||
+      greeting.window > (type == WIRE_WELCOME ? own_window : WIRE_MAX_WINDOW))
     return "its window is out of range";
   int64_t own_timeout = link_transport(link)->config.settings->peer_timeout;
   *name = greeting.link;
-  *terms =
-      (struct link_terms){.window = (uint32_t)min_size(greeting.window, link_choose_window(link)),
-                          .shorter_timeout = clock_earlier(greeting.peer_timeout, own_timeout),
-                          .peer_process = greeting.process,
-                          .is_in_process = greeting.process == this_process()};
+  *terms = (struct link_terms){.window = (uint32_t)min_size(greeting.window, own_window),
+                               .shorter_timeout = clock_earlier(greeting.peer_timeout, own_timeout),
+                               .peer_process = greeting.process,
+                               .is_in_process = greeting.process == this_process()};
   return NULL;
 }
 

@@ -1,5 +1,6 @@
-/* A request at the server, from its first frame until the client has read its reply. This module
- * keeps the struct's lifetime. arrival.h brings it to the handler, and answer.h sends its reply. */
+/* A request at the server, from its first frame until its handler has returned and the link no
+ * longer uses its reply. This module keeps the struct's lifetime. arrival.h brings it to the
+ * handler, and answer.h sends its reply. */
 #ifndef PSLITE_TRANSPORT_SERVER_SERVED_H
 #define PSLITE_TRANSPORT_SERVER_SERVED_H
 

@@ -8,8 +8,11 @@
 
 #include <stdlib.h>
 
-/* LAST must follow every OPEN, so `is_finishing` is read before the count of services. */
+/* A client sends no request before its OPEN. LAST must follow every OPEN, so `is_finishing` is read
+ * before the count of services. */
 static bool send_notices(struct link *link) {
+  if (!accept_may_serve(link))
+    return true;
   struct server_link *own = server_link_of(link);
   struct server_transport *server = server_of(link_transport(link));
   bool is_finishing = atomic_load(&server->transport.is_finishing);

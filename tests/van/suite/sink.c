@@ -144,7 +144,7 @@ static bool on_place(void *owner, const struct van_frame *frame, size_t offset, 
                      struct van_landing *placed) {
   struct end *end = live_end(owner);
   unsigned number = check_head(frame);
-  EXPECT(!harness.ops->lends);
+  EXPECT(!harness.ops->lends_bodies);
   EXPECT(offset < frame->body_size && offset == end->placed_offset);
   EXPECT(offset ? number == end->placing : number >= end->placing && number >= end->received);
   EXPECT(ahead || (number == end->received && offset == end->landed_offset));

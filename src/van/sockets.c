@@ -40,13 +40,17 @@ static const char *advice_for_listening(int number) {
   }
 }
 
-static pslite_status listen_on(struct van_endpoint *endpoint, const struct hosts *hosts, int port,
-                               int *fd, struct error *error) {
-  const char *van = endpoint->ops->name;
+pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,
+                             int port, int *fd, struct error *error) {
+  const struct hosts *hosts = config->hosts;
   int listener = net_listen(hosts->listening, &port);
+  if (listener < 0 && port != 0 && config->settings->port_may_move) {
+    port = 0;
+    listener = net_listen(hosts->listening, &port);
+  }
   if (listener < 0) {
     int number = errno;
-    error_set_errno(error, number, "the %s van cannot listen on %s", van,
+    error_set_errno(error, number, "the %s van cannot listen on %s", endpoint->ops->name,
                     net_join(hosts->listening, port).text);
     return FAIL(error, PSLITE_SYSTEM, "%s%s", error->text, advice_for_listening(number));
   }
@@ -54,14 +58,6 @@ static pslite_status listen_on(struct van_endpoint *endpoint, const struct hosts
                  net_join(hosts->advertised, port).text);
   *fd = listener;
   return PSLITE_OK;
-}
-
-pslite_status sockets_listen(struct van_endpoint *endpoint, const struct van_config *config,
-                             int port, int *fd, struct error *error) {
-  pslite_status status = listen_on(endpoint, config->hosts, port, fd, error);
-  if (status == PSLITE_OK || port == 0 || !config->settings->port_may_move)
-    return status;
-  return listen_on(endpoint, config->hosts, 0, fd, error);
 }
 
 bool sockets_make_room(const struct van_endpoint *endpoint, struct log *log, int number,

@@ -128,7 +128,8 @@ static pslite_status open_van(struct vans *vans, struct choice *choice,
   config.first_peer = first_peer;
   struct van *van = NULL;
   /* A shortage is reported later, and only if this host has the van. */
-  (void)net_reserve_descriptors(VAN_DESCRIPTORS, "a van", error);
+  struct error ignored = {0};
+  (void)net_reserve_descriptors(VAN_DESCRIPTORS, "a van", &ignored);
   pslite_status status = choice->ops->open(&config, &van, error);
   if (status == PSLITE_OK)
     choice->van = van;

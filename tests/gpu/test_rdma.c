@@ -61,8 +61,7 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *chain, struct ibv_
 }
 
 // NOLINTBEGIN(*-reserved-identifier,cert-dcl*): the linker's names
-pslite_status __real_rdma_libraries_load(struct rdma_libraries *libraries, struct error *error);
-pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries, struct error *error);
+__typeof__(rdma_libraries_load) __real_rdma_libraries_load, __wrap_rdma_libraries_load;
 
 pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries, struct error *error) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

@@ -293,12 +293,11 @@ static int wrap_rdma_get_cm_event(struct rdma_event_channel *channel,
 }
 
 // NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
-pslite_status __real_rdma_libraries_load(struct rdma_libraries *libraries);
-pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries);
+__typeof__(rdma_libraries_load) __real_rdma_libraries_load, __wrap_rdma_libraries_load;
 
 /* Going through the van's own lists, it can't compile if a call is left unwrapped. */
-pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries) {
-  pslite_status status = __real_rdma_libraries_load(libraries);
+pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries, struct error *error) {
+  pslite_status status = __real_rdma_libraries_load(libraries, error);
   if (status != PSLITE_OK)
     return status;
   pthread_mutex_lock(&lock);

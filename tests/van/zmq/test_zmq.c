@@ -14,6 +14,19 @@
 
 static const struct shape small[] = {{HEAD, 0}};
 
+static bool refuses_next_calloc;
+
+// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
+void *__real_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size);
+void *__wrap_calloc(size_t count, size_t size) {
+  if (!refuses_next_calloc)
+    return __real_calloc(count, size);
+  refuses_next_calloc = false;
+  return NULL;
+}
+// NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming)
+
 /* A bare DEALER. */
 struct dealer {
   void *context;
@@ -28,11 +41,15 @@ static struct dealer dealer_open(void) {
   return dealer;
 }
 
-static struct end *dealer_connect(struct dealer dealer) {
+static void dealer_dial(struct dealer dealer) {
   char url[VAN_ADDRESS_CAPACITY + 8];
-  unsigned accepted = harness.server->accepted;
   snprintf(url, sizeof url, "tcp://%s", harness.server->endpoint->address);
   assert_int_equal(zmq_connect(dealer.socket, url), 0);
+}
+
+static struct end *dealer_connect(struct dealer dealer) {
+  unsigned accepted = harness.server->accepted;
+  dealer_dial(dealer);
   AWAIT(harness.server->accepted > accepted);
   return harness.server->newest;
 }
@@ -178,6 +195,24 @@ TEST(a_hang_up_is_noticed_beside_a_link_that_never_rests) {
   }
 }
 
+/* The listener's table allocates its slots when the first connection arrives. */
+TEST(a_connection_is_ignored_if_the_table_of_links_cannot_grow) {
+  struct zeromq_endpoint *endpoint = zeromq_endpoint_of(harness.server->endpoint);
+  struct dealer dealer = dealer_open();
+  refuses_next_calloc = true;
+  dealer_dial(dealer);
+  dealer_send_frame(dealer, 0);
+  AWAIT(endpoint->listener.router.received == 1);
+  assert_false(refuses_next_calloc);
+  assert_int_equal(harness.server->accepted, 0);
+  assert_int_equal(endpoint->link_count, 0);
+  struct pair pair = harness_link();
+  dealer_send_frame(dealer, 1);
+  dealer_close(dealer);
+  expect_traffic(pair);
+  assert_int_equal(harness.server->accepted, 1);
+}
+
 TEST(a_failed_link_does_not_connect_again) {
   struct pair pair = harness_link();
   end_close(pair.far);
@@ -259,6 +294,7 @@ int main(void) {
       HARNESS_TEST(unread_frames_stay_with_their_link_when_its_descriptor_is_reused),
       HARNESS_TEST(unread_frames_of_a_closed_link_do_not_pass_to_its_successor),
       HARNESS_TEST(a_hang_up_is_noticed_beside_a_link_that_never_rests),
+      HARNESS_TEST(a_connection_is_ignored_if_the_table_of_links_cannot_grow),
       HARNESS_TEST(a_failed_link_does_not_connect_again),
       HARNESS_TEST(a_wrong_token_is_refused),
       HARNESS_TEST(a_plain_connector_is_refused_by_an_encrypting_listener),

@@ -1,12 +1,19 @@
-#include "van/shm/endpoint.h"
+/* The shm van's table of operations, and the opening, polling and closing of its endpoints. Every
+ * poll looks at the rings of the links. Only a thorough poll looks at their sockets, the listener
+ * and the timer, which together form the endpoint's epoll set. shm.h lists the van's files. */
+#include "van/shm/shm.h"
 
-#include "base/clock.h"
 #include "van/shm/close.h"
+#include "van/shm/dial.h"
 #include "van/shm/events.h"
+#include "van/shm/handshake.h"
+#include "van/shm/lending.h"
+#include "van/shm/link.h"
 #include "van/shm/listener.h"
 #include "van/shm/progress.h"
 #include "van/shm/receive.h"
 #include "van/shm/send.h"
+#include "van/shm/views.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -22,6 +29,11 @@
 #define IDLE_POLLS_TO_QUIET 256
 #define QUIET_PER_POLL 8
 #define EVENTS_PER_POLL 64
+
+struct shm_van {
+  struct van base;
+  struct van_config config;
+};
 
 /* ---- Opening and closing ---- */
 
@@ -44,15 +56,31 @@ static pslite_status open_descriptors(struct shm_endpoint *endpoint, struct erro
   return number ? FAIL_ERRNO(error, number, "cannot open a shm endpoint") : PSLITE_OK;
 }
 
-pslite_status shm_endpoint_open(const struct van_ops *ops, const struct van_config *van_config,
-                                const struct van_endpoint_config *config,
-                                struct van_endpoint **opened, struct error *error) {
+static void close_endpoint(struct van_endpoint *base) {
+  struct shm_endpoint *endpoint = shm_endpoint_of(base);
+  LIST_EACH (entry, &endpoint->links) {
+    shm_close_now(CONTAINER_OF(entry, struct shm_link, entry));
+  }
+  if (endpoint->listener >= 0)
+    shm_listener_close(endpoint);
+  if (base->transit)
+    region_drop(base->transit);
+  if (endpoint->timer >= 0)
+    close(endpoint->timer);
+  if (base->fd >= 0)
+    close(base->fd);
+  free(endpoint);
+}
+
+static pslite_status open_endpoint(struct van *van, const struct van_endpoint_config *config,
+                                   struct van_endpoint **opened, struct error *error) {
+  const struct van_config *van_config = &CONTAINER_OF(van, struct shm_van, base)->config;
   struct shm_endpoint *endpoint = malloc(sizeof *endpoint);
   if (!endpoint)
     return FAIL_ERRNO(error, ENOMEM, "cannot open a shm endpoint");
   size_t views = VIEW_BUDGET / max_size(van_config->link_count, 1);
   *endpoint = (struct shm_endpoint){
-      .base = {.ops = ops, .fd = -1},
+      .base = {.ops = van->ops, .fd = -1},
       .sink = config->sink,
       .context = config->context,
       .memory = van_config->memory,
@@ -73,27 +101,11 @@ pslite_status shm_endpoint_open(const struct van_ops *ops, const struct van_conf
   if (status == PSLITE_OK && config->listens)
     status = shm_listener_open(endpoint, error);
   if (status != PSLITE_OK) {
-    shm_endpoint_close(&endpoint->base);
+    close_endpoint(&endpoint->base);
     return status;
   }
   *opened = &endpoint->base;
   return PSLITE_OK;
-}
-
-void shm_endpoint_close(struct van_endpoint *base) {
-  struct shm_endpoint *endpoint = shm_endpoint_of(base);
-  LIST_EACH (entry, &endpoint->links) {
-    shm_close_now(CONTAINER_OF(entry, struct shm_link, entry));
-  }
-  if (endpoint->listener >= 0)
-    shm_listener_close(endpoint);
-  if (base->transit)
-    region_drop(base->transit);
-  if (endpoint->timer >= 0)
-    close(endpoint->timer);
-  if (base->fd >= 0)
-    close(base->fd);
-  free(endpoint);
 }
 
 /* ---- The timer ---- */
@@ -192,14 +204,13 @@ static void set_asleep(struct shm_endpoint *endpoint, bool asleep) {
       atomic_uint *flag = &polled_link(entry)->ours->asleep;
       if (asleep)
         atomic_store(flag, 1);
-      else /* This store pairs with nothing. If the peer sees it late, it sends a needless doorbell.
-            */
+      else /* This pairs with nothing. A peer that sees it late sends a needless doorbell. */
         atomic_store_explicit(flag, 0, memory_order_relaxed);
     }
   }
 }
 
-bool shm_endpoint_poll(struct van_endpoint *base, bool thorough) {
+static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
   struct shm_endpoint *endpoint = shm_endpoint_of(base);
   if (UNLIKELY(endpoint->armed))
     set_asleep(endpoint, false);
@@ -209,7 +220,7 @@ bool shm_endpoint_poll(struct van_endpoint *base, bool thorough) {
   return worked;
 }
 
-bool shm_endpoint_arm(struct van_endpoint *base) {
+static bool arm_endpoint(struct van_endpoint *base) {
   struct shm_endpoint *endpoint = shm_endpoint_of(base);
   set_asleep(endpoint, true);
   LIST_EACH (entry, &endpoint->busy) {
@@ -218,3 +229,46 @@ bool shm_endpoint_arm(struct van_endpoint *base) {
   }
   return !activate_links(endpoint, SIZE_MAX);
 }
+
+/* ---- The van ---- */
+
+static pslite_status open_van(const struct van_config *config, struct van **opened,
+                              struct error *error) {
+  struct shm_van *van = malloc(sizeof *van);
+  if (!van)
+    return FAIL_ERRNO(error, ENOMEM, "cannot open the shm van");
+  *van = (struct shm_van){.base.ops = &shm_van, .config = *config};
+  van->config.first_peer = NULL;
+  *opened = &van->base;
+  return PSLITE_OK;
+}
+
+static void close_van(struct van *van) {
+  free(CONTAINER_OF(van, struct shm_van, base));
+}
+
+const struct van_ops shm_van = {
+    .name = "shm",
+    .reach = REGION_SHARED,
+    .same_host_only = true,
+    .accepts_in_poll = true,
+    .lends_bodies = true,
+    .descriptors = 2, /* the socket, and a memfd for as long as it takes to pass or map it */
+    .parse_address = shm_parse_address,
+    .open = open_van,
+    .open_endpoint = open_endpoint,
+    .close_endpoint = close_endpoint,
+    .close_van = close_van,
+    .connect = shm_dial_start,
+    .reserve = shm_send_reserve,
+    .send = shm_send_frame,
+    .flush = shm_send_flush,
+    .can_send_from = shm_lending_offer,
+    .intact = shm_link_intact,
+    .peer_is_reading = shm_link_peer_is_reading,
+    .pin_body = shm_views_pin,
+    .poll = poll_endpoint,
+    .arm = arm_endpoint,
+    .stop = shm_link_stop,
+    .close = shm_close_link,
+};

@@ -95,8 +95,7 @@ void shm_link_reject(struct shm_link *link, const char *format, ...) {
 
 void shm_link_ring_doorbell(struct shm_link *link) {
   int number = shm_packet_send(link->socket, (struct shm_packet){.kind = SHM_PACKET_DOORBELL}, -1);
-  /* A full socket needs no doorbell, because the peer wakes to read it and then checks everything.
-   */
+  /* A full socket needs no doorbell, because it wakes the peer, which then checks everything. */
   link->owes_doorbell = number && number != EAGAIN && !shm_packet_peer_gone(number);
   if (link->owes_doorbell)
     shm_events_retry_soon(link->endpoint);

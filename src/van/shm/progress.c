@@ -13,8 +13,7 @@
 
 static void report_failure(struct shm_link *link) {
   shm_link_set_state(link, SHM_FAILED);
-  const char *reason = link->failure.message ? link->failure.message : "a shm link failed";
-  link->endpoint->sink->failed(link->owner, reason, link->absent);
+  link->endpoint->sink->failed(link->owner, failure_message(&link->failure), link->absent);
 }
 
 /* The frames that the peer sent before it changed a slot are delivered before that change. */

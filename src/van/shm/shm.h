@@ -1,9 +1,12 @@
-/* The structs of the shm van. Each belongs to the lane that owns its endpoint, under the rules
- * of van.h. wire.h has the formats that the two ends share.
+/* The shm van links the processes of one user on one host. Heads travel through a pair of rings
+ * in a memfd, and the receiver reads bodies in place from the sender's own memfds. A unix socket
+ * carries the descriptors, the wake-ups and the hang-up. wire.h has the formats.
+ *
+ * Each struct here belongs to the lane that owns its endpoint, under the rules of van.h.
  *
  * The files are listed from the top down, and each calls only those after it:
  *
- * - van.c and endpoint.c provide the operations and the polling loop.
+ * - endpoint.c provides the operations and the polling loop.
  * - progress.c handles a link's socket events and timer ticks.
  * - listener.c and dial.c make links with the steps in handshake.c, and close.c frees them.
  * - receive.c reads frames, and views.c maps the peer's regions that hold their bodies.
@@ -20,7 +23,6 @@
 #include "van/shm/wire.h"
 #include "van/van.h"
 
-#include <sys/types.h>
 #include <sys/un.h>
 
 extern const struct van_ops shm_van;
@@ -118,8 +120,7 @@ struct shm_link {
   struct van_link base;
   enum shm_state state;
   unsigned idle_polls;
-  struct list
-      poll_entry; /* in `busy` or `quiet` from SHM_OPEN until the sink is told or stops it */
+  struct list poll_entry; /* in `busy` or `quiet`, in the states SHM_OPEN and SHM_BROKEN */
   struct shm_consumer in;
   struct shm_producer out;
   struct shm_signals *ours;

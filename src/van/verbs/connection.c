@@ -5,7 +5,6 @@
 #include "van/verbs/events.h"
 #include "van/verbs/link.h"
 #include "van/verbs/pair.h"
-#include "van/verbs/stop.h"
 
 #include <errno.h>
 #include <string.h>

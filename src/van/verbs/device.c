@@ -2,7 +2,6 @@
 #include "van/verbs/device.h"
 
 #include "base/forking.h"
-#include "base/text.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -7,8 +7,6 @@
 #include "van/van.h"
 #include "van/verbs/library.h"
 
-#include <netinet/in.h>
-
 #define MAX_INTERFACES VAN_MAX_IP_ADDRESSES
 #define MAX_INLINE 216 /* keeps a work request within 256 bytes on mlx5 */
 

@@ -4,7 +4,7 @@
 #include "van/verbs/budget.h"
 #include "van/verbs/completions.h"
 #include "van/verbs/connection.h"
-#include "van/verbs/stop.h"
+#include "van/verbs/pair.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -5,9 +5,12 @@
 #include "van/verbs/budget.h"
 #include "van/verbs/completions.h"
 #include "van/verbs/events.h"
+#include "van/verbs/link.h"
+#include "van/verbs/outbox.h"
 
 #include <errno.h>
 #include <poll.h>
+#include <stdlib.h>
 
 #define DRAIN_TIME (10 * MILLISECOND)
 #define DRAIN_TRIES 2
@@ -115,7 +118,8 @@ static void await_last_receive(struct rdma_link *link) {
     atomic_fetch_add(&van->silent_drains, 1);
 }
 
-void rdma_pair_destroy(struct rdma_link *link) {
+/* After this call, the device neither serves the peer's READs nor completes this node's. */
+static void destroy_pair(struct rdma_link *link) {
   struct rdma_endpoint *endpoint = link->endpoint;
   struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
   bool has_received = link->pair->state >= IBV_QPS_RTR;
@@ -131,4 +135,40 @@ void rdma_pair_destroy(struct rdma_link *link) {
   rdma_completions_drain(endpoint);
   endpoint->promised_completions -= link->outbox.depth;
   rdma_budget_account(endpoint->van, 0, -1);
+}
+
+bool rdma_stop_link(struct van_link *base) {
+  struct rdma_link *link = rdma_link_of(base);
+  struct rdma_endpoint *endpoint = link->endpoint;
+  rdma_link_set_state(link, LINK_ENDED);
+  if (link->fault.status == PSLITE_OK)
+    link->fault.status = PSLITE_CANCELLED;
+  if (link->pair) {
+    /* This call fails if the link never connected. Destroying the id then tells the peer. */
+    endpoint->cm->disconnect(link->id);
+    destroy_pair(link);
+  }
+  if (link->id)
+    endpoint->cm->destroy_id(link->id);
+  link->id = NULL;
+  rdma_outbox_abandon(link);
+  list_remove(&link->in_ready); /* retiring its READs has made it ready again */
+  /* Other links can now use the landings that this link had. */
+  endpoint->retry_places = true;
+  rdma_events_wake_if_asleep(endpoint);
+  return true;
+}
+
+bool rdma_close_link(struct van_link *base) {
+  struct rdma_link *link = rdma_link_of(base);
+  list_remove(&link->in_links);
+  failure_clear(&link->fault);
+  free(link->inbox.bytes);
+  free(link);
+  return true;
+}
+
+void rdma_discard_link(struct rdma_link *link) {
+  (void)rdma_stop_link(&link->base);
+  (void)rdma_close_link(&link->base);
 }

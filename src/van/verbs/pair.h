@@ -1,4 +1,5 @@
-/* Creates and destroys the queue pair of an RDMA link. */
+/* Creates the queue pair of an RDMA link, and ends the link by destroying that pair. Nothing here
+ * calls the sink. */
 #ifndef PSLITE_VAN_VERBS_PAIR_H
 #define PSLITE_VAN_VERBS_PAIR_H
 
@@ -8,8 +9,11 @@
  * and logs that. */
 pslite_status rdma_pair_create(struct rdma_link *link, struct error *error);
 
-/* After this call, the device neither serves the peer's READs nor completes this node's. It may
- * block for a few milliseconds. */
-void rdma_pair_destroy(struct rdma_link *link);
+/* The van's `stop` and `close` operations. Stopping may block for a few milliseconds. */
+bool rdma_stop_link(struct van_link *base);
+bool rdma_close_link(struct van_link *base);
+
+/* Stops and frees a link that the transport does not own. */
+void rdma_discard_link(struct rdma_link *link);
 
 #endif

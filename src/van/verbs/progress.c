@@ -6,7 +6,7 @@
 #include "van/verbs/fetch.h"
 #include "van/verbs/inbox.h"
 #include "van/verbs/link.h"
-#include "van/verbs/stop.h"
+#include "van/verbs/pair.h"
 
 #include <errno.h>
 #include <sys/epoll.h>
@@ -89,8 +89,7 @@ static void announce(struct rdma_link *link) {
 
 static void report_failure(struct rdma_link *link) {
   rdma_link_set_state(link, LINK_ENDED);
-  const char *reason = link->fault.message ? link->fault.message : "an RDMA link failed";
-  link->endpoint->sink->failed(link->owner, reason, link->absent);
+  link->endpoint->sink->failed(link->owner, failure_message(&link->fault), link->absent);
 }
 
 static void take_turn(struct rdma_link *link) {

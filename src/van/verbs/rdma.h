@@ -9,7 +9,7 @@
  * The files are listed from the top down, and each calls only those after it:
  *
  * - van.c, endpoint.c and progress.c provide the operations and the polling loop.
- * - connection.c makes links, stop.c ends them, and pair.c manages their queue pairs.
+ * - connection.c makes links, and pair.c creates their queue pairs and ends them.
  * - fetch.c starts the READs of bodies, and outbox.c builds messages.
  * - completions.c reads the completion queue for inbox.c and send_queue.c.
  * - link.c holds a link's state machine and its failure.

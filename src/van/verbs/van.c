@@ -7,8 +7,8 @@
 #include "van/verbs/connection.h"
 #include "van/verbs/endpoint.h"
 #include "van/verbs/outbox.h"
+#include "van/verbs/pair.h"
 #include "van/verbs/progress.h"
-#include "van/verbs/stop.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,5 +1,3 @@
-/* This is several days, so ZeroMQ never reconnects in practice. Turning reconnection off would
- * make it drop the messages that are received but unread. */
 #include "van/zmq/dial.h"
 
 #include "van/zmq/channel.h"
@@ -12,6 +10,8 @@
 #include <errno.h>
 #include <stdio.h>
 
+/* This is several days, so ZeroMQ never reconnects in practice. Turning reconnection off would
+ * make it drop the messages that are received but unread. */
 #define RECONNECT_MILLISECONDS 500000000
 
 /* The transport sets the deadline, so the handshake has none of its own. */

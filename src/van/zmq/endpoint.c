@@ -8,11 +8,10 @@
 #include "van/zmq/dial.h"
 #include "van/zmq/link.h"
 #include "van/zmq/listener.h"
+#include "van/zmq/monitor.h"
 #include "van/zmq/progress.h"
 #include "van/zmq/send.h"
 #include "van/zmq/source.h"
-#include "van/zmq/spare.h"
-#include "van/zmq/stop.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,15 +1,17 @@
 #include "van/zmq/monitor.h"
 
+#include "base/clock.h"
 #include "base/forking.h"
 #include "van/zmq/accepted.h"
 #include "van/zmq/link.h"
 #include "van/zmq/source.h"
-#include "van/zmq/spare.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <unistd.h>
+
+#define SPARE_PAUSE (100 * MILLISECOND)
 
 /* If there is no memory for a link, the connection's messages are dropped until the peer gives
  * up. */
@@ -115,12 +117,33 @@ static void claim_connection(struct zeromq_link *link) {
   forking_note_copy(link->connection.number, handle);
 }
 
+/* ZeroMQ's I/O thread retries a failed accept without a pause. The listener therefore keeps a spare
+ * descriptor, and closes it when the process has run out and its limit cannot be raised. The I/O
+ * thread then accepts the waiting connections one at a time, and the van refuses each because it
+ * cannot get a handle for it. */
+static void release_spare(struct zeromq_endpoint *endpoint) {
+  struct zeromq_listener *listener = &endpoint->listener;
+  listener->lacks_descriptors = false;
+  if (sockets_make_room(&endpoint->base, endpoint->van->config.log, EMFILE, &endpoint->warned))
+    return;
+  if (listener->spare >= 0)
+    close(listener->spare);
+  listener->spare = -1;
+  listener->spare_closed_at = clock_now();
+}
+
+void zeromq_restore_spare(struct zeromq_endpoint *endpoint) {
+  struct zeromq_listener *listener = &endpoint->listener;
+  if (listener->spare < 0 && clock_now() - listener->spare_closed_at > SPARE_PAUSE)
+    listener->spare = fcntl(endpoint->wakeup_fd, F_DUPFD_CLOEXEC, 0);
+}
+
 bool zeromq_read_monitor(struct zeromq_channel *channel) {
   bool any = apply_events(channel);
   for (struct list *entry; (entry = list_pop(&channel->unclaimed));)
     claim_connection(CONTAINER_OF(entry, struct zeromq_link, unclaimed_entry));
   if (channel->endpoint->listener.lacks_descriptors)
-    zeromq_release_spare(channel->endpoint);
+    release_spare(channel->endpoint);
   return any;
 }
 

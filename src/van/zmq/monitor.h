@@ -12,4 +12,7 @@ bool zeromq_read_monitor(struct zeromq_channel *channel);
 /* The same, as the `serve` function of a channel's monitor. */
 bool zeromq_serve_monitor(struct zeromq_source *source);
 
+/* Opens the listener's spare descriptor again, if it has been closed for a while. */
+void zeromq_restore_spare(struct zeromq_endpoint *endpoint);
+
 #endif

@@ -1,4 +1,3 @@
-/* ZeroMQ looks for newly readable connections once in 100 messages. */
 #include "van/zmq/progress.h"
 
 #include "base/forking.h"
@@ -8,6 +7,8 @@
 #include <errno.h>
 #include <sys/epoll.h>
 
+/* ZeroMQ looks for newly readable connections only once in 100 messages, so `drained` waits for
+ * many more than that. */
 #define DRAIN_MARGIN 1024
 
 static void fail(struct zeromq_link *link) {

@@ -1,5 +1,5 @@
-/* Sends frames over the zmq van. Each message can wake two I/O threads, so heads are collected
- * into a batch until a body or a flush. */
+/* Starts and stops the sending of frames over the zmq van. Each message can wake two I/O threads,
+ * so heads are collected into a batch until a body or a flush. */
 #ifndef PSLITE_VAN_ZMQ_SEND_H
 #define PSLITE_VAN_ZMQ_SEND_H
 
@@ -10,7 +10,7 @@ void *zeromq_reserve(struct van_link *base, size_t head_size);
 void zeromq_send(struct van_link *base, size_t head_size, const struct span *body);
 void zeromq_flush(struct van_link *base);
 
-/* Sends the batch, which may be empty, followed by `body` unless that is NULL. It closes `body`. */
-void zeromq_send_batch(struct zeromq_link *link, zmq_msg_t *body);
+/* The van's `stop` operation. It waits only for the I/O thread, never for the peer. */
+bool zeromq_stop(struct van_link *base);
 
 #endif

@@ -16,9 +16,10 @@
  * The files are listed from the top down, and each calls only those after it:
  *
  * - endpoint.c provides the operations and the polling loop.
- * - listener.c and dial.c make links, and stop.c stops them.
- * - receive.c and send.c move frames, and progress.c tells the sink how links have changed.
- * - monitor.c follows the connections, and spare.c helps it when descriptors run out.
+ * - listener.c and dial.c make links.
+ * - receive.c reads frames, and send.c writes them and stops links.
+ * - progress.c tells the sink how links have changed.
+ * - monitor.c follows the connections.
  * - link.c holds a link's state machine, and accepted.c finds accepted links.
  * - channel.c, curve.c, source.c and context.c wrap ZeroMQ. */
 #ifndef PSLITE_VAN_ZMQ_ZEROMQ_H
@@ -140,7 +141,7 @@ struct zeromq_endpoint {
   size_t link_count, expected_links;
   uint64_t monitor_count;
   uintptr_t marker_count;
-  atomic_uintptr_t awaited_marker; /* cleared by ZeroMQ's threads; see stop.c */
+  atomic_uintptr_t awaited_marker; /* cleared by ZeroMQ's threads; see send.c */
   bool armed;
   bool warned;
   int wakeup_fd;  /* an eventfd, for work that appears while the lane sleeps */

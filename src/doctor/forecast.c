@@ -5,7 +5,6 @@
 #include "node/embedded.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 static const char *name_of(unsigned roles) {
   return roles == JOINT ? "joint" : role_name(roles);

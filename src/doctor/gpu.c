@@ -49,8 +49,7 @@ void gpus_try_rdma(struct gpus *gpus, pslite_node *node) {
   char *address = NULL;
   struct error error = {0};
   struct gpu_values values = {0};
-  if (node->settings.gpu_direct != GPU_DIRECT_OFF &&
-      device_allocate(0, TRIAL_SIZE, &address, &error) == PSLITE_OK &&
+  if (device_allocate(0, TRIAL_SIZE, &address, &error) == PSLITE_OK &&
       gpu_values_open(node->worker, address, TRIAL_SIZE, 0, &values, &error) == PSLITE_OK)
     gpu_values_register(node->worker, &values, &values.span.region, &error);
   const struct region *region = values.span.region;
@@ -59,8 +58,7 @@ void gpus_try_rdma(struct gpus *gpus, pslite_node *node) {
                                         : PSLITE_PATH_PEERMEM;
   snprintf(gpus->rdma_reason, sizeof gpus->rdma_reason, "%s", region ? "" : error.text);
   gpu_values_close(&values);
-  if (address)
-    device_free(0, address);
+  device_free(0, address);
 }
 
 static pslite_path path_on(struct report *report, const struct gpus *gpus,

@@ -22,7 +22,8 @@ struct gpu_backend {
   bool (*adopt_loaded_driver)(void);
   /* Loads and initialises the driver. Writes its name and version, and counts its GPUs. */
   pslite_status (*start_driver)(char *name, size_t capacity, int *gpu_count, struct error *error);
-  bool (*has_peer_memory)(void); /* see device_has_peer_memory */
+  /* Whether the kernel lets an adapter register GPU addresses as it registers host addresses. */
+  bool (*has_peer_memory)(void);
 
   /* ---- These need the driver, but no scope ---- */
 

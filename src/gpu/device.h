@@ -179,9 +179,6 @@ void device_prepare_direct(const struct device_buffer *buffer);
 pslite_status device_export_dmabuf(int device, const void *address, size_t size, int *fd,
                                    struct error *error);
 
-/* Whether the kernel lets an adapter register GPU addresses as it registers host addresses. */
-bool device_has_peer_memory(void);
-
 /* Makes an adapter's completed writes visible to the GPU's kernels. */
 pslite_status device_flush_direct(int device, struct error *error);
 

@@ -36,10 +36,6 @@ pslite_status device_export_dmabuf(int device, const void *address, size_t size,
   return status;
 }
 
-bool device_has_peer_memory(void) {
-  return gpu_backend()->has_peer_memory();
-}
-
 pslite_status device_flush_direct(int device, struct error *error) {
   if (gpu_backend()->orders_direct_writes(device))
     return PSLITE_OK;

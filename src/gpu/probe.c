@@ -47,8 +47,9 @@ void device_probe(struct device_report *report) {
   memset(report, 0, sizeof *report);
   struct error error = {0};
   note(&report->peermem,
-       device_has_peer_memory() ? PSLITE_OK
-                                : FAIL(&error, PSLITE_UNAVAILABLE, "the module is not loaded"),
+       gpu_backend()->has_peer_memory()
+           ? PSLITE_OK
+           : FAIL(&error, PSLITE_UNAVAILABLE, "the module is not loaded"),
        "the module is loaded", device_terms()->peermem_fix, &error);
   struct device_finding *driver = &report->driver;
   int count = 0;

@@ -5,12 +5,11 @@ void allocations_init(struct allocations *allocations) {
                                       .buffers = HASH_TABLE_OF(struct buffer)};
 }
 
-void allocations_destroy(struct allocations *allocations,
-                         void (*release)(void *context, const struct buffer *buffer),
-                         void *context) {
+void allocations_destroy(struct allocations *allocations, struct recycler *recycler) {
   size_t position = 0;
   for (struct buffer *buffer; (buffer = hash_table_next(&allocations->buffers, &position, NULL));)
-    release(context, buffer);
+    if (!buffer->region)
+      recycler_put(recycler, buffer, false);
   hash_table_clear(&allocations->buffers);
   pthread_mutex_destroy(&allocations->lock);
 }

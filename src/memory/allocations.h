@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/hash_table.h"
-#include "memory/memory.h"
+#include "memory/recycler.h"
 
 #include <pthread.h>
 
@@ -16,10 +16,8 @@ struct allocations {
 
 void allocations_init(struct allocations *allocations);
 
-/* Passes each buffer that is left to `release`. */
-void allocations_destroy(struct allocations *allocations,
-                         void (*release)(void *context, const struct buffer *buffer),
-                         void *context);
+/* Gives the plain buffers that are left to `recycler`. The others end with their slabs. */
+void allocations_destroy(struct allocations *allocations, struct recycler *recycler);
 
 pslite_status allocations_add(struct allocations *allocations, const struct buffer *buffer,
                               struct error *error);

@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "memory/pages.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <unistd.h>
 

@@ -68,15 +68,10 @@ pslite_status memory_create(const struct settings *settings, struct log *log,
   return PSLITE_OK;
 }
 
-static void release_plain(void *context, const struct buffer *buffer) {
-  if (!buffer->region)
-    recycler_put(context, buffer, false);
-}
-
 void memory_destroy(struct memory *memory) {
   if (!memory)
     return;
-  allocations_destroy(&memory->allocations, release_plain, &memory->recycler);
+  allocations_destroy(&memory->allocations, &memory->recycler);
   recycler_destroy(&memory->recycler);
   gpu_cache_destroy(&memory->gpu_cache);
   ranges_destroy(&memory->ranges);
@@ -260,10 +255,6 @@ void memory_explain_refusal(struct memory *memory, unsigned domain, const char *
 void memory_describe_limit(char *text, size_t capacity) {
   struct memlock memlock = budget_read_memlock();
   refusal_describe_limit(&memlock, text, capacity);
-}
-
-const char *memory_limit_fix(void) {
-  return launch_environment_memlock_fix(launch_environment_detect(""));
 }
 
 /* ---- For the public interface ---- */

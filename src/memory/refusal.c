@@ -73,6 +73,10 @@ void refusal_describe_limit(const struct memlock *memlock, char *text, size_t ca
   append_limit(memlock, text, capacity);
 }
 
+const char *memory_limit_fix(void) {
+  return launch_environment_memlock_fix(launch_environment_detect(""));
+}
+
 /* The kernel refuses with EPERM if the limit is 0, and with ENOMEM if any other limit is passed. */
 static bool limit_can_be_cause(const struct refusal *refusal) {
   const struct memlock *memlock = &refusal->memlock;
@@ -165,8 +169,7 @@ void refusal_explain_budget(const struct budget *budget, const char *call, size_
   if (pool_share)
     text_append(text, capacity, "; the pool may take %s", size_text(pool_share).text);
   append_domain_count(budget->registry->domain_count, text, capacity);
-  text_append(text, capacity, ".\n  %s",
-              launch_environment_memlock_fix(launch_environment_detect("")));
+  text_append(text, capacity, ".\n  %s", memory_limit_fix());
 }
 
 void refusal_explain_regions(const struct domain *domain, size_t regions, char *text,

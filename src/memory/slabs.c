@@ -236,7 +236,7 @@ void slabs_report_limit(struct pool *pool) {
   char limit[REFUSAL_CAPACITY];
   struct memlock memlock = budget_memlock(pool->budget);
   refusal_describe_limit(&memlock, limit, sizeof limit);
-  report_smaller(pool, size, limit, launch_environment_memlock_fix(launch_environment_detect("")));
+  report_smaller(pool, size, limit, memory_limit_fix());
 }
 
 /* Returns 0, or the errno of a refusal, which it explains in `why`. */

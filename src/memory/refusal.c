@@ -101,6 +101,9 @@ static const char *cause_by_errno(int number) {
   case EAGAIN:
     return "the kernel is short of some resource. Check the cgroup's rdma.max, vm.max_map_count "
            "and dmesg";
+  case EBUSY:
+    return "the memory is in use, as when a peer on this host was still reading the values of a "
+           "cancelled request. Free that buffer, and allocate another";
   case EPERM:
     return "the call is not permitted. Check the seccomp profile and the access to /dev/infiniband";
   default:

@@ -51,8 +51,8 @@ struct region {
   /* The pages of a shared slab that region_detach has made private. Peers and devices still see
    * the old pages at these addresses. */
   atomic_size_t detached_count;
-  _Atomic uint64_t *detached; /* one bit for each page */
-  pthread_mutex_t detach_lock;
+  _Atomic uint64_t *detached;  /* one bit for each page */
+  pthread_mutex_t detach_lock; /* held while pages are detached or the region is being registered */
 
   /* Only src/memory uses the remaining fields. */
   atomic_size_t references;

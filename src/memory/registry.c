@@ -48,12 +48,23 @@ static int call_registrar(const struct registrar *registrar, const struct region
                                registration);
 }
 
+/* A device would keep a slab's detached pages after region_reattach had replaced them, and would
+ * then move bytes that the process does not see. So such a slab is refused with EBUSY. */
+static int register_unless_detached(const struct registrar *registrar, struct region *region,
+                                    int dmabuf, void **registration) {
+  pthread_mutex_lock(&region->detach_lock);
+  int number =
+      region->detached_count ? EBUSY : call_registrar(registrar, region, dmabuf, registration);
+  pthread_mutex_unlock(&region->detach_lock);
+  return number;
+}
+
 static struct pin_result add_registration(struct registry *registry, unsigned index,
                                           struct region *region, int dmabuf) {
   struct domain *domain = &registry->domains[index];
   const struct registrar *registrar = &domain->registrar;
   void *registration = NULL;
-  int number = call_registrar(registrar, region, dmabuf, &registration);
+  int number = register_unless_detached(registrar, region, dmabuf, &registration);
   if (number) {
     bool by_dmabuf = region->is_dmabuf && registrar->pin_dmabuf;
     return (struct pin_result){.number = number,

@@ -152,6 +152,26 @@ static void a_refusal_by_one_device_leaves_a_range_in_none(void **state) {
   assert_pinned(rig, own);
 }
 
+/* The device would keep the private pages after the slab had mapped the shared ones again. */
+static void a_slab_is_not_registered_while_it_has_detached_pages(void **state) {
+  struct rig *rig = *state;
+  char *lent = rig_alloc(rig, MIB), *kept = rig_alloc(rig, MIB);
+  struct region *slab = memory_find(rig->memory, lent, REGION_SHARED);
+  assert_int_equal(region_detach(slab, lent, MIB), 0);
+  rig_attach(rig, UNLIMITED);
+  memory_pin_existing(rig->memory);
+  assert_false(region_has(slab, REGION_PINNED));
+  assert_mentions(rig_step(rig, PSLITE_STEP_STAGING), "a cancelled request");
+
+  assert_int_equal(memory_free(rig->memory, lent, &error), PSLITE_OK);
+  memory_pin_existing(rig->memory);
+  assert_pinned(rig, kept);
+
+  assert_int_equal(region_detach(slab, kept, MIB), 0);
+  assert_int_equal(rig_attach_device(&rig->second, &error), PSLITE_UNAVAILABLE);
+  region_drop(slab);
+}
+
 static void a_range_is_read_only_everywhere_if_one_device_cannot_write_it(void **state) {
   struct rig *rig = *state;
   attach_all(rig, UNLIMITED);
@@ -290,6 +310,7 @@ int main(void) {
       RIG_TEST(a_device_that_refuses_any_region_is_not_attached),
       RIG_TEST(a_device_without_room_is_not_asked),
       RIG_TEST(a_refusal_by_one_device_leaves_a_range_in_none),
+      RIG_TEST(a_slab_is_not_registered_while_it_has_detached_pages),
       RIG_TEST(a_range_is_read_only_everywhere_if_one_device_cannot_write_it),
       RIG_TEST(one_budget_covers_all_devices),
       RIG_TEST(the_limit_is_blamed_when_only_the_last_device_passes_it),

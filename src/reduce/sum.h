@@ -34,8 +34,7 @@ void sum_add(struct sum *sum, size_t offset, const char *bytes, size_t size);
 void sum_add_blocks(struct sum *sum, const struct blocks *blocks, const char *bytes);
 
 /* Divides, and rounds to the type that workers send. If any worker sent the piece densely, `sums`
- * then starts with the result. Returns the size of the packed result, or 0 if nobody sent blocks.
- */
+ * then starts with the result. Returns the size of the packed result, or 0 if none sent blocks. */
 size_t sum_finish(struct sum *sum);
 
 /* Writes the packed result, after sum_finish. */

@@ -406,6 +406,26 @@ static void every_piece_of_a_call_reports_its_first_failure(void) {
   job_finish(job);
 }
 
+/* A worker sends this abort to a server's replacement, which has seen none of the failures. */
+static void an_abort_up_to_a_call_fails_the_earlier_calls_but_no_later_one(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  const union piece_command sum = {.type = PSLITE_FLOAT32};
+  const char status = PSLITE_PEER_LOST;
+  const uint64_t key = piece_key(2, 0);
+  float numbers[] = {1, 2, 3};
+  pslite_ticket *earlier = send_piece(&rig, 0, 1, 0, sum, &numbers[0]);
+  pslite_ticket *later = send_piece(&rig, 0, 3, 0, sum, &numbers[1]);
+  assert_ok(perform(pslite_push, job_open_worker(job, 1, rig.app | GROUP_APP_BIT, 0),
+                    TRANSFER(.keys = &key, .key_count = 1, VALUES(&status, 1),
+                             .command = KIND_ABORT_UP_TO, .tag = 2)));
+  assert_fails(settle(earlier), PSLITE_PEER_LOST, "has been replaced");
+  assert_ok(settle(send_piece(&rig, 1, 3, 0, sum, &numbers[2])));
+  assert_ok(settle(later));
+  assert_true(numbers[1] == 5);
+  job_finish(job);
+}
+
 static void *complete_soon(void *ticket) {
   sleep_for(A_MOMENT);
   expect_ok(pslite_ticket_complete(ticket, PSLITE_LIMIT, "its own words"));
@@ -466,6 +486,7 @@ int main(int argc, char **argv) {
       TEST(requests_that_no_group_would_send_are_rejected),
       TEST(a_piece_of_a_later_epoch_fails_the_older_call_in_either_order),
       TEST(every_piece_of_a_call_reports_its_first_failure),
+      TEST(an_abort_up_to_a_call_fails_the_earlier_calls_but_no_later_one),
       TEST(a_composed_ticket_completes_once_from_any_thread),
       TEST(a_node_outlasts_a_thread_that_is_completing_a_ticket)};
   return run_suite(argc, argv, tests, COUNT(tests));

@@ -26,19 +26,13 @@ bool net_is_wildcard(const char *host) {
   return strcmp(host, "0.0.0.0") == 0 || strcmp(host, "::") == 0;
 }
 
-static bool parse_host(const char *host, int port, struct sockaddr_storage *address,
-                       socklen_t *size) {
-  struct error ignored = {0};
-  return net_parse(net_join(host, port).text, address, size, &ignored) == PSLITE_OK;
-}
-
 /* Binds or connects a datagram socket, which sends no packet, and writes the socket's own address.
  * Returns 0 or an errno. */
 static int probe(const char *host, bool outward, char own[HOST_CAPACITY]) {
   struct sockaddr_storage storage;
   struct sockaddr *address = (struct sockaddr *)&storage;
   socklen_t size = 0;
-  if (!parse_host(host, outward ? DISCARD_PORT : 0, &storage, &size))
+  if (!net_parse(net_join(host, outward ? DISCARD_PORT : 0).text, &storage, &size))
     return EINVAL;
   int descriptor = socket(storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   if (descriptor < 0)
@@ -70,7 +64,7 @@ int net_hold_port(const char *host, int *port, int *holder) {
   struct sockaddr *address = (struct sockaddr *)&storage;
   socklen_t size = 0;
   *holder = -1;
-  if (!parse_host(host, *port, &storage, &size))
+  if (!net_parse(net_join(host, *port).text, &storage, &size))
     return EINVAL;
   *holder = forking_socket(storage.ss_family, SOCK_STREAM);
   if (*holder < 0 || setsockopt(*holder, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
@@ -85,7 +79,7 @@ int net_listen(const char *host, int *port) {
   struct sockaddr_storage storage;
   struct sockaddr *address = (struct sockaddr *)&storage;
   socklen_t size = 0;
-  if (!parse_host(host, *port, &storage, &size)) {
+  if (!net_parse(net_join(host, *port).text, &storage, &size)) {
     errno = EADDRNOTAVAIL;
     return -1;
   }
@@ -130,7 +124,7 @@ struct mtu_advice net_advise_on_mtu(const char *host) {
   socklen_t size = 0, mtu_size = sizeof(int);
   bool is_six = net_family(host) == AF_INET6;
   int mtu = 0, descriptor = -1;
-  if (!net_is_local(host) && parse_host(host, DISCARD_PORT, &storage, &size))
+  if (!net_is_local(host) && net_parse(net_join(host, DISCARD_PORT).text, &storage, &size))
     descriptor = socket(storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
   if (descriptor >= 0 && connect(descriptor, (struct sockaddr *)&storage, size) == 0)
     (void)getsockopt(descriptor, is_six ? IPPROTO_IPV6 : IPPROTO_IP, is_six ? IPV6_MTU : IP_MTU,

@@ -54,7 +54,7 @@ static bool is_port(const char *text) {
   return digits > 0 && digits <= 5 && !text[digits] && strtol(text, NULL, 10) <= UINT16_MAX;
 }
 
-static bool parse_address(const char *text, struct sockaddr_storage *address, socklen_t *size) {
+bool net_parse(const char *text, struct sockaddr_storage *address, socklen_t *size) {
   const char *colon = strrchr(text, ':');
   if (!colon || !is_port(colon + 1))
     return false;
@@ -78,15 +78,6 @@ static bool parse_address(const char *text, struct sockaddr_storage *address, so
   *size = found->ai_addrlen;
   freeaddrinfo(found);
   return true;
-}
-
-pslite_status net_parse(const char *text, struct sockaddr_storage *address, socklen_t *size,
-                        struct error *error) {
-  if (parse_address(text, address, size))
-    return PSLITE_OK;
-  return FAIL(error, PSLITE_INVALID,
-              "%s is not a numeric address and port, like 192.0.2.1:80 or [2001:db8::1]:80",
-              text_quote(text).text);
 }
 
 static rlim_t count_open_descriptors(rlim_t limit) {

@@ -38,9 +38,9 @@ struct address_text net_format(const struct sockaddr *address);
  * mapped into IPv6 comes out as IPv4. */
 int net_split(const struct sockaddr *address, char host[HOST_CAPACITY]);
 
-/* Parses a text that net_join has made. It accepts only numeric addresses, so it never blocks. */
-pslite_status net_parse(const char *text, struct sockaddr_storage *address, socklen_t *size,
-                        struct error *error);
+/* Parses a text that net_join has made. It accepts only numeric addresses, so it never blocks.
+ * Returns false for any other text. */
+bool net_parse(const char *text, struct sockaddr_storage *address, socklen_t *size);
 
 /* Makes sure that `count` more descriptors can be opened, raising the soft limit only as far as
  * needed. The message of a failure names `purpose`, the limit and the fix. */

@@ -18,8 +18,7 @@ bool sockets_parse_address(struct van_address *address) {
        part = strtok_r(NULL, ",", &rest)) {
     struct sockaddr_storage parsed;
     socklen_t size = 0;
-    struct error ignored = {0};
-    if (net_parse(part, &parsed, &size, &ignored) == PSLITE_OK)
+    if (net_parse(part, &parsed, &size))
       memcpy(&address->ips[address->ip_count++], &parsed, min_size(size, sizeof address->ips[0]));
   }
   return address->ip_count > 0;

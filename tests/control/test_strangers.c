@@ -13,8 +13,7 @@
 static int dial(const struct rig *rig) {
   struct sockaddr_storage address;
   socklen_t size;
-  assert_int_equal(net_parse(net_join("127.0.0.1", rig->port).text, &address, &size, &thread_error),
-                   PSLITE_OK);
+  assert_true(net_parse(net_join("127.0.0.1", rig->port).text, &address, &size));
   int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   assert_true(descriptor >= 0);
   assert_int_equal(connect(descriptor, (struct sockaddr *)&address, size), 0);

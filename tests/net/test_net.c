@@ -8,7 +8,7 @@
 static struct address_text reformat(const char *text) {
   struct sockaddr_storage address;
   socklen_t size = 0;
-  assert_success(net_parse(text, &address, &size, &thread_error));
+  assert_true(net_parse(text, &address, &size));
   return net_format((struct sockaddr *)&address);
 }
 
@@ -39,8 +39,7 @@ static void anything_but_a_numeric_address_and_port_is_refused(void **state) {
   for (size_t i = 0; i < COUNT_OF(texts); i++) {
     struct sockaddr_storage address;
     socklen_t size = 0;
-    assert_int_equal(net_parse(texts[i], &address, &size, &thread_error), PSLITE_INVALID);
-    assert_error_says(texts[i]);
+    assert_false(net_parse(texts[i], &address, &size));
   }
 }
 

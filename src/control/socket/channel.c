@@ -66,8 +66,7 @@ int channel_connect(struct channel *channel, const struct security *security, co
                     int port) {
   struct sockaddr_storage address;
   socklen_t size = 0;
-  struct error ignored = {0};
-  if (net_parse(net_join(host, port).text, &address, &size, &ignored) != PSLITE_OK)
+  if (!net_parse(net_join(host, port).text, &address, &size))
     return EINVAL;
   int descriptor = forking_socket(address.ss_family, SOCK_STREAM | SOCK_NONBLOCK);
   if (descriptor < 0)

@@ -16,8 +16,7 @@ int raw_client_socket(void) {
 void raw_client_dial(int fd) {
   struct sockaddr_storage address;
   socklen_t size;
-  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &harness.error),
-                   PSLITE_OK);
+  assert_true(net_parse(harness.server->endpoint->address, &address, &size));
   assert_int_equal(connect(fd, (struct sockaddr *)&address, size), 0);
 }
 

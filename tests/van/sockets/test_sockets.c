@@ -73,8 +73,7 @@ static int server_port(void) {
   struct sockaddr_storage address;
   socklen_t size;
   char host[HOST_CAPACITY];
-  assert_int_equal(net_parse(harness.server->endpoint->address, &address, &size, &harness.error),
-                   PSLITE_OK);
+  assert_true(net_parse(harness.server->endpoint->address, &address, &size));
   return net_split((struct sockaddr *)&address, host);
 }
 

@@ -4,7 +4,6 @@
 #include "control/control.h"
 
 #include "base/thread.h"
-#include "control/client/calls.h"
 #include "control/socket/node_socket.h"
 #include "control/socket/scheduler_socket.h"
 
@@ -90,7 +89,8 @@ static void tick_if_due(struct control *control) {
   if (control->scheduler)
     scheduler_tick(control->scheduler, now, control->awake_time);
   client_on_tick(&control->client, now, control->awake_time);
-  config->events->tick(config->context);
+  if (config->events->tick)
+    config->events->tick(config->context);
 }
 
 static void sleep_until(struct control *control, int64_t deadline) {
@@ -181,44 +181,8 @@ int control_port(const struct control *control) {
   return scheduler_socket_port(control->scheduler_socket);
 }
 
-pslite_status control_join(struct control *control, const char *addresses, const char *failure,
-                           const struct control_job **job, struct error *error) {
-  return client_join(&control->client, addresses, failure, job, error);
-}
-
-pslite_status control_ready(struct control *control, const char *failure, struct error *error) {
-  return client_ready(&control->client, failure, error);
-}
-
-pslite_status control_start_failure(struct control *control, struct error *error) {
-  return client_start_failure(&control->client, error);
-}
-
-pslite_status control_barrier(struct control *control, unsigned roles, struct error *error) {
-  return client_barrier(&control->client, roles, error);
-}
-
-pslite_status control_declare(struct control *control, uint32_t app, const char *placement,
-                              struct error *error) {
-  return client_declare(&control->client, app, placement, error);
-}
-
-pslite_status control_send(struct control *control, const struct control_message *command,
-                           struct error *error) {
-  return client_send_command(&control->client, command, error);
-}
-
-pslite_status control_reply(struct control *control, const struct control_message *reply,
-                            struct error *error) {
-  return client_reply(&control->client, reply, error);
-}
-
-pslite_status control_finish(struct control *control, int64_t deadline, struct error *error) {
-  return client_finish(&control->client, deadline, error);
-}
-
-void control_report_cut(struct control *control, const struct cut *cut) {
-  client_report_cut(&control->client, cut);
+struct client *control_client(struct control *control) {
+  return &control->client;
 }
 
 static void stop(struct control *control, Ctl__Leave__Cause cause, const char *reason) {

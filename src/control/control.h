@@ -18,6 +18,9 @@ struct control;
 pslite_status control_open(const struct control_config *config, struct control **result,
                            struct error *error);
 
+/* For calls.c, which implements the calls that need only the client. */
+struct client *control_client(struct control *control);
+
 /* Returns the scheduler's port. Call it only on the scheduler's node, and before control_stop. */
 int control_port(const struct control *control);
 

@@ -1,8 +1,8 @@
 /* A node's side of the control protocol, which is the same for every role. The client uses no
  * socket: the control thread passes it messages and ticks, and takes the messages that it queues.
  *
- * client.c moves the phase and keeps the deadlines, inbox.c handles the scheduler's messages,
- * membership.c writes the cluster, and calls.c has the calls of the node's own threads. */
+ * client.c moves the phase and keeps the deadlines, inbox.c handles the scheduler's messages, and
+ * membership.c writes the cluster. The node's own threads come in through control/calls.c. */
 #ifndef PSLITE_CONTROL_CLIENT_CLIENT_H
 #define PSLITE_CONTROL_CLIENT_CLIENT_H
 

@@ -1,9 +1,11 @@
-/* A blocking call queues a message for the control thread, and then waits without a deadline. The
- * control thread keeps the deadlines, and ends every wait. */
-#include "control/client/calls.h"
+/* The calls of control.h that act on the client. A blocking call queues a message for the control
+ * thread, and then waits without a deadline. That thread keeps the deadlines, and ends every wait.
+ */
+#include "control/control.h"
 
 #include "base/interrupt.h"
 #include "base/text.h"
+#include "control/client/client.h"
 #include "pslite/version.h"
 
 #include <stdio.h>
@@ -14,6 +16,12 @@
 #define FIRST_NOTICE (3 * SECOND)
 /* How long a node that cannot run tries to reach the scheduler, in order to report its failure. */
 #define FAILURE_TIMEOUT (3 * SECOND)
+
+static struct client *lock_client(struct control *control) {
+  struct client *client = control_client(control);
+  pthread_mutex_lock(&client->lock);
+  return client;
+}
 
 static pslite_status unlock_client(struct client *client, pslite_status status) {
   pthread_mutex_unlock(&client->lock);
@@ -100,9 +108,9 @@ static pslite_status start_joining(struct client *client, const char *addresses,
   return PSLITE_OK;
 }
 
-pslite_status client_join(struct client *client, const char *addresses, const char *failure,
-                          const struct control_job **job, struct error *error) {
-  pthread_mutex_lock(&client->lock);
+pslite_status control_join(struct control *control, const char *addresses, const char *failure,
+                           const struct control_job **job, struct error *error) {
+  struct client *client = lock_client(control);
   pslite_status status = start_joining(client, addresses, failure, error);
   if (status)
     return unlock_client(client, status);
@@ -113,8 +121,8 @@ pslite_status client_join(struct client *client, const char *addresses, const ch
                        client_has_joined(client) ? PSLITE_OK : explain_phase(client, error));
 }
 
-pslite_status client_ready(struct client *client, const char *failure, struct error *error) {
-  pthread_mutex_lock(&client->lock);
+pslite_status control_ready(struct control *control, const char *failure, struct error *error) {
+  struct client *client = lock_client(control);
   if (failure) {
     failure_record(&client->outcome, PSLITE_REFUSED, failure);
     client_leave(client, CTL__LEAVE__CAUSE__FAILED, failure);
@@ -133,8 +141,8 @@ pslite_status client_ready(struct client *client, const char *failure, struct er
   return unlock_client(client, status);
 }
 
-pslite_status client_start_failure(struct client *client, struct error *error) {
-  pthread_mutex_lock(&client->lock);
+pslite_status control_start_failure(struct control *control, struct error *error) {
+  struct client *client = lock_client(control);
   bool has_failed =
       !client_has_started(client) && (client->phase >= CLIENT_ENDED || client->is_stopped);
   return unlock_client(client, has_failed ? explain_phase(client, error) : PSLITE_OK);
@@ -164,13 +172,13 @@ static pslite_status ask(struct client *client, struct client_question *question
   return status;
 }
 
-pslite_status client_barrier(struct client *client, unsigned roles, struct error *error) {
-  if (roles >= ROLE_SETS || !(roles & client->config.settings->roles))
+pslite_status control_barrier(struct control *control, unsigned roles, struct error *error) {
+  if (roles >= ROLE_SETS || !(roles & control_client(control)->config.settings->roles))
     return FAIL(error, PSLITE_INVALID,
                 "the roles of a barrier (%u) must be role bits, and include one of "
                 "this node's",
                 roles);
-  pthread_mutex_lock(&client->lock);
+  struct client *client = lock_client(control);
   Ctl__Barrier arrival = CTL__BARRIER__INIT;
   arrival.roles = roles;
   await_turn(client, &client->barriers[roles]);
@@ -190,10 +198,11 @@ static pslite_status declare(struct client *client, uint32_t app, const char *pl
   message.placement = (char *)placement;
   await_turn(client, &client->declaration);
   client->placement = placement;
+  struct error cause = {0};
   pslite_status status =
-      ask(client, &client->declaration, TO_SCHEDULER(DECLARATION, declaration, &message), error);
+      ask(client, &client->declaration, TO_SCHEDULER(DECLARATION, declaration, &message), &cause);
   if (client_is_in_running_job(client) || status == PSLITE_INVALID)
-    return status;
+    return status ? FAIL(error, status, "%s", cause.text) : PSLITE_OK;
   /* The scheduler is gone. Pushes and pulls work without it, so the node checks only against its
    * own declarations. */
   int rank = client->job.self.worker_rank;
@@ -202,13 +211,13 @@ static pslite_status declare(struct client *client, uint32_t app, const char *pl
                : PSLITE_OK;
 }
 
-pslite_status client_declare(struct client *client, uint32_t app, const char *placement,
-                             struct error *error) {
-  pthread_mutex_lock(&client->lock);
+pslite_status control_declare(struct control *control, uint32_t app, const char *placement,
+                              struct error *error) {
+  struct client *client = lock_client(control);
   return unlock_client(client, declare(client, app, placement, error));
 }
 
-void client_report_cut(struct client *client, const struct cut *cut) {
+void control_report_cut(struct control *control, const struct cut *cut) {
   char reason[MAX_REASON_SIZE];
   (void)snprintf(reason, sizeof reason, "%s", cut->reason);
   Ctl__Cut message = CTL__CUT__INIT;
@@ -219,7 +228,7 @@ void client_report_cut(struct client *client, const struct cut *cut) {
   message.is_doubt = cut->is_doubt;
   message.link_index = cut->link_index;
   message.attempt = cut->attempt;
-  pthread_mutex_lock(&client->lock);
+  struct client *client = lock_client(control);
   if (client->phase == CLIENT_LINKING || client_is_in_running_job(client)) {
     struct packet *packet = codec_encode(TO_SCHEDULER(CUT, cut, &message));
     if (!packet)
@@ -258,17 +267,17 @@ static pslite_status send_command(struct client *client, const struct control_me
   return status;
 }
 
-pslite_status client_send_command(struct client *client, const struct control_message *command,
-                                  struct error *error) {
-  pthread_mutex_lock(&client->lock);
+pslite_status control_send(struct control *control, const struct control_message *command,
+                           struct error *error) {
+  struct client *client = lock_client(control);
   pslite_status status = check_running(client, error);
   return unlock_client(client, status ? status : send_command(client, command, error));
 }
 
-pslite_status client_reply(struct client *client, const struct control_message *reply,
-                           struct error *error) {
+pslite_status control_reply(struct control *control, const struct control_message *reply,
+                            struct error *error) {
   Ctl__Command message = write_command(reply);
-  pthread_mutex_lock(&client->lock);
+  struct client *client = lock_client(control);
   pslite_status status = check_running(client, error);
   if (!status)
     status = client_send(client, TO_SCHEDULER(REPLY, reply, &message), error);
@@ -291,8 +300,8 @@ static pslite_status finish(struct client *client, int64_t deadline, struct erro
                                           : explain_phase(client, error);
 }
 
-pslite_status client_finish(struct client *client, int64_t deadline, struct error *error) {
-  pthread_mutex_lock(&client->lock);
+pslite_status control_finish(struct control *control, int64_t deadline, struct error *error) {
+  struct client *client = lock_client(control);
   pslite_status status = finish(client, deadline, error);
   return unlock_client(client, client->has_scheduler_departed ? PSLITE_OK : status);
 }

@@ -18,6 +18,7 @@ struct record {
   bool is_loss_unnoticed;
   bool is_missing; /* it is counted in `missing_workers` */
   struct server_addresses *addresses;
+  struct record *other_role; /* of a joint node; otherwise NULL */
 };
 
 struct cluster {
@@ -202,7 +203,8 @@ bool cluster_find_address(struct cluster *cluster, int server, const struct van_
   return found != NULL;
 }
 
-/* ---- Writing ---- */
+/* ---- Writing. Both members of a joint node change before the observer hears of either, because
+ * cluster_has_all_workers does not wait for the lock. ---- */
 
 /* Call this after each change of a member, before the observer hears of it. */
 static void count_worker(struct cluster *cluster, struct record *record) {
@@ -224,8 +226,10 @@ static void announce(struct cluster *cluster, const struct record *record,
     cluster->observer.changed(cluster->observer.context, &record->member, change);
 }
 
-static void announce_if_finished(struct cluster *cluster, struct record *record) {
+static void set_finished(struct cluster *cluster, struct record *record, uint64_t finished_below) {
   struct member *member = &record->member;
+  if (finished_below > record->finished_below)
+    record->finished_below = finished_below;
   if (member->has_finished || record->finished_below != (uint64_t)member->incarnation + 1)
     return;
   member->has_finished = true;
@@ -233,8 +237,15 @@ static void announce_if_finished(struct cluster *cluster, struct record *record)
   announce(cluster, record, CHANGE_FINISHED);
 }
 
-static void take_rank(struct cluster *cluster, struct record *record, struct member holder) {
+static bool is_new_holder(const struct record *record, uint32_t incarnation) {
+  return !record->member.host[0] || incarnation > record->member.incarnation;
+}
+
+/* Returns whether the observer must hear of a replacement. */
+static bool take_rank(struct cluster *cluster, struct record *record, struct member holder) {
   bool is_replacement = record->member.host[0];
+  holder.role = record->member.role;
+  holder.rank = record->member.rank;
   if (holder.incarnation < record->gone_below)
     holder.state = record->member.state;
   else
@@ -246,41 +257,55 @@ static void take_rank(struct cluster *cluster, struct record *record, struct mem
     cluster->epoch = holder.joined_in;
   if (holder.threads > cluster->most_threads)
     cluster->most_threads = holder.threads;
-  if (is_replacement && holder.state == MEMBER_ALIVE)
-    announce(cluster, record, CHANGE_REPLACED);
-  announce_if_finished(cluster, record);
+  return is_replacement && holder.state == MEMBER_ALIVE;
 }
 
-pslite_status cluster_set_member(struct cluster *cluster, const struct member_news *news,
-                                 struct error *error) {
-  struct member holder = {.role = news->role,
-                          .rank = news->rank,
-                          .incarnation = news->incarnation,
-                          .joined_in = news->joined_in,
-                          .is_on_this_machine = strcmp(news->machine, cluster->machine.text) == 0,
-                          .threads = news->threads};
+pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *node,
+                               struct error *error) {
+  struct member holder = {.incarnation = node->incarnation,
+                          .joined_in = node->joined_in,
+                          .is_on_this_machine = strcmp(node->machine, cluster->machine.text) == 0,
+                          .threads = node->threads};
   const struct hosts *own = cluster->hosts;
-  (void)snprintf(holder.host, sizeof holder.host, "%s", news->host);
+  (void)snprintf(holder.host, sizeof holder.host, "%s", node->host);
   net_take_scope(holder.host, strchr(own->advertised, '%') ? own->advertised : own->scheduler);
+  struct record *server =
+      node->roles & PSLITE_SERVER ? record_of(cluster, PSLITE_SERVER, node->server_rank) : NULL;
+  struct record *worker =
+      node->roles & PSLITE_WORKER ? record_of(cluster, PSLITE_WORKER, node->worker_rank) : NULL;
   struct server_addresses *addresses = NULL;
-  if (news->role == PSLITE_SERVER && news->addresses[0]) {
-    pslite_status status = addresses_parse(news->addresses, holder.host, &addresses, error);
+  if (server && node->addresses[0]) {
+    pslite_status status = addresses_parse(node->addresses, holder.host, &addresses, error);
     if (status != PSLITE_OK)
       return status;
   }
-  struct record *record = record_of(cluster, news->role, news->rank);
   pthread_mutex_lock(&cluster->lock);
-  if (!record->member.host[0] || holder.incarnation > record->member.incarnation) {
-    struct server_addresses *earlier = record->addresses;
-    record->addresses = addresses;
-    addresses = earlier;
-    take_rank(cluster, record, holder);
+  bool is_server_replaced = false, is_worker_replaced = false;
+  if (node->roles == PSLITE_SCHEDULER)
+    (void)take_rank(cluster, record_of(cluster, PSLITE_SCHEDULER, 0), holder);
+  if (server && is_new_holder(server, node->incarnation)) {
+    is_server_replaced = take_rank(cluster, server, holder);
+    server->other_role = worker;
+    free(server->addresses);
+    server->addresses = addresses;
+    addresses = NULL;
   }
+  if (worker && is_new_holder(worker, node->incarnation)) {
+    is_worker_replaced = take_rank(cluster, worker, holder);
+    worker->other_role = server;
+  }
+  if (is_server_replaced)
+    announce(cluster, server, CHANGE_REPLACED);
+  if (is_worker_replaced)
+    announce(cluster, worker, CHANGE_REPLACED);
+  if (worker)
+    set_finished(cluster, worker, node->finished ? (uint64_t)node->incarnation + 1 : 0);
   pthread_mutex_unlock(&cluster->lock);
   free(addresses);
   return PSLITE_OK;
 }
 
+/* Returns whether that was news. */
 static bool set_gone(struct cluster *cluster, struct record *record, uint32_t incarnation,
                      enum member_state state, const char *message) {
   if (incarnation < record->gone_below)
@@ -291,39 +316,48 @@ static bool set_gone(struct cluster *cluster, struct record *record, uint32_t in
   free(record->loss);
   record->loss = message ? strdup(message) : NULL;
   record->is_loss_unnoticed = !message;
-  if (message)
-    announce(cluster, record, state == MEMBER_LOST ? CHANGE_LOST : CHANGE_DEPARTED);
   return true;
+}
+
+static void announce_gone(struct cluster *cluster, const struct record *record) {
+  if (!record->is_loss_unnoticed)
+    announce(cluster, record, record->member.state == MEMBER_LOST ? CHANGE_LOST : CHANGE_DEPARTED);
 }
 
 bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
                       enum member_state state, const char *message) {
+  struct record *record = record_of(cluster, role, rank);
   pthread_mutex_lock(&cluster->lock);
-  bool is_news = set_gone(cluster, record_of(cluster, role, rank), incarnation, state, message);
+  bool is_news = set_gone(cluster, record, incarnation, state, message);
+  if (is_news)
+    announce_gone(cluster, record);
   pthread_mutex_unlock(&cluster->lock);
   return is_news;
+}
+
+static bool set_reported_gone(struct cluster *cluster, struct record *record,
+                              enum member_state state, const char *message) {
+  if (record->member.reported_state == MEMBER_ALIVE)
+    record->member.reported_state = state;
+  return set_gone(cluster, record, record->member.incarnation, state, message);
 }
 
 void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
                                enum member_state state, const char *message) {
   struct record *record = record_of(cluster, role, rank);
   pthread_mutex_lock(&cluster->lock);
-  if (record->member.reported_state == MEMBER_ALIVE)
-    record->member.reported_state = state;
-  (void)set_gone(cluster, record, record->member.incarnation, state, message);
+  struct record *other = record->other_role;
+  bool is_news = set_reported_gone(cluster, record, state, message);
+  bool is_other_news = other && set_reported_gone(cluster, other, state, message);
+  if (is_news)
+    announce_gone(cluster, record);
+  if (is_other_news)
+    announce_gone(cluster, other);
   pthread_mutex_unlock(&cluster->lock);
 }
 
-void cluster_set_gone_unnoticed(struct cluster *cluster, unsigned role, int rank,
-                                enum member_state state) {
-  cluster_set_reported_gone(cluster, role, rank, state, NULL);
-}
-
 void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation) {
-  struct record *record = record_of(cluster, PSLITE_WORKER, worker);
   pthread_mutex_lock(&cluster->lock);
-  if (incarnation >= record->finished_below)
-    record->finished_below = (uint64_t)incarnation + 1;
-  announce_if_finished(cluster, record);
+  set_finished(cluster, record_of(cluster, PSLITE_WORKER, worker), (uint64_t)incarnation + 1);
   pthread_mutex_unlock(&cluster->lock);
 }

@@ -2,10 +2,12 @@
  * holds each shard. The control plane writes what the scheduler says, and the transports write what
  * their links find. Everything else only reads the view, and keeps no copy of it.
  *
- * Any thread may call, and no call blocks. The cluster's lock is taken last, after any other. */
+ * Any thread may call, and no call blocks. A caller may hold any lock that the observer does not
+ * take. */
 #ifndef PSLITE_CLUSTER_CLUSTER_H
 #define PSLITE_CLUSTER_CLUSTER_H
 
+#include "cluster/node_info.h"
 #include "cluster/shard_map.h"
 #include "van/addresses.h"
 
@@ -35,7 +37,8 @@ struct member {
 enum member_change { CHANGE_LOST, CHANGE_DEPARTED, CHANGE_REPLACED, CHANGE_FINISHED };
 
 /* Hears each change once, in order. It runs under the cluster's lock, on the thread that made the
- * change, so it must not block or call the cluster. */
+ * change, so it must not block or call the cluster. A thread that it wakes sees the whole change,
+ * including both members of a joint node. */
 struct cluster_observer {
   void (*changed)(void *context, const struct member *member, enum member_change change);
   void *context;
@@ -55,7 +58,7 @@ struct cut {
   uint32_t attempt;
 };
 
-/* The pointers outlive the cluster, and `hosts` is filled in before cluster_set_member is called.
+/* The pointers outlive the cluster, and `hosts` is filled in before cluster_set_node is called.
  * Every member starts out alive, with no host. */
 pslite_status cluster_create(const struct settings *settings, const struct hosts *hosts,
                              struct cluster_observer observer, struct cluster **created,
@@ -121,35 +124,21 @@ bool cluster_find_address(struct cluster *cluster, int server, const struct van_
 
 /* ---- Writing. News that the view has already, or that is out of date, is ignored. ---- */
 
-/* What the scheduler says of a rank's holder. */
-struct member_news {
-  unsigned role;
-  int rank;
-  uint32_t incarnation;
-  uint64_t joined_in;
-  unsigned threads;
-  const char *host;
-  const char *machine;   /* its net_machine_id */
-  const char *addresses; /* of a server, as text; "" if this node is not told them */
-};
-
-/* Records a rank's holder. The observer hears of it if the view knew an earlier holder. */
-pslite_status cluster_set_member(struct cluster *cluster, const struct member_news *news,
-                                 struct error *error);
+/* Records that a node holds its ranks, and whether it has finished. The observer hears of it if the
+ * view knew earlier holders. */
+pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *node,
+                               struct error *error);
 
 /* Records that a holder is gone. `state` is MEMBER_LOST or MEMBER_DEPARTED, and `message` says who,
  * where and why. Returns whether that was news. */
 bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
                       enum member_state state, const char *message);
 
-/* As cluster_set_gone, for the scheduler's report on the rank's current holder. */
+/* As cluster_set_gone, for the scheduler's report on the node that now holds the rank. Both members
+ * of a joint node are then gone. A NULL `message` stands for a node that was gone before this node
+ * joined, and that this node never needed: the observer and cluster_check ignore it. */
 void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
                                enum member_state state, const char *message);
-
-/* Records that the rank's holder was gone before this node joined, and that this node never needed
- * it. The observer does not hear of that, and cluster_check ignores it. */
-void cluster_set_gone_unnoticed(struct cluster *cluster, unsigned role, int rank,
-                                enum member_state state);
 
 /* Records that a worker has called pslite_finish. */
 void cluster_set_finished(struct cluster *cluster, int worker, uint32_t incarnation);

@@ -157,7 +157,7 @@ static const struct ticket_kind command_kind = {.cancel = cancel_sent, .destroy 
 
 static pslite_status check_receivers(const pslite_node *node, unsigned roles, int rank,
                                      struct error *error) {
-  if (!roles || (roles & ~(unsigned)ALL_ROLES))
+  if (!roles || (roles & ~(unsigned)EVERY_ROLE))
     return FAIL(error, PSLITE_INVALID,
                 "pslite_send_command: the roles are %u; use PSLITE_SCHEDULER, PSLITE_SERVER and "
                 "PSLITE_WORKER",

@@ -38,12 +38,8 @@ static void on_command(void *context, const struct control_message *command) {
   resign_without_memory(embedded, control_reply(embedded->control, &reply, &ignored));
 }
 
-static void on_tick(void *context) {
-  (void)context;
-}
-
 /* This scheduler sends no command, so it needs no `reply` event. */
-static const struct control_events events = {.command = on_command, .tick = on_tick};
+static const struct control_events events = {.command = on_command};
 
 static void *run(void *context) {
   struct embedded *embedded = context;

@@ -53,8 +53,8 @@ static void drop_memory(pslite_node *node) {
     memory_destroy(node->memory);
   if (node->log)
     log_destroy(node->log);
-  if (node->is_ours)
-    munmap((void *)node->is_ours, 1);
+  if (node->fork_marker)
+    munmap((void *)node->fork_marker, 1);
   free(node);
 }
 
@@ -66,7 +66,7 @@ pslite_status pslite_hold_memory(pslite_node *node) {
 }
 
 void pslite_drop_memory(pslite_node *node) {
-  if (node && *node->is_ours)
+  if (node && *node->fork_marker)
     drop_memory(node);
 }
 
@@ -123,7 +123,7 @@ static void finish_parts(pslite_node *node, struct failure *outcome) {
   }
 }
 
-static bool is_deserted(void *context) {
+static bool has_no_workers(void *context) {
   return server_has_no_workers(context);
 }
 
@@ -148,8 +148,9 @@ static void await_others(pslite_node *node, int64_t deadline, struct failure *ou
   else
     failure_record(outcome, status, error.text);
   if (node->server && cluster_is_gone(node->cluster, PSLITE_SCHEDULER, 0, 0))
-    while (!wakeup_await(&node->wakeup, is_deserted, node->server, clock_now() + NODE_POLL_TIME) &&
-           !interrupted() && clock_now() < deadline) {
+    while (
+        !wakeup_await(&node->wakeup, has_no_workers, node->server, clock_now() + NODE_POLL_TIME) &&
+        !interrupted() && clock_now() < deadline) {
     }
 }
 

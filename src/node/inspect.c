@@ -8,7 +8,7 @@
 #include "control/query.h"
 #include "control/socket/security.h"
 
-#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 struct reading {

@@ -12,8 +12,6 @@
 #include "node/meter.h"
 #include "pslite/ticket.h"
 
-#define ALL_ROLES (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
-
 /* How often a waiting thread checks a condition for which nothing raises the wakeup. */
 #define NODE_POLL_TIME (50 * MILLISECOND)
 
@@ -32,7 +30,7 @@ struct node_part {
 };
 
 struct pslite_node {
-  const bool *is_ours; /* points to true, on a page that a forked child sees as zeros */
+  const bool *fork_marker; /* points to true here, and to false in a forked child */
   pslite_options options;
   struct settings settings;
   struct hosts hosts;
@@ -73,7 +71,7 @@ pslite_status node_refuse_call(const pslite_node *node, const char *call, struct
 /* The first step of a public call. It refuses NULL, and a node that was inherited through fork. */
 static inline pslite_status node_check(const pslite_node *node, const char *call,
                                        struct error *error) {
-  return LIKELY(node && *node->is_ours) ? PSLITE_OK : node_refuse_call(node, call, error);
+  return LIKELY(node && *node->fork_marker) ? PSLITE_OK : node_refuse_call(node, call, error);
 }
 
 /* A public call that can be interrupted through pslite_options.interrupted runs between these two.

@@ -1,7 +1,6 @@
 /* The short public calls on a running node, which check their arguments and then ask one of its
  * parts. */
 #include "base/sized.h"
-#include "base/text.h"
 #include "node/node.h"
 #include "pslite/memory.h"
 #include "transport/transport.h"
@@ -34,7 +33,7 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
   pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
-  if ((roles & ~(unsigned)ALL_ROLES) || !(roles & node->settings.roles))
+  if ((roles & ~(unsigned)EVERY_ROLE) || !(roles & node->settings.roles))
     return FAIL(
         &thread_error, PSLITE_INVALID,
         "pslite_barrier: `roles` is %#x, but must be a set of roles with one of this node's",
@@ -88,7 +87,7 @@ pslite_status pslite_get_stats(pslite_node *node, pslite_stats *theirs) {
 }
 
 const char *pslite_get_step(pslite_node *node, pslite_step step) {
-  return node && *node->is_ours ? log_step_message(node->log, step) : NULL;
+  return node && *node->fork_marker ? log_step_message(node->log, step) : NULL;
 }
 
 pslite_status pslite_alloc(pslite_node *node, size_t size, void **address) {

@@ -6,10 +6,9 @@
 #include "net/local.h"
 #include "node/command_receiver.h"
 #include "node/command_sender.h"
-#include "node/control_events.h"
 #include "node/embedded.h"
 #include "node/end.h"
-#include "node/members.h"
+#include "node/events.h"
 #include "transport/client/client.h"
 #include "transport/server/server.h"
 
@@ -22,12 +21,12 @@
 _Static_assert(JOB_SECRET_SIZE == WIRE_SECRET_SIZE, "the links prove the job's secret");
 
 /* Maps the page by which node_check notices a call from a forked child. */
-static pslite_status mark_as_ours(pslite_node *node, struct error *error) {
+static pslite_status map_fork_marker(pslite_node *node, struct error *error) {
   bool *page = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (page == MAP_FAILED)
     return FAIL_ERRNO(error, errno, "cannot map a page for the node");
   *page = true;
-  node->is_ours = page;
+  node->fork_marker = page;
   if (madvise(page, 1, MADV_WIPEONFORK) != 0)
     log_write(node->log, PSLITE_LOG_INFO, "a call from a forked child will not be noticed: %s",
               errno_text(errno).text);
@@ -36,7 +35,7 @@ static pslite_status mark_as_ours(pslite_node *node, struct error *error) {
 
 static void set_name(pslite_node *node) {
   unsigned roles = node->settings.roles;
-  bool joint = roles == (PSLITE_SERVER | PSLITE_WORKER);
+  bool joint = roles == JOINT_ROLES;
   char name[64];
   (void)snprintf(name, sizeof name, "%s", joint ? "joint" : role_name(roles));
   if (node->job && roles != PSLITE_SCHEDULER)
@@ -63,7 +62,7 @@ static pslite_status prepare(pslite_node *node, struct error *error) {
   set_name(node);
   if (node->settings.roles != PSLITE_SCHEDULER)
     node->trace = trace_open(node->settings.trace, node->log);
-  status = mark_as_ours(node, error);
+  status = map_fork_marker(node, error);
   if (status == PSLITE_OK)
     status = memory_create(&node->settings, node->log, &node->memory, error);
   if (status == PSLITE_OK)
@@ -74,7 +73,8 @@ static pslite_status prepare(pslite_node *node, struct error *error) {
   if (status == PSLITE_OK && node->settings.roles != PSLITE_SCHEDULER)
     status = executor_create("pslite-peers", &node->peer_executor, error);
   if (status == PSLITE_OK)
-    status = cluster_create(&node->settings, &node->hosts, members_observer(node), &node->cluster,
+    status = cluster_create(&node->settings, &node->hosts,
+                            (struct cluster_observer){node_on_member_change, node}, &node->cluster,
                             error);
   if (status == PSLITE_OK)
     status = command_sender_create(node, &node->command_sender, error);

@@ -143,6 +143,6 @@ pslite_status pslite_cancel(pslite_ticket *ticket) {
 }
 
 void pslite_release(pslite_ticket *ticket) {
-  if (ticket && *ticket->node->is_ours)
+  if (ticket && *ticket->node->fork_marker)
     ticket_drop(ticket);
 }

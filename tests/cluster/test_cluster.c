@@ -5,18 +5,28 @@
 static struct cluster *cluster;
 static char heard[256];
 static struct error error;
+static bool had_all_workers; /* of epoch 1, when the observer last heard of a server */
 
 static void hear(void *context, const struct member *member, enum member_change change) {
   (void)context;
-  static const char *const names[] = {"lost", "departed", "replaced", "finished", "joined"};
+  static const char *const names[] = {"lost", "departed", "replaced", "finished"};
   text_append(heard, sizeof heard, "%s %d %s;", role_name(member->role), member->rank,
               names[change]);
+  if (member->role == PSLITE_SERVER)
+    had_all_workers = cluster_has_all_workers(cluster, 1);
 }
 
 static void set_member(unsigned role, int rank, uint32_t incarnation, uint64_t epoch,
                        const char *addresses) {
-  struct member_news news = {role, rank, incarnation, epoch, 1, "192.0.2.7", "far", addresses};
-  assert_int_equal(cluster_set_member(cluster, &news, &error), PSLITE_OK);
+  struct node_info node = {.roles = role,
+                           .server_rank = rank,
+                           .worker_rank = rank,
+                           .incarnation = incarnation,
+                           .joined_in = epoch,
+                           .host = "192.0.2.7",
+                           .machine = "far",
+                           .addresses = addresses};
+  assert_int_equal(cluster_set_node(cluster, &node, &error), PSLITE_OK);
 }
 
 static int set_up(void **state) {
@@ -94,13 +104,26 @@ static void the_schedulers_report_does_not_undo_what_a_link_found(void **state) 
 
 static void an_unnoticed_loss_is_no_failure_but_the_replacements_loss_is(void **state) {
   (void)state;
-  cluster_set_gone_unnoticed(cluster, PSLITE_WORKER, 0, MEMBER_LOST);
+  cluster_set_reported_gone(cluster, PSLITE_WORKER, 0, MEMBER_LOST, NULL);
   assert_true(cluster_is_gone(cluster, PSLITE_WORKER, 0, 0));
   assert_int_equal(cluster_check(cluster, PSLITE_WORKER, &error), PSLITE_OK);
   set_member(PSLITE_WORKER, 0, 1, 1, "");
   cluster_set_reported_gone(cluster, PSLITE_WORKER, 0, MEMBER_LOST, "lost again");
   assert_int_equal(cluster_check(cluster, PSLITE_WORKER, &error), PSLITE_PEER_LOST);
   assert_string_equal(heard, "worker 0 replaced;worker 0 lost;");
+}
+
+static void both_members_of_a_joint_node_change_before_either_is_announced(void **state) {
+  (void)state;
+  set_member(JOINT_ROLES, 1, 1, 1, "");
+  assert_string_equal(heard, "server 1 replaced;worker 1 replaced;");
+  assert_true(had_all_workers);
+  heard[0] = '\0';
+  cluster_set_reported_gone(cluster, PSLITE_SERVER, 1, MEMBER_LOST, "it was killed");
+  assert_string_equal(heard, "server 1 lost;worker 1 lost;");
+  assert_false(had_all_workers);
+  assert_int_equal(cluster_member(cluster, PSLITE_WORKER, 1).reported_state, MEMBER_LOST);
+  assert_false(cluster_is_gone(cluster, PSLITE_WORKER, 0, 0));
 }
 
 static void a_server_is_found_at_the_host_by_which_this_node_knows_it(void **state) {
@@ -144,6 +167,7 @@ int main(void) {
       TEST(news_from_a_link_may_come_before_the_schedulers),
       TEST(the_schedulers_report_does_not_undo_what_a_link_found),
       TEST(an_unnoticed_loss_is_no_failure_but_the_replacements_loss_is),
+      TEST(both_members_of_a_joint_node_change_before_either_is_announced),
       TEST(a_server_is_found_at_the_host_by_which_this_node_knows_it)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,7 @@
 /* The scheduler's state machine with no sockets, at full size and on a clock of the test's. */
 #include "base/text.h"
+#include "cluster/node_info.h"
 #include "control/protocol/heartbeat.h"
-#include "control/protocol/node_info.h"
 #include "control/query.h"
 #include "control/scheduler/scheduler.h"
 

@@ -68,10 +68,17 @@ static const struct settings *settings_for(bool van_lends) {
 }
 
 void pair_set_member(struct transport *end, unsigned role, int rank, uint32_t incarnation) {
-  struct member_news news = {role, rank,        incarnation, incarnation,
-                             1,    "192.0.2.1", "",          server_addresses(pair.server)};
+  struct node_info node = {.roles = role,
+                           .server_rank = rank,
+                           .worker_rank = rank,
+                           .incarnation = incarnation,
+                           .joined_in = incarnation,
+                           .threads = 1,
+                           .host = "192.0.2.1",
+                           .machine = "",
+                           .addresses = server_addresses(pair.server)};
   struct error error;
-  REQUIRE(cluster_set_member(end->config.cluster, &news, &error) == PSLITE_OK);
+  REQUIRE(cluster_set_node(end->config.cluster, &node, &error) == PSLITE_OK);
 }
 
 static void start_end(struct transport_config config, struct transport **end, int rank) {

@@ -4,7 +4,6 @@
 #define PSLITE_CONTROL_CLIENT_CONFIG_H
 
 #include "cluster/cluster.h"
-#include "control/protocol/node_info.h"
 
 /* A command or a reply. The body is valid only during the call that passes the message. */
 struct control_message {
@@ -42,7 +41,7 @@ struct control_events {
   /* One receiver has answered a command of this node's, or cannot answer it. `last` is true exactly
    * once for each command, even if the scheduler is lost. */
   void (*reply)(void *context, const struct control_message *reply, bool last);
-  /* Runs about four times a second, and at least eight times in each peer timeout. */
+  /* Optional. Runs about four times a second, and at least eight times in each peer timeout. */
   void (*tick)(void *context);
   /* Optional. Fills in this node's part of the job's status. `report` starts as zeros. */
   void (*report)(void *context, struct control_report *report);

@@ -66,26 +66,6 @@ static struct node_info read_node(const struct client *client, const Ctl__Member
   return node;
 }
 
-static pslite_status add_node(struct client *client, const struct node_info *node,
-                              struct error *error) {
-  pslite_status status = PSLITE_OK;
-  for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER && !status; role <<= 1) {
-    const struct member_news news = {.role = role,
-                                     .rank = node_info_rank(node, role),
-                                     .incarnation = node->incarnation,
-                                     .joined_in = node->joined_in,
-                                     .threads = node->threads,
-                                     .host = node->host,
-                                     .machine = node->machine,
-                                     .addresses = node->addresses};
-    if (node->roles & role)
-      status = cluster_set_member(client->config.cluster, &news, error);
-  }
-  if (!status && node->finished && node->worker_rank >= 0)
-    cluster_set_finished(client->config.cluster, node->worker_rank, node->incarnation);
-  return status;
-}
-
 static void log_change(struct client *client, pslite_log_level level, const char *message) {
   if (client->config.is_embedded)
     return;
@@ -129,21 +109,16 @@ static pslite_status check_roster(const Ctl__Roster *roster, const struct settin
 /* A loss from before this node joined concerns it only if the two would have had a data link. */
 static void record_earlier_loss(struct client *client, const struct node_info *node) {
   unsigned own = client->job.self.roles;
-  bool is_server = node->roles & PSLITE_SERVER;
-  bool is_peer = (is_server && (own & PSLITE_WORKER)) ||
+  bool is_peer = ((node->roles & PSLITE_SERVER) && (own & PSLITE_WORKER)) ||
                  ((node->roles & PSLITE_WORKER) && (own & PSLITE_SERVER));
+  struct member member = member_of(client, node);
   char message[HOST_CAPACITY + 80];
   (void)snprintf(message, sizeof message, "%s %d at %s %s before this node joined",
-                 is_server ? "server" : "worker", is_server ? node->server_rank : node->worker_rank,
-                 node->host, node->departed ? "had departed" : "was lost");
-  enum member_state state = node->departed ? MEMBER_DEPARTED : MEMBER_LOST;
-  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
-    int rank = node_info_rank(node, role);
-    if (rank >= 0 && is_peer)
-      cluster_set_reported_gone(client->config.cluster, role, rank, state, message);
-    else if (rank >= 0)
-      cluster_set_gone_unnoticed(client->config.cluster, role, rank, state);
-  }
+                 role_name(member.role), member.rank, node->host,
+                 node->departed ? "had departed" : "was lost");
+  cluster_set_reported_gone(client->config.cluster, member.role, member.rank,
+                            node->departed ? MEMBER_DEPARTED : MEMBER_LOST,
+                            is_peer ? message : NULL);
 }
 
 pslite_status membership_on_roster(struct client *client, const Ctl__Roster *roster,
@@ -168,8 +143,8 @@ pslite_status membership_on_roster(struct client *client, const Ctl__Roster *ros
     const Ctl__Member *member = roster->members[index];
     located = *member->host ? member : located;
     struct node_info node = read_node(client, member, located);
-    status = add_node(client, &node, error);
-    if (!status && node.lost)
+    status = cluster_set_node(client->config.cluster, &node, error);
+    if (!status && node.lost && node.roles != PSLITE_SCHEDULER)
       record_earlier_loss(client, &node);
   }
   return status;
@@ -193,10 +168,8 @@ pslite_status membership_on_loss(struct client *client, const Ctl__Loss *loss,
   log_change(client, loss->departed ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, message);
   if (loss->departed && node.worker_rank >= 0)
     cluster_set_finished(cluster, node.worker_rank, member.incarnation);
-  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1)
-    if (node.roles & role)
-      cluster_set_reported_gone(cluster, role, node_info_rank(&node, role),
-                                loss->departed ? MEMBER_DEPARTED : MEMBER_LOST, message);
+  cluster_set_reported_gone(cluster, member.role, member.rank,
+                            loss->departed ? MEMBER_DEPARTED : MEMBER_LOST, message);
   return PSLITE_OK;
 }
 
@@ -210,7 +183,7 @@ pslite_status membership_on_replacement(struct client *client, const Ctl__Member
   (void)snprintf(message, sizeof message, "%s has joined in place of the one that was lost",
                  node_info_name(&node).text);
   log_change(client, PSLITE_LOG_WARNING, message);
-  return add_node(client, &node, error);
+  return cluster_set_node(client->config.cluster, &node, error);
 }
 
 pslite_status membership_on_finishers(struct client *client, const Ctl__Finishers *finishers,

@@ -11,13 +11,12 @@
 
 #define CONTROL_MAGIC UINT32_C(0x6c737031)
 #define CONTROL_VERSION 3
+#define CONTROL_MAX_ADDRESSES (64 * KIB) /* the longest text of one server's addresses */
 #define MAX_SIZE_TO_SCHEDULER (PSLITE_MAX_COMMAND_SIZE + 4 * KIB)
 #define MAX_SIZE_TO_NODE (256 * MIB) /* the roster is the largest */
 /* The longest reason that a node may give. It leaves room for the text that is put around it. */
 #define MAX_REASON_SIZE 1536
 #define ROLE_SETS 8 /* the number of combinations of the role bits */
-
-#define EVERY_ROLE (ROLE_SETS - 1)
 
 /* These wrap `content` in a ToScheduler or a ToNode, which lives until the end of the block. */
 #define TO_SCHEDULER(KIND, field, content)                                                         \

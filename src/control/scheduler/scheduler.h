@@ -4,8 +4,8 @@
 #define PSLITE_CONTROL_SCHEDULER_SCHEDULER_H
 
 #include "base/error.h"
+#include "cluster/node_info.h"
 #include "control/protocol/codec.h"
-#include "control/protocol/node_info.h"
 
 struct scheduler;
 struct connection;

@@ -1,8 +1,12 @@
-#include "node/members.h"
+#include "node/events.h"
 
+#include "node/command_receiver.h"
+#include "node/command_sender.h"
 #include "transport/server/server.h"
 
 #include <stdlib.h>
+
+/* ---- Changes of the cluster ---- */
 
 /* A change, on its way to the thread that tells the application. */
 struct notice {
@@ -55,7 +59,7 @@ static void tell_application(pslite_node *node, unsigned role, int rank, pslite_
 
 /* The transports hear first, so that whatever the application does in response already works. A
  * member's departure is no failure, so the application does not hear of it. */
-static void on_change(void *context, const struct member *member, enum member_change change) {
+void node_on_member_change(void *context, const struct member *member, enum member_change change) {
   pslite_node *node = context;
   if (node->worker)
     transport_read_cluster(node->worker);
@@ -69,6 +73,35 @@ static void on_change(void *context, const struct member *member, enum member_ch
     tell_application(node, member->role, member->rank, PSLITE_PEER_STATE_FINISHED);
 }
 
-struct cluster_observer members_observer(pslite_node *node) {
-  return (struct cluster_observer){.changed = on_change, .context = node};
+/* ---- Events of the control plane ---- */
+
+static void on_cut(void *context, const struct cut *cut) {
+  pslite_node *node = context;
+  transport_hear_cut(cut->role == PSLITE_SERVER ? node->worker : node->server, cut);
 }
+
+static void on_command(void *context, const struct control_message *command) {
+  command_receiver_on_command(((pslite_node *)context)->command_receiver, command);
+}
+
+static void on_reply(void *context, const struct control_message *reply, bool last) {
+  command_sender_on_reply(((pslite_node *)context)->command_sender, reply, last);
+}
+
+static void on_tick(void *context) {
+  pslite_node *node = context;
+  node_each_transport(node, transport_tick);
+  int64_t now = clock_now();
+  meter_tick(node, now);
+  if (now - node->trimmed_at >= SECOND) {
+    node->trimmed_at = now;
+    memory_trim(node->memory);
+  }
+}
+
+static void on_report(void *context, struct control_report *report) {
+  meter_report(context, report);
+}
+
+const struct control_events node_control_events = {
+    .cut = on_cut, .command = on_command, .reply = on_reply, .tick = on_tick, .report = on_report};

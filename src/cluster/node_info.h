@@ -1,11 +1,12 @@
-/* How the control protocol describes one node, and how messages for people name it. */
-#ifndef PSLITE_CONTROL_PROTOCOL_NODE_INFO_H
-#define PSLITE_CONTROL_PROTOCOL_NODE_INFO_H
+/* What the scheduler knows of one node, and how messages for people name it. */
+#ifndef PSLITE_CLUSTER_NODE_INFO_H
+#define PSLITE_CLUSTER_NODE_INFO_H
 
 #include "net/net.h"
 
+#define EVERY_ROLE (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
+#define JOINT_ROLES (PSLITE_SERVER | PSLITE_WORKER)
 #define JOB_SECRET_SIZE 32
-#define CONTROL_MAX_ADDRESSES (64 * KIB) /* the longest text of one server's addresses */
 
 /* The struct does not own its strings. */
 struct node_info {

@@ -1,4 +1,4 @@
-#include "control/protocol/node_info.h"
+#include "cluster/node_info.h"
 
 #include "base/text.h"
 

@@ -174,13 +174,11 @@ static void set_holder(struct scheduler *scheduler, const struct node_info *node
 }
 
 static void admit(struct scheduler *scheduler, struct member_record *record, uint32_t index) {
-  list_remove(&record->in_candidates);
   record->index = index;
   record->heartbeat.heard_at = scheduler->awake_time;
   scheduler->records[index] = record;
   set_holder(scheduler, &record->node, record);
-  record->connection->state = CONNECTION_MEMBER;
-  record->connection->operations->set_member(record->connection, true);
+  job_set_connection_state(scheduler, record->connection, CONNECTION_MEMBER);
   if (index && record->heartbeat.shorter_timeout < scheduler->shortest_timeout)
     scheduler->shortest_timeout = record->heartbeat.shorter_timeout;
   if (record->rejoin_timeout > scheduler->rejoin_timeout)
@@ -345,8 +343,6 @@ static struct member_record *receive_candidate(struct scheduler *scheduler,
     /* The scheduler checks the claim, because with ip_nonlocal_bind a node takes every address for
      * a local one. */
     record->node.follows_scheduler = join->follows_scheduler && connection->is_on_this_host;
-    connection->state = CONNECTION_CANDIDATE;
-    list_append(&scheduler->candidates, &record->in_candidates);
     return record;
   }
   if (!status)
@@ -378,8 +374,7 @@ void admission_on_join(struct scheduler *scheduler, struct connection *connectio
    * that job's scheduler has the port. */
   if ((scheduler->ending == ENDING_YIELDED && !connection->is_local) ||
       (scheduler->ending == ENDING_FINISHED && scheduler->settings->embed_scheduler)) {
-    job_release(scheduler, connection);
-    connection->operations->disconnect(connection);
+    job_disconnect(scheduler, connection);
     return;
   }
   struct member_record *record =
@@ -395,6 +390,8 @@ void admission_on_join(struct scheduler *scheduler, struct connection *connectio
   process->id = join->process_id;
   if (connection->is_local)
     admit(scheduler, record, 0);
+  else
+    job_set_connection_state(scheduler, connection, CONNECTION_CANDIDATE);
 
   if (scheduler->phase == JOB_ENDED) {
     count_joined(scheduler, record->node.roles, 1);

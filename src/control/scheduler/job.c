@@ -42,26 +42,38 @@ void job_ping(struct scheduler *scheduler, struct member_record *record, uint64_
   job_send(scheduler, record, TO_NODE(PING, ping, &ping));
 }
 
-void job_release(struct scheduler *scheduler, struct connection *connection) {
-  switch (connection->state) {
-  case CONNECTION_CANDIDATE:
-    job_free_record(connection->record);
-    break;
-  case CONNECTION_MEMBER:
-    connection->record->connection = NULL;
+void job_set_connection_state(struct scheduler *scheduler, struct connection *connection,
+                              enum connection_state state) {
+  struct member_record *record = connection->record;
+  if (connection->state == CONNECTION_CANDIDATE && state == CONNECTION_MEMBER) {
+    list_remove(&record->in_candidates);
+  } else if (connection->state == CONNECTION_CANDIDATE) {
+    job_free_record(record);
+  } else if (connection->state == CONNECTION_MEMBER) {
+    record->connection = NULL;
     connection->operations->set_member(connection, false);
-    break;
-  case CONNECTION_QUERYING:
+  } else if (connection->state == CONNECTION_QUERYING) {
     list_remove(&connection->in_queries);
-    break;
-  case CONNECTION_DISMISSED:
+  } else if (connection->state == CONNECTION_DISMISSED) {
     scheduler->awaited_goodbyes--;
-    break;
-  default:
-    break;
   }
-  connection->record = NULL;
-  connection->state = CONNECTION_DONE;
+
+  connection->state = state;
+  if (state == CONNECTION_MEMBER)
+    connection->operations->set_member(connection, true);
+  else if (state == CONNECTION_CANDIDATE)
+    list_append(&scheduler->candidates, &connection->record->in_candidates);
+  else
+    connection->record = NULL;
+  if (state == CONNECTION_QUERYING)
+    list_append(&scheduler->survey.queries, &connection->in_queries);
+  if (state == CONNECTION_DISMISSED)
+    scheduler->awaited_goodbyes++;
+}
+
+void job_disconnect(struct scheduler *scheduler, struct connection *connection) {
+  job_set_connection_state(scheduler, connection, CONNECTION_DONE);
+  connection->operations->disconnect(connection);
 }
 
 void job_dismiss(struct scheduler *scheduler, struct connection *connection,
@@ -74,13 +86,11 @@ void job_dismiss(struct scheduler *scheduler, struct connection *connection,
   struct packet *packet = codec_encode(TO_NODE(DISMISSAL, dismissal, &dismissal));
   job_deliver(connection, packet);
   codec_free(packet);
-  job_release(scheduler, connection);
   /* The connection stays open until the node says goodbye. Closing it earlier could reset it, and
    * the dismissal would then be lost. */
-  if (cause != CTL__DISMISSAL__CAUSE__EXPELLED) {
-    connection->state = CONNECTION_DISMISSED;
-    scheduler->awaited_goodbyes++;
-  }
+  job_set_connection_state(scheduler, connection,
+                           cause == CTL__DISMISSAL__CAUSE__EXPELLED ? CONNECTION_DONE
+                                                                    : CONNECTION_DISMISSED);
 }
 
 void job_set_phase(struct scheduler *scheduler, enum job_phase phase) {
@@ -131,7 +141,7 @@ void job_end(struct scheduler *scheduler, enum job_ending ending, pslite_status 
                 CTL__DISMISSAL__CAUSE__REFUSED, status, error.text);
 }
 
-void job_abandon(struct scheduler *scheduler, const char *reason) {
+void scheduler_leave(struct scheduler *scheduler, const char *reason) {
   if (scheduler->phase != JOB_ENDED)
     job_end(scheduler, ENDING_SCHEDULER_LEFT, PSLITE_PEER_LOST, "%s was lost: it left the job%s%s",
             node_info_name(&scheduler->records[0]->node).text, *reason ? ": " : "", reason);

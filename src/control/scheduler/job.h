@@ -11,8 +11,6 @@
 
 #include <limits.h>
 
-#define JOINT_ROLES (PSLITE_SERVER | PSLITE_WORKER)
-
 /* A job only moves down this list. It can end in any phase. */
 enum job_phase {
   JOB_JOINING, /* it waits for all its nodes */
@@ -163,6 +161,15 @@ void job_set_phase(struct scheduler *scheduler, enum job_phase phase);
 void job_set_record_state(struct scheduler *scheduler, struct member_record *record,
                           enum record_state state);
 
+/* The only function that changes a connection's state. Set `record` before moving to
+ * CONNECTION_CANDIDATE or CONNECTION_MEMBER. A move to any other state separates the connection
+ * from its record, and frees the record if it was a candidate's. */
+void job_set_connection_state(struct scheduler *scheduler, struct connection *connection,
+                              enum connection_state state);
+
+/* Forgets a connection, and closes it. */
+void job_disconnect(struct scheduler *scheduler, struct connection *connection);
+
 /* These send nothing to a lost member. A NULL packet stands for one that there was no memory for:
  * the node is then disconnected, so that it does not wait for the message for ever. */
 void job_deliver(struct connection *connection, struct packet *packet);
@@ -182,12 +189,6 @@ void job_dismiss(struct scheduler *scheduler, struct connection *connection,
 /* Ends the job, and dismisses every node with `status` and the message. */
 void job_end(struct scheduler *scheduler, enum job_ending ending, pslite_status status,
              const char *format, ...) PRINTF_LIKE(4, 5);
-
-/* Ends the job, unless it has ended, because the scheduler's node leaves. `reason` may be "". */
-void job_abandon(struct scheduler *scheduler, const char *reason);
-
-/* Separates a connection from its record, if it has one. A candidate's record is freed. */
-void job_release(struct scheduler *scheduler, struct connection *connection);
 
 /* Drops the encoded rosters. Call it whenever a member's `node` changes. */
 void job_forget_rosters(struct scheduler *scheduler);

@@ -35,7 +35,7 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
   (void)vsnprintf(reason, sizeof reason, format, arguments);
   va_end(arguments);
   if (record->index == 0) {
-    job_abandon(scheduler, reason);
+    scheduler_leave(scheduler, reason);
     return;
   }
   struct node_name name = node_info_name(&record->node);

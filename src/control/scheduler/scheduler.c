@@ -69,10 +69,6 @@ void scheduler_destroy(struct scheduler *scheduler) {
   free(scheduler);
 }
 
-void scheduler_leave(struct scheduler *scheduler, const char *reason) {
-  job_abandon(scheduler, reason);
-}
-
 static void on_leave(struct scheduler *scheduler, struct member_record *record,
                      const Ctl__Leave *leave) {
   char reason[MAX_REASON_SIZE];
@@ -86,7 +82,7 @@ static void on_leave(struct scheduler *scheduler, struct member_record *record,
              (record->state == RECORD_FINISHING || record->index == 0)) {
     liveness_on_departure(scheduler, record);
   } else if (record->index == 0) {
-    job_abandon(scheduler, reason);
+    scheduler_leave(scheduler, reason);
   } else {
     job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
     liveness_lose(scheduler, record, "%s%s%s",
@@ -154,16 +150,14 @@ static void handle_outsider(struct scheduler *scheduler, struct connection *conn
     survey_on_query(scheduler, connection);
   } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_SUCCESSOR) {
     admission_yield(scheduler, message->successor->job_id);
-    job_release(scheduler, connection);
-    connection->operations->disconnect(connection);
+    job_disconnect(scheduler, connection);
   } else if (kind == CTL__TO_SCHEDULER__KIND_GOODBYE) {
-    job_release(scheduler, connection);
+    job_set_connection_state(scheduler, connection, CONNECTION_DONE);
   } else if (connection->state == CONNECTION_CANDIDATE && kind == CTL__TO_SCHEDULER__KIND_LEAVE) {
     job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
   } else if (connection->state == CONNECTION_NEW || kind == CTL__TO_SCHEDULER__KIND__NOT_SET) {
     log_write(scheduler->log, PSLITE_LOG_DEBUG, "closed a connection that is not a node's");
-    job_release(scheduler, connection);
-    connection->operations->disconnect(connection);
+    job_disconnect(scheduler, connection);
   }
 }
 
@@ -184,7 +178,7 @@ void scheduler_receive(struct scheduler *scheduler, struct connection *connectio
 
 void scheduler_closed(struct scheduler *scheduler, struct connection *connection) {
   struct member_record *record = connection->state == CONNECTION_MEMBER ? connection->record : NULL;
-  job_release(scheduler, connection);
+  job_set_connection_state(scheduler, connection, CONNECTION_DONE);
   if (record)
     liveness_lose_connection(scheduler, record);
 }

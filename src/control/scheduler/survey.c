@@ -6,7 +6,6 @@
 #include "pslite/inspect.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define SURVEY_TIMEOUT SECOND
 #define MAX_REPORT_SIZE (32 * KIB)
@@ -90,7 +89,7 @@ void survey_review(struct scheduler *scheduler) {
   LIST_EACH (entry, &survey->queries) {
     struct connection *connection = CONTAINER_OF(entry, struct connection, in_queries);
     job_deliver(connection, packet);
-    job_release(scheduler, connection);
+    job_set_connection_state(scheduler, connection, CONNECTION_DONE);
   }
   codec_free(packet);
   for (uint32_t index = 0; index < scheduler->record_count; index++)
@@ -122,8 +121,7 @@ static void begin(struct scheduler *scheduler) {
 void survey_on_query(struct scheduler *scheduler, struct connection *connection) {
   if (list_empty(&scheduler->survey.queries))
     begin(scheduler);
-  connection->state = CONNECTION_QUERYING;
-  list_append(&scheduler->survey.queries, &connection->in_queries);
+  job_set_connection_state(scheduler, connection, CONNECTION_QUERYING);
   survey_review(scheduler);
 }
 

@@ -369,7 +369,8 @@ static pslite_status reserve_descriptors(struct scheduler_socket *socket, struct
   size_t nodes = (size_t)socket->settings->server_count + (size_t)socket->settings->worker_count;
   size_t own = OWN_DESCRIPTORS + FEWEST_SPARE_CONNECTIONS;
   socket->open_limit = nodes + SPARE_CONNECTIONS;
-  if (net_reserve_descriptors(socket->open_limit + own, purpose, error) == PSLITE_OK)
+  struct error ignored = {0};
+  if (net_reserve_descriptors(socket->open_limit + own, purpose, &ignored) == PSLITE_OK)
     return PSLITE_OK;
   socket->open_limit = nodes + FEWEST_SPARE_CONNECTIONS;
   return net_reserve_descriptors(socket->open_limit + own, purpose, error);

@@ -37,7 +37,7 @@ static struct heap_entry *meld_siblings(struct heap_entry *first) {
   return tree;
 }
 
-static void plant(struct heap *heap, struct heap_entry *tree) {
+static void add_tree(struct heap *heap, struct heap_entry *tree) {
   heap->first = meld(heap->first, tree);
   if (heap->first) {
     heap->first->sibling = NULL;
@@ -47,7 +47,7 @@ static void plant(struct heap *heap, struct heap_entry *tree) {
 
 void heap_push(struct heap *heap, struct heap_entry *entry, int64_t key) {
   *entry = (struct heap_entry){.key = key, .order = heap->pushes++};
-  plant(heap, entry);
+  add_tree(heap, entry);
 }
 
 void heap_remove(struct heap *heap, struct heap_entry *entry) {
@@ -55,5 +55,5 @@ void heap_remove(struct heap *heap, struct heap_entry *entry) {
   if (entry->sibling)
     entry->sibling->origin = entry->origin;
   entry->origin = NULL;
-  plant(heap, meld_siblings(entry->child));
+  add_tree(heap, meld_siblings(entry->child));
 }

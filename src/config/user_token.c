@@ -108,8 +108,8 @@ static pslite_status take_token(struct settings *settings, int descriptor, const
 
 /* Skips a candidate, with a warning if its file exists. Other nodes may be using that file, and
  * would then refuse this node. */
-static pslite_status pass_over(const struct candidate *candidate, struct log *log,
-                               const char *reason) {
+static pslite_status skip_candidate(const struct candidate *candidate, struct log *log,
+                                    const char *reason) {
   struct stat file;
   if (lstat(candidate->path, &file) == 0)
     log_write(log, PSLITE_LOG_WARNING, "the token in %s is not used: %s",
@@ -128,7 +128,7 @@ static pslite_status try_candidate(struct settings *settings, const struct candi
   if (descriptor < 0)
     return is_temporary_error(errno)
                ? FAIL_ERRNO(error, errno, "could not open %s", text_quote(candidate->path).text)
-               : pass_over(candidate, log, errno_text(errno).text);
+               : skip_candidate(candidate, log, errno_text(errno).text);
   struct stat file;
   bool is_own = fstat(descriptor, &file) == 0 && S_ISREG(file.st_mode) &&
                 (file.st_uid == geteuid() || file.st_uid == candidate->owner);
@@ -136,7 +136,7 @@ static pslite_status try_candidate(struct settings *settings, const struct candi
     return take_token(settings, descriptor, candidate->path, error);
   close(descriptor);
   if (!is_own)
-    return pass_over(candidate, log, "it belongs to another user, or is not a regular file");
+    return skip_candidate(candidate, log, "it belongs to another user, or is not a regular file");
   return FAIL(
       error, PSLITE_BAD_SETTING,
       "other users have access to %s, which holds the token that lets a node join this "

@@ -13,7 +13,7 @@ struct range {
   size_t size;
   size_t count; /* how many calls have registered the range */
   /* Pinned regions that together cover the range exactly. A range has none if it could not be
-   * pinned, or if it lies in a pinned slab. */
+   * pinned, or if it lies in a slab. */
   struct region **pieces;
   size_t piece_count;
 };
@@ -113,8 +113,10 @@ static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char
   return status;
 }
 
-static bool in_pinned_slab(struct ranges *ranges, const struct range *range) {
-  struct region *region = index_find(ranges->index, range->address, REGION_PINNED);
+/* A range in a slab is pinned with its slab or not at all. A registration of its own would not
+ * notice when the slab's pages are detached, and the device would then move the old pages. */
+static bool is_in_slab(struct ranges *ranges, const struct range *range, unsigned traits) {
+  struct region *region = index_find(ranges->index, range->address, traits);
   if (!region)
     return false;
   bool inside = region->owns_mapping &&
@@ -126,7 +128,7 @@ static bool in_pinned_slab(struct ranges *ranges, const struct range *range) {
 static pslite_status pin_range(struct ranges *ranges, struct range *range, struct error *error) {
   if (!ranges->budget->registry->domain_count ||
       (range->piece_count && region_has(range->pieces[0], REGION_PINNED)) ||
-      in_pinned_slab(ranges, range))
+      is_in_slab(ranges, range, REGION_PINNED) || is_in_slab(ranges, range, REGION_SHARED))
     return PSLITE_OK;
   if (!pages_are_mapped(range->address, range->size))
     return FAIL(error, PSLITE_INVALID, "can't register %s at %p: not all of it is mapped",

@@ -162,6 +162,9 @@ static void a_slab_is_not_registered_while_it_has_detached_pages(void **state) {
   memory_pin_existing(rig->memory);
   assert_false(region_has(slab, REGION_PINNED));
   assert_mentions(rig_step(rig, PSLITE_STEP_STAGING), "a cancelled request");
+  assert_int_equal(memory_register(rig->memory, lent, MIB, &error), PSLITE_OK);
+  assert_false(rig_reaches(rig, lent, MIB, REGION_PINNED));
+  assert_int_equal(memory_deregister(rig->memory, lent, MIB, &error), PSLITE_OK);
 
   assert_int_equal(memory_free(rig->memory, lent, &error), PSLITE_OK);
   memory_pin_existing(rig->memory);

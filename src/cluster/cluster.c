@@ -265,6 +265,7 @@ pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *
   struct member holder = {.incarnation = node->incarnation,
                           .joined_in = node->joined_in,
                           .is_on_this_machine = strcmp(node->machine, cluster->machine.text) == 0,
+                          .host_id = node->host_id,
                           .threads = node->threads};
   const struct hosts *own = cluster->hosts;
   (void)snprintf(holder.host, sizeof holder.host, "%s", node->host);

@@ -30,6 +30,7 @@ struct member {
   enum member_state reported_state;
   bool has_finished; /* of a worker: it has called pslite_finish */
   bool is_on_this_machine;
+  uint64_t host_id; /* see struct node_info */
   unsigned threads;
   char host[HOST_CAPACITY]; /* numeric */
 };

@@ -20,6 +20,9 @@ struct node_info {
   bool finished;          /* it is a worker, and has called pslite_finish */
   bool follows_scheduler; /* see struct hosts */
   unsigned threads;
+  /* The same for the nodes that have one machine and one address. A server that is no worker keeps
+   * that of its predecessor, so workers agree on it whenever they read it. */
+  uint64_t host_id;
   const char *host;      /* a numeric address */
   const char *machine;   /* its net_machine_id */
   const char *addresses; /* of a server's vans, as text. Only workers are told them. */

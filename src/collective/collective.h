@@ -4,15 +4,16 @@
  * The files worker_*.c run on a worker, and the files server*.c on a server. protocol.h describes
  * the requests between them. An all-reduce starts in worker_all_reduce.c. worker_pieces.c cuts the
  * tensor into pieces, and worker_operation.c sends a request for each. server.c passes each request
- * to server_pieces.c, which adds up the piece of every worker and answers them all. A round goes
- * from worker_round.c to server_rounds.c.
+ * to server_pieces.c, which finds its piece. server_piece.c adds up the values of every worker, and
+ * answers them all. If a piece must leave its host, worker_host.c chooses the nodes that first sum
+ * it there. A round goes from worker_round.c to server_rounds.c.
  *
  * A new collective needs:
  *   - its function in include/pslite/aggregate.h and cmake/pslite.map;
  *   - a `request_kind` in protocol.h;
  *   - a file like worker_broadcast.c, which checks the arguments and sends one piece;
  *   - its cases in `is_well_formed`, `compare_calls`, `add_values` and `answer_workers` in
- *     server_pieces.c.
+ *     server_piece.c.
  * It then has the same deadlines, cancelling and failure handling as the others.
  *
  * Both present collectives return as many bytes as they take. A collective that does not, such as
@@ -20,7 +21,7 @@
  *   - in worker_pieces.c, `check_tensors` and `locate_tensors` give `values` and `out` the same
  *     size, and `describe_piece` uses the same offset and size in both;
  *   - also there, `cut_into_pieces` must keep the larger side of a piece within MAX_PIECE_SIZE;
- *   - in server_pieces.c, `join_piece` sizes the buffer by the larger side of a request, and
+ *   - in server_piece.c, `piece_join` sizes the buffer by the larger side of a request, and
  *     `answer` sends each worker the buffer from its start. */
 #ifndef PSLITE_COLLECTIVE_COLLECTIVE_H
 #define PSLITE_COLLECTIVE_COLLECTIVE_H

@@ -17,3 +17,11 @@ pslite_status membership_check(pslite_node *node, uint64_t epoch, struct error *
                 workers.lost);
   return workers.epoch == epoch ? PSLITE_OK : membership_refuse_old_group(error);
 }
+
+pslite_status membership_check_worker(pslite_node *node, uint64_t epoch, int rank,
+                                      struct error *error) {
+  struct member worker = cluster_member(node->cluster, PSLITE_WORKER, rank);
+  bool takes_part =
+      worker.state == MEMBER_ALIVE && !worker.has_finished && worker.joined_in <= epoch;
+  return takes_part ? PSLITE_OK : membership_check(node, epoch, error);
+}

@@ -11,6 +11,10 @@
  * if the epoch is the current one and no worker is missing. */
 pslite_status membership_check(pslite_node *node, uint64_t epoch, struct error *error);
 
+/* The same for a call that needs nothing more from any worker but this one. */
+pslite_status membership_check_worker(pslite_node *node, uint64_t epoch, int rank,
+                                      struct error *error);
+
 /* Returns the failure of a call whose group was opened before a worker was replaced. */
 static inline pslite_status membership_refuse_old_group(struct error *error) {
   return FAIL(error, PSLITE_PEER_LOST,

@@ -8,7 +8,13 @@
  *   request of   key                              tag                       command
  *   a piece      the call's and piece's numbers   the epoch, tensor's size  a piece_command
  *   a round      the caller's keys, or a rank     the id                    the kind
- *   an abort     as for a piece                   the id                    the kind */
+ *   an abort     as for a piece                   the id                    the kind
+ *
+ * Each piece is summed by one server, which piece_server names. If that server is on another host,
+ * the workers of a host first sum their pieces on one of their own host's servers, so that the host
+ * sends each byte once. One of those workers is the piece's leader. It receives the partial sum,
+ * forwards it to the piece's server, and hands the result back for the other workers. A broadcast
+ * takes the same steps, and its "partial sum" is empty unless the root is on the host. */
 #ifndef PSLITE_COLLECTIVE_PROTOCOL_H
 #define PSLITE_COLLECTIVE_PROTOCOL_H
 
@@ -67,8 +73,12 @@ static inline uint64_t call_id_of(const pslite_request *request) {
 
 /* The pieces of a call go to the servers in turn. Each call starts at the next server, so that
  * calls of a single piece are spread out too. */
+static inline uint64_t piece_turn(uint64_t key) {
+  return (key >> PIECE_BITS) + low_bits(key, PIECE_BITS);
+}
+
 static inline int piece_server(uint64_t key, int server_count) {
-  return (int)(((key >> PIECE_BITS) + low_bits(key, PIECE_BITS)) % (uint64_t)server_count);
+  return (int)(piece_turn(key) % (uint64_t)server_count);
 }
 
 /* The type names that the server can compare between the workers of a broadcast. */
@@ -76,16 +86,63 @@ static const char *const broadcast_labels[16] = {
     "",      "bool",   "int8",    "uint8",    "int16",   "uint16",  "int32",     "uint32",
     "int64", "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
 
-union piece_command {
-  int32_t command;
-  struct {
-    uint32_t kind : KIND_BITS;
-    uint32_t type : 3;
-    uint32_t averages : 1;
-    uint32_t block_shift : 4; /* 0 for a dense piece; a packed one has blocks of 32 << this bytes */
-    uint32_t label : 4;       /* in a broadcast: an index into broadcast_labels */
-    uint32_t root : 16;
-  };
+enum piece_stage {
+  STAGE_FINAL,  /* to the piece's server: one worker's values, or a host's partial sum */
+  STAGE_MEMBER, /* to a server of the worker's host: the worker's values, for the result */
+  STAGE_LEADER, /* the same, but the answer is the partial sum */
+  STAGE_RESULT  /* the leader's push of the result to that server */
 };
+
+/* A server of the host may decline all the requests for a piece, with one of these statuses. Each
+ * worker then sends its own values to the piece's server. */
+#define DECLINED_ALWAYS PSLITE_REFUSED   /* the server sums in the order of all workers' ranks */
+#define DECLINED_ONCE PSLITE_VALUES_LOST /* the partial sum for an average has overflowed */
+
+#define MAX_HOST_WORKERS 64
+
+struct piece_command {
+  enum request_kind kind;
+  enum piece_stage stage;
+  /* How many other workers take part on the sender's host. In STAGE_FINAL, it is 0 unless the
+   * values are a partial sum. */
+  int other_workers;
+
+  /* These are for an all-reduce. */
+  pslite_type type;
+  bool averages;
+  unsigned block_shift; /* 0 for a dense piece; a packed one has blocks of 32 << this bytes */
+
+  /* These are for a broadcast. */
+  unsigned label; /* an index into broadcast_labels */
+  int root;
+};
+
+/* From its lowest bit, a command has the kind (4 bits), the stage (2) and `other_workers` (6). Then
+ * follow either the type (3), `averages` (1) and `block_shift` (4), or the label (4) and the root
+ * (16). */
+static inline int32_t piece_command_encode(const struct piece_command *command) {
+  uint32_t rest =
+      command->kind == KIND_BROADCAST
+          ? command->label | (uint32_t)command->root << 4
+          : command->type | (uint32_t)command->averages << 3 | command->block_shift << 4;
+  return (int32_t)(command->kind | command->stage << 4 | (uint32_t)command->other_workers << 6 |
+                   rest << 12);
+}
+
+static inline struct piece_command piece_command_decode(int32_t encoded) {
+  uint32_t bits = (uint32_t)encoded, rest = bits >> 12;
+  struct piece_command command = {.kind = kind_of(encoded),
+                                  .stage = (enum piece_stage)(bits >> 4 & 3),
+                                  .other_workers = (int)(bits >> 6 & 63)};
+  if (command.kind == KIND_BROADCAST) {
+    command.label = rest & 15;
+    command.root = (int)(rest >> 4);
+  } else {
+    command.type = (pslite_type)(rest & 7);
+    command.averages = rest >> 3 & 1;
+    command.block_shift = rest >> 4 & 15;
+  }
+  return command;
+}
 
 #endif

@@ -1,5 +1,7 @@
 #include "collective/server_request.h"
 
+#include "kv/server.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,7 +30,10 @@ pslite_status chunked_read_abort(const struct chunked_request *chunked, struct e
 }
 
 void reject_request(pslite_request *request, pslite_status status, const char *message) {
-  (void)pslite_reject_as(request, is_loss(status) ? status : PSLITE_REJECTED, message);
+  struct error ignored;
+  bool is_passed_on = is_loss(status) || status == DECLINED_ALWAYS;
+  (void)request_reject(request, is_passed_on ? status : PSLITE_REJECTED, message, __func__,
+                       &ignored);
 }
 
 void chunked_reject(struct chunked_request *chunked) {

@@ -34,7 +34,8 @@ pslite_status chunked_read_abort(const struct chunked_request *chunked, struct e
 void chunked_reject(struct chunked_request *chunked);
 void chunked_free(struct chunked_request *chunked);
 
-/* The worker gets `status` if that reports a lost node or lost values, and else PSLITE_REJECTED. */
+/* The worker gets `status` if that reports a lost node or lost values, or declines a piece. It gets
+ * PSLITE_REJECTED otherwise. */
 void reject_request(pslite_request *request, pslite_status status, const char *message);
 
 #endif

@@ -97,9 +97,8 @@ void abort_on_servers(pslite_group *group, const struct failed_operation *failed
   }
 }
 
-void abort_on_replacement(void *context, int rank, pslite_peer_state state) {
-  pslite_group *group = context;
-  for (size_t i = 0; state == PSLITE_PEER_STATE_ALIVE && i < COUNT_OF(group->latest_failed); i++) {
+void abort_on_replacement(pslite_group *group, int rank) {
+  for (size_t i = 0; i < COUNT_OF(group->latest_failed); i++) {
     const struct failed_operation *latest = &group->latest_failed[i];
     pthread_mutex_lock(&group->lock);
     struct abort_message *message = latest->failure.status != PSLITE_OK

@@ -8,8 +8,8 @@
 /* Makes every server fail the operation. The function copies what it keeps of `failed`. */
 void abort_on_servers(pslite_group *group, const struct failed_operation *failed);
 
-/* The `server_changed` callback of a group. It tells a replacement which calls have failed, because
- * slower workers may still make those calls. */
-void abort_on_replacement(void *context, int rank, pslite_peer_state state);
+/* Tells a server's replacement which calls have failed, because slower workers may still make those
+ * calls. */
+void abort_on_replacement(pslite_group *group, int rank);
 
 #endif

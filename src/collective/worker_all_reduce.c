@@ -5,55 +5,72 @@
 #include <stdlib.h>
 #include <string.h>
 
+static pslite_status reserve_buffer(struct subrequest_state *state, size_t size,
+                                    struct error *error) {
+  if (state->buffer && state->buffer_size >= size)
+    return PSLITE_OK;
+  free(state->buffer);
+  state->buffer_size = round_up(size + 1, 16 * KIB);
+  state->buffer = malloc(state->buffer_size);
+  return state->buffer ? PSLITE_OK
+                       : FAIL(error, PSLITE_NO_MEMORY, "there is no memory for a copy of a piece");
+}
+
 /* Changes the transfer to send the packed piece, unless the piece has no block of zeros. */
 static pslite_status pack(struct subrequest *subrequest, pslite_transfer *transfer,
                           struct error *error) {
-  const struct collective *collective = collective_of(subrequest);
+  struct subrequest_state *state = &subrequest->state;
   struct blocks blocks;
-  blocks_init(&blocks, transfer->values_size, collective->call.block_size);
+  blocks_init(&blocks, transfer->values_size, collective_of(subrequest)->call.block_size);
   subrequest->operation->group->loops->scan(blocks.bits, transfer->values, blocks.size,
                                             blocks.block_size);
   size_t set_size = blocks_set_size(&blocks), size = blocks_header_size(&blocks) + set_size;
   if (set_size == blocks.size)
     return PSLITE_OK;
-  if (subrequest->buffer_size < size) {
-    size_t capacity = round_up(size, 16 * KIB);
-    free(subrequest->buffer);
-    subrequest->buffer = malloc(capacity);
-    subrequest->buffer_size = subrequest->buffer ? capacity : 0;
-  }
-  if (!subrequest->buffer)
-    return FAIL(error, PSLITE_NO_MEMORY, "there is no memory to pack a piece in");
-  blocks_pack(&blocks, transfer->values, 1, subrequest->buffer);
-  union piece_command command = collective->command;
-  command.block_shift = (uint32_t)__builtin_ctzl(blocks.block_size / 32);
-  subrequest->is_packed = true;
-  transfer->command = command.command;
-  transfer->values = subrequest->buffer;
+  pslite_status status = reserve_buffer(state, size, error);
+  if (status != PSLITE_OK)
+    return status;
+  blocks_pack(&blocks, transfer->values, 1, 1, state->buffer);
+  state->command.block_shift = (unsigned)__builtin_ctzl(blocks.block_size / 32);
+  transfer->values = state->buffer;
   transfer->values_size = size;
-  transfer->out = NULL;
-  transfer->out_size = 0;
   return PSLITE_OK;
 }
 
-static pslite_status send_piece(struct subrequest *subrequest, pslite_transfer *transfer,
-                                pslite_ticket **ticket, struct error *error) {
+/* A leader receives its host's partial sum in the subrequest's buffer, and forwards it from there
+ * in the form in which it came. A partial sum may be twice as wide as the piece, and may be packed.
+ */
+static pslite_status send_values(struct subrequest *subrequest, pslite_transfer *transfer,
+                                 pslite_ticket **ticket, struct error *error) {
+  struct subrequest_state *state = &subrequest->state;
   describe_piece(subrequest, transfer);
-  pslite_status status = collective_of(subrequest)->call.block_size && transfer->values_size
-                             ? pack(subrequest, transfer, error)
-                             : PSLITE_OK;
-  if (status != PSLITE_OK)
-    return status;
-  return public_result(pslite_push_pull(subrequest->operation->group->by_piece, transfer, ticket),
-                       error);
+  if (state->command.stage == STAGE_RESULT) {
+    transfer->values = transfer->out;
+    return send_piece(subrequest, PSLITE_PUSH, transfer, ticket, error);
+  }
+  bool is_leading = state->command.stage == STAGE_LEADER;
+  size_t max_partial_size = 2 * transfer->out_size + MAX_BLOCKS_HEADER_SIZE;
+  pslite_status status = is_leading ? reserve_buffer(state, max_partial_size, error) : PSLITE_OK;
+  if (is_forwarding(subrequest)) {
+    transfer->values = state->buffer;
+    transfer->values_size = state->answer_size;
+  } else if (status == PSLITE_OK && collective_of(subrequest)->call.block_size &&
+             transfer->values_size) {
+    status = pack(subrequest, transfer, error);
+  }
+  if (is_leading || state->command.block_shift) {
+    transfer->out = is_leading ? state->buffer : NULL;
+    transfer->out_size = is_leading ? max_partial_size : 0;
+  }
+  return status == PSLITE_OK
+             ? send_piece(subrequest, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, error)
+             : status;
 }
 
 /* Copies a packed sum to `out`. A block that is missing from the sum was zeros on every worker, so
  * an all-reduce in place need not write it. */
 static pslite_status unpack(struct subrequest *subrequest, pslite_ticket *ticket,
                             struct error *error) {
-  if (!subrequest->is_packed)
-    return PSLITE_OK;
   const pslite_collective *call = &collective_of(subrequest)->call;
   const void *packed = NULL;
   size_t size = 0;
@@ -62,7 +79,7 @@ static pslite_status unpack(struct subrequest *subrequest, pslite_ticket *ticket
     return status;
   struct blocks blocks;
   struct extent piece = extent_of_piece(subrequest);
-  const char *set = blocks_read(&blocks, call->block_size, packed, size);
+  const char *set = blocks_read(&blocks, call->block_size, 1, packed, size);
   if (!set || blocks.size != piece.size)
     return FAIL(error, PSLITE_PROTOCOL, "a server's answer is not the piece that was asked for");
   char *out = (char *)call->out + piece.offset;
@@ -71,6 +88,14 @@ static pslite_status unpack(struct subrequest *subrequest, pslite_ticket *ticket
   for (struct extent gap = {0}; call->out != call->values && blocks_next(&blocks, false, &gap);)
     memset(out + gap.offset, 0, gap.size);
   return PSLITE_OK;
+}
+
+static pslite_status take_answer(struct subrequest *subrequest, pslite_ticket *ticket,
+                                 pslite_status status, struct error *error) {
+  const struct piece_command *command = &subrequest->state.command;
+  if (status == PSLITE_OK && command->block_shift && command->stage != STAGE_LEADER)
+    status = unpack(subrequest, ticket, error);
+  return advance_piece(subrequest, ticket, status, error);
 }
 
 static pslite_status check_reduction(const pslite_group *group, const pslite_collective *call,
@@ -96,14 +121,14 @@ static pslite_status check_reduction(const pslite_group *group, const pslite_col
 
 pslite_status pslite_all_reduce(pslite_group *group, const pslite_collective *collective,
                                 pslite_ticket **ticket) {
-  static const struct operation_ops ops = {"an all-reduce", send_piece, unpack, NULL};
+  static const struct operation_ops ops = {"an all-reduce", send_values, take_answer, NULL};
   struct error *error = &thread_error;
   pslite_collective call;
   pslite_status status = collective_read(group, collective, &call, ticket, error);
   if (status == PSLITE_OK)
     status = check_reduction(group, &call, error);
   if (status == PSLITE_OK) {
-    union piece_command command = {
+    struct piece_command command = {
         .kind = KIND_REDUCE, .type = call.type, .averages = call.rule == PSLITE_AVERAGE};
     status = collective_start(group, &ops, command, &call, ticket, error);
   }

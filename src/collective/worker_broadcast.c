@@ -3,15 +3,29 @@
 
 #include <string.h>
 
-static pslite_status send_piece(struct subrequest *subrequest, pslite_transfer *transfer,
+/* After its first request, a leader has the piece if the root is on its host. It then pushes the
+ * piece to the piece's server, and has no result to hand back. Otherwise it pulls the piece from
+ * that server, and hands it back. */
+static pslite_status send_bytes(struct subrequest *subrequest, pslite_transfer *transfer,
                                 pslite_ticket **ticket, struct error *error) {
   const pslite_group *group = subrequest->operation->group;
+  int root = collective_of(subrequest)->call.root;
   describe_piece(subrequest, transfer);
-  if (group->rank != collective_of(subrequest)->call.root)
-    return public_result(pslite_pull(group->by_piece, transfer, ticket), error);
-  bool needs_copy = transfer->out && transfer->out != transfer->values;
-  return public_result(
-      (needs_copy ? pslite_push_pull : pslite_push)(group->by_piece, transfer, ticket), error);
+  unsigned operation = PSLITE_PULL;
+  if (subrequest->state.command.stage == STAGE_RESULT) {
+    operation = PSLITE_PUSH;
+    transfer->values = transfer->out;
+    if (host_has_worker(&group->host, root))
+      transfer->values_size = 0;
+  } else if (is_forwarding(subrequest) && host_has_worker(&group->host, root)) {
+    operation = PSLITE_PUSH;
+    if (group->rank != root)
+      transfer->values = transfer->out;
+  } else if (group->rank == root) {
+    bool needs_copy = transfer->out && transfer->out != transfer->values;
+    operation = needs_copy ? PSLITE_PUSH | PSLITE_PULL : PSLITE_PUSH;
+  }
+  return send_piece(subrequest, operation, transfer, ticket, error);
 }
 
 /* Also clears the arguments that a broadcast ignores. */
@@ -28,9 +42,8 @@ static pslite_status check_broadcast(const pslite_group *group, pslite_collectiv
   return PSLITE_OK;
 }
 
-static union piece_command command_of(const pslite_collective *call) {
-  union piece_command command = {
-      .kind = KIND_BROADCAST, .type = PSLITE_FLOAT32, .root = (uint32_t)call->root};
+static struct piece_command command_of(const pslite_collective *call) {
+  struct piece_command command = {.kind = KIND_BROADCAST, .root = call->root};
   for (uint32_t i = 0; call->type_name && i < COUNT_OF(broadcast_labels); i++)
     if (strcmp(call->type_name, broadcast_labels[i]) == 0)
       command.label = i;
@@ -39,7 +52,7 @@ static union piece_command command_of(const pslite_collective *call) {
 
 pslite_status pslite_broadcast(pslite_group *group, const pslite_collective *collective,
                                pslite_ticket **ticket) {
-  static const struct operation_ops ops = {"a broadcast", send_piece, NULL, NULL};
+  static const struct operation_ops ops = {"a broadcast", send_bytes, advance_piece, NULL};
   struct error *error = &thread_error;
   pslite_collective call;
   pslite_status status = collective_read(group, collective, &call, ticket, error);

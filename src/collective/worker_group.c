@@ -42,11 +42,12 @@ static void destroy_group(struct node_part *part) {
   pslite_group *group = CONTAINER_OF(part, pslite_group, part);
   for (struct free_entry *entry; (entry = free_list_take(&group->free_subrequests));) {
     struct subrequest *subrequest = CONTAINER_OF(entry, struct subrequest, free_entry);
-    free(subrequest->buffer);
+    free(subrequest->state.buffer);
     free(subrequest);
   }
   for (size_t i = 0; i < COUNT_OF(group->latest_failed); i++)
     failure_clear(&group->latest_failed[i].failure);
+  host_layout_free(&group->host);
   pthread_mutex_destroy(&group->lock);
   free(group);
 }
@@ -72,6 +73,19 @@ static int place_piece(void *context, uint64_t key, int server_count) {
   return piece_server(key, server_count);
 }
 
+static int place_on_host(void *context, uint64_t key, int server_count) {
+  (void)server_count;
+  return host_server_of(context, key)->rank;
+}
+
+static void server_changed(void *context, int rank, pslite_peer_state state) {
+  pslite_group *group = context;
+  if (state != PSLITE_PEER_STATE_ALIVE)
+    return;
+  host_forget_server(&group->host, rank);
+  abort_on_replacement(group, rank);
+}
+
 static pslite_status open_workers(pslite_group *group, const char *type, struct error *error) {
   pslite_worker_options by_key = group->options;
   by_key.struct_size = sizeof by_key;
@@ -81,9 +95,17 @@ static pslite_status open_workers(pslite_group *group, const char *type, struct 
   pslite_worker_options by_piece = {.struct_size = sizeof by_piece,
                                     .app = by_key.app,
                                     .placement = place_piece,
-                                    .server_changed = abort_on_replacement,
+                                    .server_changed = server_changed,
                                     .context = group};
+  pslite_worker_options by_host = {.struct_size = sizeof by_host,
+                                   .app = by_key.app,
+                                   .placement = place_on_host,
+                                   .placement_context = &group->host};
+  if (group->rank >= 0 && !host_layout_init(&group->host, group->node->cluster, group->rank))
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   pslite_status status = pslite_worker_open(group->node, &by_key, &group->by_key);
+  if (status == PSLITE_OK && group->host.worker_count)
+    status = pslite_worker_open(group->node, &by_host, &group->by_host);
   if (status == PSLITE_OK)
     status = pslite_worker_open(group->node, &by_piece, &group->by_piece);
   return public_result(status, error);

@@ -5,6 +5,7 @@
 
 #include "base/free_list.h"
 #include "collective/collective.h"
+#include "collective/worker_host.h"
 #include "node/node.h"
 #include "reduce/loops.h"
 
@@ -20,9 +21,11 @@ struct pslite_group {
   pslite_worker_options options;
   const struct loops *loops;
   pslite_worker *by_piece; /* places keys with piece_server */
+  pslite_worker *by_host;  /* places keys with host_server_of; NULL if `host` has no workers */
   pslite_worker *by_key;   /* places keys as `options` says */
   int rank, worker_count, server_count;
   uint64_t epoch;
+  struct host_layout host;
   atomic_bool failed_to_open;
 
   atomic_uint_fast64_t collective_count; /* how many all-reduces and broadcasts have started */

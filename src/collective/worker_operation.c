@@ -33,8 +33,8 @@ static void enqueue(struct operation *operation) {
     list_append(operation->window == SIZE_MAX ? queue->next : queue, &operation->entry);
 }
 
-/* Creates the operation's next subrequest. Returns NULL if there is no memory. */
-static struct subrequest *create_subrequest(struct operation *operation) {
+/* Returns NULL if there is no memory. */
+static struct subrequest *add_subrequest(struct operation *operation, size_t index) {
   pslite_group *group = operation->group;
   struct free_entry *unused = free_list_take(&group->free_subrequests);
   struct subrequest *subrequest =
@@ -42,16 +42,40 @@ static struct subrequest *create_subrequest(struct operation *operation) {
   if (!subrequest)
     return NULL;
   subrequest->operation = operation;
-  subrequest->index = operation->next_index++;
+  subrequest->index = index;
   subrequest->awaits_stream = operation->awaits_stream;
   subrequest->ignores_cancel =
-      operation->has_commit && (subrequest->index == 0 || operation->state == OPERATION_COMMITTED);
+      operation->has_commit && (index == 0 || operation->state == OPERATION_COMMITTED);
+  subrequest->is_continuation = subrequest->continues = false;
   subrequest->ticket = NULL;
   subrequest->references = 2;
   list_append(&operation->subrequests, &subrequest->entry);
   group->in_flight++;
+  return subrequest;
+}
+
+/* Creates the operation's next subrequest. Returns NULL if there is no memory. */
+static struct subrequest *create_subrequest(struct operation *operation) {
+  struct subrequest *subrequest = add_subrequest(operation, operation->next_index);
+  if (!subrequest)
+    return NULL;
+  operation->next_index++;
   if (!has_more_to_send(operation))
     list_remove(&operation->entry);
+  return subrequest;
+}
+
+/* A continuation needs a struct of its own, because the thread that sent the ended subrequest may
+ * still use that one. The two swap their states, so that each keeps a buffer. */
+static struct subrequest *create_continuation(struct subrequest *ended) {
+  struct subrequest *subrequest = add_subrequest(ended->operation, ended->index);
+  if (!subrequest)
+    return NULL;
+  struct subrequest_state unused = subrequest->state;
+  subrequest->state = ended->state;
+  ended->state = unused;
+  subrequest->awaits_stream = ended->awaits_stream;
+  subrequest->is_continuation = true;
   return subrequest;
 }
 
@@ -127,12 +151,14 @@ static struct subrequest *end_subrequest(struct subrequest *subrequest, pslite_s
   pslite_group *group = operation->group;
   struct subrequest *successor = NULL;
   pthread_mutex_lock(&group->lock);
-  operation->awaits_stream &= status != PSLITE_OK;
+  operation->awaits_stream &= status != PSLITE_OK || subrequest->continues;
   bool is_last = operation->subrequests.next == operation->subrequests.previous;
-  if (status == PSLITE_OK && has_more_to_send(operation)) {
+  bool continues = subrequest->continues && operation->failure.status == PSLITE_OK;
+  if (status == PSLITE_OK && (continues || has_more_to_send(operation))) {
     if (operation->state == OPERATION_CANCELLED)
       status = FAIL(error, PSLITE_CANCELLED, "it was cancelled");
-    else if (is_last && !(successor = create_subrequest(operation)))
+    else if ((continues || is_last) && !(successor = continues ? create_continuation(subrequest)
+                                                               : create_subrequest(operation)))
       status = FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   }
   if (record_failure(operation, status, error->text)) {
@@ -179,8 +205,7 @@ static void subrequest_ended(void *context, pslite_ticket *ticket, pslite_status
   const struct operation *operation = subrequest->operation;
   pslite_group *group = operation->group;
   struct error error;
-  if (public_result(status, &error) == PSLITE_OK && operation->ops->succeeded)
-    status = operation->ops->succeeded(subrequest, ticket, &error);
+  status = operation->ops->answered(subrequest, ticket, public_result(status, &error), &error);
   fill_window(group, end_subrequest(subrequest, status, &error));
 }
 

@@ -9,17 +9,23 @@
 
 #include "collective/worker_group.h"
 
+/* This belongs to the operation_ops. The buffer is kept when the subrequest's struct is reused. */
+struct subrequest_state {
+  uint64_t key;
+  struct piece_command command;
+  uint64_t answer_size; /* of a leader's request */
+  char *buffer;
+  size_t buffer_size;
+};
+
 struct subrequest {
   struct operation *operation;
   size_t index;
-  bool awaits_stream;  /* what the operation's flag was when the subrequest was created */
-  bool ignores_cancel; /* neither pslite_cancel nor the deadline ends it */
-
-  /* These belong to the operation_ops. The buffer is kept when the struct is reused. */
-  uint64_t key;
-  bool is_packed;
-  char *buffer;
-  size_t buffer_size;
+  bool awaits_stream;   /* what the operation's flag was when the index was first sent */
+  bool ignores_cancel;  /* neither pslite_cancel nor the deadline ends it */
+  bool is_continuation; /* it has the index and the state of a subrequest that has ended */
+  bool continues;       /* `answered` sets this to ask for such a continuation */
+  struct subrequest_state state;
 
   /* These belong to worker_operation.c. */
   struct list entry;
@@ -34,9 +40,10 @@ struct operation_ops {
   /* Starts the push or pull. `transfer` already has its size, callback and deadline. */
   pslite_status (*send)(struct subrequest *subrequest, pslite_transfer *transfer,
                         pslite_ticket **ticket, struct error *error);
-  /* Optional. Runs after each subrequest that has succeeded. */
-  pslite_status (*succeeded)(struct subrequest *subrequest, pslite_ticket *ticket,
-                             struct error *error);
+  /* Runs when a subrequest's push or pull has ended with `status`, whose message is in `error`.
+   * Returns the status of the subrequest. */
+  pslite_status (*answered)(struct subrequest *subrequest, pslite_ticket *ticket,
+                            pslite_status status, struct error *error);
   /* Optional. Runs just before the operation's ticket completes. */
   void (*ended)(struct operation *operation);
 };
@@ -80,7 +87,7 @@ struct operation {
 pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket,
                               struct error *error);
 
-/* Adds the last `count` subrequests. Call it from `succeeded`. Unless the operation has been
+/* Adds the last `count` subrequests. Call it from `answered`. Unless the operation has been
  * cancelled already, it can no longer be cancelled or time out. */
 void operation_commit(struct operation *operation, size_t count);
 

@@ -10,20 +10,71 @@
 #define MIN_WINDOW 8
 #define MAX_WINDOW 128
 
+static void begin_piece(struct subrequest *subrequest) {
+  const struct host_layout *host = &subrequest->operation->group->host;
+  struct subrequest_state *state = &subrequest->state;
+  state->key = piece_key(subrequest->operation->id, subrequest->index);
+  state->command = collective_of(subrequest)->command;
+  state->command.stage = host_first_stage(host, state->key);
+  if (state->command.stage != STAGE_FINAL)
+    state->command.other_workers = host->worker_count - 1;
+}
+
 void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer) {
   const struct collective *collective = collective_of(subrequest);
   const pslite_collective *call = &collective->call;
   struct extent piece = extent_of_piece(subrequest);
-  subrequest->key = piece_key(subrequest->operation->id, subrequest->index);
-  subrequest->is_packed = false;
-  transfer->keys = &subrequest->key;
+  if (!subrequest->is_continuation)
+    begin_piece(subrequest);
+  bool has_waited =
+      subrequest->is_continuation &&
+      !(collective->only_out_awaits_stream && subrequest->state.command.stage == STAGE_FINAL);
+  transfer->keys = &subrequest->state.key;
   transfer->key_count = 1;
-  transfer->command = collective->command.command;
   transfer->tag = with_epoch(epoch_of(subrequest->operation->id), call->size);
-  transfer->stream = subrequest->awaits_stream ? call->stream : PSLITE_NO_STREAM;
+  transfer->stream = subrequest->awaits_stream && !has_waited ? call->stream : PSLITE_NO_STREAM;
   transfer->values = call->values ? (const char *)call->values + piece.offset : NULL;
   transfer->out = call->out ? (char *)call->out + piece.offset : NULL;
   transfer->values_size = transfer->out_size = piece.size;
+}
+
+pslite_status send_piece(struct subrequest *subrequest, unsigned operation,
+                         pslite_transfer *transfer, pslite_ticket **ticket, struct error *error) {
+  const pslite_group *group = subrequest->operation->group;
+  struct subrequest_state *state = &subrequest->state;
+  pslite_worker *worker = state->command.stage == STAGE_FINAL ? group->by_piece : group->by_host;
+  transfer->command = piece_command_encode(&state->command);
+  if (state->command.stage == STAGE_LEADER)
+    transfer->found_lengths = &state->answer_size;
+  pslite_status (*issue)(pslite_worker *, const pslite_transfer *, pslite_ticket **) =
+      operation == PSLITE_PUSH   ? pslite_push
+      : operation == PSLITE_PULL ? pslite_pull
+                                 : pslite_push_pull;
+  return public_result(issue(worker, transfer, ticket), error);
+}
+
+pslite_status advance_piece(struct subrequest *subrequest, pslite_ticket *ticket,
+                            pslite_status status, struct error *error) {
+  (void)ticket;
+  (void)error;
+  struct piece_command *command = &subrequest->state.command;
+  bool is_gathering = command->stage == STAGE_MEMBER || command->stage == STAGE_LEADER;
+  if (is_gathering && (status == DECLINED_ALWAYS || status == DECLINED_ONCE)) {
+    if (status == DECLINED_ALWAYS)
+      atomic_store(
+          &host_server_of(&subrequest->operation->group->host, subrequest->state.key)->declines,
+          true);
+    *command = collective_of(subrequest)->command;
+  } else if (status == PSLITE_OK && command->stage == STAGE_LEADER) {
+    command->stage = STAGE_FINAL;
+  } else if (status == PSLITE_OK && is_forwarding(subrequest)) {
+    command->stage = STAGE_RESULT;
+    command->block_shift = 0;
+  } else {
+    return status;
+  }
+  subrequest->continues = true;
+  return PSLITE_OK;
 }
 
 pslite_status collective_read(const pslite_group *group, const pslite_collective *given,
@@ -52,19 +103,24 @@ static pslite_status check_if_on_gpu(const pslite_group *group, const void *tens
   pslite_status status = tensor && size
                              ? pslite_get_path(group->node, PSLITE_SERVER, 0, tensor, size, &info)
                              : PSLITE_OK;
-  *is_on_gpu |= info.path != PSLITE_PATH_HOST;
+  *is_on_gpu = info.path != PSLITE_PATH_HOST;
   return public_result(status, error);
 }
 
 /* Also turns packing off, unless the tensors are in host memory and can be read now. */
-static pslite_status locate_tensors(const pslite_group *group, pslite_collective *call,
-                                    bool *awaits_stream, struct error *error) {
-  bool is_on_gpu = false;
-  pslite_status status = check_if_on_gpu(group, call->values, call->size, &is_on_gpu, error);
+static pslite_status locate_tensors(struct collective *collective, struct error *error) {
+  struct operation *operation = &collective->operation;
+  pslite_collective *call = &collective->call;
+  bool has_gpu_values = false, has_gpu_out = false;
+  pslite_status status =
+      check_if_on_gpu(operation->group, call->values, call->size, &has_gpu_values, error);
   if (status == PSLITE_OK && call->out != call->values)
-    status = check_if_on_gpu(group, call->out, call->size, &is_on_gpu, error);
-  *awaits_stream = call->stream ? call->stream != PSLITE_NO_STREAM : is_on_gpu;
-  if (is_on_gpu || *awaits_stream)
+    status = check_if_on_gpu(operation->group, call->out, call->size, &has_gpu_out, error);
+  bool is_on_gpu = has_gpu_values || has_gpu_out;
+  operation->awaits_stream = call->stream ? call->stream != PSLITE_NO_STREAM : is_on_gpu;
+  collective->only_out_awaits_stream =
+      !call->stream && call->values && !has_gpu_values && has_gpu_out;
+  if (is_on_gpu || operation->awaits_stream)
     call->block_size = 0;
   return status;
 }
@@ -79,12 +135,9 @@ static void cut_into_pieces(struct collective *collective) {
 }
 
 pslite_status collective_start(pslite_group *group, const struct operation_ops *ops,
-                               union piece_command command, pslite_collective *call,
+                               struct piece_command command, const pslite_collective *call,
                                pslite_ticket **ticket, struct error *error) {
-  bool awaits_stream = false;
   pslite_status status = check_tensors(call, error);
-  if (status == PSLITE_OK)
-    status = locate_tensors(group, call, &awaits_stream, error);
   if (status != PSLITE_OK)
     return status;
   struct collective *collective = calloc(1, sizeof *collective);
@@ -93,12 +146,16 @@ pslite_status collective_start(pslite_group *group, const struct operation_ops *
   struct operation *operation = &collective->operation;
   operation->ops = ops;
   operation->group = group;
-  operation->awaits_stream = awaits_stream;
   operation->callback = call->callback;
   operation->context = call->context;
   collective->call = *call;
   collective->command = command;
   cut_into_pieces(collective);
+  status = locate_tensors(collective, error);
+  if (status != PSLITE_OK) {
+    free(collective);
+    return status;
+  }
   status =
       group_make_id(group, atomic_fetch_add(&group->collective_count, 1), &operation->id, error);
   if (status == PSLITE_OK)

@@ -10,8 +10,11 @@
 struct collective {
   struct operation operation;
   pslite_collective call;
-  union piece_command command;
+  struct piece_command command;
   size_t piece_size;
+  /* Only `out` is on a GPU, and the call names no stream. A request then waits for the default
+   * stream only if it pulls into `out`. */
+  bool only_out_awaits_stream;
 };
 
 static inline const struct collective *collective_of(const struct subrequest *subrequest) {
@@ -31,10 +34,26 @@ pslite_status collective_read(const pslite_group *group, const pslite_collective
 
 /* Starts the collective. Each piece is sent by `ops`, with `command`. */
 pslite_status collective_start(pslite_group *group, const struct operation_ops *ops,
-                               union piece_command command, pslite_collective *call,
+                               struct piece_command command, const pslite_collective *call,
                                pslite_ticket **ticket, struct error *error);
 
-/* Fills in the key, tag, command, stream and buffers of the transfer for one piece. */
+/* Whether the subrequest is a leader's, and carries its host's partial sum to the piece's server.
+ */
+static inline bool is_forwarding(const struct subrequest *subrequest) {
+  return subrequest->state.command.stage == STAGE_FINAL && subrequest->state.command.other_workers;
+}
+
+/* Sets the subrequest's key and command, unless it is a continuation. Fills in the transfer's key,
+ * tag and stream, and gives it the piece's part of both tensors. */
 void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer);
+
+/* Sends the transfer with the subrequest's command. `operation` has PSLITE_PUSH, PSLITE_PULL or
+ * both. */
+pslite_status send_piece(struct subrequest *subrequest, unsigned operation,
+                         pslite_transfer *transfer, pslite_ticket **ticket, struct error *error);
+
+/* An `answered` for operation_ops. It continues a piece that has a further stage. */
+pslite_status advance_piece(struct subrequest *subrequest, pslite_ticket *ticket,
+                            pslite_status status, struct error *error);
 
 #endif

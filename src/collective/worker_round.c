@@ -27,10 +27,10 @@ static pslite_status send_part(struct subrequest *subrequest, pslite_transfer *t
   const pslite_group *group = round->operation.group;
   enum request_kind kind = kind_of_subrequest(subrequest);
   if (kind != KIND_ROUND_KEYS) {
-    subrequest->key = (subrequest->index - 1) % (size_t)group->server_count;
-    transfer->keys = &subrequest->key;
+    subrequest->state.key = (subrequest->index - 1) % (size_t)group->server_count;
+    transfer->keys = &subrequest->state.key;
     transfer->key_count = 1;
-    transfer->values = &round->key_counts[subrequest->key];
+    transfer->values = &round->key_counts[subrequest->state.key];
     transfer->values_size = kind == KIND_ROUND_COUNT ? sizeof(uint64_t) : 0;
     transfer->command = kind;
     transfer->tag = round->operation.id;
@@ -49,15 +49,16 @@ static pslite_status send_part(struct subrequest *subrequest, pslite_transfer *t
 }
 
 static pslite_status commit_when_accepted(struct subrequest *subrequest, pslite_ticket *ticket,
-                                          struct error *error) {
+                                          pslite_status status, struct error *error) {
   (void)ticket;
   (void)error;
   struct round *round = CONTAINER_OF(subrequest->operation, struct round, operation);
   int server_count = round->operation.group->server_count;
-  if (round->operation.has_commit && kind_of_subrequest(subrequest) == KIND_ROUND_COUNT &&
+  if (status == PSLITE_OK && round->operation.has_commit &&
+      kind_of_subrequest(subrequest) == KIND_ROUND_COUNT &&
       ++round->accepting_servers == server_count)
     operation_commit(&round->operation, (size_t)server_count);
-  return PSLITE_OK;
+  return status;
 }
 
 static void allow_next_round(struct operation *operation) {

@@ -1,4 +1,6 @@
 /* The public calls of a server. They check their arguments, and transport/server does the work. */
+#include "kv/server.h"
+
 #include "base/sized.h"
 #include "kv/type_name.h"
 #include "node/node.h"
@@ -97,8 +99,8 @@ pslite_status pslite_reply(pslite_request *request, const pslite_answer *given) 
   return status == PSLITE_OK ? answer_send(served_of(request), &answer, &thread_error) : status;
 }
 
-static pslite_status reject(pslite_request *request, pslite_status answer, const char *message,
-                            const char *call, struct error *error) {
+pslite_status request_reject(pslite_request *request, pslite_status answer, const char *message,
+                             const char *call, struct error *error) {
   pslite_status status = check_open(request, call, error);
   if (status == PSLITE_OK)
     status = mark_answered(request, call, error);
@@ -109,7 +111,7 @@ static pslite_status reject(pslite_request *request, pslite_status answer, const
 }
 
 pslite_status pslite_reject(pslite_request *request, const char *message) {
-  return reject(request, PSLITE_REJECTED, message, __func__, &thread_error);
+  return request_reject(request, PSLITE_REJECTED, message, __func__, &thread_error);
 }
 
 pslite_status pslite_reject_as(pslite_request *request, pslite_status status, const char *message) {
@@ -117,7 +119,7 @@ pslite_status pslite_reject_as(pslite_request *request, pslite_status status, co
     return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_reject_as: `status` is %s, but must be REJECTED, PEER_LOST or VALUES_LOST",
                 pslite_status_name(status));
-  return reject(request, status, message, __func__, &thread_error);
+  return request_reject(request, status, message, __func__, &thread_error);
 }
 
 pslite_status pslite_reply_buffer(pslite_request *request, size_t size, void **buffer) {

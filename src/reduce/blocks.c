@@ -48,16 +48,19 @@ size_t blocks_set_size(const struct blocks *blocks) {
   return size;
 }
 
-void blocks_pack(const struct blocks *blocks, const char *piece, size_t stride, char *packed) {
+void blocks_pack(const struct blocks *blocks, const char *piece, size_t stride, size_t widening,
+                 char *packed) {
   uint64_t size = blocks->size;
   memcpy(packed, &size, sizeof size);
   memcpy(packed + sizeof size, blocks->bits, blocks->words * sizeof(uint64_t));
   packed += blocks_header_size(blocks);
-  for (struct extent extent = {0}; blocks_next(blocks, true, &extent); packed += extent.size)
-    memcpy(packed, piece + stride * extent.offset, extent.size);
+  for (struct extent extent = {0}; blocks_next(blocks, true, &extent);
+       packed += widening * extent.size)
+    memcpy(packed, piece + stride * extent.offset, widening * extent.size);
 }
 
-const char *blocks_read(struct blocks *blocks, size_t block_size, const char *packed, size_t size) {
+const char *blocks_read(struct blocks *blocks, size_t block_size, size_t widening,
+                        const char *packed, size_t size) {
   uint64_t piece_size = 0;
   if (size < sizeof piece_size || block_size < MIN_BLOCK_SIZE || block_size > MAX_BLOCK_SIZE)
     return NULL;
@@ -69,5 +72,5 @@ const char *blocks_read(struct blocks *blocks, size_t block_size, const char *pa
   if (size < header_size)
     return NULL;
   memcpy(blocks->bits, packed + sizeof piece_size, blocks->words * sizeof(uint64_t));
-  return size == header_size + blocks_set_size(blocks) ? packed + header_size : NULL;
+  return size == header_size + widening * blocks_set_size(blocks) ? packed + header_size : NULL;
 }

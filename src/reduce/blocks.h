@@ -11,6 +11,7 @@
 #define MIN_BLOCK_SIZE ((size_t)64)
 #define MAX_BLOCK_SIZE (64 * KIB)
 #define MAX_BLOCK_WORDS (MAX_PIECE_SIZE / MIN_BLOCK_SIZE / 64)
+#define MAX_BLOCKS_HEADER_SIZE ((1 + MAX_BLOCK_WORDS) * sizeof(uint64_t))
 
 struct blocks {
   size_t size, block_size;
@@ -35,10 +36,12 @@ size_t blocks_header_size(const struct blocks *blocks);
 size_t blocks_set_size(const struct blocks *blocks);
 
 /* Writes the packed piece. Each range of set blocks is read from `piece` at `stride` times its
- * offset. */
-void blocks_pack(const struct blocks *blocks, const char *piece, size_t stride, char *packed);
+ * offset. `widening` is 1, or 2 if the blocks hold sums that are twice as wide as their numbers. */
+void blocks_pack(const struct blocks *blocks, const char *piece, size_t stride, size_t widening,
+                 char *packed);
 
 /* Reads a header. Returns where the blocks start, or NULL if `packed` is malformed. */
-const char *blocks_read(struct blocks *blocks, size_t block_size, const char *packed, size_t size);
+const char *blocks_read(struct blocks *blocks, size_t block_size, size_t widening,
+                        const char *packed, size_t size);
 
 #endif

@@ -39,6 +39,9 @@ extern const struct loops portable_loops, avx2_loops, avx512_loops;
  * the type of their sums. */
 extern const struct type_loops wide_loops[TYPE_COUNT];
 
+/* These add partial sums of `wide_loops[PSLITE_INT32]` to each other. */
+extern const struct type_loops int64_loops;
+
 /* Returns the sets that this processor can run, the fastest at index 0, and NULL after the last. */
 const struct loops *loops_available(size_t index);
 

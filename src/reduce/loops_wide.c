@@ -41,6 +41,7 @@ DEFINE_LOOPS(float64, double, long double, SAME, (double))
 DEFINE_LOOPS(float16, uint16_t, double, float16_widen, TO_FLOAT16)
 DEFINE_LOOPS(bfloat16, uint16_t, double, bfloat16_widen, TO_BFLOAT16)
 DEFINE_LOOPS(int32, int32_t, int64_t, SAME, (int32_t))
+DEFINE_LOOPS(int64, uint64_t, uint64_t, SAME, SAME)
 
 const struct type_loops wide_loops[TYPE_COUNT] = {
     [PSLITE_FLOAT32] = {"float32", 4, 8, PSLITE_FLOAT32, set_float32, add_float32, get_float32,
@@ -52,3 +53,6 @@ const struct type_loops wide_loops[TYPE_COUNT] = {
     [PSLITE_BFLOAT16] = {"bfloat16", 2, 8, PSLITE_FLOAT32, set_bfloat16, add_bfloat16, get_bfloat16,
                          NULL},
     [PSLITE_INT32] = {"int32", 4, 8, PSLITE_INT32, set_int32, add_int32, get_int32, NULL}};
+
+const struct type_loops int64_loops = {"int64",   8,         8,         PSLITE_INT32,
+                                       set_int64, add_int64, get_int64, NULL};

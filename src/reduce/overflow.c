@@ -31,10 +31,10 @@ static void note_scaled(struct overflow *overflow, size_t index) {
 /* Rounding can push the mean of very large numbers just past `largest`, so results are clamped. */
 // NOLINTBEGIN(bugprone-macro-parentheses): `real` is a type
 #define DEFINE_FOR(real, largest)                                                                  \
-  static void add_##real(struct overflow *overflow, real *sums, size_t first, const char *numbers, \
-                         size_t count) {                                                           \
+  static void add_##real(struct overflow *overflow, const struct type_loops *type, real *sums,     \
+                         size_t first, const char *numbers, size_t count) {                        \
     real wide[BATCH], scale = (real)scale_of(overflow);                                            \
-    overflow->type->set(wide, numbers, count);                                                     \
+    type->set(wide, numbers, count);                                                               \
     for (size_t i = 0, at = first; i < count; i++, at++) {                                         \
       real sum = sums[at] + (is_scaled(overflow, at) ? wide[i] * scale : wide[i]);                 \
       if (isinf(sum) && isfinite(sums[at]) && isfinite(wide[i]) && !is_scaled(overflow, at)) {     \
@@ -59,18 +59,17 @@ static void note_scaled(struct overflow *overflow, size_t index) {
 DEFINE_FOR(float, FLT_MAX)
 DEFINE_FOR(double, DBL_MAX)
 
-void overflow_add(struct overflow *overflow, void *sums, size_t first, const char *numbers,
-                  size_t count) {
-  const struct type_loops *type = overflow->type;
+void overflow_add(struct overflow *overflow, const struct type_loops *type, void *sums,
+                  size_t first, const char *numbers, size_t count) {
   for (size_t done = 0; done < count;) {
     if (!overflow->is_scaled)
       done += type->add_finite((char *)sums + (first + done) * type->sum_size,
                                numbers + done * type->size, count - done);
     size_t batch = min_size(count - done, BATCH);
     if (batch && type->sum_type == PSLITE_FLOAT64)
-      add_double(overflow, sums, first + done, numbers + done * type->size, batch);
+      add_double(overflow, type, sums, first + done, numbers + done * type->size, batch);
     else if (batch)
-      add_float(overflow, sums, first + done, numbers + done * type->size, batch);
+      add_float(overflow, type, sums, first + done, numbers + done * type->size, batch);
     done += batch;
   }
 }

@@ -14,9 +14,10 @@ struct overflow {
   bool lacks_memory;
 };
 
-/* Adds `count` numbers to the array `sums`, from its index `first`. */
-void overflow_add(struct overflow *overflow, void *sums, size_t first, const char *numbers,
-                  size_t count);
+/* Adds `count` numbers of `type` to the array `sums`, from its index `first`. `type` must have
+ * `add_finite`, and the same `sum_type` as the overflow's own. */
+void overflow_add(struct overflow *overflow, const struct type_loops *type, void *sums,
+                  size_t first, const char *numbers, size_t count);
 
 /* Turns `count` sums into means of the same type. Call it only if `is_scaled` is not NULL. */
 void overflow_divide(const struct overflow *overflow, void *sums, size_t first, size_t count);

@@ -1,16 +1,20 @@
-/* The sum of one piece of a tensor. A worker adds its piece either densely, one chunk at a time, or
- * as packed blocks. The result has the same bits as if every worker had sent it densely. The owner
- * does any locking. */
+/* The sum of one piece of a tensor. An addend is either one worker's numbers, or a partial sum of
+ * several workers. A partial sum has the type in which the numbers are accumulated, so it has not
+ * been rounded or divided. An addend comes densely, one chunk at a time, or as packed blocks. The
+ * result has the same bits as if every addend had come densely. The owner does any locking. */
 #ifndef PSLITE_REDUCE_SUM_H
 #define PSLITE_REDUCE_SUM_H
 
 #include "reduce/blocks.h"
 #include "reduce/overflow.h"
 
+enum addend { ADDEND_NUMBERS, ADDEND_PARTIAL_SUM };
+
 struct sum {
+  const struct loops *loops;
   const struct type_loops *type;
   char *sums;
-  size_t size;   /* in bytes of the piece as workers send it, like all sizes and offsets here */
+  size_t size;   /* in bytes of the piece as workers hold it, like all sizes and offsets here */
   size_t filled; /* the sums up to this offset have been written densely */
   bool has_blocks;
   struct blocks any, all; /* the blocks that are set in any packed piece, and in all of them */
@@ -22,22 +26,34 @@ struct sum {
 const struct type_loops *sum_choose_loops(const struct loops *loops, pslite_type type,
                                           uint64_t divisor);
 
-/* `sums` is aligned, and has room for the piece in the type that accumulates it. */
-void sum_init(struct sum *sum, const struct type_loops *type, uint64_t divisor, size_t size,
-              void *sums);
+/* Returns how many times larger an addend is than the numbers that it stands for. */
+static inline size_t addend_widening(enum addend addend, const struct type_loops *type) {
+  return addend == ADDEND_PARTIAL_SUM && type->sum_size != type->size ? 2 : 1;
+}
+
+/* `sums` is aligned, and has room for the piece as a partial sum. */
+void sum_init(struct sum *sum, const struct loops *loops, const struct type_loops *type,
+              uint64_t divisor, size_t size, void *sums);
 void sum_destroy(struct sum *sum);
 
-/* Adds a dense chunk. The chunks of each worker must come in order. */
-void sum_add(struct sum *sum, size_t offset, const char *bytes, size_t size);
+/* Adds a dense chunk. The chunks of each addend must come in order. Here `offset` and `size` count
+ * the addend's own bytes. */
+void sum_add(struct sum *sum, enum addend addend, size_t offset, const char *bytes, size_t size);
 
 /* Adds a packed piece. All packed pieces of one sum must have the same block size. */
-void sum_add_blocks(struct sum *sum, const struct blocks *blocks, const char *bytes);
+void sum_add_blocks(struct sum *sum, enum addend addend, const struct blocks *blocks,
+                    const char *bytes);
 
-/* Divides, and rounds to the type that workers send. If any worker sent the piece densely, `sums`
- * then starts with the result. Returns the size of the packed result, or 0 if none sent blocks. */
-size_t sum_finish(struct sum *sum);
+/* Ends the sum, in the form of `result`. As numbers, it is divided and rounded. A partial sum must
+ * not have overflowed. If any addend came densely, `sums` then starts with the result. */
+void sum_finish(struct sum *sum, enum addend result);
 
-/* Writes the packed result, after sum_finish. */
-void sum_pack(const struct sum *sum, char *packed);
+/* Says that `sums` now starts with the final numbers, which were computed from this partial sum
+ * elsewhere. A block stays set if it was set in any addend, even if it has become all zeros. */
+void sum_adopt_result(struct sum *sum);
+
+/* After one of those two: the size of the packed result, which is 0 if no addend was packed. */
+size_t sum_packed_size(const struct sum *sum, enum addend result);
+void sum_pack(const struct sum *sum, enum addend result, char *packed);
 
 #endif

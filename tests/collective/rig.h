@@ -40,4 +40,17 @@ void rig_flush(const struct rig *rig, int rank);
 /* Pulls the value of a key that holds one float32. */
 float pull_float(const struct rig *rig, uint64_t key);
 
+/* Runs an all-reduce of `count` small numbers on every worker, and checks the result. */
+void check_all_reduce(const struct rig *rig, pslite_type type, pslite_rule rule, size_t count);
+
+/* Stretches of zeros, of negative zeros, and of numbers with NaNs and infinities among them. */
+void *patchy_numbers(pslite_type type, size_t count, uint64_t seed);
+
+/* Asserts that the numbers have the same bits, except that any NaN equals any other. */
+void assert_same_numbers(pslite_type type, const char *a, const char *b, size_t count);
+
+/* Starts a job whose nodes give several loopback addresses, and so count as several hosts. `hosts`
+ * has one of the letters a to c for each of the job's members after the scheduler. */
+struct job *job_start_on_hosts(const struct job_plan *plan, const char *hosts);
+
 #endif

@@ -28,7 +28,8 @@ static void assert_unchanged(const struct extreme *extreme, const void *tensor) 
   assert_true(memcmp(tensor, make_tensor(extreme), NUMBERS * size_of(extreme->type)) == 0);
 }
 
-static void check_all_reduce(const struct rig *rig, const struct extreme *extreme, size_t block) {
+static void check_extreme_all_reduce(const struct rig *rig, const struct extreme *extreme,
+                                     size_t block) {
   void *tensors[WORKERS];
   pslite_ticket *tickets[WORKERS];
   for (int rank = 0; rank < WORKERS; rank++) {
@@ -64,8 +65,8 @@ static void equal_numbers_are_their_own_average(void) {
     for (uint32_t flags = 0; flags <= PSLITE_FIXED_ORDER; flags += PSLITE_FIXED_ORDER) {
       struct rig rig =
           rig_open(job, SUMMING(.type = extremes[i].type, .rule = PSLITE_AVERAGE, .flags = flags));
-      check_all_reduce(&rig, &extremes[i], 0);
-      check_all_reduce(&rig, &extremes[i], 1024);
+      check_extreme_all_reduce(&rig, &extremes[i], 0);
+      check_extreme_all_reduce(&rig, &extremes[i], 1024);
       check_stored(&rig, &extremes[i]);
     }
   job_finish(job);

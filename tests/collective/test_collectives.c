@@ -1,33 +1,6 @@
 /* All-reduce, dense and block-sparse, and broadcast. */
 #include "collective/rig.h"
 
-#include <math.h>
-
-static void check_all_reduce(const struct rig *rig, pslite_type type, pslite_rule rule,
-                             size_t count) {
-  int workers = rig->job->worker_count;
-  size_t size = count * size_of(type);
-  void *values[JOB_MAX_RANKS], *outs[JOB_MAX_RANKS], *expected = test_memory(size + 1);
-  for (int rank = 0; rank < workers; rank++)
-    values[rank] = small_numbers(type, count, (uint64_t)rank);
-  for (size_t i = 0; i < count; i++) {
-    double sum = number_at(type, values[0], i);
-    for (int rank = 1; rank < workers; rank++)
-      sum += number_at(type, values[rank], i);
-    set_number(type, expected, i, rule == PSLITE_AVERAGE ? sum / workers : sum);
-  }
-  pslite_ticket *tickets[JOB_MAX_RANKS];
-  for (int rank = 0; rank < workers; rank++) {
-    outs[rank] = rank % 2 ? test_memory(size + 1) : values[rank];
-    tickets[rank] = start_reduce(rig, rank,
-                                 COLLECTIVE(.values = values[rank], .out = outs[rank], .size = size,
-                                            .type = type, .rule = rule));
-  }
-  assert_all_succeed(tickets, workers);
-  for (int rank = 0; rank < workers; rank++)
-    assert_true(memcmp(outs[rank], expected, size) == 0);
-}
-
 static void every_type_is_summed_and_averaged(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   const size_t counts[] = {0, 1, 1001, 70001};
@@ -176,27 +149,6 @@ static void small_floats_accumulate_in_float32(void) {
   assert_true(number_at(PSLITE_FLOAT16, calls[1].out, 0) == 2050);
   assert_true(number_at(PSLITE_FLOAT16, calls[1].out, 1) == 60000);
   job_finish(job);
-}
-
-/* Stretches of zeros, of negative zeros, and of numbers with NaNs and infinities among them. */
-static void *patchy_numbers(pslite_type type, size_t count, uint64_t seed) {
-  const double specials[] = {NAN, INFINITY, -INFINITY, -0.0, 1, -3, 17, 0};
-  void *numbers = test_memory(count * size_of(type));
-  for (size_t i = 0; i < count;) {
-    size_t end = i + 1 + next_random(&seed) % 1500, kind = next_random(&seed) % 4;
-    for (; i < end && i < count; i++) {
-      size_t choice = kind == 2 ? 3 : next_random(&seed) % COUNT(specials);
-      if (kind >= 2)
-        set_number(type, numbers, i, type == PSLITE_INT32 ? (double)choice : specials[choice]);
-    }
-  }
-  return numbers;
-}
-
-static void assert_same_numbers(pslite_type type, const char *a, const char *b, size_t count) {
-  for (size_t i = 0, size = size_of(type); i < count; i++)
-    if (memcmp(a + i * size, b + i * size, size) != 0)
-      assert_true(isnan(number_at(type, a, i)) && isnan(number_at(type, b, i)));
 }
 
 /* Bit r of `dense` makes worker r send densely. */

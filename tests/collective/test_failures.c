@@ -340,31 +340,34 @@ static void a_second_group_for_an_application_is_refused(void) {
 static void requests_that_no_group_would_send_are_rejected(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
   pslite_worker *worker = job_open_worker(rig.job, 0, rig.app | GROUP_APP_BIT, 0);
-  const union piece_command commands[] = {{0},
-                                          {.kind = (1 << KIND_BITS) - 1},
-                                          {.kind = KIND_REDUCE},
-                                          {.kind = KIND_REDUCE, .type = 7},
-                                          {.kind = KIND_REDUCE, .block_shift = 3},
-                                          {.kind = KIND_BROADCAST, .block_shift = 1}};
+  const struct piece_command commands[] = {
+      {0},
+      {.kind = (1 << KIND_BITS) - 1},
+      {.kind = KIND_REDUCE},
+      {.kind = KIND_REDUCE, .type = 7},
+      {.kind = KIND_REDUCE, .block_shift = 3},
+      {.kind = KIND_BROADCAST, .stage = STAGE_MEMBER},
+      {.kind = KIND_BROADCAST, .stage = STAGE_RESULT, .other_workers = 1}};
   char *values = patterned(101, 1);
   for (size_t i = 0; i < COUNT(commands); i++)
     assert_fails(perform(pslite_push_pull, worker,
-                         TRANSFER(KEY(i), VALUES(values, 101), .command = commands[i].command)),
+                         TRANSFER(KEY(i), VALUES(values, 101),
+                                  .command = piece_command_encode(&commands[i]))),
                  PSLITE_REJECTED, "no group would");
 }
 
 /* Sends one float as a piece of an all-reduce, and returns once the server has handled it. Unlike a
  * group, it can name any epoch, and sends no abort when the piece fails. */
 static pslite_ticket *send_piece(const struct rig *rig, int rank, uint64_t id, uint64_t piece,
-                                 union piece_command command, float *number) {
+                                 struct piece_command command, float *number) {
   pslite_worker *worker = job_open_worker(rig->job, rank, rig->app | GROUP_APP_BIT, 0);
   uint64_t *key = test_memory(sizeof *key);
   *key = piece_key(id, piece);
   command.kind = KIND_REDUCE;
-  pslite_ticket *ticket =
-      issue(pslite_push_pull, worker,
-            TRANSFER(.keys = key, .key_count = 1, VALUES(number, 4), OUT(number, 4),
-                     .command = command.command, .tag = with_epoch(epoch_of(id), 4)));
+  pslite_ticket *ticket = issue(pslite_push_pull, worker,
+                                TRANSFER(.keys = key, .key_count = 1, VALUES(number, 4),
+                                         OUT(number, 4), .command = piece_command_encode(&command),
+                                         .tag = with_epoch(epoch_of(id), 4)));
   rig_flush(rig, rank);
   return ticket;
 }
@@ -373,7 +376,7 @@ static pslite_ticket *send_piece(const struct rig *rig, int rank, uint64_t id, u
 static void a_piece_of_a_later_epoch_fails_the_older_call_in_either_order(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
   struct rig rig = rig_open(job, SUMMING());
-  const union piece_command sum = {.type = PSLITE_FLOAT32};
+  const struct piece_command sum = {.type = PSLITE_FLOAT32};
   for (uint64_t call = 0; call < 2; call++) {
     float stale = 1000, numbers[] = {1, 2};
     pslite_ticket *older = call == 0 ? send_piece(&rig, 0, call, 0, sum, &stale) : NULL;
@@ -392,9 +395,9 @@ static void a_piece_of_a_later_epoch_fails_the_older_call_in_either_order(void) 
 static void every_piece_of_a_call_reports_its_first_failure(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
   struct rig rig = rig_open(job, SUMMING());
-  const union piece_command sum = {.type = PSLITE_FLOAT32};
-  const union piece_command mistakes[] = {{.type = PSLITE_INT32},
-                                          {.type = PSLITE_FLOAT32, .averages = true}};
+  const struct piece_command sum = {.type = PSLITE_FLOAT32};
+  const struct piece_command mistakes[] = {{.type = PSLITE_INT32},
+                                           {.type = PSLITE_FLOAT32, .averages = true}};
   float numbers[3] = {0};
   pslite_ticket *waiting[] = {send_piece(&rig, 0, 0, 0, sum, &numbers[0]),
                               send_piece(&rig, 0, 0, 1, sum, &numbers[1])};
@@ -410,7 +413,7 @@ static void every_piece_of_a_call_reports_its_first_failure(void) {
 static void an_abort_up_to_a_call_fails_the_earlier_calls_but_no_later_one(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
   struct rig rig = rig_open(job, SUMMING());
-  const union piece_command sum = {.type = PSLITE_FLOAT32};
+  const struct piece_command sum = {.type = PSLITE_FLOAT32};
   const char status = PSLITE_PEER_LOST;
   const uint64_t key = piece_key(2, 0);
   float numbers[] = {1, 2, 3};

@@ -1,4 +1,4 @@
-/* Tensors on a GPU: the driver's double, whose memory the host can't touch, or with
+/* Tensors on a GPU: the mock driver, whose memory the host can't touch, or with
  * PSLITE_TEST_GPU=real the host's own. */
 #include "collective/rig.h"
 #include "gpu/depot.h"

@@ -1,6 +1,7 @@
 /* What every part of the scheduler needs: changing states, sending, and keeping the records. */
 #include "control/scheduler/job.h"
 
+#include <sodium.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -182,6 +183,10 @@ struct member_record *job_make_record(unsigned roles, const char *host, const ch
                                     .host = record->text,
                                     .machine = machine_text,
                                     .addresses = addresses_text};
+  uint8_t hash[crypto_generichash_BYTES_MIN];
+  crypto_generichash(hash, sizeof hash, (const uint8_t *)record->text,
+                     (size_t)(addresses_text - record->text), NULL, 0);
+  memcpy(&record->node.host_id, hash, sizeof record->node.host_id);
   list_init(&record->in_candidates);
   return record;
 }

@@ -95,6 +95,7 @@ static void write_member(Ctl__Member *message, const struct node_info *node,
   message->worker_rank = node->worker_rank;
   message->incarnation = node->incarnation;
   message->joined_in = node->joined_in;
+  message->host_id = node->host_id;
   message->lost = node->lost;
   message->finished = node->finished;
   message->departed = node->departed;

@@ -156,7 +156,8 @@ static void take_rejection(struct call *call, const struct wire_message *wire) {
   text_escape_lines(text, sizeof text, call->answer.address ? call->answer.address : "",
                     call->answer.address ? call->answer_size : 0);
   bool is_passed_on = wire->status == PSLITE_LIMIT || wire->status == PSLITE_NO_MEMORY ||
-                      wire->status == PSLITE_PEER_LOST || wire->status == PSLITE_VALUES_LOST;
+                      wire->status == PSLITE_PEER_LOST || wire->status == PSLITE_VALUES_LOST ||
+                      wire->status == PSLITE_REFUSED;
   bool was_handled = !(wire->head.flags & WIRE_UNHANDLED);
   call_fail(call, is_passed_on ? (pslite_status)wire->status : PSLITE_REJECTED, "%s%s",
             was_handled && wire->status == PSLITE_REJECTED ? "its handler answered: " : "", text);

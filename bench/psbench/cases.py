@@ -8,6 +8,7 @@ can compare with a subject of another case.
 from dataclasses import replace
 from typing import Any
 
+from .all_reduce import ALL_REDUCE
 from .model import (
     BANDWIDTH,
     KIB,
@@ -155,6 +156,7 @@ CASES = (
         for mode in ("push", "pull")
     ),
     *PROMISES,
+    *ALL_REDUCE,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),
     rdma("rdma-pull-1MiB", "pull", MIB, 8, BANDWIDTH, 0.9),

@@ -1,6 +1,6 @@
 """Times an all-reduce between two hosts on pslite and on gloo, in turn, in the same processes.
 
-bench/run starts this once on each host, and it forks that host's ranks. Rank 0 prints a line of JSON.
+bench/run starts this once on each host, and it forks the ranks there. Rank 0 prints a line of JSON.
 """
 
 import argparse

@@ -128,7 +128,7 @@ pslite_status pslite_reply_buffer(pslite_request *request, size_t size, void **b
     return status;
   if (!buffer)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_reply_buffer: `buffer` is NULL");
-  return answer_get_buffer(served_of(request), size, buffer, &thread_error);
+  return answer_get_buffer(served_of(request), size, false, buffer, &thread_error);
 }
 
 pslite_status pslite_scratch_buffer(pslite_request *request, size_t size, void **buffer) {

@@ -1,5 +1,7 @@
 #include "table/store.h"
 
+#include "transport/server/answer.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -221,9 +223,10 @@ static pslite_status answer_pull(const struct store *store, pslite_request *requ
                                  const struct selection *selection, struct error *error) {
   struct shape shape = measure(store, request, selection);
   void *buffer = NULL;
-  pslite_status status = pslite_reply_buffer(request, shape.size, &buffer);
+  pslite_status status = answer_get_buffer(CONTAINER_OF(request, struct served, request),
+                                           shape.size, true, &buffer, error);
   if (status != PSLITE_OK)
-    return FAIL(error, status, "%s", pslite_last_error());
+    return status;
   uint64_t *lengths = shape.is_ragged ? malloc(request->key_count * sizeof *lengths) : NULL;
   if (shape.is_ragged && !lengths)
     return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for the lengths of the answer");

@@ -66,7 +66,8 @@ void store_apply(struct store *store, const struct selection *selection, bool re
 struct progress store_progress_at(const struct store *store, const struct selection *selection,
                                   size_t offset);
 
-/* Answers the request. A pull gets the values of `selection`, or is rejected for lack of memory. */
+/* Answers the request. A pull gets the values of `selection`, or is rejected for lack of memory.
+ * The answer may overwrite the values that the request pushed. */
 void store_answer(struct store *store, pslite_request *request, const struct selection *selection);
 
 /* Returns where the key at `position` starts in `array`, which is `values` or `sums`. */

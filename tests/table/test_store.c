@@ -172,6 +172,22 @@ static void a_pull_never_sees_half_of_a_push(void) {
   job_finish(job);
 }
 
+/* The server may hold one such value, so the answer must take the buffer of the push. */
+static void a_push_pull_holds_its_value_only_once(void) {
+  const size_t size = 8 * MIB, last = size / 4 - 1;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1,
+                                   .settings = {"PSLITE_HOLD_LIMIT=12M", "PSLITE_POOL_SIZE=1M"}));
+  struct rig rig = rig_open(job, SUMMING());
+  float *values = test_memory(size), *out = test_memory(size);
+  values[0] = values[last] = 1;
+  for (int i = 1; i <= 2; i++) {
+    assert_ok(perform(pslite_push_pull, rig.workers[0],
+                      TRANSFER(KEY(0), VALUES(values, size), OUT(out, size))));
+    assert_true(out[0] == (float)i && out[1] == 0 && out[last] == (float)i);
+  }
+  job_finish(job);
+}
+
 static void small_floats_are_stored_as_float32(void) {
   struct rig rig = rig_open(job_shared(), SUMMING(.type = PSLITE_BFLOAT16));
   const double numbers[] = {256, 1, 1, 1, 1};
@@ -192,6 +208,7 @@ int main(int argc, char **argv) {
                                TEST(a_key_that_was_never_pushed_reads_as_zeros),
                                TEST(a_push_with_a_wrong_length_changes_nothing),
                                TEST(a_pull_never_sees_half_of_a_push),
+                               TEST(a_push_pull_holds_its_value_only_once),
                                TEST(small_floats_are_stored_as_float32)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -140,16 +140,22 @@ static pslite_status copy_values(struct served *served, const struct gpu_values 
   return PSLITE_OK;
 }
 
-pslite_status answer_get_buffer(struct served *served, size_t size, void **buffer,
-                                struct error *error) {
+pslite_status answer_get_buffer(struct served *served, size_t size, bool may_overwrite,
+                                void **buffer, struct error *error) {
   struct memory *memory = lane_memory(served->lane);
   struct buffer *values = &served->answer.values;
   unsigned reach = served->link->ops->reach;
   served_put_buffer(served, values);
   bool is_pooled = reach && size > served->link->terms.max_head &&
                    memory_try_pool_buffer(memory, size, reach, values);
+  if (!is_pooled && may_overwrite && served->values_are == VALUES_BUFFERED &&
+      size <= served->values.capacity) {
+    *values = served->values;
+    served->values = (struct buffer){0};
+    served->values_are = VALUES_NONE;
+  }
   pslite_status status =
-      is_pooled ? PSLITE_OK : memory_get_buffer(memory, max_size(size, 1), values, error);
+      values->address ? PSLITE_OK : memory_get_buffer(memory, max_size(size, 1), values, error);
   *buffer = values->address;
   return status;
 }
@@ -185,7 +191,7 @@ static pslite_status copy_transient_parts(struct served *served, struct error *e
   }
   if (!values_outlive_call(served)) {
     void *copy = NULL;
-    pslite_status status = answer_get_buffer(served, answer->piece.size, &copy, error);
+    pslite_status status = answer_get_buffer(served, answer->piece.size, false, &copy, error);
     if (status == PSLITE_OK && UNLIKELY(reply->stream_wait))
       status = stream_wait_block(reply->stream_wait, error);
     if (status == PSLITE_OK)

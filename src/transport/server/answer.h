@@ -11,9 +11,10 @@
 pslite_status answer_send(struct served *served, const pslite_answer *answer, struct error *error);
 void answer_reject(struct served *served, pslite_status status, const char *message);
 
-/* Before the answer: gets a buffer from which the reply can be sent without a copy. */
-pslite_status answer_get_buffer(struct served *served, size_t size, void **buffer,
-                                struct error *error);
+/* Before the answer: gets a buffer from which the reply can be sent without a copy. If
+ * `may_overwrite`, that may be the buffer that holds the request's values. */
+pslite_status answer_get_buffer(struct served *served, size_t size, bool may_overwrite,
+                                void **buffer, struct error *error);
 
 /* Inside the handler: moves the request's values into `served->values`, unless they are there. */
 pslite_status answer_own_values(struct served *served, struct error *error);

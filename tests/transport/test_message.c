@@ -1,4 +1,5 @@
 /* Messages that are cut into frames and joined again. */
+#include "pslite/aggregate.h"
 #include "transport/traffic.h"
 
 static void values_arrive_whole_at_every_boundary_of_size(void **state) {
@@ -19,12 +20,62 @@ static void values_arrive_whole_at_every_boundary_of_size(void **state) {
 static void equal_priorities_keep_their_order_and_a_higher_one_passes(void **state) {
   (void)state;
   issue((struct request_spec){.key = 1, .push_size = MIB});
-  issue((struct request_spec){.key = 2, .push_size = 8});
+  issue((struct request_spec){.key = 2, .push_size = PAIR_WINDOW});
   issue((struct request_spec){.key = 3, .push_size = 100 * KIB, .priority = 1});
-  issue((struct request_spec){.key = 4, .push_size = 8, .priority = 1});
+  issue((struct request_spec){.key = 4, .push_size = PAIR_WINDOW, .priority = 1});
   pair_settle();
   assert_int_equal(handled.count, 4);
   assert_memory_equal(handled.keys, ((uint64_t[]){3, 4, 1, 2}), 4 * sizeof(uint64_t));
+}
+
+static void a_small_request_passes_large_ones_for_other_keys(void **state) {
+  (void)state;
+  issue((struct request_spec){.key = 1, .push_size = MIB});
+  issue((struct request_spec){.key = 2, .push_size = MIB, .app = CHUNK_APP});
+  issue((struct request_spec){.key = 3, .push_size = 10 * KIB});
+  issue((struct request_spec){.key = 3, .pull_size = 8});
+  issue((struct request_spec){.key = 4, .push_size = 8, .priority = -1});
+  pair_settle();
+  assert_int_equal(handled.count, 5);
+  assert_memory_equal(handled.keys, ((uint64_t[]){3, 3, 1, 2, 4}), 5 * sizeof(uint64_t));
+}
+
+static void a_small_request_passes_no_request_that_shares_a_key(void **state) {
+  (void)state;
+  issue((struct request_spec){.key = 1, .key_count = 2, .push_size = MIB});
+  issue((struct request_spec){.key = 2, .key_count = 2, .pull_size = 8});
+  issue((struct request_spec){.key = 3, .push_size = 8, .app = CHUNK_APP});
+  issue((struct request_spec){.key = 4, .push_size = 8});
+  issue((struct request_spec){.key = 5, .command = PSLITE_COMMAND_ACCEPT_LOSS});
+  pair_settle();
+  assert_int_equal(handled.count, 5);
+  assert_memory_equal(handled.keys, ((uint64_t[]){4, 1, 2, 3, 5}), 5 * sizeof(uint64_t));
+}
+
+static void a_small_reply_passes_a_large_one_for_another_key(void **state) {
+  (void)state;
+  struct issued *large = issue((struct request_spec){.key = 1, .pull_size = MIB});
+  struct issued *same = issue((struct request_spec){.key = 1, .pull_size = 8});
+  struct issued *pull = issue((struct request_spec){.key = 2, .pull_size = 8});
+  struct issued *push = issue((struct request_spec){.key = 3, .push_size = 8});
+  while (!pull->endings || !push->endings)
+    assert_true(pair_pass(true) + pair_pass(false));
+  assert_true(!large->endings && !same->endings);
+  pair_settle();
+  assert_succeeded(large);
+  assert_succeeded(same);
+  assert_succeeded(pull);
+}
+
+static void small_requests_do_not_starve_a_large_one(void **state) {
+  (void)state;
+  struct issued *large = issue((struct request_spec){.key = 1, .push_size = 4 * PAIR_WINDOW});
+  for (uint64_t key = 2; !large->endings; key++) {
+    assert_true(key < 100);
+    issue((struct request_spec){.key = key, .push_size = PAIR_WINDOW / 8});
+    pair_pass(true);
+    pair_pass(false);
+  }
 }
 
 static void more_priorities_than_can_be_nested_all_arrive(void **state) {
@@ -73,6 +124,10 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       ON_BOTH_VANS(values_arrive_whole_at_every_boundary_of_size),
       ON_BOTH_VANS(equal_priorities_keep_their_order_and_a_higher_one_passes),
+      ON_BOTH_VANS(a_small_request_passes_large_ones_for_other_keys),
+      ON_BOTH_VANS(a_small_request_passes_no_request_that_shares_a_key),
+      ON_BOTH_VANS(a_small_reply_passes_a_large_one_for_another_key),
+      ON_BOTH_VANS(small_requests_do_not_starve_a_large_one),
       ON_BOTH_VANS(more_priorities_than_can_be_nested_all_arrive),
       ON_BOTH_VANS(a_full_van_only_delays_messages),
       ON_BOTH_VANS(a_withdrawn_message_is_abandoned_and_the_link_goes_on)};

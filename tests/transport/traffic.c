@@ -82,7 +82,7 @@ static void count_ending(struct task *task) {
 struct issued *issue(struct request_spec spec) {
   assert_true(issued_count < MAX_ISSUED);
   struct issued *issued = &issued_requests[issued_count++];
-  *issued = (struct issued){.key = spec.key,
+  *issued = (struct issued){.keys = {spec.key, spec.key + 1},
                             .values = {make_values(spec.key, spec.push_size), spec.push_size},
                             .out = {calloc(1, spec.pull_size + 1), spec.pull_size}};
   unsigned flags = (spec.push_size || !spec.pull_size ? WIRE_PUSH : 0) |
@@ -90,13 +90,14 @@ struct issued *issue(struct request_spec spec) {
   issued->call =
       (struct call){.route = client_routes(pair.client).routes,
                     .request = {.wire = {.head = {.type = WIRE_REQUEST, .flags = (uint8_t)flags},
+                                         .command = spec.command,
                                          .priority = spec.priority,
                                          .app = spec.app,
-                                         .key_count = 1,
+                                         .key_count = spec.key_count ? spec.key_count : 1,
                                          .value_size = spec.push_size,
                                          .pull_size = spec.pull_size,
                                          .extension = spec.extension},
-                                .keys = &issued->key,
+                                .keys = issued->keys,
                                 .values = {&issued->values, 0}},
                     .out = &issued->out,
                     .out_size = spec.pull_size,
@@ -111,7 +112,7 @@ void assert_succeeded(const struct issued *issued) {
   if (issued->call.failure.status != PSLITE_OK)
     fail_msg("%s", failure_message(&issued->call.failure));
   assert_int_equal(issued->call.fate, PSLITE_FATE_HANDLED);
-  check_values(issued->key, 0, issued->out.address, issued->out.size);
+  check_values(issued->keys[0], 0, issued->out.address, issued->out.size);
 }
 
 void assert_failed(const struct issued *issued, pslite_status status, pslite_fate fate,

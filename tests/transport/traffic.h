@@ -21,16 +21,17 @@ enum {
 
 struct request_spec {
   uint64_t key;
+  uint32_t key_count; /* 2 adds the next key; 0 counts as 1 */
   size_t push_size, pull_size;
   uint32_t app;
-  int32_t priority;
+  int32_t command, priority;
   struct wire_extension extension;
   int64_t timeout; /* 0 for none */
 };
 
 struct issued {
   struct call call;
-  uint64_t key;
+  uint64_t keys[2];
   struct piece values, out;
   unsigned endings;
 };
@@ -44,7 +45,7 @@ extern struct handled {
   struct served *deferred;
 } handled;
 
-/* Issues a request for one key. The teardown frees it, and checks that it has ended once. */
+/* Issues a request. The teardown frees it, and checks that it has ended once. */
 struct issued *issue(struct request_spec spec);
 
 /* Checks that the request has ended in this way. `words` must be part of a failure's message. */

@@ -95,6 +95,7 @@ struct outgoing {
   /* The owner fills these in. */
   struct wire_message wire;
   const uint64_t *keys;
+  const uint64_t *request_keys; /* of a reply, which does not send them; NULL if they are unknown */
   const uint64_t *lengths;
   struct cursor values;
   struct region *region; /* that holds the values, if the owner knows it */
@@ -110,8 +111,13 @@ struct outgoing {
   uint64_t sent;              /* bytes of the payload */
   struct cutter cutter;
   struct heap_entry queued;
-  struct list entry; /* among the link's held messages, or among those that it is sending */
+  struct list entry; /* among the link's held, waiting or sending messages */
 };
+
+/* The size of the message's payload. */
+static inline uint64_t outgoing_size(const struct outgoing *message) {
+  return wire_index_size(&message->wire) + message->wire.value_size;
+}
 
 /* Returns at most `limit` contiguous bytes from `offset` in the values, ending where the values may
  * be cut. */

@@ -52,6 +52,7 @@ static struct link *create_link(struct lane_endpoint *endpoint) {
   struct link *link = link_create(endpoint, end_link);
   if (!link)
     return NULL;
+  list_init(&message_link_of(link)->sender.waiting);
   list_init(&message_link_of(link)->sender.sending);
   list_init(&message_link_of(link)->held.messages);
   endpoint->polled.link_count++;

@@ -9,6 +9,8 @@
 /* send.c */
 struct sender {
   struct heap queue;   /* messages that have not begun, the most urgent first */
+  struct list waiting; /* the same messages, except those that passing.c has allowed to pass */
+  size_t allowance;    /* passing.c owns this */
   struct list sending; /* messages that have begun and not ended, the most urgent last */
   unsigned sending_count;
   unsigned abort_count;

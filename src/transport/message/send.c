@@ -4,6 +4,7 @@
 #include "transport/gpu/send.h"
 #include "transport/message/body.h"
 #include "transport/message/held.h"
+#include "transport/message/passing.h"
 
 #include <string.h>
 
@@ -13,10 +14,6 @@
 
 static struct sender *sender_of(const struct link *link) {
   return &message_link_of(link)->sender;
-}
-
-static uint64_t payload_size(const struct outgoing *message) {
-  return wire_index_size(&message->wire) + message->wire.value_size;
 }
 
 static void copy_payload(struct outgoing *message, uint64_t offset, char *to, size_t size) {
@@ -40,9 +37,9 @@ static void move_message(struct link *link, struct outgoing *message, enum outgo
     heap_remove(&sender->queue, &message->queued);
     lane_count(&link->lane->counters.unsent, -1);
   } else {
-    list_remove(&message->entry);
     sender->sending_count--;
   }
+  list_remove(&message->entry);
   message->state = state;
   if (state == OUTGOING_SENDING) {
     list_append(&sender->sending, &message->entry);
@@ -55,7 +52,7 @@ static void move_message(struct link *link, struct outgoing *message, enum outgo
 static size_t whole_size(const struct outgoing *message) {
   return message->wire.head.type == WIRE_DONE
              ? sizeof(struct wire_head)
-             : wire_message_size(&message->wire.head) + round_up(payload_size(message), 8);
+             : wire_message_size(&message->wire.head) + round_up(outgoing_size(message), 8);
 }
 
 static bool fits_whole(const struct link *link, const struct outgoing *message) {
@@ -80,7 +77,7 @@ void send_whole(struct link *link, struct outgoing *message, void *head) {
     memcpy(head, wire, WIRE_PLAIN_MESSAGE_SIZE);
     if (wire->head.flags & WIRE_EXTENDED)
       memcpy((char *)head + WIRE_PLAIN_MESSAGE_SIZE, &wire->extension, sizeof wire->extension);
-    copy_payload(message, 0, (char *)head + wire_message_size(&wire->head), payload_size(message));
+    copy_payload(message, 0, (char *)head + wire_message_size(&wire->head), outgoing_size(message));
   }
   message->state = OUTGOING_SENT;
   credit_spend(link, credit_cost(link, size, 0, wire->pull_size));
@@ -114,7 +111,7 @@ static bool plan_frame(struct link *link, struct outgoing *message, struct frame
                                                       : sizeof(struct wire_data)};
   size_t room = link->terms.max_head - plan->struct_size;
   uint64_t index_size = wire_index_size(&message->wire);
-  uint64_t rest = payload_size(message) - message->sent;
+  uint64_t rest = outgoing_size(message) - message->sent;
   if (!is_first && rest <= room && !message->gpu) {
     plan->inline_size = rest;
     return true;
@@ -156,7 +153,7 @@ static bool write_head(struct link *link, struct outgoing *message, const struct
 }
 
 static void end_if_sent(struct link *link, struct outgoing *message) {
-  if (message->sent != payload_size(message))
+  if (message->sent != outgoing_size(message))
     return;
   move_message(link, message, OUTGOING_SENT);
   if (!message->exposed)
@@ -194,6 +191,7 @@ static enum send_result send_next_frame(struct link *link, struct outgoing *mess
     body_commit(link, message, message->sent, &plan.body);
   link_note_body(link, body_size);
   message->sent += body_size;
+  passing_note_sent(link, message, plan.inline_size + body_size);
   credit_spend(link,
                credit_cost(link, head_size, body_size, is_first ? message->wire.pull_size : 0));
   frame_send(link, head_size, body_size ? &plan.body.span : NULL);
@@ -203,15 +201,15 @@ static enum send_result send_next_frame(struct link *link, struct outgoing *mess
   return SEND_DONE;
 }
 
-/* A message that has begun gives way only to a higher priority, which keeps equal ones in order. */
+/* A message that has begun gives way only to a lower position, which keeps equal ones in order. */
 static struct outgoing *most_urgent(struct sender *sender) {
   struct outgoing *queued =
       sender->queue.first ? CONTAINER_OF(sender->queue.first, struct outgoing, queued) : NULL;
   if (!sender->sending_count)
     return queued;
   struct outgoing *begun = CONTAINER_OF(sender->sending.previous, struct outgoing, entry);
-  bool passes = queued && queued->wire.priority > begun->wire.priority &&
-                sender->sending_count < WIRE_MAX_NESTING;
+  bool passes =
+      queued && queued->queued.key < begun->queued.key && sender->sending_count < WIRE_MAX_NESTING;
   return passes ? queued : begun;
 }
 
@@ -274,7 +272,11 @@ void send_enqueue(struct link *link, struct outgoing *message) {
   message->sent = 0;
   if (message->is_chunked)
     message->cutter = cutter_for(&message->wire, message->lengths);
-  heap_push(&sender_of(link)->queue, &message->queued, -(int64_t)message->wire.priority);
+  heap_push(&sender_of(link)->queue, &message->queued, passing_choose_position(link, message));
+  if (passing_was_allowed(message))
+    list_init(&message->entry);
+  else
+    list_append(&sender_of(link)->waiting, &message->entry);
   lane_count(&link->lane->counters.unsent, 1);
   frames_schedule_flush(link);
   send_frames(link);

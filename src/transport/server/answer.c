@@ -58,6 +58,7 @@ static void send_reply(struct task *task) {
   end_reading_in_place(served);
   answer->backlog = link->terms.frame_cost + answer->values.capacity + answer->lengths.capacity;
   credit_add_backlog(link, answer->backlog);
+  answer->reply.request_keys = served->request.keys;
   send_message(link, &answer->reply);
 }
 

@@ -22,6 +22,7 @@ from .model import (
     Work,
     format_size,
 )
+from .paths import PATHS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite, recompiled
 from .tools import IB_READ_BW, IB_SEND_LAT, IB_WRITE_BW, UCX_SHM, UCX_TCP
@@ -157,6 +158,7 @@ CASES = (
     ),
     *PROMISES,
     *ALL_REDUCE,
+    *PATHS,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),
     rdma("rdma-pull-1MiB", "pull", MIB, 8, BANDWIDTH, 0.9),

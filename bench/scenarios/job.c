@@ -72,13 +72,36 @@ void job_push(struct job *job, const pslite_transfer *transfer, pslite_ticket **
   require(pslite_push(job->worker, transfer, ticket));
 }
 
+int64_t job_finish(pslite_ticket *ticket, int64_t start) {
+  require(pslite_wait(ticket, PSLITE_FOREVER));
+  pslite_release(ticket);
+  return latency_now() - start;
+}
+
 int64_t job_time_push(struct job *job, const pslite_transfer *transfer) {
   int64_t start = latency_now();
   pslite_ticket *ticket;
   job_push(job, transfer, &ticket);
-  require(pslite_wait(ticket, PSLITE_FOREVER));
-  pslite_release(ticket);
-  return latency_now() - start;
+  return job_finish(ticket, start);
+}
+
+pslite_worker *job_open_scenario_app(struct job *job) {
+  pslite_worker_options options = {.struct_size = sizeof options, .app = SCENARIO_APP};
+  pslite_worker *worker;
+  require(pslite_worker_open(job->node, &options, &worker));
+  return worker;
+}
+
+pslite_ticket *job_issue(pslite_worker *worker, enum mode mode, const uint64_t *key, void *buffer,
+                         size_t size) {
+  pslite_transfer transfer = job_transfer(key, buffer, size);
+  transfer.out = buffer;
+  transfer.out_size = size;
+  pslite_ticket *ticket;
+  require((mode == MODE_PUSH   ? pslite_push
+           : mode == MODE_PULL ? pslite_pull
+                               : pslite_push_pull)(worker, &transfer, &ticket));
+  return ticket;
 }
 
 struct slot {
@@ -141,6 +164,8 @@ int main(int argc, char **argv) {
   bool verified = true;
   if (pslite_roles(job.node) & PSLITE_SERVER)
     serve(job.node);
+  if ((pslite_roles(job.node) & PSLITE_SERVER) && scenario_serve)
+    scenario_serve(&job);
   if (pslite_roles(job.node) & PSLITE_WORKER) {
     require(pslite_worker_open(job.node, NULL, &job.worker));
     scenario_run(&job);

@@ -21,6 +21,10 @@ extern const char scenario_about[];
 extern const bool scenario_takes_chunks; /* else the handler gets whole values */
 void scenario_run(struct job *job);
 
+/* A scenario may define this too. It runs on every server, and serves SCENARIO_APP. */
+__attribute__((weak)) void scenario_serve(struct job *job);
+#define SCENARIO_APP 1
+
 /* A failure ends the process, with the library's message. */
 void require(pslite_status status);
 
@@ -34,6 +38,15 @@ void job_push(struct job *job, const pslite_transfer *transfer, pslite_ticket **
 
 /* Pushes and waits, and returns the nanoseconds that this took. */
 int64_t job_time_push(struct job *job, const pslite_transfer *transfer);
+
+pslite_worker *job_open_scenario_app(struct job *job);
+
+/* Issues a request with one key, whose value is pushed from `buffer`, pulled into it, or both. */
+pslite_ticket *job_issue(pslite_worker *worker, enum mode mode, const uint64_t *key, void *buffer,
+                         size_t size);
+
+/* Waits for a request, releases its ticket, and returns the nanoseconds since `start`. */
+int64_t job_finish(pslite_ticket *ticket, int64_t start);
 
 /* Pushes that are issued again as they complete, each with its own key. */
 struct stream {
@@ -53,7 +66,7 @@ void job_report(struct job *job, const char *name, double figure);
 /* What a process has used. */
 struct usage {
   double cpu_seconds;
-  double resident_bytes;
+  double resident_bytes, peak_resident_bytes;
   double descriptors;
   uint64_t handled_bytes;
 };

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -31,8 +32,11 @@ static double descriptors(void) {
 struct usage usage_of_process(void) {
   struct timespec time;
   clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
+  struct rusage resources;
+  getrusage(RUSAGE_SELF, &resources);
   return (struct usage){.cpu_seconds = (double)time.tv_sec + (double)time.tv_nsec / 1e9,
                         .resident_bytes = resident_bytes(),
+                        .peak_resident_bytes = 1024 * (double)resources.ru_maxrss,
                         .descriptors = descriptors()};
 }
 
@@ -41,6 +45,7 @@ static void add_usage(void *context, const pslite_message *reply) {
   memcpy(&one, reply->body, sizeof one);
   total->cpu_seconds += one.cpu_seconds;
   total->resident_bytes += one.resident_bytes;
+  total->peak_resident_bytes += one.peak_resident_bytes;
   total->descriptors += one.descriptors;
   total->handled_bytes += one.handled_bytes;
 }
@@ -59,6 +64,7 @@ struct usage usage_of_servers(struct job *job) {
   double servers = pslite_count(job->node, PSLITE_SERVER);
   total.cpu_seconds /= servers;
   total.resident_bytes /= servers;
+  total.peak_resident_bytes /= servers;
   total.descriptors /= servers;
   return total;
 }

@@ -138,8 +138,10 @@ def test_a_figure_beyond_its_bound_is_missed():
         ("footprint", "server_kib"),
         ("handlers", "ops_per_s"),
         ("overlap", "finished_percent"),
+        ("passing", "small_percent"),
         ("priority", "urgent_percent"),
         ("sparse", "seconds"),
+        ("transfer", "server_peak_gib"),
     ],
 )
 def test_a_scenario_is_verified_and_gives_its_figure(build, name, figure):

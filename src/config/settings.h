@@ -131,7 +131,7 @@ bool settings_name_job(const struct settings *settings);
 #define SCHEDULER_PORT_CHOICES 8
 int settings_scheduler_port(const struct settings *settings, unsigned choice);
 
-/* Returns how many bytes a link may have in flight. A van may use more if PSLITE_WINDOW is not
+/* Returns how many bytes a link may have in flight. A link may use more if PSLITE_WINDOW is not
  * set. */
 static inline uint64_t settings_window(const struct settings *settings) {
   return settings->window ? settings->window : 4 * MIB;

@@ -144,8 +144,8 @@ const struct setting setting_table[] = {
      .help = "The cores to which the node pins its threads that move data, in the order of the "
              "threads."},
     {"PSLITE_WINDOW", SECTION_VANS, FIELD(SETTING_SIZE, window), RANGE(64 * KIB, GIB),
-     .preset_help = "4 MiB, or 8 MiB on zmq for a node with few links",
-     .help = "The most bytes that may be in flight on one link."},
+     .preset_help = "4 MiB, or 8 MiB on zmq for a node with few links; up to 64 MiB on a long path",
+     .help = "The most bytes that may be in flight on one link. A window that is set never grows."},
     {"PSLITE_POOL_SIZE", SECTION_VANS, FIELD(SETTING_SIZE, pool_size), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "256 MiB, or less under a low RLIMIT_MEMLOCK",
      .help = "The most memory that the node's memory pool may pin."},

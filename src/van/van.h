@@ -5,7 +5,8 @@
  * body, which stays in the sender's memory. The transport above does the flow control: it bounds
  * the frames in flight, and it leaves a body unchanged until the peer's transport has said that it
  * has all of it, or the link is stopped. A van therefore reports no completion of a send, and may
- * queue what arrives. (A peer with more than VAN_MAX_UNREAD frames unread is breaking the rules.)
+ * queue what arrives. (A peer with more than VAN_MAX_UNREAD frames unread is breaking the rules,
+ * unless `widen` has been called for the link.)
  *
  * A node opens a van once, and one endpoint of it for each lane. Every call on an endpoint and its
  * links is made under that lane's lock, though not always by the same thread, and none blocks
@@ -205,6 +206,14 @@ struct van_ops {
   /* Optional. Whether bodies in `region`, which has the traits of `reach`, can go over this link;
    * always true for the transit slab. Called before each such `reserve`. */
   bool (*can_send_from)(struct van_link *link, struct region *region);
+
+  /* Optional. The shortest round trip that a connected link's network path has shown, or 0 if that
+   * is unknown. It does not include the time that the peer takes to answer. */
+  int64_t (*round_trip)(struct van_link *link);
+
+  /* A van that has `round_trip` has this too. It prepares a link on a long path to have `size`
+   * bytes in flight, and may block briefly. Returns the most that the kernel allows. */
+  size_t (*widen)(struct van_link *link, size_t size);
 
   /* Optional. False if the peer has stopped the link, so that bodies lent in place may have changed
    * while they were read. */

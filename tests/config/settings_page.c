@@ -71,7 +71,24 @@ static const struct {
         {"Vans, threads and memory",
          "The default `PSLITE_WINDOW` on the `zmq` van is 8 MiB if two conditions hold. The node\n"
          "must have at most 16 links, and `PSLITE_HOLD_LIMIT` must be at least 32 MiB for each\n"
-         "link. [Memory](memory.md) explains the pool and the hold limit.\n"},
+         "link. [Memory](memory.md) explains the pool and the hold limit.\n"
+         "\n"
+         "A **long path** is one whose round trip is 2 ms or more. There, the window of a `tcp` "
+         "or\n"
+         "`zmq` link grows to twice the bytes that the link has carried in one round trip. It "
+         "grows\n"
+         "to at most 64 MiB, and to at most a quarter of `PSLITE_HOLD_LIMIT` divided by the "
+         "node's\n"
+         "number of links. It does not grow if either end has set `PSLITE_WINDOW`.\n"
+         "\n"
+         "The kernel's socket buffers also limit the bytes in flight, usually to 4 MiB. On a long\n"
+         "path, pslite enlarges the send buffer: fully if the process has `CAP_NET_ADMIN`, and\n"
+         "otherwise up to twice `net.core.wmem_max`. A node warns once if the buffers hold a link\n"
+         "back. To lift their limits, run this on both hosts:\n"
+         "\n"
+         "```sh\n"
+         "sysctl net.ipv4.tcp_wmem='4096 16384 67108864' net.ipv4.tcp_rmem='4096 131072 67108864'\n"
+         "```\n"},
     [SECTION_RDMA] = {"RDMA", NULL},
     [SECTION_TIMEOUTS] = {"Timeouts", NULL},
     [SECTION_ACCESS] = {"Who may join",

@@ -252,10 +252,23 @@ static void close_van(struct van *van) {
   free(CONTAINER_OF(van, struct van_state, base));
 }
 
+int64_t memory_van_round_trip;
+
+static int64_t round_trip(struct van_link *link) {
+  (void)link;
+  return memory_van_round_trip;
+}
+
+static size_t widen(struct van_link *link, size_t size) {
+  (void)link;
+  return size;
+}
+
 #define OPERATIONS                                                                                 \
   .open = open_van, .open_endpoint = open_endpoint, .close_endpoint = close_endpoint,              \
   .close_van = close_van, .connect = connect_link, .reserve = reserve, .send = send_frame,         \
-  .flush = flush, .poll = poll_endpoint, .stop = stop, .close = close_link
+  .flush = flush, .round_trip = round_trip, .widen = widen, .poll = poll_endpoint, .stop = stop,   \
+  .close = close_link
 
 static const struct van_ops stream_van = {.name = "stream", OPERATIONS};
 static const struct van_ops lending_van = {

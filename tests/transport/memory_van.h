@@ -21,6 +21,9 @@ extern struct memory_van_faults {
   bool stops_late[2];
 } memory_van;
 
+/* What the vans report as the round trip of a new link. They do not delay frames. */
+extern int64_t memory_van_round_trip;
+
 /* Returns the oldest frame on its way to the server or to the client, or NULL. */
 struct queued_frame *memory_van_peek(bool to_server);
 

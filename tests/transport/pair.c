@@ -7,6 +7,7 @@
 #define TICK_TIME (50 * MILLISECOND)
 
 struct pair pair;
+const char *pair_settings[2];
 
 static struct log *pair_log;
 static struct vans *vans;
@@ -60,9 +61,11 @@ static const struct settings *settings_for(bool van_lends) {
                          "PSLITE_HOLD_LIMIT=32M",
                          "PSLITE_POOL_SIZE=1M",
                          van_lends ? "PSLITE_VAN=lending" : "PSLITE_VAN=stream",
+                         pair_settings[0],
+                         pair_settings[1],
                          NULL};
   struct error error;
-  if (!both[van_lends].roles)
+  if (!both[van_lends].roles || pair_settings[0])
     REQUIRE(settings_read(&both[van_lends], given, NULL, pair_log, &error) == PSLITE_OK);
   return &both[van_lends];
 }
@@ -167,6 +170,10 @@ void pair_settle(void) {
     worked = pair_pass(false);
     worked |= pair_pass(true);
   }
+}
+
+void pair_skip(int64_t time) {
+  frozen_time += time;
 }
 
 void pair_advance(int64_t time) {

@@ -23,6 +23,9 @@ extern struct pair {
   struct cut latest_cut;
 } pair;
 
+/* Up to two settings that replace the pair's own. A test sets them before pair_start. */
+extern const char *pair_settings[2];
+
 /* Starts both ends. They have made no link yet. */
 void pair_start(bool van_lends, unsigned client_role);
 void pair_end(void);
@@ -38,6 +41,9 @@ bool pair_pass(bool at_server);
 
 /* Drives both ends until neither has work. */
 void pair_settle(void);
+
+/* Moves the clock, and does nothing else. */
+void pair_skip(int64_t time);
 
 /* Lets time pass, with the ticks that a node would give. The second leaves the server frozen. */
 void pair_advance(int64_t time);

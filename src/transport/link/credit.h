@@ -6,14 +6,14 @@
 #ifndef PSLITE_TRANSPORT_LINK_CREDIT_H
 #define PSLITE_TRANSPORT_LINK_CREDIT_H
 
-#include "transport/link/link.h"
+#include "transport/link/window.h"
 
 /* A pull also pays for a part of its answer. That bounds the answers that a server must build for a
  * client which is slow to read them. */
 static inline uint32_t credit_cost(const struct link *link, size_t head_size, size_t body_size,
                                    uint64_t pull_size) {
   return link->terms.frame_cost + (uint32_t)(head_size + body_size) +
-         (uint32_t)min_size(pull_size, link->terms.window / 16);
+         (uint32_t)min_size(pull_size, link->credit.max_pull_cost);
 }
 
 /* ---- As a sender ---- */
@@ -37,11 +37,13 @@ static inline bool credit_take_back(struct link *link, uint32_t returned) {
 }
 
 /* A request with a priority has used the link. From now on the link keeps less in the van, where an
- * urgent frame cannot pass it. That costs a little bandwidth. */
+ * urgent frame cannot pass it. That costs a little bandwidth. On a long path it would cost much
+ * more, so the limit stays. */
 static inline void credit_heed_priorities(struct link *link) {
   link->credit.has_priorities = true;
-  link->credit.limit = (uint32_t)min_size(link->terms.window,
-                                          settings_window(link_transport(link)->config.settings));
+  if (!window_can_grow(link))
+    link->credit.limit = (uint32_t)min_size(link->terms.window,
+                                            settings_window(link_transport(link)->config.settings));
 }
 
 /* Has the next flush ask the peer for its counts. */
@@ -54,7 +56,7 @@ static inline void credit_ask_for_ack(struct link *link) {
 /* Counts a frame of the peer's. Returns false, and breaks the link, if the peer had no credit for
  * it. A sender with any credit left may send one whole frame, which is up to half a window. */
 static inline bool credit_charge(struct link *link, uint32_t cost) {
-  uint32_t window = link->terms.window;
+  uint32_t window = link->terms.max_window;
   link->credit.received += cost;
   return link->credit.received - link->credit.granted <= window + window / 2 ||
          link_reject(link, "more than its credit allows");
@@ -62,7 +64,7 @@ static inline bool credit_charge(struct link *link, uint32_t cost) {
 
 /* Credit is withheld from a peer for whom this end holds too many bytes. */
 static inline bool credit_is_withheld(const struct link *link) {
-  return link->credit.backlog > 2 * (size_t)link->terms.window;
+  return link->credit.backlog > 2 * (size_t)link->terms.max_window;
 }
 
 static inline void credit_add_backlog(struct link *link, size_t size) {

@@ -4,11 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A van with threads of its own needs twice the default window to keep them busy. A link gets that
- * if the node has few links, and the hold limit leaves each of them this much. */
-#define FEW_LINKS 16
-#define HOLD_FOR_A_DOUBLE_WINDOW (32 * MIB)
-
 struct link *link_create(struct lane_endpoint *endpoint, void (*end)(struct task *ending)) {
   const struct side *side = endpoint->lane->transport->side;
   struct link *link = calloc(1, side->link_size);
@@ -50,22 +45,12 @@ bool link_advance(struct link *link, enum link_state state) {
   return true;
 }
 
-uint32_t link_choose_window(const struct link *link) {
-  const struct transport *transport = link_transport(link);
-  const struct settings *settings = transport->config.settings;
-  size_t link_count = transport->expected_peers * transport->lane_count;
-  bool is_doubled = !settings->window && link->ops->has_threads && link_count <= FEW_LINKS &&
-                    link_count * HOLD_FOR_A_DOUBLE_WINDOW <= settings->hold_limit;
-  return (uint32_t)settings_window(settings) * (is_doubled ? 2 : 1);
-}
-
 void link_establish(struct link *link, struct peer *peer, uint32_t incarnation,
                     struct link_terms terms) {
   terms.frame_cost = (uint32_t)max_size(KIB, terms.window / (VAN_MAX_UNREAD / 4));
   terms.max_head = round_down(min_size(link->van->max_head, terms.window / 8), 8);
   terms.max_body = round_down(min_size(VAN_MAX_BODY, terms.window / 4), CHUNK_SIZE);
   link->terms = terms;
-  link->credit.limit = terms.window;
   link->keepalive.sent_at = link_loop(link)->now;
   link->peer = peer;
   link_advance(link, LINK_UP);

@@ -26,7 +26,8 @@ enum link_cause {
 
 /* What the greeting has settled. It is all zeros unless the link has been up. */
 struct link_terms {
-  uint32_t window;     /* the total cost of the frames that each end may have in flight */
+  uint32_t window;     /* the total cost of the frames that each end may have in flight at first */
+  uint32_t max_window; /* the same at any time; it is larger only on a long path */
   uint32_t frame_cost; /* what a frame costs beside its bytes */
   size_t max_head, max_body;
   int64_t shorter_timeout; /* of the two ends' peer timeouts */
@@ -43,9 +44,10 @@ struct frame_debt {
 
 /* credit.h owns this. The counts are totals since the link began, and they wrap around. */
 struct credit {
-  uint32_t spent;    /* the cost of the frames that this end has sent */
-  uint32_t returned; /* the part of that which the peer has finished with */
-  uint32_t limit;    /* on the difference of those two: the window, or less */
+  uint32_t spent;         /* the cost of the frames that this end has sent */
+  uint32_t returned;      /* the part of that which the peer has finished with */
+  uint32_t limit;         /* on the difference of those two; at most `max_window` */
+  uint32_t max_pull_cost; /* window.h sets this */
   bool has_priorities;
   uint32_t received; /* the cost of the frames that the peer has sent */
   uint32_t consumed; /* the part of that which this end has finished with */
@@ -60,13 +62,23 @@ struct credit {
   } delivery;                      /* the frame that is being delivered */
 };
 
+/* window.h owns this. */
+struct window_growth {
+  int64_t round_trip;
+  size_t kernel_limit; /* on the bytes in flight */
+  uint32_t wanted;     /* the limit that takes effect when the peer has been told */
+  /* When the current measurement began, or 0, and the counts of credit at that time. */
+  int64_t since;
+  uint32_t returned, in_flight;
+};
+
 /* frame_writer.h owns this. */
 struct frame_writer {
   struct list entry; /* in the loop's list of what must be flushed */
   size_t unflushed_size;
   size_t staged_size; /* of the bodies in the endpoint's `staging_out` that the peer has not read */
   uint16_t next_ordinal;
-  bool has_notices; /* an ABORT, an OPEN, a LAST or a VERDICT may be due */
+  bool has_notices; /* an ABORT, an OPEN, a LAST, a VERDICT or a WINDOW may be due */
 };
 
 /* frame_reader.h owns this. */
@@ -103,6 +115,7 @@ struct link {
   struct task ending;   /* runs on the driver when the link has broken */
   enum link_cause cause;
   struct failure failure;
+  struct window_growth growth;
 };
 
 /* Returns a zeroed struct of the side's `link_size`, or NULL when out of memory. The link's first
@@ -113,10 +126,7 @@ void link_drop(struct link *link);
 /* Moves the link to a later state. Returns false if it has reached that state already. */
 bool link_advance(struct link *link, enum link_state state);
 
-/* The window that this end would give the link. */
-uint32_t link_choose_window(const struct link *link);
-
-/* Brings the link up. Of `terms`, the window and the fields that describe the peer are set. */
+/* Brings the link up. Of `terms`, the two windows and the fields that describe the peer are set. */
 void link_establish(struct link *link, struct peer *peer, uint32_t incarnation,
                     struct link_terms terms);
 

@@ -56,7 +56,8 @@ struct transport {
   /* Any thread may use these. */
   atomic_uint reach;            /* the union of van_ops.reach over the vans that have had links */
   atomic_uint reported_staging; /* a bit for each enum staging_cause */
-  pthread_mutex_t finish_lock;  /* is held while `is_finishing` is set */
+  atomic_bool reported_socket_limit;
+  pthread_mutex_t finish_lock; /* is held while `is_finishing` is set */
   atomic_bool is_finishing;
   atomic_bool is_closing;
 };

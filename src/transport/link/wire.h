@@ -13,7 +13,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are read as they lie in memory");
 
-#define WIRE_VERSION 3
+#define WIRE_VERSION 4
 #define WIRE_SECRET_SIZE 32
 #define WIRE_PROOF_SIZE 32
 #define WIRE_HANDLE_SIZE 64
@@ -40,7 +40,8 @@ enum wire_type {
   WIRE_LAST,      /* a server will add no more handlers, or a client will send no more requests */
   WIRE_OFFER,     /* a wire_offer: the next bytes of message `id` can be copied from a GPU */
   WIRE_VERDICT,   /* answers the offer; `id` is a wire_verdict */
-  WIRE_FETCHED    /* the offered bytes of message `id` count as sent */
+  WIRE_FETCHED,   /* the offered bytes of message `id` count as sent */
+  WIRE_WINDOW     /* from this frame on, its sender's window is `id` */
 };
 
 enum wire_verdict { WIRE_COPIED, WIRE_DECLINED, WIRE_FAILED };
@@ -142,6 +143,8 @@ struct wire_greeting {
   struct wire_head head;
   uint32_t version; /* keeps this position in every version */
   uint32_t window;
+  uint32_t window_bound; /* to which the window may grow; 0 if it is fixed */
+  uint32_t unused;
   uint64_t process;     /* a random number that stands for the sender's process */
   int64_t peer_timeout; /* the sender's, in nanoseconds */
   struct wire_link_name link;

@@ -137,6 +137,8 @@ static void take_notice(struct link *link, const struct frame *frame) {
       gpu_receive_drain(link);
       abandon(link, message);
     }
+  } else if (UNLIKELY(frame->head.type == WIRE_WINDOW)) {
+    window_take_notice(link, frame->head.id);
   } else if (frame->head.type != WIRE_ACK && credit_charge(link, frame->cost)) {
     link->side->notice(link, frame);
   }

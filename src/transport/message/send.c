@@ -219,7 +219,8 @@ static bool send_notices(struct link *link) {
   for (; sender->abort_count; sender->abort_count--)
     if (!frame_send_notice(link, WIRE_ABORT, sender->aborts[sender->abort_count - 1]))
       return false;
-  if ((link->gpu && !gpu_ipc_send_verdict(link)) || !link->side->send_notices(link))
+  if ((link->gpu && !gpu_ipc_send_verdict(link)) || !window_send_notice(link) ||
+      !link->side->send_notices(link))
     return false;
   link->writer.has_notices = false;
   return true;
@@ -303,8 +304,11 @@ void send_withdraw(struct link *link, struct outgoing *message) {
 bool send_take_counts(struct link *link, const struct wire_head *head) {
   if (!credit_take_back(link, head->credit) || !bodies_take_count(link, head->bodies_read))
     return link_reject(link, "an acknowledgement of more than was sent");
-  if (sender_of(link)->queue.first || sender_of(link)->sending_count)
+  if (sender_of(link)->queue.first || sender_of(link)->sending_count) {
+    if (UNLIKELY(window_can_grow(link)))
+      window_adapt(link);
     frames_schedule_flush(link);
+  }
   return true;
 }
 

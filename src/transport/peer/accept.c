@@ -261,7 +261,8 @@ void accept_greeted(struct link *link, const struct van_frame *frame) {
   route->attempt = name.attempt;
   own->link_count++;
   route_establish(route, link, terms);
-  greeting_send(link, WIRE_WELCOME, &name, terms.window);
+  greeting_send(link, WIRE_WELCOME, &name, terms.window,
+                window_can_grow(link) ? terms.max_window : 0);
   if (is_replacement) /* so the other routes of its predecessor must end */
     lanes_announce_news(link_transport(link));
 }

@@ -279,7 +279,7 @@ void dial_connected(struct link *link, const char *from) {
   (void)from;
   loop_set_timer(link_loop(link), &link->timer, clock_now() + time_to_answer(dialer_of(link)));
   struct wire_link_name name = name_of(link->route);
-  greeting_send(link, WIRE_HELLO, &name, link_choose_window(link));
+  greeting_send(link, WIRE_HELLO, &name, window_choose(link), window_offer_bound(link));
 }
 
 static void report_chosen_van(struct dialer *dialer) {

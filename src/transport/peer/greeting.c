@@ -39,10 +39,11 @@ static void send_first_frame(struct link *link, const void *head, size_t size) {
 }
 
 void greeting_send(struct link *link, enum wire_type type, const struct wire_link_name *name,
-                   uint32_t window) {
+                   uint32_t window, uint32_t window_bound) {
   struct wire_greeting greeting = {.head.type = (uint8_t)type,
                                    .version = WIRE_VERSION,
                                    .window = window,
+                                   .window_bound = window_bound,
                                    .process = this_process(),
                                    .peer_timeout =
                                        link_transport(link)->config.settings->peer_timeout,
@@ -65,13 +66,19 @@ const char *greeting_read(const struct link *link, const struct van_frame *frame
   prove(link, &greeting, proof);
   if (sodium_memcmp(proof, greeting.proof, sizeof proof) != 0)
     return "the two ends belong to different jobs";
-  uint32_t own_window = link_choose_window(link);
+  uint32_t own_window = window_choose(link);
+  /* The server decides. The client must not measure its path again, or the two could differ. */
+  uint32_t own_bound = type == WIRE_WELCOME ? window_choose_bound(link) : window_offer_bound(link);
   if (greeting.window < WIRE_MIN_WINDOW ||
-      greeting.window > (type == WIRE_WELCOME ? own_window : WIRE_MAX_WINDOW))
+      greeting.window > (type == WIRE_WELCOME ? own_window : WIRE_MAX_WINDOW) ||
+      (type == WIRE_WELCOME && greeting.window_bound > own_bound))
     return "its window is out of range";
   int64_t own_timeout = link_transport(link)->config.settings->peer_timeout;
   *name = greeting.link;
-  *terms = (struct link_terms){.window = (uint32_t)min_size(greeting.window, own_window),
+  size_t window = min_size(greeting.window, own_window);
+  size_t bound = min_size(greeting.window_bound, own_bound);
+  *terms = (struct link_terms){.window = (uint32_t)window,
+                               .max_window = (uint32_t)max_size(window, bound),
                                .shorter_timeout = clock_earlier(greeting.peer_timeout, own_timeout),
                                .peer_process = greeting.process,
                                .is_in_process = greeting.process == this_process()};

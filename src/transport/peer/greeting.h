@@ -3,11 +3,11 @@
 #ifndef PSLITE_TRANSPORT_PEER_GREETING_H
 #define PSLITE_TRANSPORT_PEER_GREETING_H
 
-#include "transport/link/link.h"
+#include "transport/link/window.h"
 
 /* Sends a HELLO or a WELCOME. A failure breaks the link. */
 void greeting_send(struct link *link, enum wire_type type, const struct wire_link_name *name,
-                   uint32_t window);
+                   uint32_t window, uint32_t window_bound);
 
 /* Sends a REFUSAL, and breaks the link. */
 void greeting_refuse(struct link *link, const char *reason);

@@ -1,6 +1,7 @@
 #include "transport/peer/route.h"
 
 #include "transport/link/frame_writer.h"
+#include "transport/link/window.h"
 
 void route_apply(struct route *route, enum route_event event) {
   switch (event) {
@@ -29,6 +30,7 @@ void route_establish(struct route *route, struct link *link, struct link_terms t
   route->link = link;
   link->route = route;
   link_establish(link, route->peer, route->incarnation, terms);
+  window_open(link);
   frames_schedule_notices(link);
   route_apply(route, ROUTE_LINK_ESTABLISHED);
 }

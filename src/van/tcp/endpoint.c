@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/forking.h"
+#include "van/socket_path.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -228,6 +229,14 @@ static void close_van(struct van *base) {
   free(CONTAINER_OF(base, struct tcp, base));
 }
 
+static int64_t round_trip(struct van_link *link) {
+  return socket_round_trip(tcp_link_of(link)->fd);
+}
+
+static size_t widen(struct van_link *link, size_t size) {
+  return socket_widen(tcp_link_of(link)->fd, size);
+}
+
 const struct van_ops tcp_van = {
     .name = "tcp",
     .has_ports = true,
@@ -241,6 +250,8 @@ const struct van_ops tcp_van = {
     .reserve = tcp_reserve,
     .send = tcp_send,
     .flush = tcp_flush,
+    .round_trip = round_trip,
+    .widen = widen,
     .poll = poll_endpoint,
     .arm = arm_endpoint,
     .stop = tcp_stop,

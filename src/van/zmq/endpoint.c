@@ -2,6 +2,7 @@
  * zeromq.h lists the van's files. */
 #include "van/zmq/zeromq.h"
 
+#include "van/socket_path.h"
 #include "van/zmq/channel.h"
 #include "van/zmq/context.h"
 #include "van/zmq/curve.h"
@@ -191,6 +192,14 @@ static pslite_status open_van(const struct van_config *config, struct van **resu
   return status;
 }
 
+static int64_t round_trip(struct van_link *link) {
+  return socket_round_trip(zeromq_link_of(link)->connection.handle);
+}
+
+static size_t widen(struct van_link *link, size_t size) {
+  return socket_widen(zeromq_link_of(link)->connection.handle, size);
+}
+
 const struct van_ops zmq_van = {
     .name = "zmq",
     .has_ports = true,
@@ -208,6 +217,8 @@ const struct van_ops zmq_van = {
     .reserve = zeromq_reserve,
     .send = zeromq_send,
     .flush = zeromq_flush,
+    .round_trip = round_trip,
+    .widen = widen,
     .poll = poll_endpoint,
     .arm = arm_endpoint,
     .stop = zeromq_stop,

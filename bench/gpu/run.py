@@ -24,7 +24,7 @@ HOST_SERVER = "--size 64MiB --inflight 4 --handler discard"
 GPU_SERVER = "--size 1GiB --inflight 2 --handler discard --server-memory cuda"
 CASES = [
     Case("host server, shm", "shm", f"{HOST_SERVER} --buffers library", "copy", 0.7),
-    Case("host server with a heap store, shm", "shm", HOST_SERVER, "copy", None),
+    Case("host server with a heap store, shm", "shm", HOST_SERVER, "copy", 0.6),
     Case("GPU server, shm", "shm", GPU_SERVER, "copy", 0.5),
     Case("host server, tcp", "tcp", HOST_SERVER, "host", 0.9),
     Case("host server, zmq", "zmq", HOST_SERVER, "host", None),

@@ -242,6 +242,7 @@ void transport_destroy(struct transport *transport) {
   for (unsigned i = 0; i < transport->lane_count; i++)
     destroy_lane(transport->lanes[i]);
   transport->side->clear(transport);
+  copy_threads_stop(&transport->copy_threads);
   pthread_mutex_destroy(&transport->finish_lock);
   free(transport->peers);
   free(transport);

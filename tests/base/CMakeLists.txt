@@ -2,7 +2,7 @@ add_library(base_fixture OBJECT fixture.c)
 target_include_directories(base_fixture PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(base_fixture PUBLIC pslite_internals PkgConfig::CMOCKA)
 
-foreach(name containers text error log thread sized)
+foreach(name containers copy_threads text error log thread sized)
   pslite_unit_test(${name} USES base_fixture)
 endforeach()
 

@@ -100,6 +100,7 @@ struct outgoing {
   struct cursor values;
   struct region *region; /* that holds the values, if the owner knows it */
   bool is_chunked;       /* the peer's handler takes the values chunk by chunk */
+  bool is_for_gpu;       /* set only in a reply: the peer copies the values to a GPU */
   enum ipc_state ipc;
   struct stream_wait *stream_wait; /* that must end before it is sent, or NULL */
   const struct gpu_values *gpu;    /* NULL unless the values are on a GPU and not empty */

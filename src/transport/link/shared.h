@@ -2,6 +2,7 @@
 #ifndef PSLITE_TRANSPORT_LINK_SHARED_H
 #define PSLITE_TRANSPORT_LINK_SHARED_H
 
+#include "base/copy_threads.h"
 #include "base/executor.h"
 #include "base/lock.h"
 #include "cluster/cluster.h"
@@ -60,6 +61,7 @@ struct transport {
   pthread_mutex_t finish_lock; /* is held while `is_finishing` is set */
   atomic_bool is_finishing;
   atomic_bool is_closing;
+  struct copy_threads copy_threads; /* stage the large answers that a GPU fetches */
 };
 
 static inline struct peer *transport_peer(const struct transport *transport, unsigned role,

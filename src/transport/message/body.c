@@ -17,6 +17,10 @@
  * long. */
 #define SHORT_BODY (512 * KIB)
 
+/* A GPU fetches staged bodies several times as fast as one core stages them. So several threads
+ * stage values of at least this size. */
+#define LEAST_PARALLEL_STAGING (2 * MIB)
+
 static struct sent_bodies *bodies_of(const struct link *link) {
   return &message_link_of(link)->bodies;
 }
@@ -46,6 +50,11 @@ static bool make_room(struct sent_bodies *bodies) {
 /* Whether the peer processes the values as they arrive, rather than when they are whole. */
 static bool is_streamed(const struct outgoing *message) {
   return message->is_chunked || message->wire.head.type == WIRE_REPLY;
+}
+
+static bool is_staged_in_parallel(const struct link *link, const struct outgoing *message) {
+  return message->wire.head.type == WIRE_REPLY && message->is_for_gpu && link->ops->lends_bodies &&
+         message->wire.value_size >= LEAST_PARALLEL_STAGING;
 }
 
 /* Returns a reference to a region that holds `address` and that the link can send from, or NULL. */
@@ -110,7 +119,8 @@ static bool choose_staged(struct link *link, struct outgoing *message, uint64_t 
   if (link->writer.staged_size >= link->endpoint->staging_per_link)
     return false;
   bool stays_whole = link->ops->lends_bodies && !is_streamed(message);
-  size_t limit = min_size(stays_whole ? VAN_MAX_BODY : STREAMED_BODY, link->terms.max_body);
+  bool is_large = stays_whole || is_staged_in_parallel(link, message);
+  size_t limit = min_size(is_large ? VAN_MAX_BODY : STREAMED_BODY, link->terms.max_body);
   limit = min_size(limit, max_size(round_down(room->size / 4, CHUNK_SIZE), CHUNK_SIZE));
   for (; limit >= CHUNK_SIZE; limit /= 2) {
     size_t size = outgoing_payload(message, offset, limit).size;
@@ -162,6 +172,14 @@ bool body_choose(struct link *link, struct outgoing *message, uint64_t offset,
 
 /* ---- Keeping and releasing ---- */
 
+static void stage(struct link *link, struct outgoing *message, uint64_t offset, struct span to) {
+  const char *from = outgoing_payload(message, offset, SIZE_MAX).address;
+  if (is_staged_in_parallel(link, message))
+    copy_threads_copy(&link_transport(link)->copy_threads, to.address, from, to.size);
+  else
+    memcpy(to.address, from, to.size);
+}
+
 void body_commit(struct link *link, struct outgoing *message, uint64_t offset,
                  const struct sent_body *body) {
   size_t size = body->span.size;
@@ -169,7 +187,7 @@ void body_commit(struct link *link, struct outgoing *message, uint64_t offset,
     message->exposed++;
   } else {
     if (body->kind == BODY_STAGED)
-      memcpy(body->span.address, outgoing_payload(message, offset, SIZE_MAX).address, size);
+      stage(link, message, offset, body->span);
     else
       gpu_send_commit(link);
     link->writer.staged_size += size;

@@ -80,6 +80,7 @@ static void describe_reply(struct served *served, pslite_status status, const vo
   reply->lengths = lengths;
   reply->region = NULL;
   reply->is_chunked = false;
+  reply->is_for_gpu = request->head.flags & WIRE_FOR_DEVICE;
   reply->stream_wait = NULL;
   reply->gpu = NULL;
   served->answer.piece = (struct piece){(char *)values, size};
@@ -108,7 +109,7 @@ static pslite_status describe_gpu_values(struct served *served, void *stream, st
     reply->stream_wait = &served->stream_wait;
   if (gpu_values_are_used(values)) {
     reply->gpu = values;
-    reply->ipc = served->incoming.wire.head.flags & WIRE_FOR_DEVICE ? IPC_POSSIBLE : IPC_NEVER;
+    reply->ipc = reply->is_for_gpu ? IPC_POSSIBLE : IPC_NEVER;
   }
   return PSLITE_OK;
 }

@@ -116,9 +116,9 @@ def report(case: str, times: dict[str, list[float]]) -> None:
     say(case, *map(cell, times))
 
 
-def work(rank: int, meeting: str, options: argparse.Namespace) -> None:
+def work(rank: int, workers: int, meeting: str, options: argparse.Namespace) -> None:
     torch.set_num_threads(1)  # as torchrun does
-    dist.init_process_group("gloo", f"file://{meeting}", world_size=options.workers, rank=rank)
+    dist.init_process_group("gloo", f"file://{meeting}", world_size=workers, rank=rank)
     states = {van: pslite.torch.start(PSLITE_VAN=van) for van in options.vans.split(",")}
     say("median ms (range), speed against gloo", "gloo", *states)
     say(*["---"] * (2 + len(states)))
@@ -140,8 +140,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    devices = "cpu,cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--workers", type=int, default=2, help="each has a server beside it")
+    devices, counts = ("cpu,cuda", "2,4") if torch.cuda.is_available() else ("cpu", "2")
+    parser.add_argument("--workers", default=counts, help="to measure; each has a server beside it")
     parser.add_argument("--vans", default="shm,tcp", help="to measure")
     parser.add_argument("--devices", default=devices, help="where the tensors lie")
     parser.add_argument("--sizes", default="100,1", help="of the all-reduces, in MB")
@@ -149,12 +149,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7, help="ten times as many under 10 MB")
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    print(
-        f"PyTorch {torch.__version__}, {options.workers} workers, {os.cpu_count()} cores\n",
-        flush=True,
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        spawn(work, (f"{folder}/meeting", options), options.workers)
+    for workers in map(int, options.workers.split(",")):
+        cores = os.cpu_count()
+        print(f"\nPyTorch {torch.__version__}, {workers} workers, {cores} cores\n", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            spawn(work, (workers, f"{folder}/meeting", options), workers)
 
 
 if __name__ == "__main__":

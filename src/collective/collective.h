@@ -6,7 +6,8 @@
  * tensor into pieces, and worker_operation.c sends a request for each. server.c passes each request
  * to server_pieces.c, which finds its piece. server_piece.c adds up the values of every worker, and
  * answers them all. If a piece must leave its host, worker_host.c chooses the nodes that first sum
- * it there. A round goes from worker_round.c to server_rounds.c.
+ * it there. worker_gpu.c sums on the GPUs instead, where that is possible. A round goes from
+ * worker_round.c to server_rounds.c.
  *
  * A new collective needs:
  *   - its function in include/pslite/aggregate.h and cmake/pslite.map;

@@ -16,12 +16,13 @@ static enum addend addend_of(const struct piece_command *command) {
 
 static uint64_t divisor_of(const struct summing_server *server,
                            const struct piece_command *command) {
-  return command->averages ? (uint64_t)server->worker_count : 1;
+  return command->averages && !command->is_exchange ? (uint64_t)server->worker_count : 1;
 }
 
 static const struct type_loops *type_of(const struct summing_server *server,
                                         const struct piece_command *command) {
-  return sum_choose_loops(server->loops, command->type, divisor_of(server, command));
+  return sum_choose_loops(server->loops, command->is_exchange ? PSLITE_INT32 : command->type,
+                          divisor_of(server, command));
 }
 
 struct pending_piece *piece_create(const struct summing_server *server,
@@ -168,6 +169,8 @@ static pslite_status set_or_check_size(struct pending_piece *piece,
 /* Whether the request is of the stage that the piece has reached. */
 static bool is_due(const struct pending_piece *piece, const struct piece_command *command,
                    int worker) {
+  if (command->is_exchange != piece->command.is_exchange)
+    return false;
   if (command->stage == STAGE_RESULT || piece->state == PIECE_AWAITS_RESULT)
     return command->stage == STAGE_RESULT && piece->state == PIECE_AWAITS_RESULT &&
            worker == piece->leader;

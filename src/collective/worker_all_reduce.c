@@ -1,6 +1,6 @@
 /* pslite_all_reduce: each piece is one push-pull. If the call has a block size, a piece is packed,
  * so that its blocks of zeros do not travel. Otherwise the worker never reads the tensor itself. */
-#include "collective/worker_pieces.h"
+#include "collective/worker_gpu.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -130,7 +130,9 @@ pslite_status pslite_all_reduce(pslite_group *group, const pslite_collective *co
   if (status == PSLITE_OK) {
     struct piece_command command = {
         .kind = KIND_REDUCE, .type = call.type, .averages = call.rule == PSLITE_AVERAGE};
-    status = collective_start(group, &ops, command, &call, ticket, error);
+    status = gpu_reduction_is_possible(group, &call)
+                 ? gpu_reduction_start(group, &ops, command, &call, ticket, error)
+                 : collective_start(group, &ops, command, &call, ticket, error);
   }
   return status == PSLITE_OK ? status : FAIL(error, status, "%s: %s", __func__, error->text);
 }

@@ -48,6 +48,7 @@ static void destroy_group(struct node_part *part) {
   for (size_t i = 0; i < COUNT_OF(group->latest_failed); i++)
     failure_clear(&group->latest_failed[i].failure);
   host_layout_free(&group->host);
+  device_unmap_process(DEVICE_ANY_PROCESS);
   pthread_mutex_destroy(&group->lock);
   free(group);
 }

@@ -29,6 +29,7 @@ struct pslite_group {
   atomic_bool failed_to_open;
 
   atomic_uint_fast64_t collective_count; /* how many all-reduces and broadcasts have started */
+  _Atomic int64_t gpu_resumes_at; /* after a refusal, no sum on GPUs is tried before this time */
   atomic_bool is_in_round;
   /* Only the thread that has set `is_in_round` may use these two. */
   uint64_t round_count;

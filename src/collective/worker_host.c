@@ -23,6 +23,7 @@ bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int o
   int all_servers = cluster_count(cluster, PSLITE_SERVER);
   uint64_t host = host_of(cluster, PSLITE_WORKER, own_rank);
   int worker_count = find_workers(layout, cluster, host);
+  layout->has_all_workers = worker_count == cluster_count(cluster, PSLITE_WORKER);
   if (worker_count < 2 || all_servers < 2)
     return true;
   layout->servers = calloc((size_t)all_servers, sizeof *layout->servers);

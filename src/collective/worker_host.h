@@ -17,7 +17,8 @@ struct host_server {
 
 struct host_layout {
   int own_rank;
-  int worker_count; /* 0 if every piece goes straight to its own server */
+  bool has_all_workers; /* no worker of the job is on another host */
+  int worker_count;     /* 0 if every piece goes straight to its own server */
   int workers[MAX_HOST_WORKERS];
   int server_count, remote_count; /* of the servers on this host, and on other hosts */
   struct host_server *servers;

@@ -151,7 +151,8 @@ static struct subrequest *end_subrequest(struct subrequest *subrequest, pslite_s
   pslite_group *group = operation->group;
   struct subrequest *successor = NULL;
   pthread_mutex_lock(&group->lock);
-  operation->awaits_stream &= status != PSLITE_OK || subrequest->continues;
+  operation->awaits_stream &=
+      status != PSLITE_OK || subrequest->continues || !subrequest->awaits_stream;
   bool is_last = operation->subrequests.next == operation->subrequests.previous;
   bool continues = subrequest->continues && operation->failure.status == PSLITE_OK;
   if (status == PSLITE_OK && (continues || has_more_to_send(operation))) {
@@ -209,6 +210,13 @@ static void subrequest_ended(void *context, pslite_ticket *ticket, pslite_status
   fill_window(group, end_subrequest(subrequest, status, &error));
 }
 
+void operation_extend(struct operation *operation, size_t count) {
+  pthread_mutex_lock(&operation->group->lock);
+  operation->subrequest_count += count;
+  enqueue(operation);
+  pthread_mutex_unlock(&operation->group->lock);
+}
+
 void operation_commit(struct operation *operation, size_t count) {
   pslite_group *group = operation->group;
   pthread_mutex_lock(&group->lock);
@@ -238,21 +246,40 @@ static void free_operation(void *context) {
   free(operation);
 }
 
+/* The caller holds the group's lock. */
+static void discard_unsent(pslite_group *group, struct subrequest *subrequest) {
+  if (!subrequest)
+    return;
+  release_subrequest(group, subrequest);
+  remove_subrequest(group, subrequest);
+}
+
 /* The operation joins the queue only after its first subrequest has been sent, so that a refused
- * call has sent nothing. */
-static pslite_status send_first(struct operation *operation, struct error *error) {
+ * call has sent nothing.
+ *
+ * Only the caller's thread may send a subrequest that awaits a stream. The first one need not await
+ * it, and may end at once. So `*second` is created before, for the caller to send. */
+static pslite_status send_first(struct operation *operation, struct subrequest **second,
+                                struct error *error) {
   pslite_group *group = operation->group;
   pthread_mutex_lock(&group->lock);
-  struct subrequest *subrequest = create_subrequest(operation);
+  struct subrequest *first = create_subrequest(operation);
+  if (first && operation->awaits_stream && has_more_to_send(operation) &&
+      !(*second = create_subrequest(operation))) {
+    discard_unsent(group, first);
+    first = NULL;
+  }
   pthread_mutex_unlock(&group->lock);
-  if (!subrequest)
+  if (!first)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
-  pslite_status status = send_subrequest(group, subrequest, error);
+  pslite_status status = send_subrequest(group, first, error);
   pthread_mutex_lock(&group->lock);
-  if (status != PSLITE_OK)
-    remove_subrequest(group, subrequest);
-  else
+  if (status != PSLITE_OK) {
+    remove_subrequest(group, first);
+    discard_unsent(group, *second);
+  } else {
     enqueue(operation);
+  }
   pthread_mutex_unlock(&group->lock);
   return status;
 }
@@ -294,8 +321,11 @@ pslite_status operation_start(struct operation *operation, double deadline, psli
   pslite_ticket *handle = operation->ticket;
   if (ticket)
     *ticket = handle;
-  status = send_first(operation, error);
+  struct subrequest *second = NULL;
+  status = send_first(operation, &second, error);
   if (status == PSLITE_OK) {
+    if (second)
+      fill_window(group, second);
     send_first_window(operation);
     fill_window(group, NULL);
   } else {

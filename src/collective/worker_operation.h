@@ -21,7 +21,9 @@ struct subrequest_state {
 struct subrequest {
   struct operation *operation;
   size_t index;
-  bool awaits_stream;   /* what the operation's flag was when the index was first sent */
+  /* What the operation's flag was when the index was first sent. `send` may clear it for index 0.
+   */
+  bool awaits_stream;
   bool ignores_cancel;  /* neither pslite_cancel nor the deadline ends it */
   bool is_continuation; /* it has the index and the state of a subrequest that has ended */
   bool continues;       /* `answered` sets this to ask for such a continuation */
@@ -86,6 +88,9 @@ struct operation {
  * called, and the operation has been freed. */
 pslite_status operation_start(struct operation *operation, double deadline, pslite_ticket **ticket,
                               struct error *error);
+
+/* Adds `count` subrequests. Call it from `answered`. */
+void operation_extend(struct operation *operation, size_t count);
 
 /* Adds the last `count` subrequests. Call it from `answered`. Unless the operation has been
  * cancelled already, it can no longer be cancelled or time out. */

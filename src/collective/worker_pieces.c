@@ -134,17 +134,16 @@ static void cut_into_pieces(struct collective *collective) {
   operation->window = min_size(max_size(WINDOW_PER_SERVER * server_count, MIN_WINDOW), MAX_WINDOW);
 }
 
-pslite_status collective_start(pslite_group *group, const struct operation_ops *ops,
-                               struct piece_command command, const pslite_collective *call,
-                               pslite_ticket **ticket, struct error *error) {
+pslite_status collective_create(pslite_group *group, struct piece_command command,
+                                const pslite_collective *call, size_t size,
+                                struct collective **created, struct error *error) {
   pslite_status status = check_tensors(call, error);
   if (status != PSLITE_OK)
     return status;
-  struct collective *collective = calloc(1, sizeof *collective);
+  struct collective *collective = calloc(1, size);
   if (!collective)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   struct operation *operation = &collective->operation;
-  operation->ops = ops;
   operation->group = group;
   operation->callback = call->callback;
   operation->context = call->context;
@@ -152,17 +151,34 @@ pslite_status collective_start(pslite_group *group, const struct operation_ops *
   collective->command = command;
   cut_into_pieces(collective);
   status = locate_tensors(collective, error);
-  if (status != PSLITE_OK) {
+  if (status == PSLITE_OK)
+    *created = collective;
+  else
     free(collective);
-    return status;
-  }
-  status =
+  return status;
+}
+
+pslite_status collective_issue(struct collective *collective, const struct operation_ops *ops,
+                               pslite_ticket **ticket, struct error *error) {
+  struct operation *operation = &collective->operation;
+  pslite_group *group = operation->group;
+  operation->ops = ops;
+  pslite_status status =
       group_make_id(group, atomic_fetch_add(&group->collective_count, 1), &operation->id, error);
   if (status == PSLITE_OK)
-    status = operation_start(operation, call->deadline, ticket, error);
+    status = operation_start(operation, collective->call.deadline, ticket, error);
   else
     free(collective);
   if (status != PSLITE_OK)
     atomic_fetch_sub(&group->collective_count, 1);
   return status;
+}
+
+pslite_status collective_start(pslite_group *group, const struct operation_ops *ops,
+                               struct piece_command command, const pslite_collective *call,
+                               pslite_ticket **ticket, struct error *error) {
+  struct collective *collective = NULL;
+  pslite_status status =
+      collective_create(group, command, call, sizeof *collective, &collective, error);
+  return status == PSLITE_OK ? collective_issue(collective, ops, ticket, error) : status;
 }

@@ -12,6 +12,7 @@ struct collective {
   pslite_collective call;
   struct piece_command command;
   size_t piece_size;
+  size_t first_index; /* of the subrequest that carries the first piece */
   /* Only `out` is on a GPU, and the call names no stream. A request then waits for the default
    * stream only if it pulls into `out`. */
   bool only_out_awaits_stream;
@@ -24,7 +25,7 @@ static inline const struct collective *collective_of(const struct subrequest *su
 /* Returns the part of the tensor that a subrequest carries. */
 static inline struct extent extent_of_piece(const struct subrequest *subrequest) {
   const struct collective *collective = collective_of(subrequest);
-  size_t offset = subrequest->index * collective->piece_size;
+  size_t offset = (subrequest->index - collective->first_index) * collective->piece_size;
   return (struct extent){offset, min_size(collective->piece_size, collective->call.size - offset)};
 }
 
@@ -35,6 +36,14 @@ pslite_status collective_read(const pslite_group *group, const pslite_collective
 /* Starts the collective. Each piece is sent by `ops`, with `command`. */
 pslite_status collective_start(pslite_group *group, const struct operation_ops *ops,
                                struct piece_command command, const pslite_collective *call,
+                               pslite_ticket **ticket, struct error *error);
+
+/* The two halves of collective_start, for a caller whose struct of `size` bytes begins with the
+ * collective. collective_issue takes ownership of the collective. */
+pslite_status collective_create(pslite_group *group, struct piece_command command,
+                                const pslite_collective *call, size_t size,
+                                struct collective **created, struct error *error);
+pslite_status collective_issue(struct collective *collective, const struct operation_ops *ops,
                                pslite_ticket **ticket, struct error *error);
 
 /* Whether the subrequest is a leader's, and carries its host's partial sum to the piece's server.

@@ -8,13 +8,9 @@
 
 #include "gpu/device.h"
 
-/* The state that `enter` changed on the calling thread, for `leave` to restore. */
-struct gpu_scope {
-  int capture_mode;
-};
-
 struct gpu_backend {
   const struct device_terms *terms;
+  void *default_stream; /* a handle, other than NULL, for the current context's default stream */
 
   /* ---- Finding the driver ---- */
 
@@ -35,6 +31,7 @@ struct gpu_backend {
   /* Finds the context of one of the program's streams; see device_event_begin. */
   pslite_status (*stream_context)(const struct device_buffer *buffer, void *stream, void **context,
                                   struct error *error);
+  bool (*is_in_primary_context)(const struct device_buffer *buffer);
   void (*stream_destroy)(void *stream);
   void (*event_destroy)(void *event);
   /* Whether the GPU's kernels see a network adapter's writes without a flush. */
@@ -68,6 +65,12 @@ struct gpu_backend {
   /* Queues a copy on the stream, and does not wait for it. */
   pslite_status (*copy)(void *stream, enum device_direction direction, void *to, const void *from,
                         size_t size, struct error *error);
+  /* Finds the kernel that sums a type on the scope's GPU, and compiles it if that is needed. */
+  pslite_status (*find_sum_kernel)(int device, pslite_type type, void **kernel,
+                                   struct error *error);
+  /* Queues that kernel on the stream, and does not wait for it. */
+  pslite_status (*sum)(void *stream, void *kernel, const struct device_sum *sum,
+                       struct error *error);
 
   pslite_status (*ipc_export)(const char *base, struct device_handle *handle, struct error *error);
   pslite_status (*ipc_open)(const struct device_handle *handle, char **address,

@@ -1,5 +1,6 @@
 /* The library's interface to GPUs: recognising their memory, waiting for the work that fills it,
- * and copying it. The interface is the same for every vendor; backend.h is the vendor's side.
+ * copying it and summing it. The interface is the same for every vendor; backend.h is the vendor's
+ * side.
  *
  * The GPU driver belongs to the process, so all nodes of a process share the state behind these
  * functions. Any thread may call. Only device_probe loads or initialises the driver, because a
@@ -9,6 +10,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "pslite/aggregate.h"
 
 #include <stdatomic.h>
 
@@ -111,7 +113,18 @@ pslite_status device_event_wait(const struct device_event *event, struct error *
 /* Frees the event, which then counts as reached. */
 void device_event_end(struct device_event *event);
 
-/* ---- The library's copies (queue.c) ---- */
+/* What a thread had before it entered a GPU's context. */
+struct gpu_scope {
+  int capture_mode;
+};
+
+/* Makes the context of `buffer` the thread's current one until device_leave. Meanwhile `*stream`
+ * names, for host memory too, the stream that it named for that buffer. */
+pslite_status device_enter(const struct device_buffer *buffer, void **stream,
+                           struct gpu_scope *scope, struct error *error);
+void device_leave(struct gpu_scope *scope);
+
+/* ---- The library's copies and sums (queue.c) ---- */
 
 enum device_direction { DEVICE_TO_HOST, DEVICE_FROM_HOST, DEVICE_WITHIN };
 
@@ -137,6 +150,40 @@ pslite_status device_queue_wait(struct device_queue *queue, uint64_t number, str
 pslite_status device_copy(int device, enum device_direction direction, void *to, const void *from,
                           size_t size, struct error *error);
 
+struct device_range {
+  char *to;
+  const char *from;
+  size_t size;
+};
+
+/* Makes several copies within the memory of GPUs, and blocks until all have ended. */
+pslite_status device_copy_ranges(int device, const struct device_range *ranges, size_t count,
+                                 struct error *error);
+
+#define DEVICE_MAX_ADDENDS 32
+
+/* Sets `out` to the sum of the addends, divided by `divisor`. The result has the bits that
+ * reduce/sum.h gives when it adds them in this order, except for the payload of a NaN. Each array
+ * is aligned to the size of a number. `out` may be one of the addends. */
+struct device_sum {
+  char *out;
+  uint64_t count; /* of the numbers in each array; not 0 */
+  uint32_t addend_count;
+  uint32_t divisor; /* 1 or `addend_count` */
+  const char *addends[DEVICE_MAX_ADDENDS];
+};
+
+/* Whether device_sum on the buffer's GPU may be given addresses in that buffer. */
+bool device_can_sum_in(const struct device_buffer *buffer);
+
+/* Does all that device_sum needs and that the driver may refuse. The first call for a GPU and a
+ * type compiles the kernel. */
+pslite_status device_prepare_sum(int device, pslite_type type, struct error *error);
+
+/* Blocks until the sum is complete. */
+pslite_status device_sum(int device, pslite_type type, const struct device_sum *sum,
+                         struct error *error);
+
 /* ---- Sharing between the processes of a host (sharing.c) ---- */
 
 /* What another process needs to map an allocation. */
@@ -157,15 +204,24 @@ struct device_origin {
 pslite_status device_export(const struct device_buffer *buffer, struct device_handle *handle,
                             struct error *error);
 
-/* Copies from another process's allocation, and blocks until the copy has ended. The allocation
- * stays mapped for later calls. */
+/* Maps another process's allocation, unless it is mapped already. `*address` is valid until
+ * device_put_mapping, after which the allocation stays mapped for later calls. */
+struct device_mapping;
+pslite_status device_get_mapping(int device, const struct device_origin *origin,
+                                 struct device_mapping **mapping, char **address,
+                                 struct error *error);
+void device_put_mapping(struct device_mapping *mapping);
+
+/* Copies from another process's allocation, and blocks until the copy has ended. */
 pslite_status device_fetch(struct device_queue *queue, int device, void *to,
                            const struct device_origin *origin, uint64_t offset, size_t size,
                            struct error *error);
 
-/* Unmaps the allocations of `process` that were last used before `time`, because a mapping keeps
- * the owner from freeing its memory. Returns whether any of that process's mappings is left. */
-bool device_unmap_idle(uint64_t process, int64_t time);
+/* A mapping keeps its owner's memory from being freed. The first of these ends the mappings that
+ * have not been used for some seconds. The second ends all unused ones of one owner. */
+void device_unmap_idle(void);
+void device_unmap_process(uint64_t process);
+#define DEVICE_ANY_PROCESS 0
 
 /* ---- Direct access by a network adapter (direct.c) ---- */
 

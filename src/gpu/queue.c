@@ -1,4 +1,5 @@
-/* The library's own copies. They run on streams that never wait for the program's streams. */
+/* The library's own copies and sums. They run on streams that never wait for the program's streams.
+ */
 #include "gpu/backend.h"
 
 #include <stdlib.h>
@@ -90,7 +91,7 @@ pslite_status device_queue_wait(struct device_queue *queue, uint64_t number, str
   return status;
 }
 
-/* Finds or makes the stream that all calls of device_copy share on a GPU. Needs a scope. */
+/* Finds or makes the stream that the blocking calls share on a GPU. Needs a scope. */
 static pslite_status find_shared_stream(int device, void **stream, struct error *error) {
   static _Atomic(void *) streams[MAX_DEVICES];
   *stream = atomic_load(&streams[device]);
@@ -105,18 +106,77 @@ static pslite_status find_shared_stream(int device, void **stream, struct error 
   return status;
 }
 
+/* Begins a scope for work on the shared stream. After a failure there is no scope to leave. */
+static pslite_status begin_work(int device, struct gpu_scope *scope, void **stream,
+                                struct error *error) {
+  pslite_status status = gpu_backend()->enter(device, NULL, scope, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = find_shared_stream(device, stream, error);
+  if (status != PSLITE_OK)
+    gpu_backend()->leave(scope);
+  return status;
+}
+
+/* Waits for the work, even if `status` says that only a part of it was queued, and ends the scope.
+ */
+static pslite_status end_work(struct gpu_scope *scope, void *stream, pslite_status status,
+                              struct error *error) {
+  struct error ignored;
+  pslite_status waited = gpu_backend()->stream_wait(stream, status == PSLITE_OK ? error : &ignored);
+  gpu_backend()->leave(scope);
+  return status == PSLITE_OK ? waited : status;
+}
+
 pslite_status device_copy(int device, enum device_direction direction, void *to, const void *from,
                           size_t size, struct error *error) {
   struct gpu_scope scope;
-  pslite_status status = gpu_backend()->enter(device, NULL, &scope, error);
+  void *stream = NULL;
+  pslite_status status = begin_work(device, &scope, &stream, error);
   if (status != PSLITE_OK)
     return status;
+  status = gpu_backend()->copy(stream, direction, to, from, size, error);
+  return end_work(&scope, stream, status, error);
+}
+
+pslite_status device_copy_ranges(int device, const struct device_range *ranges, size_t count,
+                                 struct error *error) {
+  struct gpu_scope scope;
   void *stream = NULL;
-  status = find_shared_stream(device, &stream, error);
-  if (status == PSLITE_OK)
-    status = gpu_backend()->copy(stream, direction, to, from, size, error);
-  if (status == PSLITE_OK)
-    status = gpu_backend()->stream_wait(stream, error);
+  pslite_status status = begin_work(device, &scope, &stream, error);
+  if (status != PSLITE_OK)
+    return status;
+  for (const struct device_range *range = ranges; range < ranges + count && status == PSLITE_OK;
+       range++)
+    status = gpu_backend()->copy(stream, DEVICE_WITHIN, range->to, range->from, range->size, error);
+  return end_work(&scope, stream, status, error);
+}
+
+/* A copy reaches the memory of every context, but a kernel only that of its own. */
+bool device_can_sum_in(const struct device_buffer *buffer) {
+  return gpu_backend()->is_in_primary_context(buffer);
+}
+
+pslite_status device_prepare_sum(int device, pslite_type type, struct error *error) {
+  struct gpu_scope scope;
+  void *stream = NULL, *kernel = NULL;
+  pslite_status status = begin_work(device, &scope, &stream, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = gpu_backend()->find_sum_kernel(device, type, &kernel, error);
   gpu_backend()->leave(&scope);
   return status;
+}
+
+pslite_status device_sum(int device, pslite_type type, const struct device_sum *sum,
+                         struct error *error) {
+  struct gpu_scope scope;
+  void *stream = NULL, *kernel = NULL;
+  pslite_status status = begin_work(device, &scope, &stream, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = gpu_backend()->find_sum_kernel(device, type, &kernel, error);
+  if (status == PSLITE_OK)
+    status = gpu_backend()->sum(stream, kernel, sum, error);
+  return end_work(&scope, stream, status, error);
 }

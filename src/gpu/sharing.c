@@ -7,9 +7,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#define MAX_MAPPINGS 256
+#define MAX_MAPPINGS 1024
+#define IDLE_TIME (5 * SECOND)
 
-struct mapping {
+struct device_mapping {
   struct list entry;
   struct device_origin origin;
   int device;
@@ -20,7 +21,7 @@ struct mapping {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list mappings = {&mappings, &mappings}; /* the least recently used first */
-static size_t mapping_count;
+static atomic_size_t mapping_count;                   /* may be read without the lock */
 
 pslite_status device_export(const struct device_buffer *buffer, struct device_handle *handle,
                             struct error *error) {
@@ -33,7 +34,7 @@ pslite_status device_export(const struct device_buffer *buffer, struct device_ha
   return status;
 }
 
-static void unmap(struct mapping *mapping) {
+static void unmap(struct device_mapping *mapping) {
   struct gpu_scope scope;
   struct error ignored = {0};
   if (gpu_backend()->enter(mapping->device, NULL, &scope, &ignored) == PSLITE_OK) {
@@ -51,9 +52,9 @@ static bool replaces(const struct device_origin *later, const struct device_orig
          later->base < old->base + old->size && old->base < later->base + later->size;
 }
 
-static struct mapping *find(int device, const struct device_origin *origin) {
+static struct device_mapping *find(int device, const struct device_origin *origin) {
   for (struct list *entry = mappings.previous; entry != &mappings; entry = entry->previous) {
-    struct mapping *mapping = CONTAINER_OF(entry, struct mapping, entry);
+    struct device_mapping *mapping = CONTAINER_OF(entry, struct device_mapping, entry);
     if (mapping->origin.id == origin->id && mapping->origin.process == origin->process &&
         mapping->origin.size == origin->size && mapping->device == device)
       return mapping;
@@ -61,14 +62,14 @@ static struct mapping *find(int device, const struct device_origin *origin) {
   return NULL;
 }
 
-static pslite_status map(int device, const struct device_origin *origin, struct mapping **made,
-                         struct error *error) {
+static pslite_status map(int device, const struct device_origin *origin,
+                         struct device_mapping **made, struct error *error) {
   LIST_EACH (entry, &mappings) {
-    struct mapping *old = CONTAINER_OF(entry, struct mapping, entry);
+    struct device_mapping *old = CONTAINER_OF(entry, struct device_mapping, entry);
     if (!old->users && (mapping_count >= MAX_MAPPINGS || replaces(origin, &old->origin)))
       unmap(old);
   }
-  struct mapping *mapping = calloc(1, sizeof *mapping);
+  struct device_mapping *mapping = calloc(1, sizeof *mapping);
   if (!mapping)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory to note a mapping of a peer's GPU buffer");
   struct gpu_scope scope;
@@ -89,45 +90,66 @@ static pslite_status map(int device, const struct device_origin *origin, struct 
   return PSLITE_OK;
 }
 
-pslite_status device_fetch(struct device_queue *queue, int device, void *to,
-                           const struct device_origin *origin, uint64_t offset, size_t size,
-                           struct error *error) {
+pslite_status device_get_mapping(int device, const struct device_origin *origin,
+                                 struct device_mapping **mapping, char **address,
+                                 struct error *error) {
   pthread_mutex_lock(&lock);
-  struct mapping *mapping = find(device, origin);
-  pslite_status status = mapping ? PSLITE_OK : map(device, origin, &mapping, error);
-  if (status == PSLITE_OK)
-    mapping->users++;
+  *mapping = find(device, origin);
+  pslite_status status = *mapping ? PSLITE_OK : map(device, origin, mapping, error);
+  if (status == PSLITE_OK) {
+    (*mapping)->users++;
+    *address = (*mapping)->address;
+  }
   pthread_mutex_unlock(&lock);
-  if (status != PSLITE_OK)
-    return status;
+  return status;
+}
 
-  uint64_t number = 0;
-  status =
-      device_queue_copy(queue, DEVICE_WITHIN, to, mapping->address + offset, size, &number, error);
-  if (status == PSLITE_OK)
-    status = device_queue_wait(queue, number, error);
-
+void device_put_mapping(struct device_mapping *mapping) {
   pthread_mutex_lock(&lock);
   mapping->users--;
   mapping->used_at = clock_now();
   list_remove(&mapping->entry);
   list_append(&mappings, &mapping->entry);
   pthread_mutex_unlock(&lock);
+}
+
+pslite_status device_fetch(struct device_queue *queue, int device, void *to,
+                           const struct device_origin *origin, uint64_t offset, size_t size,
+                           struct error *error) {
+  struct device_mapping *mapping = NULL;
+  char *address = NULL;
+  pslite_status status = device_get_mapping(device, origin, &mapping, &address, error);
+  if (status != PSLITE_OK)
+    return status;
+  uint64_t number = 0;
+  status = device_queue_copy(queue, DEVICE_WITHIN, to, address + offset, size, &number, error);
+  if (status == PSLITE_OK)
+    status = device_queue_wait(queue, number, error);
+  device_put_mapping(mapping);
   return status;
 }
 
-bool device_unmap_idle(uint64_t process, int64_t time) {
-  bool any_left = false;
-  pthread_mutex_lock(&lock);
+/* Another thread may hold the lock while it waits for the driver, and the next call will do. */
+void device_unmap_idle(void) {
+  if (!atomic_load(&mapping_count) || pthread_mutex_trylock(&lock) != 0)
+    return;
+  int64_t time = clock_now() - IDLE_TIME;
   LIST_EACH (entry, &mappings) {
-    struct mapping *mapping = CONTAINER_OF(entry, struct mapping, entry);
-    if (mapping->origin.process != process)
-      continue;
-    if (mapping->users || mapping->used_at >= time)
-      any_left = true;
-    else
+    struct device_mapping *mapping = CONTAINER_OF(entry, struct device_mapping, entry);
+    if (!mapping->users && mapping->used_at < time)
       unmap(mapping);
   }
   pthread_mutex_unlock(&lock);
-  return any_left;
+}
+
+void device_unmap_process(uint64_t process) {
+  if (!atomic_load(&mapping_count))
+    return;
+  pthread_mutex_lock(&lock);
+  LIST_EACH (entry, &mappings) {
+    struct device_mapping *mapping = CONTAINER_OF(entry, struct device_mapping, entry);
+    if (!mapping->users && (process == DEVICE_ANY_PROCESS || mapping->origin.process == process))
+      unmap(mapping);
+  }
+  pthread_mutex_unlock(&lock);
 }

@@ -70,3 +70,14 @@ void device_event_end(struct device_event *event) {
     gpu_backend()->event_destroy(event->event);
   event->event = NULL;
 }
+
+pslite_status device_enter(const struct device_buffer *buffer, void **stream,
+                           struct gpu_scope *scope, struct error *error) {
+  if (!*stream)
+    *stream = gpu_backend()->default_stream;
+  return gpu_backend()->enter(buffer->device, buffer->context, scope, error);
+}
+
+void device_leave(struct gpu_scope *scope) {
+  gpu_backend()->leave(scope);
+}

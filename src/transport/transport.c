@@ -47,6 +47,7 @@ static void tick_lane(struct task *task) {
   atomic_store(&lane->tick.is_posted, false);
   keepalive_tick(lane);
   landing_trim(lane, KEPT_LANDING_CHUNKS);
+  device_unmap_idle();
 }
 
 /* ---- Starting ---- */

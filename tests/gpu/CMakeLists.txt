@@ -1,7 +1,9 @@
 # These run on the mock driver. tests/gpu/run-real runs them on a GPU.
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 
-add_library(cuda_mock SHARED mock/core.c mock/memory.c mock/streams.c)
+file(GLOB loops CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/reduce/*.c)
+add_library(cuda_mock SHARED mock/core.c mock/kernels.c mock/memory.c mock/streams.c ${loops})
+target_link_libraries(cuda_mock PRIVATE m)
 target_include_directories(cuda_mock PRIVATE ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/src
                                                ${PROJECT_SOURCE_DIR}/include)
 set_target_properties(cuda_mock PROPERTIES OUTPUT_NAME cuda SOVERSION 1
@@ -21,6 +23,8 @@ foreach(name buffers faults idle processes streams)
   add_dependencies(suite_programs suite_gpu_${name})
 endforeach()
 gpu_test(idle suite_gpu_idle gpu)
+pslite_test_program(suite_gpu_sums test_sums.c USES gpu_depot reduce_numbers)
+gpu_test(sums suite_gpu_sums gpu)
 foreach(van shm tcp zmq)
   foreach(name buffers faults processes streams)
     gpu_test(${name}.${van} suite_gpu_${name} gpu PSLITE_TEST_VAN=${van})

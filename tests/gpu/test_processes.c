@@ -1,5 +1,6 @@
-/* CUDA IPC, between this process's worker and a server that is a process of its own. */
+/* CUDA IPC, between this process's worker and a node that is a process of its own. */
 #include "gpu/depot.h"
+#include "pslite/aggregate.h"
 
 #include <spawn.h>
 #include <sys/wait.h>
@@ -23,34 +24,33 @@ static int serve(void) {
   return 1;
 }
 
-/* `variable` is one more for the server. */
-static pid_t spawn_server(const struct job *job, const char *variable) {
+/* Starts a server, or with `is_joint` the second of two workers. `variable` is one more for it. */
+static pid_t spawn_server(const struct job *job, bool is_joint, const char *variable) {
   char port[32], van[32];
   snprintf(port, sizeof port, "DMLC_PS_ROOT_PORT=%d", job->port);
   snprintf(van, sizeof van, "PSLITE_VAN=%s", test_van());
   char program[4096] = "";
   assert_true(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
   const char *arguments[] = {"env",
-                             "DMLC_ROLE=server",
+                             is_joint ? "DMLC_ROLE=joint" : "DMLC_ROLE=server",
                              "PSLITE_JOB_ID=suite",
                              "DMLC_NUM_SERVER=1",
-                             "DMLC_NUM_WORKER=1",
+                             is_joint ? "DMLC_NUM_WORKER=2" : "DMLC_NUM_WORKER=1",
                              "DMLC_PS_ROOT_URI=127.0.0.1",
                              "PSLITE_PEER_TIMEOUT=90",
                              port,
                              van,
                              variable,
                              program,
-                             "--serve",
+                             is_joint ? "--reduce" : "--serve",
                              NULL};
   pid_t server = 0;
   assert_int_equal(posix_spawnp(&server, "env", NULL, NULL, (char **)arguments, environ), 0);
   return server;
 }
 
-static struct pair start_pair(const char *worker_setting, const char *server_variable) {
-  struct job *job = job_create(PLAN(.servers = 1, .workers = 1, .settings = {worker_setting}));
-  struct pair pair = {job, &job->members[2], NULL, spawn_server(job, server_variable)};
+static struct pair join_job(struct job *job, pid_t server) {
+  struct pair pair = {job, &job->members[2], NULL, server};
   member_begin_start(&job->members[0]);
   member_begin_start(pair.member);
   assert_ok(member_join(&job->members[0]));
@@ -58,6 +58,11 @@ static struct pair start_pair(const char *worker_setting, const char *server_var
   job->workers[0] = pair.member;
   pair.worker = job_open_worker(job, 0, 0, 0);
   return pair;
+}
+
+static struct pair start_pair(const char *worker_setting, const char *server_variable) {
+  struct job *job = job_create(PLAN(.servers = 1, .workers = 1, .settings = {worker_setting}));
+  return join_job(job, spawn_server(job, false, server_variable));
 }
 
 static void finish_pair(struct pair pair) {
@@ -168,15 +173,80 @@ static void cancelled_offers_leave_the_link_usable(void) {
   finish_pair(pair);
 }
 
+/* ---- An all-reduce between this process and one other ---- */
+
+#define TENSOR_SIZE (4 * MIB)
+
+/* One worker has a pattern, and the other has zeros. */
+static bool reduce_twice(pslite_node *node) {
+  static char zeros[TENSOR_SIZE];
+  pslite_group *group = NULL;
+  struct gpu_memory memory = gpu_allocate(GPU_PLAIN, TENSOR_SIZE + KIB);
+  char *tensor = memory.address + KIB;
+  pslite_collective call = {.struct_size = sizeof call,
+                            .values = tensor,
+                            .out = tensor,
+                            .size = TENSOR_SIZE,
+                            .type = PSLITE_INT32};
+  bool is_right = expect_ok(pslite_group_open(node, NULL, &group));
+  for (int turn = 0; turn < 2 && is_right; turn++) {
+    gpu_copy(tensor, zeros, TENSOR_SIZE);
+    if (turn == pslite_rank(node, PSLITE_WORKER))
+      gpu_fill(tensor, TENSOR_SIZE, (uint64_t)turn);
+    pslite_ticket *ticket = NULL;
+    is_right = expect_ok(pslite_all_reduce(group, &call, &ticket)) &&
+               expect_ok(pslite_wait(ticket, PSLITE_FOREVER)) &&
+               gpu_matches(tensor, TENSOR_SIZE, (uint64_t)turn);
+    pslite_release(ticket);
+  }
+  gpu_free(memory);
+  return is_right;
+}
+
+static int serve_and_reduce(void) {
+  pslite_node *node = NULL;
+  if (expect_ok(pslite_start(NULL, &node)) && expect_ok(pslite_aggregate(node, NULL)) &&
+      reduce_twice(node) && expect_ok(pslite_finish(node)))
+    return gpu_is_real() ? 0 : gpu_live_objects();
+  return 1;
+}
+
+static struct pair reduce_with_process(const char *variable) {
+  struct job *job = job_create(PLAN(.servers = 1, .workers = 2));
+  struct pair pair = join_job(job, spawn_server(job, true, variable));
+  assert_true(reduce_twice(pair.member->node));
+  return pair;
+}
+
+static void workers_sum_each_others_tensors_and_unmap_them_at_the_end(void) {
+  struct pair pair = reduce_with_process(AUTO);
+  assert_true(member_stats(pair.member).sent_bytes < 4 * KIB);
+  finish_pair(pair);
+}
+
+static void a_worker_that_cannot_map_leaves_the_sum_to_the_servers(void) {
+  if (gpu_is_real())
+    return;
+  struct pair pair = reduce_with_process("CUDA_MOCK_FAIL=cuIpcOpenMemHandle_v2");
+  assert_true(member_stats(pair.member).sent_bytes >= 2 * TENSOR_SIZE);
+  assert_int_equal(member_logged(pair.member, "was refused. Its log says why"), 1);
+  finish_pair(pair);
+}
+
 int main(int argc, char **argv) {
-  static const struct test tests[] = {TEST(values_go_from_gpu_to_gpu),
-                                      TEST(a_buffer_at_a_freed_address_is_a_new_one),
-                                      TEST(memory_that_cannot_be_shared_is_staged_with_one_warning),
-                                      TEST(a_demand_for_a_direct_path_refuses_such_memory),
-                                      TEST(a_peer_that_cannot_map_gets_the_values_staged),
-                                      TEST(an_answer_that_cannot_be_mapped_is_staged),
-                                      TEST(cancelled_offers_leave_the_link_usable)};
+  static const struct test tests[] = {
+      TEST(values_go_from_gpu_to_gpu),
+      TEST(a_buffer_at_a_freed_address_is_a_new_one),
+      TEST(memory_that_cannot_be_shared_is_staged_with_one_warning),
+      TEST(a_demand_for_a_direct_path_refuses_such_memory),
+      TEST(a_peer_that_cannot_map_gets_the_values_staged),
+      TEST(an_answer_that_cannot_be_mapped_is_staged),
+      TEST(cancelled_offers_leave_the_link_usable),
+      TEST(workers_sum_each_others_tensors_and_unmap_them_at_the_end),
+      TEST(a_worker_that_cannot_map_leaves_the_sum_to_the_servers)};
   if (argc == 2 && strcmp(argv[1], "--serve") == 0)
     return serve();
+  if (argc == 2 && strcmp(argv[1], "--reduce") == 0)
+    return serve_and_reduce();
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -2,6 +2,7 @@
 #include "gpu/backend.h"
 
 #include "gpu/cuda/driver.h"
+#include "gpu/cuda/sum.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -53,6 +54,13 @@ static bool current_bus(char bus[DEVICE_BUS_CAPACITY]) {
   int handle = 0;
   return !driver.lacks && driver.context_device(&handle) == 0 &&
          driver.device_bus(bus, DEVICE_BUS_CAPACITY, handle) == 0;
+}
+
+static bool is_in_primary_context(const struct device_buffer *buffer) {
+  void *primary = NULL;
+  struct error ignored;
+  return driver_primary_context(buffer->device, &primary, &ignored) == PSLITE_OK &&
+         buffer->context == primary;
 }
 
 static pslite_status enter(int device, void *context, struct gpu_scope *scope,
@@ -287,6 +295,7 @@ static pslite_status flush_direct_writes(struct error *error) {
 
 const struct gpu_backend cuda_backend = {
     .terms = &terms,
+    .default_stream = DRIVER_LEGACY_STREAM,
     .adopt_loaded_driver = driver_adopt_loaded,
     .start_driver = start_driver,
     .has_peer_memory = has_peer_memory,
@@ -294,6 +303,7 @@ const struct gpu_backend cuda_backend = {
     .current_bus = current_bus,
     .locate = locate,
     .stream_context = stream_context,
+    .is_in_primary_context = is_in_primary_context,
     .stream_destroy = stream_destroy,
     .event_destroy = event_destroy,
     .orders_direct_writes = orders_direct_writes,
@@ -314,6 +324,8 @@ const struct gpu_backend cuda_backend = {
     .event_create = event_create,
     .event_record = event_record,
     .copy = copy,
+    .find_sum_kernel = cuda_find_sum_kernel,
+    .sum = cuda_sum,
     .ipc_export = ipc_export,
     .ipc_open = ipc_open,
     .ipc_close = ipc_close,

@@ -48,6 +48,7 @@ enum { DRIVER_CONSTANTS(DRIVER_CONSTANT) };
 
 /* A handle up to this value is a default stream, and means a stream of the current context. */
 #define DRIVER_LAST_DEFAULT_STREAM 2
+#define DRIVER_LEGACY_STREAM ((void *)1)
 
 /* X(field, symbol, parameters). The signature of a versioned symbol never changes. */
 #define DRIVER_CALLS(X)                                                                            \
@@ -86,6 +87,12 @@ enum { DRIVER_CONSTANTS(DRIVER_CONSTANT) };
   X(pin, cuMemHostRegister_v2, (void *, size_t, unsigned))                                         \
   X(unpin, cuMemHostUnregister, (void *))                                                          \
   X(pointer_set, cuPointerSetAttribute, (const void *, int, uintptr_t))                            \
+  X(module_load, cuModuleLoadData, (void **, const void *))                                        \
+  X(module_unload, cuModuleUnload, (void *))                                                       \
+  X(module_function, cuModuleGetFunction, (void **, void *, const char *))                         \
+  X(launch, cuLaunchKernel,                                                                        \
+    (void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *,         \
+     void **, void **))                                                                            \
   X(ipc_export, cuIpcGetMemHandle, (struct device_handle *, uintptr_t))                            \
   X(ipc_open, cuIpcOpenMemHandle_v2, (uintptr_t *, struct device_handle, unsigned))                \
   X(ipc_close, cuIpcCloseMemHandle, (uintptr_t))                                                   \

@@ -9,9 +9,6 @@
 
 #define PAUSE_AFTER_FAILURE (10 * SECOND)
 
-/* A mapping keeps its owner's memory from being freed, so an unused one ends after this long. */
-#define MAPPING_TIME (5 * SECOND)
-
 _Static_assert(sizeof(struct device_handle) == WIRE_HANDLE_SIZE, "an offer holds a handle");
 
 static bool is_required(const struct link *link) {
@@ -149,13 +146,6 @@ static void take_verdict(struct link *link, unsigned verdict) {
 
 /* ---- The receiver ---- */
 
-static void unmap_idle(struct timer *timer) {
-  struct link *link = CONTAINER_OF(timer, struct gpu_link, ipc.unmapping)->link;
-  int64_t now = clock_now();
-  if (device_unmap_idle(link->terms.peer_process, now - MAPPING_TIME))
-    loop_set_timer(link_loop(link), timer, now + SECOND);
-}
-
 /* The offered address is trusted only if it still lies in a GPU's memory. */
 static pslite_status fetch_in_process(struct device_queue *queue, char *to, uint64_t address,
                                       size_t size, struct error *error) {
@@ -205,18 +195,11 @@ static enum wire_verdict try_to_fetch(struct link *link, struct incoming *messag
   }
   struct error error;
   pslite_status status = fetch(link, queue, message, offer, &error);
-  struct timer *timer = &link->gpu->ipc.unmapping;
-  timer->fire = unmap_idle;
-  if (!timer_is_set(timer) && !link->terms.is_in_process)
-    loop_set_timer(link_loop(link), timer, clock_now() + MAPPING_TIME);
   if (status == PSLITE_OK) {
     message->fetched = offer->size;
     return WIRE_COPIED;
   }
-  error_set(&error,
-            "a GPU buffer of %s can't be read through CUDA IPC: %s. Both processes must see both "
-            "GPUs (CUDA_VISIBLE_DEVICES), the GPUs must have peer access (nvidia-smi topo -p2p r), "
-            "and containers must share the host's namespaces: --ipc=host --pid=host",
+  error_set(&error, "a GPU buffer of %s can't be read through CUDA IPC: %s. " GPU_IPC_NEEDS,
             peer_name(link_transport(link), link->peer).text, error.text);
   report_failure(link, error.text);
   return WIRE_FAILED;
@@ -291,6 +274,5 @@ void gpu_ipc_end(struct link *link) {
   struct gpu_ipc *ipc = &link->gpu->ipc;
   if (ipc->offered)
     ipc->offered->exposed--;
-  loop_clear_timer(link_loop(link), &ipc->unmapping);
-  device_unmap_idle(link->terms.peer_process, NEVER);
+  device_unmap_process(link->terms.peer_process);
 }

@@ -63,7 +63,6 @@ struct gpu_ipc {
   bool peer_needs_handles;
   bool owes_verdict;
   enum wire_verdict verdict;
-  struct timer unmapping;
 };
 
 struct gpu_link {

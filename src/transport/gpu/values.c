@@ -8,7 +8,8 @@ void gpu_report_staging(struct transport *transport, enum staging_cause cause, c
       [STAGING_NO_RDMA] = "RDMA copies GPU buffers through host memory",
       [STAGING_KIND_NO_RDMA] = "RDMA copies such buffers through host memory",
       [STAGING_NO_IPC] = "such values go from GPU to GPU through host memory",
-      [STAGING_NO_PIN] = "copies between the GPU and the host are slower"};
+      [STAGING_NO_PIN] = "copies between the GPU and the host are slower",
+      [STAGING_NO_SUM] = "the servers sum such tensors on their CPUs"};
   unsigned bit = 1U << cause;
   if ((atomic_load(&transport->reported_staging) & bit) ||
       (atomic_fetch_or(&transport->reported_staging, bit) & bit))

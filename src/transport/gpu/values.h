@@ -37,7 +37,7 @@ pslite_status gpu_values_check_path(struct transport *transport, struct peer *pe
                                     const struct gpu_values *values, bool are_sent,
                                     struct error *error);
 
-/* ---- For the files of this folder, with or without a lane's lock ---- */
+/* ---- With or without a lane's lock ---- */
 
 /* A smaller piece is staged in less time than an offer of CUDA IPC takes. */
 #define GPU_LEAST_OFFER (64 * KIB)
@@ -46,7 +46,18 @@ pslite_status gpu_values_check_path(struct transport *transport, struct peer *pe
   "CUDA IPC can't share %s with another process. Use cudaMalloc (in PyTorch, the default "         \
   "allocator without expandable_segments)"
 
-enum staging_cause { STAGING_NO_RDMA, STAGING_KIND_NO_RDMA, STAGING_NO_IPC, STAGING_NO_PIN };
+#define GPU_IPC_NEEDS                                                                              \
+  "Both processes must see both GPUs (CUDA_VISIBLE_DEVICES), the GPUs must have peer access "      \
+  "(nvidia-smi topo -p2p r), and containers must share the host's namespaces: --ipc=host "         \
+  "--pid=host"
+
+enum staging_cause {
+  STAGING_NO_RDMA,
+  STAGING_KIND_NO_RDMA,
+  STAGING_NO_IPC,
+  STAGING_NO_PIN,
+  STAGING_NO_SUM
+};
 
 /* Warns that values take a slower path, once for each cause. */
 void gpu_report_staging(struct transport *transport, enum staging_cause cause, const char *reason);

@@ -14,7 +14,7 @@ static void choose_seed(void) {
 }
 
 /* The process id is added because a forked child has its parent's seed. */
-static uint64_t this_process(void) {
+uint64_t this_process(void) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, choose_seed);
   return process_seed + (uint64_t)getpid();

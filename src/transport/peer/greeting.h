@@ -5,6 +5,9 @@
 
 #include "transport/link/window.h"
 
+/* The number by which this process is known to its peers. Any thread may call. */
+uint64_t this_process(void);
+
 /* Sends a HELLO or a WELCOME. A failure breaks the link. */
 void greeting_send(struct link *link, enum wire_type type, const struct wire_link_name *name,
                    uint32_t window, uint32_t window_bound);

@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A copy; or, with `awaited`, a wait until that word has reached `least`. */
+/* A copy; or, with `awaited`, a wait until that word has reached `least`; or a call of `function`
+ * with the snapshot. */
 struct work {
   struct list entry;
   char *to;
@@ -13,6 +14,7 @@ struct work {
   size_t size;
   const atomic_uint *awaited;
   uint32_t least;
+  void (*function)(const void *snapshot);
   char snapshot[];
 };
 
@@ -63,6 +65,8 @@ static bool run(struct stream *stream, uint64_t position) {
       break;
     if (work->size)
       memmove(work->to, work->from, work->size);
+    if (work->function)
+      work->function(work->snapshot);
     list_remove(entry);
     free(work);
     stream->ended++;
@@ -86,6 +90,17 @@ static struct work *enqueue(struct stream *stream, size_t snapshot_size) {
   list_append(&stream->works, &work->entry);
   stream->queued++;
   return work;
+}
+
+int queue_function(void *handle, void (*function)(const void *), const void *argument,
+                   size_t size) {
+  struct stream *stream = stream_of(handle);
+  if (stream->context != current())
+    return INVALID_HANDLE;
+  struct work *work = enqueue(stream, size);
+  work->function = function;
+  memcpy(work->snapshot, argument, size);
+  return 0;
 }
 
 /* As in CUDA, pageable memory is done with when the call returns. */

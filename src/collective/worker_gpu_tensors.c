@@ -1,0 +1,149 @@
+#include "collective/worker_gpu_tensors.h"
+
+#include "reduce/blocks.h"
+#include "transport/gpu/values.h"
+#include "transport/peer/greeting.h"
+
+/* A multiple of the size of a number, and of a GPU's cache line. */
+#define PART_UNIT 256
+
+static pslite_status describe(const struct gpu_tensors *tensors, const struct device_buffer *buffer,
+                              const char *address, struct gpu_location *location,
+                              struct error *error) {
+  if (buffer->kind != DEVICE_PLAIN)
+    return FAIL(error, PSLITE_UNAVAILABLE, GPU_UNSHARED_FORMAT, device_kind_name(buffer->kind));
+  if ((uintptr_t)address % tensors->number_size)
+    return FAIL(error, PSLITE_UNAVAILABLE, "the tensor at %p is not aligned to its numbers",
+                (const void *)address);
+  if (!device_can_sum_in(buffer))
+    return FAIL(error, PSLITE_UNAVAILABLE, "the tensor is not in its GPU's primary context");
+  *location = (struct gpu_location){{.process = this_process(),
+                                     .id = buffer->id,
+                                     .base = (uintptr_t)buffer->base,
+                                     .size = buffer->size},
+                                    (uint64_t)(address - buffer->base)};
+  return device_export(buffer, &location->origin.handle, error);
+}
+
+pslite_status gpu_tensors_open(struct gpu_tensors *tensors, const pslite_group *group,
+                               const pslite_collective *call, struct gpu_description *description,
+                               struct error *error) {
+  tensors->call = call;
+  tensors->number_size = group->loops->types[call->type].size;
+  tensors->rank = group->rank;
+  tensors->worker_count = group->worker_count;
+  struct device_buffer *values = &tensors->values, out;
+  pslite_status status = device_locate(call->values, call->size, values, error);
+  if (status == PSLITE_OK)
+    status = device_locate(call->out, call->size, &out, error);
+  if (status != PSLITE_OK || (values->kind == DEVICE_NONE && out.kind == DEVICE_NONE))
+    return status;
+  if (values->kind == DEVICE_NONE || out.kind == DEVICE_NONE || values->device != out.device)
+    return FAIL(error, PSLITE_UNAVAILABLE, "`values` and `out` are not on the same GPU");
+  status = describe(tensors, values, call->values, &description->values, error);
+  return status == PSLITE_OK ? describe(tensors, &out, call->out, &description->out, error)
+                             : status;
+}
+
+/* A worker of this process may have been cancelled, and have freed its tensor. A mapping, in
+ * contrast, keeps the memory. */
+static pslite_status check_view(const struct gpu_tensors *tensors, const struct gpu_view *view,
+                                struct error *error) {
+  if (view->mapping)
+    return PSLITE_OK;
+  struct device_buffer buffer;
+  pslite_status status = device_locate(view->address, tensors->call->size, &buffer, error);
+  if (status != PSLITE_OK || buffer.kind == DEVICE_NONE || buffer.id != view->id)
+    return FAIL(error, PSLITE_REJECTED, "another worker gave up, and has freed its tensor");
+  if (buffer.device != tensors->values.device)
+    return FAIL(error, PSLITE_UNAVAILABLE,
+                "two workers of this process use different GPUs. Give each a process of its own");
+  return PSLITE_OK;
+}
+
+static pslite_status open_view(const struct gpu_tensors *tensors, int rank,
+                               const struct gpu_location *location, struct gpu_view *view,
+                               struct error *error) {
+  const struct device_origin *origin = &location->origin;
+  if (location->offset > origin->size || tensors->call->size > origin->size - location->offset ||
+      location->offset % tensors->number_size)
+    return FAIL(error, PSLITE_PROTOCOL, "worker %d has described an impossible tensor", rank);
+  char *base = (char *)(uintptr_t)origin->base;
+  pslite_status status =
+      origin->process == this_process()
+          ? PSLITE_OK
+          : device_get_mapping(tensors->values.device, origin, &view->mapping, &base, error);
+  if (status != PSLITE_OK)
+    return FAIL(error, status,
+                "the tensor of worker %d can't be read through CUDA IPC: %s. " GPU_IPC_NEEDS, rank,
+                error->text);
+  view->address = base + location->offset;
+  view->id = origin->id;
+  return check_view(tensors, view, error);
+}
+
+pslite_status gpu_tensors_prepare(struct gpu_tensors *tensors,
+                                  const struct gpu_description *descriptions, struct error *error) {
+  pslite_status status = PSLITE_OK;
+  for (int rank = 0; rank < tensors->worker_count && status == PSLITE_OK; rank++) {
+    status =
+        open_view(tensors, rank, &descriptions[rank].values, &tensors->workers[rank].values, error);
+    if (status == PSLITE_OK)
+      status =
+          open_view(tensors, rank, &descriptions[rank].out, &tensors->workers[rank].out, error);
+  }
+  return status == PSLITE_OK
+             ? device_prepare_sum(tensors->values.device, tensors->call->type, error)
+             : status;
+}
+
+/* The tensor is large enough that no part is empty. */
+static struct extent part_of(const struct gpu_tensors *tensors, int rank) {
+  size_t size = tensors->call->size,
+         each = round_down(size / (size_t)tensors->worker_count, PART_UNIT);
+  size_t offset = (size_t)rank * each;
+  return (struct extent){offset, rank + 1 < tensors->worker_count ? each : size - offset};
+}
+
+pslite_status gpu_tensors_sum(const struct gpu_tensors *tensors, struct error *error) {
+  const pslite_collective *call = tensors->call;
+  struct extent part = part_of(tensors, tensors->rank);
+  uint32_t count = (uint32_t)tensors->worker_count;
+  struct device_sum sum = {.out = (char *)call->out + part.offset,
+                           .count = part.size / tensors->number_size,
+                           .addend_count = count,
+                           .divisor = call->rule == PSLITE_AVERAGE ? count : 1};
+  for (int rank = 0; rank < tensors->worker_count; rank++) {
+    pslite_status status = check_view(tensors, &tensors->workers[rank].values, error);
+    if (status != PSLITE_OK)
+      return status;
+    sum.addends[rank] = tensors->workers[rank].values.address + part.offset;
+  }
+  return device_sum(tensors->values.device, call->type, &sum, error);
+}
+
+pslite_status gpu_tensors_gather(const struct gpu_tensors *tensors, struct error *error) {
+  struct device_range ranges[DEVICE_MAX_ADDENDS];
+  size_t count = (size_t)tensors->worker_count - 1;
+  /* Each worker begins with the next one, so that they do not all read from the same GPU. */
+  for (size_t i = 0; i < count; i++) {
+    int rank = (tensors->rank + 1 + (int)i) % tensors->worker_count;
+    const struct gpu_view *view = &tensors->workers[rank].out;
+    pslite_status status = check_view(tensors, view, error);
+    if (status != PSLITE_OK)
+      return status;
+    struct extent part = part_of(tensors, rank);
+    ranges[i] = (struct device_range){(char *)tensors->call->out + part.offset,
+                                      view->address + part.offset, part.size};
+  }
+  return device_copy_ranges(tensors->values.device, ranges, count, error);
+}
+
+void gpu_tensors_close(struct gpu_tensors *tensors) {
+  for (int rank = 0; rank < tensors->worker_count; rank++) {
+    if (tensors->workers[rank].values.mapping)
+      device_put_mapping(tensors->workers[rank].values.mapping);
+    if (tensors->workers[rank].out.mapping)
+      device_put_mapping(tensors->workers[rank].out.mapping);
+  }
+}

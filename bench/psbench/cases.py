@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from .all_reduce import ALL_REDUCE
+from .from_python import FROM_PYTHON
 from .model import (
     BANDWIDTH,
     KIB,
@@ -159,6 +160,7 @@ CASES = (
     *PROMISES,
     *ALL_REDUCE,
     *PATHS,
+    *FROM_PYTHON,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),
     rdma("rdma-pull-1MiB", "pull", MIB, 8, BANDWIDTH, 0.9),

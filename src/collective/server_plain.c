@@ -1,5 +1,6 @@
 /* Serves the plain pushes and pulls of an application from the store of the receiving thread. */
 #include "collective/server.h"
+#include "table/store_answer.h"
 
 /* Whether a push replaces the values of its keys, so that their old values do not matter. */
 static bool replaces(const struct summing_server *server, const pslite_request *request) {
@@ -19,8 +20,11 @@ static pslite_status select_keys(struct summing_server *server, struct store *st
                : FAIL(error, PSLITE_INVALID,
                       "PSLITE_COMMAND_ACCEPT_LOSS takes a push, not a push-pull");
   }
-  return store_select(store, request, pushes && replaces(server, request) ? SELECT_REPLACING : 0,
-                      selection, error);
+  unsigned flags = pushes && replaces(server, request) ? SELECT_REPLACING : 0;
+  pslite_status status = store_select(store, request, flags, selection, error);
+  if (status == PSLITE_OK)
+    store_make_way(store, selection);
+  return status;
 }
 
 void plain_handle(void *context, pslite_request *request) {
@@ -33,7 +37,7 @@ void plain_handle(void *context, pslite_request *request) {
     if (request->values_size)
       store_apply(store, &store->selection, replaces(server, request), &(struct progress){0},
                   request->values, request->values_size);
-    store_answer(store, request, &store->selection);
+    store_answer(store, request, &store->selection, true);
   } else {
     reject_request(request, status, error.text);
   }
@@ -70,7 +74,7 @@ static void apply_chunk(struct summing_server *server, struct chunked_request *c
 static void answer(struct summing_server *server, struct chunked_request *chunked) {
   struct store *store = lock_and_select(server, chunked, 0);
   if (chunked->refusal.status == PSLITE_OK) {
-    store_answer(store, chunked->request, &chunked->selection);
+    store_answer(store, chunked->request, &chunked->selection, true);
     chunked_free(chunked);
   } else {
     chunked_reject(chunked);

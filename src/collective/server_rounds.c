@@ -6,6 +6,7 @@
  * share. A worker commits when all servers have answered, and does not give up after that. So
  * either all servers apply a round, or none does. */
 #include "collective/server.h"
+#include "table/store_answer.h"
 #include "table/store_round.h"
 
 #include <stdlib.h>
@@ -117,7 +118,7 @@ static void answer_all(struct rounds *rounds) {
     if (rounds->failure.status != PSLITE_OK)
       reject_request(chunked->request, rounds->failure.status, failure_message(&rounds->failure));
     else
-      store_answer(store_of(rounds, chunked), chunked->request, &chunked->selection);
+      store_answer(store_of(rounds, chunked), chunked->request, &chunked->selection, false);
     chunked_free(chunked);
   }
   list_init(&rounds->waiting);
@@ -129,8 +130,10 @@ static void end_round(struct rounds *rounds, pslite_status status, struct error 
   struct summing_server *server = rounds->server;
   change_round_state(rounds, ROUND_ENDED);
   size_t store_count = rounds->store_count;
-  for (size_t i = 0; i < store_count; i++)
+  for (size_t i = 0; i < store_count; i++) {
     pthread_mutex_lock(&server->stores[i].lock);
+    store_finish_answer(&server->stores[i]);
+  }
   if (status == PSLITE_OK)
     status = prepare_result(rounds, error);
   failure_clear(&rounds->failure);

@@ -1,9 +1,6 @@
 #include "table/store.h"
 
-#include "transport/server/answer.h"
-
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 void store_init(struct store *store, const struct loops *loops, pslite_type type, pslite_rule rule,
@@ -163,8 +160,6 @@ struct progress store_progress_at(const struct store *store, const struct select
   return at;
 }
 
-/* ---- Answering ---- */
-
 inline char *store_read(const struct store *store, const struct type_loops *type, struct run run,
                         char *out) {
   const uint64_t *push_counts = store->push_counts.address;
@@ -180,78 +175,4 @@ inline char *store_read(const struct store *store, const struct type_loops *type
     run = (struct run){run.position + same_divisor.count, run.count - same_divisor.count};
   }
   return out;
-}
-
-/* The size and layout of the answer to a pull. */
-struct shape {
-  size_t size;
-  size_t absent_length; /* the size of the zeros that stand for each key that was never pushed */
-  bool is_ragged;
-};
-
-/* The keys that were never pushed get equal parts of the space that the other keys leave over. */
-static struct shape measure(const struct store *store, const pslite_request *request,
-                            const struct selection *selection) {
-  size_t numbers = 0, absent = 0;
-  for (size_t i = 0; i < selection->count; i++) {
-    struct run run = selection->runs[i];
-    if (run.position == ABSENT)
-      absent += run.count;
-    else
-      numbers += table_extent(&store->table, run);
-  }
-  size_t known = numbers * store->type->size;
-  size_t length = absent && request->pull_size > known ? (request->pull_size - known) / absent : 0;
-  bool absent_differ = absent && length != store->table.each * store->type->size;
-  return (struct shape){known + absent * length, length,
-                        request->key_count > max_size(absent, 1) &&
-                            (store->table.is_ragged || absent_differ)};
-}
-
-static void list_lengths(const struct store *store, const struct selection *selection,
-                         size_t absent_length, uint64_t *lengths) {
-  for (size_t i = 0; i < selection->count; i++) {
-    struct run run = selection->runs[i];
-    for (uint32_t j = 0; j < run.count; j++)
-      *lengths++ = run.position == ABSENT
-                       ? absent_length
-                       : table_length(&store->table, run.position + j) * store->type->size;
-  }
-}
-
-static pslite_status answer_pull(const struct store *store, pslite_request *request,
-                                 const struct selection *selection, struct error *error) {
-  struct shape shape = measure(store, request, selection);
-  void *buffer = NULL;
-  pslite_status status = answer_get_buffer(CONTAINER_OF(request, struct served, request),
-                                           shape.size, true, &buffer, error);
-  if (status != PSLITE_OK)
-    return status;
-  uint64_t *lengths = shape.is_ragged ? malloc(request->key_count * sizeof *lengths) : NULL;
-  if (shape.is_ragged && !lengths)
-    return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for the lengths of the answer");
-  if (lengths)
-    list_lengths(store, selection, shape.absent_length, lengths);
-  char *out = buffer;
-  for (size_t i = 0; i < selection->count; i++) {
-    store_prefetch(store, &store->values, selection, i);
-    struct run run = selection->runs[i];
-    size_t zeros = run.count * shape.absent_length;
-    out = run.position == ABSENT ? (char *)memset(out, 0, zeros) + zeros
-                                 : store_read(store, store->type, run, out);
-  }
-  (void)pslite_reply(request, &(pslite_answer){.struct_size = sizeof(pslite_answer),
-                                               .values = buffer,
-                                               .values_size = shape.size,
-                                               .lengths = lengths});
-  free(lengths);
-  return PSLITE_OK;
-}
-
-void store_answer(struct store *store, pslite_request *request, const struct selection *selection) {
-  struct error error;
-  if (!(request->operation & PSLITE_PULL))
-    (void)pslite_reply(request, NULL);
-  else if (answer_pull(store, request, selection, &error) != PSLITE_OK)
-    (void)pslite_reject(request, error.text);
 }

@@ -1,9 +1,11 @@
 /* The stored values of the keys that one of a server's threads receives. The table gives each key a
  * position, and the store keeps the values in that order. Every function but store_init and
- * store_destroy needs `lock` to be held. store_round.h has the functions for rounds. */
+ * store_destroy needs `lock` to be held. store_answer.h has the functions for answers, and
+ * store_round.h those for rounds. */
 #ifndef PSLITE_TABLE_STORE_H
 #define PSLITE_TABLE_STORE_H
 
+#include "base/thread.h"
 #include "reduce/loops.h"
 #include "table/table.h"
 
@@ -15,6 +17,17 @@
 struct value_loss {
   atomic_bool is_pending; /* this server is a replacement, and the loss has not been accepted */
   int server_rank;
+};
+
+/* store_answer.c owns this. */
+struct stepped_answer {
+  pslite_request *request; /* NULL unless an answer is open */
+  struct run run;
+  char *buffer;
+  size_t copied; /* in numbers */
+  /* Only the store's own thread uses these. `loop` is NULL unless it has the task. */
+  struct loop *loop;
+  struct task task;
 };
 
 struct store {
@@ -29,6 +42,7 @@ struct store {
   struct mapped_array values;
   struct mapped_array push_counts; /* under PSLITE_AVERAGE, the divisor of each key's value */
   struct selection selection;      /* for a request that is served without releasing the lock */
+  struct stepped_answer stepped;
 
   /* The open round. */
   struct mapped_array sums;        /* laid out like `values`; zeros outside `round_keys` */
@@ -66,17 +80,13 @@ void store_apply(struct store *store, const struct selection *selection, bool re
 struct progress store_progress_at(const struct store *store, const struct selection *selection,
                                   size_t offset);
 
-/* Answers the request. A pull gets the values of `selection`, or is rejected for lack of memory.
- * The answer may overwrite the values that the request pushed. */
-void store_answer(struct store *store, pslite_request *request, const struct selection *selection);
-
 /* Returns where the key at `position` starts in `array`, which is `values` or `sums`. */
 static inline void *store_address(const struct store *store, const struct mapped_array *array,
                                   size_t position) {
   return (char *)array->address + table_start(&store->table, position) * store->type->sum_size;
 }
 
-/* ---- For store.c and store_round.c only ---- */
+/* ---- For this folder only ---- */
 
 /* Runs `loop` to combine the next `size` bytes of a push with `array`. */
 void store_write(const struct store *store, const struct mapped_array *array, sum_loop loop,

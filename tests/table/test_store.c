@@ -188,6 +188,54 @@ static void a_push_pull_holds_its_value_only_once(void) {
   job_finish(job);
 }
 
+/* Each pull is large enough to be copied in steps, and the next request is close behind it. */
+static void assert_large_pulls_see_one_moment(pslite_aggregate_options options) {
+  const size_t count = 4 * MIB + 3, size = count * sizeof(float);
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  struct rig rig = rig_open(job, options);
+  pslite_worker *worker = rig.workers[0];
+  float *values = test_memory(size + sizeof(float)), *outs[3];
+  for (size_t i = 0; i < count; i++)
+    values[i] = (float)(i % 1001);
+  values[count] = 1;
+  const uint64_t keys[] = {0, 1}, lengths[] = {size, sizeof(float)};
+  const pslite_transfer *both = TRANSFER(.keys = keys, .key_count = 2, .lengths = lengths,
+                                         VALUES(values, size + sizeof(float)));
+  assert_ok(perform(pslite_push, worker, both));
+  for (size_t i = 0; i < COUNT(outs); i++) {
+    outs[i] = test_memory(size + sizeof(float));
+    assert_ok(pslite_pull(worker,
+                          TRANSFER(.keys = keys, .key_count = 2, .out_lengths = lengths,
+                                   OUT(outs[i], size + sizeof(float))),
+                          NULL));
+    const pslite_transfer *last =
+        TRANSFER(.keys = keys + 1, .key_count = 1, VALUES(&values[count], 4));
+    pslite_ticket *ticket = NULL;
+    assert_ok(i % 2 ? pslite_push_round(rig.groups[0], last, &ticket)
+                    : pslite_push(worker, last, &ticket));
+    assert_ok(settle(ticket));
+    assert_ok(pslite_wait_all(worker, patience()));
+  }
+  for (size_t i = 0; i < COUNT(outs); i++)
+    assert_true(memcmp(outs[i], values, size) == 0 && outs[i][count] == (float)(i + 1));
+  job_finish(job);
+}
+
+static void a_large_pull_does_not_see_a_later_push_or_round(void) {
+  assert_large_pulls_see_one_moment(SUMMING());
+  assert_large_pulls_see_one_moment(SUMMING(.flags = PSLITE_APPLY_IN_PIECES));
+}
+
+static void a_large_mean_is_divided_in_every_step(void) {
+  const size_t count = 8 * MIB + 1, size = count * sizeof(uint16_t);
+  struct rig rig = rig_open(job_shared(), SUMMING(.type = PSLITE_BFLOAT16, .rule = PSLITE_AVERAGE));
+  uint16_t *values = small_numbers(PSLITE_BFLOAT16, count, 1), *out = test_memory(size);
+  assert_ok(perform(pslite_push, rig.workers[0], TRANSFER(KEY(0), VALUES(values, size))));
+  assert_ok(perform(pslite_push_pull, rig.workers[0],
+                    TRANSFER(KEY(0), VALUES(values, size), OUT(out, size))));
+  assert_true(memcmp(out, values, size) == 0);
+}
+
 static void small_floats_are_stored_as_float32(void) {
   struct rig rig = rig_open(job_shared(), SUMMING(.type = PSLITE_BFLOAT16));
   const double numbers[] = {256, 1, 1, 1, 1};
@@ -209,6 +257,8 @@ int main(int argc, char **argv) {
                                TEST(a_push_with_a_wrong_length_changes_nothing),
                                TEST(a_pull_never_sees_half_of_a_push),
                                TEST(a_push_pull_holds_its_value_only_once),
+                               TEST(a_large_pull_does_not_see_a_later_push_or_round),
+                               TEST(a_large_mean_is_divided_in_every_step),
                                TEST(small_floats_are_stored_as_float32)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

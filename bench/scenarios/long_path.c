@@ -60,10 +60,11 @@ static int enter_host(const char *address) {
   check(device >= 0 && ioctl(device, TUNSETIFF, &request) == 0 &&
             ioctl(device, TUNSETOFFLOAD, TUN_F_CSUM | TUN_F_TSO4) == 0,
         "long-path: cannot make a tun device");
-  check(setenv("DMLC_NODE_HOST", address, 1) == 0 &&
-            system("ip link set lo up && ip address add $DMLC_NODE_HOST/24 dev path && "
-                   "ip link set path txqueuelen 20000 up") == 0,
-        "long-path: cannot configure the tun device");
+  setenv("DMLC_NODE_HOST", address, 1);
+  // NOLINTNEXTLINE(cert-env33-c): the command is fixed
+  int status = system("ip link set lo up && ip address add $DMLC_NODE_HOST/24 dev path && "
+                      "ip link set path txqueuelen 20000 up");
+  check(status == 0, "long-path: cannot configure the tun device");
   return device;
 }
 

@@ -105,8 +105,9 @@ static int64_t deliver_packets(struct direction *direction) {
 }
 
 static int relay(int server_device, int worker_device, int64_t delay) {
-  struct direction directions[] = {{.from = server_device, .to = worker_device},
-                                   {.from = worker_device, .to = server_device}};
+  static struct direction directions[2]; /* the last packets are never delivered */
+  directions[0] = (struct direction){.from = server_device, .to = worker_device};
+  directions[1] = (struct direction){.from = worker_device, .to = server_device};
   struct pollfd devices[] = {{server_device, POLLIN, 0}, {worker_device, POLLIN, 0}};
   bool has_failed = false;
   for (int status = 0; waitpid(-1, &status, WNOHANG) >= 0; has_failed |= status != 0) {

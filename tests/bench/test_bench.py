@@ -11,6 +11,7 @@ import pytest
 from psbench import plan, table
 from psbench.cases import CASES
 from psbench.model import ROOT, MeasurementError, Results, Series, Setup, Work
+from psbench.paths import over_long_path
 from psbench.scenarios import scenario
 from psbench.subjects import read_sample
 
@@ -147,6 +148,15 @@ def test_a_figure_beyond_its_bound_is_missed():
 def test_a_scenario_is_verified_and_gives_its_figure(build, name, figure):
     work = Work("push", 40000, 2, servers=2, program=f"scenario-{name}")
     assert figure in scenario("tcp").measure(Setup(build), work, 0.02)
+
+
+@pytest.mark.parametrize("van", ["tcp", "zmq"])
+def test_values_cross_a_long_path_intact(build, van):
+    subject, setup = over_long_path(van), Setup(build)
+    if lack := subject.lack(setup):
+        pytest.skip(lack)
+    work = Work("pushpull", 12 << 20, 1, program="scenario-transfer")
+    assert subject.measure(setup, work, 0.02)["round_trip_us"] >= 40_000
 
 
 def test_a_failed_run_is_shown_and_fails_the_command(bench):

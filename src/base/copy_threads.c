@@ -1,11 +1,10 @@
 #include "base/copy_threads.h"
 
-#include <immintrin.h>
 #include <sched.h>
 #include <string.h>
 
 #ifdef __SSE2__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 #define MIN_SLICE_SIZE (32 * KIB)

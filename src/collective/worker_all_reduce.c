@@ -62,9 +62,12 @@ static pslite_status send_values(struct subrequest *subrequest, pslite_transfer 
     transfer->out = is_leading ? state->buffer : NULL;
     transfer->out_size = is_leading ? max_partial_size : 0;
   }
-  return status == PSLITE_OK
-             ? send_piece(subrequest, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, error)
-             : status;
+  if (status != PSLITE_OK)
+    return status;
+  const struct collective *collective = collective_of(subrequest);
+  if (is_leading && subrequest->awaits_stream && collective->out_wait == OUT_WAITS_EARLY)
+    return send_piece_after_stream(subrequest, &collective->out_buffer, transfer, ticket, error);
+  return send_piece(subrequest, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, error);
 }
 
 /* Copies a packed sum to `out`. A block that is missing from the sum was zeros on every worker, so

@@ -56,20 +56,6 @@ static void report_refusal(const pslite_group *group, const char *reason) {
 
 /* ---- Sending ---- */
 
-/* The request is in host memory, but waits for the stream as one for the tensor would. */
-static pslite_status send_after_stream(struct subrequest *subrequest, pslite_transfer *transfer,
-                                       pslite_ticket **ticket, struct error *error) {
-  struct gpu_reduction *reduction = reduction_of(subrequest->operation);
-  struct gpu_scope scope;
-  transfer->stream = reduction->collective.call.stream;
-  pslite_status status = device_enter(&reduction->tensors.values, &transfer->stream, &scope, error);
-  if (status != PSLITE_OK)
-    return status;
-  status = send_piece(subrequest, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, error);
-  device_leave(&scope);
-  return status;
-}
-
 static pslite_status send_exchange(struct subrequest *subrequest, pslite_transfer *transfer,
                                    pslite_ticket **ticket, struct error *error) {
   struct operation *operation = subrequest->operation;
@@ -88,7 +74,7 @@ static pslite_status send_exchange(struct subrequest *subrequest, pslite_transfe
       is_first ? (size_t)operation->group->worker_count * sizeof(struct gpu_description)
                : sizeof reduction->refusals;
   if (is_first && reduction->uses_gpu)
-    return send_after_stream(subrequest, transfer, ticket, error);
+    return send_piece_after_stream(subrequest, &reduction->tensors.values, transfer, ticket, error);
   subrequest->awaits_stream = false;
   return send_piece(subrequest, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, error);
 }

@@ -7,6 +7,13 @@
 /* A multiple of the size of a number, and of a GPU's cache line. */
 #define PART_UNIT 256
 
+/* A worker whose call has failed may free its tensors. A mapping keeps them readable for another
+ * process. A worker of the same process instead reads them only while they are in this list. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t reader_left = PTHREAD_COND_INITIALIZER;
+static struct list readable = {&readable, &readable};
+static atomic_uint_fast64_t last_serial;
+
 static pslite_status describe(const struct gpu_tensors *tensors, const struct device_buffer *buffer,
                               const char *address, struct gpu_location *location,
                               struct error *error) {
@@ -40,20 +47,17 @@ pslite_status gpu_tensors_open(struct gpu_tensors *tensors, const pslite_group *
     return status;
   if (values->kind == DEVICE_NONE || out.kind == DEVICE_NONE || values->device != out.device)
     return FAIL(error, PSLITE_UNAVAILABLE, "`values` and `out` are not on the same GPU");
+  description->serial = atomic_fetch_add(&last_serial, 1) + 1;
   status = describe(tensors, values, call->values, &description->values, error);
   return status == PSLITE_OK ? describe(tensors, &out, call->out, &description->out, error)
                              : status;
 }
 
-/* A worker of this process may have been cancelled, and have freed its tensor. A mapping, in
- * contrast, keeps the memory. */
-static pslite_status check_view(const struct gpu_tensors *tensors, const struct gpu_view *view,
-                                struct error *error) {
-  if (view->mapping)
-    return PSLITE_OK;
+static pslite_status check_unmapped(const struct gpu_tensors *tensors, const char *address,
+                                    uint64_t id, struct error *error) {
   struct device_buffer buffer;
-  pslite_status status = device_locate(view->address, tensors->call->size, &buffer, error);
-  if (status != PSLITE_OK || buffer.kind == DEVICE_NONE || buffer.id != view->id)
+  pslite_status status = device_locate(address, tensors->call->size, &buffer, error);
+  if (status != PSLITE_OK || buffer.kind == DEVICE_NONE || buffer.id != id)
     return FAIL(error, PSLITE_REJECTED, "another worker gave up, and has freed its tensor");
   if (buffer.device != tensors->values.device)
     return FAIL(error, PSLITE_UNAVAILABLE,
@@ -78,12 +82,18 @@ static pslite_status open_view(const struct gpu_tensors *tensors, int rank,
                 "the tensor of worker %d can't be read through CUDA IPC: %s. " GPU_IPC_NEEDS, rank,
                 error->text);
   view->address = base + location->offset;
-  view->id = origin->id;
-  return check_view(tensors, view, error);
+  return view->mapping ? PSLITE_OK : check_unmapped(tensors, view->address, origin->id, error);
 }
 
 pslite_status gpu_tensors_prepare(struct gpu_tensors *tensors,
                                   const struct gpu_description *descriptions, struct error *error) {
+  for (int rank = 0; rank < tensors->worker_count; rank++)
+    if (descriptions[rank].values.origin.process == this_process())
+      tensors->workers[rank].serial = descriptions[rank].serial;
+  tensors->is_prepared = true;
+  pthread_mutex_lock(&lock);
+  list_append(&readable, &tensors->entry);
+  pthread_mutex_unlock(&lock);
   pslite_status status = PSLITE_OK;
   for (int rank = 0; rank < tensors->worker_count && status == PSLITE_OK; rank++) {
     status =
@@ -95,6 +105,50 @@ pslite_status gpu_tensors_prepare(struct gpu_tensors *tensors,
   return status == PSLITE_OK
              ? device_prepare_sum(tensors->values.device, tensors->call->type, error)
              : status;
+}
+
+/* The tensors of this process's workers, which stay readable until end_reading. */
+struct reading {
+  int count;
+  struct gpu_tensors *owners[DEVICE_MAX_ADDENDS];
+};
+
+static struct gpu_tensors *find_readable(uint64_t serial) {
+  LIST_EACH (entry, &readable) {
+    struct gpu_tensors *tensors = CONTAINER_OF(entry, struct gpu_tensors, entry);
+    if (tensors->workers[tensors->rank].serial == serial)
+      return tensors;
+  }
+  return NULL;
+}
+
+/* Call end_reading after a failure too. */
+static pslite_status begin_reading(const struct gpu_tensors *tensors, struct reading *reading,
+                                   struct error *error) {
+  pslite_status status = PSLITE_OK;
+  reading->count = 0;
+  pthread_mutex_lock(&lock);
+  for (int rank = 0; rank < tensors->worker_count && status == PSLITE_OK; rank++) {
+    if (rank == tensors->rank || !tensors->workers[rank].serial)
+      continue;
+    struct gpu_tensors *owner = find_readable(tensors->workers[rank].serial);
+    if (owner) {
+      owner->reader_count++;
+      reading->owners[reading->count++] = owner;
+    } else {
+      status = FAIL(error, PSLITE_REJECTED, "worker %d gave up", rank);
+    }
+  }
+  pthread_mutex_unlock(&lock);
+  return status;
+}
+
+static void end_reading(const struct reading *reading) {
+  pthread_mutex_lock(&lock);
+  for (int i = 0; i < reading->count; i++)
+    reading->owners[i]->reader_count--;
+  pthread_cond_broadcast(&reader_left);
+  pthread_mutex_unlock(&lock);
 }
 
 /* The tensor is large enough that no part is empty. */
@@ -113,13 +167,14 @@ pslite_status gpu_tensors_sum(const struct gpu_tensors *tensors, struct error *e
                            .count = part.size / tensors->number_size,
                            .addend_count = count,
                            .divisor = call->rule == PSLITE_AVERAGE ? count : 1};
-  for (int rank = 0; rank < tensors->worker_count; rank++) {
-    pslite_status status = check_view(tensors, &tensors->workers[rank].values, error);
-    if (status != PSLITE_OK)
-      return status;
+  for (int rank = 0; rank < tensors->worker_count; rank++)
     sum.addends[rank] = tensors->workers[rank].values.address + part.offset;
-  }
-  return device_sum(tensors->values.device, call->type, &sum, error);
+  struct reading reading;
+  pslite_status status = begin_reading(tensors, &reading, error);
+  if (status == PSLITE_OK)
+    status = device_sum(tensors->values.device, call->type, &sum, error);
+  end_reading(&reading);
+  return status;
 }
 
 pslite_status gpu_tensors_gather(const struct gpu_tensors *tensors, struct error *error) {
@@ -129,17 +184,26 @@ pslite_status gpu_tensors_gather(const struct gpu_tensors *tensors, struct error
   for (size_t i = 0; i < count; i++) {
     int rank = (tensors->rank + 1 + (int)i) % tensors->worker_count;
     const struct gpu_view *view = &tensors->workers[rank].out;
-    pslite_status status = check_view(tensors, view, error);
-    if (status != PSLITE_OK)
-      return status;
     struct extent part = part_of(tensors, rank);
     ranges[i] = (struct device_range){(char *)tensors->call->out + part.offset,
                                       view->address + part.offset, part.size};
   }
-  return device_copy_ranges(tensors->values.device, ranges, count, error);
+  struct reading reading;
+  pslite_status status = begin_reading(tensors, &reading, error);
+  if (status == PSLITE_OK)
+    status = device_copy_ranges(tensors->values.device, ranges, count, error);
+  end_reading(&reading);
+  return status;
 }
 
 void gpu_tensors_close(struct gpu_tensors *tensors) {
+  if (!tensors->is_prepared)
+    return;
+  pthread_mutex_lock(&lock);
+  list_remove(&tensors->entry);
+  while (tensors->reader_count)
+    pthread_cond_wait(&reader_left, &lock);
+  pthread_mutex_unlock(&lock);
   for (int rank = 0; rank < tensors->worker_count; rank++) {
     if (tensors->workers[rank].values.mapping)
       device_put_mapping(tensors->workers[rank].values.mapping);

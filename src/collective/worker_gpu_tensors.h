@@ -16,13 +16,13 @@ struct gpu_description {
     struct device_origin origin;
     uint64_t offset;
   } values, out;
+  uint64_t serial; /* tells the calls of one process apart */
 };
 
 /* Another worker's tensor, as this process reaches it. */
 struct gpu_view {
   const char *address;
   struct device_mapping *mapping; /* NULL if the tensor is in this process */
-  uint64_t id;                    /* of its allocation */
 };
 
 /* It starts zeroed. */
@@ -30,10 +30,16 @@ struct gpu_tensors {
   const pslite_collective *call;
   size_t number_size;
   int rank, worker_count;
+  bool is_prepared;            /* gpu_tensors_prepare has been called */
   struct device_buffer values; /* this worker's */
   struct {
     struct gpu_view values, out;
+    uint64_t serial; /* 0 if the worker is in another process */
   } workers[DEVICE_MAX_ADDENDS];
+
+  /* These are shared with the other workers of this process, under the module's lock. */
+  struct list entry;
+  unsigned reader_count;
 };
 
 /* Describes this worker's tensors, or fails with the reason why they cannot be summed on a GPU. If
@@ -52,7 +58,8 @@ pslite_status gpu_tensors_sum(const struct gpu_tensors *tensors, struct error *e
 /* Every worker must have summed its part. */
 pslite_status gpu_tensors_gather(const struct gpu_tensors *tensors, struct error *error);
 
-/* Needed only after gpu_tensors_prepare, even if that has failed. */
+/* Needed only after gpu_tensors_prepare, even if that has failed. Once it has returned, no worker
+ * of this process reads the tensors. */
 void gpu_tensors_close(struct gpu_tensors *tensors);
 
 #endif

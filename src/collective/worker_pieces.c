@@ -28,7 +28,7 @@ void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer) {
     begin_piece(subrequest);
   bool has_waited =
       subrequest->is_continuation &&
-      !(collective->only_out_awaits_stream && subrequest->state.command.stage == STAGE_FINAL);
+      !(collective->out_wait == OUT_WAITS_LATE && subrequest->state.command.stage == STAGE_FINAL);
   transfer->keys = &subrequest->state.key;
   transfer->key_count = 1;
   transfer->tag = with_epoch(epoch_of(subrequest->operation->id), call->size);
@@ -51,6 +51,19 @@ pslite_status send_piece(struct subrequest *subrequest, unsigned operation,
       : operation == PSLITE_PULL ? pslite_pull
                                  : pslite_push_pull;
   return public_result(issue(worker, transfer, ticket), error);
+}
+
+pslite_status send_piece_after_stream(struct subrequest *subrequest,
+                                      const struct device_buffer *buffer, pslite_transfer *transfer,
+                                      pslite_ticket **ticket, struct error *error) {
+  struct gpu_scope scope;
+  transfer->stream = collective_of(subrequest)->call.stream;
+  pslite_status status = device_enter(buffer, &transfer->stream, &scope, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = send_piece(subrequest, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, error);
+  device_leave(&scope);
+  return status;
 }
 
 pslite_status advance_piece(struct subrequest *subrequest, pslite_ticket *ticket,
@@ -107,6 +120,21 @@ static pslite_status check_if_on_gpu(const pslite_group *group, const void *tens
   return public_result(status, error);
 }
 
+static pslite_status choose_out_wait(struct collective *collective, struct error *error) {
+  const pslite_collective *call = &collective->call;
+  struct device_buffer values, *out = &collective->out_buffer;
+  pslite_status status = device_locate(call->values, call->size, &values, error);
+  if (status == PSLITE_OK)
+    status = device_locate(call->out, call->size, out, error);
+  if (status != PSLITE_OK)
+    return status;
+  if (values.kind == DEVICE_NONE)
+    collective->out_wait = OUT_WAITS_EARLY;
+  else if (values.device != out->device || values.context != out->context)
+    collective->out_wait = OUT_WAITS_LATE;
+  return PSLITE_OK;
+}
+
 /* Also turns packing off, unless the tensors are in host memory and can be read now. */
 static pslite_status locate_tensors(struct collective *collective, struct error *error) {
   struct operation *operation = &collective->operation;
@@ -118,8 +146,9 @@ static pslite_status locate_tensors(struct collective *collective, struct error 
     status = check_if_on_gpu(operation->group, call->out, call->size, &has_gpu_out, error);
   bool is_on_gpu = has_gpu_values || has_gpu_out;
   operation->awaits_stream = call->stream ? call->stream != PSLITE_NO_STREAM : is_on_gpu;
-  collective->only_out_awaits_stream =
-      !call->stream && call->values && !has_gpu_values && has_gpu_out;
+  if (status == PSLITE_OK && has_gpu_out && !call->stream &&
+      collective->command.kind == KIND_REDUCE)
+    status = choose_out_wait(collective, error);
   if (is_on_gpu || operation->awaits_stream)
     call->block_size = 0;
   return status;

@@ -5,7 +5,16 @@
 #define PSLITE_COLLECTIVE_WORKER_PIECES_H
 
 #include "collective/worker_operation.h"
+#include "gpu/device.h"
 #include "reduce/blocks.h"
+
+/* When a leader waits for the default stream of `out`, in a call that names no stream. Its first
+ * request does not pull into `out`, and by itself waits only for the stream of `values`. */
+enum out_wait {
+  OUT_WAITS_WITH_VALUES, /* `out` has no stream of its own */
+  OUT_WAITS_EARLY,       /* `values` has no stream, so the first request takes that of `out` */
+  OUT_WAITS_LATE         /* each has its own, so the request that pulls into `out` waits too */
+};
 
 struct collective {
   struct operation operation;
@@ -13,9 +22,8 @@ struct collective {
   struct piece_command command;
   size_t piece_size;
   size_t first_index; /* of the subrequest that carries the first piece */
-  /* Only `out` is on a GPU, and the call names no stream. A request then waits for the default
-   * stream only if it pulls into `out`. */
-  bool only_out_awaits_stream;
+  enum out_wait out_wait;
+  struct device_buffer out_buffer; /* set for OUT_WAITS_EARLY */
 };
 
 static inline const struct collective *collective_of(const struct subrequest *subrequest) {
@@ -60,6 +68,11 @@ void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer);
  * both. */
 pslite_status send_piece(struct subrequest *subrequest, unsigned operation,
                          pslite_transfer *transfer, pslite_ticket **ticket, struct error *error);
+
+/* Sends a push-pull in host memory that waits for the call's stream as one for `buffer` would. */
+pslite_status send_piece_after_stream(struct subrequest *subrequest,
+                                      const struct device_buffer *buffer, pslite_transfer *transfer,
+                                      pslite_ticket **ticket, struct error *error);
 
 /* An `answered` for operation_ops. It continues a piece that has a further stage. */
 pslite_status advance_piece(struct subrequest *subrequest, pslite_ticket *ticket,

@@ -1,6 +1,7 @@
 /* Tensors on a GPU: the mock driver, whose memory the host can't touch, or with
  * PSLITE_TEST_GPU=real the host's own. */
 #include "collective/rig.h"
+#include "collective/worker_gpu_tensors.h"
 #include "gpu/depot.h"
 
 /* More pieces than a window holds. */
@@ -49,6 +50,141 @@ static void a_broadcast_goes_from_gpu_to_gpu(void) {
         start_broadcast(&rig, rank, COLLECTIVE(IN_PLACE(tensors[rank], SIZE), .root = 1));
   assert_all_succeed(tickets, 2);
   assert_true(gpu_matches(tensors[0], SIZE, FRESH));
+}
+
+/* ---- Several hosts ---- */
+
+/* Each host has two joint nodes. Each worker leads some pieces, and more than a window are sent. */
+#define HOST_WORKERS 4
+#define HOSTS_SIZE (9 * MIB + 4)
+
+static struct job *start_two_hosts(void) {
+  return job_start_on_hosts(PLAN(.joints = HOST_WORKERS, .van = ""), "abab");
+}
+
+/* Asserts that the calls wait for `earlier`, and not for the work that is queued after them. */
+static void finish_after_stream(struct job *job, pslite_ticket **tickets,
+                                struct gpu_stall *earlier) {
+  struct gpu_stall later = gpu_fill_later(job_gpu_memory(job, GPU_PLAIN, KIB), KIB, STALE, true);
+  expect(pslite_wait(tickets[0], A_MOMENT) == PSLITE_PENDING);
+  gpu_resume(earlier);
+  for (int rank = 0; rank < HOST_WORKERS; rank++)
+    expect_ok(settle(tickets[rank]));
+  gpu_end_stall(&later);
+  gpu_end_stall(earlier);
+}
+
+/* Makes a tensor of zeros for each worker but the last, on a GPU for the even ranks. */
+static void make_other_tensors(struct job *job, char **tensors, size_t size) {
+  for (int rank = 0; rank < HOST_WORKERS - 1; rank++) {
+    char *zeros = test_memory(size);
+    tensors[rank] = rank % 2 ? zeros : job_gpu_memory(job, GPU_PLAIN, size);
+    if (tensors[rank] != zeros)
+      gpu_copy(tensors[rank], zeros, size);
+  }
+}
+
+static void assert_all_fresh(char **tensors, size_t size) {
+  for (int rank = 0; rank < HOST_WORKERS; rank++)
+    assert_true(rank == 1 ? pattern_matches(tensors[rank], size, FRESH)
+                          : gpu_matches(tensors[rank], size, FRESH));
+}
+
+/* The last worker's stream writes the pattern of `later_seed` to `out`. Its `values` must then be
+ * FRESH, and the others add zeros. */
+static void reduce_on_hosts(const struct rig *rig, const char *values, char *out, size_t size,
+                            uint64_t later_seed, bool on_default) {
+  char *tensors[HOST_WORKERS] = {[HOST_WORKERS - 1] = out};
+  pslite_ticket *tickets[HOST_WORKERS];
+  make_other_tensors(rig->job, tensors, size);
+  struct gpu_stall earlier = gpu_fill_later(out, size, later_seed, on_default);
+  for (int rank = 0; rank < HOST_WORKERS; rank++) {
+    bool is_last = rank == HOST_WORKERS - 1;
+    tickets[rank] = start_reduce(
+        rig, rank,
+        COLLECTIVE(.values = is_last ? values : tensors[rank], .out = tensors[rank], .size = size,
+                   .type = PSLITE_INT32, .stream = is_last ? earlier.stream : PSLITE_NO_STREAM));
+  }
+  finish_after_stream(rig->job, tickets, &earlier);
+  assert_all_fresh(tensors, size);
+}
+
+static void an_all_reduce_on_several_hosts_waits_for_earlier_work_on_its_stream_only(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  char *tensor = job_gpu_memory(job, GPU_PLAIN, HOSTS_SIZE);
+  for (int on_default = 0; on_default < 2; on_default++) {
+    gpu_fill(tensor, HOSTS_SIZE, STALE);
+    reduce_on_hosts(&rig, tensor, tensor, HOSTS_SIZE, FRESH, on_default);
+  }
+  job_finish(job);
+}
+
+/* The stream writes to `out`, and would spoil a sum that came before it. A tensor of one piece has
+ * another server and another leader in each call. */
+static void a_leader_waits_for_the_default_stream_of_out(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  char *out = job_gpu_memory(job, GPU_PLAIN, KIB);
+  for (int call = 0; call < HOST_WORKERS; call++)
+    reduce_on_hosts(&rig, patterned(KIB, FRESH), out, KIB, STALE, true);
+  job_finish(job);
+}
+
+static void a_leader_waits_for_out_on_another_gpu_than_its_values(void) {
+  if (gpu_count() < 2)
+    return;
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  char *out = job_gpu_memory(job, GPU_PLAIN, KIB), *tensors[HOST_WORKERS];
+  gpu_use(1);
+  char *values = job_gpu_memory(job, GPU_PLAIN, KIB);
+  gpu_fill(values, KIB, FRESH);
+  gpu_use(0);
+  for (int call = 0; call < HOST_WORKERS; call++) {
+    pslite_ticket *tickets[HOST_WORKERS];
+    struct gpu_stall earlier = gpu_fill_later(out, KIB, STALE, true);
+    for (int rank = 0; rank < HOST_WORKERS; rank++) {
+      tensors[rank] = rank ? test_memory(KIB) : out;
+      tickets[rank] =
+          start_reduce(&rig, rank,
+                       COLLECTIVE(.values = rank ? tensors[rank] : values, .out = tensors[rank],
+                                  .size = KIB, .type = PSLITE_INT32));
+    }
+    expect(pslite_wait(tickets[0], A_MOMENT) == PSLITE_PENDING);
+    gpu_resume(&earlier);
+    assert_all_succeed(tickets, HOST_WORKERS);
+    gpu_end_stall(&earlier);
+    assert_true(gpu_matches(out, KIB, FRESH));
+  }
+  job_finish(job);
+}
+
+/* The last worker's stream fills the tensor if it is the root, and otherwise would spoil it. */
+static void broadcast_on_hosts(const struct rig *rig, int root, bool on_default) {
+  const int last = HOST_WORKERS - 1;
+  char *tensors[HOST_WORKERS];
+  pslite_ticket *tickets[HOST_WORKERS];
+  make_other_tensors(rig->job, tensors, HOSTS_SIZE);
+  tensors[last] = job_gpu_memory(rig->job, GPU_PLAIN, HOSTS_SIZE);
+  gpu_fill(tensors[root], HOSTS_SIZE, root == last ? STALE : FRESH);
+  struct gpu_stall earlier =
+      gpu_fill_later(tensors[last], HOSTS_SIZE, root == last ? FRESH : STALE, on_default);
+  for (int rank = 0; rank < HOST_WORKERS; rank++)
+    tickets[rank] =
+        start_broadcast(rig, rank,
+                        COLLECTIVE(IN_PLACE(tensors[rank], HOSTS_SIZE), .root = root,
+                                   .stream = rank == last ? earlier.stream : PSLITE_NO_STREAM));
+  finish_after_stream(rig->job, tickets, &earlier);
+  assert_all_fresh(tensors, HOSTS_SIZE);
+}
+
+static void a_broadcast_on_several_hosts_waits_for_earlier_work_on_its_stream_only(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  for (int root = 0; root < HOST_WORKERS; root++)
+    broadcast_on_hosts(&rig, root, root % 2);
+  job_finish(job);
 }
 
 /* ---- Sums on the GPU ---- */
@@ -230,6 +366,28 @@ static void a_cancelled_worker_never_gives_another_a_wrong_sum(void) {
   assert_false(compare_with_host(&rig, PSLITE_INT32, PSLITE_ADD));
 }
 
+/* Worker 0's call has ended, so the program may free its tensor at any moment. */
+static void no_worker_of_the_process_reads_a_tensor_after_its_call_has_ended(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  struct gpu_tensors tensors[2] = {0};
+  struct gpu_description descriptions[2];
+  pslite_collective calls[2];
+  struct error error;
+  for (int rank = 0; rank < 2; rank++) {
+    char *tensor = job_gpu_memory(rig.job, GPU_PLAIN, SIZE);
+    calls[rank] = *COLLECTIVE(IN_PLACE(tensor, SIZE));
+    assert_ok(gpu_tensors_open(&tensors[rank], rig.groups[rank], &calls[rank], &descriptions[rank],
+                               &error));
+  }
+  for (int rank = 0; rank < 2; rank++)
+    expect_ok(gpu_tensors_prepare(&tensors[rank], descriptions, &error));
+  expect_ok(gpu_tensors_sum(&tensors[1], &error));
+  gpu_tensors_close(&tensors[0]);
+  expect(gpu_tensors_sum(&tensors[1], &error) == PSLITE_REJECTED);
+  expect(gpu_tensors_gather(&tensors[1], &error) == PSLITE_REJECTED);
+  gpu_tensors_close(&tensors[1]);
+}
+
 static void a_deadline_or_a_lost_worker_ends_the_wait(void) {
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
   struct rig rig = rig_open(job, SUMMING());
@@ -254,7 +412,12 @@ int main(int argc, char **argv) {
       TEST(the_setting_turns_sums_on_the_gpu_off),
       TEST(calls_that_differ_fail_on_every_worker),
       TEST(a_cancelled_worker_never_gives_another_a_wrong_sum),
+      TEST(no_worker_of_the_process_reads_a_tensor_after_its_call_has_ended),
       TEST(a_deadline_or_a_lost_worker_ends_the_wait),
-      TEST(a_broadcast_goes_from_gpu_to_gpu)};
+      TEST(a_broadcast_goes_from_gpu_to_gpu),
+      TEST(an_all_reduce_on_several_hosts_waits_for_earlier_work_on_its_stream_only),
+      TEST(a_leader_waits_for_the_default_stream_of_out),
+      TEST(a_leader_waits_for_out_on_another_gpu_than_its_values),
+      TEST(a_broadcast_on_several_hosts_waits_for_earlier_work_on_its_stream_only)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -54,8 +54,22 @@ def place_keys(
     placement_code: int, servers: int, keys: int, key_count: int, ranks: int, /
 ) -> None: ...
 def wait_all(node: Node, worker: int, timeout: float | None, /) -> bool: ...
+def transfer_arrays(
+    ticket: Ticket,
+    issuer: int,
+    operation: int,
+    dtype: object,
+    keys: object,
+    values: object,
+    out: object,
+    command: int,
+    priority: int,
+    deadline: float,
+    /,
+) -> bool: ...
 def transfer(
     ticket: Ticket,
+    buffers: object,
     issuer: int,
     operation: int,
     keys: int,

@@ -95,6 +95,27 @@ class Issuer:
         callback: Callback | None,
     ) -> Ticket[Any]:
         element = self._element
+        ticket = Ticket(self._context, None, out, callback)
+        seconds = 0.0 if deadline is None else deadline_seconds(deadline)
+        if (
+            lengths is None
+            and out_lengths is None
+            and stream is None
+            and _core.transfer_arrays(
+                ticket._handle,
+                self._handle,
+                operation,
+                element.numpy_dtype,
+                keys,
+                values,
+                out,
+                command,
+                priority,
+                seconds,
+            )
+        ):
+            return ticket
+
         key_array = as_uint64(keys, "keys")
         count = key_array.size
         pushed = pushed_lengths = pulled = pulled_lengths = EMPTY_SPAN
@@ -110,14 +131,13 @@ class Issuer:
         elif out_lengths is not None:
             raise ValueError("the lengths of an answer need an `out` to lie in")
 
-        buffers = (key_array, pushed, pushed_lengths, pulled, pulled_lengths)
-        ticket = Ticket(self._context, buffers, out, callback)
         allocates_answer = out is None and operation in (Operation.PULL, Operation.PUSH_PULL)
         if allocates_answer:
             ticket._expect_allocated_answer(element.numpy_dtype, count)
         keys_address = _core.address_of(key_array)
         _core.transfer(
             ticket._handle,
+            (key_array, pushed, pushed_lengths, pulled, pulled_lengths),
             self._handle,
             operation,
             keys_address,
@@ -133,7 +153,7 @@ class Issuer:
             allocates_answer,
             command,
             priority,
-            deadline_seconds(deadline),
+            seconds,
             stream_for(stream, pushed, pulled),
         )
         return ticket

@@ -191,6 +191,20 @@ void tickets_release_completed(struct node *node);
 /* Fails each ticket that the library has not completed. Call it after the node has ended. */
 void tickets_end(struct node *node);
 
+/* ---- arrays.c ---- */
+
+/* Returns false with an exception set if NumPy cannot be imported. */
+bool arrays_init(void);
+
+/* Returns a new reference to the object that holds the keys. Returns NULL, without an exception,
+ * unless they are an int, a list of ints or a plain array of 64-bit integers, and not empty. */
+PyObject *arrays_find_keys(PyObject *object, const uint64_t **keys, size_t *count);
+
+/* Returns false, without an exception, unless `object` is a plain array of `dtype` that the keys
+ * can share equally. */
+bool arrays_find_values(PyObject *object, PyObject *dtype, size_t key_count, bool writable,
+                        void **address, size_t *size);
+
 /* ---- memory.c ---- */
 
 /* Returns an object that owns `address` and exports it as a buffer. If `node` is NULL, the memory

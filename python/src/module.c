@@ -102,7 +102,8 @@ static bool fill_module(PyObject *module) {
   Py_XDECREF(errors);
   if (error_class && pthread_atfork(NULL, NULL, count_fork) != 0)
     PyErr_NoMemory();
-  return !PyErr_Occurred() && add_type(module, &node_spec, &node_type, node_functions) &&
+  return !PyErr_Occurred() && arrays_init() &&
+         add_type(module, &node_spec, &node_type, node_functions) &&
          add_type(module, &ticket_spec, &ticket_type, ticket_functions) &&
          add_type(module, &request_spec, &request_type, server_functions) &&
          add_type(module, &command_spec, &command_type, command_functions) &&

@@ -77,26 +77,68 @@ static pslite_status issue(enum operation operation, struct ticket *ticket,
   }
 }
 
-static PyObject *transfer(PyObject *module, PyObject *arguments) {
-  struct ticket *ticket;
-  void *issuer;
-  int operation, allocates_answer;
-  pslite_transfer given = {.struct_size = sizeof given, .callback = ticket_completed};
-  if (!PyArg_ParseTuple(arguments, "O!O&iO&nO&nO&O&nO&piidO&", ticket_type, &ticket, to_pointer,
-                        &issuer, &operation, to_pointer, &given.keys, &given.key_count, to_pointer,
-                        &given.values, &given.values_size, to_pointer, &given.lengths, to_pointer,
-                        &given.out, &given.out_size, to_pointer, &given.out_lengths,
-                        &allocates_answer, &given.command, &given.priority, &given.deadline,
-                        to_pointer, &given.stream) ||
-      !ticket_begin(ticket, STAGE_RUNNING))
+/* The ticket keeps `buffers` alive until the request has completed. */
+static PyObject *start_transfer(struct ticket *ticket, PyObject *buffers, void *issuer,
+                                enum operation operation, pslite_transfer *transfer) {
+  if (!ticket_begin(ticket, STAGE_RUNNING))
     return NULL;
-  given.context = ticket;
+  transfer->callback = ticket_completed;
+  transfer->context = ticket;
+  Py_XDECREF(ticket->buffers);
+  ticket->buffers = Py_NewRef(buffers);
   ticket->issuer = issuer;
-  ticket->answer_key_count = allocates_answer ? given.key_count : 0;
   ticket->has_fates = operation != OPERATION_ROUND;
   pslite_status status;
-  WITHOUT_GIL(status = issue(operation, ticket, &given));
+  WITHOUT_GIL(status = issue(operation, ticket, transfer));
   return ticket_issued(ticket, status);
+}
+
+static PyObject *transfer(PyObject *module, PyObject *arguments) {
+  struct ticket *ticket;
+  PyObject *buffers;
+  void *issuer;
+  int operation, allocates_answer;
+  pslite_transfer given = {.struct_size = sizeof given};
+  if (!PyArg_ParseTuple(arguments, "O!OO&iO&nO&nO&O&nO&piidO&", ticket_type, &ticket, &buffers,
+                        to_pointer, &issuer, &operation, to_pointer, &given.keys, &given.key_count,
+                        to_pointer, &given.values, &given.values_size, to_pointer, &given.lengths,
+                        to_pointer, &given.out, &given.out_size, to_pointer, &given.out_lengths,
+                        &allocates_answer, &given.command, &given.priority, &given.deadline,
+                        to_pointer, &given.stream))
+    return NULL;
+  ticket->answer_key_count = allocates_answer ? given.key_count : 0;
+  return start_transfer(ticket, buffers, issuer, operation, &given);
+}
+
+/* Does what `transfer` does, and finds the memory itself, for the arguments that arrays.c accepts.
+ * Returns False, and does nothing, for any others. */
+static PyObject *transfer_arrays(PyObject *module, PyObject *arguments) {
+  struct ticket *ticket;
+  void *issuer;
+  int operation;
+  PyObject *dtype, *keys, *values, *out;
+  pslite_transfer given = {.struct_size = sizeof given};
+  if (!PyArg_ParseTuple(arguments, "O!O&iOOOOiid", ticket_type, &ticket, to_pointer, &issuer,
+                        &operation, &dtype, &keys, &values, &out, &given.command, &given.priority,
+                        &given.deadline))
+    return NULL;
+  PyObject *key_owner = arrays_find_keys(keys, &given.keys, &given.key_count);
+  void *pushed = NULL;
+  if (!key_owner ||
+      (operation != OPERATION_PULL &&
+       !arrays_find_values(values, dtype, given.key_count, false, &pushed, &given.values_size)) ||
+      ((operation != OPERATION_PUSH) &&
+       !arrays_find_values(out, dtype, given.key_count, true, &given.out, &given.out_size))) {
+    Py_XDECREF(key_owner);
+    Py_RETURN_FALSE;
+  }
+  given.values = pushed;
+  PyObject *buffers = PyTuple_Pack(3, key_owner, values, out);
+  PyObject *result = buffers ? start_transfer(ticket, buffers, issuer, operation, &given) : NULL;
+  Py_DECREF(key_owner);
+  Py_XDECREF(buffers);
+  Py_XDECREF(result);
+  return result ? Py_NewRef(Py_True) : NULL;
 }
 
 /* Starts a broadcast from `root`, or an all-reduce if `root` is -1. */
@@ -142,7 +184,10 @@ static PyObject *wait_all(PyObject *module, PyObject *arguments) {
   return check_status(status);
 }
 
-PyMethodDef worker_functions[] = {
-    {"open", open_issuer, METH_VARARGS, NULL},  {"place_keys", place_keys, METH_VARARGS, NULL},
-    {"transfer", transfer, METH_VARARGS, NULL}, {"collective", collective, METH_VARARGS, NULL},
-    {"wait_all", wait_all, METH_VARARGS, NULL}, {0}};
+PyMethodDef worker_functions[] = {{"open", open_issuer, METH_VARARGS, NULL},
+                                  {"place_keys", place_keys, METH_VARARGS, NULL},
+                                  {"transfer", transfer, METH_VARARGS, NULL},
+                                  {"collective", collective, METH_VARARGS, NULL},
+                                  {"transfer_arrays", transfer_arrays, METH_VARARGS, NULL},
+                                  {"wait_all", wait_all, METH_VARARGS, NULL},
+                                  {0}};

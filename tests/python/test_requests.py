@@ -85,11 +85,15 @@ def test_answers_land_in_the_callers_own_memory(worker, wrap):
 
 @pytest.mark.parametrize(
     "keys",
-    [5, [5], range(5, 6), np.int8(5), np.array([5, 6], np.int64)[::2], np.array([[5]], ">u8")],
+    [
+        *(5, [5], range(5, 6), np.int8(5), [np.int8(5)]),
+        *(np.array([5, 6], np.int64)[::2], np.array([[5]], ">u8"), np.array(5, np.uint64)),
+    ],
     ids=repr,
 )
-def test_keys_are_any_whole_numbers(worker, keys):
-    worker.push(keys, array.array("f", [2.5]))
+@pytest.mark.parametrize("values", [array.array("f", [2.5]), floats(2.5)], ids=["buffer", "array"])
+def test_keys_are_any_whole_numbers(worker, keys, values):
+    worker.push(keys, values)
     assert worker.pull(5).wait().tolist() == [2.5]
 
 
@@ -123,16 +127,18 @@ MISTAKES = [
     (ValueError, "whole numbers", {"keys": [-1, 2]}),
     (ValueError, "whole numbers", {"keys": [2**64, 2]}),
     (ValueError, "has -1", {"keys": np.array([-1, 2])}),
+    (ValueError, "among 0 keys", {"keys": []}),
     (ValueError, "deadline", {"deadline": 0}),
     (TypeError, "callback", {"callback": 1}),
 ]
 
 
-def test_a_mistake_is_named_and_nothing_is_sent(held):
+@pytest.mark.parametrize("out", [None, floats(0, 0)], ids=["without out", "with out"])
+def test_a_mistake_is_named_and_nothing_is_sent(held, out):
     node, worker, _ = held
     for kind, text, mistake in MISTAKES:
         with pytest.raises(kind, match=text):
-            worker.push_pull(**{"keys": [1, 2], "values": floats(1, 2), **mistake})
+            worker.push_pull(**{"keys": [1, 2], "values": floats(1, 2), "out": out, **mistake})
     worker.wait_all(0)
     assert node.stats()["requests"] == 0
 
@@ -174,12 +180,14 @@ def test_a_handler_sees_the_request_as_it_was_made(held):
     assert (request.keys.tolist(), request.lengths.tolist()) == ([4, 2], [1, 2])
 
 
-def test_buffers_live_as_long_as_a_dropped_ticket_needs_them(held):
+@pytest.mark.parametrize("wrap", [OnlyDLPack, np.asarray])
+def test_buffers_live_as_long_as_a_dropped_ticket_needs_them(held, wrap):
     _, worker, next_request = held
     values, out = np.ones(1 << 20, np.float32), np.empty(1 << 20, np.float32)
-    alive = [weakref.ref(values), weakref.ref(out)]
-    worker.push_pull(1, OnlyDLPack(values), out)
-    del values, out
+    keys = np.ones(1, np.uint64)
+    alive = [weakref.ref(keys), weakref.ref(values), weakref.ref(out)]
+    worker.push_pull(keys, wrap(values), out)
+    del keys, values, out
     request = next_request()
     gc.collect()
     assert all(reference() is not None for reference in alive)

@@ -8,9 +8,6 @@
 
 #define MIN_KEYS_PER_SERVER 1024
 #define MAX_SPARSE_VALUE (LONG_RUN / 4)
-
-/* With this many keys, placing them takes dozens of times as long as starting a thread. */
-#define TWO_THREAD_MIN_KEYS ((size_t)1 << 20)
 #define TWO_THREAD_MAX_SERVERS 1024
 
 static bool is_sparse(const struct split *split) {
@@ -48,7 +45,14 @@ static inline bool scatter_forwards(struct split *split, size_t first, size_t ro
 /* Scatters the keys from `first` on, with the fastest loop that suits the size of the values. */
 static bool scatter_rest(struct split *split, size_t first, size_t room) {
   size_t size = split->values.each;
-  first = split_sparse_avx512(split, first, room);
+  struct sparse_range range = {
+      .origin = first, .count = split->transfer->key_count - first, .room = room};
+  if (!split_sparse_avx512(split, &range))
+    return false;
+  for (uint32_t server = 0; range.done && server < split->request->worker->table.server_count;
+       server++)
+    split->plans[server].keys = range.counts[server];
+  first += range.done;
   return size == 0   ? scatter_forwards(split, first, room, 0)
          : size == 4 ? scatter_forwards(split, first, room, 4)
                      : scatter_forwards(split, first, room, size);
@@ -71,14 +75,14 @@ struct backward_cursor {
   size_t count;
 };
 
-static inline bool scatter_backwards(const struct second_thread *second,
+static inline bool scatter_backwards(const struct second_thread *second, size_t end,
                                      struct backward_cursor *cursors, size_t size) {
   const struct split *split = second->split;
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
   uint32_t *key_routes = split->request->needs_assembly ? split->key_routes : NULL;
   uint32_t server_count = split->request->worker->table.server_count;
-  for (size_t i = second->key_count, room = second->room; i-- > 0;) {
+  for (size_t i = end, room = second->room; i-- > 0;) {
     uint64_t key = keys[i];
     uint32_t server = shard_map_first_server(key, server_count);
     struct backward_cursor *cursor = &cursors[server];
@@ -99,14 +103,22 @@ static void *run_second_thread(void *context) {
   struct route_plan *plans = second->split->plans;
   uint32_t server_count = second->split->request->worker->table.server_count;
   size_t size = second->split->values.each;
+  struct sparse_range range = {.origin = second->key_count,
+                               .count = second->key_count,
+                               .room = second->room,
+                               .is_backwards = true};
+  if (!split_sparse_avx512(second->split, &range))
+    return NULL;
+  size_t end = second->key_count - range.done;
   struct backward_cursor cursors[TWO_THREAD_MAX_SERVERS];
   for (uint32_t server = 0; server < TWO_THREAD_MAX_SERVERS; server++) {
     const struct route_plan *plan = &plans[server < server_count ? server : 0];
-    cursors[server] = (struct backward_cursor){plan->next_key, plan->next_value, 0};
+    cursors[server] = (struct backward_cursor){
+        plan->next_key, plan->next_value, server < AVX512_MAX_SERVERS ? range.counts[server] : 0};
   }
-  second->fits = size == 0   ? scatter_backwards(second, cursors, 0)
-                 : size == 4 ? scatter_backwards(second, cursors, 4)
-                             : scatter_backwards(second, cursors, size);
+  second->fits = size == 0   ? scatter_backwards(second, end, cursors, 0)
+                 : size == 4 ? scatter_backwards(second, end, cursors, 4)
+                             : scatter_backwards(second, end, cursors, size);
   for (uint32_t server = 0; server < server_count; server++)
     plans[server].second_thread_keys = cursors[server].count;
   return NULL;
@@ -115,19 +127,20 @@ static void *run_second_thread(void *context) {
 static size_t keys_for_second_thread(const struct split *split) {
   size_t count = split->transfer->key_count;
   cpu_set_t cpus;
-  if (count < TWO_THREAD_MIN_KEYS ||
+  if (count < SPARSE_LARGE_KEYS ||
       split->request->worker->table.server_count > TWO_THREAD_MAX_SERVERS ||
       sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) < 2)
     return 0;
-  /* The second thread gets less than half of the keys, because scattering backwards is slower. */
-  return count / 100 * (split_can_use_avx512(split) ? 30 : 44);
+  /* The second thread gets less than half of the keys, because it starts later, and because
+   * the plain loop is slower backwards. */
+  return count / 100 * 46;
 }
 
 /* ---- Splitting with one thread or two ---- */
 
 static size_t room_for(size_t key_count, uint32_t route_count) {
   size_t mean = key_count / route_count;
-  return key_count ? mean + mean / 32 + MIN_KEYS_PER_SERVER / 4 : 0;
+  return key_count ? round_up(mean + mean / 32 + MIN_KEYS_PER_SERVER / 4, SPARSE_ALIGNMENT) : 0;
 }
 
 static void shift(struct route_plan *plan, ptrdiff_t keys, size_t size) {

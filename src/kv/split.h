@@ -39,9 +39,24 @@ pslite_status split_get_layout(struct split *split, struct error *error);
  * other request it changes nothing and returns false. */
 bool split_sparse(struct split *split);
 
-/* sparse_avx512.c: gathers keys and values from key `first` on, if the processor and the request
- * allow it. No route gets more than `room` keys. Returns the index at which it stopped. */
-bool split_can_use_avx512(const struct split *split);
-size_t split_sparse_avx512(struct split *split, size_t first, size_t room);
+/* Placing this many keys takes dozens of times as long as starting a thread. */
+#define SPARSE_LARGE_KEYS ((size_t)1 << 20)
+#define AVX512_MAX_SERVERS 8 /* each server needs one pass over the keys */
+#define SPARSE_ALIGNMENT 16  /* so many keys or values fill whole cache lines */
+
+/* The `count` keys that one thread scatters: those from index `origin` on, or backwards those
+ * before it. They go to the same side of each plan's `next_key` and `next_value`, which must lie at
+ * a multiple of SPARSE_ALIGNMENT in their arrays. */
+struct sparse_range {
+  size_t origin, count;
+  size_t room; /* for the keys of one server */
+  bool is_backwards;
+  /* How many of the keys nearest to the origin have been scattered, and each server's share. */
+  size_t done, counts[AVX512_MAX_SERVERS];
+};
+
+/* sparse_avx512.c: scatters most of a new range, if the processor and the request allow it. Returns
+ * false if a server would get more keys than it has room for. */
+bool split_sparse_avx512(const struct split *split, struct sparse_range *range);
 
 #endif

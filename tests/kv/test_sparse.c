@@ -5,9 +5,24 @@
 #define SOME_KEYS 30000
 #define KEYS_FOR_TWO_THREADS 1100000
 #define MAX_FLOATS 3
+#define REPEATED_KEY 7
+#define SPREAD UINT64_C(0x9e3779b97f4a7c15)
+#define INVERSE_OF_SPREAD UINT64_C(0xf1de83e19937733d)
 
 static float float_of(uint64_t key, size_t index) {
   return (float)(key % 9973 + index);
+}
+
+/* The keys must reach each server in the caller's order. Repeated keys aside, each of them is the
+ * product of its index and SPREAD. */
+static void expect_order(const pslite_request *request) {
+  uint64_t previous = 0;
+  for (size_t i = 0; i < request->key_count; i++) {
+    if (request->keys[i] == REPEATED_KEY)
+      continue;
+    expect(request->keys[i] * INVERSE_OF_SPREAD > previous);
+    previous = request->keys[i] * INVERSE_OF_SPREAD;
+  }
 }
 
 /* Checks what was pushed, and answers with its negative. */
@@ -15,6 +30,7 @@ static void handle(void *context, pslite_request *request) {
   size_t floats = *(_Atomic size_t *)context, count = request->key_count * floats;
   const float *pushed = request->values;
   float *answer = NULL;
+  expect_order(request);
   expect(!(request->operation & PSLITE_PUSH) || request->values_size == count * sizeof(float));
   expect_ok(pslite_reply_buffer(request, count * sizeof(float), (void **)&answer));
   for (size_t i = 0; i < request->key_count; i++)
@@ -54,7 +70,7 @@ static void exchange_with_repeats(size_t key_count, size_t period) {
   assert_ok(pslite_worker_open(job->workers[0]->node, &options, &worker));
   uint64_t *keys = test_memory(key_count * sizeof *keys);
   for (size_t i = 0; i < key_count; i++)
-    keys[i] = i % period ? i * UINT64_C(0x9e3779b97f4a7c15) : 7;
+    keys[i] = i % period ? i * SPREAD : REPEATED_KEY;
   for (floats = 1; floats <= MAX_FLOATS; floats++)
     exchange(worker, keys, key_count, floats);
 }

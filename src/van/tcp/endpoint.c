@@ -178,6 +178,8 @@ static pslite_status start_listening(struct tcp_endpoint *endpoint, const struct
   pslite_status status = sockets_listen(&endpoint->base, config, port, &endpoint->listener, error);
   if (status != PSLITE_OK)
     return status;
+  if (endpoint->avoids_bbr)
+    socket_avoid_bbr(endpoint->listener);
   endpoint->retry_timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
   struct epoll_event event = {.events = EPOLLIN, .data.ptr = &endpoint->retry_timer};
   if (endpoint->retry_timer < 0 ||
@@ -198,6 +200,7 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
   if (!endpoint)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for an endpoint of the tcp van");
   *endpoint = (struct tcp_endpoint){.base = {.ops = &tcp_van, .fd = epoll_create1(EPOLL_CLOEXEC)},
+                                    .avoids_bbr = !van->config.settings->keep_bbr,
                                     .sink = config->sink,
                                     .context = config->context,
                                     .log = van->config.log,
@@ -234,6 +237,8 @@ static int64_t round_trip(struct van_link *link) {
 }
 
 static size_t widen(struct van_link *link, size_t size) {
+  if (tcp_link_of(link)->endpoint->avoids_bbr)
+    socket_restore_bbr(tcp_link_of(link)->fd);
   return socket_widen(tcp_link_of(link)->fd, size);
 }
 

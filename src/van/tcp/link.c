@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/forking.h"
+#include "van/socket_path.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -101,6 +102,8 @@ pslite_status tcp_connect(struct van_endpoint *base, const struct van_address *a
   int fd = open_socket(target->sa_family);
   if (fd < 0)
     return FAIL_ERRNO(error, errno, "the tcp van cannot open a socket for %s", peer.text);
+  if (tcp_endpoint_of(base)->avoids_bbr)
+    socket_avoid_bbr(fd);
   int number = connect(fd, target, ip_address_size(target)) == 0 ? 0 : errno;
   struct tcp_link *link = tcp_link_create(tcp_endpoint_of(base), fd, TCP_LINK_CONNECTING, peer);
   if (!link)

@@ -78,6 +78,7 @@ struct tcp_endpoint {
   int listener;            /* or -1 */
   int retry_timer;         /* ends a pause in accepting */
   bool warned;
+  bool avoids_bbr;
 };
 
 extern const struct van_ops tcp_van;

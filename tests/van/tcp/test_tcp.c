@@ -2,6 +2,7 @@
 #include "van/sockets/raw_client.h"
 #include "van/tcp/tcp.h"
 
+#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
@@ -227,6 +228,34 @@ TEST(idle_links_hold_no_buffers) {
   assert_in_range(tcp_endpoint_of(harness.server->endpoint)->spares.count, 1, COUNT_OF(pairs) / 4);
 }
 
+static bool uses_bbr(int fd) {
+  char name[17] = "";
+  socklen_t size = sizeof name - 1;
+  assert_int_equal(getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &size), 0);
+  return strncmp(name, "bbr", 3) == 0;
+}
+
+TEST(bbr_is_used_only_on_a_long_path_or_if_it_is_asked_for) {
+  int plain = socket(AF_INET, SOCK_STREAM, 0);
+  bool is_preset = uses_bbr(plain);
+  close(plain);
+  if (!is_preset)
+    skip();
+  struct pair pair = harness_link();
+  struct van_link *links[] = {pair.near->link, pair.far->link};
+  for (size_t i = 0; i < COUNT_OF(links); i++) {
+    assert_false(uses_bbr(tcp_link_of(links[i])->fd));
+    harness.ops->widen(links[i], MIB);
+    assert_true(uses_bbr(tcp_link_of(links[i])->fd));
+  }
+  harness.setting = "PSLITE_TCP_KEEP_BBR=1";
+  const char *address = harness.server->endpoint->address;
+  struct side *side = side_open(address);
+  assert_true(uses_bbr(tcp_link_of(side_connect(side, address)->link)->fd));
+  side_close(&side);
+  harness.setting = NULL;
+}
+
 int main(void) {
   harness.ops = &tcp_van;
   harness.host = "127.0.0.1";
@@ -241,6 +270,7 @@ int main(void) {
       HARNESS_TEST(large_bodies_pass_by_the_buffer),
       HARNESS_TEST(a_backlog_stays_with_the_transport),
       HARNESS_TEST(idle_links_hold_no_buffers),
+      HARNESS_TEST(bbr_is_used_only_on_a_long_path_or_if_it_is_asked_for),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -45,6 +45,10 @@ def beat_ps_lite(*, tcp: float, shm: float, zmq: float) -> tuple[Target, ...]:
     return tuple(Target(van, (PS_LITE.name,), ratio) for van, ratio in ratios.items())
 
 
+def recompiled_beats_ps_lite(**ratios: float) -> tuple[Target, ...]:
+    return tuple(Target(recompiled(van).name, (PS_LITE.name,), ratios[van]) for van in ratios)
+
+
 def headline(name: str, work: Work, metric: Metric, *targets: Target) -> Case:
     memcpy = (MEMCPY,) if metric is BANDWIDTH else ()
     subjects = (*HEAP, *RECOMPILED, *LIBRARY, *memcpy, *PEERS)
@@ -134,9 +138,16 @@ CASES = (
         Work("pushpull", 64, 1),
         LATENCY,
         *beat_ps_lite(tcp=8, shm=50, zmq=1.5),
+        *recompiled_beats_ps_lite(tcp=8, shm=30),
         Target("tcp", (SOCKET.name,), 1 / 1.4),
     ),
-    headline("push-64B", Work("push", 64, INFLIGHT), RATE, *beat_ps_lite(tcp=6, shm=20, zmq=2)),
+    headline(
+        "push-64B",
+        Work("push", 64, INFLIGHT),
+        RATE,
+        *beat_ps_lite(tcp=6, shm=20, zmq=2),
+        *recompiled_beats_ps_lite(tcp=6, shm=6),
+    ),
     *(
         headline(
             f"{mode}-64KiB",
@@ -152,6 +163,7 @@ CASES = (
             Work(mode, MIB, INFLIGHT),
             BANDWIDTH,
             *beat_ps_lite(tcp=1.3, shm=2.2, zmq=1.05),
+            *(recompiled_beats_ps_lite(zmq=1) if mode == "push" else ()),
             Target("tcp", (SOCKET.name,), 0.9),
             Target("shm", (MEMCPY.name,), 0.9),
         )

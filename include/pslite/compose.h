@@ -1,6 +1,6 @@
 /* These functions are for a library that is built on pslite. They give an ordinary ticket to an
  * operation that consists of many requests. The library's users can wait for, cancel and release
- * that ticket like any other. */
+ * that ticket like any other. They also let the library receive on a thread of its own. */
 #ifndef PSLITE_COMPOSE_H
 #define PSLITE_COMPOSE_H
 
@@ -46,6 +46,25 @@ PSLITE_API pslite_status pslite_ticket_complete(pslite_ticket *ticket, pslite_st
  * because memory has run out. The program must still free the node. The function neither blocks nor
  * allocates. `reason` must stay valid until the node is freed. */
 PSLITE_API void pslite_resign(pslite_node *node, const char *reason);
+
+/* Lends the calling thread to the node, which receives on that thread instead of on its own. `role`
+ * is PSLITE_SERVER to receive requests, or PSLITE_WORKER to receive answers. Use this if your
+ * handlers or callbacks only queue work for the calling thread. It saves a switch between threads.
+ *
+ * The function returns when `is_needed` returns non-zero. `is_needed` is called often, and must not
+ * block or call the library. The node's own thread takes over if the caller doesn't lend its thread
+ * again within about a millisecond, so the caller may then block.
+ *
+ * The function returns earlier if the node can't use the thread: when another caller receives, when
+ * the node has several threads or a pinned one, and when the node ends. If another thread may end
+ * the node, a function given to pslite_at_end must wait until this call has returned. */
+PSLITE_API pslite_status pslite_lend_thread(pslite_node *node, unsigned role,
+                                            int (*is_needed)(void *context), void *context);
+
+/* Makes the threads that are lent for `role` call `is_needed` again. Call this after you have
+ * changed that function's result from another thread. If no thread is lent, the node's own thread
+ * takes over at once. The function doesn't block. */
+PSLITE_API pslite_status pslite_recall_threads(pslite_node *node, unsigned role);
 
 #ifdef __cplusplus
 }

@@ -147,6 +147,21 @@ void transport_wake_waiter(struct transport *transport) {
     loop_wake(loop);
 }
 
+/* As a visitor, the caller keeps stop_lane waiting until it no longer drives. */
+void transport_lend(struct transport *transport, bool (*done)(void *context), void *context) {
+  if (transport->lane_count > 1)
+    return;
+  struct lane *lane = transport->lanes[0];
+  atomic_fetch_add(&lane->visitors, 1);
+  driver_lend(&lane->driver, &(struct wait_condition){done, context, NEVER});
+  atomic_fetch_sub(&lane->visitors, 1);
+}
+
+void transport_recall(struct transport *transport) {
+  if (transport->lane_count == 1)
+    driver_recall(&transport->lanes[0]->driver);
+}
+
 void transport_poll(struct transport *transport) {
   if (transport->lane_count == 1)
     driver_poll(&transport->lanes[0]->driver);

@@ -45,6 +45,11 @@ bool transport_wait(struct transport *transport, bool (*done)(void *context), vo
                     int64_t deadline);
 void transport_wake_waiter(struct transport *transport);
 
+/* Drives the transport in place of its own thread, if it can, until `done` returns true at the
+ * latest. See pslite_lend_thread and pslite_recall_threads. */
+void transport_lend(struct transport *transport, bool (*done)(void *context), void *context);
+void transport_recall(struct transport *transport);
+
 /* Does the work that is due now, unless another thread is doing it. */
 void transport_poll(struct transport *transport);
 

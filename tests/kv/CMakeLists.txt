@@ -1,7 +1,7 @@
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 
-foreach(name agreement bad_calls cancel flow given_up model order server sparse stall steady ticket
-             worker)
+foreach(name agreement bad_calls cancel flow given_up lending model order server sparse stall steady
+             ticket worker)
   pslite_suite_program(${name})
 endforeach()
 pslite_suite_program(placement ONCE)

@@ -8,8 +8,8 @@ target_compile_definitions(ps_main PUBLIC PSLITE_USE_DMLC_CORE=0)
 # Optimising would treble the time that it takes to build.
 target_compile_options(ps_main PUBLIC -O0 -g1)
 
-add_executable(ps_scenarios answers.cc arrays.cc exits.cc failures.cc jobs.cc stores.cc threads.cc
-               values.cc)
+add_executable(ps_scenarios answers.cc arrays.cc blocking.cc exits.cc failures.cc jobs.cc stores.cc
+               threads.cc values.cc)
 add_executable(ps_memory memory.cc)
 target_link_libraries(ps_scenarios PRIVATE ps_main)
 target_link_libraries(ps_memory PRIVATE ps_main)

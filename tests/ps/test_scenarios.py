@@ -174,6 +174,20 @@ def test_one_worker(job, scenario):
     run(job(scenario, workers=1))
 
 
+@pytest.mark.parametrize("van", ["shm", "tcp", "zmq"])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "a_handler_may_block_after_quick_ones",
+        "a_blocked_handler_holds_the_workers_back_beside_a_quick_one",
+        "a_callback_may_block_after_quick_ones",
+        "a_command_reaches_a_thread_that_is_receiving",
+    ],
+)
+def test_a_thread_that_receives_may_block(job, scenario, van):
+    run(job(scenario, servers=1, workers=1, PSLITE_VAN=van))
+
+
 def test_only_a_good_push_changes_the_default_handle(job):
     run(job("only_a_good_push_changes_the_default_handle", servers=1, workers=1))
 

@@ -29,7 +29,9 @@ public:
   template <typename Serve>
   static void Deliver(const std::shared_ptr<Customer> &customer,
                       const adapter::ReceivedRequest &received, size_t bytes, const Serve &serve) {
-    if (!customer->task_queue->Post([customer, serve] { serve(*customer); }, bytes))
+    adapter::Session *const session = received.request ? received.session.get() : nullptr;
+    if (!customer->task_queue->Post([customer, serve] { serve(*customer); }, session, PSLITE_SERVER,
+                                    bytes))
       received.Reject("its application has been destroyed");
   }
 

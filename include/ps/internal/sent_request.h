@@ -89,7 +89,9 @@ public:
     bool posted = false;
     if (sent->ends_on_customer_thread)
       sent->SetFailure(CatchException([&] {
-        posted = sent_requests->task_queue_->Post([sent] { RunCallbackAndRemove(sent); });
+        posted = sent_requests->task_queue_->Post([sent] { RunCallbackAndRemove(sent); },
+                                                  sent->callback ? sent->session.get() : nullptr,
+                                                  PSLITE_WORKER);
       }));
     if (!posted)
       RunCallbackAndRemove(sent);

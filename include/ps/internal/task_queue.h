@@ -1,9 +1,14 @@
 // A queue of tasks and the thread that runs them, one at a time and in order. Each customer has
 // one, for its handlers and callbacks. Any thread may post a task.
+//
+// While its tasks are quick, the idle thread lends itself to the node that they come from. It then
+// receives the next request or answer itself, and no thread has to wake another. Tasks always run
+// outside the library, so they may block: the node's own thread then takes over.
 #ifndef PS_INTERNAL_TASK_QUEUE_H_
 #define PS_INTERNAL_TASK_QUEUE_H_
 
-#include "ps/internal/utils.h"
+#include "ps/internal/session.h"
+#include "pslite/compose.h"
 
 #include <chrono>
 #include <deque>
@@ -24,12 +29,14 @@ public:
     StartThread();
   }
 
-  // Queues `run`, which must not throw. Returns false if the queue is closed. `bytes` is the memory
-  // that the task holds. Unless it is 0, the call blocks while the queue is full, which slows the
-  // workers when a handler is slower than they are.
-  bool Post(std::function<void()> run, size_t bytes = 0) {
+  // Queues `run`, which must not throw. Returns false if the queue is closed. A task that comes
+  // from a push or a pull names the `session` and the `role` that received it. `bytes` is the
+  // memory that the task holds. Unless it is 0, the call blocks while the queue is full, which
+  // slows the workers when a handler is slower than they are.
+  bool Post(std::function<void()> run, Session *session = nullptr, unsigned role = 0,
+            size_t bytes = 0) {
     std::unique_lock<std::mutex> lock(mutex_);
-    if (bytes && queued_bytes_ >= limit_)
+    if (bytes && is_full_ && !IsLentThread())
       AwaitRoom(&lock);
     if (closed_)
       return false;
@@ -37,8 +44,11 @@ public:
     tasks_.push_back(Task{std::move(run), bytes});
     queued_bytes_ += bytes;
     posted_count_++;
-    lock.unlock();
-    posted_.notify_one();
+    UpdateFullness();
+    if (session && session != source_.get())
+      source_ = session->shared_from_this();
+    source_role_ = session ? role : source_role_;
+    Wake(&lock);
     return true;
   }
 
@@ -59,8 +69,7 @@ public:
     std::unique_lock<std::mutex> lock(mutex_);
     closed_ = true;
     std::thread thread = std::move(thread_);
-    lock.unlock();
-    posted_.notify_one();
+    Wake(&lock);
     if (thread.joinable() && IsCurrentThread())
       thread.detach();
     else if (thread.joinable())
@@ -76,6 +85,36 @@ private:
   // The usual limit is small, so that values are still in the CPU's cache when their handler reads
   // them.
   enum : size_t { kLimit = 2 << 20, kHardLimit = 256 << 20 };
+
+  // After tasks that took kSlowMicroseconds each, the thread is not lent until kQuickTasks have
+  // been quick. Slow tasks gain from having another thread receive meanwhile.
+  enum { kSlowMicroseconds = 100, kQuickTasks = 16 };
+
+  // A lent thread must not block on a full queue, which may be its own or wait for its own. So it
+  // overfills the queue with what it is receiving, and no thread is lent while any queue is full.
+  PSLITE_API static std::atomic<int> &FullQueueCount() {
+    static std::atomic<int> count{0};
+    return count;
+  }
+  PSLITE_API static bool &IsLentThread() {
+    static thread_local bool is_lent = false;
+    return is_lent;
+  }
+
+  void UpdateFullness() {
+    if (is_full_ == (queued_bytes_ >= limit_))
+      return;
+    is_full_ = !is_full_;
+    FullQueueCount() += is_full_ ? 1 : -1;
+  }
+
+  // Tells the thread that it has something to do, and releases the lock.
+  void Wake(std::unique_lock<std::mutex> *lock) {
+    if (borrower_ && !is_needed_.exchange(true) && !IsCurrentThread())
+      pslite_recall_threads(borrower_, borrower_role_);
+    lock->unlock();
+    posted_.notify_one();
+  }
 
   void StartThread() {
     if (closed_ || thread_.joinable())
@@ -101,7 +140,7 @@ private:
         continue;
       if (queued_bytes_ < kHardLimit) {
         limit_ = queued_bytes_ + kLimit;
-        return;
+        return UpdateFullness();
       }
       if (!has_warned_)
         Warn("this server receives nothing more until its handler returns",
@@ -119,41 +158,92 @@ private:
       sched_setscheduler(0, SCHED_BATCH, &none);
   }
 
+  void RunTask(std::unique_lock<std::mutex> *lock) {
+    Task task = std::move(tasks_.front());
+    tasks_.pop_front();
+    queued_bytes_ -= task.bytes;
+    if (tasks_.empty())
+      limit_ = kLimit;
+    UpdateFullness();
+    const bool has_room = HasRoom();
+    lock->unlock();
+    if (has_room)
+      has_room_.notify_all();
+    task.run();
+    task.run = nullptr;
+    lock->lock();
+    done_count_++;
+    done_.notify_all();
+  }
+
+  // Runs tasks until none is left. Returns how many there were, or 0 if they were slow.
+  uint64_t RunTasks(std::unique_lock<std::mutex> *lock) {
+    const auto start = std::chrono::steady_clock::now();
+    const uint64_t before = done_count_;
+    while (!tasks_.empty())
+      RunTask(lock);
+    const uint64_t count = done_count_ - before;
+    const std::chrono::microseconds slow(kSlowMicroseconds * count);
+    return std::chrono::steady_clock::now() - start < slow ? count : 0;
+  }
+
+  static int IsNeeded(void *queue) {
+    return static_cast<TaskQueue *>(queue)->is_needed_ || FullQueueCount() != 0;
+  }
+
+  // Lends the thread to the source of its tasks, or tells that node that the thread won't be lent.
+  void Lend(std::unique_lock<std::mutex> *lock, bool is_worthwhile) {
+    const std::shared_ptr<Session> session = source_;
+    const Session::NodeGuard guard(*session);
+    pslite_node *const node = guard ? guard.node() : nullptr;
+    const unsigned role = source_role_;
+    is_worthwhile = is_worthwhile && !closed_ && FullQueueCount() == 0;
+    if (node && was_lent_ && !is_worthwhile)
+      pslite_recall_threads(node, role);
+    was_lent_ = node && is_worthwhile;
+    if (!was_lent_)
+      return;
+    borrower_ = node;
+    borrower_role_ = role;
+    is_needed_ = false;
+    lock->unlock();
+    IsLentThread() = true;
+    pslite_lend_thread(node, role, IsNeeded, this);
+    IsLentThread() = false;
+    lock->lock();
+    borrower_ = nullptr;
+  }
+
   void Run() {
     pthread_setname_np(pthread_self(), "ps-customer");
     StopPreempting();
     std::unique_lock<std::mutex> lock(mutex_);
-    for (;;) {
+    for (uint64_t quick_tasks = 0;;) {
       posted_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
       if (tasks_.empty())
         break;
-      Task task = std::move(tasks_.front());
-      tasks_.pop_front();
-      queued_bytes_ -= task.bytes;
-      if (tasks_.empty())
-        limit_ = kLimit;
-      const bool has_room = HasRoom();
-      lock.unlock();
-      if (has_room)
-        has_room_.notify_all();
-      task.run();
-      task.run = nullptr;
-      lock.lock();
-      done_count_++;
-      done_.notify_all();
+      const uint64_t count = RunTasks(&lock);
+      quick_tasks = count ? quick_tasks + count : 0;
+      if (source_)
+        Lend(&lock, quick_tasks >= kQuickTasks);
     }
     thread_id_ = std::thread::id();
   }
 
   std::atomic<std::thread::id> thread_id_{std::thread::id()};
-  std::mutex mutex_; // guards the rest
+  std::atomic<bool> is_needed_{false}; // the lent thread has something to do
+  std::mutex mutex_;                   // guards the rest
   std::condition_variable posted_, has_room_, done_;
   std::thread thread_;
   std::deque<Task> tasks_;
   size_t queued_bytes_ = 0; // of the tasks in the queue
   size_t limit_ = kLimit;
   uint64_t posted_count_ = 0, done_count_ = 0;
-  bool closed_ = false, has_warned_ = false;
+  bool is_full_ = false, closed_ = false, has_warned_ = false;
+  std::shared_ptr<Session> source_; // of the latest task that named one
+  pslite_node *borrower_ = nullptr; // set while the thread is lent
+  unsigned source_role_ = 0, borrower_role_ = 0;
+  bool was_lent_ = false; // when the thread was last idle
 };
 
 } // namespace adapter

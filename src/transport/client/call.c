@@ -193,7 +193,8 @@ void calls_send_waiting(struct client_route *route) {
  * loop's own thread takes over. A call that needs more than a flush wakes that thread at once. */
 static void ensure_progress(struct loop *loop, const struct call *call) {
   bool is_sent = call->state == CALL_LINKED && call->request.state == OUTGOING_SENT;
-  if (atomic_load(&loop->driver) == DRIVER_NONE && (call->is_unattended || !is_sent))
+  bool is_unattended = call->is_unattended && !atomic_load(&loop->is_lent);
+  if (atomic_load(&loop->driver) == DRIVER_NONE && (is_unattended || !is_sent))
     loop->needs_driver = true;
   else if (is_sent && client_link_of(call->link)->used_slots > 1)
     loop_join_burst(loop, call->link->ops, call->link->writer.unflushed_size);

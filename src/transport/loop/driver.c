@@ -118,7 +118,11 @@ static int64_t time_to_poll(struct driver *driver) {
 
 static bool try_become_driver(struct loop *loop, enum loop_driver kind) {
   enum loop_driver none = DRIVER_NONE;
-  return atomic_compare_exchange_strong(&loop->driver, &none, kind);
+  if (!atomic_compare_exchange_strong(&loop->driver, &none, kind))
+    return false;
+  if (atomic_load(&loop->is_lent) != (kind == DRIVER_LENT_THREAD))
+    atomic_store(&loop->is_lent, kind == DRIVER_LENT_THREAD);
+  return true;
 }
 
 /* Runs after try_become_driver has succeeded, and gives that role up at its end. */
@@ -232,9 +236,10 @@ void driver_stop_thread(struct driver *driver) {
 /* ---- Callers who wait ---- */
 
 /* Returns true when the caller has become the driver, and false when it no longer needs to. */
-static bool await_turn(struct driver *driver, const struct wait_condition *condition) {
+static bool await_turn(struct driver *driver, enum loop_driver kind,
+                       const struct wait_condition *condition) {
   struct loop *loop = driver->loop;
-  if (try_become_driver(loop, DRIVER_WAITER))
+  if (try_become_driver(loop, kind))
     return true;
   atomic_fetch_add(&driver->waiters, 1);
   bool is_driver = false;
@@ -242,10 +247,11 @@ static bool await_turn(struct driver *driver, const struct wait_condition *condi
     unsigned count = wakeup_count(driver->wakeup);
     if (is_met(condition) || clock_now() >= condition->deadline)
       break;
-    is_driver = try_become_driver(loop, DRIVER_WAITER);
+    is_driver = try_become_driver(loop, kind);
     if (is_driver)
       break;
-    if (atomic_load(&loop->driver) == DRIVER_OWN_THREAD)
+    enum loop_driver current = atomic_load(&loop->driver);
+    if (current == DRIVER_OWN_THREAD || current == DRIVER_LENT_THREAD)
       loop_wake(loop);
     wakeup_sleep(driver->wakeup, count, condition->deadline);
   }
@@ -259,7 +265,7 @@ static void wake_own_thread(struct driver *driver) {
 }
 
 void driver_wait(struct driver *driver, const struct wait_condition *condition) {
-  if (!await_turn(driver, condition))
+  if (!await_turn(driver, DRIVER_WAITER, condition))
     return;
   drive(driver, condition);
   atomic_fetch_add(&driver->turns, 1);
@@ -277,4 +283,41 @@ void driver_poll(struct driver *driver) {
     return;
   drive(driver, &(struct wait_condition){always, NULL, NEVER});
   wake_own_thread(driver);
+}
+
+/* ---- Lent threads ---- */
+
+struct loan {
+  struct driver *driver;
+  const struct wait_condition *condition;
+};
+
+/* A lent thread takes the loop only from the loop's own thread. */
+static bool should_forgo_turn(void *context) {
+  const struct loan *loan = context;
+  enum loop_driver current = atomic_load(&loan->driver->loop->driver);
+  return current == DRIVER_WAITER || current == DRIVER_LENT_THREAD ||
+         atomic_load(&loan->driver->is_stopping) || is_met(loan->condition);
+}
+
+static bool should_end_turn(void *context) {
+  const struct loan *loan = context;
+  return is_met(loan->condition) || should_hand_over(loan->driver);
+}
+
+void driver_lend(struct driver *driver, const struct wait_condition *condition) {
+  struct loan loan = {driver, condition};
+  if (driver->cpu >= 0 || should_forgo_turn(&loan) ||
+      !await_turn(driver, DRIVER_LENT_THREAD,
+                  &(struct wait_condition){should_forgo_turn, &loan, NEVER}))
+    return;
+  drive(driver, &(struct wait_condition){should_end_turn, &loan, NEVER});
+  atomic_fetch_add(&driver->turns, 1);
+  wake_own_thread(driver);
+}
+
+void driver_recall(struct driver *driver) {
+  atomic_store(&driver->loop->is_lent, false);
+  wakeup_all(driver->wakeup);
+  loop_wake(driver->loop);
 }

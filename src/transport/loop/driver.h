@@ -2,6 +2,7 @@
  *
  * In a transport with one lane, a caller who waits for a request drives the loop itself, so a round
  * trip wakes no thread. The loop's own thread takes over when no caller has waited for a while.
+ * A thread that the application lends drives in place of the own thread, and gives way to a waiter.
  * With several lanes, their own threads do all the driving. */
 #ifndef PSLITE_TRANSPORT_LOOP_DRIVER_H
 #define PSLITE_TRANSPORT_LOOP_DRIVER_H
@@ -48,5 +49,13 @@ void driver_wait(struct driver *driver, const struct wait_condition *condition);
 
 /* Makes one pass of the loop, unless another thread is driving it. */
 void driver_poll(struct driver *driver);
+
+/* Drives the loop in place of its own thread, until the condition is met, a waiter wants to drive
+ * or the own thread is stopped. Returns at once if another caller drives, or the own thread is
+ * pinned. Whoever meets the condition on another thread must then call driver_recall. */
+void driver_lend(struct driver *driver, const struct wait_condition *condition);
+
+/* Has a lent thread check its condition. If the loop has no driver, its own thread takes over. */
+void driver_recall(struct driver *driver);
 
 #endif

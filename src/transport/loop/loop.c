@@ -156,7 +156,8 @@ void loop_post(struct loop *loop, struct task *task) {
 void loop_wake(struct loop *loop) {
   if (atomic_load(&loop->is_asleep) && atomic_exchange(&loop->is_asleep, false))
     (void)eventfd_write(loop->wakeup_fd, 1);
-  else if (atomic_load(&loop->driver) == DRIVER_NONE && !atomic_exchange(&loop->is_urged, true))
+  else if (atomic_load(&loop->driver) == DRIVER_NONE && !atomic_load(&loop->is_lent) &&
+           !atomic_exchange(&loop->is_urged, true))
     wakeup_all(&loop->standby);
 }
 

@@ -39,7 +39,7 @@ struct loop_ops {
   void (*read_news)(struct loop *loop);
 };
 
-enum loop_driver { DRIVER_NONE, DRIVER_OWN_THREAD, DRIVER_WAITER };
+enum loop_driver { DRIVER_NONE, DRIVER_OWN_THREAD, DRIVER_WAITER, DRIVER_LENT_THREAD };
 
 struct loop {
   /* Any thread may use these. */
@@ -49,6 +49,7 @@ struct loop {
   _Atomic(enum loop_driver) driver;
   atomic_bool is_asleep; /* the driver sleeps until `wakeup_fd` is written */
   atomic_bool is_urged;  /* the loop's own thread should become the driver now */
+  atomic_bool is_lent;   /* the latest driver is a lent thread, which is expected back soon */
   atomic_bool has_news;
   struct wakeup standby; /* of the loop's own thread, while it is not the driver */
   int wakeup_fd;

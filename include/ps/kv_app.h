@@ -60,21 +60,19 @@ public:
   // These three copy nothing: leave the arrays unchanged until the request is complete.
   int ZPush(const SArray<Key> &keys, const SArray<Val> &vals, const SArray<int> &lens = {},
             int cmd = 0, const Callback &callback = nullptr, int priority = 0) {
-    return Send(PSLITE_PUSH, Pairs(keys, vals, lens, priority), adapter::Destination(), cmd,
-                callback);
+    return Send(PSLITE_PUSH, keys, vals, lens, adapter::Destination(), cmd, callback, priority);
   }
 
   int ZPull(const SArray<Key> &keys, SArray<Val> *out, SArray<int> *lens = nullptr, int cmd = 0,
             const Callback &callback = nullptr, int priority = 0) {
-    return Send(PSLITE_PULL, Pairs(keys, {}, {}, priority), InPlace(out, lens), cmd, callback);
+    return Send(PSLITE_PULL, keys, {}, {}, InPlace(out, lens), cmd, callback, priority);
   }
 
   int ZPushPull(const SArray<Key> &keys, const SArray<Val> &vals, SArray<Val> *out,
                 SArray<int> *lens = nullptr, int cmd = 0, const Callback &callback = nullptr,
                 int priority = 0) {
-    return Send(PSLITE_PUSH | PSLITE_PULL,
-                Pairs(keys, vals, lens ? *lens : SArray<int>(), priority), InPlace(out, lens), cmd,
-                callback);
+    return Send(PSLITE_PUSH | PSLITE_PULL, keys, vals, lens ? *lens : SArray<int>(),
+                InPlace(out, lens), cmd, callback, priority);
   }
 
   // Lets the keys that a replaced server doesn't hold read as zeros again, for all workers.
@@ -113,30 +111,33 @@ private:
                const std::vector<int> &lens, adapter::Destination to, int cmd,
                const Callback &callback, int priority) {
     obj_->sent_requests->AwaitRoomForCopies();
-    return Send(operation, Pairs(SArray<Key>(keys), SArray<Val>(vals), SArray<int>(lens), priority),
-                std::move(to), cmd, callback,
-                keys.size() * sizeof(Key) + vals.size() * sizeof(Val));
+    return Send(operation, SArray<Key>(keys), SArray<Val>(vals), SArray<int>(lens), std::move(to),
+                cmd, callback, priority, keys.size() * sizeof(Key) + vals.size() * sizeof(Val));
   }
 
-  int Send(unsigned operation, const KVPairs<Val> &pairs, adapter::Destination to, int cmd,
-           const Callback &callback, size_t copied = 0) {
-    const KVPairs<char> bytes = adapter::Cast<char>(pairs);
+  int Send(unsigned operation, const SArray<Key> &keys, const SArray<Val> &vals,
+           const SArray<int> &lens, adapter::Destination to, int cmd, const Callback &callback,
+           int priority, size_t copied = 0) {
+    const size_t size = keys.size() * sizeof(Key) + vals.size() * sizeof(Val) + to.size;
     const auto transfer = std::make_shared<adapter::Transfer>(
-        operation, cmd, sizeof(Val), &adapter::TypeName<Val>(), bytes, std::move(to));
+        operation, cmd, priority, sizeof(Val), &adapter::TypeName<Val>(), keys, std::move(to));
     transfer->session = Postoffice::Get()->SessionOf(obj_->customer_id());
     transfer->callback = callback;
     transfer->copied = copied;
+    transfer->is_small = size < adapter::BlockCache::kLarge;
     if (const std::shared_ptr<const Slicer> slicer = slicer_.Get()) {
       const std::vector<Range> &ranges = Postoffice::Get()->GetServerKeyRanges();
       SlicedKVs slices;
-      (*slicer)(pairs, ranges, &slices);
+      (*slicer)(Pairs(keys, vals, lens, priority), ranges, &slices);
       adapter::Require(slices.size() <= ranges.size(),
                        "the slicer made more slices than there are servers");
-      for (size_t server = 0; server < slices.size(); server++)
+      for (size_t server = 0; server < slices.size(); server++) {
+        const KVPairs<Val> &slice = slices[server].second;
         if (slices[server].first)
-          transfer->AddPart(static_cast<int>(server), adapter::Cast<char>(slices[server].second));
+          transfer->AddPart(static_cast<int>(server), slice.keys, slice.vals, slice.lens);
+      }
     } else {
-      transfer->AddPart(adapter::Session::kByRange, bytes);
+      transfer->AddPart(adapter::Session::kByRange, keys, vals, lens);
     }
     return adapter::Transfer::Send(transfer, *obj_);
   }

@@ -24,14 +24,18 @@ public:
 
   // ---- The members below are not in ps-lite, and programs should not use them ----
 
-  // Queues `serve(Customer &)` to run on the customer's thread. `serve` must not throw. This blocks
-  // while the queue is full, unless `bytes` is 0.
-  template <typename Serve>
-  static void Deliver(const std::shared_ptr<Customer> &customer,
-                      const adapter::ReceivedRequest &received, size_t bytes, const Serve &serve) {
-    adapter::Session *const session = received.request ? received.session.get() : nullptr;
-    if (!customer->task_queue->Post([customer, serve] { serve(*customer); }, session, PSLITE_SERVER,
-                                    bytes))
+  // Queues `delivery->Run()`, which must not throw, to run on the thread of `delivery->customer`.
+  // If that customer is closed, it rejects `delivery->received`. This blocks while the queue is
+  // full, unless `bytes` is 0.
+  template <typename Delivery>
+  static void Deliver(std::unique_ptr<Delivery> delivery, size_t bytes) {
+    const std::shared_ptr<adapter::TaskQueue> queue = delivery->customer->task_queue;
+    const adapter::ReceivedRequest &received = delivery->received;
+    Delivery *const posted = delivery.get();
+    if (queue->Post([posted] { std::unique_ptr<Delivery>(posted)->Run(); },
+                    received.request ? received.session.get() : nullptr, PSLITE_SERVER, bytes))
+      (void)delivery.release(); // NOLINT(bugprone-unused-return-value): the task owns it
+    else
       received.Reject("its application has been destroyed");
   }
 

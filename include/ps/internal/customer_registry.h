@@ -92,6 +92,30 @@ private:
     bool is_old;
   };
 
+  // These two hold a request or a command while it waits for its customer's thread.
+  struct RequestDelivery {
+    void Run() const {
+      CallHandler(*customer, received, meta, pairs);
+    }
+
+    std::shared_ptr<Customer> customer;
+    ReceivedRequest received;
+    KVMeta meta;
+    KVPairs<char> pairs;
+  };
+  struct CommandDelivery {
+    void Run() {
+      customer->RunHandler(received, [this](uint64_t serial) {
+        data.serial = serial;
+        customer->on_command(data);
+      });
+    }
+
+    std::shared_ptr<Customer> customer;
+    ReceivedRequest received;
+    SimpleData data;
+  };
+
   void Open(Entry &entry, int what) {
     auto options = EmptyStruct<pslite_server_options>();
     options.app = static_cast<uint32_t>(entry.customer->app_id());
@@ -131,9 +155,9 @@ private:
     const SArray<char> placed = TakePlaced(request);
     ReceivedRequest received(static_cast<Session *>(session), request);
     DeliverOrReject(received, [&] {
-      const std::shared_ptr<Customer> customer =
+      std::shared_ptr<Customer> customer =
           Get().Find(request->app, received.tag.customer_id, kRequests);
-      const KVPairs<char> pairs = PairsOf(*request, placed, customer->element_size);
+      const size_t element_size = customer->element_size;
       const KVMeta meta = {request->command,
                            (request->operation & PSLITE_PUSH) != 0,
                            (request->operation & PSLITE_PULL) != 0,
@@ -144,9 +168,10 @@ private:
       const size_t bytes = 512 + request->key_count * sizeof(Key) + request->values_size;
       if (NeedsCallPerKey(*customer, received))
         received.pieces = std::make_shared<AnswerPieces>(received.key_count);
-      Customer::Deliver(customer, received, bytes, [received, meta, pairs](Customer &receiver) {
-        CallHandler(receiver, received, meta, pairs);
-      });
+      Customer::Deliver(
+          std::unique_ptr<RequestDelivery>(new RequestDelivery{
+              std::move(customer), received, meta, PairsOf(*request, placed, element_size)}),
+          bytes);
     });
   }
 
@@ -157,19 +182,17 @@ private:
     DeliverOrReject(received, [&] {
       Require(command->body_size >= sizeof packed_tag,
               "a SimpleApp takes commands only from another");
-      const std::shared_ptr<Customer> customer =
-          Get().Find(command->app, received.tag.customer_id, kCommands);
-      const auto data = std::make_shared<SimpleData>(
-          SimpleData{command->command,
-                     std::string(static_cast<const char *>(command->body) + sizeof packed_tag,
-                                 command->body_size - sizeof packed_tag),
-                     received.sender, received.tag.timestamp, received.tag.customer_id, 0});
-      Customer::Deliver(customer, received, 0, [received, data](Customer &receiver) {
-        receiver.RunHandler(received, [&](uint64_t serial) {
-          data->serial = serial;
-          receiver.on_command(*data);
-        });
-      });
+      SimpleData data = {command->command,
+                         std::string(static_cast<const char *>(command->body) + sizeof packed_tag,
+                                     command->body_size - sizeof packed_tag),
+                         received.sender,
+                         received.tag.timestamp,
+                         received.tag.customer_id,
+                         0};
+      Customer::Deliver(std::unique_ptr<CommandDelivery>(new CommandDelivery{
+                            Get().Find(command->app, received.tag.customer_id, kCommands), received,
+                            std::move(data)}),
+                        0);
     });
   }
 

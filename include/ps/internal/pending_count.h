@@ -3,6 +3,7 @@
 #ifndef PS_INTERNAL_PENDING_COUNT_H_
 #define PS_INTERNAL_PENDING_COUNT_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 
@@ -12,27 +13,37 @@ namespace adapter {
 class PendingCount {
 public:
   void Add() {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    count_++;
+    state_ += kOne;
   }
+  // While a thread waits, the count falls only under the lock. That thread may then destroy the
+  // object as soon as its wait has ended.
   void Remove() {
+    for (size_t state = state_; !(state & kAwaited);)
+      if (state_.compare_exchange_weak(state, state - kOne))
+        return;
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (--count_ == 0)
+    if ((state_ -= kOne) < kOne)
       zero_.notify_all();
   }
-  bool IsZero() {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    return count_ == 0;
+  bool IsZero() const {
+    return state_ < kOne;
   }
   void AwaitZero() {
     std::unique_lock<std::mutex> lock(mutex_);
-    zero_.wait(lock, [this] { return count_ == 0; });
+    waiters_++;
+    state_ |= kAwaited;
+    zero_.wait(lock, [this] { return IsZero(); });
+    if (--waiters_ == 0)
+      state_ &= ~size_t{kAwaited};
   }
 
 private:
-  std::mutex mutex_;
+  enum : size_t { kAwaited = 1, kOne = 2 };
+
+  std::atomic<size_t> state_{0}; // kOne for each operation, and the bit kAwaited
+  std::mutex mutex_;             // guards the rest
   std::condition_variable zero_;
-  size_t count_ = 0;
+  size_t waiters_ = 0;
 };
 
 } // namespace adapter

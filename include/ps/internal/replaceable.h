@@ -3,6 +3,7 @@
 #ifndef PS_INTERNAL_REPLACEABLE_H_
 #define PS_INTERNAL_REPLACEABLE_H_
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 
@@ -15,13 +16,17 @@ public:
     auto fresh = std::make_shared<const Function>(function);
     const std::lock_guard<std::mutex> lock(mutex_);
     function_.swap(fresh);
+    is_set_ = true;
   }
   std::shared_ptr<const Function> Get() const {
+    if (!is_set_)
+      return nullptr;
     const std::lock_guard<std::mutex> lock(mutex_);
     return function_;
   }
 
 private:
+  std::atomic<bool> is_set_{false}; // saves Get the lock
   mutable std::mutex mutex_;
   std::shared_ptr<const Function> function_;
 };

@@ -38,6 +38,7 @@ struct SentRequest : std::enable_shared_from_this<SentRequest> {
   int timestamp = 0;
   std::function<void()> callback;
   size_t copied = 0; // the size of its copy of the caller's arrays
+  bool is_small = false;
   bool ends_on_customer_thread = false;
   pslite_ticket *ticket = nullptr; // if set, Wait drives the transfer on its own thread
   std::atomic<bool> has_failed{false};
@@ -66,20 +67,20 @@ public:
   // Removes a request and wakes its waiters. Call it directly only if the request could not be
   // sent.
   void Remove(SentRequest *sent) {
-    const std::shared_ptr<Session> session = sent->session;
-    std::shared_ptr<SentRequest> last; // so that the request is destroyed outside the lock
+    // `last` keeps the session and this table alive, and destroys the request outside the lock.
+    std::shared_ptr<SentRequest> last;
     {
       const std::lock_guard<std::mutex> lock(mutex_);
       const auto found = in_flight_.find(sent->timestamp);
       last = std::move(found->second);
       in_flight_.erase(found);
       copied_ -= sent->copied;
-      const Failed failed = {sent->failure ? session : nullptr, sent->failure};
+      const Failed failed = {sent->failure ? sent->session : nullptr, sent->failure};
       if (failed.failure && CatchException([&] { failed_[sent->timestamp] = failed; }))
         unstored_failure_ = failed;
       ended_.notify_all();
     }
-    session->requests().Remove();
+    sent->session->requests().Remove();
   }
 
   // Ends a request: runs its callback unless it has failed, and then wakes its waiters. With
@@ -89,9 +90,10 @@ public:
     bool posted = false;
     if (sent->ends_on_customer_thread)
       sent->SetFailure(CatchException([&] {
+        // Large values move faster if the node's thread works beside the customer's.
         posted = sent_requests->task_queue_->Post([sent] { RunCallbackAndRemove(sent); },
                                                   sent->callback ? sent->session.get() : nullptr,
-                                                  PSLITE_WORKER);
+                                                  sent->is_small ? PSLITE_WORKER : 0);
       }));
     if (!posted)
       RunCallbackAndRemove(sent);
@@ -140,14 +142,13 @@ private:
   };
 
   static void RunCallbackAndRemove(SentRequest *sent) noexcept {
-    const std::shared_ptr<SentRequestTable> sent_requests = sent->sent_requests;
     if (sent->callback && !sent->failure)
       sent->failure = CatchException(sent->callback);
     if (sent->failure)
       sent->session->RecordFailure(sent->failure, sent->callback != nullptr);
     sent->callback = nullptr;
     sent->Release();
-    sent_requests->Remove(sent);
+    sent->sent_requests->Remove(sent);
   }
 
   // Waits for the request in the library, where the waiting thread moves the data itself. Throws if

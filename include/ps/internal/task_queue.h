@@ -30,9 +30,9 @@ public:
   }
 
   // Queues `run`, which must not throw. Returns false if the queue is closed. A task that comes
-  // from a push or a pull names the `session` and the `role` that received it. `bytes` is the
-  // memory that the task holds. Unless it is 0, the call blocks while the queue is full, which
-  // slows the workers when a handler is slower than they are.
+  // from a push or a pull names its `session`, and the `role` for which to lend the thread
+  // afterwards, or 0 for none. `bytes` is the memory that the task holds. Unless it is 0, the call
+  // blocks while the queue is full, which slows the workers when a handler is slower than they are.
   bool Post(std::function<void()> run, Session *session = nullptr, unsigned role = 0,
             size_t bytes = 0) {
     std::unique_lock<std::mutex> lock(mutex_);
@@ -86,9 +86,9 @@ private:
   // them.
   enum : size_t { kLimit = 2 << 20, kHardLimit = 256 << 20 };
 
-  // After tasks that took kSlowMicroseconds each, the thread is not lent until kQuickTasks have
-  // been quick. Slow tasks gain from having another thread receive meanwhile.
-  enum { kSlowMicroseconds = 100, kQuickTasks = 16 };
+  // The thread is lent while its tasks take less than kTaskAllowance on average. Slower tasks gain
+  // from having another thread receive meanwhile. kMaxBalance bounds how long the past counts.
+  enum : int64_t { kTaskAllowance = 400, kMaxBalance = 4000 }; // in microseconds
 
   // A lent thread must not block on a full queue, which may be its own or wait for its own. So it
   // overfills the queue with what it is receiving, and no thread is lent while any queue is full.
@@ -111,7 +111,7 @@ private:
   // Tells the thread that it has something to do, and releases the lock.
   void Wake(std::unique_lock<std::mutex> *lock) {
     if (borrower_ && !is_needed_.exchange(true) && !IsCurrentThread())
-      pslite_recall_threads(borrower_, borrower_role_);
+      pslite_recall_threads(borrower_, lent_role_);
     lock->unlock();
     posted_.notify_one();
   }
@@ -176,35 +176,35 @@ private:
     done_.notify_all();
   }
 
-  // Runs tasks until none is left. Returns how many there were, or 0 if they were slow.
-  uint64_t RunTasks(std::unique_lock<std::mutex> *lock) {
+  // Runs tasks until none is left. Returns how many microseconds of their allowance they have
+  // saved.
+  int64_t RunTasks(std::unique_lock<std::mutex> *lock) {
     const auto start = std::chrono::steady_clock::now();
-    const uint64_t before = done_count_;
-    while (!tasks_.empty())
+    int64_t allowance = 0;
+    for (; !tasks_.empty(); allowance += kTaskAllowance)
       RunTask(lock);
-    const uint64_t count = done_count_ - before;
-    const std::chrono::microseconds slow(kSlowMicroseconds * count);
-    return std::chrono::steady_clock::now() - start < slow ? count : 0;
+    return allowance - (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
   }
 
   static int IsNeeded(void *queue) {
     return static_cast<TaskQueue *>(queue)->is_needed_ || FullQueueCount() != 0;
   }
 
-  // Lends the thread to the source of its tasks, or tells that node that the thread won't be lent.
-  void Lend(std::unique_lock<std::mutex> *lock, bool is_worthwhile) {
+  // Lends the thread to the source of its tasks. If the node expects the thread but won't get it,
+  // this has the node's own thread take over.
+  void Lend(std::unique_lock<std::mutex> *lock, bool has_quick_tasks) {
+    const unsigned role = has_quick_tasks && !closed_ && !FullQueueCount() ? source_role_ : 0;
+    if (!role && !lent_role_)
+      return;
     const std::shared_ptr<Session> session = source_;
     const Session::NodeGuard guard(*session);
     pslite_node *const node = guard ? guard.node() : nullptr;
-    const unsigned role = source_role_;
-    is_worthwhile = is_worthwhile && !closed_ && FullQueueCount() == 0;
-    if (node && was_lent_ && !is_worthwhile)
-      pslite_recall_threads(node, role);
-    was_lent_ = node && is_worthwhile;
-    if (!was_lent_)
+    if (node && lent_role_ && lent_role_ != role)
+      pslite_recall_threads(node, lent_role_);
+    lent_role_ = role;
+    if (!node || !role)
       return;
     borrower_ = node;
-    borrower_role_ = role;
     is_needed_ = false;
     lock->unlock();
     IsLentThread() = true;
@@ -218,14 +218,13 @@ private:
     pthread_setname_np(pthread_self(), "ps-customer");
     StopPreempting();
     std::unique_lock<std::mutex> lock(mutex_);
-    for (uint64_t quick_tasks = 0;;) {
+    for (int64_t balance = -kMaxBalance;;) {
       posted_.wait(lock, [this] { return closed_ || !tasks_.empty(); });
       if (tasks_.empty())
         break;
-      const uint64_t count = RunTasks(&lock);
-      quick_tasks = count ? quick_tasks + count : 0;
-      if (source_)
-        Lend(&lock, quick_tasks >= kQuickTasks);
+      balance = std::max<int64_t>(-kMaxBalance,
+                                  std::min<int64_t>(balance + RunTasks(&lock), kMaxBalance));
+      Lend(&lock, balance > 0);
     }
     thread_id_ = std::thread::id();
   }
@@ -241,9 +240,9 @@ private:
   uint64_t posted_count_ = 0, done_count_ = 0;
   bool is_full_ = false, closed_ = false, has_warned_ = false;
   std::shared_ptr<Session> source_; // of the latest task that named one
+  unsigned source_role_ = 0;
+  unsigned lent_role_ = 0;          // for which the thread was lent when it was last idle, or 0
   pslite_node *borrower_ = nullptr; // set while the thread is lent
-  unsigned source_role_ = 0, borrower_role_ = 0;
-  bool was_lent_ = false; // when the thread was last idle
 };
 
 } // namespace adapter

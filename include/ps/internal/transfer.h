@@ -60,28 +60,31 @@ inline uint64_t Sum(const std::vector<uint64_t> &lengths) {
 class Transfer : public SentRequest {
 public:
   // `operation` has the bits PSLITE_PUSH and PSLITE_PULL.
-  Transfer(unsigned operation, int command, size_t element_size, const std::string *type_name,
-           const KVPairs<char> &pairs, Destination to)
-      : operation_(operation), command_(command), priority_(pairs.priority),
-        element_size_(element_size), type_name_(type_name), keys_(pairs.keys), to_(std::move(to)) {
+  Transfer(unsigned operation, int command, int priority, size_t element_size,
+           const std::string *type_name, const SArray<Key> &keys, Destination to)
+      : operation_(operation), command_(command), priority_(priority), element_size_(element_size),
+        type_name_(type_name), keys_(keys), to_(std::move(to)) {
     Require(!to_.given_lens_count || to_.given_lens_count == keys_.size(),
             "a pull's `lens` must be empty, or have an entry for each key");
   }
 
   // Adds one part of the request: a slicer's slice for `server`, or all the pairs if `server` is
   // Session::kByRange.
-  void AddPart(int server, const KVPairs<char> &pairs) {
-    Require(pairs.lens.empty() || pairs.lens.size() == pairs.keys.size(),
+  template <typename Val>
+  void AddPart(int server, const SArray<Key> &keys, const SArray<Val> &values,
+               const SArray<int> &lens) {
+    Require(lens.empty() || lens.size() == keys.size(),
             "`lens` must be empty, or have an entry for each key");
     parts_.emplace_back();
     Part &part = parts_.back();
     part.transfer = this;
     part.server = server;
-    part.pairs = pairs;
-    part.lengths = LengthsInBytes(pairs.lens.data(), pairs.lens.size(), element_size_);
+    part.keys = keys;
+    part.values = values;
+    part.lengths = LengthsInBytes(lens.data(), lens.size(), element_size_);
     if (sizeof(Key) != sizeof(uint64_t))
-      part.wide_keys.assign(pairs.keys.begin(), pairs.keys.end());
-    if (server != Session::kByRange && pairs.keys.empty())
+      part.wide_keys.assign(keys.begin(), keys.end());
+    if (server != Session::kByRange && keys.empty())
       part.wide_keys.push_back(0);
   }
 
@@ -119,7 +122,8 @@ private:
   struct Part {
     Transfer *transfer;
     int server;
-    KVPairs<char> pairs;
+    SArray<Key> keys;
+    SArray<char> values;
     std::vector<uint64_t> wide_keys, lengths, out_lengths;
     bool has_known_lengths;
     size_t position;          // index of the slice's first key, if the slices are contiguous
@@ -153,19 +157,19 @@ private:
   bool OrderSlices() {
     std::vector<Part *> unplaced;
     for (Part &part : parts_)
-      if (!part.pairs.keys.empty())
+      if (!part.keys.empty())
         unplaced.push_back(&part);
     size_t position = 0;
     while (!unplaced.empty()) {
       const auto next = std::find_if(unplaced.begin(), unplaced.end(), [&](const Part *part) {
-        const SArray<Key> &slice = part->pairs.keys;
+        const SArray<Key> &slice = part->keys;
         return slice.size() <= keys_.size() - position &&
                std::equal(slice.begin(), slice.end(), keys_.begin() + position);
       });
       if (next == unplaced.end())
         return false;
       (*next)->position = position;
-      position += (*next)->pairs.keys.size();
+      position += (*next)->keys.size();
       unplaced.erase(next);
     }
     return position == keys_.size();
@@ -178,14 +182,13 @@ private:
   }
 
   void Issue(const Session::NodeGuard &guard, const Customer &customer, Part &part) {
-    const bool keyless = part.server != Session::kByRange && part.pairs.keys.empty();
+    const bool keyless = part.server != Session::kByRange && part.keys.empty();
     auto transfer = EmptyStruct<pslite_transfer>();
-    transfer.keys = part.wide_keys.empty()
-                        ? reinterpret_cast<const uint64_t *>(part.pairs.keys.data())
-                        : part.wide_keys.data();
-    transfer.key_count = keyless ? 1 : part.pairs.keys.size();
-    transfer.values = part.pairs.vals.data();
-    transfer.values_size = keyless ? 0 : part.pairs.vals.size();
+    transfer.keys = part.wide_keys.empty() ? reinterpret_cast<const uint64_t *>(part.keys.data())
+                                           : part.wide_keys.data();
+    transfer.key_count = keyless ? 1 : part.keys.size();
+    transfer.values = part.values.data();
+    transfer.values_size = keyless ? 0 : part.values.size();
     transfer.lengths = part.lengths.empty() ? nullptr : part.lengths.data();
     Require(transfer.lengths || !transfer.key_count ||
                 transfer.values_size / element_size_ % transfer.key_count == 0,
@@ -249,7 +252,7 @@ private:
         std::copy_n(bytes, size, out);
     } else {
       part.answer.assign(bytes, bytes + size);
-      part.out_lengths.assign(lengths, lengths + part.pairs.keys.size());
+      part.out_lengths.assign(lengths, lengths + part.keys.size());
     }
   }
 
@@ -288,7 +291,7 @@ private:
     for (const Part &part : parts_) {
       const char *value = part.answer.data();
       for (size_t i = 0; i < part.out_lengths.size(); value += part.out_lengths[i++])
-        answers[part.pairs.keys[i]].second.emplace_back(value, part.out_lengths[i]);
+        answers[part.keys[i]].second.emplace_back(value, part.out_lengths[i]);
     }
     AnswerPieces pieces(keys_.size());
     for (size_t i = 0; i < keys_.size(); i++) {

@@ -12,6 +12,10 @@
 #define BURST_GAP (20 * MICROSECOND)
 #define BURST_SIZE (32 * KIB)
 
+/* A burst that a lent thread sends between its turns is flushed after this time, so that the peer
+ * can work meanwhile. */
+#define LENT_BURST_TIME (15 * MICROSECOND)
+
 _Thread_local struct loop *loop_in_callback;
 
 pslite_status loop_init(struct loop *loop, const struct loop_ops *ops, struct error *error) {
@@ -96,6 +100,7 @@ void loop_set_timer(struct loop *loop, struct timer *timer, int64_t time) {
 /* ---- The lock ---- */
 
 static void flush(struct loop *loop) {
+  loop->lent_burst_at = 0;
   LIST_EACH (entry, &loop->unflushed) {
     loop->ops->flush(entry);
   }
@@ -168,11 +173,19 @@ void loop_announce_news(struct loop *loop) {
 
 void loop_join_burst(struct loop *loop, const struct van_ops *van, size_t unflushed_size) {
   bool has_driver = atomic_load(&loop->driver) != DRIVER_NONE;
+  bool is_lent = atomic_load(&loop->is_lent);
   /* A driver that is in a callback may block there. And on a van with a reach, a flush costs less
-   * than waking the driver. */
-  if (loop->is_in_callbacks || (has_driver && van->reach))
+   * than waking the driver, or than making the peer wait for a lent thread. */
+  if (loop->is_in_callbacks || ((has_driver || is_lent) && van->reach))
     return;
   int64_t now = clock_now();
+  if (is_lent && !has_driver) {
+    if (!loop->lent_burst_at)
+      loop->lent_burst_at = now;
+    loop->may_delay_flush =
+        now - loop->lent_burst_at < LENT_BURST_TIME && unflushed_size < BURST_SIZE;
+    return;
+  }
   loop->may_delay_flush = now - loop->burst_frame_at < BURST_GAP && unflushed_size < BURST_SIZE;
   loop->burst_frame_at = now;
   if (loop->may_delay_flush && has_driver) {

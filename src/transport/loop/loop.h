@@ -76,6 +76,7 @@ struct loop {
   bool has_slow_callbacks; /* so what a callback sends is flushed at once */
   int64_t flushed_at;
   int64_t burst_frame_at; /* when the latest small frame that could join a burst was sent */
+  int64_t lent_burst_at;  /* when a lent thread's unflushed burst began, or 0 */
   uint64_t passes;
 };
 

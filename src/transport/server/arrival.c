@@ -215,8 +215,10 @@ static void run_handler(struct served *served) {
 static void after_handler(struct served *served) {
   const pslite_server_options *service = served->service;
   lane_count(&served->lane->counters.in_handler, -1);
-  /* Large values that the driver has not dealt with itself keep another thread busy. */
+  /* Large values that the driver has not dealt with itself keep another thread busy. A lent thread
+   * deals with them when it has stopped driving. */
   if (served->request.values_size >= LARGE_WORK && !service->chunk &&
+      !atomic_load(&served->lane->loop.is_lent) &&
       ((service->flags & PSLITE_CALLBACK_THREAD) || atomic_load(&served->stage) == SERVED_OPEN))
     served->lane->loop.has_busy_thread = true;
   if (!served->keeps_values)

@@ -15,6 +15,7 @@
 
 #define LARGE_BODY (32 * KIB)
 #define MAX_HELD_BODY_AGE 1024 /* in large bodies */
+#define THREAD_HEAP_SIZE (64 * MIB) /* glibc also aligns each such heap to this size */
 
 enum { BATCH, BODY, CONTENT_PARTS };
 
@@ -103,10 +104,13 @@ static void deliver_message(struct zeromq_channel *channel, zmq_msg_t *parts, si
 /* ZeroMQ allocates memory for every body. malloc returns the top of its heap to the kernel
  * whenever a few bodies are freed, so each new body would cause page faults. Holding the body
  * with the highest address keeps the pages below it. The held body is replaced from time to
- * time, so that the heap can shrink after a burst. */
+ * time, so that the heap can shrink after a burst. It is also replaced if it lies outside the heap
+ * that is in use. That is so for the first bodies, which malloc maps one by one. */
 static void hold_body(struct zeromq_endpoint *endpoint, zmq_msg_t *body) {
+  uintptr_t address = (uintptr_t)zmq_msg_data(body);
+  uintptr_t held = (uintptr_t)zmq_msg_data(&endpoint->held_body);
   if (zmq_msg_size(&endpoint->held_body) == 0 || ++endpoint->held_body_age > MAX_HELD_BODY_AGE ||
-      (uintptr_t)zmq_msg_data(body) > (uintptr_t)zmq_msg_data(&endpoint->held_body)) {
+      address > held || address / THREAD_HEAP_SIZE != held / THREAD_HEAP_SIZE) {
     zmq_msg_move(&endpoint->held_body, body);
     endpoint->held_body_age = 0;
   }

@@ -9,7 +9,7 @@ from pslite import _core
 from pslite._context import NodeContext
 from pslite._errors import Error, c_text, log_failure
 from pslite._peers import Role
-from pslite._ticket import Callback, Reply, Ticket
+from pslite._ticket import Callback, Reply, Ticket, new_ticket
 
 Body: TypeAlias = bytes | bytearray | memoryview
 
@@ -53,7 +53,7 @@ def send(
     def store_reply(role: int, rank: int, body: bytes) -> None:
         bisect.insort(replies, Reply(Role(role), rank, body))
 
-    ticket = Ticket(context, None, replies, callback)
+    ticket = new_ticket(context, None, replies, callback)
     ticket.replies = replies
     addressed_rank = _core.EVERY_RANK if rank is None else rank
     _core.send_command(ticket._handle, roles, addressed_rank, app, command, body, store_reply)

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pslite import _core
 from pslite._buffers import Numbers, Span, Tensor, as_uint32, span_of, stream_for, summing_type
-from pslite._ticket import Callback, Ticket
+from pslite._ticket import Callback, Ticket, new_ticket
 from pslite._worker import Issuer, Operation, deadline_seconds
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class Group(Issuer):
     ) -> Ticket[Any]:
         """Starts a collective. `parameters` holds the type, rule, block size, root and type name of
         pslite_collective. A root of -1 means an all-reduce."""
-        ticket = Ticket(self._context, (source, target), result, callback)
+        ticket = new_ticket(self._context, (source, target), result, callback)
         _core.collective(
             ticket._handle,
             self._handle,

@@ -41,9 +41,8 @@ class Ticket(Generic[T]):
         "replies",
     )
 
-    def __init__(
-        self, context: NodeContext, buffers: object, result: T, callback: Callback | None
-    ) -> None:
+    def __init__(self, handle: _core.Ticket, result: T) -> None:
+        self._handle = handle
         self._result: Any = result
         self._answer_dtype: np.dtype[Any] | None = None
         self._key_count = 0
@@ -52,12 +51,6 @@ class Ticket(Generic[T]):
         self.replies: list[Reply] | None = None
         """For a command that has completed, the replies that arrived, even if the command
         failed."""
-        if callback is not None:
-            check_callable(callback, "callback")
-            context.start_callbacks()
-        self._handle = _core.new_ticket(
-            context.node, buffers, None if callback is None else lambda: callback(self)
-        )
 
     def _expect_allocated_answer(self, numpy_dtype: np.dtype[Any], key_count: int) -> None:
         self._answer_dtype, self._key_count = numpy_dtype, key_count
@@ -73,8 +66,15 @@ class Ticket(Generic[T]):
     def wait(self, timeout: float | None = None) -> T:
         """Waits for the request, and returns its answer or raises its failure. After a TimeoutError
         or a KeyboardInterrupt the request continues, and wait() can be called again."""
-        if not _core.wait(self._handle, timeout):
+        is_done = _core.wait(self._handle, timeout)
+        if is_done is False:
             raise TimeoutError(f"the request is still in flight after {timeout} s")
+        if is_done is not None:
+            self._collect_outcome()
+        result: T = self._result
+        return result
+
+    def _collect_outcome(self) -> None:
         if self._answer_dtype is None:
             _core.outcome(self._handle)
         else:
@@ -88,17 +88,27 @@ class Ticket(Generic[T]):
                     "Give the worker the server's dtype",
                     "WRONG_SIZE",
                 )
-        result: T = self._result
-        return result
 
     def done(self) -> bool:
         """Returns whether the request has completed, with either success or failure."""
-        return _core.wait(self._handle, 0)
+        return _core.wait(self._handle, 0) is not False
 
     def cancel(self) -> None:
         """Asks for the request to complete soon. It then fails with the status CANCELLED, unless
         its answer arrives first."""
         _core.cancel(self._handle)
+
+
+def new_ticket(
+    context: NodeContext, buffers: object, result: T, callback: Callback | None
+) -> Ticket[T]:
+    """Returns the ticket for a request that is about to be issued."""
+    if callback is not None:
+        check_callable(callback, "callback")
+        context.start_callbacks()
+    run_callback = None if callback is None else lambda: callback(ticket)
+    ticket: Ticket[T] = Ticket(_core.new_ticket(context.node, buffers, run_callback), result)
+    return ticket
 
 
 # _core.outcome returns an answer only once. This lock makes other threads that wait for the same

@@ -19,7 +19,7 @@ from pslite._buffers import (
     stream_for,
 )
 from pslite._context import NodeContext
-from pslite._ticket import Callback, Ticket
+from pslite._ticket import Callback, Ticket, new_ticket
 
 
 class Operation(enum.IntEnum):
@@ -29,6 +29,10 @@ class Operation(enum.IntEnum):
     PULL = 1
     PUSH_PULL = 2
     ROUND = 3
+
+
+# Looking up a member of an enum takes a measurable part of a small request's time.
+PUSH, PULL = Operation.PUSH, Operation.PULL
 
 
 class PlacementCode(enum.IntEnum):
@@ -95,14 +99,10 @@ class Issuer:
         callback: Callback | None,
     ) -> Ticket[Any]:
         element = self._element
-        ticket = Ticket(self._context, None, out, callback)
         seconds = 0.0 if deadline is None else deadline_seconds(deadline)
-        if (
-            lengths is None
-            and out_lengths is None
-            and stream is None
-            and _core.transfer_arrays(
-                ticket._handle,
+        if lengths is None and out_lengths is None and stream is None and callback is None:
+            issued = _core.transfer_arrays(
+                self._context.node,
                 self._handle,
                 operation,
                 element.numpy_dtype,
@@ -113,8 +113,8 @@ class Issuer:
                 priority,
                 seconds,
             )
-        ):
-            return ticket
+            if issued is not None:
+                return Ticket(issued, out)
 
         key_array = as_uint64(keys, "keys")
         count = key_array.size
@@ -131,13 +131,14 @@ class Issuer:
         elif out_lengths is not None:
             raise ValueError("the lengths of an answer need an `out` to lie in")
 
+        buffers = (key_array, pushed, pushed_lengths, pulled, pulled_lengths)
+        ticket = new_ticket(self._context, buffers, out, callback)
         allocates_answer = out is None and operation in (Operation.PULL, Operation.PUSH_PULL)
         if allocates_answer:
             ticket._expect_allocated_answer(element.numpy_dtype, count)
         keys_address = _core.address_of(key_array)
         _core.transfer(
             ticket._handle,
-            (key_array, pushed, pushed_lengths, pulled, pulled_lengths),
             self._handle,
             operation,
             keys_address,
@@ -203,8 +204,9 @@ class Worker(Issuer):
         callback: Callback | None = None,
     ) -> Ticket[None]:
         """Sends values to the servers that hold the keys."""
-        options = command, priority, deadline, stream, callback
-        return self._transfer(Operation.PUSH, keys, values, lengths, None, None, *options)
+        return self._transfer(
+            PUSH, keys, values, lengths, None, None, command, priority, deadline, stream, callback
+        )
 
     def pull(
         self,
@@ -220,8 +222,9 @@ class Worker(Issuer):
     ) -> Ticket[Tensor]:
         """Fetches the values of the keys into `out`. Without `out`, the answer is a new NumPy
         array."""
-        options = command, priority, deadline, stream, callback
-        return self._transfer(Operation.PULL, keys, None, None, out, lengths, *options)
+        return self._transfer(
+            PULL, keys, None, None, out, lengths, command, priority, deadline, stream, callback
+        )
 
     def push_pull(
         self,

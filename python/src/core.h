@@ -176,6 +176,9 @@ struct ticket {
   atomic_bool is_done;
 };
 
+/* Returns a new ticket, or NULL with an exception set. `callback` may be None. */
+PyObject *ticket_new(struct node *node, PyObject *buffers, PyObject *callback);
+
 /* Call ticket_begin before the library call that issues a new ticket, and ticket_issued with the
  * status of that call. ticket_begin enters the node, or raises an exception and returns false.
  * ticket_issued exits the node, and returns None or raises `status`. */

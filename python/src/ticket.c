@@ -31,11 +31,7 @@ static void dealloc(PyObject *object) {
   free_object(object);
 }
 
-static PyObject *new_ticket(PyObject *module, PyObject *arguments) {
-  struct node *node;
-  PyObject *buffers, *callback;
-  if (!PyArg_ParseTuple(arguments, "O!OO", node_type, &node, &buffers, &callback))
-    return NULL;
+PyObject *ticket_new(struct node *node, PyObject *buffers, PyObject *callback) {
   struct ticket *ticket = (struct ticket *)PyType_GenericAlloc(ticket_type, 0);
   if (!ticket)
     return NULL;
@@ -44,6 +40,14 @@ static PyObject *new_ticket(PyObject *module, PyObject *arguments) {
   ticket->has_callback = callback != Py_None;
   ticket->callback = ticket->has_callback ? Py_NewRef(callback) : NULL;
   return &ticket->base;
+}
+
+static PyObject *new_ticket(PyObject *module, PyObject *arguments) {
+  struct node *node;
+  PyObject *buffers, *callback;
+  if (!PyArg_ParseTuple(arguments, "O!OO", node_type, &node, &buffers, &callback))
+    return NULL;
+  return ticket_new(node, buffers, callback);
 }
 
 /* ---- Issuing ---- */
@@ -239,6 +243,8 @@ static bool wait_one_interval(struct ticket *ticket, double deadline) {
   return node_check_process(ticket->node);
 }
 
+/* Returns None after a success that has no answer to collect, which saves a call of `outcome`.
+ * Otherwise it returns whether the ticket has completed. */
 static PyObject *await_ticket(PyObject *module, PyObject *arguments) {
   struct ticket *ticket;
   double deadline;
@@ -252,7 +258,7 @@ static PyObject *await_ticket(PyObject *module, PyObject *arguments) {
   }
   Py_CLEAR(ticket->buffers);
   tickets_release_completed(ticket->node);
-  Py_RETURN_TRUE;
+  return Py_NewRef(ticket->status == PSLITE_OK && !ticket->answer_key_count ? Py_None : Py_True);
 }
 
 static const char *fate_name(pslite_fate fate) {

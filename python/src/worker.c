@@ -77,15 +77,12 @@ static pslite_status issue(enum operation operation, struct ticket *ticket,
   }
 }
 
-/* The ticket keeps `buffers` alive until the request has completed. */
-static PyObject *start_transfer(struct ticket *ticket, PyObject *buffers, void *issuer,
-                                enum operation operation, pslite_transfer *transfer) {
+static PyObject *start_transfer(struct ticket *ticket, void *issuer, enum operation operation,
+                                pslite_transfer *transfer) {
   if (!ticket_begin(ticket, STAGE_RUNNING))
     return NULL;
   transfer->callback = ticket_completed;
   transfer->context = ticket;
-  Py_XDECREF(ticket->buffers);
-  ticket->buffers = Py_NewRef(buffers);
   ticket->issuer = issuer;
   ticket->has_fates = operation != OPERATION_ROUND;
   pslite_status status;
@@ -95,30 +92,29 @@ static PyObject *start_transfer(struct ticket *ticket, PyObject *buffers, void *
 
 static PyObject *transfer(PyObject *module, PyObject *arguments) {
   struct ticket *ticket;
-  PyObject *buffers;
   void *issuer;
   int operation, allocates_answer;
   pslite_transfer given = {.struct_size = sizeof given};
-  if (!PyArg_ParseTuple(arguments, "O!OO&iO&nO&nO&O&nO&piidO&", ticket_type, &ticket, &buffers,
-                        to_pointer, &issuer, &operation, to_pointer, &given.keys, &given.key_count,
-                        to_pointer, &given.values, &given.values_size, to_pointer, &given.lengths,
-                        to_pointer, &given.out, &given.out_size, to_pointer, &given.out_lengths,
+  if (!PyArg_ParseTuple(arguments, "O!O&iO&nO&nO&O&nO&piidO&", ticket_type, &ticket, to_pointer,
+                        &issuer, &operation, to_pointer, &given.keys, &given.key_count, to_pointer,
+                        &given.values, &given.values_size, to_pointer, &given.lengths, to_pointer,
+                        &given.out, &given.out_size, to_pointer, &given.out_lengths,
                         &allocates_answer, &given.command, &given.priority, &given.deadline,
                         to_pointer, &given.stream))
     return NULL;
   ticket->answer_key_count = allocates_answer ? given.key_count : 0;
-  return start_transfer(ticket, buffers, issuer, operation, &given);
+  return start_transfer(ticket, issuer, operation, &given);
 }
 
-/* Does what `transfer` does, and finds the memory itself, for the arguments that arrays.c accepts.
- * Returns False, and does nothing, for any others. */
+/* Does the work of both `new_ticket` and `transfer`, for the arguments that arrays.c accepts, and
+ * returns the ticket. For any other arguments it does nothing, and returns None. */
 static PyObject *transfer_arrays(PyObject *module, PyObject *arguments) {
-  struct ticket *ticket;
+  struct node *node;
   void *issuer;
   int operation;
   PyObject *dtype, *keys, *values, *out;
   pslite_transfer given = {.struct_size = sizeof given};
-  if (!PyArg_ParseTuple(arguments, "O!O&iOOOOiid", ticket_type, &ticket, to_pointer, &issuer,
+  if (!PyArg_ParseTuple(arguments, "O!O&iOOOOiid", node_type, &node, to_pointer, &issuer,
                         &operation, &dtype, &keys, &values, &out, &given.command, &given.priority,
                         &given.deadline))
     return NULL;
@@ -127,18 +123,22 @@ static PyObject *transfer_arrays(PyObject *module, PyObject *arguments) {
   if (!key_owner ||
       (operation != OPERATION_PULL &&
        !arrays_find_values(values, dtype, given.key_count, false, &pushed, &given.values_size)) ||
-      ((operation != OPERATION_PUSH) &&
+      (operation != OPERATION_PUSH &&
        !arrays_find_values(out, dtype, given.key_count, true, &given.out, &given.out_size))) {
     Py_XDECREF(key_owner);
-    Py_RETURN_FALSE;
+    Py_RETURN_NONE;
   }
   given.values = pushed;
   PyObject *buffers = PyTuple_Pack(3, key_owner, values, out);
-  PyObject *result = buffers ? start_transfer(ticket, buffers, issuer, operation, &given) : NULL;
+  PyObject *ticket = buffers ? ticket_new(node, buffers, Py_None) : NULL;
+  PyObject *issued =
+      ticket ? start_transfer((struct ticket *)ticket, issuer, operation, &given) : NULL;
+  if (!issued)
+    Py_CLEAR(ticket);
   Py_DECREF(key_owner);
   Py_XDECREF(buffers);
-  Py_XDECREF(result);
-  return result ? Py_NewRef(Py_True) : NULL;
+  Py_XDECREF(issued);
+  return ticket;
 }
 
 /* Starts a broadcast from `root`, or an all-reduce if `root` is -1. */

@@ -14,7 +14,7 @@
 #define MAX_BYTES (256 * KIB)
 
 #define LARGE_BODY (32 * KIB)
-#define MAX_HELD_BODY_AGE 1024 /* in large bodies */
+#define MAX_HELD_BODY_AGE 1024      /* in large bodies */
 #define THREAD_HEAP_SIZE (64 * MIB) /* glibc also aligns each such heap to this size */
 
 enum { BATCH, BODY, CONTENT_PARTS };

@@ -16,7 +16,7 @@
  * forwards it to the piece's server, and hands the result back for the other workers. A broadcast
  * takes the same steps, and its "partial sum" is empty unless the root is on the host.
  *
- * A large all-reduce on one host begins with exchanges (see worker_gpu.h). An exchange is sent like
+ * A large all-reduce may begin with exchanges (see worker_gpu.h). An exchange is sent like
  * a piece, and the pieces take the numbers after it. */
 #ifndef PSLITE_COLLECTIVE_PROTOCOL_H
 #define PSLITE_COLLECTIVE_PROTOCOL_H
@@ -115,6 +115,7 @@ struct piece_command {
   bool averages;
   unsigned block_shift; /* 0 for a dense piece; a packed one has blocks of 32 << this bytes */
   bool is_exchange;     /* the values are added as int32, whatever the call's type and rule are */
+  bool offers_partial_sums; /* of an exchange, which a server with a fixed order then declines */
 
   /* These are for a broadcast. */
   unsigned label; /* an index into broadcast_labels */
@@ -122,13 +123,14 @@ struct piece_command {
 };
 
 /* From its lowest bit, a command has the kind (4 bits), the stage (2) and `other_workers` (6). Then
- * follow either the type (3), `averages` (1), `block_shift` (4) and `is_exchange` (1), or the label
- * (4) and the root (16). */
+ * follow either the type (3), `averages` (1), `block_shift` (4), `is_exchange` (1) and
+ * `offers_partial_sums` (1), or the label (4) and the root (16). */
 static inline int32_t piece_command_encode(const struct piece_command *command) {
   uint32_t rest = command->kind == KIND_BROADCAST
                       ? command->label | (uint32_t)command->root << 4
                       : command->type | (uint32_t)command->averages << 3 |
-                            command->block_shift << 4 | (uint32_t)command->is_exchange << 8;
+                            command->block_shift << 4 | (uint32_t)command->is_exchange << 8 |
+                            (uint32_t)command->offers_partial_sums << 9;
   return (int32_t)(command->kind | command->stage << 4 | (uint32_t)command->other_workers << 6 |
                    rest << 12);
 }
@@ -146,6 +148,7 @@ static inline struct piece_command piece_command_decode(int32_t encoded) {
     command.averages = rest >> 3 & 1;
     command.block_shift = rest >> 4 & 15;
     command.is_exchange = rest >> 8 & 1;
+    command.offers_partial_sums = rest >> 9 & 1;
   }
   return command;
 }

@@ -137,7 +137,7 @@ pslite_status piece_check_request(const struct summing_server *server,
   struct piece_command command = command_of(chunked);
   if (!is_well_formed(server, chunked->request, &command))
     return refuse_malformed(chunked, error);
-  if (has_fixed_order(server) && command.stage != STAGE_FINAL)
+  if (has_fixed_order(server) && (command.stage != STAGE_FINAL || command.offers_partial_sums))
     return FAIL(error, DECLINED_ALWAYS, "it sums in a fixed order");
   if (has_fixed_order(server) && addend_of(&command) == ADDEND_PARTIAL_SUM)
     return FAIL(error, PSLITE_INVALID,

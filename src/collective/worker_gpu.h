@@ -1,8 +1,9 @@
-/* An all-reduce that the workers of one host sum on their GPUs. worker_gpu_tensors.h has the work
- * on the GPUs, and this module has the workers agree on each step of it.
+/* An all-reduce that the workers of each host sum on their GPUs. worker_gpu_tensors.h has the work
+ * on the GPUs, and this module has all workers of the job agree on each step of it. If the job has
+ * several hosts, each worker sends its part of its host's partial sum to the pieces' servers.
  *
- * They do so in exchanges. An exchange is a small request whose values a server adds up like a
- * piece. So an exchange ends when every worker has sent it, and it is cancelled, times out and
+ * The workers agree in exchanges. An exchange is a small request whose values a server adds up like
+ * a piece. So an exchange ends when every worker has sent it, and it is cancelled, times out and
  * fails as a piece does. */
 #ifndef PSLITE_COLLECTIVE_WORKER_GPU_H
 #define PSLITE_COLLECTIVE_WORKER_GPU_H

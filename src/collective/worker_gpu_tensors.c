@@ -1,11 +1,7 @@
 #include "collective/worker_gpu_tensors.h"
 
-#include "reduce/blocks.h"
 #include "transport/gpu/values.h"
 #include "transport/peer/greeting.h"
-
-/* A multiple of the size of a number, and of a GPU's cache line. */
-#define PART_UNIT 256
 
 /* A worker whose call has failed may free its tensors. A mapping keeps them readable for another
  * process. A worker of the same process instead reads them only while they are in this list. */
@@ -33,12 +29,16 @@ static pslite_status describe(const struct gpu_tensors *tensors, const struct de
 }
 
 pslite_status gpu_tensors_open(struct gpu_tensors *tensors, const pslite_group *group,
-                               const pslite_collective *call, struct gpu_description *description,
-                               struct error *error) {
+                               const pslite_collective *call, size_t part_unit,
+                               struct gpu_description *description, struct error *error) {
   tensors->call = call;
   tensors->number_size = group->loops->types[call->type].size;
-  tensors->rank = group->rank;
-  tensors->worker_count = group->worker_count;
+  tensors->part_unit = part_unit;
+  tensors->ranks = group->host.workers;
+  tensors->worker_count = group->host.local_count;
+  for (int i = 0; i < tensors->worker_count; i++)
+    if (tensors->ranks[i] == group->rank)
+      tensors->index = i;
   struct device_buffer *values = &tensors->values, out;
   pslite_status status = device_locate(call->values, call->size, values, error);
   if (status == PSLITE_OK)
@@ -87,20 +87,20 @@ static pslite_status open_view(const struct gpu_tensors *tensors, int rank,
 
 pslite_status gpu_tensors_prepare(struct gpu_tensors *tensors,
                                   const struct gpu_description *descriptions, struct error *error) {
-  for (int rank = 0; rank < tensors->worker_count; rank++)
-    if (descriptions[rank].values.origin.process == this_process())
-      tensors->workers[rank].serial = descriptions[rank].serial;
+  for (int index = 0; index < tensors->worker_count; index++)
+    if (descriptions[tensors->ranks[index]].values.origin.process == this_process())
+      tensors->workers[index].serial = descriptions[tensors->ranks[index]].serial;
   tensors->is_prepared = true;
   pthread_mutex_lock(&lock);
   list_append(&readable, &tensors->entry);
   pthread_mutex_unlock(&lock);
   pslite_status status = PSLITE_OK;
-  for (int rank = 0; rank < tensors->worker_count && status == PSLITE_OK; rank++) {
-    status =
-        open_view(tensors, rank, &descriptions[rank].values, &tensors->workers[rank].values, error);
+  for (int index = 0; index < tensors->worker_count && status == PSLITE_OK; index++) {
+    status = open_view(tensors, tensors->ranks[index], &descriptions[tensors->ranks[index]].values,
+                       &tensors->workers[index].values, error);
     if (status == PSLITE_OK)
-      status =
-          open_view(tensors, rank, &descriptions[rank].out, &tensors->workers[rank].out, error);
+      status = open_view(tensors, tensors->ranks[index], &descriptions[tensors->ranks[index]].out,
+                         &tensors->workers[index].out, error);
   }
   return status == PSLITE_OK
              ? device_prepare_sum(tensors->values.device, tensors->call->type, error)
@@ -116,7 +116,7 @@ struct reading {
 static struct gpu_tensors *find_readable(uint64_t serial) {
   LIST_EACH (entry, &readable) {
     struct gpu_tensors *tensors = CONTAINER_OF(entry, struct gpu_tensors, entry);
-    if (tensors->workers[tensors->rank].serial == serial)
+    if (tensors->workers[tensors->index].serial == serial)
       return tensors;
   }
   return NULL;
@@ -128,15 +128,15 @@ static pslite_status begin_reading(const struct gpu_tensors *tensors, struct rea
   pslite_status status = PSLITE_OK;
   reading->count = 0;
   pthread_mutex_lock(&lock);
-  for (int rank = 0; rank < tensors->worker_count && status == PSLITE_OK; rank++) {
-    if (rank == tensors->rank || !tensors->workers[rank].serial)
+  for (int index = 0; index < tensors->worker_count && status == PSLITE_OK; index++) {
+    if (index == tensors->index || !tensors->workers[index].serial)
       continue;
-    struct gpu_tensors *owner = find_readable(tensors->workers[rank].serial);
+    struct gpu_tensors *owner = find_readable(tensors->workers[index].serial);
     if (owner) {
       owner->reader_count++;
       reading->owners[reading->count++] = owner;
     } else {
-      status = FAIL(error, PSLITE_REJECTED, "worker %d gave up", rank);
+      status = FAIL(error, PSLITE_REJECTED, "worker %d gave up", tensors->ranks[index]);
     }
   }
   pthread_mutex_unlock(&lock);
@@ -151,29 +151,58 @@ static void end_reading(const struct reading *reading) {
   pthread_mutex_unlock(&lock);
 }
 
-/* The tensor is large enough that no part is empty. */
-static struct extent part_of(const struct gpu_tensors *tensors, int rank) {
-  size_t size = tensors->call->size,
-         each = round_down(size / (size_t)tensors->worker_count, PART_UNIT);
-  size_t offset = (size_t)rank * each;
-  return (struct extent){offset, rank + 1 < tensors->worker_count ? each : size - offset};
+static size_t start_of_part(const struct gpu_tensors *tensors, int index) {
+  size_t size = tensors->call->size, units = (size - 1) / tensors->part_unit + 1;
+  return min_size(units * (size_t)index / (size_t)tensors->worker_count * tensors->part_unit, size);
+}
+
+static struct extent part_of(const struct gpu_tensors *tensors, int index) {
+  size_t offset = start_of_part(tensors, index);
+  return (struct extent){offset, start_of_part(tensors, index + 1) - offset};
+}
+
+struct extent gpu_tensors_own_part(const struct gpu_tensors *tensors) {
+  return part_of(tensors, tensors->index);
+}
+
+/* Fills in the addends of `sum`, and runs it. */
+static pslite_status sum_own_part(const struct gpu_tensors *tensors, struct device_sum *sum,
+                                  struct error *error) {
+  struct extent part = gpu_tensors_own_part(tensors);
+  sum->count = part.size / tensors->number_size;
+  sum->addend_count = (uint32_t)tensors->worker_count;
+  for (int index = 0; index < tensors->worker_count; index++)
+    sum->addends[index] = tensors->workers[index].values.address + part.offset;
+  struct reading reading;
+  pslite_status status = begin_reading(tensors, &reading, error);
+  if (status == PSLITE_OK)
+    status = device_sum(tensors->values.device, tensors->call->type, sum, error);
+  end_reading(&reading);
+  return status;
 }
 
 pslite_status gpu_tensors_sum(const struct gpu_tensors *tensors, struct error *error) {
   const pslite_collective *call = tensors->call;
-  struct extent part = part_of(tensors, tensors->rank);
-  uint32_t count = (uint32_t)tensors->worker_count;
-  struct device_sum sum = {.out = (char *)call->out + part.offset,
-                           .count = part.size / tensors->number_size,
-                           .addend_count = count,
-                           .divisor = call->rule == PSLITE_AVERAGE ? count : 1};
-  for (int rank = 0; rank < tensors->worker_count; rank++)
-    sum.addends[rank] = tensors->workers[rank].values.address + part.offset;
-  struct reading reading;
-  pslite_status status = begin_reading(tensors, &reading, error);
+  struct device_sum sum = {.out = (char *)call->out + gpu_tensors_own_part(tensors).offset,
+                           .divisor =
+                               call->rule == PSLITE_AVERAGE ? (uint32_t)tensors->worker_count : 1};
+  return sum_own_part(tensors, &sum, error);
+}
+
+pslite_status gpu_tensors_sum_partially(const struct gpu_tensors *tensors, uint32_t divisor,
+                                        char *partial, char *flag, bool *has_overflowed,
+                                        struct error *error) {
+  struct device_sum sum = {.out = partial, .divisor = divisor, .overflow_flag = flag};
+  int device = tensors->values.device;
+  uint32_t word = 0;
+  pslite_status status = PSLITE_OK;
+  if (divisor > 1)
+    status = device_copy(device, DEVICE_FROM_HOST, flag, &word, sizeof word, error);
   if (status == PSLITE_OK)
-    status = device_sum(tensors->values.device, call->type, &sum, error);
-  end_reading(&reading);
+    status = sum_own_part(tensors, &sum, error);
+  if (status == PSLITE_OK && divisor > 1)
+    status = device_copy(device, DEVICE_TO_HOST, &word, flag, sizeof word, error);
+  *has_overflowed = word;
   return status;
 }
 
@@ -182,9 +211,9 @@ pslite_status gpu_tensors_gather(const struct gpu_tensors *tensors, struct error
   size_t count = (size_t)tensors->worker_count - 1;
   /* Each worker begins with the next one, so that they do not all read from the same GPU. */
   for (size_t i = 0; i < count; i++) {
-    int rank = (tensors->rank + 1 + (int)i) % tensors->worker_count;
-    const struct gpu_view *view = &tensors->workers[rank].out;
-    struct extent part = part_of(tensors, rank);
+    int index = (tensors->index + 1 + (int)i) % tensors->worker_count;
+    const struct gpu_view *view = &tensors->workers[index].out;
+    struct extent part = part_of(tensors, index);
     ranges[i] = (struct device_range){(char *)tensors->call->out + part.offset,
                                       view->address + part.offset, part.size};
   }
@@ -204,10 +233,10 @@ void gpu_tensors_close(struct gpu_tensors *tensors) {
   while (tensors->reader_count)
     pthread_cond_wait(&reader_left, &lock);
   pthread_mutex_unlock(&lock);
-  for (int rank = 0; rank < tensors->worker_count; rank++) {
-    if (tensors->workers[rank].values.mapping)
-      device_put_mapping(tensors->workers[rank].values.mapping);
-    if (tensors->workers[rank].out.mapping)
-      device_put_mapping(tensors->workers[rank].out.mapping);
+  for (int index = 0; index < tensors->worker_count; index++) {
+    if (tensors->workers[index].values.mapping)
+      device_put_mapping(tensors->workers[index].values.mapping);
+    if (tensors->workers[index].out.mapping)
+      device_put_mapping(tensors->workers[index].out.mapping);
   }
 }

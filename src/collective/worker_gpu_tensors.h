@@ -1,14 +1,17 @@
-/* The work on the GPUs for one all-reduce. Each worker maps the tensors of all the others. The
- * tensor is cut into one part for each worker. A worker first sums its part of all `values` into
- * its own `out`, and later copies every other part from the `out` of the worker that summed it.
+/* The work on the GPUs for one all-reduce. Each worker maps the tensors of the others on its host.
+ * The tensor is cut into one part for each of these workers. A worker first sums its part of all
+ * `values`, and later copies every other part from the `out` of the worker that summed it. If the
+ * job has one host, the sum goes straight to `out`. Otherwise it is a partial sum, and the caller
+ * brings the result to `out`.
  *
- * A worker thus writes only to its own `out`, and needs no other memory on the GPU. The functions
- * block until the GPU is done. One thread at a time may use a struct. */
+ * A worker thus never writes to another's memory. The functions block until the GPU is done. One
+ * thread at a time may use a struct. */
 #ifndef PSLITE_COLLECTIVE_WORKER_GPU_TENSORS_H
 #define PSLITE_COLLECTIVE_WORKER_GPU_TENSORS_H
 
 #include "collective/worker_group.h"
 #include "gpu/device.h"
+#include "reduce/blocks.h"
 
 /* What the other workers need to reach a worker's tensors. It has no padding. */
 struct gpu_description {
@@ -29,7 +32,9 @@ struct gpu_view {
 struct gpu_tensors {
   const pslite_collective *call;
   size_t number_size;
-  int rank, worker_count;
+  const int *ranks;            /* of the host's workers, in the order of `workers` */
+  int index, worker_count;     /* this worker's place among them, and their number */
+  size_t part_unit;            /* each part starts at a multiple of this */
   bool is_prepared;            /* gpu_tensors_prepare has been called */
   struct device_buffer values; /* this worker's */
   struct {
@@ -43,19 +48,28 @@ struct gpu_tensors {
 };
 
 /* Describes this worker's tensors, or fails with the reason why they cannot be summed on a GPU. If
- * both are in host memory, it only sets the kind of `tensors->values` to DEVICE_NONE. */
+ * both are in host memory, it only sets the kind of `tensors->values` to DEVICE_NONE. The tensor
+ * must have at least one `part_unit` for each worker of the host. */
 pslite_status gpu_tensors_open(struct gpu_tensors *tensors, const pslite_group *group,
-                               const pslite_collective *call, struct gpu_description *description,
-                               struct error *error);
+                               const pslite_collective *call, size_t part_unit,
+                               struct gpu_description *description, struct error *error);
 
 /* Does all that the driver may refuse, and writes to no tensor. `descriptions` is indexed by rank.
  */
 pslite_status gpu_tensors_prepare(struct gpu_tensors *tensors,
                                   const struct gpu_description *descriptions, struct error *error);
 
+struct extent gpu_tensors_own_part(const struct gpu_tensors *tensors);
+
 pslite_status gpu_tensors_sum(const struct gpu_tensors *tensors, struct error *error);
 
-/* Every worker must have summed its part. */
+/* Writes the partial sum of this worker's part to `partial`, and changes no tensor. `divisor` is
+ * what the result will be divided by. `flag` is a word on the GPU for the kernel's use. */
+pslite_status gpu_tensors_sum_partially(const struct gpu_tensors *tensors, uint32_t divisor,
+                                        char *partial, char *flag, bool *has_overflowed,
+                                        struct error *error);
+
+/* Every worker of the host must have the result of its part in `out`. */
 pslite_status gpu_tensors_gather(const struct gpu_tensors *tensors, struct error *error);
 
 /* Needed only after gpu_tensors_prepare, even if that has failed. Once it has returned, no worker

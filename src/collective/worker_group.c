@@ -48,6 +48,7 @@ static void destroy_group(struct node_part *part) {
   for (size_t i = 0; i < COUNT_OF(group->latest_failed); i++)
     failure_clear(&group->latest_failed[i].failure);
   host_layout_free(&group->host);
+  gpu_arena_destroy(&group->gpu_arena);
   device_unmap_process(DEVICE_ANY_PROCESS);
   pthread_mutex_destroy(&group->lock);
   free(group);
@@ -135,6 +136,7 @@ static pslite_status open_group(pslite_node *node, const pslite_worker_options *
                           .epoch = epoch};
   group->options.type = NULL;
   pthread_mutex_init(&group->lock, NULL);
+  gpu_arena_init(&group->gpu_arena);
   list_init(&group->queue);
   node_adopt(node, &group->part);
   /* A node that is no worker declares nothing, and open_workers refuses it. */

@@ -5,6 +5,7 @@
 
 #include "base/free_list.h"
 #include "collective/collective.h"
+#include "collective/worker_gpu_arena.h"
 #include "collective/worker_host.h"
 #include "node/node.h"
 #include "reduce/loops.h"
@@ -30,6 +31,7 @@ struct pslite_group {
 
   atomic_uint_fast64_t collective_count; /* how many all-reduces and broadcasts have started */
   _Atomic int64_t gpu_resumes_at; /* after a refusal, no sum on GPUs is tried before this time */
+  struct gpu_arena gpu_arena;     /* has its own lock */
   atomic_bool is_in_round;
   /* Only the thread that has set `is_in_round` may use these two. */
   uint64_t round_count;

@@ -19,11 +19,35 @@ static int find_workers(struct host_layout *layout, struct cluster *cluster, uin
   return count;
 }
 
+static int compare_hosts(const void *a, const void *b) {
+  uint64_t first = *(const uint64_t *)a, second = *(const uint64_t *)b;
+  return (first > second) - (first < second);
+}
+
+/* Returns how many workers the fullest host has, or 0 when out of memory. */
+static int count_fullest_host(struct cluster *cluster) {
+  int count = cluster_count(cluster, PSLITE_WORKER), most = 0;
+  uint64_t *hosts = calloc((size_t)count, sizeof *hosts);
+  if (!hosts)
+    return 0;
+  for (int rank = 0; rank < count; rank++)
+    hosts[rank] = host_of(cluster, PSLITE_WORKER, rank);
+  qsort(hosts, (size_t)count, sizeof *hosts, compare_hosts);
+  for (int i = 0; i < count; i++)
+    if (hosts[i] == hosts[i - most])
+      most++;
+  free(hosts);
+  return most;
+}
+
 bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int own_rank) {
   int all_servers = cluster_count(cluster, PSLITE_SERVER);
   uint64_t host = host_of(cluster, PSLITE_WORKER, own_rank);
   int worker_count = find_workers(layout, cluster, host);
-  layout->has_all_workers = worker_count == cluster_count(cluster, PSLITE_WORKER);
+  layout->local_count = worker_count;
+  layout->most_local_count = count_fullest_host(cluster);
+  if (!layout->most_local_count)
+    return false;
   if (worker_count < 2 || all_servers < 2)
     return true;
   layout->servers = calloc((size_t)all_servers, sizeof *layout->servers);

@@ -17,9 +17,10 @@ struct host_server {
 
 struct host_layout {
   int own_rank;
-  bool has_all_workers; /* no worker of the job is on another host */
-  int worker_count;     /* 0 if every piece goes straight to its own server */
+  int local_count; /* of the workers on this host; 0 if they are more than MAX_HOST_WORKERS */
   int workers[MAX_HOST_WORKERS];
+  int most_local_count; /* of the workers on the job's fullest host */
+  int worker_count;     /* `local_count`, or 0 if every piece goes straight to its own server */
   int server_count, remote_count; /* of the servers on this host, and on other hosts */
   struct host_server *servers;
   int *remote_indexes; /* for each server's rank: its position among the remote servers, or -1 */

@@ -10,7 +10,7 @@
 #define MIN_WINDOW 8
 #define MAX_WINDOW 128
 
-static void begin_piece(struct subrequest *subrequest) {
+void begin_piece(struct subrequest *subrequest) {
   const struct host_layout *host = &subrequest->operation->group->host;
   struct subrequest_state *state = &subrequest->state;
   state->key = piece_key(subrequest->operation->id, subrequest->index);

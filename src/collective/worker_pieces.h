@@ -60,7 +60,10 @@ static inline bool is_forwarding(const struct subrequest *subrequest) {
   return subrequest->state.command.stage == STAGE_FINAL && subrequest->state.command.other_workers;
 }
 
-/* Sets the subrequest's key and command, unless it is a continuation. Fills in the transfer's key,
+/* Sets the subrequest's key, and its command for the first stage. */
+void begin_piece(struct subrequest *subrequest);
+
+/* Calls begin_piece, unless the subrequest is a continuation. Fills in the transfer's key,
  * tag and stream, and gives it the piece's part of both tensors. */
 void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer);
 

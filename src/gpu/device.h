@@ -169,8 +169,12 @@ struct device_sum {
   char *out;
   uint64_t count; /* of the numbers in each array; not 0 */
   uint32_t addend_count;
-  uint32_t divisor; /* 1 or `addend_count` */
+  uint32_t divisor; /* 1, or at least `addend_count` */
   const char *addends[DEVICE_MAX_ADDENDS];
+  /* Unless this is NULL, `out` overlaps no addend, and gets a partial sum (see reduce/sum.h). If
+   * that overflows and `divisor` is more than 1, `out` is useless, and this uint32_t is set to 1.
+   */
+  char *overflow_flag;
 };
 
 /* Whether device_sum on the buffer's GPU may be given addresses in that buffer. */

@@ -58,6 +58,9 @@ static void a_broadcast_goes_from_gpu_to_gpu(void) {
 #define HOST_WORKERS 4
 #define HOSTS_SIZE (9 * MIB + 4)
 
+/* Large enough that the hosts try to sum on their GPUs, with a short last piece. */
+#define PARTIAL_SIZE (16 * MIB + 1000)
+
 static struct job *start_two_hosts(void) {
   return job_start_on_hosts(PLAN(.joints = HOST_WORKERS, .van = ""), "abab");
 }
@@ -112,10 +115,11 @@ static void reduce_on_hosts(const struct rig *rig, const char *values, char *out
 static void an_all_reduce_on_several_hosts_waits_for_earlier_work_on_its_stream_only(void) {
   struct job *job = start_two_hosts();
   struct rig rig = rig_open(job, SUMMING());
-  char *tensor = job_gpu_memory(job, GPU_PLAIN, HOSTS_SIZE);
-  for (int on_default = 0; on_default < 2; on_default++) {
-    gpu_fill(tensor, HOSTS_SIZE, STALE);
-    reduce_on_hosts(&rig, tensor, tensor, HOSTS_SIZE, FRESH, on_default);
+  char *tensor = job_gpu_memory(job, GPU_PLAIN, PARTIAL_SIZE);
+  for (int call = 0; call < 3; call++) {
+    size_t size = call < 2 ? HOSTS_SIZE : PARTIAL_SIZE;
+    gpu_fill(tensor, size, STALE);
+    reduce_on_hosts(&rig, tensor, tensor, size, FRESH, call % 2);
   }
   job_finish(job);
 }
@@ -191,7 +195,8 @@ static void a_broadcast_on_several_hosts_waits_for_earlier_work_on_its_stream_on
 
 /* Just large enough to be summed there, with parts of unequal size. */
 static size_t summed_size(const struct job *job) {
-  return 2 * MIB * (size_t)job->worker_count + 1000;
+  bool is_on_hosts = job->workers[0]->setting;
+  return is_on_hosts ? PARTIAL_SIZE : 2 * MIB * (size_t)job->worker_count + 1000;
 }
 
 static char *copy_to_gpu(struct job *job, const void *numbers, size_t size) {
@@ -323,46 +328,71 @@ static void the_setting_turns_sums_on_the_gpu_off(void) {
   job_finish(job);
 }
 
-static void calls_that_differ_fail_on_every_worker(void) {
-  struct rig rig = rig_open(job_shared(), SUMMING());
-  char *ours = job_gpu_memory(rig.job, GPU_PLAIN, SIZE),
-       *theirs = job_gpu_memory(rig.job, GPU_PLAIN, SIZE);
-  const pslite_collective *others[] = {COLLECTIVE(IN_PLACE(theirs, KIB)),
-                                       COLLECTIVE(IN_PLACE(theirs, SIZE - 4)),
-                                       COLLECTIVE(IN_PLACE(theirs, SIZE), .type = PSLITE_FLOAT16),
-                                       COLLECTIVE(IN_PLACE(theirs, SIZE), .rule = PSLITE_AVERAGE)};
-  const char *const differences[] = {"in size", "in size", "in type", "in rule"};
+/* Worker 1's call differs from those of the others. */
+static void make_calls_that_differ(struct job *job) {
+  struct rig rig = rig_open(job, SUMMING());
+  char *ours = job_gpu_memory(job, GPU_PLAIN, PARTIAL_SIZE),
+       *theirs = job_gpu_memory(job, GPU_PLAIN, PARTIAL_SIZE);
+  const pslite_collective *others[] = {
+      COLLECTIVE(IN_PLACE(theirs, KIB)),
+      COLLECTIVE(IN_PLACE(theirs, KIB)),
+      COLLECTIVE(IN_PLACE(theirs, KIB)),
+      COLLECTIVE(IN_PLACE(theirs, PARTIAL_SIZE - 4)),
+      COLLECTIVE(IN_PLACE(theirs, PARTIAL_SIZE), .type = PSLITE_FLOAT16),
+      COLLECTIVE(IN_PLACE(theirs, PARTIAL_SIZE), .rule = PSLITE_AVERAGE)};
+  const char *const differences[] = {"in size", "in size", "in size",
+                                     "in size", "in type", "in rule"};
   for (size_t i = 0; i < COUNT(others); i++) {
-    pslite_ticket *ticket = start_reduce(&rig, 0, COLLECTIVE(IN_PLACE(ours, SIZE)));
-    assert_fails(settle(start_reduce(&rig, 1, others[i])), PSLITE_REJECTED, differences[i]);
-    assert_fails(settle(ticket), PSLITE_REJECTED, differences[i]);
+    pslite_ticket *tickets[JOB_MAX_RANKS];
+    for (int rank = 0; rank < job->worker_count; rank++)
+      tickets[rank] = start_reduce(
+          &rig, rank, rank == 1 ? others[i] : COLLECTIVE(IN_PLACE(ours, PARTIAL_SIZE)));
+    for (int rank = 0; rank < job->worker_count; rank++)
+      assert_fails(settle(tickets[rank]), PSLITE_REJECTED, differences[i]);
   }
+}
+
+/* On two hosts, the small calls have their piece on the servers of both. */
+static void calls_that_differ_fail_on_every_worker(void) {
+  make_calls_that_differ(job_shared());
+  struct job *job = start_two_hosts();
+  make_calls_that_differ(job);
+  job_finish(job);
 }
 
 /* The cancel meets one exchange or another, as it happens. The worker then overwrites its tensor.
  */
-static void a_cancelled_worker_never_gives_another_a_wrong_sum(void) {
-  struct rig rig = rig_open(job_shared(), SUMMING());
-  size_t size = summed_size(rig.job);
-  char *zeros = test_memory(size), *tensors[2];
-  for (int rank = 0; rank < 2; rank++)
-    tensors[rank] = job_gpu_memory(rig.job, GPU_PLAIN, size);
-  for (size_t i = 0; i < rounds(20); i++) {
+static void cancel_at_many_moments(const struct rig *rig, size_t step) {
+  int count = rig->job->worker_count;
+  size_t size = summed_size(rig->job);
+  char *zeros = test_memory(size), *tensors[JOB_MAX_RANKS];
+  for (int rank = 0; rank < count; rank++)
+    tensors[rank] = job_gpu_memory(rig->job, GPU_PLAIN, size);
+  for (size_t i = 0; i < rounds(20); i += step) {
     gpu_fill(tensors[0], size, FRESH);
-    gpu_copy(tensors[1], zeros, size);
-    pslite_ticket *tickets[2];
-    for (int rank = 0; rank < 2; rank++)
+    for (int rank = 1; rank < count; rank++)
+      gpu_copy(tensors[rank], zeros, size);
+    pslite_ticket *tickets[JOB_MAX_RANKS];
+    for (int rank = 0; rank < count; rank++)
       tickets[rank] =
-          start_reduce(&rig, rank, COLLECTIVE(IN_PLACE(tensors[rank], size), .type = PSLITE_INT32));
-    pslite_wait(tickets[0], (double)(i % 20 * (i % 20)) * (gpu_is_real() ? 1e-6 : 1e-4));
+          start_reduce(rig, rank, COLLECTIVE(IN_PLACE(tensors[rank], size), .type = PSLITE_INT32));
+    pslite_wait(tickets[0],
+                (double)(i % 20 * (i % 20)) * (gpu_is_real() ? 1e-6 : 1e-4) * (count > 2 ? 10 : 1));
     assert_ok(pslite_cancel(tickets[0]));
     pslite_status status = settle(tickets[0]);
     assert_true(status == PSLITE_OK || status == PSLITE_CANCELLED);
     gpu_copy(tensors[0], zeros, size);
-    status = settle(tickets[1]);
-    assert_true(status == PSLITE_OK ? gpu_matches(tensors[1], size, FRESH)
-                                    : status == PSLITE_REJECTED);
+    for (int rank = 1; rank < count; rank++) {
+      status = settle(tickets[rank]);
+      assert_true(status == PSLITE_OK ? gpu_matches(tensors[rank], size, FRESH)
+                                      : status == PSLITE_REJECTED);
+    }
   }
+}
+
+static void a_cancelled_worker_never_gives_another_a_wrong_sum(void) {
+  struct rig rig = rig_open(job_shared(), SUMMING());
+  cancel_at_many_moments(&rig, 1);
   assert_false(compare_with_host(&rig, PSLITE_INT32, PSLITE_ADD));
 }
 
@@ -376,8 +406,8 @@ static void no_worker_of_the_process_reads_a_tensor_after_its_call_has_ended(voi
   for (int rank = 0; rank < 2; rank++) {
     char *tensor = job_gpu_memory(rig.job, GPU_PLAIN, SIZE);
     calls[rank] = *COLLECTIVE(IN_PLACE(tensor, SIZE));
-    assert_ok(gpu_tensors_open(&tensors[rank], rig.groups[rank], &calls[rank], &descriptions[rank],
-                               &error));
+    assert_ok(gpu_tensors_open(&tensors[rank], rig.groups[rank], &calls[rank], KIB,
+                               &descriptions[rank], &error));
   }
   for (int rank = 0; rank < 2; rank++)
     expect_ok(gpu_tensors_prepare(&tensors[rank], descriptions, &error));
@@ -401,6 +431,135 @@ static void a_deadline_or_a_lost_worker_ends_the_wait(void) {
   job_finish_with(job, PSLITE_PEER_LOST);
 }
 
+/* ---- Sums on the GPUs of several hosts ---- */
+
+/* The numbers repeat after this many, which divides no part and no piece. */
+#define PERIOD 1009
+
+static char *repeated(const char *period, size_t period_size, size_t size) {
+  char *numbers = test_memory(size);
+  for (size_t offset = 0; offset < size; offset += period_size)
+    memcpy(numbers + offset, period, min_size(period_size, size - offset));
+  return numbers;
+}
+
+/* Each worker has `base` plus small numbers, so that no order of additions rounds. Checks the
+ * result, and returns how many times the servers received and sent the tensor's size. */
+static uint64_t reduce_exactly(const struct rig *rig, pslite_type type, pslite_rule rule,
+                               double base) {
+  struct job *job = rig->job;
+  size_t size = summed_size(job), period_size = PERIOD * size_of(type);
+  char *values[JOB_MAX_RANKS], *outs[JOB_MAX_RANKS], *period = test_memory(period_size),
+                                                     *found = test_memory(size);
+  double sums[PERIOD] = {0};
+  for (int rank = 0; rank < job->worker_count; rank++) {
+    for (size_t i = 0; i < PERIOD; i++) {
+      set_number(type, period, i, base + (double)(i * (size_t)(rank + 1) % 251));
+      sums[i] += number_at(type, period, i);
+    }
+    values[rank] = copy_to_gpu(job, repeated(period, period_size, size), size);
+    outs[rank] = rank % 3 ? values[rank] : copy_to_gpu(job, found, size);
+  }
+  for (size_t i = 0; i < PERIOD; i++)
+    set_number(type, period, i, rule == PSLITE_AVERAGE ? sums[i] / job->worker_count : sums[i]);
+  const char *expected = repeated(period, period_size, size);
+  uint64_t before = bytes_served(job);
+  reduce_all(rig, values, outs, type, rule);
+  for (int rank = 0; rank < job->worker_count; rank++) {
+    gpu_copy(found, outs[rank], size);
+    assert_true(memcmp(found, expected, size) == 0);
+  }
+  return (bytes_served(job) - before + size / 2) / size;
+}
+
+static void each_host_sends_one_partial_sum_from_its_gpus(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  assert_int_equal(reduce_exactly(&rig, PSLITE_FLOAT32, PSLITE_AVERAGE, 0), 4);
+  assert_int_equal(reduce_exactly(&rig, PSLITE_FLOAT64, PSLITE_ADD, 0), 4);
+  assert_int_equal(reduce_exactly(&rig, PSLITE_INT32, PSLITE_ADD, -100), 4);
+  /* These partial sums are twice as wide as the numbers. */
+  assert_int_equal(reduce_exactly(&rig, PSLITE_INT32, PSLITE_AVERAGE, 2e9), 6);
+  assert_int_equal(reduce_exactly(&rig, PSLITE_FLOAT16, PSLITE_AVERAGE, 40000), 6);
+  assert_int_equal(reduce_exactly(&rig, PSLITE_BFLOAT16, PSLITE_ADD, 0), 6);
+  assert_int_equal(member_logged(job->workers[0], "warning: "), 0);
+  job_finish(job);
+}
+
+static void hosts_may_have_different_numbers_of_workers(void) {
+  struct job *job = job_start_on_hosts(PLAN(.joints = 4, .van = ""), "abaa");
+  struct rig rig = rig_open(job, SUMMING());
+  assert_int_equal(reduce_exactly(&rig, PSLITE_BFLOAT16, PSLITE_AVERAGE, 0), 5);
+  job_finish(job);
+}
+
+/* First no worker has a server on its host. Then all share a host, with one of two servers. */
+static void the_servers_may_be_on_any_hosts(void) {
+  struct job *job = job_start_on_hosts(PLAN(.servers = 1, .workers = 3, .van = ""), "cabb");
+  struct rig rig = rig_open(job, SUMMING());
+  assert_int_equal(reduce_exactly(&rig, PSLITE_FLOAT32, PSLITE_ADD, 0), 4);
+  job_finish(job);
+  job = job_start_on_hosts(PLAN(.servers = 2, .workers = 2, .van = ""), "abaa");
+  rig = rig_open(job, SUMMING());
+  for (int call = 0; call < 2; call++)
+    assert_int_equal(reduce_exactly(&rig, PSLITE_FLOAT32, PSLITE_ADD, 0), 0);
+  job_finish(job);
+}
+
+/* The first call loads the kernel and allocates the arena, which may wait for all work. */
+static void a_partial_sum_waits_for_earlier_work_on_its_stream_only(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  assert_int_equal(reduce_exactly(&rig, PSLITE_INT32, PSLITE_ADD, 0), 4);
+  char *tensors[HOST_WORKERS];
+  pslite_ticket *tickets[HOST_WORKERS];
+  for (int rank = 0; rank < HOST_WORKERS; rank++)
+    tensors[rank] = copy_to_gpu(job, test_memory(PARTIAL_SIZE), PARTIAL_SIZE);
+  struct gpu_stall earlier = gpu_fill_later(tensors[0], PARTIAL_SIZE, FRESH, false);
+  for (int rank = 0; rank < HOST_WORKERS; rank++)
+    tickets[rank] =
+        start_reduce(&rig, rank,
+                     COLLECTIVE(IN_PLACE(tensors[rank], PARTIAL_SIZE), .type = PSLITE_INT32,
+                                .stream = rank ? PSLITE_NO_STREAM : earlier.stream));
+  finish_after_stream(job, tickets, &earlier);
+  for (int rank = 0; rank < HOST_WORKERS; rank++)
+    assert_true(gpu_matches(tensors[rank], PARTIAL_SIZE, FRESH));
+  job_finish(job);
+}
+
+static void an_average_whose_partial_sum_overflows_is_left_to_the_servers(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  assert_true(reduce_exactly(&rig, PSLITE_FLOAT32, PSLITE_AVERAGE, 0x1p127) >= 8);
+  assert_int_equal(reduce_exactly(&rig, PSLITE_FLOAT32, PSLITE_AVERAGE, 0), 4);
+  job_finish(job);
+}
+
+static void a_fixed_order_on_several_hosts_is_left_to_the_servers(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING(.flags = PSLITE_FIXED_ORDER));
+  for (int call = 0; call < 2; call++)
+    assert_true(reduce_exactly(&rig, PSLITE_FLOAT32, PSLITE_ADD, 0) >= 8);
+  assert_int_equal(member_logged(job->workers[0], "warning: "), 0);
+  job_finish(job);
+}
+
+/* The cancelled calls must have returned their ranges, or the whole arena could not be taken. */
+static void a_full_arena_leaves_the_sum_to_the_servers(void) {
+  struct job *job = start_two_hosts();
+  struct rig rig = rig_open(job, SUMMING());
+  cancel_at_many_moments(&rig, 3);
+  struct gpu_arena *arena = &rig.groups[1]->gpu_arena;
+  struct error error;
+  char *all = NULL;
+  assert_ok(gpu_arena_take(arena, 0, GPU_ARENA_SIZE, &all, &error));
+  assert_non_null(all);
+  assert_true(reduce_exactly(&rig, PSLITE_INT32, PSLITE_ADD, 0) >= 8);
+  gpu_arena_return(arena, all, GPU_ARENA_SIZE);
+  assert_int_equal(reduce_exactly(&rig, PSLITE_INT32, PSLITE_ADD, 0), 4);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   const struct test tests[] = {
       TEST(an_all_reduce_waits_for_earlier_work_on_its_stream_only),
@@ -414,6 +573,13 @@ int main(int argc, char **argv) {
       TEST(a_cancelled_worker_never_gives_another_a_wrong_sum),
       TEST(no_worker_of_the_process_reads_a_tensor_after_its_call_has_ended),
       TEST(a_deadline_or_a_lost_worker_ends_the_wait),
+      TEST(each_host_sends_one_partial_sum_from_its_gpus),
+      TEST(hosts_may_have_different_numbers_of_workers),
+      TEST(the_servers_may_be_on_any_hosts),
+      TEST(a_partial_sum_waits_for_earlier_work_on_its_stream_only),
+      TEST(an_average_whose_partial_sum_overflows_is_left_to_the_servers),
+      TEST(a_fixed_order_on_several_hosts_is_left_to_the_servers),
+      TEST(a_full_arena_leaves_the_sum_to_the_servers),
       TEST(a_broadcast_goes_from_gpu_to_gpu),
       TEST(an_all_reduce_on_several_hosts_waits_for_earlier_work_on_its_stream_only),
       TEST(a_leader_waits_for_the_default_stream_of_out),

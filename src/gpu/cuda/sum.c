@@ -10,7 +10,9 @@
 _Static_assert(offsetof(struct device_sum, count) == 8 &&
                    offsetof(struct device_sum, addend_count) == 16 &&
                    offsetof(struct device_sum, divisor) == 20 &&
-                   offsetof(struct device_sum, addends) == 24 && sizeof(struct device_sum) == 280,
+                   offsetof(struct device_sum, addends) == 24 &&
+                   offsetof(struct device_sum, overflow_flag) == 280 &&
+                   sizeof(struct device_sum) == 288,
                "KERNEL reads its first parameter at these offsets");
 
 // clang-format off
@@ -19,22 +21,27 @@ _Static_assert(offsetof(struct device_sum, count) == 8 &&
  *   load     reads the number at `address` into `number`
  *   add      adds `number` to `sum`
  *   divide   divides `sum` by `divisor`, which is more than 1
- *   store    writes `sum` to `address` */
-#define KERNEL(name, size, real, load, add, divide, store) \
+ *   store    writes `sum` to `address`
+ *   keep     writes `sum` to its place in `out` as a partial sum */
+#define KERNEL(name, size, real, load, add, divide, store, keep) \
   ".version 6.0\n" \
   ".target sm_50\n" \
   ".address_size 64\n" \
-  ".entry " name "(.param .align 8 .b8 arrays[280], .param .f64 given_scale) {\n" \
-  ".reg .u64 out, count, index, step, offset, first, end, next, address, wide;\n" \
+  ".entry " name "(.param .align 8 .b8 arrays[288], .param .f64 given_scale) {\n" \
+  ".reg .u64 out, count, index, step, offset, first, end, next, address, wide, flag;\n" \
   ".reg .u32 addends, divisor, bits, other;\n" \
   ".reg .b16 half;\n" \
   ".reg .f64 wide_scale;\n" \
   ".reg ." real " sum, number, result, scale, factor;\n" \
-  ".reg .pred done, divides, is_scaled, overflows, holds;\n" \
+  ".reg .pred done, divides, is_scaled, overflows, holds, is_partial;\n" \
   "  ld.param.u64 out, [arrays];\n" \
   "  ld.param.u64 count, [arrays + 8];\n" \
   "  ld.param.u32 addends, [arrays + 16];\n" \
   "  ld.param.u32 divisor, [arrays + 20];\n" \
+  "  ld.param.u64 flag, [arrays + 280];\n" \
+  "  setp.ne.u64 is_partial, flag, 0;\n" \
+  "  cvta.to.global.u64 flag, flag;\n" \
+  "  cvta.to.global.u64 out, out;\n" \
   "  ld.param.f64 wide_scale, [given_scale];\n" \
   "  setp.gt.u32 divides, divisor, 1;\n" \
   "  mov.u64 first, arrays;\n" \
@@ -61,12 +68,18 @@ _Static_assert(offsetof(struct device_sum, count) == 8 &&
   FIND_ADDEND load add \
   "  bra next_addend;\n" \
   "added:\n" \
+  "  @!is_partial bra is_whole;\n" \
+  "  mov.u32 bits, 1;\n" \
+  "  @is_scaled st.global.u32 [flag], bits;\n" \
+  keep \
+  "  bra stored;\n" \
+  "is_whole:\n" \
   "  @!divides bra divided;\n" \
   divide \
   "divided:\n" \
   "  add.u64 address, out, offset;\n" \
-  "  cvta.to.global.u64 address, address;\n" \
   store \
+  "stored:\n" \
   "  add.u64 index, index, step;\n" \
   "  bra next_number;\n" \
   "}\n"
@@ -112,12 +125,16 @@ _Static_assert(offsetof(struct device_sum, count) == 8 &&
   "and.pred overflows, overflows, holds;\n" \
   "@overflows copysign." real " sum, sum, " largest ";\n"
 
-#define FLOAT_KERNEL(name, size, real, to_real, largest, load, store) \
+#define KEEP(real, size) \
+  "mad.lo.u64 address, index, " size ", out;\n" \
+  "st.global." real " [address], sum;\n"
+
+#define FLOAT_KERNEL(name, size, real, real_size, to_real, largest, load, store) \
   KERNEL(name, size, real, load, ADD_FLOAT(real, to_real, largest), \
-         DIVIDE_FLOAT(real, to_real, largest), store)
+         DIVIDE_FLOAT(real, to_real, largest), store, KEEP(real, real_size))
 
 #define FLOAT32_KERNEL(name, size, load, store) \
-  FLOAT_KERNEL(name, size, "f32", "cvt.rn.f32.f64", "0f7F7FFFFF", load, store)
+  FLOAT_KERNEL(name, size, "f32", "4", "cvt.rn.f32.f64", "0f7F7FFFFF", load, store)
 
 static const struct source {
   const char *name, *text;
@@ -125,7 +142,7 @@ static const struct source {
     [PSLITE_FLOAT32] = {"sum_float32", FLOAT32_KERNEL("sum_float32", "4",
         "ld.global.f32 number, [address];\n",
         "st.global.f32 [address], sum;\n")},
-    [PSLITE_FLOAT64] = {"sum_float64", FLOAT_KERNEL("sum_float64", "8", "f64", "mov.f64",
+    [PSLITE_FLOAT64] = {"sum_float64", FLOAT_KERNEL("sum_float64", "8", "f64", "8", "mov.f64",
         "0d7FEFFFFFFFFFFFFF",
         "ld.global.f64 number, [address];\n",
         "st.global.f64 [address], sum;\n")},
@@ -152,7 +169,10 @@ static const struct source {
         "add.s64 sum, sum, number;\n",
         "cvt.u64.u32 wide, divisor;\n"
         "div.s64 sum, sum, wide;\n",
-        "st.global.u32 [address], sum;\n")}};
+        "st.global.u32 [address], sum;\n",
+        /* The partial sum has 64 bits only for an average. */
+        "@!divides bra divided;\n"
+        KEEP("s64", "8"))}};
 
 // clang-format on
 

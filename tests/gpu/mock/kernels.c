@@ -57,7 +57,11 @@ static void run_sum(const void *context) {
   sum_init(&sum, &portable_loops, type, arrays->divisor, size, sums);
   for (uint32_t i = 0; i < arrays->addend_count; i++)
     sum_add(&sum, ADDEND_NUMBERS, 0, numbers_at(arrays->addends[i], size, type), size);
-  sum_finish(&sum, ADDEND_NUMBERS);
+  enum addend result = arrays->overflow_flag ? ADDEND_PARTIAL_SUM : ADDEND_NUMBERS;
+  if (arrays->overflow_flag && sum.overflow.is_scaled)
+    memcpy(backing_of((uintptr_t)arrays->overflow_flag, 4), &(uint32_t){1}, 4);
+  sum_finish(&sum, result);
+  size *= addend_widening(result, type);
   memcpy(numbers_at(arrays->out, size, type), sums, size);
   sum_destroy(&sum);
   free(sums);

@@ -197,7 +197,10 @@ static int64_t round_trip(struct van_link *link) {
 }
 
 static size_t widen(struct van_link *link, size_t size) {
-  return socket_widen(zeromq_link_of(link)->connection.handle, size);
+  int handle = zeromq_link_of(link)->connection.handle;
+  if (!zeromq_link_of(link)->channel->endpoint->van->config.settings->keep_bbr)
+    socket_restore_bbr(handle);
+  return socket_widen(handle, size);
 }
 
 const struct van_ops zmq_van = {

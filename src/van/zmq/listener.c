@@ -1,5 +1,6 @@
 #include "van/zmq/listener.h"
 
+#include "van/socket_path.h"
 #include "van/zmq/channel.h"
 #include "van/zmq/context.h"
 #include "van/zmq/curve.h"
@@ -116,6 +117,8 @@ pslite_status zeromq_listen(struct zeromq_endpoint *endpoint, int port, struct e
   pslite_status status = sockets_listen(&endpoint->base, config, port, &listener->waiting, error);
   if (status != PSLITE_OK)
     return status;
+  if (!config->settings->keep_bbr)
+    socket_avoid_bbr(listener->waiting);
   if (endpoint->van->encrypts ||
       settings_van_index(&config->settings->vans, endpoint->base.ops->name) == 0)
     return start_listening(endpoint, error);

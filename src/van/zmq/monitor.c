@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/forking.h"
+#include "van/socket_path.h"
 #include "van/zmq/accepted.h"
 #include "van/zmq/link.h"
 #include "van/zmq/source.h"
@@ -113,6 +114,9 @@ static void claim_connection(struct zeromq_link *link) {
     return;
   }
   link->connection.handle = handle;
+  /* ZeroMQ makes an outgoing connection's socket itself, so this is the first chance. */
+  if (link->channel->link && !endpoint->van->config.settings->keep_bbr)
+    socket_avoid_bbr(handle);
   forking_note(handle);
   forking_note_copy(link->connection.number, handle);
 }

@@ -1,8 +1,8 @@
 /* What is particular to the tcp van: its stream of bytes, its system calls and its buffers. */
+#include "van/sockets/bbr.h"
 #include "van/sockets/raw_client.h"
 #include "van/tcp/tcp.h"
 
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <unistd.h>
 
@@ -228,26 +228,12 @@ TEST(idle_links_hold_no_buffers) {
   assert_in_range(tcp_endpoint_of(harness.server->endpoint)->spares.count, 1, COUNT_OF(pairs) / 4);
 }
 
-static bool uses_bbr(int fd) {
-  char name[17] = "";
-  socklen_t size = sizeof name - 1;
-  assert_int_equal(getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &size), 0);
-  return strncmp(name, "bbr", 3) == 0;
+static int socket_of(struct van_link *link) {
+  return tcp_link_of(link)->fd;
 }
 
 TEST(bbr_is_used_only_on_a_long_path_or_if_it_is_asked_for) {
-  int plain = socket(AF_INET, SOCK_STREAM, 0);
-  bool is_preset = uses_bbr(plain);
-  close(plain);
-  if (!is_preset)
-    skip();
-  struct pair pair = harness_link();
-  struct van_link *links[] = {pair.near->link, pair.far->link};
-  for (size_t i = 0; i < COUNT_OF(links); i++) {
-    assert_false(uses_bbr(tcp_link_of(links[i])->fd));
-    harness.ops->widen(links[i], MIB);
-    assert_true(uses_bbr(tcp_link_of(links[i])->fd));
-  }
+  assert_bbr_only_after_widening(socket_of);
   harness.setting = "PSLITE_TCP_KEEP_BBR=1";
   const char *address = harness.server->endpoint->address;
   struct side *side = side_open(address);

@@ -1,4 +1,5 @@
 /* What is particular to the zmq van: peers that speak ZeroMQ but not our frames, and CURVE. */
+#include "van/sockets/bbr.h"
 #include "van/sockets/raw_client.h"
 #include "van/zmq/curve.h"
 #include "van/zmq/monitor.h"
@@ -284,6 +285,14 @@ TEST(encryption_needs_a_token) {
   expect_text(harness.error.text, "PSLITE_TOKEN");
 }
 
+static int socket_of(struct van_link *link) {
+  return zeromq_link_of(link)->connection.handle;
+}
+
+TEST(bbr_is_used_only_on_a_long_path) {
+  assert_bbr_only_after_widening(socket_of);
+}
+
 int main(void) {
   harness.ops = &zmq_van;
   harness.host = "127.0.0.1";
@@ -301,6 +310,7 @@ int main(void) {
       HARNESS_TEST(an_encrypting_connector_refuses_a_plain_listener),
       HARNESS_TEST(knowing_the_listeners_public_key_is_not_enough),
       HARNESS_TEST(encryption_needs_a_token),
+      HARNESS_TEST(bbr_is_used_only_on_a_long_path),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

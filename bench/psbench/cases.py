@@ -52,7 +52,7 @@ def recompiled_beats_ps_lite(**ratios: float) -> tuple[Target, ...]:
 def headline(name: str, work: Work, metric: Metric, *targets: Target) -> Case:
     memcpy = (MEMCPY,) if metric is BANDWIDTH else ()
     subjects = (*HEAP, *RECOMPILED, *LIBRARY, *memcpy, *PEERS)
-    return Case(name, "headline", work, metric, subjects, targets)
+    return Case(name, "headline", work, metric, subjects, targets, seconds=0.25, repeats=7)
 
 
 def sweep(group: str, work: Work, metric: Metric) -> Case:

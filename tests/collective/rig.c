@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include <math.h>
-
 pslite_group *rig_open_group(const struct rig *rig, pslite_node *node, uint32_t flags) {
   pslite_worker_options options = {.struct_size = sizeof options,
                                    .app = rig->app,

@@ -49,6 +49,7 @@ static void on_route_failed(struct dialer *dialer, pslite_status status, const c
 static void start_route(struct transport *transport, struct client_route *route, int server,
                         unsigned index, unsigned count) {
   static const struct dialer_ops ops = {on_route_established, on_route_failed};
+  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a transport has at least one lane
   struct lane *lane = transport->lanes[((unsigned)server + index) % transport->lane_count];
   route->dialer =
       (struct dialer){.route = {.lane = lane,

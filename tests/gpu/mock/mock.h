@@ -68,7 +68,7 @@ char *backing_of(uintptr_t address, size_t size);
 bool is_pinned(const void *address, size_t size);
 
 /* Queues a call of `function` with a copy of the argument. It will run under the lock. */
-int queue_function(void *stream, void (*function)(const void *), const void *argument, size_t size);
+int queue_function(void *handle, void (*function)(const void *), const void *argument, size_t size);
 
 /* Runs whatever can run, on every stream. */
 void run_streams(void);

@@ -102,6 +102,28 @@ need_test_python_packages() {
     { [[ ! -e $root/tests/python/environment.yml ]] || need_torch; }
 }
 
+has_conda() { command -v micromamba >/dev/null || command -v conda >/dev/null; }
+
+# make_conda_environment FILE FOLDER
+make_conda_environment() {
+  if command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$2" --file "$1" >&2
+  else
+    conda env create --quiet --prefix "$2" --file "$1" >&2
+  fi
+}
+
+# Installs conda-forge's UCX into $builds/ucx. Fails without micromamba or conda.
+need_ucx() { alone ucx install_ucx "$root/bench/environment.yml" "$builds/ucx"; }
+
+install_ucx() {
+  cmp -s "$1" "$2/installed.yml" && return
+  has_conda || return
+  say "Installing UCX into $2"
+  rm -rf "$2"
+  make_conda_environment "$1" "$2" && cp "$1" "$2/installed.yml"
+}
+
 # Exports PSLITE_TEST_TORCH_PYTHON, a Python that has PyTorch, unless that is set already.
 need_torch() {
   [[ -z ${PSLITE_TEST_TORCH_PYTHON:-} ]] || return 0
@@ -114,10 +136,8 @@ install_torch() {
   cmp -s "$1" "$2/installed.yml" && return
   say "Installing PyTorch into $2"
   rm -rf "$2"
-  if command -v micromamba >/dev/null; then
-    micromamba create --quiet --yes --prefix "$2" --file "$1" >&2
-  elif command -v conda >/dev/null; then
-    conda env create --quiet --prefix "$2" --file "$1" >&2
+  if has_conda; then
+    make_conda_environment "$1" "$2"
   else
     make_venv "$2" && "$2/bin/pip" install --quiet torch numpy scikit-learn >&2
   fi && cp "$1" "$2/installed.yml"

@@ -11,11 +11,10 @@ import re
 import sys
 from pathlib import Path
 
-from . import plan, rdma, table
+from . import plan, rdma, table, tools
 from .cases import CASES, PLOTS
-from .model import ROOT, Results, Setup, format_size
+from .model import BUILDS, Results, Setup, format_size
 
-BUILDS = Path(os.environ.get("BUILD_ROOT") or ROOT / "build")
 EXAMPLE = "a quick look: bench/run --cases '*-1MiB' --vans shm --buffers heap --repeats 1"
 
 
@@ -83,6 +82,7 @@ def describe_host() -> dict[str, str]:
         "processor": f"{model[1] if model else platform.machine()}",
         "cores": str(len(os.sched_getaffinity(0))),
         "kernel": platform.release(),
+        "UCX": tools.ucx_version(),
         "load at the start": f"{os.getloadavg()[0]:.1f}",
         "settings": " ".join(tuning) or "the defaults",
     }

@@ -25,6 +25,7 @@ from .model import (
 )
 from .paths import PATHS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
+from .small import SMALL
 from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite, recompiled
 from .tools import IB_READ_BW, IB_SEND_LAT, IB_WRITE_BW, UCX_SHM, UCX_TCP
 
@@ -173,6 +174,7 @@ CASES = (
     *ALL_REDUCE,
     *PATHS,
     *FROM_PYTHON,
+    *SMALL,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),
     rdma("rdma-pull-1MiB", "pull", MIB, 8, BANDWIDTH, 0.9),

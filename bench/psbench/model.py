@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+BUILDS = Path(os.environ.get("BUILD_ROOT") or ROOT / "build")
 KIB = 1 << 10
 MIB = 1 << 20
 

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable
 
 from . import processes
-from .model import MIB, MeasurementError, Sample, Setup, Subject, Work
+from .model import BUILDS, MIB, MeasurementError, Sample, Setup, Subject, Work
 
 # ucx_perftest takes no duration. These guesses only set how long it runs.
 UCX_BYTES_PER_SECOND = 4e9
@@ -19,6 +19,20 @@ PERFTEST_ROUND_TRIPS = 1000
 
 def lack_of(program: str) -> Callable[[Setup], str | None]:
     return lambda _: None if shutil.which(program) else f"{program} is not installed"
+
+
+def ucx_program(name: str) -> str:
+    """The program that bench/run installed from conda-forge, or else the host's own."""
+    installed = BUILDS / "ucx/bin" / name
+    return str(installed) if installed.exists() else name
+
+
+def ucx_version() -> str:
+    try:
+        found = re.search(r"\d+\.\d+\.\d+", processes.run([ucx_program("ucx_info"), "-v"], 0))
+    except MeasurementError:
+        return "not installed"
+    return found[0] if found else "unknown"
 
 
 def last_row(output: str, columns: int) -> list[float]:
@@ -35,11 +49,13 @@ def round_trip(work: Work, one_way_median: float, one_way_mean: float) -> Sample
 
 
 def ucx(van: str, transport: str) -> Subject:
+    program = ucx_program("ucx_perftest")
+
     def measure(_: Setup, work: Work, seconds: float) -> Sample:
         ping_pong = work.mode == "pushpull"
         each = UCX_SECONDS_PER_MESSAGE[transport] + work.size / UCX_BYTES_PER_SECOND
         count = max(3, round(seconds / each / (2 if ping_pong else 1)))
-        command = ["ucx_perftest", "-t", "tag_lat" if ping_pong else "tag_bw", "-f", "-v"]
+        command = [program, "-t", "tag_lat" if ping_pong else "tag_bw", "-f", "-v"]
         command += ["-s", str(work.size), "-O", str(work.inflight)]
         command += ["-n", str(count), "-w", str(count // 5 + 1)]
         settings = {"UCX_TLS": transport, "UCX_NET_DEVICES": "lo" if van == "tcp" else "all"}
@@ -47,7 +63,7 @@ def ucx(van: str, transport: str) -> Subject:
         row = last_row(processes.run_pair(command, seconds, settings), 8)
         return round_trip(work, row[1], row[3]) if ping_pong else work.at_rate(1e6 / row[3])
 
-    return Subject(f"ucx-{van}", measure, (van,), lack=lack_of("ucx_perftest"))
+    return Subject(f"ucx-{van}", measure, (van,), lack=lack_of(program))
 
 
 def perftest_bandwidth(program: str) -> Subject:

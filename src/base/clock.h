@@ -16,6 +16,14 @@ static inline int64_t clock_now(void) {
   return now.tv_sec * SECOND + now.tv_nsec;
 }
 
+/* Returns a number that changes at each of the kernel's ticks, every 1 to 10 ms. It is several
+ * times cheaper than clock_now. */
+static inline int64_t clock_tick(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * SECOND + now.tv_nsec;
+}
+
 /* Returns the time that lies `seconds` from now. Returns NEVER for a negative or huge number. */
 static inline int64_t clock_after(double seconds) {
   return seconds >= 0 && seconds < 4e9 ? clock_now() + (int64_t)(seconds * 1e9) : NEVER;

@@ -14,6 +14,17 @@
 pslite_status thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context,
                            struct error *error);
 
+/* A number, not 0, that no other running thread has. It is cheaper than a thread-local variable. */
+static inline uintptr_t thread_id(void) {
+#if defined(__x86_64__)
+  uintptr_t id;
+  __asm__("mov %%fs:0, %0" : "=r"(id));
+  return id;
+#else
+  return (uintptr_t)pthread_self();
+#endif
+}
+
 /* Wakes threads that wait for a condition that is stored elsewhere. A waiter reads the count,
  * checks its condition, and then calls wakeup_sleep with that count. A zeroed struct is ready for
  * use. */

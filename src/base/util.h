@@ -16,6 +16,8 @@
   ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define COLD __attribute__((cold))            /* the paths that call the function are rare */
+#define OUT_OF_LINE __attribute__((noinline)) /* so that a short caller saves no registers */
 #define PRINTF_LIKE(format_index, first) __attribute__((format(printf, format_index, first)))
 
 static inline size_t min_size(size_t a, size_t b) {

@@ -44,9 +44,7 @@ bool device_look_for_driver(int64_t now);
 /* Whether the process has loaded the driver. This looks at most once in each tick of the kernel's
  * clock. A program needs far longer than a tick to load the driver, start it and allocate. */
 static inline bool device_in_use(void) {
-  struct timespec tick;
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &tick);
-  int64_t now = tick.tv_sec * SECOND + tick.tv_nsec;
+  int64_t now = clock_tick();
   return UNLIKELY(atomic_load(&device_absent_at) != now) && device_look_for_driver(now);
 }
 

@@ -143,7 +143,7 @@ bool transport_wait(struct transport *transport, bool (*done)(void *context), vo
 
 void transport_wake_waiter(struct transport *transport) {
   struct loop *loop = &transport->lanes[0]->loop;
-  if (transport->lane_count == 1 && loop_in_callback != loop)
+  if (transport->lane_count == 1 && !loop_is_in_callback(loop))
     loop_wake(loop);
 }
 
@@ -174,7 +174,7 @@ void transport_urge(struct transport *transport) {
 }
 
 bool transport_in_callback(void) {
-  return loop_in_callback != NULL;
+  return loop_driven != NULL;
 }
 
 const char *transport_van(struct transport *transport, unsigned role, int rank) {
@@ -230,12 +230,15 @@ static void stop_lane(struct lane *lane) {
   driver_stop_thread(&lane->driver);
   while (atomic_load(&lane->visitors))
     nanosleep(&(struct timespec){.tv_nsec = 100 * MICROSECOND}, NULL);
+  struct loop *outer = loop_driven;
+  loop_driven = &lane->loop;
   loop_lock(&lane->loop);
   while (lane->loop.callbacks.first) {
     loop_begin_callbacks(&lane->loop);
     loop_end_callbacks(&lane->loop);
   }
   loop_unlock(&lane->loop);
+  loop_driven = outer;
 }
 
 void transport_stop(struct transport *transport) {

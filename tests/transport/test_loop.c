@@ -103,12 +103,40 @@ static void an_endpoint_without_a_descriptor_is_polled_while_the_loop_is_idle(vo
   assert_true(has_been_polled_often(NULL));
 }
 
+static void do_nothing(struct task *task) {
+  (void)task;
+}
+
+static void run_as_callback(void (*run)(struct task *task)) {
+  struct task callback = {.run = run};
+  loop_queue_callback(&loop, &callback);
+  loop_pass(&loop);
+}
+
+static void sleep_for_two_ticks(struct task *task) {
+  (void)task;
+  nanosleep(&(struct timespec){.tv_nsec = 25 * MILLISECOND}, NULL);
+}
+
+static void a_slow_callback_after_many_short_ones_is_noticed_at_once(void **state) {
+  (void)state;
+  loop_lock(&loop);
+  for (int round = 0; round < 4; round++) {
+    for (int i = 0; i < 1000 + round; i++)
+      run_as_callback(do_nothing);
+    run_as_callback(sleep_for_two_ticks);
+    assert_true(loop.has_slow_callbacks);
+  }
+  loop_unlock(&loop);
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(tasks_posted_under_a_held_lock_run_in_order_at_its_release),
       TEST(a_pass_runs_news_then_due_timers_then_deferred_tasks_then_callbacks),
+      TEST(a_slow_callback_after_many_short_ones_is_noticed_at_once),
       TEST(an_endpoint_without_a_descriptor_is_polled_while_the_loop_is_idle)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

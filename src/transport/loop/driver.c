@@ -128,11 +128,13 @@ static bool try_become_driver(struct loop *loop, enum loop_driver kind) {
 /* Runs after try_become_driver has succeeded, and gives that role up at its end. */
 static void drive(struct driver *driver, const struct wait_condition *condition) {
   struct loop *loop = driver->loop;
+  loop_driven = loop;
   loop_lock(loop);
   int64_t idle_since = 0;
-  bool has_slept = false;
+  bool has_slept = false, is_spinning = false;
   for (;;) {
-    bool worked = loop_pass(loop);
+    bool worked = is_spinning ? loop_pass_again(loop) : loop_pass(loop);
+    is_spinning = false;
     if (worked && has_slept)
       adapt_poll_time(driver, loop->flushed_at - idle_since);
     if (is_met(condition) || loop->now >= condition->deadline)
@@ -148,6 +150,7 @@ static void drive(struct driver *driver, const struct wait_condition *condition)
     if (idle_time < MIN_POLL_TIME ||
         (driver->has_core_to_itself && idle_time < clock_earlier(UNSHARED_POLL_TIME, poll_time))) {
       cpu_relax();
+      is_spinning = true;
     } else if (idle_time < poll_time) {
       yield(driver);
     } else {
@@ -158,6 +161,7 @@ static void drive(struct driver *driver, const struct wait_condition *condition)
   loop->needs_driver = loop->callbacks.first || loop->deferred.first;
   atomic_store(&loop->driver, DRIVER_NONE);
   loop_unlock(loop);
+  loop_driven = NULL;
   if (atomic_load(&driver->waiters))
     wakeup_all(driver->wakeup);
 }
@@ -279,7 +283,7 @@ static bool always(void *context) {
 
 /* A poll does not count as a turn: a caller who polls now and then still needs the own thread. */
 void driver_poll(struct driver *driver) {
-  if (loop_in_callback || !try_become_driver(driver->loop, DRIVER_WAITER))
+  if (loop_driven || !try_become_driver(driver->loop, DRIVER_WAITER))
     return;
   drive(driver, &(struct wait_condition){always, NULL, NEVER});
   wake_own_thread(driver);

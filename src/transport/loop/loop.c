@@ -16,7 +16,12 @@
  * can work meanwhile. */
 #define LENT_BURST_TIME (15 * MICROSECOND)
 
-_Thread_local struct loop *loop_in_callback;
+/* While its passes and callbacks are short, the driver reads the clock about once in this time,
+ * and skips at most MAX_CLOCK_STRIDE readings in a row. */
+#define CLOCK_INTERVAL (2 * MICROSECOND)
+#define MAX_CLOCK_STRIDE 15
+
+_Thread_local struct loop *loop_driven;
 
 pslite_status loop_init(struct loop *loop, const struct loop_ops *ops, struct error *error) {
   loop->ops = ops;
@@ -58,9 +63,7 @@ static void run_all(struct task *task) {
   }
 }
 
-static bool run_inbox(struct loop *loop) {
-  if (LIKELY(!atomic_load(&loop->inbox)))
-    return false;
+OUT_OF_LINE static void run_posted_tasks(struct loop *loop) {
   struct task *first = NULL;
   size_t count = 0;
   for (struct task *task = atomic_exchange(&loop->inbox, NULL), *earlier; task; task = earlier) {
@@ -72,6 +75,12 @@ static bool run_inbox(struct loop *loop) {
   run_all(first);
   loop->may_delay_flush = false;
   atomic_fetch_sub(&loop->inbox_size, count);
+}
+
+static inline bool run_inbox(struct loop *loop) {
+  if (LIKELY(!atomic_load(&loop->inbox)))
+    return false;
+  run_posted_tasks(loop);
   return true;
 }
 
@@ -99,7 +108,7 @@ void loop_set_timer(struct loop *loop, struct timer *timer, int64_t time) {
 
 /* ---- The lock ---- */
 
-static void flush(struct loop *loop) {
+OUT_OF_LINE static void flush(struct loop *loop) {
   loop->lent_burst_at = 0;
   LIST_EACH (entry, &loop->unflushed) {
     loop->ops->flush(entry);
@@ -113,7 +122,7 @@ void loop_lock(struct loop *loop) {
 
 bool loop_try_lock(struct loop *loop) {
   if (!lock_try(&loop->lock)) {
-    if (loop_in_callback != loop)
+    if (!loop_is_in_callback(loop))
       return false;
     lock_wait(&loop->lock);
   }
@@ -121,27 +130,34 @@ bool loop_try_lock(struct loop *loop) {
   return true;
 }
 
-/* A thread that found the lock held has left its task in the inbox, so the inbox is checked again
- * after the lock is released. */
-static void release(struct loop *loop, bool flushes) {
-  for (;;) {
-    if (flushes)
-      flush(loop);
-    bool needs_driver = loop->needs_driver;
-    loop->needs_driver = false;
-    loop->may_delay_flush = false;
-    lock_give(&loop->lock);
-    if (needs_driver)
-      loop_wake(loop);
-    if (LIKELY(!atomic_load(&loop->inbox)) || !lock_try(&loop->lock))
-      return;
+static inline void release_once(struct loop *loop, bool flushes) {
+  if (flushes)
+    flush(loop);
+  bool needs_driver = loop->needs_driver;
+  loop->needs_driver = false;
+  loop->may_delay_flush = false;
+  lock_give(&loop->lock);
+  if (needs_driver)
+    loop_wake(loop);
+}
+
+OUT_OF_LINE static void run_late_tasks(struct loop *loop) {
+  while (atomic_load(&loop->inbox) && lock_try(&loop->lock)) {
     run_inbox(loop);
-    flushes = true;
+    release_once(loop, true);
   }
 }
 
+/* A thread that found the lock held has left its task in the inbox, so the inbox is checked again
+ * after the lock is released. */
+static inline void release(struct loop *loop, bool flushes) {
+  release_once(loop, flushes);
+  if (UNLIKELY(atomic_load(&loop->inbox)))
+    run_late_tasks(loop);
+}
+
 void loop_unlock(struct loop *loop) {
-  release(loop, loop_in_callback == loop ? loop->has_slow_callbacks : !loop->may_delay_flush);
+  release(loop, loop_is_in_callback(loop) ? loop->has_slow_callbacks : !loop->may_delay_flush);
 }
 
 void loop_post(struct loop *loop, struct task *task) {
@@ -196,24 +212,49 @@ void loop_join_burst(struct loop *loop, const struct van_ops *van, size_t unflus
 
 /* ---- The driver's pass ---- */
 
+OUT_OF_LINE static void read_clock(struct loop *loop) {
+  int64_t before = loop->now;
+  loop->now = clock_now();
+  bool is_early = loop->now - before < CLOCK_INTERVAL;
+  loop->clock_stride = is_early ? (2 * loop->clock_stride + 1) & MAX_CLOCK_STRIDE : 0;
+  loop->clock_skips = loop->clock_stride;
+  if (is_early)
+    loop->tick = clock_tick();
+}
+
+/* Reading the clock costs a fifth as much as a small request, so most readings are skipped. After
+ * the application's code, the cheaper clock_tick shows whether that code took milliseconds. */
+static inline void update_time(struct loop *loop, bool may_have_blocked) {
+  if (loop->clock_skips && (!may_have_blocked || loop->tick == clock_tick()))
+    loop->clock_skips--;
+  else
+    read_clock(loop);
+}
+
+/* Relaxed, because the load in loop_is_in_callback matches only on the thread that has stored. */
+static void set_callback_thread(struct loop *loop, uintptr_t thread) {
+  atomic_store_explicit(&loop->callback_thread, thread, memory_order_relaxed);
+}
+
 void loop_begin_callbacks(struct loop *loop) {
   struct task *callbacks = take_all(&loop->callbacks);
   loop->needs_driver = false;
   loop->is_in_callbacks = true;
   release(loop, loop->has_slow_callbacks);
-  loop_in_callback = loop;
+  set_callback_thread(loop, thread_id());
   run_all(callbacks);
 }
 
 void loop_end_callbacks(struct loop *loop) {
-  loop_in_callback = NULL;
+  set_callback_thread(loop, 0);
   int64_t before = loop->now;
-  loop->now = clock_now();
+  update_time(loop, true);
   loop_lock(loop);
   loop->is_in_callbacks = false;
-  run_all(take_all(&loop->after_callbacks));
+  if (UNLIKELY(loop->after_callbacks.first))
+    run_all(take_all(&loop->after_callbacks));
   loop->has_slow_callbacks = loop->now - before > 10 * FLUSH_DELAY;
-  if (loop->now - loop->flushed_at > FLUSH_DELAY) {
+  if (UNLIKELY(loop->now - loop->flushed_at > FLUSH_DELAY)) {
     loop->flushed_at = loop->now;
     flush(loop);
   }
@@ -271,8 +312,8 @@ static bool poll_endpoints(struct loop *loop) {
   return worked;
 }
 
-bool loop_pass(struct loop *loop) {
-  loop->now = clock_now();
+bool loop_pass_again(struct loop *loop) {
+  update_time(loop, false);
   loop->flushed_at = loop->now;
   loop->passes++;
   bool worked = run_inbox(loop) || loop->has_more_work;
@@ -290,4 +331,9 @@ bool loop_pass(struct loop *loop) {
     publish_counters(loop);
   }
   return worked;
+}
+
+bool loop_pass(struct loop *loop) {
+  loop->clock_skips = 0;
+  return loop_pass_again(loop);
 }

@@ -51,12 +51,15 @@ struct loop {
   atomic_bool is_urged;  /* the loop's own thread should become the driver now */
   atomic_bool is_lent;   /* the latest driver is a lent thread, which is expected back soon */
   atomic_bool has_news;
-  struct wakeup standby; /* of the loop's own thread, while it is not the driver */
+  atomic_uintptr_t callback_thread; /* the driver's thread_id while it runs callbacks, or 0 */
+  struct wakeup standby;            /* of the loop's own thread, while it is not the driver */
   int wakeup_fd;
   atomic_uint_fast64_t work_requests, doorbells, completions; /* the sums of the endpoints' */
 
   /* Only the driver uses these. */
-  int64_t now;
+  int64_t now;  /* may lag by microseconds; see update_time */
+  int64_t tick; /* the clock_tick at `now` */
+  unsigned clock_stride, clock_skips;
   int64_t next_thorough_poll;
   struct task_queue after_callbacks;
 
@@ -83,14 +86,20 @@ struct loop {
 /* A value of this size keeps the thread that processes it busy. */
 #define LARGE_WORK (256 * KIB)
 
-/* The loop whose callback this thread is running, or NULL. */
-extern _Thread_local struct loop *loop_in_callback;
+/* The loop that this thread is driving, or NULL. */
+extern _Thread_local struct loop *loop_driven;
 
 /* `loop` is zeroed. Call loop_destroy after a failure too. */
 pslite_status loop_init(struct loop *loop, const struct loop_ops *ops, struct error *error);
 void loop_destroy(struct loop *loop);
 
 /* ---- Without the lock ---- */
+
+/* Whether this thread is running one of the loop's callbacks. The load is relaxed, because only
+ * this thread can have stored its id. */
+static inline bool loop_is_in_callback(struct loop *loop) {
+  return atomic_load_explicit(&loop->callback_thread, memory_order_relaxed) == thread_id();
+}
 
 void loop_lock(struct loop *loop);
 
@@ -140,6 +149,9 @@ static inline void loop_clear_timer(struct loop *loop, struct timer *timer) {
 
 /* Does each kind of work once, under the lock. Returns whether there was any work. */
 bool loop_pass(struct loop *loop);
+
+/* The same, directly after a pass that found no work. It may leave `now` as it is. */
+bool loop_pass_again(struct loop *loop);
 
 /* The driver calls the application between these two. The first releases the lock and runs the
  * queued callbacks, and the second takes the lock again. */

@@ -59,38 +59,69 @@ static bool fits_whole(const struct link *link, const struct outgoing *message) 
   return whole_size(message) <= link->terms.max_head && LIKELY(!message->gpu);
 }
 
-void *send_reserve_whole(struct link *link, const struct outgoing *message) {
+static struct head_room reserve_whole(struct link *link, const struct outgoing *message) {
+  size_t size = whole_size(message);
+  return (struct head_room){link->ops->reserve(link->van, size), size};
+}
+
+struct head_room send_reserve_whole(struct link *link, const struct outgoing *message) {
   const struct sender *sender = sender_of(link);
   if (link->state != LINK_UP || sender->queue.first || sender->sending_count ||
       link->writer.has_notices || !credit_is_left(link) || !fits_whole(link, message))
-    return NULL;
-  return link->ops->reserve(link->van, whole_size(message));
+    return (struct head_room){0};
+  return reserve_whole(link, message);
 }
 
-void send_whole(struct link *link, struct outgoing *message, void *head) {
-  struct wire_message *wire = &message->wire;
-  size_t size = whole_size(message);
-  frame_stamp(link, &wire->head, wire->head.type != WIRE_DONE);
-  if (wire->head.type == WIRE_DONE) {
-    memcpy(head, &wire->head, sizeof wire->head);
-  } else {
-    memcpy(head, wire, WIRE_PLAIN_MESSAGE_SIZE);
-    if (wire->head.flags & WIRE_EXTENDED)
-      memcpy((char *)head + WIRE_PLAIN_MESSAGE_SIZE, &wire->extension, sizeof wire->extension);
-    copy_payload(message, 0, (char *)head + wire_message_size(&wire->head), outgoing_size(message));
-  }
+/* Copies one array of the index, which may be NULL. Returns where the copy ends. */
+static inline char *copy_array(char *to, const uint64_t *array, size_t count) {
+  if (!array)
+    return to;
+  if (count == 1)
+    memcpy(to, array, sizeof *array);
+  else
+    memcpy(to, array, count * sizeof *array);
+  return to + count * sizeof *array;
+}
+
+/* Fills in all that follows the wire_head. The padding is zeroed before the values reach into it.
+ */
+static void write_whole(struct outgoing *message, struct head_room room) {
+  const struct wire_message *wire = &message->wire;
+  size_t common = sizeof wire->head;
+  memset(room.address + room.size - 8, 0, 8);
+  memcpy(room.address + common, (const char *)wire + common, WIRE_PLAIN_MESSAGE_SIZE - common);
+  char *to = room.address + WIRE_PLAIN_MESSAGE_SIZE;
+  if (wire->head.flags & WIRE_EXTENDED)
+    to = mempcpy(to, &wire->extension, sizeof wire->extension);
+  to = copy_array(to, message->keys, wire->key_count);
+  to = copy_array(to, message->lengths, wire->key_count);
+  const struct piece *piece = message->values.piece;
+  for (const char *end = to + wire->value_size; to < end; piece++)
+    to = mempcpy(to, piece->address, min_size(piece->size, (size_t)(end - to)));
+}
+
+void send_whole(struct link *link, struct outgoing *message, struct head_room room) {
+  const struct wire_message *wire = &message->wire;
+  struct wire_head *head = (struct wire_head *)(void *)room.address;
+  head->type = wire->head.type;
+  head->flags = wire->head.flags;
+  head->ordinal = 0;
+  head->id = wire->head.id;
+  frame_stamp(link, head, wire->head.type != WIRE_DONE);
+  if (wire->head.type != WIRE_DONE)
+    write_whole(message, room);
   message->state = OUTGOING_SENT;
-  credit_spend(link, credit_cost(link, size, 0, wire->pull_size));
-  frame_send(link, size, NULL);
+  credit_spend(link, credit_cost(link, room.size, 0, wire->pull_size));
+  frame_send(link, room.size, NULL);
   frames_schedule_flush(link);
 }
 
 static enum send_result send_queued_whole(struct link *link, struct outgoing *message) {
-  void *head = link->ops->reserve(link->van, whole_size(message));
-  if (!head)
+  struct head_room room = reserve_whole(link, message);
+  if (!room.address)
     return SEND_VAN_IS_FULL;
   move_message(link, message, OUTGOING_SENT);
-  send_whole(link, message, head);
+  send_whole(link, message, room);
   message_link_release(link, message);
   return SEND_DONE;
 }
@@ -263,9 +294,9 @@ void send_message(struct link *link, struct outgoing *message) {
 }
 
 void send_enqueue(struct link *link, struct outgoing *message) {
-  void *head = send_reserve_whole(link, message);
-  if (head) {
-    send_whole(link, message, head);
+  struct head_room room = send_reserve_whole(link, message);
+  if (room.address) {
+    send_whole(link, message, room);
     message_link_release(link, message);
     return;
   }

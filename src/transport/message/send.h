@@ -11,11 +11,17 @@ void send_message(struct link *link, struct outgoing *message);
 /* The same for a message that need not be held (see held.h). */
 void send_enqueue(struct link *link, struct outgoing *message);
 
-/* Returns room for the whole message in one head, if it can be sent at once; otherwise NULL. */
-void *send_reserve_whole(struct link *link, const struct outgoing *message);
+struct head_room {
+  char *address;
+  size_t size;
+};
+
+/* Returns room for the whole message in one head. Its address is NULL unless the message can be
+ * sent at once. */
+struct head_room send_reserve_whole(struct link *link, const struct outgoing *message);
 
 /* Sends the message in that room. The side's `sent` does not follow. */
-void send_whole(struct link *link, struct outgoing *message, void *head);
+void send_whole(struct link *link, struct outgoing *message, struct head_room room);
 
 /* Sends no more of a message that is not OUTGOING_SENT. Its bodies may still be exposed. */
 void send_withdraw(struct link *link, struct outgoing *message);

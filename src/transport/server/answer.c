@@ -248,7 +248,7 @@ pslite_status answer_own_values(struct served *served, struct error *error) {
 /* An answer may let the job end, so the lane must be kept until the answering call has returned.
  * The lane's own callbacks keep it anyway, and for them this returns NULL. */
 static struct lane *begin_visit(const struct served *served) {
-  if (LIKELY(loop_in_callback == &served->lane->loop))
+  if (LIKELY(loop_is_in_callback(&served->lane->loop)))
     return NULL;
   atomic_fetch_add(&served->lane->visitors, 1);
   return served->lane;
@@ -276,16 +276,16 @@ static bool try_to_send_at_once(struct served *served) {
   if (served->answer.piece.size > link->terms.max_head || reply->stream_wait ||
       !loop_try_lock(loop))
     return false;
-  void *head = send_reserve_whole(link, reply);
-  if (head) {
+  struct head_room room = send_reserve_whole(link, reply);
+  if (room.address) {
     end_reading_in_place(served);
-    send_whole(link, reply, head);
+    send_whole(link, reply, room);
     if (server_link_of(link)->unanswered > 1)
       loop_join_burst(loop, link->ops, link->writer.unflushed_size);
     end_answer(served);
   }
   loop_unlock(loop);
-  return head != NULL;
+  return room.address != NULL;
 }
 
 static pslite_status send_answer(struct served *served, const pslite_answer *given,

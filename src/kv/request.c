@@ -40,16 +40,29 @@ static void clear_request(struct request *request) {
     failure_clear(&request->ticket.failure);
 }
 
+static bool may_use_spares(const pslite_worker *worker) {
+  return worker->only_loop && loop_is_in_callback(worker->only_loop);
+}
+
 static void recycle(pslite_ticket *ticket) {
   struct request *request = request_of(ticket);
   pslite_worker *worker = request->worker;
   clear_request(request);
+  if (may_use_spares(worker) && !worker->spare_request) {
+    worker->spare_request = request;
+    return;
+  }
   spinlock_take(&worker->lock);
   free_list_put(&worker->unused_requests, &request->unused);
   spinlock_give(&worker->lock);
 }
 
 static struct request *take_request(pslite_worker *worker) {
+  if (may_use_spares(worker) && worker->spare_request) {
+    struct request *spare = worker->spare_request;
+    worker->spare_request = NULL;
+    return spare;
+  }
   spinlock_take(&worker->lock);
   struct free_entry *unused = free_list_take(&worker->unused_requests);
   struct request *request =
@@ -72,6 +85,15 @@ void requests_free(pslite_worker *worker) {
 
 /* ---- Completing ---- */
 
+/* The request that takes the spare count completes on the same loop, and so only after the callback
+ * that issued it has returned. A wait for all requests therefore outlasts that callback. */
+static bool take_spare_count(pslite_worker *worker) {
+  if (!may_use_spares(worker) || !worker->has_spare_count)
+    return false;
+  worker->has_spare_count = false;
+  return true;
+}
+
 static void complete(struct task *task) {
   struct request *request = CONTAINER_OF(task, struct request, completion_task);
   pslite_worker *worker = request->worker;
@@ -81,7 +103,12 @@ static void complete(struct task *task) {
                    failure_message(&request->ticket.failure));
     spinlock_give(&worker->lock);
   }
+  bool offers_count = may_use_spares(worker);
+  if (offers_count)
+    worker->has_spare_count = true;
   ticket_complete(&request->ticket);
+  if (offers_count && !take_spare_count(worker))
+    return;
   if (atomic_fetch_sub(&worker->in_flight, 1) == 1 && atomic_load(&worker->waiters))
     wakeup_all(&worker->node->wakeup);
 }
@@ -248,6 +275,7 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   if (UNLIKELY(!request))
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   request->transfer = *transfer;
+  transfer = &request->transfer;
   clear_unused_fields(&request->transfer, operation);
   request->operation = operation;
   request->answer_size = 0;
@@ -269,7 +297,8 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   /* These stores may be relaxed, because call_issue publishes them to the other threads. */
   atomic_store_explicit(&request->is_cancelled, false, memory_order_relaxed);
   atomic_store_explicit(&request->unfinished, request->part_count, memory_order_relaxed);
-  atomic_fetch_add(&worker->in_flight, 1);
+  if (!take_spare_count(worker))
+    atomic_fetch_add(&worker->in_flight, 1);
   if (ticket)
     *ticket = &request->ticket;
 

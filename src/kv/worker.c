@@ -122,6 +122,7 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
   if (options.placement == pslite_place_by_hash)
     worker->options.placement = NULL;
   worker->table = client_routes(node->worker);
+  worker->only_loop = node->worker->lane_count == 1 ? &node->worker->lanes[0]->loop : NULL;
   worker->shard_map = cluster_shard_map(node->cluster);
   list_init(&worker->all_requests);
   node_adopt(node, &worker->part);
@@ -238,17 +239,21 @@ static pslite_status issue(const char *call, pslite_worker *worker, unsigned ope
     return status;
   if (UNLIKELY(!given))
     return FAIL(error, PSLITE_INVALID, "%s: the transfer is NULL", call);
-  pslite_transfer transfer;
-  status = sized_read(&transfer, sizeof transfer, given, "pslite_transfer", error);
+  pslite_transfer resized;
+  const pslite_transfer *transfer = given;
+  if (UNLIKELY(given->struct_size != sizeof resized)) {
+    status = sized_read(&resized, sizeof resized, given, "pslite_transfer", error);
+    transfer = &resized;
+  }
   if (status == PSLITE_OK)
-    status = check_transfer(call, operation, &transfer, ticket || transfer.callback, error);
+    status = check_transfer(call, operation, transfer, ticket || transfer->callback, error);
   if (UNLIKELY(status != PSLITE_OK))
     return status;
   if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))
     return FAIL(error, PSLITE_FINISHED, "%s: this node has finished", call);
   if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->table.route_count))
     wait_for_unsent_calls(worker);
-  status = request_issue(worker, operation, &transfer, ticket, error);
+  status = request_issue(worker, operation, transfer, ticket, error);
   return LIKELY(status == PSLITE_OK) ? status : FAIL(error, status, "%s: %s", call, error->text);
 }
 

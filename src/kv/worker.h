@@ -31,6 +31,12 @@ struct pslite_worker {
   atomic_size_t in_flight; /* how many requests have not completed */
   atomic_uint waiters;     /* how many threads wait for `in_flight` to reach 0 */
 
+  /* A callback that issues the next request needs no atomic operation for these two. Only the
+   * callbacks of `only_loop` use them. */
+  struct loop *only_loop; /* NULL if the node has several lanes */
+  struct request *spare_request;
+  bool has_spare_count; /* the request that is completing may pass on its place in `in_flight` */
+
   struct spinlock lock; /* guards the rest */
   struct free_list unused_requests;
   struct list all_requests;

@@ -24,10 +24,30 @@ void ticket_init(pslite_ticket *ticket, const struct ticket_kind *kind, pslite_n
   ticket->context = NULL;
 }
 
+/* If the caller holds the only reference, no other thread can change the state. */
+static bool has_one_reference(unsigned state) {
+  return state < 2 * REFERENCE;
+}
+
+static void mark_ended(pslite_ticket *ticket) {
+  unsigned state = atomic_load(&ticket->state);
+  /* The store is relaxed, because another thread can then get the ticket only from this one. */
+  if (has_one_reference(state))
+    atomic_store_explicit(&ticket->state, state | ENDED, memory_order_relaxed);
+  else
+    atomic_fetch_or(&ticket->state, ENDED);
+}
+
+/* Drops a reference and sets `flags`. Returns the state before that. */
+static unsigned drop_reference(pslite_ticket *ticket, unsigned flags) {
+  unsigned state = atomic_load(&ticket->state);
+  return has_one_reference(state) ? state : atomic_fetch_add(&ticket->state, flags - REFERENCE);
+}
+
 void ticket_complete(pslite_ticket *ticket) {
   unsigned flags = ENDED | COMPLETE;
   if (ticket->callback) {
-    atomic_fetch_or(&ticket->state, ENDED);
+    mark_ended(ticket);
     flags = COMPLETE;
     pslite_status status = ticket->failure.status;
     /* The callback reads the message with pslite_last_error. */
@@ -36,10 +56,10 @@ void ticket_complete(pslite_ticket *ticket) {
     ticket->callback(ticket->context, ticket, status);
   }
   pslite_node *node = ticket->node;
-  unsigned before = atomic_fetch_add(&ticket->state, flags - REFERENCE);
+  unsigned before = drop_reference(ticket, flags);
   if (before & AWAITED)
     wakeup_all(&node->wakeup);
-  if (before < 2 * REFERENCE)
+  if (has_one_reference(before))
     ticket->kind->destroy(ticket);
 }
 
@@ -52,7 +72,7 @@ void ticket_hold(pslite_ticket *ticket) {
 }
 
 void ticket_drop(pslite_ticket *ticket) {
-  if (atomic_fetch_sub(&ticket->state, REFERENCE) < 2 * REFERENCE)
+  if (has_one_reference(drop_reference(ticket, 0)))
     ticket->kind->destroy(ticket);
 }
 

@@ -139,6 +139,32 @@ static void a_callback_may_issue_requests(void) {
   assert_int_equal(probe->seen, rounds(500));
 }
 
+struct lingering_issuer {
+  pslite_worker *worker;
+  struct slow_callback slow;
+};
+
+static void issue_and_linger(void *context, pslite_ticket *ticket, pslite_status status) {
+  struct lingering_issuer *caller = context;
+  expect_ok(pslite_push(caller->worker, TRANSFER(KEY(1)), NULL));
+  expect_ok(pslite_push(caller->worker, TRANSFER(KEY(1), .command = PROBE_HOLD), NULL));
+  linger(&caller->slow, ticket, status);
+}
+
+static void waiting_for_all_outlasts_a_callback_and_the_requests_that_it_issued(void) {
+  struct probe *probe = probe_open(job_shared());
+  struct lingering_issuer caller = {.worker = probe->worker};
+  assert_ok(pslite_push(probe->worker,
+                        TRANSFER(KEY(0), .callback = issue_and_linger, .context = &caller), NULL));
+  await(caller.slow.entered);
+  assert_pending(pslite_wait_all(probe->worker, A_MOMENT));
+  caller.slow.open = true;
+  await(probe->seen == 3);
+  assert_pending(pslite_wait_all(probe->worker, A_MOMENT));
+  probe_answer(probe, 2);
+  assert_ok(pslite_wait_all(probe->worker, patience()));
+}
+
 static void *wait_for_rejection(void *ticket) {
   expect_fails(pslite_wait(ticket, PSLITE_FOREVER), PSLITE_REJECTED, "for every waiter");
   return NULL;
@@ -267,6 +293,7 @@ int main(int argc, char **argv) {
       TEST(a_callback_has_the_message_and_the_ticket),
       TEST(a_wait_returns_only_after_the_callback),
       TEST(a_callback_may_issue_requests),
+      TEST(waiting_for_all_outlasts_a_callback_and_the_requests_that_it_issued),
       TEST(several_threads_may_wait_for_one_ticket),
       TEST(many_threads_may_share_a_worker),
       TEST(a_released_request_goes_on),

@@ -6,6 +6,7 @@
 #include "transport/server/services.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static struct served *served_of(struct incoming *message) {
   return CONTAINER_OF(message, struct served, incoming);
@@ -139,22 +140,37 @@ static void open_placed_values(struct served *served, void *address) {
                    error.text);
 }
 
-/* Returns false if the application's `place` names no buffer. */
-static bool land_where_placed(struct served *served) {
-  served->was_seen = true;
-  loop_begin_callbacks(&served->lane->loop);
+/* Runs between loop_begin_callbacks and loop_end_callbacks. */
+static void *call_place(struct served *served) {
   void *address = served->service->place(served->service->context, &served->request);
   if (address && device_in_use())
     open_placed_values(served, address);
-  loop_end_callbacks(&served->lane->loop);
-  if (!address || UNLIKELY(served->failure.status != PSLITE_OK))
-    return address != NULL;
+  return address;
+}
+
+static bool is_placed_on_gpu(const struct served *served) {
+  return UNLIKELY(served->uses_gpu) && gpu_values_are_used(&served->placed_values);
+}
+
+static void land_where_placed(struct served *served, void *address) {
+  if (UNLIKELY(served->failure.status != PSLITE_OK))
+    return;
   land_at(served, address, VALUES_PLACED);
-  if (UNLIKELY(served->uses_gpu) && gpu_values_are_used(&served->placed_values)) {
+  if (is_placed_on_gpu(served)) {
     served->incoming.gpu = &served->placed_values;
     served->incoming.region = served->placed_values.span.region;
   }
-  return true;
+}
+
+/* Returns false if the application's `place` names no buffer. */
+static bool ask_for_place(struct served *served) {
+  served->was_seen = true;
+  loop_begin_callbacks(&served->lane->loop);
+  void *address = call_place(served);
+  loop_end_callbacks(&served->lane->loop);
+  if (address)
+    land_where_placed(served, address);
+  return address != NULL;
 }
 
 void arrival_choose(struct link *link, struct incoming *message, enum view view) {
@@ -169,8 +185,10 @@ void arrival_choose(struct link *link, struct incoming *message, enum view view)
   if (request->lengths &&
       !lengths_add_up(request->lengths, request->key_count, request->values_size))
     link_reject(link, "lengths that don't add up to its values");
-  if (link->state != LINK_UP || served->failure.status != PSLITE_OK || !request->values_size ||
-      (service->place && land_where_placed(served)))
+  if (link->state != LINK_UP || served->failure.status != PSLITE_OK || !request->values_size)
+    return;
+  served->owes_place = service->place && view == VIEW_IN_HEAD;
+  if (service->place && !served->owes_place && ask_for_place(served))
     return;
   if (service->chunk && view != VIEW_IN_HEAD) {
     message->destination = TO_CHUNKS;
@@ -245,29 +263,68 @@ static void handle_on_executor(struct task *task) {
   loop_post(&served->lane->loop, task);
 }
 
-/* For a handler that takes chunks, values that came in one head are its only chunk. That chunk is
- * passed here, so that the lock is released once and not twice. */
-static void handle_on_driver(struct served *served) {
+static void refuse(struct served *served) {
+  struct link *link = served->link;
+  answer_refuse(served, has_wrong_epoch(link->lane, &served->incoming.wire) ? WIRE_WRONG_EPOCH : 0);
+  arrival_abandon(link, &served->incoming);
+}
+
+static void copy_to_place(struct served *served, void *address) {
+  const char *view = served->incoming.view;
+  size_t size = served->request.values_size;
+  served->values_are = VALUES_PLACED;
+  served->request.values = address;
+  if (LIKELY(!is_placed_on_gpu(served))) {
+    memcpy(address, view, size);
+    return;
+  }
+  struct error error;
+  int device = served->placed_values.buffer.device;
+  pslite_status status = device_copy(device, DEVICE_FROM_HOST, address, view, size, &error);
+  failure_record(&served->failure, status, error.text);
+}
+
+/* Inside a callback: gives the application values that still lie in the van's memory or the
+ * client's. Calling `place` and `chunk` only now lets the lock be released once and not twice. */
+static void offer_view(struct served *served) {
   const pslite_server_options *service = served->service;
   const char *view = served->incoming.view;
-  if (view && !service->chunk) {
+  void *address = served->owes_place ? call_place(served) : NULL;
+  if (UNLIKELY(served->failure.status != PSLITE_OK))
+    return;
+  if (address) {
+    copy_to_place(served, address);
+  } else if (service->chunk) {
+    service->chunk(service->context, &served->request, 0, view, served->request.values_size);
+  } else {
     served->values_are = VALUES_BORROWED;
     served->request.values = view;
   }
-  loop_begin_callbacks(&served->lane->loop);
-  if (view && service->chunk)
-    service->chunk(service->context, &served->request, 0, view, served->request.values_size);
-  run_handler(served);
-  loop_end_callbacks(&served->lane->loop);
-  after_handler(served);
+}
+
+static void handle_on_driver(struct served *served) {
+  struct lane *lane = served->lane;
+  loop_begin_callbacks(&lane->loop);
+  if (served->incoming.view)
+    offer_view(served);
+  bool is_refused = UNLIKELY(served->failure.status != PSLITE_OK);
+  if (!is_refused)
+    run_handler(served);
+  loop_end_callbacks(&lane->loop);
+  if (is_refused) {
+    lane_count(&lane->counters.in_handler, -1);
+    served->was_seen = true;
+    refuse(served);
+  } else {
+    after_handler(served);
+  }
 }
 
 void arrival_complete(struct link *link, struct incoming *message) {
   struct served *served = served_of(message);
   served->references++;
   if (UNLIKELY(served->failure.status != PSLITE_OK)) {
-    answer_refuse(served, has_wrong_epoch(link->lane, &message->wire) ? WIRE_WRONG_EPOCH : 0);
-    arrival_abandon(link, message);
+    refuse(served);
     return;
   }
   lane_count(&link->lane->counters.in_handler, 1);

@@ -41,6 +41,7 @@ struct served *served_create(struct link *link) {
   served->link = link;
   served->references = 1;
   served->was_seen = false;
+  served->owes_place = false;
   served->keeps_values = false;
   served->values_are = VALUES_NONE;
   /* No other thread learns of the request before the handler is called, which orders this store. */

@@ -58,6 +58,7 @@ struct served {
   /* The lane's lock guards these. */
   unsigned references; /* one until the handler has returned, and one for the answer */
   bool was_seen;       /* by `place` or `chunk` */
+  bool owes_place; /* its values came in one head, and `place` is called just before the handler */
   struct incoming incoming;
   struct piece value_piece;
   uint64_t small_index[4];

@@ -91,5 +91,9 @@ void shm_receive_turn(struct shm_link *link) {
     link->out.blocked = false;
     atomic_store(&link->ours->blocked, 0);
   }
+  link->out.is_awaited = true;
+  /* The rest of a small frame and the next header then arrive together, not one after another. */
+  __builtin_prefetch(shm_header_at(link->in.ring, link->in.position + CACHE_LINE));
+  __builtin_prefetch(shm_header_at(link->in.ring, link->in.position + (size_t)2 * CACHE_LINE));
   deliver(link, link->in.position + TURN_SIZE, TURN_BODIES);
 }

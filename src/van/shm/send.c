@@ -24,6 +24,7 @@ void shm_send_flush(struct van_link *base) {
     atomic_store_explicit(next, ~stamp, memory_order_relaxed);
   atomic_store(shm_header_at(out->ring, out->published), out->first_header);
   out->published = out->written;
+  out->is_awaited = false;
   shm_link_wake_peer(link);
 }
 
@@ -101,7 +102,8 @@ void shm_send_frame(struct van_link *base, size_t head_size, const struct span *
   }
   append(out, body ? SHM_FRAME_BODY : SHM_FRAME_PLAIN, head_size,
          shm_frame_size(head_size, body != NULL));
-  if (out->written - out->published >= BURST_SIZE)
+  /* The first answer to what has just arrived may be all that the peer waits for. */
+  if (out->is_awaited || out->written - out->published >= BURST_SIZE)
     shm_send_flush(base);
 }
 

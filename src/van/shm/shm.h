@@ -68,6 +68,7 @@ struct shm_producer {
   uint64_t published;     /* where the frames start that the peer cannot see yet */
   uint64_t first_header;  /* their first header; storing it publishes them all */
   uint64_t limit;         /* how far the peer's last known position lets us write */
+  bool is_awaited;        /* frames have arrived since the last publication */
   size_t skip;            /* what the current reservation leaves out at the ring's end */
   bool blocked;           /* `reserve` returned NULL, and no poll has found room since */
   uint64_t blocked_limit; /* what `limit` was then */

@@ -27,6 +27,19 @@ else()
   list(FILTER sources EXCLUDE REGEX "^van/verbs/[^/]*$")
 endif()
 
+# The path of a small request gains a further twelfth if GCC may inline larger functions there.
+if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+  set(request_path ${sources})
+  set(request_files kv/worker kv/request kv/server kv/split node/ticket "van/(shm|tcp)/(send|receive)"
+                    "transport/(loop|link|message|client|server)/")
+  list(JOIN request_files "|" request_pattern)
+  list(FILTER request_path INCLUDE REGEX "^(${request_pattern})")
+  set(inline_limits max-inline-insns-auto=120 max-inline-insns-single=200 inline-unit-growth=100
+                    large-stack-frame=8192 large-function-growth=400)
+  list(TRANSFORM inline_limits PREPEND --param=)
+  set_source_files_properties(${request_path} PROPERTIES COMPILE_OPTIONS "${inline_limits}")
+endif()
+
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/protocol/control.pb-c)
 add_custom_command(
   OUTPUT ${generated}.c ${generated}.h

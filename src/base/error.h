@@ -20,14 +20,15 @@ struct error {
 extern _Thread_local struct error thread_error;
 
 /* Sets the message. An argument may be `error->text` itself, to add context. Preserves errno. */
-void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
+COLD void error_set(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Sets the message and yields `status`: return FAIL(error, PSLITE_INVALID, "...", ...). */
 #define FAIL(error, status, ...) (error_set((error), __VA_ARGS__), (status))
 
 /* As error_set, followed by ": " and errno_text(number). Where the cause is a lack of file
  * descriptors, it adds the limit and the fix. */
-void error_set_errno(struct error *error, int number, const char *format, ...) PRINTF_LIKE(3, 4);
+COLD void error_set_errno(struct error *error, int number, const char *format, ...)
+    PRINTF_LIKE(3, 4);
 #define FAIL_ERRNO(error, number, ...)                                                             \
   (error_set_errno((error), (number), __VA_ARGS__), PSLITE_SYSTEM)
 
@@ -41,7 +42,7 @@ struct failure {
 /* Both store `status` with a copy of the message. They do nothing if `status` is PSLITE_OK, or if
  * `failure` holds an earlier failure. */
 void failure_record(struct failure *failure, pslite_status status, const char *message);
-void failure_format(struct failure *failure, pslite_status status, const char *format, ...)
+COLD void failure_format(struct failure *failure, pslite_status status, const char *format, ...)
     PRINTF_LIKE(3, 4);
 
 /* The message of a stored failure. Never NULL. */

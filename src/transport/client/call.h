@@ -75,7 +75,8 @@ void call_cancel(struct call *call);
 /* ---- For this folder, under the lane's lock ---- */
 
 /* Records the call's first failure. Its message names the operation and the server. */
-void call_fail(struct call *call, pslite_status status, const char *format, ...) PRINTF_LIKE(3, 4);
+COLD void call_fail(struct call *call, pslite_status status, const char *format, ...)
+    PRINTF_LIKE(3, 4);
 
 /* The same for a call that has a `stop_status`. */
 void call_fail_as_stopped(struct call *call);

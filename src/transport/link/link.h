@@ -131,11 +131,11 @@ void link_establish(struct link *link, struct peer *peer, uint32_t incarnation,
                     struct link_terms terms);
 
 /* Records why the link can't go on, and has the driver end it. The first reason stays. */
-void link_break(struct link *link, enum link_cause cause, pslite_status status, const char *format,
-                ...) PRINTF_LIKE(4, 5);
+COLD void link_break(struct link *link, enum link_cause cause, pslite_status status,
+                     const char *format, ...) PRINTF_LIKE(4, 5);
 
 /* Breaks the link because the peer sent `what`. Returns false. */
-bool link_reject(struct link *link, const char *what);
+COLD bool link_reject(struct link *link, const char *what);
 
 /* Returns false, and breaks the link, if the peer has stopped it. A body that was read in place may
  * then have changed while it was read. */

@@ -40,7 +40,8 @@ static bool grow(struct hash_table *table) {
       memcpy(slot_at(&grown, search(&grown, slot->key)), slot, slot_size(table));
   }
   free(table->slots);
-  *table = grown;
+  table->slots = grown.slots;
+  table->capacity = grown.capacity;
   return true;
 }
 

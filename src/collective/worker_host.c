@@ -27,7 +27,7 @@ static int compare_hosts(const void *a, const void *b) {
 /* Returns how many workers the fullest host has, or 0 when out of memory. */
 static int count_fullest_host(struct cluster *cluster) {
   int count = cluster_count(cluster, PSLITE_WORKER), most = 0;
-  uint64_t *hosts = calloc((size_t)count, sizeof *hosts);
+  uint64_t *hosts = calloc((unsigned)count, sizeof *hosts);
   if (!hosts)
     return 0;
   for (int rank = 0; rank < count; rank++)

@@ -147,9 +147,10 @@ const struct setting setting_table[] = {
      .preset_help = "4 MiB, or 8 MiB on zmq for a node with few links; up to 64 MiB on a long path",
      .help = "The most bytes that may be in flight on one link. A window that is set never grows."},
     {"PSLITE_TCP_KEEP_BBR", SECTION_VANS, FIELD(SETTING_BOOLEAN, keep_bbr), .preset = "0",
-     .help = "Whether the `tcp` and `zmq` vans keep BBR on a short path, if BBR is the host's "
-             "congestion control. By default they use CUBIC or Reno there, because BBR's pacing "
-             "can halve a fast link's speed. They never replace another algorithm."},
+     .help = "Whether the `tcp` and `zmq` vans keep BBR on a path with a round trip under 2 ms, if "
+             "BBR is the host's congestion control. By default they use CUBIC or Reno there, "
+             "because BBR's pacing can halve a fast link's speed. They never replace another "
+             "algorithm."},
     {"PSLITE_POOL_SIZE", SECTION_VANS, FIELD(SETTING_SIZE, pool_size), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "256 MiB, or less under a low RLIMIT_MEMLOCK",
      .help = "The most memory that the node's memory pool may pin."},

@@ -560,6 +560,79 @@ static void a_full_arena_leaves_the_sum_to_the_servers(void) {
   job_finish(job);
 }
 
+/* The stages in which the other workers of two hosts can be made to wait for worker 1. */
+enum stage { BEFORE_CALL, BEFORE_PARTIAL_SUM, AFTER_PIECES, STAGE_COUNT };
+
+static bool has_partial_sum(struct gpu_arena *arena) {
+  pthread_mutex_lock(&arena->lock);
+  bool is_taken = arena->taken;
+  pthread_mutex_unlock(&arena->lock);
+  return is_taken;
+}
+
+/* Only worker 0 has the deadline. Worker 1 either makes no call, or stops at its arena's lock,
+ * which the caller must release. An early deadline ends the call before it has reached `stage`. */
+static void reduce_up_to(const struct rig *rig, enum stage stage, double deadline,
+                         pslite_ticket **tickets) {
+  struct gpu_arena *first = &rig->groups[0]->gpu_arena, *late = &rig->groups[1]->gpu_arena;
+  pthread_mutex_t *gate = &rig->groups[2]->gpu_arena.lock;
+  char *tensors[HOST_WORKERS];
+  for (int rank = 0; rank < HOST_WORKERS; rank++)
+    tensors[rank] = job_gpu_memory(rig->job, GPU_PLAIN, PARTIAL_SIZE);
+  pthread_mutex_lock(stage == AFTER_PIECES ? gate : &late->lock);
+  for (int rank = HOST_WORKERS - 1; rank >= 0; rank--)
+    tickets[rank] = rank == 1 && stage == BEFORE_CALL
+                        ? NULL
+                        : start_reduce(rig, rank,
+                                       COLLECTIVE(IN_PLACE(tensors[rank], PARTIAL_SIZE),
+                                                  .deadline = rank ? 0 : deadline));
+  if (stage != BEFORE_CALL)
+    await(has_partial_sum(first) || pslite_test(tickets[0]) != PSLITE_PENDING);
+  if (stage != AFTER_PIECES)
+    return;
+  await(has_partial_sum(late) || pslite_test(tickets[0]) != PSLITE_PENDING);
+  pthread_mutex_lock(&late->lock);
+  pthread_mutex_unlock(gate);
+  await(!has_partial_sum(first));
+}
+
+/* Lets worker 1 go on. Asserts that the calls of the first `count` workers but worker 0 fail. */
+static void assert_others_fail(const struct rig *rig, pslite_ticket **tickets, int count) {
+  pthread_mutex_unlock(&rig->groups[1]->gpu_arena.lock);
+  for (int rank = 1; rank < count; rank++)
+    assert_true(!tickets[rank] || settle(tickets[rank]) != PSLITE_OK);
+  for (int rank = 0; rank < count; rank++)
+    assert_false(has_partial_sum(&rig->groups[rank]->gpu_arena));
+}
+
+static void a_deadline_ends_a_sum_on_several_hosts_in_each_stage(void) {
+  struct job *job = start_two_hosts();
+  for (enum stage stage = 0; stage < STAGE_COUNT; stage++) {
+    struct rig rig = rig_open(job, SUMMING());
+    pslite_ticket *tickets[HOST_WORKERS];
+    reduce_up_to(&rig, stage, stage == AFTER_PIECES ? 2 : 0.5, tickets);
+    expect(settle(tickets[0]) == PSLITE_TIMED_OUT);
+    assert_others_fail(&rig, tickets, HOST_WORKERS);
+    if (stage != BEFORE_CALL)
+      assert_int_equal(reduce_exactly(&rig, PSLITE_INT32, PSLITE_ADD, 0), 4);
+  }
+  job_finish(job);
+}
+
+/* The node that leaves is a worker of worker 1's host, and a server. */
+static void a_lost_node_ends_a_sum_on_several_hosts_in_each_stage(void) {
+  for (enum stage stage = 0; stage < STAGE_COUNT; stage++) {
+    struct job *job = start_two_hosts();
+    struct rig rig = rig_open(job, SUMMING());
+    pslite_ticket *tickets[HOST_WORKERS];
+    reduce_up_to(&rig, stage, 0, tickets);
+    member_leave(job->workers[HOST_WORKERS - 1], "a test");
+    expect(settle(tickets[0]) == PSLITE_PEER_LOST);
+    assert_others_fail(&rig, tickets, HOST_WORKERS - 1);
+    job_finish_with(job, PSLITE_PEER_LOST);
+  }
+}
+
 int main(int argc, char **argv) {
   const struct test tests[] = {
       TEST(an_all_reduce_waits_for_earlier_work_on_its_stream_only),
@@ -580,6 +653,8 @@ int main(int argc, char **argv) {
       TEST(an_average_whose_partial_sum_overflows_is_left_to_the_servers),
       TEST(a_fixed_order_on_several_hosts_is_left_to_the_servers),
       TEST(a_full_arena_leaves_the_sum_to_the_servers),
+      TEST(a_deadline_ends_a_sum_on_several_hosts_in_each_stage),
+      TEST(a_lost_node_ends_a_sum_on_several_hosts_in_each_stage),
       TEST(a_broadcast_goes_from_gpu_to_gpu),
       TEST(an_all_reduce_on_several_hosts_waits_for_earlier_work_on_its_stream_only),
       TEST(a_leader_waits_for_the_default_stream_of_out),

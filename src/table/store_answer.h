@@ -2,8 +2,8 @@
  * change.
  *
  * A large answer can be copied in steps, between which its thread serves other requests. A store
- * has at most one such answer open, and finishes it before anything else touches its keys. The
- * caller holds the store's lock. */
+ * has at most one such answer open, and finishes it before a later request or a round touches its
+ * keys. The caller holds the store's lock. */
 #ifndef PSLITE_TABLE_STORE_ANSWER_H
 #define PSLITE_TABLE_STORE_ANSWER_H
 

@@ -56,7 +56,7 @@ static struct node_info read_node(const struct client *client, const Ctl__Member
   struct node_info node = node_with_ranks(member->server_rank, member->worker_rank);
   node.incarnation = member->incarnation;
   node.joined_in = member->joined_in;
-  node.host_id = member->host_id;
+  node.host_id = located->host_id;
   node.lost = member->lost;
   node.departed = member->departed;
   node.finished = member->finished;

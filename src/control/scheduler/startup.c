@@ -95,16 +95,16 @@ static void write_member(Ctl__Member *message, const struct node_info *node,
   message->worker_rank = node->worker_rank;
   message->incarnation = node->incarnation;
   message->joined_in = node->joined_in;
-  message->host_id = node->host_id;
   message->lost = node->lost;
   message->finished = node->finished;
   message->departed = node->departed;
   message->follows_scheduler = node->follows_scheduler;
   message->threads = node->threads;
-  if (!previous || strcmp(previous->host, node->host) != 0 ||
+  if (!previous || previous->host_id != node->host_id || strcmp(previous->host, node->host) != 0 ||
       strcmp(previous->machine, node->machine) != 0) {
     message->host = (char *)node->host;
     message->machine = (char *)node->machine;
+    message->host_id = node->host_id;
   }
   if (with_addresses)
     message->addresses = (char *)node->addresses;

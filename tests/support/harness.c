@@ -158,8 +158,11 @@ bool keep_waiting(bool done, double start, const char *text, const char *file, i
   return true;
 }
 
+static atomic_bool is_watching;
+
 static void *watch(void *unused) {
   (void)unused;
+  is_watching = true;
   while (seconds_now() < watchdog_deadline)
     sleep_for(1);
   fprintf(stderr, "%s hangs on %s\n", running, test_van());
@@ -212,6 +215,9 @@ int run_suite(int argc, char **argv, const struct test *tests, size_t count) {
     sigaction(crash_signals[i], NULL, &crash_actions[i]);
   allow_seconds(4 * patience());
   pthread_detach(start_thread(watch, NULL));
+  /* A thread that is starting holds locks of the sanitizer, which would hang a forked child. */
+  while (!is_watching)
+    sleep_for(0.001);
   int failures = _cmocka_run_group_tests(test_van(), chosen, chosen_count, NULL, NULL);
   free(chosen);
   if (failures == 0)

@@ -86,6 +86,7 @@ def new_worlds(rank, folder):
     """The ranks swap each time, and the nodes of the earlier groups don't pile up."""
     threads = []
     for number in range(4):
+        dist.barrier()  # the other rank may still be connecting
         dist.destroy_process_group()
         rank = 1 - rank
         dist.init_process_group("gloo", f"file://{folder}/{number}", rank=rank, world_size=2)

@@ -89,13 +89,20 @@ void executor_drain(struct executor *executor) {
   pthread_mutex_unlock(&executor->lock);
 }
 
-void executor_destroy(struct executor *executor) {
+void executor_stop(struct executor *executor) {
   if (!executor)
     return;
   pthread_mutex_lock(&executor->lock);
+  bool was_stopped = executor->stopping;
   executor->stopping = true;
   pthread_cond_signal(&executor->posted);
   pthread_mutex_unlock(&executor->lock);
-  pthread_join(executor->thread, NULL);
-  free_executor(executor);
+  if (!was_stopped)
+    pthread_join(executor->thread, NULL);
+}
+
+void executor_destroy(struct executor *executor) {
+  executor_stop(executor);
+  if (executor)
+    free_executor(executor);
 }

@@ -19,7 +19,10 @@ bool executor_is_current(const struct executor *executor);
 /* Blocks until no task is queued or running. A task must not call this. */
 void executor_drain(struct executor *executor);
 
-/* Runs the remaining tasks, ends the thread and frees the executor. `executor` may be NULL. */
+/* Runs the remaining tasks, and ends the thread. `executor` may be NULL. */
+void executor_stop(struct executor *executor);
+
+/* Stops the executor unless it has stopped, and frees it. `executor` may be NULL. */
 void executor_destroy(struct executor *executor);
 
 #endif

@@ -85,10 +85,12 @@ void node_destroy(pslite_node *node, const char *reason) {
   if (node->executor)
     executor_drain(node->executor);
   node_each_transport(node, transport_stop);
+  executor_stop(node->peer_executor);
+  executor_stop(node->executor);
+  run_end_callbacks(node); /* a lent thread may be inside the library until these have returned */
+
   executor_destroy(node->peer_executor);
   executor_destroy(node->executor);
-  run_end_callbacks(node);
-
   command_sender_destroy(node->command_sender);
   command_receiver_destroy(node->command_receiver);
   for (struct node_part *part = atomic_load(&node->parts), *next; part; part = next) {

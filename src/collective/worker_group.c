@@ -106,7 +106,7 @@ static pslite_status open_workers(pslite_group *group, const char *type, struct 
   if (group->rank >= 0 && !host_layout_init(&group->host, group->node->cluster, group->rank))
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   pslite_status status = pslite_worker_open(group->node, &by_key, &group->by_key);
-  if (status == PSLITE_OK && group->host.worker_count)
+  if (status == PSLITE_OK && host_sums_first(&group->host))
     status = pslite_worker_open(group->node, &by_host, &group->by_host);
   if (status == PSLITE_OK)
     status = pslite_worker_open(group->node, &by_piece, &group->by_piece);

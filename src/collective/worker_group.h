@@ -22,7 +22,7 @@ struct pslite_group {
   pslite_worker_options options;
   const struct loops *loops;
   pslite_worker *by_piece; /* places keys with piece_server */
-  pslite_worker *by_host;  /* places keys with host_server_of; NULL if `host` has no workers */
+  pslite_worker *by_host;  /* places keys with host_server_of; NULL unless host_sums_first */
   pslite_worker *by_key;   /* places keys as `options` says */
   int rank, worker_count, server_count;
   uint64_t epoch;

@@ -43,12 +43,11 @@ static int count_fullest_host(struct cluster *cluster) {
 bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int own_rank) {
   int all_servers = cluster_count(cluster, PSLITE_SERVER);
   uint64_t host = host_of(cluster, PSLITE_WORKER, own_rank);
-  int worker_count = find_workers(layout, cluster, host);
-  layout->local_count = worker_count;
+  layout->local_count = find_workers(layout, cluster, host);
   layout->most_local_count = count_fullest_host(cluster);
   if (!layout->most_local_count)
     return false;
-  if (worker_count < 2 || all_servers < 2)
+  if (layout->local_count < 2 || all_servers < 2)
     return true;
   layout->servers = calloc((size_t)all_servers, sizeof *layout->servers);
   layout->remote_indexes = calloc((size_t)all_servers, sizeof *layout->remote_indexes);
@@ -61,7 +60,6 @@ bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int o
       layout->servers[layout->server_count++].rank = rank;
   }
   layout->own_rank = own_rank;
-  layout->worker_count = layout->server_count ? worker_count : 0;
   return true;
 }
 
@@ -86,15 +84,15 @@ struct host_server *host_server_of(const struct host_layout *layout, uint64_t ke
 }
 
 enum piece_stage host_first_stage(const struct host_layout *layout, uint64_t key) {
-  if (!layout->worker_count || remote_index_of(layout, key) < 0 ||
+  if (!host_sums_first(layout) || remote_index_of(layout, key) < 0 ||
       atomic_load(&host_server_of(layout, key)->declines))
     return STAGE_FINAL;
-  int leader = layout->workers[remote_turn(layout, key) % (uint64_t)layout->worker_count];
+  int leader = layout->workers[remote_turn(layout, key) % (uint64_t)layout->local_count];
   return leader == layout->own_rank ? STAGE_LEADER : STAGE_MEMBER;
 }
 
 bool host_has_worker(const struct host_layout *layout, int rank) {
-  for (int i = 0; i < layout->worker_count; i++)
+  for (int i = 0; i < layout->local_count; i++)
     if (layout->workers[i] == rank)
       return true;
   return false;

@@ -19,9 +19,8 @@ struct host_layout {
   int own_rank;
   int local_count; /* of the workers on this host; 0 if they are more than MAX_HOST_WORKERS */
   int workers[MAX_HOST_WORKERS];
-  int most_local_count; /* of the workers on the job's fullest host */
-  int worker_count;     /* `local_count`, or 0 if every piece goes straight to its own server */
-  int server_count, remote_count; /* of the servers on this host, and on other hosts */
+  int most_local_count;           /* of the workers on the job's fullest host */
+  int server_count, remote_count; /* on this host, and on others; 0 if nothing is summed here */
   struct host_server *servers;
   int *remote_indexes; /* for each server's rank: its position among the remote servers, or -1 */
 };
@@ -30,6 +29,11 @@ struct host_layout {
  */
 bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int own_rank);
 void host_layout_free(struct host_layout *layout);
+
+/* Whether the host sums pieces before they leave. If not, each goes straight to its own server. */
+static inline bool host_sums_first(const struct host_layout *layout) {
+  return layout->server_count != 0;
+}
 
 /* Returns the stage in which this worker first sends a piece. */
 enum piece_stage host_first_stage(const struct host_layout *layout, uint64_t key);

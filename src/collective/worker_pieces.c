@@ -17,7 +17,7 @@ void begin_piece(struct subrequest *subrequest) {
   state->command = collective_of(subrequest)->command;
   state->command.stage = host_first_stage(host, state->key);
   if (state->command.stage != STAGE_FINAL)
-    state->command.other_workers = host->worker_count - 1;
+    state->command.other_workers = host->local_count - 1;
 }
 
 void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer) {

@@ -20,6 +20,7 @@
 #include "memory/memory.h"
 #include "net/net.h"
 
+#include <net/if.h>
 #include <netinet/in.h>
 
 #define VAN_MIN_HEAD 256        /* every link takes heads of this size */
@@ -134,6 +135,17 @@ struct van_sink {
 
 #define VAN_MAX_LANDINGS 16
 
+#define VAN_MAX_RAILS 8
+
+/* A rail is one port of a network adapter, with its address on that port's network. */
+struct van_rail {
+  char interface[IF_NAMESIZE];
+  union ip_address address, mask; /* with port 0 */
+  char device[64];                /* the van's own name for the adapter, or empty */
+  unsigned port;                  /* of `device` */
+  uint64_t bits_per_second;       /* 0 if unknown */
+};
+
 /* What a van is opened with. The pointers outlive the van. */
 struct van_config {
   const struct settings *settings;
@@ -145,6 +157,12 @@ struct van_config {
   /* The address that the first link will go to; NULL on a node that listens. Valid during `open`.
    */
   const struct van_address *first_peer;
+  /* One of the rails that `find_rails` listed, or NULL for a van without that operation or when it
+   * listed none. The van listens and connects on this rail alone. */
+  const struct van_rail *rail;
+  /* On how many rails the node opens this van, each with an `open` of its own; 0 means 1. They
+   * share one budget of pinned memory. */
+  unsigned rail_count;
 };
 
 struct van_endpoint_config {
@@ -171,6 +189,12 @@ struct van_ops {
    * and fills in the other fields, which are zero. Returns false if the text is not an address of
    * this van. Any thread may call it, and the van need not be open. */
   bool (*parse_address)(struct van_address *address);
+
+  /* Optional, and called before `open`; it may block briefly. Lists the rails on which the van
+   * could work, the best for this process first. If DMLC_INTERFACE names several interfaces, it
+   * lists exactly those of them that the van can use, in that order. It fails as `open` does. */
+  pslite_status (*find_rails)(const struct van_config *config, struct van_rail rails[VAN_MAX_RAILS],
+                              unsigned *count, struct error *error);
 
   /* These two may block briefly, and release everything when they fail. PSLITE_UNAVAILABLE from
    * `open` means that the host does not have this van. Any other failure deserves a warning. */

@@ -9,6 +9,7 @@
 #define SETTING_TEXT_CAPACITY 256
 #define MAX_VANS 8
 #define VAN_NAME_CAPACITY 16
+#define MAX_NAMED_INTERFACES 8
 #define MAX_THREADS 64
 #define MAX_RANKS 65536 /* for each role */
 #define MAX_SETTINGS 48
@@ -18,6 +19,12 @@ struct van_list {
   /* The names are in lower case, without repeats. They are not checked against the known vans. */
   char names[MAX_VANS][VAN_NAME_CAPACITY];
   unsigned count; /* 0 means the default, which is every van */
+};
+
+struct interface_list {
+  /* Without repeats, and not checked against the host's interfaces. Unused names are "". */
+  char names[MAX_NAMED_INTERFACES][SETTING_TEXT_CAPACITY];
+  unsigned count;
 };
 
 struct cpu_list {
@@ -48,7 +55,7 @@ struct settings {
   char scheduler_host[SETTING_TEXT_CAPACITY]; /* DMLC_PS_ROOT_URI */
   int scheduler_port;                         /* DMLC_PS_ROOT_PORT */
   char node_host[SETTING_TEXT_CAPACITY];      /* DMLC_NODE_HOST: the address to advertise */
-  char interface[SETTING_TEXT_CAPACITY];      /* DMLC_INTERFACE */
+  struct interface_list interfaces;           /* DMLC_INTERFACE */
   char listen_host[SETTING_TEXT_CAPACITY];    /* PSLITE_LISTEN_HOST */
   int port;                                   /* PSLITE_PORT: a server's first data port; 0: any */
   bool port_may_move; /* the port came from PORT or DMLC_PORT, so any other will do if it is busy */
@@ -138,8 +145,9 @@ static inline uint64_t settings_window(const struct settings *settings) {
   return settings->window ? settings->window : 4 * MIB;
 }
 
-/* Returns the position of `name` in the list, or -1. */
+/* Both return the position of `name` in the list, or -1. */
 int settings_van_index(const struct van_list *vans, const char *name);
+int settings_interface_index(const struct interface_list *interfaces, const char *name);
 
 struct setting_description {
   const char *name;

@@ -24,6 +24,11 @@ struct accepted_text setting_accepted(const struct setting *setting) {
     return (struct accepted_text){"a host name or an IPv4 or IPv6 address, without a port"};
   case SETTING_VANS:
     return (struct accepted_text){"names of vans separated by commas, such as rdma,zmq"};
+  case SETTING_INTERFACES:
+    text_append(text, capacity,
+                "up to %d names of interfaces separated by commas, such as eth0,eth1",
+                MAX_NAMED_INTERFACES);
+    break;
   case SETTING_CPUS:
     text_append(text, capacity, "numbers and ranges of cores below %d, such as 0,2-5", CPU_SETSIZE);
     break;
@@ -79,6 +84,7 @@ static void show_duration(int64_t time, char *text, size_t capacity) {
 
 static void show(const struct setting *setting, const void *field, char *text, size_t capacity) {
   const struct van_list *vans = NULL;
+  const struct interface_list *interfaces = NULL;
   const struct cpu_list *cpus = NULL;
   switch (setting->type) {
   case SETTING_BOOLEAN:
@@ -113,6 +119,11 @@ static void show(const struct setting *setting, const void *field, char *text, s
     vans = field;
     for (unsigned i = 0; i < vans->count; i++)
       text_append(text, capacity, "%s%s", i ? "," : "", vans->names[i]);
+    break;
+  case SETTING_INTERFACES:
+    interfaces = field;
+    for (unsigned i = 0; i < interfaces->count; i++)
+      text_append(text, capacity, "%s%s", i ? "," : "", interfaces->names[i]);
     break;
   case SETTING_CPUS:
     cpus = field;

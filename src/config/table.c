@@ -121,9 +121,10 @@ const struct setting setting_table[] = {
      .preset_help = "the address of the node's network interface",
      .help = "The address that this node advertises, which is the address that its peers connect "
              "to. It does not have to be an address of this host."},
-    {"DMLC_INTERFACE", SECTION_ADDRESSES, FIELD(SETTING_TEXT, interface),
+    {"DMLC_INTERFACE", SECTION_ADDRESSES, FIELD(SETTING_INTERFACES, interfaces),
      .preset_help = "the interface that routes to the scheduler",
-     .help = "The network interface whose address this node uses."},
+     .help = "The network interface whose address this node uses, or a list of the interfaces that "
+             "carry its values. The first of a list that is up gives the node's address."},
     {"PSLITE_LISTEN_HOST", SECTION_ADDRESSES, FIELD(SETTING_HOST, listen_host),
      .preset_help = "the address that the node advertises",
      .help = "The address on which this node listens. `0.0.0.0` and `::` mean all addresses."},

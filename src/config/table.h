@@ -32,6 +32,7 @@ enum setting_type {
   SETTING_SECRET,     /* char[]; never shown */
   SETTING_HOST,       /* char[] */
   SETTING_VANS,       /* struct van_list */
+  SETTING_INTERFACES, /* struct interface_list */
   SETTING_CPUS        /* struct cpu_list */
 };
 

@@ -203,6 +203,32 @@ static bool parse_vans(const char *text, struct van_list *vans) {
   return vans->count > 0;
 }
 
+int settings_interface_index(const struct interface_list *interfaces, const char *name) {
+  for (unsigned i = 0; i < interfaces->count; i++)
+    if (strcmp(interfaces->names[i], name) == 0)
+      return (int)i;
+  return -1;
+}
+
+static bool parse_interfaces(const char *text, struct interface_list *interfaces) {
+  *interfaces = (struct interface_list){0};
+  while (*text) {
+    const char *start = text;
+    size_t length = strcspn(text, ",");
+    text += length + (text[length] == ',');
+    setting_trim(&start, &length);
+    char name[SETTING_TEXT_CAPACITY];
+    if (!parse_text(start, length, name, sizeof name))
+      return false;
+    if (length == 0 || settings_interface_index(interfaces, name) >= 0)
+      continue;
+    if (interfaces->count == MAX_NAMED_INTERFACES)
+      return false;
+    memcpy(interfaces->names[interfaces->count++], name, length + 1);
+  }
+  return interfaces->count > 0;
+}
+
 static bool parse_cpus(const char *text, struct cpu_list *cpus) {
   *cpus = (struct cpu_list){0};
   while (*text) {
@@ -284,6 +310,8 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
     return parse_host(text, field, setting->size);
   case SETTING_VANS:
     return parse_vans(text, field);
+  case SETTING_INTERFACES:
+    return parse_interfaces(text, field);
   case SETTING_CPUS:
     return parse_cpus(text, field);
   }

@@ -57,7 +57,7 @@ static pslite_status scope_scheduler(const struct settings *settings, char name[
   set_host(name, settings->scheduler_host);
   if (scope && (if_nametoindex(scope + 1) || !scope[1 + strspn(scope + 1, "0123456789")]))
     return PSLITE_OK;
-  if (!net_find_link(name, settings->interface, own))
+  if (!net_find_link(name, settings->interfaces.names[0], own))
     return FAIL(error, PSLITE_BAD_SETTING,
                 "DMLC_PS_ROOT_URI is %s, a link-local address, but it is not clear which interface "
                 "of this host is on that link.\n  This host has %s.\n  Name one in DMLC_INTERFACE.",
@@ -106,12 +106,36 @@ static pslite_status take_listen_host(struct search *search, struct error *error
   return PSLITE_OK;
 }
 
+/* Finds the address of the first interface of a list that has one, and warns of those that have
+ * none. Returns false if none has. */
+static bool take_listed_interface(const struct search *search, char host[HOST_CAPACITY]) {
+  const struct interface_list *list = &search->settings->interfaces;
+  struct error faults = {0};
+  bool found = false;
+  for (unsigned i = 0; i < list->count; i++) {
+    char own[HOST_CAPACITY];
+    const char *fault = net_interface_fault(list->names[i], net_family(search->root.host), own);
+    if (fault)
+      text_append(faults.text, sizeof faults.text, "DMLC_INTERFACE lists %s, but %s.\n  ",
+                  text_quote(list->names[i]).text, fault);
+    else if (!found)
+      set_host(host, own);
+    found |= !fault;
+  }
+  if (found && faults.text[0] && search->settings->roles != PSLITE_SCHEDULER)
+    log_write(search->log, PSLITE_LOG_WARNING,
+              "%sThis host has %s.\n  This node goes on with the other interfaces.", faults.text,
+              net_list_interfaces().text);
+  return found;
+}
+
 /* Finds the address of DMLC_INTERFACE, if that is set. One script often sets the variable for hosts
  * whose interfaces differ, so a node that has its address already only warns of a bad name. */
 static pslite_status take_interface(const struct search *search, char host[HOST_CAPACITY],
                                     struct error *error) {
-  const char *name = search->settings->interface;
-  if (!name[0])
+  const struct interface_list *list = &search->settings->interfaces;
+  const char *name = list->names[0];
+  if (list->count == 0 || (list->count > 1 && take_listed_interface(search, host)))
     return PSLITE_OK;
   struct error cause = {0};
   pslite_status status = net_interface_address(name, net_family(search->root.host), host, &cause);

@@ -218,19 +218,33 @@ static bool best_address(const struct ifaddrs *all, const char *name, int family
   return best > 0;
 }
 
+static const char *find_fault(const struct ifaddrs *all, const char *name, int family,
+                              char host[HOST_CAPACITY]) {
+  const struct ifaddrs *interface = first_named(all, name);
+  if (!interface)
+    return "there is no such interface";
+  if (!(interface->ifa_flags & IFF_UP))
+    return "that interface is down";
+  return best_address(all, name, family, host)
+             ? NULL
+             : "that interface has no address that peers could use";
+}
+
+const char *net_interface_fault(const char *name, int family, char host[HOST_CAPACITY]) {
+  struct ifaddrs *all = NULL;
+  if (getifaddrs(&all) != 0)
+    return "the interfaces could not be listed";
+  const char *fault = find_fault(all, name, family, host);
+  freeifaddrs(all);
+  return fault;
+}
+
 pslite_status net_interface_address(const char *name, int family, char host[HOST_CAPACITY],
                                     struct error *error) {
   struct ifaddrs *all = NULL;
   if (getifaddrs(&all) != 0)
     return FAIL_ERRNO(error, errno, "could not list the network interfaces to find DMLC_INTERFACE");
-  const struct ifaddrs *interface = first_named(all, name);
-  const char *fault = NULL;
-  if (!interface)
-    fault = "there is no such interface";
-  else if (!(interface->ifa_flags & IFF_UP))
-    fault = "that interface is down";
-  else if (!best_address(all, name, family, host))
-    fault = "that interface has no address that peers could use";
+  const char *fault = find_fault(all, name, family, host);
   freeifaddrs(all);
   if (!fault)
     return PSLITE_OK;

@@ -53,6 +53,9 @@ struct mtu_advice net_advise_on_mtu(const char *host);
 pslite_status net_interface_address(const char *name, int family, char host[HOST_CAPACITY],
                                     struct error *error);
 
+/* The same, but returns NULL or a phrase such as "that interface is down". */
+const char *net_interface_fault(const char *name, int family, char host[HOST_CAPACITY]);
+
 /* Finds the address at which other hosts most likely reach this one. That is the address of the
  * default route's interface, or else of any interface except loopback. Returns false if there is
  * none. */

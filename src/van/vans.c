@@ -11,6 +11,7 @@
 struct choice {
   const struct van_ops *ops;
   struct van *van;
+  struct van_rail rails[VAN_MAX_RAILS];
   struct failure failure; /* of the only attempt to open it */
   bool has_descriptors;   /* descriptors have been reserved for all its links */
 };
@@ -120,6 +121,30 @@ static pslite_status reserve_descriptors(const struct vans *vans, struct choice 
   return status;
 }
 
+/* Opens the van on the first of its rails that works. The message of a failure is that of the best
+ * rail. */
+static pslite_status open_on_a_rail(struct choice *choice, struct van_config config,
+                                    struct van **van, struct error *error) {
+  const struct van_ops *ops = choice->ops;
+  unsigned count = 0;
+  pslite_status status =
+      ops->find_rails ? ops->find_rails(&config, choice->rails, &count, error) : PSLITE_OK;
+  if (status != PSLITE_OK)
+    return status;
+  config.rail = count ? choice->rails : NULL;
+  status = ops->open(&config, van, error);
+  for (unsigned i = 1; status != PSLITE_OK && i < count; i++) {
+    struct error ignored;
+    config.rail = &choice->rails[i];
+    if (ops->open(&config, van, &ignored) != PSLITE_OK)
+      continue;
+    log_write(config.log, PSLITE_LOG_INFO, "the %s van passes over %s: %s", ops->name,
+              choice->rails[0].interface, error->text);
+    status = PSLITE_OK;
+  }
+  return status;
+}
+
 static pslite_status open_van(struct vans *vans, struct choice *choice,
                               const struct van_address *first_peer, struct error *error) {
   if (choice->van || choice->failure.status != PSLITE_OK)
@@ -130,7 +155,7 @@ static pslite_status open_van(struct vans *vans, struct choice *choice,
   /* A shortage is reported later, and only if this host has the van. */
   struct error ignored = {0};
   (void)net_reserve_descriptors(VAN_DESCRIPTORS, "a van", &ignored);
-  pslite_status status = choice->ops->open(&config, &van, error);
+  pslite_status status = open_on_a_rail(choice, config, &van, error);
   if (status == PSLITE_OK)
     choice->van = van;
   else

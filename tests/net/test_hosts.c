@@ -125,6 +125,19 @@ static void an_unusable_interface_is_refused_with_those_there_are(void **state) 
   assert_contains(WORKER("192.0.2.9", "DMLC_INTERFACE=bare0"), "has no address");
 }
 
+static void the_first_usable_interface_of_a_list_gives_the_address(void **state) {
+  (void)state;
+  assert_string_equal(WORKER("192.0.2.9", "DMLC_INTERFACE=main0 , side0,main0,"),
+                      "192.0.2.9 198.51.100.7 198.51.100.7");
+  assert_string_equal(logged, "");
+  assert_string_equal(WORKER("192.0.2.9", "DMLC_INTERFACE=down0,eth9,main0,side0"),
+                      "192.0.2.9 198.51.100.7 198.51.100.7");
+  assert_contains(logged, "lists \"down0\", but that interface is down");
+  assert_contains(logged, "lists \"eth9\", but there is no such");
+  assert_contains(WORKER("192.0.2.9", "DMLC_INTERFACE=eth8,eth9"),
+                  "\"eth8\", but there is no such");
+}
+
 static void a_node_that_has_its_address_only_warns_of_the_interface(void **state) {
   (void)state;
   assert_string_equal(SCHEDULER("192.0.2.7", "DMLC_INTERFACE=eth9"),
@@ -225,6 +238,7 @@ int main(int argc, char **argv) {
       cmocka_unit_test(a_scheduler_without_a_route_is_named),
       cmocka_unit_test(a_chosen_interface_wins_over_the_route),
       cmocka_unit_test(an_unusable_interface_is_refused_with_those_there_are),
+      cmocka_unit_test(the_first_usable_interface_of_a_list_gives_the_address),
       cmocka_unit_test(a_node_that_has_its_address_only_warns_of_the_interface),
       cmocka_unit_test(the_node_host_is_a_name_or_an_address),
       cmocka_unit_test(listening_and_advertised_addresses_can_differ),

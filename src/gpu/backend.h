@@ -78,7 +78,8 @@ struct gpu_backend {
   void (*ipc_close)(const char *address);
 
   void (*prepare_direct)(const char *base); /* see device_prepare_direct */
-  pslite_status (*export_dmabuf)(const void *address, size_t size, int *fd, struct error *error);
+  pslite_status (*export_dmabuf)(const void *address, size_t size, int *fd, uint64_t *offset,
+                                 struct error *error);
   pslite_status (*flush_direct_writes)(struct error *error);
 };
 

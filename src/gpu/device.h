@@ -233,9 +233,10 @@ pslite_status device_check_direct(int device, struct error *error);
 /* Prepares an allocation for being registered with an adapter. */
 void device_prepare_direct(const struct device_buffer *buffer);
 
-/* Makes a dma-buf of a range, which must consist of whole host pages. The caller closes `*fd`. */
+/* Makes a dma-buf that holds a range of whole host pages. The range begins `*offset` bytes into it.
+ * The caller closes `*fd`. */
 pslite_status device_export_dmabuf(int device, const void *address, size_t size, int *fd,
-                                   struct error *error);
+                                   uint64_t *offset, struct error *error);
 
 /* Makes an adapter's completed writes visible to the GPU's kernels. */
 pslite_status device_flush_direct(int device, struct error *error);

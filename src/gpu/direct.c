@@ -22,14 +22,14 @@ void device_prepare_direct(const struct device_buffer *buffer) {
 }
 
 pslite_status device_export_dmabuf(int device, const void *address, size_t size, int *fd,
-                                   struct error *error) {
+                                   uint64_t *offset, struct error *error) {
   if (!gpu_backend()->can_export_dmabuf(device))
     return FAIL(error, PSLITE_UNAVAILABLE, "the driver of GPU %d exports no dma-buf", device);
   struct gpu_scope scope;
   pslite_status status = gpu_backend()->enter(device, NULL, &scope, error);
   if (status != PSLITE_OK)
     return status;
-  status = gpu_backend()->export_dmabuf(address, size, fd, error);
+  status = gpu_backend()->export_dmabuf(address, size, fd, offset, error);
   gpu_backend()->leave(&scope);
   if (status == PSLITE_OK)
     fcntl(*fd, F_SETFD, FD_CLOEXEC);

@@ -30,9 +30,10 @@ static void probe_exports(int device, struct device_gpu_report *gpu) {
     note(&gpu->ipc, device_export(&buffer, &handle, &error), "a buffer can be exported",
          "GPU buffers are copied through host memory.", &error);
     int fd = -1;
+    uint64_t offset = 0;
     status = device_check_direct(device, &error);
     if (status == PSLITE_OK)
-      status = device_export_dmabuf(device, address, TRIAL_SIZE, &fd, &error);
+      status = device_export_dmabuf(device, address, TRIAL_SIZE, &fd, &offset, &error);
     note(&gpu->dmabuf, status, "a buffer can be exported", device_terms()->dmabuf_fix, &error);
     if (status == PSLITE_OK)
       close(fd);

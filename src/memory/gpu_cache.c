@@ -110,9 +110,10 @@ static struct cached_range *add(struct gpu_cache *cache, const void *address, si
 
 /* ---- Registering ---- */
 
-/* The caller holds `changes`. `dmabuf` is a dma-buf of the range, or -1. */
+/* The caller holds `changes`. `dmabuf` is a dma-buf that has the range at `offset`, or -1. */
 static pslite_status pin_locked(struct registry *registry, int device, struct span range,
-                                int dmabuf, struct region **pinned, struct error *error) {
+                                int dmabuf, uint64_t offset, struct region **pinned,
+                                struct error *error) {
   if (!registry->domain_count)
     return no_domain(error);
   DOMAIN_EACH (domain, registry)
@@ -125,6 +126,7 @@ static pslite_status pin_locked(struct registry *registry, int device, struct sp
   region->kind = MEMORY_DEVICE;
   region->device = device;
   region->is_dmabuf = dmabuf >= 0;
+  region->dmabuf_offset = offset;
   region->traits = REGION_WRITABLE;
   struct pin_result result = registry_pin(registry, region, dmabuf);
   if (!result.number) {
@@ -137,9 +139,9 @@ static pslite_status pin_locked(struct registry *registry, int device, struct sp
 }
 
 static pslite_status pin(struct gpu_cache *cache, int device, struct span range, int dmabuf,
-                         struct region **pinned, struct error *error) {
+                         uint64_t offset, struct region **pinned, struct error *error) {
   pthread_mutex_lock(cache->changes);
-  pslite_status status = pin_locked(cache->registry, device, range, dmabuf, pinned, error);
+  pslite_status status = pin_locked(cache->registry, device, range, dmabuf, offset, pinned, error);
   pthread_mutex_unlock(cache->changes);
   return status;
 }
@@ -148,14 +150,15 @@ static pslite_status pin(struct gpu_cache *cache, int device, struct span range,
 static pslite_status pin_by(struct gpu_cache *cache, enum direct_way way, int device, char *address,
                             size_t size, struct region **region, struct error *error) {
   if (way == BY_PEERMEM)
-    return pin(cache, device, (struct span){address, size, NULL}, -1, region, error);
+    return pin(cache, device, (struct span){address, size, NULL}, -1, 0, region, error);
   char *start = address - (uintptr_t)address % pages_size();
   size = pages_spanned(address, size);
   int fd = -1;
-  pslite_status status = device_export_dmabuf(device, start, size, &fd, error);
+  uint64_t offset = 0;
+  pslite_status status = device_export_dmabuf(device, start, size, &fd, &offset, error);
   if (status != PSLITE_OK)
     return status;
-  status = pin(cache, device, (struct span){start, size, NULL}, fd, region, error);
+  status = pin(cache, device, (struct span){start, size, NULL}, fd, offset, region, error);
   close(fd);
   return status;
 }

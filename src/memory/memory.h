@@ -37,8 +37,10 @@ struct registrar {
    * REGION_WRITABLE and REGION_PRIVATE. */
   int (*pin)(void *context, void *address, size_t size, unsigned traits, void **registration);
   void (*unpin)(void *context, void *registration);
-  /* May be NULL. As `pin` with REGION_WRITABLE, for a dma-buf that holds exactly that range. */
-  int (*pin_dmabuf)(void *context, int fd, void *address, size_t size, void **registration);
+  /* May be NULL. As `pin` with REGION_WRITABLE, for a range that begins `offset` bytes into a
+   * dma-buf. */
+  int (*pin_dmabuf)(void *context, int fd, uint64_t offset, void *address, size_t size,
+                    void **registration);
   const char *dmabuf_call; /* names `pin_dmabuf` in messages, even if that is NULL */
 };
 

@@ -40,9 +40,10 @@ struct region {
   size_t size;
   atomic_uint traits; /* a slab may gain REGION_PINNED after a domain is attached */
   enum memory_kind kind;
-  uint64_t id;    /* never 0, and never used twice within a node */
-  int fd;         /* a memfd of exactly `size` bytes that cannot shrink, or -1 */
-  bool is_dmabuf; /* the region lies on a GPU, and is registered through a dma-buf */
+  uint64_t id;            /* never 0, and never used twice within a node */
+  int fd;                 /* a memfd of exactly `size` bytes that cannot shrink, or -1 */
+  bool is_dmabuf;         /* the region lies on a GPU, and is registered through a dma-buf */
+  uint64_t dmabuf_offset; /* where the region begins in that dma-buf */
 
   /* What region_pin_for_device has done to a slab. Only the slab's owner uses this field. */
   enum { PIN_UNTRIED, PIN_HELD, PIN_REFUSED } device_pin;

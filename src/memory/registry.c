@@ -44,8 +44,8 @@ static int call_registrar(const struct registrar *registrar, const struct region
                           region->traits & (REGION_WRITABLE | REGION_PRIVATE), registration);
   if (!registrar->pin_dmabuf)
     return EOPNOTSUPP;
-  return registrar->pin_dmabuf(registrar->context, dmabuf, region->address, region->size,
-                               registration);
+  return registrar->pin_dmabuf(registrar->context, dmabuf, region->dmabuf_offset, region->address,
+                               region->size, registration);
 }
 
 /* A device would keep a slab's detached pages after region_reattach had replaced them, and would
@@ -130,8 +130,9 @@ static struct pin_result extend_to_domain(struct registry *registry, unsigned do
                                           struct region *region) {
   int dmabuf = -1;
   struct error ignored = {0};
-  if (region->is_dmabuf && device_export_dmabuf(region->device, region->address, region->size,
-                                                &dmabuf, &ignored) != PSLITE_OK)
+  if (region->is_dmabuf &&
+      device_export_dmabuf(region->device, region->address, region->size, &dmabuf,
+                           &region->dmabuf_offset, &ignored) != PSLITE_OK)
     return (struct pin_result){.number = EFAULT,
                                .domain = &registry->domains[domain],
                                .call = "exporting a dma-buf",

@@ -55,7 +55,9 @@ static int pin(void *context, void *address, size_t size, unsigned traits, void 
   return number;
 }
 
-static int pin_dmabuf(void *context, int fd, void *address, size_t size, void **registration) {
+static int pin_dmabuf(void *context, int fd, uint64_t offset, void *address, size_t size,
+                      void **registration) {
+  (void)offset;
   return fcntl(fd, F_GETFD) < 0 ? EBADF
                                 : pin(context, address, size, REGION_WRITABLE, registration);
 }

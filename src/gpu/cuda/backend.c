@@ -283,7 +283,9 @@ static void prepare_direct(const char *base) {
   driver.pointer_set(&on, DRIVER_POINTER_SYNC_MEMOPS, (uintptr_t)base);
 }
 
-static pslite_status export_dmabuf(const void *address, size_t size, int *fd, struct error *error) {
+static pslite_status export_dmabuf(const void *address, size_t size, int *fd, uint64_t *offset,
+                                   struct error *error) {
+  *offset = 0;
   return driver_check(driver.range_handle(fd, (uintptr_t)address, size, DRIVER_HANDLE_DMABUF, 0),
                       "cuMemGetHandleForAddressRange", error);
 }

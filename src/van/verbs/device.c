@@ -82,11 +82,12 @@ static int pin(void *context, void *address, size_t size, unsigned traits, void 
 
 /* Work requests then name the bytes by their addresses on the GPU. Those begin a page, as the
  * offset in the dma-buf does. */
-static int pin_dmabuf(void *context, int fd, void *address, size_t size, void **registration) {
+static int pin_dmabuf(void *context, int fd, uint64_t offset, void *address, size_t size,
+                      void **registration) {
   const struct rdma_device *device = context;
   errno = EIO;
-  *registration = device->libraries.verbs.reg_dmabuf_mr(device->domain, 0, size, (uintptr_t)address,
-                                                        fd, access_for(device, REGION_WRITABLE));
+  *registration = device->libraries.verbs.reg_dmabuf_mr(
+      device->domain, offset, size, (uintptr_t)address, fd, access_for(device, REGION_WRITABLE));
   return *registration ? 0 : errno;
 }
 

@@ -146,10 +146,10 @@ static pslite_status open_context(struct rdma_device *device, struct ibv_device 
   return rdma_make_nonblocking(device->context->async_fd, error);
 }
 
-static pslite_status open_chosen(struct rdma_device *device, const struct van_config *config,
-                                 struct error *error) {
+pslite_status rdma_device_list(const struct rdma_device *device, struct ibv_device ***listed,
+                               struct error *error) {
   const struct verbs_calls *verbs = &device->libraries.verbs;
-  struct ibv_device **list = verbs->get_device_list(NULL);
+  struct ibv_device **list = *listed = verbs->get_device_list(NULL);
   if (!list && errno != ENOSYS)
     return FAIL_ERRNO(error, errno, "ibv_get_device_list failed");
   pslite_status status = PSLITE_OK;
@@ -161,12 +161,19 @@ static pslite_status open_chosen(struct rdma_device *device, const struct van_co
    * application has registered memory, and then the choice was the application's. */
   if (status == PSLITE_OK && (!verbs->is_fork_initialized || !verbs->is_fork_initialized()))
     verbs->fork_init();
+  return status;
+}
+
+static pslite_status open_chosen(struct rdma_device *device, const struct van_config *config,
+                                 struct error *error) {
+  struct ibv_device **list = NULL;
+  pslite_status status = rdma_device_list(device, &list, error);
   if (status == PSLITE_OK)
     status = rdma_interfaces_find(device, config, list, error);
   if (status == PSLITE_OK)
     status = open_context(device, list, error);
   if (list)
-    verbs->free_device_list(list);
+    device->libraries.verbs.free_device_list(list);
   return status;
 }
 

@@ -7,17 +7,8 @@
 #include "van/van.h"
 #include "van/verbs/library.h"
 
-#define MAX_INTERFACES VAN_MAX_IP_ADDRESSES
+#define MAX_INTERFACES 4
 #define MAX_INLINE 216 /* keeps a work request within 256 bytes on mlx5 */
-
-/* An IP address that belongs to an active port. */
-struct rdma_interface {
-  union ip_address address; /* with port 0 */
-  union ip_address mask;
-  char device[IBV_SYSFS_NAME_MAX];
-  uint8_t port;
-  uint32_t max_message;
-};
 
 struct rdma_device {
   struct rdma_libraries libraries;
@@ -31,9 +22,9 @@ struct rdma_device {
   char registration_call[IBV_SYSFS_NAME_MAX + 16];
   char dmabuf_call[IBV_SYSFS_NAME_MAX + 32];
   bool iwarp;
-  uint32_t max_message; /* the least among the ports of `interfaces` */
+  uint32_t max_message; /* the port's limit */
   uint32_t max_inline;
-  struct rdma_interface interfaces[MAX_INTERFACES]; /* the preferred one first */
+  struct van_rail interfaces[MAX_INTERFACES]; /* the port's addresses, the preferred one first */
   unsigned interface_count;
 };
 
@@ -43,6 +34,11 @@ struct rdma_device {
 pslite_status rdma_device_open(struct rdma_device *device, const struct van_config *config,
                                struct error *error);
 void rdma_device_close(struct rdma_device *device);
+
+/* Lists the host's devices, and fails if there is none. Call it before any device is opened. Unless
+ * `*list` is NULL the caller frees it, even after a failure. */
+pslite_status rdma_device_list(const struct rdma_device *device, struct ibv_device ***list,
+                               struct error *error);
 
 /* Sets the message for a `call` that failed with `number` and would have pinned about `size` bytes.
  * Yields PSLITE_SYSTEM. */
@@ -63,7 +59,11 @@ pslite_status rdma_make_nonblocking(int fd, struct error *error);
 
 /* ---- interface.c ---- */
 
-/* Chooses a device among `list` (which ends with NULL), and fills `interfaces`. */
+/* The van's `find_rails`. */
+pslite_status rdma_find_rails(const struct van_config *config, struct van_rail rails[VAN_MAX_RAILS],
+                              unsigned *count, struct error *error);
+
+/* Fills `name`, `max_message` and `interfaces` for `config->rail`. */
 pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config,
                                    struct ibv_device **list, struct error *error);
 

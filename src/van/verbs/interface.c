@@ -1,63 +1,21 @@
 /* Which IP addresses belong to RDMA ports, and which of them reaches a peer. */
 #include "van/verbs/device.h"
 
-#include "base/text.h"
+#include "base/file.h"
+#include "van/affinity.h"
 #include "van/sockets.h"
 #include "van/verbs/nearness.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
-#include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-
-/* From worst to best. */
-enum affinity { OTHER_FAMILY, SAME_FAMILY, ROUTED, SAME_SUBNET, SAME_ADDRESS };
-
-/* Of two addresses in one family. `mask` NULL compares every bit. */
-static bool same_under(const union ip_address *a, const union ip_address *b,
-                       const union ip_address *mask) {
-  bool v4 = a->any.sa_family == AF_INET;
-  size_t first =
-      v4 ? offsetof(struct sockaddr_in, sin_addr) : offsetof(struct sockaddr_in6, sin6_addr);
-  for (size_t i = first; i < first + (v4 ? sizeof(struct in_addr) : sizeof(struct in6_addr)); i++) {
-    unsigned bits = mask ? ((const uint8_t *)mask)[i] : UINT8_MAX;
-    if ((((const uint8_t *)a)[i] ^ ((const uint8_t *)b)[i]) & bits)
-      return false;
-  }
-  return true;
-}
-
-/* Connecting a datagram socket looks the route up, and sends nothing. */
-static bool routes_through(const struct rdma_interface *interface, const union ip_address *to) {
-  int fd = socket(to->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-  if (fd < 0)
-    return false;
-  union ip_address source = {0};
-  socklen_t size = sizeof source;
-  bool found = connect(fd, &to->any, ip_address_size(&to->any)) == 0 &&
-               getsockname(fd, &source.any, &size) == 0;
-  close(fd);
-  return found && same_under(&interface->address, &source, NULL);
-}
-
-static enum affinity affinity_of(const struct rdma_interface *interface,
-                                 const union ip_address *to) {
-  if (interface->address.any.sa_family != to->any.sa_family)
-    return OTHER_FAMILY;
-  if (same_under(&interface->address, to, NULL))
-    return SAME_ADDRESS;
-  if (same_under(&interface->address, to, &interface->mask))
-    return SAME_SUBNET;
-  return routes_through(interface, to) ? ROUTED : SAME_FAMILY;
-}
 
 pslite_status rdma_interfaces_route(const struct rdma_device *device,
                                     const struct van_address *peer, union ip_address *from,
                                     union ip_address *to, struct error *error) {
-  enum affinity best = OTHER_FAMILY;
+  enum affinity best = AFFINITY_OTHER_FAMILY;
   for (unsigned theirs = 0; theirs < peer->ip_count; theirs++)
     for (unsigned ours = 0; ours < device->interface_count; ours++) {
       enum affinity affinity = affinity_of(&device->interfaces[ours], &peer->ips[theirs]);
@@ -67,7 +25,7 @@ pslite_status rdma_interfaces_route(const struct rdma_device *device,
         *to = peer->ips[theirs];
       }
     }
-  if (best != OTHER_FAMILY)
+  if (best != AFFINITY_OTHER_FAMILY)
     return PSLITE_OK;
   char shown[VAN_ADDRESS_CAPACITY];
   text_escape(shown, sizeof shown, peer->text, strlen(peer->text));
@@ -101,42 +59,71 @@ static pslite_status query_port(const struct rdma_device *device, struct ibv_con
   return PSLITE_OK;
 }
 
-/* Binds to the address, to learn from the kernel which RDMA port has it. Leaves
- * `interface->port` 0 if no active port has it. */
+/* The kernel derives this text, such as "400 Gb/sec (4X NDR)", from the port's width and speed. It
+ * covers speeds that are newer than the rdma-core of the build or of the host. */
+static uint64_t read_speed(const struct ibv_device *device, unsigned port) {
+  struct short_text rate = file_first_line("%s/ports/%u/rate", device->ibdev_path, port);
+  char *rest = NULL;
+  uint64_t tenths = 10 * strtoull(rate.text, &rest, 10);
+  return (tenths + (*rest == '.' ? strtoull(rest + 1, NULL, 10) : 0)) * 100000000;
+}
+
+/* Binds to the rail's address, to learn from the kernel which RDMA port has it. Leaves
+ * `rail->port` 0 if no active port has it. */
 static pslite_status identify(const struct rdma_device *device, struct rdma_event_channel *channel,
-                              struct rdma_interface *interface, struct error *error) {
+                              struct van_rail *rail, uint32_t *max_message, struct error *error) {
   const struct cm_calls *cm = &device->libraries.cm;
   struct rdma_cm_id *id = NULL;
   if (cm->create_id(channel, &id, NULL, RDMA_PS_TCP))
     return FAIL_ERRNO(error, errno, "rdma_create_id failed");
   pslite_status status = PSLITE_OK;
-  if (cm->bind_addr(id, &interface->address.any)) {
+  if (cm->bind_addr(id, &rail->address.any)) {
     int number = errno;
     if (number != ENODEV && number != EADDRNOTAVAIL && number != ENOENT)
       status = FAIL_ERRNO(error, number, "rdma_bind_addr failed for %s",
-                          net_format(&interface->address.any).text);
+                          net_format(&rail->address.any).text);
   } else if (id->verbs) {
     struct ibv_port_attr port;
     status = query_port(device, id->verbs, id->port_num, &port, error);
     if (status == PSLITE_OK && port.state == IBV_PORT_ACTIVE) {
-      snprintf(interface->device, sizeof interface->device, "%s", id->verbs->device->name);
-      interface->port = id->port_num;
-      interface->max_message = port.max_msg_sz;
+      snprintf(rail->device, sizeof rail->device, "%s", id->verbs->device->name);
+      rail->port = id->port_num;
+      rail->bits_per_second = read_speed(id->verbs->device, id->port_num);
+      *max_message = port.max_msg_sz;
     }
   }
   cm->destroy_id(id);
   return status;
 }
 
-struct candidates {
-  struct rdma_interface *list;
+/* The addresses of the active ports. A port that has several appears once for each. */
+struct addresses {
+  struct van_rail *list;
   size_t count;
+  uint32_t max_message; /* of the last one's port */
 };
 
-/* Gathers the interfaces that the settings allow. Fails with the last failure that it met, though
- * it goes on to the others. */
-static pslite_status identify_all(const struct rdma_device *device, const struct settings *settings,
-                                  const struct ifaddrs *entries, struct candidates *found,
+static bool is_same_port(const struct van_rail *a, const struct van_rail *b) {
+  return a->port == b->port && strcmp(a->device, b->device) == 0;
+}
+
+/* Two named interfaces, such as VLANs, are two rails even if they share a port. */
+static bool is_same_rail(const struct settings *settings, const struct van_rail *a,
+                         const struct van_rail *b) {
+  return is_same_port(a, b) &&
+         (settings->interfaces.count < 2 || strcmp(a->interface, b->interface) == 0);
+}
+
+static bool is_allowed(const struct van_config *config, const struct van_rail *rail) {
+  const struct settings *settings = config->settings;
+  if (config->rail)
+    return is_same_rail(settings, rail, config->rail);
+  return rail->port && is_wanted(settings, rail->device, (int)rail->port);
+}
+
+/* Fails with the last failure that it met, though it goes on to the other addresses. */
+static pslite_status identify_all(const struct rdma_device *device, const struct van_config *config,
+                                  const struct ifaddrs *entries, struct addresses *found,
                                   struct error *error) {
   struct rdma_event_channel *channel = NULL;
   pslite_status status = rdma_device_open_channel(device, &channel, error);
@@ -145,21 +132,26 @@ static pslite_status identify_all(const struct rdma_device *device, const struct
   for (const struct ifaddrs *entry = entries; entry; entry = entry->ifa_next) {
     if (!is_routable(entry))
       continue;
-    struct rdma_interface interface = {0};
-    memcpy(&interface.address, entry->ifa_addr, ip_address_size(entry->ifa_addr));
-    memcpy(&interface.mask, entry->ifa_netmask, ip_address_size(entry->ifa_addr));
-    pslite_status identified = identify(device, channel, &interface, error);
-    if (identified != PSLITE_OK)
+    struct van_rail rail = {0};
+    snprintf(rail.interface, sizeof rail.interface, "%s", entry->ifa_name);
+    memcpy(&rail.address, entry->ifa_addr, ip_address_size(entry->ifa_addr));
+    memcpy(&rail.mask, entry->ifa_netmask, ip_address_size(entry->ifa_addr));
+    uint32_t max_message = 0;
+    pslite_status identified = identify(device, channel, &rail, &max_message, error);
+    if (identified != PSLITE_OK) {
       status = identified;
-    else if (interface.port && is_wanted(settings, interface.device, interface.port))
-      found->list[found->count++] = interface;
+    } else if (is_allowed(config, &rail)) {
+      found->list[found->count++] = rail;
+      found->max_message = max_message;
+    }
   }
   rdma_device_close_channel(device, channel);
   return status;
 }
 
-static pslite_status gather(const struct rdma_device *device, const struct settings *settings,
-                            struct candidates *found, struct error *error) {
+/* Gathers the addresses of `config->rail`, or if that is NULL, all that the settings allow. */
+static pslite_status gather(const struct rdma_device *device, const struct van_config *config,
+                            struct addresses *found, struct error *error) {
   struct ifaddrs *entries = NULL;
   if (getifaddrs(&entries))
     return FAIL_ERRNO(error, errno, "can't list the network interfaces for RDMA");
@@ -168,53 +160,44 @@ static pslite_status gather(const struct rdma_device *device, const struct setti
     count++;
   found->list = calloc(count, sizeof *found->list);
   pslite_status status =
-      found->list ? identify_all(device, settings, entries, found, error)
+      found->list ? identify_all(device, config, entries, found, error)
                   : FAIL(error, PSLITE_NO_MEMORY, "no memory to list the RDMA interfaces");
   freeifaddrs(entries);
   return status;
 }
 
-/* A node that connects prefers the interface nearest to its first peer, and a node that listens
- * prefers the one nearest to its own address. Among equal interfaces, the one nearest to the GPU
- * is chosen. */
-static const struct rdma_interface *choose(const struct candidates *found,
-                                           const struct van_config *config) {
-  struct van_address own = {0};
-  const struct van_address *near = config->first_peer;
-  if (!near) {
-    text_append(own.text, sizeof own.text, "%s", net_join(config->hosts->advertised, 1).text);
-    (void)sockets_parse_address(&own);
-    near = &own;
+/* Higher is better, and below 0 the rail is left out. */
+static int score(const struct van_config *config, const struct van_rail *rail) {
+  const struct interface_list *named = &config->settings->interfaces;
+  if (named->count > 1) {
+    int index = settings_interface_index(named, rail->interface);
+    return index < 0 ? -1 : MAX_NAMED_INTERFACES - index;
   }
-  const struct rdma_interface *chosen = found->list;
-  enum affinity best = OTHER_FAMILY;
-  int nearest = 0;
-  for (unsigned theirs = 0; theirs < near->ip_count; theirs++)
-    for (size_t ours = 0; ours < found->count; ours++) {
-      enum affinity affinity = affinity_of(&found->list[ours], &near->ips[theirs]);
-      int nearness =
-          rdma_nearness("/sys", found->list[ours].device, memory_gpu_bus(config->memory));
-      if (affinity > best || (affinity == best && nearness > nearest)) {
-        best = affinity;
-        nearest = nearness;
-        chosen = &found->list[ours];
-      }
-    }
-  return chosen;
+  struct van_address own = {0};
+  text_append(own.text, sizeof own.text, "%s", net_join(config->hosts->advertised, 1).text);
+  (void)sockets_parse_address(&own);
+  return 1000 * (int)affinity_to_peer(rail, config->first_peer ? config->first_peer : &own) +
+         rdma_nearness("/sys", rail->device, memory_gpu_bus(config->memory));
 }
 
-static void adopt(struct rdma_device *device, const struct candidates *found,
-                  const struct rdma_interface *chosen) {
-  device->interfaces[device->interface_count++] = *chosen;
-  device->name = device->interfaces[0].device;
-  device->max_message = chosen->max_message;
-  for (size_t i = 0; i < found->count && device->interface_count < MAX_INTERFACES; i++) {
-    const struct rdma_interface *other = &found->list[i];
-    if (other == chosen || strcmp(other->device, chosen->device) != 0)
-      continue;
-    device->interfaces[device->interface_count++] = *other;
-    device->max_message = (uint32_t)min_size(device->max_message, other->max_message);
+static unsigned rank(const struct van_config *config, const struct addresses *found,
+                     struct van_rail rails[VAN_MAX_RAILS]) {
+  unsigned count = 0;
+  for (; count < VAN_MAX_RAILS; count++) {
+    int best = -1;
+    for (size_t i = 0; i < found->count; i++) {
+      int points = score(config, &found->list[i]);
+      for (unsigned taken = 0; taken < count; taken++)
+        points = is_same_rail(config->settings, &rails[taken], &found->list[i]) ? -1 : points;
+      if (points > best) {
+        best = points;
+        rails[count] = found->list[i];
+      }
+    }
+    if (best < 0)
+      break;
   }
+  return count;
 }
 
 /* The ports of this host, by what keeps them from being used. */
@@ -287,16 +270,62 @@ static pslite_status explain_absence(const struct rdma_device *device,
               asked, survey.all);
 }
 
-pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config,
-                                   struct ibv_device **list, struct error *error) {
-  struct candidates found = {0};
-  pslite_status status = gather(device, config->settings, &found, error);
-  if (found.count > 0) {
-    adopt(device, &found, choose(&found, config));
+static pslite_status list_rails(const struct rdma_device *device, const struct van_config *config,
+                                struct ibv_device **list, struct van_rail rails[VAN_MAX_RAILS],
+                                unsigned *count, struct error *error) {
+  struct addresses found = {0};
+  pslite_status status = gather(device, config, &found, error);
+  *count = rank(config, &found, rails);
+  if (*count > 0)
     status = PSLITE_OK;
-  } else if (status == PSLITE_OK) {
+  else if (found.count > 0)
+    status = FAIL(error, PSLITE_UNAVAILABLE,
+                  "no interface in DMLC_INTERFACE belongs to an active RDMA port");
+  else if (status == PSLITE_OK)
     status = explain_absence(device, config->settings, list, error);
-  }
   free(found.list);
   return status;
+}
+
+pslite_status rdma_find_rails(const struct van_config *config, struct van_rail rails[VAN_MAX_RAILS],
+                              unsigned *count, struct error *error) {
+  struct rdma_device device = {0};
+  struct ibv_device **list = NULL;
+  pslite_status status = rdma_libraries_load(&device.libraries, error);
+  if (status == PSLITE_OK)
+    status = rdma_device_list(&device, &list, error);
+  if (status == PSLITE_OK)
+    status = list_rails(&device, config, list, rails, count, error);
+  if (list)
+    device.libraries.verbs.free_device_list(list);
+  rdma_libraries_unload(&device.libraries);
+  return status;
+}
+
+pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config,
+                                   struct ibv_device **list, struct error *error) {
+  struct van_rail rails[VAN_MAX_RAILS];
+  struct van_config on_rail = *config;
+  if (!config->rail) {
+    unsigned count = 0;
+    pslite_status status = list_rails(device, config, list, rails, &count, error);
+    if (status != PSLITE_OK)
+      return status;
+    on_rail.rail = rails;
+  }
+  const struct van_rail *rail = on_rail.rail;
+  struct addresses found = {0};
+  pslite_status status = gather(device, &on_rail, &found, error);
+  device->interfaces[device->interface_count++] = *rail;
+  device->name = device->interfaces[0].device;
+  device->max_message = found.max_message;
+  for (size_t i = 0; i < found.count && device->interface_count < MAX_INTERFACES; i++)
+    if (!affinity_is_own(rail, &found.list[i].address))
+      device->interfaces[device->interface_count++] = found.list[i];
+  free(found.list);
+  if (found.count == 0 && status == PSLITE_OK)
+    return FAIL(error, PSLITE_SYSTEM,
+                "%s port %u went down or lost its address while it was opened", rail->device,
+                rail->port);
+  return found.count > 0 ? PSLITE_OK : status;
 }

@@ -15,3 +15,8 @@ void rdma_budget_account(struct rdma_van *van, int endpoints, int links) {
   }
   pthread_mutex_unlock(&van->lock);
 }
+
+void rdma_budget_pin_existing(struct rdma_van *van) {
+  if (!atomic_exchange(&van->has_pinned_existing, true))
+    memory_pin_existing(van->memory);
+}

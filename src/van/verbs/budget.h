@@ -9,4 +9,8 @@
  * call it. */
 void rdma_budget_account(struct rdma_van *van, int endpoints, int links);
 
+/* Pins the caller's existing buffers, the first time that it is called. Call it before an endpoint
+ * opens. By then the vans of all rails are open, and each has set aside what it needs. */
+void rdma_budget_pin_existing(struct rdma_van *van);
+
 #endif

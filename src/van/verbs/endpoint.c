@@ -92,12 +92,12 @@ static void report_steps(const struct rdma_endpoint *endpoint, const char *refus
 
 static pslite_status check_pool_size(const struct rdma_van *van, const struct rdma_plan *plan,
                                      struct error *error) {
-  size_t needed = rdma_plan_slabs(plan) * van->needs.endpoint_count;
+  size_t needed = rdma_plan_slabs(plan) * van->needs.endpoint_count * van->needs.rail_count;
   if (!van->needs.pool_size || needed <= van->needs.pool_size)
     return PSLITE_OK;
   return FAIL(error, PSLITE_BAD_SETTING,
-              "PSLITE_POOL_SIZE is %s, but RDMA needs at least %s for this node's roles and "
-              "threads.\n  Raise it, or lower PSLITE_THREADS.",
+              "PSLITE_POOL_SIZE is %s, but RDMA needs at least %s for this node's roles, "
+              "threads and rails.\n  Raise it, or lower PSLITE_THREADS.",
               size_text(van->needs.pool_size).text, size_text(needed).text);
 }
 
@@ -195,6 +195,7 @@ pslite_status rdma_endpoint_open(struct van *van, const struct van_endpoint_conf
   list_init(&endpoint->links);
   list_init(&endpoint->ready);
   list_init(&endpoint->waiting);
+  rdma_budget_pin_existing(endpoint->van);
   rdma_budget_account(endpoint->van, 1, 0);
 
   pslite_status status = open_sources(endpoint, error);

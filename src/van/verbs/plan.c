@@ -44,7 +44,7 @@ struct rdma_budget rdma_plan_budget(const struct rdma_needs *needs) {
   struct rdma_budget budget = {
       .depth = FULL_DEPTH, .endpoint_share = SIZE_MAX, .slab_cap = SIZE_MAX};
   size_t links = max_size(needs->link_count, 1);
-  size_t room = our_part(needs->room);
+  size_t room = our_part(needs->room) / needs->rail_count;
   while (budget.depth > MIN_DEPTH &&
          (budget.depth > needs->max_work ||
           (links * budget.depth * (WORK_ENTRY_SIZE + COMPLETION_ENTRY_SIZE) > room / 3 &&
@@ -56,7 +56,7 @@ struct rdma_budget rdma_plan_budget(const struct rdma_needs *needs) {
     budget.endpoint_share =
         less(room, links * budget.link_charge + needs->page_size) / needs->endpoint_count;
   if (needs->pool_size)
-    budget.slab_cap = our_part(needs->pool_size) / needs->endpoint_count;
+    budget.slab_cap = our_part(needs->pool_size) / needs->rail_count / needs->endpoint_count;
   return budget;
 }
 
@@ -112,7 +112,7 @@ struct rdma_plan rdma_plan_endpoint(const struct rdma_needs *needs,
   for (;;) {
     struct rdma_plan plan = plan_for(needs, budget->depth, links, slabs);
     size_t charge = rdma_plan_endpoint_charge(&plan, needs->page_size);
-    if (slabs == 0 || rdma_plan_slabs(&plan) + charge <= budget->endpoint_share)
+    if (slabs == 0 || rdma_plan_slab_charge(needs, &plan) + charge <= budget->endpoint_share)
       return plan;
     slabs = less(slabs, max_size(slabs / 32, needs->page_size));
   }

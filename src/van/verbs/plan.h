@@ -18,6 +18,7 @@ struct rdma_needs {
   size_t window;
   size_t endpoint_count;
   size_t link_count;
+  size_t rail_count; /* the vans that share `room` and `pool_size`; at least 1 */
   size_t page_size;
   size_t max_region;      /* the device's limits: on one registration, */
   size_t max_work;        /* on a send queue, */
@@ -25,7 +26,7 @@ struct rdma_needs {
   size_t max_completions; /* and on a completion queue */
 };
 
-/* A node's budget, divided. */
+/* One van's part of the node's budget, divided. */
 struct rdma_budget {
   unsigned depth;
   size_t link_charge;    /* for one link's queues */
@@ -54,6 +55,13 @@ struct rdma_plan rdma_plan_endpoint(const struct rdma_needs *needs,
 
 static inline size_t rdma_plan_slabs(const struct rdma_plan *plan) {
   return plan->transit_size + plan->message_size;
+}
+
+/* What the kernel charges for an endpoint's slabs. The transit slab is registered with the device
+ * of every rail, and each registration is charged. */
+static inline size_t rdma_plan_slab_charge(const struct rdma_needs *needs,
+                                           const struct rdma_plan *plan) {
+  return plan->transit_size * needs->rail_count + plan->message_size;
 }
 
 /* What hardware pins for a link's queues, and for an endpoint's. */

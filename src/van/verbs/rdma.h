@@ -44,6 +44,7 @@ struct rdma_van {
   struct rdma_needs needs;
   struct rdma_budget budget;
 
+  atomic_bool has_pinned_existing;
   atomic_bool device_failed;
   atomic_int silent_drains; /* see await_last_receive */
 

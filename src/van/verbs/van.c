@@ -22,6 +22,7 @@ static struct rdma_needs find_needs(const struct rdma_van *van, const struct van
                              .window = settings_window(config->settings),
                              .endpoint_count = max_size(config->endpoint_count, 1),
                              .link_count = config->link_count,
+                             .rail_count = max_size(config->rail_count, 1),
                              .page_size = (size_t)sysconf(_SC_PAGESIZE),
                              .max_region = limits->max_mr_size,
                              .max_work = (size_t)limits->max_qp_wr,
@@ -48,7 +49,6 @@ static pslite_status open_van(const struct van_config *config, struct van **open
   van->budget = rdma_plan_budget(&van->needs);
   pthread_mutex_init(&van->lock, NULL);
   rdma_budget_account(van, 0, 0);
-  memory_pin_existing(van->memory);
   log_write(van->log, PSLITE_LOG_INFO, "RDMA uses %s port %u", van->device.name,
             van->device.interfaces[0].port);
   *opened = &van->base;

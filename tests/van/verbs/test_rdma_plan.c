@@ -14,6 +14,7 @@ static struct rdma_needs needs_of(size_t room, size_t endpoints, size_t links_ea
                              .window = 4 * MIB,
                              .endpoint_count = endpoints,
                              .link_count = endpoints * links_each,
+                             .rail_count = 1,
                              .page_size = 4 * KIB,
                              .max_region = SIZE_MAX,
                              .max_work = 32768,
@@ -39,8 +40,10 @@ static struct rdma_plan plan_of(const struct rdma_needs *needs) {
 static size_t pinned_by(const struct rdma_needs *needs) {
   struct rdma_plan plan = plan_of(needs);
   size_t page = needs->page_size;
-  return page + needs->link_count * rdma_plan_link_charge(plan.depth, page) +
-         needs->endpoint_count * (rdma_plan_slabs(&plan) + rdma_plan_endpoint_charge(&plan, page));
+  size_t slabs = plan.message_size + plan.transit_size * needs->rail_count;
+  return needs->rail_count *
+         (page + needs->link_count * rdma_plan_link_charge(plan.depth, page) +
+          needs->endpoint_count * (slabs + rdma_plan_endpoint_charge(&plan, page)));
 }
 
 TEST(two_peers_fit_in_64_kib_on_a_joint_node_too) {
@@ -55,6 +58,19 @@ TEST(half_of_a_larger_limit_is_left_for_the_caller) {
     for (size_t links = 1; links * 64 * KIB <= room && links <= 4096; links *= 2) {
       struct rdma_needs needs = needs_of(room, 2, links);
       assert_true(pinned_by(&needs) <= room / 2);
+    }
+}
+
+TEST(the_vans_of_all_rails_share_one_budget) {
+  for (size_t rails = 2; rails <= 8; rails++)
+    for (size_t room = 8 * MIB; room <= 4 * GIB; room *= 2) {
+      struct rdma_needs needs = needs_of(room, 2, 4);
+      needs.rail_count = rails;
+      assert_true(pinned_by(&needs) <= room / 2);
+      needs.room = SIZE_MAX;
+      needs.pool_size = room;
+      struct rdma_plan plan = plan_of(&needs);
+      assert_true(rails * 2 * rdma_plan_slabs(&plan) <= room);
     }
 }
 
@@ -98,6 +114,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(two_peers_fit_in_64_kib_on_a_joint_node_too),
       cmocka_unit_test(half_of_a_larger_limit_is_left_for_the_caller),
+      cmocka_unit_test(the_vans_of_all_rails_share_one_budget),
       cmocka_unit_test(slabs_shrink_before_queues),
       cmocka_unit_test(the_pool_size_caps_the_slabs),
       cmocka_unit_test(thousands_of_peers_fit_a_small_device),

@@ -27,6 +27,7 @@
 #define VAN_MAX_HEAD (16 * KIB) /* and none takes larger ones than this */
 #define VAN_MAX_BODY (1 * MIB)
 #define VAN_MAX_UNREAD 8192
+#define VAN_SECRET_SIZE 32
 #define VAN_ADDRESS_CAPACITY 256
 #define VAN_MAX_IP_ADDRESSES 4 /* of one listener; that many always fit in its address text */
 
@@ -171,6 +172,10 @@ struct van_endpoint_config {
   bool listens;
   int port;          /* to listen on, for a van that has ports; 0: any */
   size_t link_count; /* how many links to expect; more may come */
+  /* The job's secret, for a van whose links expose memory before the transport's greeting. It
+   * outlives the endpoint, and is filled in before the first `connect` or `poll`. With NULL, such a
+   * van lets the endpoint link only to itself. */
+  const uint8_t *secret;
 };
 
 struct van_ops {

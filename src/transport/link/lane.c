@@ -62,6 +62,8 @@ static pslite_status divide_transit(struct lane_endpoint *endpoint, struct error
                                    : status;
 }
 
+_Static_assert(VAN_SECRET_SIZE == WIRE_SECRET_SIZE, "a van may prove the job's secret too");
+
 pslite_status lane_open_endpoint(struct lane_endpoint *endpoint, const struct van_sink *sink,
                                  const struct van_address *first_peer, int port,
                                  struct error *error) {
@@ -72,7 +74,8 @@ pslite_status lane_open_endpoint(struct lane_endpoint *endpoint, const struct va
                                        .context = endpoint,
                                        .listens = !first_peer,
                                        .port = port,
-                                       .link_count = lane->transport->expected_peers};
+                                       .link_count = lane->transport->expected_peers,
+                                       .secret = lane->transport->secret};
   struct van_endpoint *opened = NULL;
   pslite_status status =
       vans_open_endpoint(lane->transport->config.vans, (unsigned)(endpoint - lane->endpoints),

@@ -99,7 +99,8 @@ struct side *side_open(const char *first_peer) {
   struct van_endpoint_config endpoint = {.sink = &recording_sink,
                                          .context = side,
                                          .listens = !first_peer,
-                                         .link_count = EXPECTED_LINKS};
+                                         .link_count = EXPECTED_LINKS,
+                                         .secret = side->secret};
   require(harness.ops->open_endpoint(side->van, &endpoint, &side->endpoint, &harness.error));
   return side;
 }

@@ -63,6 +63,7 @@ struct side {
   unsigned warnings;
   char warning[ERROR_CAPACITY]; /* the latest */
   struct memory *memory;
+  uint8_t secret[VAN_SECRET_SIZE]; /* zeros, unless a test changes it */
   struct van *van;
   struct van_endpoint *endpoint;
   bool asleep;

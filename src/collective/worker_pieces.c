@@ -2,6 +2,7 @@
 
 #include "base/sized.h"
 #include "pslite/memory.h"
+#include "transport/link/shared.h"
 
 #include <stdlib.h>
 
@@ -110,48 +111,40 @@ static pslite_status check_tensors(const pslite_collective *call, struct error *
   return PSLITE_OK;
 }
 
-static pslite_status check_if_on_gpu(const pslite_group *group, const void *tensor, size_t size,
-                                     bool *is_on_gpu, struct error *error) {
-  pslite_path_info info = {.struct_size = sizeof info};
-  pslite_status status = tensor && size
-                             ? pslite_get_path(group->node, PSLITE_SERVER, 0, tensor, size, &info)
-                             : PSLITE_OK;
-  *is_on_gpu = info.path != PSLITE_PATH_HOST;
-  return public_result(status, error);
-}
-
-static pslite_status choose_out_wait(struct collective *collective, struct error *error) {
-  const pslite_collective *call = &collective->call;
-  struct device_buffer values, *out = &collective->out_buffer;
-  pslite_status status = device_locate(call->values, call->size, &values, error);
-  if (status == PSLITE_OK)
-    status = device_locate(call->out, call->size, out, error);
-  if (status != PSLITE_OK)
-    return status;
-  if (values.kind == DEVICE_NONE)
-    collective->out_wait = OUT_WAITS_EARLY;
-  else if (values.device != out->device || values.context != out->context)
-    collective->out_wait = OUT_WAITS_LATE;
-  return PSLITE_OK;
+static enum out_wait choose_out_wait(const struct device_buffer *values,
+                                     const struct device_buffer *out) {
+  if (values->kind == DEVICE_NONE)
+    return OUT_WAITS_EARLY;
+  return values->device != out->device || values->context != out->context ? OUT_WAITS_LATE
+                                                                          : OUT_WAITS_WITH_VALUES;
 }
 
 /* Also turns packing off, unless the tensors are in host memory and can be read now. */
 static pslite_status locate_tensors(struct collective *collective, struct error *error) {
   struct operation *operation = &collective->operation;
   pslite_collective *call = &collective->call;
-  bool has_gpu_values = false, has_gpu_out = false;
-  pslite_status status =
-      check_if_on_gpu(operation->group, call->values, call->size, &has_gpu_values, error);
-  if (status == PSLITE_OK && call->out != call->values)
-    status = check_if_on_gpu(operation->group, call->out, call->size, &has_gpu_out, error);
-  bool is_on_gpu = has_gpu_values || has_gpu_out;
+  struct device_buffer values, *out = &collective->out_buffer;
+  pslite_status status = device_locate(call->values, call->values ? call->size : 0, &values, error);
+  if (status == PSLITE_OK && call->out == call->values)
+    *out = values;
+  else if (status == PSLITE_OK)
+    status = device_locate(call->out, call->out ? call->size : 0, out, error);
+  if (status != PSLITE_OK)
+    return status;
+  bool is_on_gpu = values.kind != DEVICE_NONE || out->kind != DEVICE_NONE;
   operation->awaits_stream = call->stream ? call->stream != PSLITE_NO_STREAM : is_on_gpu;
-  if (status == PSLITE_OK && has_gpu_out && !call->stream &&
-      collective->command.kind == KIND_REDUCE)
-    status = choose_out_wait(collective, error);
+  if (out->kind != DEVICE_NONE && !call->stream && collective->command.kind == KIND_REDUCE)
+    collective->out_wait = choose_out_wait(&values, out);
   if (is_on_gpu || operation->awaits_stream)
     call->block_size = 0;
-  return status;
+  return PSLITE_OK;
+}
+
+/* A long path needs as many bytes in flight as its link can hold. */
+static size_t choose_window(const pslite_group *group) {
+  size_t for_servers = WINDOW_PER_SERVER * (size_t)group->server_count;
+  size_t for_path = group->node->worker->long_path_window / MAX_PIECE_SIZE;
+  return min_size(max_size(max_size(for_servers, for_path), MIN_WINDOW), MAX_WINDOW);
 }
 
 static void cut_into_pieces(struct collective *collective) {
@@ -160,7 +153,7 @@ static void cut_into_pieces(struct collective *collective) {
   collective->piece_size =
       min_size(round_up(size / server_count + 1, MAX_BLOCK_SIZE), MAX_PIECE_SIZE);
   operation->subrequest_count = size ? (size - 1) / collective->piece_size + 1 : 1;
-  operation->window = min_size(max_size(WINDOW_PER_SERVER * server_count, MIN_WINDOW), MAX_WINDOW);
+  operation->window = choose_window(operation->group);
 }
 
 pslite_status collective_create(pslite_group *group, struct piece_command command,

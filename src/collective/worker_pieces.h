@@ -23,7 +23,7 @@ struct collective {
   size_t piece_size;
   size_t first_index; /* of the subrequest that carries the first piece */
   enum out_wait out_wait;
-  struct device_buffer out_buffer; /* set for OUT_WAITS_EARLY */
+  struct device_buffer out_buffer; /* where `out` lies */
 };
 
 static inline const struct collective *collective_of(const struct subrequest *subrequest) {

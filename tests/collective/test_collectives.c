@@ -1,5 +1,7 @@
 /* All-reduce, dense and block-sparse, and broadcast. */
 #include "collective/rig.h"
+#include "node/node.h"
+#include "transport/link/shared.h"
 
 static void every_type_is_summed_and_averaged(void) {
   struct rig rig = rig_open(job_shared(), SUMMING());
@@ -33,6 +35,24 @@ static void a_tensor_beyond_the_window_is_spread_over_the_servers(void) {
   assert_same(values, patterned(size, 1), size);
   assert_same(values, zeros, size);
   assert_in_range(member_stats(rig.job->servers[0]).received_bytes - before, size, size + MIB);
+}
+
+/* No piece is answered before the second worker calls, so the first sends just one window. */
+static void more_pieces_are_in_flight_on_a_long_path(void) {
+  const size_t size = 20 * MIB, window = 16 * MIB;
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
+  struct rig rig = rig_open(job, SUMMING());
+  job->workers[0]->node->worker->long_path_window = window;
+  char *values = patterned(size, 1), *zeros = test_memory(size);
+  pslite_ticket *tickets[2];
+  tickets[0] = start_reduce(&rig, 0, COLLECTIVE(IN_PLACE(values, size), .type = PSLITE_INT32));
+  await(member_stats(job->servers[0]).received_bytes >= window - MIB);
+  rig_flush(&rig, 0);
+  assert_in_range(member_stats(job->servers[0]).received_bytes, window - MIB, window + KIB);
+  tickets[1] = start_reduce(&rig, 1, COLLECTIVE(IN_PLACE(zeros, size), .type = PSLITE_INT32));
+  assert_all_succeed(tickets, 2);
+  assert_same(zeros, patterned(size, 1), size);
+  job_finish(job);
 }
 
 /* One worker starts them all before the other starts any. */
@@ -207,6 +227,7 @@ int main(int argc, char **argv) {
   const struct test tests[] = {TEST(every_type_is_summed_and_averaged),
                                TEST(joint_nodes_with_several_threads_reduce_together),
                                TEST(a_tensor_beyond_the_window_is_spread_over_the_servers),
+                               TEST(more_pieces_are_in_flight_on_a_long_path),
                                TEST(many_are_in_flight_and_each_calls_back_once),
                                TEST(finishing_waits_for_an_all_reduce),
                                TEST(a_broadcast_copies_the_roots_bytes),

@@ -18,7 +18,7 @@ MAX_CYCLE = 4
 LAYERS = [
     ["base"],
     ["config"],
-    ["net"],
+    ["net", "topology"],
     ["gpu", "gpu/cuda"],
     ["memory"],
     ["van"],

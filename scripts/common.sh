@@ -5,7 +5,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 builds=$(realpath -m "${BUILD_ROOT:-$root/build}")
 venv=$builds/venv
 library_packages=(gcc g++ libc6-dev cmake ninja-build pkg-config libzmq3-dev libprotobuf-c-dev
-  protobuf-c-compiler libsodium-dev libjansson-dev libibverbs-dev librdmacm-dev ibverbs-providers)
+  protobuf-c-compiler libsodium-dev libjansson-dev libhwloc-dev
+  libibverbs-dev librdmacm-dev ibverbs-providers)
 clang_packages=(clang libclang-rt-dev libcmocka-dev)
 
 say() { printf '\n== %s\n' "$*" >&2; }

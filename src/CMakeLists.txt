@@ -27,6 +27,10 @@ else()
   list(FILTER sources EXCLUDE REGEX "^van/verbs/[^/]*$")
 endif()
 
+if(PSLITE_HAVE_HWLOC)
+  set_source_files_properties(topology/layout.c PROPERTIES COMPILE_DEFINITIONS PSLITE_HAVE_HWLOC)
+endif()
+
 # The path of a small request gains a further twelfth if GCC may inline larger functions there.
 if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   set(request_path ${sources})

@@ -90,6 +90,18 @@ static const struct launcher *choose(const char *const *environment) {
   return NULL;
 }
 
+int launch_local_rank(const char *const *environment) {
+  static const char *const variables[] = {"BYTEPS_LOCAL_RANK", "LOCAL_RANK",
+                                          "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                                          "SLURM_LOCALID"};
+  /* Every process of a batch script inherits the same SLURM_LOCALID. */
+  size_t count = COUNT_OF(variables) - !*find(environment, launchers[SRUN].task_count);
+  int rank = -1;
+  for (size_t i = 0; i < count && rank < 0; i++)
+    rank = find_number(environment, variables[i], MAX_RANKS);
+  return rank;
+}
+
 /* Writes the first host of a list in Slurm's form. For "rack[2-3]-gpu[07,09],login" that is
  * rack2-gpu07. */
 static void take_first_host(const char *list, char host[SETTING_TEXT_CAPACITY]) {

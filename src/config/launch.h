@@ -20,6 +20,9 @@ struct launch {
 pslite_status launch_find(const char *const *environment, struct launch *launch,
                           struct error *error);
 
+/* Returns the number of this task among those on its host, or -1 if no variable gives it. */
+int launch_local_rank(const char *const *environment);
+
 /* Sets the host and the port that follow from MASTER_ADDR and MASTER_PORT, if those are set. */
 void launch_find_master(const char *const *environment, struct launch *launch);
 

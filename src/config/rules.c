@@ -3,9 +3,8 @@
 #include "config/table.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/file.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -53,13 +52,7 @@ static void fold_shared_memory(struct settings *settings) {
 }
 
 static uint64_t read_limit(const char *path) {
-  char text[32] = "";
-  int file = open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0)
-    return UINT64_MAX;
-  ssize_t size = read(file, text, sizeof text - 1);
-  close(file);
-  uint64_t limit = size > 0 ? strtoull(text, NULL, 10) : 0;
+  uint64_t limit = strtoull(file_first_line("%s", path).text, NULL, 10);
   return limit > 0 ? limit : UINT64_MAX;
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "config/launch.h"
 
 #include <string.h>
 
@@ -126,6 +127,7 @@ pslite_status settings_read_given(struct settings *settings, const char *const *
   pslite_status status = settings_check_given(given, error);
   for (size_t i = 0; i < setting_count && status == PSLITE_OK; i++)
     status = read_setting(&reader, i, error);
+  settings->local_rank = launch_local_rank(environment);
   explicit_bzero(&reader, sizeof reader);
   settings_warn_of_unknown(given, environment, log);
   return status;

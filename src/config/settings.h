@@ -71,6 +71,7 @@ struct settings {
   uint64_t hold_limit;        /* PSLITE_HOLD_LIMIT: the most that plain buffers may hold */
   bool keep_bbr;              /* PSLITE_TCP_KEEP_BBR */
   enum gpu_direct gpu_direct; /* PSLITE_GPU_DIRECT */
+  bool gpu_direct_far;        /* PSLITE_GPU_DIRECT_FAR */
 
   char rdma_device[SETTING_TEXT_CAPACITY]; /* PSLITE_RDMA_DEVICE */
   int rdma_port;                           /* PSLITE_RDMA_PORT; 0: any active one */
@@ -90,6 +91,8 @@ struct settings {
   char trace[SETTING_VALUE_CAPACITY]; /* PSLITE_TRACE */
 
   bool kubernetes; /* DMLC_USE_KUBERNETES */
+
+  int local_rank; /* the number of this process on its host, by its launcher; -1 if unknown */
 
   /* These three are set only under a launcher whose first task runs the scheduler. */
   uint64_t launch_id;           /* equal for the tasks of one launch; 0 without a launcher */

@@ -162,9 +162,13 @@ const struct setting setting_table[] = {
      .help = "Whether the node may copy GPU memory through host memory. With `auto`, it copies "
              "only where there is no direct path. With `off`, it always copies. With `require`, a "
              "request fails if it would need a copy."},
+    {"PSLITE_GPU_DIRECT_FAR", SECTION_VANS, FIELD(SETTING_BOOLEAN, gpu_direct_far), .preset = "0",
+     .help = "Whether the node uses GPUDirect RDMA even if the path from the GPU to the adapter "
+             "passes through the processor. By default it copies through host memory there, "
+             "unless `PSLITE_GPU_DIRECT` is `require`."},
 
     {"PSLITE_RDMA_DEVICE", SECTION_RDMA, FIELD(SETTING_TEXT, rdma_device),
-     .preset_help = "a device that reaches the peer",
+     .preset_help = "the fastest and nearest device that reaches the peer",
      .help = "The RDMA device that this node uses, such as `mlx5_0`."},
     {"PSLITE_RDMA_PORT", SECTION_RDMA, FIELD(SETTING_INTEGER, rdma_port), RANGE(0, 255),
      .preset = "0", .preset_help = "any active port",

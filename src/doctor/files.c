@@ -1,12 +1,12 @@
 #include "doctor/files.h"
 
-#include <fcntl.h>
+#include "base/file.h"
+
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 struct short_text files_line(const char *format, ...) {
   char path[PATH_MAX];
@@ -14,14 +14,8 @@ struct short_text files_line(const char *format, ...) {
   va_start(arguments, format);
   vsnprintf(path, sizeof path, format, arguments);
   va_end(arguments);
-  struct short_text line = {""};
-  char bytes[sizeof line.text] = "";
-  int file = open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0)
-    return line;
-  if (read(file, bytes, sizeof bytes - 1) > 0)
-    text_escape(line.text, sizeof line.text, bytes, strcspn(bytes, "\n"));
-  close(file);
+  struct short_text raw = file_first_line("%s", path), line;
+  text_escape(line.text, sizeof line.text, raw.text, strlen(raw.text));
   return line;
 }
 

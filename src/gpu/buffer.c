@@ -86,6 +86,12 @@ void device_unpin(int device, const void *address) {
   gpu_backend()->leave(&scope);
 }
 
+void device_bus(int device, char bus[DEVICE_BUS_CAPACITY]) {
+  char name[128];
+  bus[0] = '\0';
+  gpu_backend()->describe(device, name, sizeof name, bus);
+}
+
 bool device_current_bus(char bus[DEVICE_BUS_CAPACITY]) {
   bool found = device_in_use() && gpu_backend()->current_bus(bus);
   if (!found)

@@ -88,6 +88,9 @@ void device_unpin(int device, const void *address);
  * thread has no current GPU, it writes "" and returns false. */
 bool device_current_bus(char bus[DEVICE_BUS_CAPACITY]);
 
+/* Writes the PCI address of a GPU, in upper or lower case, or "". The driver must be in use. */
+void device_bus(int device, char bus[DEVICE_BUS_CAPACITY]);
+
 /* ---- The program's streams (stream.c) ---- */
 
 /* A point in a stream. A zeroed one has been reached. */

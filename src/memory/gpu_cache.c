@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "memory/pages.h"
+#include "topology/topology.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -231,11 +232,33 @@ static pslite_status register_by(struct gpu_cache *cache, enum direct_way way,
              : FAIL(error, status, "%s. %s", error->text, device_terms()->bus_window_fix);
 }
 
+/* A region is registered with every adapter or with none, so one that is near is enough. */
+static pslite_status check_distance(struct gpu_cache *cache, int device, struct error *error) {
+  if (!cache->topology)
+    return PSLITE_OK;
+  char gpu[DEVICE_BUS_CAPACITY], far[256] = "";
+  device_bus(device, gpu);
+  bool is_near = false;
+  pthread_mutex_lock(cache->changes);
+  DOMAIN_EACH (domain, cache->registry) {
+    const char *adapter = domain->registrar.adapter;
+    if (adapter && topology_is_too_far(cache->topology, adapter, gpu))
+      text_append(far, sizeof far, "%s%s", far[0] ? ", " : "", adapter);
+    else
+      is_near = true;
+  }
+  pthread_mutex_unlock(cache->changes);
+  return is_near || !far[0] ? PSLITE_OK
+                            : FAIL(error, PSLITE_UNAVAILABLE, MEMORY_FAR_GPU_FORMAT, device, far);
+}
+
 static pslite_status register_by_either(struct gpu_cache *cache, const struct device_buffer *buffer,
                                         struct cached_range *cached,
                                         const struct direct_trial *trial, struct error *error) {
   int device = buffer->device;
   pslite_status status = device_check_direct(device, error);
+  if (status == PSLITE_OK)
+    status = check_distance(cache, device, error);
   if (status != PSLITE_OK)
     return status;
   device_prepare_direct(buffer);

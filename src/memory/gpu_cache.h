@@ -14,6 +14,7 @@ struct gpu_cache {
   struct registry *registry;
   pthread_mutex_t *changes; /* the lock of the registry's owner, which is taken after `lock` */
   struct log *log;
+  struct topology *topology; /* NULL if GPUDirect RDMA is to be used at any distance */
 
   pthread_mutex_t lock; /* guards the fields below */
   struct list entries;  /* the least recently used first */

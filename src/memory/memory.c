@@ -9,6 +9,7 @@
 #include "memory/ranges.h"
 #include "memory/recycler.h"
 #include "memory/refusal.h"
+#include "topology/topology.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -36,7 +37,7 @@ struct memory {
   unsigned trims;
 
   struct gpu_cache gpu_cache;
-  char gpu_bus[DEVICE_BUS_CAPACITY];
+  struct topology *topology;
 };
 
 /* Lets the pool try to grow again, after a change that may have made room. */
@@ -48,11 +49,15 @@ static void forget_refusals(struct memory *memory) {
 
 pslite_status memory_create(const struct settings *settings, struct log *log,
                             struct memory **memory, struct error *error) {
-  struct memory *made = aligned_alloc(_Alignof(struct memory), sizeof *made);
+  struct topology *topology = topology_create(settings, log);
+  struct memory *made = topology ? aligned_alloc(_Alignof(struct memory), sizeof *made) : NULL;
   *memory = made;
-  if (!made)
+  if (!made) {
+    topology_destroy(topology);
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory for a node's pool");
+  }
   memset(made, 0, sizeof *made);
+  made->topology = topology;
   pthread_mutex_init(&made->changes, NULL);
   made->log = log;
   registry_init(&made->registry);
@@ -63,7 +68,11 @@ pslite_status memory_create(const struct settings *settings, struct log *log,
   recycler_init(&made->recycler, settings->hold_limit);
   allocations_init(&made->allocations);
   gpu_cache_init(&made->gpu_cache, &made->registry, &made->changes, log);
-  device_current_bus(made->gpu_bus);
+  if (!settings->gpu_direct_far && settings->gpu_direct != GPU_DIRECT_REQUIRE)
+    made->gpu_cache.topology = topology;
+  char gpu[DEVICE_BUS_CAPACITY];
+  device_current_bus(gpu);
+  topology_set_gpu(topology, gpu);
   forget_refusals(made);
   return PSLITE_OK;
 }
@@ -78,14 +87,15 @@ void memory_destroy(struct memory *memory) {
   slabs_destroy(&memory->pool);
   index_destroy(&memory->index);
   registry_destroy(&memory->registry);
+  topology_destroy(memory->topology);
   pthread_mutex_destroy(&memory->changes);
   free(memory);
 }
 
 /* ---- For a van that registers memory ---- */
 
-const char *memory_gpu_bus(const struct memory *memory) {
-  return memory->gpu_bus;
+struct topology *memory_topology(const struct memory *memory) {
+  return memory->topology;
 }
 
 /* Checks that a new domain can hold the regions that are pinned, and explains in `why` if not. */

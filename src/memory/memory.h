@@ -16,6 +16,7 @@
 #include "memory/region.h"
 
 struct memory;
+struct topology;
 
 /* Maps and pins nothing yet. `settings` and `log` must outlive the memory. */
 pslite_status memory_create(const struct settings *settings, struct log *log,
@@ -29,10 +30,11 @@ void memory_destroy(struct memory *memory);
 /* How to register memory with one device. The functions may run on any thread. */
 struct registrar {
   void *context;
-  const char *call; /* names `pin` in messages, as in "ibv_reg_mr on mlx5_0" */
-  size_t max_size;  /* the device's limit on one registration, or 0 for none */
-  size_t max_count; /* the device's limit on the number of registrations, or 0 for none */
-  int numa_node;    /* where slabs should lie, or -1 for anywhere */
+  const char *adapter; /* the device's name in topology/topology.h, or NULL */
+  const char *call;    /* names `pin` in messages, as in "ibv_reg_mr on mlx5_0" */
+  size_t max_size;     /* the device's limit on one registration, or 0 for none */
+  size_t max_count;    /* the device's limit on the number of registrations, or 0 for none */
+  int numa_node;       /* where slabs should lie, or -1 for anywhere */
   /* Returns an errno, or returns 0 and sets `*registration` to anything but NULL. `traits` may have
    * REGION_WRITABLE and REGION_PRIVATE. */
   int (*pin)(void *context, void *address, size_t size, unsigned traits, void **registration);
@@ -44,8 +46,8 @@ struct registrar {
   const char *dmabuf_call; /* names `pin_dmabuf` in messages, even if that is NULL */
 };
 
-/* Returns the PCI address of the GPU that was current when the node started, or "". */
-const char *memory_gpu_bus(const struct memory *memory);
+/* Returns the topology as seen from the thread that made the memory, and from its current GPU. */
+struct topology *memory_topology(const struct memory *memory);
 
 /* Adds a registration domain with a copy of `registrar`, and sets `*domain` to its number. From now
  * on, new slabs and ranges are registered in this domain too.
@@ -128,6 +130,13 @@ struct direct_trial {
   pslite_status (*run)(void *context, int device, struct span scratch, struct error *error);
   void *context;
 };
+
+/* Why memory_expose refuses a GPU, given its number and the adapters' names. */
+#define MEMORY_FAR_GPU_FORMAT                                                                      \
+  "GPU %d shares no PCIe switch with %s, and GPUDirect RDMA through the processor is usually "     \
+  "slower than a copy.\n  If another adapter is nearer, select the GPU before pslite_start. To "   \
+  "use "                                                                                           \
+  "GPUDirect anyway, set PSLITE_GPU_DIRECT_FAR=1."
 
 /* Registers GPU memory in every domain, or finds it in the cache. Sets `*region` to a pinned region
  * that holds `wanted`, with a new reference. `wanted` must lie in `buffer`.

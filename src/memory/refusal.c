@@ -1,6 +1,6 @@
 #include "memory/refusal.h"
 
-#include "base/text.h"
+#include "base/file.h"
 #include "memory/pages.h"
 
 #include <errno.h>
@@ -23,13 +23,8 @@ static size_t count_mappings(void) {
 }
 
 static size_t read_max_mappings(void) {
-  FILE *file = fopen("/proc/sys/vm/max_map_count", "re");
-  if (!file)
-    return SIZE_MAX;
-  char line[32];
-  size_t most = fgets(line, sizeof line, file) ? strtoull(line, NULL, 10) : SIZE_MAX;
-  fclose(file);
-  return most;
+  struct short_text line = file_first_line("/proc/sys/vm/max_map_count");
+  return line.text[0] ? strtoull(line.text, NULL, 10) : SIZE_MAX;
 }
 
 struct refusal refusal_gather(const struct budget *budget, const struct domain *domain,

@@ -2,7 +2,7 @@
 #include "net/net.h"
 
 #include "base/error.h"
-#include "base/text.h"
+#include "base/file.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -122,12 +122,9 @@ pslite_status net_reserve_descriptors(size_t count, const char *purpose, struct 
 
 struct machine_id net_machine_id(void) {
   struct machine_id id = {""};
-  int file = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
-  ssize_t size = file < 0 ? -1 : read(file, id.text, sizeof id.text - 1);
-  if (file >= 0)
-    close(file);
-  if (size <= 0)
+  text_append(id.text, sizeof id.text, "%s",
+              file_first_line("/proc/sys/kernel/random/boot_id").text);
+  if (!id.text[0])
     gethostname(id.text, sizeof id.text - 1);
-  id.text[strcspn(id.text, "\n")] = '\0';
   return id;
 }

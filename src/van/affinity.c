@@ -63,7 +63,7 @@ static enum affinity find_route(const struct van_rail *rail, const union ip_addr
                                   .route = {.rtm_family = (uint8_t)to->any.sa_family,
                                             .rtm_dst_len = (uint8_t)(8 * size),
                                             .rtm_src_len = (uint8_t)(8 * size),
-                                            .rtm_flags = RTM_F_FIB_MATCH}};
+                                            .rtm_flags = RTM_F_FIB_MATCH | RTM_F_LOOKUP_TABLE}};
   add_attribute(&message, RTA_DST, bits_of(to, to), size);
   add_attribute(&message, RTA_SRC, bits_of(&rail->address, to), size);
   add_attribute(&message, RTA_OIF, &index, sizeof index);

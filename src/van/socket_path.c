@@ -1,10 +1,10 @@
 #include "van/socket_path.h"
 
 #include "base/clock.h"
+#include "base/file.h"
 
 #include <linux/tcp.h>
 #include <netinet/in.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,22 +16,11 @@ int64_t socket_round_trip(int fd) {
   return is_known ? info.tcpi_min_rtt * MICROSECOND : 0;
 }
 
-static bool read_line(const char *path, char *line, int capacity) {
-  FILE *file = fopen(path, "re");
-  if (!file)
-    return false;
-  bool was_read = fgets(line, capacity, file) != NULL;
-  (void)fclose(file);
-  return was_read;
-}
-
 /* Returns the last number of a sysctl, or `unknown` if the file cannot be read. */
 static size_t read_limit(const char *path, size_t unknown) {
-  char line[128];
-  if (!read_line(path, line, sizeof line))
-    return unknown;
-  const char *tab = strrchr(line, '\t');
-  return strtoull(tab ? tab : line, NULL, 10);
+  struct short_text line = file_first_line("%s", path);
+  const char *tab = strrchr(line.text, '\t');
+  return line.text[0] ? strtoull(tab ? tab : line.text, NULL, 10) : unknown;
 }
 
 /* The kernel grows a send buffer by itself, up to tcp_wmem. A program can set a larger one, up to
@@ -56,29 +45,24 @@ size_t socket_widen(int fd, size_t size) {
   return min_size(widen_send_buffer(fd, size), read_limit("/proc/sys/net/ipv4/tcp_rmem", SIZE_MAX));
 }
 
-struct algorithm {
-  char name[17]; /* the kernel's names have at most 16 bytes */
-};
-
-static bool is_bbr(const struct algorithm *algorithm) {
-  return strncmp(algorithm->name, "bbr", 3) == 0;
+static bool is_bbr(const char *name) {
+  return strncmp(name, "bbr", 3) == 0;
 }
 
 static bool set_algorithm(int fd, const char *name) {
-  return setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strcspn(name, "\n")) == 0;
+  return setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, (socklen_t)strlen(name)) == 0;
 }
 
 void socket_avoid_bbr(int fd) {
-  struct algorithm own = {""};
-  socklen_t size = sizeof own.name - 1;
-  if (getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, own.name, &size) == 0 && is_bbr(&own) &&
+  char own[17] = ""; /* the kernel's names have at most 16 bytes */
+  socklen_t size = sizeof own - 1;
+  if (getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, own, &size) == 0 && is_bbr(own) &&
       !set_algorithm(fd, "cubic"))
     (void)set_algorithm(fd, "reno");
 }
 
 void socket_restore_bbr(int fd) {
-  struct algorithm preset = {""};
-  if (read_line("/proc/sys/net/ipv4/tcp_congestion_control", preset.name, sizeof preset.name) &&
-      is_bbr(&preset))
-    (void)set_algorithm(fd, preset.name);
+  struct short_text preset = file_first_line("/proc/sys/net/ipv4/tcp_congestion_control");
+  if (is_bbr(preset.text))
+    (void)set_algorithm(fd, preset.text);
 }

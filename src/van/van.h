@@ -147,6 +147,13 @@ struct van_rail {
   uint64_t bits_per_second;       /* 0 if unknown */
 };
 
+/* Hears how a node chooses its rails, for pslite doctor. `reason` says why the node passes the rail
+ * over, or is NULL if the node has opened it. A later call about a rail replaces an earlier one. */
+struct rail_observer {
+  void (*hear)(void *context, const struct van_rail *rail, const char *reason);
+  void *context;
+};
+
 /* What a van is opened with. The pointers outlive the van. */
 struct van_config {
   const struct settings *settings;
@@ -164,6 +171,7 @@ struct van_config {
   /* On how many rails the node opens this van, each with an `open` of its own; 0 means 1. They
    * share one budget of pinned memory. */
   unsigned rail_count;
+  const struct rail_observer *observer; /* may be NULL */
 };
 
 struct van_endpoint_config {

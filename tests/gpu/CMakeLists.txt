@@ -53,9 +53,6 @@ if(PSLITE_HAVE_RDMA)
   # It needs a device, so tests/vm/run-rdma runs it.
   pslite_test_program(suite_gpu_rdma test_rdma.c USES gpu_depot)
   target_link_options(suite_gpu_rdma PRIVATE LINKER:--wrap=rdma_libraries_load)
-  pslite_test_program(test_gpu_nearness test_nearness.c
-                      ${PROJECT_SOURCE_DIR}/src/van/verbs/nearness.c USES pslite_internals)
-  gpu_test(nearness test_gpu_nearness gpu)
 endif()
 
 find_package(CUDAToolkit QUIET)

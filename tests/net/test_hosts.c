@@ -1,4 +1,5 @@
 #include "base/fixture.h"
+#include "net/namespace.h"
 
 #include "net/net.h"
 
@@ -216,22 +217,9 @@ static void a_name_that_never_resolves_fails_at_the_deadline(void **state) {
   assert_error_says("PSLITE_START_TIMEOUT");
 }
 
-/* Through unshare(1), because a sanitizer's threads would make unshare(2) fail. */
-static int run_in_namespace(char *self) {
-  // NOLINTNEXTLINE(cert-env33-c): a fixed command
-  if (system("unshare --map-root-user --net true") != 0) {
-    fputs("skipped: this user can't make a network namespace\n", stderr);
-    return 77;
-  }
-  execlp("unshare", "unshare", "--map-root-user", "--net", "sh", "-c",
-         NETWORK "; exec \"$0\" inside", self, (char *)NULL);
-  perror("unshare");
-  return 1;
-}
-
 int main(int argc, char **argv) {
   if (argc == 1)
-    return run_in_namespace(argv[0]);
+    return run_in_namespace(argv[0], NETWORK "; exec \"$0\" inside");
   const struct CMUnitTest tests[] = {
       cmocka_unit_test(a_loopback_root_keeps_everything_on_loopback),
       cmocka_unit_test(a_node_uses_the_interface_that_routes_to_the_scheduler),

@@ -1,6 +1,7 @@
 /* Opening the device, finding out what it can do, and registering memory with it. */
 #include "van/verbs/device.h"
 
+#include "base/file.h"
 #include "base/forking.h"
 
 #include <errno.h>
@@ -97,19 +98,14 @@ static void unpin(void *context, void *registration) {
 }
 
 static int find_numa_node(const struct rdma_device *device) {
-  char path[IBV_SYSFS_PATH_MAX + 32];
-  snprintf(path, sizeof path, "%s/device/numa_node", device->context->device->ibdev_path);
-  int fd = open(path, O_RDONLY | O_CLOEXEC);
-  if (fd < 0)
-    return -1;
-  char text[16] = "";
-  ssize_t size = read(fd, text, sizeof text - 1);
-  close(fd);
-  return size > 0 ? (int)strtol(text, NULL, 10) : -1;
+  struct short_text line =
+      file_first_line("%s/device/numa_node", device->context->device->ibdev_path);
+  return line.text[0] ? (int)strtol(line.text, NULL, 10) : -1;
 }
 
 static struct registrar make_registrar(struct rdma_device *device) {
   return (struct registrar){.context = device,
+                            .adapter = device->name,
                             .call = device->registration_call,
                             .max_size = min_size(device->limits.max_mr_size, SSIZE_MAX),
                             .max_count = (size_t)device->limits.max_mr,

@@ -3,8 +3,7 @@
 
 #include "base/file.h"
 #include "van/affinity.h"
-#include "van/sockets.h"
-#include "van/verbs/nearness.h"
+#include "van/ranking.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -35,9 +34,9 @@ pslite_status rdma_interfaces_route(const struct rdma_device *device,
               shown, device->name);
 }
 
-static bool is_wanted(const struct settings *settings, const char *device, int port) {
-  return (!settings->rdma_device[0] || strcmp(settings->rdma_device, device) == 0) &&
-         (settings->rdma_port == 0 || settings->rdma_port == port);
+static bool is_wanted(const struct settings *settings, const struct van_rail *rail) {
+  return (!settings->rdma_device[0] || strcmp(settings->rdma_device, rail->device) == 0) &&
+         (settings->rdma_port == 0 || (unsigned)settings->rdma_port == rail->port);
 }
 
 static bool is_routable(const struct ifaddrs *entry) {
@@ -103,24 +102,6 @@ struct addresses {
   uint32_t max_message; /* of the last one's port */
 };
 
-static bool is_same_port(const struct van_rail *a, const struct van_rail *b) {
-  return a->port == b->port && strcmp(a->device, b->device) == 0;
-}
-
-/* Two named interfaces, such as VLANs, are two rails even if they share a port. */
-static bool is_same_rail(const struct settings *settings, const struct van_rail *a,
-                         const struct van_rail *b) {
-  return is_same_port(a, b) &&
-         (settings->interfaces.count < 2 || strcmp(a->interface, b->interface) == 0);
-}
-
-static bool is_allowed(const struct van_config *config, const struct van_rail *rail) {
-  const struct settings *settings = config->settings;
-  if (config->rail)
-    return is_same_rail(settings, rail, config->rail);
-  return rail->port && is_wanted(settings, rail->device, (int)rail->port);
-}
-
 /* Fails with the last failure that it met, though it goes on to the other addresses. */
 static pslite_status identify_all(const struct rdma_device *device, const struct van_config *config,
                                   const struct ifaddrs *entries, struct addresses *found,
@@ -140,7 +121,9 @@ static pslite_status identify_all(const struct rdma_device *device, const struct
     pslite_status identified = identify(device, channel, &rail, &max_message, error);
     if (identified != PSLITE_OK) {
       status = identified;
-    } else if (is_allowed(config, &rail)) {
+    } else if (rail.port &&
+               (config->rail ? ranking_is_same_rail(config->settings, &rail, config->rail)
+                             : is_wanted(config->settings, &rail))) {
       found->list[found->count++] = rail;
       found->max_message = max_message;
     }
@@ -166,40 +149,6 @@ static pslite_status gather(const struct rdma_device *device, const struct van_c
   return status;
 }
 
-/* Higher is better, and below 0 the rail is left out. */
-static int score(const struct van_config *config, const struct van_rail *rail) {
-  const struct interface_list *named = &config->settings->interfaces;
-  if (named->count > 1) {
-    int index = settings_interface_index(named, rail->interface);
-    return index < 0 ? -1 : MAX_NAMED_INTERFACES - index;
-  }
-  struct van_address own = {0};
-  text_append(own.text, sizeof own.text, "%s", net_join(config->hosts->advertised, 1).text);
-  (void)sockets_parse_address(&own);
-  return 1000 * (int)affinity_to_peer(rail, config->first_peer ? config->first_peer : &own) +
-         rdma_nearness("/sys", rail->device, memory_gpu_bus(config->memory));
-}
-
-static unsigned rank(const struct van_config *config, const struct addresses *found,
-                     struct van_rail rails[VAN_MAX_RAILS]) {
-  unsigned count = 0;
-  for (; count < VAN_MAX_RAILS; count++) {
-    int best = -1;
-    for (size_t i = 0; i < found->count; i++) {
-      int points = score(config, &found->list[i]);
-      for (unsigned taken = 0; taken < count; taken++)
-        points = is_same_rail(config->settings, &rails[taken], &found->list[i]) ? -1 : points;
-      if (points > best) {
-        best = points;
-        rails[count] = found->list[i];
-      }
-    }
-    if (best < 0)
-      break;
-  }
-  return count;
-}
-
 /* The ports of this host, by what keeps them from being used. */
 struct survey {
   char all[256];
@@ -207,55 +156,80 @@ struct survey {
   char active[256];
 };
 
-static void list_port(char *text, size_t capacity, const char *device, unsigned port) {
-  text_append(text, capacity, "%s%s port %u", text[0] ? ", " : "", device, port);
+static void list_port(char *text, size_t capacity, const struct van_rail *port) {
+  text_append(text, capacity, "%s%s port %u", text[0] ? ", " : "", port->device, port->port);
+}
+
+static void survey_port(const struct van_config *config, const struct addresses *found,
+                        const struct van_rail *port, bool is_active, struct survey *survey) {
+  list_port(survey->all, sizeof survey->all, port);
+  bool has_address = false;
+  for (size_t i = 0; i < found->count; i++)
+    has_address |=
+        found->list[i].port == port->port && !strcmp(found->list[i].device, port->device);
+  if (!is_wanted(config->settings, port)) {
+    ranking_pass_over(config, port, "PSLITE_RDMA_DEVICE or PSLITE_RDMA_PORT names another");
+  } else if (!has_address) {
+    list_port(is_active ? survey->active : survey->down, sizeof survey->down, port);
+    ranking_pass_over(config, port, is_active ? "it has no IP address" : "the port is down");
+  }
 }
 
 static pslite_status survey_device(const struct rdma_device *device,
-                                   const struct settings *settings, struct ibv_device *entry,
-                                   struct survey *survey, struct error *error) {
+                                   const struct van_config *config, const struct addresses *found,
+                                   struct ibv_device *entry, struct survey *survey,
+                                   struct error *error) {
   const struct verbs_calls *verbs = &device->libraries.verbs;
+  struct van_rail port = {0};
+  snprintf(port.device, sizeof port.device, "%s", entry->name);
   struct ibv_context *context = verbs->open_device(entry);
-  if (!context)
-    return FAIL_ERRNO(error, errno,
-                      "ibv_open_device failed on %s, which needs access to /dev/infiniband",
-                      entry->name);
   struct ibv_device_attr limits = {0};
-  int number = verbs->query_device(context, &limits);
-  pslite_status status =
-      number ? FAIL_ERRNO(error, number, "ibv_query_device failed on %s", entry->name) : PSLITE_OK;
-  for (unsigned port = 1; status == PSLITE_OK && port <= limits.phys_port_cnt; port++) {
+  int number = context ? verbs->query_device(context, &limits) : errno;
+  pslite_status status = PSLITE_OK;
+  if (!context)
+    status = FAIL_ERRNO(error, number,
+                        "ibv_open_device failed on %s, which needs access to /dev/infiniband",
+                        entry->name);
+  else if (number)
+    status = FAIL_ERRNO(error, number, "ibv_query_device failed on %s", entry->name);
+  while (status == PSLITE_OK && port.port < limits.phys_port_cnt) {
     struct ibv_port_attr attributes;
-    status = query_port(device, context, (uint8_t)port, &attributes, error);
-    list_port(survey->all, sizeof survey->all, entry->name, port);
-    if (is_wanted(settings, entry->name, (int)port))
-      list_port(attributes.state == IBV_PORT_ACTIVE ? survey->active : survey->down,
-                sizeof survey->down, entry->name, port);
+    status = query_port(device, context, (uint8_t)++port.port, &attributes, error);
+    port.bits_per_second = read_speed(entry, port.port);
+    survey_port(config, found, &port, attributes.state == IBV_PORT_ACTIVE, survey);
   }
-  verbs->close_device(context);
+  if (status != PSLITE_OK)
+    ranking_pass_over(config, &port, "%s", error->text);
+  if (context)
+    verbs->close_device(context);
   return status;
 }
 
-static pslite_status explain_absence(const struct rdma_device *device,
-                                     const struct settings *settings, struct ibv_device **list,
+/* Opens every device, to find out why the ports that are not among `found` can't be used. */
+static pslite_status survey_devices(const struct rdma_device *device,
+                                    const struct van_config *config, const struct addresses *found,
+                                    struct ibv_device **list, struct survey *survey,
+                                    struct error *error) {
+  pslite_status status = PSLITE_OK;
+  for (; *list; list++)
+    if (survey_device(device, config, found, *list, survey, error) != PSLITE_OK)
+      status = PSLITE_SYSTEM;
+  return status;
+}
+
+static pslite_status explain_absence(const struct settings *settings, const struct survey *survey,
                                      struct error *error) {
-  struct survey survey = {0};
-  for (; *list; list++) {
-    pslite_status status = survey_device(device, settings, *list, &survey, error);
-    if (status != PSLITE_OK)
-      return status;
-  }
-  if (survey.active[0])
+  if (survey->active[0])
     return FAIL(error, PSLITE_SYSTEM,
                 "RDMA can't use %s: it is active, but has no IP address, which connecting needs.\n"
                 "  Give its network interface one (on InfiniBand, through IPoIB); `rdma link` "
                 "names the interface. AWS EFA has none, and is not supported.",
-                survey.active);
-  if (survey.down[0])
+                survey->active);
+  if (survey->down[0])
     return FAIL(error, PSLITE_SYSTEM,
                 "RDMA can't use %s: the port is down.\n  Check `rdma link`, the cable, that the "
                 "network interface is up and, on InfiniBand, the subnet manager.",
-                survey.down);
+                survey->down);
   char asked[SETTING_TEXT_CAPACITY + 64] = "";
   if (settings->rdma_device[0]) {
     char name[SETTING_TEXT_CAPACITY];
@@ -267,7 +241,7 @@ static pslite_status explain_absence(const struct rdma_device *device,
   return FAIL(error, PSLITE_BAD_SETTING,
               "no RDMA port matches%s: this host has %s.\n  Name one of those, or leave the "
               "setting out to take an active port.",
-              asked, survey.all);
+              asked, survey->all);
 }
 
 static pslite_status list_rails(const struct rdma_device *device, const struct van_config *config,
@@ -275,14 +249,16 @@ static pslite_status list_rails(const struct rdma_device *device, const struct v
                                 unsigned *count, struct error *error) {
   struct addresses found = {0};
   pslite_status status = gather(device, config, &found, error);
-  *count = rank(config, &found, rails);
-  if (*count > 0)
-    status = PSLITE_OK;
-  else if (found.count > 0)
+  struct survey survey = {0};
+  if (found.count > 0 ? config->observer != NULL : status == PSLITE_OK)
+    status = survey_devices(device, config, &found, list, &survey, error);
+  if (found.count > 0)
+    status = ranking_choose(config, found.list, found.count, rails, count, error);
+  else if (status == PSLITE_OK)
+    status = explain_absence(config->settings, &survey, error);
+  if (status == PSLITE_OK && *count == 0)
     status = FAIL(error, PSLITE_UNAVAILABLE,
                   "no interface in DMLC_INTERFACE belongs to an active RDMA port");
-  else if (status == PSLITE_OK)
-    status = explain_absence(device, config->settings, list, error);
   free(found.list);
   return status;
 }

@@ -1,0 +1,11 @@
+# Sets PSLITE_HAVE_HWLOC. The library needs only hwloc's headers: libhwloc loads at run time.
+include(CheckCSourceCompiles)
+check_c_source_compiles("
+  #include <hwloc.h>
+  _Static_assert(HWLOC_API_VERSION >= 0x20100 && HWLOC_API_VERSION < 0x30000, \"hwloc 2\");
+  int main(void) { return 0; }" PSLITE_HAVE_HWLOC)
+if(NOT PSLITE_HAVE_HWLOC)
+  unset(PSLITE_HAVE_HWLOC CACHE) # so that the next run looks again
+  message(NOTICE "pslite: nodes will not know which network adapter is nearest. To have that, "
+                 "install the headers of hwloc 2 (on Debian and Ubuntu, libhwloc-dev).")
+endif()

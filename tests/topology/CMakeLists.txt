@@ -1,0 +1,11 @@
+if(PSLITE_HAVE_HWLOC)
+  add_library(mock_host OBJECT mock_host.c)
+  target_include_directories(mock_host PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+  target_link_libraries(mock_host PUBLIC pslite_internals)
+
+  foreach(name topology ranking)
+    pslite_unit_test(${name} USES base_fixture mock_host)
+  endforeach()
+  target_link_options(test_topology_topology PRIVATE LINKER:--wrap=dlopen LINKER:--wrap=file_first_line)
+  target_link_options(test_topology_ranking PRIVATE LINKER:--wrap=sched_getaffinity)
+endif()

@@ -1,5 +1,6 @@
 #include "van/vans.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 
 #include <pthread.h>
@@ -12,8 +13,9 @@ struct choice {
   const struct van_ops *ops;
   struct van *van;
   struct van_rail rails[VAN_MAX_RAILS];
-  struct failure failure; /* of the only attempt to open it */
-  bool has_descriptors;   /* descriptors have been reserved for all its links */
+  struct failure failure; /* of the latest attempt to open it */
+  int64_t tried_at;
+  bool has_descriptors; /* descriptors have been reserved for all its links */
 };
 
 struct vans {
@@ -156,6 +158,7 @@ static pslite_status open_van(struct vans *vans, struct choice *choice,
   struct error ignored = {0};
   (void)net_reserve_descriptors(VAN_DESCRIPTORS, "a van", &ignored);
   pslite_status status = open_on_a_rail(choice, config, &van, error);
+  choice->tried_at = clock_now();
   if (status == PSLITE_OK)
     choice->van = van;
   else
@@ -176,4 +179,12 @@ pslite_status vans_open_endpoint(struct vans *vans, unsigned index,
     status = choice->ops->open_endpoint(choice->van, config, endpoint, error);
   pthread_mutex_unlock(&vans->lock);
   return status;
+}
+
+void vans_allow_reopening(struct vans *vans, unsigned index) {
+  struct choice *choice = &vans->choices[index];
+  pthread_mutex_lock(&vans->lock);
+  if (choice->failure.status != PSLITE_UNAVAILABLE && clock_now() - choice->tried_at >= SECOND)
+    failure_clear(&choice->failure);
+  pthread_mutex_unlock(&vans->lock);
 }

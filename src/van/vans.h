@@ -33,4 +33,8 @@ pslite_status vans_open_endpoint(struct vans *vans, unsigned index,
                                  const struct van_endpoint_config *config,
                                  struct van_endpoint **endpoint, struct error *error);
 
+/* Lets vans_open_endpoint try a van again that this host has, but that failed to open. However many
+ * callers ask, the van is tried at most once a second. */
+void vans_allow_reopening(struct vans *vans, unsigned index);
+
 #endif

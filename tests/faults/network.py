@@ -134,6 +134,16 @@ class Network:
             nodes += [host.launch(role, PSLITE_RANK=rank) for rank, host in enumerate(hosts)]
         self._job.gather(nodes, van)
 
+    def block_port(self, port):
+        """Drops all that goes to or from that TCP port. Returns a function that lifts the block."""
+
+        def change(verb):
+            for host, end in itertools.product(self.hosts, ("sport", "dport")):
+                host.ip(f"rule {verb} ipproto tcp {end} {port} prohibit")
+
+        change("add")
+        return functools.partial(change, "delete")
+
     def record(self):
         """Records what crosses the switch. Returns a function that stops, and gives the bytes."""
         tap = self._switch.open_socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))

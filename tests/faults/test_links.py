@@ -39,6 +39,59 @@ def test_broken_link(job):
     job.finish()
 
 
+def await_van(job, van):
+    worker, server = job.workers[0], job.servers[0]
+    wait_until(lambda: worker.peer(server)["van"] == van, f"the link is on {van}")
+
+
+@case(
+    "The preferred van cannot reach a server at the start, but can later",
+    "The worker starts on the next van. It then moves to the preferred one, and says so once. No "
+    "request fails or changes its order, and an unanswered request does not delay the move.",
+    vans=OVER_IP,
+)
+def test_return_to_the_preferred_van(job):
+    network, port = Network(job, 2), 9000
+    other = "tcp" if job.van == "zmq" else "zmq"
+    lift = network.block_port(port)
+    settings = {"PSLITE_VAN": f"{job.van},{other}", "PSLITE_PORT": port}
+    network.start(network.hosts[:1], network.hosts[1:], van=other, **settings, **AMPLE_TIMEOUT)
+    server, worker = job.servers[0], job.workers[0]
+    worker.send(server, command=NEVER_ANSWER, deadline=3600)
+    job.start_traffic(pause_ms=0)
+    lift()
+    await_van(job, job.van)
+    job.assert_undisturbed()
+    worker.await_log(f"has returned from {other} to {job.van}")
+    assert worker.log.count("has returned") == 1
+    server.kill()
+    assert_fails(worker.ask("wait"), "PEER_LOST")
+
+
+@case(
+    "One van stops reaching a server, and another van in `PSLITE_VAN` still does",
+    "The requests on the old link fail with `LINK_BROKEN`. The worker goes on over the other van,"
+    " and no node counts as lost.",
+    vans=("tcp",),
+)
+def test_going_on_over_the_next_van(job):
+    network, port = Network(job, 2), 9000
+    settings = {"PSLITE_VAN": "tcp,zmq", "PSLITE_PORT": port}
+    network.start(network.hosts[:1], network.hosts[1:], **settings, **AMPLE_TIMEOUT)
+    server, worker = job.servers[0], job.workers[0]
+    assert_ok(worker.push(server))
+    lift = network.block_port(port)
+    assert_fails(worker.push(server), "LINK_BROKEN", "over tcp")
+    assert_ok(worker.push(server))
+    job.assert_van("zmq")
+    worker.await_log("on zmq, which may be slower")
+    job.start_traffic()
+    lift()
+    await_van(job, "tcp")
+    job.assert_undisturbed()
+    job.finish()
+
+
 @case(
     "A host is cut off from the network",
     "The nodes on both sides of the cut know within `PSLITE_PEER_TIMEOUT`. The rest of the job "

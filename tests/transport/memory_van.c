@@ -10,9 +10,10 @@
 struct end {
   struct van_link base;
   struct endpoint *endpoint;
+  struct list entry;
   struct end *other;
   void *owner;
-  enum { END_NEW, END_OPEN, END_STOPPED } state;
+  enum { END_NEW, END_OPEN, END_STOPPING, END_STOPPED } state;
   struct queued_frame *incoming, *delivered;
   _Alignas(8) char reserved[MAX_HEAD];
 };
@@ -20,8 +21,7 @@ struct end {
 struct endpoint {
   struct van_endpoint base;
   struct van_endpoint_config config;
-  struct end *end;      /* it has one link at a time, */
-  struct end *stopping; /* beside one that stops late */
+  struct list ends; /* the oldest first */
 };
 
 struct van_state {
@@ -31,7 +31,14 @@ struct van_state {
 
 struct memory_van_faults memory_van;
 
-static struct endpoint *endpoints[2]; /* the client's and the server's */
+static const struct van_ops stream_van, lending_van, spare_van;
+
+/* Those of the main van and of the spare one; of each, the client's and the server's. */
+static struct endpoint *endpoints[2][2];
+
+static bool is_spare(const struct endpoint *endpoint) {
+  return endpoint->base.ops == &spare_van;
+}
 
 static struct end *end_of(struct van_link *link) {
   return CONTAINER_OF(link, struct end, base);
@@ -63,8 +70,16 @@ static struct queued_frame *retire_frame(struct end *end) {
   return frame;
 }
 
+static struct end *newest_end(bool on_spare, bool is_server) {
+  struct endpoint *endpoint = endpoints[on_spare][is_server];
+  if (!endpoint || list_empty(&endpoint->ends))
+    return NULL;
+  struct end *end = CONTAINER_OF(endpoint->ends.previous, struct end, entry);
+  return end->state == END_STOPPING ? NULL : end;
+}
+
 static struct end *receiver(bool is_server) {
-  return endpoints[is_server] ? endpoints[is_server]->end : NULL;
+  return newest_end(false, is_server);
 }
 
 struct queued_frame *memory_van_peek(bool to_server) {
@@ -85,32 +100,42 @@ void memory_van_drop(bool to_server) {
     retire_frame(receiver(to_server));
 }
 
-void memory_van_cut(void) {
+static void cut(bool on_spare) {
   for (int is_server = 0; is_server < 2; is_server++) {
-    while (memory_van_peek(is_server))
-      memory_van_drop(is_server);
-    if (receiver(is_server))
-      receiver(is_server)->other = NULL;
+    struct end *end = newest_end(on_spare, is_server);
+    while (end && end->incoming)
+      retire_frame(end);
+    if (end)
+      end->other = NULL;
   }
 }
 
+void memory_van_cut(void) {
+  cut(false);
+}
+
+void memory_van_cut_spare(void) {
+  cut(true);
+}
+
 static struct end *make_end(struct endpoint *endpoint) {
-  endpoint->end = calloc(1, sizeof *endpoint->end);
-  endpoint->end->base.max_head = MAX_HEAD;
-  endpoint->end->endpoint = endpoint;
-  return endpoint->end;
+  struct end *end = calloc(1, sizeof *end);
+  end->base.max_head = MAX_HEAD;
+  end->endpoint = endpoint;
+  list_append(&endpoint->ends, &end->entry);
+  return end;
 }
 
 static pslite_status connect_link(struct van_endpoint *base, const struct van_address *address,
                                   void *owner, struct van_link **link, struct error *error) {
   (void)address;
-  if (memory_van.refuses_links)
+  struct endpoint *endpoint = CONTAINER_OF(base, struct endpoint, base);
+  memory_van.connects += !is_spare(endpoint);
+  if (memory_van.refuses_links && !is_spare(endpoint))
     return FAIL(error, PSLITE_UNAVAILABLE, "the test refuses links");
-  if (endpoints[1]->end)
-    return FAIL(error, PSLITE_UNAVAILABLE, "the last link is still open");
-  struct end *ours = make_end(CONTAINER_OF(base, struct endpoint, base));
+  struct end *ours = make_end(endpoint);
   ours->owner = owner;
-  ours->other = make_end(endpoints[1]);
+  ours->other = make_end(endpoints[is_spare(endpoint)][1]);
   ours->other->other = ours;
   *link = &ours->base;
   return PSLITE_OK;
@@ -139,21 +164,15 @@ static void flush(struct van_link *link) {
 
 static bool stop(struct van_link *link) {
   struct end *end = end_of(link);
-  struct endpoint *endpoint = end->endpoint;
-  end->state = END_STOPPED;
-  if (!memory_van.stops_late[endpoint->config.listens] || endpoint->stopping)
-    return true;
-  endpoint->stopping = end;
-  endpoint->end = NULL;
-  return false;
+  end->state = memory_van.stops_late[end->endpoint->config.listens] ? END_STOPPING : END_STOPPED;
+  return end->state == END_STOPPED;
 }
 
 static bool close_link(struct van_link *link) {
   struct end *end = end_of(link);
   if (end->other)
     end->other->other = NULL;
-  if (end->endpoint->end == end)
-    end->endpoint->end = NULL;
+  list_remove(&end->entry);
   free_frames(end->incoming);
   free_frames(end->delivered);
   free(end);
@@ -191,17 +210,14 @@ static void open_end(struct end *end) {
     close_link(&end->base);
 }
 
-/* A poll takes one step, so that a test can act between any two frames. */
-static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
-  (void)thorough;
-  struct endpoint *endpoint = CONTAINER_OF(base, struct endpoint, base);
-  if (endpoint->stopping && !memory_van.stops_late[endpoint->config.listens]) {
-    endpoint->config.sink->stopped(endpoint->stopping->owner);
-    endpoint->stopping = NULL;
+static bool take_step(struct end *end) {
+  const struct endpoint *endpoint = end->endpoint;
+  if (end->state == END_STOPPING && !memory_van.stops_late[endpoint->config.listens]) {
+    end->state = END_STOPPED;
+    endpoint->config.sink->stopped(end->owner);
     return true;
   }
-  struct end *end = endpoint->end;
-  if (!end || end->state == END_STOPPED)
+  if (end->state >= END_STOPPING || memory_van.is_silent[is_spare(endpoint)])
     return false;
   if (end->state == END_NEW) {
     open_end(end);
@@ -216,12 +232,24 @@ static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
   return true;
 }
 
+/* A poll takes one step, so that a test can act between any two frames. */
+static bool poll_endpoint(struct van_endpoint *base, bool thorough) {
+  (void)thorough;
+  LIST_EACH (entry, &CONTAINER_OF(base, struct endpoint, base)->ends)
+    if (take_step(CONTAINER_OF(entry, struct end, entry)))
+      return true;
+  return false;
+}
+
 static pslite_status open_endpoint(struct van *van, const struct van_endpoint_config *config,
                                    struct van_endpoint **opened, struct error *error) {
+  if (memory_van.refuses_endpoints && van->ops != &spare_van && !config->listens)
+    return FAIL(error, PSLITE_SYSTEM, "the test refuses endpoints");
   struct endpoint *endpoint = malloc(sizeof *endpoint);
   *endpoint =
-      (struct endpoint){{.ops = van->ops, .fd = -1, .address = "here"}, *config, NULL, NULL};
-  endpoints[config->listens] = endpoint;
+      (struct endpoint){.base = {.ops = van->ops, .fd = -1, .address = "here"}, .config = *config};
+  list_init(&endpoint->ends);
+  endpoints[is_spare(endpoint)][config->listens] = endpoint;
   *opened = &endpoint->base;
   return van->ops->reach
              ? memory_make_slab(CONTAINER_OF(van, struct van_state, base)->memory, TRANSIT_SIZE,
@@ -231,11 +259,11 @@ static pslite_status open_endpoint(struct van *van, const struct van_endpoint_co
 
 static void close_endpoint(struct van_endpoint *base) {
   struct endpoint *endpoint = CONTAINER_OF(base, struct endpoint, base);
-  if (endpoint->end)
-    close_link(&endpoint->end->base);
+  LIST_EACH (entry, &endpoint->ends)
+    close_link(&CONTAINER_OF(entry, struct end, entry)->base);
   if (base->transit)
     region_drop(base->transit);
-  endpoints[endpoint->config.listens] = NULL;
+  endpoints[is_spare(endpoint)][endpoint->config.listens] = NULL;
   free(endpoint);
 }
 
@@ -246,6 +274,13 @@ static pslite_status open_van(const struct van_config *config, struct van **van,
   *state = (struct van_state){{van_named(config->settings->vans.names[0])}, config->memory};
   *van = &state->base;
   return PSLITE_OK;
+}
+
+static pslite_status open_spare_van(const struct van_config *config, struct van **van,
+                                    struct error *error) {
+  pslite_status status = open_van(config, van, error);
+  (*van)->ops = &spare_van;
+  return status;
 }
 
 static void close_van(struct van *van) {
@@ -265,17 +300,21 @@ static size_t widen(struct van_link *link, size_t size) {
 }
 
 #define OPERATIONS                                                                                 \
-  .open = open_van, .open_endpoint = open_endpoint, .close_endpoint = close_endpoint,              \
-  .close_van = close_van, .connect = connect_link, .reserve = reserve, .send = send_frame,         \
-  .flush = flush, .round_trip = round_trip, .widen = widen, .poll = poll_endpoint, .stop = stop,   \
+  .open_endpoint = open_endpoint, .close_endpoint = close_endpoint, .close_van = close_van,        \
+  .connect = connect_link, .reserve = reserve, .send = send_frame, .flush = flush,                 \
+  .round_trip = round_trip, .widen = widen, .poll = poll_endpoint, .stop = stop,                   \
   .close = close_link
 
-static const struct van_ops stream_van = {.name = "stream", OPERATIONS};
+static const struct van_ops stream_van = {.name = "stream", .open = open_van, OPERATIONS};
+static const struct van_ops spare_van = {.name = "spare", .open = open_spare_van, OPERATIONS};
 static const struct van_ops lending_van = {
-    .name = "lending", .reach = REGION_SHARED, .lends_bodies = true, OPERATIONS};
+    .name = "lending", .reach = REGION_SHARED, .lends_bodies = true, .open = open_van, OPERATIONS};
 
-const struct van_ops *const van_table[] = {&stream_van, &lending_van, NULL};
+const struct van_ops *const van_table[] = {&stream_van, &lending_van, &spare_van, NULL};
 
 const struct van_ops *van_named(const char *name) {
-  return strcmp(name, stream_van.name) == 0 ? &stream_van : &lending_van;
+  const struct van_ops *const *van = van_table;
+  while (*van && strcmp(name, (*van)->name) != 0)
+    van++;
+  return *van;
 }

@@ -1,6 +1,8 @@
-/* Two vans that keep their frames in a queue in memory, where a test can read and change them. They
- * replace the table of vans. "stream" delivers bodies as tcp does, and "lending" as shm does. They
- * join one client to one server, have no descriptor, and one thread must drive both ends. */
+/* Vans that keep their frames in a queue in memory, where a test can read and change them. They
+ * replace the table of vans. "stream" delivers bodies as tcp does, and "lending" as shm does. One
+ * of those is the main van, which the functions here concern. "spare" is like "stream", and may
+ * follow the main van in PSLITE_VAN. They join one client to one server, have no descriptor, and
+ * one thread must drive both ends. */
 #ifndef PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
 #define PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
 
@@ -15,8 +17,11 @@ struct queued_frame {
 
 /* A test may change these at any time. */
 extern struct memory_van_faults {
-  bool is_full;       /* no frame can be sent */
-  bool refuses_links; /* `connect` fails */
+  bool is_full;           /* no frame can be sent */
+  bool refuses_links;     /* `connect` fails on the main van */
+  bool refuses_endpoints; /* so does a client's `open_endpoint` */
+  bool is_silent[2];      /* the main van and the spare one deliver nothing until this is cleared */
+  unsigned connects;      /* counts the calls of `connect` on the main van */
   /* The client's and the server's end, when told to stop, do so only after this is cleared. */
   bool stops_late[2];
 } memory_van;
@@ -35,5 +40,6 @@ void memory_van_drop(bool to_server);
 
 /* Loses all frames, and makes the link fail at both ends. */
 void memory_van_cut(void);
+void memory_van_cut_spare(void);
 
 #endif

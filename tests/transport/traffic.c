@@ -127,7 +127,7 @@ void assert_failed(const struct issued *issued, pslite_status status, pslite_fat
 
 /* ---- Set-up ---- */
 
-static int start(bool van_lends, unsigned client_role) {
+void start_traffic(bool van_lends, unsigned client_role) {
   handled = (struct handled){0};
   issued_count = 0;
   pair_start(van_lends, client_role);
@@ -136,6 +136,10 @@ static int start(bool van_lends, unsigned client_role) {
                                                     .handle = handle,
                                                     .chunk = app == CHUNK_APP ? take_chunk : NULL,
                                                     .abandon = abandon});
+}
+
+static int start(bool van_lends, unsigned client_role) {
+  start_traffic(van_lends, client_role);
   pair_settle();
   struct error error;
   return client_check_links(pair.client, &error) == PSLITE_OK ? 0 : -1;

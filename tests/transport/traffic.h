@@ -39,7 +39,7 @@ struct issued {
 /* What the server's handlers have seen. They check every pushed byte. */
 extern struct handled {
   size_t count, abandoned;
-  uint64_t keys[64];               /* of the first requests, in order */
+  uint64_t keys[256];              /* of the first requests, in order */
   struct wire_extension extension; /* of the latest request */
   int client_rank;
   struct served *deferred;
@@ -55,7 +55,10 @@ void assert_failed(const struct issued *issued, pslite_status status, pslite_fat
 
 void answer_deferred(void);
 
-/* These start a pair with the three handlers, and bring its link up. */
+/* Starts a pair with the three handlers. */
+void start_traffic(bool van_lends, unsigned client_role);
+
+/* These do the same, and bring its link up. */
 int start_on_stream_van(void **state);
 int start_on_lending_van(void **state);
 int start_with_server_as_client(void **state);

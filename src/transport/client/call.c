@@ -179,6 +179,8 @@ static inline bool try_to_send(struct call *call) {
   const struct server_app *app = link ? client_link_find_app(link, call->request.wire.app) : NULL;
   if (UNLIKELY(!app))
     return fail_if_hopeless(call);
+  if (UNLIKELY(call->route->dialer.probe.state == PROBE_DRAINING))
+    return false;
   send_call(link, call, app);
   return true;
 }
@@ -315,12 +317,14 @@ static void lose_link(struct link *link, struct call *call) {
     end_as_stopped(call);
     return;
   }
-  if (link->route->link != link) { /* the whole route has failed */
+  if (link->route->link != link && !link_is_retired(link)) { /* the whole route has failed */
     end_with(call, link->failure.status, reason);
     return;
   }
   failure_clear(&call->failure);
-  call_fail(call, link->failure.status, "its link over %s broke: %s", link->ops->name, reason);
+  /* The route decides whether a silent link means a lost server. */
+  pslite_status status = link->cause == CAUSE_SILENT ? PSLITE_LINK_BROKEN : link->failure.status;
+  call_fail(call, status, "its link over %s broke: %s", link->ops->name, reason);
   if (link->cause == CAUSE_OURS || link->cause == CAUSE_PROTOCOL) {
     call_end(call);
     return;

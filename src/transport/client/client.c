@@ -5,6 +5,7 @@
 #include "transport/client/reply.h"
 #include "transport/link/frame_reader.h"
 #include "transport/link/frame_writer.h"
+#include "transport/peer/probe.h"
 
 #include <stdlib.h>
 
@@ -46,9 +47,18 @@ static void on_route_failed(struct dialer *dialer, pslite_status status, const c
   calls_fail_all(client_route_of(&dialer->route), status, reason);
 }
 
+static void on_route_resumed(struct dialer *dialer) {
+  calls_send_waiting(client_route_of(&dialer->route));
+}
+
+static bool awaits_reply(const struct link *link) {
+  return client_link_of(link)->used_slots > 0;
+}
+
 static void start_route(struct transport *transport, struct client_route *route, int server,
                         unsigned index, unsigned count) {
-  static const struct dialer_ops ops = {on_route_established, on_route_failed};
+  static const struct dialer_ops ops = {on_route_established, on_route_failed, on_route_resumed,
+                                        awaits_reply};
   // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a transport has at least one lane
   struct lane *lane = transport->lanes[((unsigned)server + index) % transport->lane_count];
   route->dialer =
@@ -117,7 +127,8 @@ static void on_ended(struct link *link) {
 
 static bool send_notices(struct link *link) {
   struct client_link *own = client_link_of(link);
-  if (!own->has_sent_last && atomic_load(&link_transport(link)->is_finishing)) {
+  if (!own->has_sent_last && atomic_load(&link_transport(link)->is_finishing) &&
+      probe_keeps_order(link)) {
     if (!frame_send_notice(link, WIRE_LAST, 0))
       return false;
     own->has_sent_last = true;
@@ -134,6 +145,8 @@ static void on_notice(struct link *link, const struct frame *frame) {
     client_link_add_app(link, &frame->open);
   else if (frame->head.type == WIRE_LAST)
     client_link_of(link)->has_all_apps = true;
+  else if (frame->head.type == WIRE_MOVE)
+    probe_confirm_move(link);
   else
     link_reject(link, "a frame of unknown type");
   calls_send_waiting(client_route_of(link->route));
@@ -149,6 +162,7 @@ static const struct side client_side = {.incoming_type = WIRE_REPLY,
                                         .refresh = refresh,
                                         .connected = dial_connected,
                                         .greeted = dial_greeted,
+                                        .overdue = probe_note_overdue,
                                         .ended = on_ended,
                                         .send_notices = send_notices,
                                         .notice = on_notice,

@@ -27,6 +27,8 @@ static void break_if_silent(struct link *link, int64_t listened, int64_t timeout
                "network between the two nodes is cut.%s",
                link->ops->name, duration_text(timeout).text,
                net_advise_on_mtu(peer_member(link_transport(link), link->peer).host).text);
+  else if (keepalive_is_overdue(link) && link->side->overdue)
+    link->side->overdue(link);
 }
 
 /* Silence counts only while this end was listening. It was not listening while its driver was in a

@@ -92,6 +92,14 @@ pslite_status lane_open_endpoint(struct lane_endpoint *endpoint, const struct va
   return status;
 }
 
+void lane_allow_reopening(struct lane_endpoint *endpoint) {
+  struct lane *lane = endpoint->lane;
+  if (endpoint->polled.van || endpoint->failure.status == PSLITE_OK)
+    return;
+  failure_clear(&endpoint->failure);
+  vans_allow_reopening(lane->transport->config.vans, (unsigned)(endpoint - lane->endpoints));
+}
+
 /* Callbacks run in order, so this one runs after those of the lane's last requests. */
 static void report_closed(struct task *task) {
   struct lane *lane = CONTAINER_OF(task, struct lane, closing);

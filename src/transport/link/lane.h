@@ -77,6 +77,9 @@ pslite_status lane_open_endpoint(struct lane_endpoint *endpoint, const struct va
                                  const struct van_address *first_peer, int port,
                                  struct error *error);
 
+/* Lets lane_open_endpoint try again, if it has failed. */
+void lane_allow_reopening(struct lane_endpoint *endpoint);
+
 /* Makes the first `size` bytes of a slab the endpoint's `staging_out`. */
 pslite_status lane_set_staging(struct lane_endpoint *endpoint, struct region *slab, size_t size,
                                struct error *error);

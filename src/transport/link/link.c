@@ -17,6 +17,7 @@ struct link *link_create(struct lane_endpoint *endpoint, void (*end)(struct task
   link->ending.run = end;
   list_init(&link->writer.entry);
   list_init(&link->reader.open);
+  list_init(&link->retired_entry);
   list_append(&link->lane->links, &link->entry);
   return link;
 }
@@ -45,8 +46,7 @@ bool link_advance(struct link *link, enum link_state state) {
   return true;
 }
 
-void link_establish(struct link *link, struct peer *peer, uint32_t incarnation,
-                    struct link_terms terms) {
+void link_establish(struct link *link, struct peer *peer, struct link_terms terms) {
   terms.frame_cost = (uint32_t)max_size(KIB, terms.window / (VAN_MAX_UNREAD / 4));
   terms.max_head = round_down(min_size(link->van->max_head, terms.window / 8), 8);
   terms.max_body = round_down(min_size(VAN_MAX_BODY, terms.window / 4), CHUNK_SIZE);
@@ -54,13 +54,6 @@ void link_establish(struct link *link, struct peer *peer, uint32_t incarnation,
   link->keepalive.sent_at = link_loop(link)->now;
   link->peer = peer;
   link_advance(link, LINK_UP);
-
-  atomic_fetch_or(&link_transport(link)->reach, link->ops->reach);
-  spinlock_take(&peer->lock);
-  if (incarnation >= peer->latest.incarnation)
-    peer->latest = (struct peer_link){link->ops, incarnation, terms.is_in_process};
-  spinlock_give(&peer->lock);
-  atomic_store(&peer->ipc_fails, false);
 }
 
 void link_break(struct link *link, enum link_cause cause, pslite_status status, const char *format,

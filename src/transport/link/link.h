@@ -116,6 +116,7 @@ struct link {
   enum link_cause cause;
   struct failure failure;
   struct window_growth growth;
+  struct list retired_entry; /* in its route's `retired` */
 };
 
 /* Returns a zeroed struct of the side's `link_size`, or NULL when out of memory. The link's first
@@ -127,8 +128,7 @@ void link_drop(struct link *link);
 bool link_advance(struct link *link, enum link_state state);
 
 /* Brings the link up. Of `terms`, the two windows and the fields that describe the peer are set. */
-void link_establish(struct link *link, struct peer *peer, uint32_t incarnation,
-                    struct link_terms terms);
+void link_establish(struct link *link, struct peer *peer, struct link_terms terms);
 
 /* Records why the link can't go on, and has the driver end it. The first reason stays. */
 COLD void link_break(struct link *link, enum link_cause cause, pslite_status status,
@@ -143,6 +143,11 @@ bool link_check_intact(struct link *link);
 
 static inline bool link_was_up(const struct link *link) {
   return link->terms.window != 0;
+}
+
+/* Whether the link's route has moved to another link, and keeps this one for its last replies. */
+static inline bool link_is_retired(const struct link *link) {
+  return !list_empty(&link->retired_entry);
 }
 
 static inline struct loop *link_loop(const struct link *link) {

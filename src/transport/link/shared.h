@@ -58,7 +58,7 @@ struct transport {
   atomic_uint reach;            /* the union of van_ops.reach over the vans that have had links */
   atomic_uint reported_staging; /* a bit for each enum staging_cause */
   atomic_uint long_path_window; /* the largest window that a link on a long path may reach, or 0 */
-  atomic_bool reported_socket_limit;
+  atomic_bool reported_socket_limit, reported_return;
   pthread_mutex_t finish_lock; /* is held while `is_finishing` is set */
   atomic_bool is_finishing;
   atomic_bool is_closing;

@@ -43,13 +43,15 @@ struct side {
   void (*connected)(struct link *link, const char *from);
   /* The link's first frame has arrived. */
   void (*greeted)(struct link *link, const struct van_frame *frame);
+  /* Optional. Runs at each tick while the link is overdue (see keepalive.h). */
+  void (*overdue)(struct link *link);
   /* The link has stopped, and holds no message any more. */
   void (*ended)(struct link *link);
 
-  /* Sends the OPEN and LAST frames that are due. Returns false if the van is full. */
+  /* Sends the MOVE, OPEN and LAST frames that are due. Returns false if the van is full. */
   bool (*send_notices)(struct link *link);
   /* A frame has arrived that is no part of a message: a DONE (the whole reply to a push), an OPEN,
-   * a LAST, or one of unknown type. */
+   * a LAST, a MOVE, or one of unknown type. */
   void (*notice)(struct link *link, const struct frame *frame);
 
   /* Returns a new incoming message whose `index` is set, or NULL. */

@@ -13,7 +13,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are read as they lie in memory");
 
-#define WIRE_VERSION 4
+#define WIRE_VERSION 5
 #define WIRE_SECRET_SIZE 32
 #define WIRE_PROOF_SIZE 32
 #define WIRE_HANDLE_SIZE 64
@@ -41,7 +41,8 @@ enum wire_type {
   WIRE_OFFER,     /* a wire_offer: the next bytes of message `id` can be copied from a GPU */
   WIRE_VERDICT,   /* answers the offer; `id` is a wire_verdict */
   WIRE_FETCHED,   /* the offered bytes of message `id` count as sent */
-  WIRE_WINDOW     /* from this frame on, its sender's window is `id` */
+  WIRE_WINDOW,    /* from this frame on, its sender's window is `id` */
+  WIRE_MOVE       /* later requests take the link of probe `id`, on which the server repeats this */
 };
 
 enum wire_verdict { WIRE_COPIED, WIRE_DECLINED, WIRE_FAILED };
@@ -135,8 +136,9 @@ struct wire_link_name {
   uint32_t client_role, client_rank, client_incarnation;
   uint32_t server_rank, server_incarnation;
   uint32_t link_index;
-  uint32_t attempt; /* rises with each HELLO for this link, so that none can be replayed */
-  uint32_t unused;
+  /* One of these two is 0, and the other rises with each HELLO, so that none can be replayed. The
+   * link of an attempt replaces the route's link, and that of a probe stands by. */
+  uint32_t attempt, probe;
 };
 
 struct wire_greeting {

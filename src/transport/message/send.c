@@ -275,6 +275,12 @@ static bool send_frames(struct link *link) {
   return true;
 }
 
+bool send_is_idle(const struct link *link) {
+  const struct sender *sender = sender_of(link);
+  return !sender->queue.first && !sender->sending_count && !sender->abort_count &&
+         !held_has_any(link);
+}
+
 void send_flush(struct link *link) {
   bool is_through = link->state != LINK_UP || send_frames(link);
   if (link->state == LINK_UP && !frame_send_due_ack(link))

@@ -26,6 +26,9 @@ void send_whole(struct link *link, struct outgoing *message, struct head_room ro
 /* Sends no more of a message that is not OUTGOING_SENT. Its bodies may still be exposed. */
 void send_withdraw(struct link *link, struct outgoing *message);
 
+/* Whether every message of the link has been handed to the van, whole or with its ABORT. */
+bool send_is_idle(const struct link *link);
+
 /* Sends all that can be sent, and flushes the van. */
 void send_flush(struct link *link);
 

@@ -21,7 +21,7 @@
 
 struct accepted_route {
   struct route route;
-  unsigned link_count; /* of its links that have been up, and have not ended */
+  unsigned link_count; /* of its links that have `brings_requests` */
   char *doubt; /* why the client cannot make its link, while the timer runs for that; or NULL */
 };
 
@@ -133,11 +133,13 @@ static void refresh_route(struct accepted_route *own) {
                  peer_latest_link(peer).incarnation > route->incarnation;
   if (is_lost || atomic_load(&transport->is_closing)) {
     forget_doubt(own);
-    route_drop_link(route, PSLITE_LINK_BROKEN, is_lost ? "its client was lost" : "this node left");
+    route_drop_all_links(route, PSLITE_LINK_BROKEN,
+                         is_lost ? "its client was lost" : "this node left");
     route_apply(route, is_lost ? ROUTE_PEER_LOST : ROUTE_FINISHED);
     return;
   }
-  bool is_missing = own->doubt || (route->state == ROUTE_DOWN && !route_has_scheduler(route));
+  bool is_missing =
+      own->doubt || (route->state == ROUTE_DOWN && !route->standby && !route_has_scheduler(route));
   bool has_finished =
       peer->role == PSLITE_WORKER && cluster_has_finished(cluster, peer->rank, route->incarnation);
   if (is_missing && !has_finished && !timer_is_set(&route->timer)) {
@@ -213,6 +215,7 @@ static struct accepted_route *add_route(struct lane *lane, struct peer *peer, un
   }
   own->route =
       (struct route){.lane = lane, .peer = peer, .index = index, .timer.fire = check_absence};
+  list_init(&own->route.retired);
   return own;
 }
 
@@ -233,12 +236,34 @@ static const char *admit(struct lane *lane, const struct wire_link_name *name,
       name->client_incarnation < peer_latest_link(peer).incarnation)
     return "the server holds this node to be lost";
   *own = find_route(lane, peer, name->link_index);
+  bool is_known = *own && (*own)->route.incarnation == name->client_incarnation;
+  if (name->probe && !is_known)
+    return "a probe came before its route's first link";
   if (!*own && !(*own = add_route(lane, peer, name->link_index)))
     return "the server is out of memory";
   const struct route *route = &(*own)->route;
-  if (route->incarnation == name->client_incarnation && name->attempt <= route->attempt)
-    return "a later link has been made already";
-  return NULL;
+  bool is_later = name->probe ? name->probe > route->probe : name->attempt > route->attempt;
+  return is_known && !is_later ? "a later link has been made already" : NULL;
+}
+
+static void set_brings_requests(struct link *link, bool brings_requests) {
+  route_of(link)->link_count += brings_requests - accepted(link)->brings_requests;
+  accepted(link)->brings_requests = brings_requests;
+}
+
+static void replace_link(struct accepted_route *own, struct link *link,
+                         const struct wire_link_name *name, struct link_terms terms) {
+  struct route *route = &own->route;
+  forget_doubt(own);
+  if (route->incarnation != name->client_incarnation) {
+    route_drop_all_links(route, PSLITE_LINK_BROKEN, "its client has been replaced");
+    route->probe = 0;
+  }
+  route_drop_link(route, PSLITE_LINK_BROKEN, "its client has made a new link");
+  route->incarnation = name->client_incarnation;
+  route->attempt = name->attempt;
+  route_establish(route, link, terms);
+  set_brings_requests(link, true);
 }
 
 void accept_greeted(struct link *link, const struct van_frame *frame) {
@@ -254,21 +279,44 @@ void accept_greeted(struct link *link, const struct van_frame *frame) {
   }
   struct route *route = &own->route;
   bool is_replacement = name.client_incarnation > peer_latest_link(route->peer).incarnation;
-  forget_doubt(own);
-  route_drop_link(route, PSLITE_LINK_BROKEN, "its client has made a new link");
   remove_from_ungreeted(link);
-  route->incarnation = name.client_incarnation;
-  route->attempt = name.attempt;
-  own->link_count++;
-  route_establish(route, link, terms);
+  route_drop_standby(route);
+  if (name.probe) {
+    route->probe = name.probe;
+    route_establish_standby(route, link, terms);
+  } else {
+    replace_link(own, link, &name, terms);
+  }
   greeting_send(link, WIRE_WELCOME, &name, terms.window,
                 window_can_grow(link) ? terms.max_window : 0);
   if (is_replacement) /* so the other routes of its predecessor must end */
     lanes_announce_news(link_transport(link));
 }
 
+/* If the probe's link has ended meanwhile, the client will make another. */
+void accept_move(struct link *link, uint32_t probe) {
+  struct route *route = link->route;
+  if (link != route->link || link->reader.open_count) {
+    link_reject(link, "a move that was not due");
+    return;
+  }
+  set_brings_requests(link, false);
+  route_move(route, route->standby && route->probe == probe);
+  if (route->link) {
+    set_brings_requests(route->link, true);
+    accepted(route->link)->owes_move = true;
+  }
+  refresh_route(route_of(link));
+}
+
 bool accept_may_serve(const struct link *link) {
-  return route_of(link)->link_count == 1;
+  return link == link->route->link && route_of(link)->link_count == 1;
+}
+
+bool accept_send_notice(struct link *link) {
+  struct accepted_link *own = accepted(link);
+  own->owes_move = own->owes_move && !frame_send_notice(link, WIRE_MOVE, link->route->probe);
+  return !own->owes_move;
 }
 
 void accept_finished(struct link *link) {
@@ -288,7 +336,12 @@ void accept_ended(struct link *link) {
               reason);
     return;
   }
-  route_of(link)->link_count--;
+  set_brings_requests(link, false);
+  list_remove(&link->retired_entry);
+  if (link == route->standby) {
+    route->standby = NULL;
+    refresh_route(route_of(link));
+  }
   if (route->link != link) {
     if (route->link) /* it may have waited for this one to end */
       frames_schedule_notices(route->link);
@@ -301,7 +354,7 @@ void accept_ended(struct link *link) {
   /* The client sees only that the link broke, so any other cause deserves a warning here. */
   pslite_status status = link->failure.status;
   bool is_plain = status == PSLITE_LINK_BROKEN || status == PSLITE_FINISHED;
-  if (link->cause == CAUSE_SILENT)
+  if (link->cause == CAUSE_SILENT && !route_has_live_standby(route))
     route_lose_peer(route, reason);
   else
     log_write(log, is_plain ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "the link from %s ended: %s",

@@ -20,6 +20,8 @@ struct accepted_link {
   struct message_link base;
   struct list entry; /* among the lane's ungreeted links */
   int64_t accepted_at;
+  bool brings_requests; /* it has been its route's link, and has neither retired nor ended */
+  bool owes_move;       /* the route has moved to it, and the client has yet to be told */
   char from[HOST_CAPACITY + 16];
 };
 
@@ -33,9 +35,15 @@ void accept_connected(struct link *link, const char *from);
 void accept_greeted(struct link *link, const struct van_frame *frame);
 void accept_ended(struct link *link);
 
-/* Whether a link that is up may carry requests. It may not while an earlier link of its route is
- * still stopping, since that link could write an old push over a newer one. */
+/* Takes a client's MOVE (see probe.h). A failure breaks the link. */
+void accept_move(struct link *link, uint32_t probe);
+
+/* Whether a link that is up may carry requests. Only its route's link may, and not while an earlier
+ * one is still stopping, since that link could write an old push over a newer one. */
 bool accept_may_serve(const struct link *link);
+
+/* Sends the MOVE that is due on a link that may serve. Returns false if the van is full. */
+bool accept_send_notice(struct link *link);
 
 /* The link's client has said that it will send no more requests. */
 void accept_finished(struct link *link);

@@ -1,34 +1,20 @@
 #include "transport/peer/dial.h"
 
 #include "base/text.h"
-#include "transport/message/lifecycle.h"
-#include "transport/peer/greeting.h"
+#include "transport/peer/connect.h"
+#include "transport/peer/probe.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #define ATTEMPTS_PER_VAN 3
-#define CONNECT_TIME (10 * SECOND)
 #define MAX_PAUSE (200 * MILLISECOND)
 
 /* A refused connection is retried for this long, so that the scheduler can report the cause first.
  */
 #define REFUSED_RETRY_TIME SECOND
 
-static const struct transport_config *config_of(const struct dialer *dialer) {
-  return &dialer->route.lane->transport->config;
-}
-
-static struct lane_endpoint *endpoint_of(const struct dialer *dialer) {
-  return &dialer->route.lane->endpoints[dialer->van];
-}
-
-static struct member_name server_name(const struct dialer *dialer) {
-  return peer_name(dialer->route.lane->transport, dialer->route.peer);
-}
-
-static struct dialer *dialer_of(const struct link *link) {
-  return CONTAINER_OF(link->route, struct dialer, route);
+static const struct van_ops *van_of(const struct dialer *dialer) {
+  return dialer_endpoint(dialer, dialer->van)->ops;
 }
 
 void dial_clear(struct dialer *dialer) {
@@ -40,16 +26,17 @@ void dial_clear(struct dialer *dialer) {
 
 static void fail_route(struct dialer *dialer, enum route_event event, pslite_status status,
                        const char *reason) {
-  route_drop_link(&dialer->route, status, reason);
+  route_drop_all_links(&dialer->route, status, reason);
   route_apply(&dialer->route, event);
   dialer->ops->failed(dialer, status, reason);
+  probe_restart(dialer);
   dialer->is_starting = false;
 }
 
 static void give_up(struct dialer *dialer, const char *reason) {
   if (dialer->is_starting) {
     struct error error;
-    error_set(&error, "cannot make a link to %s: %s", server_name(dialer).text, reason);
+    error_set(&error, "cannot make a link to %s: %s", dialer_server_name(dialer).text, reason);
     fail_route(dialer, ROUTE_FINISHED, PSLITE_UNAVAILABLE, error.text);
   } else {
     route_lose_peer(&dialer->route, reason);
@@ -65,21 +52,30 @@ static void schedule_attempt(struct dialer *dialer) {
                  clock_now() + clock_earlier(pause, MAX_PAUSE));
 }
 
-static void skip_van(struct dialer *dialer, const char *reason, bool must_warn) {
+static void note_reason(struct dialer *dialer, const char *reason, bool must_warn) {
   if (!dialer->skipped_vans)
     dialer->skipped_vans = calloc(1, ERROR_CAPACITY);
   if (dialer->skipped_vans)
-    text_append(dialer->skipped_vans, ERROR_CAPACITY, "\n  %s: %s", endpoint_of(dialer)->ops->name,
-                reason);
+    text_append(dialer->skipped_vans, ERROR_CAPACITY, "\n  %s: %s", van_of(dialer)->name, reason);
   dialer->must_warn |= must_warn;
+}
+
+static void skip_van(struct dialer *dialer, const char *reason, bool must_warn) {
+  note_reason(dialer, reason, must_warn);
   dialer->van++;
   dialer->failures = 0;
+}
+
+/* The same for a van that is not worth a probe later. */
+static void skip_absent_van(struct dialer *dialer, const char *reason, bool must_warn) {
+  dialer->absent_vans |= 1U << dialer->van;
+  skip_van(dialer, reason, must_warn);
 }
 
 /* A server answers a greeting only between handlers, and a slow handler is no death. So while the
  * scheduler is there to report a death, the wait for an answer is long. */
 static int64_t time_to_answer(const struct dialer *dialer) {
-  const struct settings *settings = config_of(dialer)->settings;
+  const struct settings *settings = dialer_config(dialer)->settings;
   bool waits_long = route_has_scheduler(&dialer->route) && !dialer->is_starting;
   return waits_long && settings->start_timeout > settings->peer_timeout ? settings->start_timeout
                                                                         : settings->peer_timeout;
@@ -87,20 +83,20 @@ static int64_t time_to_answer(const struct dialer *dialer) {
 
 static void report_doubt(const struct dialer *dialer, const char *reason) {
   const struct route *route = &dialer->route;
-  config_of(dialer)->report_cut(config_of(dialer)->node,
-                                &(struct cut){.role = PSLITE_SERVER,
-                                              .rank = route->peer->rank,
-                                              .incarnation = route->incarnation,
-                                              .reason = reason,
-                                              .is_doubt = true,
-                                              .link_index = route->index,
-                                              .attempt = dialer->good_attempt});
+  dialer_config(dialer)->report_cut(dialer_config(dialer)->node,
+                                    &(struct cut){.role = PSLITE_SERVER,
+                                                  .rank = route->peer->rank,
+                                                  .incarnation = route->incarnation,
+                                                  .reason = reason,
+                                                  .is_doubt = true,
+                                                  .link_index = route->index,
+                                                  .attempt = dialer->good_attempt});
 }
 
 /* After a failed attempt on a route that has been up: whether it has been down for too long. */
 static bool is_down_too_long(struct dialer *dialer, enum link_cause cause, const char *reason) {
-  const struct van_ops *van = endpoint_of(dialer)->ops;
-  int64_t timeout = config_of(dialer)->settings->peer_timeout;
+  const struct van_ops *van = van_of(dialer);
+  int64_t timeout = dialer_config(dialer)->settings->peer_timeout;
   int64_t down_time = clock_now() - dialer->route.down_since;
   if (cause == CAUSE_ABSENT)
     report_doubt(dialer, reason);
@@ -119,7 +115,7 @@ static bool is_down_too_long(struct dialer *dialer, enum link_cause cause, const
 }
 
 static void attempt_failed(struct dialer *dialer, enum link_cause cause, const char *reason) {
-  const struct van_ops *van = endpoint_of(dialer)->ops;
+  const struct van_ops *van = van_of(dialer);
   dialer->failures++;
   if (dialer->good_attempt) {
     if (is_down_too_long(dialer, cause, reason)) {
@@ -129,7 +125,8 @@ static void attempt_failed(struct dialer *dialer, enum link_cause cause, const c
       return;
     }
   } else if (cause == CAUSE_ABSENT && van->same_host_only) {
-    skip_van(dialer, "the server is on another host, or in another network namespace", false);
+    skip_absent_van(dialer, "the server is on another host, or in another network namespace",
+                    false);
   } else if (cause == CAUSE_SILENT || dialer->failures == ATTEMPTS_PER_VAN) {
     skip_van(dialer, reason, true);
   }
@@ -138,76 +135,34 @@ static void attempt_failed(struct dialer *dialer, enum link_cause cause, const c
 
 /* ---- Connecting ---- */
 
-static pslite_status refuse_missing_van(const struct dialer *dialer, struct error *error) {
-  char offered[MAX_VANS * VAN_NAME_CAPACITY] = "";
-  struct van_address address;
-  for (const struct van_ops *const *van = van_table; *van; van++)
-    if (cluster_find_address(config_of(dialer)->cluster, dialer->route.peer->rank, *van, 0,
-                             &address))
-      text_append(offered, sizeof offered, "%s%s", offered[0] ? ", " : "", (*van)->name);
-  return FAIL(error, PSLITE_UNAVAILABLE,
-              "the server offers only %s: see its log, and its PSLITE_VAN", offered);
-}
-
-static pslite_status find_address(const struct dialer *dialer, struct van_address *address,
-                                  struct error *error) {
-  const struct route *route = &dialer->route;
-  const struct van_ops *van = endpoint_of(dialer)->ops;
-  struct cluster *cluster = config_of(dialer)->cluster;
-  unsigned lanes = cluster_lane_count(cluster, route->peer->rank);
-  if (!lanes || dialer->route_count % lanes)
-    return FAIL(error, PSLITE_UNAVAILABLE,
-                "the server's PSLITE_THREADS differs from its predecessor's");
-  if (van->same_host_only && !peer_member(route->lane->transport, route->peer).is_on_this_machine)
-    return FAIL(error, PSLITE_UNAVAILABLE, "the server is on another host");
-  unsigned lane = route->index / (dialer->route_count / lanes);
-  return cluster_find_address(cluster, route->peer->rank, van, lane, address)
-             ? PSLITE_OK
-             : refuse_missing_van(dialer, error);
-}
-
-static void time_out(struct timer *timer) {
-  struct link *link = CONTAINER_OF(timer, struct link, timer);
-  link_break(link, CAUSE_SILENT, PSLITE_LINK_BROKEN, "the %s was not answered in time",
-             link->state == LINK_CONNECTING ? "connection" : "greeting");
-}
-
 static void connect_to(struct dialer *dialer, const struct van_address *address) {
   struct route *route = &dialer->route;
-  struct link *link = NULL;
+  int64_t time = clock_earlier(CONNECT_TIME, dialer_config(dialer)->settings->peer_timeout);
   struct error error;
-  if (lifecycle_connect(endpoint_of(dialer), address, &link, &error) != PSLITE_OK) {
+  if (connect_begin(dialer, dialer->van, address, time, &route->link, &error) == PSLITE_OK)
+    route->attempt++;
+  else
     attempt_failed(dialer, CAUSE_FAILED, error.text);
-    return;
-  }
-  link->route = route;
-  route->link = link;
-  route->attempt++;
-  link->timer.fire = time_out;
-  loop_set_timer(link_loop(link), &link->timer,
-                 clock_now() +
-                     clock_earlier(CONNECT_TIME, config_of(dialer)->settings->peer_timeout));
 }
 
 /* Returns false if it has skipped the van. */
 static bool try_van(struct dialer *dialer) {
-  struct lane_endpoint *endpoint = endpoint_of(dialer);
   struct van_address address;
   struct error error;
-  pslite_status status = find_address(dialer, &address, &error);
-  if (status == PSLITE_OK)
-    status = lane_open_endpoint(endpoint, &lifecycle_sink, &address, 0, &error);
-  bool is_named = vans_are_named(config_of(dialer)->vans) && !endpoint->ops->same_host_only;
+  pslite_status status = connect_prepare(dialer, dialer->van, &address, &error);
+  bool is_named = vans_are_named(dialer_config(dialer)->vans) && !van_of(dialer)->same_host_only;
   if (status == PSLITE_OK)
     connect_to(dialer, &address);
+  else if (status == PSLITE_UNAVAILABLE)
+    skip_absent_van(dialer, error.text, is_named);
   else
-    skip_van(dialer, error.text, is_named || status != PSLITE_UNAVAILABLE);
+    skip_van(dialer, error.text, true);
   return status == PSLITE_OK;
 }
 
 static void attempt(struct timer *timer) {
   struct dialer *dialer = CONTAINER_OF(timer, struct dialer, route.timer);
-  while (dialer->van < vans_count(config_of(dialer)->vans))
+  while (dialer->van < vans_count(dialer_config(dialer)->vans))
     if (try_van(dialer))
       return;
   struct error error;
@@ -222,6 +177,8 @@ static void attempt(struct timer *timer) {
 static void start_over(struct dialer *dialer, uint32_t incarnation) {
   dialer->route.incarnation = incarnation;
   dialer->van = 0;
+  dialer->absent_vans = 0;
+  dialer->probe.rounds = 0;
   dialer->good_attempt = 0;
   dialer->failures = 0;
   dialer->must_warn = false;
@@ -232,6 +189,7 @@ static void start_over(struct dialer *dialer, uint32_t incarnation) {
 void dial_start(struct dialer *dialer) {
   dialer->is_starting = true;
   dialer->route.timer.fire = attempt;
+  list_init(&dialer->route.retired);
   start_over(dialer, peer_member(dialer->route.lane->transport, dialer->route.peer).incarnation);
 }
 
@@ -264,77 +222,79 @@ void dial_refresh(struct dialer *dialer) {
 
 /* ---- Greeting ---- */
 
-static struct wire_link_name name_of(const struct route *route) {
-  const struct transport *transport = route->lane->transport;
-  return (struct wire_link_name){.client_role = transport->config.role,
-                                 .client_rank = (uint32_t)transport->rank,
-                                 .client_incarnation = transport->incarnation,
-                                 .server_rank = (uint32_t)route->peer->rank,
-                                 .server_incarnation = route->incarnation,
-                                 .link_index = route->index,
-                                 .attempt = route->attempt};
-}
-
 void dial_connected(struct link *link, const char *from) {
   (void)from;
-  loop_set_timer(link_loop(link), &link->timer, clock_now() + time_to_answer(dialer_of(link)));
-  struct wire_link_name name = name_of(link->route);
-  greeting_send(link, WIRE_HELLO, &name, window_choose(link), window_offer_bound(link));
+  if (link == link->route->link)
+    loop_set_timer(link_loop(link), &link->timer, clock_now() + time_to_answer(dialer_of(link)));
+  connect_send_hello(link);
 }
 
 static void report_chosen_van(struct dialer *dialer) {
-  struct log *log = config_of(dialer)->log;
-  const char *van = endpoint_of(dialer)->ops->name;
+  struct log *log = dialer_config(dialer)->log;
+  const char *van = van_of(dialer)->name;
   const char *reasons = dialer->skipped_vans ? dialer->skipped_vans : "";
   if (dialer->must_warn)
     log_step(log, PSLITE_STEP_NEXT_VAN,
              "the job continues with the link to %s on %s, which may be slower:%s",
-             server_name(dialer).text, van, reasons);
+             dialer_server_name(dialer).text, van, reasons);
   else
     log_write(log, dialer->route.index ? PSLITE_LOG_DEBUG : PSLITE_LOG_INFO,
-              "the link to %s is on %s%s", server_name(dialer).text, van, reasons);
-  dial_clear(dialer);
+              "the link to %s is on %s%s", dialer_server_name(dialer).text, van, reasons);
 }
 
 void dial_greeted(struct link *link, const struct van_frame *frame) {
-  if (greeting_take_refusal(link, frame))
-    return;
   struct dialer *dialer = dialer_of(link);
-  struct wire_link_name answered, asked = name_of(link->route);
   struct link_terms terms;
-  const char *fault = greeting_read(link, frame, WIRE_WELCOME, &answered, &terms);
-  if (!fault && memcmp(&answered, &asked, sizeof asked) != 0)
-    fault = "it answered another link's greeting";
-  if (fault) {
-    link_break(link, CAUSE_REFUSED, PSLITE_LINK_BROKEN, "%s", fault);
+  if (!connect_read_welcome(link, frame, &terms))
+    return;
+  if (link == dialer->route.standby) {
+    probe_stand_by(link, terms);
     return;
   }
   route_establish(link->route, link, terms);
-  if (!dialer->good_attempt)
+  if (!dialer->good_attempt || dialer->van > dialer->good_van)
     report_chosen_van(dialer);
+  else if (dialer->van < dialer->good_van)
+    probe_report_return(dialer);
+  dial_clear(dialer);
+  dialer->good_van = dialer->van;
   dialer->good_attempt = link->route->attempt;
   dialer->failures = 0;
+  probe_restart(dialer);
   dialer->ops->established(dialer);
   dialer->is_starting = false;
 }
 
+/* A server whose link fell silent is alive if it is heard on the standby. The time that it has to
+ * answer then counts from when it was last heard there. */
+static void replace_link(struct dialer *dialer, const struct link *link) {
+  struct route *route = &dialer->route;
+  const char *reason = failure_message(&link->failure);
+  bool is_silent = link->cause == CAUSE_SILENT;
+  if (is_silent && !route_has_live_standby(route)) {
+    give_up(dialer, reason);
+    return;
+  }
+  log_write(dialer_config(dialer)->log,
+            link->cause == CAUSE_PROTOCOL ? PSLITE_LOG_WARNING : PSLITE_LOG_INFO,
+            "making the link to %s again: %s", dialer_server_name(dialer).text, reason);
+  route->down_since = clock_now() - (is_silent ? route->standby->keepalive.silence : 0);
+  note_reason(dialer, reason, true);
+  schedule_attempt(dialer);
+  probe_note_link_lost(dialer);
+}
+
 void dial_ended(struct link *link) {
   struct dialer *dialer = dialer_of(link);
-  if (dialer->route.link != link)
+  if (dialer->route.link != link) {
+    probe_note_ended(link);
     return;
-  route_apply(&dialer->route, ROUTE_LINK_ENDED);
-  const char *reason = failure_message(&link->failure);
-  if (atomic_load(&link_transport(link)->is_finishing)) {
-    fail_route(dialer, ROUTE_FINISHED, PSLITE_FINISHED, "this node has finished");
-  } else if (!link_was_up(link)) {
-    attempt_failed(dialer, link->cause, reason);
-  } else if (link->cause == CAUSE_SILENT) {
-    give_up(dialer, reason);
-  } else {
-    log_write(config_of(dialer)->log,
-              link->cause == CAUSE_PROTOCOL ? PSLITE_LOG_WARNING : PSLITE_LOG_INFO,
-              "making the link to %s again: %s", server_name(dialer).text, reason);
-    dialer->route.down_since = clock_now();
-    schedule_attempt(dialer);
   }
+  route_apply(&dialer->route, ROUTE_LINK_ENDED);
+  if (atomic_load(&link_transport(link)->is_finishing))
+    fail_route(dialer, ROUTE_FINISHED, PSLITE_FINISHED, "this node has finished");
+  else if (link_was_up(link))
+    replace_link(dialer, link);
+  else
+    attempt_failed(dialer, link->cause, failure_message(&link->failure));
 }

@@ -1,6 +1,7 @@
 #include "transport/peer/route.h"
 
 #include "transport/link/frame_writer.h"
+#include "transport/link/keepalive.h"
 #include "transport/link/window.h"
 
 void route_apply(struct route *route, enum route_event event) {
@@ -26,22 +27,76 @@ void route_apply(struct route *route, enum route_event event) {
   loop_clear_timer(&route->lane->loop, &route->timer);
 }
 
-void route_establish(struct route *route, struct link *link, struct link_terms terms) {
-  route->link = link;
+static void bring_up(struct route *route, struct link *link, struct link_terms terms) {
   link->route = route;
-  link_establish(link, route->peer, route->incarnation, terms);
+  link_establish(link, route->peer, terms);
   window_open(link);
+}
+
+static void use_link(struct route *route, struct link *link) {
+  struct peer *peer = route->peer;
+  route->link = link;
+  atomic_fetch_or(&link_transport(link)->reach, link->ops->reach);
+  spinlock_take(&peer->lock);
+  if (route->incarnation >= peer->latest.incarnation)
+    peer->latest = (struct peer_link){link->ops, route->incarnation, link->terms.is_in_process};
+  spinlock_give(&peer->lock);
+  atomic_store(&peer->ipc_fails, false);
   frames_schedule_notices(link);
+}
+
+void route_establish(struct route *route, struct link *link, struct link_terms terms) {
+  bring_up(route, link, terms);
+  use_link(route, link);
   route_apply(route, ROUTE_LINK_ESTABLISHED);
+}
+
+static void break_with(struct link *link, pslite_status status, const char *reason) {
+  link_break(link, CAUSE_OURS, status, "%s", reason);
+  failure_clear(&link->failure);
+  failure_record(&link->failure, status, reason);
 }
 
 void route_drop_link(struct route *route, pslite_status status, const char *reason) {
   if (!route->link)
     return;
-  link_break(route->link, CAUSE_OURS, status, "%s", reason);
-  failure_clear(&route->link->failure);
-  failure_record(&route->link->failure, status, reason);
+  break_with(route->link, status, reason);
   route_apply(route, ROUTE_LINK_ENDED);
+}
+
+void route_establish_standby(struct route *route, struct link *link, struct link_terms terms) {
+  bring_up(route, link, terms);
+  route->standby = link;
+}
+
+bool route_has_live_standby(const struct route *route) {
+  const struct link *link = route->standby;
+  return link && link->state == LINK_UP && !keepalive_is_overdue(link);
+}
+
+void route_drop_standby(struct route *route) {
+  if (route->standby)
+    break_with(route->standby, PSLITE_LINK_BROKEN, "its route has no use for it");
+  route->standby = NULL;
+}
+
+void route_move(struct route *route, bool to_standby) {
+  list_append(&route->retired, &route->link->retired_entry);
+  if (to_standby) {
+    use_link(route, route->standby);
+    route->standby = NULL;
+  } else {
+    route_apply(route, ROUTE_LINK_ENDED);
+  }
+}
+
+void route_drop_all_links(struct route *route, pslite_status status, const char *reason) {
+  route_drop_link(route, status, reason);
+  route_drop_standby(route);
+  LIST_EACH (entry, &route->retired) {
+    list_remove(entry);
+    break_with(CONTAINER_OF(entry, struct link, retired_entry), status, reason);
+  }
 }
 
 /* Once the scheduler has departed, the job is ending. A server's end is then no failure, since

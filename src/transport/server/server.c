@@ -13,6 +13,8 @@
 static bool send_notices(struct link *link) {
   if (!accept_may_serve(link))
     return true;
+  if (!accept_send_notice(link))
+    return false;
   struct server_link *own = server_link_of(link);
   struct server_transport *server = server_of(link_transport(link));
   bool is_finishing = atomic_load(&server->transport.is_finishing);
@@ -34,6 +36,8 @@ static bool send_notices(struct link *link) {
 static void on_notice(struct link *link, const struct frame *frame) {
   if (frame->head.type == WIRE_LAST)
     accept_finished(link);
+  else if (frame->head.type == WIRE_MOVE)
+    accept_move(link, frame->head.id);
   else
     link_reject(link, "a frame of unknown type");
 }

@@ -9,6 +9,7 @@
 #include "doctor/dry_run.h"
 #include "doctor/forecast.h"
 #include "doctor/host.h"
+#include "doctor/rails.h"
 
 #include <sched.h>
 #include <stdlib.h>
@@ -199,6 +200,7 @@ static void examine(struct examination *examination, const pslite_options *optio
   gpus_probe(report, &examination->gpus);
   trials_run(report, &examination->settings, &examination->hosts, &examination->gpus,
              &examination->trials);
+  rails_report(report, &examination->settings, &examination->hosts, log, &examination->gpus);
   if (examination->failure.status == PSLITE_OK)
     forecast_job(examination);
   topology_report(report, "", port_count > 0 && examination->gpus.probe.gpu_count > 0);

@@ -66,7 +66,7 @@ static pslite_path path_on(struct report *report, const struct gpus *gpus,
   if (!(van->reach & REGION_PINNED) || gpus->rdma_path == PSLITE_PATH_HOST)
     return PSLITE_PATH_STAGED;
   if (gpus->rdma_path == PSLITE_PATH_STAGED)
-    report_finding(report, "RDMA will copy GPU buffers through host memory: %s", gpus->rdma_reason);
+    report_finding(report, GPUS_STAGING_FORMAT, gpus->rdma_reason);
   return gpus->rdma_path;
 }
 

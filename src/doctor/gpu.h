@@ -8,6 +8,8 @@
 #include "pslite/memory.h"
 #include "van/van.h"
 
+#define GPUS_STAGING_FORMAT "RDMA will copy GPU buffers through host memory: %s"
+
 struct gpus {
   struct device_report probe;
   /* The path of the first GPU's buffers over RDMA. It is PSLITE_PATH_HOST until that has been

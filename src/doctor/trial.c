@@ -86,7 +86,7 @@ static pslite_status hold_port(int *holder, int *port, struct error *error) {
 }
 
 /* Starts the trial's node. It has a token of its own, and takes only those of the caller's settings
- * that affect a link. */
+ * that affect a link. It tries GPUDirect at any distance, which rails_report judges. */
 static pslite_status start_node(const struct settings *settings, const struct van_ops *van,
                                 int port, pslite_node **node, struct error *error) {
   unsigned char secret[TOKEN_SIZE];
@@ -106,11 +106,12 @@ static pslite_status start_node(const struct settings *settings, const struct va
   snprintf(made[6], size, "PSLITE_RDMA_TRAFFIC_CLASS=%d", settings->rdma_traffic_class);
   snprintf(made[7], size, "PSLITE_RDMA_ACK_TIMEOUT=%d", settings->rdma_ack_timeout);
   snprintf(made[8], size, "PSLITE_START_TIMEOUT=%d", TRIAL_TIMEOUT);
-  const char *list[COUNT_OF(made) + 7] = {"DMLC_ROLE=joint",          "DMLC_NUM_SERVER=1",
+  const char *list[COUNT_OF(made) + 8] = {"DMLC_ROLE=joint",          "DMLC_NUM_SERVER=1",
                                           "DMLC_NUM_WORKER=1",        "DMLC_PS_ROOT_URI=127.0.0.1",
-                                          "PSLITE_EMBED_SCHEDULER=1", "PSLITE_RANK=0"};
+                                          "PSLITE_EMBED_SCHEDULER=1", "PSLITE_RANK=0",
+                                          "PSLITE_GPU_DIRECT_FAR=1"};
   for (size_t i = 0; i < COUNT_OF(made); i++)
-    list[6 + i] = made[i];
+    list[7 + i] = made[i];
   pslite_options options = {.struct_size = sizeof options,
                             .settings = list,
                             .log = dry_run_discard_log,

@@ -233,7 +233,7 @@ static pslite_status register_by(struct gpu_cache *cache, enum direct_way way,
 }
 
 /* A region is registered with every adapter or with none, so one that is near is enough. */
-static pslite_status check_distance(struct gpu_cache *cache, int device, struct error *error) {
+pslite_status gpu_cache_check_distance(struct gpu_cache *cache, int device, struct error *error) {
   if (!cache->topology)
     return PSLITE_OK;
   char gpu[DEVICE_BUS_CAPACITY], far[256] = "";
@@ -248,8 +248,13 @@ static pslite_status check_distance(struct gpu_cache *cache, int device, struct 
       is_near = true;
   }
   pthread_mutex_unlock(cache->changes);
-  return is_near || !far[0] ? PSLITE_OK
-                            : FAIL(error, PSLITE_UNAVAILABLE, MEMORY_FAR_GPU_FORMAT, device, far);
+  if (is_near || !far[0])
+    return PSLITE_OK;
+  return FAIL(error, PSLITE_UNAVAILABLE,
+              "GPU %d shares no PCIe switch with %s, and GPUDirect RDMA through the processor is "
+              "usually slower than a copy.\n  If another adapter is nearer, select the GPU before "
+              "pslite_start. To use GPUDirect anyway, set PSLITE_GPU_DIRECT_FAR=1.",
+              device, far);
 }
 
 static pslite_status register_by_either(struct gpu_cache *cache, const struct device_buffer *buffer,
@@ -258,7 +263,7 @@ static pslite_status register_by_either(struct gpu_cache *cache, const struct de
   int device = buffer->device;
   pslite_status status = device_check_direct(device, error);
   if (status == PSLITE_OK)
-    status = check_distance(cache, device, error);
+    status = gpu_cache_check_distance(cache, device, error);
   if (status != PSLITE_OK)
     return status;
   device_prepare_direct(buffer);

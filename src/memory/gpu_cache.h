@@ -30,6 +30,9 @@ void gpu_cache_init(struct gpu_cache *cache, struct registry *registry, pthread_
                     struct log *log);
 void gpu_cache_destroy(struct gpu_cache *cache);
 
+/* See memory_check_distance. */
+pslite_status gpu_cache_check_distance(struct gpu_cache *cache, int device, struct error *error);
+
 /* See memory_expose. */
 pslite_status gpu_cache_get(struct gpu_cache *cache, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,

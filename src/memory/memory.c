@@ -389,6 +389,10 @@ struct region *memory_find(struct memory *memory, const void *address, unsigned 
   return index_find(&memory->index, address, traits);
 }
 
+pslite_status memory_check_distance(struct memory *memory, int device, struct error *error) {
+  return gpu_cache_check_distance(&memory->gpu_cache, device, error);
+}
+
 pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,
                             struct span wanted, const struct direct_trial *trial,
                             struct region **region, struct error *error) {

@@ -131,12 +131,9 @@ struct direct_trial {
   void *context;
 };
 
-/* Why memory_expose refuses a GPU, given its number and the adapters' names. */
-#define MEMORY_FAR_GPU_FORMAT                                                                      \
-  "GPU %d shares no PCIe switch with %s, and GPUDirect RDMA through the processor is usually "     \
-  "slower than a copy.\n  If another adapter is nearer, select the GPU before pslite_start. To "   \
-  "use "                                                                                           \
-  "GPUDirect anyway, set PSLITE_GPU_DIRECT_FAR=1."
+/* Fails, as memory_expose then does, if the GPU is too far from the device of every domain for
+ * GPUDirect RDMA to pay. It may load hwloc. */
+pslite_status memory_check_distance(struct memory *memory, int device, struct error *error);
 
 /* Registers GPU memory in every domain, or finds it in the cache. Sets `*region` to a pinned region
  * that holds `wanted`, with a new reference. `wanted` must lie in `buffer`.

@@ -106,6 +106,10 @@ bool vans_are_named(const struct vans *vans) {
   return vans->config.settings->vans.count > 0;
 }
 
+void vans_observe(struct vans *vans, const struct rail_observer *observer) {
+  vans->config.observer = observer;
+}
+
 void vans_leave_descriptors(struct vans *vans, size_t count) {
   vans->other_descriptors = count;
 }
@@ -123,6 +127,15 @@ static pslite_status reserve_descriptors(const struct vans *vans, struct choice 
   return status;
 }
 
+static pslite_status open_observed(const struct van_ops *ops, const struct van_config *config,
+                                   struct van **van, struct error *error) {
+  pslite_status status = ops->open(config, van, error);
+  if (config->observer && config->rail)
+    config->observer->hear(config->observer->context, config->rail,
+                           status == PSLITE_OK ? NULL : error->text);
+  return status;
+}
+
 /* Opens the van on the first of its rails that works. The message of a failure is that of the best
  * rail. */
 static pslite_status open_on_a_rail(struct choice *choice, struct van_config config,
@@ -134,11 +147,11 @@ static pslite_status open_on_a_rail(struct choice *choice, struct van_config con
   if (status != PSLITE_OK)
     return status;
   config.rail = count ? choice->rails : NULL;
-  status = ops->open(&config, van, error);
+  status = open_observed(ops, &config, van, error);
   for (unsigned i = 1; status != PSLITE_OK && i < count; i++) {
     struct error ignored;
     config.rail = &choice->rails[i];
-    if (ops->open(&config, van, &ignored) != PSLITE_OK)
+    if (open_observed(ops, &config, van, &ignored) != PSLITE_OK)
       continue;
     log_write(config.log, PSLITE_LOG_INFO, "the %s van passes over %s: %s", ops->name,
               choice->rails[0].interface, error->text);

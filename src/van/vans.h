@@ -23,6 +23,9 @@ const struct van_ops *vans_ops(const struct vans *vans, unsigned index);
 /* Whether the user named the vans, so that passing one over deserves a warning. */
 bool vans_are_named(const struct vans *vans);
 
+/* Tells `observer`, which must outlive `vans`, how rails are chosen. No van may be open yet. */
+void vans_observe(struct vans *vans, const struct rail_observer *observer);
+
 /* Makes the endpoints that open later leave `count` descriptors free for a scheduler in this
  * process. No endpoint may be opening during the call. */
 void vans_leave_descriptors(struct vans *vans, size_t count);

@@ -29,18 +29,32 @@ static size_t register_all(const struct rdma_device *device, void *buffer, size_
   return total;
 }
 
-void rdma_survey_device(const struct van_config *config, size_t most, struct rdma_survey *survey) {
-  void *buffer =
-      mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (buffer == MAP_FAILED)
-    return;
+/* Returns whether the rail's device opened. */
+static bool survey_rail(const struct van_config *config, void *buffer, size_t most,
+                        struct rdma_survey *survey) {
   struct rdma_device device = {0};
   struct error ignored = {0};
-  if (rdma_device_open(&device, config, &ignored) == PSLITE_OK) {
+  bool opens = rdma_device_open(&device, config, &ignored) == PSLITE_OK;
+  if (opens) {
     snprintf(survey->device, sizeof survey->device, "%s", device.name);
     survey->registered = register_all(&device, buffer, most);
     memory_detach(config->memory, device.memory_domain);
   }
   rdma_device_close(&device);
+  return opens;
+}
+
+void rdma_survey_device(const struct van_config *config, size_t most, struct rdma_survey *survey) {
+  void *buffer =
+      mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (buffer == MAP_FAILED)
+    return;
+  struct van_rail rails[VAN_MAX_RAILS];
+  unsigned count = 0;
+  struct error ignored = {0};
+  struct van_config on_rail = *config;
+  bool is_done = rdma_find_rails(config, rails, &count, &ignored) != PSLITE_OK;
+  for (on_rail.rail = rails; !is_done && on_rail.rail < rails + count; on_rail.rail++)
+    is_done = survey_rail(&on_rail, buffer, most, survey);
   munmap(buffer, BUFFER_SIZE);
 }

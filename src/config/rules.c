@@ -92,6 +92,10 @@ pslite_status settings_apply_rules(struct settings *settings, struct log *log,
     return FAIL(error, PSLITE_BAD_SETTING,
                 "PSLITE_ENCRYPT is on, which needs a token, but PSLITE_ALLOW_ANYONE asks for a job "
                 "without one. Unset one of them");
+  if (settings->rdma_ack_timeout == 0)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "PSLITE_RDMA_ACK_TIMEOUT is 0, which makes an RDMA device wait forever for a lost "
+                "packet. Set it from 1 to 31, or unset it");
 
   fold_shared_memory(settings);
   settings->port_may_move = ORIGIN(settings, port)->alias != NULL;

@@ -76,6 +76,8 @@ struct settings {
   char rdma_device[SETTING_TEXT_CAPACITY]; /* PSLITE_RDMA_DEVICE */
   int rdma_port;                           /* PSLITE_RDMA_PORT; 0: any active one */
   int rdma_traffic_class;                  /* PSLITE_RDMA_TRAFFIC_CLASS; -1: the device's */
+  bool rdma_srq;                           /* PSLITE_RDMA_SRQ */
+  bool rdma_relaxed_ordering;              /* PSLITE_RDMA_RELAXED_ORDERING */
   int rdma_ack_timeout; /* PSLITE_RDMA_ACK_TIMEOUT, n for 4.096 us * 2^n; -1: the device's */
 
   int64_t start_timeout;  /* PSLITE_START_TIMEOUT */

@@ -145,7 +145,8 @@ const struct setting setting_table[] = {
      .help = "The cores to which the node pins its threads that move data, in the order of the "
              "threads."},
     {"PSLITE_WINDOW", SECTION_VANS, FIELD(SETTING_SIZE, window), RANGE(64 * KIB, GIB),
-     .preset_help = "4 MiB, or 8 MiB on zmq for a node with few links; up to 64 MiB on a long path",
+     .preset_help = "4 MiB, or 8 MiB on zmq for a node with few links; up to 32 MiB on a fast RDMA "
+                    "port; up to 64 MiB on a long path",
      .help = "The most bytes that may be in flight on one link. A window that is set never grows."},
     {"PSLITE_TCP_KEEP_BBR", SECTION_VANS, FIELD(SETTING_BOOLEAN, keep_bbr), .preset = "0",
      .help = "Whether the `tcp` and `zmq` vans keep BBR on a path with a round trip under 2 ms, if "
@@ -179,7 +180,14 @@ const struct setting setting_table[] = {
     {"PSLITE_RDMA_ACK_TIMEOUT", SECTION_RDMA, FIELD(SETTING_INTEGER, rdma_ack_timeout),
      RANGE(-1, 31), .preset = "-1", .preset_help = "the device's default",
      .help = "How long the RDMA device waits for an acknowledgement before it sends a packet "
-             "again. A value of n means 4.096 microseconds times 2 to the power n."},
+             "again. A value of n means 4.096 microseconds times 2 to the power n. The value 0 is "
+             "refused, because it makes the device wait forever."},
+    {"PSLITE_RDMA_SRQ", SECTION_RDMA, FIELD(SETTING_BOOLEAN, rdma_srq), .preset = "1",
+     .help = "Whether the links of a thread share one receive queue, on a device where that is "
+             "safe. 0 gives each link a receive queue of its own on every device."},
+    {"PSLITE_RDMA_RELAXED_ORDERING", SECTION_RDMA, FIELD(SETTING_BOOLEAN, rdma_relaxed_ordering),
+     .preset = "1",
+     .help = "Whether the RDMA device may use PCIe relaxed ordering for registered memory."},
 
     {"PSLITE_START_TIMEOUT", SECTION_TIMEOUTS, FIELD(SETTING_DURATION, start_timeout),
      RANGE(MILLISECOND, LONGEST), .preset = "600",

@@ -95,7 +95,7 @@ static pslite_status start_node(const struct settings *settings, const struct va
     return FAIL(error, PSLITE_SYSTEM, "libsodium cannot start");
   randombytes_buf(secret, sizeof secret);
   sodium_bin2hex(token, sizeof token, secret, sizeof secret);
-  char made[9][2 * SETTING_TEXT_CAPACITY];
+  char made[11][2 * SETTING_TEXT_CAPACITY];
   size_t size = sizeof made[0];
   snprintf(made[0], size, "DMLC_PS_ROOT_PORT=%d", port);
   snprintf(made[1], size, "PSLITE_TOKEN=%s", token);
@@ -106,6 +106,8 @@ static pslite_status start_node(const struct settings *settings, const struct va
   snprintf(made[6], size, "PSLITE_RDMA_TRAFFIC_CLASS=%d", settings->rdma_traffic_class);
   snprintf(made[7], size, "PSLITE_RDMA_ACK_TIMEOUT=%d", settings->rdma_ack_timeout);
   snprintf(made[8], size, "PSLITE_START_TIMEOUT=%d", TRIAL_TIMEOUT);
+  snprintf(made[9], size, "PSLITE_RDMA_SRQ=%d", settings->rdma_srq);
+  snprintf(made[10], size, "PSLITE_RDMA_RELAXED_ORDERING=%d", settings->rdma_relaxed_ordering);
   const char *list[COUNT_OF(made) + 8] = {"DMLC_ROLE=joint",          "DMLC_NUM_SERVER=1",
                                           "DMLC_NUM_WORKER=1",        "DMLC_PS_ROOT_URI=127.0.0.1",
                                           "PSLITE_EMBED_SCHEDULER=1", "PSLITE_RANK=0",

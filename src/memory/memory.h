@@ -35,6 +35,9 @@ struct registrar {
   size_t max_size;     /* the device's limit on one registration, or 0 for none */
   size_t max_count;    /* the device's limit on the number of registrations, or 0 for none */
   int numa_node;       /* where slabs should lie, or -1 for anywhere */
+  /* Forked children lack every page that `pin` touches. It therefore refuses a part of a page,
+   * whose rest may hold other data that a child needs. */
+  bool takes_whole_pages;
   /* Returns an errno, or returns 0 and sets `*registration` to anything but NULL. `traits` may have
    * REGION_WRITABLE and REGION_PRIVATE. */
   int (*pin)(void *context, void *address, size_t size, unsigned traits, void **registration);

@@ -12,8 +12,8 @@ struct range {
   const char *address;
   size_t size;
   size_t count; /* how many calls have registered the range */
-  /* Pinned regions that together cover the range exactly. A range has none if it could not be
-   * pinned, or if it lies in a slab. */
+  /* Pinned regions that together cover its pinnable part exactly. A range has none if it could not
+   * be pinned, or if it lies in a slab. */
   struct region **pieces;
   size_t piece_count;
 };
@@ -83,13 +83,28 @@ static pslite_status pin_piece(struct ranges *ranges, struct range *range, const
   return PSLITE_UNAVAILABLE;
 }
 
+/* The part of the range that the devices may pin. It may be empty. */
+static struct span pinnable_part(const struct registry *registry, const struct range *range) {
+  struct span part = {.address = (char *)range->address, .size = range->size};
+  DOMAIN_EACH (domain, registry)
+    if (domain->registrar.takes_whole_pages) {
+      size_t before = min_size(-(uintptr_t)part.address % pages_size(), part.size);
+      part.address += before;
+      part.size = round_down(part.size - before, pages_size());
+    }
+  return part;
+}
+
 /* Splits the range into pieces that every device accepts. The pieces meet at page boundaries, so
  * that the kernel charges no page twice. */
 static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char *why,
                                 struct error *error) {
   struct budget *budget = ranges->budget;
   size_t page = pages_size();
-  size_t spanned = pages_spanned(range->address, range->size);
+  struct span part = pinnable_part(budget->registry, range);
+  if (!part.size)
+    return PSLITE_OK;
+  size_t spanned = pages_spanned(part.address, part.size);
   const struct registrar *registrar = registry_smallest_registrar(budget->registry);
   size_t most = max_size(round_down(registrar->max_size, page), page);
   size_t count = (spanned - 1) / most + 1;
@@ -104,9 +119,9 @@ static pslite_status pin_pieces(struct ranges *ranges, struct range *range, char
   }
   range->pieces = (struct region **)calloc(count, sizeof(struct region *));
   pslite_status status = range->pieces ? PSLITE_OK : out_of_memory(range->size, error);
-  for (size_t done = 0; done < range->size && status == PSLITE_OK;) {
-    const char *address = range->address + done;
-    size_t size = min_size(range->size - done, most - (uintptr_t)address % page);
+  for (size_t done = 0; done < part.size && status == PSLITE_OK;) {
+    const char *address = part.address + done;
+    size_t size = min_size(part.size - done, most - (uintptr_t)address % page);
     status = pin_piece(ranges, range, address, size, why, error);
     done += size;
   }

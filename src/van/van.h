@@ -70,6 +70,7 @@ struct van_endpoint {
 
 struct van_link {
   size_t max_head; /* known once connected */
+  size_t window;   /* the bytes in flight that the link's speed calls for, or 0 for the default */
   /* A van that may hold frames back sets this when frames arrive. The transport clears it. */
   bool heard;
 };
@@ -134,7 +135,7 @@ struct van_sink {
   void (*closed)(void *owner);
 };
 
-#define VAN_MAX_LANDINGS 16
+#define VAN_MAX_LANDINGS 32
 
 #define VAN_MAX_RAILS 8
 

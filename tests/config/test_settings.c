@@ -162,6 +162,13 @@ static void counts_and_ranks_must_fit_together(void **state) {
                    PSLITE_BAD_SETTING);
 }
 
+static void an_rdma_timeout_that_never_ends_is_refused(void **state) {
+  (void)state;
+  assert_accepted("PSLITE_RDMA_ACK_TIMEOUT=1");
+  assert_int_equal(READ("PSLITE_RDMA_ACK_TIMEOUT=0"), PSLITE_BAD_SETTING);
+  assert_error_says("wait forever");
+}
+
 static void what_is_given_overrides_the_environment(void **state) {
   (void)state;
   assert_success(read_lists(
@@ -217,6 +224,7 @@ int main(void) {
       cmocka_unit_test(long_or_unprintable_values_are_refused_safely),
       cmocka_unit_test(everything_missing_is_named_at_once),
       cmocka_unit_test(counts_and_ranks_must_fit_together),
+      cmocka_unit_test(an_rdma_timeout_that_never_ends_is_refused),
       cmocka_unit_test(what_is_given_overrides_the_environment),
       cmocka_unit_test(an_unknown_name_gets_the_nearest_known_one),
       cmocka_unit_test(names_that_are_not_ours_draw_no_warning),

@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+INHERITED = ("PATH", "PSLITE_RDMA_SRQ")
 BUILD = Path(os.environ.get("PSLITE_TEST_BUILD") or Path(__file__).parents[2] / "build/asan")
 PROGRAM = BUILD.resolve() / "tests/bin/fault_node"
 
@@ -62,7 +63,7 @@ class Node:
         self._unread = []
         self._changed = threading.Condition()
         self._silent = False
-        kept = {k: v for k, v in os.environ.items() if k == "PATH" or k.endswith("SAN_OPTIONS")}
+        kept = {k: v for k, v in os.environ.items() if k in INHERITED or k.endswith("SAN_OPTIONS")}
         self.process = subprocess.Popen(
             [*prefix, PROGRAM],
             env=kept | {name: str(value) for name, value in settings.items() if value is not None},

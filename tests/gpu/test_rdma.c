@@ -76,6 +76,7 @@ pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries, struc
   }
   pthread_mutex_unlock(&lock);
   libraries->verbs.reg_mr = reg_mr;
+  libraries->verbs.reg_mr_iova2 = NULL;
   libraries->verbs.reg_dmabuf_mr = reg_dmabuf_mr;
   libraries->verbs.post_send = post_send;
   return PSLITE_OK;

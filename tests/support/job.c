@@ -116,6 +116,9 @@ static void list_settings(const struct job_member *member, struct setting_list *
   set(list, "PSLITE_VAN=%s", test_van());
   set(list, "PSLITE_START_TIMEOUT=%d", (int)patience());
   set(list, "PSLITE_PEER_TIMEOUT=%d", 2 * (int)patience());
+  const char *srq = getenv("PSLITE_RDMA_SRQ");
+  if (srq)
+    set(list, "PSLITE_RDMA_SRQ=%s", srq);
   set_all(list, job->plan.settings);
   if (member->roles & PSLITE_SERVER)
     set_all(list, job->plan.server_settings);

@@ -121,6 +121,7 @@ void memory_van_cut_spare(void) {
 static struct end *make_end(struct endpoint *endpoint) {
   struct end *end = calloc(1, sizeof *end);
   end->base.max_head = MAX_HEAD;
+  end->base.window = memory_van_window;
   end->endpoint = endpoint;
   list_append(&endpoint->ends, &end->entry);
   return end;
@@ -288,6 +289,7 @@ static void close_van(struct van *van) {
 }
 
 int64_t memory_van_round_trip;
+size_t memory_van_window;
 
 static int64_t round_trip(struct van_link *link) {
   (void)link;

@@ -29,6 +29,9 @@ extern struct memory_van_faults {
 /* What the vans report as the round trip of a new link. They do not delay frames. */
 extern int64_t memory_van_round_trip;
 
+/* The `window` of a new link. */
+extern size_t memory_van_window;
+
 /* Returns the oldest frame on its way to the server or to the client, or NULL. */
 struct queued_frame *memory_van_peek(bool to_server);
 

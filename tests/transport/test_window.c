@@ -52,6 +52,15 @@ static void a_window_stays_on_a_short_path(void **state) {
   assert_int_equal(pair.client->long_path_window, 0);
 }
 
+static void a_fast_link_starts_with_the_window_that_its_van_asks_for(void **state) {
+  (void)state;
+  memory_van_window = 16 * MIB;
+  start_path(0, "PSLITE_WINDOW=", "PSLITE_HOLD_LIMIT=1G");
+  size_t most = carry(large_push, MILLISECOND);
+  memory_van_window = 0;
+  assert_in_range(most, 16 * MIB - FRAME, 16 * MIB + FRAME);
+}
+
 static void a_window_stays_if_the_path_or_the_peer_is_slow(void **state) {
   (void)state;
   start_path(LONG_PATH, "PSLITE_WINDOW=", "PSLITE_HOLD_LIMIT=1G");
@@ -99,6 +108,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       PATH_TEST(both_windows_grow_on_a_long_path),
       PATH_TEST(a_window_stays_on_a_short_path),
+      PATH_TEST(a_fast_link_starts_with_the_window_that_its_van_asks_for),
       PATH_TEST(a_window_stays_if_the_path_or_the_peer_is_slow),
       PATH_TEST(a_window_that_is_set_stays),
       PATH_TEST(a_window_grows_to_a_quarter_of_its_share_of_the_hold_limit),

@@ -34,6 +34,8 @@ uint32_t window_choose(const struct link *link) {
   const struct transport *transport = link_transport(link);
   const struct settings *settings = transport->config.settings;
   size_t window = settings_window(settings);
+  if (!settings->window && link->van->window > window)
+    return (uint32_t)max_size(window, min_size(link->van->window, affordable_window(transport)));
   bool is_doubled = !settings->window && link->ops->has_threads &&
                     count_links(transport) <= FEW_LINKS &&
                     2 * window <= affordable_window(transport);

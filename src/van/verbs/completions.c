@@ -4,36 +4,14 @@
 #include "van/verbs/events.h"
 #include "van/verbs/inbox.h"
 #include "van/verbs/link.h"
+#include "van/verbs/receive_queue.h"
 #include "van/verbs/send_queue.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-#define RECEIVE_CHAIN 32
-#define BATCH 32
+#define BATCH RECEIVE_CHAIN
 #define RETIRE_INTERVAL (5 * MILLISECOND)
-
-int rdma_completions_post_receives(struct rdma_endpoint *endpoint, const unsigned *slots,
-                                   unsigned count) {
-  struct ibv_recv_wr requests[RECEIVE_CHAIN];
-  struct ibv_sge pieces[RECEIVE_CHAIN];
-  int number = 0;
-  for (unsigned first = 0; !number && first < count; first += RECEIVE_CHAIN) {
-    size_t length = min_size(count - first, RECEIVE_CHAIN);
-    for (size_t i = 0; i < length; i++) {
-      pieces[i] = (struct ibv_sge){.addr = (uintptr_t)rdma_slot(endpoint, slots[first + i]),
-                                   .length = (uint32_t)endpoint->plan.slot_size,
-                                   .lkey = endpoint->message_key};
-      requests[i] = (struct ibv_recv_wr){.wr_id = RECEIVE_ID | slots[first + i],
-                                         .next = i + 1 < length ? &requests[i + 1] : NULL,
-                                         .sg_list = &pieces[i],
-                                         .num_sge = 1};
-    }
-    struct ibv_recv_wr *refused = NULL;
-    number = endpoint->verbs->post_srq_recv(endpoint->receive_queue, requests, &refused);
-  }
-  return number < 0 ? errno : number;
-}
 
 static const char *advice_for(enum ibv_wc_status status) {
   switch (status) {
@@ -47,6 +25,19 @@ static const char *advice_for(enum ibv_wc_status status) {
   default:
     return "";
   }
+}
+
+static void take_message(struct rdma_link *link, unsigned slot, size_t size) {
+  struct rdma_endpoint *endpoint = link->endpoint;
+  /* The peer's first message can arrive before librdmacm confirms the connection. */
+  if (UNLIKELY(link->state == LINK_ACCEPTING))
+    rdma_link_set_state(link, LINK_ESTABLISHED);
+  if (size == CREDIT_SIZE)
+    rdma_send_queue_take_credits(link);
+  else
+    rdma_inbox_add(link, link->slots.address + slot * endpoint->plan.slot_size, size);
+  if (!endpoint->receive_queue && rdma_receive_queue_post_again(link, slot) && size != CREDIT_SIZE)
+    rdma_send_queue_owe_credit(link);
 }
 
 /* A failed completion has only its id, its status and its queue pair's number. */
@@ -65,11 +56,7 @@ static void take_completion(struct rdma_endpoint *endpoint, const struct ibv_wc 
                       completion->byte_len > endpoint->plan.slot_size)) {
     rdma_link_fail(link, "the peer sent something other than a message");
   } else {
-    /* The peer's first message can arrive before librdmacm confirms the connection. */
-    if (UNLIKELY(link->state == LINK_ACCEPTING))
-      rdma_link_set_state(link, LINK_ESTABLISHED);
-    rdma_inbox_add(link, rdma_slot(endpoint, completion->wr_id & ~RECEIVE_ID),
-                   completion->byte_len);
+    take_message(link, (unsigned)completion->wr_id, completion->byte_len);
   }
 }
 
@@ -91,10 +78,10 @@ static void take_batch(struct rdma_endpoint *endpoint, const struct ibv_wc *comp
   unsigned slot_count = 0;
   for (size_t i = 0; i < count; i++) {
     take_completion(endpoint, &completions[i]);
-    if (completions[i].wr_id & RECEIVE_ID)
+    if ((completions[i].wr_id & RECEIVE_ID) && endpoint->receive_queue)
       slots[slot_count++] = (unsigned)completions[i].wr_id;
   }
-  int number = slot_count ? rdma_completions_post_receives(endpoint, slots, slot_count) : 0;
+  int number = slot_count ? rdma_receive_queue_post_shared(endpoint, slots, slot_count) : 0;
   if (UNLIKELY(number))
     rdma_link_fail_all_after(endpoint, "ibv_post_srq_recv", number);
 }
@@ -128,9 +115,15 @@ static bool can_set_batch_aside(struct rdma_endpoint *endpoint) {
   return true;
 }
 
-/* Failed completions are set aside together with the receives, because the frames that arrived
- * before a failure must still be delivered. No receive is posted again meanwhile, so at most a
- * full completion queue is set aside. */
+/* Failed completions are set aside together with the messages, because the frames that arrived
+ * before a failure must still be delivered. */
+static bool must_wait(const struct ibv_wc *completion) {
+  return completion->status != IBV_WC_SUCCESS ||
+         ((completion->wr_id & RECEIVE_ID) && completion->byte_len != CREDIT_SIZE);
+}
+
+/* The slot of a message that is set aside is not posted again meanwhile, so at most a full
+ * completion queue is set aside. */
 void rdma_completions_retire_sends(struct rdma_endpoint *endpoint) {
   int64_t now = clock_now();
   if (now - endpoint->sends_retired_at < RETIRE_INTERVAL)
@@ -140,10 +133,10 @@ void rdma_completions_retire_sends(struct rdma_endpoint *endpoint) {
   for (int count = BATCH; count == BATCH && can_set_batch_aside(endpoint);) {
     count = poll_batch(endpoint, completions);
     for (int i = 0; i < count; i++) {
-      if (completions[i].status != IBV_WC_SUCCESS || (completions[i].wr_id & RECEIVE_ID))
+      if (must_wait(&completions[i]))
         endpoint->set_aside[endpoint->set_aside_count++] = completions[i];
       else
-        take_completion(endpoint, &completions[i]);
+        take_batch(endpoint, &completions[i], 1);
     }
   }
   rdma_events_wake_if_asleep(endpoint);

@@ -2,9 +2,12 @@
 
 #include "base/text.h"
 #include "van/verbs/completions.h"
+#include "van/verbs/ece.h"
 #include "van/verbs/events.h"
+#include "van/verbs/hello.h"
 #include "van/verbs/link.h"
 #include "van/verbs/pair.h"
+#include "van/verbs/receive_queue.h"
 
 #include <errno.h>
 #include <string.h>
@@ -14,7 +17,7 @@
 #define SPARE_ACCEPTS 64 /* unconfirmed links allowed beyond those expected */
 #define EVENTS_AT_ONCE 32
 #define MOST_RETRIES 7 /* as rnr_retry, this value means no limit */
-#define RNR_TIMER 12   /* 0.64 ms, not the default 655 ms */
+#define RNR_TIMER 6    /* a SEND that finds no slot waits 0.08 ms, not the default 655 ms */
 #define NO_LISTENER 8  /* a reject's status on InfiniBand and RoCE */
 
 /* A copy of a librdmacm event, which stays valid after the event is acknowledged. */
@@ -123,7 +126,7 @@ static pslite_status move_pair(struct rdma_link *link, enum ibv_qp_state state, 
   if (link->endpoint->cm->init_qp_attr(link->id, &attributes, &mask))
     return FAIL_ERRNO(error, errno, "rdma_init_qp_attr failed");
   if (!van->device.iwarp) {
-    /* The peer has not proved who it is yet, so it may not READ. See allow_reads in outbox.c. */
+    /* See allow_reads in outbox.c. */
     attributes.qp_access_flags = 0;
     attributes.min_rnr_timer = RNR_TIMER;
     attributes.rnr_retry = MOST_RETRIES;
@@ -140,7 +143,9 @@ static pslite_status move_pair(struct rdma_link *link, enum ibv_qp_state state, 
 
 static pslite_status start_pair(struct rdma_link *link, uint8_t responses, uint8_t requests,
                                 struct error *error) {
-  pslite_status status = move_pair(link, IBV_QPS_INIT, 0, error);
+  pslite_status status = rdma_ece_adopt(link, error);
+  if (status == PSLITE_OK)
+    status = move_pair(link, IBV_QPS_INIT, 0, error);
   if (status == PSLITE_OK)
     status = move_pair(link, IBV_QPS_RTR, responses, error);
   if (status == PSLITE_OK)
@@ -148,47 +153,24 @@ static pslite_status start_pair(struct rdma_link *link, uint8_t responses, uint8
   return status;
 }
 
-static struct rdma_conn_param make_offer(const struct rdma_link *link, struct rdma_hello *hello) {
+/* The last step before a connect or an accept. */
+static pslite_status prepare_for_peer(struct rdma_link *link, struct error *error) {
+  pslite_status status = rdma_receive_queue_fill(link, error);
+  return status == PSLITE_OK ? rdma_ece_offer(link, error) : status;
+}
+
+static struct rdma_conn_param make_offer(struct rdma_link *link, struct rdma_hello *hello) {
   const struct rdma_device *device = &link->endpoint->van->device;
-  *hello = (struct rdma_hello){.magic = htole32(WIRE_MAGIC),
-                               .version = htole16(WIRE_VERSION),
-                               .size = htole16(sizeof *hello),
-                               .slot_size = htole32((uint32_t)link->endpoint->plan.slot_size),
-                               .max_message = htole32(device->max_message)};
-  return (struct rdma_conn_param){.private_data = hello,
-                                  .private_data_len = sizeof *hello,
-                                  .responder_resources = (uint8_t)min_size(
-                                      (size_t)device->limits.max_qp_rd_atom, VAN_MAX_LANDINGS),
-                                  .initiator_depth = (uint8_t)min_size(
-                                      (size_t)device->limits.max_qp_init_rd_atom, VAN_MAX_LANDINGS),
-                                  .retry_count = MOST_RETRIES,
-                                  .rnr_retry_count = MOST_RETRIES,
-                                  .srq = 1,
-                                  .qp_num = link->pair->qp_num};
-}
-
-static pslite_status check_hello(const struct connection_event *event, struct error *error) {
-  const struct rdma_hello *hello = &event->data.hello;
-  if (le32toh(hello->magic) != WIRE_MAGIC)
-    return FAIL(error, PSLITE_PROTOCOL, "the other end is not pslite");
-  if (le16toh(hello->version) != WIRE_VERSION)
-    return FAIL(error, PSLITE_PROTOCOL,
-                "one end speaks version %u of the RDMA protocol and the other %u; run one release "
-                "of pslite on every node",
-                le16toh(hello->version), WIRE_VERSION);
-  if (le16toh(hello->size) < sizeof *hello || le32toh(hello->slot_size) < MIN_SLOT_SIZE ||
-      le32toh(hello->max_message) < MIN_SLOT_SIZE)
-    return FAIL(error, PSLITE_PROTOCOL, "the greeting is malformed");
-  return PSLITE_OK;
-}
-
-static void agree_sizes(struct rdma_link *link, const struct rdma_hello *hello) {
-  const struct rdma_endpoint *endpoint = link->endpoint;
-  link->max_read = min_size(endpoint->van->device.max_message, le32toh(hello->max_message));
-  size_t slot_size = min_size(endpoint->plan.slot_size, le32toh(hello->slot_size));
-  link->message_size = round_down(min_size(slot_size, link->max_read), 8);
-  link->base.max_head = min_size(link->message_size - FRAME_OVERHEAD, VAN_MAX_HEAD);
-  link->readable = endpoint->van->device.iwarp;
+  *hello = rdma_hello_write(link);
+  return (struct rdma_conn_param){
+      .private_data = hello,
+      .private_data_len = sizeof *hello,
+      .responder_resources = (uint8_t)min_size((size_t)device->limits.max_qp_rd_atom, MAX_READS),
+      .initiator_depth = (uint8_t)min_size((size_t)device->limits.max_qp_init_rd_atom, MAX_READS),
+      .retry_count = MOST_RETRIES,
+      .rnr_retry_count = MOST_RETRIES,
+      .srq = device->shares_receives,
+      .qp_num = link->pair->qp_num};
 }
 
 static pslite_status accept_link(struct rdma_link *link, const struct connection_event *event,
@@ -196,21 +178,23 @@ static pslite_status accept_link(struct rdma_link *link, const struct connection
   pslite_status status = rdma_pair_create(link, error);
   if (status != PSLITE_OK)
     return status;
-  agree_sizes(link, &event->data.hello);
+  rdma_hello_take(link, &event->data.hello);
   struct rdma_hello hello;
   struct rdma_conn_param offer = make_offer(link, &hello);
   offer.responder_resources =
       (uint8_t)min_size(offer.responder_resources, event->responder_resources);
   offer.initiator_depth = (uint8_t)min_size(offer.initiator_depth, event->initiator_depth);
   status = start_pair(link, offer.responder_resources, offer.initiator_depth, error);
+  if (status == PSLITE_OK)
+    status = prepare_for_peer(link, error);
   if (status == PSLITE_OK && link->endpoint->cm->accept(link->id, &offer))
     status = FAIL_ERRNO(error, errno, "rdma_accept failed");
   return status;
 }
 
-static pslite_status check_request(const struct rdma_endpoint *endpoint,
+static pslite_status check_request(struct rdma_endpoint *endpoint,
                                    const struct connection_event *event, struct error *error) {
-  pslite_status status = check_hello(event, error);
+  pslite_status status = rdma_hello_check_request(endpoint, event->id, &event->data.hello, error);
   if (status != PSLITE_OK)
     return status;
   if (event->responder_resources == 0 || event->initiator_depth == 0)
@@ -222,9 +206,10 @@ static pslite_status check_request(const struct rdma_endpoint *endpoint,
 }
 
 /* Refuses a connection, and sends the first line of `reason` to the peer. */
-static void reject(const struct rdma_endpoint *endpoint, struct rdma_cm_id *id,
-                   const char *reason) {
-  struct rdma_refusal refusal = {.magic = htole32(WIRE_MAGIC)};
+static void reject(const struct rdma_endpoint *endpoint, struct rdma_cm_id *id, const char *reason,
+                   bool is_other_job) {
+  struct rdma_refusal refusal = {.magic = htole32(WIRE_MAGIC),
+                                 .is_other_job = htole32(is_other_job)};
   memcpy(refusal.reason, reason, min_size(strcspn(reason, "\n"), sizeof refusal.reason));
   endpoint->cm->reject(id, &refusal, sizeof refusal);
 }
@@ -233,7 +218,8 @@ static void answer_request(struct rdma_endpoint *endpoint, const struct connecti
   const struct sockaddr *peer = rdma_get_peer_addr(event->id);
   struct rdma_link *link = NULL;
   struct error error = {0};
-  if (check_request(endpoint, event, &error) == PSLITE_OK)
+  pslite_status status = check_request(endpoint, event, &error);
+  if (status == PSLITE_OK)
     link = rdma_link_create(endpoint, peer, &error);
   if (link) {
     link->id = event->id;
@@ -248,7 +234,7 @@ static void answer_request(struct rdma_endpoint *endpoint, const struct connecti
   endpoint->warned_of_refusal |= warn;
   log_write(endpoint->van->log, warn ? PSLITE_LOG_WARNING : PSLITE_LOG_DEBUG,
             "refused an RDMA link from %s: %s", net_format(peer).text, error.text);
-  reject(endpoint, event->id, error.text);
+  reject(endpoint, event->id, error.text, status == PSLITE_REFUSED);
   if (link)
     rdma_discard_link(link);
   else
@@ -264,6 +250,8 @@ static pslite_status request_link(struct rdma_link *link, struct error *error) {
   pslite_status status = rdma_pair_create(link, error);
   if (status == PSLITE_OK)
     status = move_pair(link, IBV_QPS_INIT, 0, error);
+  if (status == PSLITE_OK)
+    status = prepare_for_peer(link, error);
   if (status != PSLITE_OK)
     return status;
   struct rdma_hello hello;
@@ -277,14 +265,14 @@ static pslite_status request_link(struct rdma_link *link, struct error *error) {
 /* On iWARP the kernel has moved the queue pair, and the answer comes as ESTABLISHED. */
 static pslite_status take_answer(struct rdma_link *link, const struct connection_event *event,
                                  struct error *error) {
-  pslite_status status = check_hello(event, error);
+  pslite_status status = rdma_hello_check_answer(link, &event->data.hello, error);
   if (status == PSLITE_OK && event->type == RDMA_CM_EVENT_CONNECT_RESPONSE) {
     status = start_pair(link, 0, 0, error);
     if (status == PSLITE_OK && link->endpoint->cm->establish(link->id))
       status = FAIL_ERRNO(error, errno, "rdma_establish failed");
   }
   if (status == PSLITE_OK) {
-    agree_sizes(link, &event->data.hello);
+    rdma_hello_take(link, &event->data.hello);
     rdma_link_set_state(link, LINK_ESTABLISHED);
   }
   return status;
@@ -297,6 +285,7 @@ static pslite_status explain_reject(struct rdma_link *link, const struct connect
     char reason[2 * sizeof refusal->reason];
     text_escape(reason, sizeof reason, refusal->reason,
                 strnlen(refusal->reason, sizeof refusal->reason));
+    link->absent = refusal->is_other_job != 0;
     return FAIL(error, PSLITE_REFUSED, "the peer refused: %s\n  Its own log may say more.", reason);
   }
   link->absent = event->status == NO_LISTENER || event->status == -ECONNREFUSED;

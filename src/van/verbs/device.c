@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "base/forking.h"
+#include "van/verbs/fork.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +13,32 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+struct ibv_qp *rdma_device_create_pair(const struct rdma_device *device,
+                                       struct ibv_qp_init_attr attributes) {
+  attributes.qp_type = IBV_QPT_RC;
+  attributes.cap.max_send_sge = 1;
+  attributes.cap.max_recv_sge = attributes.cap.max_recv_wr > 0;
+  attributes.cap.max_inline_data = device->max_inline;
+  if (!device->provider.needs_operations)
+    return device->libraries.verbs.create_qp(device->domain, &attributes);
+#ifdef IBV_ACCESS_OPTIONAL_RANGE /* the headers are from rdma-core 28 or later */
+  struct ibv_qp_init_attr_ex extended = {
+      .qp_context = attributes.qp_context,
+      .send_cq = attributes.send_cq,
+      .recv_cq = attributes.recv_cq,
+      .srq = attributes.srq,
+      .cap = attributes.cap,
+      .qp_type = attributes.qp_type,
+      .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+      .pd = device->domain,
+      .send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_READ};
+  return device->libraries.verbs.create_qp_ex(device->context, &extended);
+#else
+  errno = EOPNOTSUPP;
+  return NULL;
+#endif
+}
 
 int rdma_device_destroy_pair(const struct rdma_device *device, struct ibv_qp *pair) {
   return device->libraries.verbs.destroy_qp(pair) ? device->libraries.verbs.destroy_qp(pair) : 0;
@@ -70,14 +97,21 @@ static int access_for(const struct rdma_device *device, unsigned traits) {
       access |= IBV_ACCESS_REMOTE_WRITE;
     access |= IBV_ACCESS_REMOTE_READ;
   }
-  return access;
+  /* The van reads data only after its completion, which relaxed ordering does not pass. */
+  return access | (device->has_relaxed_ordering ? ACCESS_RELAXED_ORDERING : 0);
 }
 
 static int pin(void *context, void *address, size_t size, unsigned traits, void **registration) {
   const struct rdma_device *device = context;
   int access = access_for(device, traits);
+  const struct verbs_calls *verbs = &device->libraries.verbs;
+  if (device->hides_from_children && ((uintptr_t)address | size) % (size_t)getpagesize())
+    return EINVAL;
   errno = EIO;
-  *registration = (device->libraries.verbs.reg_mr)(device->domain, address, size, access);
+  *registration =
+      device->has_relaxed_ordering
+          ? verbs->reg_mr_iova2(device->domain, address, size, (uintptr_t)address, (unsigned)access)
+          : (verbs->reg_mr)(device->domain, address, size, access);
   return *registration ? 0 : errno;
 }
 
@@ -110,6 +144,7 @@ static struct registrar make_registrar(struct rdma_device *device) {
                             .max_size = min_size(device->limits.max_mr_size, SSIZE_MAX),
                             .max_count = (size_t)device->limits.max_mr,
                             .numa_node = find_numa_node(device),
+                            .takes_whole_pages = device->hides_from_children,
                             .pin = pin,
                             .unpin = unpin,
                             .pin_dmabuf = device->libraries.verbs.reg_dmabuf_mr ? pin_dmabuf : NULL,
@@ -153,10 +188,8 @@ pslite_status rdma_device_list(const struct rdma_device *device, struct ibv_devi
     status = FAIL(error, PSLITE_UNAVAILABLE,
                   "this host has no RDMA device.\n  If it should, check `rdma link`, install "
                   "ibverbs-providers, and pass /dev/infiniband into a container.");
-  /* Where the kernel copies pinned pages on fork this only splits mappings. It fails once the
-   * application has registered memory, and then the choice was the application's. */
-  if (status == PSLITE_OK && (!verbs->is_fork_initialized || !verbs->is_fork_initialized()))
-    verbs->fork_init();
+  if (status == PSLITE_OK)
+    (void)rdma_fork_protect(verbs);
   return status;
 }
 
@@ -196,29 +229,33 @@ static pslite_status probe_pinning(struct rdma_device *device, struct memory *me
                 : PSLITE_OK;
 }
 
-/* No query tells how much a device can send inline, nor whether it has reliable connections. */
+/* No query tells how much a device can send inline. */
+static struct ibv_qp *create_widest_pair(struct rdma_device *device, struct ibv_cq *queue) {
+  static const uint32_t inline_sizes[] = {MAX_INLINE, 96, 48, 0};
+  struct ibv_qp_init_attr attributes = {
+      .send_cq = queue, .recv_cq = queue, .cap = {.max_send_wr = 1, .max_recv_wr = 1}};
+  struct ibv_qp *pair = NULL;
+  for (size_t i = 0; !pair && i < COUNT_OF(inline_sizes); i++) {
+    device->max_inline = inline_sizes[i];
+    pair = rdma_device_create_pair(device, attributes);
+  }
+  return pair;
+}
+
+/* No query tells whether a device has reliable connections. */
 static pslite_status probe_queue_pair(struct rdma_device *device, struct memory *memory,
                                       struct error *error) {
-  static const uint32_t inline_sizes[] = {MAX_INLINE, 96, 48, 0};
   const struct verbs_calls *verbs = &device->libraries.verbs;
   struct ibv_cq *queue = verbs->create_cq(device->context, 2, NULL, NULL, 0);
   if (!queue)
     return rdma_device_refused(device, memory, "ibv_create_cq", 4 * KIB, errno, error);
-  struct ibv_qp *pair = NULL;
-  int number = 0;
-  for (size_t i = 0; !pair && i < COUNT_OF(inline_sizes); i++) {
-    device->max_inline = inline_sizes[i];
-    struct ibv_qp_init_attr attributes = {.send_cq = queue,
-                                          .recv_cq = queue,
-                                          .cap = {.max_send_wr = 1,
-                                                  .max_recv_wr = 1,
-                                                  .max_send_sge = 1,
-                                                  .max_recv_sge = 1,
-                                                  .max_inline_data = device->max_inline},
-                                          .qp_type = IBV_QPT_RC};
-    pair = verbs->create_qp(device->domain, &attributes);
-    number = errno;
+  struct ibv_qp *pair = create_widest_pair(device, queue);
+  if (!pair && device->provider.needs_operations) {
+    device->provider.needs_operations = false;
+    device->provider.costs.send_entry *= 2;
+    pair = create_widest_pair(device, queue);
   }
+  int number = errno;
   pslite_status status = PSLITE_OK;
   if (pair)
     (void)rdma_device_destroy_pair(device, pair);
@@ -230,6 +267,18 @@ static pslite_status probe_queue_pair(struct rdma_device *device, struct memory 
   return status;
 }
 
+/* On iWARP a SEND that finds no slot ends the connection, and only a queue for each link lets the
+ * sender count the slots. */
+static void choose_features(struct rdma_device *device, const struct settings *settings) {
+  const struct verbs_calls *verbs = &device->libraries.verbs;
+  device->provider = rdma_provider_find(device->limits.vendor_id);
+  device->shares_receives = settings->rdma_srq && device->limits.max_srq > 0 &&
+                            device->limits.max_srq_wr > 0 && !device->provider.has_unsafe_srq &&
+                            !device->iwarp;
+  device->has_relaxed_ordering = settings->rdma_relaxed_ordering && verbs->reg_mr_iova2;
+  device->hides_from_children = rdma_fork_protect(verbs);
+}
+
 pslite_status rdma_device_open(struct rdma_device *device, const struct van_config *config,
                                struct error *error) {
   pslite_status status = rdma_libraries_load(&device->libraries, error);
@@ -237,8 +286,7 @@ pslite_status rdma_device_open(struct rdma_device *device, const struct van_conf
     status = open_chosen(device, config, error);
   if (status != PSLITE_OK)
     return status;
-  if (device->limits.max_srq < 1 || device->limits.max_srq_wr < 1)
-    return unsupported(device, "shared receive queues", error);
+  choose_features(device, config->settings);
   if (device->limits.max_qp_rd_atom < 1 || device->limits.max_qp_init_rd_atom < 1)
     return unsupported(device, "RDMA READ", error);
   /* Attaching raises the limit, which the probes need. */

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "van/van.h"
 #include "van/verbs/library.h"
+#include "van/verbs/provider.h"
 
 #define MAX_INTERFACES 4
 #define MAX_INLINE 216 /* keeps a work request within 256 bytes on mlx5 */
@@ -21,8 +22,12 @@ struct rdma_device {
   const char *name;
   char registration_call[IBV_SYSFS_NAME_MAX + 16];
   char dmabuf_call[IBV_SYSFS_NAME_MAX + 32];
+  struct rdma_provider provider;
   bool iwarp;
-  uint32_t max_message; /* the port's limit */
+  bool shares_receives;      /* the links of an endpoint have one receive queue */
+  bool has_relaxed_ordering; /* registrations ask for it */
+  bool hides_from_children;  /* see fork.h */
+  uint32_t max_message;      /* the port's limit */
   uint32_t max_inline;
   struct van_rail interfaces[MAX_INTERFACES]; /* the port's addresses, the preferred one first */
   unsigned interface_count;
@@ -50,6 +55,10 @@ pslite_status rdma_device_open_channel(const struct rdma_device *device,
                                        struct rdma_event_channel **channel, struct error *error);
 void rdma_device_close_channel(const struct rdma_device *device,
                                struct rdma_event_channel *channel);
+
+/* Makes a reliable queue pair for SENDs and READs. Returns NULL and sets errno if it fails. */
+struct ibv_qp *rdma_device_create_pair(const struct rdma_device *device,
+                                       struct ibv_qp_init_attr attributes);
 
 /* Tries twice, because a pair that is not destroyed also keeps its queues and the protection
  * domain alive. Returns 0 or an errno value. */

@@ -2,11 +2,12 @@
 
 #include "base/text.h"
 #include "van/verbs/budget.h"
-#include "van/verbs/completions.h"
 #include "van/verbs/connection.h"
 #include "van/verbs/pair.h"
+#include "van/verbs/receive_queue.h"
 
 #include <errno.h>
+#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -16,11 +17,16 @@
 static pslite_status make_queues(struct rdma_endpoint *endpoint, struct error *error) {
   struct rdma_van *van = endpoint->van;
   const struct rdma_plan *plan = &endpoint->plan;
-  size_t charge = rdma_plan_endpoint_charge(plan, van->needs.page_size);
-  endpoint->completion_queue = endpoint->verbs->create_cq(
-      van->device.context, (int)plan->completions, endpoint, endpoint->completion_channel, 0);
+  size_t charge = rdma_plan_endpoint_charge(&van->needs, plan);
+  int vectors = van->device.context->num_comp_vectors;
+  unsigned vector = vectors > 1 ? atomic_fetch_add(&van->next_vector, 1) % (unsigned)vectors : 0;
+  endpoint->completion_queue =
+      endpoint->verbs->create_cq(van->device.context, (int)plan->completions, endpoint,
+                                 endpoint->completion_channel, (int)vector);
   if (!endpoint->completion_queue)
     return rdma_device_refused(&van->device, van->memory, "ibv_create_cq", charge, errno, error);
+  if (plan->link_slots)
+    return PSLITE_OK;
   struct ibv_srq_init_attr attributes = {.srq_context = endpoint,
                                          .attr = {.max_wr = plan->receive_slots, .max_sge = 1}};
   endpoint->receive_queue = endpoint->verbs->create_srq(van->device.domain, &attributes);
@@ -143,13 +149,7 @@ static pslite_status fill_slots(struct rdma_endpoint *endpoint, struct error *er
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for an RDMA endpoint");
   for (unsigned i = 0; i < plan->send_slots; i++)
     endpoint->free_slots[endpoint->free_count++] = (int)(plan->receive_slots + i);
-  for (unsigned slot = 0; slot < plan->receive_slots; slot++) {
-    int number = rdma_completions_post_receives(endpoint, &slot, 1);
-    if (number)
-      return FAIL_ERRNO(error, number, "ibv_post_srq_recv failed on %s",
-                        endpoint->van->device.name);
-  }
-  return PSLITE_OK;
+  return rdma_receive_queue_open(endpoint, error);
 }
 
 static pslite_status open_sources(struct rdma_endpoint *endpoint, struct error *error) {
@@ -190,6 +190,9 @@ pslite_status rdma_endpoint_open(struct van *van, const struct van_endpoint_conf
   endpoint->sink = config->sink;
   endpoint->context = config->context;
   endpoint->expected_links = config->link_count;
+  endpoint->secret = config->secret ? config->secret : endpoint->own_secret;
+  randombytes_buf(endpoint->own_secret, sizeof endpoint->own_secret);
+  endpoint->used_nonces = HASH_TABLE_OF(bool);
   atomic_init(&endpoint->fatal_event, NO_EVENT);
   endpoint->links_by_pair = HASH_TABLE_OF(struct rdma_link *);
   list_init(&endpoint->links);
@@ -231,7 +234,9 @@ void rdma_endpoint_close(struct van_endpoint *base) {
   rdma_budget_account(endpoint->van, -1, 0);
   failure_clear(&endpoint->failure);
   hash_table_clear(&endpoint->links_by_pair);
+  hash_table_clear(&endpoint->used_nonces);
   free(endpoint->free_slots);
+  free((void *)endpoint->free_blocks);
   free(endpoint->set_aside);
   free(endpoint);
 }

@@ -12,7 +12,7 @@ void rdma_events_ignore(struct rdma_endpoint *endpoint, int source) {
   epoll_ctl(endpoint->base.fd, EPOLL_CTL_DEL, source, NULL);
 }
 
-static void signal_endpoint(struct rdma_endpoint *endpoint) {
+void rdma_events_signal(struct rdma_endpoint *endpoint) {
   atomic_store(&endpoint->has_device_events, true);
   rdma_events_wake(endpoint);
 }
@@ -48,14 +48,14 @@ static void route_device_event(struct rdma_van *van, const struct ibv_async_even
   }
   if (endpoint) {
     atomic_store(&endpoint->fatal_event, (int)event->event_type);
-    signal_endpoint(endpoint);
+    rdma_events_signal(endpoint);
   }
   if (link) {
     int none = NO_EVENT;
     atomic_compare_exchange_strong(&link->fatal_event, &none, (int)event->event_type);
     if (event->event_type == IBV_EVENT_QP_LAST_WQE_REACHED)
       atomic_store(&link->drained, true);
-    signal_endpoint(link->endpoint);
+    rdma_events_signal(link->endpoint);
   }
 }
 

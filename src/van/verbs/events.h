@@ -8,6 +8,10 @@
 /* Makes the endpoint's `fd` readable. Any thread may call it. */
 void rdma_events_wake(struct rdma_endpoint *endpoint);
 
+/* Has the endpoint's next thorough poll look for failures of the device and of its links. Any
+ * thread may call it. */
+void rdma_events_signal(struct rdma_endpoint *endpoint);
+
 /* Removes a descriptor that cannot be read from the epoll set, where it would keep `fd` readable
  * forever. */
 void rdma_events_ignore(struct rdma_endpoint *endpoint, int source);

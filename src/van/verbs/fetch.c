@@ -71,7 +71,7 @@ bool rdma_fetch_bodies(struct rdma_link *link, bool *deferred) {
         !request(link, &inbox->fetches[(inbox->opened - 1) % VAN_MAX_LANDINGS]))
       break;
     struct van_frame frame;
-    if (inbox->opened - inbox->closed == VAN_MAX_LANDINGS ||
+    if (inbox->opened - inbox->closed == link->endpoint->plan.reads ||
         link->outbox.reads == link->outbox.max_reads || !find_body(inbox, &frame))
       break;
     if (!open_fetch(link, &frame)) {

@@ -5,6 +5,7 @@
 #include "van/verbs/describe.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
 #include <link.h>
 #include <stdlib.h>
@@ -49,19 +50,33 @@ static pslite_status load(const char *file, const struct symbol *symbols, size_t
   return PSLITE_OK;
 }
 
+/* The header's ibv_create_qp_ex refers to a symbol of the library, which is not linked. */
+static struct ibv_qp *create_qp_ex(struct ibv_context *context,
+                                   struct ibv_qp_init_attr_ex *attributes) {
+  const struct verbs_context *provider = verbs_get_ctx_op(context, create_qp_ex);
+  errno = EOPNOTSUPP;
+  return provider ? provider->create_qp_ex(context, attributes) : NULL;
+}
+
 pslite_status rdma_libraries_load(struct rdma_libraries *libraries, struct error *error) {
-  static const struct symbol optional[] = {VERBS_SYMBOL(is_fork_initialized)
-                                               VERBS_SYMBOL(reg_dmabuf_mr)};
+  static const struct symbol optional_verbs[] = {VERBS_SYMBOL(is_fork_initialized) VERBS_SYMBOL(
+      reg_dmabuf_mr) VERBS_SYMBOL(reg_mr_iova2) VERBS_SYMBOL(query_ece) VERBS_SYMBOL(set_ece)};
+  static const struct symbol optional_cm[] = {CM_SYMBOL(set_local_ece) CM_SYMBOL(get_remote_ece)};
   pslite_status status = load(VERBS_FILE, verbs_symbols, COUNT_OF(verbs_symbols),
                               &libraries->verbs_handle, &libraries->verbs, error);
+  if (status == PSLITE_OK)
+    status = load(CM_FILE, cm_symbols, COUNT_OF(cm_symbols), &libraries->cm_handle, &libraries->cm,
+                  error);
   if (status != PSLITE_OK)
     return status;
-  for (size_t i = 0; i < COUNT_OF(optional); i++)
-    resolve(libraries->verbs_handle, &optional[i], &libraries->verbs);
+  for (size_t i = 0; i < COUNT_OF(optional_verbs); i++)
+    resolve(libraries->verbs_handle, &optional_verbs[i], &libraries->verbs);
+  for (size_t i = 0; i < COUNT_OF(optional_cm); i++)
+    resolve(libraries->cm_handle, &optional_cm[i], &libraries->cm);
 #define SET_INLINE(name) libraries->verbs.name = ibv_##name;
-  VERBS_INLINE_CALLS(SET_INLINE)
-  return load(CM_FILE, cm_symbols, COUNT_OF(cm_symbols), &libraries->cm_handle, &libraries->cm,
-              error);
+  VERBS_DATA_CALLS(SET_INLINE)
+  libraries->verbs.create_qp_ex = create_qp_ex;
+  return PSLITE_OK;
 }
 
 void rdma_libraries_unload(struct rdma_libraries *libraries) {

@@ -40,7 +40,8 @@
   X(event_type_str)
 
 /* These are defined in the header, and call the device's provider directly. */
-#define VERBS_INLINE_CALLS(X) X(post_send) X(post_srq_recv) X(poll_cq) X(req_notify_cq)
+#define VERBS_DATA_CALLS(X) X(post_send) X(post_recv) X(post_srq_recv) X(poll_cq) X(req_notify_cq)
+#define VERBS_INLINE_CALLS(X) VERBS_DATA_CALLS(X) X(create_qp_ex)
 
 /* X(name) stands for rdma_name. */
 #define CM_CALLS(X)                                                                                \
@@ -67,6 +68,14 @@
 #define CM_FIELD(name) __typeof__(rdma_##name) *name;
 // NOLINTEND(bugprone-macro-parentheses)
 
+/* These are IBV_ACCESS_RELAXED_ORDERING and struct ibv_ece, which older headers lack. */
+#define ACCESS_RELAXED_ORDERING (1 << 20)
+struct vendor_options {
+  uint32_t vendor;
+  uint32_t options;
+  uint32_t unused;
+};
+
 struct verbs_calls {
   VERBS_EXPORTED_CALLS(VERBS_FIELD)
   VERBS_INLINE_CALLS(VERBS_FIELD)
@@ -74,10 +83,19 @@ struct verbs_calls {
   /* NULL before rdma-core 34, whose header lacks it too. */
   struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *domain, uint64_t offset, size_t size,
                                   uint64_t address, int fd, int access);
+  /* NULL before rdma-core 28. It drops the optional flags that the kernel lacks. */
+  struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *domain, void *address, size_t size,
+                                 uint64_t remote_address, unsigned access);
+  /* Both are NULL before rdma-core 31. */
+  int (*query_ece)(struct ibv_qp *pair, struct vendor_options *options);
+  int (*set_ece)(struct ibv_qp *pair, struct vendor_options *options);
 };
 
 struct cm_calls {
   CM_CALLS(CM_FIELD)
+  /* Both are NULL before rdma-core 31. */
+  int (*set_local_ece)(struct rdma_cm_id *id, struct vendor_options *options);
+  int (*get_remote_ece)(struct rdma_cm_id *id, struct vendor_options *options);
 };
 
 struct rdma_libraries {

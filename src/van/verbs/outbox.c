@@ -36,6 +36,7 @@ static void queue_message(struct rdma_link *link) {
                            .key = link->endpoint->message_key,
                            .slot = outbox->slot};
     outbox->sends++;
+    outbox->credits -= outbox->peer_slots != 0;
   } else if (outbox->slot != NO_SLOT) {
     rdma_send_queue_return_slot(link, outbox->slot);
   }
@@ -52,6 +53,10 @@ void rdma_outbox_flush(struct van_link *base) {
   rdma_send_queue_post(link);
 }
 
+static bool is_full(const struct rdma_outbox *outbox) {
+  return outbox->sends == outbox->max_sends || (outbox->peer_slots && !outbox->credits);
+}
+
 static bool make_room(struct rdma_link *link, size_t size) {
   struct rdma_outbox *outbox = &link->outbox;
   if (outbox->message == outbox->small) {
@@ -65,9 +70,9 @@ static bool make_room(struct rdma_link *link, size_t size) {
   }
   size_t max_inline = link->endpoint->van->device.max_inline;
   /* `poll` does not run during a callback of the sink, but keepalives must still be sent then. */
-  if (outbox->sends == outbox->max_sends || (size > max_inline && !may_take_slot(link)))
+  if (is_full(outbox) || (size > max_inline && !may_take_slot(link)))
     rdma_completions_retire_sends(link->endpoint);
-  if (outbox->sends == outbox->max_sends) {
+  if (is_full(outbox)) {
     outbox->full = true;
   } else if (size <= max_inline) {
     outbox->message = outbox->small;
@@ -96,7 +101,8 @@ void *rdma_outbox_reserve(struct van_link *base, size_t head_size) {
 }
 
 /* A remote key is easy to guess. So a peer may READ only after the transport has sent it a body,
- * which shows that the transport trusts it. */
+ * which shows that the transport trusts it. Some devices allow READs from the start, and there the
+ * proof in the peer's hello is the only guard. */
 static void allow_reads(struct rdma_link *link) {
   struct ibv_qp_attr attributes = {.qp_access_flags = IBV_ACCESS_REMOTE_READ};
   int number = link->endpoint->verbs->modify_qp(link->pair, &attributes, IBV_QP_ACCESS_FLAGS);

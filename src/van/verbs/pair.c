@@ -7,6 +7,7 @@
 #include "van/verbs/events.h"
 #include "van/verbs/link.h"
 #include "van/verbs/outbox.h"
+#include "van/verbs/receive_queue.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -21,16 +22,17 @@ static pslite_status find_depth(struct rdma_endpoint *endpoint, unsigned *depth,
                                 struct error *error) {
   struct rdma_van *van = endpoint->van;
   struct ibv_cq *queue = endpoint->completion_queue;
+  size_t promised = endpoint->promised_completions + endpoint->plan.link_slots;
   *depth = endpoint->plan.depth;
-  if (endpoint->promised_completions + *depth <= (size_t)queue->cqe)
+  if (promised + *depth <= (size_t)queue->cqe)
     return PSLITE_OK;
   size_t larger = min_size(2 * (size_t)queue->cqe + 1, van->needs.max_completions);
   int number = larger > (size_t)queue->cqe ? endpoint->verbs->resize_cq(queue, (int)larger) : 0;
-  while (*depth >= MIN_DEPTH && endpoint->promised_completions + *depth > (size_t)queue->cqe)
+  while (*depth >= MIN_DEPTH && promised + *depth > (size_t)queue->cqe)
     *depth /= 2;
   if (*depth >= MIN_DEPTH)
     return PSLITE_OK;
-  if (number)
+  if (number && number != EOPNOTSUPP && number != ENOSYS)
     return rdma_device_refused(&van->device, van->memory, "ibv_resize_cq", larger * 64, number,
                                error);
   return FAIL(error, PSLITE_LIMIT,
@@ -47,14 +49,15 @@ static pslite_status create_pair(struct rdma_link *link, unsigned depth, struct 
       .send_cq = endpoint->completion_queue,
       .recv_cq = endpoint->completion_queue,
       .srq = endpoint->receive_queue,
-      .cap = {.max_send_wr = depth, .max_send_sge = 1, .max_inline_data = van->device.max_inline},
-      .qp_type = IBV_QPT_RC};
-  link->pair = endpoint->verbs->create_qp(van->device.domain, &attributes);
+      .cap = {.max_send_wr = depth, .max_recv_wr = endpoint->plan.link_slots}};
+  link->pair = rdma_device_create_pair(&van->device, attributes);
   if (link->pair)
     return PSLITE_OK;
   int number = errno;
-  return rdma_device_refused(&van->device, van->memory, "ibv_create_qp",
-                             rdma_plan_link_charge(depth, van->needs.page_size), number, error);
+  return rdma_device_refused(&van->device, van->memory,
+                             van->device.provider.needs_operations ? "ibv_create_qp_ex"
+                                                                   : "ibv_create_qp",
+                             rdma_plan_link_charge(&van->needs, depth), number, error);
 }
 
 static void free_pair(struct rdma_link *link) {
@@ -73,6 +76,8 @@ pslite_status rdma_pair_create(struct rdma_link *link, struct error *error) {
   struct rdma_endpoint *endpoint = link->endpoint;
   unsigned fitting = 0;
   pslite_status status = find_depth(endpoint, &fitting, error);
+  if (status == PSLITE_OK)
+    status = rdma_receive_queue_take_slots(link, error);
   if (status != PSLITE_OK)
     return status;
   unsigned depth = fitting;
@@ -92,9 +97,9 @@ pslite_status rdma_pair_create(struct rdma_link *link, struct error *error) {
              depth < fitting ? error->text
                              : "the completion queue can't grow for more links than were planned.");
   link->outbox.depth = depth;
-  link->outbox.max_reads = (unsigned)min_size(depth / 2, VAN_MAX_LANDINGS);
+  link->outbox.max_reads = (unsigned)min_size(depth / 2, endpoint->plan.reads);
   link->outbox.max_sends = depth - link->outbox.max_reads;
-  endpoint->promised_completions += depth;
+  endpoint->promised_completions += depth + endpoint->plan.link_slots;
   rdma_budget_account(endpoint->van, 0, 1);
   return PSLITE_OK;
 }
@@ -122,8 +127,8 @@ static void await_last_receive(struct rdma_link *link) {
 static void destroy_pair(struct rdma_link *link) {
   struct rdma_endpoint *endpoint = link->endpoint;
   struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_ERR};
-  bool has_received = link->pair->state >= IBV_QPS_RTR;
-  if (endpoint->verbs->modify_qp(link->pair, &attributes, IBV_QP_STATE) == 0 && has_received)
+  bool has_shared_slots = endpoint->receive_queue && link->pair->state >= IBV_QPS_RTR;
+  if (endpoint->verbs->modify_qp(link->pair, &attributes, IBV_QP_STATE) == 0 && has_shared_slots)
     await_last_receive(link);
   rdma_completions_drain(endpoint);
 
@@ -133,7 +138,7 @@ static void destroy_pair(struct rdma_link *link) {
   /* Other devices keep the completions. They are removed now, so that a new pair with the same
    * number does not get them. */
   rdma_completions_drain(endpoint);
-  endpoint->promised_completions -= link->outbox.depth;
+  endpoint->promised_completions -= link->outbox.depth + endpoint->plan.link_slots;
   rdma_budget_account(endpoint->van, 0, -1);
 }
 
@@ -148,6 +153,7 @@ bool rdma_stop_link(struct van_link *base) {
     endpoint->cm->disconnect(link->id);
     destroy_pair(link);
   }
+  rdma_receive_queue_give_slots(link);
   if (link->id)
     endpoint->cm->destroy_id(link->id);
   link->id = NULL;

@@ -1,7 +1,7 @@
 /* How large the slabs and queues may be within what can be pinned. Pure arithmetic.
  *
- * Hardware pins its queues too, and the kernel charges them to the same limit. The estimates here
- * are those of mlx5; on Soft-RoCE, which charges nothing, that room simply stays unused. */
+ * Hardware pins its queues too, and the kernel charges them to the same limit. On Soft-RoCE,
+ * which charges nothing, that room simply stays unused. */
 #ifndef PSLITE_VAN_VERBS_PLAN_H
 #define PSLITE_VAN_VERBS_PLAN_H
 
@@ -9,7 +9,15 @@
 
 #define FULL_DEPTH 64 /* work requests that a link may have outstanding */
 #define MIN_DEPTH 4
+#define MAX_READS (FULL_DEPTH / 2)
 #define AMPLE_RECEIVE_SLOTS 64 /* fewer count as a shallow queue */
+
+/* What a provider pins for a queue pair, whose send queue has a power of two of entries. */
+struct rdma_queue_costs {
+  size_t send_entry;    /* bytes */
+  unsigned spare_sends; /* entries that it adds to those asked for */
+  unsigned extra_pages; /* for each queue pair, and for each completion queue */
+};
 
 /* What a node has and wants. */
 struct rdma_needs {
@@ -20,9 +28,11 @@ struct rdma_needs {
   size_t link_count;
   size_t rail_count; /* the vans that share `room` and `pool_size`; at least 1 */
   size_t page_size;
+  bool shares_receives; /* false: each link has a receive queue of its own */
+  struct rdma_queue_costs costs;
   size_t max_region;      /* the device's limits: on one registration, */
   size_t max_work;        /* on a send queue, */
-  size_t max_receives;    /* on a shared receive queue */
+  size_t max_receives;    /* on a receive queue */
   size_t max_completions; /* and on a completion queue */
 };
 
@@ -39,11 +49,16 @@ struct rdma_plan {
   size_t transit_size;
   size_t message_size; /* of the slab of slots */
   size_t slot_size;
-  unsigned receive_slots;
+  unsigned receive_slots; /* for all links */
+  unsigned link_slots;    /* of those, for one link's own receive queue; 0 if the links share one */
   unsigned send_slots;
   unsigned depth;
+  unsigned reads; /* that a link may have in flight */
   size_t completions;
 };
+
+/* The window for a port of that speed. It is never less than `usual`, which suits 100 Gbit/s. */
+size_t rdma_plan_window(uint64_t bits_per_second, size_t usual);
 
 struct rdma_budget rdma_plan_budget(const struct rdma_needs *needs);
 
@@ -65,7 +80,7 @@ static inline size_t rdma_plan_slab_charge(const struct rdma_needs *needs,
 }
 
 /* What hardware pins for a link's queues, and for an endpoint's. */
-size_t rdma_plan_link_charge(unsigned depth, size_t page_size);
-size_t rdma_plan_endpoint_charge(const struct rdma_plan *plan, size_t page_size);
+size_t rdma_plan_link_charge(const struct rdma_needs *needs, unsigned depth);
+size_t rdma_plan_endpoint_charge(const struct rdma_needs *needs, const struct rdma_plan *plan);
 
 #endif

@@ -1,5 +1,6 @@
 #include "van/verbs/progress.h"
 
+#include "base/text.h"
 #include "van/verbs/completions.h"
 #include "van/verbs/connection.h"
 #include "van/verbs/events.h"
@@ -35,6 +36,8 @@ static void act_on_device_events(struct rdma_endpoint *endpoint) {
   rdma_completions_drain(endpoint);
   LIST_EACH (entry, &endpoint->links) {
     struct rdma_link *link = CONTAINER_OF(entry, struct rdma_link, in_links);
+    if (link->slots.refusal && link->fault.status == PSLITE_OK)
+      rdma_link_fail_here(link, "ibv_post_recv failed: %s", errno_text(link->slots.refusal).text);
     event = atomic_load(&link->fatal_event);
     if (event == NO_EVENT)
       continue;

@@ -3,19 +3,20 @@
  * the device's events.
  *
  * Heads travel in SENDs, and the receiver fetches bodies with READs (see wire.h). The links of
- * an endpoint share one completion queue, one receive queue and one slab of message slots, so
- * each peer adds only a queue pair.
+ * an endpoint share one completion queue and one slab of message slots. Where the device allows,
+ * they share one receive queue too.
  *
  * The files are listed from the top down, and each calls only those after it:
  *
  * - van.c, endpoint.c and progress.c provide the operations and the polling loop.
- * - connection.c makes links, and pair.c creates their queue pairs and ends them.
+ * - connection.c makes links. hello.c writes and checks their greetings, ece.c agrees on vendors'
+ *   options, and pair.c creates their queue pairs and ends them.
  * - fetch.c starts the READs of bodies, and outbox.c builds messages.
- * - completions.c reads the completion queue for inbox.c and send_queue.c.
+ * - completions.c reads the completion queue for inbox.c, receive_queue.c and send_queue.c.
  * - link.c holds a link's state machine and its failure.
  * - events.c routes the device's events, and budget.c reserves pinned memory.
- * - device.c and interface.c choose and open the device, plan.c sizes the queues, and library.c
- *   loads rdma-core. */
+ * - device.c and interface.c choose and open the device, provider.c knows its quirks, and fork.c
+ *   protects registrations. plan.c sizes the queues, and library.c loads rdma-core. */
 #ifndef PSLITE_VAN_VERBS_RDMA_H
 #define PSLITE_VAN_VERBS_RDMA_H
 
@@ -30,6 +31,8 @@
 
 #define NO_SLOT (-1)
 #define NO_EVENT (-1)
+
+_Static_assert(MAX_READS <= VAN_MAX_LANDINGS, "each READ may fill a landing of its own");
 
 /* This bit marks the id of a receive, whose other bits are its slot. Any other work request's id
  * is its work number in its link. */
@@ -47,6 +50,7 @@ struct rdma_van {
   atomic_bool has_pinned_existing;
   atomic_bool device_failed;
   atomic_int silent_drains; /* see await_last_receive */
+  atomic_uint next_vector;  /* the interrupt for the next completion queue, modulo their number */
 
   pthread_mutex_t lock; /* guards the two counts; see budget.h */
   size_t endpoint_count;
@@ -63,12 +67,18 @@ struct rdma_endpoint {
   struct rdma_plan plan;
 
   struct ibv_cq *completion_queue;
-  struct ibv_srq *receive_queue;
-  size_t promised_completions; /* entries that the receives and the links may fill */
-  struct region *messages;     /* the receive slots, then the send slots */
+  struct ibv_srq *receive_queue; /* NULL if each link has its own */
+  size_t promised_completions;   /* entries that the receives and the links may fill */
+  struct region *messages;       /* the receive slots, then the send slots */
   uint32_t message_key;
   int *free_slots; /* a stack of send slots */
   unsigned free_count;
+  char **free_blocks; /* a stack of blocks of `plan.link_slots` receive slots */
+  unsigned free_block_count;
+
+  const uint8_t *secret; /* the job's, or else `own_secret` */
+  uint8_t own_secret[VAN_SECRET_SIZE];
+  struct hash_table used_nonces; /* of the requests that have proved the secret */
 
   /* Completions that rdma_completions_retire_sends has met, and left for `poll`. */
   struct ibv_wc *set_aside;
@@ -108,6 +118,7 @@ struct rdma_work {
   int slot; /* that a SEND holds, or NO_SLOT if it is inline */
   bool reads;
   bool ends_landing;
+  bool returns_credits; /* it is a credit message, which holds no slot and is not inline */
 };
 
 /* The sending half of a link. Work numbers only grow: completed <= posted <= queued. */
@@ -119,7 +130,12 @@ struct rdma_outbox {
   unsigned reads, max_reads;
   unsigned unsignalled;
   unsigned slots_held;
-  bool full; /* `reserve` has failed for want of a place in the send queue */
+  bool full; /* `reserve` has failed for want of a place in the send queue, or of a credit */
+
+  /* See wire.h. */
+  unsigned peer_slots;   /* 0 if the link counts no credits */
+  unsigned credits;      /* for messages that are not queued yet */
+  unsigned owed_credits; /* for slots that this end has posted again */
 
   /* The message being built, in `small` or in a slot; NULL if there is none. */
   char *message;
@@ -150,6 +166,14 @@ struct rdma_inbox {
   unsigned opened, filled, closed; /* counts of fetches, which wrap */
 };
 
+/* The slots into which a link's messages arrive. They may be those of the shared queue. */
+struct rdma_receive_slots {
+  char *address;
+  uint32_t key;
+  struct region *own_slab; /* only for a link beyond those that were planned */
+  int refusal;             /* the errno value with which the device refused a slot, or 0 */
+};
+
 /* The states of a link, in the order of its life. rdma_link_set_state moves between them. */
 enum link_state {
   LINK_RESOLVING,   /* until the address and the route are resolved */
@@ -169,6 +193,8 @@ struct rdma_link {
   struct address_text peer;
   struct rdma_cm_id *id;
   struct ibv_qp *pair;
+  uint64_t nonce; /* of the request for the link */
+  struct rdma_receive_slots slots;
   size_t message_size; /* the largest message that both ends accept */
   size_t max_read;
   bool readable; /* the peer may READ */

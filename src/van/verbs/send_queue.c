@@ -26,7 +26,7 @@ static void describe_work(const struct rdma_work *work, struct ibv_send_wr *requ
     request->opcode = IBV_WR_RDMA_READ;
     request->wr.rdma.remote_addr = work->remote_address;
     request->wr.rdma.rkey = work->remote_key;
-  } else if (work->slot == NO_SLOT) {
+  } else if (work->slot == NO_SLOT && !work->returns_credits) {
     request->send_flags = IBV_SEND_INLINE;
   }
 }
@@ -72,6 +72,45 @@ void rdma_send_queue_add_read(struct rdma_link *link, const struct rdma_work *wo
   outbox->reads++;
 }
 
+static void report_room(struct rdma_link *link) {
+  link->endpoint->room_made |= link->outbox.full;
+  link->outbox.full = false;
+}
+
+void rdma_send_queue_take_credits(struct rdma_link *link) {
+  struct rdma_outbox *outbox = &link->outbox;
+  outbox->credits += rdma_credit_batch(outbox->peer_slots);
+  if (UNLIKELY(outbox->credits >= outbox->peer_slots))
+    rdma_link_fail(link, "the peer returned credits that it did not owe");
+  report_room(link);
+}
+
+/* A message that is being built has a claim to one place in the queue. If there is no other place,
+ * a completion is coming, and this is tried again then. */
+static void return_credits(struct rdma_link *link) {
+  struct rdma_endpoint *endpoint = link->endpoint;
+  struct rdma_outbox *outbox = &link->outbox;
+  unsigned batch = rdma_credit_batch(endpoint->plan.link_slots);
+  if (outbox->owed_credits < batch ||
+      outbox->sends + (outbox->message != NULL) >= outbox->max_sends)
+    return;
+  outbox->owed_credits -= batch;
+  outbox->work[outbox->queued++ % FULL_DEPTH] = (struct rdma_work){.address = link->slots.address,
+                                                                   .size = CREDIT_SIZE,
+                                                                   .key = link->slots.key,
+                                                                   .slot = NO_SLOT,
+                                                                   .returns_credits = true};
+  outbox->sends++;
+  rdma_send_queue_post(link);
+}
+
+void rdma_send_queue_owe_credit(struct rdma_link *link) {
+  if (!link->outbox.peer_slots)
+    return;
+  link->outbox.owed_credits++;
+  return_credits(link);
+}
+
 static void retire(struct rdma_link *link) {
   struct rdma_outbox *outbox = &link->outbox;
   const struct rdma_work *work = &outbox->work[outbox->completed++ % FULL_DEPTH];
@@ -84,13 +123,14 @@ static void retire(struct rdma_link *link) {
   outbox->sends--;
   if (work->slot != NO_SLOT)
     rdma_send_queue_return_slot(link, work->slot);
-  link->endpoint->room_made |= outbox->full;
-  outbox->full = false;
+  report_room(link);
 }
 
 void rdma_send_queue_complete(struct rdma_link *link, uint64_t number) {
   while (link->outbox.completed <= number && link->outbox.completed < link->outbox.posted)
     retire(link);
+  if (link->outbox.owed_credits)
+    return_credits(link);
 }
 
 void rdma_send_queue_abandon(struct rdma_link *link) {

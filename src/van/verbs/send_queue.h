@@ -11,6 +11,12 @@ void rdma_send_queue_add_read(struct rdma_link *link, const struct rdma_work *wo
 /* Posts all queued work with one call. */
 void rdma_send_queue_post(struct rdma_link *link);
 
+/* A credit message has arrived. */
+void rdma_send_queue_take_credits(struct rdma_link *link);
+
+/* The slot of a message has been posted again. Sends a credit message when one is due. */
+void rdma_send_queue_owe_credit(struct rdma_link *link);
+
 /* Retires the work up to and including `number`, which has completed. */
 void rdma_send_queue_complete(struct rdma_link *link, uint64_t number);
 

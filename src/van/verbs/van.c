@@ -10,28 +10,42 @@
 #include "van/verbs/pair.h"
 #include "van/verbs/progress.h"
 
+#include <sodium.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 extern const struct van_ops rdma_van;
 
+static size_t find_window(const struct rdma_van *van) {
+  size_t window = settings_window(van->settings);
+  return van->settings->window
+             ? window
+             : rdma_plan_window(van->device.interfaces[0].bits_per_second, window);
+}
+
 static struct rdma_needs find_needs(const struct rdma_van *van, const struct van_config *config) {
   const struct ibv_device_attr *limits = &van->device.limits;
-  return (struct rdma_needs){.room = memory_pin_room(config->memory),
-                             .pool_size = config->settings->pool_size,
-                             .window = settings_window(config->settings),
-                             .endpoint_count = max_size(config->endpoint_count, 1),
-                             .link_count = config->link_count,
-                             .rail_count = max_size(config->rail_count, 1),
-                             .page_size = (size_t)sysconf(_SC_PAGESIZE),
-                             .max_region = limits->max_mr_size,
-                             .max_work = (size_t)limits->max_qp_wr,
-                             .max_receives = (size_t)limits->max_srq_wr,
-                             .max_completions = (size_t)limits->max_cqe};
+  return (struct rdma_needs){
+      .room = memory_pin_room(config->memory),
+      .pool_size = config->settings->pool_size,
+      .window = find_window(van),
+      .endpoint_count = max_size(config->endpoint_count, 1),
+      .link_count = config->link_count,
+      .rail_count = max_size(config->rail_count, 1),
+      .page_size = (size_t)sysconf(_SC_PAGESIZE),
+      .shares_receives = van->device.shares_receives,
+      .costs = van->device.provider.costs,
+      .max_region = limits->max_mr_size,
+      .max_work = (size_t)limits->max_qp_wr,
+      .max_receives =
+          (size_t)(van->device.shares_receives ? limits->max_srq_wr : limits->max_qp_wr),
+      .max_completions = (size_t)limits->max_cqe};
 }
 
 static pslite_status open_van(const struct van_config *config, struct van **opened,
                               struct error *error) {
+  if (sodium_init() < 0)
+    return FAIL(error, PSLITE_SYSTEM, "could not initialise libsodium");
   struct rdma_van *van = calloc(1, sizeof *van);
   if (!van)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the RDMA van");
@@ -47,10 +61,16 @@ static pslite_status open_van(const struct van_config *config, struct van **open
   van->memory = config->memory;
   van->needs = find_needs(van, config);
   van->budget = rdma_plan_budget(&van->needs);
+  /* A random start spreads the processes of a host over the device's interrupts too. */
+  atomic_init(&van->next_vector, randombytes_random());
   pthread_mutex_init(&van->lock, NULL);
   rdma_budget_account(van, 0, 0);
-  log_write(van->log, PSLITE_LOG_INFO, "RDMA uses %s port %u", van->device.name,
-            van->device.interfaces[0].port);
+  log_write(van->log, PSLITE_LOG_INFO, "RDMA uses %s port %u%s", van->device.name,
+            van->device.interfaces[0].port,
+            van->device.shares_receives ? "" : ", with a receive queue for each link");
+  if (van->device.hides_from_children)
+    log_write(van->log, PSLITE_LOG_INFO,
+              "forked children will lack the memory that RDMA has pinned. Linux 5.12 lifts that.");
   *opened = &van->base;
   return PSLITE_OK;
 }

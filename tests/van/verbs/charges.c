@@ -1,4 +1,4 @@
-/* What mlx5 pins for its queues, pinned for real, so that RLIMIT_MEMLOCK applies on any device. */
+/* Pins what a provider would for its queues, so that RLIMIT_MEMLOCK applies on any device. */
 #include "van/verbs/mock.h"
 
 #include "base/list.h"
@@ -18,29 +18,6 @@ struct charge {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct list charges = {&charges, &charges};
-
-static size_t ring_size(size_t entries, size_t entry_size) {
-  size_t size = 64;
-  while (size < entries * entry_size)
-    size *= 2;
-  return size;
-}
-
-size_t charge_for_completions(int entries) {
-  return ring_size((size_t)entries + 1, 64);
-}
-
-size_t charge_for_receives(const struct ibv_srq_attr *attributes) {
-  return ring_size(attributes->max_wr + 1, 16 + 16 * (size_t)attributes->max_sge);
-}
-
-/* A send entry has a control and an address segment, then its pieces or its inline bytes. */
-size_t charge_for_pair(const struct ibv_qp_init_attr *attributes) {
-  const struct ibv_qp_cap *cap = &attributes->cap;
-  size_t data = max_size(16 * (size_t)cap->max_send_sge, round_up(4 + cap->max_inline_data, 16));
-  size_t receives = attributes->srq ? 0 : ring_size(cap->max_recv_wr, 16);
-  return ring_size(cap->max_send_wr, round_up(32 + data, 64)) + receives;
-}
 
 static void drop(struct charge *charge) {
   int error = errno;
@@ -79,7 +56,7 @@ static struct charge *find(const void *queue, bool remove) {
 }
 
 struct charge *charge_take(struct ibv_context *context, size_t size) {
-  if (!find(context, false)) {
+  if (mock_options.profile->has_doorbell_page && !find(context, false)) {
     struct charge *doorbells = pin(context, 1);
     if (!doorbells)
       return NULL;

@@ -28,6 +28,7 @@ struct cluster_plan {
   bool one_server_each; /* a worker uses only the server of its own rank */
   unsigned rounds;      /* after the first */
   enum buffers buffers;
+  bool forks; /* a child of each node reads the bytes beside its awkward buffers */
   struct mock_options device;
   unsigned device_roles; /* the nodes that get `device`; 0: all */
 };

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define EVERY_ROLE (PSLITE_SCHEDULER | PSLITE_SERVER | PSLITE_WORKER)
 #define MAX_BUFFERS (2 * CLUSTER_MAX_NODES)
@@ -75,6 +77,14 @@ static pslite_status register_awkwardly(struct run *run, char *buffer, size_t si
   return pslite_register(run->node, buffer + size / 3, size - size / 3);
 }
 
+static bool child_can_read_beside(const volatile char *buffer, size_t size) {
+  pid_t child = fork();
+  if (child == 0)
+    _exit(buffer[-1] | buffer[size]);
+  int status = -1;
+  return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
 static pslite_status make_buffer(struct run *run, size_t size, bool is_source, char **buffer) {
   enum buffers kind = run->plan->buffers;
   if (kind == BUFFERS_ALLOCATED) {
@@ -88,8 +98,10 @@ static pslite_status make_buffer(struct run *run, size_t size, bool is_source, c
     pattern_fill(*buffer, size, (uint64_t)pslite_rank(run->node, PSLITE_WORKER) + 1);
   if (kind == BUFFERS_AWKWARD && is_source)
     mprotect(*buffer - SKEW, size + SKEW, PROT_READ);
-  if (kind == BUFFERS_AWKWARD)
-    return register_awkwardly(run, *buffer, size);
+  if (kind == BUFFERS_AWKWARD) {
+    TRY(register_awkwardly(run, *buffer, size));
+    run->wrong |= run->plan->forks && !child_can_read_beside(*buffer, size);
+  }
   return kind == BUFFERS_REGISTERED ? pslite_register(run->node, *buffer, size) : PSLITE_OK;
 }
 

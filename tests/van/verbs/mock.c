@@ -3,6 +3,11 @@
 
 #include <errno.h>
 #include <stdatomic.h>
+#include <string.h>
+#include <sys/personality.h>
+
+#define PROFILE_HAS(trait) (mock_options.profile && mock_options.profile->trait)
+#define PROFILE_LACKS(trait) (mock_options.profile && !mock_options.profile->trait)
 
 struct mock_options mock_options;
 struct rdma_libraries real;
@@ -11,7 +16,9 @@ static atomic_uint counts[CALL_COUNT];
 static atomic_int live_objects;
 static atomic_uint access_granted;
 static struct ibv_qp_attr pair_attributes[IBV_QPS_UNKNOWN];
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `real` and `pair_attributes` */
+static struct rdma_hello latest_request, latest_answer;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for `real` and the three above */
+static atomic_uint vectors_used;
 
 const char *mock_call_name(enum call call) {
 #define VERBS_NAME(name) "ibv_" #name,
@@ -35,6 +42,18 @@ unsigned mock_access_granted(void) {
 
 struct ibv_qp_attr mock_pair_attributes(enum ibv_qp_state state) {
   return pair_attributes[state];
+}
+
+struct rdma_hello mock_latest_request(void) {
+  return latest_request;
+}
+
+struct rdma_hello mock_latest_answer(void) {
+  return latest_answer;
+}
+
+unsigned mock_take_vectors(void) {
+  return atomic_exchange(&vectors_used, 0);
 }
 
 /* Counts a call, and sets errno if it is to fail. */
@@ -81,8 +100,6 @@ static int freed(enum call call, int result, int failure) {
 // NOLINTEND(bugprone-macro-parentheses)
 
 WRAP(ibv_fork_init, int, ENOMEM, (void), real.verbs.fork_init())
-WRAP(ibv_open_device, struct ibv_context *, NULL, (struct ibv_device * device),
-     made(real.verbs.open_device(device)))
 WRAP(ibv_alloc_pd, struct ibv_pd *, NULL, (struct ibv_context * context),
      made(real.verbs.alloc_pd(context)))
 WRAP(ibv_create_comp_channel, struct ibv_comp_channel *, NULL, (struct ibv_context * context),
@@ -95,8 +112,11 @@ WRAP(ibv_get_cq_event, int, -1,
 WRAP(ibv_post_srq_recv, int, ENOMEM,
      (struct ibv_srq * queue, struct ibv_recv_wr *chain, struct ibv_recv_wr **refused),
      real.verbs.post_srq_recv(queue, chain, refused))
-WRAP(ibv_poll_cq, int, -1, (struct ibv_cq * queue, int count, struct ibv_wc *completions),
-     real.verbs.poll_cq(queue, count, completions))
+WRAP(ibv_post_recv, int, ENOMEM,
+     (struct ibv_qp * pair, struct ibv_recv_wr *chain, struct ibv_recv_wr **refused),
+     PROFILE_HAS(refuses_receives_in_error) && pairs_has_failed(pair)
+         ? EINVAL
+         : real.verbs.post_recv(pair, chain, refused))
 WRAP(ibv_req_notify_cq, int, ENOMEM, (struct ibv_cq * queue, int solicited),
      real.verbs.req_notify_cq(queue, solicited))
 
@@ -119,10 +139,9 @@ WRAP(rdma_resolve_route, int, -1, (struct rdma_cm_id * id, int timeout),
      real.cm.resolve_route(id, timeout))
 WRAP(rdma_init_qp_attr, int, -1,
      (struct rdma_cm_id * id, struct ibv_qp_attr *attributes, int *mask),
-     real.cm.init_qp_attr(id, attributes, mask))
-WRAP(rdma_establish, int, -1, (struct rdma_cm_id * id), real.cm.establish(id))
-WRAP(rdma_accept, int, -1, (struct rdma_cm_id * id, struct rdma_conn_param *offer),
-     real.cm.accept(id, offer))
+     (PROFILE_HAS(is_iwarp) ? iwarp_init_qp_attr : real.cm.init_qp_attr)(id, attributes, mask))
+WRAP(rdma_establish, int, -1, (struct rdma_cm_id * id),
+     PROFILE_HAS(is_iwarp) ? (errno = EINVAL, -1) : real.cm.establish(id))
 WRAP(rdma_reject, int, -1, (struct rdma_cm_id * id, const void *data, uint8_t size),
      real.cm.reject(id, data, size))
 WRAP(rdma_disconnect, int, -1, (struct rdma_cm_id * id), real.cm.disconnect(id))
@@ -152,17 +171,45 @@ static const char *wrap_ibv_event_type_str(enum ibv_event_type type) {
   return real.verbs.event_type_str(type);
 }
 
+/* libibverbs keeps its devices, so one that has posed as iWARP must be changed back. */
+static struct ibv_device **set_transport(struct ibv_device **list) {
+  static atomic_bool has_posed;
+  has_posed |= PROFILE_HAS(is_iwarp);
+  for (struct ibv_device **entry = list; has_posed && entry && *entry; entry++)
+    (*entry)->transport_type = PROFILE_HAS(is_iwarp) ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+  return list;
+}
+
+static struct ibv_context *wrap_ibv_open_device(struct ibv_device *device) {
+  struct ibv_context *context = fails(CALL_ibv_open_device) ? NULL : real.verbs.open_device(device);
+  if (context && mock_options.vector_count)
+    context->num_comp_vectors = mock_options.vector_count;
+  return made(context);
+}
+
+static int wrap_ibv_is_fork_initialized(void) {
+  return counts[CALL_ibv_fork_init] > 0;
+}
+
 static struct ibv_device **wrap_ibv_get_device_list(int *count) {
   if (fails(CALL_ibv_get_device_list))
     return NULL;
   errno = ENOSYS;
-  return mock_options.has_no_devices ? NULL : made((void *)real.verbs.get_device_list(count));
+  return mock_options.has_no_devices
+             ? NULL
+             : made((void *)set_transport(real.verbs.get_device_list(count)));
 }
 
 static int wrap_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits) {
   if (fails(CALL_ibv_query_device))
     return ENOMEM;
   int error = real.verbs.query_device(context, limits);
+  if (mock_options.profile)
+    limits->vendor_id = mock_options.profile->vendor;
+  if (PROFILE_LACKS(has_srq))
+    limits->max_srq = limits->max_srq_wr = 0;
+  if (PROFILE_HAS(max_reads))
+    limits->max_qp_rd_atom = limits->max_qp_init_rd_atom = mock_options.profile->max_reads;
   if (mock_options.max_region)
     limits->max_mr_size = mock_options.max_region;
   if (mock_options.max_completions)
@@ -183,20 +230,38 @@ static int wrap_ibv_query_port(struct ibv_context *context, uint8_t port,
   return error;
 }
 
-static struct ibv_mr *wrap_ibv_reg_mr(struct ibv_pd *domain, void *address, size_t size,
-                                      int access) {
+/* It counts and fails as ibv_reg_mr, whose name the van's messages use for both. */
+static struct ibv_mr *wrap_ibv_reg_mr_iova2(struct ibv_pd *domain, void *address, size_t size,
+                                            uint64_t remote_address, unsigned access) {
   if (fails(CALL_ibv_reg_mr))
     return NULL;
-  access_granted |= (unsigned)access;
+  access_granted |= access;
   errno = EINVAL;
   if (size == 0 || (mock_options.max_region && size > mock_options.max_region))
     return NULL;
-  return made((real.verbs.reg_mr)(domain, address, size, access));
+  struct ibv_mr *registration =
+      access & ACCESS_RELAXED_ORDERING
+          ? real.verbs.reg_mr_iova2(domain, address, size, remote_address, access)
+          : (real.verbs.reg_mr)(domain, address, size, (int)access);
+  if (registration && PROFILE_HAS(is_iwarp))
+    iwarp_note_registration(registration, access);
+  return made(registration);
 }
 
+/* Older releases pass optional flags to a kernel that may refuse them. */
+static struct ibv_mr *wrap_ibv_reg_mr(struct ibv_pd *domain, void *address, size_t size,
+                                      int access) {
+  errno = EINVAL;
+  return access & ACCESS_RELAXED_ORDERING
+             ? NULL
+             : wrap_ibv_reg_mr_iova2(domain, address, size, (uintptr_t)address, (unsigned)access);
+}
+
+#define SIZE_OF(queue, ...) (PROFILE_HAS(queue) ? mock_options.profile->queue(__VA_ARGS__) : 0)
+
 static bool pay(struct ibv_context *context, size_t size, struct charge **charge) {
-  *charge = mock_options.charges_queues ? charge_take(context, size) : NULL;
-  return *charge || !mock_options.charges_queues;
+  *charge = size ? charge_take(context, size) : NULL;
+  return *charge || !size;
 }
 
 static void *made_queue(struct charge *charge, void *queue) {
@@ -207,56 +272,111 @@ static void *made_queue(struct charge *charge, void *queue) {
 static struct ibv_cq *wrap_ibv_create_cq(struct ibv_context *context, int entries, void *owner,
                                          struct ibv_comp_channel *channel, int vector) {
   struct charge *charge = NULL;
-  if (fails(CALL_ibv_create_cq) || !pay(context, charge_for_completions(entries), &charge))
+  errno = EINVAL;
+  if (vector < 0 || vector >= context->num_comp_vectors || fails(CALL_ibv_create_cq) ||
+      !pay(context, SIZE_OF(completions_size, (size_t)entries), &charge))
     return NULL;
-  return made_queue(charge, real.verbs.create_cq(context, entries, owner, channel, vector));
+  if (channel && mock_options.vector_count)
+    vectors_used |= 1U << vector;
+  return made_queue(charge, real.verbs.create_cq(context, entries, owner, channel,
+                                                 mock_options.vector_count ? 0 : vector));
 }
 
 static int wrap_ibv_resize_cq(struct ibv_cq *queue, int entries) {
   struct charge *charge = NULL;
-  if (fails(CALL_ibv_resize_cq) || !pay(queue->context, charge_for_completions(entries), &charge))
+  if (PROFILE_LACKS(resizes_completions))
+    return EOPNOTSUPP;
+  if (fails(CALL_ibv_resize_cq) ||
+      !pay(queue->context, SIZE_OF(completions_size, (size_t)entries), &charge))
     return ENOMEM;
   charge_refund(queue);
   charge_assign(charge, queue);
   return real.verbs.resize_cq(queue, entries);
 }
 
+static int wrap_ibv_poll_cq(struct ibv_cq *queue, int count, struct ibv_wc *completions) {
+  if (PROFILE_HAS(crashes_on_failed_srq))
+    pairs_flush_as_bnxt_re(queue);
+  return fails(CALL_ibv_poll_cq) ? -1 : real.verbs.poll_cq(queue, count, completions);
+}
+
 static struct ibv_srq *wrap_ibv_create_srq(struct ibv_pd *domain,
                                            struct ibv_srq_init_attr *attributes) {
   struct charge *charge = NULL;
-  if (fails(CALL_ibv_create_srq) ||
-      !pay(domain->context, charge_for_receives(&attributes->attr), &charge))
+  errno = EOPNOTSUPP;
+  if (PROFILE_LACKS(has_srq) || fails(CALL_ibv_create_srq) ||
+      !pay(domain->context, SIZE_OF(srq_size, attributes->attr.max_wr), &charge))
     return NULL;
   return made_queue(charge, real.verbs.create_srq(domain, attributes));
 }
 
+static struct ibv_qp *create_pair(enum call call, struct ibv_pd *domain,
+                                  struct ibv_qp_init_attr *attributes, bool names_operations) {
+  uint32_t max_inline = mock_options.profile ? mock_options.profile->max_inline : UINT32_MAX;
+  errno = mock_options.has_no_connections ? EOPNOTSUPP : EINVAL;
+  struct charge *charge = NULL;
+  if (mock_options.has_no_connections ||
+      attributes->cap.max_inline_data > (mock_options.has_no_inline ? 0 : max_inline) ||
+      fails(call) ||
+      !pay(domain->context, SIZE_OF(pair_size, attributes, names_operations), &charge))
+    return NULL;
+  struct ibv_qp *pair = made_queue(charge, real.verbs.create_qp(domain, attributes));
+  if (pair)
+    pairs_add(pair);
+  return pair;
+}
+
 static struct ibv_qp *wrap_ibv_create_qp(struct ibv_pd *domain,
                                          struct ibv_qp_init_attr *attributes) {
-  if (mock_options.has_no_connections ||
-      (mock_options.has_no_inline && attributes->cap.max_inline_data)) {
-    errno = mock_options.has_no_connections ? EOPNOTSUPP : EINVAL;
+  return create_pair(CALL_ibv_create_qp, domain, attributes, false);
+}
+
+/* The extended attributes begin with the plain ones. */
+static struct ibv_qp *wrap_ibv_create_qp_ex(struct ibv_context *context,
+                                            struct ibv_qp_init_attr_ex *extended) {
+  errno = EOPNOTSUPP;
+  if (PROFILE_LACKS(takes_operations) || extended->pd->context != context)
     return NULL;
-  }
-  struct charge *charge = NULL;
-  if (fails(CALL_ibv_create_qp) || !pay(domain->context, charge_for_pair(attributes), &charge))
-    return NULL;
-  return made_queue(charge, real.verbs.create_qp(domain, attributes));
+  struct ibv_qp_init_attr attributes;
+  memcpy(&attributes, extended, sizeof attributes);
+  return create_pair(CALL_ibv_create_qp_ex, extended->pd, &attributes,
+                     (extended->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
+                         extended->send_ops_flags ==
+                             (IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_READ));
 }
 
 static int wrap_ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *attributes, int mask) {
   if (fails(CALL_ibv_modify_qp))
     return ENOMEM;
-  pthread_mutex_lock(&lock);
-  if (mask & IBV_QP_STATE)
+  if (mask & IBV_QP_STATE) {
+    pthread_mutex_lock(&lock);
     pair_attributes[attributes->qp_state] = *attributes;
-  pthread_mutex_unlock(&lock);
-  return real.verbs.modify_qp(pair, attributes, mask);
+    pthread_mutex_unlock(&lock);
+    pairs_note_state(pair, attributes->qp_state);
+  }
+  struct ibv_qp_attr changed = *attributes;
+  if (PROFILE_HAS(ignores_access_flags))
+    changed.qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+  return (PROFILE_HAS(is_iwarp) ? iwarp_modify_qp : real.verbs.modify_qp)(pair, &changed, mask);
+}
+
+static int wrap_ibv_query_ece(struct ibv_qp *pair, struct vendor_options *options) {
+  if (!mock_options.profile)
+    return real.verbs.query_ece(pair, options);
+  return PROFILE_HAS(has_ece) ? pairs_query_ece(pair, options) : EOPNOTSUPP;
+}
+
+static int wrap_ibv_set_ece(struct ibv_qp *pair, struct vendor_options *options) {
+  if (!mock_options.profile)
+    return real.verbs.set_ece(pair, options);
+  return PROFILE_HAS(has_ece) ? pairs_set_ece(pair, options) : EOPNOTSUPP;
 }
 
 static int wrap_ibv_destroy_qp(struct ibv_qp *pair) {
   if (fails(CALL_ibv_destroy_qp) && counts[CALL_ibv_destroy_qp] == mock_options.occurrence)
     return ENOMEM;
   charge_refund(pair);
+  pairs_remove(pair);
   live_objects--;
   return real.verbs.destroy_qp(pair);
 }
@@ -267,14 +387,33 @@ static int wrap_ibv_post_send(struct ibv_qp *pair, struct ibv_send_wr *chain,
     return ENOMEM;
   for (const struct ibv_send_wr *request = chain; request; request = request->next)
     if ((mock_options.max_message && request->sg_list->length > mock_options.max_message) ||
-        (mock_options.has_no_inline && (request->send_flags & IBV_SEND_INLINE)))
+        (mock_options.has_no_inline && (request->send_flags & IBV_SEND_INLINE)) ||
+        (PROFILE_HAS(is_iwarp) && request->opcode == IBV_WR_RDMA_READ &&
+         !iwarp_can_read_into(request->sg_list->lkey)))
       return EINVAL;
   return real.verbs.post_send(pair, chain, refused);
+}
+
+static void keep_hello(struct rdma_hello *kept, const struct rdma_conn_param *offer) {
+  pthread_mutex_lock(&lock);
+  memcpy(kept, offer->private_data, sizeof *kept);
+  pthread_mutex_unlock(&lock);
+}
+
+static int wrap_rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *offer) {
+  if (fails(CALL_rdma_accept) || (PROFILE_HAS(is_iwarp) && iwarp_ready_pair(id) != 0))
+    return -1;
+  keep_hello(&latest_answer, offer);
+  struct rdma_conn_param changed = *offer;
+  if (mock_options.answer)
+    changed.private_data = mock_options.answer;
+  return real.cm.accept(id, &changed);
 }
 
 static int wrap_rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *offer) {
   if (fails(CALL_rdma_connect))
     return -1;
+  keep_hello(&latest_request, offer);
   struct rdma_conn_param changed = *offer;
   if (mock_options.greeting) {
     changed.private_data = mock_options.greeting;
@@ -289,6 +428,8 @@ static int wrap_rdma_get_cm_event(struct rdma_event_channel *channel,
   if (fails(CALL_rdma_get_cm_event) || taken(real.cm.get_cm_event(channel, event)) != 0)
     return -1;
   live_objects += (*event)->event == RDMA_CM_EVENT_CONNECT_REQUEST;
+  if (PROFILE_HAS(is_iwarp))
+    iwarp_translate(*event);
   return 0;
 }
 
@@ -309,6 +450,16 @@ pslite_status __wrap_rdma_libraries_load(struct rdma_libraries *libraries, struc
   VERBS_EXPORTED_CALLS(REPLACE_VERBS)
   VERBS_INLINE_CALLS(REPLACE_VERBS)
   CM_CALLS(REPLACE_CM)
+  if (real.verbs.reg_mr_iova2)
+    REPLACE_VERBS(reg_mr_iova2)
+  if (real.verbs.query_ece) {
+    REPLACE_VERBS(query_ece)
+    REPLACE_VERBS(set_ece)
+  }
+  if (mock_options.has_old_kernel) {
+    REPLACE_VERBS(is_fork_initialized)
+    personality(UNAME26);
+  }
   return PSLITE_OK;
 }
 // NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming)

@@ -25,7 +25,7 @@ static const struct cluster_plan healthy = {.servers = 1,
                                             .settings = {"PSLITE_RDMA_TRAFFIC_CLASS=0",
                                                          "PSLITE_START_TIMEOUT=120",
                                                          "PSLITE_PEER_TIMEOUT=15"},
-                                            .device = {.charges_queues = true}};
+                                            .device = {.profile = &mlx5_profile}};
 
 static bool anyone_names(const struct cluster *job, const char *call) {
   for (int i = 0; i < job->node_count; i++)
@@ -70,7 +70,7 @@ static void inject(struct sweep *sweep, unsigned role, struct mock_options fault
   plan.vans = vans;
   plan.device_roles = role;
   plan.device = fault;
-  plan.device.charges_queues = true;
+  plan.device.profile = healthy.device.profile;
   *place = cluster_start(&plan);
 }
 

@@ -16,7 +16,7 @@
 #define RUN(...) run(&(struct cluster_plan){__VA_ARGS__})
 #define TWO_BY_TWO .servers = 2, .workers = 2
 #define ONE_BY_ONE .servers = 1, .workers = 1
-#define AS_HARDWARE .device = {.charges_queues = true}
+#define AS_HARDWARE .device = {.profile = &mlx5_profile}
 
 /* Every node but the scheduler. */
 #define EACH_NODE                                                                                  \
@@ -74,7 +74,7 @@ __attribute__((format(printf, 1, 2))) static void check_foretold(const char *for
 
 static void check_forecast(void) {
   forecast = cluster_forecast(&job->plan);
-  size_t doorbells = job->plan.device.charges_queues ? (size_t)sysconf(_SC_PAGESIZE) : 0;
+  size_t doorbells = job->plan.device.profile == &mlx5_profile ? (size_t)sysconf(_SC_PAGESIZE) : 0;
   if (job->plan.memlock == RLIM_INFINITY)
     check_foretold("refused_more=0");
   else if (job->plan.memlock > 0)
@@ -146,6 +146,16 @@ TEST(joint_nodes_work_within_64_kib) {
   RUN(.joints = 2, AS_HARDWARE, .memlock = 64 * KIB, .value_size = 300 * KIB, .rounds = 1);
   check_worked_on("rdma");
   check_forecast();
+}
+
+/* A queue pair takes 40 KiB on bnxt_re and 24 KiB on irdma, so there is room for only one. */
+TEST(each_provider_links_within_64_kib) {
+  const struct profile *profiles[] = {&bnxt_re_profile, &irdma_profile, &iwarp_profile};
+  for (size_t i = 0; i < COUNT_OF(profiles); i++) {
+    RUN(ONE_BY_ONE, .device = {.profile = profiles[i]}, .memlock = 64 * KIB,
+        .value_size = 100 * KIB);
+    check_worked_on("rdma");
+  }
 }
 
 TEST(with_nothing_to_pin_the_job_takes_the_next_van) {
@@ -221,6 +231,16 @@ TEST(empty_unaligned_overlapping_and_read_only_ranges_move_directly) {
   check_direct();
 }
 
+TEST(on_an_old_kernel_a_child_keeps_the_bytes_beside_a_registered_range) {
+  RUN(ONE_BY_ONE, .memlock = RLIM_INFINITY, .buffers = BUFFERS_AWKWARD, .value_size = 2 * MIB + 5,
+      .forks = true, .device = {.has_old_kernel = true});
+  check_worked_on("rdma");
+  EACH_NODE {
+    CHECK(node->calls[CALL_ibv_fork_init] == 1 && !node->stepped[PSLITE_STEP_STAGING]);
+    CHECK(node->after.copied_bytes < job->plan.value_size);
+  }
+}
+
 TEST(a_range_over_the_devices_limit_moves_directly) {
   RUN(ONE_BY_ONE, .memlock = RLIM_INFINITY, .buffers = BUFFERS_REGISTERED, .value_size = 5 * MIB,
       .rounds = 1, .device = {.max_region = MIB + 64 * KIB, .max_message = 100000});
@@ -245,12 +265,14 @@ int main(int count, char **arguments) {
       cmocka_unit_test(large_values_move_within_64_mib),
       cmocka_unit_test(large_values_move_with_no_limit_and_no_warning),
       cmocka_unit_test(joint_nodes_work_within_64_kib),
+      cmocka_unit_test(each_provider_links_within_64_kib),
       cmocka_unit_test(with_nothing_to_pin_the_job_takes_the_next_van),
       cmocka_unit_test(with_nothing_to_pin_rdma_alone_is_a_clear_error),
       cmocka_unit_test(sixteen_workers_fit_in_8_mib_with_as_many_regions_as_two),
       cmocka_unit_test(registered_buffers_are_neither_copied_nor_registered_again),
       cmocka_unit_test(allocated_buffers_are_neither_copied_nor_registered_again),
       cmocka_unit_test(empty_unaligned_overlapping_and_read_only_ranges_move_directly),
+      cmocka_unit_test(on_an_old_kernel_a_child_keeps_the_bytes_beside_a_registered_range),
       cmocka_unit_test(a_range_over_the_devices_limit_moves_directly),
       cmocka_unit_test(a_range_over_the_memlock_limit_is_staged_with_a_warning),
   };

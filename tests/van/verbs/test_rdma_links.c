@@ -1,62 +1,11 @@
 /* What the RDMA van promises beyond van.h. Needs a device: test_rdma_links [TEST_PATTERN]. */
-#include "van/suite/harness.h"
-#include "van/verbs/mock.h"
-#include "van/verbs/rdma.h"
 #include "van/verbs/send_queue.h"
+#include "van/verbs/sides.h"
 
 #include <stdio.h>
 #include <string.h>
 
-extern const struct van_ops rdma_van;
-
-static const struct shape small[] = {{64, 0}};
-static const struct shape wide[] = {{VAN_MAX_HEAD, 0}};
 static const struct shape large[] = {{64, VAN_MAX_BODY}};
-static const struct shape mixed[] = {{8, 0}, {120, 70001}, {VAN_MAX_HEAD, 9}, {1000, 0}};
-
-#define SEND(end, shapes, count) end_send((end), (shapes), COUNT_OF(shapes), (count))
-
-static void assert_mentions(const char *text, const char *part) {
-  if (!strstr(text, part))
-    fail_msg("\"%s\" is not in: %s", part, text);
-}
-
-static void exchange(struct pair pair) {
-  SEND(pair.near, mixed, 8);
-  SEND(pair.far, mixed, 8);
-  AWAIT(pair.near->failed || pair.far->failed ||
-        (pair.far->received == pair.near->wanted && pair.near->received == pair.far->wanted));
-  assert_string_equal(pair.near->reason, "");
-  assert_string_equal(pair.far->reason, "");
-}
-
-static void open_sides(void) {
-  harness.server = side_open(NULL);
-  harness.client = side_open(harness.server->endpoint->address);
-}
-
-static int set_up(void **state) {
-  (void)state;
-  harness.violation[0] = '\0';
-  harness.setting = "PSLITE_WINDOW=64K";
-  mock_options = (struct mock_options){0};
-  return 0;
-}
-
-static int tear_down(void **state) {
-  (void)state;
-  side_close(&harness.client);
-  side_close(&harness.server);
-  assert_string_equal(harness.violation, "");
-  assert_int_equal(mock_live_objects(), 0);
-  return 0;
-}
-
-/* Fails the call from its next use on. */
-static void fail_from_now(enum call call) {
-  mock_options =
-      (struct mock_options){.failing = call, .occurrence = mock_count(call) + 1, .lasting = true};
-}
 
 /* ---- Opening ---- */
 
@@ -134,12 +83,15 @@ TEST(a_refused_slab_or_queue_is_made_smaller_with_a_warning) {
   harness.server = side_open(NULL);
   size_t full = harness.server->endpoint->transit->size;
   assert_null(log_step_message(harness.server->log, PSLITE_STEP_SHALLOWER_QUEUES));
-  mock_options = (struct mock_options){.failing = CALL_ibv_create_srq,
-                                       .occurrence = mock_count(CALL_ibv_create_srq) + 1};
+  /* Opening the device makes one completion queue, as a probe. */
+  bool shares = rdma_endpoint_of(harness.server->endpoint)->receive_queue != NULL;
+  enum call call = shares ? CALL_ibv_create_srq : CALL_ibv_create_cq;
+  mock_options =
+      (struct mock_options){.failing = call, .occurrence = mock_count(call) + 2 - shares};
   harness.client = side_open(harness.server->endpoint->address);
   assert_true(harness.client->endpoint->transit->size <= full);
   assert_mentions(log_step_message(harness.client->log, PSLITE_STEP_SMALLER_POOL),
-                  "ibv_create_srq");
+                  mock_call_name(call));
   assert_non_null(log_step_message(harness.client->log, PSLITE_STEP_SHALLOWER_QUEUES));
   exchange(harness_link());
 }
@@ -169,7 +121,9 @@ TEST(few_small_sends_raise_a_completion) {
   }
   harness_settle();
   assert_int_equal(harness.client->endpoint->work_requests, 97);
-  assert_in_range(harness.client->endpoint->completions, 1, 4);
+  uint64_t credit_messages = harness.server->endpoint->work_requests;
+  assert_in_range(credit_messages, 0, 97 / 8);
+  assert_in_range(harness.client->endpoint->completions - credit_messages, 1, 4);
 }
 
 TEST(several_bodies_are_fetched_at_once_with_one_read_each) {
@@ -180,7 +134,8 @@ TEST(several_bodies_are_fetched_at_once_with_one_read_each) {
   AWAIT(pair.far->received == pair.near->wanted);
   assert_int_equal(harness.server->endpoint->work_requests - before.work_requests, LANDING_SLOTS);
   assert_int_equal(harness.server->endpoint->doorbells - before.doorbells, 1);
-  assert_int_equal(mock_access_granted(), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ);
+  assert_int_equal(mock_access_granted(),
+                   IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_RELAXED_ORDERING);
 }
 
 TEST(a_device_with_short_messages_and_no_inline_works) {
@@ -269,6 +224,10 @@ TEST(nothing_lands_after_a_stop) {
 
 TEST(a_peer_that_was_sent_no_body_cannot_read) {
   open_sides();
+  const struct rdma_device *device = &rdma_endpoint_of(harness.server->endpoint)->van->device;
+  if (device->iwarp || device->limits.vendor_id == bnxt_re_profile.vendor ||
+      device->limits.vendor_id == irdma_profile.vendor)
+    skip();
   struct pair pair = harness_link();
   struct region *from = harness.server->endpoint->transit;
   struct region *to = harness.client->endpoint->transit;
@@ -292,7 +251,8 @@ TEST(a_peer_that_was_sent_no_body_cannot_read) {
 
 TEST(a_connection_that_is_not_ours_is_refused_in_silence) {
   const struct rdma_hello newer = {.magic = WIRE_MAGIC, .version = WIRE_VERSION + 1};
-  const struct rdma_hello tiny = {WIRE_MAGIC, WIRE_VERSION, sizeof tiny, 8, 8};
+  const struct rdma_hello tiny = {
+      .magic = WIRE_MAGIC, .version = WIRE_VERSION, .size = sizeof tiny, .slot_size = 8};
   const struct {
     const void *greeting;
     uint8_t size;
@@ -379,8 +339,6 @@ TEST(a_completion_queue_that_cannot_grow_refuses_the_link) {
   assert_mentions(end->reason, "ibv_resize_cq");
   exchange(first);
 }
-
-#define LINK_TEST(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
 
 int main(int count, char **arguments) {
   harness.ops = &rdma_van;

@@ -6,8 +6,9 @@ list(REMOVE_DUPLICATES rows)
 list(JOIN rows " " rows)
 file(GENERATE OUTPUT subcommand_list.h CONTENT "#define SUBCOMMAND_LIST(X) ${rows}\n")
 
-add_executable(pslite_command ${shared} ${sources})
+# The doctor gets its GPU buffers in the same way as pslite-throughput.
+add_executable(pslite_command ${shared} ${sources} ../examples/throughput/gpu.c)
 set_target_properties(pslite_command PROPERTIES OUTPUT_NAME pslite)
-target_include_directories(pslite_command PRIVATE . ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(pslite_command PRIVATE pslite PkgConfig::JANSSON util m)
+target_include_directories(pslite_command PRIVATE . ../examples ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(pslite_command PRIVATE pslite PkgConfig::JANSSON util m ${CMAKE_DL_LIBS})
 install(TARGETS pslite_command)

@@ -48,17 +48,20 @@ class Namespace:
     def launch(self, role, **settings):
         return self._job.launch(role, self.prefix, **settings)
 
-    def open_socket(self, *arguments):
-        """A socket belongs to the namespace of the thread that makes it."""
+    def call(self, function, *arguments):
+        """A socket or a thread belongs to the namespace of the thread that makes it."""
 
-        def enter_and_open():
+        def enter_and_call():
             with open(f"/run/netns/{self.name}", "rb") as handle:
                 if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), _CLONE_NEWNET) != 0:
                     raise OSError(ctypes.get_errno(), "setns failed")
-            return socket.socket(*arguments)
+            return function(*arguments)
 
         with ThreadPoolExecutor(1) as thread:
-            return self._job.cleanup.enter_context(thread.submit(enter_and_open).result())
+            return thread.submit(enter_and_call).result()
+
+    def open_socket(self, *arguments):
+        return self._job.cleanup.enter_context(self.call(socket.socket, *arguments))
 
 
 class Host(Namespace):

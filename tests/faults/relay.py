@@ -45,6 +45,10 @@ class Relay:
                 if caller if end in self._callers else callee:
                     self._drop(end)
 
+    def alter(self, data, is_from_caller):
+        """A subclass may change the bytes that pass."""
+        return data
+
     def _drop(self, end):
         partner = self._partners.pop(end)
         if partner:
@@ -77,7 +81,7 @@ class Relay:
                 if end in self._doomed:
                     self.swallowed += len(data)
                 else:
-                    partner.sendall(data)
+                    partner.sendall(self.alter(data, end in self._callers))
                 return
         self._drop(end)
         if partner:

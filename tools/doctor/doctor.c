@@ -1,14 +1,17 @@
 /* The command line of `pslite doctor`. */
-#include "doctor/doctor.h"
+#include "doctor/two_hosts.h"
 #include "subcommands.h"
 
 #include <getopt.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 static const char usage[] =
     "usage: pslite doctor [-s SERVERS] [-w WORKERS] [-j JOINTS] [--alone] [--json]\n"
+    "       pslite doctor --listen|--connect ADDRESS [--port N] [--timeout SECONDS]\n"
     "\n"
     "Tries this host's limits, devices and vans, gives the fix for each finding, and ends\n"
     "with what a job here will get. It fails only if that job could not run.\n"
@@ -23,13 +26,27 @@ static const char usage[] =
     "worker 0 prints their vans, latencies and bandwidths:\n"
     "\n"
     "  pslite run -s 2 -w 2 -- pslite doctor\n"
-    "  mpirun -n 4 pslite doctor\n";
+    "  mpirun -n 4 pslite doctor\n"
+    "\n"
+    "With --listen on one host and --connect on another, it checks every byte of transfers\n"
+    "over each van that both have, and prints a report to attach to a bug:\n"
+    "\n"
+    "      --listen ADDRESS   wait at this host's address, and show a code for the other\n"
+    "      --connect ADDRESS  go to that address, and read the code from stdin\n"
+    "      --port N           the hosts meet at this TCP port and the next (default 29700)\n"
+    "      --timeout SECONDS  the longest wait for a peer or a transfer (default 60)\n";
+
+#define DEFAULT_PORT 29700
+#define DEFAULT_TIMEOUT 60
+#define MAX_TIMEOUT 86400
 
 enum { NOT_GIVEN = -1 };
 
 struct options {
   long servers, workers, joints;
   bool alone, json;
+  bool wants_two_hosts;
+  struct two_hosts two_hosts;
 };
 
 static bool parse_count(const char *option, long *count) {
@@ -42,7 +59,30 @@ static bool parse_count(const char *option, long *count) {
   return true;
 }
 
+static bool parse_two_hosts_option(int letter, struct two_hosts *options) {
+  if (letter == 'P')
+    return parse_count("--port", &options->port);
+  if (letter == 'T')
+    return parse_count("--timeout", &options->timeout);
+  if (letter == 'S') {
+    options->step = optarg;
+  } else if (letter == 'G') {
+    options->has_gpu = true;
+  } else if (options->address) {
+    fputs("pslite doctor: give one host --listen, and the other --connect\n", stderr);
+    return false;
+  } else {
+    options->address = optarg;
+    options->listens = letter == 'L';
+  }
+  return true;
+}
+
 static bool parse_option(int letter, struct options *options) {
+  if (strchr("LCPTSG", letter)) {
+    options->wants_two_hosts = true;
+    return parse_two_hosts_option(letter, &options->two_hosts);
+  }
   options->alone |= letter != 'J';
   options->json |= letter == 'J';
   if (letter == 's')
@@ -90,15 +130,45 @@ static bool is_in_job(void) {
   return false;
 }
 
+static int run_for_two_hosts(const struct options *given) {
+  const struct two_hosts *options = &given->two_hosts;
+  const char *fault = NULL;
+  if (!options->address)
+    fault = "--port and --timeout need --listen or --connect";
+  else if (given->alone || given->json)
+    fault = "--listen and --connect take only --port and --timeout";
+  else if (options->port < 1 || options->port >= UINT16_MAX)
+    fault = "--port takes a number from 1 to 65534";
+  else if (options->timeout < 1 || options->timeout > MAX_TIMEOUT)
+    fault = "--timeout takes from 1 to 86400 seconds";
+  if (fault) {
+    fprintf(stderr, "pslite doctor: %s\n", fault);
+    return EXIT_USAGE;
+  }
+  if (!options->step)
+    return check_two_hosts(options);
+  (void)prctl(PR_SET_PDEATHSIG, SIGKILL);
+  (void)setvbuf(stdout, NULL, _IOLBF, 0);
+  return strcmp(options->step, STEP_EXAMINE) == 0 ? examine_for_two_hosts() : check_van(options);
+}
+
 static int doctor_main(int argc, char **argv) {
   static const struct option names[] = {{"servers", required_argument, NULL, 's'},
                                         {"workers", required_argument, NULL, 'w'},
                                         {"joint", required_argument, NULL, 'j'},
                                         {"alone", no_argument, NULL, 'a'},
                                         {"json", no_argument, NULL, 'J'},
+                                        {"listen", required_argument, NULL, 'L'},
+                                        {"connect", required_argument, NULL, 'C'},
+                                        {"port", required_argument, NULL, 'P'},
+                                        {"timeout", required_argument, NULL, 'T'},
+                                        {"child-step", required_argument, NULL, 'S'},
+                                        {"child-has-gpu", no_argument, NULL, 'G'},
                                         {"help", no_argument, NULL, 'h'},
                                         {NULL, 0, NULL, 0}};
-  struct options options = {.servers = NOT_GIVEN, .workers = NOT_GIVEN};
+  struct options options = {.servers = NOT_GIVEN,
+                            .workers = NOT_GIVEN,
+                            .two_hosts = {.port = DEFAULT_PORT, .timeout = DEFAULT_TIMEOUT}};
   argv[0] = "pslite doctor"; /* for getopt's messages */
   for (int letter; (letter = getopt_long(argc, argv, "s:w:j:h", names, NULL)) != -1;) {
     if (letter == 'h') {
@@ -112,6 +182,8 @@ static int doctor_main(int argc, char **argv) {
     fprintf(stderr, "pslite doctor: \"%s\" is not an option\n%s", argv[optind], usage);
     return EXIT_USAGE;
   }
+  if (options.wants_two_hosts)
+    return run_for_two_hosts(&options);
   return !options.alone && is_in_job() ? examine_job(options.json) : examine_for_size(&options);
 }
 

@@ -1,5 +1,6 @@
-/* `pslite doctor` has two modes. Alone, it examines this host. As the command of a job, it measures
- * the link of every pair of a worker and a server, and prints the results as a matrix. */
+/* `pslite doctor` has three modes. Alone, it examines this host. As the command of a job, it
+ * measures the link of every pair of a worker and a server, and prints the results as a matrix.
+ * two_hosts.h describes the third. */
 #ifndef PSLITE_TOOLS_DOCTOR_DOCTOR_H
 #define PSLITE_TOOLS_DOCTOR_DOCTOR_H
 

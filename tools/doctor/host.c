@@ -1,5 +1,5 @@
 /* `pslite doctor` outside a job: prints the facts that pslite_examine finds about this host. */
-#include "doctor/doctor.h"
+#include "doctor/two_hosts.h"
 #include "json_output.h"
 
 #include <stdio.h>
@@ -75,5 +75,38 @@ int examine_host(const char *const *settings, bool as_json) {
   } else if (as_json) {
     print_json_line(output.document);
   }
+  return status == PSLITE_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+struct findings {
+  struct output output;
+  bool is_in_vans; /* the latest heading belongs to that list */
+  char van[VAN_CAPACITY], vans[128];
+  bool has_gpu;
+};
+
+/* A van that fails is tried too, so that the check fails. shm cannot join two hosts. */
+static void print_and_note_fact(void *context, const pslite_fact *fact) {
+  struct findings *findings = context;
+  print_fact(&findings->output, fact);
+  if (fact->kind <= PSLITE_FACT_ITEM)
+    findings->is_in_vans = strcmp(fact->name, "vans") == 0;
+  findings->has_gpu |= fact->kind == PSLITE_FACT_ITEM && strcmp(fact->name, "gpus") == 0;
+  if (!findings->is_in_vans || fact->kind != PSLITE_FACT_TEXT || !fact->text)
+    return;
+  size_t length = strlen(findings->vans);
+  if (strcmp(fact->name, "name") == 0)
+    (void)snprintf(findings->van, sizeof findings->van, "%s", fact->text);
+  else if (strcmp(fact->name, "outcome") == 0 && strcmp(fact->text, "absent") != 0 &&
+           strcmp(findings->van, "shm") != 0)
+    (void)snprintf(findings->vans + length, sizeof findings->vans - length, " %s", findings->van);
+}
+
+int examine_for_two_hosts(void) {
+  struct findings findings = {0};
+  pslite_status status = pslite_examine(NULL, print_and_note_fact, &findings);
+  if (!findings.output.has_facts)
+    printf("FAILED: %s\n", pslite_last_error());
+  printf(TO_TRY_LABEL "%s%s\n", findings.vans, findings.has_gpu ? " " GPU_WORD : "");
   return status == PSLITE_OK ? EXIT_SUCCESS : EXIT_FAILURE;
 }

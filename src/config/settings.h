@@ -32,6 +32,7 @@ struct cpu_list {
   unsigned count; /* 0 means that threads are not pinned */
 };
 
+enum transient_pins { TRANSIENT_PINS_AUTO, TRANSIENT_PINS_OFF, TRANSIENT_PINS_ALWAYS };
 enum gpu_direct { GPU_DIRECT_AUTO, GPU_DIRECT_OFF, GPU_DIRECT_REQUIRE };
 
 enum setting_source {
@@ -63,15 +64,16 @@ struct settings {
   char ordered_hosts[SETTING_VALUE_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
   bool embed_scheduler; /* PSLITE_EMBED_SCHEDULER; on a scheduler, whether it is embedded */
 
-  struct van_list vans;       /* PSLITE_VAN */
-  int threads;                /* PSLITE_THREADS */
-  struct cpu_list cpus;       /* PSLITE_CPUS */
-  uint64_t window;            /* PSLITE_WINDOW, or 0; read it through settings_window */
-  uint64_t pool_size;         /* PSLITE_POOL_SIZE; 0: the memlock limit decides */
-  uint64_t hold_limit;        /* PSLITE_HOLD_LIMIT: the most that plain buffers may hold */
-  bool keep_bbr;              /* PSLITE_TCP_KEEP_BBR */
-  enum gpu_direct gpu_direct; /* PSLITE_GPU_DIRECT */
-  bool gpu_direct_far;        /* PSLITE_GPU_DIRECT_FAR */
+  struct van_list vans;               /* PSLITE_VAN */
+  int threads;                        /* PSLITE_THREADS */
+  struct cpu_list cpus;               /* PSLITE_CPUS */
+  uint64_t window;                    /* PSLITE_WINDOW, or 0; read it through settings_window */
+  uint64_t pool_size;                 /* PSLITE_POOL_SIZE; 0: the memlock limit decides */
+  uint64_t hold_limit;                /* PSLITE_HOLD_LIMIT: the most that plain buffers may hold */
+  bool keep_bbr;                      /* PSLITE_TCP_KEEP_BBR */
+  enum transient_pins transient_pins; /* PSLITE_TRANSIENT_PINS */
+  enum gpu_direct gpu_direct;         /* PSLITE_GPU_DIRECT */
+  bool gpu_direct_far;                /* PSLITE_GPU_DIRECT_FAR */
 
   char rdma_device[SETTING_TEXT_CAPACITY]; /* PSLITE_RDMA_DEVICE */
   int rdma_port;                           /* PSLITE_RDMA_PORT; 0: any active one */

@@ -18,6 +18,8 @@ struct accepted_text setting_accepted(const struct setting *setting) {
     return (struct accepted_text){"scheduler, server, worker or joint"};
   case SETTING_LEVEL:
     return (struct accepted_text){"error, warning, info or debug"};
+  case SETTING_PINS:
+    return (struct accepted_text){"auto, off or always"};
   case SETTING_GPU_DIRECT:
     return (struct accepted_text){"auto, off or require"};
   case SETTING_HOST:
@@ -55,6 +57,11 @@ struct accepted_text setting_accepted(const struct setting *setting) {
 static const char *level_name(pslite_log_level level) {
   static const char *const names[] = {"error", "warning", "info", "debug"};
   return names[level - PSLITE_LOG_ERROR];
+}
+
+static const char *pins_name(enum transient_pins choice) {
+  static const char *const names[] = {"auto", "off", "always"};
+  return names[choice];
 }
 
 static const char *gpu_direct_name(enum gpu_direct choice) {
@@ -104,6 +111,9 @@ static void show(const struct setting *setting, const void *field, char *text, s
     break;
   case SETTING_LEVEL:
     text_append(text, capacity, "%s", level_name(*(const pslite_log_level *)field));
+    break;
+  case SETTING_PINS:
+    text_append(text, capacity, "%s", pins_name(*(const enum transient_pins *)field));
     break;
   case SETTING_GPU_DIRECT:
     text_append(text, capacity, "%s", gpu_direct_name(*(const enum gpu_direct *)field));

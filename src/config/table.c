@@ -159,6 +159,11 @@ const struct setting setting_table[] = {
     {"PSLITE_HOLD_LIMIT", SECTION_VANS, FIELD(SETTING_SIZE, hold_limit), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "half of the host's or the container's memory",
      .help = "The most unpinned memory that the node may hold for requests and replies."},
+    {"PSLITE_TRANSIENT_PINS", SECTION_VANS, FIELD(SETTING_PINS, transient_pins), .preset = "auto",
+     .help =
+         "Whether RDMA pins a large unregistered buffer for the time of its transfer, instead "
+         "of copying it. With `auto`, it does so while pinning proves faster. With `always`, it "
+         "does so at any speed. With `off`, it always copies."},
     {"PSLITE_GPU_DIRECT", SECTION_VANS, FIELD(SETTING_GPU_DIRECT, gpu_direct), .preset = "auto",
      .help = "Whether the node may copy GPU memory through host memory. With `auto`, it copies "
              "only where there is no direct path. With `off`, it always copies. With `require`, a "

@@ -27,6 +27,7 @@ enum setting_type {
   SETTING_DURATION,   /* int64_t */
   SETTING_ROLE,       /* unsigned */
   SETTING_LEVEL,      /* pslite_log_level */
+  SETTING_PINS,       /* enum transient_pins */
   SETTING_GPU_DIRECT, /* enum gpu_direct */
   SETTING_TEXT,       /* char[] */
   SETTING_SECRET,     /* char[]; never shown */

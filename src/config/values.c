@@ -274,6 +274,10 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
                                        {"info", PSLITE_LOG_INFO},
                                        {"debug", PSLITE_LOG_DEBUG},
                                        {0}};
+  static const struct word pins[] = {{"auto|1|true|on|yes", TRANSIENT_PINS_AUTO},
+                                     {"off|0|false|no", TRANSIENT_PINS_OFF},
+                                     {"always", TRANSIENT_PINS_ALWAYS},
+                                     {0}};
   static const struct word gpu_directs[] = {{"auto|1|true|on|yes", GPU_DIRECT_AUTO},
                                             {"off|0|false|no", GPU_DIRECT_OFF},
                                             {"require|required", GPU_DIRECT_REQUIRE},
@@ -298,6 +302,10 @@ bool setting_parse(const struct setting *setting, const char *text, struct setti
   case SETTING_LEVEL:
     parsed = parse_word(levels, text, &number);
     *(pslite_log_level *)field = (pslite_log_level)number;
+    return parsed;
+  case SETTING_PINS:
+    parsed = parse_word(pins, text, &number);
+    *(enum transient_pins *)field = (enum transient_pins)number;
     return parsed;
   case SETTING_GPU_DIRECT:
     parsed = parse_word(gpu_directs, text, &number);

@@ -9,6 +9,7 @@
 #include "memory/ranges.h"
 #include "memory/recycler.h"
 #include "memory/refusal.h"
+#include "memory/transient.h"
 #include "topology/topology.h"
 
 #include <stdlib.h>
@@ -27,12 +28,13 @@ struct memory {
    * SIZE_MAX. */
   atomic_size_t failed_growth[REACH_TRAITS + 1];
 
-  /* This lock guards the five fields below. It is held while memory is mapped or pinned, which can
+  /* This lock guards the six fields below. It is held while memory is mapped or pinned, which can
    * take seconds, so the data path only tries it. */
   pthread_mutex_t changes;
   struct registry registry;
   struct budget budget;
   struct ranges ranges;
+  struct transients transients;
   struct log *log;
   unsigned trims;
 
@@ -64,6 +66,8 @@ pslite_status memory_create(const struct settings *settings, struct log *log,
   index_init(&made->index);
   made->budget.registry = &made->registry;
   made->ranges = (struct ranges){.budget = &made->budget, .index = &made->index, .log = log};
+  made->transients =
+      (struct transients){.budget = &made->budget, .log = log, .mode = settings->transient_pins};
   pool_init(&made->pool, &made->budget, &made->index, log, settings->pool_size);
   recycler_init(&made->recycler, settings->hold_limit);
   allocations_init(&made->allocations);
@@ -391,6 +395,35 @@ struct region *memory_find(struct memory *memory, const void *address, unsigned 
 
 pslite_status memory_check_distance(struct memory *memory, int device, struct error *error) {
   return gpu_cache_check_distance(&memory->gpu_cache, device, error);
+}
+
+/* A slab is pinned whole or not at all, because its pages may be detached at any time. A range that
+ * was found unfit for the transfer would be refused again. */
+static struct region *pin_piece(struct memory *memory, char *address, size_t size,
+                                unsigned traits) {
+  if (size < MIN_TRANSIENT_SIZE || !transients_are_wanted(&memory->transients))
+    return NULL;
+  struct region *known = index_find(&memory->index, address, 0);
+  if (known)
+    region_drop(known);
+  if (known || pthread_mutex_trylock(&memory->changes) != 0)
+    return NULL;
+  if (size > MAX_TRANSIENT_SIZE) /* leave no tail that is too short to pin */
+    size = MAX_TRANSIENT_SIZE / (size < MAX_TRANSIENT_SIZE + MIN_TRANSIENT_SIZE ? 2 : 1);
+  struct region *piece = transients_pin(&memory->transients, address, size, traits);
+  pthread_mutex_unlock(&memory->changes);
+  return piece;
+}
+
+struct region *memory_pin_transient(struct memory *memory, char *address, size_t size,
+                                    unsigned traits, struct region **piece) {
+  if (!*piece || (uintptr_t)address - (uintptr_t)(*piece)->address >= (*piece)->size) {
+    memory_drop_transient(piece);
+    *piece = pin_piece(memory, address, size, traits);
+  }
+  if (*piece)
+    region_hold(*piece);
+  return *piece;
 }
 
 pslite_status memory_expose(struct memory *memory, const struct device_buffer *buffer,

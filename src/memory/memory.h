@@ -123,6 +123,27 @@ pslite_status memory_deregister(struct memory *memory, const void *address, size
  * none, and takes no lock if `address` lies below or above all regions. */
 struct region *memory_find(struct memory *memory, const void *address, unsigned traits);
 
+/* Memory outside the pool and the ranges can be pinned for the time of one transfer, in pieces of
+ * these sizes. Each registration has a fixed cost, and delays the lane that makes it. */
+#define MIN_TRANSIENT_SIZE (3 * MIB)
+#define MAX_TRANSIENT_SIZE (8 * MIB)
+
+/* Returns a pinned region that holds `address`, with a new reference, or NULL if the memory is to
+ * be staged. `size` bytes of host memory from `address` remain to be transferred. `traits` may have
+ * REGION_WRITABLE.
+ *
+ * `*piece` is the transfer's own reference to its latest such region, and starts as NULL. Every
+ * reference must be dropped before the memory goes back to its owner. */
+struct region *memory_pin_transient(struct memory *memory, char *address, size_t size,
+                                    unsigned traits, struct region **piece);
+
+static inline void memory_drop_transient(struct region **piece) {
+  if (UNLIKELY(*piece)) {
+    region_drop(*piece);
+    *piece = NULL;
+  }
+}
+
 /* Whether the region with that id still exists. An empty slab can be freed at any time unless the
  * caller holds a reference. This searches a list under a lock, so keep it off the data path. */
 bool memory_has_region(struct memory *memory, uint64_t id);

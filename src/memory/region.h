@@ -60,6 +60,7 @@ struct region {
   atomic_uint quarantines;
   bool owns_mapping; /* the region is a slab, not a range of the caller's memory */
   bool for_van;      /* the slab is a van's, not the pool's */
+  bool is_transient; /* see transient.h */
   unsigned registration_count;
   void *registrations[MAX_DOMAINS]; /* by domain; NULL where the region is not registered */
   struct registry *registry;        /* NULL after the registry is destroyed */

@@ -1,5 +1,6 @@
 #include "memory/registry.h"
 
+#include "base/clock.h"
 #include "memory/pages.h"
 
 #include <errno.h>
@@ -210,7 +211,12 @@ void registry_add(struct registry *registry, struct region *region) {
 
 void registry_remove(struct registry *registry, struct region *region) {
   pthread_mutex_lock(&registry->lock);
+  int64_t began = clock_now();
   registry_unpin(registry, region);
+  if (region->is_transient) {
+    registry->transient_unpin_time = clock_now() - began;
+    registry->transient_bytes -= charge_of(region);
+  }
   list_remove(&region->entry);
   if (region->for_van)
     registry->van_bytes -= region->size;

@@ -31,6 +31,8 @@ struct registry {
   atomic_size_t private_bytes;     /* the part of those slabs that is REGION_PRIVATE */
   atomic_size_t van_bytes;         /* the size of the vans' slabs, registered or not */
   atomic_size_t registrations;     /* the total that were ever made */
+  atomic_size_t transient_bytes;   /* the size of the transient regions, each counted once */
+  _Atomic int64_t transient_unpin_time; /* how long the latest of them took to unpin */
 };
 
 /* Visits each attached domain. */

@@ -5,10 +5,10 @@ foreach(call getrlimit fopen memfd_create fallocate mmap malloc calloc aligned_a
   target_link_options(memory_rig INTERFACE LINKER:--wrap=${call})
 endforeach()
 
-foreach(part arena budget buffers domains gpu_cache pool ranges refusal threads)
+foreach(part arena budget buffers domains gpu_cache pool ranges refusal threads transient)
   pslite_test_program(test_memory_${part} test_${part}.c USES memory_rig pslite_static)
   add_test(NAME memory_${part} COMMAND test_memory_${part})
-  set_tests_properties(memory_${part} PROPERTIES TIMEOUT 300)
+  set_tests_properties(memory_${part} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
 endforeach()
 
 target_compile_definitions(test_memory_gpu_cache PRIVATE CUDA_MOCK="$<TARGET_FILE:cuda_mock>")

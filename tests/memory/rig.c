@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 
 struct registration {
@@ -47,6 +48,8 @@ static int pin(void *context, void *address, size_t size, unsigned traits, void 
     struct registration *made = malloc(sizeof *made);
     *made = (struct registration){device, address, size};
     *registration = made;
+    if (device->hides_from_children)
+      madvise(address, size, MADV_DONTFORK);
     device->charged += pages_spanned(address, size);
     device->rig->charged += pages_spanned(address, size);
     device->count++;

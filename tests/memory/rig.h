@@ -24,7 +24,8 @@ struct device {
   int refusal;         /* if not 0, the errno of every call */
   size_t failing_call; /* if not 0, the call with this number fails with EIO */
   bool lacks_dmabuf;
-  const char *read_only; /* a page that can't be pinned for writing */
+  bool hides_from_children; /* marks pages MADV_DONTFORK, as libibverbs does after ibv_fork_init */
+  const char *read_only;    /* a page that can't be pinned for writing */
   size_t charged;
   size_t count;
   size_t calls;

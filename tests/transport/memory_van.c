@@ -27,11 +27,19 @@ struct endpoint {
 struct van_state {
   struct van base;
   struct memory *memory;
+  unsigned domain; /* of the pinning van */
+};
+
+/* A registration for sending keeps the bytes that it was made with, as a device keeps the pages. */
+struct registration {
+  const char *address;
+  bool is_writable;
+  char bytes[];
 };
 
 struct memory_van_faults memory_van;
 
-static const struct van_ops stream_van, lending_van, spare_van;
+static const struct van_ops stream_van, lending_van, pinning_van, spare_van;
 
 /* Those of the main van and of the spare one; of each, the client's and the server's. */
 static struct endpoint *endpoints[2][2];
@@ -147,6 +155,17 @@ static void *reserve(struct van_link *link, size_t head_size) {
   return memory_van.is_full ? NULL : end_of(link)->reserved;
 }
 
+static const struct registration *registration_of(const struct end *end, const struct span *span) {
+  return end->endpoint->base.ops == &pinning_van ? region_registration(span->region, 0) : NULL;
+}
+
+static const char *source_of(const struct end *end, const struct span *body) {
+  const struct registration *registration = registration_of(end, body);
+  return registration && !registration->is_writable
+             ? registration->bytes + (body->address - registration->address)
+             : body->address;
+}
+
 static void send_frame(struct van_link *link, size_t head_size, const struct span *body) {
   struct end *end = end_of(link);
   if (!end->other)
@@ -156,7 +175,7 @@ static void send_frame(struct van_link *link, size_t head_size, const struct spa
     last = &(*last)->next;
   *last = make_frame(end->reserved, head_size, body ? body->size : 0);
   if (body)
-    memcpy((*last)->body, body->address, body->size);
+    memcpy((*last)->body, source_of(end, body), body->size);
 }
 
 static void flush(struct van_link *link) {
@@ -193,6 +212,9 @@ static void deliver(struct end *end) {
   for (size_t offset = 0; offset < frame.body_size; offset += landing.span.size) {
     if (!sink->place(end->owner, &frame, offset, false, &landing) || !landing.span.size ||
         landing.span.size > frame.body_size - offset)
+      abort();
+    const struct registration *registration = registration_of(end, &landing.span);
+    if (registration && !registration->is_writable)
       abort();
     memcpy(landing.span.address, queued->body + offset, landing.span.size);
     sink->landed(end->owner, &landing);
@@ -254,7 +276,7 @@ static pslite_status open_endpoint(struct van *van, const struct van_endpoint_co
   *opened = &endpoint->base;
   return van->ops->reach
              ? memory_make_slab(CONTAINER_OF(van, struct van_state, base)->memory, TRANSIT_SIZE,
-                                van->ops->reach, &endpoint->base.transit, error)
+                                van->ops->reach | REGION_WRITABLE, &endpoint->base.transit, error)
              : PSLITE_OK;
 }
 
@@ -272,7 +294,7 @@ static pslite_status open_van(const struct van_config *config, struct van **van,
                               struct error *error) {
   (void)error;
   struct van_state *state = malloc(sizeof *state);
-  *state = (struct van_state){{van_named(config->settings->vans.names[0])}, config->memory};
+  *state = (struct van_state){{van_named(config->settings->vans.names[0])}, config->memory, 0};
   *van = &state->base;
   return PSLITE_OK;
 }
@@ -284,8 +306,37 @@ static pslite_status open_spare_van(const struct van_config *config, struct van 
   return status;
 }
 
+static int pin(void *context, void *address, size_t size, unsigned traits, void **made) {
+  (void)context;
+  if (memory_van.before_pin)
+    memory_van.before_pin();
+  bool is_writable = traits & (REGION_WRITABLE | REGION_PRIVATE);
+  struct registration *registration = malloc(sizeof *registration + (is_writable ? 0 : size));
+  *registration = (struct registration){address, is_writable};
+  if (!is_writable)
+    memcpy(registration->bytes, address, size);
+  *made = registration;
+  return 0;
+}
+
+static void unpin(void *context, void *registration) {
+  (void)context;
+  free(registration);
+}
+
+static pslite_status open_pinning_van(const struct van_config *config, struct van **van,
+                                      struct error *error) {
+  struct registrar registrar = {.call = "pin", .numa_node = -1, .pin = pin, .unpin = unpin};
+  open_van(config, van, error);
+  return memory_attach(config->memory, &registrar,
+                       &CONTAINER_OF(*van, struct van_state, base)->domain, error);
+}
+
 static void close_van(struct van *van) {
-  free(CONTAINER_OF(van, struct van_state, base));
+  struct van_state *state = CONTAINER_OF(van, struct van_state, base);
+  if (van->ops == &pinning_van)
+    memory_detach(state->memory, state->domain);
+  free(state);
 }
 
 int64_t memory_van_round_trip;
@@ -311,8 +362,11 @@ static const struct van_ops stream_van = {.name = "stream", .open = open_van, OP
 static const struct van_ops spare_van = {.name = "spare", .open = open_spare_van, OPERATIONS};
 static const struct van_ops lending_van = {
     .name = "lending", .reach = REGION_SHARED, .lends_bodies = true, .open = open_van, OPERATIONS};
+static const struct van_ops pinning_van = {
+    .name = "pinning", .reach = REGION_PINNED, .open = open_pinning_van, OPERATIONS};
 
-const struct van_ops *const van_table[] = {&stream_van, &lending_van, &spare_van, NULL};
+const struct van_ops *const van_table[] = {&stream_van, &lending_van, &pinning_van, &spare_van,
+                                           NULL};
 
 const struct van_ops *van_named(const char *name) {
   const struct van_ops *const *van = van_table;

@@ -1,8 +1,8 @@
 /* Vans that keep their frames in a queue in memory, where a test can read and change them. They
- * replace the table of vans. "stream" delivers bodies as tcp does, and "lending" as shm does. One
- * of those is the main van, which the functions here concern. "spare" is like "stream", and may
- * follow the main van in PSLITE_VAN. They join one client to one server, have no descriptor, and
- * one thread must drive both ends. */
+ * replace the table of vans. "stream" delivers bodies as tcp does, "lending" as shm does, and
+ * "pinning" as rdma does. One of those is the main van, which the functions here concern. "spare"
+ * is like "stream", and may follow the main van in PSLITE_VAN. They join one client to one server,
+ * have no descriptor, and one thread must drive both ends. */
 #ifndef PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
 #define PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
 
@@ -24,6 +24,7 @@ extern struct memory_van_faults {
   unsigned connects;      /* counts the calls of `connect` on the main van */
   /* The client's and the server's end, when told to stop, do so only after this is cleared. */
   bool stops_late[2];
+  void (*before_pin)(void); /* if not NULL, runs in each registration of the pinning van */
 } memory_van;
 
 /* What the vans report as the round trip of a new link. They do not delay frames. */

@@ -85,6 +85,9 @@ struct issued *issue(struct request_spec spec) {
   *issued = (struct issued){.keys = {spec.key, spec.key + 1},
                             .values = {make_values(spec.key, spec.push_size), spec.push_size},
                             .out = {calloc(1, spec.pull_size + 1), spec.pull_size}};
+  issued->source = issued->values;
+  if (spec.source)
+    issued->source.address = memcpy(spec.source, issued->values.address, spec.push_size);
   unsigned flags = (spec.push_size || !spec.pull_size ? WIRE_PUSH : 0) |
                    (spec.pull_size ? WIRE_PULL : 0) | wire_extension_flag(&spec.extension);
   issued->call =
@@ -98,7 +101,7 @@ struct issued *issue(struct request_spec spec) {
                                          .pull_size = spec.pull_size,
                                          .extension = spec.extension},
                                 .keys = issued->keys,
-                                .values = {&issued->values, 0}},
+                                .values = {&issued->source, 0}},
                     .out = &issued->out,
                     .out_size = spec.pull_size,
                     .deadline = spec.timeout ? clock_now() + spec.timeout : NEVER,

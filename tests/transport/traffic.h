@@ -27,12 +27,13 @@ struct request_spec {
   int32_t command, priority;
   struct wire_extension extension;
   int64_t timeout; /* 0 for none */
+  char *source;    /* if not NULL, the pushed values are written here and sent from here */
 };
 
 struct issued {
   struct call call;
   uint64_t keys[2];
-  struct piece values, out;
+  struct piece values, source, out;
   unsigned endings;
 };
 

@@ -244,6 +244,7 @@ static void leave_link(struct call *call) {
     call->reply->call = NULL;
     call->reply->incoming.gpu = NULL;
     call->reply->incoming.region = NULL;
+    memory_drop_transient(&call->reply->incoming.transient);
   }
 }
 

@@ -92,6 +92,7 @@ static struct incoming *begin_message(struct link *link, const struct wire_messa
   message->placed = 0;
   message->arrived = 0;
   message->landings = 0;
+  message->transient = NULL;
   message->view = NULL;
   message->region = NULL;
   message->gpu = NULL;

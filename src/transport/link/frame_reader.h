@@ -35,6 +35,7 @@ struct incoming *frame_accept(struct link *link, const struct frame *frame, size
 static inline void frame_close_message(struct link *link, struct incoming *message) {
   list_remove(&message->entry);
   link->reader.open_count--;
+  memory_drop_transient(&message->transient);
 }
 
 static inline struct frame_debt frame_debt_of(const struct frame *frame, size_t body_size) {

@@ -109,6 +109,7 @@ struct outgoing {
   enum outgoing_state state;
   unsigned exposed;           /* bodies in the owner's memory that the peer has yet to read */
   struct region *lent_region; /* holds values that the peer may read in place until it replies */
+  struct region *transient;   /* see memory_pin_transient; only while it is queued or being sent */
   uint64_t sent;              /* bytes of the payload */
   struct cutter cutter;
   struct heap_entry queued;
@@ -165,7 +166,8 @@ struct incoming {
   uint64_t total;
   uint64_t placed; /* has been given somewhere to go */
   uint64_t arrived;
-  unsigned landings; /* that the van may be writing to */
+  unsigned landings;        /* that the van may be writing to */
+  struct region *transient; /* see memory_pin_transient */
   const char *view;
   uint64_t fetched; /* has been copied from the sender's GPU, and awaits WIRE_FETCHED */
 

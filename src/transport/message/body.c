@@ -57,16 +57,19 @@ static bool is_staged_in_parallel(const struct link *link, const struct outgoing
          message->wire.value_size >= LEAST_PARALLEL_STAGING;
 }
 
-/* Returns a reference to a region that holds `address` and that the link can send from, or NULL. */
-static struct region *find_region(struct link *link, const struct outgoing *message,
-                                  const char *address) {
+/* Returns a reference to a region that holds the start of `rest` and that the link can send from,
+ * or NULL. */
+static struct region *find_region(struct link *link, struct outgoing *message, struct piece rest) {
   const struct van_ops *ops = link->ops;
+  struct memory *memory = lane_memory(link->lane);
   struct region *region = message->region;
   if (region && region_has(region, ops->reach) &&
-      (uintptr_t)address - (uintptr_t)region->address < region->size)
+      (uintptr_t)rest.address - (uintptr_t)region->address < region->size)
     region_hold(region);
   else
-    region = memory_find(lane_memory(link->lane), address, ops->reach);
+    region = memory_find(memory, rest.address, ops->reach);
+  if (!region && ops->reach == REGION_PINNED && !message->gpu)
+    region = memory_pin_transient(memory, rest.address, rest.size, 0, &message->transient);
   if (region && ops->can_send_from && !ops->can_send_from(link->van, region)) {
     region_drop(region);
     return NULL;
@@ -86,7 +89,7 @@ static bool should_lend_until_reply(const struct link *link, const struct outgoi
 static bool choose_from_region(struct link *link, struct outgoing *message, uint64_t offset,
                                struct sent_body *body) {
   struct piece rest = outgoing_payload(message, offset, SIZE_MAX);
-  struct region *region = find_region(link, message, rest.address);
+  struct region *region = find_region(link, message, rest);
   if (!region)
     return false;
   size_t reachable = region_reach(region, rest.address, rest.size);

@@ -1,6 +1,6 @@
 /* The bodies of outgoing frames. A body is sent from where it lies if the van can reach that
- * memory, and is otherwise staged in the van's transit slab. Its memory is kept until the peer has
- * read it. */
+ * memory or it can be pinned for the transfer, and is otherwise staged in the van's transit slab.
+ * Its memory is kept until the peer has read it. */
 #ifndef PSLITE_TRANSPORT_MESSAGE_BODY_H
 #define PSLITE_TRANSPORT_MESSAGE_BODY_H
 

@@ -74,6 +74,16 @@ static size_t shorten(const struct landing *landing, size_t size, size_t limit) 
   return cutter_cut(&landing->message->cutter, offset + limit) - offset;
 }
 
+/* Returns a reference to a region that holds the message's next bytes, at `address`, or NULL. */
+static struct region *find_region(struct link *link, struct incoming *message, char *address) {
+  struct memory *memory = lane_memory(link->lane);
+  struct region *region = memory_find(memory, address, link->ops->reach | REGION_WRITABLE);
+  if (region || link->ops->reach != REGION_PINNED || message->gpu)
+    return region;
+  size_t rest = find_target(message, message->total - message->placed).size;
+  return memory_pin_transient(memory, address, rest, REGION_WRITABLE, &message->transient);
+}
+
 /* For a van that can write only to regions. Returns false if its staging room is full. */
 static bool land_in_region(struct link *link, struct landing *landing, struct piece target) {
   struct incoming *message = landing->message;
@@ -81,8 +91,7 @@ static bool land_in_region(struct link *link, struct landing *landing, struct pi
   if (region)
     region_hold(region);
   else if (target.address)
-    region =
-        memory_find(lane_memory(link->lane), target.address, link->ops->reach | REGION_WRITABLE);
+    region = find_region(link, message, target.address);
   size_t reachable =
       region && target.address ? region_reach(region, target.address, target.size) : 0;
   if (reachable) {

@@ -44,6 +44,8 @@ static void move_message(struct link *link, struct outgoing *message, enum outgo
   if (state == OUTGOING_SENDING) {
     list_append(&sender->sending, &message->entry);
     sender->sending_count++;
+  } else {
+    memory_drop_transient(&message->transient);
   }
 }
 
@@ -308,6 +310,7 @@ void send_enqueue(struct link *link, struct outgoing *message) {
   }
   message->state = OUTGOING_QUEUED;
   message->sent = 0;
+  message->transient = NULL;
   if (message->is_chunked)
     message->cutter = cutter_for(&message->wire, message->lengths);
   heap_push(&sender_of(link)->queue, &message->queued, passing_choose_position(link, message));

@@ -241,6 +241,18 @@ TEST(on_an_old_kernel_a_child_keeps_the_bytes_beside_a_registered_range) {
   }
 }
 
+TEST(heap_buffers_are_pinned_for_each_transfer_unless_a_child_would_lack_them) {
+  for (int is_old = 0; is_old < 2; is_old++) {
+    RUN(ONE_BY_ONE, .memlock = RLIM_INFINITY, .value_size = 3 * MIB + 5, .rounds = 1,
+        .settings = {"PSLITE_TRANSIENT_PINS=always"}, .device = {.has_old_kernel = is_old});
+    check_worked_on("rdma");
+    const struct node_report *worker = &job->nodes[2];
+    CHECK(worker->after.registrations - worker->warm.registrations == (is_old ? 0 : 2));
+    CHECK((worker->after.copied_bytes > 0) == is_old);
+    CHECK(worker->after.pinned_bytes == worker->started.pinned_bytes);
+  }
+}
+
 TEST(a_range_over_the_devices_limit_moves_directly) {
   RUN(ONE_BY_ONE, .memlock = RLIM_INFINITY, .buffers = BUFFERS_REGISTERED, .value_size = 5 * MIB,
       .rounds = 1, .device = {.max_region = MIB + 64 * KIB, .max_message = 100000});
@@ -273,6 +285,7 @@ int main(int count, char **arguments) {
       cmocka_unit_test(allocated_buffers_are_neither_copied_nor_registered_again),
       cmocka_unit_test(empty_unaligned_overlapping_and_read_only_ranges_move_directly),
       cmocka_unit_test(on_an_old_kernel_a_child_keeps_the_bytes_beside_a_registered_range),
+      cmocka_unit_test(heap_buffers_are_pinned_for_each_transfer_unless_a_child_would_lack_them),
       cmocka_unit_test(a_range_over_the_devices_limit_moves_directly),
       cmocka_unit_test(a_range_over_the_memlock_limit_is_staged_with_a_warning),
   };

@@ -56,6 +56,27 @@ def test_a_port_that_is_down_stops_the_start_and_says_so(doctor):
     assert "rxe0 port 1: the port is down" in report["job"]["error"]
 
 
+def test_a_worker_moves_to_a_port_that_comes_up_late():
+    with Job("rdma") as job:
+        job.start(PSLITE_VAN="rdma,tcp", PSLITE_REJOIN_TIMEOUT=600)
+        server = job.servers[0]
+        job.workers[0].kill()
+        job.await_loss(job.workers[0])
+        change("ip link set rdma0 down")
+        try:
+            worker = job.replace(job.workers[0])
+            job.assert_van("tcp")
+            job.start_traffic()
+        finally:
+            change("ip link set rdma0 up")
+        worker.await_log("has returned from tcp to rdma")
+        job.assert_van("rdma")
+        worker.await_traffic(server)
+        progress = worker.progress(server)
+        assert (progress["lost"], progress["broken"]) == (0, 0)
+        job.finish()
+
+
 def test_removing_the_device_fails_requests_and_hangs_nothing():
     with Job("rdma") as job:
         job.start(**SHORT_TIMEOUT)

@@ -142,8 +142,8 @@ static void add_nearness(struct topology *topology, struct candidate *candidate)
 
 /* Counts the candidates whose first difference from the best is `key` or a later one. */
 static size_t count_alike(const struct candidate *candidates, size_t count, enum key key) {
-  size_t alike = 0;
-  for (size_t i = 0; i < count; i++)
+  size_t alike = 1;
+  for (size_t i = 1; i < count; i++)
     alike += first_difference(&candidates[0], &candidates[i]) >= key;
   return alike;
 }
@@ -161,7 +161,7 @@ static size_t take_turn(const struct van_config *config, size_t tied, size_t gro
                          : settings->rank >= 0     ? settings->rank
                                                    : getpid());
   size_t period = tied;
-  while (period % groups != 0)
+  while (groups > 1 && period % groups != 0)
     period += tied;
   return (rank + rank / period) % tied;
 }

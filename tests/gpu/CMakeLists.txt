@@ -51,7 +51,7 @@ endforeach()
 
 if(PSLITE_HAVE_RDMA)
   # It needs a device, so tests/vm/run-rdma runs it.
-  pslite_test_program(suite_gpu_rdma test_rdma.c USES gpu_depot)
+  pslite_test_program(suite_gpu_rdma test_rdma.c USES gpu_depot mock_host)
   target_link_options(suite_gpu_rdma PRIVATE LINKER:--wrap=rdma_libraries_load)
 endif()
 

@@ -1,6 +1,7 @@
 /* GPUDirect RDMA, with the mock driver on a real RDMA device. Where the adapter is to accept
  * GPU memory, the mock's backing is registered under the GPU's addresses. Where it is not, the
  * kernel itself refuses those addresses, as it does on a host without nvidia-peermem. */
+#include "topology/mock_host.h"
 #include "van/verbs/library.h"
 #undef KIB
 #undef MIB
@@ -9,6 +10,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 
 /* Its last part is too large for a head, from which it would be copied. */
 #define SIZE (MIB + 50001)
@@ -207,6 +209,33 @@ static void a_refused_pooled_buffer_costs_the_others_nothing(void) {
   job_finish(job);
 }
 
+/* The mock's first GPU is on bus 0x0b. Every RDMA device is put under another root complex. */
+static void move_adapters_away(void) {
+  mock_host_begin();
+  struct mock_bus near = {.last = 0x0b}, far = mock_root(0x40, 0);
+  mock_gpu(&near);
+  glob_t devices = {0};
+  expect(glob("/sys/class/infiniband/*", 0, NULL, &devices) == 0);
+  for (size_t i = 0; i < devices.gl_pathc; i++)
+    mock_adapter(&far, strrchr(devices.gl_pathv[i], '/') + 1);
+  globfree(&devices);
+}
+
+static void a_far_adapter_is_staged_unless_a_setting_insists(void) {
+  move_adapters_away();
+  struct job *job = start_with((struct adapter){.dmabuf = WORKS});
+  assert_staged(job, job_gpu_memory(job, GPU_PLAIN, SIZE), "shares no PCIe switch",
+                "PSLITE_GPU_DIRECT_FAR=1");
+  job_finish(job);
+  static const char *const settings[] = {"PSLITE_GPU_DIRECT_FAR=1", "PSLITE_GPU_DIRECT=require"};
+  for (size_t i = 0; i < COUNT(settings); i++) {
+    job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {settings[i]}));
+    assert_direct(job, job_gpu_memory(job, GPU_PLAIN, SIZE), 1);
+    job_finish(job);
+  }
+  mock_host_end();
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {TEST(dmabuf_comes_first_and_is_cached_by_buffer_id),
                                       TEST(registered_ranges_do_not_crowd_the_cache),
@@ -218,6 +247,7 @@ int main(int argc, char **argv) {
                                       TEST(a_transfer_that_hangs_is_found_by_the_trial),
                                       TEST(a_transfer_that_drops_bytes_is_found_by_the_trial),
                                       TEST(a_buffer_beyond_the_window_on_the_bus_is_staged_alone),
-                                      TEST(a_refused_pooled_buffer_costs_the_others_nothing)};
+                                      TEST(a_refused_pooled_buffer_costs_the_others_nothing),
+TEST(a_far_adapter_is_staged_unless_a_setting_insists)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

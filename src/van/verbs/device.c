@@ -198,7 +198,7 @@ static pslite_status open_chosen(struct rdma_device *device, const struct van_co
   struct ibv_device **list = NULL;
   pslite_status status = rdma_device_list(device, &list, error);
   if (status == PSLITE_OK)
-    status = rdma_interfaces_find(device, config, list, error);
+    status = rdma_interfaces_find(device, config, error);
   if (status == PSLITE_OK)
     status = open_context(device, list, error);
   if (list)

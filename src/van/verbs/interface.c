@@ -279,19 +279,10 @@ pslite_status rdma_find_rails(const struct van_config *config, struct van_rail r
 }
 
 pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config,
-                                   struct ibv_device **list, struct error *error) {
-  struct van_rail rails[VAN_MAX_RAILS];
-  struct van_config on_rail = *config;
-  if (!config->rail) {
-    unsigned count = 0;
-    pslite_status status = list_rails(device, config, list, rails, &count, error);
-    if (status != PSLITE_OK)
-      return status;
-    on_rail.rail = rails;
-  }
-  const struct van_rail *rail = on_rail.rail;
+                                   struct error *error) {
+  const struct van_rail *rail = config->rail;
   struct addresses found = {0};
-  pslite_status status = gather(device, &on_rail, &found, error);
+  pslite_status status = gather(device, config, &found, error);
   device->interfaces[device->interface_count++] = *rail;
   device->name = device->interfaces[0].device;
   device->max_message = found.max_message;

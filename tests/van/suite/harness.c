@@ -95,6 +95,10 @@ struct side *side_open(const char *first_peer) {
                               .endpoint_count = 1,
                               .link_count = EXPECTED_LINKS,
                               .first_peer = first_peer ? &peer : NULL};
+  unsigned rail_count = 0;
+  if (harness.ops->find_rails && (harness.ops->reach & REGION_PINNED))
+    require(harness.ops->find_rails(&config, side->rails, &rail_count, &harness.error));
+  config.rail = rail_count ? side->rails : NULL;
   require(harness.ops->open(&config, &side->van, &harness.error));
   struct van_endpoint_config endpoint = {.sink = &recording_sink,
                                          .context = side,

@@ -64,6 +64,7 @@ struct side {
   char warning[ERROR_CAPACITY]; /* the latest */
   struct memory *memory;
   uint8_t secret[VAN_SECRET_SIZE]; /* zeros, unless a test changes it */
+  struct van_rail rails[VAN_MAX_RAILS];
   struct van *van;
   struct van_endpoint *endpoint;
   bool asleep;

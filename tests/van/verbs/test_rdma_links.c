@@ -29,7 +29,12 @@ static pslite_status open_alone(const char *setting) {
                    PSLITE_OK);
   assert_int_equal(memory_create(&settings, config.log, &config.memory, &harness.error), PSLITE_OK);
   struct van *van = NULL;
-  pslite_status status = rdma_van.open(&config, &van, &harness.error);
+  struct van_rail rails[VAN_MAX_RAILS];
+  unsigned count = 0;
+  pslite_status status = rdma_van.find_rails(&config, rails, &count, &harness.error);
+  config.rail = rails;
+  if (status == PSLITE_OK)
+    status = rdma_van.open(&config, &van, &harness.error);
   if (status == PSLITE_OK)
     rdma_van.close_van(van);
   memory_destroy(config.memory);

@@ -17,6 +17,7 @@ struct row {
   struct van_rail rail;
   bool is_open; /* in the current dry run */
   bool has_servers, has_workers;
+  bool is_left_by_servers; /* their reason is then kept, because the workers only follow them */
   struct short_text worker_gpus;
   char reason[ERROR_CAPACITY]; /* the latest that a node gave for passing it over */
 };
@@ -47,12 +48,13 @@ static void hear(void *context, const struct van_rail *rail, const char *reason)
   row->van = survey->van;
   row->rail = *rail;
   row->is_open = !reason;
-  if (reason)
+  if (reason && !row->is_left_by_servers)
     snprintf(row->reason, sizeof row->reason, "%s", reason);
 }
 
 static void record_users(struct survey *survey, unsigned roles, int gpu) {
   for (struct row *row = survey->rows; row < survey->rows + survey->count; row++) {
+    row->is_left_by_servers |= roles == PSLITE_SERVER && row->van == survey->van && !row->is_open;
     if (!row->is_open)
       continue;
     row->is_open = false;

@@ -248,6 +248,6 @@ int main(int argc, char **argv) {
                                       TEST(a_transfer_that_drops_bytes_is_found_by_the_trial),
                                       TEST(a_buffer_beyond_the_window_on_the_bus_is_staged_alone),
                                       TEST(a_refused_pooled_buffer_costs_the_others_nothing),
-TEST(a_far_adapter_is_staged_unless_a_setting_insists)};
+                                      TEST(a_far_adapter_is_staged_unless_a_setting_insists)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

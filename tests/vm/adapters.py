@@ -93,7 +93,7 @@ def test_the_doctor_gives_each_gpu_its_rail_and_each_other_port_a_reason(
     assert not rails["rxe_fast0"]["workers"]
     assert rails["rxe_unplugged"]["reason"] == "the port is down"
     assert not rails["rxe0"]["servers"]
-    assert not rails["rxe0"]["workers"]
+    assert rails["rxe0"]["reason"].startswith("it is slower than fast")
     findings = "".join(finding["message"] for finding in report["findings"])
     assert "GPU 1 shares no PCIe switch with rxe_fast1" in findings
     assert "GPU 0 shares no" not in findings

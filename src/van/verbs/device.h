@@ -73,7 +73,8 @@ pslite_status rdma_find_rails(const struct van_config *config, struct van_rail r
                               unsigned *count, struct error *error);
 
 /* Fills `name`, `max_message` and `interfaces` for `config->rail`. */
-pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config, struct error *error);
+pslite_status rdma_interfaces_find(struct rdma_device *device, const struct van_config *config,
+                                   struct error *error);
 
 /* Chooses the two ends of a link to the listener at `peer`. */
 pslite_status rdma_interfaces_route(const struct rdma_device *device,

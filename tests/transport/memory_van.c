@@ -78,16 +78,13 @@ static struct queued_frame *retire_frame(struct end *end) {
   return frame;
 }
 
-static struct end *newest_end(bool on_spare, bool is_server) {
-  struct endpoint *endpoint = endpoints[on_spare][is_server];
+/* The newest end on the main van. */
+static struct end *receiver(bool is_server) {
+  struct endpoint *endpoint = endpoints[false][is_server];
   if (!endpoint || list_empty(&endpoint->ends))
     return NULL;
   struct end *end = CONTAINER_OF(endpoint->ends.previous, struct end, entry);
   return end->state == END_STOPPING ? NULL : end;
-}
-
-static struct end *receiver(bool is_server) {
-  return newest_end(false, is_server);
 }
 
 struct queued_frame *memory_van_peek(bool to_server) {
@@ -110,11 +107,14 @@ void memory_van_drop(bool to_server) {
 
 static void cut(bool on_spare) {
   for (int is_server = 0; is_server < 2; is_server++) {
-    struct end *end = newest_end(on_spare, is_server);
-    while (end && end->incoming)
-      retire_frame(end);
-    if (end)
+    if (!endpoints[on_spare][is_server])
+      continue;
+    LIST_EACH (entry, &endpoints[on_spare][is_server]->ends) {
+      struct end *end = CONTAINER_OF(entry, struct end, entry);
+      while (end->incoming)
+        retire_frame(end);
       end->other = NULL;
+    }
   }
 }
 

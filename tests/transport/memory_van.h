@@ -42,7 +42,7 @@ void memory_van_inject(bool to_server, const void *head, size_t head_size, size_
 /* Loses that frame. */
 void memory_van_drop(bool to_server);
 
-/* Loses all frames, and makes the link fail at both ends. */
+/* Loses all frames, and makes every link fail at both ends. */
 void memory_van_cut(void);
 void memory_van_cut_spare(void);
 

@@ -2,6 +2,7 @@
 #include "transport/traffic.h"
 
 #define FIRST_PROBE (2 * SECOND)
+#define RANDOM_RUNS 60
 
 static struct dialer *dialer(void) {
   return &client_routes(pair.client).routes->dialer;
@@ -301,6 +302,53 @@ static void a_server_that_no_van_reaches_is_given_up_as_soon_as_with_one_van(voi
   assert_failed(push, PSLITE_PEER_LOST, PSLITE_FATE_NOT_HANDLED, "cannot be made again");
 }
 
+/* ---- Both ---- */
+
+/* No request is larger than the window, so none may pass another. */
+static void take_random_step(unsigned choice, uint64_t key) {
+  bool which = choice / 32 % 2;
+  choice %= 32;
+  if (choice < 6)
+    issue((struct request_spec){.key = key, .push_size = choice % 2 ? 8 : PAIR_WINDOW - KIB});
+  else if (choice < 20)
+    pair_pass(which);
+  else if (choice < 25)
+    pair_skip(which ? 100 * MILLISECOND : SECOND);
+  else if (choice < 28)
+    pair_advance(300 * MILLISECOND);
+  else if (choice == 28)
+    (which ? memory_van_cut : memory_van_cut_spare)();
+  else if (choice == 29)
+    memory_van.refuses_links ^= true;
+  else if (choice == 30)
+    memory_van.is_silent[which] = !memory_van.is_silent[which] && !memory_van.is_silent[!which];
+  else
+    memory_van.stops_late[which] = key % 4 == 0;
+}
+
+static void random_faults_hang_nothing_and_reorder_nothing(void **state) {
+  unsigned survivors = 0;
+  for (unsigned run = 0, seed = 1; run < RANDOM_RUNS; run++) {
+    if (run)
+      assert_int_equal(end_traffic(state), 0);
+    start_on_spare_van();
+    for (uint64_t key = 0; key < 250; key++)
+      take_random_step((unsigned)rand_r(&seed) >> 8, key);
+    memory_van = (struct memory_van_faults){0};
+    pair_advance(80 * SECOND);
+    assert_int_equal(pair.client->lanes[0]->counters.open, 0);
+    for (size_t i = 1; i < handled.count; i++)
+      assert_true(handled.keys[i - 1] < handled.keys[i]);
+    if (dialer()->route.state == ROUTE_LOST)
+      continue;
+    survivors++;
+    assert_van("stream");
+    assert_link_count(1);
+    assert_works();
+  }
+  assert_true(survivors > RANDOM_RUNS / 2);
+}
+
 #define TEST(test) cmocka_unit_test_teardown(test, end_traffic)
 
 int main(void) {
@@ -319,6 +367,7 @@ int main(void) {
       TEST(a_link_that_cannot_be_made_again_gives_way_to_the_next_van),
       TEST(a_silent_link_gives_way_at_the_timeout_and_not_before),
       TEST(a_frozen_server_is_given_up_within_the_timeout),
-      TEST(a_server_that_no_van_reaches_is_given_up_as_soon_as_with_one_van)};
+      TEST(a_server_that_no_van_reaches_is_given_up_as_soon_as_with_one_van),
+      TEST(random_faults_hang_nothing_and_reorder_nothing)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

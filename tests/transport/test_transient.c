@@ -36,10 +36,8 @@ static void values_move_without_a_copy_and_nothing_stays_pinned(void **state) {
   (void)state;
   size_t size = MAX_TRANSIENT_SIZE + MIB + 5;
   struct issued *request = issue((struct request_spec){.push_size = size, .pull_size = size});
-  while (!request->endings)
-    assert_true(pair_pass(true) | pair_pass(false));
-  assert_succeeded(request);
   pair_settle();
+  assert_succeeded(request);
   assert_int_equal(stats().copied_bytes, 0);
   assert_int_equal(stats().pinned_bytes, pinned_when_idle);
   assert_in_range(stats().registrations, 8, 12);

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 struct identity {
@@ -119,4 +120,13 @@ void forking_forget(int descriptor) {
   if ((size_t)descriptor < capacity)
     noted[descriptor].inode = 0;
   give_lock();
+}
+
+bool forking_copies_pinned_pages(void) {
+  struct utsname names;
+  if (uname(&names) != 0)
+    return false;
+  char *rest = NULL;
+  long major = strtol(names.release, &rest, 10);
+  return major > 5 || (major == 5 && rest[0] == '.' && strtol(rest + 1, NULL, 10) >= 12);
 }

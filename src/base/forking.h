@@ -4,6 +4,7 @@
 #ifndef PSLITE_BASE_FORKING_H
 #define PSLITE_BASE_FORKING_H
 
+#include <stdbool.h>
 #include <sys/socket.h>
 
 /* These work as socket() and accept4() do, but the new socket is closed on exec and in forked
@@ -19,5 +20,9 @@ void forking_forget(int descriptor);
 /* Has forked children close `number`, which is another library's duplicate of `socket`. Does
  * nothing if that library has closed its duplicate already. */
 void forking_note_copy(int number, int socket);
+
+/* Whether a child gets its own copy of each pinned page. Before Linux 5.12 it does not, and a fork
+ * could leave a device with the child's copy. */
+bool forking_copies_pinned_pages(void);
 
 #endif

@@ -1,13 +1,13 @@
 #include "memory/transient.h"
 
 #include "base/clock.h"
+#include "base/forking.h"
 #include "base/text.h"
 #include "memory/pages.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/utsname.h>
 
 /* Pinning and unpinning together must handle this many bytes in a nanosecond. That is 400 Gb/s, and
  * more than one core copies. */
@@ -24,15 +24,6 @@
 #define ALLOWANCE_TIME (100 * MILLISECOND)
 
 /* ---- Forking ---- */
-
-bool transients_suit_kernel(void) {
-  struct utsname names;
-  if (uname(&names) != 0)
-    return false;
-  char *rest = NULL;
-  long major = strtol(names.release, &rest, 10);
-  return major > 5 || (major == 5 && rest[0] == '.' && strtol(rest + 1, NULL, 10) >= 12);
-}
 
 /* Returns true if it cannot tell. */
 static bool mapping_begins_at(const char *address) {
@@ -71,7 +62,7 @@ static bool is_fork_safe(struct transients *transients) {
   if (transients->generation == registry->generation)
     return transients->is_fork_safe;
   transients->generation = registry->generation;
-  transients->is_fork_safe = transients_suit_kernel() && children_keep_pinned_pages(registry);
+  transients->is_fork_safe = forking_copies_pinned_pages() && children_keep_pinned_pages(registry);
   if (!transients->is_fork_safe)
     log_write(transients->log, PSLITE_LOG_INFO,
               "unregistered buffers are always copied, because pinning them might harm a forked "

@@ -22,10 +22,6 @@ struct transients {
   int64_t allowance_end; /* when that must be worked out again */
 };
 
-/* False before Linux 5.12, where a fork could leave a device with the child's copy of a pinned
- * page. Any thread may call. */
-bool transients_suit_kernel(void);
-
 /* Whether transients_pin is worth a call. Any thread may call. */
 bool transients_are_wanted(const struct transients *transients);
 

@@ -1,4 +1,5 @@
 /* When memory that is not registered may be pinned for one transfer. */
+#include "base/forking.h"
 #include "memory/pages.h"
 #include "memory/rig.h"
 #include "memory/transient.h"
@@ -100,7 +101,7 @@ static void the_setting_turns_it_off(void **state) {
 }
 
 int main(void) {
-  if (!transients_suit_kernel())
+  if (!forking_copies_pinned_pages())
     return 77;
   const struct CMUnitTest tests[] = {
       RIG_TEST(a_buffer_is_pinned_piece_by_piece_and_only_for_its_own_transfer),

@@ -1,4 +1,5 @@
 /* Large buffers that are not registered are pinned for their transfer, and for no longer. */
+#include "base/forking.h"
 #include "memory/transient.h"
 #include "transport/traffic.h"
 
@@ -119,7 +120,7 @@ static void after_a_slow_pin_values_are_staged_for_a_while(void **state) {
 #define TEST(test) cmocka_unit_test_setup_teardown(test, start, end_traffic)
 
 int main(void) {
-  if (!transients_suit_kernel())
+  if (!forking_copies_pinned_pages())
     return 77;
   const struct CMUnitTest tests[] = {TEST(values_move_without_a_copy_and_nothing_stays_pinned),
                                      TEST(new_memory_at_an_old_address_sends_its_own_bytes),

@@ -179,8 +179,9 @@ struct van_endpoint_config {
   const struct van_sink *sink; /* outlives the endpoint */
   void *context;               /* for `accepted` */
   bool listens;
-  int port;          /* to listen on, for a van that has ports; 0: any */
-  size_t link_count; /* how many links to expect; more may come */
+  int port;              /* to listen on, for a van that has ports; 0: any */
+  size_t link_count;     /* how many links to expect; more may come */
+  bool needs_no_transit; /* the endpoint of another rail has the slab that serves both */
   /* The job's secret, for a van whose links expose memory before the transport's greeting. It
    * outlives the endpoint, and is filled in before the first `connect` or `poll`. With NULL, such a
    * van lets the endpoint link only to itself. */

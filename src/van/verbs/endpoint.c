@@ -42,7 +42,7 @@ static pslite_status make_slabs(struct rdma_endpoint *endpoint, struct error *er
   pslite_status status =
       memory_make_private_slab(memory, endpoint->van->device.memory_domain,
                                endpoint->plan.message_size, &endpoint->messages, error);
-  if (status == PSLITE_OK)
+  if (status == PSLITE_OK && !endpoint->needs_no_transit)
     status = memory_make_slab(memory, endpoint->plan.transit_size, traits, &endpoint->base.transit,
                               error);
   /* A refusal is worth a warning, unlike the absence of RDMA. */
@@ -189,6 +189,7 @@ pslite_status rdma_endpoint_open(struct van *van, const struct van_endpoint_conf
   endpoint->cm = &endpoint->van->device.libraries.cm;
   endpoint->sink = config->sink;
   endpoint->context = config->context;
+  endpoint->needs_no_transit = config->needs_no_transit;
   endpoint->expected_links = config->link_count;
   endpoint->secret = config->secret ? config->secret : endpoint->own_secret;
   randombytes_buf(endpoint->own_secret, sizeof endpoint->own_secret);

@@ -165,7 +165,7 @@ struct rdma_plan rdma_plan_endpoint(const struct rdma_needs *needs,
   for (;;) {
     struct rdma_plan plan = plan_for(needs, budget->depth, links, slabs);
     size_t charge = rdma_plan_endpoint_charge(needs, &plan);
-    if (slabs == 0 || rdma_plan_slab_charge(needs, &plan) + charge <= budget->endpoint_share)
+    if (slabs == 0 || rdma_plan_slabs(&plan) + charge <= budget->endpoint_share)
       return plan;
     slabs = less(slabs, max_size(slabs / 32, needs->page_size));
   }

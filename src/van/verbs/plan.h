@@ -36,7 +36,8 @@ struct rdma_needs {
   size_t max_completions; /* and on a completion queue */
 };
 
-/* One van's part of the node's budget, divided. */
+/* One van's part of the node's budget, divided. With several rails, only the first van makes a
+ * transit slab. Every van still plans for one, because each registers it and is charged for it. */
 struct rdma_budget {
   unsigned depth;
   size_t link_charge;    /* for one link's queues */
@@ -70,13 +71,6 @@ struct rdma_plan rdma_plan_endpoint(const struct rdma_needs *needs,
 
 static inline size_t rdma_plan_slabs(const struct rdma_plan *plan) {
   return plan->transit_size + plan->message_size;
-}
-
-/* What the kernel charges for an endpoint's slabs. The transit slab is registered with the device
- * of every rail, and each registration is charged. */
-static inline size_t rdma_plan_slab_charge(const struct rdma_needs *needs,
-                                           const struct rdma_plan *plan) {
-  return plan->transit_size * needs->rail_count + plan->message_size;
 }
 
 /* What hardware pins for a link's queues, and for an endpoint's. */

@@ -94,6 +94,7 @@ struct rdma_endpoint {
   struct list ready;               /* links that may have something to tell the sink */
   struct list waiting;             /* links with a body that the sink has yet to place */
   struct hash_table links_by_pair; /* from a queue pair's number to its link */
+  bool needs_no_transit;
   size_t expected_links;
   size_t accepting_count;
 

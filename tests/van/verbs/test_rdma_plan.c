@@ -57,7 +57,8 @@ static size_t pinned_on(const struct profile *profile, const struct rdma_needs *
   size_t queues = round_up(profile->completions_size(plan.completions), page) +
                   (plan.link_slots ? 0 : round_up(profile->srq_size(plan.receive_slots), page));
   assert_true(queues <= rdma_plan_endpoint_charge(needs, &plan));
-  size_t slabs = plan.message_size + plan.transit_size * needs->rail_count;
+  /* The device of every rail registers the one transit slab. */
+  size_t slabs = plan.message_size + plan.transit_size;
   return needs->rail_count * (profile->has_doorbell_page * page + needs->link_count * link +
                               needs->endpoint_count * (slabs + queues));
 }

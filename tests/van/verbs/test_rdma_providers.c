@@ -137,6 +137,41 @@ TEST(a_refused_slot_ends_its_link_after_the_frames_that_had_arrived) {
   exchange(other);
 }
 
+/* ---- Several rails ---- */
+
+/* The vans are on one device here, which the kernel charges as it would two. */
+TEST(two_vans_of_a_node_pin_no_more_than_its_pool_size_allows) {
+  harness.setting = "PSLITE_POOL_SIZE=256K";
+  harness.server = side_open(NULL);
+  struct side *side = harness.server;
+  struct van_config config = {.settings = &side->settings,
+                              .hosts = &side->hosts,
+                              .log = side->log,
+                              .endpoint_count = 1,
+                              .link_count = 1,
+                              .rail_count = 2};
+  assert_int_equal(memory_create(&side->settings, side->log, &config.memory, &harness.error),
+                   PSLITE_OK);
+  struct van *vans[2];
+  struct van_endpoint *endpoints[2];
+  for (int i = 0; i < 2; i++)
+    assert_int_equal(rdma_van.open(&config, &vans[i], &harness.error), PSLITE_OK);
+  for (int i = 0; i < 2; i++) {
+    struct van_endpoint_config wanted = {.link_count = 1, .needs_no_transit = i > 0};
+    assert_int_equal(rdma_van.open_endpoint(vans[i], &wanted, &endpoints[i], &harness.error),
+                     PSLITE_OK);
+  }
+  pslite_stats stats = {0};
+  memory_get_stats(config.memory, &stats);
+  assert_in_range(stats.pinned_bytes, 200 * KIB, 256 * KIB);
+  assert_int_equal(stats.pinned_regions, 4);
+  for (int i = 0; i < 2; i++)
+    rdma_van.close_endpoint(endpoints[i]);
+  for (int i = 0; i < 2; i++)
+    rdma_van.close_van(vans[i]);
+  memory_destroy(config.memory);
+}
+
 /* ---- The proof ---- */
 
 TEST(another_jobs_request_is_refused_before_a_queue_pair_exists) {
@@ -235,6 +270,7 @@ int main(int count, char **arguments) {
       LINK_TEST(an_end_with_its_own_queue_links_to_one_that_shares),
       LINK_TEST(only_a_link_beyond_the_plan_takes_a_region),
       LINK_TEST(a_refused_slot_ends_its_link_after_the_frames_that_had_arrived),
+      LINK_TEST(two_vans_of_a_node_pin_no_more_than_its_pool_size_allows),
       LINK_TEST(another_jobs_request_is_refused_before_a_queue_pair_exists),
       LINK_TEST(a_request_is_good_once_unchanged_and_at_one_listener),
       LINK_TEST(a_listener_must_prove_the_secret_too),

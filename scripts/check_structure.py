@@ -22,7 +22,7 @@ LAYERS = [
     ["gpu", "gpu/cuda"],
     ["memory"],
     ["van"],
-    ["van/shm", "van/tcp", "van/verbs", "van/verbs/absent", "van/zmq"],
+    ["van/rails", "van/shm", "van/tcp", "van/verbs", "van/verbs/absent", "van/zmq"],
     ["cluster"],
     ["transport/loop", "control/protocol"],
     ["transport/link", "control/scheduler"],
@@ -113,6 +113,8 @@ def folder_of(name: str) -> str:
 def may_use(name: str, other: str) -> bool:
     ours, theirs = folder_of(name), folder_of(other)
     families = {ours.split("/")[0], theirs.split("/")[0]}
+    if (name, theirs) == ("van/rail_choice.c", "van/rails"):
+        return True
     if ours == theirs or families == {"gpu"} or name in ("van/table.c", "van/verbs/absent/van.c"):
         return True
     return families != {"transport", "control"} and LEVELS.get(theirs, -1) < LEVELS[ours]

@@ -24,6 +24,7 @@ from .model import (
     format_size,
 )
 from .paths import PATHS
+from .rails import RAILS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .small import SMALL
 from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite, recompiled
@@ -173,6 +174,7 @@ CASES = (
     *PROMISES,
     *ALL_REDUCE,
     *PATHS,
+    *RAILS,
     *FROM_PYTHON,
     *SMALL,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+_Static_assert(VAN_MAX_RAILS <= VAN_MAX_IP_ADDRESSES, "an address has one of each rail");
+
 struct listener {
   const struct van_ops *van;
   unsigned lane;
@@ -28,18 +30,63 @@ void addresses_write_listener(char *text, size_t capacity, const struct van_endp
   text_append(text, capacity, "%s %u %s\n", listener->ops->name, lane, listener->address);
 }
 
+static bool parse_rail(const struct van_ops *van, const char *text, size_t size, const char *host,
+                       struct van_address *address) {
+  *address = (struct van_address){0};
+  const char *colon = memrchr(text, ':', size);
+  if (host && van->has_ports && colon) {
+    text_append(address->text, sizeof address->text, strchr(host, ':') ? "[%s]" : "%s", host);
+    size -= (size_t)(colon - text);
+    text = colon;
+  }
+  text_append(address->text, sizeof address->text, "%.*s", (int)size, text);
+  return !van->parse_address || van->parse_address(address);
+}
+
+unsigned van_address_count_rails(const struct van_address *address) {
+  unsigned count = 1;
+  for (const char *next = address->text; (next = strstr(next, VAN_RAIL_SEPARATOR)); next++)
+    count++;
+  return count;
+}
+
+bool van_address_take_rail(const struct van_ops *van, const struct van_address *address,
+                           unsigned index, struct van_address *rail) {
+  const char *text = address->text;
+  for (; index > 0; index--)
+    text += strcspn(text, VAN_RAIL_SEPARATOR) + 1;
+  return parse_rail(van, text, strcspn(text, VAN_RAIL_SEPARATOR), NULL, rail);
+}
+
 bool van_address_parse(const struct van_ops *van, const char *text, const char *host,
                        struct van_address *address) {
   *address = (struct van_address){0};
-  if (strlen(text) >= sizeof address->text)
+  size_t size = strlen(text);
+  if (size >= sizeof address->text)
     return false;
-  const char *colon = strrchr(text, ':');
-  if (host && van->has_ports && colon)
-    text_append(address->text, sizeof address->text, strchr(host, ':') ? "[%s]%s" : "%s%s", host,
-                colon);
-  else
-    text_append(address->text, sizeof address->text, "%s", text);
-  return !van->parse_address || van->parse_address(address);
+  memcpy(address->text, text, size);
+  unsigned count = van_address_count_rails(address);
+  if (count == 1)
+    return parse_rail(van, text, size, host, address);
+  for (unsigned i = 0; i < count; i++) {
+    struct van_address rail;
+    if (i == VAN_MAX_RAILS || !van_address_take_rail(van, address, i, &rail))
+      return false;
+    if (rail.ip_count > 0)
+      address->ips[address->ip_count++] = rail.ips[0];
+  }
+  return true;
+}
+
+bool van_address_add_rail(char text[VAN_ADDRESS_CAPACITY], const char *rail, unsigned count) {
+  size_t size = strlen(rail), share = VAN_ADDRESS_CAPACITY / count;
+  const char *comma = size < share ? NULL : memrchr(rail, ',', share);
+  size = comma ? (size_t)(comma - rail) : size;
+  if (strlen(text) + 1 + size >= VAN_ADDRESS_CAPACITY)
+    return false;
+  text_append(text, VAN_ADDRESS_CAPACITY, "%s%.*s", text[0] ? VAN_RAIL_SEPARATOR : "", (int)size,
+              rail);
+  return true;
 }
 
 static bool parse_listener(const char *line, const char *host, struct listener *listener) {

@@ -7,10 +7,22 @@
 
 struct server_addresses;
 
-/* Parses the `address` text of one of `van`'s listeners. Unless `host` is NULL, it replaces the
- * host in the address of a van that has ports. Returns false if the text is not such an address. */
+/* Parses the `address` text of one of `van`'s listeners. Returns false if the text is not such an
+ * address. Unless `host` is NULL, it replaces the host in the address of a van that has ports. A
+ * listener on several rails keeps its hosts, and `address` gets the first IP address of each. */
 bool van_address_parse(const struct van_ops *van, const char *text, const char *host,
                        struct van_address *address);
+
+unsigned van_address_count_rails(const struct van_address *address);
+
+/* Parses the part for one of those rails. It cannot fail for what van_address_parse has accepted.
+ */
+bool van_address_take_rail(const struct van_ops *van, const struct van_address *address,
+                           unsigned index, struct van_address *rail);
+
+/* Appends the address of one of a listener's `count` rails. A list of IP addresses loses those that
+ * exceed the rail's share of the text. Returns false if the address does not fit. */
+bool van_address_add_rail(char text[VAN_ADDRESS_CAPACITY], const char *rail, unsigned count);
 
 /* The most text that one listener adds. */
 #define ADDRESSES_LINE_CAPACITY (VAN_NAME_CAPACITY + VAN_ADDRESS_CAPACITY + 8)

@@ -28,8 +28,8 @@
 #define VAN_MAX_BODY (1 * MIB)
 #define VAN_MAX_UNREAD 8192
 #define VAN_SECRET_SIZE 32
-#define VAN_ADDRESS_CAPACITY 256
-#define VAN_MAX_IP_ADDRESSES 4 /* of one listener; that many always fit in its address text */
+#define VAN_ADDRESS_CAPACITY 1024
+#define VAN_MAX_IP_ADDRESSES 8 /* of one listener; that many always fit in its address text */
 
 union ip_address {
   struct sockaddr any;
@@ -60,7 +60,8 @@ struct van_endpoint {
    * only be polled. Such a van needs no `arm`, and the transport polls it at short intervals
    * instead of sleeping. */
   int fd;
-  /* A listener's address, which peers parse and pass to `connect`. Printable, without newlines. */
+  /* A listener's address, which peers parse and pass to `connect`. Printable, without newlines.
+   * The van of a single rail leaves VAN_RAIL_SEPARATOR out of it. */
   char address[VAN_ADDRESS_CAPACITY];
   /* If `ops->reach` is set, this is a slab with those traits, of at least 8 KiB. The transport
    * copies bodies through it when they lie in other memory. The endpoint owns it. */
@@ -120,10 +121,10 @@ struct van_sink {
    * link are undelivered. It then passes true for `ahead`.
    *
    * `place` returns false if the transport has no landing now. The van then asks again after the
-   * next `landed` or `frame` on any link of the endpoint, and in the first `poll` after any
-   * `close`, which `arm` covers. `place` never returns false to a van that has no `reach` and does
-   * not place ahead. A link may have at most VAN_MAX_LANDINGS open landings. The open landings of a
-   * stopped link get no `landed`. */
+   * next `landed` or `frame` on any link of the endpoint, in every thorough `poll`, and in the
+   * first `poll` after any `close`, which `arm` covers. `place` never returns false to a van that
+   * has no `reach` and does not place ahead. A link may have at most VAN_MAX_LANDINGS open
+   * landings. The open landings of a stopped link get no `landed`. */
   bool (*place)(void *owner, const struct van_frame *frame, size_t offset, bool ahead,
                 struct van_landing *landing);
   void (*landed)(void *owner, const struct van_landing *landing);
@@ -138,6 +139,7 @@ struct van_sink {
 #define VAN_MAX_LANDINGS 32
 
 #define VAN_MAX_RAILS 8
+#define VAN_RAIL_SEPARATOR "|" /* between the addresses of a listener's rails */
 
 /* A rail is one port of a network adapter, with its address on that port's network. */
 struct van_rail {
@@ -154,6 +156,10 @@ struct rail_observer {
   void (*hear)(void *context, const struct van_rail *rail, const char *reason);
   void *context;
 };
+
+static inline const char *van_rail_name(const struct van_rail *rail) {
+  return rail->interface[0] ? rail->interface : rail->device;
+}
 
 /* What a van is opened with. The pointers outlive the van. */
 struct van_config {

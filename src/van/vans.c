@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "van/rail_choice.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -11,8 +12,7 @@
 
 struct choice {
   const struct van_ops *ops;
-  struct van *van;
-  struct van_rail rails[VAN_MAX_RAILS];
+  struct rail_choice rails;
   struct failure failure; /* of the latest attempt to open it */
   int64_t tried_at;
   bool has_descriptors; /* descriptors have been reserved for all its links */
@@ -86,8 +86,9 @@ void vans_destroy(struct vans *vans) {
   if (!vans)
     return;
   for (unsigned i = 0; i < vans->count; i++) {
-    if (vans->choices[i].van)
-      vans->choices[i].ops->close_van(vans->choices[i].van);
+    struct van *van = vans->choices[i].rails.van;
+    if (van)
+      van->ops->close_van(van);
     failure_clear(&vans->choices[i].failure);
   }
   pthread_mutex_destroy(&vans->lock);
@@ -116,7 +117,7 @@ void vans_leave_descriptors(struct vans *vans, size_t count) {
 
 static pslite_status reserve_descriptors(const struct vans *vans, struct choice *choice,
                                          struct error *error) {
-  size_t count = vans->config.link_count * choice->ops->descriptors + VAN_DESCRIPTORS +
+  size_t count = vans->config.link_count * choice->rails.van->ops->descriptors + VAN_DESCRIPTORS +
                  vans->other_descriptors;
   const char *purpose = vans->other_descriptors
                             ? "the links to this node's peers, and the scheduler that runs in it"
@@ -127,54 +128,18 @@ static pslite_status reserve_descriptors(const struct vans *vans, struct choice 
   return status;
 }
 
-static pslite_status open_observed(const struct van_ops *ops, const struct van_config *config,
-                                   struct van **van, struct error *error) {
-  pslite_status status = ops->open(config, van, error);
-  if (config->observer && config->rail)
-    config->observer->hear(config->observer->context, config->rail,
-                           status == PSLITE_OK ? NULL : error->text);
-  return status;
-}
-
-/* Opens the van on the first of its rails that works. The message of a failure is that of the best
- * rail. */
-static pslite_status open_on_a_rail(struct choice *choice, struct van_config config,
-                                    struct van **van, struct error *error) {
-  const struct van_ops *ops = choice->ops;
-  unsigned count = 0;
-  pslite_status status =
-      ops->find_rails ? ops->find_rails(&config, choice->rails, &count, error) : PSLITE_OK;
-  if (status != PSLITE_OK)
-    return status;
-  config.rail = count ? choice->rails : NULL;
-  status = open_observed(ops, &config, van, error);
-  for (unsigned i = 1; status != PSLITE_OK && i < count; i++) {
-    struct error ignored;
-    config.rail = &choice->rails[i];
-    if (open_observed(ops, &config, van, &ignored) != PSLITE_OK)
-      continue;
-    log_write(config.log, PSLITE_LOG_INFO, "the %s van passes over %s: %s", ops->name,
-              choice->rails[0].interface, error->text);
-    status = PSLITE_OK;
-  }
-  return status;
-}
-
 static pslite_status open_van(struct vans *vans, struct choice *choice,
                               const struct van_address *first_peer, struct error *error) {
-  if (choice->van || choice->failure.status != PSLITE_OK)
+  if (choice->rails.van || choice->failure.status != PSLITE_OK)
     return failure_report(&choice->failure, error);
   struct van_config config = vans->config;
   config.first_peer = first_peer;
-  struct van *van = NULL;
   /* A shortage is reported later, and only if this host has the van. */
   struct error ignored = {0};
   (void)net_reserve_descriptors(VAN_DESCRIPTORS, "a van", &ignored);
-  pslite_status status = open_on_a_rail(choice, config, &van, error);
+  pslite_status status = rail_choice_open(&choice->rails, choice->ops, config, error);
   choice->tried_at = clock_now();
-  if (status == PSLITE_OK)
-    choice->van = van;
-  else
+  if (status != PSLITE_OK)
     failure_record(&choice->failure, status, error->text);
   return status;
 }
@@ -188,10 +153,16 @@ pslite_status vans_open_endpoint(struct vans *vans, unsigned index,
   pslite_status status = open_van(vans, choice, first_peer, error);
   if (status == PSLITE_OK)
     status = reserve_descriptors(vans, choice, error);
+  struct van *van = config->listens ? choice->rails.van : choice->rails.dialing;
   if (status == PSLITE_OK)
-    status = choice->ops->open_endpoint(choice->van, config, endpoint, error);
+    status = van->ops->open_endpoint(van, config, endpoint, error);
   pthread_mutex_unlock(&vans->lock);
   return status;
+}
+
+void vans_narrow_address(const struct vans *vans, unsigned index, unsigned turn,
+                         struct van_address *address) {
+  rail_choice_narrow(&vans->choices[index].rails, vans->choices[index].ops, turn, address);
 }
 
 void vans_allow_reopening(struct vans *vans, unsigned index) {

@@ -30,7 +30,8 @@ void vans_observe(struct vans *vans, const struct rail_observer *observer);
  * process. No endpoint may be opening during the call. */
 void vans_leave_descriptors(struct vans *vans, size_t count);
 
-/* Opens an endpoint, and the van too if this is its first. May block briefly. */
+/* Opens an endpoint, and the van too if this is its first. May block briefly. On several
+ * rails, the endpoint has operations of its own, with the name and the traits of `vans_ops`. */
 pslite_status vans_open_endpoint(struct vans *vans, unsigned index,
                                  const struct van_address *first_peer,
                                  const struct van_endpoint_config *config,
@@ -39,5 +40,10 @@ pslite_status vans_open_endpoint(struct vans *vans, unsigned index,
 /* Lets vans_open_endpoint try a van again that this host has, but that failed to open. However many
  * callers ask, the van is tried at most once a second. */
 void vans_allow_reopening(struct vans *vans, unsigned index);
+
+/* Makes a listener's address fit for `connect` on an endpoint that does not listen. A node with one
+ * rail gets the listener's matching rail; of several such, `turn` chooses one. */
+void vans_narrow_address(const struct vans *vans, unsigned index, unsigned turn,
+                         struct van_address *address);
 
 #endif

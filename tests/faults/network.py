@@ -113,8 +113,8 @@ class Host(Namespace):
         hosts.write_text(f"127.0.0.1 localhost\n{address} {name}\n")
         self.prefix += ("sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts)
 
-    def throttle(self, rate):
-        shaping = f"qdisc add dev eth0 root tbf rate {rate} burst 64kb latency 100ms"
+    def throttle(self, rate, interface="eth0"):
+        shaping = f"qdisc add dev {interface} root tbf rate {rate} burst 64kb latency 100ms"
         subprocess.run(["tc", "-n", self.name, *shaping.split()], check=True)
 
 
@@ -123,10 +123,10 @@ class Network:
 
     def __init__(self, job, host_count):
         self._job = job
-        self._switch = Namespace(job)
-        self._switch.ip("link add name switch type bridge")
-        self._switch.ip("link set switch up")
-        self.hosts = [Host(job, self._switch, number + 1) for number in range(host_count)]
+        self.switch = Namespace(job)
+        self.switch.ip("link add name switch type bridge")
+        self.switch.ip("link set switch up")
+        self.hosts = [Host(job, self.switch, number + 1) for number in range(host_count)]
         job.settings["DMLC_PS_ROOT_URI"] = self.hosts[0].address
 
     def start(self, servers, workers, van=None, **settings):
@@ -149,7 +149,7 @@ class Network:
 
     def record(self):
         """Records what crosses the switch. Returns a function that stops, and gives the bytes."""
-        tap = self._switch.open_socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
+        tap = self.switch.open_socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL))
         tap.settimeout(0.1)
         packets = []
         stopping = threading.Event()

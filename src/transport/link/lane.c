@@ -38,7 +38,7 @@ void lane_destroy(struct lane *lane) {
     arena_destroy(&endpoint->staging_out);
     arena_destroy(&endpoint->staging_in);
     if (endpoint->polled.van)
-      endpoint->ops->close_endpoint(endpoint->polled.van);
+      endpoint->polled.van->ops->close_endpoint(endpoint->polled.van);
     failure_clear(&endpoint->failure);
   }
   free(lane->discarded);

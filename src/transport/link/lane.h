@@ -13,6 +13,7 @@ struct lane_endpoint {
   struct loop_endpoint polled; /* its `van` is NULL until it is opened */
   struct lane *lane;
   const struct van_ops *ops;
+  unsigned connect_count; /* spreads its links over the rails of listeners */
   struct failure failure; /* why it could not be opened */
   /* Room in which bodies are staged on their way out and in, if the van cannot reach them. */
   struct arena staging_out, staging_in;

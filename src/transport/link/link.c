@@ -12,7 +12,7 @@ struct link *link_create(struct lane_endpoint *endpoint, void (*end)(struct task
   link->lane = endpoint->lane;
   link->side = side;
   link->endpoint = endpoint;
-  link->ops = endpoint->ops;
+  link->ops = endpoint->polled.van->ops;
   link->references = 1;
   link->ending.run = end;
   list_init(&link->writer.entry);

@@ -64,8 +64,12 @@ pslite_status lifecycle_connect(struct lane_endpoint *endpoint, const struct van
   *link = create_link(endpoint);
   if (!*link)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  const struct transport *transport = endpoint->lane->transport;
+  struct van_address target = *address;
+  vans_narrow_address(transport->config.vans, (unsigned)(endpoint - endpoint->lane->endpoints),
+                      (unsigned)transport->rank + endpoint->connect_count++, &target);
   pslite_status status =
-      endpoint->ops->connect(endpoint->polled.van, address, *link, &(*link)->van, error);
+      (*link)->ops->connect(endpoint->polled.van, &target, *link, &(*link)->van, error);
   if (status != PSLITE_OK)
     close_link(*link);
   return status;

@@ -25,7 +25,9 @@
 
 struct tcp {
   struct van base;
-  struct van_config config;
+  struct van_config config; /* its `rail` is NULL unless the node has several */
+  struct hosts rail_hosts;
+  bool binds_interface;
 };
 
 static bool watch_listener(struct tcp_endpoint *endpoint, int operation, uint32_t events) {
@@ -178,6 +180,9 @@ static pslite_status start_listening(struct tcp_endpoint *endpoint, const struct
   pslite_status status = sockets_listen(&endpoint->base, config, port, &endpoint->listener, error);
   if (status != PSLITE_OK)
     return status;
+  if (endpoint->binds_interface && !tcp_bind_to_interface(endpoint->listener, endpoint->rail))
+    return FAIL_ERRNO(error, errno, "the tcp van cannot bind its listener to %s",
+                      endpoint->rail->interface);
   if (endpoint->avoids_bbr)
     socket_avoid_bbr(endpoint->listener);
   endpoint->retry_timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
@@ -201,6 +206,8 @@ static pslite_status open_endpoint(struct van *base, const struct van_endpoint_c
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for an endpoint of the tcp van");
   *endpoint = (struct tcp_endpoint){.base = {.ops = &tcp_van, .fd = epoll_create1(EPOLL_CLOEXEC)},
                                     .avoids_bbr = !van->config.settings->keep_bbr,
+                                    .rail = van->config.rail,
+                                    .binds_interface = van->binds_interface,
                                     .sink = config->sink,
                                     .context = config->context,
                                     .log = van->config.log,
@@ -224,6 +231,14 @@ static pslite_status open_van(const struct van_config *config, struct van **resu
   if (!van)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the tcp van");
   *van = (struct tcp){.base.ops = &tcp_van, .config = *config};
+  if (config->rail_count > 1) {
+    (void)net_split(&config->rail->address.any, van->rail_hosts.listening);
+    (void)net_split(&config->rail->address.any, van->rail_hosts.advertised);
+    van->config.hosts = &van->rail_hosts;
+    van->binds_interface = tcp_needs_interface(config->rail, config->log);
+  } else {
+    van->config.rail = NULL;
+  }
   *result = &van->base;
   return PSLITE_OK;
 }
@@ -247,6 +262,7 @@ const struct van_ops tcp_van = {
     .has_ports = true,
     .descriptors = 1,
     .parse_address = sockets_parse_address,
+    .find_rails = tcp_find_rails,
     .open = open_van,
     .open_endpoint = open_endpoint,
     .close_endpoint = close_endpoint,

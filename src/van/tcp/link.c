@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/forking.h"
+#include "base/text.h"
 #include "van/socket_path.h"
 
 #include <errno.h>
@@ -102,10 +103,12 @@ pslite_status tcp_connect(struct van_endpoint *base, const struct van_address *a
   int fd = open_socket(target->sa_family);
   if (fd < 0)
     return FAIL_ERRNO(error, errno, "the tcp van cannot open a socket for %s", peer.text);
-  if (tcp_endpoint_of(base)->avoids_bbr)
+  struct tcp_endpoint *endpoint = tcp_endpoint_of(base);
+  if (endpoint->avoids_bbr)
     socket_avoid_bbr(fd);
-  int number = connect(fd, target, ip_address_size(target)) == 0 ? 0 : errno;
-  struct tcp_link *link = tcp_link_create(tcp_endpoint_of(base), fd, TCP_LINK_CONNECTING, peer);
+  bool is_bound = !endpoint->rail || tcp_bind_to_rail(endpoint, fd, &address->ips[0]);
+  int number = is_bound && connect(fd, target, ip_address_size(target)) == 0 ? 0 : errno;
+  struct tcp_link *link = tcp_link_create(endpoint, fd, TCP_LINK_CONNECTING, peer);
   if (!link)
     return FAIL_ERRNO(error, errno, "the tcp van cannot set up a link to %s", peer.text);
   /* A socket that failed at once appears as hung up, so `poll` reports this failure too. */
@@ -166,10 +169,14 @@ void tcp_set_state(struct tcp_link *link, enum tcp_state state) {
 void tcp_fail(struct tcp_link *link, int cause) {
   bool connected = link->state == TCP_LINK_OPEN;
   tcp_set_state(link, TCP_LINK_ENDED);
-  link->endpoint->sink->failed(
-      link->owner,
-      sockets_explain(link->endpoint->base.ops, link->peer.text, connected, cause).text,
-      !connected && cause == ECONNREFUSED);
+  struct sockets_reason reason =
+      sockets_explain(link->endpoint->base.ops, link->peer.text, connected, cause);
+  if (!connected && link->endpoint->binds_interface)
+    text_append(reason.text, sizeof reason.text,
+                ". Rails that share a subnet and a switch need, on both hosts: sysctl "
+                "net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2 "
+                "net.ipv4.conf.all.rp_filter=2");
+  link->endpoint->sink->failed(link->owner, reason.text, !connected && cause == ECONNREFUSED);
 }
 
 bool tcp_close(struct van_link *base) {

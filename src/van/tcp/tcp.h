@@ -79,9 +79,21 @@ struct tcp_endpoint {
   int retry_timer;         /* ends a pause in accepting */
   bool warned;
   bool avoids_bbr;
+  const struct van_rail *rail; /* NULL unless the node has several */
+  bool binds_interface;
 };
 
 extern const struct van_ops tcp_van;
+
+/* rail.c */
+
+pslite_status tcp_find_rails(const struct van_config *config, struct van_rail rails[VAN_MAX_RAILS],
+                             unsigned *count, struct error *error);
+/* Whether the rail's sockets must be bound to its interface, and can be. */
+bool tcp_needs_interface(const struct van_rail *rail, struct log *log);
+/* These two set errno when they fail. The second is for a socket that will connect to `peer`. */
+bool tcp_bind_to_interface(int fd, const struct van_rail *rail);
+bool tcp_bind_to_rail(const struct tcp_endpoint *endpoint, int fd, const union ip_address *peer);
 
 /* link.c */
 

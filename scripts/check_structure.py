@@ -19,7 +19,7 @@ LAYERS = [
     ["base"],
     ["config"],
     ["net", "topology"],
-    ["gpu", "gpu/cuda"],
+    ["gpu", "gpu/cuda", "gpu/hip"],
     ["memory"],
     ["van"],
     ["van/rails", "van/shm", "van/tcp", "van/verbs", "van/verbs/absent", "van/zmq"],

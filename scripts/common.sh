@@ -115,12 +115,16 @@ make_conda_environment() {
 }
 
 # Installs conda-forge's UCX into $builds/ucx. Fails without micromamba or conda.
-need_ucx() { alone ucx install_ucx "$root/bench/environment.yml" "$builds/ucx"; }
+need_ucx() { alone ucx install_from_conda "$root/bench/environment.yml" "$builds/ucx" UCX; }
 
-install_ucx() {
+# The same for ROCm's runtime, into $builds/rocm.
+need_rocm() { alone rocm install_from_conda "$root/tests/gpu/hip/environment.yml" "$builds/rocm" ROCm; }
+
+# install_from_conda FILE FOLDER NAME
+install_from_conda() {
   cmp -s "$1" "$2/installed.yml" && return
   has_conda || return
-  say "Installing UCX into $2"
+  say "Installing $3 into $2"
   rm -rf "$2"
   make_conda_environment "$1" "$2" && cp "$1" "$2/installed.yml"
 }

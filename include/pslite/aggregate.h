@@ -145,7 +145,7 @@ typedef struct pslite_collective {
   double deadline;
   pslite_callback callback;
   void *context;
-  void *stream; /* a cudaStream_t for tensors on a GPU, as in pslite_transfer */
+  void *stream; /* a CUDA or HIP stream for tensors on a GPU, as in pslite_transfer */
   /* Optional, for a broadcast. The type of the values, as "bfloat16" or as a name from NumPy such
    * as "int64". The broadcast fails if workers name different types. The library ignores a name
    * that it doesn't know. */

@@ -40,8 +40,8 @@ typedef struct pslite_fact {
  * `visit` receives each fact on the calling thread. A fact is valid during the call, and never
  * contains a token.
  *
- * The function raises the process's soft limits as pslite_start does. It also initialises CUDA if
- * the host has a driver. */
+ * The function raises the process's soft limits as pslite_start does. It also initialises CUDA
+ * and HIP, if the host has them. */
 PSLITE_API pslite_status pslite_examine(const pslite_options *options,
                                         void (*visit)(void *context, const pslite_fact *fact),
                                         void *context);

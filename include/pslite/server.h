@@ -104,7 +104,7 @@ typedef struct pslite_answer {
    * values reached the worker. */
   void (*released)(void *context);
   void *context;
-  /* A cudaStream_t, as in pslite_transfer. Without `released`, pslite_reply blocks until the
+  /* A CUDA or HIP stream, as in pslite_transfer. Without `released`, pslite_reply blocks until the
    * stream's work is done, because it must copy the values. */
   void *stream;
 } pslite_answer;

@@ -94,10 +94,10 @@ typedef struct pslite_transfer {
   pslite_callback callback;
   void *context;
 
-  /* A cudaStream_t, since `values` and `out` may be in GPU memory. The request waits for the work
-   * that is on this stream when the request is issued. When the request completes, every stream can
-   * see the answer. With NULL, a GPU buffer waits for the default stream and a host buffer waits
-   * for nothing. See also PSLITE_NO_STREAM. */
+  /* A cudaStream_t or hipStream_t, since `values` and `out` may be in GPU memory. The request waits
+   * for the work that is on this stream when the request is issued. When the request completes,
+   * every stream can see the answer. With NULL, a GPU buffer waits for the default stream and a
+   * host buffer waits for nothing. See also PSLITE_NO_STREAM. */
   void *stream;
 } pslite_transfer;
 

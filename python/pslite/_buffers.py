@@ -21,9 +21,9 @@ Numbers: TypeAlias = int | Iterable[int] | NDArray[Any]
 
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _DLPACK_BOOL = 6
-_DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
-_DLPACK_CUDA = (2, 13)  # kDLCUDA and kDLCUDAManaged
-_DLPACK_DEFAULT_STREAM = 1
+_DLPACK_HOST = (1, 3, 11)  # kDLCPU, kDLCUDAHost and kDLROCMHost
+# For kDLCUDA, kDLROCM and kDLCUDAManaged, the number by which __dlpack__ knows the default stream.
+_DLPACK_GPUS = {2: 1, 10: 0, 13: 1}
 
 
 class Span(NamedTuple):
@@ -32,7 +32,7 @@ class Span(NamedTuple):
     address: int
     size: int
     dtype: str
-    # For memory on a GPU, the CUDA stream that writes it. None for memory on the host.
+    # For memory on a GPU, the stream that writes it. None for memory on the host.
     stream: int | None
     # The object that keeps the memory alive.
     owner: object
@@ -127,9 +127,9 @@ def _from_capsule(
     capsule: object, tensor: Tensor, argument: str, stream: int, writable: bool
 ) -> Span:
     address, count, device, code, bits, lanes, contiguous, mutable = _core.read_capsule(capsule)
-    if device not in _DLPACK_HOST + _DLPACK_CUDA:
+    if device not in _DLPACK_HOST and device not in _DLPACK_GPUS:
         raise TypeError(
-            f"`{argument}` is on DLPack's device {device}, not on the CPU or a CUDA GPU"
+            f"`{argument}` is on DLPack's device {device}, not on the CPU or a CUDA or ROCm GPU"
         )
     if lanes != 1 or bits % 8:
         raise TypeError(f"`{argument}` has packed elements, {lanes} of {bits} bits")
@@ -140,7 +140,7 @@ def _from_capsule(
     kind = _DLPACK_KINDS.get(code, f"DLPack's type {code} of width ")
     dtype = "bool" if code == _DLPACK_BOOL else f"{kind}{bits}"
     return Span(
-        address, count * bits // 8, dtype, stream if device in _DLPACK_CUDA else None, capsule
+        address, count * bits // 8, dtype, stream if device in _DLPACK_GPUS else None, capsule
     )
 
 
@@ -148,17 +148,19 @@ def _from_torch(torch: Any, tensor: Tensor, argument: str, writable: bool) -> Sp
     if tensor.layout != torch.strided:
         raise TypeError(f"`{argument}` has the layout {tensor.layout}. Use .to_dense()")
     if not (tensor.is_cuda or tensor.is_cpu):
-        raise TypeError(f"`{argument}` is on {tensor.device}, not on the CPU or a CUDA GPU")
+        raise TypeError(f"`{argument}` is on {tensor.device}, not on the CPU or a CUDA or ROCm GPU")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"`{argument}` is a lazy view. Use .resolve_conj() and .resolve_neg()")
+    # PyTorch for ROCm calls its GPUs "cuda" too, and its `cuda_stream` is a hipStream_t.
     stream = torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
     capsule = torch.utils.dlpack.to_dlpack(tensor.detach())
     return _from_capsule(capsule, tensor, argument, stream, writable)
 
 
 def _from_dlpack(tensor: Tensor, argument: str, stream: int | None, writable: bool) -> Span:
-    on_gpu = tensor.__dlpack_device__()[0] in _DLPACK_CUDA
-    ordering = {"stream": stream or _DLPACK_DEFAULT_STREAM} if on_gpu else {}
+    default = _DLPACK_GPUS.get(tensor.__dlpack_device__()[0])
+    # The handles 0 and 1 both mean the default stream, but a producer accepts only one of them.
+    ordering = {} if default is None else {"stream": default if stream in (None, 0, 1) else stream}
     try:
         capsule = tensor.__dlpack__(max_version=(1, 0), **ordering)
     except TypeError:
@@ -187,7 +189,7 @@ def span_of(
 
 
 def stream_for(given: int | None, *spans: Span) -> int:
-    """Returns the CUDA stream that a request waits for: `given`, or else the stream of the first
+    """Returns the GPU stream that a request waits for: `given`, or else the stream of the first
     span on a GPU, or else 0."""
     if given is not None:
         return given

@@ -174,7 +174,7 @@ class Worker(Issuer):
 
     `command` is a number that the handler receives. A request with a higher `priority` is sent
     first. A request fails if it has not completed after `deadline` seconds. It waits for the work
-    that is queued on the CUDA `stream`, which by default is PyTorch's current stream. `callback` is
+    that is queued on the GPU `stream`, which by default is PyTorch's current stream. `callback` is
     called with the ticket when the request has completed.
     """
 

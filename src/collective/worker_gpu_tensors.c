@@ -3,6 +3,8 @@
 #include "transport/gpu/values.h"
 #include "transport/peer/greeting.h"
 
+#include <stdio.h>
+
 /* A worker whose call has failed may free its tensors. A mapping keeps them readable for another
  * process. A worker of the same process instead reads them only while they are in this list. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -13,8 +15,10 @@ static atomic_uint_fast64_t last_serial;
 static pslite_status describe(const struct gpu_tensors *tensors, const struct device_buffer *buffer,
                               const char *address, struct gpu_location *location,
                               struct error *error) {
-  if (buffer->kind != DEVICE_PLAIN)
-    return FAIL(error, PSLITE_UNAVAILABLE, GPU_UNSHARED_FORMAT, device_kind_name(buffer->kind));
+  if (buffer->kind != DEVICE_PLAIN) {
+    gpu_explain_unshared(buffer->kind, error);
+    return PSLITE_UNAVAILABLE;
+  }
   if ((uintptr_t)address % tensors->number_size)
     return FAIL(error, PSLITE_UNAVAILABLE, "the tensor at %p is not aligned to its numbers",
                 (const void *)address);
@@ -77,10 +81,12 @@ static pslite_status open_view(const struct gpu_tensors *tensors, int rank,
       origin->process == this_process()
           ? PSLITE_OK
           : device_get_mapping(tensors->values.device, origin, &view->mapping, &base, error);
-  if (status != PSLITE_OK)
-    return FAIL(error, status,
-                "the tensor of worker %d can't be read through CUDA IPC: %s. " GPU_IPC_NEEDS, rank,
-                error->text);
+  if (status != PSLITE_OK) {
+    char owner[16];
+    snprintf(owner, sizeof owner, "%d", rank);
+    gpu_explain_unreadable("the tensor of worker", owner, error);
+    return status;
+  }
   view->address = base + location->offset;
   return view->mapping ? PSLITE_OK : check_unmapped(tensors, view->address, origin->id, error);
 }

@@ -18,8 +18,13 @@ struct gpus {
   char rdma_reason[ERROR_CAPACITY];
 };
 
-/* Fills a zeroed `gpus`. Reports the topic "gpu_driver" and the list "gpus". */
+/* Fills a zeroed `gpus`. Reports the topic "gpu_driver" and the lists "gpus" and
+ * "unused_gpus". */
 void gpus_probe(struct report *report, struct gpus *gpus);
+
+/* Reports the list "unused_gpus": the GPUs on the PCI bus that a job can't use, each with the
+ * reason. `root` is the folder that holds sys: "" for the real one, or a test's folder. */
+void gpus_report_unused(struct report *report, const char *root, const struct device_report *probe);
 
 /* Tries GPUDirect as a request would, on a joint node whose link is on RDMA. */
 void gpus_try_rdma(struct gpus *gpus, pslite_node *node);

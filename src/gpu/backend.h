@@ -8,14 +8,32 @@
 
 #include "gpu/device.h"
 
+/* Both vendors give their default streams the handles up to 2. Such a handle means a stream of the
+ * current context. */
+#define GPU_LEGACY_STREAM ((void *)1) /* the same stream as NULL */
+static inline bool gpu_is_default_stream(const void *stream) {
+  return (uintptr_t)stream <= 2;
+}
+
+/* The bits of a buffer's id that tell its vendor to the processes that it is shared with. */
+#define GPU_ID_TAG_MASK (UINT64_C(1) << 63)
+
+/* The arguments and the shape of a kernel that sums. */
+struct gpu_sum_launch {
+  const struct device_sum *arrays;
+  double scale; /* for a sum that would overflow: the largest power of two up to 1 / divisor */
+  unsigned blocks, threads;
+};
+
 struct gpu_backend {
   const struct device_terms *terms;
-  void *default_stream; /* a handle, other than NULL, for the current context's default stream */
+  uint64_t id_tag; /* what its buffers' ids have within GPU_ID_TAG_MASK */
 
   /* ---- Finding the driver ---- */
 
-  /* Starts to use the driver if the program has loaded it, and returns whether it has. */
-  bool (*adopt_loaded_driver)(void);
+  /* Starts to use the driver if the program may be using it, and returns whether it does. Neither
+   * loads nor initialises the driver. Is cheap if the process has loaded no new libraries. */
+  bool (*adopt_driver)(bool has_new_libraries);
   /* Loads and initialises the driver. Writes its name and version, and counts its GPUs. */
   pslite_status (*start_driver)(char *name, size_t capacity, int *gpu_count, struct error *error);
   /* Whether the kernel lets an adapter register GPU addresses as it registers host addresses. */
@@ -28,13 +46,16 @@ struct gpu_backend {
   /* Finds the allocation that holds an address. For host memory it sets only the kind, to
    * DEVICE_NONE. PSLITE_SYSTEM means that the driver could not tell where the address lies. */
   pslite_status (*locate)(const void *address, struct device_buffer *buffer, struct error *error);
+  /* Whether a handle is one of the vendor's streams. NULL if the driver cannot tell. */
+  bool (*has_stream)(void *stream);
   /* Finds the context of one of the program's streams; see device_event_begin. */
   pslite_status (*stream_context)(const struct device_buffer *buffer, void *stream, void **context,
                                   struct error *error);
   bool (*is_in_primary_context)(const struct device_buffer *buffer);
   void (*stream_destroy)(void *stream);
   void (*event_destroy)(void *event);
-  /* Whether the GPU's kernels see a network adapter's writes without a flush. */
+  /* Whether the GPU's kernels see a network adapter's writes without a flush. If that always
+   * holds, the two operations for flushing may be NULL. */
   bool (*orders_direct_writes)(int device);
   bool (*can_flush_direct_writes)(int device);
   bool (*can_export_dmabuf)(int device);
@@ -69,7 +90,7 @@ struct gpu_backend {
   pslite_status (*find_sum_kernel)(int device, pslite_type type, void **kernel,
                                    struct error *error);
   /* Queues that kernel on the stream, and does not wait for it. */
-  pslite_status (*sum)(void *stream, void *kernel, const struct device_sum *sum,
+  pslite_status (*sum)(void *stream, void *kernel, const struct gpu_sum_launch *launch,
                        struct error *error);
 
   pslite_status (*ipc_export)(const char *base, struct device_handle *handle, struct error *error);
@@ -77,18 +98,12 @@ struct gpu_backend {
                             struct error *error);
   void (*ipc_close)(const char *address);
 
-  void (*prepare_direct)(const char *base); /* see device_prepare_direct */
+  void (*prepare_direct)(const char *base); /* see device_prepare_direct; may be NULL */
   pslite_status (*export_dmabuf)(const void *address, size_t size, int *fd, uint64_t *offset,
                                  struct error *error);
   pslite_status (*flush_direct_writes)(struct error *error);
 };
 
-extern const struct gpu_backend cuda_backend;
-
-/* Returns the backend of the process's GPUs. This is the one place that chooses a vendor. While the
- * result is a constant, link-time optimisation turns each operation into a direct call. */
-static inline const struct gpu_backend *gpu_backend(void) {
-  return &cuda_backend;
-}
+extern const struct gpu_backend cuda_backend, hip_backend;
 
 #endif

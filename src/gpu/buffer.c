@@ -1,6 +1,6 @@
 /* Finds out what kind of memory an address lies in, allocates on a GPU, and pins host memory. */
 #include "base/text.h"
-#include "gpu/backend.h"
+#include "gpu/vendor.h"
 
 #include <errno.h>
 #include <sys/uio.h>
@@ -22,6 +22,26 @@ static bool holds(const struct device_buffer *buffer, const char *address, size_
          last.kind == DEVICE_MAPPED;
 }
 
+/* Asks each driver that the program uses. A driver that has failed, as after a kernel's fault, must
+ * not stop requests in host memory or in the other vendor's. */
+static pslite_status ask_drivers(const void *address, struct device_buffer *found,
+                                 struct error *cause) {
+  bool has_failed = false;
+  for (size_t i = 0; i < DEVICE_VENDOR_COUNT; i++) {
+    if (!gpu_is_adopted(i))
+      continue;
+    pslite_status status = gpu_backends[i]->locate(address, found, cause);
+    if (status == PSLITE_SYSTEM)
+      has_failed = true;
+    else if (status != PSLITE_OK)
+      return status;
+    else if (found->kind != DEVICE_NONE)
+      return gpu_choose(gpu_backends[i], cause);
+  }
+  found->kind = DEVICE_NONE;
+  return has_failed && !host_can_read(address) ? PSLITE_SYSTEM : PSLITE_OK;
+}
+
 pslite_status device_locate(const void *address, size_t size, struct device_buffer *buffer,
                             struct error *error) {
   buffer->kind = DEVICE_NONE;
@@ -29,10 +49,7 @@ pslite_status device_locate(const void *address, size_t size, struct device_buff
     return PSLITE_OK;
   struct device_buffer found;
   struct error cause; /* not cleared, because this runs for each request */
-  pslite_status status = gpu_backend()->locate(address, &found, &cause);
-  /* A driver that has failed, as after a kernel's fault, must not stop requests in host memory. */
-  if (status == PSLITE_SYSTEM && host_can_read(address))
-    return PSLITE_OK;
+  pslite_status status = ask_drivers(address, &found, &cause);
   if (status != PSLITE_OK)
     return FAIL(error, status, "%s", cause.text);
   if (found.kind == DEVICE_NONE)
@@ -49,7 +66,9 @@ pslite_status device_locate(const void *address, size_t size, struct device_buff
 
 pslite_status device_allocate(int device, size_t size, char **address, struct error *error) {
   struct gpu_scope scope;
-  pslite_status status = gpu_backend()->enter(device, NULL, &scope, error);
+  pslite_status status = gpu_choose(gpu_backend(), error);
+  if (status == PSLITE_OK)
+    status = gpu_backend()->enter(device, NULL, &scope, error);
   if (status != PSLITE_OK)
     return status;
   status = gpu_backend()->allocate(size, address, error);
@@ -93,7 +112,10 @@ void device_bus(int device, char bus[DEVICE_BUS_CAPACITY]) {
 }
 
 bool device_current_bus(char bus[DEVICE_BUS_CAPACITY]) {
-  bool found = device_in_use() && gpu_backend()->current_bus(bus);
+  bool found = false, is_in_use = device_in_use();
+  /* HIP is asked last, because every thread has a current GPU there. */
+  for (size_t i = DEVICE_VENDOR_COUNT; is_in_use && !found && i-- > 0;)
+    found = gpu_is_adopted(i) && gpu_backends[i]->current_bus(bus);
   if (!found)
     bus[0] = '\0';
   for (char *letter = bus; *letter; letter++)

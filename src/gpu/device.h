@@ -15,6 +15,7 @@
 #include <stdatomic.h>
 
 #define MAX_DEVICES 64
+#define DEVICE_VENDOR_COUNT 2
 #define DEVICE_BUS_CAPACITY 32
 
 enum device_kind {
@@ -35,14 +36,15 @@ struct device_buffer {
   uint64_t id; /* never used twice within the process */
 };
 
-/* ---- The driver (detect.c) ---- */
+/* ---- The driver (vendor.c) ---- */
 
 /* Only for device_in_use and src/gpu. */
 extern _Atomic int64_t device_absent_at;
 bool device_look_for_driver(int64_t now);
 
-/* Whether the process has loaded the driver. This looks at most once in each tick of the kernel's
- * clock. A program needs far longer than a tick to load the driver, start it and allocate. */
+/* Whether the program may be using a GPU driver. This looks at most once in each tick of the
+ * kernel's clock. A program needs far longer than a tick to load the driver, start it and allocate.
+ */
 static inline bool device_in_use(void) {
   int64_t now = clock_tick();
   return UNLIKELY(atomic_load(&device_absent_at) != now) && device_look_for_driver(now);
@@ -50,10 +52,13 @@ static inline bool device_in_use(void) {
 
 /* The vendor's names and advice, for messages. */
 struct device_terms {
-  const char *platform;                  /* the name of the programming interface */
+  const char *platform; /* the name of the programming interface */
+  const char *vendor;
+  unsigned pci_vendor;
   const char *kinds[DEVICE_MANAGED + 1]; /* by enum device_kind */
   const char *allocator;                 /* the function that allocates DEVICE_PLAIN memory */
   const char *visible_devices;           /* the variable that selects a process's GPUs */
+  const char *peer_access_check;         /* the command that shows which GPUs reach each other */
   const char *peermem;                   /* the kernel module for peer memory */
   const char *allocation_fix;            /* what to do if a small allocation fails */
   const char *dmabuf_fix;                /* what to do if dma-buf does not work */
@@ -61,6 +66,7 @@ struct device_terms {
   const char *bus_window_fix;            /* what to do if an adapter refuses a large buffer */
 };
 
+/* Those of the vendor whose GPUs the library uses in this process. */
 const struct device_terms *device_terms(void);
 
 /* Returns a name such as "managed memory", for messages. */
@@ -69,7 +75,8 @@ const char *device_kind_name(enum device_kind kind);
 /* ---- Memory (buffer.c) ---- */
 
 /* Finds out where a range lies. For host memory, and for an empty range, it sets only the kind, to
- * DEVICE_NONE. Fails if the range begins on a GPU but does not end in the same memory. */
+ * DEVICE_NONE. Fails if the range begins on a GPU but does not end in the same memory, or if
+ * the library already uses the GPUs of another vendor. */
 pslite_status device_locate(const void *address, size_t size, struct device_buffer *buffer,
                             struct error *error);
 
@@ -79,7 +86,7 @@ pslite_status device_allocate(int device, size_t size, char **address, struct er
 void device_free(int device, char *address);
 
 /* Lets every GPU copy directly to and from a range of host memory. Unpin the range before it is
- * unmapped. */
+ * unmapped. PSLITE_UNAVAILABLE means that the vendor's driver never pins such memory. */
 pslite_status device_pin(int device, const void *address, size_t size, bool read_only,
                          struct error *error);
 void device_unpin(int device, const void *address);
@@ -117,6 +124,7 @@ void device_event_end(struct device_event *event);
 /* What a thread had before it entered a GPU's context. */
 struct gpu_scope {
   int capture_mode;
+  int device;
 };
 
 /* Makes the context of `buffer` the thread's current one until device_leave. Meanwhile `*stream`

@@ -13,10 +13,15 @@ struct device_finding {
 };
 
 struct device_report {
-  struct device_finding driver;
-  struct device_finding peermem; /* whether the kernel module for peer memory is loaded */
+  struct device_driver_report {
+    const struct device_terms *terms;
+    struct device_finding driver;
+    struct device_finding peermem; /* whether the kernel module for peer memory is loaded */
+  } drivers[DEVICE_VENDOR_COUNT];  /* NVIDIA's first */
   int gpu_count;
   struct device_gpu_report {
+    const struct device_terms *terms;
+    int number; /* among the GPUs of its vendor */
     char name[128];
     char bus[DEVICE_BUS_CAPACITY];
     /* Whether a buffer can be exported in these ways. No peer or adapter takes part. */
@@ -24,8 +29,9 @@ struct device_report {
   } gpus[DEVICE_MOST_PROBED];
 };
 
-/* Loads and initialises the driver. That takes seconds, and a child that is forked afterwards
- * cannot use the driver. */
+/* Loads and initialises the drivers. That takes seconds, and a child that is forked afterwards
+ * cannot use them. Unless the process already uses a vendor's GPUs, device_allocate then uses the
+ * vendor of the report's first GPU. */
 void device_probe(struct device_report *report);
 
 #endif

@@ -1,12 +1,15 @@
 /* The library's own copies and sums. They run on streams that never wait for the program's streams.
  */
-#include "gpu/backend.h"
+#include "gpu/vendor.h"
 
 #include <stdlib.h>
 
 /* Copy n is followed by event n % EVENT_COUNT. If that event has been reused, waiting for it
  * waits for a later copy, which is still correct. */
 #define EVENT_COUNT 16
+
+#define BLOCK_THREADS 256
+#define MAX_BLOCKS 8192
 
 struct device_queue {
   int device;
@@ -168,6 +171,14 @@ pslite_status device_prepare_sum(int device, pslite_type type, struct error *err
   return status;
 }
 
+static struct gpu_sum_launch plan_launch(const struct device_sum *sum) {
+  double scale = 1;
+  while (scale * sum->divisor > 1)
+    scale /= 2;
+  unsigned blocks = (unsigned)min_size((sum->count - 1) / BLOCK_THREADS + 1, MAX_BLOCKS);
+  return (struct gpu_sum_launch){sum, scale, blocks, BLOCK_THREADS};
+}
+
 pslite_status device_sum(int device, pslite_type type, const struct device_sum *sum,
                          struct error *error) {
   struct gpu_scope scope;
@@ -176,7 +187,8 @@ pslite_status device_sum(int device, pslite_type type, const struct device_sum *
   if (status != PSLITE_OK)
     return status;
   status = gpu_backend()->find_sum_kernel(device, type, &kernel, error);
+  struct gpu_sum_launch launch = plan_launch(sum);
   if (status == PSLITE_OK)
-    status = gpu_backend()->sum(stream, kernel, sum, error);
+    status = gpu_backend()->sum(stream, kernel, &launch, error);
   return end_work(&scope, stream, status, error);
 }

@@ -2,7 +2,7 @@
  * process. It also refuses a new allocation while an older one from the same address is mapped. So
  * the process has one cache of mappings, whose key is the owner and its buffer id. */
 #include "base/list.h"
-#include "gpu/backend.h"
+#include "gpu/vendor.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -64,6 +64,9 @@ static struct device_mapping *find(int device, const struct device_origin *origi
 
 static pslite_status map(int device, const struct device_origin *origin,
                          struct device_mapping **made, struct error *error) {
+  if ((origin->id & GPU_ID_TAG_MASK) != gpu_backend()->id_tag)
+    return FAIL(error, PSLITE_UNAVAILABLE, "it is on a GPU of another vendor than %s",
+                device_terms()->vendor);
   LIST_EACH (entry, &mappings) {
     struct device_mapping *old = CONTAINER_OF(entry, struct device_mapping, entry);
     if (!old->users && (mapping_count >= MAX_MAPPINGS || replaces(origin, &old->origin)))

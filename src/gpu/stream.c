@@ -1,5 +1,5 @@
 /* Waits for the work that the program has queued on its streams. */
-#include "gpu/backend.h"
+#include "gpu/vendor.h"
 
 /* Passes on the status of a test or a wait, and adds context to a failure's message. */
 static pslite_status check_work(pslite_status status, struct error *error) {
@@ -27,11 +27,10 @@ static pslite_status record(void *stream, struct device_event *event, struct err
 pslite_status device_event_begin(const struct device_buffer *buffer, void *stream,
                                  struct device_event *event, struct error *error) {
   *event = (struct device_event){0};
-  if (!device_in_use())
-    return FAIL(error, PSLITE_INVALID, "`stream` is set, but this process has no working %s driver",
-                device_terms()->platform);
   struct gpu_scope scope;
-  pslite_status status = gpu_backend()->stream_context(buffer, stream, &event->context, error);
+  pslite_status status = gpu_choose_for_stream(stream, error);
+  if (status == PSLITE_OK)
+    status = gpu_backend()->stream_context(buffer, stream, &event->context, error);
   if (status == PSLITE_OK)
     status = gpu_backend()->enter(0, event->context, &scope, error);
   if (status != PSLITE_OK)
@@ -74,7 +73,7 @@ void device_event_end(struct device_event *event) {
 pslite_status device_enter(const struct device_buffer *buffer, void **stream,
                            struct gpu_scope *scope, struct error *error) {
   if (!*stream)
-    *stream = gpu_backend()->default_stream;
+    *stream = GPU_LEGACY_STREAM;
   return gpu_backend()->enter(buffer->device, buffer->context, scope, error);
 }
 

@@ -2,6 +2,7 @@
 #include "doctor/host.h"
 
 #include "base/text.h"
+#include "doctor/gpu.h"
 
 #include <fcntl.h>
 #include <ftw.h>
@@ -149,6 +150,33 @@ TEST(numa_balancing_is_a_finding_only_with_several_nodes) {
   assert_said("sysctl -w kernel.numa_balancing=0");
 }
 
+static void put_pci_device(const char *bus, const char *class, const char *vendor) {
+  char name[128];
+  snprintf(name, sizeof name, "sys/bus/pci/devices/%s/class", bus);
+  put(name, class);
+  snprintf(name, sizeof name, "sys/bus/pci/devices/%s/vendor", bus);
+  put(name, vendor);
+}
+
+TEST(each_gpu_that_no_driver_lists_has_a_reason) {
+  static const struct device_terms nvidia = {
+      .vendor = "NVIDIA", .pci_vendor = 0x10de, .visible_devices = "CUDA_VISIBLE_DEVICES"};
+  static const struct device_terms amd = {.vendor = "AMD", .pci_vendor = 0x1002};
+  static const struct device_report probe = {
+      .drivers = {{&nvidia, {true, "CUDA 12.8"}, {0}}, {&amd, {false, "no HIP runtime"}, {0}}},
+      .gpu_count = 1,
+      .gpus = {{.bus = "0000:1B:00.0"}}};
+  put_pci_device("0000:1b:00.0", "0x030200\n", "0x10de\n");
+  put_pci_device("0000:1b:00.1", "0x040300\n", "0x10de\n"); /* its sound card */
+  put_pci_device("0000:2b:00.0", "0x030200\n", "0x10de\n");
+  put_pci_device("0000:3b:00.0", "0x120000\n", "0x1002\n");
+  put_pci_device("0000:4b:00.0", "0x030000\n", "0x1a03\n"); /* the server's console */
+  gpus_report_unused(&report, root, &probe);
+  assert_said("NVIDIA GPU at 0000:2b:00.0: CUDA 12.8 does not list it. Check CUDA_VISIBLE_DEVICES");
+  assert_said("AMD GPU at 0000:3b:00.0: no HIP runtime");
+  assert_true(!strstr(said, "0000:1b") && !strstr(said, "0000:4b"));
+}
+
 TEST(bad_calls_are_refused) {
   pslite_options options = {.struct_size = sizeof options, .flags = 1 << 20};
   assert_int_equal(pslite_examine(NULL, NULL, NULL), PSLITE_INVALID);
@@ -163,6 +191,7 @@ int main(void) {
       ON_A_TREE(acs_counts_where_a_bridge_redirects_and_is_unknown_without_root),
       ON_A_TREE(the_iommu_and_acs_are_findings_only_with_a_gpu_and_rdma),
       ON_A_TREE(numa_balancing_is_a_finding_only_with_several_nodes),
+      ON_A_TREE(each_gpu_that_no_driver_lists_has_a_reason),
       ON_A_TREE(bad_calls_are_refused),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -41,6 +41,20 @@ static void a_host_worker_uses_a_gpu_server(void) {
   job_finish(job);
 }
 
+/* Such a push travels whole in the head of one frame. */
+static void a_small_push_is_placed_on_a_gpu(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  for (enum gpu_kind kind = 0; kind < GPU_PINNED; kind++) {
+    struct depot *depot = depot_open(job, kind);
+    for (size_t size = 1; size <= 512; size *= 8) {
+      assert_ok(perform(pslite_push, depot->worker,
+                        TRANSFER(KEY(1), VALUES(patterned(size, size), size))));
+      assert_true(gpu_matches(depot_slot(depot, 1), size, size));
+    }
+  }
+  job_finish(job);
+}
+
 static void buffers_on_two_gpus_share_a_link(void) {
   if (gpu_count() < 2)
     return;
@@ -138,6 +152,7 @@ int main(int argc, char **argv) {
       TEST(every_kind_goes_to_a_host_server_and_back),
       TEST(every_kind_goes_to_a_gpu_server_in_this_process_without_the_host),
       TEST(a_host_worker_uses_a_gpu_server),
+      TEST(a_small_push_is_placed_on_a_gpu),
       TEST(buffers_on_two_gpus_share_a_link),
       TEST(keys_on_several_servers_keep_their_order),
       TEST(a_range_past_its_allocation_is_refused),

@@ -31,18 +31,18 @@ static void a_node_unpins_what_it_pinned_and_pins_once(void) {
 
 static void a_failed_call_fails_the_request_and_delivers_nothing(void) {
   static const struct {
-    const char *call, *name;
+    const char *call, *name; /* the name in the message, after "cu" or "hip" */
     issuer operation;
-  } faults[] = {{"cuStreamCreate", "cuStreamCreate", pslite_push},
-                {"cuEventCreate", "cuEventCreate", pslite_pull},
-                {"cuStreamQuery", "cuStreamQuery", pslite_push},
-                {"cuMemcpyDtoHAsync_v2", "cuMemcpyDtoHAsync", pslite_push},
-                {"cuMemcpyHtoDAsync_v2", "cuMemcpyHtoDAsync", pslite_pull},
-                {"cuEventRecord", "cuEventRecord", pslite_push},
-                {"cuEventRecord", "cuEventRecord", pslite_pull},
-                {"cuEventSynchronize", "cuEventSynchronize", pslite_push},
-                {"cuEventSynchronize", "cuEventSynchronize", pslite_pull},
-                {"cuPointerGetAttributes", "cuPointerGetAttributes", pslite_push}};
+  } faults[] = {{"cuStreamCreate", "StreamCreate", pslite_push},
+                {"cuEventCreate", "EventCreate", pslite_pull},
+                {"cuStreamQuery", "StreamQuery", pslite_push},
+                {"cuMemcpyDtoHAsync_v2", "MemcpyDtoHAsync", pslite_push},
+                {"cuMemcpyHtoDAsync_v2", "MemcpyHtoDAsync", pslite_pull},
+                {"cuEventRecord", "EventRecord", pslite_push},
+                {"cuEventRecord", "EventRecord", pslite_pull},
+                {"cuEventSynchronize", "EventSynchronize", pslite_push},
+                {"cuEventSynchronize", "EventSynchronize", pslite_pull},
+                {"cuPointerGetAttributes", "PointerGetAttributes", pslite_push}};
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
   pslite_worker *worker = store_open(job, STORE_WHOLE);
   const size_t size = 2 * MIB + 1;
@@ -88,10 +88,12 @@ static void the_probe_finds_what_works(void) {
   gpu_fail("cuMemGetHandleForAddressRange", 801);
   device_probe(&report);
   gpu_fail("cuMemGetHandleForAddressRange", 0);
-  assert_true(report.driver.works && report.gpu_count == 2 && report.gpus[1].ipc.works);
-  assert_string_equal(report.driver.text, "CUDA 12.8");
+  assert_true(report.drivers[gpu_is_hip()].driver.works && report.gpu_count == 2 &&
+              report.gpus[1].ipc.works);
+  assert_string_equal(report.drivers[gpu_is_hip()].driver.text, BY_VENDOR("CUDA 12.8", "HIP 6.3"));
   assert_false(report.gpus[0].dmabuf.works);
-  assert_contains(report.gpus[0].dmabuf.text, "open kernel modules");
+  assert_contains(report.gpus[0].dmabuf.text,
+                  BY_VENDOR("open kernel modules", "CONFIG_PCI_P2PDMA"));
 }
 
 int main(int argc, char **argv) {

@@ -1,4 +1,4 @@
-/* A job that stays on the host leaves CUDA alone. The tests run in this order. */
+/* A job that stays on the host leaves the GPU driver alone. The tests run in this order. */
 #include "gpu/depot.h"
 
 #include <dlfcn.h>
@@ -14,6 +14,7 @@ static void the_library_does_not_load_the_driver(void) {
   pslite_worker *worker = store_open(job_shared(), STORE_PLACED);
   use_the_host(worker);
   assert_null(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD));
+  assert_null(dlopen("libamdhip64.so.7", RTLD_NOW | RTLD_NOLOAD));
   char byte = 0;
   assert_fails(perform(pslite_push, worker, TRANSFER(KEY(0), VALUES(&byte, 1), .stream = &byte)),
                PSLITE_INVALID, "no working CUDA driver");
@@ -30,9 +31,11 @@ static void the_library_does_not_initialise_a_loaded_driver(void) {
 
 static void host_buffers_take_no_context_from_a_driver_in_use(void) {
   gpu_count();
-  unsigned pushes = gpu_is_real() ? 0 : gpu_calls("cuCtxPushCurrent_v2");
+  /* HIP has no contexts, but must not be asked about a stream. */
+  const char *call = BY_VENDOR("cuCtxPushCurrent_v2", "cuStreamIsCapturing");
+  unsigned pushes = gpu_is_real() ? 0 : gpu_calls(call);
   use_the_host(store_open(job_shared(), STORE_PLACED));
-  assert_true(gpu_is_real() || gpu_calls("cuCtxPushCurrent_v2") == pushes);
+  assert_true(gpu_is_real() || gpu_calls(call) == pushes);
 }
 
 static void a_driver_that_came_after_the_start_is_noticed(void) {

@@ -1,4 +1,4 @@
-/* CUDA IPC, between this process's worker and a node that is a process of its own. */
+/* IPC, between this process's worker and a node that is a process of its own. */
 #include "gpu/depot.h"
 #include "pslite/aggregate.h"
 
@@ -75,6 +75,7 @@ static void finish_pair(struct pair pair) {
 
 #define AUTO "PSLITE_GPU_DIRECT=auto"
 #define REQUIRE "PSLITE_GPU_DIRECT=require"
+#define OTHER_VENDOR BY_VENDOR("PSLITE_TEST_VENDOR=hip", "PSLITE_TEST_VENDOR=cuda")
 
 static void values_go_from_gpu_to_gpu(void) {
   struct pair pair = start_pair(REQUIRE, REQUIRE);
@@ -107,26 +108,27 @@ static void a_buffer_at_a_freed_address_is_a_new_one(void) {
 
 static void memory_that_cannot_be_shared_is_staged_with_one_warning(void) {
   struct pair pair = start_pair(AUTO, AUTO);
-  for (enum gpu_kind kind = GPU_POOLED; kind < GPU_PINNED; kind++) {
+  for (enum gpu_kind kind = GPU_UNSHARED; kind < GPU_PINNED; kind++) {
     char *buffer = job_gpu_memory(pair.job, kind, LARGE);
     pslite_path_info info = path_to_server(pair.member, buffer, LARGE);
     assert_int_equal(info.path, PSLITE_PATH_STAGED);
-    assert_contains(info.reason, "Use cudaMalloc");
+    assert_contains(info.reason, USE_PLAIN_MEMORY);
     uint64_t copied = member_stats(pair.member).copied_bytes;
     assert_round_trip(pair.worker, buffer, LARGE, kind);
     /* The pull is still direct, since it is the server's memory that is shared. */
     assert_int_equal(member_stats(pair.member).copied_bytes - copied, LARGE);
   }
   assert_int_equal(member_logged(pair.member, "warning: "), 1);
-  assert_contains(pslite_get_step(pair.member->node, PSLITE_STEP_GPU_STAGING), "cudaMallocAsync");
+  assert_contains(pslite_get_step(pair.member->node, PSLITE_STEP_GPU_STAGING),
+                  BY_VENDOR("cudaMallocAsync", "hipMemMap"));
   finish_pair(pair);
 }
 
 static void a_demand_for_a_direct_path_refuses_such_memory(void) {
   struct pair pair = start_pair(REQUIRE, AUTO);
-  char *buffer = job_gpu_memory(pair.job, GPU_POOLED, LARGE);
+  char *buffer = job_gpu_memory(pair.job, GPU_UNSHARED, LARGE);
   assert_fails(perform(pslite_push, pair.worker, TRANSFER(KEY(0), VALUES(buffer, LARGE))),
-               PSLITE_UNAVAILABLE, "Use cudaMalloc");
+               PSLITE_UNAVAILABLE, USE_PLAIN_MEMORY);
   assert_round_trip(pair.worker, job_gpu_memory(pair.job, GPU_PLAIN, LARGE), LARGE, 1);
   finish_pair(pair);
 }
@@ -151,8 +153,19 @@ static void an_answer_that_cannot_be_mapped_is_staged(void) {
   assert_round_trip(pair.worker, job_gpu_memory(pair.job, GPU_PLAIN, LARGE), LARGE, 1);
   gpu_fail("cuIpcOpenMemHandle_v2", 0);
   const char *warning = pslite_get_step(pair.member->node, PSLITE_STEP_GPU_STAGING);
-  assert_contains(warning, "cuIpcOpenMemHandle failed");
+  assert_contains(warning, "IpcOpenMemHandle failed");
   assert_contains(warning, "peer access");
+  finish_pair(pair);
+}
+
+/* The mocks of both vendors would accept each other's handles. */
+static void a_peer_with_a_gpu_of_another_vendor_gets_the_values_staged(void) {
+  if (gpu_is_real())
+    return;
+  struct pair pair = start_pair(AUTO, OTHER_VENDOR);
+  assert_round_trip(pair.worker, job_gpu_memory(pair.job, GPU_PLAIN, LARGE), LARGE, 1);
+  assert_int_equal(member_logged(pair.member, "could not map"), 1);
+  assert_true(member_stats(pair.member).copied_bytes >= LARGE);
   finish_pair(pair);
 }
 
@@ -233,6 +246,14 @@ static void a_worker_that_cannot_map_leaves_the_sum_to_the_servers(void) {
   finish_pair(pair);
 }
 
+static void workers_with_gpus_of_two_vendors_leave_the_sum_to_the_servers(void) {
+  if (gpu_is_real())
+    return;
+  struct pair pair = reduce_with_process(OTHER_VENDOR);
+  assert_int_equal(member_logged(pair.member, "a GPU of another vendor"), 1);
+  finish_pair(pair);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(values_go_from_gpu_to_gpu),
@@ -241,8 +262,10 @@ int main(int argc, char **argv) {
       TEST(a_demand_for_a_direct_path_refuses_such_memory),
       TEST(a_peer_that_cannot_map_gets_the_values_staged),
       TEST(an_answer_that_cannot_be_mapped_is_staged),
+      TEST(a_peer_with_a_gpu_of_another_vendor_gets_the_values_staged),
       TEST(cancelled_offers_leave_the_link_usable),
       TEST(workers_sum_each_others_tensors_and_unmap_them_at_the_end),
+      TEST(workers_with_gpus_of_two_vendors_leave_the_sum_to_the_servers),
       TEST(a_worker_that_cannot_map_leaves_the_sum_to_the_servers)};
   if (argc == 2 && strcmp(argv[1], "--serve") == 0)
     return serve();

@@ -49,7 +49,7 @@ static struct ibv_mr *reg_mr(struct ibv_pd *domain, void *address, size_t size, 
 
 static struct ibv_mr *reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t size,
                                     uint64_t address, int fd, int access) {
-  expect(offset == 0 && address % 4096 == 0 && (fcntl(fd, F_GETFD) & FD_CLOEXEC));
+  expect(gpu_is_hip() == (offset != 0) && address % 4096 == 0 && (fcntl(fd, F_GETFD) & FD_CLOEXEC));
   if (adapter.dmabuf == REFUSES && !adapter.refusal)
     return real.reg_dmabuf_mr(domain, offset, size, address, fd, access);
   return register_gpu(adapter.dmabuf, domain, (char *)address, size, access);
@@ -97,7 +97,7 @@ static void assert_direct(struct job *job, char *buffer, uint64_t seed) {
   unsigned flushes = gpu_calls("cuFlushGPUDirectRDMAWrites");
   assert_round_trip(store_open(job, STORE_WHOLE), buffer, SIZE, seed);
   assert_int_equal(member_stats(job->workers[0]).copied_bytes, copied);
-  assert_true(gpu_calls("cuFlushGPUDirectRDMAWrites") > flushes);
+  assert_true(gpu_is_hip() || gpu_calls("cuFlushGPUDirectRDMAWrites") > flushes);
 }
 
 static void assert_staged(struct job *job, char *buffer, const char *cause, const char *fix) {
@@ -157,25 +157,28 @@ static void peermem_comes_next(void) {
 /* Elsewhere: "ibv_reg_mr cuda_comm_buf failed", and "process_vm_readv ... Bad address". */
 static void a_refused_registration_is_staged(void) {
   struct job *job = start_with((struct adapter){0});
-  assert_staged(job, job_gpu_memory(job, GPU_PLAIN, SIZE), "EFAULT", "modprobe nvidia-peermem");
+  assert_staged(job, job_gpu_memory(job, GPU_PLAIN, SIZE), "EFAULT",
+                BY_VENDOR("modprobe nvidia-peermem", "amdgpu-dkms"));
   job_finish(job);
 }
 
 /* Elsewhere: "Unable to register memory (type = 2) RC: -22". */
 static void a_registration_that_is_invalid_is_staged(void) {
   struct job *job = start_with((struct adapter){.refusal = EINVAL});
-  assert_staged(job, job_gpu_memory(job, GPU_POOLED, SIZE), "EINVAL", "open kernel modules");
+  assert_staged(job, job_gpu_memory(job, GPU_POOLED, SIZE), "EINVAL",
+                BY_VENDOR("open kernel modules", "CONFIG_PCI_P2PDMA"));
   job_finish(job);
 }
 
-/* That error's other cause: such memory refuses SYNC_MEMOPS. */
+/* That error's other cause: such memory refuses SYNC_MEMOPS. ROCm exports no dma-buf of it. */
 static void mapped_memory_is_direct_only_while_it_is_registered(void) {
-  struct job *job = start_with((struct adapter){.dmabuf = WORKS});
+  struct job *job =
+      start_with((struct adapter){.dmabuf = WORKS, .peermem = BY_VENDOR(REFUSES, WORKS)});
   char *buffer = job_gpu_memory(job, GPU_MAPPED, 4 * MIB) + MIB + 1;
   assert_ok(pslite_register(job->workers[0]->node, buffer, SIZE));
   assert_direct(job, buffer, 1);
   assert_ok(pslite_deregister(job->workers[0]->node, buffer, SIZE));
-  assert_staged(job, buffer, "cuMemMap", "pslite_register");
+  assert_staged(job, buffer, "MemMap", "pslite_register");
   job_finish(job);
 }
 
@@ -193,12 +196,14 @@ static void a_transfer_that_drops_bytes_is_found_by_the_trial(void) {
 
 static void a_buffer_beyond_the_window_on_the_bus_is_staged_alone(void) {
   struct job *job = start_with((struct adapter){.dmabuf = WORKS, .most_bytes = 2 * MIB});
-  assert_staged(job, job_gpu_memory(job, GPU_PLAIN, 4 * MIB), "ENOMEM", "BAR1");
+  assert_staged(job, job_gpu_memory(job, GPU_PLAIN, 4 * MIB), "ENOMEM", "Resizable BAR");
   assert_direct(job, job_gpu_memory(job, GPU_PLAIN, SIZE), 2);
   job_finish(job);
 }
 
 static void a_refused_pooled_buffer_costs_the_others_nothing(void) {
+  if (gpu_is_hip())
+    return;
   struct job *job = start_with((struct adapter){.dmabuf = WORKS, .most_bytes = 2 * MIB});
   char *plain = job_gpu_memory(job, GPU_PLAIN, SIZE);
   assert_direct(job, plain, 1);

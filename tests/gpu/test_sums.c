@@ -4,6 +4,7 @@
 #include "reduce/numbers.h"
 #include "reduce/sum.h"
 
+#include <dlfcn.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -35,12 +36,22 @@ static void assert_same_numbers(pslite_type type, const char *found, const char 
                number_at(type, expected, i));
 }
 
+/* The library chooses the vendor when it first meets a GPU's memory. */
+static struct gpu_memory allocate_for_sums(size_t size) {
+  struct gpu_memory memory = gpu_allocate(GPU_PLAIN, size);
+  struct device_buffer buffer;
+  struct error error;
+  assert_ok(device_locate(memory.address, size, &buffer, &error));
+  assert_string_equal(device_terms()->platform, BY_VENDOR("CUDA", "HIP"));
+  return memory;
+}
+
 /* The sum replaces the first addend, and the number after it stays. */
 static void compare_with_host(pslite_type type, size_t count, uint32_t addend_count,
                               uint32_t divisor) {
   const struct type_loops *loops = sum_choose_loops(loops_available(0), type, divisor);
   size_t size = count * loops->size, stride = size + loops->size;
-  struct gpu_memory memory = gpu_allocate(GPU_PLAIN, stride * addend_count);
+  struct gpu_memory memory = allocate_for_sums(stride * addend_count);
   struct device_sum arrays = {
       .out = memory.address, .count = count, .addend_count = addend_count, .divisor = divisor};
   char *numbers = malloc(stride), *sums = malloc(count * loops->sum_size), after[8];
@@ -56,7 +67,6 @@ static void compare_with_host(pslite_type type, size_t count, uint32_t addend_co
   }
   sum_finish(&sum, ADDEND_NUMBERS);
   struct error error;
-  assert_true(device_in_use());
   if (device_sum(memory.device, type, &arrays, &error) != PSLITE_OK)
     fail_msg("%s", error.text);
   gpu_copy(numbers, memory.address, stride);
@@ -82,8 +92,31 @@ static void an_array_may_have_more_numbers_than_there_are_threads(void) {
   compare_with_host(PSLITE_BFLOAT16, gpu_is_real() ? 5000001 : 1001, 2, 2);
 }
 
+/* No kernel may have been loaded yet. */
+static void a_compiler_that_fails_or_would_abort_gives_a_message(void) {
+  if (!gpu_is_hip())
+    return;
+  struct error error;
+  gpu_free(allocate_for_sums(1));
+  setenv("HIPRTC_MOCK_FAIL", "unknown target", 1);
+  pslite_status status = device_prepare_sum(0, PSLITE_FLOAT32, &error);
+  unsetenv("HIPRTC_MOCK_FAIL");
+  assert_int_equal(status, PSLITE_SYSTEM);
+  assert_contains(error.text, "HIPRTC_ERROR_COMPILATION. unknown target");
+  if (gpu_is_real())
+    return;
+  unsigned *header_size =
+      dlsym(dlopen("libhiprtc-builtins.so.7", RTLD_NOW | RTLD_NOLOAD), "__hipRTC_header_size");
+  *header_size = 0;
+  status = device_prepare_sum(0, PSLITE_FLOAT32, &error);
+  *header_size = 1;
+  assert_int_equal(status, PSLITE_UNAVAILABLE);
+  assert_contains(error.text, "HIP's compiler is broken");
+}
+
 int main(int argc, char **argv) {
-  static const struct test tests[] = {TEST(sums_and_averages_have_the_bits_of_the_host),
+  static const struct test tests[] = {TEST(a_compiler_that_fails_or_would_abort_gives_a_message),
+                                      TEST(sums_and_averages_have_the_bits_of_the_host),
                                       TEST(an_array_may_have_more_numbers_than_there_are_threads)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

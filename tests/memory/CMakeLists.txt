@@ -12,4 +12,5 @@ foreach(part arena budget buffers domains gpu_cache pool ranges refusal threads 
 endforeach()
 
 target_compile_definitions(test_memory_gpu_cache PRIVATE CUDA_MOCK="$<TARGET_FILE:cuda_mock>")
-add_dependencies(test_memory_gpu_cache cuda_mock)
+add_dependencies(test_memory_gpu_cache cuda_mock hip_mock)
+add_test(NAME memory.gpu_cache.hip COMMAND test_memory_gpu_cache $<TARGET_FILE:hip_mock>)

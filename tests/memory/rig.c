@@ -60,7 +60,7 @@ static int pin(void *context, void *address, size_t size, unsigned traits, void 
 
 static int pin_dmabuf(void *context, int fd, uint64_t offset, void *address, size_t size,
                       void **registration) {
-  (void)offset;
+  ((struct device *)context)->dmabuf_offset = offset;
   return fcntl(fd, F_GETFD) < 0 ? EBADF
                                 : pin(context, address, size, REGION_WRITABLE, registration);
 }

@@ -26,6 +26,7 @@ struct device {
   bool lacks_dmabuf;
   bool hides_from_children; /* marks pages MADV_DONTFORK, as libibverbs does after ibv_fork_init */
   const char *read_only;    /* a page that can't be pinned for writing */
+  uint64_t dmabuf_offset;   /* in the latest registration of a dma-buf */
   size_t charged;
   size_t count;
   size_t calls;

@@ -1,14 +1,17 @@
-/* GPU memory that is registered with several devices, on the mock GPU driver. */
+/* GPU memory that is registered with several devices, on the mock of CUDA. An argument names
+ * another mock to load: that of HIP. */
 #include "gpu/probe.h"
 #include "memory/rig.h"
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <unistd.h>
 
 #define SIZE (2 * MIB)
 
 static struct device_buffer buffers[2];
 static struct error error;
+static uint64_t exported_offset; /* where an allocation begins in its dma-buf */
 
 struct trial_counts {
   struct rig *rig;
@@ -38,6 +41,8 @@ static void assert_in_both(struct rig *rig, struct region *region, bool by_dmabu
   assert_non_null(region);
   assert_true(region_has(region, REGION_PINNED | REGION_WRITABLE));
   assert_int_equal(region->is_dmabuf, by_dmabuf);
+  assert_true(!by_dmabuf || rig->device.dmabuf_offset == exported_offset);
+  assert_true(!by_dmabuf || rig->second.dmabuf_offset == exported_offset);
   assert_true(rig_is_registered(&rig->device, region));
   assert_true(rig_is_registered(&rig->second, region));
   region_drop(region);
@@ -96,9 +101,9 @@ static void a_refusal_lasts_only_while_the_refusing_device_is_attached(void **st
   region_drop(region);
 }
 
-static bool allocate_buffers(void) {
+static bool allocate_buffers(const char *mock) {
   static struct device_report report;
-  if (!dlopen(CUDA_MOCK, RTLD_NOW))
+  if (!dlopen(mock, RTLD_NOW))
     return false;
   device_probe(&report);
   for (size_t i = 0; i < COUNT_OF(buffers); i++) {
@@ -110,14 +115,15 @@ static bool allocate_buffers(void) {
   return true;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
   const struct CMUnitTest tests[] = {
       RIG_TEST(a_buffer_is_registered_once_with_each_device),
       RIG_TEST(a_later_device_gets_the_buffers_in_use_and_its_own_trial),
       RIG_TEST(all_devices_use_peer_memory_if_one_lacks_dmabuf),
       RIG_TEST(a_refusal_lasts_only_while_the_refusing_device_is_attached),
   };
-  if (!allocate_buffers())
+  exported_offset = argc > 1 ? (uint64_t)getpagesize() : 0;
+  if (!allocate_buffers(argc > 1 ? argv[1] : CUDA_MOCK))
     return 1;
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,7 @@
 """Pushes, pulls and handlers."""
 
 import array
+import ctypes
 import gc
 import queue
 import re
@@ -81,6 +82,35 @@ def test_answers_land_in_the_callers_own_memory(worker, wrap):
     out = np.zeros(4, np.float32)
     worker.push_pull([7, 8], wrap(floats(1, 2, 3, 4)), wrap(out)).wait()
     assert out.tolist() == [1, 2, 3, 4]
+
+
+class OnDevice:
+    """A host array whose DLPack capsule names another type of device."""
+
+    def __init__(self, given, device_type):
+        self.given, self.device_type, self.streams = given, device_type, []
+
+    def __dlpack_device__(self):
+        return self.device_type, 0
+
+    def __dlpack__(self, stream=None):
+        self.streams.append(stream)
+        capsule = self.given.__dlpack__()
+        open_capsule = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = open_capsule(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        ctypes.c_int32.from_address(tensor + 8).value = self.device_type
+        return capsule
+
+
+@pytest.mark.parametrize(
+    ("device_type", "default_stream"),
+    [(2, 1), (10, 0), (11, None)],
+    ids=["kDLCUDA", "kDLROCM", "kDLROCMHost"],
+)
+def test_dlpack_gets_the_default_stream_of_its_platform(worker, device_type, default_stream):
+    values = OnDevice(floats(1, 2), device_type)
+    assert worker.push_pull([7, 8], values, floats(0, 0)).wait().tolist() == [1, 2]
+    assert values.streams == [default_stream]
 
 
 @pytest.mark.parametrize(

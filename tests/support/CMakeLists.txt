@@ -6,9 +6,10 @@ target_link_libraries(suite_support PUBLIC pslite_static PkgConfig::CMOCKA)
 # GPU memory for tests, and the shared suite run on it.
 add_library(suite_gpu STATIC gpu.c)
 target_link_libraries(suite_gpu PUBLIC suite_support ${CMAKE_DL_LIBS})
-target_compile_definitions(suite_gpu PRIVATE
-                           CUDA_MOCK="${PROJECT_BINARY_DIR}/tests/gpu-mock/libcuda.so.1")
-add_dependencies(suite_gpu cuda_mock)
+target_compile_definitions(suite_gpu
+                           PRIVATE CUDA_MOCK="${PROJECT_BINARY_DIR}/tests/gpu-mock/libcuda.so.1"
+                           PUBLIC HIP_MOCK="${PROJECT_BINARY_DIR}/tests/hip-mock/libamdhip64.so")
+add_dependencies(suite_gpu cuda_mock hip_mock)
 
 add_library(suite_shadow OBJECT shadow.c)
 target_link_libraries(suite_shadow PUBLIC suite_gpu)

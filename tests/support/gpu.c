@@ -31,6 +31,7 @@ static struct {
 const char *const gpu_kind_names[GPU_KIND_COUNT] = {"plain", "pooled", "mapped", "managed",
                                                     "pinned"};
 
+static int (*hip_set_device)(int), (*hip_get_device)(int *);
 static void *library;
 static int count;
 static void *contexts[MOST_GPUS], *streams[MOST_GPUS];
@@ -50,6 +51,11 @@ bool gpu_is_real(void) {
   return gpu && strcmp(gpu, "real") == 0;
 }
 
+bool gpu_is_hip(void) {
+  const char *vendor = getenv("PSLITE_TEST_VENDOR");
+  return vendor && strcmp(vendor, "hip") == 0;
+}
+
 static void find(void *pointer, const char *symbol) {
   void *address = dlsym(library, symbol);
   check(!address, symbol);
@@ -57,11 +63,19 @@ static void find(void *pointer, const char *symbol) {
 }
 
 static void load(void) {
-  library = dlopen(gpu_is_real() ? "libcuda.so.1" : CUDA_MOCK, RTLD_NOW);
-  check(!library, "dlopen of the CUDA driver");
+  library = dlopen(gpu_is_real() ? BY_VENDOR("libcuda.so.1", "libamdhip64.so")
+                                 : BY_VENDOR(CUDA_MOCK, HIP_MOCK),
+                   RTLD_NOW);
+  check(!library, "dlopen of the driver");
 #define FIND(field, symbol, parameters) find((void *)&cuda.field, #symbol);
   SHARED_CALLS(FIND)
   PROGRAM_CALLS(FIND)
+  if (!gpu_is_hip())
+    return;
+  find((void *)&hip_set_device, "hipSetDevice");
+  find((void *)&hip_get_device, "hipGetDevice");
+  find((void *)&cuda.stream_create, "hipStreamCreateWithFlags");
+  find((void *)&cuda.stream_destroy, "hipStreamDestroy");
 }
 
 void gpu_load(void) {
@@ -74,6 +88,18 @@ static void leave(void) {
   must(cuda.context_pop(&context));
 }
 
+/* The GPU's context must be current. */
+static void *create_stream(int device) {
+  void *stream = NULL;
+  int earlier = 0;
+  if (gpu_is_hip())
+    must(hip_get_device(&earlier) || hip_set_device(device));
+  must(cuda.stream_create(&stream, 1));
+  if (gpu_is_hip())
+    must(hip_set_device(earlier));
+  return stream;
+}
+
 static void start(void) {
   gpu_load();
   must(cuda.init(0));
@@ -82,7 +108,7 @@ static void start(void) {
   for (int device = 0; device < count; device++) {
     must(cuda.context_retain(&contexts[device], device));
     must(cuda.context_push(contexts[device]));
-    must(cuda.stream_create(&streams[device], 1));
+    streams[device] = create_stream(device);
     leave();
   }
 }
@@ -126,6 +152,8 @@ static uintptr_t map(size_t size) {
 struct gpu_memory gpu_allocate(enum gpu_kind kind, size_t size) {
   enter(chosen);
   size = size ? size : 1;
+  if (kind == GPU_POOLED && gpu_is_hip())
+    kind = GPU_PLAIN; /* HIP's pools hand out ordinary allocations */
   uintptr_t address = 0;
   if (kind == GPU_PLAIN) {
     must(cuda.allocate(&address, size));
@@ -205,7 +233,7 @@ static struct gpu_stall prepare(size_t size) {
 static void stall_and_copy(struct gpu_stall *stall, void *to, const void *from, bool on_default) {
   enter(chosen);
   if (!on_default)
-    must(cuda.stream_create(&stall->stream, 1));
+    stall->stream = create_stream(chosen);
   must(cuda.wait_for_value(stall->stream, (uintptr_t)stall->word.address, 1, 0));
   must(cuda.copy((uintptr_t)to, (uintptr_t)from, stall->bytes.size, stall->stream));
   leave();

@@ -12,6 +12,17 @@ extern const char *const gpu_kind_names[GPU_KIND_COUNT];
 
 bool gpu_is_real(void);
 
+/* Whether the library sees the driver as HIP, through tests/gpu/hip. The functions below still use
+ * the CUDA calls beneath it, and the mock's controls take the names of those. */
+bool gpu_is_hip(void);
+#define BY_VENDOR(cuda, hip) (gpu_is_hip() ? (hip) : (cuda))
+
+/* What a message advises for memory that can't be shared. */
+#define USE_PLAIN_MEMORY BY_VENDOR("Use cudaMalloc", "Use hipMalloc")
+
+/* The first of the kinds before GPU_PINNED that another process can't map. */
+#define GPU_UNSHARED BY_VENDOR(GPU_POOLED, GPU_MAPPED)
+
 /* Loads the driver without initialising it. The calls below do both when they need to. */
 void gpu_load(void);
 

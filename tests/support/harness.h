@@ -6,6 +6,7 @@
  *   PSLITE_TEST_SLOW=1    fewer rounds and longer deadlines, for an emulated machine
  *   PSLITE_TEST_MEMORY    the kind of GPU memory that stands in for the buffers: see shadow.c
  *   PSLITE_TEST_GPU=real  the host's CUDA driver, in place of its mock
+ *   PSLITE_TEST_VENDOR=hip  the library sees that driver through tests/gpu/hip, as HIP
  *   PSLITE_TEST_SEED      the seed of the random tests
  *   PSLITE_TEST_VERBOSE=1 prints the nodes' logs as they come
  *

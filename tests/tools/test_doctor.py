@@ -187,6 +187,23 @@ def test_gpu_paths_follow_the_mock_driver(examine, build, failing, direct, paths
     assert finding in about_gpus[0] if finding else not about_gpus
 
 
+@pytest.mark.parametrize(
+    ("mocks", "platforms"),
+    [
+        (["hip-mock"], ["HIP", "HIP"]),
+        (["hip-mock", "gpu-mock"], ["CUDA", "CUDA", "HIP", "HIP"]),
+        (["old-hip-mock", "gpu-mock"], ["CUDA", "CUDA"]),
+    ],
+)
+def test_the_gpus_of_either_vendor_are_listed(examine, build, mocks, platforms):
+    folders = ":".join(str(build / "tests" / mock) for mock in mocks)
+    report = examine(PSLITE_VAN="shm", LD_LIBRARY_PATH=folders)
+    assert [gpu["platform"] for gpu in report["gpus"]] == platforms
+    assert all(gpu["ipc"] and gpu["dmabuf"] for gpu in report["gpus"])
+    assert report["gpu_driver"]["platform"] == platforms[0]
+    assert report["job"]["gpu_path_within_host"] == "ipc"
+
+
 @pytest.mark.parametrize("options", ["-s", "-s -1", "-w 2x", "--frob", "extra"])
 def test_nonsense_is_a_usage_error(pslite, options):
     result = pslite("doctor", *options.split())

@@ -9,6 +9,8 @@
 
 static const struct device_terms terms = {
     .platform = "CUDA",
+    .vendor = "NVIDIA",
+    .pci_vendor = 0x10de,
     .kinds = {[DEVICE_NONE] = "host memory",
               [DEVICE_PLAIN] = "cudaMalloc memory",
               [DEVICE_POOLED] = "cudaMallocAsync memory",
@@ -16,6 +18,7 @@ static const struct device_terms terms = {
               [DEVICE_MANAGED] = "managed memory"},
     .allocator = "cudaMalloc",
     .visible_devices = "CUDA_VISIBLE_DEVICES",
+    .peer_access_check = "nvidia-smi topo -p2p r",
     .peermem = "nvidia-peermem",
     .allocation_fix = "See nvidia-smi for the GPU's free memory and compute mode.",
     .dmabuf_fix = "dma-buf needs NVIDIA's open kernel modules, CUDA 11.7, Linux 5.12, rdma-core 34 "
@@ -165,7 +168,7 @@ static pslite_status stream_context(const struct device_buffer *buffer, void *st
   if (driver.lacks)
     return FAIL(error, PSLITE_INVALID,
                 "`stream` is set, but this process has no working CUDA driver");
-  if ((uintptr_t)stream > DRIVER_LAST_DEFAULT_STREAM)
+  if (!gpu_is_default_stream(stream))
     return driver_check(driver.stream_context(stream, context), "cuStreamGetCtx of `stream`",
                         error);
   if (buffer->kind == DEVICE_NONE)
@@ -297,8 +300,7 @@ static pslite_status flush_direct_writes(struct error *error) {
 
 const struct gpu_backend cuda_backend = {
     .terms = &terms,
-    .default_stream = DRIVER_LEGACY_STREAM,
-    .adopt_loaded_driver = driver_adopt_loaded,
+    .adopt_driver = driver_adopt_loaded,
     .start_driver = start_driver,
     .has_peer_memory = has_peer_memory,
     .describe = describe,

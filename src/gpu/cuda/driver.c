@@ -1,7 +1,8 @@
 /* Finds the CUDA driver's functions, and keeps the GPUs' primary contexts. */
 #include "gpu/cuda/driver.h"
 
-#include <dlfcn.h>
+#include "gpu/symbols.h"
+
 #include <link.h>
 #include <pthread.h>
 #include <string.h>
@@ -11,31 +12,17 @@ struct driver driver;
 static atomic_bool is_loaded;
 static _Atomic(void *) primary_contexts[MAX_DEVICES];
 
-struct symbol {
-  const char *name;
-  size_t offset;
-};
-
 #define SYMBOL(field, symbol, parameters) {#symbol, offsetof(struct driver, field)},
 static const struct symbol required[] = {DRIVER_CALLS(SYMBOL)};
 static const struct symbol optional[] = {DRIVER_OPTIONAL_CALLS(SYMBOL)};
-
-static bool resolve(void *handle, const struct symbol *symbol, struct driver *table) {
-  void *address = dlsym(handle, symbol->name);
-  memcpy((char *)table + symbol->offset, (const void *)&address, sizeof address);
-  return address != NULL;
-}
 
 /* Fills in `driver` from a handle, which is never closed. The symbols are resolved before the lock
  * is taken, because the dynamic linker has a lock of its own. */
 static bool adopt(void *handle) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   struct driver table = {0};
-  for (size_t i = 0; i < COUNT_OF(required); i++)
-    if (!resolve(handle, &required[i], &table))
-      table.lacks = required[i].name;
-  for (size_t i = 0; i < COUNT_OF(optional); i++)
-    resolve(handle, &optional[i], &table);
+  table.lacks = symbols_resolve(handle, required, COUNT_OF(required), &table);
+  symbols_resolve(handle, optional, COUNT_OF(optional), &table);
   if (!table.pointer_attributes)
     return false;
   pthread_mutex_lock(&lock);
@@ -52,9 +39,10 @@ static int is_driver(struct dl_phdr_info *info, size_t size, void *unused) {
   return info->dlpi_name && strstr(info->dlpi_name, "libcuda.so") != NULL;
 }
 
-bool driver_adopt_loaded(void) {
-  void *handle =
-      dl_iterate_phdr(is_driver, NULL) ? dlopen(DRIVER_FILE, RTLD_NOW | RTLD_NOLOAD) : NULL;
+bool driver_adopt_loaded(bool has_new_libraries) {
+  void *handle = has_new_libraries && dl_iterate_phdr(is_driver, NULL)
+                     ? dlopen(DRIVER_FILE, RTLD_NOW | RTLD_NOLOAD)
+                     : NULL;
   return handle && adopt(handle);
 }
 

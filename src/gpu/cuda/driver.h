@@ -46,10 +46,6 @@
 #define DRIVER_CONSTANT(ours, value, theirs) DRIVER_##ours = (value),
 enum { DRIVER_CONSTANTS(DRIVER_CONSTANT) };
 
-/* A handle up to this value is a default stream, and means a stream of the current context. */
-#define DRIVER_LAST_DEFAULT_STREAM 2
-#define DRIVER_LEGACY_STREAM ((void *)1)
-
 /* X(field, symbol, parameters). The signature of a versioned symbol never changes. */
 #define DRIVER_CALLS(X)                                                                            \
   X(pointer_attributes, cuPointerGetAttributes, (unsigned, const int *, void **, uintptr_t))       \
@@ -118,7 +114,7 @@ struct driver {
 extern struct driver driver;
 
 /* Fills in `driver` if the program has loaded the driver, and returns whether it has. */
-bool driver_adopt_loaded(void);
+bool driver_adopt_loaded(bool has_new_libraries);
 
 /* Loads the driver, whether or not the program has, and fills in `driver`. */
 pslite_status driver_load(struct error *error);

@@ -4,9 +4,6 @@
 
 #include "gpu/cuda/driver.h"
 
-#define BLOCK_THREADS 256
-#define MAX_BLOCKS 8192
-
 _Static_assert(offsetof(struct device_sum, count) == 8 &&
                    offsetof(struct device_sum, addend_count) == 16 &&
                    offsetof(struct device_sum, divisor) == 20 &&
@@ -200,15 +197,10 @@ pslite_status cuda_find_sum_kernel(int device, pslite_type type, void **kernel,
   return status;
 }
 
-pslite_status cuda_sum(void *stream, void *kernel, const struct device_sum *sum,
+pslite_status cuda_sum(void *stream, void *kernel, const struct gpu_sum_launch *launch,
                        struct error *error) {
-  /* A sum that would overflow is scaled by the largest power of two up to 1 / divisor. */
-  double scale = 1;
-  while (scale * sum->divisor > 1)
-    scale /= 2;
-  void *parameters[] = {(void *)sum, &scale};
-  unsigned blocks = (unsigned)min_size((sum->count - 1) / BLOCK_THREADS + 1, MAX_BLOCKS);
-  return driver_check(
-      driver.launch(kernel, blocks, 1, 1, BLOCK_THREADS, 1, 1, 0, stream, parameters, NULL),
-      "cuLaunchKernel", error);
+  void *parameters[] = {(void *)launch->arrays, (void *)&launch->scale};
+  return driver_check(driver.launch(kernel, launch->blocks, 1, 1, launch->threads, 1, 1, 0, stream,
+                                    parameters, NULL),
+                      "cuLaunchKernel", error);
 }

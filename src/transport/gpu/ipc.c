@@ -65,9 +65,9 @@ static bool add_handle(struct link *link, const struct device_buffer *buffer,
   struct error error;
   if (device_export(buffer, &handle, &error) != PSLITE_OK) {
     error_set(&error,
-              "CUDA IPC can't share a buffer: %s. It may be one that another process shares, or "
+              "%s IPC can't share a buffer: %s. It may be one that another process shares, or "
               "the platform may lack IPC",
-              error.text);
+              device_terms()->platform, error.text);
     pause_offers(link);
     report_failure(link, error.text);
     return false;
@@ -117,11 +117,11 @@ static void take_failed_verdict(struct link *link, const struct outgoing *messag
   struct error error;
   if (link->gpu->ipc.offer_had_handle) {
     pause_offers(link);
-    error_set(&error, "%s could not map a GPU buffer through CUDA IPC. Its log says why",
-              peer_name(link_transport(link), link->peer).text);
+    error_set(&error, "%s could not map a GPU buffer through %s IPC. Its log says why",
+              peer_name(link_transport(link), link->peer).text, device_terms()->platform);
   } else {
     link->gpu->ipc.peer_needs_handles = true;
-    error_set(&error, GPU_UNSHARED_FORMAT, device_kind_name(message->gpu->buffer.kind));
+    gpu_explain_unshared(message->gpu->buffer.kind, &error);
   }
   report_failure(link, error.text);
 }
@@ -187,20 +187,21 @@ static enum wire_verdict try_to_fetch(struct link *link, struct incoming *messag
   if (!message->gpu || message->destination != TO_PIECES || !is_allowed(link))
     return WIRE_DECLINED;
   struct device_queue *queue = gpu_link_queue(link, message->gpu->buffer.device, FLOW_IN);
+  struct error error;
   if (!queue || (!(offer->head.flags & WIRE_HAS_HANDLE) && !link->terms.is_in_process)) {
+    error_set(&error, "the peer's buffer is of a kind that %s IPC can't share. Use %s there",
+              device_terms()->platform, device_terms()->allocator);
     if (queue && is_required(link))
-      report_failure(
-          link, "the peer's buffer is of a kind that CUDA IPC can't share. Use cudaMalloc there");
+      report_failure(link, error.text);
     return WIRE_FAILED;
   }
-  struct error error;
   pslite_status status = fetch(link, queue, message, offer, &error);
   if (status == PSLITE_OK) {
     message->fetched = offer->size;
     return WIRE_COPIED;
   }
-  error_set(&error, "a GPU buffer of %s can't be read through CUDA IPC: %s. " GPU_IPC_NEEDS,
-            peer_name(link_transport(link), link->peer).text, error.text);
+  gpu_explain_unreadable("a GPU buffer of", peer_name(link_transport(link), link->peer).text,
+                         &error);
   report_failure(link, error.text);
   return WIRE_FAILED;
 }

@@ -23,6 +23,23 @@ void gpu_report_staging(struct transport *transport, enum staging_cause cause, c
     log_step(log, PSLITE_STEP_GPU_STAGING, "%s", warning.text);
 }
 
+void gpu_explain_unshared(enum device_kind kind, struct error *error) {
+  error_set(error,
+            "%s IPC can't share %s with another process. Use %s (in PyTorch, the default allocator "
+            "without expandable_segments)",
+            device_terms()->platform, device_kind_name(kind), device_terms()->allocator);
+}
+
+void gpu_explain_unreadable(const char *subject, const char *owner, struct error *error) {
+  const struct device_terms *terms = device_terms();
+  error_set(error,
+            "%s %s can't be read through %s IPC: %s. Both processes must see both GPUs (%s), the "
+            "GPUs must have peer access (%s), and containers must share the host's namespaces: "
+            "--ipc=host --pid=host",
+            subject, owner, terms->platform, error->text, terms->visible_devices,
+            terms->peer_access_check);
+}
+
 pslite_status gpu_values_register(struct transport *transport, const struct gpu_values *values,
                                   struct region **region, struct error *error) {
   struct direct_trial trial = {gpu_trial_run, transport->config.vans};
@@ -79,9 +96,10 @@ static pslite_path choose_path(struct transport *transport, struct peer *peer,
               "what RDMA lacks",
               van ? van->name : "no van");
   else if (!can_share)
-    error_set(reason, GPU_UNSHARED_FORMAT, device_kind_name(values->buffer.kind));
+    gpu_explain_unshared(values->buffer.kind, reason);
   else
-    error_set(reason, "CUDA IPC with that peer has failed; its log or this node's says why");
+    error_set(reason, "%s IPC with that peer has failed; its log or this node's says why",
+              device_terms()->platform);
   return PSLITE_PATH_STAGED;
 }
 

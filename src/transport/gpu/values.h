@@ -39,17 +39,15 @@ pslite_status gpu_values_check_path(struct transport *transport, struct peer *pe
 
 /* ---- With or without a lane's lock ---- */
 
-/* A smaller piece is staged in less time than an offer of CUDA IPC takes. */
+/* A smaller piece is staged in less time than an offer of IPC takes. */
 #define GPU_LEAST_OFFER (64 * KIB)
 
-#define GPU_UNSHARED_FORMAT                                                                        \
-  "CUDA IPC can't share %s with another process. Use cudaMalloc (in PyTorch, the default "         \
-  "allocator without expandable_segments)"
+/* Writes why memory of that kind can't be sent by IPC, and what to use instead. */
+void gpu_explain_unshared(enum device_kind kind, struct error *error);
 
-#define GPU_IPC_NEEDS                                                                              \
-  "Both processes must see both GPUs (CUDA_VISIBLE_DEVICES), the GPUs must have peer access "      \
-  "(nvidia-smi topo -p2p r), and containers must share the host's namespaces: --ipc=host "         \
-  "--pid=host"
+/* Turns the cause of a failure to map or read another process's memory into a whole message.
+ * `subject` names that memory, up to the name of its `owner`. */
+void gpu_explain_unreadable(const char *subject, const char *owner, struct error *error);
 
 enum staging_cause {
   STAGING_NO_RDMA,

@@ -38,7 +38,7 @@ struct peer {
   int rank;
   struct spinlock lock; /* guards `latest` */
   struct peer_link latest;
-  atomic_bool ipc_fails; /* CUDA IPC with it has failed, and has not worked since */
+  atomic_bool ipc_fails; /* IPC between GPUs with it has failed, and has not worked since */
 };
 
 struct transport {

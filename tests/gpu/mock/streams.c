@@ -1,5 +1,6 @@
 /* The mock's streams and events. Work runs only when its stream is asked about or waited for. */
 #include "base/list.h"
+#include "gpu/backend.h"
 #include "gpu/mock/mock.h"
 
 #include <stdlib.h>
@@ -51,7 +52,7 @@ static struct stream *make_stream(void) {
 }
 
 static struct stream *stream_of(void *handle) {
-  if ((uintptr_t)handle > DRIVER_LAST_DEFAULT_STREAM)
+  if (!gpu_is_default_stream(handle))
     return handle;
   struct stream **stream = &default_streams[current()->device];
   return *stream ? *stream : (*stream = make_stream());

@@ -10,6 +10,7 @@ include(GNUInstallDirs)
 include(cmake/options.cmake)
 include(cmake/requirements.cmake)
 include(cmake/rdma.cmake)
+include(cmake/fabric.cmake)
 include(cmake/hwloc.cmake)
 
 add_subdirectory(src)

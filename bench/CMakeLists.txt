@@ -8,4 +8,13 @@ endforeach()
 target_include_directories(bare-zmq SYSTEM PRIVATE ${ZMQ_INCLUDE_DIRS})
 target_link_libraries(bare-zmq PRIVATE ${ZMQ_LINK_LIBRARIES})
 
+if(PSLITE_HAVE_FABRIC)
+  find_library(PSLITE_FABRIC_LIBRARY fabric HINTS ${PSLITE_FABRIC_INCLUDE_DIR}/.. PATH_SUFFIXES lib lib64)
+endif()
+if(PSLITE_FABRIC_LIBRARY)
+  add_executable(bare-fabric baselines/fabric.c)
+  target_include_directories(bare-fabric SYSTEM PRIVATE ${PSLITE_FABRIC_INCLUDE_DIR})
+  target_link_libraries(bare-fabric PRIVATE bare_driver ${PSLITE_FABRIC_LIBRARY})
+endif()
+
 pslite_add_subfolders()

@@ -22,7 +22,7 @@ LAYERS = [
     ["gpu", "gpu/cuda", "gpu/hip"],
     ["memory"],
     ["van"],
-    ["van/rails", "van/shm", "van/tcp", "van/verbs", "van/verbs/absent", "van/zmq"],
+    ["van/rails", "van/fabric", "van/fabric/absent", "van/shm", "van/tcp", "van/verbs", "van/verbs/absent", "van/zmq"],
     ["cluster"],
     ["transport/loop", "control/protocol"],
     ["transport/link", "control/scheduler"],

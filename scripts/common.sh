@@ -6,7 +6,7 @@ builds=$(realpath -m "${BUILD_ROOT:-$root/build}")
 venv=$builds/venv
 library_packages=(gcc g++ libc6-dev cmake ninja-build pkg-config libzmq3-dev libprotobuf-c-dev
   protobuf-c-compiler libsodium-dev libjansson-dev libhwloc-dev
-  libibverbs-dev librdmacm-dev ibverbs-providers)
+  libibverbs-dev librdmacm-dev ibverbs-providers libfabric-dev)
 clang_packages=(clang libclang-rt-dev libcmocka-dev)
 
 say() { printf '\n== %s\n' "$*" >&2; }
@@ -119,6 +119,11 @@ need_ucx() { alone ucx install_from_conda "$root/bench/environment.yml" "$builds
 
 # The same for ROCm's runtime, into $builds/rocm.
 need_rocm() { alone rocm install_from_conda "$root/tests/gpu/hip/environment.yml" "$builds/rocm" ROCm; }
+
+# The same for libfabric 2, into $builds/libfabric.
+need_libfabric() {
+  alone libfabric install_from_conda "$root/tests/van/fabric/environment.yml" "$builds/libfabric" libfabric
+}
 
 # install_from_conda FILE FOLDER NAME
 install_from_conda() {

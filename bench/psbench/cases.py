@@ -27,7 +27,7 @@ from .paths import PATHS
 from .rails import RAILS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .small import SMALL
-from .subjects import MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite, recompiled
+from .subjects import BARE_FABRIC, MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite, recompiled, with_libfabric
 from .tools import IB_READ_BW, IB_SEND_LAT, IB_WRITE_BW, UCX_SHM, UCX_TCP
 
 INFLIGHT = 40
@@ -70,6 +70,14 @@ def rdma(name: str, mode: str, size: int, inflight: int, metric: Metric, ratio: 
     target = Target(RDMA_REGISTERED.name, tuple(tool.name for tool in tools), ratio)
     subjects = (RDMA_REGISTERED, pslite("rdma"), *tools)
     return Case(name, "rdma", work, metric, subjects, (target,), seconds=2, repeats=2)
+
+
+def fabric(mode: str) -> Case:
+    registered, heap = (with_libfabric(pslite("fabric", kind)) for kind in ("registered", "heap"))
+    target = Target(registered.name, (BARE_FABRIC.name,), 0.9)
+    subjects = (registered, heap, BARE_FABRIC)
+    work = Work(mode, MIB, 8)
+    return Case(f"fabric-{mode}-1MiB", "fabric", work, BANDWIDTH, subjects, (target,), 0.5, 5)
 
 
 def bounded(name: str, work: Work, metric: Metric, limit: float, seconds: float = 0.7) -> Case:
@@ -180,6 +188,8 @@ CASES = (
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),
     rdma("rdma-pull-1MiB", "pull", MIB, 8, BANDWIDTH, 0.9),
+    fabric("push"),
+    fabric("pull"),
     *(
         sweep(
             "bandwidth", Work("push", size, min(INFLIGHT, SWEEP_BYTES_IN_FLIGHT // size)), BANDWIDTH

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +107,14 @@ def recompiled(van: str) -> Subject:
     return Subject(f"{van}/recompiled", measure, (van,), "heap", lack)
 
 
+def with_libfabric(subject: Subject) -> Subject:
+    def lack(setup: Setup) -> str | None:
+        return None if Path(setup.program("bare-fabric")).exists() else "no libfabric"
+
+    return replace(subject, lack=lack)
+
+
+BARE_FABRIC = with_libfabric(bare("fabric", "fabric"))
 MEMCPY = bare("memcpy", "shm")
 SOCKET = bare("socket", "tcp")
 ZEROMQ = bare("zmq", "zmq")

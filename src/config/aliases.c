@@ -26,7 +26,7 @@ enum translation setting_from_van_type(const struct settings *settings, struct s
       {"rdma", RDMA_THEN_SOCKETS, NULL},
       {"p3", "zmq", "pslite has no p3 van, since every van honours priorities"},
       {"multivan", "zmq", "pslite has no multivan"},
-      {"fabric", RDMA_THEN_SOCKETS, "pslite has no libfabric van"},
+      {"fabric", "fabric,tcp,zmq", NULL},
       {"ucx", RDMA_THEN_SOCKETS, "pslite has no UCX van"},
   };
   for (size_t i = 0; i < COUNT_OF(vans); i++)

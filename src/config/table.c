@@ -48,9 +48,10 @@ static const struct setting_alias van_aliases[] = {
     {.name = "DMLC_PS_VAN_TYPE",
      .translate = setting_from_van_type,
      .accepted = "zmq, p3, ibverbs, fabric, ucx or multivan",
-     .help = "`zmq`, `p3` and `multivan` select `zmq`. `ibverbs`, `fabric` and `ucx` select "
-             "`rdma,tcp,zmq`. Except for `zmq` and `ibverbs`, the node logs that pslite has no "
-             "such van."},
+     .help =
+         "`zmq`, `p3` and `multivan` select `zmq`. `ibverbs` and `ucx` select `rdma,tcp,zmq`. "
+         "`fabric` selects `fabric,tcp,zmq`. For `p3`, `multivan` and `ucx`, the node logs that "
+         "pslite has no such van."},
     {.name = "DMLC_ENABLE_RDMA",
      .translate = setting_from_enable_rdma,
      .accepted = "0, 1, zmq, p3, ibverbs, fabric, ucx or multivan",

@@ -9,6 +9,7 @@
 #include "doctor/dry_run.h"
 #include "doctor/forecast.h"
 #include "doctor/host.h"
+#include "doctor/providers.h"
 #include "doctor/rails.h"
 
 #include <sched.h>
@@ -197,6 +198,7 @@ static void examine(struct examination *examination, const pslite_options *optio
   host_report(report, "");
   configure(examination, options, log);
   size_t port_count = ports_report(report, "");
+  providers_report(report, &examination->settings, &examination->hosts);
   gpus_probe(report, &examination->gpus);
   trials_run(report, &examination->settings, &examination->hosts, &examination->gpus,
              &examination->trials);

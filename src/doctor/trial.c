@@ -4,6 +4,7 @@
 #include "doctor/dry_run.h"
 #include "net/local.h"
 #include "pslite/pslite.h"
+#include "van/fabric/describe.h"
 #include "van/verbs/describe.h"
 
 #include <sodium.h>
@@ -222,7 +223,12 @@ void trials_run(struct report *report, const struct settings *settings, const st
   for (size_t i = 0; van_table[i]; i++) {
     struct trial *trial = &trials->vans[i];
     struct error error = {0};
-    conclude(trial, open_both_ends(&chosen, van_table[i], &error), &error);
+    /* Loading libfabric takes a second, so that van is tried only if the job may use it. */
+    if (van_table[i] == van_named("fabric") && !fabric_is_wanted(settings))
+      conclude(trial, OUTCOME_ABSENT,
+               &(struct error){"not tried; PSLITE_VAN=fabric or an EFA device selects it"});
+    else
+      conclude(trial, open_both_ends(&chosen, van_table[i], &error), &error);
     if (trial->outcome == OUTCOME_WORKS)
       transfer_on(&chosen, van_table[i], gpus, trial);
     report_trial(report, settings, van_table[i], trial);

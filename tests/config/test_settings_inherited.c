@@ -18,8 +18,9 @@ static void a_van_that_we_lack_maps_to_the_nearest_with_a_notice(void **state) {
   (void)state;
   assert_string_equal(VANS("DMLC_PS_VAN_TYPE=p3"), "zmq");
   assert_contains(logged, "DMLC_PS_VAN_TYPE: pslite has no p3 van");
-  assert_string_equal(VANS("DMLC_ENABLE_RDMA=fabric"), "rdma,tcp,zmq");
-  assert_contains(logged, "no libfabric van; using the nearest, PSLITE_VAN=rdma,tcp,zmq");
+  assert_string_equal(VANS("DMLC_PS_VAN_TYPE=fabric"), "fabric,tcp,zmq");
+  assert_string_equal(VANS("DMLC_ENABLE_RDMA=ucx"), "rdma,tcp,zmq");
+  assert_contains(logged, "no UCX van; using the nearest, PSLITE_VAN=rdma,tcp,zmq");
   assert_string_equal(VANS("DMLC_ENABLE_UCX=1", "DMLC_ENABLE_RDMA=0"), "rdma,tcp,zmq");
   assert_contains(logged, "no UCX van");
 }

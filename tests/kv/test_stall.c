@@ -63,7 +63,7 @@ static void a_server_keeps_sending_during_a_slow_handler(void) {
 
 /* The pushes use up the server's receives, so the worker can't fetch the answer's body either. */
 static void an_answer_that_waits_for_a_slow_handler_is_no_silence(void) {
-  if (!test_van_is("rdma"))
+  if (!test_van_pins())
     return;
   const size_t size = 16 * KIB;
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {SHORT_TIMEOUT},

@@ -280,7 +280,7 @@ static void stats_count_requests_and_bytes(void) {
   assert_int_equal(now.requests - worker.requests, 2);
   assert_in_range(now.sent_bytes - worker.sent_bytes, size, size + 16 * KIB);
   assert_in_range(now.received_bytes - worker.received_bytes, 2 * size, 2 * size + 16 * KIB);
-  assert_int_equal(now.work_requests > worker.work_requests, test_van_is("rdma"));
+  assert_int_equal(now.work_requests > worker.work_requests, test_van_pins());
   now = member_stats(job->servers[1]);
   assert_int_equal(now.requests - server.requests, 1);
   assert_in_range(now.received_bytes - server.received_bytes, size / 2, size / 2 + 16 * KIB);

@@ -72,7 +72,7 @@ static void a_healthy_job_gives_no_warning(void) {
   for (int i = 0; i < job->member_count; i++) {
     struct job_member *member = &job->members[i];
     bool pins_little = pslite_get_step(member->node, PSLITE_STEP_SMALLER_POOL) != NULL;
-    assert_true(!pins_little || test_van_is("rdma"));
+    assert_true(!pins_little || test_van_pins());
     assert_int_equal(member_logged(member, "error: "), 0);
     assert_true(pins_little || member_logged(member, "warning: ") == 0);
     assert_null(pslite_get_step(member->node, PSLITE_STEP_NEXT_VAN));

@@ -81,7 +81,7 @@ static void a_push_from_allocated_memory_is_not_copied(void) {
 static void a_push_from_the_heap_is_staged_only_where_the_van_needs_it(void) {
   struct job *job = job_shared();
   uint64_t copied = copied_by_push(job, probe_open(job)->worker, test_memory(MIB), MIB);
-  if (test_van_is("shm") || test_van_is("rdma"))
+  if (test_van_is("shm") || test_van_pins())
     assert_in_range(copied, MIB, 2 * MIB);
   else
     assert_in_range(copied, 0, test_van_is("zmq") ? MIB : 0);
@@ -94,7 +94,7 @@ static void registered_memory_is_pinned_only_for_rdma(void) {
   char *values = map(MIB);
   pslite_stats before = member_stats(member);
   assert_ok(pslite_register(member->node, values, MIB));
-  if (!test_van_is("rdma")) {
+  if (!test_van_pins()) {
     assert_int_equal(member_stats(member).pinned_bytes, 0);
   } else if (!pslite_get_step(member->node, PSLITE_STEP_STAGING)) {
     assert_int_equal(member_stats(member).pinned_bytes, before.pinned_bytes + MIB);
@@ -174,7 +174,7 @@ static void an_allocation_may_exceed_the_pool(void) {
   pattern_fill(in, 3 * MIB, 7);
   assert_round_trip(store_open(job, STORE_WHOLE), in, allocate(job->workers[0], 3 * MIB), 3 * MIB);
   assert_in_range(member_stats(job->workers[0]).pinned_bytes, 0, 256 * KIB);
-  if (test_van_is("rdma"))
+  if (test_van_pins())
     assert_contains(pslite_get_step(job->workers[0]->node, PSLITE_STEP_STAGING),
                     "PSLITE_POOL_SIZE");
   job_finish(job);

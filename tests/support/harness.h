@@ -47,6 +47,12 @@ int run_suite(int argc, char **argv, const struct test *tests, size_t count);
 
 const char *test_van(void);
 bool test_van_is(const char *name);
+
+/* Whether the van under test registers memory with a device. */
+static inline bool test_van_pins(void) {
+  return test_van_is("rdma") || test_van_is("fabric");
+}
+
 uint64_t test_seed(void);
 
 /* `count`, or about a tenth of it on a slow machine. */

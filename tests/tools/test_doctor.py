@@ -72,7 +72,8 @@ def test_it_fails_where_the_job_does_and_in_its_words(examine, pslite, program, 
     assert job.returncode != 0
     assert cause in report["job"]["error"]
     assert cause in job.stderr
-    assert [van["outcome"] for van in report["vans"] if van["name"] != "rdma"] == ["works"] * 3
+    outcomes = {van["name"]: van["outcome"] for van in report["vans"]}
+    assert [outcomes[van] for van in ("shm", "tcp", "zmq")] == ["works"] * 3
 
 
 def test_a_busy_data_port_is_foretold(examine):

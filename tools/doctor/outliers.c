@@ -24,7 +24,7 @@ static bool is_normal(const struct matrix *matrix, size_t index, bool local) {
 }
 
 static size_t van_order(const struct pair *pair) {
-  static const char *const fastest_first[] = {"shm", "rdma", "tcp", "zmq", NULL};
+  static const char *const fastest_first[] = {"shm", "rdma", "fabric", "tcp", "zmq", NULL};
   size_t index = 0;
   while (fastest_first[index] && strcmp(fastest_first[index], pair->van) != 0)
     index++;

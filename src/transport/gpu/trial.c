@@ -108,14 +108,28 @@ static pslite_status send_body(struct trial *trial, struct error *error) {
   return await(trial, &trial->has_landed, TRANSFER_TIME, error);
 }
 
-static pslite_status open_link(struct vans *vans, struct trial *trial, struct error *error) {
-  unsigned van = 0;
-  while (van + 1 < vans_count(vans) && !(vans_ops(vans, van)->reach & REGION_PINNED))
-    van++;
+/* Takes the first van that registers memory and opens. */
+static pslite_status open_endpoint(struct vans *vans, struct trial *trial,
+                                   struct van_endpoint **endpoint, struct error *error) {
   struct van_endpoint_config config = {
       .sink = &sink, .context = trial, .listens = true, .link_count = 2};
+  pslite_status status = FAIL(error, PSLITE_UNAVAILABLE, "no van registers memory");
+  for (unsigned van = 0; van < vans_count(vans); van++) {
+    struct error cause;
+    if (!(vans_ops(vans, van)->reach & REGION_PINNED))
+      continue;
+    pslite_status result = vans_open_endpoint(vans, van, NULL, &config, endpoint, &cause);
+    if (result == PSLITE_OK)
+      return result;
+    if (status == PSLITE_UNAVAILABLE)
+      status = FAIL(error, result, "%s", cause.text);
+  }
+  return status;
+}
+
+static pslite_status open_link(struct vans *vans, struct trial *trial, struct error *error) {
   struct van_endpoint *endpoint = NULL;
-  pslite_status status = vans_open_endpoint(vans, van, NULL, &config, &endpoint, error);
+  pslite_status status = open_endpoint(vans, trial, &endpoint, error);
   if (status != PSLITE_OK)
     return status;
   trial->endpoint = endpoint;

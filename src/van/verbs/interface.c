@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "van/affinity.h"
+#include "van/efa.h"
 #include "van/ranking.h"
 
 #include <errno.h>
@@ -212,7 +213,8 @@ static pslite_status survey_devices(const struct rdma_device *device,
                                     struct error *error) {
   pslite_status status = PSLITE_OK;
   for (; *list; list++)
-    if (survey_device(device, config, found, *list, survey, error) != PSLITE_OK)
+    if (!efa_is_device("", (*list)->name) && /* the fabric van takes those */
+        survey_device(device, config, found, *list, survey, error) != PSLITE_OK)
       status = PSLITE_SYSTEM;
   return status;
 }
@@ -223,7 +225,7 @@ static pslite_status explain_absence(const struct settings *settings, const stru
     return FAIL(error, PSLITE_SYSTEM,
                 "RDMA can't use %s: it is active, but has no IP address, which connecting needs.\n"
                 "  Give its network interface one (on InfiniBand, through IPoIB); `rdma link` "
-                "names the interface. AWS EFA has none, and is not supported.",
+                "names the interface.",
                 survey->active);
   if (survey->down[0])
     return FAIL(error, PSLITE_SYSTEM,

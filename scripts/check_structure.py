@@ -22,7 +22,16 @@ LAYERS = [
     ["gpu", "gpu/cuda", "gpu/hip"],
     ["memory"],
     ["van"],
-    ["van/rails", "van/fabric", "van/fabric/absent", "van/shm", "van/tcp", "van/verbs", "van/verbs/absent", "van/zmq"],
+    [
+        "van/fabric",
+        "van/fabric/absent",
+        "van/rails",
+        "van/shm",
+        "van/tcp",
+        "van/verbs",
+        "van/verbs/absent",
+        "van/zmq",
+    ],
     ["cluster"],
     ["transport/loop", "control/protocol"],
     ["transport/link", "control/scheduler"],
@@ -115,7 +124,7 @@ def may_use(name: str, other: str) -> bool:
     families = {ours.split("/")[0], theirs.split("/")[0]}
     if (name, theirs) == ("van/rail_choice.c", "van/rails"):
         return True
-    if ours == theirs or families == {"gpu"} or name in ("van/table.c", "van/verbs/absent/van.c"):
+    if ours == theirs or families == {"gpu"} or name == "van/table.c" or "/absent/" in name:
         return True
     return families != {"transport", "control"} and LEVELS.get(theirs, -1) < LEVELS[ours]
 

@@ -27,7 +27,16 @@ from .paths import PATHS
 from .rails import RAILS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .small import SMALL
-from .subjects import BARE_FABRIC, MEMCPY, PS_LITE, SOCKET, ZEROMQ, pslite, recompiled, with_libfabric
+from .subjects import (
+    BARE_FABRIC,
+    MEMCPY,
+    PS_LITE,
+    SOCKET,
+    ZEROMQ,
+    pslite,
+    recompiled,
+    with_libfabric,
+)
 from .tools import IB_READ_BW, IB_SEND_LAT, IB_WRITE_BW, UCX_SHM, UCX_TCP
 
 INFLIGHT = 40

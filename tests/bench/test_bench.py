@@ -159,6 +159,12 @@ def test_values_cross_a_long_path_intact(build, van):
     assert subject.measure(setup, work, 0.02)["round_trip_us"] >= 40_000
 
 
+def test_the_baseline_on_libfabric_moves_the_right_values(build):
+    command = [build / "bin/bare-fabric", "--mode", "pushpull", "--size", "300004"]
+    output = subprocess.check_output([*command, "--seconds", "0.02"], timeout=120)
+    assert json.loads(output)["verified"] is True
+
+
 def test_a_failed_run_is_shown_and_fails_the_command(bench):
     options = ["--cases", "push-64KiB", "--subjects", "bare-memcpy,ps-lite"]
     result = bench(*options, "--ps-lite", "/bin/false")

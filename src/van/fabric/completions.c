@@ -29,13 +29,11 @@ static void take_message(struct fabric_endpoint *endpoint, const char *slot, siz
   fabric_link_activate(link);
 }
 
-static void end_read(struct fabric_link *link, struct fabric_fetch *fetch, int number) {
-  link->inbox.reads--;
-  fetch->state = number ? FETCH_DUE : FETCH_FILLED;
-  link->base.heard |= !number;
-  if (UNLIKELY(number))
-    fabric_link_note_failure(link, "a READ", number);
-  fabric_link_activate(link);
+static void end_read(const struct fabric_operation *read) {
+  fabric_operation_end_read(read, !read->error);
+  if (UNLIKELY(read->error))
+    fabric_link_note_failure(read->link, "a READ", read->error);
+  fabric_link_activate(read->link);
 }
 
 static void act_on(struct fabric_endpoint *endpoint, struct fabric_operation *operation) {
@@ -46,7 +44,7 @@ static void act_on(struct fabric_endpoint *endpoint, struct fabric_operation *op
     return;
   }
   if (operation->kind == OPERATION_READ)
-    end_read(operation->link, operation->fetch, operation->error);
+    end_read(operation);
   else if (!operation->error)
     take_message(endpoint, operation->slot, operation->size);
   fabric_operation_give(endpoint, operation);

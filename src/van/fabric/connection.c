@@ -162,6 +162,7 @@ static void take_renewed(struct fabric_link *link, const struct fabric_notice *n
   fabric_operations_abandon_sends(link);
   fabric_outbox_rewind(link);
   link->failed_call = NULL;
+  link->has_lost_read = false;
   link->peer.state = PEER_RENEWED;
   link->deadline = clock_now() + FABRIC_PEER_WAIT;
 }
@@ -184,6 +185,9 @@ static void take_notice(struct fabric_link *link, const struct fabric_notice *no
   case NOTICE_RENEWED:
     if (fabric_link_is_sound(link))
       take_renewed(link, notice);
+    break;
+  case NOTICE_RENEW_TOO:
+    link->endpoint->is_asked_to_renew = true;
     break;
   case NOTICE_END:
     link->peer.last_posted = le64toh(notice->offset);

@@ -128,7 +128,8 @@ struct fabric_link {
   struct failure fault; /* once it is set, the link posts nothing */
   bool is_absent;
   bool has_said_done;
-  int64_t deadline; /* of the wait that the link is in, after a fault or while PEER_RENEWED */
+  bool has_lost_read; /* a READ has ended here that the peer's queues may still be serving */
+  int64_t deadline;   /* of the wait that the link is in, after a fault or while PEER_RENEWED */
 };
 
 enum fabric_operation_kind { OPERATION_RECEIVE, OPERATION_SEND, OPERATION_READ, OPERATION_KINDS };
@@ -166,6 +167,7 @@ struct fabric_endpoint {
   struct fabric_operation *first_completed, *last_completed;
   unsigned abandoned_sends;
   int64_t abandoned_at;
+  bool is_asked_to_renew;
   int64_t renew_by; /* 0 unless the queues are about to be renewed */
 
   struct list links;

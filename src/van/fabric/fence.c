@@ -46,6 +46,13 @@ static void resume(struct fabric_link *link) {
   }
   if (fabric_link_is_sound(link))
     fabric_notice_send(link, NOTICE_RENEWED);
+  /* If this end read the body again, the peer would release it while its provider still had the
+   * lost READ to serve. */
+  if (link->has_lost_read) {
+    fabric_notice_send(link, NOTICE_RENEW_TOO);
+    if (link->peer.state == PEER_STEADY)
+      link->peer.state = PEER_PAUSED;
+  }
 }
 
 static void renew(struct fabric_endpoint *endpoint) {
@@ -53,6 +60,7 @@ static void renew(struct fabric_endpoint *endpoint) {
   struct error error;
   pslite_status status = fabric_operations_restart(endpoint, &error);
   endpoint->renew_by = 0;
+  endpoint->is_asked_to_renew = false;
   if (status == PSLITE_OK)
     log_write(log, PSLITE_LOG_INFO,
               "the fabric van has renewed its queues on %s, to end the transfers of a peer that "
@@ -74,8 +82,9 @@ static void renew(struct fabric_endpoint *endpoint) {
 }
 
 bool fabric_fence_renew_if_due(struct fabric_endpoint *endpoint) {
-  if (endpoint->abandoned_sends > endpoint->kinds[OPERATION_SEND].total / 4 &&
-      clock_now() - endpoint->abandoned_at >= ABANDONED_TIME)
+  if (endpoint->is_asked_to_renew ||
+      (endpoint->abandoned_sends > endpoint->kinds[OPERATION_SEND].total / 4 &&
+       clock_now() - endpoint->abandoned_at >= ABANDONED_TIME))
     begin_renewal(endpoint);
   if (LIKELY(!endpoint->renew_by) ||
       (clock_now() < endpoint->renew_by && !have_all_paused(endpoint)))
@@ -102,7 +111,7 @@ static bool follow_renewing_peer(struct fabric_link *link, bool *is_waiting) {
 }
 
 static void say_done_once_drained(struct fabric_link *link) {
-  if (link->has_said_done || link->inbox.reads)
+  if (link->has_said_done || link->inbox.reads || link->has_lost_read)
     return;
   link->has_said_done = true;
   fabric_notice_send(link, NOTICE_DONE);

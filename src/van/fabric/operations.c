@@ -104,12 +104,10 @@ static void close_queues(struct fabric_endpoint *endpoint) {
   }
   for (size_t i = endpoint->operation_count; i-- > 0;) {
     struct fabric_operation *operation = &endpoint->operations[i];
-    if (operation->link && operation->kind == OPERATION_READ) {
-      operation->fetch->state = FETCH_DUE;
-      operation->link->inbox.reads--;
-    } else if (operation->link) {
+    if (operation->link && operation->kind == OPERATION_READ)
+      fabric_operation_end_read(operation, false);
+    else if (operation->link)
       operation->link->outbox.sends--;
-    }
     fabric_operation_give(endpoint, operation);
   }
 }

@@ -22,6 +22,15 @@ static inline void fabric_operation_give(struct fabric_endpoint *endpoint,
   endpoint->kinds[operation->kind].free++;
 }
 
+/* Records the end of a READ, which must be posted again unless it has succeeded. */
+static inline void fabric_operation_end_read(const struct fabric_operation *read, bool succeeded) {
+  struct fabric_link *link = read->link;
+  read->fetch->state = succeeded ? FETCH_FILLED : FETCH_DUE;
+  link->inbox.reads--;
+  link->base.heard |= succeeded;
+  link->has_lost_read |= !succeeded && link->peer.state != PEER_RENEWED;
+}
+
 /* Posts the free receives, as far as the provider takes them. Returns 0, or the result of a post
  * that failed other than with FI_EAGAIN. */
 int fabric_operations_post_receives(struct fabric_endpoint *endpoint);

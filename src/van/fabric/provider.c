@@ -12,8 +12,8 @@
 
 #define MAX_EFA_DEVICES 32
 
-#define CAPABILITIES                                                                               \
-  (FI_MSG | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ | FI_LOCAL_COMM | FI_REMOTE_COMM)
+/* FI_REMOTE_COMM is left out, because it would rule out the loopback interface. */
+#define CAPABILITIES (FI_MSG | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ)
 
 bool fabric_provider_is(const struct fi_info *info, const char *name) {
   const char *own = info->fabric_attr->prov_name;
@@ -53,8 +53,7 @@ static int list_offers(const struct fabric_library *library, uint64_t more_capab
 }
 
 static const char *provider_variable(void) {
-  const char *value = getenv("FI_PROVIDER"); // NOLINT(concurrency-mt-unsafe): as libfabric does
-  return value && value[0] ? value : NULL;
+  return getenv("FI_PROVIDER"); // NOLINT(concurrency-mt-unsafe): libfabric reads it too
 }
 
 /* Returns why the van cannot take an offer, or NULL. */
@@ -63,7 +62,7 @@ static const char *find_objection(const struct fabric_library *library,
   if (info->ep_attr->max_msg_size < VAN_MAX_BODY)
     return "its transfers are limited to less than 1 MiB";
   if (info->addr_format == FI_ADDR_STR)
-    return "its addresses are texts, which the van does not exchange";
+    return "it works only within a host, or has addresses that the van cannot exchange";
   if (!fabric_provider_is(info, "efa"))
     return !provider_variable() && efa_is_present("")
                ? "this host has an EFA device, and FI_PROVIDER does not ask for another provider"
@@ -191,7 +190,7 @@ static pslite_status explain_no_choice(const struct fabric_provider *provider,
     return FAIL(error, PSLITE_SYSTEM, "the fabric van can't use the provider %s: %s.",
                 shown->fabric_attr->prov_name, find_objection(&provider->library, shown));
   return FAIL(error, PSLITE_SYSTEM,
-              "libfabric has no provider with reliable datagrams and RDMA READ between hosts%s%s.\n"
+              "libfabric has no provider with reliable datagrams and RDMA READ%s%s.\n"
               "  `fi_info -t FI_EP_RDM -c FI_RMA` lists the providers of this host.",
               provider_variable() ? " for FI_PROVIDER=" : "",
               provider_variable() ? text_quote(provider_variable()).text : "");
@@ -236,14 +235,15 @@ void fabric_provider_release(struct fabric_provider *provider) {
 
 /* ---- The survey ---- */
 
-/* Each device is listed once, and an unfit provider only if none of its devices is listed. */
+/* Each device is listed once, and an unfit provider only if no layer above it is listed. */
 static void note(struct fabric_survey *survey, const struct fi_info *info, const char *domain,
                  const char *objection) {
   struct fabric_offer offer = {.objection = objection};
   snprintf(offer.provider, sizeof offer.provider, "%s", info->fabric_attr->prov_name);
   snprintf(offer.domain, sizeof offer.domain, "%s", domain);
+  size_t compared = domain[0] ? sizeof offer.provider : strlen(offer.provider);
   for (unsigned i = 0; i < survey->count; i++)
-    if (strcmp(survey->offers[i].provider, offer.provider) == 0 &&
+    if (strncmp(survey->offers[i].provider, offer.provider, compared) == 0 &&
         (!domain[0] || strcmp(survey->offers[i].domain, offer.domain) == 0))
       return;
   if (survey->count < FABRIC_MAX_OFFERS)
@@ -278,7 +278,7 @@ pslite_status fabric_survey(const struct van_config *config, struct fabric_surve
   struct fi_info *all = NULL;
   if (provider.offers && call_getinfo(library, NULL, &all) == 0) {
     for (const struct fi_info *info = all; info; info = info->next)
-      note(survey, info, "", "it has no reliable datagrams with RDMA READ between hosts");
+      note(survey, info, "", "it has no reliable datagrams with RDMA READ");
     library->freeinfo(all);
   }
   fabric_provider_release(&provider);

@@ -43,8 +43,9 @@ enum fabric_notice_kind {
   NOTICE_RENEWING,  /* the sender is about to close its queues, so post nothing more */
   NOTICE_PAUSED,    /* answers RENEWING, once the sender has no READ in flight */
   NOTICE_RENEWED,   /* the sender's queues now have `name`, and it lost what was in flight */
+  NOTICE_RENEW_TOO, /* the sender lost READs, and reads no more until the receiver has renewed */
   NOTICE_END,       /* the sender has stopped the link, and had posted its stream up to `offset` */
-  NOTICE_DONE       /* the sender has no READ in flight, and will never post another */
+  NOTICE_DONE       /* the sender's READs have all succeeded, and it will never post another */
 };
 
 struct fabric_notice {

@@ -141,6 +141,25 @@ TEST(a_peer_that_sleeps_through_a_renewal_goes_on) {
   side_close(&third);
 }
 
+/* The client is not polled during the renewal, so its provider has READs to serve that are lost. */
+TEST(a_peer_whose_bodies_were_being_read_renews_too) {
+  struct side *third;
+  struct pair slow = harness_link(), frozen = link_third_side(&third);
+  struct fabric_queues before = endpoint_of(harness.client)->queues;
+  SEND(frozen.far, large, 1);
+  SEND(slow.near, large, 4);
+  const struct fabric_link *link = fabric_link_of(slow.far->link);
+  for (int64_t deadline = clock_now() + TEST_PATIENCE; !link->inbox.reads;) {
+    assert_true(clock_now() < deadline);
+    side_poll(harness.server, true);
+  }
+  end_stop(frozen.far);
+  bool has_lost_read = link->has_lost_read; /* a device reads without the client's help */
+  await_all(slow);
+  assert_true(!has_lost_read || has_renewed(harness.client, &before));
+  side_close(&third);
+}
+
 TEST(frames_that_were_flushed_arrive_before_the_failure) {
   struct pair pair = harness_link();
   harness_settle();
@@ -314,6 +333,7 @@ int main(int count, char **arguments) {
       HARNESS_TEST(a_frozen_sender_writes_no_landing_after_the_stop),
       HARNESS_TEST(a_renewal_loses_nothing_on_the_other_links),
       HARNESS_TEST(a_peer_that_sleeps_through_a_renewal_goes_on),
+      HARNESS_TEST(a_peer_whose_bodies_were_being_read_renews_too),
       HARNESS_TEST(frames_that_were_flushed_arrive_before_the_failure),
       HARNESS_TEST(a_node_that_cannot_poll_still_shows_life),
       HARNESS_TEST(a_hello_without_the_secret_learns_nothing),

@@ -115,6 +115,14 @@ static void try_van(struct survey *survey) {
       return;
 }
 
+/* A job with nothing to choose does without hwloc, so its absence must not become a finding. */
+static bool needs_topology(const struct survey *survey, const struct van_ops *van) {
+  size_t rails = 0;
+  for (size_t i = 0; i < survey->count; i++)
+    rails += survey->rows[i].van == van;
+  return (van->reach & REGION_PINNED) && (rails > 1 || survey->gpus->probe.gpu_count > 0);
+}
+
 struct place {
   int numa_node; /* or -1 */
   struct short_text switch_gpus;
@@ -193,12 +201,10 @@ void rails_report(struct report *report, const struct settings *settings, const 
   }
   size_t count = topology ? survey->count : 0;
   report_list(report, "rails", count, NULL);
-  /* A job with nothing to choose does without hwloc, so its absence is no finding there. */
-  bool has_choice = count > 1 || gpus->probe.gpu_count > 0;
   for (size_t i = 0; i < count; i++) {
     const struct row *row = &survey->rows[i];
-    struct place place =
-        has_choice ? locate(survey, topology, &row->rail) : (struct place){.numa_node = -1};
+    struct place place = needs_topology(survey, row->van) ? locate(survey, topology, &row->rail)
+                                                          : (struct place){.numa_node = -1};
     report_row(report, row, &place);
   }
   topology_destroy(topology);

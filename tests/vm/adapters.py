@@ -3,6 +3,7 @@ run-rdma names this file only inside the VM, while nothing else runs."""
 
 import json
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +18,7 @@ ADD_DEVICES = """
 ip link add fast0 type veth peer name fast1
 ip link add unplugged type dummy
 for n in 0 1; do
-  ip address add 198.18.0.$((n + 1))/24 dev fast$n
+  ip address add 198.18.$n.1/24 dev fast$n
   ip link set fast$n up
 done
 for name in fast0 fast1 unplugged; do rdma link add rxe_$name type rxe netdev $name; done
@@ -105,3 +106,16 @@ def test_a_named_device_is_the_only_rail(build: Path) -> None:
         assert rail["servers"] == rail["workers"] == (rail["device"] == "rxe0")
         assert rail["workers"] or "PSLITE_RDMA_DEVICE" in rail["reason"]
     assert {"rxe0", "rxe_fast0"} <= {rail["device"] for rail in report["rails"]}
+
+
+def test_workers_spread_over_the_fast_devices_though_each_has_a_subnet(build: Path) -> None:
+    command = [str(build / "bin/pslite"), "run", "-s", "1", "-w", "2", "--"]
+    command += [str(build / "bin/pslite-throughput"), "--mode", "pushpull", "--size", "65536"]
+    command += ["--inflight", "4", "--seconds", "0.2", "--json"]
+    environment = os.environ | {"PSLITE_VAN": "rdma", "PSLITE_LOG_LEVEL": "info"}
+    job = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    assert re.search(r'"verified": ?true', job.stdout), job.stdout
+    used = re.findall(r"(server|worker)[ 0-9]*: RDMA uses (\w+)", job.stderr)
+    expected = [(role, f"rxe_fast{n}") for role in ("server", "worker") for n in (0, 1)]
+    assert sorted(used) == expected, job.stderr

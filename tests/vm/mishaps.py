@@ -37,7 +37,8 @@ def test_a_port_without_an_address_is_passed_over_with_the_reason(doctor):
     (port,) = report["rdma_ports"]
     assert (port["state"], port["interface"], port["addresses"]) == ("ACTIVE", "rdma0", None)
     assert report["job"]["van_between_hosts"] == "tcp"
-    assert [rail["reason"] for rail in report["rails"]] == ["it has no IP address"]
+    (rail,) = (rail for rail in report["rails"] if rail["van"] == "rdma")
+    assert rail["reason"] == "it has no IP address"
     (finding,) = report["findings"]
     assert "rxe0 port 1: it is active, but has no IP address" in finding["message"]
 

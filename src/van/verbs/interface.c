@@ -1,4 +1,5 @@
-/* Which IP addresses belong to RDMA ports, and which of them reaches a peer. */
+/* Which IP addresses belong to RDMA ports: listing the ports as rails, explaining why a port is
+ * none, and choosing the addresses of a link. */
 #include "van/verbs/device.h"
 
 #include "base/file.h"

@@ -223,6 +223,19 @@ static void a_break_during_the_move_hangs_nothing_and_repeats_nothing(void **sta
   }
 }
 
+static void a_van_that_falls_silent_during_the_move_loses_no_node(void **state) {
+  (void)state;
+  start_on_spare_van();
+  pair_skip(FIRST_PROBE);
+  step_until(PROBE_MOVED);
+  memory_van.is_silent[0] = true;
+  struct issued *push = issue((struct request_spec){.push_size = 8});
+  pair_advance(2 * PAIR_PEER_TIMEOUT);
+  assert_succeeded(push);
+  assert_van("spare");
+  assert_works();
+}
+
 static void a_repeated_probe_is_refused(void **state) {
   (void)state;
   start_on_spare_van();
@@ -363,6 +376,7 @@ int main(void) {
       TEST(the_loss_of_the_server_ends_a_retired_link_too),
       TEST(requests_that_were_kept_back_go_on_if_the_probe_breaks),
       TEST(a_break_during_the_move_hangs_nothing_and_repeats_nothing),
+      TEST(a_van_that_falls_silent_during_the_move_loses_no_node),
       TEST(a_repeated_probe_is_refused),
       TEST(a_link_that_cannot_be_made_again_gives_way_to_the_next_van),
       TEST(a_silent_link_gives_way_at_the_timeout_and_not_before),

@@ -76,8 +76,23 @@ void probe_restart(struct dialer *dialer) {
   plan_round(dialer);
 }
 
+static bool old_link_is_live(const struct route *route) {
+  if (list_empty(&route->retired))
+    return false;
+  const struct link *left = CONTAINER_OF(route->retired.previous, struct link, retired_entry);
+  return left->state == LINK_UP && !keepalive_is_overdue(left);
+}
+
+/* No probe can begin during a move. If only the new link is silent, it is ended here, since its
+ * timeout would give a living server up. It has carried no request yet. */
 void probe_note_overdue(struct link *link) {
-  plan_round(dialer_of(link));
+  struct dialer *dialer = dialer_of(link);
+  if (dialer->probe.state == PROBE_MOVED && link == dialer->route.link &&
+      old_link_is_live(&dialer->route))
+    link_break(link, CAUSE_OURS, PSLITE_LINK_BROKEN,
+               "it fell silent while the route was moving to it");
+  else
+    plan_round(dialer);
 }
 
 void probe_note_link_lost(struct dialer *dialer) {

@@ -6,6 +6,7 @@
 #include "gpu/depot.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define SIZE (4 * MIB)
@@ -107,8 +108,11 @@ static void memory_of_another_hsa_client_is_refused(void) {
   FIND(hip, disown, "hip_mock_disown");
   char *buffer = allocate_with_hip(hip);
   disown(buffer);
-  assert_fails(push(store_open(job_shared(), STORE_WHOLE), buffer, NULL), PSLITE_SYSTEM,
-               "not from this process's first HIP runtime");
+  pslite_worker *worker = store_open(job_shared(), STORE_WHOLE);
+  const char *refusal = "not from this process's first HIP runtime";
+  assert_fails(push(worker, buffer, NULL), PSLITE_UNAVAILABLE, refusal);
+  assert_int_equal(mprotect(buffer, SIZE, PROT_READ), 0); /* as where GPU and host share memory */
+  assert_fails(push(worker, buffer, NULL), PSLITE_UNAVAILABLE, refusal);
 }
 
 static void a_thread_keeps_its_gpu_and_gets_no_last_error(void) {

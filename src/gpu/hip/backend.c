@@ -145,9 +145,9 @@ static pslite_status locate(const void *address, struct device_buffer *buffer,
     return PSLITE_OK;
   if (status != PSLITE_OK || (!found.is_managed && found.type <= ROCM_MEMORY_HOST))
     return status;
-  status = find_allocation(address, buffer, error);
-  if (status != PSLITE_OK)
-    return status;
+  /* With PSLITE_SYSTEM, memory that the host can read would be taken for host memory. */
+  if (find_allocation(address, buffer, error) != PSLITE_OK)
+    return PSLITE_UNAVAILABLE;
   buffer->device = found.device;
   buffer->context = context_of(found.device);
   buffer->kind = found.is_managed          ? DEVICE_MANAGED

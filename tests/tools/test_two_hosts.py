@@ -81,6 +81,15 @@ def test_every_van_size_and_kind_of_memory_is_checked_in_both_directions(launch,
             assert rows == [kind for kind in kinds.split() for _ in range(5)]
 
 
+def test_no_control_character_from_the_other_host_is_printed(launch):
+    token = {"PSLITE_TOKEN": "a long enough secret"}
+    # The dynamic linker quotes this name, so it becomes a line of the step's output.
+    odd = launch(1, LD_AUDIT="\nto try      \x1b[2J\n", **token)
+    report = finish([launch(0, **token), odd], 1)
+    assert "== ?[2J: not tried" in report
+    assert "\x1b" not in report
+
+
 class CorruptingRelay(Relay):
     """Flips one bit in each direction, inside the first large value."""
 

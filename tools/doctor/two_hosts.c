@@ -105,7 +105,9 @@ static bool try_vans(struct check *check) {
       if (strcmp(van, GPU_WORD) == 0)
         continue;
       if (!has_word(check->to_try[!rank], van)) {
-        printf("\n== %s: not tried, because host %c lacks it ==\n", van, letter_of(!rank));
+        fputs("\n== ", stdout);
+        print_indented(van, 0); /* the name may be the other host's */
+        printf(": not tried, because host %c lacks it ==\n", letter_of(!rank));
       } else if (rank == 0) {
         check->van_count++;
         if (!take_step(check, van))

@@ -1,5 +1,6 @@
-/* The first GPU, through the CUDA driver, which is loaded at run time so that the program runs
- * without one. Any thread may call. Functions that fail have printed why. */
+/* The first GPU: NVIDIA's through the CUDA driver, or else AMD's through HIP. Both are loaded at
+ * run time, so that the program runs without them. Any thread may call. Functions that fail have
+ * printed why. */
 #ifndef THROUGHPUT_GPU_H
 #define THROUGHPUT_GPU_H
 

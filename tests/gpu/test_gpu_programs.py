@@ -1,4 +1,4 @@
-"""pslite-throughput with GPU buffers, on the mock driver."""
+"""pslite-throughput with GPU buffers, on the mocks of CUDA and HIP."""
 
 import json
 import os
@@ -9,13 +9,13 @@ import pytest
 
 @pytest.fixture
 def run(build):
-    def run_with_mock(*command, **variables):
+    def run_with_mock(*command, mock="gpu-mock", **variables):
         environment = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("DMLC_", "PSLITE_"))
         }
-        environment.update(LD_LIBRARY_PATH=str(build / "tests/gpu-mock"), **variables)
+        environment.update(LD_LIBRARY_PATH=str(build / "tests" / mock), **variables)
         return subprocess.run(
             command, env=environment, capture_output=True, text=True, timeout=180, check=False
         )
@@ -30,10 +30,11 @@ def run(build):
         ("tcp", "--handler discard --server-memory cuda", False),
     ],
 )
-def test_values_on_a_gpu_are_verified(run, build, van, options, copies):
+@pytest.mark.parametrize("mock", ["gpu-mock", "hip-mock"])
+def test_values_on_a_gpu_are_verified(run, build, van, options, copies, mock):
     work = f"--memory cuda --mode pushpull --size 1M --inflight 2 --seconds 0.05 --json {options}"
     job = [build / "bin/pslite", "run", "--", build / "bin/pslite-throughput"]
-    result = run(*job, *work.split(), PSLITE_VAN=van)
+    result = run(*job, *work.split(), mock=mock, PSLITE_VAN=van)
     assert result.returncode == 0, result.stderr
     record = json.loads(result.stdout)
     assert record["verified"] is True
@@ -41,8 +42,10 @@ def test_values_on_a_gpu_are_verified(run, build, van, options, copies):
     assert (record["copied_bytes"] > 0) == copies
 
 
-def test_without_a_gpu_there_is_one_line(run, build):
-    result = run(build / "bin/pslite-throughput", "--memory", "cuda", CUDA_MOCK_FAIL="cuInit")
+@pytest.mark.parametrize("mock", ["gpu-mock", "hip-mock"])
+def test_without_a_gpu_there_is_one_line(run, build, mock):
+    command = [build / "bin/pslite-throughput", "--memory", "cuda"]
+    result = run(*command, mock=mock, CUDA_MOCK_FAIL="cuInit")
     assert result.returncode == 1
     assert len(result.stderr.splitlines()) == 1
-    assert "needs an NVIDIA GPU" in result.stderr
+    assert "needs a GPU" in result.stderr

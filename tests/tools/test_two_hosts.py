@@ -60,8 +60,9 @@ def section(report, van, worker):
     return report.split(f"== {van}: the worker on {worker},")[1].split("\n\n")[0]
 
 
-def test_every_van_size_and_kind_of_memory_is_checked_in_both_directions(launch, build):
-    listener = launch(0, LD_LIBRARY_PATH=build / "tests/gpu-mock")
+@pytest.mark.parametrize("mock", ["gpu-mock", pytest.param("hip-mock", marks=pytest.mark.full)])
+def test_every_van_size_and_kind_of_memory_is_checked_in_both_directions(launch, build, mock):
+    listener = launch(0, LD_LIBRARY_PATH=build / "tests" / mock)
     code = read_code(listener)
     stranger = launch(1)
     assert "did not meet" in stranger.communicate("0" * 20, timeout=PATIENCE)[0]

@@ -94,6 +94,10 @@ int hipMalloc(char **address, size_t size) {
   HIP_CALL(cuMemAlloc_v2((uintptr_t *)address, size));
 }
 
+int hipHostMalloc(void **address, size_t size, unsigned flags) {
+  HIP_CALL(flags ? NOT_SUPPORTED : cuMemHostAlloc(address, size, 0));
+}
+
 int hipFree(const void *address) {
   HIP_CALL((wait_for_streams(), cuMemFree_v2((uintptr_t)address)));
 }

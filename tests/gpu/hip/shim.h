@@ -16,6 +16,10 @@ ROCM_HIP_CALLS(DECLARE_ROCM_CALL)
 ROCM_HSA_CALLS(DECLARE_ROCM_CALL)
 ROCM_COMPILER_CALLS(DECLARE_ROCM_CALL)
 
+/* Only the programs use these two. */
+EXPORT int hipHostMalloc(void **address, size_t size, unsigned flags);
+EXPORT int hipMemcpyAsync(void *to, const void *from, size_t size, int kind, void *stream);
+
 /* Makes the allocation at `base` look like one that another client of HSA has made. */
 EXPORT void hip_mock_disown(const void *base);
 

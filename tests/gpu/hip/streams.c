@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #define CONTEXT_IS_DESTROYED 709
+#define COPY_DEFAULT 4
 
 static struct stream {
   _Atomic(void *) handle;
@@ -118,4 +119,10 @@ int hipMemcpyHtoDAsync(void *to, const void *from, size_t size, void *stream) {
 
 int hipMemcpyDtoDAsync(void *to, const void *from, size_t size, void *stream) {
   STREAM_CALL(stream, cuMemcpyDtoDAsync_v2((uintptr_t)to, (uintptr_t)from, size, stream));
+}
+
+int hipMemcpyAsync(void *to, const void *from, size_t size, int kind, void *stream) {
+  STREAM_CALL(stream, kind == COPY_DEFAULT
+                          ? cuMemcpyAsync((uintptr_t)to, (uintptr_t)from, size, stream)
+                          : NOT_SUPPORTED);
 }

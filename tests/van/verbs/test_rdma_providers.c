@@ -149,6 +149,7 @@ TEST(two_vans_of_a_node_pin_no_more_than_its_pool_size_allows) {
                               .log = side->log,
                               .endpoint_count = 1,
                               .link_count = 1,
+                              .rail = &server()->van->device.interfaces[0],
                               .rail_count = 2};
   assert_int_equal(memory_create(&side->settings, side->log, &config.memory, &harness.error),
                    PSLITE_OK);

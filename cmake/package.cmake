@@ -14,6 +14,9 @@ set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY >=)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
 # What the static library needs.
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libzmq3-dev, libprotobuf-c-dev, libsodium-dev")
+if(PSLITE_HAVE_FABRIC)
+  string(APPEND CPACK_DEBIAN_PACKAGE_SUGGESTS ", libfabric1")
+endif()
 if(PSLITE_HAVE_RDMA)
   # Loaded at run time, so dpkg-shlibdeps can't see them.
   set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libibverbs1, librdmacm1, ibverbs-providers, libhwloc15")

@@ -9,7 +9,7 @@ import threading
 import time
 from pathlib import Path
 
-INHERITED = ("PATH", "PSLITE_RDMA_SRQ")
+INHERITED = ("PATH", "PSLITE_RDMA_SRQ", "LD_LIBRARY_PATH", "FI_PROVIDER")
 BUILD = Path(os.environ.get("PSLITE_TEST_BUILD") or Path(__file__).parents[2] / "build/asan")
 PROGRAM = BUILD.resolve() / "tests/bin/fault_node"
 

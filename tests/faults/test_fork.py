@@ -3,7 +3,7 @@
 import os
 import socket
 
-from faults.cases import case
+from faults.cases import WITH_SOCKETS, case
 from faults.job import MIB
 from faults.process import PATIENCE, assert_ok, descriptors_of, wait_until
 
@@ -44,9 +44,10 @@ def test_child_outlives_parent(job):
     job.start_traffic()
     for victim in (job.servers[1], job.workers[1], job.scheduler):
         child = victim.ask("fork", 2 * PATIENCE)["child"]
-        wait_until(
-            lambda child=child: not sockets_of(child), f"the child of {victim} has no socket"
-        )
+        if job.van != "fabric":  # libfabric's own sockets stay open
+            wait_until(
+                lambda child=child: not sockets_of(child), f"the child of {victim} has no socket"
+            )
         victim.kill()
         job.await_loss(victim)
     socket.create_server(("127.0.0.1", job.port)).close()
@@ -60,6 +61,7 @@ def test_child_outlives_parent(job):
     "A node's process runs another program, or is killed",
     "The other program inherits none of the library's file descriptors. No file is left in "
     "`/dev/shm`.",
+    vans=("rdma", *WITH_SOCKETS),
 )
 def test_nothing_is_inherited_or_left(job):
     job.start()

@@ -67,6 +67,12 @@ bool fabric_efa_allows_fork(const struct fabric_library *library) {
   return fabric_kernel_copies_on_fork(library) || asks_for_fork_support();
 }
 
+bool fabric_rxm_may_crash(const struct fi_info *info) {
+  const char *provider = info->fabric_attr->prov_name, *sharing = "FI_OFI_RXM_USE_SRX";
+  return strstr(provider, ";ofi_rxm") &&
+         (variable(sharing) ? !is_on(sharing) : !strstr(provider, "tcp"));
+}
+
 static bool can_read(const struct verbs *verbs, void *device) {
   struct efa_attributes attributes = {0};
   void *context = verbs->open_device(device);

@@ -1,4 +1,4 @@
-/* Recognises the conditions under which libfabric's EFA provider aborts the process, so that the
+/* Recognises the conditions under which libfabric aborts or crashes the process, so that the
  * van can refuse first. Any thread may call. */
 #ifndef PSLITE_VAN_FABRIC_ABORTS_H
 #define PSLITE_VAN_FABRIC_ABORTS_H
@@ -14,5 +14,9 @@ bool fabric_kernel_copies_on_fork(const struct fabric_library *library);
 
 /* Whether the process could still fork after it had opened an EFA domain. */
 bool fabric_efa_allows_fork(const struct fabric_library *library);
+
+/* Without a shared receive queue, the layer ofi_rxm posts a receive to a connection that it has
+ * freed, if a message arrives while that connection closes. Returns whether `info` would. */
+bool fabric_rxm_may_crash(const struct fi_info *info);
 
 #endif

@@ -63,6 +63,11 @@ static const char *find_objection(const struct fabric_library *library,
     return "its transfers are limited to less than 1 MiB";
   if (info->addr_format == FI_ADDR_STR)
     return "it works only within a host, or has addresses that the van cannot exchange";
+  if (fabric_rxm_may_crash(info))
+    return "it can crash the process when a connection closes, unless FI_OFI_RXM_USE_SRX=1 is set";
+  /* This layer is listed for the same devices, and is far slower. */
+  if (strstr(info->fabric_attr->prov_name, ";ofi_rxd"))
+    return "the layer ofi_rxd emulates reliable transfers in software";
   if (!fabric_provider_is(info, "efa"))
     return !provider_variable() && efa_is_present("")
                ? "this host has an EFA device, and FI_PROVIDER does not ask for another provider"

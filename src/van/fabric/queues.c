@@ -101,7 +101,13 @@ pslite_status fabric_queues_open(struct fabric_queues *queues, struct fabric_dom
   if (!failed)
     return PSLITE_OK;
   fabric_queues_close(queues);
-  return fabric_domain_failed(domain, failed, result, error);
+  status = fabric_domain_failed(domain, failed, result, error);
+  if (result == -FI_EINVAL && fabric_provider_is(domain->provider.info, "verbs"))
+    error_set(error,
+              "%s.\n  The provider sizes its queues for 1024 peers, which may be more than the "
+              "device allows. Set FI_UNIVERSE_SIZE to the number of this node's peers.",
+              error->text);
+  return status;
 }
 
 void fabric_queues_close(struct fabric_queues *queues) {

@@ -30,8 +30,13 @@ def test_a_job_on_loopback_keeps_the_provider_on_loopback(examine):
     assert report["job"]["van_between_hosts"] == "fabric"
 
 
-def test_a_provider_that_is_unfit_is_explained(examine):
-    report = examine(PSLITE_VAN="fabric,tcp", FI_PROVIDER="shm")
-    assert "only within a host" in report["providers"][0]["reason"]
-    assert "only within a host" in outcome_of(report)["reason"]
+@pytest.mark.parametrize(
+    ("provider", "reason"), [("shm", "only within a host"), ("tcp;ofi_rxm", "USE_SRX=1")]
+)
+def test_a_provider_that_is_unfit_is_explained(examine, provider, reason):
+    name = provider.replace(";", ",")
+    report = examine(PSLITE_VAN="fabric,tcp", FI_PROVIDER=name, FI_OFI_RXM_USE_SRX="0")
+    reasons = {offer["name"]: offer["reason"] for offer in report["providers"]}
+    assert reason in reasons[provider]
+    assert reason in outcome_of(report)["reason"]
     assert report["job"]["van_between_hosts"] == "tcp"

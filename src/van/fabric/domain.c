@@ -148,6 +148,7 @@ pslite_status fabric_domain_open(struct fabric_domain *domain, const struct van_
   if (sodium_init() < 0)
     return FAIL(error, PSLITE_SYSTEM, "libsodium cannot start");
   struct fi_info *info = domain->provider.info;
+  domain->max_receives = info->rx_attr->size;
   snprintf(domain->name, sizeof domain->name, "%s (%s)", info->domain_attr->name,
            info->fabric_attr->prov_name);
   struct signal_handlers handlers;

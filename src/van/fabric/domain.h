@@ -13,6 +13,7 @@ struct fabric_domain {
   struct fid_domain *handle;
   struct memory *memory; /* NULL until the domain is attached to it */
   unsigned memory_domain;
+  size_t max_receives; /* that one endpoint can have posted */
   /* The provider could move CUDA memory only by calling CUDA itself. */
   atomic_bool refuses_cuda;
   char name[128]; /* for messages, as in "rdmap0s6-rdm (efa)" */

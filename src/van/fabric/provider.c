@@ -260,7 +260,7 @@ static const char *explain_passing(const struct fabric_provider *provider,
   const char *objection = find_objection(&provider->library, info);
   if (objection)
     return objection;
-  if (!same_provider(info, provider->info))
+  if (!provider->info || !same_provider(info, provider->info))
     return "libfabric lists it later; FI_PROVIDER selects it";
   return fabric_provider_is(info, "efa")
              ? "it is farther from the node's GPU or memory, or is left to the host's other ranks"

@@ -5,6 +5,8 @@
 #include "van/fabric/library.h"
 #include "van/van.h"
 
+#include <string.h>
+
 struct fabric_provider {
   struct fabric_library library;
   struct fi_info *offers; /* the list that holds `info` */
@@ -23,6 +25,10 @@ bool fabric_provider_is(const struct fi_info *info, const char *name);
 
 static inline bool fabric_provider_has_rdma_device(const struct fi_info *info) {
   return fabric_provider_is(info, "efa") || fabric_provider_is(info, "verbs");
+}
+
+static inline bool fabric_provider_has_rxm(const struct fi_info *info) {
+  return strstr(info->fabric_attr->prov_name, ";ofi_rxm") != NULL;
 }
 
 #endif

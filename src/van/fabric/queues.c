@@ -2,12 +2,17 @@
 
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
+#include <stdlib.h>
 
 /* FI_OPT_CUDA_API_PERMITTED and FI_OPT_SHARED_MEMORY_PERMITTED, which older headers lack. */
 #define MAY_CALL_CUDA 10
 #define MAY_SHARE_MEMORY 11
 
 #define DESCRIPTORS 24 /* that a provider may open for one endpoint */
+
+#define RXM_BUFFER_SIZE (17 * KIB)
+#define RXM_BLOCK 1024
+#define RXM_RECEIVES 4096
 
 static int open_completions(struct fabric_queues *queues, const struct fabric_domain *domain,
                             size_t size, enum fi_wait_obj wait) {
@@ -80,17 +85,40 @@ static const char *open_all(struct fabric_queues *queues, struct fabric_domain *
       (*result = fi_ep_bind(queues->handle, &events->fid, 0)) ||
       (*result = fi_ep_bind(queues->handle, &queues->completions->fid, FI_TRANSMIT | FI_RECV)))
     return "fi_ep_bind";
-  if ((*result = fi_enable(queues->handle)))
+  if ((*result = fi_enable(queues->handle))) {
+    /* ofi_rxm has freed its buffers by now, and closing the endpoint would free them again. */
+    if (fabric_provider_has_rxm(domain->provider.info))
+      queues->handle = NULL;
     return "fi_enable";
+  }
   queues->name_size = sizeof queues->name;
   *result = fi_getname(&queues->handle->fid, queues->name, &queues->name_size);
   return *result ? "fi_getname" : NULL;
+}
+
+/* On verbs, ofi_rxm pins its buffers in blocks: one for its sends, and enough for its receives. It
+ * does not survive a refusal well, so the van asks first. */
+static pslite_status check_room(const struct fabric_domain *domain, struct error *error) {
+  const char *given =
+      getenv("FI_OFI_RXM_MSG_RX_SIZE"); // NOLINT(concurrency-mt-unsafe): as rxm does
+  size_t receives = given ? strtoul(given, NULL, 0) : 0;
+  size_t blocks = 1 + (receives ? (receives - 1) / RXM_BLOCK + 1 : RXM_RECEIVES / RXM_BLOCK);
+  size_t needed = blocks * RXM_BLOCK * RXM_BUFFER_SIZE;
+  if (!fabric_provider_is(domain->provider.info, "verbs") ||
+      memory_pin_room(domain->memory) >= needed)
+    return PSLITE_OK;
+  char limit[512];
+  memory_describe_limit(limit, sizeof limit);
+  return FAIL(error, PSLITE_SYSTEM, "%s needs to pin %s for its own buffers: %s.\n  %s",
+              domain->name, size_text(needed).text, limit, memory_limit_fix());
 }
 
 pslite_status fabric_queues_open(struct fabric_queues *queues, struct fabric_domain *domain,
                                  size_t operations, size_t packets, struct error *error) {
   *queues = (struct fabric_queues){.wait_fd = -1};
   pslite_status status = net_reserve_descriptors(DESCRIPTORS, "the fabric van", error);
+  if (status == PSLITE_OK)
+    status = check_room(domain, error);
   if (status != PSLITE_OK)
     return status;
   struct signal_handlers handlers;

@@ -59,7 +59,7 @@ static pslite_status make_operations(struct fabric_endpoint *endpoint, struct er
   while (endpoint->slot_size > FABRIC_MIN_SLOT && size / endpoint->slot_size < FEWEST_FULL_SLOTS)
     endpoint->slot_size /= 2;
   size_t slots = size / endpoint->slot_size, sends = slots / 2;
-  size_t receives = min_size(slots - sends, endpoint->domain->provider.info->rx_attr->size);
+  size_t receives = min_size(slots - sends, endpoint->domain->max_receives);
   endpoint->operations = calloc(sends + receives + READS, sizeof *endpoint->operations);
   if (!endpoint->operations)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for an endpoint of the fabric van");
@@ -91,7 +91,8 @@ static void release(struct fabric_endpoint *endpoint) {
   }
 }
 
-static pslite_status try_plan(struct fabric_endpoint *endpoint, struct plan plan,
+/* Sets `*is_final` if a smaller plan would not help. */
+static pslite_status try_plan(struct fabric_endpoint *endpoint, struct plan plan, bool *is_final,
                               struct error *error) {
   struct memory *memory = endpoint->van->config.memory;
   pslite_status status = memory_make_private_slab(memory, endpoint->domain->memory_domain,
@@ -101,6 +102,7 @@ static pslite_status try_plan(struct fabric_endpoint *endpoint, struct plan plan
                               &endpoint->base.transit, error);
   if (status == PSLITE_OK)
     status = make_operations(endpoint, error);
+  *is_final = status == PSLITE_OK && fabric_provider_has_rxm(endpoint->domain->provider.info);
   if (status == PSLITE_OK)
     status = fabric_operations_restart(endpoint, error);
   if (status != PSLITE_OK)
@@ -138,12 +140,13 @@ pslite_status fabric_slabs_make(struct fabric_endpoint *endpoint, size_t link_co
                 size_text(van->config.settings->pool_size).text,
                 size_text(total_of(full) * van->config.endpoint_count).text);
   char refusal[ERROR_CAPACITY] = "";
-  for (pslite_status status; (status = try_plan(endpoint, plan, error)) != PSLITE_OK;) {
+  bool is_final = false;
+  for (pslite_status status; (status = try_plan(endpoint, plan, &is_final, error)) != PSLITE_OK;) {
     if (!refusal[0])
       snprintf(refusal, sizeof refusal, "%s", error->text);
     size_t refused = total_of(plan);
     plan = make_plan(van, link_count, refused / 2);
-    if (total_of(plan) >= refused)
+    if (is_final || total_of(plan) >= refused)
       return status;
   }
   if (total_of(plan) < total_of(full))

@@ -17,8 +17,8 @@ pslite_test_program(test_fabric_efa test_fabric_efa.c USES gpu_depot)
 target_link_options(test_fabric_efa PRIVATE LINKER:--wrap=efa_is_present)
 add_dependencies(test_fabric_efa efa_mock)
 
-# The three libraries. scripts/test installs libfabric 2 beside the build, and ctest must not take
-# the system's library for it.
+# The three libraries. scripts/test installs libfabric 2 beside the build, and its tests are disabled
+# if it is missing.
 set(mock FI_PROVIDER=efa LD_LIBRARY_PATH=${mock_folder})
 set(system FI_PROVIDER=tcp LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_SOURCE_DIR}/leaks.supp)
 get_filename_component(newer_folder ${PROJECT_BINARY_DIR}/../libfabric/lib ABSOLUTE)
@@ -33,7 +33,9 @@ function(fabric_test name library)
   if(NOT ${name}.${library} IN_LIST sample)
     set_tests_properties(${test} PROPERTIES LABELS full)
   endif()
-  if(library STREQUAL newer AND NOT EXISTS ${newer_folder}/libfabric.so.1)
+  # ThreadSanitizer cannot see the locks of a library that it has not instrumented.
+  if((library STREQUAL newer AND NOT EXISTS ${newer_folder}/libfabric.so.1)
+     OR (PSLITE_SANITIZE MATCHES thread AND NOT library STREQUAL mock))
     set_tests_properties(${test} PROPERTIES DISABLED ON)
   endif()
 endfunction()

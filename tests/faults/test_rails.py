@@ -78,8 +78,8 @@ def test_rails_pair_by_subnet(job):
 def test_rails_in_one_subnet(job):
     rails = Rails(job, 2, share_subnet=True)
     for host in (rails.server_host, rails.worker_host):
-        settings = [f"net.ipv4.conf.{name}.rp_filter=0" for name in ("all", "rail0", "rail1")]
-        subprocess.run([*host.prefix, "sysctl", "-q", *settings], check=True)
+        script = "for name in /proc/sys/net/ipv4/conf/*; do echo 2 >$name/rp_filter; done"
+        subprocess.run([*host.prefix, "sh", "-c", script], check=True)
     rails.start("rail0,rail1", "rail0,rail1")
     rails.await_values(0, 1)
     rails.finish()

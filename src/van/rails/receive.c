@@ -94,6 +94,7 @@ bool rails_deliver(struct rails_link *link) {
     struct list *frames = list_empty(&in->placed) ? &in->unplaced : &in->placed;
     struct rails_arrival *arrival = FIRST_OF(frames, struct rails_arrival);
     const struct rails_landing *landing = &in->landings[in->closed % VAN_MAX_LANDINGS];
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed frame has been removed from its list
     if (!arrival || (arrival->is_pulled && (in->closed == in->opened || landing->missing)))
       return false;
     bool ends_frame = !arrival->is_pulled || landing->ends_frame;

@@ -31,7 +31,8 @@ static bool find_rail(const struct ifaddrs *all, const char *name, const char *o
   for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
     struct van_rail rail;
     char host[HOST_CAPACITY];
-    if (!read_rail(entry, &rail, host) || strcmp(name ? entry->ifa_name : host, name ? name : own))
+    if (!read_rail(entry, &rail, host) ||
+        strcmp(name ? entry->ifa_name : host, name ? name : own) != 0)
       continue;
     int merit = 1 + (net_family(host) == net_family(own)) + (strcmp(host, own) == 0);
     if (merit > best) {

@@ -97,6 +97,8 @@ struct fabric_link {
   void *owner;
   enum fabric_link_state state;
   bool is_incoming;
+  bool is_waiting;   /* it needs another turn even if nothing arrives for it */
+  bool has_retried;  /* it has posted at the start of this turn */
   bool has_reported; /* the sink got something in the last turn, so there may be more */
   struct list in_links, in_active;
   uint64_t token;

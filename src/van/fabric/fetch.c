@@ -51,16 +51,24 @@ static struct fabric_fetch *open_fetch(struct fabric_link *link, const struct va
   return fetch;
 }
 
+static struct fabric_fetch *find_due(struct fabric_inbox *inbox) {
+  for (unsigned i = inbox->closed; i != inbox->opened; i++)
+    if (inbox->fetches[i % VAN_MAX_LANDINGS].state == FETCH_DUE)
+      return &inbox->fetches[i % VAN_MAX_LANDINGS];
+  return NULL;
+}
+
+bool fabric_fetch_retry(struct fabric_link *link) {
+  struct fabric_fetch *fetch = find_due(&link->inbox);
+  return fetch && post_read(link, fetch);
+}
+
 bool fabric_fetch_bodies(struct fabric_link *link, bool *is_waiting) {
   struct fabric_inbox *inbox = &link->inbox;
-  bool worked = false, is_stuck = false;
-  for (unsigned i = inbox->closed; i != inbox->opened && !is_stuck; i++) {
-    struct fabric_fetch *fetch = &inbox->fetches[i % VAN_MAX_LANDINGS];
-    if (fetch->state == FETCH_DUE) {
-      is_stuck = !post_read(link, fetch);
-      worked |= !is_stuck;
-    }
-  }
+  bool worked = false;
+  while (fabric_fetch_retry(link))
+    worked = true;
+  bool is_stuck = find_due(inbox) != NULL;
   while (!is_stuck && inbox->placing < inbox->checked &&
          inbox->opened - inbox->closed < VAN_MAX_LANDINGS) {
     struct van_frame frame = fabric_inbox_frame(inbox, inbox->placing);

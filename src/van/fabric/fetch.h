@@ -8,4 +8,7 @@
  * more arrives for this link. */
 bool fabric_fetch_bodies(struct fabric_link *link, bool *is_waiting);
 
+/* Posts the first READ that could not be posted before, and returns whether it did. */
+bool fabric_fetch_retry(struct fabric_link *link);
+
 #endif

@@ -100,10 +100,23 @@ static bool post(struct fabric_link *link, bool *is_waiting) {
   return worked;
 }
 
+/* A provider that refuses posts may have room for only a few. The links that it has refused go
+ * before the deliveries, or the answers that a busy link sends during those would take all room. */
+static bool retry_posts(struct fabric_endpoint *endpoint) {
+  bool worked = false;
+  for (struct list *entry = endpoint->active.next; entry != &endpoint->active;
+       entry = entry->next) {
+    struct fabric_link *link = CONTAINER_OF(entry, struct fabric_link, in_active);
+    link->has_retried = link->is_waiting && (fabric_fetch_retry(link) || fabric_outbox_post(link));
+    worked |= link->has_retried;
+  }
+  return worked;
+}
+
 /* All links deliver before any asks for landings, and those that got nothing ask first next time.
  * The links therefore share the transit slab in turn. */
 static bool give_turns(struct fabric_endpoint *endpoint) {
-  bool worked = false;
+  bool worked = retry_posts(endpoint);
   for (struct list *entry = endpoint->active.next; entry != &endpoint->active;
        entry = entry->next) {
     struct fabric_link *link = CONTAINER_OF(entry, struct fabric_link, in_active);
@@ -116,10 +129,10 @@ static bool give_turns(struct fabric_endpoint *endpoint) {
   list_move_all(&turns, &endpoint->active);
   while (!list_empty(&turns)) {
     struct fabric_link *link = CONTAINER_OF(turns.next, struct fabric_link, in_active);
-    bool stays = link->has_reported;
-    bool has_posted = post(link, &stays);
+    link->is_waiting = false;
+    bool has_posted = post(link, &link->is_waiting) || link->has_retried;
     list_remove(&link->in_active);
-    if (stays)
+    if (link->is_waiting || link->has_reported)
       list_append(has_posted ? &served : &endpoint->active, &link->in_active);
     worked |= has_posted;
   }

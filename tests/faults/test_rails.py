@@ -12,7 +12,7 @@ DOWN = "is down: "
 
 
 class Rails:
-    """Two hosts with a switch for each rail. The scheduler is reached over another network."""
+    """Two hosts with a switch for each rail. A further network leads to the scheduler."""
 
     def __init__(self, job, count, share_subnet=False):
         self.job = job
@@ -129,6 +129,25 @@ def test_lost_rail(job):
     rails.await_values(0, 1)
     rails.finish()
     assert server.log.count(DOWN) == worker.log.count(DOWN) == len(failures)
+
+
+@case(
+    "The rail on which the nodes have reached the scheduler goes down",
+    "The nodes reach the scheduler over another rail, and no node counts as lost.",
+    vans=("tcp",),
+)
+def test_lost_rail_of_the_scheduler(job):
+    rails = Rails(job, 2)
+    job.configure(DMLC_PS_ROOT_URI="10.78.0.1", DMLC_INTERFACE="rail0,rail1")
+    _, worker = rails.start("rail0,rail1", "rail0,rail1")
+    rails.await_values(0, 1)
+    rails.switch.ip("link set port0-1 nomaster")
+    worker.await_log("made again at 10.78.1.1")
+    rails.switch.ip("link set port0-1 master switch0")
+    rails.await_values(0, 1)
+    rails.worker_host.ip("link set rail1 down")
+    worker.await_log("made again at 10.78.0.1")
+    rails.finish()
 
 
 @case(

@@ -19,7 +19,8 @@ enum frame_kind {
   FRAME_BEGIN,
   FRAME_RESUME,
   FRAME_UNKNOWN_SESSION,
-  FRAME_RECEIPT
+  FRAME_RECEIPT,
+  FRAME_OTHER_HOSTS
 };
 
 struct greeting {

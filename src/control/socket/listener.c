@@ -1,10 +1,12 @@
 #include "control/socket/listener.h"
 
 #include "base/interrupt.h"
-#include "control/socket/session.h"
+#include "base/text.h"
 #include "net/local.h"
 
 #include <errno.h>
+#include <string.h>
+#include <unistd.h>
 
 /* How long to wait for a busy port. The previous job may hold it while it ends, or a short-lived
  * connection may. */
@@ -77,8 +79,9 @@ static void announce_to_holder(const struct control_config *config, const struct
   channel_close(&channel);
 }
 
-pslite_status listener_open(const struct control_config *config, const struct security *security,
-                            int *descriptor, int *port, struct error *error) {
+static pslite_status open_main_socket(const struct control_config *config,
+                                      const struct security *security, int *descriptor, int *port,
+                                      struct error *error) {
   const struct settings *settings = config->settings;
   const char *host = config->hosts->listening;
   int64_t deadline = clock_earlier(clock_now() + BUSY_PORT_TIMEOUT, config->start_deadline);
@@ -101,7 +104,6 @@ pslite_status listener_open(const struct control_config *config, const struct se
                 net_join(host, *port).text);
     has_warned = true;
   }
-  channel_limit_segments(*descriptor);
   if (choice)
     log_write(
         config->log, PSLITE_LOG_WARNING,
@@ -109,4 +111,61 @@ pslite_status listener_open(const struct control_config *config, const struct se
         "find it there. To see the job: pslite status %s",
         settings->scheduler_port, *port, net_join(config->hosts->scheduler, *port).text);
   return PSLITE_OK;
+}
+
+static void add_socket(struct listener *listener, int descriptor) {
+  channel_limit_segments(descriptor);
+  listener->descriptors[listener->count++] = descriptor;
+}
+
+/* Returns whether the scheduler then listens on `host`. */
+static bool listen_on_rail(const struct control_config *config, struct listener *listener,
+                           const char *host) {
+  if (net_is_wildcard(config->hosts->listening))
+    return true;
+  if (config->settings->listen_host[0])
+    return false;
+  int descriptor = net_listen(host, &listener->port);
+  int number = errno;
+  if (descriptor >= 0)
+    add_socket(listener, descriptor);
+  else
+    log_write(config->log, PSLITE_LOG_WARNING,
+              "the scheduler could not also listen on %s: %s.\n  The job continues, but the nodes "
+              "cannot reach the scheduler over that rail when another fails.",
+              net_join(host, listener->port).text, errno_text(number).text);
+  return descriptor >= 0;
+}
+
+static void add_rails(const struct control_config *config, struct listener *listener) {
+  const struct interface_list *rails = &config->settings->interfaces;
+  const struct hosts *hosts = config->hosts;
+  if (rails->count < 2 || net_is_loopback(hosts->listening))
+    return;
+  for (unsigned i = 0, used = 0; i < rails->count; i++) {
+    char host[HOST_CAPACITY] = "";
+    if (!net_interface_fault(rails->names[i], net_family(hosts->scheduler), host) &&
+        !net_is_link_local(host) && !net_is_loopback(host) && strcmp(host, hosts->scheduler) != 0 &&
+        listen_on_rail(config, listener, host))
+      memcpy(listener->others.hosts[used++], host, sizeof host);
+  }
+}
+
+pslite_status listener_open(const struct control_config *config, const struct security *security,
+                            struct listener *listener, struct error *error) {
+  int descriptor = -1;
+  pslite_status status = open_main_socket(config, security, &descriptor, &listener->port, error);
+  if (status != PSLITE_OK)
+    return status;
+  add_socket(listener, descriptor);
+  add_rails(config, listener);
+  return PSLITE_OK;
+}
+
+void listener_close(struct listener *listener) {
+  for (unsigned i = 0; i < listener->count; i++) {
+    /* A child that has just been forked may still hold the socket. */
+    (void)shutdown(listener->descriptors[i], SHUT_RDWR);
+    close(listener->descriptors[i]);
+  }
 }

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <sodium.h>
+#include <string.h>
 
 #define RETRY_INTERVAL (50 * MILLISECOND)
 #define CONNECT_TIME (3 * SECOND)
@@ -10,9 +11,14 @@
 /* The only function that changes the state. */
 static void set_state(struct node_socket *socket, enum node_socket_state state,
                       int64_t awake_time) {
-  if (state == NODE_SOCKET_CONNECTING)
+  if (state == NODE_SOCKET_CONNECTING) {
     session_clear(&socket->session);
-  if (state == NODE_SOCKET_RESUMING)
+    socket->others.hosts[0][0] = '\0';
+    socket->tried_host = 0;
+  }
+  if (state != NODE_SOCKET_RESUMING)
+    socket->working_host = socket->tried_host;
+  else
     socket->was_refused = false;
   /* A resumed session keeps its time, so that its next receipt is not delayed. */
   if (socket->state != NODE_SOCKET_RESUMING)
@@ -34,6 +40,23 @@ void node_socket_close(struct node_socket *socket) {
 
 static const struct control_config *config_of(const struct node_socket *socket) {
   return &socket->client->config;
+}
+
+static const char *tried_host(const struct node_socket *socket) {
+  return socket->tried_host ? socket->others.hosts[socket->tried_host - 1]
+                            : config_of(socket)->hosts->scheduler;
+}
+
+static void try_next_host(struct node_socket *socket) {
+  unsigned next = socket->tried_host;
+  socket->tried_host = next < MAX_NAMED_INTERFACES && socket->others.hosts[next][0] ? next + 1 : 0;
+}
+
+/* Only a refusal at the address that has been working shows that the scheduler is gone. */
+static void note_failed_attempt(struct node_socket *socket, bool was_refused) {
+  socket->was_refused = was_refused && socket->tried_host == socket->working_host;
+  if (!socket->was_refused)
+    try_next_host(socket);
 }
 
 static void retry(struct node_socket *socket) {
@@ -72,9 +95,11 @@ static int choose_port(struct node_socket *socket) {
 static void start_connecting(struct node_socket *socket) {
   if (socket->state == NODE_SOCKET_CONNECTING)
     socket->port = choose_port(socket);
-  int number = channel_connect(&socket->channel, socket->security,
-                               config_of(socket)->hosts->scheduler, socket->port);
-  socket->was_refused = number == ECONNREFUSED;
+  int number =
+      channel_connect(&socket->channel, socket->security, tried_host(socket), socket->port);
+  socket->was_refused = false;
+  if (number)
+    note_failed_attempt(socket, number == ECONNREFUSED);
   if (is_short_of_resources(number))
     fail_for(socket, number);
   else
@@ -84,7 +109,7 @@ static void start_connecting(struct node_socket *socket) {
 /* Closes the current attempt, and schedules the next. The user is told only what was found at the
  * first port. */
 static void abandon_attempt(struct node_socket *socket, bool was_refused, const char *reason) {
-  socket->was_refused = was_refused;
+  note_failed_attempt(socket, was_refused);
   if (socket->state == NODE_SOCKET_CONNECTING &&
       socket->port == config_of(socket)->settings->scheduler_port)
     client_on_connect_failed(socket->client, reason);
@@ -117,6 +142,10 @@ static void on_opened(struct node_socket *socket, int64_t awake_time) {
 }
 
 static void on_refused(struct node_socket *socket) {
+  if (socket->state == NODE_SOCKET_RESUMING && socket->tried_host != socket->working_host) {
+    abandon_attempt(socket, true, "is that of another job");
+    return;
+  }
   if (socket->state != NODE_SOCKET_CONNECTING) {
     end_session(socket);
     return;
@@ -143,6 +172,7 @@ static void on_ended(struct node_socket *socket, int64_t awake_time) {
     fail_for(socket, number);
   } else if (socket->state == NODE_SOCKET_CONNECTED) {
     channel_close(&socket->spare);
+    socket->tried_host = socket->working_host;
     begin_resuming(socket, awake_time);
     socket->next_step = 0;
   } else if (number && number != ECONNRESET && number != EPIPE) {
@@ -154,6 +184,15 @@ static void on_ended(struct node_socket *socket, int64_t awake_time) {
   }
 }
 
+static bool take_other_hosts(struct node_socket *socket, const struct channel_frame *frame) {
+  if (frame->size != sizeof socket->others)
+    return false;
+  memcpy(&socket->others, frame->bytes, frame->size);
+  for (size_t i = 0; i < MAX_NAMED_INTERFACES; i++)
+    socket->others.hosts[i][HOST_CAPACITY - 1] = '\0';
+  return true;
+}
+
 /* Returns false if the session cannot continue. */
 static bool on_frame(struct node_socket *socket, const struct channel_frame *frame,
                      int64_t awake_time) {
@@ -163,6 +202,8 @@ static bool on_frame(struct node_socket *socket, const struct channel_frame *fra
     session_count(&socket->session, &socket->channel, frame->size);
     return client_on_message(socket->client, frame->bytes, frame->size);
   }
+  if (kind == FRAME_OTHER_HOSTS)
+    return take_other_hosts(socket, frame);
   if (!session_read_receipt(frame, &receipt))
     return false;
   if (kind == FRAME_RECEIPT && socket->state == NODE_SOCKET_CONNECTED)
@@ -171,7 +212,8 @@ static bool on_frame(struct node_socket *socket, const struct channel_frame *fra
     return false;
   set_state(socket, NODE_SOCKET_CONNECTED, awake_time);
   log_write(config_of(socket)->log, PSLITE_LOG_INFO,
-            "the connection to the scheduler broke, and has been made again");
+            "the connection to the scheduler broke, and has been made again at %s",
+            tried_host(socket));
   return true;
 }
 
@@ -226,9 +268,9 @@ static void open_spare(struct node_socket *socket, int64_t awake_time) {
   struct channel *spare = &socket->spare;
   if (clock_now() >= socket->next_step) {
     channel_close(spare);
-    (void)channel_connect(spare, socket->security, config_of(socket)->hosts->scheduler,
-                          socket->port);
-    socket->next_step = clock_now() + CONNECT_TIME;
+    try_next_host(socket);
+    int number = channel_connect(spare, socket->security, tried_host(socket), socket->port);
+    socket->next_step = clock_now() + (number ? RETRY_INTERVAL : CONNECT_TIME);
   }
   if (spare->state == CHANNEL_CLOSED)
     return;
@@ -255,6 +297,7 @@ static int64_t watch_silence(struct node_socket *socket, int64_t awake_time) {
   }
   if (socket->spare.state != CHANNEL_CLOSED)
     channel_close(&socket->spare);
+  socket->tried_host = socket->working_host;
   socket->next_step = 0;
   return NEVER;
 }

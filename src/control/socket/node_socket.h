@@ -22,6 +22,10 @@ struct node_socket {
   struct channel channel;
   struct channel spare; /* a second connection, opened while `channel` is silent */
   struct session session;
+  struct other_hosts others;
+  /* Which of the scheduler's addresses last carried the session, and which is being tried. 0 is the
+   * one from the settings, and those of `others` follow. */
+  unsigned working_host, tried_host;
   int port;
   unsigned attempts;
   int64_t next_step; /* when to connect, or to give up on a connection that has not opened */

@@ -44,7 +44,8 @@ struct scheduler_socket {
   struct log *log;
   struct scheduler *scheduler;
   const struct security *security;
-  int listener, port, poller;
+  struct listener listener;
+  int poller;
   bool is_paused; /* Accepting has failed, so the listener is not watched until the next tick. */
   int64_t awake_time;
   unsigned refusals;
@@ -111,8 +112,15 @@ static void disconnect(struct connection *base) {
 }
 
 static void set_member(struct connection *base, bool is_member) {
-  if (is_open(connection_of(base)))
-    set_state(connection_of(base), is_member ? TCP_STATE_MEMBER : TCP_STATE_OUTSIDER);
+  struct tcp_connection *connection = connection_of(base);
+  if (!is_open(connection))
+    return;
+  set_state(connection, is_member ? TCP_STATE_MEMBER : TCP_STATE_OUTSIDER);
+  const struct other_hosts *others = &connection->socket->listener.others;
+  if (is_member && others->hosts[0][0]) {
+    channel_write(&connection->channel, FRAME_OTHER_HOSTS, others, sizeof *others);
+    mark_dirty(connection);
+  }
 }
 
 static void send_packet(struct connection *base, struct packet *packet) {
@@ -154,9 +162,9 @@ static void resume(struct tcp_connection *fresh, const struct receipt *receipt) 
   connection->channel = fresh->channel;
   fresh->channel = (struct channel){0};
   (void)watch_events(connection, EPOLL_CTL_MOD, EPOLLIN);
-  set_state(connection,
-            connection->base.state == CONNECTION_MEMBER ? TCP_STATE_MEMBER : TCP_STATE_OUTSIDER);
+  set_state(connection, TCP_STATE_OUTSIDER);
   session_send_receipt(&connection->session, &connection->channel, FRAME_RESUME);
+  set_member(&connection->base, connection->base.state == CONNECTION_MEMBER);
   mark_dirty(connection);
 }
 
@@ -258,18 +266,22 @@ static void read_connection(struct tcp_connection *connection) {
 static bool watch_listener(struct scheduler_socket *socket, int operation, bool is_paused) {
   struct epoll_event event = {.events = is_paused ? 0 : EPOLLIN};
   socket->is_paused = is_paused;
-  return epoll_ctl(socket->poller, operation, socket->listener, &event) == 0;
+  bool is_watched = true;
+  for (unsigned i = 0; i < socket->listener.count; i++)
+    is_watched &=
+        epoll_ctl(socket->poller, operation, socket->listener.descriptors[i], &event) == 0;
+  return is_watched;
 }
 
 /* Returns 0 or an errno. */
-static int accept_connection(struct scheduler_socket *socket) {
+static int accept_connection(struct scheduler_socket *socket, int listener) {
   struct tcp_connection *connection = malloc(sizeof *connection);
   if (!connection)
     return ENOMEM;
   *connection = (struct tcp_connection){
       .base.operations = &operations, .socket = socket, .state = TCP_STATE_ENDED};
-  int number = channel_accept(&connection->channel, socket->security, socket->listener,
-                              socket->settings->launch_id);
+  int number =
+      channel_accept(&connection->channel, socket->security, listener, socket->settings->launch_id);
   if (!number && !watch_events(connection, EPOLL_CTL_ADD, EPOLLIN))
     number = errno;
   if (number) {
@@ -287,10 +299,10 @@ static int accept_connection(struct scheduler_socket *socket) {
 
 /* A listener stays readable when accepting fails, for example for lack of descriptors. To avoid
  * spinning, this then closes an idle outsider or pauses the listener. */
-static void accept_connections(struct scheduler_socket *socket) {
+static void accept_connections(struct scheduler_socket *socket, int listener) {
   int number = 0;
   for (int count = 0; count < FEWEST_SPARE_CONNECTIONS / 2 && !number; count++)
-    number = accept_connection(socket);
+    number = accept_connection(socket, listener);
   if (!number || number == EAGAIN || number == ECONNABORTED || number == EINTR)
     return;
   struct tcp_connection *outsider = oldest(socket, TCP_STATE_OUTSIDER);
@@ -321,7 +333,8 @@ void scheduler_socket_read(struct scheduler_socket *socket, int64_t awake_time) 
     if (events[i].data.ptr)
       read_connection(events[i].data.ptr);
     else
-      accept_connections(socket);
+      for (unsigned j = 0; j < socket->listener.count; j++)
+        accept_connections(socket, socket->listener.descriptors[j]);
   }
   end_overdue(socket);
 }
@@ -361,7 +374,7 @@ int scheduler_socket_descriptor(const struct scheduler_socket *socket) {
 }
 
 int scheduler_socket_port(const struct scheduler_socket *socket) {
-  return socket->port;
+  return socket->listener.port;
 }
 
 static pslite_status reserve_descriptors(struct scheduler_socket *socket, struct error *error) {
@@ -386,14 +399,13 @@ pslite_status scheduler_socket_open(const struct control_config *config,
                                       .log = config->log,
                                       .scheduler = scheduler,
                                       .security = security,
-                                      .listener = -1,
                                       .poller = -1};
   list_init(&socket->dirty);
   for (size_t state = 0; state < COUNT_OF(socket->in_state); state++)
     list_init(&socket->in_state[state]);
   pslite_status status = reserve_descriptors(socket, error);
   if (!status)
-    status = listener_open(config, security, &socket->listener, &socket->port, error);
+    status = listener_open(config, security, &socket->listener, error);
   if (!status && ((socket->poller = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
                   !watch_listener(socket, EPOLL_CTL_ADD, false)))
     status = FAIL_ERRNO(error, errno, "could not set up the scheduler's socket");
@@ -407,11 +419,7 @@ pslite_status scheduler_socket_open(const struct control_config *config,
 void scheduler_socket_close(struct scheduler_socket *socket) {
   if (!socket)
     return;
-  if (socket->listener >= 0) {
-    /* A child that has just been forked may still hold the socket. */
-    (void)shutdown(socket->listener, SHUT_RDWR);
-    close(socket->listener);
-  }
+  listener_close(&socket->listener);
   for (size_t state = 0; state < COUNT_OF(socket->in_state); state++)
     LIST_EACH (entry, &socket->in_state[state])
       free_connection(CONTAINER_OF(entry, struct tcp_connection, link));

@@ -29,6 +29,12 @@ struct receipt {
   uint64_t received; /* how many messages have arrived since the session began */
 };
 
+/* The body of FRAME_OTHER_HOSTS. A scheduler with several rails tells each member its addresses on
+ * them, so that the member can resume its session when a rail fails. Unused entries are "". */
+struct other_hosts {
+  char hosts[MAX_NAMED_INTERFACES][HOST_CAPACITY];
+};
+
 struct session {
   struct receipt ours;
   uint64_t confirmed;      /* how many of our messages the other end is known to have */

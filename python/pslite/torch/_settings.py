@@ -237,7 +237,8 @@ def _make_job_info(
         except OSError:
             port = _address.reserve(_address.wildcard(), 0, reservations)
     interfaces = given.text("DMLC_INTERFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    addresses = _address.own_addresses(interfaces.removeprefix("=").split(","))
+    names = [name.strip() for name in interfaces.removeprefix("=").split(",")]
+    addresses = _address.own_addresses(names)
     return _JobInfo(f"torch-{secrets.token_hex(8)}", _new_token(members), port, host, addresses)
 
 

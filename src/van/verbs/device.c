@@ -15,21 +15,21 @@
 #include <unistd.h>
 
 struct ibv_qp *rdma_device_create_pair(const struct rdma_device *device,
-                                       struct ibv_qp_init_attr attributes) {
-  attributes.qp_type = IBV_QPT_RC;
-  attributes.cap.max_send_sge = 1;
-  attributes.cap.max_recv_sge = attributes.cap.max_recv_wr > 0;
-  attributes.cap.max_inline_data = device->max_inline;
+                                       struct ibv_qp_init_attr *attributes) {
+  attributes->qp_type = IBV_QPT_RC;
+  attributes->cap.max_send_sge = 1;
+  attributes->cap.max_recv_sge = attributes->cap.max_recv_wr > 0;
+  attributes->cap.max_inline_data = device->max_inline;
   if (!device->provider.needs_operations)
-    return device->libraries.verbs.create_qp(device->domain, &attributes);
+    return device->libraries.verbs.create_qp(device->domain, attributes);
 #ifdef IBV_ACCESS_OPTIONAL_RANGE /* the headers are from rdma-core 28 or later */
   struct ibv_qp_init_attr_ex extended = {
-      .qp_context = attributes.qp_context,
-      .send_cq = attributes.send_cq,
-      .recv_cq = attributes.recv_cq,
-      .srq = attributes.srq,
-      .cap = attributes.cap,
-      .qp_type = attributes.qp_type,
+      .qp_context = attributes->qp_context,
+      .send_cq = attributes->send_cq,
+      .recv_cq = attributes->recv_cq,
+      .srq = attributes->srq,
+      .cap = attributes->cap,
+      .qp_type = attributes->qp_type,
       .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
       .pd = device->domain,
       .send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_READ};
@@ -229,7 +229,8 @@ static pslite_status probe_pinning(struct rdma_device *device, struct memory *me
                 : PSLITE_OK;
 }
 
-/* No query tells how much a device can send inline. */
+/* No query tells how much a device can send inline. Most providers refuse too large a size, but hns
+ * grants less. */
 static struct ibv_qp *create_widest_pair(struct rdma_device *device, struct ibv_cq *queue) {
   static const uint32_t inline_sizes[] = {MAX_INLINE, 96, 48, 0};
   struct ibv_qp_init_attr attributes = {
@@ -237,8 +238,9 @@ static struct ibv_qp *create_widest_pair(struct rdma_device *device, struct ibv_
   struct ibv_qp *pair = NULL;
   for (size_t i = 0; !pair && i < COUNT_OF(inline_sizes); i++) {
     device->max_inline = inline_sizes[i];
-    pair = rdma_device_create_pair(device, attributes);
+    pair = rdma_device_create_pair(device, &attributes);
   }
+  device->max_inline = (uint32_t)min_size(device->max_inline, attributes.cap.max_inline_data);
   return pair;
 }
 

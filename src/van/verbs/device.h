@@ -56,9 +56,10 @@ pslite_status rdma_device_open_channel(const struct rdma_device *device,
 void rdma_device_close_channel(const struct rdma_device *device,
                                struct rdma_event_channel *channel);
 
-/* Makes a reliable queue pair for SENDs and READs. Returns NULL and sets errno if it fails. */
+/* Makes a reliable queue pair for SENDs and READs. Returns NULL and sets errno if it fails. The
+ * provider may lower `attributes->cap.max_inline_data` instead of failing. */
 struct ibv_qp *rdma_device_create_pair(const struct rdma_device *device,
-                                       struct ibv_qp_init_attr attributes);
+                                       struct ibv_qp_init_attr *attributes);
 
 /* Tries twice, because a pair that is not destroyed also keeps its queues and the protection
  * domain alive. Returns 0 or an errno value. */

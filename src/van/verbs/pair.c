@@ -27,7 +27,8 @@ static pslite_status find_depth(struct rdma_endpoint *endpoint, unsigned *depth,
   if (promised + *depth <= (size_t)queue->cqe)
     return PSLITE_OK;
   size_t larger = min_size(2 * (size_t)queue->cqe + 1, van->needs.max_completions);
-  int number = larger > (size_t)queue->cqe ? endpoint->verbs->resize_cq(queue, (int)larger) : 0;
+  bool can_grow = larger > (size_t)queue->cqe && !van->device.provider.has_unsafe_resize;
+  int number = can_grow ? endpoint->verbs->resize_cq(queue, (int)larger) : 0;
   while (*depth >= MIN_DEPTH && promised + *depth > (size_t)queue->cqe)
     *depth /= 2;
   if (*depth >= MIN_DEPTH)
@@ -50,7 +51,7 @@ static pslite_status create_pair(struct rdma_link *link, unsigned depth, struct 
       .recv_cq = endpoint->completion_queue,
       .srq = endpoint->receive_queue,
       .cap = {.max_send_wr = depth, .max_recv_wr = endpoint->plan.link_slots}};
-  link->pair = rdma_device_create_pair(&van->device, attributes);
+  link->pair = rdma_device_create_pair(&van->device, &attributes);
   if (link->pair)
     return PSLITE_OK;
   int number = errno;

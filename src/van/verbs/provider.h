@@ -8,6 +8,7 @@
 struct rdma_provider {
   uint32_t vendor; /* as ibv_query_device gives it */
   bool has_unsafe_srq;
+  bool has_unsafe_resize; /* of a completion queue */
   /* Unless a queue pair is told which operations it will post, each entry of its send queue is
    * twice as large as `costs` says. */
   bool needs_operations;

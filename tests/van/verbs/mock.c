@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/personality.h>
 
@@ -287,8 +288,11 @@ static int wrap_ibv_resize_cq(struct ibv_cq *queue, int entries) {
   if (PROFILE_LACKS(resizes_completions))
     return EOPNOTSUPP;
   if (fails(CALL_ibv_resize_cq) ||
-      !pay(queue->context, SIZE_OF(completions_size, (size_t)entries), &charge))
+      !pay(queue->context, SIZE_OF(completions_size, (size_t)entries), &charge)) {
+    if (PROFILE_HAS(crashes_on_failed_resize))
+      abort(); /* bnxt_re_resize_cq unmaps the ring that the next ibv_poll_cq reads */
     return ENOMEM;
+  }
   charge_refund(queue);
   charge_assign(charge, queue);
   return real.verbs.resize_cq(queue, entries);
@@ -313,6 +317,8 @@ static struct ibv_srq *wrap_ibv_create_srq(struct ibv_pd *domain,
 static struct ibv_qp *create_pair(enum call call, struct ibv_pd *domain,
                                   struct ibv_qp_init_attr *attributes, bool names_operations) {
   uint32_t max_inline = mock_options.profile ? mock_options.profile->max_inline : UINT32_MAX;
+  if (PROFILE_HAS(cuts_inline) && attributes->cap.max_inline_data > max_inline)
+    attributes->cap.max_inline_data = max_inline;
   errno = mock_options.has_no_connections ? EOPNOTSUPP : EINVAL;
   struct charge *charge = NULL;
   if (mock_options.has_no_connections ||

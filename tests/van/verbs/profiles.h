@@ -17,6 +17,8 @@ struct profile {
   bool has_ece;
   bool takes_operations; /* ibv_create_qp_ex accepts send_ops_flags */
   bool resizes_completions;
+  bool crashes_on_failed_resize;
+  bool cuts_inline;           /* ibv_create_qp grants `max_inline` to a caller that asks for more */
   bool ignores_access_flags;  /* a queue pair always allows remote READ and WRITE */
   bool crashes_on_failed_srq; /* ibv_poll_cq, once a queue pair with an SRQ has failed */
   bool refuses_receives_in_error;

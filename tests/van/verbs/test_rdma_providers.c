@@ -53,6 +53,26 @@ TEST(links_work_on_bnxt_re) {
   carry_end_and_link_again(&bnxt_re_profile, false);
 }
 
+TEST(a_recent_bnxt_re_is_never_asked_for_a_larger_completion_queue) {
+  static struct profile recent;
+  recent = bnxt_re_profile;
+  recent.resizes_completions = recent.crashes_on_failed_resize = true;
+  open_as(&recent);
+  struct pair first = harness_link();
+  fail_from_now(CALL_ibv_resize_cq);
+  server()->promised_completions += (size_t)server()->completion_queue->cqe;
+  assert_mentions(refused_connection()->reason, "too few for another link");
+  exchange(first);
+}
+
+/* get_max_inline_data in providers/hns does that. */
+TEST(a_provider_may_grant_less_inline_data_than_was_asked) {
+  static const struct profile hns = {.name = "hns", .max_inline = 32, .cuts_inline = true};
+  open_as(&hns);
+  assert_int_equal(server()->van->device.max_inline, hns.max_inline);
+  exchange(harness_link());
+}
+
 TEST(links_work_on_irdma) {
   carry_end_and_link_again(&irdma_profile, false);
 }
@@ -264,6 +284,8 @@ int main(int count, char **arguments) {
       LINK_TEST(links_work_on_mlx5),
       LINK_TEST(links_work_on_mlx5_with_an_older_provider),
       LINK_TEST(links_work_on_bnxt_re),
+      LINK_TEST(a_recent_bnxt_re_is_never_asked_for_a_larger_completion_queue),
+      LINK_TEST(a_provider_may_grant_less_inline_data_than_was_asked),
       LINK_TEST(links_work_on_irdma),
       LINK_TEST(links_work_on_iwarp),
       LINK_TEST(on_iwarp_a_sender_waits_for_a_peer_that_does_not_poll),

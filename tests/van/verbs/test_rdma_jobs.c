@@ -158,6 +158,26 @@ TEST(each_provider_links_within_64_kib) {
   }
 }
 
+static void check_second_link_left_rdma(const struct node_report *short_of_room) {
+  CHECK(cluster_succeeded(job));
+  CHECK(strstr(short_of_room->log, "ibv_create_qp") &&
+        strstr(short_of_room->log, "RLIMIT_MEMLOCK is 64 KiB"));
+  int steps = 0;
+  EACH_NODE {
+    steps += node->stepped[PSLITE_STEP_NEXT_VAN] && strstr(node->log, "ibv_create_qp");
+  }
+  CHECK(steps == 1);
+}
+
+TEST(a_second_link_that_does_not_fit_takes_the_next_van) {
+  RUN(.servers = 1, .workers = 2, .device = {.profile = &bnxt_re_profile}, .memlock = 64 * KIB,
+      .vans = "rdma,tcp", .value_size = 100 * KIB);
+  check_second_link_left_rdma(&job->nodes[1]);
+  RUN(.servers = 2, .workers = 1, .device = {.profile = &irdma_profile}, .memlock = 64 * KIB,
+      .vans = "rdma,tcp", .value_size = 100 * KIB);
+  check_second_link_left_rdma(&job->nodes[3]);
+}
+
 TEST(with_nothing_to_pin_the_job_takes_the_next_van) {
   RUN(TWO_BY_TWO, .memlock = 0, .vans = "rdma,zmq", .value_size = MIB);
   check_worked_on("zmq");
@@ -278,6 +298,7 @@ int main(int count, char **arguments) {
       cmocka_unit_test(large_values_move_with_no_limit_and_no_warning),
       cmocka_unit_test(joint_nodes_work_within_64_kib),
       cmocka_unit_test(each_provider_links_within_64_kib),
+      cmocka_unit_test(a_second_link_that_does_not_fit_takes_the_next_van),
       cmocka_unit_test(with_nothing_to_pin_the_job_takes_the_next_van),
       cmocka_unit_test(with_nothing_to_pin_rdma_alone_is_a_clear_error),
       cmocka_unit_test(sixteen_workers_fit_in_8_mib_with_as_many_regions_as_two),

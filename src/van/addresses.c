@@ -9,6 +9,8 @@
 
 _Static_assert(VAN_MAX_RAILS <= VAN_MAX_IP_ADDRESSES, "an address has one of each rail");
 
+#define SPARE_MARK "~" /* before the address of a spare rail */
+
 struct listener {
   const struct van_ops *van;
   unsigned lane;
@@ -50,11 +52,20 @@ unsigned van_address_count_rails(const struct van_address *address) {
   return count;
 }
 
-bool van_address_take_rail(const struct van_ops *van, const struct van_address *address,
-                           unsigned index, struct van_address *rail) {
+static const char *find_rail(const struct van_address *address, unsigned index) {
   const char *text = address->text;
   for (; index > 0; index--)
     text += strcspn(text, VAN_RAIL_SEPARATOR) + 1;
+  return text;
+}
+
+bool van_address_is_spare(const struct van_address *address, unsigned index) {
+  return *find_rail(address, index) == *SPARE_MARK;
+}
+
+bool van_address_take_rail(const struct van_ops *van, const struct van_address *address,
+                           unsigned index, struct van_address *rail) {
+  const char *text = find_rail(address, index) + van_address_is_spare(address, index);
   return parse_rail(van, text, strcspn(text, VAN_RAIL_SEPARATOR), NULL, rail);
 }
 
@@ -78,14 +89,15 @@ bool van_address_parse(const struct van_ops *van, const char *text, const char *
   return true;
 }
 
-bool van_address_add_rail(char text[VAN_ADDRESS_CAPACITY], const char *rail, unsigned count) {
-  size_t size = strlen(rail), share = VAN_ADDRESS_CAPACITY / count;
+bool van_address_add_rail(char text[VAN_ADDRESS_CAPACITY], const char *rail, unsigned count,
+                          bool is_spare) {
+  size_t size = strlen(rail), share = VAN_ADDRESS_CAPACITY / count - is_spare;
   const char *comma = size < share ? NULL : memrchr(rail, ',', share);
   size = comma ? (size_t)(comma - rail) : size;
-  if (strlen(text) + 1 + size >= VAN_ADDRESS_CAPACITY)
+  if (strlen(text) + 1 + is_spare + size >= VAN_ADDRESS_CAPACITY)
     return false;
-  text_append(text, VAN_ADDRESS_CAPACITY, "%s%.*s", text[0] ? VAN_RAIL_SEPARATOR : "", (int)size,
-              rail);
+  text_append(text, VAN_ADDRESS_CAPACITY, "%s%s%.*s", text[0] ? VAN_RAIL_SEPARATOR : "",
+              is_spare ? SPARE_MARK : "", (int)size, rail);
   return true;
 }
 

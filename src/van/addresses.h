@@ -15,6 +15,10 @@ bool van_address_parse(const struct van_ops *van, const char *text, const char *
 
 unsigned van_address_count_rails(const struct van_address *address);
 
+/* A spare rail is slower than the listener's first. It is there for the peers that reach only the
+ * listener's advertised address. */
+bool van_address_is_spare(const struct van_address *address, unsigned index);
+
 /* Parses the part for one of those rails. It cannot fail for what van_address_parse has accepted.
  */
 bool van_address_take_rail(const struct van_ops *van, const struct van_address *address,
@@ -22,7 +26,8 @@ bool van_address_take_rail(const struct van_ops *van, const struct van_address *
 
 /* Appends the address of one of a listener's `count` rails. A list of IP addresses loses those that
  * exceed the rail's share of the text. Returns false if the address does not fit. */
-bool van_address_add_rail(char text[VAN_ADDRESS_CAPACITY], const char *rail, unsigned count);
+bool van_address_add_rail(char text[VAN_ADDRESS_CAPACITY], const char *rail, unsigned count,
+                          bool is_spare);
 
 /* The most text that one listener adds. */
 #define ADDRESSES_LINE_CAPACITY (VAN_NAME_CAPACITY + VAN_ADDRESS_CAPACITY + 8)

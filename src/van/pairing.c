@@ -38,16 +38,19 @@ void pairing_match(const struct van_ops *van, const struct van_rail *const *own,
 
 unsigned pairing_choose(const struct van_ops *van, const struct van_rail *own,
                         const struct van_address *listener, unsigned turn) {
-  unsigned equals[VAN_MAX_RAILS], count = 0;
-  enum affinity best = AFFINITY_ROUTE;
+  unsigned equals[VAN_MAX_RAILS], count = 0, last_resort = 0;
+  int best = 2 * AFFINITY_ROUTE;
   for (unsigned theirs = 0; theirs < van_address_count_rails(listener); theirs++) {
-    enum affinity affinity = rate_pair(van, own, listener, theirs);
-    if (affinity > best) {
-      best = affinity;
+    bool is_spare = van_address_is_spare(listener, theirs);
+    if (is_spare)
+      last_resort = theirs;
+    int score = 2 * (int)rate_pair(van, own, listener, theirs) + !is_spare;
+    if (score > best) {
+      best = score;
       count = 0;
     }
-    if (affinity == best)
+    if (score == best)
       equals[count++] = theirs;
   }
-  return count ? equals[turn % count] : 0;
+  return count ? equals[turn % count] : last_resort;
 }

@@ -12,7 +12,8 @@ void pairing_match(const struct van_ops *van, const struct van_rail *const *own,
                    const struct van_address *listener, unsigned *partners);
 
 /* Returns the listener's rail for a node that has only the rail `own`, which may be NULL. If
- * several are equally good, successive values of `turn` give each in turn. */
+ * several are equally good, successive values of `turn` give each in turn. A spare rail is
+ * taken only if `own` reaches it better than the others, or has a route to none. */
 unsigned pairing_choose(const struct van_ops *van, const struct van_rail *own,
                         const struct van_address *listener, unsigned turn);
 

@@ -2,8 +2,10 @@
 
 #include "base/text.h"
 #include "van/addresses.h"
+#include "van/affinity.h"
 #include "van/pairing.h"
 #include "van/rails/join.h"
+#include "van/ranking.h"
 
 #include <string.h>
 
@@ -13,6 +15,11 @@
 
 static bool are_named(const struct van_config *config) {
   return config->settings->interfaces.count > 1;
+}
+
+/* Some workers may share no network with a server but that of its advertised address. */
+static bool is_indispensable(const struct van_rail *rail, const struct van_rail *first) {
+  return rail->is_advertised && affinity_of(first, &rail->address) < AFFINITY_SUBNET;
 }
 
 /* Lists the rail `first` and those after it that the node would use beside it. */
@@ -25,7 +32,8 @@ static void list_rails(const struct van_ops *ops, const struct van_config *confi
   rails->count = 0;
   for (const struct van_rail *rail = first; rail < end; rail++)
     if (rail == first || are_named(config) ||
-        (serves_on_all && rail->bits_per_second >= first->bits_per_second))
+        (serves_on_all &&
+         (rail->bits_per_second >= first->bits_per_second || is_indispensable(rail, first))))
       rails->rails[rails->count++] = rail;
 }
 
@@ -48,6 +56,19 @@ static void report_short_budget(const struct van_ops *ops, const struct van_conf
             ops->name, count, wanted, limit, memory_limit_fix());
 }
 
+/* Keeps `count` of the rails, among them one that is indispensable. A joint node keeps that one
+ * alone, because it connects from its first rail, on whose network its peers may not listen. */
+static void cut_rails(const struct van_config *config, unsigned count, struct opened_rails *rails) {
+  for (unsigned i = 1; i < rails->count; i++)
+    if (is_indispensable(rails->rails[i], rails->rails[0])) {
+      count = config->settings->roles & PSLITE_WORKER ? 1 : count;
+      if (i >= count)
+        rails->rails[count - 1] = rails->rails[i];
+      break;
+    }
+  rails->count = count;
+}
+
 /* The budget is known only once a device is open. If it is short, the van is opened again, to plan
  * for fewer rails. */
 static pslite_status open_first(const struct van_ops *ops, struct van_config *config,
@@ -60,9 +81,19 @@ static pslite_status open_first(const struct van_ops *ops, struct van_config *co
   size_t affordable = max_size(memory_pin_room(config->memory) / ROOM_FOR_A_RAIL, 1);
   if (affordable >= rails->count)
     return PSLITE_OK;
-  report_short_budget(ops, config, (unsigned)affordable, rails->count);
   ops->close_van(rails->vans[0]);
-  config->rail_count = rails->count = (unsigned)affordable;
+  cut_rails(config, (unsigned)affordable, rails);
+  report_short_budget(ops, config, rails->count, config->rail_count);
+  config->rail_count = rails->count;
+  const struct van_rail *best = config->rail;
+  if (rails->rails[0] != best) {
+    config->rail = rails->rails[0];
+    if (open_on(ops, config, &rails->vans[0], error) == PSLITE_OK) {
+      ranking_pass_over(config, best, "the memlock limit leaves room only for the advertised rail");
+      return PSLITE_OK;
+    }
+    config->rail = rails->rails[0] = best;
+  }
   return ops->open(config, &rails->vans[0], error);
 }
 

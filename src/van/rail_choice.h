@@ -2,7 +2,8 @@
  *
  * If DMLC_INTERFACE lists several interfaces, the node uses all of them. Otherwise it uses the
  * first rail that works. An RDMA server also listens on its other rails of that speed, so that each
- * worker can reach it from the worker's own first rail. */
+ * worker can reach it from the worker's own first rail, and on the rail of its advertised address.
+ */
 #ifndef PSLITE_VAN_RAIL_CHOICE_H
 #define PSLITE_VAN_RAIL_CHOICE_H
 

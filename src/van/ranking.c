@@ -65,7 +65,8 @@ static struct candidate describe(const struct van_config *config, const struct v
   } else {
     bool is_named =
         settings->interfaces.count || settings->node_host[0] || settings->listen_host[0];
-    keys[KEY_NAMED] = is_named && affinity == AFFINITY_SAME_ADDRESS;
+    candidate.rail.is_advertised = affinity == AFFINITY_SAME_ADDRESS;
+    keys[KEY_NAMED] = is_named && candidate.rail.is_advertised;
     /* The joint nodes of a host all advertise one address, yet must spread over its rails. */
     if (!(settings->roles & PSLITE_WORKER) && affinity >= AFFINITY_SUBNET)
       keys[KEY_SUBNET] = affinity;

@@ -148,6 +148,7 @@ struct van_rail {
   char device[64];                /* the van's own name for the adapter, or empty */
   unsigned port;                  /* of `device` */
   uint64_t bits_per_second;       /* 0 if unknown */
+  bool is_advertised;             /* the node listens, and advertises `address` as its own */
 };
 
 /* Hears how a node chooses its rails, for pslite doctor. `reason` says why the node passes the rail

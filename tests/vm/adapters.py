@@ -119,3 +119,31 @@ def test_workers_spread_over_the_fast_devices_though_each_has_a_subnet(build: Pa
     used = re.findall(r"(server|worker)[ 0-9]*: RDMA uses (\w+)", job.stderr)
     expected = [(role, f"rxe_fast{n}") for role in ("server", "worker") for n in (0, 1)]
     assert sorted(used) == expected, job.stderr
+
+
+def test_a_worker_that_has_only_the_slow_advertised_network_keeps_rdma(build: Path) -> None:
+    shared = {
+        "DMLC_PS_ROOT_URI": "192.0.2.1",
+        "DMLC_PS_ROOT_PORT": "9091",
+        "DMLC_NUM_SERVER": "1",
+        "DMLC_NUM_WORKER": "1",
+        "PSLITE_VAN": "rdma",
+        "PSLITE_LOG_LEVEL": "info",
+    }
+
+    def start(command: list[str], **settings: str) -> subprocess.Popen[str]:
+        environment = os.environ | shared | settings
+        return subprocess.Popen(
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    program = [str(build / "bin/pslite-throughput"), "--size", "65536", "--seconds", "0.2"]
+    nodes = [
+        start([str(build / "bin/pslite-scheduler")], DMLC_ROLE="scheduler"),
+        start(program, DMLC_ROLE="server"),
+        start(program, DMLC_ROLE="worker", PSLITE_RDMA_DEVICE="rxe0"),
+    ]
+    logs = [node.communicate()[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0, 0], logs
+    used = re.findall(r"RDMA uses (\w+)", logs[1])
+    assert sorted(used) == ["rxe0", "rxe_fast0", "rxe_fast1"], logs

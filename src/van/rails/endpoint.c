@@ -24,8 +24,11 @@ static pslite_status open_rail(struct rails_endpoint *endpoint, struct rails_ada
   pslite_status status = endpoint->inner->open_endpoint(adapter->van, &config, &rail->inner, error);
   if (status != PSLITE_OK)
     return status;
-  if (config.listens &&
-      !van_address_add_rail(endpoint->base.address, rail->inner->address, endpoint->van->count)) {
+  bool is_spare =
+      adapter->rail->is_advertised &&
+      adapter->rail->bits_per_second < endpoint->rails[0].adapter->rail->bits_per_second;
+  if (config.listens && !van_address_add_rail(endpoint->base.address, rail->inner->address,
+                                              endpoint->van->count, is_spare)) {
     endpoint->inner->close_endpoint(rail->inner);
     return FAIL(error, PSLITE_LIMIT, "its address is too long");
   }

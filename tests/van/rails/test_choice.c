@@ -37,7 +37,7 @@ TEST(eight_rails_with_long_addresses_fit_and_keep_their_hosts) {
     for (int j = 0; j < 4; j++)
       text_append(rail, sizeof rail, "%s[2001:db8:1111:2222:3333:4444:5555:66%d%d]:65535",
                   j ? "," : "", i, j);
-    assert_true(van_address_add_rail(text, rail, VAN_MAX_RAILS));
+    assert_true(van_address_add_rail(text, rail, VAN_MAX_RAILS, false));
   }
   struct van_address address = parse(text), last;
   assert_int_equal(van_address_count_rails(&address), VAN_MAX_RAILS);
@@ -91,12 +91,27 @@ TEST(a_single_rail_takes_its_subnet_and_equal_ones_in_turn) {
   }
 }
 
+TEST(a_spare_rail_serves_only_those_who_reach_no_other_as_well) {
+  char text[VAN_ADDRESS_CAPACITY] = "";
+  assert_true(van_address_add_rail(text, "10.0.1.9:5", 2, false));
+  assert_true(van_address_add_rail(text, "10.0.2.9:5", 2, true));
+  struct van_address listener = parse(text);
+  struct van_rail both = rail_at("10.0.2.1"), slow = both, foreign = rail_at("10.9.9.1");
+  both.mask.v4.sin_addr.s_addr = htonl(0xffff0000);
+  for (unsigned turn = 0; turn < 2; turn++) {
+    assert_int_equal(pairing_choose(van_named("tcp"), &both, &listener, turn), 0);
+    assert_int_equal(pairing_choose(van_named("tcp"), &slow, &listener, turn), 1);
+    assert_int_equal(pairing_choose(van_named("tcp"), &foreign, &listener, turn), 1);
+  }
+}
+
 /* ---- Opening: a van with the rails a, b, c and d, of which d is slow ---- */
 
 static struct van_ops lettered;
 static const char *broken_rails;
 static char opened_rails[32], warnings[ERROR_CAPACITY];
 static size_t pin_room;
+static const char *advertised_by_d; /* NULL if the node advertises no rail's address */
 
 size_t __wrap_memory_pin_room(struct memory *memory);
 size_t __wrap_memory_pin_room(struct memory *memory) {
@@ -107,9 +122,14 @@ size_t __wrap_memory_pin_room(struct memory *memory) {
 static pslite_status find_lettered(const struct van_config *config, struct van_rail *rails,
                                    unsigned *count, struct error *error) {
   (void)config, (void)error;
-  for (*count = 0; *count < 4; ++*count)
-    rails[*count] = (struct van_rail){.interface = {(char)('a' + *count)},
-                                      .bits_per_second = *count < 3 ? 400 * GIGABIT : GIGABIT};
+  for (*count = 0; *count < 4; ++*count) {
+    struct van_rail *rail = &rails[*count];
+    bool is_advertised = *count == 3 && advertised_by_d;
+    *rail = rail_at(is_advertised ? advertised_by_d : "10.0.1.1");
+    strcpy(rail->interface, (char[]){(char)('a' + *count), '\0'});
+    rail->bits_per_second = *count < 3 ? 400 * GIGABIT : GIGABIT;
+    rail->is_advertised = is_advertised;
+  }
   return PSLITE_OK;
 }
 
@@ -176,6 +196,18 @@ TEST(a_server_opens_its_fastest_rails_as_far_as_the_budget_goes) {
   assert_string_equal(open_as(PSLITE_SERVER, 0, "", 128 * MIB), "a3a2b2");
 }
 
+TEST(a_server_keeps_the_network_of_its_advertised_address) {
+  advertised_by_d = "10.0.2.1";
+  assert_string_equal(open_as(PSLITE_SERVER, 0, "", SIZE_MAX), "a4b4c4d4");
+  assert_string_equal(open_as(PSLITE_SERVER, 0, "", 128 * MIB), "a4a2d2");
+  assert_string_equal(open_as(PSLITE_SERVER, 0, "", 8 * MIB), "a4d1");
+  assert_string_equal(open_as(PSLITE_SERVER, 0, "d", 8 * MIB), "a4a1");
+  assert_string_equal(open_as(PSLITE_SERVER | PSLITE_WORKER, 0, "", 128 * MIB), "a4d1");
+  advertised_by_d = "10.0.1.2";
+  assert_string_equal(open_as(PSLITE_SERVER, 0, "", SIZE_MAX), "a3b3c3");
+  advertised_by_d = NULL;
+}
+
 TEST(named_rails_are_all_opened) {
   assert_string_equal(open_as(PSLITE_WORKER, 4, "", 8 * MIB), "a4b4c4d4+");
   assert_string_equal(open_as(PSLITE_WORKER, 4, "b", 8 * MIB), "a4c4d4+");
@@ -188,8 +220,10 @@ int main(void) {
       cmocka_unit_test(an_address_with_a_bad_rail_or_too_many_is_refused),
       cmocka_unit_test(rails_pair_by_subnet_and_else_by_position),
       cmocka_unit_test(a_single_rail_takes_its_subnet_and_equal_ones_in_turn),
+      cmocka_unit_test(a_spare_rail_serves_only_those_who_reach_no_other_as_well),
       cmocka_unit_test(a_worker_opens_the_first_rail_that_works),
       cmocka_unit_test(a_server_opens_its_fastest_rails_as_far_as_the_budget_goes),
+      cmocka_unit_test(a_server_keeps_the_network_of_its_advertised_address),
       cmocka_unit_test(named_rails_are_all_opened),
   };
   return cmocka_run_group_tests(tests, NULL, NULL);

@@ -12,6 +12,8 @@ VANS = (os.environ.get("PSLITE_TEST_VANS") or "shm,tcp,zmq").split(",")
 FULL = os.environ.get("PSLITE_TEST_FULL") == "1"
 
 # Between network namespaces there is no shared memory, and Soft-RoCE doesn't know of them.
+# The fabric van is left out because its mock cannot cross namespaces, and because a real provider
+# has a listener of its own, on one address only.
 OVER_IP = ("tcp", "zmq")
 WITH_SOCKETS = ("shm", "tcp", "zmq")
 

@@ -61,7 +61,7 @@ def test_child_outlives_parent(job):
     "A node's process runs another program, or is killed",
     "The other program inherits none of the library's file descriptors. No file is left in "
     "`/dev/shm`.",
-    vans=("rdma", *WITH_SOCKETS),
+    vans=("rdma", *WITH_SOCKETS),  # libfabric opens its sockets without close-on-exec
 )
 def test_nothing_is_inherited_or_left(job):
     job.start()

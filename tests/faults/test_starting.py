@@ -151,16 +151,24 @@ def test_busy_scheduler_port(job):
     job.exchange_and_finish()
 
 
+def provider_ports(job):
+    """A provider of libfabric may listen on a port of its own for each of the two roles.
+
+    One role gets two as well, because Linux gives listeners an even number of a range's ports.
+    """
+    return 2 if job.van == "fabric" else 0
+
+
 @case(
     "The scheduler's port is in the kernel's range of ephemeral ports, and other nodes on its host "
     "start first",
     "Those nodes avoid that port for their own listeners and connections, and the job starts.",
-    vans=OVER_IP,
+    vans=(*OVER_IP, "fabric"),
 )
 def test_early_nodes_leave_the_schedulers_port_alone(job):
     for early, late, spare_ports in ("server", "worker", 1), ("worker", "server", 0):
         host = Namespace(job)
-        host.hand_out_ports(job.port, job.port + spare_ports)
+        host.hand_out_ports(job.port, job.port + spare_ports + provider_ports(job))
         first = host.launch(early, DMLC_PS_ROOT_URI="127.0.0.1")
         first.await_log("does not answer")
         host.hand_out_ports()
@@ -172,13 +180,13 @@ def test_early_nodes_leave_the_schedulers_port_alone(job):
 @case(
     "The scheduler runs inside a server, and its port is in the kernel's range of ephemeral ports",
     "The server avoids that port for its own listeners, and the job starts.",
-    vans=OVER_IP,
+    vans=(*OVER_IP, "fabric"),
 )
 def test_a_server_leaves_its_own_schedulers_port_alone(job):
     job.configure(2, 2, DMLC_PS_ROOT_URI="127.0.0.1", PSLITE_EMBED_SCHEDULER=1)
     host = Namespace(job)
     # The kernel's first choice for a listener is the second port.
-    host.hand_out_ports(job.port - 1, job.port)
+    host.hand_out_ports(job.port - 1, job.port + provider_ports(job))
     nodes = [host.launch("joint", PSLITE_RANK=0)]
     nodes[0].await_log("waiting for the job to start")
     host.hand_out_ports()

@@ -97,6 +97,16 @@ static void close_van(struct van *base) {
   free(van);
 }
 
+/* Before version 2.3, closing an EFA endpoint repeats its refused sends until they succeed. */
+static void warn_if_closing_may_wait(const struct fabric_van *van) {
+  uint32_t version = van->domain.provider.library.version;
+  if (version < FI_VERSION(2, 3) && fabric_provider_is(van->domain.provider.info, "efa"))
+    log_write(van->config.log, PSLITE_LOG_WARNING,
+              "with libfabric %u.%u on EFA, a frozen peer can block this node until that peer "
+              "continues or dies.\n  Install libfabric 2.3 or later.",
+              FI_MAJOR(version), FI_MINOR(version));
+}
+
 static pslite_status open_van(const struct van_config *config, struct van **opened,
                               struct error *error) {
   struct fabric_van *van = calloc(1, sizeof *van);
@@ -114,6 +124,7 @@ static pslite_status open_van(const struct van_config *config, struct van **open
   uint32_t version = van->domain.provider.library.version;
   log_write(config->log, PSLITE_LOG_INFO, "the fabric van uses %s, with libfabric %u.%u",
             van->domain.name, FI_MAJOR(version), FI_MINOR(version));
+  warn_if_closing_may_wait(van);
   *opened = &van->base;
   return PSLITE_OK;
 }

@@ -82,6 +82,7 @@ static void the_oldest_library_works_and_leaves_no_handler(void) {
   struct job *job = job_start(PLAN(ONE_BY_ONE));
   assert_works(job);
   assert_true(signal(SIGINT, SIG_DFL) == SIG_DFL);
+  assert_int_equal(member_logged(job->servers[0], "Install libfabric 2.3"), 1);
   job_finish(job);
   use_mock((struct efa_mock){.version = VERSION(1, 16)});
   assert_on_tcp("libfabric 1.16", "1.17 or later");

@@ -40,7 +40,7 @@ static const struct {
         {"Addresses",
          "If a host name does not resolve, the node tries again until `PSLITE_START_TIMEOUT`\n"
          "has passed. Of the settings in this section, the scheduler reads only\n"
-         "`PSLITE_LISTEN_HOST`.\n\n"
+         "`PSLITE_LISTEN_HOST`, and a [list](rails.md) in `DMLC_INTERFACE`.\n\n"
          "If you set none of them, the addresses depend on `DMLC_PS_ROOT_URI`. In this table,\n"
          "\"all addresses\" includes both IPv4 and IPv6.\n\n"
          "| `DMLC_PS_ROOT_URI` is | The scheduler listens on | Every other node advertises |\n"

@@ -167,7 +167,7 @@ static void attempt(struct timer *timer) {
       return;
   struct error error;
   error_set(&error,
-            "no van in PSLITE_VAN reaches it. Mend one, or add another (tcp needs only the "
+            "no van in PSLITE_VAN reaches it. Fix one, or add another (tcp needs only the "
             "network):%s",
             dialer->skipped_vans ? dialer->skipped_vans : "");
   give_up(dialer, error.text);

@@ -57,7 +57,7 @@ pslite_status listen_on_all_vans(struct transport *transport, char **addresses,
   }
   if (!offered[0])
     return FAIL(error, PSLITE_UNAVAILABLE,
-                "no van in PSLITE_VAN works on this server. Mend one, or add another (tcp needs "
+                "no van in PSLITE_VAN works on this server. Fix one, or add another (tcp needs "
                 "only the network):%s",
                 reasons);
   if (must_warn)

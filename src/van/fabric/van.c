@@ -97,14 +97,21 @@ static void close_van(struct van *base) {
   free(van);
 }
 
-/* Before version 2.3, closing an EFA endpoint repeats its refused sends until they succeed. */
-static void warn_if_closing_may_wait(const struct fabric_van *van) {
+/* Before version 2.3, closing an EFA endpoint repeats its refused sends until they succeed. Only a
+ * user who has named the van takes that risk. */
+static pslite_status check_that_closing_ends(const struct fabric_van *van, struct error *error) {
   uint32_t version = van->domain.provider.library.version;
-  if (version < FI_VERSION(2, 3) && fabric_provider_is(van->domain.provider.info, "efa"))
-    log_write(van->config.log, PSLITE_LOG_WARNING,
-              "with libfabric %u.%u on EFA, a frozen peer can block this node until that peer "
-              "continues or dies.\n  Install libfabric 2.3 or later.",
-              FI_MAJOR(version), FI_MINOR(version));
+  if (version >= FI_VERSION(2, 3) || !fabric_provider_is(van->domain.provider.info, "efa"))
+    return PSLITE_OK;
+  error_set(error,
+            "with libfabric %u.%u on EFA, a frozen peer can block this node until that peer "
+            "continues or dies.\n  Install libfabric 2.3 or later",
+            FI_MAJOR(version), FI_MINOR(version));
+  if (!van->config.settings->vans.count)
+    return FAIL(error, PSLITE_SYSTEM, "%s, or accept that risk with PSLITE_VAN=shm,fabric,tcp",
+                error->text);
+  log_write(van->config.log, PSLITE_LOG_WARNING, "%s.", error->text);
+  return PSLITE_OK;
 }
 
 static pslite_status open_van(const struct van_config *config, struct van **opened,
@@ -115,6 +122,8 @@ static pslite_status open_van(const struct van_config *config, struct van **open
   van->base.ops = &fabric_van;
   van->config = *config;
   pslite_status status = fabric_domain_open(&van->domain, config, error);
+  if (status == PSLITE_OK)
+    status = check_that_closing_ends(van, error);
   if (status != PSLITE_OK) {
     close_van(&van->base);
     return status;
@@ -124,7 +133,6 @@ static pslite_status open_van(const struct van_config *config, struct van **open
   uint32_t version = van->domain.provider.library.version;
   log_write(config->log, PSLITE_LOG_INFO, "the fabric van uses %s, with libfabric %u.%u",
             van->domain.name, FI_MAJOR(version), FI_MINOR(version));
-  warn_if_closing_may_wait(van);
   *opened = &van->base;
   return PSLITE_OK;
 }

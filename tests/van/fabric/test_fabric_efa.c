@@ -88,6 +88,18 @@ static void the_oldest_library_works_and_leaves_no_handler(void) {
   assert_on_tcp("libfabric 1.16", "1.17 or later");
 }
 
+static void a_library_that_can_hang_is_not_the_default(void) {
+  use_mock((struct efa_mock){.version = VERSION(2, 2)});
+  host_has_efa = true;
+  struct job *job = job_start(
+      PLAN(ONE_BY_ONE, .server_settings = {EVERY_VAN}, .worker_settings = {OR_TCP}, .van = "tcp"));
+  host_has_efa = false;
+  assert_works(job);
+  assert_contains(pslite_get_step(job->servers[0]->node, PSLITE_STEP_NEXT_VAN),
+                  "Install libfabric 2.3 or later, or accept that risk");
+  job_finish(job);
+}
+
 static void an_unknown_provider_is_named(void) {
   use_mock((struct efa_mock){0});
   setenv("FI_PROVIDER", "pigeon", 1);
@@ -203,6 +215,7 @@ int main(int argc, char **argv) {
                                       TEST(with_efa_it_is_the_default_between_hosts),
                                       TEST(the_ranks_of_a_host_spread_over_its_devices),
                                       TEST(the_oldest_library_works_and_leaves_no_handler),
+                                      TEST(a_library_that_can_hang_is_not_the_default),
                                       TEST(an_unknown_provider_is_named),
                                       TEST(a_variable_that_would_abort_is_refused),
                                       TEST(a_process_on_an_old_kernel_can_still_fork),

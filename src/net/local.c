@@ -222,7 +222,9 @@ static const char *find_fault(const struct ifaddrs *all, const char *name, int f
                               char host[HOST_CAPACITY]) {
   const struct ifaddrs *interface = first_named(all, name);
   if (!interface)
-    return "there is no such interface";
+    return strpbrk(name, "; \t")
+               ? "there is no such interface (a list has commas between its names)"
+               : "there is no such interface";
   if (!(interface->ifa_flags & IFF_UP))
     return "that interface is down";
   return best_address(all, name, family, host)

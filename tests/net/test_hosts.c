@@ -136,7 +136,9 @@ static void the_first_usable_interface_of_a_list_gives_the_address(void **state)
   assert_contains(logged, "lists \"down0\", but that interface is down");
   assert_contains(logged, "lists \"eth9\", but there is no such");
   assert_contains(WORKER("192.0.2.9", "DMLC_INTERFACE=eth8,eth9"),
-                  "\"eth8\", but there is no such");
+                  "\"eth8\", but there is no such interface.");
+  assert_contains(WORKER("192.0.2.9", "DMLC_INTERFACE=main0;down0"), "commas");
+  assert_contains(WORKER("192.0.2.9", "DMLC_INTERFACE=main0 down0"), "commas");
 }
 
 static void a_node_that_has_its_address_only_warns_of_the_interface(void **state) {

@@ -23,6 +23,7 @@ struct examination {
   struct report report;
   struct settings settings;
   struct hosts hosts;
+  bool assumes_scheduler; /* DMLC_PS_ROOT_URI is a placeholder */
   struct trials trials;
   struct gpus gpus;
   struct forecast forecast;
@@ -55,8 +56,9 @@ static bool describe_a_job(struct settings *scratch, const char *const *given,
   return are_whole;
 }
 
-static pslite_status read_settings(struct settings *settings, const pslite_options *options,
+static pslite_status read_settings(struct examination *examination, const pslite_options *options,
                                    struct log *log, struct error *error) {
+  struct settings *settings = &examination->settings;
   const char *const *environment =
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
   if (describe_a_job(settings, options->settings, environment))
@@ -72,8 +74,10 @@ static pslite_status read_settings(struct settings *settings, const pslite_optio
   for (size_t i = 0; i < COUNT_OF(placeholders); i++) {
     struct setting_value value;
     if (settings_find(given, environment, placeholders[i].name, &value, error) == PSLITE_OK &&
-        value.source == SETTING_FROM_DEFAULT)
+        value.source == SETTING_FROM_DEFAULT) {
       given[count++] = placeholders[i].entry;
+      examination->assumes_scheduler |= strcmp(placeholders[i].name, "DMLC_PS_ROOT_URI") == 0;
+    }
   }
   /* The user's values of these two describe one node, and may not fit the job that is examined. */
   given[count++] = "PSLITE_RANK=-1";
@@ -122,7 +126,7 @@ static void configure(struct examination *examination, const pslite_options *opt
                       struct log *log) {
   struct settings *settings = &examination->settings;
   struct error error = {0};
-  pslite_status status = read_settings(settings, options, log, &error);
+  pslite_status status = read_settings(examination, options, log, &error);
   failure_record(&examination->failure, status, error.text);
   if (status == PSLITE_OK) {
     report_settings(&examination->report, settings);
@@ -137,7 +141,7 @@ static void configure(struct examination *examination, const pslite_options *opt
     failure_record(&examination->failure, status, error.text);
   } else {
     report_heading(&examination->report, PSLITE_FACT_TOPIC, "settings", "refused: see below");
-    (void)read_settings(settings, &(pslite_options){.flags = PSLITE_IGNORE_ENVIRONMENT}, log,
+    (void)read_settings(examination, &(pslite_options){.flags = PSLITE_IGNORE_ENVIRONMENT}, log,
                         &error);
   }
   if (status != PSLITE_OK)
@@ -197,12 +201,15 @@ static void examine(struct examination *examination, const pslite_options *optio
   struct report *report = &examination->report;
   host_report(report, "");
   configure(examination, options, log);
+  host_report_environment(report);
   size_t port_count = ports_report(report, "");
   providers_report(report, &examination->settings, &examination->hosts);
   gpus_probe(report, &examination->gpus);
   trials_run(report, &examination->settings, &examination->hosts, &examination->gpus,
              &examination->trials);
-  rails_report(report, &examination->settings, &examination->hosts, log, &examination->gpus);
+  rails_report(report, &examination->settings, &examination->hosts,
+               examination->assumes_scheduler && examination->failure.status == PSLITE_OK, log,
+               &examination->gpus);
   if (examination->failure.status == PSLITE_OK)
     forecast_job(examination);
   topology_report(report, "", port_count > 0 && examination->gpus.probe.gpu_count > 0);

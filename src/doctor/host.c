@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 static void report_versions(struct report *report) {
   char lines[1024];
@@ -95,4 +96,32 @@ void host_report(struct report *report, const char *root) {
   report_versions(report);
   report_system(report, root);
   report_limits(report, root);
+}
+
+/* Returns the value to show for an entry of the environment and writes its name, or returns NULL.
+ * Some providers of libfabric take a UUID as the key of a job. */
+static const char *read_variable(const char *entry, struct short_text *name) {
+  const char *equals = strchr(entry, '=');
+  if (!equals || (strncmp(entry, "FI_", 3) != 0 && strncmp(entry, "HWLOC_", 6) != 0))
+    return NULL;
+  text_escape(name->text, sizeof name->text, entry, (size_t)(equals - entry));
+  return strstr(name->text, "_UUID") ? "(hidden)" : equals + 1;
+}
+
+void host_report_environment(struct report *report) {
+  char summary[2 * ERROR_CAPACITY] = "", shown[ERROR_CAPACITY / 2];
+  struct short_text name;
+  for (char **entry = environ; entry && *entry; entry++) {
+    const char *value = read_variable(*entry, &name);
+    if (!value)
+      continue;
+    text_escape(shown, sizeof shown, value, strlen(value));
+    text_append(summary, sizeof summary, "%s%s=%s", summary[0] ? "\n" : "", name.text, shown);
+  }
+  report_heading(report, PSLITE_FACT_TOPIC, "environment", "%s", summary);
+  for (char **entry = environ; entry && *entry; entry++) {
+    const char *value = read_variable(*entry, &name);
+    if (value)
+      report_text(report, name.text, value);
+  }
 }

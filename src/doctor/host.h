@@ -9,6 +9,9 @@
  * limit. */
 void host_report(struct report *report, const char *root);
 
+/* Reports the topic "environment", which has the variables that libfabric and hwloc read. */
+void host_report_environment(struct report *report);
+
 /* Reports the list "rdma_ports", and returns the number of ports. */
 size_t ports_report(struct report *report, const char *root);
 

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "doctor/dry_run.h"
+#include "net/local.h"
 #include "van/ranking.h"
 
 #include <stdio.h>
@@ -47,6 +48,10 @@ static void hear(void *context, const struct van_rail *rail, const char *reason)
   survey->count += row == end;
   row->van = survey->van;
   row->rail = *rail;
+  /* The tcp van opens on an interface that is down, because that may come up. */
+  char unused[HOST_CAPACITY];
+  if (!reason && !rail->device[0])
+    reason = net_interface_fault(rail->interface, rail->address.any.sa_family, unused);
   row->is_open = !reason;
   if (reason && !row->is_left_by_servers)
     snprintf(row->reason, sizeof row->reason, "%s", reason);
@@ -165,12 +170,17 @@ static void describe_use(const struct row *row, char *text, size_t capacity) {
                 (int)strcspn(row->reason, "\n"), row->reason);
 }
 
-static void report_row(struct report *report, const struct row *row, const struct place *place) {
+static void report_row(struct report *report, const struct row *row, const struct place *place,
+                       bool follows_assumed_scheduler) {
   const struct van_rail *rail = &row->rail;
   char text[ERROR_CAPACITY] = "", address[HOST_CAPACITY] = "";
   describe_rail(rail, place, text, sizeof text);
   describe_use(row, text, sizeof text);
   net_split(&rail->address.any, address);
+  if (follows_assumed_scheduler && net_is_loopback(address))
+    text_append(text, sizeof text,
+                "\n  DMLC_PS_ROOT_URI is not set, so the scheduler is assumed to be on loopback.\n"
+                "  Set it, or DMLC_INTERFACE, to see the interface of a job on several hosts.");
   report_heading(report, PSLITE_FACT_ITEM, "rails", "%s: %s", row->van->name, text);
   report_text(report, "van", row->van->name);
   report_text(report, "interface", rail->interface);
@@ -187,7 +197,7 @@ static void report_row(struct report *report, const struct row *row, const struc
 }
 
 void rails_report(struct report *report, const struct settings *settings, const struct hosts *hosts,
-                  struct log *log, struct gpus *gpus) {
+                  bool assumes_scheduler, struct log *log, struct gpus *gpus) {
   struct survey *survey = calloc(1, sizeof *survey);
   struct topology *topology = survey ? topology_create(settings, log) : NULL;
   if (topology) {
@@ -205,7 +215,7 @@ void rails_report(struct report *report, const struct settings *settings, const 
     const struct row *row = &survey->rows[i];
     struct place place = needs_topology(survey, row->van) ? locate(survey, topology, &row->rail)
                                                           : (struct place){.numa_node = -1};
-    report_row(report, row, &place);
+    report_row(report, row, &place, assumes_scheduler && !settings->interfaces.count);
   }
   topology_destroy(topology);
   free(survey);

@@ -6,8 +6,9 @@
 #include "doctor/gpu.h"
 
 /* Reports the list "rails", and a finding for each GPU that is too far from its rails for
- * GPUDirect. If that is the first GPU, it corrects `gpus->rdma_path`. Warnings go to `log`. */
+ * GPUDirect. If that is the first GPU, it corrects `gpus->rdma_path`. Warnings go to `log`.
+ * `assumes_scheduler` says that the user has not set DMLC_PS_ROOT_URI. */
 void rails_report(struct report *report, const struct settings *settings, const struct hosts *hosts,
-                  struct log *log, struct gpus *gpus);
+                  bool assumes_scheduler, struct log *log, struct gpus *gpus);
 
 #endif

@@ -192,6 +192,7 @@ static void report_trial(struct report *report, const struct settings *settings,
     const char *name, *phrase;
   } outcomes[] = {[OUTCOME_WORKS] = {"works", "works (1 MiB went there and back)"},
                   [OUTCOME_UNTRIED] = {"untried", "opens, but no transfer could be tried: "},
+                  [OUTCOME_UNWANTED] = {"untried", ""},
                   [OUTCOME_ABSENT] = {"absent", ""},
                   [OUTCOME_CLOSED] = {"fails", "does not open: "},
                   [OUTCOME_UNLINKED] = {"fails", "opens, but makes no link: "},
@@ -225,7 +226,7 @@ void trials_run(struct report *report, const struct settings *settings, const st
     struct error error = {0};
     /* Loading libfabric takes a second, so that van is tried only if the job may use it. */
     if (van_table[i] == van_named("fabric") && !fabric_is_wanted(settings))
-      conclude(trial, OUTCOME_ABSENT,
+      conclude(trial, OUTCOME_UNWANTED,
                &(struct error){"not tried; PSLITE_VAN=fabric or an EFA device selects it"});
     else
       conclude(trial, open_both_ends(&chosen, van_table[i], &error), &error);

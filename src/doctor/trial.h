@@ -8,6 +8,7 @@
 enum outcome {
   OUTCOME_WORKS,
   OUTCOME_UNTRIED,  /* one end opens, but two do not fit in one process's memlock limit */
+  OUTCOME_UNWANTED, /* the job would not load the van's library, so the doctor does not either */
   OUTCOME_ABSENT,   /* the host lacks the van's hardware or library */
   OUTCOME_CLOSED,   /* the van does not open */
   OUTCOME_UNLINKED, /* the van opens but makes no link, so a job skips it */

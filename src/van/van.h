@@ -141,7 +141,7 @@ struct van_sink {
 #define VAN_MAX_RAILS 8
 #define VAN_RAIL_SEPARATOR "|" /* between the addresses of a listener's rails */
 
-/* A rail is one port of a network adapter, with its address on that port's network. */
+/* A rail is one network interface, with its address on the network that it leads to. */
 struct van_rail {
   char interface[IF_NAMESIZE];
   union ip_address address, mask; /* with port 0 */

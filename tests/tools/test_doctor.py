@@ -153,6 +153,46 @@ def test_json_keeps_a_setting_that_is_not_utf8(examine):
     assert "eth\\xff" in report["job"]["error"]  # the library escapes its messages
 
 
+def test_the_variables_of_libfabric_and_hwloc_show_as_text(examine, pslite):
+    shown = {"FI_PROVIDER": "a=\n\x1b[2J", "FI_UNIVERSE_SIZE": "064", "HWLOC_XMLFILE": "/a b.xml"}
+    settings = shown | {"FI_PSM2_UUID": "a job's key", "FIRST": "unrelated"}
+    variables = examine(**settings)["environment"]
+    assert variables.items() >= (shown | {"FI_PSM2_UUID": "(hidden)"}).items()
+    text = pslite("doctor", **settings).stdout
+    assert r"FI_PROVIDER=a=\n\x1b[2J" in text
+    assert "HWLOC_XMLFILE=/a b.xml" in text
+    assert "key" not in text
+    assert "FIRST" not in text + str(variables)
+
+
+def test_fabric_is_untried_where_the_job_does_not_select_it(examine):
+    outcomes = {van["name"]: van["outcome"] for van in examine(PSLITE_VAN="tcp")["vans"]}
+    assert outcomes["fabric"] == "untried"
+
+
+def test_loopback_is_explained_only_where_the_doctor_assumed_it(pslite):
+    hint = "DMLC_PS_ROOT_URI is not set"
+    assert hint in pslite("doctor").stdout.split("tcp: lo; used by")[1].splitlines()[1]
+    assert hint not in pslite("doctor", DMLC_PS_ROOT_URI="127.0.0.1").stdout
+    assert hint not in pslite("doctor", DMLC_INTERFACE="lo").stdout
+
+
+def test_a_listed_rail_that_is_down_is_passed_over(program):
+    with Job("tcp") as job:
+        (host,) = Network(job, 1).hosts
+        host.add_other_network("10.78.1.1")
+        host.ip("link set aside0 down")
+        command = [*host.prefix, program, "doctor", "--json"]
+        output = subprocess.check_output(
+            command, env=os.environ | {"DMLC_INTERFACE": "eth0,aside0"}
+        )
+    rails = [rail for rail in json.loads(output)["rails"] if rail["van"] == "tcp"]
+    assert [(r["interface"], r["servers"], r["workers"], r["reason"]) for r in rails] == [
+        ("eth0", True, True, None),
+        ("aside0", False, False, "that interface is down"),
+    ]
+
+
 def test_json_has_whole_numbers_in_full(program):
     command = ["prlimit", "--memlock=1234567", program, "doctor", "--json"]
     report = json.loads(subprocess.check_output(command, env=os.environ | NO_RDMA), parse_int=str)

@@ -68,12 +68,13 @@ def test_every_van_size_and_kind_of_memory_is_checked_in_both_directions(launch,
     assert "did not meet" in stranger.communicate("0" * 20, timeout=PATIENCE)[0]
     assert stranger.returncode == 1
 
-    report = finish([listener, launch(1, PSLITE_WINDOW="1M")], 0, code.upper())
+    report = finish([listener, launch(1, PSLITE_WINDOW="1M", FI_PROVIDER="tcp")], 0, code.upper())
     assert report.endswith("PASSED: every byte arrived unchanged\n")
     assert code not in report
     assert code.replace("-", "") not in report
     assert report.count("\nlimits ") == 2
     assert "PSLITE_WINDOW=1MiB" in report.split("== host B ==")[1]
+    assert "FI_PROVIDER=tcp" in report.split("== host B ==")[1]
     vans = re.findall(r"^== (\w+): the worker on A", report, re.MULTILINE)
     assert {"tcp", "zmq"} <= set(vans)
     for van in vans:
@@ -118,6 +119,32 @@ def test_one_wrong_bit_fails_the_check(job, network, launch, tmp_path):
     for operation in ("push", "pull"):
         assert re.search(f"the {operation} failed: .*WRONG BYTES: 1 of ", report)
     assert "FAILED" not in section(report, "zmq", "B")
+
+
+def test_a_listed_rail_that_does_not_work_fails_the_check_by_name(network, launch):
+    first, second = network.hosts
+    names = ["rail0", "rail1", "rail2"], ["other0", "rail1", "rail2"]
+    for number, pair in enumerate(zip(*names, strict=True)):
+        first.ip(f"link add name {pair[0]} type veth peer name {pair[1]} netns {second.name}")
+        for end, host in enumerate(network.hosts):
+            host.ip(f"address add 10.78.{number}.{end + 1}/24 dev {pair[end]}")
+            host.ip(f"link set {pair[end]} up")
+    drop_all = "qdisc replace dev rail1 root pfifo limit 0"
+    subprocess.run(["tc", "-n", second.name, *drop_all.split()], check=True)
+    second.ip("link set rail2 down")
+
+    def start(rank):
+        # These addresses are on a network that works, and must not stand in for a rail's.
+        address = f"10.78.0.{rank + 1}"
+        settings = {"DMLC_NODE_HOST": address, "PSLITE_TOKEN": "a long enough secret"}
+        return launch(rank, "--timeout=5", DMLC_INTERFACE=",".join(names[rank]), **settings)
+
+    report = finish([start(0), start(1)], 1)
+    assert report.endswith("\nFAILED: tcp tcp/rail1 tcp/rail2\n"), report
+    for step in ("tcp/rail0", "tcp/other0"):
+        assert all(re.search(ROW, section(report, step, host), re.MULTILINE) for host in "AB")
+    assert "\nhost B: the rail rail2 is down" in report
+    assert "pslite joint" not in report
 
 
 def freeze_step(process):

@@ -68,6 +68,8 @@ static bool parse_two_hosts_option(int letter, struct two_hosts *options) {
     options->step = optarg;
   } else if (letter == 'G') {
     options->has_gpu = true;
+  } else if (letter == 'R') {
+    options->has_rail = true;
   } else if (options->address) {
     fputs("pslite doctor: give one host --listen, and the other --connect\n", stderr);
     return false;
@@ -79,7 +81,7 @@ static bool parse_two_hosts_option(int letter, struct two_hosts *options) {
 }
 
 static bool parse_option(int letter, struct options *options) {
-  if (strchr("LCPTSG", letter)) {
+  if (strchr("LCPTSGR", letter)) {
     options->wants_two_hosts = true;
     return parse_two_hosts_option(letter, &options->two_hosts);
   }
@@ -153,19 +155,14 @@ static int run_for_two_hosts(const struct options *given) {
 }
 
 static int doctor_main(int argc, char **argv) {
-  static const struct option names[] = {{"servers", required_argument, NULL, 's'},
-                                        {"workers", required_argument, NULL, 'w'},
-                                        {"joint", required_argument, NULL, 'j'},
-                                        {"alone", no_argument, NULL, 'a'},
-                                        {"json", no_argument, NULL, 'J'},
-                                        {"listen", required_argument, NULL, 'L'},
-                                        {"connect", required_argument, NULL, 'C'},
-                                        {"port", required_argument, NULL, 'P'},
-                                        {"timeout", required_argument, NULL, 'T'},
-                                        {"child-step", required_argument, NULL, 'S'},
-                                        {"child-has-gpu", no_argument, NULL, 'G'},
-                                        {"help", no_argument, NULL, 'h'},
-                                        {NULL, 0, NULL, 0}};
+  static const struct option names[] = {
+      {"servers", required_argument, NULL, 's'}, {"workers", required_argument, NULL, 'w'},
+      {"joint", required_argument, NULL, 'j'},   {"alone", no_argument, NULL, 'a'},
+      {"json", no_argument, NULL, 'J'},          {"listen", required_argument, NULL, 'L'},
+      {"connect", required_argument, NULL, 'C'}, {"port", required_argument, NULL, 'P'},
+      {"timeout", required_argument, NULL, 'T'}, {"child-step", required_argument, NULL, 'S'},
+      {"child-has-gpu", no_argument, NULL, 'G'}, {"child-has-rail", no_argument, NULL, 'R'},
+      {"help", no_argument, NULL, 'h'},          {NULL, 0, NULL, 0}};
   struct options options = {.servers = NOT_GIVEN,
                             .workers = NOT_GIVEN,
                             .two_hosts = {.port = DEFAULT_PORT, .timeout = DEFAULT_TIMEOUT}};

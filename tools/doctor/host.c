@@ -80,26 +80,64 @@ int examine_host(const char *const *settings, bool as_json) {
 
 struct findings {
   struct output output;
-  bool is_in_vans; /* the latest heading belongs to that list */
-  char van[VAN_CAPACITY], vans[128];
-  bool has_gpu;
+  char heading[LABEL_WIDTH];       /* the name of the latest one */
+  char van[VAN_CAPACITY];          /* of the latest item */
+  char interfaces[WORDS_CAPACITY]; /* DMLC_INTERFACE between commas, if it lists several */
+  char vans[128], rails[WORDS_CAPACITY];
+  bool has_gpu, has_provider;
 };
 
-/* A van that fails is tried too, so that the check fails. shm cannot join two hosts. */
+/* A van that fails is tried too, so that the check fails. shm cannot join two hosts, and fabric is
+ * tried only where a job would load libfabric. */
+static void note_van(struct findings *findings, const char *outcome) {
+  const char *van = findings->van;
+  size_t length = strlen(findings->vans);
+  bool is_unwanted =
+      strcmp(van, "fabric") == 0 && strcmp(outcome, "untried") == 0 && !findings->has_provider;
+  if (strcmp(outcome, "absent") != 0 && strcmp(van, "shm") != 0 && !is_unwanted)
+    (void)snprintf(findings->vans + length, sizeof findings->vans - length, " %s", van);
+}
+
+/* A name with a space is no interface's, but must stay one word to fail as such. */
+static void note_rail(struct findings *findings, const char *van, const char *name) {
+  char *word = findings->rails + strlen(findings->rails);
+  size_t room = sizeof findings->rails - (size_t)(word - findings->rails);
+  (void)snprintf(word, room, " %s/%.*s", van, (int)strcspn(name, ","), name);
+  while (*word && *++word)
+    *word = (unsigned char)*word <= ' ' ? '?' : *word;
+}
+
+/* tcp tries every name, so that one which is missing fails too. */
+static void note_interfaces(struct findings *findings, const char *list) {
+  (void)snprintf(findings->interfaces, sizeof findings->interfaces, ",%s,", list);
+  for (const char *name = list; name; name = strchr(name, ',') ? strchr(name, ',') + 1 : NULL)
+    note_rail(findings, "tcp", name);
+}
+
+static void note_text(struct findings *findings, const char *name, const char *text) {
+  char path[64], between_commas[64];
+  (void)snprintf(path, sizeof path, "%s.%s", findings->heading, name);
+  (void)snprintf(between_commas, sizeof between_commas, ",%s,", text);
+  if (strcmp(path, "settings.DMLC_INTERFACE") == 0 && strchr(text, ','))
+    note_interfaces(findings, text);
+  else if (strcmp(path, "vans.name") == 0 || strcmp(path, "rails.van") == 0)
+    (void)snprintf(findings->van, sizeof findings->van, "%s", text);
+  else if (strcmp(path, "vans.outcome") == 0)
+    note_van(findings, text);
+  else if (strcmp(path, "rails.interface") == 0 && strcmp(findings->van, "rdma") == 0 &&
+           strstr(findings->interfaces, between_commas))
+    note_rail(findings, "rdma", text);
+}
+
 static void print_and_note_fact(void *context, const pslite_fact *fact) {
   struct findings *findings = context;
   print_fact(&findings->output, fact);
   if (fact->kind <= PSLITE_FACT_ITEM)
-    findings->is_in_vans = strcmp(fact->name, "vans") == 0;
+    (void)snprintf(findings->heading, sizeof findings->heading, "%s", fact->name);
   findings->has_gpu |= fact->kind == PSLITE_FACT_ITEM && strcmp(fact->name, "gpus") == 0;
-  if (!findings->is_in_vans || fact->kind != PSLITE_FACT_TEXT || !fact->text)
-    return;
-  size_t length = strlen(findings->vans);
-  if (strcmp(fact->name, "name") == 0)
-    (void)snprintf(findings->van, sizeof findings->van, "%s", fact->text);
-  else if (strcmp(fact->name, "outcome") == 0 && strcmp(fact->text, "absent") != 0 &&
-           strcmp(findings->van, "shm") != 0)
-    (void)snprintf(findings->vans + length, sizeof findings->vans - length, " %s", findings->van);
+  findings->has_provider |= fact->kind == PSLITE_FACT_ITEM && strcmp(fact->name, "providers") == 0;
+  if (fact->kind == PSLITE_FACT_TEXT && fact->text)
+    note_text(findings, fact->name, fact->text);
 }
 
 int examine_for_two_hosts(void) {
@@ -107,6 +145,7 @@ int examine_for_two_hosts(void) {
   pslite_status status = pslite_examine(NULL, print_and_note_fact, &findings);
   if (!findings.output.has_facts)
     printf("FAILED: %s\n", pslite_last_error());
-  printf(TO_TRY_LABEL "%s%s\n", findings.vans, findings.has_gpu ? " " GPU_WORD : "");
+  printf(TO_TRY_LABEL "%s%s%s\n", findings.vans, findings.rails,
+         findings.has_gpu ? " " GPU_WORD : "");
   return status == PSLITE_OK ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -20,10 +20,13 @@ static int spawn(const struct two_hosts *options, int output, pid_t *child) {
   (void)snprintf(port, sizeof port, "--port=%ld", options->port);
   (void)snprintf(timeout, sizeof timeout, "--timeout=%ld", options->timeout);
   const char *role = options->listens ? "--listen" : "--connect";
-  const char *gpu = options->has_gpu ? "--child-has-gpu" : NULL;
-  const char *words[] = {"pslite", "doctor", role,           options->address,
-                         port,     timeout,  "--child-step", options->step,
-                         gpu,      NULL};
+  const char *words[11] = {"pslite", "doctor", role,           options->address,
+                           port,     timeout,  "--child-step", options->step};
+  size_t count = 8;
+  if (options->has_gpu)
+    words[count++] = "--child-has-gpu";
+  if (options->has_rail)
+    words[count] = "--child-has-rail";
   posix_spawn_file_actions_t actions;
   int number = posix_spawn_file_actions_init(&actions);
   if (number)

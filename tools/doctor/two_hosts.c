@@ -7,15 +7,14 @@
 #include <string.h>
 
 #define HOST_COUNT 2
-#define WORDS_CAPACITY 256
 
 struct check {
   const struct two_hosts *options;
   pslite_node *node;
   struct step_result results[HOST_COUNT]; /* of the latest step, by rank */
   char to_try[HOST_COUNT][WORDS_CAPACITY];
-  char failed[WORDS_CAPACITY]; /* the names of the steps that failed */
-  unsigned van_count;          /* that were tried */
+  char failed[HOST_COUNT * WORDS_CAPACITY]; /* the names of the steps that failed */
+  unsigned van_count;                       /* that were tried */
 };
 
 static char letter_of(int rank) {
@@ -63,21 +62,28 @@ static bool has_word(const char *words, const char *word) {
   return false;
 }
 
+static void begin_heading(const char *step) {
+  fputs("\n== ", stdout);
+  print_indented(step, 0); /* the name may be the other host's */
+}
+
 /* Runs a step on both hosts, and prints its results. Returns false if the other host is lost. */
 static bool take_step(struct check *check, const char *step) {
   struct two_hosts options = *check->options;
   options.step = step;
   options.has_gpu = has_word(check->to_try[own_rank(check)], GPU_WORD);
+  options.has_rail = strchr(step, '/') && has_word(check->to_try[own_rank(check)], step);
   step_run(&options, &check->results[own_rank(check)]);
   bool has_both = exchange_results(check), has_passed = has_both;
   for (int rank = 0; rank < HOST_COUNT; rank++) {
     if (!has_both && rank != own_rank(check))
       continue;
-    if (strcmp(step, STEP_EXAMINE) == 0)
+    if (strcmp(step, STEP_EXAMINE) == 0) {
       printf("\n== host %c ==\n", letter_of(rank));
-    else
-      printf("\n== %s: the worker on %c, the server on %c ==\n", step, letter_of(rank),
-             letter_of(!rank));
+    } else {
+      begin_heading(step);
+      printf(": the worker on %c, the server on %c ==\n", letter_of(rank), letter_of(!rank));
+    }
     print_indented(check->results[rank].text, 0);
     has_passed = has_passed && check->results[rank].has_passed;
   }
@@ -96,21 +102,22 @@ static void note_what_to_try(struct check *check) {
   }
 }
 
-/* Tries the vans that both hosts have, in host A's order, and names those that only one has. */
+/* Takes the steps of both hosts once each, host A's first, and names those whose van a host lacks.
+ * A rail may have different names on the two hosts, so one host's listing it is enough. */
 static bool try_vans(struct check *check) {
   for (int rank = 0; rank < HOST_COUNT; rank++) {
-    char words[WORDS_CAPACITY], *rest = NULL;
+    char words[WORDS_CAPACITY], van[WORDS_CAPACITY], *rest = NULL;
     memcpy(words, check->to_try[rank], sizeof words);
-    for (char *van = strtok_r(words, " ", &rest); van; van = strtok_r(NULL, " ", &rest)) {
-      if (strcmp(van, GPU_WORD) == 0)
+    for (char *step = strtok_r(words, " ", &rest); step; step = strtok_r(NULL, " ", &rest)) {
+      if (strcmp(step, GPU_WORD) == 0 || (rank > 0 && has_word(check->to_try[0], step)))
         continue;
+      (void)snprintf(van, sizeof van, "%.*s", (int)strcspn(step + 1, "/") + 1, step);
       if (!has_word(check->to_try[!rank], van)) {
-        fputs("\n== ", stdout);
-        print_indented(van, 0); /* the name may be the other host's */
+        begin_heading(step);
         printf(": not tried, because host %c lacks it ==\n", letter_of(!rank));
-      } else if (rank == 0) {
+      } else {
         check->van_count++;
-        if (!take_step(check, van))
+        if (!take_step(check, step))
           return false;
       }
     }
@@ -122,7 +129,8 @@ static bool try_vans(struct check *check) {
 static bool take_steps(struct check *check) {
   if (pslite_serve_commands(check->node, 0, store_result, check) != PSLITE_OK)
     return false;
-  printf("A check of two hosts by pslite doctor. Host A listened on %s, and host B connected.\n",
+  printf("A check of two hosts by pslite doctor. Host A listened on %s, and host B connected.\n"
+         "In messages, host A has rank 0, and host B has rank 1.\n",
          check->options->address);
   if (!take_step(check, STEP_EXAMINE))
     return false;
@@ -131,12 +139,14 @@ static bool take_steps(struct check *check) {
 }
 
 static int conclude(const struct check *check) {
-  if (check->failed[0])
-    printf("\nFAILED:%s\n", check->failed);
-  else if (!check->van_count)
-    puts("\nFAILED: the two hosts have no van in common");
-  else
-    puts("\nPASSED: every byte arrived unchanged");
+  if (check->failed[0]) {
+    fputs("\nFAILED:", stdout);
+    print_indented(check->failed, 0);
+    putchar('\n');
+  } else {
+    puts(check->van_count ? "\nPASSED: every byte arrived unchanged"
+                          : "\nFAILED: the two hosts have no van in common");
+  }
   return check->van_count && !check->failed[0] ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

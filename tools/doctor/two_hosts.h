@@ -1,7 +1,7 @@
 /* `pslite doctor --listen` and `--connect` check the transfers between two hosts. The two programs
  * form a job without servers, through which they exchange their results. Each step of the check
  * runs in a child process, so that a driver which crashes or hangs costs only that step. The first
- * step examines the host, and each further step tries one van. */
+ * step examines the host, and each further step tries one van, or one van on one rail. */
 #ifndef PSLITE_TOOLS_DOCTOR_TWO_HOSTS_H
 #define PSLITE_TOOLS_DOCTOR_TWO_HOSTS_H
 
@@ -9,10 +9,12 @@
 
 #define STEP_EXAMINE "examine"
 
-/* The last line of the first step begins with this. The host's vans follow, each after a space, and
- * then GPU_WORD if the host has a GPU. */
+/* The last line of the first step begins with this. The names of further steps follow, each after a
+ * space: the host's vans, and "VAN/RAIL" for each rail if DMLC_INTERFACE lists several. GPU_WORD
+ * comes last if the host has a GPU. */
 #define TO_TRY_LABEL "to try     "
 #define GPU_WORD "(gpu)"
+#define WORDS_CAPACITY 1024
 
 struct two_hosts {
   const char *address; /* of the host that listens; NULL unless this mode was chosen */
@@ -20,8 +22,9 @@ struct two_hosts {
   long port;    /* of the two programs' own job; the job of a van has the next one */
   long timeout; /* in seconds */
   /* Only a child has these. */
-  const char *step; /* STEP_EXAMINE, or the name of a van */
+  const char *step; /* STEP_EXAMINE, "VAN" or "VAN/RAIL" */
   bool has_gpu;
+  bool has_rail; /* this host lists the step's rail, and must use no other */
 };
 
 /* ---- two_hosts.c, host.c and van_check.c: each returns the exit status ---- */
@@ -35,6 +38,9 @@ int check_van(const struct two_hosts *options);
 /* Joins the job of the two programs, or in a child the job of its van. The host that listens has
  * rank 0. */
 pslite_status two_hosts_join(const struct two_hosts *options, pslite_node **node);
+
+/* Whether the node of a child has warned that one of its rails is down. */
+bool two_hosts_saw_rail_down(void);
 
 /* Puts a token into the environment, unless the user has named one. The host that listens makes a
  * code and shows it, and the other reads it from stdin. Returns false after printing why. */

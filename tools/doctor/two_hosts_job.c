@@ -1,7 +1,8 @@
-/* The token and the settings of the jobs that two hosts form for their check. */
+/* The token, the log and the settings of the jobs that two hosts form for their check. */
 #include "doctor/two_hosts.h"
 
 #include <ctype.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -58,6 +59,25 @@ bool two_hosts_share_token(const struct two_hosts *options) {
          setenv("PSLITE_TOKEN", code, 1) == 0;
 }
 
+/* ---- The log of a child ---- */
+
+static atomic_bool saw_rail_down;
+
+/* Puts the host's name in place of the node's, which means nothing to a reader of the report. */
+static void print_log(void *context, pslite_log_level level, const char *message) {
+  const struct two_hosts *options = context;
+  const char *after_name = strstr(message, ": ");
+  message = after_name ? after_name + 2 : message;
+  printf("host %c: %s\n", options->listens ? 'A' : 'B', message);
+  if (level <= PSLITE_LOG_WARNING && strstr(message, "the rail ") == message &&
+      strstr(message, " is down: "))
+    saw_rail_down = true;
+}
+
+bool two_hosts_saw_rail_down(void) {
+  return saw_rail_down;
+}
+
 /* ---- The settings ---- */
 
 struct settings {
@@ -78,26 +98,41 @@ static void set_number(struct settings *settings, const char *name, double value
   set_text(settings, name, text);
 }
 
+/* An address in the environment would take the place of the rail's. */
+static void keep_to_rail(struct settings *settings, const char *rail) {
+  set_text(settings, "DMLC_INTERFACE", rail);
+  (void)unsetenv("DMLC_NODE_HOST");
+  (void)unsetenv("PSLITE_LISTEN_HOST");
+}
+
 /* The host that listens waits for a person, so its first job keeps the library's long timeout. */
 pslite_status two_hosts_join(const struct two_hosts *options, pslite_node **node) {
-  const char *van = options->step;
+  const char *step = options->step, *slash = step ? strchr(step, '/') : NULL;
+  char van[VAN_CAPACITY] = "";
+  if (step)
+    (void)snprintf(van, sizeof van, "%.*s", (int)strcspn(step, "/"), step);
   struct settings settings = {0};
-  set_text(&settings, "DMLC_ROLE", van ? "joint" : "worker");
-  set_number(&settings, "DMLC_NUM_SERVER", van ? 2 : 0);
+  if (slash && options->has_rail)
+    keep_to_rail(&settings, slash + 1);
+  set_text(&settings, "DMLC_ROLE", step ? "joint" : "worker");
+  set_number(&settings, "DMLC_NUM_SERVER", step ? 2 : 0);
   set_number(&settings, "DMLC_NUM_WORKER", 2);
   set_text(&settings, "DMLC_PS_ROOT_URI", options->address);
-  set_number(&settings, "DMLC_PS_ROOT_PORT", (double)options->port + (van != NULL));
+  set_number(&settings, "DMLC_PS_ROOT_PORT", (double)options->port + (step != NULL));
   set_number(&settings, "PSLITE_RANK", !options->listens);
   set_number(&settings, "PSLITE_EMBED_SCHEDULER", 1);
-  set_text(&settings, "PSLITE_JOB_ID", van ? van : "doctor");
+  set_text(&settings, "PSLITE_JOB_ID", step ? step : "doctor");
   set_number(&settings, "PSLITE_REJOIN_TIMEOUT", 0);
   set_number(&settings, "PSLITE_PEER_TIMEOUT", (double)options->timeout);
-  if (van || !options->listens)
+  if (step || !options->listens)
     set_number(&settings, "PSLITE_START_TIMEOUT", (double)options->timeout);
-  if (van)
+  if (step)
     set_text(&settings, "PSLITE_VAN", van);
-  if (van && strcmp(van, "zmq") != 0) /* only zmq can encrypt, and only patterns are sent */
+  if (step && strcmp(van, "zmq") != 0) /* only zmq can encrypt, and only patterns are sent */
     set_number(&settings, "PSLITE_ENCRYPT", 0);
-  return pslite_start(
-      &(pslite_options){.struct_size = sizeof(pslite_options), .settings = settings.list}, node);
+  pslite_options start = {.struct_size = sizeof start,
+                          .settings = settings.list,
+                          .log = step ? print_log : NULL,
+                          .context = (void *)options};
+  return pslite_start(&start, node);
 }

@@ -199,10 +199,13 @@ static void check_case(struct checker *checker, enum memory memory, size_t size)
 
 /* ---- The job ---- */
 
+/* The step of one rail takes only the largest size, which keeps the report short. */
 static bool take_turns(struct checker *checker) {
+  size_t count = sizeof sizes / sizeof sizes[0];
+  size_t first = strchr(checker->options->step, '/') ? count - 1 : 0;
   printf("%-12s %9s %28s %28s\n", "memory", "bytes", "push", "pull");
   for (enum memory memory = HEAP; memory < MEMORY_COUNT; memory++)
-    for (size_t i = 0; i < sizeof sizes / sizeof sizes[0]; i++)
+    for (size_t i = first; i < count; i++)
       for (int rank = 0; rank < 2; rank++) {
         if (rank == pslite_rank(checker->node, PSLITE_WORKER) &&
             (memory != GPU || is_on_gpu(checker, memory)))
@@ -253,5 +256,6 @@ int check_van(const struct two_hosts *options) {
   if (checker.node)
     pslite_leave(checker.node, "its check has failed");
   free(heap);
-  return is_complete && !checker.has_failed ? EXIT_SUCCESS : EXIT_FAILURE;
+  return is_complete && !checker.has_failed && !two_hosts_saw_rail_down() ? EXIT_SUCCESS
+                                                                          : EXIT_FAILURE;
 }

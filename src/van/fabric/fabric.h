@@ -6,7 +6,8 @@
  * link also has a TCP connection, for notices. fence.h explains how a link stops.
  *
  * From the lowest file to the highest:
- *   library, aborts, provider, domain, queues   libfabric itself
+ *   library, aborts, provider, domain           libfabric itself
+ *   tcp_sockets, queues                         a libfabric endpoint, and closing it safely
  *   link, notices, operations                   a link's life, its socket, and the posted work
  *   inbox, fetch, outbox                        frames and bodies
  *   completions, connection, fence              what the provider and the peers report

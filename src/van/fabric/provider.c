@@ -63,6 +63,10 @@ static const char *find_objection(const struct fabric_library *library,
     return "its transfers are limited to less than 1 MiB";
   if (info->addr_format == FI_ADDR_STR)
     return "it works only within a host, or has addresses that the van cannot exchange";
+  /* It frees a half-received READ twice, as tcp does in that version. The remedy of tcp_sockets.h
+   * does not fit, because all endpoints of this provider keep their sockets in one set. */
+  if (library->version < FI_VERSION(1, 18) && fabric_provider_is(info, "net"))
+    return "before libfabric 1.18, a frozen peer can make it corrupt memory; set FI_PROVIDER=tcp";
   if (fabric_rxm_may_crash(info))
     return "it can crash the process when a connection closes, unless FI_OFI_RXM_USE_SRX=1 is set";
   /* This layer is listed for the same devices, and is far slower. */

@@ -126,8 +126,13 @@ pslite_status fabric_queues_open(struct fabric_queues *queues, struct fabric_dom
   fabric_save_handlers(&handlers);
   const char *failed = open_all(queues, domain, operations, packets, &result);
   fabric_restore_handlers(&domain->provider.library, &handlers);
-  if (!failed)
-    return PSLITE_OK;
+  if (!failed) {
+    status = fabric_tcp_sockets_find(&queues->sockets, &domain->provider, queues->wait_fd,
+                                     queues->name, queues->name_size, error);
+    if (status != PSLITE_OK)
+      fabric_queues_close(queues);
+    return status;
+  }
   fabric_queues_close(queues);
   status = fabric_domain_failed(domain, failed, result, error);
   if (result == -FI_EINVAL && fabric_provider_is(domain->provider.info, "verbs"))
@@ -139,6 +144,9 @@ pslite_status fabric_queues_open(struct fabric_queues *queues, struct fabric_dom
 }
 
 void fabric_queues_close(struct fabric_queues *queues) {
+  /* A leak is better than a crash. */
+  if (!fabric_tcp_sockets_end(&queues->sockets, queues->completions))
+    *queues = (struct fabric_queues){0};
   if (queues->handle)
     fi_close(&queues->handle->fid);
   if (queues->addresses)

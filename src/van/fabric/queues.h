@@ -4,6 +4,7 @@
 #define PSLITE_VAN_FABRIC_QUEUES_H
 
 #include "van/fabric/domain.h"
+#include "van/fabric/tcp_sockets.h"
 #include "van/fabric/wire.h"
 
 #include <rdma/fi_endpoint.h>
@@ -14,6 +15,7 @@ struct fabric_queues {
   struct fid_eq *events;
   struct fid_av *addresses;
   int wait_fd; /* -1 if the provider has none */
+  struct fabric_tcp_sockets sockets;
   size_t name_size;
   uint8_t name[FABRIC_NAME_CAPACITY];
 };
@@ -23,7 +25,7 @@ struct fabric_queues {
 pslite_status fabric_queues_open(struct fabric_queues *queues, struct fabric_domain *domain,
                                  size_t operations, size_t packets, struct error *error);
 
-/* Does nothing for queues that are closed or zeroed. */
+/* Does nothing for queues that are closed or zeroed. Posted buffers are in use until it returns. */
 void fabric_queues_close(struct fabric_queues *queues);
 
 #endif

@@ -25,7 +25,7 @@ get_filename_component(newer_folder ${PROJECT_BINARY_DIR}/../libfabric/lib ABSOL
 set(newer ${system} LD_LIBRARY_PATH=${newer_folder})
 
 # fabric_test(NAME LIBRARY COMMAND...). It has the label "full" unless it is in `sample`.
-set(sample van.mock links.mock efa.mock kv_cancel.mock links.newer signals.system)
+set(sample van.mock links.mock efa.mock kv_cancel.mock links.newer signals.system closing.system)
 function(fabric_test name library)
   set(test fabric.${name}.${library})
   add_test(NAME ${test} COMMAND ${ARGN})
@@ -42,6 +42,7 @@ endfunction()
 
 fabric_test(efa mock test_fabric_efa)
 fabric_test(signals system test_fabric_links 127.0.0.1 a_peer_that_answers*)
+fabric_test(closing system test_fabric_links 127.0.0.1 closing*)
 foreach(library mock system newer)
   fabric_test(van ${library} test_van fabric)
   fabric_test(links ${library} test_fabric_links)

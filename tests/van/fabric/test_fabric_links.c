@@ -3,6 +3,7 @@
 #include "van/fabric/fabric.h"
 #include "van/suite/harness.h"
 
+#include <errno.h>
 #include <rdma/fi_errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -159,6 +160,89 @@ TEST(a_peer_whose_bodies_were_being_read_renews_too) {
   assert_true(!has_lost_read || has_renewed(harness.client, &before));
   side_close(&third);
 }
+
+/* ---- Closing the queues in the middle of the provider's work ---- */
+
+static bool is_on_tcp(void) {
+  return fabric_provider_is(endpoint_of(harness.server)->domain->provider.info, "tcp");
+}
+
+/* Polls the sender until the server has the start of a body. The sockets get send buffers that are
+ * far smaller than the body, so the rest stays with the sender until it is polled again. */
+static void send_part_of_a_body(struct pair pair) {
+  for (int socket = 0; socket < 1024; socket++)
+    (void)setsockopt(socket, SOL_SOCKET, SO_SNDBUF, &(int){32 * KIB}, sizeof(int));
+  const char *body = frame_body(pair.near->sent);
+  SEND(pair.near, large, 1);
+  for (int64_t deadline = clock_now() + TEST_PATIENCE;
+       !pair.far->landing_count || memcmp(harness.server->slots.address, body, 64) != 0;) {
+    assert_true(clock_now() < deadline);
+    side_poll(pair.near->side, true);
+    side_poll(harness.server, true);
+  }
+  assert_int_equal(fabric_link_of(pair.far->link)->inbox.reads, 1);
+}
+
+TEST(closing_survives_a_sender_that_froze_within_a_body) {
+  if (!is_on_tcp())
+    skip();
+  struct side *third;
+  struct pair other = harness_link(), frozen = link_third_side(&third);
+  send_part_of_a_body(frozen);
+  stop_among_traffic(frozen.far);
+  struct span slots = harness.server->slots;
+  memset(slots.address, 7, slots.size);
+  thaw_until_failed(third, frozen.near);
+  assert_int_equal(slots.address[0], 7);
+  assert_int_equal(memcmp(slots.address, slots.address + 1, slots.size - 1), 0);
+  SEND(other.near, mixed, 8);
+  await_all(other);
+  side_close(&third);
+}
+
+TEST(closing_loses_no_body_that_a_slow_sender_had_begun) {
+  if (!is_on_tcp())
+    skip();
+  struct side *third;
+  struct pair slow = harness_link(), frozen = link_third_side(&third);
+  send_part_of_a_body(slow);
+  SEND(frozen.far, large, 1);
+  end_stop(frozen.far);
+  await_all(slow);
+  side_close(&third);
+}
+
+TEST(closing_a_node_survives_a_sender_that_froze_within_a_body) {
+  if (!is_on_tcp())
+    skip();
+  send_part_of_a_body(harness_link());
+  side_close(&harness.server);
+}
+
+/* The socket plays a peer's provider that froze between its connect and its request. With ofi_rxm,
+ * libfabric only leaks the descriptor of such a connection. */
+TEST(closing_survives_a_peer_that_froze_while_connecting) {
+  static const uint8_t request[32] = {3}; /* struct ofi_ctrl_hdr, version 3 */
+  const struct fabric_endpoint *endpoint = endpoint_of(harness.server);
+  if (!is_on_tcp() || fabric_provider_has_rxm(endpoint->domain->provider.info))
+    skip();
+  struct side *third;
+  struct pair other = harness_link(), frozen = link_third_side(&third);
+  union ip_address name = {0};
+  memcpy(&name, endpoint->queues.name, endpoint->queues.name_size);
+  int client = socket(name.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  assert_int_equal(connect(client, &name.any, ip_address_size(&name.any)), 0);
+  SEND(frozen.far, large, 1);
+  stop_among_traffic(frozen.far);
+  (void)send(client, request, sizeof request, MSG_NOSIGNAL);
+  SEND(other.near, mixed, 8);
+  await_all(other);
+  assert_true(recv(client, &(char){0}, 1, MSG_DONTWAIT) == 0 || errno == ECONNRESET);
+  close(client);
+  side_close(&third);
+}
+
+/* ---- Ends and silence ---- */
 
 TEST(frames_that_were_flushed_arrive_before_the_failure) {
   struct pair pair = harness_link();
@@ -334,6 +418,10 @@ int main(int count, char **arguments) {
       HARNESS_TEST(a_renewal_loses_nothing_on_the_other_links),
       HARNESS_TEST(a_peer_that_sleeps_through_a_renewal_goes_on),
       HARNESS_TEST(a_peer_whose_bodies_were_being_read_renews_too),
+      HARNESS_TEST(closing_survives_a_sender_that_froze_within_a_body),
+      HARNESS_TEST(closing_loses_no_body_that_a_slow_sender_had_begun),
+      HARNESS_TEST(closing_a_node_survives_a_sender_that_froze_within_a_body),
+      HARNESS_TEST(closing_survives_a_peer_that_froze_while_connecting),
       HARNESS_TEST(frames_that_were_flushed_arrive_before_the_failure),
       HARNESS_TEST(a_node_that_cannot_poll_still_shows_life),
       HARNESS_TEST(a_hello_without_the_secret_learns_nothing),

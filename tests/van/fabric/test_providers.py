@@ -40,3 +40,13 @@ def test_a_provider_that_is_unfit_is_explained(examine, provider, reason):
     assert reason in reasons[provider]
     assert reason in outcome_of(report)["reason"]
     assert report["job"]["van_between_hosts"] == "tcp"
+
+
+def test_a_provider_that_cannot_be_closed_safely_is_refused(examine):
+    report = examine(PSLITE_VAN="fabric,tcp", FI_PROVIDER="tcp", FI_OFI_RXM_DEF_WAIT_OBJ="pollfd")
+    if report["providers"][0]["libfabric"] != "1.17":
+        pytest.skip("later releases of libfabric can be closed safely with these settings")
+    assert "unset FI_OFI_RXM_DEF_WAIT_OBJ" in outcome_of(report)["reason"]
+    report = examine(PSLITE_VAN="fabric,tcp", FI_PROVIDER="net")
+    assert "set FI_PROVIDER=tcp" in outcome_of(report)["reason"]
+    assert report["job"]["van_between_hosts"] == "tcp"

@@ -49,9 +49,9 @@ TEST(eight_rails_with_long_addresses_fit_and_keep_their_hosts) {
 }
 
 TEST(an_address_with_a_bad_rail_or_too_many_is_refused) {
-  const char *texts[] = {"10.0.0.1:5|", "|10.0.0.1:5", "10.0.0.1:5|nonsense",
-                         "10.0.0.1:1|10.0.0.1:2|10.0.0.1:3|10.0.0.1:4|10.0.0.1:5|10.0.0.1:6|"
-                         "10.0.0.1:7|10.0.0.1:8|10.0.0.1:9"};
+  const char *nine = "10.0.0.1:1|10.0.0.1:2|10.0.0.1:3|10.0.0.1:4|10.0.0.1:5|10.0.0.1:6|"
+                     "10.0.0.1:7|10.0.0.1:8|10.0.0.1:9";
+  const char *texts[] = {"10.0.0.1:5|", "|10.0.0.1:5", "10.0.0.1:5|nonsense", nine};
   for (size_t i = 0; i < COUNT_OF(texts); i++)
     assert_false(van_address_parse(van_named("tcp"), texts[i], NULL, &(struct van_address){0}));
 }

@@ -83,7 +83,9 @@ def test_every_van_size_and_kind_of_memory_is_checked_in_both_directions(launch,
             assert rows == [kind for kind in kinds.split() for _ in range(5)]
 
 
-def test_no_control_character_from_the_other_host_is_printed(launch):
+def test_no_control_character_from_the_other_host_is_printed(launch, build):
+    if b"libtsan" in (build / "bin/pslite").read_bytes():
+        pytest.skip("ThreadSanitizer cannot load beside LD_AUDIT")
     token = {"PSLITE_TOKEN": "a long enough secret"}
     # The dynamic linker quotes this name, so it becomes a line of the step's output.
     odd = launch(1, LD_AUDIT="\nto try      \x1b[2J\n", **token)
@@ -148,13 +150,13 @@ def test_a_listed_rail_that_does_not_work_fails_the_check_by_name(network, launc
 
 
 def freeze_step(process):
-    """Stops a child of the doctor once it runs a step. Returns whether there was one."""
+    """Stops a child of the doctor once it runs a step. Returns its id, or None."""
     for child in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split():
         with contextlib.suppress(OSError):
             if b"--child-step" in Path(f"/proc/{child}/cmdline").read_bytes():
                 os.kill(int(child), signal.SIGSTOP)
-                return True
-    return False
+                return int(child)
+    return None
 
 
 def test_a_step_that_hangs_is_killed_and_the_loss_of_a_host_ends_the_check(launch):
@@ -166,7 +168,9 @@ def test_a_step_that_hangs_is_killed_and_the_loss_of_a_host_ends_the_check(launc
 
     listener, other = (launch(rank, "--timeout=5", **token) for rank in range(2))
     wait_until(lambda: freeze_step(other), "a step runs")
+    frozen = freeze_step(other)
     other.kill()
+    os.kill(frozen, signal.SIGKILL)
     assert "FAILED: the check was cut short" in listener.communicate(timeout=PATIENCE)[0]
     assert listener.returncode == 1
 

@@ -23,7 +23,7 @@ static const char *const memory_names[] = {"heap", "pslite_alloc", "GPU"};
  * The last two push a size, and have the server write or check that much of its buffer. */
 enum { COMMAND_TRANSFER = 0, COMMAND_WRITE = MEMORY_COUNT, COMMAND_CHECK = 2 * MEMORY_COUNT };
 
-/* The main thread uses the buffers during this host's turn, and the handler during the other's. */
+/* The main thread has one of these, and the handler has another. */
 struct checker {
   const struct two_hosts *options;
   pslite_node *node;
@@ -216,37 +216,45 @@ static bool take_turns(struct checker *checker) {
   return true;
 }
 
-static bool prepare(struct checker *checker, char *on_gpu) {
+/* `heap` has room for three of the largest values. */
+static bool take_buffers(struct checker *checker, pslite_node *node, char *heap, char *on_gpu) {
+  void *allocated = NULL;
+  if (pslite_alloc(node, LARGEST_SIZE, &allocated) != PSLITE_OK)
+    return false;
+  checker->buffers[HEAP] = heap;
+  checker->buffers[LIBRARY] = allocated;
+  checker->buffers[GPU] = on_gpu ? on_gpu : allocated;
+  checker->expected = heap + LARGEST_SIZE;
+  checker->scratch = heap + 2 * LARGEST_SIZE;
+  return true;
+}
+
+static bool prepare(struct checker *checker, struct checker *server, char *heap) {
+  bool has_gpu = checker->options->has_gpu && gpu_open();
+  char *own_gpu = has_gpu ? gpu_allocate(LARGEST_SIZE) : NULL;
+  char *server_gpu = own_gpu ? gpu_allocate(LARGEST_SIZE) : NULL;
+  if (checker->options->has_gpu && !server_gpu)
+    puts("GPU buffers are not tried on this host.");
   pslite_server_options serving = {
-      .struct_size = sizeof serving, .handle = handle, .place = place, .context = checker};
+      .struct_size = sizeof serving, .handle = handle, .place = place, .context = server};
   pslite_worker_options working = {.struct_size = sizeof working,
                                    .placement = place_at_other_host,
                                    .placement_context = checker};
-  void *allocated = NULL;
-  if (two_hosts_join(checker->options, &checker->node) != PSLITE_OK ||
-      pslite_alloc(checker->node, LARGEST_SIZE, &allocated) != PSLITE_OK)
-    return false;
-  checker->buffers[LIBRARY] = allocated;
-  checker->buffers[GPU] = on_gpu ? on_gpu : allocated;
-  return pslite_serve(checker->node, &serving) == PSLITE_OK &&
+  return two_hosts_join(checker->options, &checker->node) == PSLITE_OK &&
+         take_buffers(checker, checker->node, heap, server_gpu ? own_gpu : NULL) &&
+         take_buffers(server, checker->node, heap + 3 * LARGEST_SIZE, server_gpu) &&
+         pslite_serve(checker->node, &serving) == PSLITE_OK &&
          pslite_worker_open(checker->node, &working, &checker->worker) == PSLITE_OK;
 }
 
 int check_van(const struct two_hosts *options) {
-  char *heap = malloc(3 * LARGEST_SIZE);
+  char *heap = malloc(6 * LARGEST_SIZE);
   if (!heap) {
     puts("FAILED: there is no memory for the buffers");
     return EXIT_FAILURE;
   }
-  struct checker checker = {.options = options,
-                            .buffers = {heap},
-                            .expected = heap + LARGEST_SIZE,
-                            .scratch = heap + 2 * LARGEST_SIZE,
-                            .seed = options->listens};
-  char *on_gpu = options->has_gpu && gpu_open() ? gpu_allocate(LARGEST_SIZE) : NULL;
-  if (options->has_gpu && !on_gpu)
-    puts("GPU buffers are not tried on this host.");
-  bool is_complete = prepare(&checker, on_gpu) && take_turns(&checker);
+  struct checker checker = {.options = options, .seed = options->listens}, server = {0};
+  bool is_complete = prepare(&checker, &server, heap) && take_turns(&checker);
   if (is_complete) {
     is_complete = pslite_finish(checker.node) == PSLITE_OK;
     checker.node = NULL;

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from .all_reduce import ALL_REDUCE
+from .embedding_tables import EMBEDDING_TABLES
 from .from_python import FROM_PYTHON
 from .model import (
     BANDWIDTH,
@@ -193,6 +194,7 @@ CASES = (
     *PATHS,
     *RAILS,
     *FROM_PYTHON,
+    *EMBEDDING_TABLES,
     *SMALL,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),

@@ -41,7 +41,10 @@ LAYERS = [
     ["transport"],
     ["transport/client", "transport/server"],
     ["node"],
+    ["snapshot/format"],
+    ["snapshot/server"],
     ["kv"],
+    ["snapshot"],
     ["reduce"],
     ["table"],
     ["collective"],
@@ -50,7 +53,7 @@ LAYERS = [
 LEVELS = {folder: level for level, row in enumerate(LAYERS) for folder in row}
 
 # These are clients of the public interface, so they read the messages of its failures.
-ABOVE_THE_INTERFACE = {"table", "collective", "doctor"}
+ABOVE_THE_INTERFACE = {"snapshot", "table", "collective", "doctor"}
 
 Graph = dict[str, set[str]]
 

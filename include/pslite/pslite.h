@@ -18,6 +18,7 @@
 #include "pslite/memory.h"
 #include "pslite/node.h"
 #include "pslite/server.h"
+#include "pslite/snapshot.h"
 #include "pslite/status.h"
 #include "pslite/ticket.h"
 #include "pslite/version.h"

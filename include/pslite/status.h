@@ -30,7 +30,8 @@ extern "C" {
   X(DEADLOCK, 16, "the call could only wait forever")                                              \
   X(FORKED, 17, "the node belongs to the parent process")                                          \
   X(FINISHED, 18, "the node has finished")                                                         \
-  X(VALUES_LOST, 19, "the values were lost with a server that has been replaced")
+  X(VALUES_LOST, 19, "the values were lost with a server that has been replaced")                  \
+  X(BAD_SNAPSHOT, 20, "the snapshot is missing, damaged, or of a newer format")
 
 typedef enum pslite_status {
 #define PSLITE_STATUS_VALUE(name, number, text) PSLITE_##name = (number),

@@ -1,0 +1,39 @@
+/* The form in which state leaves and enters a server. A record is a key with all that the server
+ * holds for it, divided into columns. In a snapshot's file, each column is one tensor. */
+#ifndef PSLITE_SNAPSHOT_FORMAT_RECORDS_H
+#define PSLITE_SNAPSHOT_FORMAT_RECORDS_H
+
+#include "base/util.h"
+
+#define MAX_COLUMNS 8
+
+struct column {
+  char name[32];
+  char dtype[8]; /* as safetensors spells it: "I64", "F32", "BF16" */
+  size_t width;  /* the tensor has the shape [records, width], or [records] if this is 0 */
+};
+
+/* Column 0 has the keys, as "U64" or "I64". Put columns with larger elements first, so that every
+ * tensor is aligned. */
+struct record_layout {
+  size_t count;
+  struct column columns[MAX_COLUMNS];
+  /* The values differ in length. The last column then has the values without gaps, and column 1 has
+   * the number of that column's rows in each record, as "I64". */
+  bool is_ragged;
+};
+
+/* Some records, in memory that the caller owns. Only the keys and lengths are aligned. */
+struct records {
+  size_t count;
+  const void *columns[MAX_COLUMNS]; /* where each column of the first record is */
+  /* The bytes from one record to the next in each column. 0 means that there are no gaps, which is
+   * always so in an import, and for the lengths and values of a ragged layout. */
+  size_t strides[MAX_COLUMNS];
+  /* Of a ragged layout: the bytes in the last column. A large value may come in several parts, in
+   * order and with no other record between them. `count` is then 1, and `value_offset` says how
+   * many of the value's bytes came earlier. */
+  size_t values_size, value_offset;
+};
+
+#endif

@@ -13,7 +13,10 @@ LIBRARIES = PREFIX / "lib"
 OPTIONS = {
     "--prefix": (PREFIX, "the folder with bin, include and lib, for CMAKE_PREFIX_PATH"),
     "--pkgconfig-dir": (LIBRARIES / "pkgconfig", "the folder for PKG_CONFIG_PATH"),
-    "--cflags": (shlex.quote(f"-I{PREFIX / 'include'}"), "the compiler's flags"),
+    "--cflags": (
+        shlex.join([f"-I{PREFIX / 'include'}", f"-I{PREFIX / 'include/ps/fallback'}"]),
+        "the compiler's flags",
+    ),
     "--libs": (
         shlex.join([f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}", "-lpslite"]),
         "the linker's flags",

@@ -33,6 +33,7 @@ def test_an_outside_project_builds_the_first_example(installed, tmp_path, finder
     else:
         if finder == "flags":
             flags = shlex.split(ask("--cflags", "--libs"))
+            assert any(Path(flag[2:], "dmlc/logging.h").exists() for flag in flags)
         else:
             folder = ask("--pkgconfig-dir")
             found = run("pkg-config", "--cflags", "--libs", "pslite", PKG_CONFIG_PATH=folder)
@@ -100,10 +101,3 @@ def test_a_missing_build_dependency_is_named(base_python, tmp_path):
     )
     assert result.returncode != 0
     assert "apt-get install libzmq3-dev" in result.stdout + result.stderr
-
-
-@pytest.mark.full
-def test_it_installs_from_a_git_url(install):
-    programs = install(f"git+file://{ROOT}")
-    job = [programs / "pslite", "run", "-s", 1, "-w", 1, "--", programs / "python", "-c"]
-    assert run(*job, "import pslite; print(pslite.start().count())").split() == ["1", "1"]

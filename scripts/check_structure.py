@@ -64,21 +64,24 @@ class Symbols:
     used: set[str]
 
 
-def read_symbols(path: Path) -> Symbols:
-    output = subprocess.check_output(["nm", "--extern-only", "--portability", path], text=True)
-    rows = [line.split()[:2] for line in output.splitlines()]
-    return Symbols(
-        defined={name for name, kind in rows if kind not in "Uwv"},
-        used={name for name, kind in rows if kind == "U"},
-    )
-
-
 def read_objects(build: Path) -> dict[str, Symbols]:
     """Returns the symbols of each source file that the build compiled."""
     folder = build / "src/CMakeFiles/pslite_objects.dir"
     names = [str(source.relative_to(SOURCES)) for source in SOURCES.rglob("*.c")]
-    paths = {name: folder / f"{name}.o" for name in names}
-    return {name: read_symbols(path) for name, path in paths.items() if path.exists()}
+    objects = {name: Symbols(set(), set()) for name in names if (folder / f"{name}.o").exists()}
+    if not objects:
+        return {}
+    # One call reads all files, because nm is slow to start: it loads each compiler's plugin.
+    command = ["nm", "--extern-only", "--portability", "--print-file-name"]
+    command += [f"{name}.o" for name in objects]
+    for line in subprocess.check_output(command, cwd=folder, text=True).splitlines():
+        file, symbol, kind = line.split()[:3]
+        symbols = objects[file.removesuffix(".o:")]
+        if kind == "U":
+            symbols.used.add(symbol)
+        elif kind not in "wv":
+            symbols.defined.add(symbol)
+    return objects
 
 
 def find_calls(objects: dict[str, Symbols]) -> Graph:

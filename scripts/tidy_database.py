@@ -4,7 +4,7 @@ usage: tidy_database.py BUILD_FOLDER OUTPUT_FOLDER <SOURCES
 
 A source that several targets share would be analysed once for each, and one that the build doesn't
 list, such as the Python extension or a stand-in, would get the flags of whatever has a similar
-name. Prints the sources, largest first, so that parallel runs end together.
+name. The largest sources come first, so that parallel runs end together.
 """
 
 import json
@@ -35,7 +35,6 @@ def main() -> None:
     database = [listed.get(source) or plain_command(source, build) for source in sources]
     output.mkdir(parents=True, exist_ok=True)
     (output / "compile_commands.json").write_text(json.dumps(database))
-    print(*sources, sep="\n")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ class User:
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("DMLC_", "PSLITE_", "LD_LIBRARY_PATH"))
+            and not name.endswith("_COMPILER_LAUNCHER")
         }
         self.environment["CMAKE_GENERATOR"] = "Ninja"
         shutil.copy(ROOT / "examples/first.c", folder)

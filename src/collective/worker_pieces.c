@@ -140,10 +140,10 @@ static pslite_status locate_tensors(struct collective *collective, struct error 
   return PSLITE_OK;
 }
 
-/* A long path needs as many bytes in flight as its link can hold. */
+/* A fast or long path needs as many bytes in flight as its link can hold. */
 static size_t choose_window(const pslite_group *group) {
   size_t for_servers = WINDOW_PER_SERVER * (size_t)group->server_count;
-  size_t for_path = group->node->worker->long_path_window / MAX_PIECE_SIZE;
+  size_t for_path = group->node->worker->largest_window / MAX_PIECE_SIZE;
   return min_size(max_size(max_size(for_servers, for_path), MIN_WINDOW), MAX_WINDOW);
 }
 

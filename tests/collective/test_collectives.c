@@ -42,7 +42,7 @@ static void more_pieces_are_in_flight_on_a_long_path(void) {
   const size_t size = 20 * MIB, window = 16 * MIB;
   struct job *job = job_start(PLAN(.servers = 1, .workers = 2));
   struct rig rig = rig_open(job, SUMMING());
-  job->workers[0]->node->worker->long_path_window = window;
+  job->workers[0]->node->worker->largest_window = window;
   char *values = patterned(size, 1), *zeros = test_memory(size);
   pslite_ticket *tickets[2];
   tickets[0] = start_reduce(&rig, 0, COLLECTIVE(IN_PLACE(values, size), .type = PSLITE_INT32));

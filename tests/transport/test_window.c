@@ -42,14 +42,14 @@ static void both_windows_grow_on_a_long_path(void **state) {
   start_path(LONG_PATH, "PSLITE_WINDOW=", "PSLITE_HOLD_LIMIT=1G");
   assert_true(carry(large_push, LONG_PATH) >= 3 * DEFAULT_WINDOW);
   assert_true(carry((struct request_spec){.pull_size = 48 * MIB}, LONG_PATH) >= 3 * DEFAULT_WINDOW);
-  assert_int_equal(pair.client->long_path_window, 64 * MIB);
+  assert_int_equal(pair.client->largest_window, 64 * MIB);
 }
 
 static void a_window_stays_on_a_short_path(void **state) {
   (void)state;
   start_path(MILLISECOND, "PSLITE_WINDOW=", "PSLITE_HOLD_LIMIT=1G");
   assert_true(carry(large_push, MILLISECOND) <= DEFAULT_WINDOW + FRAME);
-  assert_int_equal(pair.client->long_path_window, 0);
+  assert_int_equal(pair.client->largest_window, DEFAULT_WINDOW);
 }
 
 static void a_fast_link_starts_with_the_window_that_its_van_asks_for(void **state) {
@@ -59,6 +59,7 @@ static void a_fast_link_starts_with_the_window_that_its_van_asks_for(void **stat
   size_t most = carry(large_push, MILLISECOND);
   memory_van_window = 0;
   assert_in_range(most, 16 * MIB - FRAME, 16 * MIB + FRAME);
+  assert_int_equal(pair.client->largest_window, 16 * MIB);
 }
 
 static void a_window_stays_if_the_path_or_the_peer_is_slow(void **state) {

@@ -57,7 +57,7 @@ struct transport {
   /* Any thread may use these. */
   atomic_uint reach;            /* the union of van_ops.reach over the vans that have had links */
   atomic_uint reported_staging; /* a bit for each enum staging_cause */
-  atomic_uint long_path_window; /* the largest window that a link on a long path may reach, or 0 */
+  atomic_uint largest_window;   /* that any link has had, or may grow to */
   atomic_bool reported_socket_limit, reported_return;
   pthread_mutex_t finish_lock; /* is held while `is_finishing` is set */
   atomic_bool is_finishing;

@@ -64,8 +64,8 @@ void window_open(struct link *link) {
   growth->round_trip = round_trip_of(link);
   if (window_can_grow(link) || growth->round_trip >= LONG_ROUND_TRIP)
     growth->kernel_limit = link->ops->widen(link->van, link->terms.max_window);
-  if (window_can_grow(link) && link->terms.max_window > link_transport(link)->long_path_window)
-    link_transport(link)->long_path_window = link->terms.max_window;
+  if (link->terms.max_window > link_transport(link)->largest_window)
+    link_transport(link)->largest_window = link->terms.max_window;
 }
 
 static void report_kernel_limit(struct link *link) {

@@ -48,12 +48,13 @@ LAYERS = [
     ["reduce"],
     ["table"],
     ["collective"],
+    ["communicator"],
     ["doctor"],
 ]
 LEVELS = {folder: level for level, row in enumerate(LAYERS) for folder in row}
 
 # These are clients of the public interface, so they read the messages of its failures.
-ABOVE_THE_INTERFACE = {"snapshot", "table", "collective", "doctor"}
+ABOVE_THE_INTERFACE = {"snapshot", "table", "collective", "communicator", "doctor"}
 
 Graph = dict[str, set[str]]
 

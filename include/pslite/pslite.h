@@ -12,6 +12,7 @@
 
 #include "pslite/aggregate.h"
 #include "pslite/command.h"
+#include "pslite/communicator.h"
 #include "pslite/compose.h"
 #include "pslite/examine.h"
 #include "pslite/inspect.h"

@@ -127,6 +127,14 @@ struct member cluster_member(struct cluster *cluster, unsigned role, int rank) {
   return member;
 }
 
+int cluster_server_of_worker(struct cluster *cluster, int worker) {
+  pthread_mutex_lock(&cluster->lock);
+  const struct record *server = record_of(cluster, PSLITE_WORKER, worker)->other_role;
+  int rank = server ? server->member.rank : -1;
+  pthread_mutex_unlock(&cluster->lock);
+  return rank;
+}
+
 struct member_name cluster_member_name(struct cluster *cluster, unsigned role, int rank) {
   struct member_name name;
   (void)snprintf(name.text, sizeof name.text, "%s %d at %s", role_name(role), rank,

@@ -93,6 +93,9 @@ const struct shard_map *cluster_shard_map(const struct cluster *cluster);
 
 struct member cluster_member(struct cluster *cluster, unsigned role, int rank);
 
+/* Returns the server's rank of a joint node, or -1 if that worker is no server. */
+int cluster_server_of_worker(struct cluster *cluster, int worker);
+
 /* "server 1 at 192.0.2.7". */
 struct member_name {
   char text[HOST_CAPACITY + 32];

@@ -79,6 +79,9 @@ void node_destroy(pslite_node *node, const char *reason) {
     control_stop(node->control, reason);
   if (node->command_sender)
     command_sender_stop(node->command_sender);
+  for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
+    if (part->stop)
+      part->stop(part);
   node_each_transport(node, transport_close);
   if (node->peer_executor)
     executor_drain(node->peer_executor);

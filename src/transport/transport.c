@@ -177,6 +177,10 @@ bool transport_in_callback(void) {
   return loop_driven != NULL;
 }
 
+void transport_mark_callback_thread(struct transport *transport) {
+  loop_driven = &transport->lanes[0]->loop;
+}
+
 const char *transport_van(struct transport *transport, unsigned role, int rank) {
   const struct van_ops *van = peer_van(transport, transport_peer(transport, role, rank));
   return van ? van->name : NULL;

@@ -60,6 +60,10 @@ void transport_urge(struct transport *transport);
  */
 bool transport_in_callback(void);
 
+/* Makes transport_in_callback true on this thread for good. It is for a thread of the library that
+ * runs callbacks, and never drives a lane. */
+void transport_mark_callback_thread(struct transport *transport);
+
 /* Tells the peers that nothing new will come: no more handlers from a server, and no more requests
  * from a client, whose calls have all completed. */
 void transport_finish(struct transport *transport);

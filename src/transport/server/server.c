@@ -102,6 +102,20 @@ const char *server_addresses(struct transport *transport) {
   return addresses ? addresses : "";
 }
 
+void server_reset_links(struct transport *transport, int worker, const char *reason) {
+  const struct peer *peer = transport_peer(transport, PSLITE_WORKER, worker);
+  for (unsigned i = 0; i < transport->lane_count; i++) {
+    struct lane *lane = transport->lanes[i];
+    loop_lock(&lane->loop);
+    LIST_EACH (entry, &lane->links) {
+      struct link *link = CONTAINER_OF(entry, struct link, entry);
+      if (link->peer == peer)
+        link_break(link, CAUSE_OURS, PSLITE_LINK_BROKEN, "%s", reason);
+    }
+    loop_unlock(&lane->loop);
+  }
+}
+
 bool server_has_no_workers(struct transport *transport) {
   struct cluster *cluster = transport->config.cluster;
   for (int rank = 0; rank < cluster_count(cluster, PSLITE_WORKER); rank++) {

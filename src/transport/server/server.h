@@ -13,6 +13,10 @@ pslite_status server_create(const struct transport_config *config, struct transp
 /* The text by which clients find this server. It is valid as long as the transport. */
 const char *server_addresses(struct transport *transport);
 
+/* Breaks the links from a worker, which then makes new ones. The requests that were arriving over
+ * them are abandoned soon. The caller must hold no lane's lock. */
+void server_reset_links(struct transport *transport, int worker, const char *reason);
+
 /* Whether every worker that has had a link to this server has finished or is lost. */
 bool server_has_no_workers(struct transport *transport);
 

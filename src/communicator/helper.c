@@ -1,0 +1,93 @@
+#include "communicator/helper.h"
+
+#include "communicator/agreement.h"
+#include "communicator/blame.h"
+#include "communicator/exchange.h"
+#include "communicator/messages.h"
+#include "transport/server/server.h"
+
+/* The thread looks for other work after it has copied this much. */
+#define COPY_SLICE_SIZE (16 * MIB)
+
+/* A sender that has stopped in the middle of a piece would keep the buffer for as long. */
+static void take_back_buffers(struct exchange *exchange) {
+  const struct member_table *members = members_of(exchange);
+  for (int rank = 0; rank < members->count; rank++)
+    if (exchange->partners[rank].placed)
+      server_reset_links(exchange->mailbox->node->server, members->by_rank[rank].worker,
+                         "it was reset to take back the buffers of an operation that has failed");
+}
+
+static void ring_alarm(struct exchange *exchange, int64_t now) {
+  exchange->alarm = NEVER;
+  if (exchange_has_failed(exchange)) {
+    take_back_buffers(exchange);
+  } else if (now < exchange->deadline) {
+    blame_ask_members(exchange);
+    exchange->alarm = exchange->deadline;
+  } else {
+    struct error error;
+    blame_explain(exchange, &error);
+    exchange_fail(exchange, PSLITE_TIMED_OUT, error.text);
+  }
+}
+
+static void ring_alarms(struct mailbox *mailbox, int64_t now) {
+  mailbox->next_alarm = NEVER;
+  LIST_EACH (entry, &mailbox->exchanges) {
+    struct exchange *exchange = CONTAINER_OF(entry, struct exchange, entry);
+    if (exchange->alarm <= now)
+      ring_alarm(exchange, now);
+    mailbox->next_alarm = clock_earlier(mailbox->next_alarm, exchange->alarm);
+  }
+}
+
+static void copy_slice(struct exchange *exchange) {
+  const struct partner *own = &exchange->partners[members_of(exchange)->own_rank];
+  struct range from = range_part(own->sent, exchange->copied, COPY_SLICE_SIZE);
+  struct range to = range_part(own->received, exchange->copied, COPY_SLICE_SIZE);
+  struct error error;
+  exchange_unlock(exchange);
+  pslite_status status = exchange_copy(exchange, to, from, &error);
+  exchange_lock(exchange);
+  exchange_fail_here(exchange, status, error.text);
+  exchange->copied += from.size;
+  if (exchange->copied == own->sent.size || exchange_has_failed(exchange)) {
+    list_remove(&exchange->copy_entry);
+    exchange_release(exchange);
+  }
+}
+
+/* Returns false if there was nothing to do. */
+static bool do_work(struct mailbox *mailbox) {
+  int64_t now = clock_now();
+  if (now >= mailbox->next_alarm) {
+    ring_alarms(mailbox, now);
+  } else if (!list_empty(&mailbox->startable)) {
+    pslite_communicator *communicator =
+        CONTAINER_OF(list_pop(&mailbox->startable), pslite_communicator, startable_entry);
+    messages_start_waiting(communicator);
+    agreement_start_waiting(communicator);
+  } else if (!list_empty(&mailbox->copying)) {
+    copy_slice(CONTAINER_OF(mailbox->copying.next, struct exchange, copy_entry));
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void *helper_run(void *context) {
+  struct mailbox *mailbox = context;
+  transport_mark_callback_thread(mailbox->node->worker);
+  for (;;) {
+    unsigned count = wakeup_count(&mailbox->wakeup);
+    mailbox_lock(mailbox);
+    bool has_worked = do_work(mailbox), is_stopping = mailbox->is_stopping;
+    int64_t next_alarm = mailbox->next_alarm;
+    mailbox_unlock(mailbox);
+    if (!has_worked && is_stopping)
+      return NULL;
+    if (!has_worked)
+      wakeup_sleep(&mailbox->wakeup, count, next_alarm);
+  }
+}

@@ -15,7 +15,7 @@ add_subdirectory(.. library)
 
 Python_add_library(_core MODULE src/arrays.c src/callback.c src/command.c src/exit.c src/host.c
                    src/memory.c src/module.c src/node.c src/peers.c src/server.c src/ticket.c
-                   src/worker.c)
+                   src/table.c src/worker.c)
 target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030b0000)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -Wno-unused-parameter)
 target_link_libraries(_core PRIVATE pslite::pslite m)

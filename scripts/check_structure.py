@@ -46,7 +46,7 @@ LAYERS = [
     ["kv"],
     ["snapshot"],
     ["reduce"],
-    ["table"],
+    ["table", "embedding"],
     ["collective"],
     ["communicator"],
     ["doctor"],
@@ -54,7 +54,7 @@ LAYERS = [
 LEVELS = {folder: level for level, row in enumerate(LAYERS) for folder in row}
 
 # These are clients of the public interface, so they read the messages of its failures.
-ABOVE_THE_INTERFACE = {"snapshot", "table", "collective", "communicator", "doctor"}
+ABOVE_THE_INTERFACE = {"snapshot", "table", "embedding", "collective", "communicator", "doctor"}
 
 Graph = dict[str, set[str]]
 

@@ -50,6 +50,10 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU AND CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   set_source_files_properties(${request_path} PROPERTIES COMPILE_OPTIONS "${inline_limits}")
 endif()
 
+# The rows of embedding tables must have the same bits on every processor.
+set_source_files_properties(embedding/row_math.c PROPERTIES COMPILE_OPTIONS
+                            "-O3;-ffp-contract=off;-fno-math-errno")
+
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/protocol/control.pb-c)
 add_custom_command(
   OUTPUT ${generated}.c ${generated}.h

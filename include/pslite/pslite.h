@@ -21,6 +21,7 @@
 #include "pslite/server.h"
 #include "pslite/snapshot.h"
 #include "pslite/status.h"
+#include "pslite/table.h"
 #include "pslite/ticket.h"
 #include "pslite/version.h"
 #include "pslite/worker.h"

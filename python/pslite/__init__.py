@@ -7,22 +7,32 @@ from pslite._group import Group
 from pslite._node import Node, Registration, start
 from pslite._peers import Peer, Role
 from pslite._server import Request, Round
+from pslite._table import Table
+from pslite._table_options import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform, Zeros
 from pslite._ticket import Reply, Ticket
 from pslite._worker import Worker
 
 __all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
     "Command",
     "Error",
     "Group",
     "Node",
+    "Normal",
     "Peer",
     "Registration",
     "Reply",
     "Request",
     "Role",
     "Round",
+    "RowwiseAdagrad",
+    "Table",
     "Ticket",
+    "Uniform",
     "Worker",
+    "Zeros",
     "__version__",
     "start",
 ]

@@ -101,6 +101,31 @@ def collective(
     stream: int,
     /,
 ) -> None: ...
+def open_table(
+    ticket: Ticket,
+    name: str,
+    dim: int,
+    type: int,
+    init: tuple[int, float, float, float, float, bool, int],
+    optimizer: tuple[int, float, float, float, float, float, float],
+    expire_after: int,
+    /,
+) -> int: ...
+def call_table(
+    ticket: Ticket,
+    table: int,
+    call: int,
+    flags: int,
+    ids: int,
+    id_count: int,
+    rows: int,
+    rows_size: int,
+    found_count: int,
+    deadline: float,
+    stream: int,
+    /,
+) -> None: ...
+def table_lr(node: Node, table: int, lr: float | None, /) -> float: ...
 def serve(
     node: Node,
     app: int,

@@ -29,6 +29,8 @@ from pslite._errors import Error, c_text, check_callable
 from pslite._group import Group
 from pslite._peers import Peer, Role, make_watcher
 from pslite._server import Request, Round
+from pslite._table import Table
+from pslite._table_options import SGD, Initializer, Normal, Optimizer
 from pslite._ticket import Callback, Reply, Ticket
 from pslite._worker import PlacementCode, Worker
 
@@ -165,6 +167,25 @@ class Node:
             self._handle, True, as_uint32(app, "app"), placement_code, element.name, None
         )
         return Group(self._context, handle, element, placement_code, self.count(Role.SERVER))
+
+    def table(
+        self,
+        name: str,
+        dim: int,
+        *,
+        dtype: DType = "float32",
+        init: Initializer | None = None,
+        optimizer: Optimizer | None = None,
+        expire_after: int | None = None,
+    ) -> Table:
+        """Declares an embedding table with rows of `dim` numbers, or opens the one that has this
+        name and the same declaration. The servers must call aggregate(), or be `pslite serve`.
+
+        The defaults are Normal() and SGD(). With `expire_after`, a row is deleted when it has not
+        been used for that many pushes or rounds.
+        """
+        init, optimizer = init or Normal(), optimizer or SGD()
+        return Table(self._context, name, dim, dtype, init, optimizer, expire_after)
 
     # On a server
 

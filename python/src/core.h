@@ -31,6 +31,7 @@ extern PyTypeObject *node_type, *ticket_type, *request_type, *command_type, *blo
 extern PyType_Spec node_spec, ticket_spec, request_spec, command_spec, block_spec;
 extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], server_functions[],
     command_functions[], peer_functions[], memory_functions[], exit_functions[], host_functions[];
+extern PyMethodDef table_functions[];
 
 /* ---- module.c ---- */
 

@@ -1,6 +1,7 @@
 #include "collective/server.h"
 
 #include "base/sized.h"
+#include "embedding/server.h"
 
 #include <stdlib.h>
 
@@ -154,5 +155,7 @@ pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options
     status = create(node, &options, &server, error);
   if (status == PSLITE_OK)
     status = serve(node, server, error);
+  if (status == PSLITE_OK)
+    status = tables_host(node, options.flags & PSLITE_ACCEPT_LOSS, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "pslite_aggregate: %s", error->text);
 }

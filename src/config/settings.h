@@ -70,6 +70,7 @@ struct settings {
   uint64_t window;                    /* PSLITE_WINDOW, or 0; read it through settings_window */
   uint64_t pool_size;                 /* PSLITE_POOL_SIZE; 0: the memlock limit decides */
   uint64_t hold_limit;                /* PSLITE_HOLD_LIMIT: the most that plain buffers may hold */
+  uint64_t table_memory;              /* PSLITE_TABLE_MEMORY; 0: no limit of its own */
   bool keep_bbr;                      /* PSLITE_TCP_KEEP_BBR */
   enum transient_pins transient_pins; /* PSLITE_TRANSIENT_PINS */
   enum gpu_direct gpu_direct;         /* PSLITE_GPU_DIRECT */

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "pslite/server.h"
 
-/* Does what pslite_reject_as does, but `answer` may also be PSLITE_REFUSED. `call` names the caller
+/* Does what pslite_reject_as does, but `answer` may be any failure. `call` names the caller
  * in a message about a request that has been answered already. */
 pslite_status request_reject(pslite_request *request, pslite_status answer, const char *message,
                              const char *call, struct error *error);

@@ -1,0 +1,102 @@
+/* The requests that workers send to the servers of embedding tables. The files worker*.c run on a
+ * worker, and the files server*.c on a server, which keeps each table's rows in a row store.
+ *
+ * Each request is a push-pull of one key in the application TABLE_APP. The key names the server,
+ * and is the same for all requests of one worker on one table, so they arrive in order. The command
+ * is an `enum table_command`. The value is a `struct table_request`, then the ids, and then, from
+ * table_rows_offset on, a row for each id. The ids are distinct, and sorted by shard. The answer is
+ * a `struct table_reply`, followed by the rows of a pull or the ids of a list.
+ *
+ * A call that creates rows must be refused by all servers or by none. So each server gives each
+ * worker credit, which is room for a number of rows. A worker that has credit for all its ids sends
+ * them at once. Otherwise it first sends TABLE_RESERVE. Credit is counted in totals since the
+ * start, so that a request or an answer that is lost does no lasting harm.
+ *
+ * In a round, a worker sends its gradients with TABLE_SHARE, and then TABLE_READY. A server answers
+ * that when all workers are ready and it has room for the round. The worker then sends TABLE_COMMIT
+ * to every server if all have answered, and else TABLE_ABORT. A server applies the round when every
+ * worker has committed. */
+#ifndef PSLITE_EMBEDDING_PROTOCOL_H
+#define PSLITE_EMBEDDING_PROTOCOL_H
+
+#include "embedding/declaration.h"
+
+/* The groups of the summing server's application 0x7fff7ab1 would have the same number. */
+#define TABLE_APP UINT32_C(0xffff7ab1)
+
+#define TABLE_MAX_IDS 32768 /* in one request */
+
+enum table_command {
+  /* These have ids and rows. */
+  TABLE_PUSH = 1,
+  TABLE_FILL,
+  TABLE_SHARE,
+  /* These have ids. */
+  TABLE_PULL,
+  TABLE_PEEK, /* a pull that creates no rows */
+  TABLE_DELETE,
+  TABLE_RESERVE, /* keeps room for the absent rows, until a request without TABLE_IS_RESERVED */
+  /* These have neither. */
+  TABLE_RELEASE, /* ends a reservation */
+  TABLE_DECLARE,
+  TABLE_COUNT,
+  TABLE_LIST, /* lists the server's first shard from `number` on */
+  TABLE_ACCEPT_LOSS,
+  TABLE_READY,
+  TABLE_COMMIT,
+  TABLE_ABORT,
+  TABLE_COMMAND_END
+};
+
+static inline bool table_command_has_rows(enum table_command command) {
+  return command <= TABLE_SHARE;
+}
+
+/* The flags of a request. */
+enum {
+  TABLE_CONTINUES = 1,   /* it is not the first piece of its push or reservation */
+  TABLE_IS_RESERVED = 2, /* it uses the reservation, and not credit */
+  TABLE_IS_LAST = 4,     /* it is the last piece of its call */
+  TABLE_REPLACES = 8,    /* of TABLE_RESERVE: it is for a fill, which needs no old values */
+  TABLE_AVERAGES = 16,   /* of TABLE_READY */
+  TABLE_COMMITS = 32     /* of TABLE_READY: it stands for TABLE_COMMIT too */
+};
+
+struct table_request {
+  struct declaration declaration;
+  /* The epoch of the cluster in which the table was first declared, or 0 if that is not known. A
+   * server that joined later has lost rows. */
+  uint64_t first_epoch;
+  uint64_t spent;  /* all the credit of this server that the worker has used or given up */
+  uint64_t number; /* the id of a round, or a shard */
+  double lr;
+  uint32_t id_count, flags;
+};
+
+struct table_reply {
+  uint64_t granted; /* all the credit that the worker has been given */
+  /* The rows that were counted, listed or deleted. For TABLE_ABORT, 1 if the round was applied. */
+  uint64_t count;
+  uint64_t number; /* the table's first epoch, or the shard from which to continue a list */
+  uint64_t unused[5];
+};
+
+_Static_assert(sizeof(struct table_request) == 256 && sizeof(struct table_reply) == CACHE_LINE,
+               "neither has padding, and what follows them starts on a cache line");
+
+static inline size_t table_rows_offset(size_t id_count) {
+  return round_up(sizeof(struct table_request) + id_count * sizeof(uint64_t), CACHE_LINE);
+}
+
+/* The size of a request's value. */
+static inline size_t table_request_size(const struct declaration *declaration,
+                                        enum table_command command, size_t id_count) {
+  return table_rows_offset(id_count) +
+         (table_command_has_rows(command) ? id_count * declaration_values_size(declaration) : 0);
+}
+
+/* A round's id is the epoch in which the newest worker joined, above a count of that epoch's
+ * rounds. */
+#define ROUND_COUNT_BITS 42
+
+#endif

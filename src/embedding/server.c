@@ -1,0 +1,246 @@
+#include "embedding/server.h"
+
+#include "transport/server/services.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct table_host {
+  pslite_node *node;
+  bool accepts_loss;
+  struct allowance allowance;
+  pthread_mutex_t lock;                  /* is held to add a table */
+  _Atomic(struct hosted_table *) tables; /* they are only ever added, at the front */
+};
+
+/* ---- Tables ---- */
+
+static void destroy_table(struct hosted_table *table) {
+  table_round_destroy(table->round);
+  row_store_destroy(&table->store);
+  pthread_mutex_destroy(&table->accounts_lock);
+  free(table);
+}
+
+static struct hosted_table *find_table(struct table_host *host, const char *name) {
+  struct hosted_table *table = atomic_load(&host->tables);
+  while (table && strncmp(table->store.declaration.name, name, TABLE_NAME_CAPACITY) != 0)
+    table = table->next;
+  return table;
+}
+
+/* The caller holds the host's lock. A server that has been in the job from its start would know any
+ * table that had been declared before. */
+static pslite_status create_table(struct table_host *host, const struct declaration *declaration,
+                                  uint64_t first_epoch, struct hosted_table **created,
+                                  struct error *error) {
+  pslite_node *node = host->node;
+  int rank = pslite_rank(node, PSLITE_SERVER);
+  size_t accounts_size = (size_t)pslite_count(node, PSLITE_WORKER) * sizeof(struct account);
+  struct hosted_table *table = calloc(1, sizeof *table + accounts_size);
+  if (!table)
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  table->node = node;
+  pthread_mutex_init(&table->accounts_lock, NULL);
+  struct member self = cluster_member(node->cluster, PSLITE_SERVER, rank);
+  table->first_epoch = self.incarnation ? first_epoch : cluster_epoch(node->cluster);
+  atomic_init(&table->has_lost_rows,
+              self.incarnation && first_epoch < self.joined_in && !host->accepts_loss);
+  pslite_status status = row_store_init(
+      &table->store, declaration, cluster_shard_map(node->cluster), rank, &host->allowance, error);
+  if (status == PSLITE_OK && !(table->round = table_round_create(table)))
+    status = FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  if (status != PSLITE_OK) {
+    destroy_table(table);
+    return status;
+  }
+  table->next = atomic_load(&host->tables);
+  atomic_store(&host->tables, table);
+  *created = table;
+  return PSLITE_OK;
+}
+
+/* Finds the table of that name, or creates it. */
+static pslite_status declare(struct table_host *host, const struct declaration *declaration,
+                             uint64_t first_epoch, struct hosted_table **table,
+                             struct error *error) {
+  *table = find_table(host, declaration->name);
+  if (LIKELY(*table && declarations_are_equal(&(*table)->store.declaration, declaration)))
+    return PSLITE_OK;
+  pslite_status status = declaration_check(declaration, error);
+  if (status != PSLITE_OK)
+    return status;
+  pthread_mutex_lock(&host->lock);
+  *table = find_table(host, declaration->name);
+  if (!*table)
+    status = create_table(host, declaration, first_epoch, table, error);
+  pthread_mutex_unlock(&host->lock);
+  if (status != PSLITE_OK || declarations_are_equal(&(*table)->store.declaration, declaration))
+    return status;
+  return FAIL(error, PSLITE_INVALID,
+              "the table has another declaration. Make them equal, or choose another name.\n"
+              "  The server has: %s\n  This worker has: %s",
+              declaration_describe(&(*table)->store.declaration).text,
+              declaration_describe(declaration).text);
+}
+
+/* ---- Requests ---- */
+
+static pslite_status count_rows(struct hosted_table *table, pslite_request *request) {
+  struct row_store *store = &table->store;
+  uint64_t count = 0;
+  for (uint32_t i = 0; i < store->held_count; i++) {
+    pthread_mutex_lock(&store->held[i].lock);
+    count += row_store_list(store, &store->held[i], NULL);
+    pthread_mutex_unlock(&store->held[i].lock);
+  }
+  table_answer(request, (struct table_reply){.count = count});
+  return PSLITE_OK;
+}
+
+static uint64_t next_held_shard(const struct row_store *store, uint64_t number) {
+  while (number < store->shard_count && !store->shards[number])
+    number++;
+  return number;
+}
+
+static pslite_status list_rows(struct hosted_table *table, const struct table_message *message,
+                               struct error *error) {
+  struct row_store *store = &table->store;
+  uint64_t number = next_held_shard(store, message->head.number);
+  if (number >= store->shard_count) {
+    table_answer(message->request, (struct table_reply){.number = number});
+    return PSLITE_OK;
+  }
+  struct stored_shard *shard = store->shards[number];
+  struct table_reply reply = {.number = next_held_shard(store, number + 1)};
+  void *buffer = NULL;
+  pthread_mutex_lock(&shard->lock);
+  pslite_status status = pslite_reply_buffer(
+      message->request, sizeof reply + shard->set.count * sizeof(uint64_t), &buffer);
+  if (status == PSLITE_OK)
+    reply.count = row_store_list(store, shard, (uint64_t *)((struct table_reply *)buffer + 1));
+  pthread_mutex_unlock(&shard->lock);
+  if (status != PSLITE_OK)
+    return FAIL(error, status, "%s", pslite_last_error());
+  table_answer_with(message->request, memcpy(buffer, &reply, sizeof reply),
+                    sizeof reply + reply.count * sizeof(uint64_t));
+  return PSLITE_OK;
+}
+
+static pslite_status serve(struct hosted_table *table, const struct table_message *message,
+                           struct error *error) {
+  pslite_status status = PSLITE_OK;
+  switch (message->command) {
+  case TABLE_SHARE:
+  case TABLE_READY:
+  case TABLE_COMMIT:
+  case TABLE_ABORT:
+    return table_round_serve(table->round, message, error);
+  case TABLE_COUNT:
+    status = table_check_loss(table, NULL, error);
+    return status == PSLITE_OK ? count_rows(table, message->request) : status;
+  case TABLE_LIST:
+    status = table_check_loss(table, NULL, error);
+    return status == PSLITE_OK ? list_rows(table, message, error) : status;
+  case TABLE_RELEASE:
+    table_release(table, message->request->worker, false);
+    break;
+  case TABLE_ACCEPT_LOSS:
+    atomic_store(&table->has_lost_rows, false);
+    break;
+  case TABLE_DECLARE:
+    break;
+  default:
+    return table_serve_rows(table, message, error);
+  }
+  table_answer(message->request, (struct table_reply){.number = table->first_epoch});
+  return PSLITE_OK;
+}
+
+static pslite_status refuse_form(struct error *error) {
+  return FAIL(error, PSLITE_INVALID,
+              "the request is malformed. Application %u is reserved for embedding tables",
+              TABLE_APP);
+}
+
+/* The size is checked before the declaration, so that a malformed request declares no table. */
+static pslite_status read_message(pslite_request *request, struct table_message *message,
+                                  struct error *error) {
+  if (request->command < TABLE_PUSH || request->command >= TABLE_COMMAND_END ||
+      request->key_count != 1 || request->values_size < sizeof message->head ||
+      (uintptr_t)request->values % sizeof(uint64_t))
+    return refuse_form(error);
+  message->request = request;
+  message->command = (enum table_command)request->command;
+  memcpy(&message->head, request->values, sizeof message->head);
+  size_t count = message->head.id_count;
+  if (count > TABLE_MAX_IDS ||
+      request->values_size !=
+          table_request_size(&message->head.declaration, message->command, count))
+    return refuse_form(error);
+  message->ids = (const uint64_t *)((const struct table_request *)request->values + 1);
+  message->rows = (const char *)request->values + table_rows_offset(count);
+  return declaration_check_lr(message->head.lr, error);
+}
+
+static void handle(void *context, pslite_request *request) {
+  struct error error;
+  struct table_message message;
+  struct hosted_table *table = NULL;
+  pslite_status status = read_message(request, &message, &error);
+  if (status == PSLITE_OK)
+    status = declare(context, &message.head.declaration, message.head.first_epoch, &table, &error);
+  if (status == PSLITE_OK)
+    status = serve(table, &message, &error);
+  if (status != PSLITE_OK)
+    table_reject(request, status, error.text);
+}
+
+/* ---- The host ---- */
+
+static void worker_changed(void *context, int rank, pslite_peer_state state) {
+  struct table_host *host = context;
+  for (struct hosted_table *table = atomic_load(&host->tables); table; table = table->next) {
+    if (state != PSLITE_PEER_STATE_ALIVE)
+      table_release(table, rank, true);
+    table_round_recheck(table->round);
+  }
+}
+
+static void destroy_host(void *context) {
+  struct table_host *host = context;
+  for (struct hosted_table *table = atomic_load(&host->tables), *next; table; table = next) {
+    next = table->next;
+    destroy_table(table);
+  }
+  allowance_destroy(&host->allowance);
+  pthread_mutex_destroy(&host->lock);
+  free(host);
+}
+
+/* If two threads call at once, one's host stays unused until the node ends. */
+pslite_status tables_host(pslite_node *node, bool accepts_loss, struct error *error) {
+  if (services_find(node->server, PSLITE_WORKER, TABLE_APP))
+    return PSLITE_OK;
+  struct table_host *host = calloc(1, sizeof *host);
+  if (!host)
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  host->node = node;
+  host->accepts_loss = accepts_loss;
+  allowance_init(&host->allowance, node->settings.table_memory, "/proc");
+  pthread_mutex_init(&host->lock, NULL);
+  pslite_server_options options = {.struct_size = sizeof options,
+                                   .app = TABLE_APP,
+                                   .handle = handle,
+                                   .worker_changed = worker_changed,
+                                   .context = host};
+  pslite_status status = pslite_at_end(node, destroy_host, host);
+  if (status == PSLITE_OK)
+    status = pslite_serve(node, &options);
+  else
+    destroy_host(host);
+  return status == PSLITE_OK || services_find(node->server, PSLITE_WORKER, TABLE_APP)
+             ? PSLITE_OK
+             : FAIL(error, status, "%s", pslite_last_error());
+}

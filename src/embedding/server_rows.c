@@ -1,0 +1,215 @@
+/* Serves the requests that name rows, and keeps the room that is promised to each worker. */
+#include "embedding/server.h"
+#include "kv/server.h"
+#include "memory/memory.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* A worker gets credit for this many requests like its latest, and for at least LEAST_CREDIT
+ * rows. */
+#define CREDIT_REQUESTS 4
+#define LEAST_CREDIT 256
+
+void table_answer_with(pslite_request *request, const void *values, size_t size) {
+  pslite_answer answer = {.struct_size = sizeof answer, .values = values, .values_size = size};
+  (void)pslite_reply(request, request->operation & PSLITE_PULL ? &answer : NULL);
+}
+
+void table_answer(pslite_request *request, struct table_reply reply) {
+  table_answer_with(request, &reply, sizeof reply);
+}
+
+/* The transport does not pass PSLITE_INVALID on, so PSLITE_REFUSED stands for it. */
+void table_reject(pslite_request *request, pslite_status status, const char *message) {
+  struct error ignored;
+  (void)request_reject(request, status == PSLITE_INVALID ? PSLITE_REFUSED : status, message,
+                       __func__, &ignored);
+}
+
+pslite_status table_check_loss(struct hosted_table *table, const uint64_t *id,
+                               struct error *error) {
+  if (LIKELY(!atomic_load(&table->has_lost_rows)))
+    return PSLITE_OK;
+  error_set(error, "it replaces a lost server");
+  if (id)
+    error_set(error, "%s, which may have held the row of id %" PRId64, error->text, (int64_t)*id);
+  return FAIL(error, PSLITE_VALUES_LOST,
+              "%s.\n  Load the table from a snapshot, or accept the loss of its rows with "
+              "pslite_table_accept_loss (accept_loss in Python)",
+              error->text);
+}
+
+static pslite_status find_and_promise_once(struct hosted_table *table, struct access *access,
+                                           bool replaces, uint64_t *promised, struct error *error) {
+  struct row_store *store = &table->store;
+  pslite_status status = row_store_find(store, access, error);
+  if (status == PSLITE_OK && access->absent && !replaces)
+    status = table_check_loss(table, &access->absent_id, error);
+  if (status != PSLITE_OK || access->absent <= *promised)
+    return status;
+  status =
+      allowance_promise(store->allowance, (access->absent - *promised) * store->row_cost, error);
+  if (status != PSLITE_OK)
+    return FAIL(error, status, "there is no room for %zu new rows: %s", access->absent,
+                error->text);
+  *promised = access->absent;
+  return PSLITE_OK;
+}
+
+pslite_status table_find_and_promise(struct hosted_table *table, struct access *access,
+                                     bool replaces, uint64_t *promised, struct error *error) {
+  pslite_status status = find_and_promise_once(table, access, replaces, promised, error);
+  return status == PSLITE_LIMIT && row_store_sweep_all(&table->store)
+             ? find_and_promise_once(table, access, replaces, promised, error)
+             : status;
+}
+
+/* ---- Accounts ---- */
+
+static void withdraw(struct hosted_table *table, uint64_t rows) {
+  allowance_settle(table->store.allowance, rows * table->store.row_cost, 0);
+}
+
+void table_release(struct hosted_table *table, int worker, bool ends_credit) {
+  struct account *account = &table->accounts[worker];
+  pthread_mutex_lock(&table->accounts_lock);
+  withdraw(table, account->reserved + (ends_credit ? account->credit : 0));
+  account->reserved = 0;
+  account->credit = ends_credit ? 0 : account->credit;
+  pthread_mutex_unlock(&table->accounts_lock);
+}
+
+/* Takes the room that this request may use out of its worker's account, and returns it. A total
+ * that has fallen comes from a new holder of the worker's rank. */
+static uint64_t draw(struct hosted_table *table, const struct table_message *message) {
+  struct account *account = &table->accounts[message->request->worker];
+  bool keeps_reserved =
+      message->command == TABLE_RESERVE && (message->head.flags & TABLE_CONTINUES);
+  pthread_mutex_lock(&table->accounts_lock);
+  uint64_t rows = min_size(message->head.spent - account->spent, account->credit);
+  account->credit -= rows;
+  account->spent = message->head.spent;
+  if (!keeps_reserved) {
+    rows += account->reserved;
+    account->reserved = 0;
+  }
+  pthread_mutex_unlock(&table->accounts_lock);
+  return rows;
+}
+
+/* Adds `reserved` to the worker's reservation, tops up its credit, and returns the total that it
+ * has been granted. The only server of a job gives no credit, because its refusal is final. */
+static uint64_t deposit(struct hosted_table *table, const struct table_message *message,
+                        uint64_t reserved) {
+  struct account *account = &table->accounts[message->request->worker];
+  bool gives_credit = message->command != TABLE_RESERVE && !atomic_load(&table->has_lost_rows) &&
+                      pslite_count(table->node, PSLITE_SERVER) > 1;
+  uint64_t wanted = max_size(CREDIT_REQUESTS * (size_t)message->head.id_count, LEAST_CREDIT);
+  pthread_mutex_lock(&table->accounts_lock);
+  account->reserved += reserved;
+  if (gives_credit && account->credit < wanted)
+    account->credit +=
+        allowance_offer(table->store.allowance, wanted - account->credit, table->store.row_cost);
+  uint64_t granted = account->spent + account->credit;
+  pthread_mutex_unlock(&table->accounts_lock);
+  return granted;
+}
+
+/* All pieces of a push belong to one step. */
+static uint64_t step_of(struct hosted_table *table, const struct table_message *message) {
+  struct account *account = &table->accounts[message->request->worker];
+  pthread_mutex_lock(&table->accounts_lock);
+  if (!(message->head.flags & TABLE_CONTINUES) || !account->step)
+    account->step = row_store_take_step(&table->store);
+  uint64_t step = account->step;
+  pthread_mutex_unlock(&table->accounts_lock);
+  return step;
+}
+
+/* ---- Serving ---- */
+
+static pslite_status change_rows(struct hosted_table *table, const struct table_message *message,
+                                 struct access *access, struct action *action,
+                                 struct error *error) {
+  pslite_status status = row_store_make_room(&table->store, access, error);
+  if (status != PSLITE_OK)
+    return status;
+  if (action->kind == ACTION_PUSH)
+    action->step = step_of(table, message);
+  status = row_store_apply(&table->store, access, action, error);
+  if (action->kind == ACTION_PUSH && (message->head.flags & TABLE_IS_LAST))
+    row_store_sweep(&table->store, action->step, access->count);
+  return status;
+}
+
+/* Serves a pull, a push, a fill or a reservation. */
+static pslite_status create_rows(struct hosted_table *table, const struct table_message *message,
+                                 struct access *access, struct action *action,
+                                 struct table_reply *reply, struct error *error) {
+  uint32_t flags = message->head.flags;
+  bool reserves = message->command == TABLE_RESERVE;
+  bool replaces = message->command == TABLE_FILL || (reserves && (flags & TABLE_REPLACES));
+  uint64_t promised = draw(table, message), kept = 0;
+  pslite_status status = table_find_and_promise(table, access, replaces, &promised, error);
+  if (status == PSLITE_OK && !reserves)
+    status = change_rows(table, message, access, action, error);
+  if (status == PSLITE_OK && reserves)
+    kept = access->absent;
+  else if (status == PSLITE_OK && (flags & TABLE_IS_RESERVED) && !(flags & TABLE_IS_LAST))
+    kept = promised - access->absent;
+  withdraw(table, promised - kept);
+  if (status == PSLITE_OK)
+    reply->granted = deposit(table, message, kept);
+  return status;
+}
+
+static pslite_status serve_access(struct hosted_table *table, const struct table_message *message,
+                                  struct access *access, struct action *action,
+                                  struct table_reply *reply, struct error *error) {
+  if (message->command != TABLE_PEEK && message->command != TABLE_DELETE)
+    return create_rows(table, message, access, action, reply, error);
+  pslite_status status = row_store_find(&table->store, access, error);
+  if (status != PSLITE_OK)
+    return status;
+  if (message->command == TABLE_DELETE) {
+    reply->count = row_store_delete(&table->store, access);
+    return PSLITE_OK;
+  }
+  status = access->absent ? table_check_loss(table, &access->absent_id, error) : PSLITE_OK;
+  return status == PSLITE_OK ? row_store_apply(&table->store, access, action, error) : status;
+}
+
+pslite_status table_serve_rows(struct hosted_table *table, const struct table_message *message,
+                               struct error *error) {
+  const struct row_store *store = &table->store;
+  enum table_command command = message->command;
+  size_t count = message->head.id_count;
+  bool pulls = command == TABLE_PULL || command == TABLE_PEEK;
+  size_t spare_size = command == TABLE_PEEK ? round_up(store->row_size, CACHE_LINE) : 0;
+  size_t answer_size =
+      sizeof(struct table_reply) + (pulls ? count * store->declaration.dim * store->type->size : 0);
+  void *answer = NULL;
+  if (pslite_reply_buffer(message->request, answer_size, &answer) != PSLITE_OK)
+    return FAIL(error, PSLITE_NO_MEMORY, "%s", pslite_last_error());
+  struct buffer scratch;
+  pslite_status status = memory_get_buffer(
+      table->node->memory, spare_size + access_scratch_size(count), &scratch, error);
+  if (status != PSLITE_OK)
+    return status;
+  struct table_reply *reply = memset(answer, 0, sizeof *reply);
+  struct access access = {message->ids, count, .scratch = scratch.address + spare_size};
+  struct action action = {.kind = command == TABLE_PUSH   ? ACTION_PUSH
+                                  : command == TABLE_FILL ? ACTION_FILL
+                                  : command == TABLE_PULL ? ACTION_PULL
+                                                          : ACTION_PEEK,
+                          .values = message->rows,
+                          .out = pulls ? (char *)(reply + 1) : NULL,
+                          .spare_row = scratch.address,
+                          .lr = message->head.lr};
+  status = serve_access(table, message, &access, &action, reply, error);
+  memory_put_buffer(table->node->memory, &scratch);
+  if (status == PSLITE_OK)
+    table_answer_with(message->request, answer, answer_size);
+  return status;
+}

@@ -1,0 +1,186 @@
+/* The worker's side of embedding tables. worker.c checks a public call, and makes an operation of
+ * it. An operation is a series of steps. Each step sends at most one request to each server, and
+ * names the step that runs when all have been answered. worker_operation.c runs that series,
+ * worker_steps.c has the steps, and worker_piece.c turns a piece of the caller's arrays into
+ * requests and back.
+ *
+ * The operations of a table take turns, in the order of their calls. An operation passes the turn
+ * on when it has sent its last requests, so most operations never wait for it. */
+#ifndef PSLITE_EMBEDDING_WORKER_H
+#define PSLITE_EMBEDDING_WORKER_H
+
+#include "base/free_list.h"
+#include "embedding/distinct_ids.h"
+#include "embedding/protocol.h"
+#include "memory/memory.h"
+#include "node/node.h"
+#include "node/ticket.h"
+#include "transport/gpu/stream_wait.h"
+
+#define TABLE_ROUND_TIMEOUT 1800.0 /* seconds; PyTorch's Gloo waits as long for a worker */
+
+#define TABLE_HOSTING_FIX                                                                          \
+  "Every server must run `pslite serve`, or call pslite_aggregate (node.aggregate in Python)"
+
+/* A worker's credit at one server, in rows; see protocol.h. */
+struct table_credit {
+  uint64_t spent, granted;
+  uint64_t key; /* of the table's requests to that server; it never changes */
+};
+
+/* The node owns the table, and frees it when the node ends. Any thread may use it. */
+struct pslite_table {
+  struct node_part part;
+  pslite_node *node;
+  pslite_worker *worker;
+  const struct shard_map *shard_map;
+  int server_count;
+  const struct type_loops *type;
+  /* A request that holds only the declaration. It never changes. */
+  struct table_request bare_request;
+  _Atomic double lr;
+  atomic_uint_fast64_t first_epoch;
+  atomic_size_t in_flight; /* how many operations have not completed */
+  atomic_bool is_awaited;
+
+  /* Only the operation that has the turn uses these. */
+  uint64_t credit_epoch, round_epoch, round_count;
+  struct executor *stream_waiter; /* NULL until an operation must wait for a GPU stream */
+
+  pthread_mutex_t lock; /* guards the rest */
+  bool is_turn_taken;
+  struct list waiting_operations, all_operations;
+  struct free_list unused_operations;
+  struct table_credit credits[]; /* indexed by the server's rank */
+};
+
+/* An operation's dealings with one server. */
+struct operation_part {
+  struct table_operation *operation;
+  pslite_ticket *ticket;           /* of its latest request, or NULL; the table's lock guards it */
+  const struct table_reply *reply; /* to that request if it has succeeded, and else NULL */
+  size_t reply_size;
+  struct table_request *request; /* in the operation's `requests` */
+  size_t id_count;
+  uint64_t next_shard; /* of a list */
+};
+
+/* An array of the caller's, which may be on a GPU. */
+struct operation_array {
+  char *address;
+  struct device_buffer place;
+};
+
+typedef void (*operation_step)(struct table_operation *operation);
+
+/* One public call. Between two steps, the threads that complete its requests change it under the
+ * table's lock. Otherwise it belongs to the thread that runs its step. */
+struct table_operation {
+  pslite_ticket ticket;
+  pslite_table *table;
+  /* The command that does the call's work. TABLE_SHARE stands for a round. */
+  enum table_command command;
+  const char *name; /* for messages, as in "pulling from" */
+  pslite_table_call call;
+  double lr;
+  int64_t deadline;
+  uint64_t round_id;
+  struct failure round_failure; /* the reason for giving up a round, while the servers are told */
+
+  operation_step first_step, next_step;
+  atomic_uint unanswered; /* the step's requests in flight, and 1 while the step runs */
+  bool has_turn;
+  /* The table's lock guards these four. */
+  bool is_cancelled, ignores_cancel;
+  bool has_changed_rows; /* a server has applied a part of the call */
+  struct failure failure;
+
+  /* The rows of the call. Summing a large push replaces the first four. */
+  struct operation_array ids, values;
+  size_t id_count;
+  const struct type_loops *values_type;
+  struct operation_array out;
+  struct stream_wait stream_wait;
+
+  /* The piece that is being sent. */
+  size_t first_id, end_id;
+  bool is_reserved;
+  struct distinct_ids distinct;
+  uint32_t *servers, *places; /* for each distinct id: its server, and its index in that request */
+  char **rows;                /* for each distinct id: its row in a request or an answer */
+  struct buffer plan, requests, staging, summed;
+
+  uint64_t found_count;
+  uint64_t *found_ids;
+
+  struct task task;
+  struct list turn_entry, entry; /* in the table's `waiting_operations` and `all_operations` */
+  struct free_entry unused;
+  struct operation_part parts[]; /* indexed by the server's rank */
+};
+
+static inline const struct declaration *table_declaration(const pslite_table *table) {
+  return &table->bare_request.declaration;
+}
+
+/* ---- worker_operation.c ---- */
+
+/* Returns an operation whose other fields are zero, or NULL if there is no memory. */
+struct table_operation *table_operation_create(pslite_table *table);
+
+/* Takes back an operation that has not been submitted. */
+void table_operation_discard(struct table_operation *operation);
+
+/* Runs `first` when the operation has the turn, and the caller's stream has done its work. */
+void table_operation_submit(struct table_operation *operation, operation_step first,
+                            pslite_ticket **ticket);
+
+/* Sends the request of one part, with its `id_count` ids. A failure is recorded in the operation.
+ */
+void table_operation_send(struct table_operation *operation, int server, enum table_command command,
+                          uint32_t flags, uint64_t number);
+
+/* Ends a step. The caller must not touch the operation afterwards. */
+void table_operation_continue(struct table_operation *operation, operation_step next);
+
+/* Does nothing unless the operation has the turn. */
+void table_operation_pass_turn(struct table_operation *operation);
+
+void table_operation_fail(struct table_operation *operation, pslite_status status,
+                          const char *message);
+
+/* For the beginning of a step: whether the operation has failed, been cancelled or passed its
+ * deadline. */
+bool table_operation_must_stop(struct table_operation *operation);
+
+/* The last step. It completes the ticket. */
+void table_operation_complete(struct table_operation *operation);
+
+/* Frees all of a table's operations, when its node ends. */
+void table_operations_free(pslite_table *table);
+
+/* ---- worker_piece.c ---- */
+
+/* The most ids that one piece has. */
+size_t table_piece_limit(const pslite_table *table);
+
+/* Replaces the ids and gradients of a push by its distinct ids and their sums. */
+pslite_status table_piece_sum_all(struct table_operation *operation, struct error *error);
+
+/* Makes the ids from `end_id` on the operation's piece, and writes them to the parts' requests. */
+pslite_status table_piece_plan_next(struct table_operation *operation, struct error *error);
+
+/* Gives each part a request without ids. */
+pslite_status table_piece_plan_empty(struct table_operation *operation, struct error *error);
+
+/* The first writes the piece's rows to the requests. The second copies the rows of the replies to
+ * the caller's `out`. */
+pslite_status table_piece_pack(struct table_operation *operation, struct error *error);
+pslite_status table_piece_unpack(struct table_operation *operation, struct error *error);
+
+/* ---- worker_steps.c ---- */
+
+/* The first step of every operation. */
+void table_steps_begin(struct table_operation *operation);
+
+#endif

@@ -1,0 +1,358 @@
+/* The life of an operation: its turn, its requests, the passage from step to step, and its ticket.
+ */
+#include "embedding/worker.h"
+#include "transport/transport.h"
+
+#include <stddef.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define STREAM_POLL_TIME (20 * MICROSECOND)
+
+static struct table_operation *operation_of(pslite_ticket *ticket) {
+  return CONTAINER_OF(ticket, struct table_operation, ticket);
+}
+
+static size_t operation_size(const pslite_table *table) {
+  return sizeof(struct table_operation) +
+         (size_t)table->server_count * sizeof(struct operation_part);
+}
+
+struct table_operation *table_operation_create(pslite_table *table) {
+  pthread_mutex_lock(&table->lock);
+  struct free_entry *unused = free_list_take(&table->unused_operations);
+  struct table_operation *operation =
+      unused ? CONTAINER_OF(unused, struct table_operation, unused) : malloc(operation_size(table));
+  if (unused)
+    list_remove(&operation->entry);
+  if (operation) {
+    memset(operation, 0, operation_size(table));
+    operation->table = table;
+    list_init(&operation->turn_entry);
+    list_append(&table->all_operations, &operation->entry);
+  }
+  pthread_mutex_unlock(&table->lock);
+  return operation;
+}
+
+static void put_resources(struct table_operation *operation) {
+  struct buffer *buffers[] = {&operation->plan, &operation->requests, &operation->staging,
+                              &operation->summed};
+  for (size_t i = 0; i < COUNT_OF(buffers); i++)
+    memory_put_buffer(operation->table->node->memory, buffers[i]);
+  if (stream_wait_is_needed(&operation->stream_wait))
+    stream_wait_clear(&operation->stream_wait);
+  free(operation->found_ids);
+  operation->found_ids = NULL;
+  failure_clear(&operation->failure);
+  failure_clear(&operation->round_failure);
+}
+
+void table_operation_discard(struct table_operation *operation) {
+  pslite_table *table = operation->table;
+  put_resources(operation);
+  failure_clear(&operation->ticket.failure);
+  pthread_mutex_lock(&table->lock);
+  free_list_put(&table->unused_operations, &operation->unused);
+  pthread_mutex_unlock(&table->lock);
+}
+
+void table_operations_free(pslite_table *table) {
+  LIST_EACH (entry, &table->all_operations) {
+    struct table_operation *operation = CONTAINER_OF(entry, struct table_operation, entry);
+    put_resources(operation);
+    failure_clear(&operation->ticket.failure);
+    free(operation);
+  }
+}
+
+/* ---- From step to step ---- */
+
+static void run_next_step(struct table_operation *operation) {
+  atomic_store(&operation->unanswered, 1);
+  operation->next_step(operation);
+}
+
+static void run_as_callback(void *context, pslite_ticket *ticket, pslite_status status) {
+  (void)ticket;
+  (void)status;
+  run_next_step(context);
+}
+
+static void run_as_task(struct task *task) {
+  run_next_step(CONTAINER_OF(task, struct table_operation, task));
+}
+
+/* Has a thread of the library run the next step, as the callback of a request without keys. So the
+ * operation's own callback never runs inside its public call, and steps never nest. */
+static void run_soon(struct table_operation *operation) {
+  pslite_transfer nothing = {
+      .struct_size = sizeof nothing, .callback = run_as_callback, .context = operation};
+  if (pslite_push(operation->table->worker, &nothing, NULL) == PSLITE_OK)
+    return;
+  operation->task.run = run_as_task;
+  executor_post(operation->table->node->executor, &operation->task);
+}
+
+void table_operation_continue(struct table_operation *operation, operation_step next) {
+  operation->next_step = next;
+  if (atomic_fetch_sub(&operation->unanswered, 1) == 1)
+    run_soon(operation);
+}
+
+/* A server rejects a round with PSLITE_REJECTED when another worker has given up. Any other failure
+ * may be the reason for that, and so says more. */
+static bool is_consequence(pslite_status status) {
+  return status == PSLITE_REJECTED || status == PSLITE_CANCELLED;
+}
+
+void table_operation_fail(struct table_operation *operation, pslite_status status,
+                          const char *message) {
+  if (status == PSLITE_OK)
+    return;
+  pthread_mutex_lock(&operation->table->lock);
+  if (is_consequence(operation->failure.status) && !is_consequence(status))
+    failure_clear(&operation->failure);
+  failure_record(&operation->failure, status, message);
+  pthread_mutex_unlock(&operation->table->lock);
+}
+
+bool table_operation_must_stop(struct table_operation *operation) {
+  pthread_mutex_lock(&operation->table->lock);
+  if (operation->is_cancelled)
+    failure_record(&operation->failure, PSLITE_CANCELLED, "it was cancelled");
+  if (operation->deadline != NEVER && clock_now() >= operation->deadline)
+    failure_record(&operation->failure, PSLITE_TIMED_OUT, "its deadline passed");
+  bool has_failed = operation->failure.status != PSLITE_OK;
+  pthread_mutex_unlock(&operation->table->lock);
+  return has_failed;
+}
+
+/* ---- Requests ---- */
+
+static pslite_status read_reply(struct operation_part *part, pslite_ticket *ticket,
+                                struct error *error) {
+  const void *values = NULL;
+  if (pslite_get_pulled(ticket, &values, &part->reply_size, NULL) != PSLITE_OK ||
+      part->reply_size < sizeof *part->reply)
+    return FAIL(error, PSLITE_PROTOCOL, "the answer of server %td is too short",
+                part - part->operation->parts);
+  part->reply = values;
+  return PSLITE_OK;
+}
+
+/* The message loses its first words, because the caller has made no push-pull. */
+static pslite_status read_failure(pslite_status status, struct error *error) {
+  static const char start[] = "a push-pull to ";
+  const char *message = pslite_last_error();
+  return FAIL(error, status == PSLITE_REFUSED ? PSLITE_INVALID : status, "%s",
+              strncmp(message, start, strlen(start)) == 0 ? message + strlen(start) : message);
+}
+
+/* After a failure, the worker can't know what credit the server still honours. */
+static void note_answer(void *context, pslite_ticket *ticket, pslite_status status) {
+  struct operation_part *part = context;
+  struct table_operation *operation = part->operation;
+  struct table_credit *credit = &operation->table->credits[part - operation->parts];
+  struct error error;
+  status = status == PSLITE_OK ? read_reply(part, ticket, &error) : read_failure(status, &error);
+  table_operation_fail(operation, status, error.text);
+  pthread_mutex_lock(&operation->table->lock);
+  if (status == PSLITE_OK)
+    credit->granted = max_size(credit->granted, part->reply->granted);
+  else
+    credit->spent = credit->granted;
+  pthread_mutex_unlock(&operation->table->lock);
+  if (atomic_fetch_sub(&operation->unanswered, 1) == 1)
+    run_next_step(operation);
+}
+
+/* Makes `ticket` the part's, and releases the previous one. */
+static void replace_ticket(struct operation_part *part, pslite_ticket *ticket) {
+  struct table_operation *operation = part->operation;
+  pthread_mutex_lock(&operation->table->lock);
+  pslite_ticket *previous = part->ticket;
+  part->ticket = ticket;
+  if (ticket && operation->is_cancelled && !operation->ignores_cancel)
+    (void)pslite_cancel(ticket);
+  pthread_mutex_unlock(&operation->table->lock);
+  pslite_release(previous);
+}
+
+void table_operation_send(struct table_operation *operation, int server, enum table_command command,
+                          uint32_t flags, uint64_t number) {
+  pslite_table *table = operation->table;
+  struct operation_part *part = &operation->parts[server];
+  part->reply = NULL;
+  pthread_mutex_lock(&table->lock);
+  uint64_t spent = table->credits[server].spent;
+  pthread_mutex_unlock(&table->lock);
+  *part->request = (struct table_request){.declaration = *table_declaration(table),
+                                          .first_epoch = atomic_load(&table->first_epoch),
+                                          .spent = spent,
+                                          .number = number,
+                                          .lr = operation->lr,
+                                          .id_count = (uint32_t)part->id_count,
+                                          .flags = flags};
+  int64_t left = operation->deadline == NEVER ? 0 : operation->deadline - clock_now();
+  pslite_transfer transfer = {
+      .struct_size = sizeof transfer,
+      .keys = &table->credits[server].key,
+      .key_count = 1,
+      .values = part->request,
+      .values_size = table_request_size(table_declaration(table), command, part->id_count),
+      .command = (int32_t)command,
+      .deadline = operation->deadline == NEVER ? 0 : (double)(left > 0 ? left : 1) / SECOND,
+      .callback = note_answer,
+      .context = part};
+  pslite_ticket *ticket = NULL;
+  atomic_fetch_add(&operation->unanswered, 1);
+  pslite_status status = pslite_push_pull(table->worker, &transfer, &ticket);
+  if (status != PSLITE_OK) {
+    table_operation_fail(operation, status, pslite_last_error());
+    atomic_fetch_sub(&operation->unanswered, 1);
+  }
+  replace_ticket(part, ticket);
+}
+
+/* ---- Waiting for a GPU stream ---- */
+
+/* The wait polls, so that it ends when the operation is cancelled or the node ends. */
+static void await_stream(struct task *task) {
+  struct table_operation *operation = CONTAINER_OF(task, struct table_operation, task);
+  pslite_status status = PSLITE_OK;
+  while ((status = stream_wait_test(&operation->stream_wait)) == PSLITE_PENDING &&
+         !table_operation_must_stop(operation)) {
+    if (atomic_load(&operation->table->node->takes_no_requests))
+      table_operation_fail(operation, PSLITE_FINISHED, "this node has finished");
+    nanosleep(&(struct timespec){.tv_nsec = STREAM_POLL_TIME}, NULL);
+  }
+  if (status != PSLITE_PENDING)
+    table_operation_fail(operation, status, failure_message(&operation->stream_wait.failure));
+  table_operation_continue(operation, operation->first_step);
+}
+
+static void stop_stream_waiter(void *context) {
+  executor_destroy(context);
+}
+
+static pslite_status start_stream_waiter(pslite_table *table, struct error *error) {
+  pslite_status status = executor_create("pslite-table", &table->stream_waiter, error);
+  if (status == PSLITE_OK &&
+      pslite_at_end(table->node, stop_stream_waiter, table->stream_waiter) != PSLITE_OK) {
+    executor_destroy(table->stream_waiter);
+    status = FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  }
+  if (status != PSLITE_OK)
+    table->stream_waiter = NULL;
+  return status;
+}
+
+/* ---- Turns ---- */
+
+static void begin_turn(struct table_operation *operation) {
+  pslite_table *table = operation->table;
+  operation->has_turn = true;
+  operation->deadline =
+      operation->call.deadline > 0 ? clock_after(operation->call.deadline) : NEVER;
+  struct error error;
+  bool waits = stream_wait_is_needed(&operation->stream_wait);
+  if (waits && !table->stream_waiter)
+    table_operation_fail(operation, start_stream_waiter(table, &error), error.text);
+  if (waits && table->stream_waiter) {
+    operation->task.run = await_stream;
+    executor_post(table->stream_waiter, &operation->task);
+  } else {
+    operation->first_step(operation);
+  }
+}
+
+void table_operation_pass_turn(struct table_operation *operation) {
+  pslite_table *table = operation->table;
+  if (!operation->has_turn)
+    return;
+  operation->has_turn = false;
+  pthread_mutex_lock(&table->lock);
+  struct list *entry = list_pop(&table->waiting_operations);
+  table->is_turn_taken = entry != NULL;
+  pthread_mutex_unlock(&table->lock);
+  if (entry)
+    table_operation_continue(CONTAINER_OF(entry, struct table_operation, turn_entry), begin_turn);
+}
+
+/* ---- The ticket ---- */
+
+/* A round keeps its place in the queue, because the other workers count it. */
+static void cancel(pslite_ticket *ticket) {
+  struct table_operation *operation = operation_of(ticket);
+  pslite_table *table = operation->table;
+  pthread_mutex_lock(&table->lock);
+  operation->is_cancelled = true;
+  bool leaves_queue = !list_empty(&operation->turn_entry) && operation->command != TABLE_SHARE;
+  if (leaves_queue) {
+    list_remove(&operation->turn_entry);
+    failure_record(&operation->failure, PSLITE_CANCELLED, "it was cancelled");
+  }
+  for (int server = 0; server < table->server_count && !operation->ignores_cancel; server++)
+    if (operation->parts[server].ticket)
+      (void)pslite_cancel(operation->parts[server].ticket);
+  pthread_mutex_unlock(&table->lock);
+  if (leaves_queue)
+    table_operation_continue(operation, table_operation_complete);
+}
+
+static void recycle(pslite_ticket *ticket) {
+  table_operation_discard(operation_of(ticket));
+}
+
+void table_operation_submit(struct table_operation *operation, operation_step first,
+                            pslite_ticket **ticket) {
+  static const struct ticket_kind kind = {
+      .on_data_path = true, .cancel = cancel, .destroy = recycle};
+  pslite_table *table = operation->table;
+  ticket_init(&operation->ticket, &kind, table->node, ticket != NULL);
+  operation->ticket.callback = operation->call.callback;
+  operation->ticket.context = operation->call.context;
+  operation->first_step = first;
+  operation->lr = atomic_load(&table->lr);
+  atomic_store(&operation->unanswered, 1);
+  for (int server = 0; server < table->server_count; server++)
+    operation->parts[server].operation = operation;
+  if (ticket)
+    *ticket = &operation->ticket;
+  atomic_fetch_add(&table->in_flight, 1);
+  pthread_mutex_lock(&table->lock);
+  bool waits = table->is_turn_taken;
+  table->is_turn_taken = true;
+  if (waits)
+    list_append(&table->waiting_operations, &operation->turn_entry);
+  pthread_mutex_unlock(&table->lock);
+  if (!waits)
+    begin_turn(operation);
+}
+
+void table_operation_complete(struct table_operation *operation) {
+  pslite_table *table = operation->table;
+  table_operation_pass_turn(operation);
+  for (int server = 0; server < table->server_count; server++)
+    replace_ticket(&operation->parts[server], NULL);
+  if (operation->failure.status != PSLITE_OK) {
+    failure_format(&operation->ticket.failure, operation->failure.status, "%s table \"%s\": %s%s",
+                   operation->name, table_declaration(table)->name,
+                   failure_message(&operation->failure),
+                   operation->has_changed_rows ? "\n  A part of the call has been applied." : "");
+  } else {
+    if (operation->call.found_count)
+      *operation->call.found_count = operation->found_count;
+    if (operation->command == TABLE_LIST) {
+      *operation->call.found_ids = operation->found_ids;
+      operation->found_ids = NULL;
+    }
+  }
+  put_resources(operation);
+  ticket_complete(&operation->ticket);
+  if (UNLIKELY(!transport_in_callback()))
+    transport_wake_waiter(table->node->worker);
+  if (atomic_fetch_sub(&table->in_flight, 1) == 1 && atomic_load(&table->is_awaited))
+    wakeup_all(&table->node->wakeup);
+}

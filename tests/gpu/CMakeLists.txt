@@ -15,6 +15,7 @@ function(stand_in target folder name)
 endfunction()
 
 file(GLOB loops CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/reduce/*.c)
+list(FILTER loops EXCLUDE REGEX "/combine\\.c$")
 add_library(mock_driver OBJECT mock/core.c mock/kernels.c mock/memory.c mock/streams.c ${loops})
 add_library(hip_calls OBJECT hip/core.c hip/memory.c hip/streams.c)
 set_target_properties(mock_driver hip_calls PROPERTIES POSITION_INDEPENDENT_CODE ON)

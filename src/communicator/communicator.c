@@ -200,7 +200,7 @@ static void await_stream(struct exchange *exchange) {
                       .done = stream_done};
   bool uses_gpu = exchange->gpu.kind != DEVICE_NONE;
   struct gpu_scope scope;
-  struct error error;
+  struct error error = {""};
   pslite_status status =
       uses_gpu ? device_enter(&exchange->gpu, &push.stream, &scope, &error) : PSLITE_OK;
   exchange_fail_here(exchange, status, error.text);

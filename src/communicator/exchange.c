@@ -119,7 +119,8 @@ static void send_report(struct failure_report *report);
 static void report_ended(void *context, pslite_ticket *ticket, pslite_status status) {
   struct failure_report *report = context;
   (void)ticket;
-  if ((status == PSLITE_LINK_BROKEN || status == PSLITE_LIMIT) && clock_now() < report->deadline)
+  if ((status == PSLITE_LINK_BROKEN || status == PSLITE_LIMIT || status == PSLITE_NO_MEMORY) &&
+      clock_now() < report->deadline)
     send_report(report);
   else
     free(report);

@@ -9,3 +9,17 @@ foreach(name calls failures model)
   set_tests_properties(communicator.${name}.zmq PROPERTIES LABELS full)
 endforeach()
 set_tests_properties(communicator.calls.tcp PROPERTIES LABELS full)
+
+pslite_suite_program(memory ONCE)
+target_link_libraries(suite_communicator_memory PRIVATE communicator_rig)
+target_link_options(suite_communicator_memory PRIVATE LINKER:--wrap=malloc,--wrap=calloc)
+
+pslite_suite_program(huge ONCE)
+target_link_libraries(suite_communicator_huge PRIVATE communicator_rig)
+set_tests_properties(communicator.huge PROPERTIES LABELS full)
+
+pslite_suite_program(gpu ONCE)
+target_link_libraries(suite_communicator_gpu PRIVATE communicator_rig collective_gpu_rig)
+add_test(NAME communicator.gpu.hip COMMAND suite_communicator_gpu)
+set_tests_properties(communicator.gpu.hip PROPERTIES TIMEOUT 600 LABELS full
+                                                     ENVIRONMENT PSLITE_TEST_VENDOR=hip)

@@ -48,7 +48,7 @@ pslite_status listen_on_all_vans(struct transport *transport, char **addresses,
         addresses_write_listener(*addresses, capacity,
                                  transport->lanes[i]->endpoints[van].polled.van, i);
       text_append(offered, sizeof offered, "%s%s", offered[0] ? ", " : "", ops->name);
-    } else if (port && !settings->port_may_move) {
+    } else if (port && !settings->port_may_move && status != PSLITE_UNAVAILABLE) {
       return FAIL(error, status, "cannot listen on PSLITE_PORT %d: %s", port, refusal.text);
     } else {
       text_append(reasons, sizeof reasons, "\n  %s: %s", ops->name, refusal.text);

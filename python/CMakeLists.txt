@@ -16,9 +16,12 @@ add_subdirectory(.. library)
 Python_add_library(_core MODULE src/arrays.c src/callback.c src/command.c src/exit.c src/host.c
                    src/memory.c src/module.c src/node.c src/peers.c src/server.c src/ticket.c
                    src/table.c src/worker.c)
+target_sources(_core PRIVATE src/communicator.c src/sealing.c)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET libsodium)
 target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030b0000)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wshadow -Wno-unused-parameter)
-target_link_libraries(_core PRIVATE pslite::pslite m)
+target_link_libraries(_core PRIVATE pslite::pslite PkgConfig::SODIUM m)
 set_target_properties(_core PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden SUFFIX .abi3.so
                       INSTALL_RPATH $ORIGIN/lib)
 install(TARGETS _core DESTINATION .)

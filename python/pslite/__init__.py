@@ -1,6 +1,7 @@
 """Key-value pushes and pulls, all-reduce and broadcast between the nodes of a training job."""
 
 from pslite._commands import Command
+from pslite._communicator import Communicator, Message
 from pslite._core import version as __version__
 from pslite._errors import Error
 from pslite._group import Group
@@ -17,8 +18,10 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Command",
+    "Communicator",
     "Error",
     "Group",
+    "Message",
     "Node",
     "Normal",
     "Peer",

@@ -24,6 +24,7 @@ from pslite._buffers import (
     summing_type,
 )
 from pslite._commands import Body, Command
+from pslite._communicator import Communicator
 from pslite._context import NodeContext
 from pslite._errors import Error, c_text, check_callable
 from pslite._group import Group
@@ -78,6 +79,8 @@ class Node:
         # At exit, the node waits this many seconds for the other nodes and then departs. None means
         # no limit. Only pslite.torch sets it.
         self._depart_after_at_exit: float | None = None
+        # The functions that run at exit, before the node finishes. Only pslite.torch adds any.
+        self._before_finish_at_exit: list[Callable[[], None]] = []
         self._job_id = settings.get("PSLITE_JOB_ID", "")
         _exit_watcher.begin()
         try:
@@ -186,6 +189,15 @@ class Node:
         """
         init, optimizer = init or Normal(), optimizer or SGD()
         return Table(self._context, name, dim, dtype, init, optimizer, expire_after)
+
+    def communicator(
+        self, members: Sequence[int] | None = None, *, name: str = "", timeout: float | None = None
+    ) -> Communicator:
+        """Opens a communicator among the joint nodes whose worker ranks are `members`, or among all
+        workers. Only the members call it, all with the same `members` and `name`. A node cannot use
+        a name twice. An operation without a deadline fails after `timeout` seconds."""
+        members = range(self.count()) if members is None else members
+        return Communicator(self._context, name, members, self.rank(), timeout or 0)
 
     # On a server
 
@@ -393,6 +405,8 @@ def _finish_all() -> bool:
 
     def finish(node: Node) -> None:
         try:
+            for function in node._before_finish_at_exit[::-1]:
+                function()
             depart_after = node._depart_after_at_exit
             node._finish(
                 None if depart_after is None else depart_after + _OWN_REQUESTS_TIMEOUT, depart_after

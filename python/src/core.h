@@ -32,6 +32,7 @@ extern PyType_Spec node_spec, ticket_spec, request_spec, command_spec, block_spe
 extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], server_functions[],
     command_functions[], peer_functions[], memory_functions[], exit_functions[], host_functions[];
 extern PyMethodDef table_functions[];
+extern PyMethodDef communicator_functions[], sealing_functions[];
 
 /* ---- module.c ---- */
 

@@ -108,6 +108,8 @@ static bool fill_module(PyObject *module) {
          add_type(module, &request_spec, &request_type, server_functions) &&
          add_type(module, &command_spec, &command_type, command_functions) &&
          add_type(module, &block_spec, &block_type, memory_functions) &&
+         PyModule_AddFunctions(module, communicator_functions) == 0 &&
+         PyModule_AddFunctions(module, sealing_functions) == 0 &&
          PyModule_AddFunctions(module, peer_functions) == 0 &&
          PyModule_AddFunctions(module, table_functions) == 0 &&
          PyModule_AddFunctions(module, exit_functions) == 0 &&

@@ -11,6 +11,7 @@ import io
 import json
 import multiprocessing
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -327,7 +328,7 @@ def works_alone(rank, alone, patience, folder):
 # ---- The program ----
 
 
-def run_rank(function, rank, size, method, environment, namespace, log, arguments):
+def run_rank(function, rank, size, method, environment, namespace, log, arguments, backend="gloo"):
     for stream in 1, 2:
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     if namespace:
@@ -336,9 +337,10 @@ def run_rank(function, rank, size, method, environment, namespace, log, argument
     for name, value in environment.items():
         os.environ.pop(name, None)
         os.environ.update({} if value is None else {name: str(value)})
-    dist.init_process_group("gloo", method, timedelta(minutes=3), size, rank)
-    globals()[function](rank, **arguments)
-    dist.destroy_process_group()
+    dist.init_process_group(backend, method, timedelta(minutes=3), size, rank)
+    (globals().get(function) or pkgutil.resolve_name(function))(rank, **arguments)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def main():
@@ -346,6 +348,9 @@ def main():
     torch.optim.SGD([nn.Parameter()])  # imports much
     for line in sys.stdin:
         patience, ranks = json.loads(line)
+        # A function in another file is named as "module:function". The ranks share its imports.
+        if ":" in ranks[0]["function"]:
+            pkgutil.resolve_name(ranks[0]["function"])
         fork = multiprocessing.get_context("fork")
         children = [fork.Process(target=run_rank, kwargs=rank) for rank in ranks]
         for child in children:

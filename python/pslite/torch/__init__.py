@@ -1,4 +1,8 @@
-"""Lets DistributedDataParallel average its gradients through pslite:
+"""Importing this module gives torch.distributed the backend "pslite":
+
+dist.init_process_group("pslite")
+
+On any backend, it also lets DistributedDataParallel average its gradients on summing servers:
 
 model = DistributedDataParallel(model)
 pslite.torch.attach(model)
@@ -14,10 +18,14 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import pslite
-from pslite.torch import _models, _settings
+from pslite.torch import _models, _process_group, _settings
 from pslite.torch._hook import State, all_reduce_hook
 
 __all__ = ["State", "all_reduce_hook", "attach", "start"]
+
+# Before this version, PyTorch's C++ code could not keep the handles of a group written in Python.
+if torch.__version__ >= "2.6":
+    _process_group.register()
 
 # At exit, a node serves the slower workers for at most this many seconds. The limit is needed
 # because they may work alone for hours, or wait for this process in a PyTorch collective.

@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from pslite import _core
 from pslite._errors import Error
 from pslite._node import encode_settings
 from pslite.torch import _address, _models
+from pslite.torch._meeting import InGroup, Meeting
 
 Settings = dict[str, object]
 
@@ -21,6 +22,17 @@ _FIRST_PORT, _PORT_COUNT = 20000, 9000
 # The timeouts for the start and for a silent peer follow the process group's timeout, within these
 # bounds. A short group timeout is meant for collectives, and would be too short for them.
 _MIN_TIMEOUT, _MAX_TIMEOUT = 60.0, 3650 * 86400.0
+# In the environment, these settings describe the program's own job, such as one with servers for
+# embedding tables. The backend's job must not take them.
+_OF_ANOTHER_JOB = (
+    "BYTEPS_ORDERED_HOSTS",
+    "DMLC_PS_ROOT_PORT",
+    "DMLC_PS_ROOT_URI",
+    "DMLC_USE_KUBERNETES",
+    "PSLITE_JOB_ID",
+    "PSLITE_LISTEN_HOST",
+    "PSLITE_REJOIN_TIMEOUT",
+)
 
 
 class UserSettings:
@@ -60,7 +72,6 @@ class _JobInfo(NamedTuple):
     """What rank 0 sends to all others: how to reach the scheduler and join its job."""
 
     job: str
-    token: str | None
     port: int
     # If `host` is None, each rank probes `addresses` for one that it can reach.
     host: str | None
@@ -92,17 +103,44 @@ def for_this_rank(
         return given.keywords | found
 
     group_is_whole_job = workers == size and servers <= size and role in ("", "joint")
-    timeout = min(max(_models.timeout_of(group, device), _MIN_TIMEOUT), _MAX_TIMEOUT)
     found["PSLITE_EMBED_SCHEDULER"] = 1
     if group_is_whole_job:
-        found |= given.unless_set(PSLITE_START_TIMEOUT=f"{timeout:.3f}")
-    if group_is_whole_job and not given.text("PSLITE_PEER_TIMEOUT", "PS_HEARTBEAT_TIMEOUT"):
-        found["PSLITE_PEER_TIMEOUT"] = f"{timeout:.3f}"
+        found |= _timeouts(given, _models.timeout_of(group, device))
+    meeting = InGroup(group)
+    _, store_port = _store_address(meeting)
+    port = _FIRST_PORT + store_port % _PORT_COUNT if store_port else 0
     gpu = _models.gpu_for(group, device)
     with contextlib.nullcontext() if gpu is None else torch.cuda.device(gpu):
-        return (
-            given.keywords | found | _agree_on_job(given, group, group_is_whole_job, reservations)
-        )
+        agreed = _agree_on_job(given, meeting, group_is_whole_job, port, reservations)
+    return given.keywords | found | agreed
+
+
+def for_backend(
+    keywords: Mapping[str, object],
+    meeting: Meeting,
+    timeout: float,
+    reservations: contextlib.ExitStack,
+) -> Settings:
+    """Returns the settings of a job in which every rank of the meeting is a joint node. The job
+    takes any free ports, because the program's own job may need the default ones."""
+    given = UserSettings(dict.fromkeys(_OF_ANOTHER_JOB, "") | {"PSLITE_PORT": 0, **keywords})
+    layout = {
+        "DMLC_ROLE": "joint",
+        "DMLC_NUM_SERVER": len(meeting.ranks),
+        "DMLC_NUM_WORKER": len(meeting.ranks),
+        "PSLITE_RANK": meeting.rank,
+        "PSLITE_EMBED_SCHEDULER": 1,
+    }
+    agreed = _agree_on_job(given, meeting, True, 0, reservations)
+    return given.keywords | layout | _timeouts(given, timeout) | agreed
+
+
+def _timeouts(given: UserSettings, group_timeout: float) -> Settings:
+    timeout = f"{min(max(group_timeout, _MIN_TIMEOUT), _MAX_TIMEOUT):.3f}"
+    found = given.unless_set(PSLITE_START_TIMEOUT=timeout)
+    if not given.text("PSLITE_PEER_TIMEOUT", "PS_HEARTBEAT_TIMEOUT"):
+        found["PSLITE_PEER_TIMEOUT"] = timeout
+    return found
 
 
 def _from_launcher(given: UserSettings) -> Settings:
@@ -126,18 +164,11 @@ def _embeds_scheduler(
     return role in ("", "joint") and has_all_workers and not is_described
 
 
-def _gather(group: dist.ProcessGroup, own: object) -> list[Any]:
-    """Returns `own` from every rank. It avoids the group's store, because the store keeps its
-    contents and shows them to any client, and the objects may hold a token."""
-    gathered: list[Any] = [None] * group.size()
-    dist.all_gather_object(gathered, own, group)
-    return gathered
-
-
 def _agree_on_job(
     given: UserSettings,
-    group: dist.ProcessGroup,
+    meeting: Meeting,
     group_is_whole_job: bool,
+    default_port: int,
     reservations: contextlib.ExitStack,
 ) -> Settings:
     """Agrees with the other ranks on the scheduler's address, the job id and the token.
@@ -148,30 +179,32 @@ def _agree_on_job(
     has_chosen = bool(given.text("PSLITE_TOKEN", "PSLITE_TOKEN_FILE"))
     fingerprint = _fingerprint(given, has_chosen)
     own = _RankInfo(_address.network_identity(), fingerprint, has_chosen or fingerprint == "")
-    members: list[_RankInfo] = _gather(group, own)
-    _check_chosen_tokens(group, members)
+    members = [_RankInfo(*member) for member in meeting.gather(own)]
+    _check_chosen_tokens(meeting.ranks, members)
     with contextlib.ExitStack() as probe_listener:
-        made: _JobInfo | OSError | None = None
-        if group.rank() == 0:
+        made: _JobInfo | str | None = None
+        if meeting.rank == 0:
             try:
-                made = _make_job_info(given, group, members, group_is_whole_job, reservations)
+                port = _choose_port(given, group_is_whole_job, default_port, reservations)
+                made = _make_job_info(given, meeting, members, group_is_whole_job, port)
                 if made.host is None:
                     probe_listener.enter_context(_address.answer_probes(made.port, made.job))
             except OSError as error:
-                made = error
-        job_info: _JobInfo | OSError = _gather(group, made)[0]
-        if isinstance(job_info, OSError):
+                made = str(error)
+        if isinstance(shared := meeting.gather(made)[0], str):
             raise Error(
-                f"rank 0 can't open a port for pslite's scheduler: {job_info}. "
+                f"rank 0 can't open a port for pslite's scheduler: {shared}. "
                 "Set DMLC_PS_ROOT_PORT to a free one",
                 "SYSTEM",
             )
+        job_info = _JobInfo(*shared)
         host = job_info.host or _find_host(
-            given, group, job_info, own.network == members[0].network
+            given, meeting, job_info, own.network == members[0].network
         )
     found = given.unless_set(DMLC_PS_ROOT_URI=host, DMLC_PS_ROOT_PORT=job_info.port)
     if group_is_whole_job:
-        found |= given.unless_set(PSLITE_JOB_ID=job_info.job, PSLITE_TOKEN=job_info.token)
+        token = _new_token(meeting, members)
+        found |= given.unless_set(PSLITE_JOB_ID=job_info.job, PSLITE_TOKEN=token)
     return found
 
 
@@ -184,10 +217,9 @@ def _fingerprint(given: UserSettings, has_chosen: bool) -> str | None:
         return None
 
 
-def _check_chosen_tokens(group: dist.ProcessGroup, members: list[_RankInfo]) -> None:
+def _check_chosen_tokens(ranks: list[int], members: list[_RankInfo]) -> None:
     """Raises on every rank if the user has given the ranks different tokens. Without this check,
     the ranks that the scheduler admits would wait for those that it refuses."""
-    ranks = dist.get_process_group_ranks(group)
     for rank, member in zip(ranks, members, strict=True):
         if member.fingerprint != members[0].fingerprint and any(
             each.has_chosen_token for each in members
@@ -199,51 +231,53 @@ def _check_chosen_tokens(group: dist.ProcessGroup, members: list[_RankInfo]) -> 
             )
 
 
-def _new_token(members: list[_RankInfo]) -> str | None:
+def _new_token(meeting: Meeting, members: list[_RankInfo]) -> str | None:
     """Returns a new token for the job, or None if all ranks already have the same token. Keeping
     that token lets `pslite status` work."""
     fingerprints = {member.fingerprint for member in members}
     is_shared = len(fingerprints) == 1 and None not in fingerprints
-    return None if is_shared else secrets.token_urlsafe(32)
+    return None if is_shared else meeting.share_secret(secrets.token_urlsafe(32))
 
 
-def _store_address(group: dist.ProcessGroup) -> tuple[str | None, int | None]:
+def _store_address(meeting: Meeting) -> tuple[str | None, int | None]:
     """Returns the host and port of the group's store, or (None, None) for a store in a file."""
-    store = _models.store_of(group)
+    store = meeting.store
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return getattr(store, "host", None), getattr(store, "port", None)
 
 
+def _choose_port(
+    given: UserSettings, may_move: bool, default_port: int, reservations: contextlib.ExitStack
+) -> int:
+    if port := given.number("DMLC_PS_ROOT_PORT", 0) or (0 if may_move else default_port):
+        return port
+    try:
+        return _address.reserve(_address.wildcard(), default_port, reservations)
+    except OSError:
+        return _address.reserve(_address.wildcard(), 0, reservations)
+
+
 def _make_job_info(
     given: UserSettings,
-    group: dist.ProcessGroup,
+    meeting: Meeting,
     members: list[_RankInfo],
     group_is_whole_job: bool,
-    reservations: contextlib.ExitStack,
+    port: int,
 ) -> _JobInfo:
     is_on_one_host = len({member.network for member in members}) == 1
-    store_host, store_port = _store_address(group)
+    store_host, _ = _store_address(meeting)
     host = given.text("DMLC_PS_ROOT_URI") or None
     if host is None and is_on_one_host:
         host = _address.LOOPBACK if group_is_whole_job else store_host or _address.LOOPBACK
-    port = given.number("DMLC_PS_ROOT_PORT", 0)
-    default_port = _FIRST_PORT + store_port % _PORT_COUNT if store_port else 0
-    if not port and not group_is_whole_job:
-        port = default_port
-    if not port:
-        try:
-            port = _address.reserve(_address.wildcard(), default_port, reservations)
-        except OSError:
-            port = _address.reserve(_address.wildcard(), 0, reservations)
     interfaces = given.text("DMLC_INTERFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     names = [name.strip() for name in interfaces.removeprefix("=").split(",")]
     addresses = _address.own_addresses(names)
-    return _JobInfo(f"torch-{secrets.token_hex(8)}", _new_token(members), port, host, addresses)
+    return _JobInfo(f"torch-{secrets.token_hex(8)}", port, host, addresses)
 
 
 def _find_host(
-    given: UserSettings, group: dist.ProcessGroup, job_info: _JobInfo, is_on_first_host: bool
+    given: UserSettings, meeting: Meeting, job_info: _JobInfo, is_on_first_host: bool
 ) -> str:
     """Returns the address at which this rank reaches rank 0. The store's host is tried first,
     because it is on the network that the user chose. The store need not run on the host of rank
@@ -252,10 +286,10 @@ def _find_host(
         _address.wildcard()
         if is_on_first_host
         else _address.find_reachable(
-            _store_address(group)[0], job_info.addresses, job_info.port, job_info.job
+            _store_address(meeting)[0], job_info.addresses, job_info.port, job_info.job
         )
     )
-    hosts = zip(dist.get_process_group_ranks(group), _gather(group, host), strict=True)
+    hosts = zip(meeting.ranks, meeting.gather(host), strict=True)
     unreachable = ", ".join(f"rank {rank}" for rank, found in hosts if not found)
     if unreachable or not host:
         raise Error(

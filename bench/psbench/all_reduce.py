@@ -34,20 +34,26 @@ def two_hosts(rate: str | None) -> Iterator[list[str]]:
         yield names
 
 
+def run_on_two_hosts(
+    script: str, work: Work, seconds: float, rate: str | None, *arguments: str
+) -> Sample:
+    """Starts a script that uses PyTorch once on each host, with half of the work's ranks."""
+    python, site = packages.install_pslite()
+    settings = {"PYTHONPATH": site, "GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}
+    program = [python, str(ROOT / script), f"--size={work.size}", *arguments]
+    program += [f"--master={ADDRESSES[0]}:29500", f"--ranks={work.workers // 2}"]
+    with two_hosts(rate) as names, contextlib.ExitStack() as stack:
+        commands = [
+            namespaces.inside(name, [*program, f"--host={host}"]) for host, name in enumerate(names)
+        ]
+        hosts = [stack.enter_context(processes.started(each, settings)) for each in commands]
+        return read_records("".join(host.finish(seconds) for host in hosts), 1)[0]
+
+
 def between_hosts(rate: str | None) -> Subject:
     def measure(_: Setup, work: Work, seconds: float) -> Sample:
-        python, site = packages.install_pslite()
-        settings = {"PYTHONPATH": site, "GLOO_SOCKET_IFNAME": INTERFACE, "OMP_NUM_THREADS": "1"}
-        program = [python, str(ROOT / "bench/torch/between_hosts.py"), f"--size={work.size}"]
-        program += [f"--master={ADDRESSES[0]}:29500", f"--interface={INTERFACE}"]
-        program += [f"--ranks={work.workers // 2}", f"--seconds={seconds}"]
-        with two_hosts(rate) as names, contextlib.ExitStack() as stack:
-            commands = [
-                namespaces.inside(name, [*program, f"--host={host}"])
-                for host, name in enumerate(names)
-            ]
-            hosts = [stack.enter_context(processes.started(each, settings)) for each in commands]
-            return read_records("".join(host.finish(seconds) for host in hosts), 1)[0]
+        arguments = f"--interface={INTERFACE}", f"--seconds={seconds}"
+        return run_on_two_hosts("bench/torch/between_hosts.py", work, seconds, rate, *arguments)
 
     return Subject("pslite", measure, ("tcp",), "heap", namespaces.lack)
 

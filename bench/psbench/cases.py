@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from .all_reduce import ALL_REDUCE
+from .collectives import COLLECTIVES
 from .embedding_tables import EMBEDDING_TABLES
 from .from_python import FROM_PYTHON
 from .model import (
@@ -191,6 +192,7 @@ CASES = (
     ),
     *PROMISES,
     *ALL_REDUCE,
+    *COLLECTIVES,
     *PATHS,
     *RAILS,
     *FROM_PYTHON,

@@ -51,7 +51,7 @@ def _create(group: Any, settings: object) -> "ProcessGroup":
 def _route_all_gather_out() -> object:
     """One functional collective, which torch.compile uses, cannot call a group that is written in
     Python. This gives it a kernel that calls any group. The cache keeps the kernel alive."""
-    c10d = torch._C._distributed_c10d
+    c10d: Any = torch._C._distributed_c10d
 
     def all_gather(part: Tensor, size: int, group: Any, *, out: Tensor) -> Tensor:
         group = c10d._resolve_process_group(group) if isinstance(group, str) else group
@@ -87,7 +87,7 @@ class ProcessGroup(dist.ProcessGroup):
     def __init__(
         self, job: Job, store: Any, rank: int, ranks: list[int], timeout: timedelta
     ) -> None:
-        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg, arg-type, unused-ignore]
         self._job, self._store, self._rank, self._ranks = job, store, rank, ranks
         self._communicator = job.open(ranks)
         self._reword = functools.partial(job.in_global_ranks, ranks)

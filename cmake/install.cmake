@@ -20,6 +20,7 @@ set(pkgconfig_folder ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig)
 file(RELATIVE_PATH includes_from_pkgconfig ${pkgconfig_folder} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 file(RELATIVE_PATH prefix_from_pkgconfig ${pkgconfig_folder} ${CMAKE_INSTALL_PREFIX})
 # Not Requires.private, which would make users of the shared library install these packages' headers.
-string(JOIN " " private_libraries ${ZMQ_LDFLAGS} ${PROTOBUF_C_LDFLAGS} ${SODIUM_LDFLAGS})
+string(JOIN " " private_libraries ${ZMQ_LDFLAGS} ${PROTOBUF_C_LDFLAGS} ${SODIUM_LDFLAGS}
+       ${JANSSON_LDFLAGS})
 configure_file(cmake/pslite.pc.in pslite.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/pslite.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -13,7 +13,7 @@ set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY >=)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
 # What the static library needs.
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libzmq3-dev, libprotobuf-c-dev, libsodium-dev")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libzmq3-dev, libprotobuf-c-dev, libsodium-dev, libjansson-dev")
 if(PSLITE_HAVE_FABRIC)
   string(APPEND CPACK_DEBIAN_PACKAGE_SUGGESTS ", libfabric1")
 endif()

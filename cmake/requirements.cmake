@@ -4,18 +4,15 @@ if(PKG_CONFIG_FOUND)
   pkg_check_modules(ZMQ QUIET libzmq>=4.3)
   pkg_check_modules(PROTOBUF_C QUIET libprotobuf-c)
   pkg_check_modules(SODIUM QUIET libsodium)
-  if(PSLITE_BUILD_PROGRAMS)
-    pkg_check_modules(JANSSON QUIET IMPORTED_TARGET jansson>=2.8)
-  endif()
+  pkg_check_modules(JANSSON QUIET jansson>=2.11)
+  pkg_check_modules(XXHASH QUIET libxxhash>=0.8)
 endif()
 find_program(PROTOC_C protoc-c)
 
-set(results PKG_CONFIG_FOUND ZMQ_FOUND PROTOBUF_C_FOUND PROTOC_C SODIUM_FOUND)
-set(packages pkg-config libzmq3-dev libprotobuf-c-dev protobuf-c-compiler libsodium-dev)
-if(PSLITE_BUILD_PROGRAMS)
-  list(APPEND results JANSSON_FOUND)
-  list(APPEND packages libjansson-dev)
-endif()
+set(results PKG_CONFIG_FOUND ZMQ_FOUND PROTOBUF_C_FOUND PROTOC_C SODIUM_FOUND JANSSON_FOUND
+            XXHASH_FOUND)
+set(packages pkg-config libzmq3-dev libprotobuf-c-dev protobuf-c-compiler libsodium-dev
+             libjansson-dev libxxhash-dev)
 set(lacking "")
 foreach(result package IN ZIP_LISTS results packages)
   if(NOT ${result})
@@ -23,8 +20,8 @@ foreach(result package IN ZIP_LISTS results packages)
   endif()
 endforeach()
 if(lacking)
-  message(FATAL_ERROR "pslite needs pkg-config, ZeroMQ 4.3, protobuf-c with its compiler, and "
-                      "libsodium. Its programs also need Jansson. On Debian and Ubuntu, what is "
+  message(FATAL_ERROR "pslite needs pkg-config, ZeroMQ 4.3, protobuf-c with its compiler, "
+                      "libsodium, Jansson 2.11 and xxHash 0.8. On Debian and Ubuntu, what is "
                       "missing here comes with:\n"
                       "  apt-get install${lacking}")
 endif()

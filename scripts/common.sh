@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 builds=$(realpath -m "${BUILD_ROOT:-$root/build}")
 venv=$builds/venv
 library_packages=(gcc g++ libc6-dev cmake ninja-build pkg-config libzmq3-dev libprotobuf-c-dev
-  protobuf-c-compiler libsodium-dev libjansson-dev libhwloc-dev
+  protobuf-c-compiler libsodium-dev libjansson-dev libxxhash-dev libhwloc-dev
   libibverbs-dev librdmacm-dev ibverbs-providers libfabric-dev)
 clang_packages=(clang libclang-rt-dev libcmocka-dev)
 

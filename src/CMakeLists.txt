@@ -4,13 +4,16 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(ZMQ REQUIRED IMPORTED_TARGET libzmq>=4.3)
 pkg_check_modules(PROTOBUF_C REQUIRED IMPORTED_TARGET libprotobuf-c)
 pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET libsodium)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson>=2.11)
+pkg_check_modules(XXHASH REQUIRED libxxhash>=0.8) # only its header is used
 find_program(PROTOC_C protoc-c REQUIRED)
 
 add_library(pslite_internals INTERFACE)
 target_include_directories(pslite_internals INTERFACE ${PROJECT_SOURCE_DIR}/include
                            ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(pslite_internals INTERFACE PkgConfig::ZMQ PkgConfig::PROTOBUF_C
-                      PkgConfig::SODIUM Threads::Threads ${CMAKE_DL_LIBS} m)
+                      PkgConfig::SODIUM PkgConfig::JANSSON Threads::Threads ${CMAKE_DL_LIBS} m)
+target_include_directories(pslite_internals SYSTEM INTERFACE ${XXHASH_INCLUDE_DIRS})
 
 # A small request passes through many files, and gains about a sixth from inlining across them. The
 # tests wrap internal functions, so their build goes without.

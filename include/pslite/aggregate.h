@@ -79,6 +79,10 @@ typedef struct pslite_aggregate_options {
    * `values`. The other servers still apply the round, unless their `update` fails too. */
   pslite_status (*update)(void *context, const pslite_round *round);
   void *context;
+  /* Optional. The folder of a snapshot. Before it serves any request, the server loads its own
+   * shards of this application and of every table, as pslite_load_own_shards does. If that fails,
+   * the application can't be served any more; leave the job. */
+  const char *snapshot;
 } pslite_aggregate_options;
 
 /* Makes this node a summing server for one application, for the life of the node. The server

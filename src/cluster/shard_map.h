@@ -36,9 +36,20 @@ static inline uint32_t key_hash_scale(uint32_t hash, uint32_t count) {
   return (uint32_t)(((uint64_t)hash * count) >> 32);
 }
 
-/* Users' stored models depend on this function, so it must never change. */
+/* Users' stored models depend on these two functions, so they must never change. */
+static inline uint32_t shard_hash(uint64_t key) {
+  return key_hash(key, 0, KEY_HASH_SHARD_STEP);
+}
+
 static inline uint32_t shard_of_key(uint64_t key, uint32_t shard_count) {
-  return key_hash_scale(key_hash(key, 0, KEY_HASH_SHARD_STEP), shard_count);
+  return key_hash_scale(shard_hash(key), shard_count);
+}
+
+/* Chooses among a server's lanes, or among a worker's routes to them. The hash is scaled, so a key
+ * reaches the same lane however many routes a worker has to each lane. The step is the fractional
+ * part of the square root of 2. */
+static inline uint32_t lane_of_key(uint64_t key, uint32_t count) {
+  return key_hash_scale(key_hash(key, UINT64_C(1) << 63, UINT32_C(0x6a09e667)), count);
 }
 
 static inline uint32_t shard_map_server(const struct shard_map *map, uint64_t key) {

@@ -2,6 +2,8 @@
 
 #include "base/sized.h"
 #include "embedding/server.h"
+#include "snapshot/server/own_load.h"
+#include "transport/server/services.h"
 
 #include <stdlib.h>
 
@@ -124,6 +126,20 @@ static pslite_status check_options(pslite_node *node, const pslite_aggregate_opt
   return PSLITE_OK;
 }
 
+/* A node that can't serve the application gets no source, and pslite_serve refuses it. */
+static pslite_status add_sources(pslite_node *node, struct summing_server *server,
+                                 struct error *error) {
+  const pslite_aggregate_options *options = &server->options;
+  if (!node->server || services_find(node->server, PSLITE_WORKER, options->app))
+    return PSLITE_OK;
+  pslite_snapshot_options load = {
+      .struct_size = sizeof load, .path = options->snapshot, .app = &options->app};
+  pslite_status status = source_add(server, error);
+  if (status == PSLITE_OK)
+    status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, error);
+  return status == PSLITE_OK && load.path ? own_load(node, &load, true, error) : status;
+}
+
 /* Registers one handler for the application's plain requests, and one for those of its groups. */
 static pslite_status serve(pslite_node *node, struct summing_server *server, struct error *error) {
   const char *type = server->loops->types[server->options.type].name;
@@ -154,8 +170,8 @@ pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options
   if (status == PSLITE_OK)
     status = create(node, &options, &server, error);
   if (status == PSLITE_OK)
-    status = serve(node, server, error);
+    status = add_sources(node, server, error);
   if (status == PSLITE_OK)
-    status = tables_host(node, options.flags & PSLITE_ACCEPT_LOSS, error);
+    status = serve(node, server, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "pslite_aggregate: %s", error->text);
 }

@@ -6,6 +6,7 @@
 
 #include "collective/membership.h"
 #include "collective/server_request.h"
+#include "snapshot/server/source.h"
 
 /* The most that PSLITE_THREADS allows. A given key always arrives on the same thread. */
 #define MAX_SERVER_THREADS 64
@@ -20,6 +21,8 @@ struct summing_server {
   struct rounds *rounds;
   struct value_loss loss;
   struct store stores[MAX_SERVER_THREADS];
+  struct source source;
+  size_t exported_stores; /* belongs to the thread that exports */
 };
 
 /* How one kind of request is served. The functions run on the thread that receives the request. */
@@ -54,6 +57,16 @@ void pieces_destroy(struct pieces *pieces);
 struct rounds *rounds_create(struct summing_server *server);
 void rounds_recheck(struct rounds *rounds);
 void rounds_destroy(struct rounds *rounds);
+
+/* No round opens or ends between these two. The next two functions are called between them, and
+ * rounds_fail takes the stores' locks to fail the open round, if there is one. */
+void rounds_lock(struct rounds *rounds);
+void rounds_unlock(struct rounds *rounds);
+uint64_t *rounds_completed(struct rounds *rounds);
+void rounds_fail(struct rounds *rounds, const char *message);
+
+/* server_source.c: offers the server's shard operations to its node, which is a server. */
+pslite_status source_add(struct summing_server *server, struct error *error);
 
 /* server_update.c: calls the application's `update` with the keys of the open round. The caller
  * holds the locks of the first `store_count` stores. `memory` is reused from call to call. */

@@ -2,6 +2,8 @@
 #include "collective/server.h"
 #include "table/store_answer.h"
 
+#include <string.h>
+
 /* Whether a push replaces the values of its keys, so that their old values do not matter. */
 static bool replaces(const struct summing_server *server, const pslite_request *request) {
   return server->options.rule == PSLITE_ASSIGN || request->command == PSLITE_COMMAND_RESTORE;
@@ -31,7 +33,7 @@ void plain_handle(void *context, pslite_request *request) {
   struct summing_server *server = context;
   struct store *store = &server->stores[thread_of(request)];
   struct error error;
-  pthread_mutex_lock(&store->lock);
+  store_lock_for_request(store);
   pslite_status status = select_keys(server, store, request, &store->selection, &error);
   if (status == PSLITE_OK) {
     if (request->values_size)
@@ -44,14 +46,18 @@ void plain_handle(void *context, pslite_request *request) {
   pthread_mutex_unlock(&store->lock);
 }
 
-/* Locks the request's store, and finds its keys there. They are found again if a round has failed
- * since the previous chunk, because that may have moved them. */
-static struct store *lock_and_select(struct summing_server *server, struct chunked_request *chunked,
-                                     size_t offset) {
+static struct store *lock_store(struct summing_server *server, struct chunked_request *chunked) {
   struct store *store = &server->stores[thread_of(chunked->request)];
-  pthread_mutex_lock(&store->lock);
+  store_lock_for_request(store);
+  return store;
+}
+
+/* Finds the request's keys, and returns false if the request is refused. They are found again if a
+ * round has failed since the previous chunk, because that may have moved them. */
+static bool select_once(struct summing_server *server, struct store *store,
+                        struct chunked_request *chunked, size_t offset) {
   if (chunked->generation == store->layout || chunked->refusal.status != PSLITE_OK)
-    return store;
+    return chunked->refusal.status == PSLITE_OK;
   chunked->generation = store->layout;
   struct error error;
   pslite_status status = select_keys(server, store, chunked->request, &chunked->selection, &error);
@@ -59,22 +65,37 @@ static struct store *lock_and_select(struct summing_server *server, struct chunk
     chunked->progress = store_progress_at(store, &chunked->selection, offset);
   else
     failure_record(&chunked->refusal, status, error.text);
-  return store;
+  return status == PSLITE_OK;
 }
 
+/* While an export waits to begin, a push of several chunks is kept until it is whole. */
 static void apply_chunk(struct summing_server *server, struct chunked_request *chunked,
                         size_t offset, const void *bytes, size_t size) {
-  struct store *store = lock_and_select(server, chunked, offset);
-  if (chunked->refusal.status == PSLITE_OK)
-    store_apply(store, &chunked->selection, replaces(server, chunked->request), &chunked->progress,
-                bytes, size);
+  pslite_request *request = chunked->request;
+  struct store *store = lock_store(server, chunked);
+  if (!offset && size < request->values_size) {
+    if (UNLIKELY(store->awaits_export))
+      (void)pslite_scratch_buffer(request, request->values_size, &chunked->saved_values);
+    chunked->is_partial = !chunked->saved_values;
+    store->partial_pushes += chunked->is_partial;
+  }
+  if (chunked->saved_values)
+    memcpy((char *)chunked->saved_values + offset, bytes, size);
+  else if (select_once(server, store, chunked, offset))
+    store_apply(store, &chunked->selection, replaces(server, request), &chunked->progress, bytes,
+                size);
   pthread_mutex_unlock(&store->lock);
 }
 
 static void answer(struct summing_server *server, struct chunked_request *chunked) {
-  struct store *store = lock_and_select(server, chunked, 0);
-  if (chunked->refusal.status == PSLITE_OK) {
-    store_answer(store, chunked->request, &chunked->selection, true);
+  pslite_request *request = chunked->request;
+  struct store *store = lock_store(server, chunked);
+  store->partial_pushes -= chunked->is_partial;
+  if (select_once(server, store, chunked, 0)) {
+    if (chunked->saved_values)
+      store_apply(store, &chunked->selection, replaces(server, request), &chunked->progress,
+                  chunked->saved_values, request->values_size);
+    store_answer(store, request, &chunked->selection, true);
     chunked_free(chunked);
   } else {
     chunked_reject(chunked);
@@ -82,4 +103,13 @@ static void answer(struct summing_server *server, struct chunked_request *chunke
   pthread_mutex_unlock(&store->lock);
 }
 
-const struct request_ops plain_ops = {.chunk = apply_chunk, .arrived = answer};
+static void abandoned(struct summing_server *server, struct chunked_request *chunked,
+                      struct error *error) {
+  (void)error;
+  struct store *store = lock_store(server, chunked);
+  store->partial_pushes -= chunked->is_partial;
+  pthread_mutex_unlock(&store->lock);
+}
+
+const struct request_ops plain_ops = {
+    .chunk = apply_chunk, .arrived = answer, .abandoned = abandoned};

@@ -22,6 +22,7 @@ struct chunked_request {
   struct progress progress;
   uint64_t generation; /* the round's `generation`, or the store's `layout` for a plain request */
   struct list entry;
+  bool is_partial; /* it counts among its store's `partial_pushes` */
 };
 
 /* Copies a chunk into `saved_values`. If there is no memory for those, it records a refusal. */

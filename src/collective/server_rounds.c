@@ -7,6 +7,7 @@
  * either all servers apply a round, or none does. */
 #include "collective/server.h"
 #include "table/store_answer.h"
+#include "table/store_export.h"
 #include "table/store_round.h"
 
 #include <stdlib.h>
@@ -104,8 +105,11 @@ static pslite_status prepare_result(struct rounds *rounds, struct error *error) 
   pslite_status status = has_fixed_order(rounds) ? add_saved_values(rounds, error) : PSLITE_OK;
   if (status != PSLITE_OK)
     return status;
-  for (size_t i = 0; i < rounds->store_count; i++)
-    store_take_means(&server->stores[i], (uint64_t)server->worker_count);
+  for (struct store *store = server->stores; store < server->stores + rounds->store_count;
+       store++) {
+    store_export_first(store, store->round_keys.runs, store->round_keys.count);
+    store_take_means(store, (uint64_t)server->worker_count);
+  }
   if (!server->options.update)
     return PSLITE_OK;
   return update_run(server, rounds->store_count, rounds->completed_count, &rounds->update_memory,
@@ -158,6 +162,24 @@ void rounds_recheck(struct rounds *rounds) {
   if (status != PSLITE_OK)
     end_round(rounds, status, &error);
   pthread_mutex_unlock(&rounds->lock);
+}
+
+void rounds_lock(struct rounds *rounds) {
+  pthread_mutex_lock(&rounds->lock);
+}
+
+void rounds_unlock(struct rounds *rounds) {
+  pthread_mutex_unlock(&rounds->lock);
+}
+
+uint64_t *rounds_completed(struct rounds *rounds) {
+  return &rounds->completed_count;
+}
+
+void rounds_fail(struct rounds *rounds, const char *message) {
+  struct error error;
+  if (rounds->state == ROUND_OPEN)
+    end_round(rounds, FAIL(&error, PSLITE_CANCELLED, "%s", message), &error);
 }
 
 /* ---- Receiving requests ---- */
@@ -218,7 +240,7 @@ static void begin(struct summing_server *server, struct chunked_request *chunked
   pthread_mutex_unlock(&rounds->lock);
   if (status == PSLITE_OK && has_keys(chunked)) {
     struct store *store = store_of(rounds, chunked);
-    pthread_mutex_lock(&store->lock);
+    store_lock_for_request(store);
     if (is_current(rounds, chunked))
       status = select_keys(rounds, store, chunked, &error);
     pthread_mutex_unlock(&store->lock);

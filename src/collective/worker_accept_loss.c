@@ -1,6 +1,6 @@
 /* pslite_accept_loss: pushes PSLITE_COMMAND_ACCEPT_LOSS to one server, or to all. */
 #include "collective/collective.h"
-#include "node/node.h"
+#include "kv/worker.h"
 
 #include <stdlib.h>
 
@@ -12,12 +12,6 @@ struct loss_sender {
   pslite_worker *worker;
   uint64_t keys[]; /* key i is i, and goes to server i */
 };
-
-static int place_by_rank(void *context, uint64_t key, int server_count) {
-  (void)context;
-  (void)server_count;
-  return (int)key;
-}
 
 static void destroy_sender(struct node_part *part) {
   free(CONTAINER_OF(part, struct loss_sender, part));
@@ -40,7 +34,7 @@ static pslite_status find_sender(pslite_node *node, uint32_t app, struct loss_se
   for (size_t rank = 0; rank < count; rank++)
     sender->keys[rank] = rank;
   pslite_worker_options options = {
-      .struct_size = sizeof options, .app = app, .placement = place_by_rank};
+      .struct_size = sizeof options, .app = app, .placement = worker_place_by_rank};
   pslite_status status = public_result(pslite_worker_open(node, &options, &sender->worker), error);
   if (status == PSLITE_OK)
     node_adopt(node, &sender->part);

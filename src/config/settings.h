@@ -87,10 +87,11 @@ struct settings {
   int64_t peer_timeout;   /* PSLITE_PEER_TIMEOUT */
   int64_t rejoin_timeout; /* PSLITE_REJOIN_TIMEOUT */
 
-  char job_id[SETTING_TEXT_CAPACITY];    /* PSLITE_JOB_ID; by default the launcher's */
-  char token[4 * SETTING_TEXT_CAPACITY]; /* PSLITE_TOKEN or PSLITE_TOKEN_FILE; never logged */
-  bool allow_anyone;                     /* PSLITE_ALLOW_ANYONE; false if a token is given */
-  bool encrypt;                          /* PSLITE_ENCRYPT */
+  char job_id[SETTING_TEXT_CAPACITY];         /* PSLITE_JOB_ID; by default the launcher's */
+  char token[4 * SETTING_TEXT_CAPACITY];      /* PSLITE_TOKEN or PSLITE_TOKEN_FILE; never logged */
+  char snapshot_root[SETTING_VALUE_CAPACITY]; /* PSLITE_SNAPSHOT_ROOT */
+  bool allow_anyone;                          /* PSLITE_ALLOW_ANYONE; false if a token is given */
+  bool encrypt;                               /* PSLITE_ENCRYPT */
 
   pslite_log_level log_level;         /* PSLITE_LOG_LEVEL */
   char trace[SETTING_VALUE_CAPACITY]; /* PSLITE_TRACE */

@@ -225,6 +225,9 @@ const struct setting setting_table[] = {
     {"PSLITE_ENCRYPT", SECTION_ACCESS, FIELD(SETTING_BOOLEAN, encrypt), .preset = "0",
      .help = "Whether the job encrypts all data that travels between hosts. Encrypted data always "
              "goes through the `zmq` van."},
+    {"PSLITE_SNAPSHOT_ROOT", SECTION_ACCESS, FIELD(SETTING_TEXT, snapshot_root),
+     .help = "On a server, the absolute path of the only folder below which workers may save and "
+             "load snapshots. Without it, they may name any folder that the server can use."},
 
     {"BYTEPS_ENABLE_IPC", SECTION_INHERITED, FIELD(SETTING_BOOLEAN, enable_ipc),
      .help = "1 puts `shm` first among the vans, and 0 leaves `shm` out. This setting has no "

@@ -4,6 +4,7 @@
 #include "base/sized.h"
 #include "kv/type_name.h"
 #include "node/node.h"
+#include "snapshot/server/sessions.h"
 #include "transport/server/answer.h"
 #include "transport/server/services.h"
 
@@ -26,6 +27,8 @@ pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given
                 "pslite_serve: `place` and `chunk` can't be used with PSLITE_CALLBACK_THREAD");
   struct wire_type_name type;
   status = type_name_read(options.type, __func__, &type, &thread_error);
+  if (status == PSLITE_OK)
+    status = sessions_listen(node, &thread_error);
   return status == PSLITE_OK
              ? services_add(node->server, PSLITE_WORKER, &options, &type, &thread_error)
              : status;

@@ -7,13 +7,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Chooses among a worker's routes to one server. The hash is scaled, so a key reaches the same lane
- * of the server however many routes a worker has to each lane. The step is the fractional part of
- * the square root of 2. */
-static inline uint32_t route_within_server(uint64_t key, uint32_t route_count) {
-  return key_hash_scale(key_hash(key, UINT64_C(1) << 63, UINT32_C(0x6a09e667)), route_count);
-}
-
 static pslite_status refuse_placement(const pslite_worker *worker, uint64_t key, int server,
                                       struct error *error) {
   return FAIL(error, PSLITE_INVALID,
@@ -35,7 +28,7 @@ static inline pslite_status route_of(const pslite_worker *worker, uint64_t key, 
     server = shard_map_server(worker->shard_map, key);
   }
   struct server_routes routes = worker->table.servers[server];
-  *route = routes.first + (routes.count > 1 ? route_within_server(key, routes.count) : 0);
+  *route = routes.first + (routes.count > 1 ? lane_of_key(key, routes.count) : 0);
   return PSLITE_OK;
 }
 

@@ -2,6 +2,7 @@
 #include "kv/worker.h"
 
 #include "base/sized.h"
+#include "cluster/placement.h"
 #include "kv/type_name.h"
 #include "transport/server/services.h"
 
@@ -63,13 +64,22 @@ static void destroy_worker(struct node_part *part) {
   free(worker);
 }
 
-/* Returns NULL for a program's own placement function, which cannot be compared between nodes. */
-static const char *placement_name(pslite_placement placement) {
-  if (!placement || placement == pslite_place_by_hash)
-    return "hash";
-  if (placement == pslite_place_by_range)
-    return "range";
-  return placement == pslite_place_by_range32 ? "range32" : NULL;
+pslite_placement worker_find_placement(pslite_node *node, uint32_t app) {
+  pslite_placement oldest = NULL;
+  for (struct node_part *part = atomic_load(&node->parts); part; part = part->next) {
+    pslite_worker *worker =
+        part->destroy == destroy_worker ? CONTAINER_OF(part, pslite_worker, part) : NULL;
+    if (worker && (worker->options.app == app || (worker->options.app & INT32_MAX) == app) &&
+        worker->options.placement != worker_place_by_rank)
+      oldest = worker->options.placement ? worker->options.placement : pslite_place_by_hash;
+  }
+  return oldest;
+}
+
+int worker_place_by_rank(void *context, uint64_t key, int server_count) {
+  (void)context;
+  (void)server_count;
+  return (int)key;
 }
 
 /* A job with one server declares nothing, because every placement gives the same result there. */

@@ -133,6 +133,12 @@ bool worker_blocks_own_handler(const pslite_worker *worker);
 pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
                                        struct error *error);
 
+/* worker.c: the placement of this node's first handle on the application, or on its group. Returns
+ * NULL if there is none. It ignores handles that use worker_place_by_rank, which sends key r to
+ * server r. */
+pslite_placement worker_find_placement(pslite_node *node, uint32_t app);
+int worker_place_by_rank(void *context, uint64_t key, int server_count);
+
 /* request.c: starts a request whose transfer has been checked. If it fails, nothing was sent. */
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
                             const pslite_transfer *transfer, pslite_ticket **ticket,

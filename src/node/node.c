@@ -33,6 +33,14 @@ void node_adopt(pslite_node *node, struct node_part *part) {
   }
 }
 
+struct node_part *node_find_part(pslite_node *node, void (*destroy)(struct node_part *part)) {
+  struct node_part *first = NULL;
+  for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
+    if (part->destroy == destroy)
+      first = part;
+  return first;
+}
+
 void node_each_transport(pslite_node *node, void (*act)(struct transport *transport)) {
   if (node->worker)
     act(node->worker);

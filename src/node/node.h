@@ -88,6 +88,10 @@ pslite_stats node_stats(pslite_node *node);
 /* Adds a part, which the node then finishes and destroys when it ends. Any thread may call. */
 void node_adopt(pslite_node *node, struct node_part *part);
 
+/* Returns the first part that was adopted with this `destroy`, or NULL. So two threads that each
+ * adopt a part of one kind go on with the same one. */
+struct node_part *node_find_part(pslite_node *node, void (*destroy)(struct node_part *part));
+
 /* Calls `act` on the worker's transport and then on the server's, where the node has them. */
 void node_each_transport(pslite_node *node, void (*act)(struct transport *transport));
 

@@ -1,5 +1,7 @@
 #include "table/store.h"
 
+#include "table/store_export.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -13,15 +15,23 @@ void store_init(struct store *store, const struct loops *loops, pslite_type type
                           .rule = rule,
                           .first_tentative = SIZE_MAX};
   pthread_mutex_init(&store->lock, NULL);
+  pthread_cond_init(&store->loaded, NULL);
 }
 
-void store_destroy(struct store *store) {
+void store_clear(struct store *store) {
+  store->layout++;
   table_free(&store->table);
+  store->table = (struct table){0};
   mapped_array_free(&store->values);
   mapped_array_free(&store->push_counts);
   mapped_array_free(&store->sums);
   mapped_array_free(&store->is_in_round);
   mapped_array_free(&store->is_tentative);
+}
+
+void store_destroy(struct store *store) {
+  store_clear(store);
+  pthread_cond_destroy(&store->loaded);
   selection_free(&store->selection);
   selection_free(&store->round_keys);
   pthread_mutex_destroy(&store->lock);
@@ -36,12 +46,14 @@ pslite_status store_refuse_growth(const struct store *store, struct error *error
 static pslite_status refuse_lost_key(const struct value_loss *loss, uint64_t key,
                                      struct error *error) {
   return FAIL(error, PSLITE_VALUES_LOST,
-              "server %d was restarted and has lost its values, so it doesn't hold key %" PRIu64
-              ".\n"
-              "  Restore them (PSLITE_COMMAND_RESTORE; in Python, worker.restore), or let them "
+              "server %d %s and has lost its values, so it doesn't hold key %" PRIu64 ".\n"
+              "  Load a snapshot, restore them (PSLITE_COMMAND_RESTORE; in Python, "
+              "worker.restore), or let them "
               "start from zero (pslite_accept_loss, worker.accept_loss or pslite serve "
               "--accept-loss).",
-              loss->server_rank, key);
+              loss->server_rank,
+              atomic_load(&loss->is_from_load) ? "failed halfway through a load" : "was restarted",
+              key);
 }
 
 /* Refuses a request that needs the value of a key that may have been lost. The request has just
@@ -141,6 +153,8 @@ static void count_push(struct store *store, const struct selection *selection, b
 
 void store_apply(struct store *store, const struct selection *selection, bool replaces,
                  struct progress *progress, const void *bytes, size_t size) {
+  if (UNLIKELY(store->export) && !progress->run && !progress->numbers)
+    store_export_first(store, selection->runs, selection->count);
   if (store->rule == PSLITE_AVERAGE && !progress->run && !progress->numbers)
     count_push(store, selection, replaces);
   store_write(store, &store->values, replaces ? store->type->set : store->type->add, selection,

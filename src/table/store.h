@@ -1,7 +1,7 @@
 /* The stored values of the keys that one of a server's threads receives. The table gives each key a
- * position, and the store keeps the values in that order. Every function but store_init and
- * store_destroy needs `lock` to be held. store_answer.h has the functions for answers, and
- * store_round.h those for rounds. */
+ * position, and the store keeps the values in that order. Every function but the first three
+ * needs `lock` to be held. store_answer.h has the functions for answers, store_round.h those for
+ * rounds, and store_export.h and store_import.h the shard operations. */
 #ifndef PSLITE_TABLE_STORE_H
 #define PSLITE_TABLE_STORE_H
 
@@ -15,7 +15,8 @@
 /* A server that replaces a lost one cannot tell which keys were lost. So any key that it does not
  * hold may be one of them. All stores of a server read the same struct. */
 struct value_loss {
-  atomic_bool is_pending; /* this server is a replacement, and the loss has not been accepted */
+  atomic_bool is_pending;   /* this server is a replacement, and the loss has not been accepted */
+  atomic_bool is_from_load; /* the cause is rather a load that failed halfway */
   int server_rank;
 };
 
@@ -44,6 +45,13 @@ struct store {
   struct selection selection;      /* for a request that is served without releasing the lock */
   struct stepped_answer stepped;
 
+  struct store_export *export; /* NULL unless one is open */
+  /* An export begins when no push is partly applied. While it waits, no new push starts so. */
+  size_t partial_pushes;
+  bool awaits_export;
+  bool is_loading; /* requests wait for `loaded` */
+  pthread_cond_t loaded;
+
   /* The open round. */
   struct mapped_array sums;        /* laid out like `values`; zeros outside `round_keys` */
   struct mapped_array is_in_round; /* one byte for each key */
@@ -61,6 +69,13 @@ struct progress {
 void store_init(struct store *store, const struct loops *loops, pslite_type type, pslite_rule rule,
                 const struct value_loss *loss);
 void store_destroy(struct store *store);
+
+/* Takes the lock on behalf of a request, once no load is replacing the store's keys. */
+static inline void store_lock_for_request(struct store *store) {
+  pthread_mutex_lock(&store->lock);
+  while (UNLIKELY(store->is_loading))
+    pthread_cond_wait(&store->loaded, &store->lock);
+}
 
 enum {
   SELECT_REPLACING = 1, /* the request does not need the keys' values, so they may have been lost */
@@ -87,6 +102,9 @@ static inline void *store_address(const struct store *store, const struct mapped
 }
 
 /* ---- For this folder only ---- */
+
+/* Removes every key, and frees their memory. */
+void store_clear(struct store *store);
 
 /* Runs `loop` to combine the next `size` bytes of a push with `array`. */
 void store_write(const struct store *store, const struct mapped_array *array, sum_loop loop,

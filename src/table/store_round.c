@@ -1,5 +1,7 @@
 #include "table/store_round.h"
 
+#include "table/store_export.h"
+
 #include <string.h>
 
 /* A round is applied and cleared in steps of this many numbers, which fit in the cache. */
@@ -73,6 +75,7 @@ static void drop_tentative(struct store *store) {
   const char *is_tentative = store->is_tentative.address;
   uint64_t *push_counts = store->push_counts.address;
   size_t count = store->table.count, kept = store->first_tentative;
+  store_export_first(store, &(struct run){(uint32_t)kept, (uint32_t)(count - kept)}, 1);
   char *to = store_address(store, &store->values, kept);
   for (size_t position = kept; position < count; position++) {
     if (is_tentative[position])

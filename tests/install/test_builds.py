@@ -15,8 +15,8 @@ from install.user import User
 KEEP_READING = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override")
 
 ARM64_PACKAGES = (
-    "libc6-dev libzmq3-dev libprotobuf-c-dev libsodium-dev libjansson-dev libibverbs-dev "
-    "librdmacm-dev"
+    "libc6-dev libzmq3-dev libprotobuf-c-dev libsodium-dev libjansson-dev libxxhash-dev "
+    "libibverbs-dev librdmacm-dev"
 )
 
 
@@ -108,12 +108,12 @@ def test_a_required_rdma_van_stops_a_build_without_its_headers(user):
     assert "libibverbs-dev" in refused.stdout
 
 
-@pytest.mark.parametrize(("programs", "extra"), [("ON", " libjansson-dev"), ("OFF", "")])
-def test_missing_libraries_are_named_together(user, programs, extra):
+def test_missing_libraries_are_named_together(user):
     no_libraries = {"PKG_CONFIG_LIBDIR": str(user.folder), "PKG_CONFIG_PATH": ""}
-    refused = user.attempt("cmake", abi.ROOT, f"-DPSLITE_BUILD_PROGRAMS={programs}", **no_libraries)
+    refused = user.attempt("cmake", abi.ROOT, **no_libraries)
     assert refused.returncode != 0
-    assert f"apt-get install libzmq3-dev libprotobuf-c-dev libsodium-dev{extra}\n" in refused.stdout
+    packages = "libzmq3-dev libprotobuf-c-dev libsodium-dev libjansson-dev libxxhash-dev"
+    assert f"apt-get install {packages}" in " ".join(refused.stdout.split())
 
 
 @pytest.mark.full

@@ -12,7 +12,7 @@
 
 static const char usage[] =
     "usage: pslite serve [--type TYPE] [--rule RULE] [--app N] [--fixed-order] [--in-pieces]\n"
-    "                    [--accept-loss]\n"
+    "                    [--accept-loss] [--load FOLDER]\n"
     "\n"
     "Joins the job that the DMLC_* variables describe as a server, and sums what its workers\n"
     "send until they finish: pushes, rounds, all-reduces and broadcasts.\n"
@@ -23,7 +23,8 @@ static const char usage[] =
     "      --app N        the application to serve (default 0)\n"
     "      --fixed-order  sum in the order of the workers' ranks, to repeat bit for bit\n"
     "      --in-pieces    apply a large push as it arrives; a pull may see half of it\n"
-    "      --accept-loss  in place of a lost server, let its values start from zero\n";
+    "      --accept-loss  in place of a lost server, let its values start from zero\n"
+    "      --load FOLDER  first load this server's own shards from the snapshot in FOLDER\n";
 
 static const char *const types[] = {
     [PSLITE_FLOAT32] = "float32",   [PSLITE_FLOAT64] = "float64", [PSLITE_FLOAT16] = "float16",
@@ -65,6 +66,8 @@ static bool parse_option(int letter, pslite_aggregate_options *options) {
     options->flags |= letter == 'f' ? PSLITE_FIXED_ORDER : PSLITE_APPLY_IN_PIECES;
   else if (letter == 'l')
     options->flags |= PSLITE_ACCEPT_LOSS;
+  else if (letter == 's')
+    options->snapshot = optarg;
   else
     index = -1;
   return index >= 0;
@@ -126,11 +129,15 @@ static int serve(const pslite_aggregate_options *options) {
 }
 
 static int serve_main(int argc, char **argv) {
-  static const struct option names[] = {
-      {"type", required_argument, NULL, 't'}, {"rule", required_argument, NULL, 'r'},
-      {"app", required_argument, NULL, 'a'},  {"fixed-order", no_argument, NULL, 'f'},
-      {"in-pieces", no_argument, NULL, 'p'},  {"accept-loss", no_argument, NULL, 'l'},
-      {"help", no_argument, NULL, 'h'},       {NULL, 0, NULL, 0}};
+  static const struct option names[] = {{"type", required_argument, NULL, 't'},
+                                        {"rule", required_argument, NULL, 'r'},
+                                        {"app", required_argument, NULL, 'a'},
+                                        {"fixed-order", no_argument, NULL, 'f'},
+                                        {"in-pieces", no_argument, NULL, 'p'},
+                                        {"accept-loss", no_argument, NULL, 'l'},
+                                        {"load", required_argument, NULL, 's'},
+                                        {"help", no_argument, NULL, 'h'},
+                                        {NULL, 0, NULL, 0}};
   pslite_aggregate_options options = {.struct_size = sizeof options};
   argv[0] = "pslite serve"; /* for getopt's messages */
   bool is_valid = true;

@@ -7,6 +7,11 @@
 
 #define MAX_COLUMNS 8
 
+/* About how many bytes one step of an export gives, and one import takes. */
+#define PIECE_SIZE (256 * KIB)
+
+#define UNKNOWN_COUNT UINT64_MAX
+
 struct column {
   char name[32];
   char dtype[8]; /* as safetensors spells it: "I64", "F32", "BF16" */
@@ -35,5 +40,24 @@ struct records {
    * many of the value's bytes came earlier. */
   size_t values_size, value_offset;
 };
+
+/* Returns the safetensors name of a type such as "float32", or NULL if there is none. */
+const char *dtype_named(const char *type);
+
+/* Returns the bytes of one row of the column's tensor, or 0 if its dtype is unknown. */
+size_t column_size(const struct column *column);
+
+/* Returns how many columns have exactly one row for each record. They come first. */
+static inline size_t layout_fixed_count(const struct record_layout *layout) {
+  return layout->count - layout->is_ragged;
+}
+
+bool layout_is_valid(const struct record_layout *layout);
+
+/* "ids I64 [n], rows F32 [n, 64]". Layouts are equal if these texts are. */
+struct layout_text {
+  char text[MAX_COLUMNS * 72];
+};
+struct layout_text layout_text(const struct record_layout *layout);
 
 #endif

@@ -14,11 +14,6 @@
 #include "snapshot/format/fields.h"
 #include "snapshot/format/records.h"
 
-/* About how many bytes one step of an export gives, and one import takes. */
-#define PIECE_SIZE (256 * KIB)
-
-#define UNKNOWN_COUNT UINT64_MAX
-
 /* A set of shards, as shard_of_key numbers them. A zeroed struct has every shard. */
 struct shard_set {
   uint32_t shard_count;

@@ -1,0 +1,155 @@
+/* The shard operations of the summing server. Each of its threads has a store, which is one part of
+ * an export. The state that belongs to no key is the number of completed rounds. */
+#include "collective/server.h"
+#include "table/store_import.h"
+#include "transport/link/shared.h"
+
+#include <inttypes.h>
+
+static struct summing_server *server_of_source(struct source *source) {
+  return CONTAINER_OF(source, struct summing_server, source);
+}
+
+/* No round ends, and no request is served, until unlock_all. Returns the end of the stores. */
+static struct store *lock_all(struct summing_server *server) {
+  rounds_lock(server->rounds);
+  for (size_t i = 0; i < server->source.part_count; i++)
+    pthread_mutex_lock(&server->stores[i].lock);
+  return server->stores + server->source.part_count;
+}
+
+static void unlock_all(struct summing_server *server) {
+  for (size_t i = 0; i < server->source.part_count; i++)
+    pthread_mutex_unlock(&server->stores[i].lock);
+  rounds_unlock(server->rounds);
+}
+
+static pslite_status begin_export(struct source *source, const struct shard_set *shards,
+                                  struct sink *const *sinks, struct fields *state,
+                                  struct error *error) {
+  struct summing_server *server = server_of_source(source);
+  if (atomic_load(&server->loss.is_pending))
+    return FAIL(error, PSLITE_VALUES_LOST,
+                "its values were lost, so a snapshot would lack some.\n  Load a snapshot first, or "
+                "accept the loss (pslite_accept_loss, worker.accept_loss)");
+  struct store *end = lock_all(server);
+  pslite_status status = PSLITE_OK;
+  for (struct store *store = server->stores; store < end; store++)
+    status = store->partial_pushes ? PSLITE_PENDING : status;
+  for (struct store *store = server->stores; store < end; store++) {
+    store->awaits_export = status == PSLITE_PENDING;
+    if (status == PSLITE_OK)
+      status = store_begin_export(store, shards, sinks[store - server->stores], error);
+  }
+  fields_add(state, "step", "%" PRIu64, *rounds_completed(server->rounds));
+  unlock_all(server);
+  server->exported_stores = 0;
+  return status;
+}
+
+static pslite_status export_piece(struct source *source, struct error *error) {
+  (void)error;
+  struct summing_server *server = server_of_source(source);
+  struct store *store = &server->stores[server->exported_stores];
+  pthread_mutex_lock(&store->lock);
+  server->exported_stores += !store_export_piece(store);
+  pthread_mutex_unlock(&store->lock);
+  return server->exported_stores < source->part_count ? PSLITE_PENDING : PSLITE_OK;
+}
+
+static void end_export(struct source *source) {
+  struct summing_server *server = server_of_source(source);
+  for (struct store *end = lock_all(server), *store = server->stores; store < end; store++) {
+    store->awaits_export = false;
+    store_end_export(store);
+  }
+  unlock_all(server);
+}
+
+static pslite_status import(struct source *source, const struct records *records,
+                            struct error *error) {
+  pslite_status status = PSLITE_OK;
+  for (unsigned i = 0; i < source->part_count && status == PSLITE_OK; i++) {
+    struct store *store = &server_of_source(source)->stores[i];
+    pthread_mutex_lock(&store->lock);
+    status = store_import(store, records, i, source->part_count, error);
+    pthread_mutex_unlock(&store->lock);
+  }
+  return status;
+}
+
+/* An open round refers to its keys by position, so it fails if any key must go. */
+static pslite_status drop(struct source *source, const struct shard_set *shards,
+                          struct error *error) {
+  struct summing_server *server = server_of_source(source);
+  struct store *end = server->stores + source->part_count;
+  bool has_keys = false;
+  rounds_lock(server->rounds);
+  for (struct store *store = server->stores; store < end; store++) {
+    pthread_mutex_lock(&store->lock);
+    has_keys |= store_has_keys_in(store, shards);
+    pthread_mutex_unlock(&store->lock);
+  }
+  if (has_keys)
+    rounds_fail(server->rounds, "a snapshot replaced the server's values during the round. Let the "
+                                "workers wait at a barrier until the load has completed");
+  pslite_status status = PSLITE_OK;
+  for (struct store *store = server->stores; has_keys && store < end && status == PSLITE_OK;
+       store++) {
+    pthread_mutex_lock(&store->lock);
+    status = store_drop(store, shards, error);
+    pthread_mutex_unlock(&store->lock);
+  }
+  rounds_unlock(server->rounds);
+  return status;
+}
+
+static bool begin_load(struct source *source, bool only_if_empty) {
+  struct summing_server *server = server_of_source(source);
+  struct store *end = lock_all(server);
+  bool begins = true;
+  for (struct store *store = server->stores; only_if_empty && store < end; store++)
+    begins &= store->table.count == 0;
+  for (struct store *store = server->stores; store < end; store++)
+    store->is_loading = begins;
+  unlock_all(server);
+  return begins;
+}
+
+static void end_load(struct source *source, enum load_outcome outcome, const struct fields *state) {
+  struct summing_server *server = server_of_source(source);
+  struct store *end = lock_all(server);
+  if (outcome != LOAD_UNDONE) {
+    atomic_store(&server->loss.is_from_load, outcome == LOAD_PARTIAL);
+    atomic_store(&server->loss.is_pending, outcome == LOAD_PARTIAL);
+  }
+  if (state)
+    *rounds_completed(server->rounds) = fields_get_number(state, "step");
+  for (struct store *store = server->stores; store < end; store++) {
+    store->is_loading = false;
+    pthread_cond_broadcast(&store->loaded);
+  }
+  unlock_all(server);
+}
+
+pslite_status source_add(struct summing_server *server, struct error *error) {
+  static const char *const rules[] = {
+      [PSLITE_ADD] = "add", [PSLITE_AVERAGE] = "average", [PSLITE_ASSIGN] = "assign"};
+  static const struct source_ops ops = {.begin_export = begin_export,
+                                        .export_piece = export_piece,
+                                        .end_export = end_export,
+                                        .import = import,
+                                        .drop = drop,
+                                        .begin_load = begin_load,
+                                        .end_load = end_load};
+  struct source *source = &server->source;
+  source->ops = &ops;
+  source->kind = SOURCE_SUMMING;
+  source->app = server->options.app;
+  source->layout = store_record_layout(server->stores);
+  source->part_count = server->node->server->lane_count;
+  source->splits_values = true;
+  fields_add(&source->declaration, "type", "%s", server->stores->type->name);
+  fields_add(&source->declaration, "rule", "%s", rules[server->options.rule]);
+  return sources_add(server->node, source, error);
+}

@@ -1,0 +1,60 @@
+#include "snapshot/server/own_load.h"
+
+#include "snapshot/server/load.h"
+
+struct own_load {
+  struct work work;
+  struct progress_report report;
+  int64_t ask_at; /* when to ask the program whether it has been interrupted */
+};
+
+static pslite_status check(struct work *work, struct error *error) {
+  struct own_load *own = CONTAINER_OF(work, struct own_load, work);
+  progress_tell(&own->report);
+  if (work->must_go_on || clock_now() < own->ask_at)
+    return PSLITE_OK;
+  own->ask_at = interrupt_deadline(NEVER);
+  return interrupted() ? FAIL(error, PSLITE_CANCELLED, "it was interrupted") : PSLITE_OK;
+}
+
+static pslite_status run(struct work *work, const pslite_snapshot_options *options,
+                         struct error *error) {
+  struct load load = {0};
+  struct load_placement placement = {NULL, options->placement, options->placement_context};
+  pslite_status status = load_open(&load, work, error);
+  if (status == PSLITE_OK)
+    status = load_verify(&load, work, &placement, false, error);
+  if (status == PSLITE_OK)
+    status = load_prepare(&load, work, error);
+  if (status == PSLITE_OK)
+    status = load_replace(&load, work, error);
+  load_end(&load, work);
+  return status;
+}
+
+pslite_status own_load(pslite_node *node, const pslite_snapshot_options *given, bool adds_tables,
+                       struct error *error) {
+  struct own_load own = {.work = {.node = node, .check = check}};
+  pslite_snapshot_options options;
+  pslite_status status = node_check_wait(node, true, PSLITE_FOREVER, "a load", error);
+  if (status == PSLITE_OK)
+    status = work_read_options(&own.work, given, &options, error);
+  if (status != PSLITE_OK)
+    return status;
+  if (!node->server)
+    return FAIL(error, PSLITE_INVALID, "only a server has shards of its own to load");
+  if (options.callback)
+    return FAIL(error, PSLITE_INVALID, "pslite_load_own_shards blocks, and takes no `callback`");
+  own.work.subject.has_all_tables = adds_tables;
+  own.report = progress_begin(&own.work, false, &options);
+  struct interrupt interrupt;
+  node_begin_blocking(node, &interrupt);
+  status = run(&own.work, &options, error);
+  interrupt_end(&interrupt);
+  return progress_end(&own.report, status, error);
+}
+
+pslite_status pslite_load_own_shards(pslite_node *node, const pslite_snapshot_options *options) {
+  pslite_status status = node_check(node, __func__, &thread_error);
+  return status == PSLITE_OK ? own_load(node, options, false, &thread_error) : status;
+}

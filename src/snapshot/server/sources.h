@@ -1,0 +1,36 @@
+/* The sources of one server, as a save or a load finds them. Sources are only ever added. Any
+ * thread may call. */
+#ifndef PSLITE_SNAPSHOT_SERVER_SOURCES_H
+#define PSLITE_SNAPSHOT_SERVER_SOURCES_H
+
+#include "snapshot/format/manifest.h"
+#include "snapshot/server/work.h"
+
+/* Returns the newest source, whose `next` leads to the others. */
+struct source *sources_first(pslite_node *node);
+
+/* `app` is -1 for a table. Returns NULL if there is no such source. */
+struct source *sources_find(pslite_node *node, const char *name, int64_t app);
+
+/* Finds an application's source. With `awaits_handler`, it waits until the application is served,
+ * as a request would. */
+pslite_status sources_find_app(struct work *work, uint32_t app, bool awaits_handler,
+                               struct source **found, struct error *error);
+
+/* Refuses a handler that has no source, and waits until every source is served. */
+pslite_status sources_check_all(struct work *work, struct error *error);
+
+pslite_status sources_make_table(pslite_node *node, const struct item *item, struct error *error);
+
+/* Waits until no other save or load uses the sources. sources_end_turn must follow a success. */
+pslite_status sources_take_turn(struct work *work, struct error *error);
+void sources_end_turn(pslite_node *node);
+
+/* These give a source's kind, name and application as a manifest's item has them. */
+const char *source_kind_name(const struct source *source);
+
+static inline int64_t source_app(const struct source *source) {
+  return source->kind == SOURCE_TABLE ? -1 : (int64_t)source->app;
+}
+
+#endif

@@ -1,0 +1,184 @@
+/* Snapshots of a handler that has the three shard operations. */
+#include "snapshot/rig.h"
+
+enum { KEY_COUNT = 200, WIDTH = 3, MOST_THREADS = 3 };
+
+/* Each thread has its own values and takes no lock, so ThreadSanitizer sees an operation that runs
+ * on another thread. */
+struct values {
+  float numbers[MOST_THREADS][KEY_COUNT][WIDTH];
+  bool uses_one_part;
+  atomic_bool fails, never_ends;
+  atomic_int abandoned;
+};
+
+static float *value_of(struct values *values, unsigned thread, uint64_t key) {
+  size_t index = 0;
+  while (spread_key(index) != key)
+    index++;
+  return values->numbers[values->uses_one_part ? 0 : thread][index];
+}
+
+static void handle(void *context, pslite_request *request) {
+  float answer[KEY_COUNT][WIDTH];
+  for (size_t i = 0; i < request->key_count; i++) {
+    float *value = value_of(context, request->thread, request->keys[i]);
+    if (request->values)
+      memcpy(value, (const char *)request->values + i * sizeof *answer, sizeof *answer);
+    memcpy(answer[i], value, sizeof *answer);
+  }
+  expect_ok(
+      pslite_reply(request, request->values ? NULL : ANSWER(VALUES(answer, request->pull_size))));
+}
+
+static pslite_status export_shards(void *context, pslite_shard_call *call) {
+  struct values *values = context;
+  values->abandoned += call->is_abandoned;
+  if (values->never_ends || call->is_abandoned)
+    return PSLITE_PENDING;
+  if (values->fails && call->cursor > 10)
+    return pslite_shard_fail(call, "the cat is on the keyboard");
+  uint64_t key = spread_key(call->cursor++);
+  pslite_shard_piece piece = {sizeof piece,          &key, 1, value_of(values, call->thread, key),
+                              WIDTH * sizeof(float), NULL};
+  if (*(const float *)piece.values != 0)
+    expect_ok(pslite_shard_put(call, &piece));
+  return call->cursor < KEY_COUNT ? PSLITE_PENDING : PSLITE_OK;
+}
+
+static pslite_status import_shards(void *context, pslite_shard_call *call,
+                                   const pslite_shard_piece *piece) {
+  for (size_t i = 0; i < piece->key_count; i++)
+    if (expect(piece->lengths[i] == WIDTH * sizeof(float)))
+      memcpy(value_of(context, call->thread, piece->keys[i]),
+             (const float *)piece->values + i * WIDTH, piece->lengths[i]);
+  return PSLITE_OK;
+}
+
+static pslite_status drop_shards(void *context, pslite_shard_call *call) {
+  for (size_t i = 0; i < KEY_COUNT; i++)
+    if (pslite_shard_has_key(call, spread_key(i)))
+      memset(value_of(context, call->thread, spread_key(i)), 0, WIDTH * sizeof(float));
+  return PSLITE_OK;
+}
+
+/* With a `folder`, the server loads its own shards before it serves. */
+static struct values *serve(struct job *job, int rank, uint32_t flags, const char *declaration,
+                            const char *folder) {
+  struct values *values = job_memory(job, sizeof *values);
+  pslite_node *node = job->servers[rank]->node;
+  values->uses_one_part = flags != 0;
+  pslite_shard_options shards = {sizeof shards, 0,      flags,     export_shards, import_shards,
+                                 drop_shards,   values, "float32", declaration};
+  assert_ok(pslite_serve_shards(node, &shards));
+  if (folder)
+    assert_ok(pslite_load_own_shards(node, AT(folder)));
+  pslite_server_options options = {
+      .struct_size = sizeof options, .flags = flags, .handle = handle, .context = values};
+  assert_ok(pslite_serve(node, &options));
+  return values;
+}
+
+static void a_handler_moves_to_other_servers_and_threads(void) {
+  const char *folder = new_folder();
+  const struct job_plan plans[] = {
+      {.servers = 2, .workers = 1, .server_settings = {"PSLITE_THREADS=2"}},
+      {.servers = 3, .workers = 1, .server_settings = {"PSLITE_THREADS=3"}},
+      {.joints = 2, .settings = {"PSLITE_THREADS=2"}},
+      {.servers = 1, .workers = 1}};
+  for (size_t i = 0; i < COUNT(plans); i++) {
+    struct job *job = job_start(&plans[i]);
+    for (int rank = 0; rank < job->server_count; rank++)
+      serve(job, rank, i == 2 ? PSLITE_CALLBACK_THREAD : 0, "width=3", i == 3 ? folder : NULL);
+    pslite_worker *worker = open_app(job, 0, 0, NULL);
+    if (i < 3)
+      push_numbered(worker, KEY_COUNT - !i, WIDTH, i ? 50 : 1);
+    if (i == 1 || i == 2)
+      assert_ok(load(job, AT(folder)));
+    assert_numbered(worker, KEY_COUNT - 1, WIDTH, 1);
+    uint64_t key = spread_key(KEY_COUNT - 1);
+    float last[WIDTH];
+    assert_ok(perform(pslite_pull, worker,
+                      TRANSFER(.keys = &key, .key_count = 1, OUT(last, sizeof last))));
+    assert_true(last[0] == 0);
+    assert_ok(save(job, AT(folder)));
+    job_finish(job);
+  }
+}
+
+static void a_handler_without_the_operations_is_refused_by_their_names(void) {
+  const char *folder = new_folder(), *names = "export_shards, import_shards and drop_shards";
+  struct job *job = summing_job(PLAN(.servers = 1, .workers = 1), SUMMING(.app = 1));
+  assert_ok(save(job, AT(folder)));
+  job_finish(job);
+  job = job_start(PLAN(.servers = 1, .workers = 1));
+  pslite_shard_options partial = {.struct_size = sizeof partial, .export_shards = export_shards};
+  assert_fails(pslite_serve_shards(job->servers[0]->node, &partial), PSLITE_INVALID,
+               "missing: import_shards drop_shards");
+  job_serve(job, (pslite_server_options){.handle = handle});
+  assert_int_equal(job->last_app, 1);
+  assert_fails(save(job, AT(folder)), PSLITE_INVALID, names);
+  assert_fails(save(job, AT(folder, .app = &job->last_app)), PSLITE_INVALID, names);
+  assert_fails(load(job, AT(folder)), PSLITE_INVALID, names);
+  job_finish(job);
+}
+
+static void a_load_waits_for_the_handler_and_compares_its_declaration(void) {
+  const char *folder = new_folder();
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  serve(job, 0, 0, "width=3", NULL);
+  assert_ok(save(job, AT(folder)));
+  job_finish(job);
+  job = summing_job(PLAN(.servers = 1, .workers = 1), SUMMING(.app = 1));
+  pslite_ticket *ticket;
+  assert_ok(pslite_load(job->workers[0]->node, AT(folder), &ticket));
+  assert_pending(pslite_wait(ticket, A_MOMENT));
+  serve(job, 0, 0, "width=4", NULL);
+  assert_fails(settle(ticket), PSLITE_INVALID,
+               "\"width=3\" in the snapshot, but declaration=\"width=4\"");
+  job_finish(job);
+}
+
+static void an_export_that_fails_or_is_cancelled_leaves_nothing(void) {
+  const char *folder = new_folder();
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  struct values *values = serve(job, 0, 0, NULL, NULL);
+  push_numbered(open_app(job, 0, 0, NULL), KEY_COUNT, WIDTH, 1);
+  values->fails = true;
+  assert_fails(save(job, AT(folder)), PSLITE_REJECTED, "export_shards failed: the cat");
+  assert_int_equal(values->abandoned, 0);
+  values->never_ends = true;
+  pslite_ticket *ticket = start_save(job, AT(folder));
+  assert_ok(pslite_cancel(ticket));
+  assert_fails(settle(ticket), PSLITE_CANCELLED, "cancelled");
+  await(values->abandoned == 1 && count_matches(folder, "*") == 0);
+  job_finish(job);
+}
+
+static void a_node_that_is_lost_during_a_save_ends_it_everywhere(void) {
+  for (int victim = 0; victim < 4; victim++) {
+    struct job *job = job_start(PLAN(.servers = 2, .workers = 1));
+    struct values *values[] = {serve(job, 0, 0, NULL, NULL), serve(job, 1, 0, NULL, NULL)};
+    values[0]->never_ends = values[1]->never_ends = true;
+    struct outcome *outcome = job_memory(job, sizeof *outcome);
+    assert_ok(pslite_save(job->workers[0]->node, AT(new_folder(), NOTE(outcome)), NULL));
+    member_leave(&job->members[victim], "a test");
+    await(outcome->calls == 1 && values[0]->abandoned == 1 && values[1]->abandoned == 1);
+    assert_int_equal(outcome->failures, 1);
+    for (int i = 0; i < job->member_count; i++)
+      if (job->members[i].node)
+        member_leave(&job->members[i], "a test");
+    job_finish(job);
+  }
+}
+
+int main(int argc, char **argv) {
+  static const struct test tests[] = {
+      TEST(a_handler_moves_to_other_servers_and_threads),
+      TEST(a_handler_without_the_operations_is_refused_by_their_names),
+      TEST(a_load_waits_for_the_handler_and_compares_its_declaration),
+      TEST(an_export_that_fails_or_is_cancelled_leaves_nothing),
+      TEST(a_node_that_is_lost_during_a_save_ends_it_everywhere),
+  };
+  return run_suite(argc, argv, tests, COUNT(tests));
+}

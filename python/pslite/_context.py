@@ -1,5 +1,6 @@
 """The state that a node shares with its workers, groups and tickets."""
 
+import collections
 import threading
 
 from pslite import _core
@@ -12,6 +13,9 @@ class NodeContext:
 
     def __init__(self) -> None:
         self.node = _core.new_node()
+        self.table_writes: collections.Counter[str | None] = collections.Counter()
+        """How many calls that change rows the node has issued, by the table's name. None counts the
+        calls that change all tables."""
         self._lock = threading.Lock()
         self._callbacks: threading.Thread | None = None
 

@@ -183,6 +183,21 @@ class Table:
     def lr(self, lr: float) -> None:
         _core.table_lr(self._context.node, self._handle, float(lr))
 
+    @property
+    def _write_count(self) -> int:
+        """While this stays the same, this node has not changed the rows that it has pulled."""
+        return self._context.table_writes[self._name] + self._context.table_writes[None]
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Table)
+            and self._handle == other._handle
+            and self._context is other._context
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._handle)
+
     def __repr__(self) -> str:
         return f"<pslite.Table {self.name!r}, dim={self.dim}, dtype={self.dtype}>"
 
@@ -375,6 +390,8 @@ class Table:
         stream: int | None,
         count_address: int = 0,
     ) -> Ticket[T]:
+        if call not in (_Call.PULL, _Call.COUNT, _Call.LIST):
+            self._context.table_writes[self._name] += 1
         _core.call_table(
             ticket._handle,
             self._handle,

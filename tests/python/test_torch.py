@@ -34,14 +34,22 @@ def test_the_example_learns_what_it_learns_on_gloo(torchrun, workers, settings):
     assert all(float(accuracy) > 0.8 and float(gap) < 1e-4 for accuracy, gap in reports)
 
 
+def need_gpu(installed):
+    ask = "import torch; print(torch.cuda.is_available())"
+    if not (shutil.which("nvidia-smi") and "True" in run(installed / "python", "-c", ask)):
+        pytest.skip("needs a GPU, and a PyTorch built for it")
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_tensors_and_the_hook(installed, torchrun, device):
-    ask = "import torch; print(torch.cuda.is_available())"
-    if device == "cuda" and not (
-        shutil.which("nvidia-smi") and "True" in run(installed / "python", "-c", ask)
-    ):
-        pytest.skip("needs a GPU, and a PyTorch built for it")
+    if device == "cuda":
+        need_gpu(installed)
     assert torchrun(ROOT / "tests/python/tensors.py", device).count("check_loss passed") == 2
+
+
+def test_embedding_bags_on_a_gpu(installed, torchrun):
+    need_gpu(installed)
+    assert torchrun(ROOT / "tests/python/bags.py", "cuda").count("rounds_equal_ddp passed") == 2
 
 
 @pytest.mark.full
@@ -49,3 +57,13 @@ def test_the_benchmark_fills_its_table(installed):
     small = "--sizes=1,0.01", "--width=64", "--repeats=1", "--devices=cpu"
     output = run(installed / "python", ROOT / "bench/torch/against_gloo.py", *small)
     assert len(re.findall(r"\*\*[\d.]+x\*\*", output)) == 6
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["steps", "memory", "stall", "local", "rpc-tcp"])
+def test_a_benchmark_of_tables_verifies_its_rows(installed, kind):
+    is_ours = kind in ("steps", "memory", "stall")
+    job = [installed / "pslite", "run", "--"] if is_ours else []
+    program = ROOT / f"bench/torch/tables/with_{'pslite' if is_ours else 'torch'}.py"
+    output = run(*job, installed / "python", program, kind, "--rows=20000", "--seconds=0.01")
+    assert '"verified": true' in output

@@ -18,10 +18,11 @@ class Table:
     def __init__(self, rows: int) -> None:
         weight = torch.empty(rows, steps.WIDTH).normal_(std=steps.INITIAL_STD)
         self.embedding = nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)
-        self.optimizer = torch.optim.Adagrad(self.embedding.parameters(), steps.LEARNING_RATE)
+        self.weight: torch.Tensor = self.embedding.weight
+        self.optimizer = torch.optim.Adagrad([self.weight], steps.LEARNING_RATE)
 
     def read(self, ids: Array) -> Array:
-        return self.embedding.weight.detach().numpy()[ids]
+        return self.weight.detach().numpy()[ids]
 
     def step(self, ids: Array, gradients: Array) -> Array:
         rows: torch.Tensor = self.embedding(torch.from_numpy(ids))
@@ -47,12 +48,11 @@ served: Table  # only in the server's process
 
 
 def pull(ids: torch.Tensor) -> torch.Tensor:
-    return served.embedding.weight.detach().index_select(0, ids)
+    return served.weight.detach().index_select(0, ids)
 
 
 def push(ids: torch.Tensor, gradients: torch.Tensor) -> None:
-    weight = served.embedding.weight
-    weight.grad = torch.sparse_coo_tensor(ids[None], gradients, weight.shape)
+    served.weight.grad = torch.sparse_coo_tensor(ids[None], gradients, served.weight.shape)
     served.optimizer.step()
 
 

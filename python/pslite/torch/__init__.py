@@ -19,9 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pslite
 from pslite.torch import _models, _process_group, _settings
+from pslite.torch._embedding_bag import EmbeddingBag
 from pslite.torch._hook import State, all_reduce_hook
+from pslite.torch._table_optimizer import TableOptimizer
 
-__all__ = ["State", "all_reduce_hook", "attach", "start"]
+__all__ = ["EmbeddingBag", "State", "TableOptimizer", "all_reduce_hook", "attach", "start"]
 
 # Before this version, PyTorch's C++ code could not keep the handles of a group written in Python.
 if torch.__version__ >= "2.6":

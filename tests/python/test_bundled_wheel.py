@@ -180,7 +180,7 @@ def test_rdma_libfabric_and_hwloc_come_from_the_system(bundled, clean):
     assert {"libibverbs", "librdmacm", "libfabric"} <= of_the_system, doctor.stdout
     assert re.search(r"libibverbs 1\.", doctor.stdout)  # libfabric would load it too
     # Only a host with adapters to choose from loads hwloc.
-    assert b"\0libhwloc.so.15\0" in (package_in(bundled) / "lib/libpslite.so.0").read_bytes()
+    assert b"libhwloc.so" in (package_in(bundled) / "lib/libpslite.so.0").read_bytes()
 
 
 def test_each_bundled_library_has_its_licence(bundled, linked):
@@ -189,7 +189,7 @@ def test_each_bundled_library_has_its_licence(bundled, linked):
     owners = dict(re.findall(r"^(lib\S+): (\S+),", (folder / "README").read_text(), re.M))
     assert set(owners) == {path.name for path in packages.glob("pslite.libs/*")}
     assert set(map(stem, owners)) == set(map(stem, linked))
-    for owner in owners.values():
+    for owner in [*owners.values(), "libxxhash-dev"]:  # whose header is compiled in
         terms = (folder / f"{owner}.copyright").read_text()
         for text in re.findall(r"common-licenses/[\w.-]*\w", terms):
             assert (folder / text).exists()

@@ -385,6 +385,15 @@ def check_an_overflow_on_one_rank_skips_the_step_on_all(at):
     assert scaler.get_scale() == 512
 
 
+def one_rank_ends_early(rank):
+    at = Place(pslite.torch.start().node, "cpu")
+    bag = EmbeddingBag(at.table(shared=True), synchronous=True)
+    if rank == 0:
+        with raises(pslite.Error, "worker 1"):
+            bag(at.ids(4, 3)).sum().backward()
+    at.node.finish()
+
+
 def run(rank, names, device="cpu"):
     """Runs the checks in one job."""
     gc.freeze()  # keeps the search for GradScalers short

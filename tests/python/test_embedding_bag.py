@@ -19,3 +19,7 @@ def test_one_worker(ranks, name):
 @pytest.mark.parametrize("name", TOGETHER)
 def test_two_workers(ranks, name):
     assert ranks.run(ranks.job("bags:run", 2, names=[name])) == [f"{name} passed\n"] * 2
+
+
+def test_backward_raises_if_its_round_cannot_complete(ranks):
+    ranks.run(ranks.job("bags:one_rank_ends_early"))

@@ -100,14 +100,14 @@ def push(bags: Iterable[RowGradients]) -> None:
             pushes.append((ticket, changed, by_table[table, True]))
         else:
             pushes.append((table.push(ids, _on_host(values)), ids, by_table[table, False]))
-    for ticket, changed, same in pushes:
+    for _, changed, same in pushes:
+        for bag in same:
+            bag.puller.note_update(changed)
+    for ticket, _, _ in pushes:
         try:
             ticket.wait()
         except pslite.Error as error:
             failures.append(error)
-        else:
-            for bag in same:
-                bag.puller.note_update(changed)
     if failures:
         raise failures[0]
 

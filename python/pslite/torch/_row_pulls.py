@@ -2,6 +2,7 @@
 
 import collections
 
+import numpy as np
 import torch
 
 import pslite
@@ -57,9 +58,13 @@ class RowPull:
 
     def repeat(self, changed: torch.Tensor | None) -> None:
         """Pulls those rows again whose ids are in `changed`, or all rows for None."""
-        places = torch.arange(len(self.ids), device="cpu")
-        if changed is not None:
-            places = places[torch.isin(self.ids, changed)]
+        ids = self.ids.numpy()
+        is_changed = np.full(len(ids), changed is None)
+        if changed is not None and len(ids):
+            # This takes a fraction of the time of isin(), which would sort both arrays.
+            nearest = ids[:-1].searchsorted(changed.numpy())
+            is_changed[nearest[ids[nearest] == changed.numpy()]] = True
+        places = torch.from_numpy(np.flatnonzero(is_changed))
         out = self._new_rows(len(places), is_pinned=False)
         self._repeats.append((places, self._table.pull(self.ids[places], out, create=self.create)))
 
@@ -109,8 +114,8 @@ class RowPuller:
         return RowPull(self._table, batch, self._padding_id, create, is_for_gpu)
 
     def note_update(self, changed: torch.Tensor | None) -> None:
-        """Call this after the bag's own push has completed. `changed` has the ids whose rows it
-        changed, or is None if they are not known."""
+        """Call this after issuing the bag's own push, which a later pull cannot overtake. `changed`
+        has the ids whose rows the push changes, or is None if they are not known."""
         for each in list(self._prefetches):
             each.writes += 1
             each.updates += 1

@@ -2,7 +2,9 @@
  * optimiser to the gradients that workers push. Every server calls pslite_aggregate, which also
  * hosts tables. Every worker that uses a table calls pslite_table_open.
  *
- * The calls of one worker on one table take effect in the order in which they were made. */
+ * The calls of one worker on one table take effect in the order in which they were made. To
+ * save or load a table, wait for its calls, and then give its name to pslite_save or pslite_load.
+ */
 #ifndef PSLITE_TABLE_H
 #define PSLITE_TABLE_H
 

@@ -136,8 +136,12 @@ static pslite_status add_sources(pslite_node *node, struct summing_server *serve
       .struct_size = sizeof load, .path = options->snapshot, .app = &options->app};
   pslite_status status = source_add(server, error);
   if (status == PSLITE_OK)
-    status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, error);
-  return status == PSLITE_OK && load.path ? own_load(node, &load, true, error) : status;
+    status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
+  if (status != PSLITE_OK || !load.path)
+    return status;
+  status = own_load(node, &load, true, error);
+  tables_end_first_load(node, status == PSLITE_OK);
+  return status;
 }
 
 /* Registers one handler for the application's plain requests, and one for those of its groups. */

@@ -1,10 +1,10 @@
 #include "embedding/declaration.h"
 
-#include "base/text.h"
 #include "reduce/loops.h"
 
 #include <float.h>
 #include <inttypes.h>
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -120,18 +120,32 @@ uint64_t declaration_hash_name(const struct declaration *declaration) {
   return hash;
 }
 
-/* Returns a short text that tells the number from every other. */
-static struct short_text exact(double number) {
+/* The program's locale may write a decimal comma. glibc and musl make the locale "C" without
+ * allocating. */
+static locale_t enter_c_locale(void) {
+  return uselocale(newlocale(LC_ALL_MASK, "C", (locale_t)0));
+}
+
+struct short_text exact_number_text(double number) {
   struct short_text result;
+  locale_t previous = enter_c_locale();
   (void)snprintf(result.text, sizeof result.text, "%.15g", number);
   if (strtod(result.text, NULL) != number)
     (void)snprintf(result.text, sizeof result.text, "%.17g", number);
+  uselocale(previous);
   return result;
 }
 
-const char *declaration_optimizer_name(const struct declaration *declaration) {
+double exact_number_read(const char *text) {
+  locale_t previous = enter_c_locale();
+  double number = strtod(text, NULL);
+  uselocale(previous);
+  return number;
+}
+
+const char *optimizer_name(pslite_optimizer optimizer) {
   static const char *const names[] = {"SGD", "Adagrad", "RowwiseAdagrad", "Adam"};
-  return names[declaration->optimizer];
+  return names[optimizer];
 }
 
 struct declaration_text declaration_describe(const struct declaration *declaration) {
@@ -145,20 +159,20 @@ struct declaration_text declaration_describe(const struct declaration *declarati
     text_append(text, capacity, "Zeros()");
   else
     text_append(text, capacity, "%s=%s, %s=%s, seed=%" PRIu64 ")",
-                is_uniform ? "Uniform(low" : "Normal(mean", exact(declaration->init_first).text,
-                is_uniform ? "high" : "std", exact(declaration->init_second).text,
-                declaration->seed);
-  text_append(text, capacity, ", optimizer=%s(lr=%s", declaration_optimizer_name(declaration),
-              exact(declaration->lr).text);
+                is_uniform ? "Uniform(low" : "Normal(mean",
+                exact_number_text(declaration->init_first).text, is_uniform ? "high" : "std",
+                exact_number_text(declaration->init_second).text, declaration->seed);
+  text_append(text, capacity, ", optimizer=%s(lr=%s", optimizer_name(declaration->optimizer),
+              exact_number_text(declaration->lr).text);
   if (is_adagrad(declaration))
     text_append(text, capacity, ", lr_decay=%s, initial_accumulator_value=%s",
-                exact(declaration->lr_decay).text,
-                exact(declaration->initial_accumulator_value).text);
+                exact_number_text(declaration->lr_decay).text,
+                exact_number_text(declaration->initial_accumulator_value).text);
   if (declaration->optimizer == PSLITE_ADAM)
-    text_append(text, capacity, ", betas=(%s, %s)", exact(declaration->beta1).text,
-                exact(declaration->beta2).text);
+    text_append(text, capacity, ", betas=(%s, %s)", exact_number_text(declaration->beta1).text,
+                exact_number_text(declaration->beta2).text);
   if (declaration->optimizer != PSLITE_SGD)
-    text_append(text, capacity, ", eps=%s", exact(declaration->eps).text);
+    text_append(text, capacity, ", eps=%s", exact_number_text(declaration->eps).text);
   text_append(text, capacity, ")");
   if (declaration->expire_after)
     text_append(text, capacity, ", expire_after=%" PRIu32, declaration->expire_after);

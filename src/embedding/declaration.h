@@ -4,6 +4,7 @@
 #define PSLITE_EMBEDDING_DECLARATION_H
 
 #include "base/error.h"
+#include "base/text.h"
 #include "pslite/table.h"
 
 #include <string.h>
@@ -41,7 +42,11 @@ struct declaration_text {
 };
 struct declaration_text declaration_describe(const struct declaration *declaration);
 
-const char *declaration_optimizer_name(const struct declaration *declaration);
+const char *optimizer_name(pslite_optimizer optimizer);
+
+/* The first returns a short text from which the second gets the same number, in any locale. */
+struct short_text exact_number_text(double number);
+double exact_number_read(const char *text);
 
 uint64_t declaration_hash_name(const struct declaration *declaration);
 

@@ -129,9 +129,10 @@ static pslite_status rebuild_slots(struct row_set *set, size_t slot_count,
   return PSLITE_OK;
 }
 
-/* Room for this many more rows takes 2 bytes for each of `count` rows. */
+/* Room for this many more rows takes 1 to 3 bytes for each of `count` rows. */
 static size_t spare_rows(const struct row_set *set, size_t count) {
-  return 2 * count / (set->row_size + sizeof(uint64_t) + sizeof(uint32_t));
+  return (16 + set->phase % 32) * count / 16 /
+         (set->row_size + sizeof(uint64_t) + sizeof(uint32_t));
 }
 
 static void update_capacity(struct row_set *set) {

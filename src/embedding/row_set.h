@@ -12,8 +12,8 @@
 struct row_set {
   size_t row_size;
   bool has_stamps;
-  /* Sets that grow at the same pace rebuild their hash tables at different times, if their phases
-   * differ. */
+  /* Sets that grow at the same pace allocate and rebuild their hash tables at different times, if
+   * their phases differ. */
   unsigned phase;
 
   size_t count, capacity;

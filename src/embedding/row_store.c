@@ -1,5 +1,7 @@
 #include "embedding/row_store.h"
 
+#include "embedding/row_export.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -102,15 +104,20 @@ static void stop_awaiting(struct id_run *run) {
   run->has_room = false;
 }
 
+/* A shard with several runs grows only once. */
 pslite_status row_store_make_room(struct row_store *store, struct access *access,
                                   struct error *error) {
+  struct id_run *runs = runs_of(access), *end = runs + (access->absent ? access->run_count : 0);
+  for (struct id_run *run = runs; run < end; run++) {
+    pthread_mutex_lock(&run->shard->lock);
+    run->shard->awaited += run->absent;
+    run->has_room = true;
+    pthread_mutex_unlock(&run->shard->lock);
+  }
   pslite_status status = PSLITE_OK;
-  for (size_t i = 0; access->absent && i < access->run_count && status == PSLITE_OK; i++) {
-    struct id_run *run = &runs_of(access)[i];
+  for (struct id_run *run = runs; run < end && status == PSLITE_OK; run++) {
     struct stored_shard *shard = run->shard;
     pthread_mutex_lock(&shard->lock);
-    shard->awaited += run->absent;
-    run->has_room = true;
     status =
         row_set_reserve(&shard->set, shard->set.count + shard->awaited, store->allowance, error);
     pthread_mutex_unlock(&shard->lock);
@@ -160,12 +167,15 @@ static const char *peek_row(const struct application *application, const struct 
 
 /* Returns the id's row, which it creates if that is absent or has expired. Another thread may have
  * created the row since it was found to be absent. */
-static inline char *use_row(struct application *application, struct row_set *set, uint64_t id,
-                            uint32_t position) {
+static inline char *use_row(struct application *application, struct stored_shard *shard,
+                            uint64_t id, uint32_t position) {
   const struct row_store *store = application->store;
+  struct row_set *set = &shard->set;
   size_t count = set->count;
   if (UNLIKELY(position == ROW_ABSENT))
     position = row_set_add(set, id);
+  if (set->has_stamps || application->action->kind != ACTION_PULL)
+    row_export_before_change(store, shard, position);
   char *row = row_set_row(set, position);
   bool fills = application->action->kind == ACTION_FILL;
   bool is_new =
@@ -179,6 +189,21 @@ static inline char *use_row(struct application *application, struct row_set *set
     row_set_stamps(set)[position] = (uint32_t)application->stamp;
   application->created += set->count - count;
   return row;
+}
+
+static void import_row(struct application *application, struct row_set *set, uint64_t id,
+                       size_t index) {
+  const struct row_store *store = application->store;
+  const void *const *column = application->action->records->columns + 1;
+  size_t count = set->count, position = row_set_add(set, id);
+  for (size_t offset = 0, size; offset < store->row_size; offset += size) {
+    size = row_store_part_size(store, offset);
+    memcpy(row_set_row(set, position) + offset, (const char *)*column++ + index * size, size);
+  }
+  if (set->has_stamps)
+    memcpy(&row_set_stamps(set)[position], (const char *)*column + index * sizeof(uint32_t),
+           sizeof(uint32_t));
+  application->created += set->count - count;
 }
 
 static inline void prefetch_row(const struct row_set *set, uint32_t position, size_t size) {
@@ -203,15 +228,18 @@ static void apply_run(struct application *application, const struct access *acce
       prefetch_row(set, positions[prefetched], application->prefetch_size);
     uint64_t id = access->ids[i];
     if (action->kind == ACTION_PUSH)
-      application->update_row(use_row(application, set, id, positions[i]),
+      application->update_row(use_row(application, run->shard, id, positions[i]),
                               action->values + i * application->values_size, &application->update);
+    else if (action->kind == ACTION_IMPORT)
+      import_row(application, set, id, i);
     else if (action->kind == ACTION_FILL)
-      memcpy(use_row(application, set, id, positions[i]),
+      memcpy(use_row(application, run->shard, id, positions[i]),
              action->values + i * application->values_size, application->values_size);
     else
       store->type->get(action->out + i * application->out_size,
-                       action->kind == ACTION_PULL ? use_row(application, set, id, positions[i])
-                                                   : peek_row(application, set, id, positions[i]),
+                       action->kind == ACTION_PULL
+                           ? use_row(application, run->shard, id, positions[i])
+                           : peek_row(application, set, id, positions[i]),
                        store->declaration.dim, 1);
   }
 }
@@ -258,6 +286,12 @@ pslite_status row_store_apply(struct row_store *store, struct access *access,
 
 /* ---- Removing ---- */
 
+static void remove_row(const struct row_store *store, struct stored_shard *shard, size_t position) {
+  row_export_before_change(store, shard, position);
+  row_export_before_change(store, shard, shard->set.count - 1);
+  row_set_remove(&shard->set, position);
+}
+
 /* Frees the memory of the rows that a shard has lost since it had `count`, and returns how many. */
 static size_t free_removed(struct row_store *store, struct stored_shard *shard, size_t count) {
   size_t removed = count - shard->set.count;
@@ -281,12 +315,27 @@ size_t row_store_delete(struct row_store *store, const struct access *access) {
       if (row_set_find(set, &access->ids[j], 1, &position))
         continue;
       deleted += !row_has_expired(store, set, position, steps);
-      row_set_remove(set, position);
+      remove_row(store, run->shard, position);
     }
     free_removed(store, run->shard, count);
     pthread_mutex_unlock(&run->shard->lock);
   }
   return deleted;
+}
+
+void row_store_drop(struct row_store *store, const struct shard_set *shards) {
+  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+    struct row_set *set = &shard->set;
+    pthread_mutex_lock(&shard->lock);
+    size_t count = set->count;
+    if (!shards->has)
+      row_set_clear(set);
+    for (size_t position = set->count; position--;)
+      if (shard_set_has_key(shards, row_set_ids(set)[position]))
+        row_set_remove(set, position);
+    free_removed(store, shard, count);
+    pthread_mutex_unlock(&shard->lock);
+  }
 }
 
 /* Looks at up to `quota` rows, going down from where it stopped, and then again from the end. */
@@ -299,7 +348,7 @@ static size_t sweep_shard(struct row_store *store, struct stored_shard *shard, u
     position = count;
   for (; position && quota; quota--)
     if (row_has_expired(store, set, --position, steps))
-      row_set_remove(set, position);
+      remove_row(store, shard, position);
   shard->sweep_position = position;
   size_t removed = free_removed(store, shard, count);
   pthread_mutex_unlock(&shard->lock);
@@ -331,6 +380,16 @@ size_t row_store_list(struct row_store *store, const struct stored_shard *shard,
     if (ids)
       ids[count] = row_set_ids(set)[position];
     count += !row_has_expired(store, set, position, steps);
+  }
+  return count;
+}
+
+uint64_t row_store_count(struct row_store *store, bool counts_expired) {
+  uint64_t count = 0;
+  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+    pthread_mutex_lock(&shard->lock);
+    count += counts_expired ? shard->set.count : row_store_list(store, shard, NULL);
+    pthread_mutex_unlock(&shard->lock);
   }
   return count;
 }

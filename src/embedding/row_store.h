@@ -10,6 +10,7 @@
 #include "embedding/row_math.h"
 #include "embedding/row_set.h"
 #include "reduce/loops.h"
+#include "snapshot/server/source.h"
 
 #include <stdatomic.h>
 
@@ -18,9 +19,12 @@ struct stored_shard {
   struct row_set set;   /* a row's stamp is the step at which it was last used */
   size_t awaited;       /* rows for which row_store_make_room has made room */
   size_t sweep_position;
+  /* During an export, a bit for each position before `unexported_end`; see row_export.h. */
+  uint64_t *unexported;
+  size_t unexported_end;
 };
 
-/* The fields that are not atomic are fixed once the store is created. */
+/* Unless a comment says otherwise, a field is atomic, or fixed once the store is created. */
 struct row_store {
   struct declaration declaration;
   struct allowance *allowance;
@@ -33,6 +37,10 @@ struct row_store {
   uint32_t shard_count, held_count;
   struct stored_shard **shards; /* by number; NULL for the shards of other servers */
   struct stored_shard *held;    /* this server's shards, in one array */
+
+  /* Only the thread that exports changes these. */
+  struct sink *sink;
+  size_t exported_shards, export_position;
 };
 
 /* The store holds the shards that `map` gives to the server `rank`. After a failure too, call
@@ -76,7 +84,7 @@ pslite_status row_store_make_room(struct row_store *store, struct access *access
                                   struct error *error);
 void row_store_give_up(struct access *access);
 
-enum action_kind { ACTION_PULL, ACTION_PEEK, ACTION_PUSH, ACTION_FILL };
+enum action_kind { ACTION_PULL, ACTION_PEEK, ACTION_PUSH, ACTION_FILL, ACTION_IMPORT };
 
 struct action {
   enum action_kind kind;
@@ -85,6 +93,7 @@ struct action {
   char *spare_row;    /* of a peek: room for the stored values of one row */
   uint64_t step;      /* of a push: its number, from row_store_take_step */
   double lr;
+  const struct records *records; /* of an import, with the columns of declaration_layout */
 };
 
 /* Counts the rows that it creates as used in the allowance. A peek needs no room. The function
@@ -101,6 +110,9 @@ static inline uint64_t row_store_take_step(struct row_store *store) {
 /* Deletes the rows of an access that has been found, and returns how many there were. */
 size_t row_store_delete(struct row_store *store, const struct access *access);
 
+/* No export may be open. */
+void row_store_drop(struct row_store *store, const struct shard_set *shards);
+
 /* A row that has expired counts as absent at once. These two free its memory. The first is for the
  * end of a step, and does work in proportion to the step's `id_count`. The second looks at every
  * row, and returns whether it has freed any. */
@@ -116,5 +128,13 @@ static inline bool row_has_expired(const struct row_store *store, const struct r
 /* Returns how many rows of a shard have not expired, and writes their ids unless `ids` is NULL. The
  * caller holds the shard's lock. */
 size_t row_store_list(struct row_store *store, const struct stored_shard *shard, uint64_t *ids);
+
+uint64_t row_store_count(struct row_store *store, bool counts_expired);
+
+/* A row's parts are its values and each array of the optimiser's state. Returns the size of the
+ * part that starts at `offset`. */
+static inline size_t row_store_part_size(const struct row_store *store, size_t offset) {
+  return min_size(declaration_values_size(&store->declaration), store->row_size - offset);
+}
 
 #endif

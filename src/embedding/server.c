@@ -1,5 +1,6 @@
 #include "embedding/server.h"
 
+#include "embedding/declaration_fields.h"
 #include "transport/server/services.h"
 
 #include <stdlib.h>
@@ -8,16 +9,21 @@
 struct table_host {
   pslite_node *node;
   bool accepts_loss;
+  atomic_bool awaits_load, has_failed_load;
+  struct table_gate load_gate; /* is closed until the first load has ended */
   struct allowance allowance;
   pthread_mutex_t lock;                  /* is held to add a table */
   _Atomic(struct hosted_table *) tables; /* they are only ever added, at the front */
 };
+
+static void serve_held(struct table_gate *gate, pslite_request *request);
 
 /* ---- Tables ---- */
 
 static void destroy_table(struct hosted_table *table) {
   table_round_destroy(table->round);
   row_store_destroy(&table->store);
+  table_gate_destroy(&table->gate);
   pthread_mutex_destroy(&table->accounts_lock);
   free(table);
 }
@@ -42,14 +48,18 @@ static pslite_status create_table(struct table_host *host, const struct declarat
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   table->node = node;
   pthread_mutex_init(&table->accounts_lock, NULL);
+  table_gate_init(&table->gate, serve_held);
   struct member self = cluster_member(node->cluster, PSLITE_SERVER, rank);
   table->first_epoch = self.incarnation ? first_epoch : cluster_epoch(node->cluster);
   atomic_init(&table->has_lost_rows,
-              self.incarnation && first_epoch < self.joined_in && !host->accepts_loss);
+              (self.incarnation && first_epoch < self.joined_in && !host->accepts_loss) ||
+                  atomic_load(&host->has_failed_load));
   pslite_status status = row_store_init(
       &table->store, declaration, cluster_shard_map(node->cluster), rank, &host->allowance, error);
   if (status == PSLITE_OK && !(table->round = table_round_create(table)))
     status = FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  if (status == PSLITE_OK)
+    status = table_add_source(table, error);
   if (status != PSLITE_OK) {
     destroy_table(table);
     return status;
@@ -85,18 +95,6 @@ static pslite_status declare(struct table_host *host, const struct declaration *
 }
 
 /* ---- Requests ---- */
-
-static pslite_status count_rows(struct hosted_table *table, pslite_request *request) {
-  struct row_store *store = &table->store;
-  uint64_t count = 0;
-  for (uint32_t i = 0; i < store->held_count; i++) {
-    pthread_mutex_lock(&store->held[i].lock);
-    count += row_store_list(store, &store->held[i], NULL);
-    pthread_mutex_unlock(&store->held[i].lock);
-  }
-  table_answer(request, (struct table_reply){.count = count});
-  return PSLITE_OK;
-}
 
 static uint64_t next_held_shard(const struct row_store *store, uint64_t number) {
   while (number < store->shard_count && !store->shards[number])
@@ -139,7 +137,10 @@ static pslite_status serve(struct hosted_table *table, const struct table_messag
     return table_round_serve(table->round, message, error);
   case TABLE_COUNT:
     status = table_check_loss(table, NULL, error);
-    return status == PSLITE_OK ? count_rows(table, message->request) : status;
+    if (status == PSLITE_OK)
+      table_answer(message->request,
+                   (struct table_reply){.count = row_store_count(&table->store, false)});
+    return status;
   case TABLE_LIST:
     status = table_check_loss(table, NULL, error);
     return status == PSLITE_OK ? list_rows(table, message, error) : status;
@@ -149,12 +150,10 @@ static pslite_status serve(struct hosted_table *table, const struct table_messag
   case TABLE_ACCEPT_LOSS:
     atomic_store(&table->has_lost_rows, false);
     break;
-  case TABLE_DECLARE:
-    break;
   default:
     return table_serve_rows(table, message, error);
   }
-  table_answer(message->request, (struct table_reply){.number = table->first_epoch});
+  table_answer(message->request, (struct table_reply){0});
   return PSLITE_OK;
 }
 
@@ -184,17 +183,48 @@ static pslite_status read_message(pslite_request *request, struct table_message 
   return declaration_check_lr(message->head.lr, error);
 }
 
-static void handle(void *context, pslite_request *request) {
+/* The values may have moved, so the message is read again. */
+static void serve_held(struct table_gate *gate, pslite_request *request) {
+  struct error error;
+  struct table_message message;
+  pslite_status status = read_message(request, &message, &error);
+  if (status == PSLITE_OK)
+    status = serve(CONTAINER_OF(gate, struct hosted_table, gate), &message, &error);
+  if (status != PSLITE_OK)
+    table_reject(request, status, error.text);
+}
+
+/* A declaration passes both gates, so that a worker can tell a slow load from a server that hosts
+ * no tables. */
+static void serve_request(struct table_host *host, pslite_request *request) {
   struct error error;
   struct table_message message;
   struct hosted_table *table = NULL;
   pslite_status status = read_message(request, &message, &error);
   if (status == PSLITE_OK)
-    status = declare(context, &message.head.declaration, message.head.first_epoch, &table, &error);
-  if (status == PSLITE_OK)
+    status = declare(host, &message.head.declaration, message.head.first_epoch, &table, &error);
+  if (status == PSLITE_OK && message.command == TABLE_DECLARE) {
+    table_answer(request, (struct table_reply){.number = table->first_epoch});
+  } else if (status == PSLITE_OK && table_gate_enter(&table->gate, request)) {
     status = serve(table, &message, &error);
+    table_gate_leave(&table->gate);
+  }
   if (status != PSLITE_OK)
     table_reject(request, status, error.text);
+}
+
+static void serve_after_first_load(struct table_gate *gate, pslite_request *request) {
+  serve_request(CONTAINER_OF(gate, struct table_host, load_gate), request);
+}
+
+static void handle(void *context, pslite_request *request) {
+  struct table_host *host = context;
+  if (LIKELY(!atomic_load(&host->awaits_load)) || request->command == TABLE_DECLARE) {
+    serve_request(host, request);
+  } else if (table_gate_enter(&host->load_gate, request)) {
+    serve_request(host, request);
+    table_gate_leave(&host->load_gate);
+  }
 }
 
 /* ---- The host ---- */
@@ -208,19 +238,33 @@ static void worker_changed(void *context, int rank, pslite_peer_state state) {
   }
 }
 
+static pslite_status make_saved_table(void *context, const char *name, const struct fields *fields,
+                                      struct error *error) {
+  struct declaration declaration;
+  struct hosted_table *table = NULL;
+  pslite_status status = declaration_from_fields(name, fields, &declaration, error);
+  if (status != PSLITE_OK)
+    return FAIL(error, PSLITE_BAD_SNAPSHOT, "the manifest's declaration of table %s is wrong: %s",
+                text_quote(name).text, error->text);
+  status = declare(context, &declaration, 0, &table, error);
+  return table ? PSLITE_OK : status;
+}
+
 static void destroy_host(void *context) {
   struct table_host *host = context;
   for (struct hosted_table *table = atomic_load(&host->tables), *next; table; table = next) {
     next = table->next;
     destroy_table(table);
   }
+  table_gate_destroy(&host->load_gate);
   allowance_destroy(&host->allowance);
   pthread_mutex_destroy(&host->lock);
   free(host);
 }
 
 /* If two threads call at once, one's host stays unused until the node ends. */
-pslite_status tables_host(pslite_node *node, bool accepts_loss, struct error *error) {
+pslite_status tables_host(pslite_node *node, bool accepts_loss, bool awaits_load,
+                          struct error *error) {
   if (services_find(node->server, PSLITE_WORKER, TABLE_APP))
     return PSLITE_OK;
   struct table_host *host = calloc(1, sizeof *host);
@@ -228,6 +272,9 @@ pslite_status tables_host(pslite_node *node, bool accepts_loss, struct error *er
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   host->node = node;
   host->accepts_loss = accepts_loss;
+  atomic_init(&host->awaits_load, awaits_load);
+  table_gate_init(&host->load_gate, serve_after_first_load);
+  table_gate_close(&host->load_gate);
   allowance_init(&host->allowance, node->settings.table_memory, "/proc");
   pthread_mutex_init(&host->lock, NULL);
   pslite_server_options options = {.struct_size = sizeof options,
@@ -236,11 +283,29 @@ pslite_status tables_host(pslite_node *node, bool accepts_loss, struct error *er
                                    .worker_changed = worker_changed,
                                    .context = host};
   pslite_status status = pslite_at_end(node, destroy_host, host);
-  if (status == PSLITE_OK)
-    status = pslite_serve(node, &options);
-  else
+  if (status != PSLITE_OK) {
     destroy_host(host);
-  return status == PSLITE_OK || services_find(node->server, PSLITE_WORKER, TABLE_APP)
+    return FAIL(error, status, "%s", pslite_last_error());
+  }
+  status = pslite_serve(node, &options);
+  if (status == PSLITE_OK)
+    return sources_set_table_maker(node, make_saved_table, host, error);
+  return services_find(node->server, PSLITE_WORKER, TABLE_APP)
              ? PSLITE_OK
              : FAIL(error, status, "%s", pslite_last_error());
+}
+
+void tables_end_first_load(pslite_node *node, bool has_succeeded) {
+  const pslite_server_options *service = services_find(node->server, PSLITE_WORKER, TABLE_APP);
+  struct table_host *host = service && service->handle == handle ? service->context : NULL;
+  if (!host || !atomic_load(&host->awaits_load))
+    return;
+  pthread_mutex_lock(&host->lock);
+  atomic_store(&host->has_failed_load, !has_succeeded);
+  for (struct hosted_table *table = atomic_load(&host->tables); table && !has_succeeded;
+       table = table->next)
+    atomic_store(&table->has_lost_rows, true);
+  pthread_mutex_unlock(&host->lock);
+  table_gate_open(&host->load_gate);
+  atomic_store(&host->awaits_load, false);
 }

@@ -1,6 +1,7 @@
 /* The server's side of embedding tables. server.c receives each request and finds its table.
  * server_rows.c serves pulls, pushes and fills, and keeps the workers' credit. server_round.c
- * serves rounds. The node owns the tables, and frees them when it ends. */
+ * serves rounds, and server_source.c snapshots. The node owns the tables, and frees them when it
+ * ends. */
 #ifndef PSLITE_EMBEDDING_SERVER_H
 #define PSLITE_EMBEDDING_SERVER_H
 
@@ -10,8 +11,11 @@
 #include "pslite/server.h"
 
 /* Makes a server host tables, unless it does so already. With `accepts_loss`, a replacement starts
- * the lost rows again from their initialisers. */
-pslite_status tables_host(pslite_node *node, bool accepts_loss, struct error *error);
+ * the lost rows again from their initialisers. With `awaits_load`, requests wait until
+ * tables_end_first_load. If that load has failed, every table counts as having lost its rows. */
+pslite_status tables_host(pslite_node *node, bool accepts_loss, bool awaits_load,
+                          struct error *error);
+void tables_end_first_load(pslite_node *node, bool has_succeeded);
 
 /* The room that a table has promised to one worker, in rows. */
 struct account {
@@ -20,13 +24,26 @@ struct account {
   uint64_t step; /* of the worker's latest push */
 };
 
+enum gate_state { GATE_OPEN, GATE_CLOSED, GATE_OPENING };
+
+struct table_gate {
+  void (*serve)(struct table_gate *gate, pslite_request *request); /* for a held request */
+  pthread_mutex_t lock;                                            /* guards the rest */
+  pthread_cond_t changed;
+  enum gate_state state;
+  unsigned inside_count;
+  void *held, **held_end; /* a list of requests, linked by their `user` */
+};
+
 struct hosted_table {
   struct hosted_table *next;
   pslite_node *node;
   struct row_store store;
   uint64_t first_epoch;
-  atomic_bool has_lost_rows; /* an absent row may have been on a server that this one replaces */
+  atomic_bool has_lost_rows; /* with a server that this one replaces, or in a failed load */
   struct table_round *round;
+  struct table_gate gate;
+  struct source source;
   pthread_mutex_t accounts_lock;
   struct account accounts[]; /* indexed by the worker's rank */
 };
@@ -76,5 +93,24 @@ pslite_status table_round_serve(struct table_round *round, const struct table_me
 
 /* Fails the open round if a worker can no longer take part. Any thread may call. */
 void table_round_recheck(struct table_round *round);
+
+/* ---- server_gate.c ---- */
+
+void table_gate_init(struct table_gate *gate, void (*serve)(struct table_gate *, pslite_request *));
+void table_gate_destroy(struct table_gate *gate);
+
+/* For the handler. If the first returns true, the handler serves the request and then calls the
+ * second. Otherwise the gate has taken the request. */
+bool table_gate_enter(struct table_gate *gate, pslite_request *request);
+void table_gate_leave(struct table_gate *gate);
+
+/* The first blocks until no request is being served. The second serves the held requests, in order.
+ * One thread at a time may use them. */
+void table_gate_close(struct table_gate *gate);
+void table_gate_open(struct table_gate *gate);
+
+/* ---- server_source.c ---- */
+
+pslite_status table_add_source(struct hosted_table *table, struct error *error);
 
 #endif

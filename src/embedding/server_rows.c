@@ -31,12 +31,12 @@ pslite_status table_check_loss(struct hosted_table *table, const uint64_t *id,
                                struct error *error) {
   if (LIKELY(!atomic_load(&table->has_lost_rows)))
     return PSLITE_OK;
-  error_set(error, "it replaces a lost server");
+  error_set(error, "the table has lost rows there");
   if (id)
-    error_set(error, "%s, which may have held the row of id %" PRId64, error->text, (int64_t)*id);
+    error_set(error, "%s, perhaps the row of id %" PRId64, error->text, (int64_t)*id);
   return FAIL(error, PSLITE_VALUES_LOST,
-              "%s.\n  Load the table from a snapshot, or accept the loss of its rows with "
-              "pslite_table_accept_loss (accept_loss in Python)",
+              "%s. The server replaces a lost one, or a load has failed halfway.\n  Load the table "
+              "from a snapshot, or call pslite_table_accept_loss (accept_loss in Python)",
               error->text);
 }
 

@@ -1,5 +1,7 @@
 #include "embedding/rig.h"
 
+#include <ftw.h>
+
 struct job *start_hosts(const struct job_plan *plan) {
   struct job *job = job_start(plan);
   for (int rank = 0; rank < job->server_count; rank++)
@@ -76,4 +78,22 @@ uint64_t count_rows(pslite_table *table) {
   uint64_t count = UINT64_MAX;
   assert_ok(make_call(pslite_table_count, table, CALL(.found_count = &count)));
   return count;
+}
+
+const char *make_folder(void) {
+  static const char pattern[] = "/tmp/pslite-test-XXXXXX";
+  char *path = memcpy(test_memory(sizeof pattern), pattern, sizeof pattern);
+  assert_non_null(mkdtemp(path));
+  return path;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+  (void)status;
+  (void)kind;
+  (void)place;
+  return remove(path);
+}
+
+void remove_folder(const char *path) {
+  assert_int_equal(nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
 }

@@ -44,4 +44,8 @@ void assert_rows_are(pslite_table *table, uint64_t first, size_t count, float ex
 
 uint64_t count_rows(pslite_table *table);
 
+/* The first returns the path of a new, empty folder, in test memory. */
+const char *make_folder(void);
+void remove_folder(const char *path);
+
 #endif

@@ -2,7 +2,6 @@
 #include "embedding/allowance.h"
 #include "embedding/rig.h"
 
-#include <ftw.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -98,7 +97,7 @@ static void a_refused_call_of_several_pieces_changes_nothing_and_keeps_no_room(v
 
 /* ---- The system's memory, from files that follow the kernel's Documentation/admin-guide ---- */
 
-static char root[64];
+static const char *root;
 
 static void write_file(const char *name, const char *text) {
   char path[256];
@@ -120,8 +119,7 @@ static void write_mebibytes(const char *name, size_t count) {
 /* The host has 16 GiB, of which 8 are available. */
 static void make_system(const char *cgroups, const char *mounted, const char *type_and_options) {
   char mounts[512];
-  (void)snprintf(root, sizeof root, "/tmp/pslite-test-XXXXXX");
-  assert_non_null(mkdtemp(root));
+  root = make_folder();
   (void)snprintf(mounts, sizeof mounts,
                  "24 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n"
                  "30 24 0:26 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n"
@@ -131,17 +129,6 @@ static void make_system(const char *cgroups, const char *mounted, const char *ty
   write_file("self/cgroup", cgroups);
   write_file("meminfo", "MemTotal:       16777216 kB\nMemFree:            1024 kB\n"
                         "MemAvailable:    8388608 kB\n");
-}
-
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-  (void)status;
-  (void)kind;
-  (void)place;
-  return remove(path);
-}
-
-static void remove_system(void) {
-  assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
 }
 
 static void assert_system_has(size_t limit, size_t free) {
@@ -164,7 +151,7 @@ static void the_fullest_cgroup_of_version_2_sets_the_limit(void) {
   write_mebibytes("cgroup/pod/memory.high", 4096);
   write_mebibytes("cgroup/pod/memory.current", 3896);
   assert_system_has(4096, 200);
-  remove_system();
+  remove_folder(root);
 }
 
 static void a_container_of_version_1_finds_its_cgroup(void) {
@@ -178,7 +165,7 @@ static void a_container_of_version_1_finds_its_cgroup(void) {
   write_mebibytes("cgroup/memory.limit_in_bytes", 1024);
   write_mebibytes("cgroup/memory.usage_in_bytes", 900);
   assert_system_has(1024, 124);
-  remove_system();
+  remove_folder(root);
 }
 
 static void what_other_processes_take_counts_even_after_a_promise(void) {
@@ -196,7 +183,7 @@ static void what_other_processes_take_counts_even_after_a_promise(void) {
   write_mebibytes("cgroup/memory.current", 900);
   assert_int_equal(allowance_allocate(&allowance, 100 * MIB, &error), PSLITE_LIMIT);
   allowance_destroy(&allowance);
-  remove_system();
+  remove_folder(root);
 }
 
 int main(int argc, char **argv) {

@@ -28,8 +28,10 @@ pslite_status load_open(struct load *load, const struct work *work, struct error
 
 /* ---- Choosing what to read ---- */
 
-static const char *find_difference(const struct fields *ours, const struct fields *theirs) {
-  for (size_t i = 0; i < ours->count; i++)
+/* Looks at the first `count` of our fields, or with 0 at all. */
+static const char *find_difference(const struct fields *ours, const struct fields *theirs,
+                                   size_t count) {
+  for (size_t i = 0; i < (count ? count : ours->count); i++)
     if (strcmp(ours->all[i].value, fields_get(theirs, ours->all[i].name)) != 0)
       return ours->all[i].name;
   return NULL;
@@ -49,8 +51,9 @@ static pslite_status compare_declarations(const struct import *import, struct er
   const struct source *source = import->source;
   if (strcmp(item->kind, source_kind_name(source)) != 0)
     return refuse_difference(import, "kind", item->kind, source_kind_name(source), error);
-  const char *name = find_difference(&source->declaration, &item->declaration);
-  if (name || (name = find_difference(&item->declaration, &source->declaration)))
+  size_t binding = source->binding_field_count;
+  const char *name = find_difference(&source->declaration, &item->declaration, binding);
+  if (name || (!binding && (name = find_difference(&item->declaration, &source->declaration, 0))))
     return refuse_difference(import, name, fields_get(&item->declaration, name),
                              fields_get(&source->declaration, name), error);
   struct layout_text saved = layout_text(&item->layout), declared = layout_text(&source->layout);

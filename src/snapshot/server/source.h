@@ -91,6 +91,7 @@ struct source {
   char name[SOURCE_NAME_CAPACITY]; /* of a table, in UTF-8. A table's keys are placed by hash. */
   uint32_t app;                    /* of the other kinds */
   struct fields declaration;       /* a snapshot whose declaration differs is refused */
+  size_t binding_field_count; /* if it is not 0, only so many of the first fields are compared */
   struct record_layout layout;
   unsigned part_count; /* at least 1; each part of an export becomes a file */
   bool splits_values;  /* `import` accepts a ragged value in several parts */

@@ -1,0 +1,113 @@
+/* The shard operations of a table, with which snapshots save and load it. */
+#include "embedding/declaration_fields.h"
+#include "embedding/row_export.h"
+#include "embedding/server.h"
+#include "memory/memory.h"
+
+#include <inttypes.h>
+
+static struct hosted_table *table_of(struct source *source) {
+  return CONTAINER_OF(source, struct hosted_table, source);
+}
+
+static pslite_status begin_export(struct source *source, const struct shard_set *shards,
+                                  struct sink *const *sinks, struct fields *state,
+                                  struct error *error) {
+  struct hosted_table *table = table_of(source);
+  pslite_status status = table_check_loss(table, NULL, error);
+  if (status != PSLITE_OK)
+    return status;
+  table_gate_close(&table->gate);
+  status = row_export_begin(&table->store, shards, sinks[0], error);
+  fields_add(state, "step", "%" PRIu64, (uint64_t)atomic_load(&table->store.steps));
+  table_gate_open(&table->gate);
+  return status;
+}
+
+static pslite_status export_piece(struct source *source, struct error *error) {
+  (void)error;
+  return row_export_piece(&table_of(source)->store) ? PSLITE_PENDING : PSLITE_OK;
+}
+
+static void end_export(struct source *source) {
+  row_export_end(&table_of(source)->store);
+}
+
+static pslite_status import(struct source *source, const struct records *records,
+                            struct error *error) {
+  struct hosted_table *table = table_of(source);
+  struct row_store *store = &table->store;
+  struct buffer scratch;
+  pslite_status status =
+      memory_get_buffer(table->node->memory, access_scratch_size(records->count), &scratch, error);
+  if (status != PSLITE_OK)
+    return status;
+  struct access access = {records->columns[0], records->count, .scratch = scratch.address};
+  uint64_t promised = 0;
+  status = table_find_and_promise(table, &access, true, &promised, error);
+  if (status == PSLITE_OK)
+    status = row_store_make_room(store, &access, error);
+  if (status == PSLITE_OK)
+    status =
+        row_store_apply(store, &access, &(struct action){ACTION_IMPORT, .records = records}, error);
+  allowance_settle(store->allowance, promised * store->row_cost, 0);
+  memory_put_buffer(table->node->memory, &scratch);
+  return status;
+}
+
+static pslite_status drop(struct source *source, const struct shard_set *shards,
+                          struct error *error) {
+  (void)error;
+  row_store_drop(&table_of(source)->store, shards);
+  return PSLITE_OK;
+}
+
+static pslite_status check_room(struct source *source, uint64_t count, struct error *error) {
+  struct row_store *store = &table_of(source)->store;
+  uint64_t size = (count - min_size(count, row_store_count(store, true))) * store->row_cost;
+  pslite_status status = allowance_promise(store->allowance, size, error);
+  if (status != PSLITE_OK)
+    return FAIL(error, status, "there is no room for %" PRIu64 " rows of table \"%s\": %s", count,
+                source->name, error->text);
+  allowance_settle(store->allowance, size, 0);
+  return PSLITE_OK;
+}
+
+static bool begin_load(struct source *source, bool only_if_empty) {
+  struct hosted_table *table = table_of(source);
+  table_gate_close(&table->gate);
+  bool begins = !only_if_empty || !row_store_count(&table->store, true);
+  if (!begins)
+    table_gate_open(&table->gate);
+  return begins;
+}
+
+static void end_load(struct source *source, enum load_outcome outcome, const struct fields *state) {
+  struct hosted_table *table = table_of(source);
+  if (outcome == LOAD_COMPLETE)
+    atomic_store(&table->store.steps, fields_get_number(state, "step"));
+  if (outcome != LOAD_UNDONE)
+    atomic_store(&table->has_lost_rows, outcome == LOAD_PARTIAL);
+  table_gate_open(&table->gate);
+}
+
+pslite_status table_add_source(struct hosted_table *table, struct error *error) {
+  static const struct source_ops ops = {.begin_export = begin_export,
+                                        .export_piece = export_piece,
+                                        .end_export = end_export,
+                                        .import = import,
+                                        .drop = drop,
+                                        .check_room = check_room,
+                                        .begin_load = begin_load,
+                                        .end_load = end_load};
+  const struct declaration *declaration = &table->store.declaration;
+  struct source *source = &table->source;
+  source->ops = &ops;
+  source->kind = SOURCE_TABLE;
+  memcpy(source->name, declaration->name, sizeof declaration->name);
+  declaration_to_fields(declaration, &source->declaration);
+  source->binding_field_count = DECLARATION_BINDING_FIELDS;
+  source->layout = declaration_layout(declaration);
+  source->part_count = 1;
+  return sources_add(table->node, source, error);
+}

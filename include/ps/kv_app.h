@@ -6,6 +6,7 @@
 #include "ps/simple_app.h"
 #include "pslite/aggregate.h"
 
+#include <fstream> // programs for BytePS's fork rely on it
 #include <typeinfo>
 
 // KVServer hides two of SimpleApp's virtual functions, as in ps-lite.
@@ -27,7 +28,10 @@ public:
   using Slicer = std::function<void(const KVPairs<Val> &send, const std::vector<Range> &ranges,
                                     SlicedKVs *sliced)>;
 
-  explicit KVWorker(int app_id, int customer_id) : SimpleApp(app_id, customer_id) {}
+  // The worker's requests reach the KVServers that have the same `app_id` and `instance`.
+  explicit KVWorker(int app_id, int customer_id, int instance = 0)
+      : SimpleApp(adapter::TranslateResourceErrors(
+            [=] { return std::make_shared<Customer>(app_id, customer_id, instance); })) {}
   ~KVWorker() override {
     Close();
   }
@@ -65,7 +69,10 @@ public:
 
   int ZPull(const SArray<Key> &keys, SArray<Val> *out, SArray<int> *lens = nullptr, int cmd = 0,
             const Callback &callback = nullptr, int priority = 0) {
-    return Send(PSLITE_PULL, keys, {}, {}, InPlace(out, lens), cmd, callback, priority);
+    SArray<Val> no_values;
+    if (out)
+      no_values.CopyDevices(*out);
+    return Send(PSLITE_PULL, keys, no_values, {}, InPlace(out, lens), cmd, callback, priority);
   }
 
   int ZPushPull(const SArray<Key> &keys, const SArray<Val> &vals, SArray<Val> *out,
@@ -81,7 +88,7 @@ public:
     const std::shared_ptr<adapter::Session> session =
         Postoffice::Get()->SessionOf(obj_->customer_id());
     const adapter::Session::NodeGuard guard(*session);
-    adapter::Check(pslite_accept_loss(guard.node(), static_cast<uint32_t>(obj_->app_id()), server));
+    adapter::Check(pslite_accept_loss(guard.node(), obj_->request_app(), server));
   }
 
   // Sets a function that divides each request among the servers, in place of placement by range.
@@ -104,6 +111,8 @@ private:
   static adapter::Destination InPlace(SArray<Val> *out, SArray<int> *lens) {
     adapter::Destination to = adapter::Destination::Of(out, lens);
     to.in_place = out->ptr();
+    if (lens)
+      to.kept_lens = lens->ptr();
     return to;
   }
 
@@ -122,6 +131,9 @@ private:
     const auto transfer = std::make_shared<adapter::Transfer>(
         operation, cmd, priority, sizeof(Val), &adapter::TypeName<Val>(), keys, std::move(to));
     transfer->session = Postoffice::Get()->SessionOf(obj_->customer_id());
+    transfer->customer_number = transfer->session->follows_fork()
+                                    ? adapter::DeviceFields::Pack(obj_->customer_id(), vals)
+                                    : obj_->customer_id();
     transfer->callback = callback;
     transfer->copied = copied;
     transfer->is_small = size < adapter::BlockCache::kLarge;
@@ -155,8 +167,12 @@ public:
   using ReqHandle =
       std::function<void(const KVMeta &meta, const KVPairs<Val> &request, KVServer *server)>;
 
-  explicit KVServer(int app_id)
-      : SimpleApp(adapter::TranslateResourceErrors([&] { return MakeCustomer(app_id, this); })) {}
+  // Each `instance` has its own thread and handler. A KVServer on the scheduler gets only commands,
+  // whatever `is_scheduler` says.
+  explicit KVServer(int app_id, bool /*is_scheduler*/ = false, int instance = 0)
+      : SimpleApp(
+            adapter::TranslateResourceErrors([&] { return MakeCustomer(app_id, instance, this); })),
+        instance_idx_(instance) {}
   ~KVServer() override {
     Close();
   }
@@ -171,7 +187,8 @@ public:
   }
 
   // Answers a request, once: in the handler, or later from any thread. The answer is copied, so the
-  // program may change its arrays as soon as this returns.
+  // program may change its arrays as soon as this returns. The exceptions are values on a GPU, and
+  // in memory from Van::PinMemory.
   void Response(const KVMeta &meta, const KVPairs<Val> &answer = KVPairs<Val>()) {
     Respond(meta, answer, false);
   }
@@ -187,6 +204,28 @@ public:
             values.use_count() == 1 && std::get_deleter<adapter::DeleteArray<Val>>(values));
   }
 
+  // From BytePS's fork. That worker's pushes whose first key is keys[0] now arrive in `vals`, which
+  // may be on a GPU. Its elements must stay valid until Finalize has returned.
+  void RegisterRecvBufferWithRank(int worker_rank, const SArray<Key> &keys, const SArray<Val> &vals,
+                                  const SArray<int> & /*lens*/ = {}, int /*cmd*/ = 0) {
+    const std::shared_ptr<adapter::Session> session =
+        Postoffice::Get()->SessionOf(obj_->customer_id());
+    adapter::Require((session->roles() & kServerGroup) != 0,
+                     "RegisterRecvBuffer: this node is no server");
+    adapter::Require(worker_rank >= 0 && worker_rank < session->count(PSLITE_WORKER),
+                     "RegisterRecvBuffer: the job has no such worker");
+    adapter::Require(!keys.empty(), "RegisterRecvBuffer: `keys` is empty");
+    obj_->recv_buffers.Set(session, worker_rank, keys[0], SArray<char>(vals));
+  }
+
+  // The same, for the id of a worker's instance.
+  void RegisterRecvBuffer(int worker_id, const SArray<Key> &keys, const SArray<Val> &vals,
+                          const SArray<int> &lens = {}, int cmd = 0) {
+    const bool is_worker = worker_id > adapter::kFirstID && worker_id % 2;
+    RegisterRecvBufferWithRank(is_worker ? Postoffice::Get()->InstanceIDtoGroupRank(worker_id) : -1,
+                               keys, vals, lens, cmd);
+  }
+
   // Whether this server replaces one whose values are lost, and nobody has accepted that.
   bool has_lost_values() const {
     return !accepts_loss_ && Postoffice::Get()->is_recovery();
@@ -194,6 +233,8 @@ public:
   void AcceptLoss() {
     accepts_loss_ = true;
   }
+
+  const int instance_idx_;
 
 private:
   // Returns whether `handle` is a KVServerDefaultHandle. That handler is never called for one key
@@ -215,8 +256,8 @@ private:
       adapter::Answer(obj_, received, adapter::Cast<char>(answer), is_private);
   }
 
-  static std::shared_ptr<Customer> MakeCustomer(int app_id, KVServer *server) {
-    auto customer = std::make_shared<Customer>(app_id, app_id);
+  static std::shared_ptr<Customer> MakeCustomer(int app_id, int instance, KVServer *server) {
+    auto customer = std::make_shared<Customer>(app_id, app_id, instance);
     customer->element_size = sizeof(Val);
     customer->type_name = adapter::TypeName<Val>();
     customer->on_request = [server](const KVMeta &meta, const KVPairs<char> &request) {

@@ -1,5 +1,6 @@
 // ps-lite's interface on top of pslite, in C++11 headers only. A failure is thrown as a
-// ps::Failure. docs/migrating.md lists what differs from ps-lite.
+// ps::Failure. docs/migrating.md lists what differs from ps-lite, and docs/byteps.md what differs
+// from BytePS's fork of it.
 //
 // The namespace ps::adapter holds the code that maps this interface to the C interface. Programs
 // should not use it. A request passes through these files of ps/internal:
@@ -32,6 +33,39 @@ inline void Finalize(int customer_id, bool do_barrier = true) {
   Postoffice::Get()->Finalize(customer_id, do_barrier);
 }
 
+#if PSLITE_BYTEPS_NAMES
+
+// Converts a value of DMLC_ROLE.
+inline Node::Role GetRole(const std::string &name) {
+  for (const Node::Role role : {Node::SERVER, Node::WORKER, Node::SCHEDULER, Node::JOINT})
+    if (name == adapter::RoleName(role))
+      return role;
+  throw Failure(PSLITE_INVALID,
+                "GetRole: the role is \"" + name + "\", not scheduler, server, worker or joint");
+}
+
+// Joins the job with `role`, and returns when every node has. A `rank` of -1 leaves the rank to the
+// settings or to the scheduler. The node then behaves as in BytePS's fork of ps-lite.
+inline void StartPS(int customer_id, Node::Role role, int rank, bool /*do_barrier*/,
+                    const char * /*argv0*/ = nullptr) {
+  adapter::StartOptions options;
+  options.follows_fork = true;
+  options.settings["DMLC_ROLE"] = adapter::RoleName(role);
+  if (rank != -1 && role != Node::SCHEDULER)
+    options.settings["PSLITE_RANK"] = std::to_string(rank);
+  adapter::LocalNodes::Get().Start(customer_id, options);
+}
+
+// Finalizes one role, or both with Node::JOINT. A joint node ends when both are finalized.
+inline void Finalize(int customer_id, Node::Role role, bool do_barrier = true) {
+  Postoffice *const office = role == Node::WORKER   ? Postoffice::GetWorker()
+                             : role == Node::SERVER ? Postoffice::GetServer()
+                                                    : Postoffice::Get();
+  office->Finalize(customer_id, do_barrier);
+}
+
+#endif
+
 // Sets the one function that Finalize calls at its end.
 inline void RegisterExitCallback(const std::function<void()> &callback) {
   Postoffice::Get()->RegisterExitCallback(callback);
@@ -51,7 +85,7 @@ inline bool IsServer() {
   return Postoffice::Get()->is_server();
 }
 inline bool IsWorker() {
-  return Postoffice::Get()->is_worker();
+  return (adapter::LocalNodes::Get().roles() & kWorkerGroup) != 0;
 }
 inline int NumServers() {
   return Postoffice::Get()->num_servers();
@@ -60,9 +94,10 @@ inline int NumWorkers() {
   return Postoffice::Get()->num_workers();
 }
 
-// This node's number, from 0, among those of its role.
+// This node's number, from 0, among those of its role. A joint node gives its worker's rank, or
+// its server's after StartPS.
 inline int MyRank() {
-  return Postoffice::Get()->my_rank();
+  return Postoffice::Get()->my_rank() / Postoffice::Get()->group_size();
 }
 
 } // namespace ps

@@ -2,6 +2,7 @@
 #ifndef PS_SARRAY_H_
 #define PS_SARRAY_H_
 
+#include "ps/internal/device_type.h"
 #include "ps/range.h"
 
 #include <initializer_list>
@@ -52,6 +53,15 @@ public:
       reset(elements, size, [](V *) {});
   }
 
+  // The same, and it sets the device fields.
+  SArray(V *elements, size_t size, adapter::DeviceType src_type, int src_id,
+         adapter::DeviceType dst_type, int dst_id, bool deletable = false)
+      : SArray(elements, size, deletable && src_type == adapter::kHost) {
+    adapter::Require(!deletable || src_type == adapter::kHost,
+                     "SArray: only elements on the CPU can be deletable");
+    SetDevices(src_type, src_id, dst_type, dst_id);
+  }
+
   explicit SArray(const std::shared_ptr<std::vector<V>> &elements)
       : first_(elements, elements->data()), count_(elements->size()), capacity_(count_) {}
 
@@ -66,12 +76,17 @@ public:
     first_ = std::shared_ptr<V>(other.ptr(), reinterpret_cast<V *>(other.data()));
     count_ = bytes / sizeof(V);
     capacity_ = other.capacity() * sizeof(W) / sizeof(V);
+    CopyDevices(other);
     return *this;
   }
 
-  template <typename Deleter> void reset(V *elements, size_t size, Deleter deleter) {
+  template <typename Deleter>
+  void reset(V *elements, size_t size, Deleter deleter,
+             adapter::DeviceType src_type = adapter::kHost, int src_id = 0,
+             adapter::DeviceType dst_type = adapter::kHost, int dst_id = 0) {
     first_.reset(elements, deleter);
     count_ = capacity_ = size;
+    SetDevices(src_type, src_id, dst_type, dst_id);
   }
 
   // Overwrites the shared elements if there is room for the new ones.
@@ -100,6 +115,7 @@ public:
     SArray larger = Uninitialized(size);
     std::copy(begin(), end(), larger.data());
     first_ = larger.first_;
+    CopyDevices(larger);
     capacity_ = size;
   }
 
@@ -135,6 +151,7 @@ public:
     SArray part;
     part.first_ = std::shared_ptr<V>(first_, data() + begin);
     part.count_ = part.capacity_ = end - begin;
+    part.CopyDevices(*this);
     return part;
   }
 
@@ -183,7 +200,38 @@ public:
     return first_;
   }
 
+  // Describes the size and the device fields. It reads no element, so it works for GPU memory.
+  std::string DebugString() const {
+    const auto describe = [](adapter::DeviceType type, int id) {
+      return (type == adapter::kHost ? "CPU[" : type ? "GPU[" : "UNK[") + std::to_string(id) + ']';
+    };
+    return "[data_size=" + std::to_string(count_) + ' ' +
+           describe(src_device_type_, src_device_id_) + "->" +
+           describe(dst_device_type_, dst_device_id_) + ']';
+  }
+
+  // The device fields say where the values come from and where they go. They are labels for the
+  // program. The library finds out by itself whether an address is on a GPU.
+  adapter::DeviceType src_device_type_ = adapter::kHost;
+  int src_device_id_ = 0;
+  adapter::DeviceType dst_device_type_ = adapter::kHost;
+  int dst_device_id_ = 0;
+
+  // Not in ps-lite: takes another array's device fields.
+  template <typename W> void CopyDevices(const SArray<W> &other) {
+    SetDevices(other.src_device_type_, other.src_device_id_, other.dst_device_type_,
+               other.dst_device_id_);
+  }
+
 private:
+  void SetDevices(adapter::DeviceType src_type, int src_id, adapter::DeviceType dst_type,
+                  int dst_id) {
+    src_device_type_ = src_type;
+    src_device_id_ = src_id;
+    dst_device_type_ = dst_type;
+    dst_device_id_ = dst_id;
+  }
+
   // A large array starts on a cache line, where vector instructions are fastest.
   static SArray Uninitialized(size_t size) {
     const size_t line = 64;

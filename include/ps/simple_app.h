@@ -17,8 +17,9 @@ public:
   using Handle = std::function<void(const SimpleData &received, SimpleApp *app)>;
 
   // The application exchanges requests with those that have the same `app_id`. `customer_id`
-  // distinguishes several of them in one process.
-  explicit SimpleApp(int app_id, int customer_id)
+  // distinguishes several of them in one process. BytePS's fork also passes a Postoffice, which
+  // makes no difference here.
+  explicit SimpleApp(int app_id, int customer_id, Postoffice * = nullptr)
       : SimpleApp(adapter::TranslateResourceErrors(
             [=] { return std::make_shared<Customer>(app_id, customer_id); })) {}
   SimpleApp(const SimpleApp &) = delete;

@@ -15,7 +15,11 @@ enum {
   /* A flag for pslite_worker_options. A request has one part for each server that it reaches. With
    * this flag, the library cancels the other parts when one part ends without an answer from its
    * handler. Use it for requests whose parts wait for each other on the servers. */
-  PSLITE_FAIL_TOGETHER = 32
+  PSLITE_FAIL_TOGETHER = 32,
+  /* A flag for pslite_worker_options. A pull that has `out` and `found_lengths` tells each server
+   * its keys' share of `out_size`, as pslite_request.pull_size. The answer may still have any
+   * lengths that fit. Without this flag, `pull_size` is 0 for such a pull. */
+  PSLITE_TELL_OUT_SIZE = 1024
 };
 
 typedef struct pslite_ticket_options {

@@ -62,6 +62,7 @@ struct settings {
   bool port_may_move; /* the port came from PORT or DMLC_PORT, so any other will do if it is busy */
   int rank;           /* PSLITE_RANK; -1: the scheduler chooses */
   char ordered_hosts[SETTING_VALUE_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
+  bool mixed_mode;                            /* BYTEPS_ENABLE_MIXED_MODE */
   bool embed_scheduler; /* PSLITE_EMBED_SCHEDULER; on a scheduler, whether it is embedded */
 
   struct van_list vans;               /* PSLITE_VAN */

@@ -113,6 +113,9 @@ const struct setting setting_table[] = {
     {"BYTEPS_ORDERED_HOSTS", SECTION_JOB, FIELD(SETTING_TEXT, ordered_hosts),
      .help = "A list of hosts, separated by commas. The scheduler assigns ranks in the order of "
              "this list."},
+    {"BYTEPS_ENABLE_MIXED_MODE", SECTION_JOB, FIELD(SETTING_BOOLEAN, mixed_mode), .preset = "0",
+     .help = "With 1, the scheduler gives the lowest ranks to the servers whose hosts have no "
+             "worker."},
     {"PSLITE_EMBED_SCHEDULER", SECTION_JOB, FIELD(SETTING_BOOLEAN, embed_scheduler),
      .preset_help = "on if one launch starts the whole job",
      .help = "Whether the scheduler runs inside the process of worker 0. If it does, each worker "

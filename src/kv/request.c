@@ -211,6 +211,17 @@ static const struct ticket_kind request_kind = {
 
 /* ---- Issuing ---- */
 
+static uint64_t pull_size_of(const struct request *request, const struct call *call) {
+  const pslite_transfer *transfer = &request->transfer;
+  if (!call->any_lengths)
+    return call->out_size;
+  if (!(request->worker->options.flags & PSLITE_TELL_OUT_SIZE))
+    return 0;
+  return request->part_count == 1
+             ? transfer->out_size
+             : transfer->out_size / transfer->key_count * call->request.wire.key_count;
+}
+
 /* Fills in the fields of a part's call that request_split has not set. */
 static void describe_call(struct request *request, struct part *part, int64_t deadline,
                           bool unattended) {
@@ -224,7 +235,7 @@ static void describe_call(struct request *request, struct part *part, int64_t de
   wire->command = request->transfer.command;
   wire->priority = request->transfer.priority;
   wire->app = request->worker->options.app;
-  wire->pull_size = call->any_lengths ? 0 : call->out_size;
+  wire->pull_size = pull_size_of(request, call);
   call->request.region = request->layout.region;
   call->request.stream_wait = NULL;
   call->request.gpu = NULL;

@@ -108,7 +108,8 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
   if (!node->settings.server_count)
     return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
-  if (options.flags & ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_FAIL_TOGETHER))
+  if (options.flags &
+      ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_FAIL_TOGETHER | PSLITE_TELL_OUT_SIZE))
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_worker_open: unknown flags %#x",
                 options.flags);
   struct wire_type_name type;

@@ -92,6 +92,18 @@ static void ordered_hosts_hold_when_only_the_nodes_have_them(void **state) {
   assert_int_equal(second->job->self.worker_rank, 1);
 }
 
+static void mixed_mode_ranks_the_servers_without_workers_first(void **state) {
+  struct rig *rig = *state;
+  rig_size(rig, 3, 1);
+  rig_launch(rig, "scheduler", "BYTEPS_ENABLE_MIXED_MODE=1");
+  struct rig_node *beside_worker = launch_at(rig, "server", "127.0.0.2");
+  launch_at(rig, "worker", "127.0.0.2");
+  launch_at(rig, "server", "127.0.0.3");
+  launch_at(rig, "server", "127.0.0.4");
+  rig_expect_all(rig, PSLITE_OK, NULL);
+  assert_int_equal(beside_worker->job->self.server_rank, 2);
+}
+
 static void a_joint_node_gets_one_number_for_both_roles(void **state) {
   struct rig *rig = *state;
   rig_size(rig, 2, 3);
@@ -271,6 +283,7 @@ int main(void) {
       RIG_TEST(ranks_follow_hosts_whatever_the_order_of_arrival),
       RIG_TEST(ordered_hosts_decide_the_ranks_that_nobody_chose),
       RIG_TEST(ordered_hosts_hold_when_only_the_nodes_have_them),
+      RIG_TEST(mixed_mode_ranks_the_servers_without_workers_first),
       RIG_TEST(a_joint_node_gets_one_number_for_both_roles),
       RIG_TEST(a_node_that_does_not_fit_is_refused_and_the_job_goes_on),
       RIG_TEST(a_token_is_refused_by_a_job_that_has_none),

@@ -2,7 +2,7 @@
 // receives.
 #include "scenario.h"
 
-enum Command { kQuick, kBlock, kRelease };
+enum Pace { kQuick, kBlock, kRelease };
 
 static void SendQuickRequests(Worker &worker, const Worker::Callback &callback = nullptr) {
   for (int i = 0; i < 200; i++)

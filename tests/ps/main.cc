@@ -9,8 +9,8 @@ Scenario::Scenario(const char *name, void (*run)()) noexcept {
   Scenarios()[name] = run;
 }
 
-void RunJob(const Server::ReqHandle &handle, const std::function<void(Worker &)> &work) {
-  ps::Start(0);
+static void ServeOrWork(const Server::ReqHandle &handle,
+                        const std::function<void(Worker &)> &work) {
   if (ps::IsServer()) {
     auto *server = new Server(0);
     server->set_request_handle(handle);
@@ -20,7 +20,24 @@ void RunJob(const Server::ReqHandle &handle, const std::function<void(Worker &)>
     Worker worker(0, 0);
     work(worker);
   }
+}
+
+void RunJob(const Server::ReqHandle &handle, const std::function<void(Worker &)> &work) {
+  ps::Start(0);
+  ServeOrWork(handle, work);
   ps::Finalize(0);
+}
+
+ps::Node::Role StartAsInFork() {
+  const ps::Node::Role role = ps::GetRole(ps::GetEnv("DMLC_ROLE", ""));
+  ps::StartPS(0, role, -1, true);
+  return role;
+}
+
+void RunForkJob(const Server::ReqHandle &handle, const std::function<void(Worker &)> &work) {
+  const ps::Node::Role role = StartAsInFork();
+  ServeOrWork(handle, work);
+  ps::Finalize(0, role, true);
 }
 
 void CheckFails(pslite_status status, const std::string &text,

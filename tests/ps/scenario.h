@@ -24,6 +24,12 @@ using Pairs = ps::KVPairs<float>;
 // Starts, serves application 0 with `handle` or runs `work`, and finalizes.
 void RunJob(const Server::ReqHandle &handle, const std::function<void(Worker &)> &work);
 
+// Calls StartPS with the role in the environment, and returns that role.
+ps::Node::Role StartAsInFork();
+
+// RunJob, with the calls of BytePS's fork.
+void RunForkJob(const Server::ReqHandle &handle, const std::function<void(Worker &)> &work);
+
 // Checks that `action` throws a ps::Failure that says `text`.
 void CheckFails(pslite_status status, const std::string &text, const std::function<void()> &action);
 

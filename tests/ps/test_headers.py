@@ -17,9 +17,9 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("flags", "start"),
     [
-        ([f"-DBEFORE={GLOG}"], "W"),
+        ([f"-DBEFORE={GLOG}", "-DPSLITE_BYTEPS_NAMES=0"], "W"),
         slow([f"-DAFTER={GLOG}", WITHOUT_DMLC], "W"),
-        ([f"-DAFTER={DMLC}", CATCH_DMLC], "["),
+        ([f"-DAFTER={DMLC}", CATCH_DMLC, "-DCOMPARES_ITERATORS"], "["),
         slow([f"-DAFTER={GLOG}"], "W"),
         slow([f"-DBEFORE={DMLC}", CATCH_DMLC], "["),
         slow([f"-DBEFORE={DMLC}", WITHOUT_DMLC, CATCH_DMLC], "["),

@@ -188,6 +188,38 @@ def test_a_thread_that_receives_may_block(job, scenario, van):
     run(job(scenario, servers=1, workers=1, PSLITE_VAN=van))
 
 
+@pytest.mark.parametrize(
+    ("scenario", "workers", "settings"),
+    [
+        ("start_ps_overrides_the_environment", 2, {}),
+        ("each_instance_reaches_its_counterparts", 2, {"DMLC_GROUP_SIZE": "2"}),
+        ("a_pull_may_have_a_larger_array", 2, {}),
+        ("handlers_see_the_key_the_length_and_the_devices", 1, {}),
+        ("only_pinned_answers_are_sent_in_place", 1, {}),
+        ("another_thread_sums_the_answered_pushes", 2, {"PSLITE_VAN": "tcp"}),
+    ],
+)
+def test_the_fork_of_byteps(job, scenario, workers, settings):
+    run(job(scenario, workers=workers, **settings))
+
+
+def test_a_joint_node_has_an_office_for_each_role(job):
+    started = job("a_joint_node_has_an_office_for_each_role", 0, 1, DMLC_NUM_SERVER="2")
+    assert_succeed(started.start("joint"), started.start("server", 0), *started.others)
+
+
+@pytest.mark.parametrize(
+    ("van", "size"), [("shm", "4"), ("shm", "300000"), ("tcp", "300000"), ("zmq", "300000")]
+)
+def test_pushes_land_in_their_registered_buffers(job, van, size):
+    run(job("pushes_land_in_their_registered_buffers", 1, 1, PSLITE_VAN=van, SIZE=size))
+
+
+@pytest.mark.parametrize("van", ["shm", "tcp"])
+def test_arrays_may_be_on_a_gpu(job, van):
+    run(job("arrays_may_be_on_a_gpu", 1, 1, PSLITE_VAN=van))
+
+
 def test_only_a_good_push_changes_the_default_handle(job):
     run(job("only_a_good_push_changes_the_default_handle", servers=1, workers=1))
 

@@ -130,20 +130,36 @@ inline bool AddPiece(AnswerPieces *pieces, const ReceivedRequest &received,
   return true;
 }
 
+inline bool IsOnGpu(const Session::NodeGuard &guard, const ReceivedRequest &received,
+                    const SArray<char> &values) {
+  return received.session->IsOnGpu(guard, PSLITE_WORKER, values.data(), values.size());
+}
+
+// Returns whether a large answer is sent from the program's own memory. The program must then leave
+// that memory unchanged until the worker has the answer.
+inline bool IsLent(const Session::NodeGuard &guard, const ReceivedRequest &received,
+                   const SArray<char> &values) {
+  return received.session->pinned.Contains(values.data(), values.size()) ||
+         IsOnGpu(guard, received, values);
+}
+
 // Answers a pull, or some of its keys. Returns the status of pslite_reply, or PSLITE_PENDING while
 // other keys lack an answer. If it throws, the request is still unanswered.
-inline pslite_status AnswerPull(const ReceivedRequest &received, const KVPairs<char> &pairs,
-                                size_t element_size, bool is_private) {
+inline pslite_status AnswerPull(const Session::NodeGuard &guard, const ReceivedRequest &received,
+                                const KVPairs<char> &pairs, size_t element_size, bool is_private) {
   const std::vector<size_t> positions =
       PositionsOf(pairs.keys, received.request->keys + received.first, received.key_count);
   const std::vector<uint64_t> lengths =
       AnswerLengths(received, pairs, positions.empty(), element_size);
   if (!received.pieces && positions.empty()) {
-    const bool needs_copy = !is_private && pairs.vals.size() >= BlockCache::kLarge;
+    const bool needs_copy = !is_private && pairs.vals.size() >= BlockCache::kLarge &&
+                            !IsLent(guard, received, pairs.vals);
     return Reply(received.request,
                  needs_copy ? AnswerCopies::Make(received.request, pairs.vals) : pairs.vals,
                  lengths);
   }
+  Require(!IsOnGpu(guard, received, pairs.vals),
+          "Response: values on a GPU can't be rearranged or joined. Pull one key in each request");
   const auto pieces =
       received.pieces ? received.pieces : std::make_shared<AnswerPieces>(received.key_count);
   SArray<char> joined;
@@ -165,7 +181,7 @@ inline void TryAnswer(const ReceivedRequest &received, const KVPairs<char> &pair
     return;
   const bool has_values =
       (received.request->operation & PSLITE_PULL) && received.tag.need != RequestTag::kNoKeys;
-  *status = has_values ? AnswerPull(received, pairs, element_size, is_private)
+  *status = has_values ? AnswerPull(guard, received, pairs, element_size, is_private)
                        : Reply(received.request, SArray<char>(), {});
   if (*status == PSLITE_PENDING)
     return;
@@ -178,7 +194,9 @@ inline void TryAnswer(const ReceivedRequest &received, const KVPairs<char> &pair
 // possible only for a pull whose handler is still running. Any other request is rejected.
 inline void RepeatOrReject(Customer *customer, const ReceivedRequest &received,
                            const SArray<char> &values) {
-  if (!customer->task_queue->IsCurrentThread() || customer->repeatable_pull != received.request)
+  const Session::NodeGuard guard(*received.session);
+  if (!guard || !customer->task_queue->IsCurrentThread() ||
+      customer->repeatable_pull != received.request || IsOnGpu(guard, received, values))
     return received.Reject(LensNeeded().what());
   const auto pieces = std::make_shared<AnswerPieces>(received.key_count);
   pieces->expected.CopyFrom(values);
@@ -189,6 +207,8 @@ inline void RepeatOrReject(Customer *customer, const ReceivedRequest &received,
 inline void Answer(Customer *customer, const ReceivedRequest &received, const KVPairs<char> &pairs,
                    bool is_private) {
   pslite_status status = PSLITE_INVALID;
+  if (received.buffer_use)
+    received.buffer_use->End();
   const std::exception_ptr failure = CatchException([&] {
     try {
       TryAnswer(received, pairs, customer->element_size, is_private, &status);

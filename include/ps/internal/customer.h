@@ -10,7 +10,13 @@ namespace ps {
 
 class Customer {
 public:
-  Customer(int app_id, int customer_id) : app_id_(app_id), customer_id_(customer_id) {}
+  Customer(int app_id, int customer_id, int instance = 0)
+      : app_id_(app_id), customer_id_(customer_id), instance_(instance) {
+    adapter::Require(!instance || (instance > 0 && instance < GetEnv("DMLC_GROUP_SIZE", 1)),
+                     "an instance's index must be at least 0, and below DMLC_GROUP_SIZE");
+    adapter::Require(!instance || (instance <= UINT8_MAX && app_id >= 0 && app_id < 1 << 24),
+                     "instances need an index below 256, and an application id from 0 to 16777215");
+  }
 
   int app_id() const {
     return app_id_;
@@ -23,6 +29,12 @@ public:
   }
 
   // ---- The members below are not in ps-lite, and programs should not use them ----
+
+  // Returns the library's application for this customer's pushes and pulls. Each instance has its
+  // own, so a worker reaches the servers' instances of the same index.
+  uint32_t request_app() const {
+    return static_cast<uint32_t>(app_id_) | static_cast<uint32_t>(instance_) << 24;
+  }
 
   // Queues `delivery->Run()`, which must not throw, to run on the thread of `delivery->customer`.
   // If that customer is closed, it rejects `delivery->received`. This blocks while the queue is
@@ -80,6 +92,7 @@ public:
   const std::shared_ptr<adapter::SentRequestTable> sent_requests =
       std::make_shared<adapter::SentRequestTable>(task_queue);
   adapter::ReceivedRequestTable unanswered;
+  adapter::RecvBufferTable recv_buffers;
   std::atomic<bool> takes_commands{false}; // the program has set a handler for commands
   std::atomic<bool> has_warned_of_calls{false};
   std::atomic<bool> always_gives_lens{false}; // true for KVServerDefaultHandle
@@ -99,6 +112,7 @@ public:
 private:
   const int app_id_;
   const int customer_id_;
+  const int instance_;
   std::atomic<bool> is_closed_{false};
 };
 

@@ -4,6 +4,7 @@
 #ifndef PS_INTERNAL_CUSTOMER_REGISTRY_H_
 #define PS_INTERNAL_CUSTOMER_REGISTRY_H_
 
+#include "ps/internal/device_fields.h"
 #include "ps/internal/handler_calls.h"
 
 namespace ps {
@@ -23,7 +24,7 @@ public:
   void Add(const std::shared_ptr<Customer> &customer) {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (const Entry &entry : entries_)
-      if (entry.customer->app_id() == customer->app_id() &&
+      if (entry.customer->request_app() == customer->request_app() &&
           entry.customer->customer_id() == customer->customer_id() &&
           !entry.customer->on_request == !customer->on_request)
         throw Failure(PSLITE_INVALID, "application " + std::to_string(customer->app_id()) +
@@ -118,15 +119,18 @@ private:
 
   void Open(Entry &entry, int what) {
     auto options = EmptyStruct<pslite_server_options>();
-    options.app = static_cast<uint32_t>(entry.customer->app_id());
-    options.place = PlaceValues;
-    options.abandon = [](void *, pslite_request *request) { TakePlaced(request); };
+    options.app = entry.customer->request_app();
+    options.place = OnPlace;
+    options.abandon = [](void *, pslite_request *request) {
+      Placed dropped;
+      TakePlaced(request, &dropped);
+    };
     options.handle = OnRequest;
     for (const std::shared_ptr<Session> &session : sessions_) {
       if (what & kRequests)
         session->ServeRequests(options, entry.customer->type_name);
       if (what & kCommands)
-        session->ServeCommands(options.app, OnCommand);
+        session->ServeCommands(static_cast<uint32_t>(entry.customer->app_id()), OnCommand);
     }
     entry.ready |= what;
   }
@@ -139,8 +143,10 @@ private:
     int best_score = -1;
     for (const Entry &entry : entries_) {
       const int score = 2 * !!(entry.ready & what) + (entry.customer->customer_id() == customer_id);
-      if (static_cast<uint32_t>(entry.customer->app_id()) == app && score > best_score &&
-          (what == kCommands || (entry.ready & what))) {
+      const bool matches = what == kCommands
+                               ? static_cast<uint32_t>(entry.customer->app_id()) == app
+                               : entry.customer->request_app() == app && (entry.ready & what);
+      if (matches && score > best_score) {
         best = &entry;
         best_score = score;
       }
@@ -151,28 +157,57 @@ private:
     return best->customer;
   }
 
+  static void *OnPlace(void *context, pslite_request *request) {
+    const auto *session = static_cast<Session *>(context);
+    const bool may_have_buffer = session->has_recv_buffers && request->operation == PSLITE_PUSH;
+    void *address = nullptr;
+    const std::exception_ptr thrown = CatchException([&] {
+      address = PlaceValues(
+          request, may_have_buffer
+                       ? Get().Find(request->app, 0, kRequests)->recv_buffers.Use(session, *request)
+                       : nullptr);
+    });
+    if (thrown && may_have_buffer)
+      MarkUnplaced(request);
+    return address;
+  }
+
   static void OnRequest(void *session, pslite_request *request) {
-    const SArray<char> placed = TakePlaced(request);
+    Placed placed;
+    const bool is_placed = TakePlaced(request, &placed);
     ReceivedRequest received(static_cast<Session *>(session), request);
+    received.buffer_use = std::move(placed.buffer_use);
     DeliverOrReject(received, [&] {
       std::shared_ptr<Customer> customer =
           Get().Find(request->app, received.tag.customer_id, kRequests);
+      if (!is_placed)
+        throw Failure(NoMemory());
       const size_t element_size = customer->element_size;
-      const KVMeta meta = {request->command,
-                           (request->operation & PSLITE_PUSH) != 0,
-                           (request->operation & PSLITE_PULL) != 0,
-                           received.sender,
-                           received.tag.timestamp,
-                           received.tag.customer_id,
-                           0};
-      const size_t bytes = 512 + request->key_count * sizeof(Key) + request->values_size;
+      const bool holds_values = !received.buffer_use || !received.buffer_use->is_direct();
+      const size_t bytes =
+          512 + request->key_count * sizeof(Key) + (holds_values ? request->values_size : 0);
       if (NeedsCallPerKey(*customer, received))
         received.pieces = std::make_shared<AnswerPieces>(received.key_count);
-      Customer::Deliver(
-          std::unique_ptr<RequestDelivery>(new RequestDelivery{
-              std::move(customer), received, meta, PairsOf(*request, placed, element_size)}),
-          bytes);
+      std::unique_ptr<RequestDelivery> delivery(new RequestDelivery{
+          std::move(customer), received, {}, PairsOf(*request, placed.values, element_size)});
+      RequestTag &tag = delivery->received.tag;
+      if (received.session->follows_fork())
+        tag.customer_id = DeviceFields::Unpack(tag.customer_id, &delivery->pairs.vals);
+      delivery->meta = MetaOf(delivery->received);
+      DescribePairs(delivery->pairs, request->pull_size, element_size, &delivery->meta);
+      Customer::Deliver(std::move(delivery), bytes);
     });
+  }
+
+  static KVMeta MetaOf(const ReceivedRequest &received) {
+    KVMeta meta = {};
+    meta.cmd = received.request->command;
+    meta.push = (received.request->operation & PSLITE_PUSH) != 0;
+    meta.pull = (received.request->operation & PSLITE_PULL) != 0;
+    meta.sender = received.sender;
+    meta.timestamp = received.tag.timestamp;
+    meta.customer_id = received.tag.customer_id;
+    return meta;
   }
 
   static void OnCommand(void *session, pslite_message *command) {

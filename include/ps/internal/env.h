@@ -36,10 +36,12 @@ public:
     return found == variables_.end() ? getenv(name) : found->second.c_str();
   }
 
-  // Returns the variables from Init that are settings of the library, each as "NAME=value".
-  std::vector<std::string> settings() const {
+  // Returns `overrides` and the other variables from Init that are settings of the library, each as
+  // "NAME=value".
+  std::vector<std::string> settings(std::unordered_map<std::string, std::string> overrides) const {
+    overrides.insert(variables_.begin(), variables_.end());
     std::vector<std::string> settings;
-    for (const auto &variable : variables_) {
+    for (const auto &variable : overrides) {
       std::string setting = variable.first + '=' + variable.second;
       for (const char *prefix : {"DMLC_", "PSLITE_", "PS_", "BYTEPS_", "PORT="})
         if (setting.rfind(prefix, 0) == 0)

@@ -22,6 +22,7 @@ inline bool NeedsCallPerKey(const Customer &customer, const ReceivedRequest &rec
 inline void CallHandlerPerKey(Customer &customer, ReceivedRequest received, KVMeta meta,
                               const KVPairs<char> &pairs) {
   const size_t warning_key_count = 1000;
+  const size_t pull_size = static_cast<size_t>(meta.val_len) * customer.element_size;
   size_t offset = 0;
   received.may_share_tag = true;
   for (; received.first < pairs.keys.size(); received.first += received.key_count) {
@@ -38,8 +39,11 @@ inline void CallHandlerPerKey(Customer &customer, ReceivedRequest received, KVMe
     received.first_key = pairs.keys[received.first];
     customer.RunHandler(received, [&](uint64_t serial) {
       meta.serial = serial;
-      customer.on_request(meta, SegmentOf(pairs, received.first, received.key_count,
-                                          customer.element_size, &offset));
+      const KVPairs<char> segment =
+          SegmentOf(pairs, received.first, received.key_count, customer.element_size, &offset);
+      DescribePairs(segment, pull_size / pairs.keys.size() * received.key_count,
+                    customer.element_size, &meta);
+      customer.on_request(meta, segment);
     });
   }
 }
@@ -67,7 +71,10 @@ inline void CallHandler(Customer &customer, const ReceivedRequest &received, KVM
   customer.repeatable_pull = meta.push ? nullptr : received.request;
   customer.RunHandler(received, [&](uint64_t serial) {
     meta.serial = serial;
-    customer.on_request(meta, pairs);
+    if (received.buffer_use)
+      customer.on_request(meta, received.buffer_use->Fill(pairs));
+    else
+      customer.on_request(meta, pairs);
   });
   customer.repeatable_pull = nullptr;
   if (customer.repeat_pieces)

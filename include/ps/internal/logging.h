@@ -13,6 +13,8 @@
 #if !defined(PSLITE_USE_DMLC_CORE) || !PSLITE_USE_DMLC_CORE
 #include "ps/internal/log_macros.h"
 #elif !defined(LOG)
+#include "ps/internal/unprintable.h"
+
 #include <dmlc/logging.h>
 #endif
 

@@ -25,6 +25,10 @@ struct KVMeta {
   int timestamp; // the number that the sender's call returned
   int customer_id;
   uint64_t serial; // not in ps-lite: identifies the request if the other fields do not
+
+  // These two come from BytePS's fork.
+  Key key;     // the request's first key
+  int val_len; // the number of values pushed, or that a pull's array can hold
 };
 
 // A request or a response of a SimpleApp.
@@ -38,10 +42,10 @@ struct SimpleData {
 };
 
 struct Node {
-  enum Role { SERVER, WORKER, SCHEDULER };
+  enum Role { SERVER, WORKER, SCHEDULER, JOINT };
 
   std::string ShortDebugString() const {
-    return std::string(1, "SWH"[role]) + '[' + std::to_string(id) + ']';
+    return std::string(1, "SWHJ"[role]) + '[' + std::to_string(id) + ']';
   }
   std::string DebugString() const {
     return ShortDebugString() + " on " + hostname + (is_recovery ? ", a replacement" : "");
@@ -54,6 +58,12 @@ struct Node {
 };
 
 namespace adapter {
+
+// Returns the value of DMLC_ROLE for `role`.
+inline const char *RoleName(Node::Role role) {
+  static const char *const names[] = {"server", "worker", "scheduler", "joint"};
+  return names[role];
+}
 
 // Returns the same pairs, with their values viewed as another type. No element is copied.
 template <typename To, typename From> KVPairs<To> Cast(const KVPairs<From> &from) {

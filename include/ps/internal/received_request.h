@@ -4,7 +4,7 @@
 #define PS_INTERNAL_RECEIVED_REQUEST_H_
 
 #include "ps/internal/answer_pieces.h"
-#include "ps/internal/session.h"
+#include "ps/internal/recv_buffers.h"
 
 namespace ps {
 namespace adapter {
@@ -29,6 +29,8 @@ struct ReceivedRequest {
 
   // Makes the sender's request fail. If this is only some of its keys, the whole request fails.
   void Reject(const char *message, pslite_status status = PSLITE_REJECTED) const noexcept {
+    if (buffer_use)
+      buffer_use->End();
     if (pieces) {
       const std::lock_guard<std::mutex> lock(pieces->mutex);
       if (pieces->is_ended)
@@ -58,6 +60,7 @@ struct ReceivedRequest {
   int sender = 0;
   RequestTag tag = {};
   int seconds_during_loss = 0; // how long it has been unanswered while a node was lost
+  std::shared_ptr<RecvBufferUse> buffer_use; // set if a push has a registered receive buffer
 
   // The range of the request's keys that the answer must cover. It is all of them, unless the
   // request is answered in `pieces`.

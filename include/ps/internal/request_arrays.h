@@ -5,6 +5,7 @@
 
 #include "ps/internal/block_cache.h"
 #include "ps/internal/message.h"
+#include "ps/internal/recv_buffers.h"
 #include "ps/internal/request_tag.h"
 #include "pslite/server.h"
 
@@ -13,19 +14,38 @@
 namespace ps {
 namespace adapter {
 
-// The `place` callback of pslite_server_options: gives the van a block to write large values into.
-// `request->user` owns the block until TakePlaced is called.
-inline void *PlaceValues(void *, pslite_request *request) {
-  if (request->values_size >= BlockCache::kLarge)
-    CatchException(
-        [request] { request->user = new SArray<char>(BlockCache::Take(request->values_size)); });
-  return request->user ? static_cast<SArray<char> *>(request->user)->data() : nullptr;
+// Where the values of a push have landed. `request->user` owns it until TakePlaced is called.
+struct Placed {
+  SArray<char> values; // empty if they are in the library's memory
+  std::shared_ptr<RecvBufferUse> buffer_use;
+};
+
+// Returns the address to which the van writes a push's values: a registered buffer, or a block for
+// large values. Null leaves the choice to the library.
+inline void *PlaceValues(pslite_request *request, std::shared_ptr<RecvBufferUse> buffer_use) {
+  if (!buffer_use && request->values_size < BlockCache::kLarge)
+    return nullptr;
+  const SArray<char> values = buffer_use && buffer_use->is_direct()
+                                  ? buffer_use->values()
+                                  : BlockCache::Take(request->values_size);
+  request->user = new Placed{values, std::move(buffer_use)};
+  return values.data();
 }
 
-inline SArray<char> TakePlaced(pslite_request *request) {
-  const std::unique_ptr<SArray<char>> placed(static_cast<SArray<char> *>(request->user));
+// `request->user` points to the request itself if there was no memory to place its values.
+inline void MarkUnplaced(pslite_request *request) {
+  request->user = request;
+}
+
+// Returns false for a request that was marked as unplaced.
+inline bool TakePlaced(pslite_request *request, Placed *taken) noexcept {
+  if (request->user == request)
+    return false;
+  const std::unique_ptr<Placed> placed(static_cast<Placed *>(request->user));
   request->user = nullptr;
-  return placed ? *placed : SArray<char>();
+  if (placed)
+    *taken = *placed;
+  return true;
 }
 
 // Converts a length in bytes to an entry of `lens`, which counts elements.
@@ -62,6 +82,14 @@ inline KVPairs<char> PairsOf(const pslite_request &request, const SArray<char> &
       pairs.lens[i] = LengthInElements(request.lengths[i], element_size);
   }
   return pairs;
+}
+
+// Sets the fields of `meta` that describe the pairs. `pull_size` is in bytes.
+inline void DescribePairs(const KVPairs<char> &pairs, size_t pull_size, size_t element_size,
+                          KVMeta *meta) {
+  const size_t size = meta->push ? pairs.vals.size() : pull_size;
+  meta->key = pairs.keys.empty() ? 0 : pairs.keys[0];
+  meta->val_len = static_cast<int>(std::min<size_t>(size / element_size, INT32_MAX));
 }
 
 // Returns the `count` pairs that start at key number `first`. Their values start at byte `*offset`,

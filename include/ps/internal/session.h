@@ -7,9 +7,11 @@
 #include "ps/internal/message.h"
 #include "ps/internal/node_id.h"
 #include "ps/internal/pending_count.h"
+#include "ps/internal/pinned_ranges.h"
 #include "ps/internal/process_exit.h"
 #include "ps/internal/request_tag.h"
 #include "ps/internal/type_name.h"
+#include "pslite/compose.h"
 #include "pslite/inspect.h"
 #include "pslite/pslite.h"
 
@@ -26,6 +28,12 @@ template <typename Struct> Struct EmptyStruct() {
   blank.struct_size = sizeof blank;
   return blank;
 }
+
+struct StartOptions {
+  // The program has called StartPS, so it expects the behaviour of BytePS's fork.
+  bool follows_fork = false;
+  std::unordered_map<std::string, std::string> settings; // these override the environment
+};
 
 class Session : public std::enable_shared_from_this<Session> {
 public:
@@ -64,8 +72,8 @@ public:
   enum { kByRange = -1 };
 
   // Joins the job, and blocks until every node has joined.
-  Session() {
-    const std::vector<std::string> texts = Environment::Get()->settings();
+  explicit Session(const StartOptions &start) : follows_fork_(start.follows_fork) {
+    const std::vector<std::string> texts = Environment::Get()->settings(start.settings);
     std::vector<const char *> settings(texts.size() + 1);
     for (size_t i = 0; i < texts.size(); i++)
       settings[i] = texts[i].c_str();
@@ -86,8 +94,15 @@ public:
     }
   }
 
-  const Node &self() const {
-    return self_;
+  // Describes this node in one of its roles. With 0, a joint node is a worker, except that it is a
+  // server in BytePS's fork.
+  const Node &self(unsigned role = 0) const {
+    if (!role)
+      role = follows_fork_ ? PSLITE_SERVER : PSLITE_WORKER;
+    return role == PSLITE_WORKER ? self_.back() : self_.front();
+  }
+  bool follows_fork() const {
+    return follows_fork_;
   }
   int roles() const {
     return roles_;
@@ -114,7 +129,7 @@ public:
 
   // Returns the worker handle that sends all of an application's keys to `server`, or that places
   // them by range if `server` is kByRange. The first call opens the handle, and may block.
-  pslite_worker *WorkerFor(const NodeGuard &guard, int app, int server,
+  pslite_worker *WorkerFor(const NodeGuard &guard, uint32_t app, int server,
                            const std::string &type_name) {
     pslite_node *node = guard.node();
     const std::lock_guard<std::mutex> lock(routes_mutex_);
@@ -122,7 +137,8 @@ public:
     if (!route.worker) {
       route.server = server;
       auto options = EmptyStruct<pslite_worker_options>();
-      options.app = static_cast<uint32_t>(app);
+      options.app = app;
+      options.flags = follows_fork_ ? PSLITE_TELL_OUT_SIZE : 0;
       options.placement = server == kByRange ? ByRange() : PlaceOnOne;
       options.placement_context = &route;
       options.type = TypeNameOrNull(type_name);
@@ -160,6 +176,16 @@ public:
     if (status != PSLITE_OK)
       command_apps_.erase(app);
     Check(status);
+  }
+
+  // Returns whether values that this node exchanges with nodes of `peer_role` lie on a GPU. Only a
+  // program for BytePS's fork may have such arrays, so other programs are spared the query.
+  bool IsOnGpu(const NodeGuard &guard, unsigned peer_role, const void *address, size_t size) const {
+    if (!follows_fork_ || !size)
+      return false;
+    auto path = EmptyStruct<pslite_path_info>();
+    Check(pslite_get_path(guard.node(), peer_role, 0, address, size, &path));
+    return path.device >= 0;
   }
 
   // Returns the ids of the nodes in `group` that are lost and not replaced.
@@ -234,6 +260,9 @@ public:
     return leave_cause_;
   }
 
+  PinnedRanges pinned;
+  std::atomic<bool> has_recv_buffers{false}; // a KVServer has registered one
+
 private:
   struct Route {
     int server;
@@ -273,26 +302,34 @@ private:
     roles_ = static_cast<int>(pslite_roles(node));
     server_count_ = pslite_count(node, PSLITE_SERVER);
     worker_count_ = pslite_count(node, PSLITE_WORKER);
-    const unsigned role = RolesOf(roles_ & kWorkerGroup ? kWorkerGroup : roles_);
+    for (const unsigned role : {PSLITE_SCHEDULER, PSLITE_SERVER, PSLITE_WORKER})
+      if (pslite_roles(node) & role)
+        self_.push_back(DescribeSelf(node, role));
+  }
+
+  static Node DescribeSelf(pslite_node *node, unsigned role) {
     const int rank = pslite_rank(node, role);
     auto peer = EmptyStruct<pslite_peer_info>();
     Check(pslite_get_peer(node, role, rank, &peer));
-    self_.role = role == PSLITE_WORKER   ? Node::WORKER
-                 : role == PSLITE_SERVER ? Node::SERVER
-                                         : Node::SCHEDULER;
-    self_.id = IDOf(role, rank);
-    self_.hostname = peer.address;
-    self_.is_recovery = peer.incarnation != 0;
+    Node self;
+    self.role = role == PSLITE_WORKER   ? Node::WORKER
+                : role == PSLITE_SERVER ? Node::SERVER
+                                        : Node::SCHEDULER;
+    self.id = IDOf(role, rank);
+    self.hostname = peer.address;
+    self.is_recovery = peer.incarnation != 0;
+    return self;
   }
 
-  Node self_;
+  const bool follows_fork_;
+  std::vector<Node> self_; // for each role; a joint node has the server first
   int roles_ = 0, server_count_ = 0, worker_count_ = 0;
   bool has_threads_ = false;
   std::atomic<pslite_node *> node_{nullptr};
   PendingCount guards_, requests_;
 
   std::mutex routes_mutex_; // guards routes_, also while pslite_worker_open blocks
-  std::map<std::tuple<int, int, std::string>, Route> routes_;
+  std::map<std::tuple<uint32_t, int, std::string>, Route> routes_;
 
   std::mutex mutex_; // guards the rest
   bool is_ending_ = false;

@@ -36,12 +36,13 @@ struct Destination {
   char *address = nullptr;
   size_t size = 0;
   std::function<char *(size_t)> resize;
-  const int *given_lens = nullptr;
+  int *given_lens = nullptr;
   size_t given_lens_count = 0;
   std::function<int *(size_t)> resize_lens; // empty if the caller passed no `lens`
-  // ZPull and ZPushPull set this, which keeps the array alive. Their answer is written straight
-  // into the array if the lengths of its values are known in advance.
-  std::shared_ptr<void> in_place;
+  // ZPull and ZPushPull set these, which keep the elements alive. So the caller may destroy an
+  // SArray that is not empty. The answer is written straight into the array if the lengths of its
+  // values are known in advance, or if it comes from one server.
+  std::shared_ptr<void> in_place, kept_lens;
 };
 
 inline std::vector<uint64_t> LengthsInBytes(const int *lens, size_t count, size_t element_size) {
@@ -96,6 +97,10 @@ public:
       customer.task_queue->Start();
     if (self->operation_ & PSLITE_PULL)
       self->is_contiguous_ = self->is_sliced() ? self->OrderSlices() : self->RangesAreContiguous();
+    Require(!self->is_sliced() ||
+                !self->session->IsOnGpu(guard, PSLITE_SERVER, self->to_.address, self->to_.size),
+            "a worker with its own slicer can't pull into GPU memory. Pull into host memory, or "
+            "choose each key from its server's range");
     self->unfinished_ = self->parts_.size() + 1;
     customer.sent_requests->Add(self);
     for (Part &part : self->parts_) {
@@ -118,6 +123,8 @@ public:
     to_ = Destination();
   }
 
+  int customer_number = 0; // the customer id as it is sent, which may include DeviceFields
+
 private:
   struct Part {
     Transfer *transfer;
@@ -132,6 +139,10 @@ private:
 
   bool is_sliced() const {
     return parts_.empty() || parts_[0].server != Session::kByRange;
+  }
+
+  bool accepts_shorter_answer() const {
+    return session->follows_fork();
   }
 
   // Returns whether each server's keys are adjacent in the request, so that its answer can be
@@ -199,15 +210,14 @@ private:
     transfer.command = command_;
     transfer.priority = priority_;
     transfer.tag =
-        RequestTag{timestamp, customer.customer_id(), keyless ? RequestTag::kNoKeys : NeedOf(part)}
-            .Pack();
+        RequestTag{timestamp, customer_number, keyless ? RequestTag::kNoKeys : NeedOf(part)}.Pack();
     transfer.callback = OnEnd;
     transfer.context = &part;
     const auto call = operation_ == PSLITE_PUSH   ? pslite_push
                       : operation_ == PSLITE_PULL ? pslite_pull
                                                   : pslite_push_pull;
-    Check(call(session->WorkerFor(guard, customer.app_id(), part.server, *type_name_), &transfer,
-               !ends_on_customer_thread && &part == &parts_.back() ? &ticket : nullptr));
+    Check(call(session->WorkerFor(guard, customer.request_app(), part.server, *type_name_),
+               &transfer, !ends_on_customer_thread && &part == &parts_.back() ? &ticket : nullptr));
   }
 
   // Tells the library where the answer goes. If the lengths are not known in advance, the library
@@ -216,7 +226,9 @@ private:
     const size_t count = keys_.size();
     transfer->out = to_.address;
     transfer->out_size = to_.size;
-    if (to_.in_place && to_.resize_lens) {
+    if (accepts_shorter_answer()) {
+      part.has_known_lengths = false;
+    } else if (to_.in_place && to_.resize_lens) {
       part.out_lengths.assign(to_.given_lens, to_.given_lens + to_.given_lens_count);
       for (uint64_t &length : part.out_lengths)
         length *= element_size_;
@@ -258,15 +270,22 @@ private:
 
   // Checks the answer's size, fills the caller's `lens`, and returns the address for the values.
   char *PrepareDestination(size_t size, const uint64_t *lengths) const {
-    if (to_.size ? size != to_.size : size % element_size_ != 0)
+    const bool fits =
+        !to_.size || size == to_.size || (size < to_.size && accepts_shorter_answer());
+    if (!fits || size % element_size_)
       throw Failure(PSLITE_WRONG_SIZE,
                     "a pull failed: the answer has " + std::to_string(size) +
                         " bytes, but the array has " + std::to_string(to_.size / element_size_) +
                         " elements of " + std::to_string(element_size_) +
                         ". Give an array of the answer's size and type, or an empty one");
-    int *lens = to_.resize_lens ? to_.resize_lens(keys_.size()) : nullptr;
-    for (size_t i = 0; lens && i < keys_.size(); i++)
-      lens[i] = LengthInElements(lengths[i], element_size_);
+    int *lens = to_.given_lens_count ? to_.given_lens
+                : to_.resize_lens    ? to_.resize_lens(keys_.size())
+                                     : nullptr;
+    for (size_t i = 0; lens && i < keys_.size(); i++) {
+      const int length = LengthInElements(lengths[i], element_size_);
+      if (lens[i] != length) // other requests may be reading the same `lens`
+        lens[i] = length;
+    }
     return to_.size ? to_.address : to_.resize(size / element_size_);
   }
 

@@ -35,10 +35,12 @@ static void give_equal_ranks(struct scheduler *scheduler) {
   }
 }
 
-static void give_free_ranks(struct scheduler *scheduler, unsigned role) {
+/* Gives free ranks to the records from `first` up to `end`. */
+static void give_free_ranks(struct scheduler *scheduler, unsigned role, uint32_t first,
+                            uint32_t end) {
   struct ranks *ranks = job_ranks(scheduler, role);
   int rank = 0;
-  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+  for (uint32_t index = first; index < end; index++) {
     struct member_record *record = scheduler->records[index];
     int *own = role == PSLITE_SERVER ? &record->node.server_rank : &record->node.worker_rank;
     if (!(record->node.roles & role) || *own >= 0)
@@ -50,12 +52,28 @@ static void give_free_ranks(struct scheduler *scheduler, unsigned role) {
   }
 }
 
+/* BytePS's mixed mode sends more keys to the lowest servers, whose hosts it expects to have no
+ * worker. The records are sorted, so those of one host are adjacent. */
+static void rank_servers_without_workers(struct scheduler *scheduler) {
+  struct member_record **records = scheduler->records;
+  for (uint32_t first = 1, end = 1; first < scheduler->record_count; first = end) {
+    const char *host = records[first]->node.host;
+    unsigned roles = 0;
+    for (; end < scheduler->record_count && strcmp(records[end]->node.host, host) == 0; end++)
+      roles |= records[end]->node.roles;
+    if (!(roles & PSLITE_WORKER))
+      give_free_ranks(scheduler, PSLITE_SERVER, first, end);
+  }
+}
+
 void ranks_assign(struct scheduler *scheduler) {
   qsort(scheduler->records + 1, scheduler->record_count - 1, sizeof(struct member_record *),
         compare_records);
   for (uint32_t index = 1; index < scheduler->record_count; index++)
     scheduler->records[index]->index = index;
+  if (scheduler->settings->mixed_mode)
+    rank_servers_without_workers(scheduler);
   give_equal_ranks(scheduler);
-  give_free_ranks(scheduler, PSLITE_SERVER);
-  give_free_ranks(scheduler, PSLITE_WORKER);
+  give_free_ranks(scheduler, PSLITE_SERVER, 1, scheduler->record_count);
+  give_free_ranks(scheduler, PSLITE_WORKER, 1, scheduler->record_count);
 }

@@ -21,16 +21,18 @@ struct distinct_ids distinct_ids_find(const uint64_t *ids, size_t count, void *m
   size_t mask = slot_count_for(count) - 1;
   /* A slot holds an index plus 1, or 0. */
   uint32_t *slots = memset(found.indices + count, 0, (mask + 1) * sizeof *slots);
+  /* Whether an id is new is hard to predict, so the loop has no branch on that: it writes each id
+   * as if it were new, and counts it only if it is. */
   for (size_t i = 0; i < count; i++) {
-    uint64_t id = ids[i];
-    size_t slot = mix_bits(id) & mask;
-    while (slots[slot] && found.ids[slots[slot] - 1] != id)
+    uint64_t id = found.ids[found.count] = ids[i];
+    size_t slot = mix_bits(id) & mask, index = min_size(slots[slot] - 1, found.count);
+    while (UNLIKELY(found.ids[index] != id)) {
       slot = (slot + 1) & mask;
-    if (!slots[slot]) {
-      found.ids[found.count++] = id;
-      slots[slot] = (uint32_t)found.count;
+      index = min_size(slots[slot] - 1, found.count);
     }
-    found.indices[i] = slots[slot] - 1;
+    slots[slot] = (uint32_t)index + 1;
+    found.indices[i] = (uint32_t)index;
+    found.count += index == found.count;
   }
   return found;
 }

@@ -206,7 +206,9 @@ static void import_row(struct application *application, struct row_set *set, uin
   application->created += set->count - count;
 }
 
-static inline void prefetch_row(const struct row_set *set, uint32_t position, size_t size) {
+/* GCC removes a call of a function that only prefetches, unless it has inlined that function. */
+static inline __attribute__((always_inline)) void prefetch_row(const struct row_set *set,
+                                                               uint32_t position, size_t size) {
   if (position == ROW_ABSENT)
     return;
   const char *row = row_set_row(set, position);

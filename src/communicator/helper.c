@@ -6,9 +6,6 @@
 #include "communicator/messages.h"
 #include "transport/server/server.h"
 
-/* The thread looks for other work after it has copied this much. */
-#define COPY_SLICE_SIZE (16 * MIB)
-
 /* A sender that has stopped in the middle of a piece would keep the buffer for as long. */
 static void take_back_buffers(struct exchange *exchange) {
   const struct member_table *members = members_of(exchange);
@@ -42,10 +39,12 @@ static void ring_alarms(struct mailbox *mailbox, int64_t now) {
   }
 }
 
+/* The thread looks for other work between slices. memcpy is fastest for one that fits the cache. */
 static void copy_slice(struct exchange *exchange) {
+  size_t size = exchange->gpu.kind == DEVICE_NONE ? 512 * KIB : 256 * MIB;
   const struct partner *own = &exchange->partners[members_of(exchange)->own_rank];
-  struct range from = range_part(own->sent, exchange->copied, COPY_SLICE_SIZE);
-  struct range to = range_part(own->received, exchange->copied, COPY_SLICE_SIZE);
+  struct range from = range_part(own->sent, exchange->copied, size);
+  struct range to = range_part(own->received, exchange->copied, size);
   struct error error;
   exchange_unlock(exchange);
   pslite_status status = exchange_copy(exchange, to, from, &error);

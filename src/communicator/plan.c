@@ -15,9 +15,6 @@
 /* With the default window of a link, the outflows of a member share this many pieces in flight. */
 #define USUAL_PIECES 16
 
-/* The root of a reduce combines all operands itself, unless there are more members than this. */
-#define MAX_MEMBERS_FOR_ONE_BLOCK 4
-
 int plan_choose_piece_shift(const struct exchange *exchange) {
   bool uses_gpu = exchange->gpu.kind != DEVICE_NONE;
   size_t size = uses_gpu ? GPU_PIECE_SIZE : HOST_PIECE_SIZE;
@@ -177,11 +174,12 @@ static void plan_all_reduce(struct exchange *exchange, int owner) {
     spread_block(exchange, owner, out, reduce_block(exchange, owner, own, out, owner));
 }
 
+/* The members share the work, unless the root has only one operand to add to its own. */
 static void plan_reduce(struct exchange *exchange, int owner) {
   const struct member_table *members = members_of(exchange);
   int root = exchange->call.root;
   struct range own = exchange->partners[root].sent, out = exchange->partners[root].received;
-  if (members->count > MAX_MEMBERS_FOR_ONE_BLOCK) {
+  if (members->count > 2) {
     own = slice_of(own, owner, members->count);
     out = out.size ? slice_of(out, owner, members->count) : out;
   } else if (owner != root) {

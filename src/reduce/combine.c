@@ -11,6 +11,11 @@
 #define REDUCTION_COUNT (PSLITE_REDUCTION_XOR + 1)
 #define WIDTH 16
 
+/* The processor's own prefetcher stops at the end of each page. */
+static inline void prefetch(const char *address) {
+  __builtin_prefetch((const void *)((uintptr_t)address + 4 * KIB), 0, 2);
+}
+
 /* `expression` combines the vectors `a` and `b`. The last vector is filled up with zeros. */
 #define DEFINE_LOOP(name, type, expression)                                                        \
   static inline void name##_once(char *to, const char *left, const char *right, size_t size) {     \
@@ -23,10 +28,14 @@
   }                                                                                                \
   static void name(char *to, const char *left, const char *right, size_t size) {                   \
     size_t i = 0;                                                                                  \
-    _Pragma("GCC unroll 4") for (; i + WIDTH <= size; i += WIDTH)                                  \
-        name##_once(to + i, left + i, right + i, WIDTH);                                           \
-    if (i < size)                                                                                  \
-      name##_once(to + i, left + i, right + i, size - i);                                          \
+    for (; i + CACHE_LINE <= size; i += CACHE_LINE) {                                              \
+      prefetch(left + i);                                                                          \
+      prefetch(right + i);                                                                         \
+      _Pragma("GCC unroll 4") for (size_t j = 0; j < CACHE_LINE; j += WIDTH)                       \
+          name##_once(to + i + j, left + i + j, right + i + j, WIDTH);                             \
+    }                                                                                              \
+    for (; i < size; i += WIDTH)                                                                   \
+      name##_once(to + i, left + i, right + i, min_size(WIDTH, size - i));                         \
   }
 
 typedef uint8_t bits __attribute__((vector_size(WIDTH)));

@@ -73,7 +73,9 @@ static struct period random_period(struct model_call *call) {
   double bound = call->reduction == PSLITE_REDUCTION_PRODUCT ? 5 : 255;
   for (size_t i = 0; i < PERIOD; i++) {
     uint64_t bits = random_next(&call->model->random);
-    double number = bits >> 56 ? fmod((double)(uint32_t)bits, 2 * bound + 1) - bound : NAN;
+    /* A GPU and a CPU make NaNs with different bits, and each may reduce a part of one buffer. */
+    bool is_nan = !(bits >> 56) && !call->model->memory;
+    double number = is_nan ? NAN : fmod((double)(uint32_t)bits, 2 * bound + 1) - bound;
     bits = type->family == BOOLEANS ? bits >> 63 : bits;
     if (type->family == FLOATS)
       set_number(type->float_type, period.bytes, i, number);

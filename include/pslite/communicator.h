@@ -9,8 +9,8 @@
 extern "C" {
 #endif
 
-/* Communicators take this application on their members. Those nodes can't use it for anything else,
- * and can't open a group for the same number without its top bit. */
+/* Communicators reserve this application on their members, and also the one before it. Don't serve
+ * either on those nodes, with or without the number's top bit. */
 #define PSLITE_COMMUNICATOR_APP UINT32_C(0xffffc011)
 
 /* One member's handle on a communicator. A member's rank in the communicator is its position in the

@@ -9,21 +9,7 @@
  * it there. worker_gpu.c sums on the GPUs instead, where that is possible. A round goes from
  * worker_round.c to server_rounds.c.
  *
- * A new collective needs:
- *   - its function in include/pslite/aggregate.h and cmake/pslite.map;
- *   - a `request_kind` in protocol.h;
- *   - a file like worker_broadcast.c, which checks the arguments and sends one piece;
- *   - its cases in `is_well_formed`, `compare_calls`, `add_values` and `answer_workers` in
- *     server_piece.c.
- * It then has the same deadlines, cancelling and failure handling as the others.
- *
- * Both present collectives return as many bytes as they take. A collective that does not, such as
- * all-gather or reduce-scatter, also changes the functions that assume one size:
- *   - in worker_pieces.c, `check_tensors` and `locate_tensors` give `values` and `out` the same
- *     size, and `describe_piece` uses the same offset and size in both;
- *   - also there, `cut_into_pieces` must keep the larger side of a piece within MAX_PIECE_SIZE;
- *   - in server_piece.c, `piece_join` sizes the buffer by the larger side of a request, and
- *     `answer` sends each worker the buffer from its start. */
+ * The other collectives, and those of a subset of the workers, are in src/communicator. */
 #ifndef PSLITE_COLLECTIVE_COLLECTIVE_H
 #define PSLITE_COLLECTIVE_COLLECTIVE_H
 

@@ -1,5 +1,7 @@
 /* pslite_all_reduce: each piece is one push-pull. If the call has a block size, a piece is packed,
  * so that its blocks of zeros do not travel. Otherwise the worker never reads the tensor itself. */
+#include "collective/worker_all_reduce.h"
+
 #include "collective/worker_gpu.h"
 
 #include <stdlib.h>
@@ -122,20 +124,28 @@ static pslite_status check_reduction(const pslite_group *group, const pslite_col
   return PSLITE_OK;
 }
 
+static const struct operation_ops ops = {"an all-reduce", send_values, take_answer, NULL};
+
+static struct piece_command command_of(const pslite_collective *call) {
+  return (struct piece_command){
+      .kind = KIND_REDUCE, .type = call->type, .averages = call->rule == PSLITE_AVERAGE};
+}
+
+pslite_status all_reduce_with_number(pslite_group *group, const pslite_collective *call,
+                                     uint64_t number, pslite_ticket **ticket, struct error *error) {
+  return gpu_reduction_start(group, &ops, command_of(call), call, number, ticket, error);
+}
+
 pslite_status pslite_all_reduce(pslite_group *group, const pslite_collective *collective,
                                 pslite_ticket **ticket) {
-  static const struct operation_ops ops = {"an all-reduce", send_values, take_answer, NULL};
   struct error *error = &thread_error;
   pslite_collective call;
   pslite_status status = collective_read(group, collective, &call, ticket, error);
   if (status == PSLITE_OK)
     status = check_reduction(group, &call, error);
-  if (status == PSLITE_OK) {
-    struct piece_command command = {
-        .kind = KIND_REDUCE, .type = call.type, .averages = call.rule == PSLITE_AVERAGE};
+  if (status == PSLITE_OK)
     status = gpu_reduction_is_possible(group, &call)
-                 ? gpu_reduction_start(group, &ops, command, &call, ticket, error)
-                 : collective_start(group, &ops, command, &call, ticket, error);
-  }
+                 ? gpu_reduction_start(group, &ops, command_of(&call), &call, 0, ticket, error)
+                 : collective_start(group, &ops, command_of(&call), &call, ticket, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "%s: %s", __func__, error->text);
 }

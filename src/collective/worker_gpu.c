@@ -344,7 +344,7 @@ static bool describe_tensors(struct gpu_reduction *reduction) {
 
 pslite_status gpu_reduction_start(pslite_group *group, const struct operation_ops *piece_ops,
                                   struct piece_command command, const pslite_collective *call,
-                                  pslite_ticket **ticket, struct error *error) {
+                                  uint64_t number, pslite_ticket **ticket, struct error *error) {
   static const struct operation_ops ops = {"an all-reduce", send_subrequest, take_answer,
                                            end_reduction};
   size_t size =
@@ -354,6 +354,7 @@ pslite_status gpu_reduction_start(pslite_group *group, const struct operation_op
   if (status != PSLITE_OK)
     return status;
   struct gpu_reduction *reduction = reduction_of(&collective->operation);
+  collective->number = number;
   reduction->piece_ops = piece_ops;
   reduction->piece_count = collective->operation.subrequest_count;
   reduction->uses_gpu = describe_tensors(reduction);

@@ -15,9 +15,9 @@
 bool gpu_reduction_is_possible(const pslite_group *group, const pslite_collective *call);
 
 /* Starts such a call, like collective_start. If any worker cannot sum on its GPU, all of them send
- * their pieces with `piece_ops`. */
+ * their pieces with `piece_ops`. `number` is as in struct collective. */
 pslite_status gpu_reduction_start(pslite_group *group, const struct operation_ops *piece_ops,
                                   struct piece_command command, const pslite_collective *call,
-                                  pslite_ticket **ticket, struct error *error);
+                                  uint64_t number, pslite_ticket **ticket, struct error *error);
 
 #endif

@@ -185,8 +185,9 @@ pslite_status collective_issue(struct collective *collective, const struct opera
   struct operation *operation = &collective->operation;
   pslite_group *group = operation->group;
   operation->ops = ops;
-  pslite_status status =
-      group_make_id(group, atomic_fetch_add(&group->collective_count, 1), &operation->id, error);
+  uint64_t counted = atomic_fetch_add(&group->collective_count, 1);
+  pslite_status status = group_make_id(group, collective->number ? collective->number : counted,
+                                       &operation->id, error);
   if (status == PSLITE_OK)
     status = operation_start(operation, collective->call.deadline, ticket, error);
   else

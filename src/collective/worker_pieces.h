@@ -19,6 +19,7 @@ enum out_wait {
 struct collective {
   struct operation operation;
   pslite_collective call;
+  uint64_t number; /* of the call in its group; 0 leaves it to the group to count the call */
   struct piece_command command;
   size_t piece_size;
   size_t first_index; /* of the subrequest that carries the first piece */

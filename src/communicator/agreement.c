@@ -1,6 +1,7 @@
 #include "communicator/agreement.h"
 
 #include "communicator/describe.h"
+#include "communicator/group_sum.h"
 #include "communicator/pieces.h"
 #include "communicator/reduction.h"
 
@@ -73,6 +74,10 @@ static void start_own_copy(struct exchange *exchange) {
 
 static void move_values(struct exchange *exchange) {
   exchange->stage = EXCHANGE_AGREED;
+  if (exchange->group) {
+    group_sum_start(exchange);
+    return;
+  }
   if (!pieces_plan(exchange, exchange->piece_shift))
     return;
   start_own_copy(exchange);
@@ -89,6 +94,7 @@ static void move_values(struct exchange *exchange) {
 static void count_announcement(struct exchange *exchange, const struct announcement *call) {
   const struct member_table *members = members_of(exchange);
   exchange->balance += call->balance;
+  group_sum_hear(exchange, call);
   if (call->piece_shift < exchange->piece_shift)
     exchange->piece_shift = call->piece_shift;
   if (--exchange->unheard || exchange_has_failed(exchange))

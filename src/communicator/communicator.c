@@ -5,6 +5,7 @@
 #include "communicator/arguments.h"
 #include "communicator/blame.h"
 #include "communicator/exchange.h"
+#include "communicator/group_sum.h"
 #include "communicator/mailbox.h"
 #include "communicator/messages.h"
 #include "communicator/reduction.h"
@@ -191,9 +192,10 @@ static pslite_status check_stream(const struct exchange *exchange, bool *is_busy
 }
 
 /* The transport holds a push back until its stream's work is done. So an empty push to this node
- * ends at the moment when the buffers are ready. */
+ * ends at the moment when the buffers are ready. Its key is unique, so it waits for no other. */
 static void await_stream(struct exchange *exchange) {
   struct push push = {.rank = members_of(exchange)->own_rank,
+                      .block = kind_is_message(exchange->call.kind),
                       .piece = exchange->number + 1,
                       .command = REQUEST_NOTHING,
                       .stream = exchange->operation.stream,
@@ -218,6 +220,7 @@ static pslite_status enqueue(struct exchange *exchange, bool awaits_stream, stru
   struct exchange_queue *queue =
       kind_is_message(exchange->call.kind) ? &communicator->messages : &communicator->collectives;
   exchange->number = queue->next_number++;
+  group_sum_offer(exchange);
   list_append(&queue->waiting, &exchange->queue_entry);
   list_append(&exchange->mailbox->exchanges, &exchange->entry);
   exchange_set_alarm(exchange, exchange->deadline == NEVER

@@ -54,6 +54,7 @@ static void free_working_memory(struct exchange *exchange) {
     free(exchange->partners[rank].announcement);
   free(exchange->announcements);
   plan_free(exchange->plan);
+  pslite_release(exchange->group_ticket);
   if (kind_is_message(exchange->call.kind) || exchange->stage >= EXCHANGE_STARTED)
     return;
   LIST_EACH (entry, &exchange->communicator->early_notices) {
@@ -218,6 +219,8 @@ void exchange_fail(struct exchange *exchange, pslite_status status, const char *
     if (ticket)
       (void)pslite_cancel(ticket);
   }
+  if (exchange->group_ticket)
+    (void)pslite_cancel(exchange->group_ticket);
   release_operands(exchange);
   exchange_set_alarm(exchange, exchange->users > 1 ? clock_now() + PLACED_PIECE_WAIT : NEVER);
   exchange_release(exchange);

@@ -40,6 +40,9 @@ struct announcement {
   /* A hash of each size that the member sends, minus a hash of each size that it expects. If all
    * pairs of members agree on their sizes, the balances of all members add up to 0. */
   uint64_t balance;
+  /* 0 unless the member offers to use the group (see group_sum.h). Then it is 1, except that worker
+   * 0 gives the number of the group's call. */
+  uint64_t group_call;
   int32_t rank, kind, reduction;
   int32_t root, tag;
   int32_t status;      /* of a failure */

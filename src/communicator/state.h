@@ -7,7 +7,7 @@
  *      it. Small values travel with the announcements, and the collective then ends here.
  *   3. plan.c divides larger values into blocks, and chooses the path of each block.
  *   4. pieces.c moves the blocks along those paths, a piece at a time. Where paths meet,
- *      reduction.c combines the pieces.
+ *      reduction.c combines the pieces. group_sum.c may take the place of steps 3 and 4.
  *   5. exchange.c completes the ticket, or tells the other members of a failure.
  * For a send and a receive, messages.c takes the place of agreement.c. mailbox.c receives all
  * requests. The thread of helper.c keeps the timeouts, and blame.c finds the member that caused
@@ -42,6 +42,9 @@ struct mailbox {
   pslite_worker *worker; /* these three are set when the first communicator opens */
   bool has_helper, is_serving;
   pthread_t helper;
+  bool has_tried_to_sum, is_summing; /* these four belong to group_sum.c */
+  pslite_group *group;
+  uint64_t group_call_count;
   bool has_finished;               /* the node starts no more operations */
   struct hash_table communicators; /* from the hash of a name to a pslite_communicator * */
   struct list exchanges;           /* those that have not ended, the oldest first */
@@ -159,6 +162,9 @@ struct exchange {
   uint64_t number;     /* of a receive: that of the offer */
   int piece_shift;
   struct plan *plan;
+  pslite_group *group; /* does the all-reduce in place of a plan, or is NULL */
+  uint64_t group_call;
+  pslite_ticket *group_ticket;
   struct list copy_entry;
   size_t copied;
   struct partner partners[]; /* indexed by rank */

@@ -61,8 +61,66 @@ static void sums_of_floats_stay_on_the_gpu(void) {
   job_finish(job);
   job = start_two_hosts();
   run_sums(job, "float32");
-  assert_int_equal(copied_bytes(job), 0);
+  if (!gpu_is_real()) /* there the all-reduce is large enough for the summing servers */
+    assert_int_equal(copied_bytes(job), 0);
   run_sums(job, "float16");
+  job_finish(job);
+}
+
+static pslite_ticket *start_sum(const struct team *team, int rank, char *tensor, size_t size) {
+  return start(team, rank, OPERATION(PSLITE_ALL_REDUCE, BOTH(tensor, size), .type = "float32"));
+}
+
+/* The workers call the two communicators in different orders. In the last pass one tensor is on the
+ * host, so the group can't be used. */
+static void large_sums_of_the_whole_job_need_no_pieces(void) {
+  struct job *job = job_start(PLAN(.joints = 2));
+  struct team teams[] = {team_open(job, "01", 0), team_open(job, "10", 0)};
+  size_t size = summed_size(job);
+  char *zeros = test_memory(size), *found = test_memory(size);
+  char *numbers[] = {small_numbers(PSLITE_FLOAT32, size / 4, 1),
+                     small_numbers(PSLITE_FLOAT32, size / 4, 2)};
+  for (int is_mixed = 0; is_mixed < 2; is_mixed++) {
+    char *tensors[4];
+    pslite_ticket *tickets[4];
+    for (int i = 0; i < 4; i++) {
+      int team = i % 2, rank = i / 2;
+      tensors[i] = is_mixed && i == 2 ? test_memory(size)
+                                      : copy_to_gpu(job, rank ? zeros : numbers[team], size);
+      tickets[i] = start_sum(&teams[team], rank, tensors[i], size);
+    }
+    assert_all_succeed(tickets, 4);
+    for (int i = 0; i < 4; i++) {
+      gpu_copy(found, tensors[i], size);
+      assert_true(memcmp(found, numbers[i % 2], size) == 0);
+    }
+    assert_int_equal(bytes_served(job) > MIB, is_mixed);
+  }
+  job_finish(job);
+}
+
+static void a_cancelled_sum_of_the_whole_job_leaves_the_next_one_right(void) {
+  struct job *job = job_start(PLAN(.joints = 2));
+  struct team team = team_open(job, "01", 0);
+  size_t size = summed_size(job);
+  char *zeros = test_memory(size), *found = test_memory(size);
+  char *numbers = small_numbers(PSLITE_FLOAT32, size / 4, 1);
+  char *tensors[] = {copy_to_gpu(job, zeros, size), copy_to_gpu(job, zeros, size)};
+  for (int pass = 8; pass >= 0; pass--) {
+    gpu_copy(tensors[0], numbers, size);
+    gpu_copy(tensors[1], zeros, size);
+    pslite_ticket *tickets[] = {start_sum(&team, 0, tensors[0], size),
+                                start_sum(&team, 1, tensors[1], size)};
+    sleep_for(1e-5 * (1 << pass));
+    if (pass)
+      assert_ok(pslite_cancel(tickets[0]));
+    (void)settle(tickets[0]);
+    gpu_copy(tensors[0], zeros, size);
+    pslite_status status = settle(tickets[1]);
+    gpu_copy(found, tensors[1], size);
+    assert_true(status == PSLITE_OK ? memcmp(found, numbers, size) == 0
+                                    : pass && status != PSLITE_PENDING);
+  }
   job_finish(job);
 }
 
@@ -129,10 +187,13 @@ static void an_output_is_not_written_while_its_stream_reads_it(void) {
 }
 
 int main(int argc, char **argv) {
-  static const struct test tests[] = {TEST(random_collectives_work_on_any_mix_of_memory),
-                                      TEST(sums_of_floats_stay_on_the_gpu),
-                                      TEST(the_cpu_sums_if_the_gpu_has_no_room),
-                                      TEST(operations_wait_for_the_work_before_them_only),
-                                      TEST(an_output_is_not_written_while_its_stream_reads_it)};
+  static const struct test tests[] = {
+      TEST(random_collectives_work_on_any_mix_of_memory),
+      TEST(sums_of_floats_stay_on_the_gpu),
+      TEST(large_sums_of_the_whole_job_need_no_pieces),
+      TEST(a_cancelled_sum_of_the_whole_job_leaves_the_next_one_right),
+      TEST(the_cpu_sums_if_the_gpu_has_no_room),
+      TEST(operations_wait_for_the_work_before_them_only),
+      TEST(an_output_is_not_written_while_its_stream_reads_it)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

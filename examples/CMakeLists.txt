@@ -1,6 +1,9 @@
 add_executable(summing summing.c)
 target_link_libraries(summing PRIVATE pslite)
 
+add_executable(collectives collectives.c)
+target_link_libraries(collectives PRIVATE pslite)
+
 add_executable(first first.c)
 target_link_libraries(first PRIVATE pslite)
 

@@ -54,6 +54,10 @@ def test_the_readme_shows_the_summing_example():
     assert c_blocks(README) == [(ROOT / "examples/summing.c").read_text()]
 
 
+def test_the_page_on_collectives_shows_their_example():
+    assert c_blocks(ROOT / "docs/collectives.md") == [(ROOT / "examples/collectives.c").read_text()]
+
+
 def test_the_tutorial_shows_the_whole_first_example():
     shown = "\n".join(c_blocks(ROOT / "docs/first-job.md"))
     assert shown == (ROOT / "examples/first.c").read_text()

@@ -29,6 +29,7 @@ from .paths import PATHS
 from .rails import RAILS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .small import SMALL
+from .snapshots import SNAPSHOTS
 from .subjects import (
     BARE_FABRIC,
     MEMCPY,
@@ -197,6 +198,7 @@ CASES = (
     *RAILS,
     *FROM_PYTHON,
     *EMBEDDING_TABLES,
+    *SNAPSHOTS,
     *SMALL,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),

@@ -8,6 +8,7 @@ from pslite._group import Group
 from pslite._node import Node, Registration, start
 from pslite._peers import Peer, Role
 from pslite._server import Request, Round
+from pslite._snapshot import ShardOperations, Shards
 from pslite._table import Table
 from pslite._table_options import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform, Zeros
 from pslite._ticket import Reply, Ticket
@@ -31,6 +32,8 @@ __all__ = [
     "Role",
     "Round",
     "RowwiseAdagrad",
+    "ShardOperations",
+    "Shards",
     "Table",
     "Ticket",
     "Uniform",

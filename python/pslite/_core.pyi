@@ -147,8 +147,34 @@ def aggregate(
     in_pieces: bool,
     accept_loss: bool,
     update: Callable[[int, bytes, bytes, bytearray, bytearray], bool] | None,
+    snapshot: bytes | None,
     /,
 ) -> None: ...
+def start_snapshot(
+    ticket: Ticket,
+    is_save: bool,
+    subject: tuple[bytes, str | None, int, int],
+    progress: Callable[[int, int], object] | None,
+    /,
+) -> None: ...
+def load_own_shards(
+    node: Node,
+    subject: tuple[bytes, str | None, int, int],
+    progress: Callable[[int, int], object] | None,
+    /,
+) -> None: ...
+def serve_shards(
+    node: Node,
+    app: int,
+    type: str,
+    declaration: str | None,
+    call: Callable[[int, int, bytes, bytes, bytearray], bool | bytes],
+    /,
+) -> None: ...
+def shard_put(
+    call: int, keys: int, count: int, values: int, size: int, lengths: int, /
+) -> None: ...
+def shard_has_keys(call: int, keys: int, count: int, answers: int, /) -> None: ...
 def send_command(
     ticket: Ticket,
     roles: int,

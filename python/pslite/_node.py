@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pslite import _commands, _core, _exit, _server
+from pslite import _commands, _core, _exit, _server, _snapshot
 from pslite._buffers import (
     DType,
     ElementType,
@@ -30,6 +30,7 @@ from pslite._errors import Error, c_text, check_callable
 from pslite._group import Group
 from pslite._peers import Peer, Role, make_watcher
 from pslite._server import Request, Round
+from pslite._snapshot import Folder, Progress, ShardCalls, ShardOperations
 from pslite._table import Table
 from pslite._table_options import SGD, Initializer, Normal, Optimizer
 from pslite._ticket import Callback, Reply, Ticket
@@ -208,16 +209,29 @@ class Node:
         *,
         dtype: DType = "float32",
         worker_changed: Callable[[int, str], object] | None = None,
+        shards: ShardOperations | None = None,
+        snapshot: Folder | None = None,
     ) -> None:
         """Sets the handler of an application, and returns. Handlers run one at a time on the node's
         handler thread, and may block. If a handler raises an exception, the request is rejected.
 
         `worker_changed(rank, state)` is called on the callback thread when a worker has "finished"
         or is "lost", and when its replacement is "alive". It runs even while a handler blocks.
+
+        `shards` lets snapshots save and load the handler's state. With the folder of a `snapshot`,
+        the server loads its own keys from there before it serves any request.
         """
         check_callable(handler, "handler")
         watcher = self._watcher_or_none(worker_changed, "worker_changed")
-        _server.serve(self._handle, as_uint32(app, "app"), ElementType.of(dtype), handler, watcher)
+        app, element = as_uint32(app, "app"), ElementType.of(dtype)
+        if shards is not None:
+            calls, declaration = ShardCalls(shards, element), getattr(shards, "declaration", None)
+            _core.serve_shards(self._handle, app, element.name, declaration, calls)
+        if snapshot is not None:
+            if shards is None:
+                raise TypeError("loading a `snapshot` needs the operations in `shards`")
+            self.load_own_shards(snapshot, app=app)
+        _server.serve(self._handle, app, element, handler, watcher)
 
     def aggregate(
         self,
@@ -229,12 +243,14 @@ class Node:
         apply_in_pieces: bool = False,
         update: Callable[[Round], object] | None = None,
         accept_loss: bool = False,
+        snapshot: Folder | None = None,
     ) -> None:
         """Serves an application with the built-in summing server, which runs without the GIL.
 
         `update` is an optimiser. It is called at the end of each round in place of `rule`, and must
         not call the node. With `accept_loss`, a server that replaces a lost one starts with zeros
-        for the lost values.
+        for the lost values. With the folder of a `snapshot`, the server first loads its own keys of
+        this application and of every table.
         """
         name = ElementType.of(dtype).name
         _core.aggregate(
@@ -246,7 +262,56 @@ class Node:
             apply_in_pieces,
             accept_loss,
             None if update is None else _server.wrap_update(update, name),
+            None if snapshot is None else os.fsencode(snapshot),
         )
+
+    # Snapshots
+
+    def save(
+        self,
+        path: Folder,
+        *,
+        app: int | None = None,
+        progress: Progress | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[None]:
+        """Saves everything that the servers hold, or only the application `app`, to the folder
+        `path`. One worker calls it. It returns when the servers have fixed the state to be written,
+        and the ticket completes when that is on disk.
+
+        `progress(done, total)` gets numbers of bytes, on a thread of the library.
+        """
+        what = _snapshot.subject(path, app=app)
+        return _snapshot.start(self._context, True, what, progress, callback)
+
+    def load(
+        self,
+        path: Folder,
+        *,
+        app: int | None = None,
+        placement: Placement | None = None,
+        progress: Progress | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[None]:
+        """Replaces what the servers hold by the snapshot in `path`, or by its application `app`.
+        One worker calls it. Keys go to the servers by `placement`. The default is the placement
+        with which this node has opened an application, or else the one that was saved."""
+        what = _snapshot.subject(path, app=app, placement=placement)
+        return _snapshot.start(self._context, False, what, progress, callback)
+
+    def load_own_shards(
+        self,
+        path: Folder,
+        *,
+        table: str | None = None,
+        app: int | None = None,
+        placement: Placement | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Makes this server alone load its keys from a snapshot, and returns when it has."""
+        if progress is not None:
+            check_callable(progress, "progress")
+        _core.load_own_shards(self._handle, _snapshot.subject(path, table, app, placement), progress)
 
     # Commands
 

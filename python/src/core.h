@@ -31,7 +31,7 @@ extern PyTypeObject *node_type, *ticket_type, *request_type, *command_type, *blo
 extern PyType_Spec node_spec, ticket_spec, request_spec, command_spec, block_spec;
 extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], server_functions[],
     command_functions[], peer_functions[], memory_functions[], exit_functions[], host_functions[];
-extern PyMethodDef table_functions[];
+extern PyMethodDef snapshot_functions[], table_functions[];
 extern PyMethodDef communicator_functions[], sealing_functions[];
 
 /* ---- module.c ---- */
@@ -195,6 +195,11 @@ void tickets_release_completed(struct node *node);
 
 /* Fails each ticket that the library has not completed. Call it after the node has ended. */
 void tickets_end(struct node *node);
+
+/* ---- worker.c ---- */
+
+/* `code` is a PlacementCode of _worker.py. */
+pslite_placement placement_of(unsigned code);
 
 /* ---- arrays.c ---- */
 

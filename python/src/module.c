@@ -111,6 +111,7 @@ static bool fill_module(PyObject *module) {
          PyModule_AddFunctions(module, communicator_functions) == 0 &&
          PyModule_AddFunctions(module, sealing_functions) == 0 &&
          PyModule_AddFunctions(module, peer_functions) == 0 &&
+         PyModule_AddFunctions(module, snapshot_functions) == 0 &&
          PyModule_AddFunctions(module, table_functions) == 0 &&
          PyModule_AddFunctions(module, exit_functions) == 0 &&
          PyModule_AddFunctions(module, host_functions) == 0 &&

@@ -199,11 +199,12 @@ static pslite_status update_64_bit(void *context, const pslite_round *round) {
 
 static PyObject *aggregate(PyObject *module, PyObject *arguments) {
   struct node *node;
-  PyObject *function;
+  PyObject *function, *snapshot;
   int type, rule, fixed_order, in_pieces, accepts_loss;
   pslite_aggregate_options options = {.struct_size = sizeof options};
-  if (!PyArg_ParseTuple(arguments, "O!IiipppO", node_type, &node, &options.app, &type, &rule,
-                        &fixed_order, &in_pieces, &accepts_loss, &function) ||
+  if (!PyArg_ParseTuple(arguments, "O!IiipppOO", node_type, &node, &options.app, &type, &rule,
+                        &fixed_order, &in_pieces, &accepts_loss, &function, &snapshot) ||
+      (snapshot != Py_None && !PyArg_Parse(snapshot, "y", &options.snapshot)) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
   options.flags = (fixed_order ? PSLITE_FIXED_ORDER : 0) |

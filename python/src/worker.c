@@ -10,7 +10,7 @@ static int place_by_rank(void *context, uint64_t key, int server_count) {
 }
 
 /* The order of the placements matches PlacementCode in _worker.py. */
-static pslite_placement placement_of(unsigned code) {
+pslite_placement placement_of(unsigned code) {
   static const pslite_placement placements[] = {pslite_place_by_hash, pslite_place_by_range,
                                                 pslite_place_by_range32, place_by_rank};
   return placements[code % (sizeof placements / sizeof *placements)];

@@ -74,23 +74,27 @@ static int run_node(char **arguments) {
       pslite_worker_open(node, NULL, &worker))
     return 100;
   pslite_status status = PSLITE_OK;
-  if (saves) {
+  if (!saves) {
+    (void)pslite_finish(node);
+  } else {
     pslite_ticket *ticket;
     push_numbered(worker, KEY_COUNT, WIDTH, strtof(arguments[1], NULL));
     status = pslite_save(node, AT(arguments[0]), &ticket);
     status = status ? status : settle(ticket);
   }
-  (void)pslite_finish(node);
   _exit((int)status);
 }
 
-/* Returns whether the victim was killed. */
+/* Returns whether the victim was killed. The scheduler runs in this process. */
 static bool run_two_nodes(const char *folder, int base, int victim, int call_count, int *outcome) {
-  struct job *port_holder = job_create(PLAN(.joints = 2));
+  const char *token = "PSLITE_TOKEN=of the test of snapshots";
+  struct job *job = job_create(PLAN(.joints = 2, .settings = {token, "PSLITE_VAN=shm"}));
+  struct job_member *scheduler = &job->members[0];
   char base_text[16], count_text[16], port[40];
   (void)snprintf(base_text, sizeof base_text, "%d", base);
   (void)snprintf(count_text, sizeof count_text, "%d", call_count);
-  (void)snprintf(port, sizeof port, "DMLC_PS_ROOT_PORT=%d", port_holder->port);
+  (void)snprintf(port, sizeof port, "DMLC_PS_ROOT_PORT=%d", job->port);
+  member_begin_start(scheduler);
   pid_t processes[2];
   int ends[2];
   for (int rank = 0; rank < 2; rank++) {
@@ -100,21 +104,25 @@ static bool run_two_nodes(const char *folder, int base, int victim, int call_cou
                            base_text,
                            rank == victim ? count_text : "0",
                            port,
+                           token,
                            rank ? "PSLITE_RANK=1" : "PSLITE_RANK=0",
                            "DMLC_ROLE=joint",
                            "DMLC_NUM_SERVER=2",
                            "DMLC_NUM_WORKER=2",
                            "DMLC_PS_ROOT_URI=127.0.0.1",
-                           "PSLITE_EMBED_SCHEDULER=1",
-                           "PSLITE_TOKEN=of the test of snapshots",
+                           "PSLITE_JOB_ID=suite",
+                           "PSLITE_VAN=shm",
                            "PSLITE_LOG_LEVEL=error",
                            NULL};
     assert_int_equal(
         posix_spawn(&processes[rank], "/proc/self/exe", NULL, NULL, (char **)words, environ), 0);
   }
+  assert_ok(member_join(scheduler));
+  member_begin_finish(scheduler);
   for (int rank = 0; rank < 2; rank++)
     assert_int_equal(waitpid(processes[rank], &ends[rank], 0), processes[rank]);
-  job_finish(port_holder);
+  (void)member_join(scheduler);
+  job_finish(job);
   assert_true(WIFEXITED(ends[!victim]));
   *outcome = WEXITSTATUS(ends[!victim]);
   assert_true(ends[victim] == 0 ||
@@ -123,6 +131,7 @@ static bool run_two_nodes(const char *folder, int base, int victim, int call_cou
 }
 
 static void a_kill_before_any_file_call_leaves_the_old_snapshot_or_the_new_one(void) {
+  allow_seconds(5 * patience());
   const char *folder = new_folder();
   int base = 1, outcome;
   assert_false(run_two_nodes(folder, base, 0, -1, &outcome));

@@ -1,0 +1,131 @@
+"""Snapshots from Python, and as users' own tools see them. tests/snapshot has the failures."""
+
+import json
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from shard_handler import LatestValues
+
+KEYS = np.array([0, 1, 2, 3, 2**63, 2**64 - 1], np.uint64)
+LENGTHS = [1, 2, 3, 1, 1, 1]
+VALUES = np.arange(1, 10, dtype=np.float32)
+
+
+def check(installed, folder):
+    command = [installed / "pslite", "snapshot", folder]
+    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60)
+
+
+def stored_values(folder, kind):
+    """Reads a snapshot as docs/snapshots.md tells users to."""
+    found = {}
+    for path in Path(folder).glob(f"{kind}-*.safetensors"):
+        tensors = load_file(path)
+        values = np.split(tensors["values"], tensors["lengths"].cumsum()[:-1])
+        found |= {int(key): row.tolist() for key, row in zip(tensors["keys"], values, strict=True)}
+    return found
+
+
+def test_one_call_moves_a_handler_and_a_summing_server_to_more_servers(start_job, tmp_path):
+    def start(count):
+        nodes = start_job(count)
+        for node in nodes:
+            node.aggregate(0)
+            LatestValues().serve(node, 1)
+        return nodes[-1], [nodes[-1].worker(app) for app in (0, 1)]
+
+    node, workers = start(2)
+    for worker in workers:
+        worker.push(KEYS, VALUES, lengths=LENGTHS).wait()
+    progress = []
+    saving = node.save(tmp_path, progress=lambda *numbers: progress.append(numbers))
+    for worker in workers:
+        worker.push(KEYS, -VALUES, lengths=LENGTHS).wait()
+    saving.wait()
+    assert progress[-1][0] == progress[-1][1] > 0
+
+    pieces = np.split(VALUES, np.cumsum(LENGTHS)[:-1])
+    expected = {int(key): piece.tolist() for key, piece in zip(KEYS, pieces, strict=True)}
+    assert stored_values(tmp_path, "summing") == stored_values(tmp_path, "handler") == expected
+
+    node, workers = start(3)
+    workers[1].push(99, VALUES).wait()
+    loaded = threading.Event()
+    node.load(tmp_path, callback=lambda _: loaded.set()).wait()
+    assert loaded.wait(60)
+    for worker in workers:
+        assert worker.pull(KEYS).wait().tolist() == VALUES.tolist()
+    with pytest.raises(RuntimeError, match="KeyError"):
+        workers[1].pull(99).wait()
+
+
+def test_shard_operations_that_are_missing_or_fail_are_named(pslite, start_job, tmp_path):
+    class Faulty(LatestValues):
+        def export_shards(self, shards):
+            self.shards = shards
+            yield KEYS, VALUES.astype(np.float64), LENGTHS
+
+    (node,) = start_job()
+    with pytest.raises(TypeError, match="export_shards, import_shards, drop_shards"):
+        node.serve(print, shards=object())
+    faulty = Faulty().serve(node)
+    with pytest.raises(pslite.Error, match=r"export_shards failed: TypeError.*float64"):
+        node.save(tmp_path).wait()
+    with pytest.raises(pslite.Error, match="has ended"):
+        faulty.shards.contains(KEYS)
+    node.serve(print, 1)
+    with pytest.raises(pslite.Error, match="application 1 lacks the shard operations"):
+        node.save(tmp_path).wait()
+    assert not list(tmp_path.iterdir())
+
+
+def test_paths_are_the_workers_and_may_have_any_bytes(job, installed, tmp_path, monkeypatch):
+    node = job.start(1)
+    node.worker().push(KEYS, VALUES, lengths=LENGTHS).wait()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for path in ("a b/'c\"", b"\xff\n", Path("~/d"), "./~e/"):
+        node.save(path).wait()
+        node.load(path).wait()
+        assert check(installed, path).returncode == 0
+    assert sorted(os.listdir(b".")) == [b"a b", b"home", b"~e", b"\xff\n"]
+
+
+def test_a_replacement_loads_its_shards_before_it_serves(job, installed, tmp_path):
+    node = job.start(2, PSLITE_REJOIN_TIMEOUT=60)
+    worker, keys = node.worker(), np.arange(9)
+    worker.push(keys, VALUES).wait()
+    node.save(tmp_path).wait()
+    job.restart(1, command=[installed / "pslite", "serve", "--load", tmp_path])
+    assert worker.pull(keys).wait().tolist() == VALUES.tolist()
+    node.save(tmp_path).wait()
+
+
+def test_the_command_describes_a_snapshot_and_names_a_damaged_file(installed, start_job, tmp_path):
+    (node,) = start_job()
+    node.aggregate(7, rule="assign")
+    node.worker(7).push(KEYS, VALUES, lengths=LENGTHS).wait()
+    node.save(tmp_path).wait()
+    whole = check(installed, tmp_path)
+    assert whole.returncode == 0
+    for words in ("version 1", "application 7", "rule=assign", "6 keys in 1 file", "is whole"):
+        assert words in whole.stdout
+
+    manifest = tmp_path / "manifest.json"
+    resaved = json.dumps(json.loads(manifest.read_text()), indent="\t", sort_keys=True)
+    manifest.write_text(resaved, "utf-8-sig", newline="\r\n")
+    assert sorted(check(installed, tmp_path).stdout.split()) == sorted(whole.stdout.split())
+
+    (path,) = tmp_path.glob("*.safetensors")
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    damaged = check(installed, tmp_path)
+    assert damaged.returncode == 1
+    assert path.name in damaged.stderr
+
+    manifest.write_text(resaved, "utf-16")
+    assert "UTF-8" in check(installed, tmp_path).stderr

@@ -311,7 +311,9 @@ class Node:
         """Makes this server alone load its keys from a snapshot, and returns when it has."""
         if progress is not None:
             check_callable(progress, "progress")
-        _core.load_own_shards(self._handle, _snapshot.subject(path, table, app, placement), progress)
+        _core.load_own_shards(
+            self._handle, _snapshot.subject(path, table, app, placement), progress
+        )
 
     # Commands
 

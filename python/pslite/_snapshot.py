@@ -44,6 +44,8 @@ def start(
 ) -> Ticket[None]:
     if progress is not None:
         check_callable(progress, "progress")
+    if not is_save:
+        context.table_writes[None] += 1
     ticket = new_ticket(context, None, None, callback)
     try:
         _core.start_snapshot(ticket._handle, is_save, what, progress)

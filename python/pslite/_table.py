@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pslite import _core
+from pslite import _core, _snapshot
 from pslite._buffers import (
     EMPTY_SPAN,
     DType,
@@ -22,6 +22,7 @@ from pslite._buffers import (
     stream_for,
 )
 from pslite._context import NodeContext
+from pslite._snapshot import Folder, Progress
 from pslite._table_options import Initializer, Optimizer, encode_initializer, encode_optimizer
 from pslite._ticket import Callback, Ticket, new_ticket
 from pslite._worker import deadline_seconds
@@ -298,6 +299,20 @@ class Table:
 
         ticket = self._computed_ticket(None, read, callback)
         return self._issue(ticket, _Call.LIST, _NO_IDS, EMPTY_SPAN, 0, deadline, None)
+
+    def save(
+        self, path: Folder, *, progress: Progress | None = None, callback: Callback | None = None
+    ) -> Ticket[None]:
+        """Does what Node.save() does, for this table alone. Other tables in the folder stay."""
+        what = _snapshot.subject(path, self._name)
+        return _snapshot.start(self._context, True, what, progress, callback)
+
+    def load(
+        self, path: Folder, *, progress: Progress | None = None, callback: Callback | None = None
+    ) -> Ticket[None]:
+        """Replaces this table's rows and optimiser state by those of the snapshot in `path`."""
+        what = _snapshot.subject(path, self._name)
+        return _snapshot.start(self._context, False, what, progress, callback)
 
     def accept_loss(self) -> Ticket[None]:
         """Lets the rows that were lost with a replaced server start again from the initialiser. A

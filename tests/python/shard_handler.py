@@ -26,8 +26,7 @@ class LatestValues:
             request.reply(np.concatenate(found), lengths=[value.size for value in found])
 
     def export_shards(self, shards):
-        for key, value in list(self.values.items()):
-            yield key, value
+        return list(self.values.items())
 
     def import_shards(self, keys, values, lengths):
         ends = np.cumsum(lengths, dtype=np.int64)

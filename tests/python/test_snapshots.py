@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import ROOT
 from safetensors.numpy import load_file
 from shard_handler import LatestValues
 
@@ -129,3 +130,47 @@ def test_the_command_describes_a_snapshot_and_names_a_damaged_file(installed, st
 
     manifest.write_text(resaved, "utf-16")
     assert "UTF-8" in check(installed, tmp_path).stderr
+
+
+def test_two_tables_share_a_folder(pslite, start_job, tmp_path):
+    (node,) = start_job()
+    node.aggregate()
+    tables = [node.table(name, dim=2, optimizer=pslite.SGD(lr=1)) for name in ("a/b", "a_b")]
+    for number, table in enumerate(tables, 1):
+        table.fill([-5], np.full((1, 2), number, np.float32)).wait()
+    for saving in [table.save(tmp_path) for table in tables]:
+        saving.wait()
+    for number, table in enumerate(tables, 1):
+        table.delete([-5]).wait()
+        table.load(tmp_path).wait()
+        assert table.pull([-5]).wait().tolist() == [[number, number]]
+
+
+def test_the_kept_snapshot_of_version_1_loads(pslite, installed, start_job):
+    """Every release must pass this with these files. Never save them again."""
+    folder = ROOT / "tests/snapshot/version-1"
+    assert check(installed, folder).returncode == 0
+    nodes = start_job(3, PSLITE_THREADS=2)
+    for node in nodes:
+        node.aggregate(0)
+        node.aggregate(1, dtype="float64", rule="average")
+        LatestValues().serve(node, 2)
+    node = nodes[0]
+    node.load(folder).wait()
+    for app in (0, 2):
+        assert node.worker(app).pull(KEYS).wait().tolist() == VALUES.tolist()
+    # Key 1 had the pushes 2**60 and 1, whose sum is no float64.
+    means = node.worker(1, dtype="float64", placement="range")
+    assert means.push_pull(1, np.array([-(2.0**60)])).wait().tolist() == [1 / 3]
+
+    # Each row had two steps of the gradient (1, -2), from zeros.
+    ids, gradients = np.array([-1, 0, 1, 2**62]), np.tile(np.float32([1, -2]), (4, 1))
+    adagrad = node.table("adagrad", dim=2, init=pslite.Zeros(), optimizer=pslite.Adagrad(lr=0.5))
+    adam = node.table("adam", dim=2, init=pslite.Zeros(), optimizer=pslite.Adam(lr=0.5))
+    for table, moved in ((adagrad, 1 + 2**-0.5 + 3**-0.5), (adam, 3)):
+        assert table.count().wait() == 4
+        table.push(ids, gradients).wait()
+        assert np.allclose(table.pull(ids).wait(), [-moved / 2, moved / 2], atol=1e-4)
+    files = [load_file(path) for path in folder.glob("table-adagrad-*")]
+    assert sorted(np.concatenate([file["ids"] for file in files])) == ids.tolist()
+    assert np.concatenate([file["sum"] for file in files]).tolist() == [[2, 8]] * 4

@@ -74,18 +74,20 @@ static int run_node(char **arguments) {
       pslite_worker_open(node, NULL, &worker))
     return 100;
   pslite_status status = PSLITE_OK;
-  if (!saves) {
-    (void)pslite_finish(node);
-  } else {
+  if (saves) {
     pslite_ticket *ticket;
     push_numbered(worker, KEY_COUNT, WIDTH, strtof(arguments[1], NULL));
     status = pslite_save(node, AT(arguments[0]), &ticket);
     status = status ? status : settle(ticket);
   }
+  /* The barrier keeps the victim serving, and is shorter than finishing when a node is lost. */
+  if (status == PSLITE_OK)
+    (void)pslite_barrier(node, PSLITE_WORKER);
   _exit((int)status);
 }
 
-/* Returns whether the victim was killed. The scheduler runs in this process. */
+/* Returns whether the victim was killed. The scheduler runs in this process. It takes a second to
+ * declare a node lost, so most runs kill the other node too, and have PSLITE_PENDING as outcome. */
 static bool run_two_nodes(const char *folder, int base, int victim, int call_count, int *outcome) {
   const char *token = "PSLITE_TOKEN=of the test of snapshots";
   struct job *job = job_create(PLAN(.joints = 2, .settings = {token, "PSLITE_VAN=shm"}));
@@ -118,13 +120,17 @@ static bool run_two_nodes(const char *folder, int base, int victim, int call_cou
         posix_spawn(&processes[rank], "/proc/self/exe", NULL, NULL, (char **)words, environ), 0);
   }
   assert_ok(member_join(scheduler));
-  member_begin_finish(scheduler);
-  for (int rank = 0; rank < 2; rank++)
-    assert_int_equal(waitpid(processes[rank], &ends[rank], 0), processes[rank]);
-  (void)member_join(scheduler);
+  assert_int_equal(waitpid(processes[victim], &ends[victim], 0), processes[victim]);
+  bool kills_both = ends[victim] != 0 && call_count % 16 != 6;
+  if (kills_both) {
+    sleep_for(A_MOMENT / 5);
+    assert_int_equal(kill(processes[!victim], SIGKILL), 0);
+  }
+  assert_int_equal(waitpid(processes[!victim], &ends[!victim], 0), processes[!victim]);
+  member_leave(scheduler, "the run is over");
   job_finish(job);
-  assert_true(WIFEXITED(ends[!victim]));
-  *outcome = WEXITSTATUS(ends[!victim]);
+  assert_true(kills_both || WIFEXITED(ends[!victim]));
+  *outcome = kills_both ? PSLITE_PENDING : WEXITSTATUS(ends[!victim]);
   assert_true(ends[victim] == 0 ||
               (WIFSIGNALED(ends[victim]) && WTERMSIG(ends[victim]) == SIGKILL));
   return ends[victim] != 0;
@@ -146,7 +152,9 @@ static void a_kill_before_any_file_call_leaves_the_old_snapshot_or_the_new_one(v
       int before = saved_base(folder);
       was_killed = run_two_nodes(folder, ++base, victim, count, &outcome);
       int after = saved_base(folder);
-      assert_true(outcome == PSLITE_OK ? after == base : outcome == PSLITE_PEER_LOST && was_killed);
+      assert_true(outcome == PSLITE_OK
+                      ? after == base
+                      : was_killed && (outcome == PSLITE_PEER_LOST || outcome == PSLITE_PENDING));
       assert_true(after == base || after == before);
       kept += after == before;
     }

@@ -87,13 +87,14 @@ static pslite_status choose_filter(struct import *import, pslite_node *node,
 }
 
 static pslite_status plan_import(struct load *load, struct import *import, struct work *work,
-                                 bool awaits_handlers, struct error *error) {
+                                 struct error *error) {
   const struct item *item = &import->item;
   pslite_status status = PSLITE_OK;
   if (item->app < 0)
     import->source = sources_find(work->node, item->name, -1);
   else
-    status = sources_find_app(work, (uint32_t)item->app, awaits_handlers, &import->source, error);
+    status =
+        sources_find_app(work, (uint32_t)item->app, load->awaits_handlers, &import->source, error);
   if (status == PSLITE_OK && import->source)
     status = compare_declarations(import, error);
   for (size_t i = 0; i < json_array_size(item->files) && status == PSLITE_OK; i++) {
@@ -107,8 +108,7 @@ static pslite_status plan_import(struct load *load, struct import *import, struc
 }
 
 static pslite_status plan_imports(struct load *load, struct work *work,
-                                  const struct load_placement *placement, bool awaits_handlers,
-                                  struct error *error) {
+                                  const struct load_placement *placement, struct error *error) {
   size_t count = json_array_size(manifest_items(load->manifest));
   load->imports = calloc(count, sizeof *load->imports);
   if (!load->imports)
@@ -122,7 +122,7 @@ static pslite_status plan_imports(struct load *load, struct work *work,
     load->import_count++;
     status = choose_filter(import, work->node, placement, error);
     if (status == PSLITE_OK)
-      status = plan_import(load, import, work, awaits_handlers, error);
+      status = plan_import(load, import, work, error);
   }
   if (load->import_count)
     return status;
@@ -181,9 +181,8 @@ static pslite_status read_files(const struct load *load, struct work *work, stru
 }
 
 pslite_status load_verify(struct load *load, struct work *work,
-                          const struct load_placement *placement, bool awaits_handlers,
-                          struct error *error) {
-  pslite_status status = plan_imports(load, work, placement, awaits_handlers, error);
+                          const struct load_placement *placement, struct error *error) {
+  pslite_status status = plan_imports(load, work, placement, error);
   if (status == PSLITE_OK)
     status = sources_take_turn(work, error);
   if (status != PSLITE_OK)
@@ -216,11 +215,12 @@ void load_release(struct load *load, struct work *work) {
   }
 }
 
-static pslite_status make_table(struct import *import, pslite_node *node, struct error *error) {
-  pslite_status status = sources_make_table(node, &import->item, error);
+static pslite_status make_table(const struct load *load, struct import *import, struct work *work,
+                                struct error *error) {
+  pslite_status status = sources_make_table(work, &import->item, load->awaits_handlers, error);
   if (status != PSLITE_OK)
     return status;
-  import->source = sources_find(node, import->item.name, -1);
+  import->source = sources_find(work->node, import->item.name, -1);
   return import->source ? compare_declarations(import, error)
                         : FAIL(error, PSLITE_INVALID, "it has no %s", title_of(import).text);
 }
@@ -230,7 +230,7 @@ pslite_status load_prepare(struct load *load, struct work *work, struct error *e
   for (size_t i = 0; i < load->import_count && status == PSLITE_OK; i++) {
     struct import *import = &load->imports[i];
     if (!import->source)
-      status = make_table(import, work->node, error);
+      status = make_table(load, import, work, error);
     if (status == PSLITE_OK && !import->is_held && import->source->ops->check_room)
       status = import->source->ops->check_room(import->source, import->count, error);
   }

@@ -6,8 +6,9 @@
 #include "snapshot/format/manifest.h"
 #include "snapshot/server/work.h"
 
-/* Starts zeroed. */
+/* Starts zeroed, except for the first field. */
 struct load {
+  bool awaits_handlers; /* it waits until what it loads is served, as a request would */
   struct folder folder;
   json_t *manifest;
   bool has_turn;
@@ -25,14 +26,12 @@ struct load_placement {
 /* Reads the manifest. */
 pslite_status load_open(struct load *load, const struct work *work, struct error *error);
 
-/* Compares the declarations, and reads every file that has keys of this server. With
- * `awaits_handlers`, it first waits until the applications are served.
+/* Compares the declarations, and reads every file that has keys of this server.
  *
  * An empty source is filled meanwhile, and makes its requests wait. No request sees that state
  * unless load_replace follows. */
 pslite_status load_verify(struct load *load, struct work *work,
-                          const struct load_placement *placement, bool awaits_handlers,
-                          struct error *error);
+                          const struct load_placement *placement, struct error *error);
 
 /* Empties the sources that load_verify has filled, so that their requests go on. The load can still
  * continue. It may be called at any time. */

@@ -23,7 +23,7 @@ static pslite_status run(struct work *work, const pslite_snapshot_options *optio
   struct load_placement placement = {NULL, options->placement, options->placement_context};
   pslite_status status = load_open(&load, work, error);
   if (status == PSLITE_OK)
-    status = load_verify(&load, work, &placement, false, error);
+    status = load_verify(&load, work, &placement, error);
   if (status == PSLITE_OK)
     status = load_prepare(&load, work, error);
   if (status == PSLITE_OK)

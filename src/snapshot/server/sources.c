@@ -81,9 +81,22 @@ pslite_status sources_set_table_maker(pslite_node *node, table_maker make, void 
   return PSLITE_OK;
 }
 
-pslite_status sources_make_table(pslite_node *node, const struct item *item, struct error *error) {
-  struct sources *sources = sources_of(node);
-  table_maker make = sources ? atomic_load(&sources->maker) : NULL;
+/* Whether a handler that is missing is still worth waiting for. */
+static bool may_come(const struct work *work, int64_t deadline) {
+  return !atomic_load(&work->node->server->is_finishing) && clock_now() < deadline;
+}
+
+pslite_status sources_make_table(struct work *work, const struct item *item, bool awaits_maker,
+                                 struct error *error) {
+  struct sources *sources = sources_of(work->node);
+  pslite_status status = sources ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  for (int64_t deadline = clock_now() + HANDLER_WAIT; status == PSLITE_OK && awaits_maker &&
+                                                      !atomic_load(&sources->maker) &&
+                                                      may_come(work, deadline);)
+    status = work_pause(work, error);
+  if (status != PSLITE_OK)
+    return status;
+  table_maker make = atomic_load(&sources->maker);
   if (!make)
     return FAIL(error, PSLITE_INVALID,
                 "the snapshot has %s, but this server hosts no tables. Start it with pslite serve "
@@ -105,7 +118,7 @@ pslite_status sources_find_app(struct work *work, uint32_t app, bool awaits_hand
                                struct source **found, struct error *error) {
   struct transport *server = work->node->server;
   for (int64_t deadline = clock_now() + HANDLER_WAIT;;) {
-    bool is_last = !awaits_handler || atomic_load(&server->is_finishing) || clock_now() > deadline;
+    bool is_last = !awaits_handler || !may_come(work, deadline);
     bool is_served = services_find(server, PSLITE_WORKER, app) != NULL;
     *found = sources_find(work->node, "", app);
     if (is_served || (*found && !awaits_handler))

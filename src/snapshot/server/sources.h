@@ -20,7 +20,9 @@ pslite_status sources_find_app(struct work *work, uint32_t app, bool awaits_hand
 /* Refuses a handler that has no source, and waits until every source is served. */
 pslite_status sources_check_all(struct work *work, struct error *error);
 
-pslite_status sources_make_table(pslite_node *node, const struct item *item, struct error *error);
+/* With `awaits_maker`, it waits until the server hosts tables. */
+pslite_status sources_make_table(struct work *work, const struct item *item, bool awaits_maker,
+                                 struct error *error);
 
 /* Waits until no other save or load uses the sources. sources_end_turn must follow a success. */
 pslite_status sources_take_turn(struct work *work, struct error *error);

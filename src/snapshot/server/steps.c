@@ -65,7 +65,8 @@ static pslite_status verify(struct load *load, struct work *work, const json_t *
     return FAIL(error, status, "%s.\n  All servers must share the folder's file system",
                 error->text);
   struct load_placement placement = {.names = json_object_get(request, "placements")};
-  return load_verify(load, work, &placement, true, error);
+  load->awaits_handlers = true;
+  return load_verify(load, work, &placement, error);
 }
 
 static bool may_follow(const struct steps *steps, enum step step) {

@@ -80,14 +80,18 @@ static int run_node(char **arguments) {
     status = pslite_save(node, AT(arguments[0]), &ticket);
     status = status ? status : settle(ticket);
   }
-  /* The barrier keeps the victim serving, and is shorter than finishing when a node is lost. */
+  /* The barrier keeps the victim serving until the save has ended. */
   if (status == PSLITE_OK)
     (void)pslite_barrier(node, PSLITE_WORKER);
   _exit((int)status);
 }
 
-/* Returns whether the victim was killed. The scheduler runs in this process. It takes a second to
- * declare a node lost, so most runs kill the other node too, and have PSLITE_PENDING as outcome. */
+/* The schedulers run in this process. One lingers for a second after a loss, so they are all joined
+ * at the end. */
+static struct job *ending_jobs[128];
+static size_t ending_count;
+
+/* Returns whether the victim was killed. */
 static bool run_two_nodes(const char *folder, int base, int victim, int call_count, int *outcome) {
   const char *token = "PSLITE_TOKEN=of the test of snapshots";
   struct job *job = job_create(PLAN(.joints = 2, .settings = {token, "PSLITE_VAN=shm"}));
@@ -120,17 +124,13 @@ static bool run_two_nodes(const char *folder, int base, int victim, int call_cou
         posix_spawn(&processes[rank], "/proc/self/exe", NULL, NULL, (char **)words, environ), 0);
   }
   assert_ok(member_join(scheduler));
-  assert_int_equal(waitpid(processes[victim], &ends[victim], 0), processes[victim]);
-  bool kills_both = ends[victim] != 0 && call_count % 16 != 6;
-  if (kills_both) {
-    sleep_for(A_MOMENT / 5);
-    assert_int_equal(kill(processes[!victim], SIGKILL), 0);
-  }
-  assert_int_equal(waitpid(processes[!victim], &ends[!victim], 0), processes[!victim]);
-  member_leave(scheduler, "the run is over");
-  job_finish(job);
-  assert_true(kills_both || WIFEXITED(ends[!victim]));
-  *outcome = kills_both ? PSLITE_PENDING : WEXITSTATUS(ends[!victim]);
+  member_begin_finish(scheduler);
+  assert_true(ending_count < COUNT(ending_jobs));
+  ending_jobs[ending_count++] = job;
+  for (int rank = 0; rank < 2; rank++)
+    assert_int_equal(waitpid(processes[rank], &ends[rank], 0), processes[rank]);
+  assert_true(WIFEXITED(ends[!victim]));
+  *outcome = WEXITSTATUS(ends[!victim]);
   assert_true(ends[victim] == 0 ||
               (WIFSIGNALED(ends[victim]) && WTERMSIG(ends[victim]) == SIGKILL));
   return ends[victim] != 0;
@@ -152,15 +152,17 @@ static void a_kill_before_any_file_call_leaves_the_old_snapshot_or_the_new_one(v
       int before = saved_base(folder);
       was_killed = run_two_nodes(folder, ++base, victim, count, &outcome);
       int after = saved_base(folder);
-      assert_true(outcome == PSLITE_OK
-                      ? after == base
-                      : was_killed && (outcome == PSLITE_PEER_LOST || outcome == PSLITE_PENDING));
+      assert_true(outcome == PSLITE_OK ? after == base : was_killed && outcome == PSLITE_PEER_LOST);
       assert_true(after == base || after == before);
       kept += after == before;
     }
     assert_true(kept > 5);
     assert_int_equal(count_matches(folder, "*"), 5);
     assert_int_equal(count_matches(folder, ".p*"), 0);
+  }
+  for (size_t i = 0; i < ending_count; i++) {
+    (void)member_join(&ending_jobs[i]->members[0]);
+    job_finish(ending_jobs[i]);
   }
 }
 

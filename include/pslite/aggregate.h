@@ -85,8 +85,9 @@ typedef struct pslite_aggregate_options {
   const char *snapshot;
 } pslite_aggregate_options;
 
-/* Makes this node a summing server for one application, for the life of the node. The server
- * applies a plain push at once. A key that was never pushed reads as zeros. `options` may be NULL.
+/* Makes this node a summing server for one application, and a host of embedding tables, for the
+ * life of the node. The server applies a plain push at once. A key that was never pushed reads as
+ * zeros. `options` may be NULL.
  *
  * A server that replaces a lost one can't know which keys the lost server held. So a request that
  * needs the value of a key that the replacement doesn't hold fails with PSLITE_VALUES_LOST. That

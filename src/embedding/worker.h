@@ -42,6 +42,7 @@ struct pslite_table {
   atomic_uint_fast64_t first_epoch;
   atomic_size_t in_flight; /* how many operations have not completed */
   atomic_bool is_awaited;
+  atomic_size_t overlapping_size; /* the sum of the operations' fields of that name */
 
   /* Only the operation that has the turn uses these. */
   uint64_t credit_epoch, round_epoch, round_count;
@@ -90,6 +91,7 @@ struct table_operation {
   operation_step first_step, next_step;
   atomic_uint unanswered; /* the step's requests in flight, and 1 while the step runs */
   bool has_turn;
+  size_t overlapping_size; /* of its buffers, once it has sent its last requests */
   /* The table's lock guards these four. */
   bool is_cancelled, ignores_cancel;
   bool has_changed_rows; /* a server has applied a part of the call */
@@ -143,7 +145,8 @@ void table_operation_send(struct table_operation *operation, int server, enum ta
 /* Ends a step. The caller must not touch the operation afterwards. */
 void table_operation_continue(struct table_operation *operation, operation_step next);
 
-/* Does nothing unless the operation has the turn. */
+/* For a step that has sent the operation's last requests. The operation keeps the turn until it
+ * completes if the table's requests in flight already hold much memory. */
 void table_operation_pass_turn(struct table_operation *operation);
 
 void table_operation_fail(struct table_operation *operation, pslite_status status,

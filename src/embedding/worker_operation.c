@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MAX_OVERLAPPING_SIZE (32 * MIB)
 #define STREAM_POLL_TIME (20 * MICROSECOND)
 
 static struct table_operation *operation_of(pslite_ticket *ticket) {
@@ -267,7 +268,7 @@ static void begin_turn(struct table_operation *operation) {
   }
 }
 
-void table_operation_pass_turn(struct table_operation *operation) {
+static void pass_turn(struct table_operation *operation) {
   pslite_table *table = operation->table;
   if (!operation->has_turn)
     return;
@@ -278,6 +279,14 @@ void table_operation_pass_turn(struct table_operation *operation) {
   pthread_mutex_unlock(&table->lock);
   if (entry)
     table_operation_continue(CONTAINER_OF(entry, struct table_operation, turn_entry), begin_turn);
+}
+
+void table_operation_pass_turn(struct table_operation *operation) {
+  size_t size = operation->overlapping_size =
+      operation->requests.capacity + operation->plan.capacity + operation->staging.capacity +
+      operation->summed.capacity;
+  if (atomic_fetch_add(&operation->table->overlapping_size, size) + size < MAX_OVERLAPPING_SIZE)
+    pass_turn(operation);
 }
 
 /* ---- The ticket ---- */
@@ -333,7 +342,8 @@ void table_operation_submit(struct table_operation *operation, operation_step fi
 
 void table_operation_complete(struct table_operation *operation) {
   pslite_table *table = operation->table;
-  table_operation_pass_turn(operation);
+  atomic_fetch_sub(&table->overlapping_size, operation->overlapping_size);
+  pass_turn(operation);
   for (int server = 0; server < table->server_count; server++)
     replace_ticket(&operation->parts[server], NULL);
   if (operation->failure.status != PSLITE_OK) {

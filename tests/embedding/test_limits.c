@@ -1,6 +1,7 @@
 /* The memory limit of a server's tables. */
 #include "embedding/allowance.h"
 #include "embedding/rig.h"
+#include "snapshot/server/sources.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -92,6 +93,26 @@ static void a_refused_call_of_several_pieces_changes_nothing_and_keeps_no_room(v
   assert_ok(make_call(pslite_table_fill, second,
                       CALL(IDS(NULL, 99000), VALUES(same_numbers(5, 99000), 4 * (size_t)99000))));
   assert_rows_are(first, 0, 99000, 5);
+  job_finish(job);
+}
+
+/* The server holds its answers back, as it does during a load. */
+static void pushes_that_are_not_awaited_hold_bounded_memory(void) {
+  const size_t dim = 4096, count = 128, size = 4 * dim * count;
+  struct job *job = start_hosts(PLAN(.servers = 1, .workers = 1));
+  pslite_table *table = open_table(job, 0, TABLE(COUNTING("items", dim)));
+  struct source *source = sources_find(job->servers[0]->node, "items", -1);
+  assert_true(source->ops->begin_load(source, true));
+  struct outcome outcome = {0};
+  const pslite_table_call *call =
+      CALL(IDS(id_range(0, count), count), VALUES(test_memory(size), size), NOTE(&outcome));
+  for (int i = 0; i < 24; i++)
+    expect_ok(pslite_table_push(table, call, NULL));
+  uint64_t held = member_stats(job->workers[0]).held_bytes;
+  source->ops->end_load(source, LOAD_UNDONE, NULL);
+  await(outcome.calls == 24);
+  assert_int_equal(outcome.failures, 0);
+  assert_in_range(held, size, 36 * MIB);
   job_finish(job);
 }
 
@@ -192,6 +213,7 @@ int main(int argc, char **argv) {
       TEST(rows_that_have_expired_make_room),
       TEST(a_refused_call_changes_no_server),
       TEST(a_refused_call_of_several_pieces_changes_nothing_and_keeps_no_room),
+      TEST(pushes_that_are_not_awaited_hold_bounded_memory),
       TEST(the_fullest_cgroup_of_version_2_sets_the_limit),
       TEST(a_container_of_version_1_finds_its_cgroup),
       TEST(what_other_processes_take_counts_even_after_a_promise),

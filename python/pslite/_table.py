@@ -98,7 +98,7 @@ def _read_ids(ids: Ids, stream: int | None) -> _IdArray:
     found = np.asanyarray(ids) if hasattr(ids, "__array__") else _from_numbers(ids)
     if found.dtype.kind not in "iu" and found.size:
         raise TypeError(f"`ids` has dtype {found.dtype.name}, but must be whole numbers")
-    wide = np.require(found, np.uint64 if found.dtype.kind == "u" else np.int64, "CA")
+    wide = np.require(found, np.uint64 if found.dtype.kind == "u" else np.int64, ("C", "A"))
     return _IdArray(span_of(wide, "ids"), found.shape, found.size)
 
 
@@ -155,7 +155,7 @@ class Table:
         self._handle = self._declare()
 
     def _declare(self) -> int:
-        """Returns when every server knows the table, and has served this worker's earlier calls."""
+        """Returns when every server knows the table, and has had this worker's earlier calls."""
         ticket = new_ticket(self._context, None, None, None)
         handle = _core.open_table(ticket._handle, *self._declaration)
         ticket.wait()
@@ -303,14 +303,18 @@ class Table:
     def save(
         self, path: Folder, *, progress: Progress | None = None, callback: Callback | None = None
     ) -> Ticket[None]:
-        """Does what Node.save() does, for this table alone. Other tables in the folder stay."""
+        """Does what Node.save() does, for this table alone. Other tables in the folder stay. It
+        first waits for this worker's earlier calls on the table."""
+        self.count().wait()
         what = _snapshot.subject(path, self._name)
         return _snapshot.start(self._context, True, what, progress, callback)
 
     def load(
         self, path: Folder, *, progress: Progress | None = None, callback: Callback | None = None
     ) -> Ticket[None]:
-        """Replaces this table's rows and optimiser state by those of the snapshot in `path`."""
+        """Replaces this table's rows and optimiser state by those of the snapshot in `path`. It
+        first waits for this worker's earlier calls on the table."""
+        self._declare()
         what = _snapshot.subject(path, self._name)
         return _snapshot.start(self._context, False, what, progress, callback)
 

@@ -258,14 +258,14 @@ static void send_piece(struct table_operation *operation);
 static void finish_piece(struct table_operation *operation) {
   bool pulls = operation->command == TABLE_PULL || operation->command == TABLE_PEEK;
   operation->has_changed_rows |= add_counts(operation) > 0 && !pulls;
-  if (has_failed(operation) || (pulls && !succeeds(operation, table_piece_unpack)))
-    give_up(operation);
-  else if (operation->end_id == operation->id_count)
+  bool goes_on = !has_failed(operation) && (!pulls || succeeds(operation, table_piece_unpack));
+  if (goes_on && operation->end_id == operation->id_count)
     table_operation_complete(operation);
-  else if (table_operation_must_stop(operation) || !succeeds(operation, table_piece_plan_next))
-    give_up(operation);
-  else
+  else if (goes_on && !table_operation_must_stop(operation) &&
+           succeeds(operation, table_piece_plan_next))
     send_piece(operation);
+  else
+    give_up(operation);
 }
 
 /* Every server gets a push, with ids or without, so that all count the same steps. */

@@ -1,8 +1,11 @@
 """Embedding tables. table_checks.py compares them with PyTorch."""
 
+import re
+
 import numpy as np
 import pytest
 from processes import PATIENCE, ROOT, run
+from safetensors.numpy import load_file
 
 
 @pytest.fixture
@@ -92,3 +95,32 @@ def test_a_mismatch_names_both_sides(pslite, nodes):
     with pytest.raises(pslite.Error, match="`lr` is -1"):
         table.lr = -1
     assert second.table("items", dim=4, optimizer=pslite.Adagrad(lr=0.1)).count().wait() == 0
+
+
+def test_a_save_follows_earlier_calls_and_precedes_later_rounds(pslite, nodes, tmp_path):
+    options = {"dim": 2, "init": pslite.Zeros(), "optimizer": pslite.Adagrad(lr=1)}
+    first, second = (node.table("items", **options) for node in nodes())
+    ids = np.arange(-100_000, 100_000)
+    ones = np.ones((ids.size, 2), np.float32)
+    first.push(ids, ones)
+    saving = first.save(tmp_path)
+    later = [table.push_round(ids + 5, ones) for table in (first, second)]
+    for ticket in saving, *later:
+        ticket.wait(PATIENCE)
+    files = [load_file(path) for path in tmp_path.glob("*.safetensors")]
+    assert np.array_equal(np.sort(np.concatenate([file["ids"] for file in files])), ids)
+    assert all((file["rows"] == -1).all() and (file["sum"] == 1).all() for file in files)
+    second.push(ids, ones)
+    second.load(tmp_path).wait()
+    assert np.array_equal(first.ids().wait(), ids)
+    assert (first.pull(ids).wait() == -1).all()
+
+
+def test_the_manuals_program_prints_what_it_says(installed, tmp_path):
+    page = (ROOT / "docs/tables.md").read_text()
+    code, arguments, printed = re.search(
+        r"(?s)```python\n(.*?)```\n\n```\n\$ pslite (.*?) python items.py\n(.*?)```", page
+    ).groups()
+    (tmp_path / "items.py").write_text(code)
+    command = installed / "pslite", *arguments.split(), installed / "python", "items.py"
+    assert run(*command, cwd=tmp_path) == printed

@@ -9,6 +9,7 @@ import gc
 import itertools
 import pickle
 import sys
+import tempfile
 import unittest
 from unittest import mock
 
@@ -246,6 +247,14 @@ def check_an_unfit_prefetch_is_not_used(at):
     ours.prefetch(ids)
     ours.table.fill(range(ROWS), torch.zeros(ROWS, WIDTH)).wait()
     assert not ours(ids).any()
+
+    with tempfile.TemporaryDirectory() as folder:
+        if at.node.count() == 1:
+            ours.table.save(folder).wait()
+            ours.table.fill(None, torch.ones(ROWS, WIDTH)).wait()
+            ours.prefetch(ids)
+            ours.table.load(folder).wait()
+            assert not ours(ids).any()
 
 
 def check_the_optimizer_accumulates_and_schedules(at):

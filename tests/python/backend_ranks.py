@@ -96,6 +96,15 @@ def inside_gloo(rank):
     dist.barrier()
 
 
+def is_compiled(rank):
+    """DDP calls the group from within the compiled code, when it rebuilds its buckets."""
+    model = torch.compile(DistributedDataParallel(torch.nn.Linear(1, 1)), backend="eager")
+    for _ in range(2):
+        model(torch.ones(1)).backward()
+    compiled = torch._dynamo.eval_frame._debug_get_cache_entry_list
+    assert not compiled(type(dist.group.WORLD)._issue.__code__)
+
+
 # ---- Failing ----
 
 
@@ -153,9 +162,9 @@ def disagrees(rank):
 def loses_a_rank(rank, victim, how):
     model = DistributedDataParallel(torch.nn.Linear(1, 1))
     loss = model(torch.ones(1))
-    dist.barrier()
+    dist.all_gather_object(processes := [0] * 3, os.getpid())
     if rank == victim:
-        # The barrier's last answers may still be on their way to the other ranks.
+        # The collective's last answers may still be on their way to the other ranks.
         time.sleep(0.2)
         if how == "raises":
             raise ZeroDivisionError("of the victim")
@@ -166,6 +175,8 @@ def loses_a_rank(rank, victim, how):
         loss.backward()
     if how == "freezes":
         dist.distributed_c10d._abort_process_group()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(processes[victim], signal.SIGKILL)
 
 
 # ---- Ending ----

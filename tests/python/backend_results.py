@@ -149,6 +149,8 @@ class Checks:
             dist.reduce(self.own(1, dtype=torch.complex64), 0, ReduceOp.MAX)
         with raises(ValueError, "another shape"):
             dist.all_reduce(self.own(self.rank + 1).to_sparse())
+        with raises(pslite.Error, "single memory location"):
+            dist.all_reduce(self.own(1).expand(3))
         with raises(TypeError, "meta"):
             dist.broadcast(torch.empty(1, device="meta"), 0)
 
@@ -303,6 +305,21 @@ class Checks:
             self.compare_training(self.network(), replicated(hook))
         table = nn.Sequential(nn.Embedding(20, 8, sparse=True), self.network())
         self.compare_training(table, replicated(), lambda: torch.randint(20, [5]))
+
+    def check_ddp_with_uneven_inputs(self):
+        def train(group):
+            model = DistributedDataParallel(self.network().to(self.device), process_group=group)
+            with model.join(divide_by_initial_world_size=False):
+                for _ in range(1 + self.rank):
+                    model(self.own(5, 8)).sum().backward()
+            return [parameter.grad for parameter in model.parameters()]
+
+        assert_close(train(dist.group.WORLD), train(self.gloo))
+
+    def check_profiling(self):
+        with torch.autograd.profiler.profile() as profile:
+            dist.all_reduce(self.own(3), async_op=True).get_future().wait()
+        assert "pslite:all_reduce" in [event.name for event in profile.function_events]
 
     def sharded(self, network, group):
         mesh = DeviceMesh.from_group(group, self.device)

@@ -22,6 +22,11 @@ def test_results_are_those_of_gloo(ranks, job_of, van):
     assert all("check_forked_loaders passed" in out for out in ranks.run(job, patience=180))
 
 
+@pytest.mark.full
+def test_the_compiler_leaves_the_backend_alone(ranks, job_of):
+    ranks.run(job_of("is_compiled", 1))
+
+
 # ---- Starting ----
 
 
@@ -89,13 +94,13 @@ def test_different_collectives_are_an_error(ranks, job_of):
         (2, "dies", -signal.SIGKILL),
         (1, "raises", 1),
         pytest.param(0, "dies", -signal.SIGKILL, marks=pytest.mark.full),
-        pytest.param(1, "freezes", None, marks=pytest.mark.full),
+        pytest.param(1, "freezes", -signal.SIGKILL, marks=pytest.mark.full),
     ],
 )
 def test_a_lost_rank_is_named(ranks, job_of, victim, how, status):
     job = job_of("loses_a_rank", 3, victim=victim, how=how)
     statuses = [status if rank == victim else 0 for rank in range(3)]
-    ranks.run(job, statuses, patience=60 if status else 15)
+    ranks.run(job, statuses, patience=20)
 
 
 # ---- Ending ----

@@ -25,8 +25,8 @@ from pslite.torch._table_optimizer import TableOptimizer
 
 __all__ = ["EmbeddingBag", "State", "TableOptimizer", "all_reduce_hook", "attach", "start"]
 
-# Before this version, PyTorch's C++ code could not keep the handles of a group written in Python.
-if torch.__version__ >= "2.6":
+# The backend relies on this method, which old versions of PyTorch lack. The hook works without it.
+if hasattr(dist.ProcessGroup, "shutdown"):
     _process_group.register()
 
 # At exit, a node serves the slower workers for at most this many seconds. The limit is needed

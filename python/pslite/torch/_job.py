@@ -13,6 +13,8 @@ from pslite.torch import _meeting, _settings
 # A rank that ends waits this many seconds for the others, which may still need its last answers.
 # The limit is needed because they may work alone for hours.
 _DEPARTURE_TIMEOUT = 5.0
+# A node can't depart while a frozen rank owes it an answer. It then leaves, this much later.
+_LEAVING_TIMEOUT = 1.0
 
 
 class Job:
@@ -45,9 +47,10 @@ class Job:
         communicator.close()
         self._open.discard(communicator)
         if not self._open:
-            # A lost rank has already failed the operations that needed it.
+            patience = _DEPARTURE_TIMEOUT if waits_for_others else 0
+            # A lost or frozen rank has already failed the operations that needed it.
             with contextlib.suppress(pslite.Error):
-                self.node._finish(None, _DEPARTURE_TIMEOUT if waits_for_others else 0)
+                self.node._finish(patience + _LEAVING_TIMEOUT, patience)
 
     def in_global_ranks(self, ranks: list[int], message: str) -> str:
         """Rewrites the library's message about the communicator of `ranks`. There, a rank is one of
@@ -64,6 +67,7 @@ class Job:
         # What a rank said when it left is the program's own text.
         own, *quoted = re.split("(it left the job)", message, maxsplit=1)
         own = re.sub(r" on the communicator \S+", "", own)
+        own = re.sub(r"server (\d+) and (?=worker \1\b)|worker (\d+) and (?=server \2\b)", "", own)
         own = re.sub(r"(?<=\d \()worker \d+ ", "", own)
         own = re.sub(r"\b([Rr]ank|root|worker|server) (\d+)\b", rename, own)
         return "".join([own, *quoted])

@@ -7,6 +7,9 @@ PyTorch's C++ code calls the methods in camel case, and some of the collectives.
 
 import contextlib
 import functools
+import sys
+import traceback
+import weakref
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -21,6 +24,7 @@ from pslite._communicator import ANY_MEMBER, Kind
 from pslite._ticket import new_ticket
 from pslite.torch._job import Job
 from pslite.torch._operands import Operands, Options, assign, equal_parts, parts_by_rows
+from pslite.torch._untraced import untraced
 from pslite.torch._work import MessageWork, Work
 
 NAME = "pslite"
@@ -78,6 +82,7 @@ def _each(given: Any) -> list[Tensor]:
     return list(_one(given) if given and not isinstance(given[0], Tensor) else given)
 
 
+@untraced
 class ProcessGroup(dist.ProcessGroup):
     """PyTorch keeps one backend for each type of device in a group. This class is both the group
     and its backend."""
@@ -96,6 +101,7 @@ class ProcessGroup(dist.ProcessGroup):
         # The collectives that have not completed, oldest first.
         self._unfinished: dict[Work, None] = {}
         self._coalesced: list[Work] | None = None
+        self._join_counts: weakref.WeakKeyDictionary[object, Work] = weakref.WeakKeyDictionary()
         for device in _DEVICES:
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, None)
         job.node._before_finish_at_exit.append(self.shutdown)
@@ -186,8 +192,17 @@ class ProcessGroup(dist.ProcessGroup):
         work = Work(self._reword, [ticket], results, operands.steps)
         work.unfinished = self._unfinished
         self._unfinished[work] = None
+        return self._note(kind, work)
+
+    def _note(self, kind: Kind, work: Work) -> Work:
+        """Tells the coalescing manager and PyTorch's profiler, if they are active."""
         if self._coalesced is not None:
             self._coalesced.append(work)
+        if torch._C._autograd._profiler_enabled():
+            with torch.profiler.record_function(f"{NAME}:{kind.name.lower()}") as span:
+                # A message's future would start its timeout, so its span ends at once.
+                if not isinstance(work, MessageWork):
+                    span._call_end_callbacks_on_future(work.get_future())
         return work
 
     def _join(self, works: list[Work], results: list[Tensor]) -> Work:
@@ -217,7 +232,17 @@ class ProcessGroup(dist.ProcessGroup):
         tensor, options = _one(tensors), Options(arguments, keywords)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, options)
-        return self._start(Kind.ALL_REDUCE, Operands(options).read(tensor).write(tensor), [tensor])
+        work = self._start(Kind.ALL_REDUCE, Operands(options).read(tensor).write(tensor), [tensor])
+        if tensor.numel() == 1 and arguments and getattr(arguments[0], "asyncOp", False):
+            self._keep_for_join(work)
+        return work
+
+    def _keep_for_join(self, work: Work) -> None:
+        """Under join(), DDP counts the active ranks in each step. It keeps only the C++ half of
+        that all-reduce's handle, which would wait forever once the Python half is freed."""
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name == "notify_join_context":
+                self._join_counts[frame.f_locals["joinable"]] = work
 
     def _allreduce_sparse(self, tensor: Tensor, options: Options) -> Work:
         """Gathers every rank's entries, and adds them up. It blocks until it knows their counts."""
@@ -343,11 +368,11 @@ class ProcessGroup(dist.ProcessGroup):
     def _start_message(
         self, kind: Kind, operands: Operands, results: list[Tensor], peer: int, tag: int
     ) -> Work:
-        ticket = self._issue(kind, operands, peer, 0, tag)
+        timeout = self.options._timeout.total_seconds()
+        # The program does not wait for a coalesced message by itself, so that needs a deadline.
+        ticket = self._issue(kind, operands, peer, 0 if self._coalesced is None else timeout, tag)
         work = MessageWork(self._reword, [ticket], results, operands.steps)
-        work.timeout = self.options._timeout.total_seconds()
+        work.timeout = timeout
         who = "no rank did" if peer == ANY_MEMBER else f"rank {self._ranks[peer]} did not"
         work.late = f"{who} {'receive' if kind is Kind.SEND else 'send'} a message with tag {tag}"
-        if self._coalesced is not None:
-            self._coalesced.append(work)
-        return work
+        return self._note(kind, work)

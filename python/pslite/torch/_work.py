@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 import pslite
+from pslite.torch._untraced import untraced
 
 
+@untraced
 class Work(dist.Work):
     """Completes when its `tickets` have completed and its `steps` have run. A step is what remains
     to be done in Python, such as a copy to a tensor that is not contiguous. `reword` turns the
@@ -64,8 +66,11 @@ class Work(dist.Work):
 
     def _run_steps(self) -> None:
         with self._lock:
-            for step in () if self._failure else self._steps:
-                step()
+            try:
+                for step in () if self._failure else self._steps:
+                    step()
+            except RuntimeError as error:
+                self._failure = str(error), getattr(error, "status", "INVALID")
             self._steps = ()
 
     def is_completed(self) -> bool:
@@ -118,6 +123,7 @@ class Work(dist.Work):
         ended.set_result(self._results)
 
 
+@untraced
 class MessageWork(Work):
     """A send or a receive. As on gloo, its timeout begins with wait(), so that a program can post a
     receive long before the message comes."""

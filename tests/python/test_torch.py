@@ -52,6 +52,61 @@ def test_embedding_bags_on_a_gpu(installed, torchrun):
     assert torchrun(ROOT / "tests/python/bags.py", "cuda").count("rounds_equal_ddp passed") == 2
 
 
+@pytest.fixture(scope="session")
+def extra_packages(installed):
+    wanted = ROOT / "tests/python/requirements-full.txt"
+    run(installed / "python", "-m", "pip", "install", "--quiet", "--no-compile", "-r", wanted)
+
+
+def test_the_backend_on_a_gpu(installed, torchrun):
+    need_gpu(installed)
+    output = torchrun(ROOT / "tests/python/backend_results.py", "cuda", workers=3)
+    assert output.count("check_forked_loaders passed") == 3
+
+
+@pytest.mark.full
+def test_fine_tuning_with_fsdp_follows_gloo(extra_packages, torchrun):
+    def losses(backend):
+        short = "--steps=2", "--batch=1", "--length=16", f"--backend={backend}"
+        # Half of the time would otherwise go to page faults in new tensors.
+        keep_memory = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 1 << 33}
+        output = torchrun(ROOT / "examples/torch/finetune.py", *short, **keep_memory)
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    ours = losses("pslite")
+    assert len(ours) == 2 and ours == pytest.approx(losses("gloo"), abs=1e-4)
+
+
+@pytest.mark.full
+def test_the_tests_that_ship_with_pytorch_pass(extra_packages, installed):
+    # These are reserved for PyTorch's own backends. They test its name, gloo's wording, or NCCL.
+    left_out = "accumulate_gradients|barrier_timeout|monitored_barrier|mixed_backend|op_err|cuda"
+    suite = ROOT / "tests/python/pytorch_suite.py", "pslite", 3, f"^(?!.*({left_out}))"
+    output = run(installed / "python", *suite, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    assert output.count(" passed\n") > 90 and " failed: " not in output, output
+
+
+@pytest.mark.full
+def test_the_benchmark_of_collectives_verifies_each(installed):
+    small = "--size=100000", "--rounds=1", "--ranks=3"
+    program = ROOT / "bench/torch/collectives.py"
+    output = run(installed / "python", program, *small, GLOO_SOCKET_IFNAME="lo")
+    assert len(re.findall(r" [\d.]+x$", output, re.MULTILINE)) == 10
+
+
+@pytest.mark.full
+def test_the_backend_starts_again_when_torchrun_restarts(torchrun, tmp_path):
+    (script := tmp_path / "restarted.py").write_text(
+        "import os, torch.distributed as dist, pslite.torch\n"
+        "dist.init_process_group('pslite')\n"
+        "dist.barrier()\n"
+        "assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1' or dist.get_rank() == 0\n"
+        "dist.barrier()\n"
+        "print('done', flush=True)\n"
+    )
+    assert torchrun("--max-restarts=1", script).count("done") == 2
+
+
 @pytest.mark.full
 def test_the_benchmark_fills_its_table(installed):
     small = "--sizes=1,0.01", "--width=64", "--repeats=1", "--devices=cpu"

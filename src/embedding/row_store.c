@@ -119,7 +119,8 @@ pslite_status row_store_make_room(struct row_store *store, struct access *access
     struct stored_shard *shard = run->shard;
     pthread_mutex_lock(&shard->lock);
     status =
-        row_set_reserve(&shard->set, shard->set.count + shard->awaited, store->allowance, error);
+        row_set_reserve(&shard->set, max_size(shard->set.count + shard->awaited, shard->expected),
+                        store->allowance, error);
     pthread_mutex_unlock(&shard->lock);
   }
   if (status != PSLITE_OK)
@@ -136,6 +137,16 @@ void row_store_give_up(struct access *access) {
     stop_awaiting(run);
     trim(run->shard);
     pthread_mutex_unlock(&run->shard->lock);
+  }
+}
+
+void row_store_expect(struct row_store *store, size_t count) {
+  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+    pthread_mutex_lock(&shard->lock);
+    shard->expected = count;
+    if (!count)
+      trim(shard);
+    pthread_mutex_unlock(&shard->lock);
   }
 }
 

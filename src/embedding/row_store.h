@@ -18,6 +18,7 @@ struct stored_shard {
   pthread_mutex_t lock; /* guards the rest */
   struct row_set set;   /* a row's stamp is the step at which it was last used */
   size_t awaited;       /* rows for which row_store_make_room has made room */
+  size_t expected;      /* during a load, the least rows for which it makes room */
   size_t sweep_position;
   /* During an export, a bit for each position before `unexported_end`; see row_export.h. */
   uint64_t *unexported;
@@ -109,6 +110,10 @@ static inline uint64_t row_store_take_step(struct row_store *store) {
 
 /* Deletes the rows of an access that has been found, and returns how many there were. */
 size_t row_store_delete(struct row_store *store, const struct access *access);
+
+/* Has each shard grow to `count` rows at once, when it next grows. That lets the kernel give it
+ * huge pages. With 0, the shards free the room that they have not used. */
+void row_store_expect(struct row_store *store, size_t count);
 
 /* No export may be open. */
 void row_store_drop(struct row_store *store, const struct shard_set *shards);

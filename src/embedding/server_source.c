@@ -82,8 +82,23 @@ static bool begin_load(struct source *source, bool only_if_empty) {
   return begins;
 }
 
+/* Ids are spread evenly over the shards, unless they were chosen not to be. A load that might not
+ * fit grows row by row, so that only the rows that it has decide. */
+static void expect(struct source *source, uint64_t count) {
+  struct row_store *store = &table_of(source)->store;
+  struct error ignored;
+  uint64_t shard_rows = min_size(count / store->shard_count, UINT32_MAX);
+  uint64_t size = 0;
+  if (__builtin_mul_overflow(2 * shard_rows * store->held_count, store->row_cost, &size) ||
+      allowance_promise(store->allowance, size, &ignored) != PSLITE_OK)
+    return;
+  allowance_settle(store->allowance, size, 0);
+  row_store_expect(store, shard_rows);
+}
+
 static void end_load(struct source *source, enum load_outcome outcome, const struct fields *state) {
   struct hosted_table *table = table_of(source);
+  row_store_expect(&table->store, 0);
   if (outcome == LOAD_COMPLETE)
     atomic_store(&table->store.steps, fields_get_number(state, "step"));
   if (outcome != LOAD_UNDONE)
@@ -99,6 +114,7 @@ pslite_status table_add_source(struct hosted_table *table, struct error *error) 
                                         .drop = drop,
                                         .check_room = check_room,
                                         .begin_load = begin_load,
+                                        .expect = expect,
                                         .end_load = end_load};
   const struct declaration *declaration = &table->store.declaration;
   struct source *source = &table->source;

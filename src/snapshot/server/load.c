@@ -161,12 +161,21 @@ static pslite_status take_piece(void *context, struct records *records, size_t r
   return PSLITE_OK;
 }
 
+static void announce_count(const struct item *item, struct source *source) {
+  uint64_t count = 0;
+  for (size_t i = 0; i < json_array_size(item->files); i++)
+    count += item_file(item, i).count;
+  source->ops->expect(source, count);
+}
+
 static pslite_status read_files(const struct load *load, struct work *work, struct import *import,
                                 struct source *source, struct error *error) {
   struct pass pass = {.work = work, .import = import, .source = source};
   struct record_visitor visitor = {take_piece, &pass, !source || source->splits_values};
   pslite_status status = PSLITE_OK;
   import->count = 0;
+  if (source && source->ops->expect)
+    announce_count(&import->item, source);
   for (size_t i = 0; i < json_array_size(import->item.files) && status == PSLITE_OK; i++) {
     struct file_entry entry = item_file(&import->item, i);
     enum file_share share = key_filter_share(&import->filter, &entry);

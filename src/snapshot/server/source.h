@@ -75,6 +75,8 @@ struct source_ops {
    * being verified, which saves reading them twice. A source that can't make requests wait always
    * returns false for `only_if_empty`. */
   bool (*begin_load)(struct source *source, bool only_if_empty);
+  /* Says, before the first import, how many records the snapshot has for all servers together. */
+  void (*expect)(struct source *source, uint64_t count);
   /* `state` is NULL unless the outcome is LOAD_COMPLETE. It is what this rank saved. If the number
    * of servers has changed, it is the state whose field "step" has the highest number. */
   void (*end_load)(struct source *source, enum load_outcome outcome, const struct fields *state);

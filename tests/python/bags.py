@@ -182,6 +182,17 @@ def check_ids_of_64_bits(at):
         bag(ids.float())
 
 
+def check_tables_of_other_dtypes(at):
+    ids = torch.tensor([[1], [2]], device=at.device)
+    for dtype in torch.float64, torch.float16, torch.bfloat16:
+        options = {"init": pslite.Zeros(), "optimizer": pslite.SGD(2**-15), "dtype": dtype}
+        bag = EmbeddingBag(at.node.table(f"{dtype}-{at.rank}", dim=WIDTH, **options), "sum")
+        bag.prefetch(ids)
+        bag.prefetch(ids)
+        bag(ids).backward(torch.full((2, WIDTH), 2**15, dtype=dtype, device=at.device))
+        assert_close(bag(ids), torch.full((2, WIDTH), -1, dtype=dtype, device=at.device))
+
+
 def check_failures_leave_the_rows_alone(at):
     ours, theirs, optimizer = at.twins()
     with raises(FloatingPointError, f"{ours.table.name}.*infinity"):
@@ -374,6 +385,15 @@ def check_rounds_equal_ddp(at):
             assert_close(model.module.dense.weight, alone.dense.weight)
     with raises(RuntimeError, r"under join\(\)"), model.join():
         model(at.ids(4, 3))
+
+
+def check_a_compiled_ddp_keeps_its_rounds(at):
+    model, alone, optimizers = replicas(at, "adagrad")
+    batches = at.ids(0, 3), at.ids(4, 3)
+    torch.compile(model, backend="aot_eager")(batches[at.rank])["loss"].backward()
+    (sum(alone(ids)["loss"] for ids in batches) / 2).backward()
+    optimizers[-1].step()
+    at.assert_same_rows(model.module.bag, alone.bag)
 
 
 def check_an_overflow_on_one_rank_skips_the_step_on_all(at):

@@ -12,9 +12,9 @@
 /* Copies come in quick succession, and one takes less time than waking a thread does. */
 #define POLL_TIME (100 * MICROSECOND)
 
-/* Writes past the caches where it can. Ordinary stores first read each line of the destination, and
- * a device then has to fetch the lines from the caches of several cores. */
-static void copy_uncached(char *to, const char *from, size_t size) {
+/* Ordinary stores first read each line of the destination, and a device then has to fetch the lines
+ * from the caches of several cores. */
+void copy_uncached(char *to, const char *from, size_t size) {
   size_t done = 0;
 #ifdef __SSE2__
   for (; (uintptr_t)to % sizeof(__m128i) == 0 && done + CACHE_LINE <= size; done += CACHE_LINE) {

@@ -8,6 +8,9 @@
 
 #define MAX_COPY_THREADS 7
 
+/* Works like memcpy on the caller's thread, but writes past the caches where it can. */
+void copy_uncached(char *to, const char *from, size_t size);
+
 /* A zeroed one is ready for use. */
 struct copy_threads {
   struct lock lock; /* is held during a copy, and guards the fields that are not atomic */

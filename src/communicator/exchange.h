@@ -75,7 +75,7 @@ struct push {
 };
 
 /* Issues a copy of the push, unless the exchange has failed. Releases the lock for a while. */
-void exchange_push(struct exchange *exchange, const struct push *push);
+void exchange_push(struct exchange *exchange, const struct push *given);
 
 /* Tells a member that a collective or a send has failed. */
 void communicator_send_failure(pslite_communicator *communicator, enum request_type type,

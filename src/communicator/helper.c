@@ -47,7 +47,11 @@ static void copy_slice(struct exchange *exchange) {
   struct range to = range_part(own->received, exchange->copied, size);
   struct error error;
   exchange_unlock(exchange);
-  pslite_status status = exchange_copy(exchange, to, from, &error);
+  pslite_status status = PSLITE_OK;
+  if (own->sent.size >= UNCACHED_SIZE && !to.is_on_gpu && !from.is_on_gpu)
+    copy_uncached(to.address, from.address, from.size);
+  else
+    status = exchange_copy(exchange, to, from, &error);
   exchange_lock(exchange);
   exchange_fail_here(exchange, status, error.text);
   exchange->copied += from.size;

@@ -7,7 +7,7 @@
 #include "communicator/state.h"
 
 /* Returns the node's mailbox, and starts it on first use. The lock must not be held. */
-pslite_status mailbox_open(pslite_node *node, struct mailbox **mailbox, struct error *error);
+pslite_status mailbox_open(pslite_node *node, struct mailbox **opened, struct error *error);
 
 /* Returns the communicator with that id, and makes an unopened one if there is none. Returns NULL
  * if there is no memory. */

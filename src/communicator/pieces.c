@@ -1,8 +1,10 @@
 #include "communicator/pieces.h"
 
 #include "communicator/reduction.h"
+#include "transport/transport.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* ---- Sending ---- */
 
@@ -148,11 +150,27 @@ static bool sums_on_gpu(const struct exchange *exchange, const struct inflow *in
          !(may_get_partials && exchange->combiner.widening > 1);
 }
 
+/* Whether to copy the piece from the sender's shared memory in the handler. That pays for a block
+ * that won't stay in the cache, unless the piece is about to be read again. */
+static bool is_copied_in_handler(const pslite_request *request,
+                                 const struct arriving_piece *piece) {
+  const struct inflow *inflow = piece->inflow;
+  if (inflow->size < UNCACHED_SIZE || inflow->outflows || inflow->out.is_on_gpu)
+    return false;
+  const char *van =
+      transport_van(piece->exchange->mailbox->node->server, PSLITE_WORKER, request->worker);
+  return van && strcmp(van, "shm") == 0;
+}
+
+static char *place_in_output(const struct arriving_piece *piece) {
+  return piece->inflow->out.address + piece->index * piece->exchange->plan->piece_size;
+}
+
 /* Returns NULL to leave the choice to the transport, which may then show the values in place. */
 static char *choose_place(const pslite_request *request, struct arriving_piece *piece) {
   struct exchange *exchange = piece->exchange;
   if (request_type_of(request) != REQUEST_OPERAND)
-    return piece->inflow->out.address + piece->index * exchange->plan->piece_size;
+    return is_copied_in_handler(request, piece) ? NULL : place_in_output(piece);
   if (!sums_on_gpu(exchange, piece->inflow))
     return NULL;
   exchange_unlock(exchange);
@@ -304,7 +322,7 @@ static void take_operand(struct arriving_piece *piece) {
   if (!exchange_has_failed(exchange) && !progress->operands &&
       !(progress->operands = calloc(plan_operand_capacity(members), sizeof *progress->operands)))
     exchange_fail_here(exchange, PSLITE_NO_MEMORY, "out of memory");
-  if (exchange_has_failed(exchange)) {
+  if (exchange_has_failed(exchange) || !progress->operands) {
     operand_release(exchange->mailbox, piece->operand);
     return;
   }
@@ -323,11 +341,12 @@ static void answer(pslite_request *request, bool has_failed) {
 
 void pieces_handle(struct mailbox *mailbox, pslite_request *request) {
   bool is_operand = request_type_of(request) == REQUEST_OPERAND;
+  bool was_placed = request->user != NULL;
   struct arriving_piece piece;
   mailbox_lock(mailbox);
-  if (request->user) {
+  if (was_placed) {
     piece = take_placed(request);
-  } else if (!is_operand || !identify(mailbox, request, &piece)) {
+  } else if (!identify(mailbox, request, &piece)) {
     mailbox_unlock(mailbox);
     answer(request, true);
     return;
@@ -340,6 +359,8 @@ void pieces_handle(struct mailbox *mailbox, pslite_request *request) {
   } else {
     bool has_failed = exchange_has_failed(exchange);
     exchange_unlock(exchange);
+    if (!was_placed)
+      copy_uncached(place_in_output(&piece), request->values, piece.size);
     answer(request, has_failed);
     exchange_lock(exchange);
     pass_on(exchange, piece.inflow, piece.index);

@@ -242,7 +242,7 @@ static size_t choose_window(const struct exchange *exchange) {
   const struct plan *plan = exchange->plan;
   size_t pieces = 2 * (size_t)exchange->mailbox->node->worker->largest_window /
                   max_size(plan->piece_size, HOST_PIECE_SIZE);
-  size_t sharers = kind_reduces(exchange->call.kind) ? (size_t)plan->block_count : 1;
+  size_t sharers = max_size(kind_reduces(exchange->call.kind) ? (size_t)plan->block_count : 0, 1);
   return min_size(max_size(pieces / max_size(plan->outflow_count, sharers), MIN_WINDOW),
                   MAX_WINDOW);
 }

@@ -29,6 +29,9 @@
  * memory that it needs on other members. */
 #define MAX_ANNOUNCED 16
 
+/* A block of this size is written past the caches, where it would not stay anyway. */
+#define UNCACHED_SIZE (8 * MIB)
+
 #define CLOSED_REASON "it has closed the communicator"
 
 /* What all communicators of a node share. The node owns it. */

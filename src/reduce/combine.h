@@ -30,7 +30,7 @@ const char *reduction_name(pslite_reduction reduction);
 
 /* `count` is the number of arrays of the whole reduction, by which an average is divided. Fails if
  * the type is unknown or lacks the reduction. */
-pslite_status combiner_choose(const char *type, pslite_reduction reduction, uint64_t count,
+pslite_status combiner_choose(const char *name, pslite_reduction reduction, uint64_t count,
                               struct combiner *combiner, struct error *error);
 
 struct operand {

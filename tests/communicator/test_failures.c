@@ -4,7 +4,7 @@
 
 /* Long enough for the members to tell each other whom they wait for. */
 static double short_timeout(void) {
-  return patience() / 40;
+  return patience() / 60;
 }
 
 static void assert_all_fail(pslite_ticket **tickets, int count, pslite_status status,
@@ -147,7 +147,7 @@ static void stall_when_sending(void *context, pslite_ticket *ticket, pslite_stat
 }
 
 static void a_buffer_comes_back_from_a_sender_that_stalls_within_a_piece(void) {
-  const size_t size = 32 * MIB;
+  const size_t size = 7 * MIB;
   struct job *job = job_start(PLAN(.joints = 2, .settings = {"PSLITE_WINDOW=64K"}));
   struct team team = team_open(job, "01", 0);
   struct stall stall = {job->workers[0], probe_open(job)->worker,

@@ -31,6 +31,15 @@ static void with_small_windows_little_memory_and_two_threads(void) {
             20);
 }
 
+static void with_blocks_that_are_written_past_the_caches(void) {
+  struct job *job = job_start(PLAN(.joints = 2));
+  model_run(
+      &(struct model){
+          .random = test_seed(), .large_size = 9 * MIB, .kind = PSLITE_ALL_GATHER, .type = "int8"},
+      job, 2);
+  job_finish(job);
+}
+
 static void every_type_has_every_reduction(void) {
   struct job *job = job_start(PLAN(.joints = 3));
   model_run(
@@ -42,6 +51,7 @@ static void every_type_has_every_reduction(void) {
 int main(int argc, char **argv) {
   static const struct test tests[] = {TEST(on_one_host), TEST(on_hosts_of_different_sizes),
                                       TEST(with_small_windows_little_memory_and_two_threads),
+                                      TEST(with_blocks_that_are_written_past_the_caches),
                                       TEST(every_type_has_every_reduction)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

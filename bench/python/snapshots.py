@@ -1,13 +1,13 @@
 """Times saves and loads beside dd on the same disk. Run it under `pslite run -s 1 -w 1`.
 
 Every write is synced, and every read starts with the file out of the page cache. `load` fills a
-server that holds nothing, as after a restart. `reload` replaces values that the server holds.
+server that holds nothing, as after a restart. `reload` replaces values that the server holds. Each
+figure is the best of its runs, because a virtual machine stalls on pages that it has not used yet.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import tempfile
 import time
@@ -94,7 +94,7 @@ def measure(node: pslite.Node, state: State, folder: Path, repeats: int) -> dict
         time_as("read", lambda: dd(f"if={plain}", "of=/dev/null"), plain)
         for path in (plain, *files):
             path.unlink()
-    speed = {name: size / statistics.median(all_times) / 1e9 for name, all_times in times.items()}
+    speed = {name: size / min(all_times) / 1e9 for name, all_times in times.items()}
     return {
         "van": node.peer(pslite.Role.SERVER, 0).van,
         "verified": state.sample() == expected,

@@ -106,6 +106,10 @@ pslite_status tensor_writer_append(struct tensor_writer *writer, size_t column, 
                     error);
 }
 
+void tensor_writer_reserve(const struct tensor_writer *writer, uint64_t size) {
+  (void)fallocate(writer->file.fd, 0, 0, (off_t)(HEADER_SIZE + size));
+}
+
 /* Copies a tensor from its own file to the end of the real one. */
 static pslite_status append_spill(struct tensor_writer *writer, struct tensor_output *tensor,
                                   struct error *error) {
@@ -166,6 +170,8 @@ pslite_status tensor_writer_finish(struct tensor_writer *writer, struct error *e
     if (writer->tensors[i].spill.folder)
       status = append_spill(writer, &writer->tensors[i], error);
   }
+  if (status == PSLITE_OK && ftruncate(writer->file.fd, (off_t)entry->size) != 0)
+    status = file_fail(&writer->file, "write", error);
   if (status == PSLITE_OK)
     status = write_header(writer, error);
   return status == PSLITE_OK ? file_sync_and_close(&writer->file, error) : status;

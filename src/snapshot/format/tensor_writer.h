@@ -26,6 +26,9 @@ pslite_status tensor_writer_open(struct tensor_writer *writer, const struct fold
                                  const char *stem, uint64_t id, const struct record_layout *layout,
                                  uint64_t count, struct error *error);
 
+/* Asks the file system for room for about `size` bytes of records, which makes writing faster. */
+void tensor_writer_reserve(const struct tensor_writer *writer, uint64_t size);
+
 /* Appends bytes to a column. Keys come whole and aligned. */
 pslite_status tensor_writer_append(struct tensor_writer *writer, size_t column, const void *bytes,
                                    size_t size, struct error *error);

@@ -65,9 +65,12 @@ static pslite_status write_buffer(const struct column_buffer *buffer, struct err
   struct file_sink *sink = buffer->sink;
   struct work *work = sink->sinks->work;
   pslite_status status = PSLITE_OK;
-  if (!sink->writer.layout)
+  if (!sink->writer.layout) {
     status = tensor_writer_open(&sink->writer, sink->sinks->folder, sink->stem, work->id,
                                 sink->layout, sink->sink.count, error);
+    if (status == PSLITE_OK)
+      tensor_writer_reserve(&sink->writer, sink->sink.size);
+  }
   if (status == PSLITE_OK)
     status =
         tensor_writer_append(&sink->writer, buffer->column, buffer->bytes, buffer->size, error);

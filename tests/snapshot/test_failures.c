@@ -68,7 +68,8 @@ static int run_node(char **arguments) {
                             .flags = PSLITE_IGNORE_ENVIRONMENT};
   pslite_node *node;
   pslite_worker *worker;
-  bool saves = (calls_left = (int)strtol(arguments[2], NULL, 10)) == 0;
+  calls_left = (int)strtol(arguments[2], NULL, 10);
+  bool saves = calls_left == 0;
   disk_watch(arguments[0], saves ? NULL : die_when_due);
   if (pslite_start(&options, &node) || pslite_aggregate(node, NULL) ||
       pslite_worker_open(node, NULL, &worker))

@@ -172,11 +172,13 @@ static pslite_status open_in(struct file *file, const struct folder *folder, con
   file->fd = openat(folder->fd, name, flags | O_CLOEXEC, 0666);
   if (file->fd >= 0)
     return PSLITE_OK;
-  pslite_status status = errno == ENOENT && !(flags & O_CREAT)
-                             ? file_refuse(file, error, "is missing")
-                             : file_fail(file, flags & O_CREAT ? "create" : "open", error);
+  bool is_missing = errno == ENOENT && !(flags & O_CREAT);
+  if (is_missing)
+    (void)file_refuse(file, error, "is missing");
+  else
+    (void)file_fail(file, flags & O_CREAT ? "create" : "open", error);
   file->folder = NULL;
-  return status;
+  return is_missing ? PSLITE_BAD_SNAPSHOT : PSLITE_SYSTEM;
 }
 
 pslite_status file_create(struct file *file, const struct folder *folder, const char *name,

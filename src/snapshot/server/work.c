@@ -49,7 +49,10 @@ void progress_tell(struct progress_report *report) {
   report->logged_at = now;
   pslite_log_level level = report->progress ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING;
   const char *doing = report->is_save ? "saving" : "loading";
-  if (total)
+  if (done && done == total) /* a handler does not tell its size */
+    log_write(work->node->log, level, "%s %s: %s so far", doing, text_quote(work->path).text,
+              size_text(done).text);
+  else if (total)
     log_write(work->node->log, level, "%s %s: %.0f%% (%s of %s)", doing,
               text_quote(work->path).text, 100.0 * (double)done / (double)total,
               size_text(done).text, size_text(total).text);

@@ -19,6 +19,7 @@ struct peer {
   struct connection connection;
   size_t received;
   struct packet *latest;
+  bool expects_disconnect;
 };
 
 struct bench {
@@ -41,12 +42,13 @@ static void ignore_membership(struct connection *connection, bool is_member) {
   (void)is_member;
 }
 
-static void refuse_disconnect(struct connection *connection) {
-  fail_msg("hung up on a caller in state %d", connection->state);
+static void check_disconnect(struct connection *connection) {
+  if (!CONTAINER_OF(connection, struct peer, connection)->expects_disconnect)
+    fail_msg("hung up on a caller in state %d", connection->state);
 }
 
 static const struct connection_operations operations = {keep_packet, ignore_membership,
-                                                        refuse_disconnect};
+                                                        check_disconnect};
 
 static void tell(struct bench *bench, size_t first, size_t end, const ProtobufCMessage *message) {
   struct packet *packet = codec_encode(message);
@@ -168,6 +170,21 @@ static void each_node_costs_a_fixed_number_of_messages(void **state) {
   assert_false(scheduler_is_done(bench->scheduler));
   tell(bench, 0, NODES, TO_SCHEDULER(GOODBYE, goodbye, &empty));
   assert_true(scheduler_is_done(bench->scheduler));
+}
+
+/* A node that is disconnected without an answer connects again. */
+static void a_finished_scheduler_does_not_refuse_a_node_of_the_next_job(void **state) {
+  struct bench *bench = *state;
+  struct peer *quickest = &bench->peers[NODES - 1];
+  Ctl__Empty empty = CTL__EMPTY__INIT;
+  tell_all_ready(bench);
+  tell(bench, 0, NODES, TO_SCHEDULER(FINISH, finish, &empty));
+  quickest->expects_disconnect = true;
+  tell(bench, NODES - 1, NODES, TO_SCHEDULER(GOODBYE, goodbye, &empty));
+  quickest->received = 0;
+  join(bench, NODES - 1);
+  assert_int_equal(quickest->connection.state, CONNECTION_DONE);
+  assert_int_equal(quickest->received, 0);
 }
 
 static void a_silent_node_is_lost_within_the_timeout_and_not_long_before(void **state) {
@@ -298,6 +315,7 @@ int main(void) {
       BENCH_TEST(the_roster_is_small_shared_and_complete),
       BENCH_TEST(each_node_costs_a_fixed_number_of_messages),
       BENCH_TEST(a_silent_node_is_lost_within_the_timeout_and_not_long_before),
+      BENCH_TEST(a_finished_scheduler_does_not_refuse_a_node_of_the_next_job),
       BENCH_TEST(unanswered_commands_are_bounded),
       BENCH_TEST(a_node_that_breaks_the_protocol_is_the_only_one_lost),
       cmocka_unit_test(a_message_of_tiny_fields_is_refused_within_its_budget),

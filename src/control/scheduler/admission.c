@@ -375,7 +375,7 @@ void admission_on_join(struct scheduler *scheduler, struct connection *connectio
   /* The node belongs to the next job on this port. After the disconnection it connects again, until
    * that job's scheduler has the port. */
   if ((scheduler->ending == ENDING_YIELDED && !connection->is_local) ||
-      (scheduler->ending == ENDING_FINISHED && scheduler->settings->embed_scheduler)) {
+      scheduler->ending == ENDING_FINISHED) {
     job_disconnect(scheduler, connection);
     return;
   }

@@ -51,7 +51,9 @@ inline void StartPS(int customer_id, Node::Role role, int rank, bool /*do_barrie
   adapter::StartOptions options;
   options.follows_fork = true;
   options.settings["DMLC_ROLE"] = adapter::RoleName(role);
-  if (rank != -1 && role != Node::SCHEDULER)
+  // BytePS's resume() sets this variable, and leaves the earlier job's rank in DMLC_WORKER_ID.
+  const bool ignores_rank_settings = *GetEnv("BYTEPS_GLOBAL_RANK", "");
+  if ((rank != -1 || ignores_rank_settings) && role != Node::SCHEDULER)
     options.settings["PSLITE_RANK"] = std::to_string(rank);
   adapter::LocalNodes::Get().Start(customer_id, options);
 }

@@ -1,6 +1,8 @@
 // The interface and the behaviour of BytePS's fork of ps-lite.
 #include "scenario.h"
 
+#include <csignal>
+
 using Array = ps::SArray<float>;
 using Lens = std::vector<int>;
 
@@ -59,6 +61,38 @@ SCENARIO(a_joint_node_has_an_office_for_each_role) {
   ps::Finalize(0, ps::Node::WORKER);
   serving.get();
   CHECK(!as_worker->van()->IsReady());
+  ps::Finalize(0, ps::Node::WORKER); // the node has ended, so this awaits no call for the server
+}
+
+// As after BytePS's suspend() and resume(), the job restarts on the same port with fewer workers.
+// The worker that stays has a DMLC_WORKER_ID that the new job lacks.
+SCENARIO(a_job_resumes_with_fewer_workers) {
+  const std::string id = ps::GetEnv("PSLITE_RANK", "");
+  unsetenv("PSLITE_RANK");
+  ps::Environment::Init({{"DMLC_WORKER_ID", id}});
+  RunForkJob(LatestValues(), [&](Worker &) { CHECK_EQ(std::to_string(ps::MyRank()), id); });
+  if (id == "0")
+    return;
+  setenv("DMLC_NUM_WORKER", "1", 1);
+  if (ps::IsWorker())
+    setenv("BYTEPS_GLOBAL_RANK", "0", 1);
+  RunForkJob(LatestValues(), [](Worker &worker) {
+    CHECK(ps::NumWorkers() == 1 && ps::MyRank() == 0);
+    worker.Wait(worker.Push({1}, {1}));
+  });
+}
+
+// The server keeps a pull, as BytePS's does while another worker has not pushed.
+SCENARIO(finalize_gives_up_on_a_pull_that_is_never_answered) {
+  const ps::Node::Role role = StartAsInFork();
+  Server server(0);
+  server.set_request_handle([](const ps::KVMeta &, const Pairs &, Server *) {});
+  Worker worker(0, 0);
+  Floats out;
+  if (role == ps::Node::WORKER)
+    worker.Pull({1}, &out, nullptr, 0, [] { LOG(FATAL) << "the pull has no answer"; });
+  CheckFails(role == ps::Node::WORKER ? PSLITE_TIMED_OUT : PSLITE_PEER_LOST, "middle of a step",
+             [&] { ps::Finalize(0, role); });
 }
 
 SCENARIO(each_instance_reaches_its_counterparts) {
@@ -114,6 +148,9 @@ SCENARIO(a_pull_may_have_a_larger_array) {
     lens = {size, size};
     worker.Wait(worker.ZPull(keys, &out, &lens));
     CHECK(Elements(lens) == Lens({size, 1}) && out[size] == 5 && out[size + 1] == 1);
+    Array tight(size + 1); // server 0's answer is larger than its share of this array
+    worker.Wait(worker.ZPull(keys, &tight));
+    CHECK(Elements(tight) == Floats(size + 1, 5));
     Floats few(3, 1);
     worker.Wait(worker.Pull({keys[1]}, &few));
     CHECK(few == Floats({5, 1, 1}));
@@ -202,26 +239,30 @@ SCENARIO(pushes_land_in_their_registered_buffers) {
   CHECK(role != ps::Node::SERVER || (firsts == Floats({2, 3, 4, 6}) && buffer[size] == 0));
 }
 
-// An answer is copied unless its memory is pinned, so only then does the library keep its array
-// until it has been sent.
+// An answer is copied unless its memory is pinned, so only then does the library keep its array.
+// The command is the worker's process id. The server stops that process, so that the answer, which
+// is larger than a socket's buffers, is still on its way when Response returns.
 SCENARIO(only_pinned_answers_are_sent_in_place) {
-  const size_t size = 1 << 18;
-  Floats memory(2 * size, 1);
+  const size_t size = 1 << 22;
+  Floats memory;
   const auto handle = [&](const ps::KVMeta &meta, const Pairs &, Server *server) {
+    memory.resize(size + 1, 1);
     ps::Postoffice::Get()->van()->PinMemory(memory.data(), size * sizeof(float), false);
     Pairs answer;
     answer.vals = Array(&memory[meta.key], size);
+    kill(meta.cmd, SIGSTOP);
     server->Response(meta, answer);
-    CHECK(meta.key != 0 || answer.vals.ptr().use_count() > 1 ||
-          Stats().sent_bytes >= size * sizeof(float));
+    const bool is_kept = answer.vals.ptr().use_count() > 1;
     if (meta.key != 0)
-      std::fill(memory.begin(), memory.end(), 2.0F);
+      memory.back() = 2;
+    kill(meta.cmd, SIGCONT);
+    CHECK_EQ(is_kept, meta.key == 0);
   };
   RunForkJob(handle, [&](Worker &worker) {
     for (const ps::Key start : {0, 1}) {
       Floats out;
-      worker.Wait(worker.Pull({start}, &out));
-      CHECK(out == Floats(size, 1));
+      worker.Wait(worker.Pull({start}, &out, nullptr, getpid()));
+      CHECK(out.size() == size && out.front() == 1 && out.back() == 1);
     }
   });
 }

@@ -1,35 +1,39 @@
-// Arrays in the memory of the mock of CUDA, which faults when the host touches it.
+// Arrays in the memory of the mock of CUDA, which faults when the host touches it. With
+// PSLITE_TEST_GPU=real, they are on the host's own GPU.
 #include "scenario.h"
 
 #include <dlfcn.h>
 
 using Array = ps::SArray<float>;
 
-template <typename Result, typename... Arguments>
-static Result Call(const char *name, Arguments... arguments) {
-  static void *const driver = CHECK_NOTNULL(dlopen(CUDA_MOCK, RTLD_NOW));
-  return reinterpret_cast<Result (*)(Arguments...)>(dlsym(driver, name))(arguments...);
-}
+constexpr void *kDefaultStream = nullptr;
 
-static float *Backing(const Array &array) {
-  return Call<float *>("cuda_mock_backing", array.data());
+template <typename... Arguments> static void Call(const char *name, Arguments... arguments) {
+  static const bool is_real = ps::GetEnv("PSLITE_TEST_GPU", std::string()) == "real";
+  static void *const driver = CHECK_NOTNULL(dlopen(is_real ? "libcuda.so.1" : CUDA_MOCK, RTLD_NOW));
+  const auto function = reinterpret_cast<int (*)(Arguments...)>(CHECK_NOTNULL(dlsym(driver, name)));
+  CHECK_EQ(function(arguments...), 0) << name;
 }
 
 // The device fields are left at their default, which says CPU.
 static Array OnGpu(size_t size, float value) {
   void *context = nullptr;
   float *address = nullptr;
-  CHECK_EQ(Call<int>("cuInit", 0U), 0);
-  CHECK_EQ(Call<int>("cuDevicePrimaryCtxRetain", &context, 0), 0);
-  CHECK_EQ(Call<int>("cuCtxPushCurrent_v2", context), 0);
-  CHECK_EQ(Call<int>("cuMemAlloc_v2", &address, size * sizeof(float)), 0);
-  const Array array(address, size);
-  std::fill_n(Backing(array), size, value);
-  return array;
+  Call("cuInit", 0U);
+  Call("cuDevicePrimaryCtxRetain", &context, 0);
+  Call("cuCtxPushCurrent_v2", context);
+  Call("cuMemAlloc_v2", &address, size * sizeof(float));
+  const Floats values(size, value);
+  Call("cuMemcpyHtoDAsync_v2", address, values.data(), size * sizeof(float), kDefaultStream);
+  Call("cuStreamSynchronize", kDefaultStream);
+  return Array(address, size);
 }
 
 static bool Holds(const Array &array, size_t count, float value) {
-  return Floats(Backing(array), Backing(array) + count) == Floats(count, value);
+  Floats found(count);
+  Call("cuMemcpyDtoHAsync_v2", found.data(), array.data(), count * sizeof(float), kDefaultStream);
+  Call("cuStreamSynchronize", kDefaultStream);
+  return found == Floats(count, value);
 }
 
 // Key 0 has a small receive buffer and key 1 a large one. A pull is answered from the buffer.

@@ -192,10 +192,12 @@ def test_a_thread_that_receives_may_block(job, scenario, van):
     ("scenario", "workers", "settings"),
     [
         ("start_ps_overrides_the_environment", 2, {}),
+        ("a_job_resumes_with_fewer_workers", 2, {}),
+        ("finalize_gives_up_on_a_pull_that_is_never_answered", 1, {"PSLITE_PEER_TIMEOUT": "4s"}),
         ("each_instance_reaches_its_counterparts", 2, {"DMLC_GROUP_SIZE": "2"}),
         ("a_pull_may_have_a_larger_array", 2, {}),
         ("handlers_see_the_key_the_length_and_the_devices", 1, {}),
-        ("only_pinned_answers_are_sent_in_place", 1, {}),
+        ("only_pinned_answers_are_sent_in_place", 1, {"PSLITE_VAN": "tcp"}),
         ("another_thread_sums_the_answered_pushes", 2, {"PSLITE_VAN": "tcp"}),
     ],
 )

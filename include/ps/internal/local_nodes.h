@@ -38,7 +38,7 @@ public:
     if (!session)
       return;
     if (do_barrier)
-      session->requests().AwaitZero();
+      session->AwaitLastRequests();
     const std::exception_ptr earlier_failure = session->TakeUnreportedFailure();
     const std::exception_ptr finish_failure = CatchException(
         [&] { do_barrier ? session->Finish(TakesCommands()) : FinishInBackground(session); });

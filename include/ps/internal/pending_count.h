@@ -4,6 +4,7 @@
 #define PS_INTERNAL_PENDING_COUNT_H_
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
@@ -22,19 +23,32 @@ public:
       if (state_.compare_exchange_weak(state, state - kOne))
         return;
     const std::lock_guard<std::mutex> lock(mutex_);
+    ended_count_++;
     if ((state_ -= kOne) < kOne)
       zero_.notify_all();
   }
   bool IsZero() const {
     return state_ < kOne;
   }
-  void AwaitZero() {
+  // With a `timeout` in seconds, it gives up and returns false after a period of that length in
+  // which no operation has ended.
+  bool AwaitZero(double timeout = 0) {
+    const auto is_zero = [this] { return IsZero(); };
     std::unique_lock<std::mutex> lock(mutex_);
     waiters_++;
     state_ |= kAwaited;
-    zero_.wait(lock, [this] { return IsZero(); });
+    bool is_stalled = false;
+    while (!is_stalled && !IsZero()) {
+      const size_t before = ended_count_;
+      if (timeout > 0)
+        is_stalled = !zero_.wait_for(lock, std::chrono::duration<double>(timeout), is_zero) &&
+                     ended_count_ == before;
+      else
+        zero_.wait(lock);
+    }
     if (--waiters_ == 0)
       state_ &= ~size_t{kAwaited};
+    return !is_stalled;
   }
 
 private:
@@ -44,6 +58,7 @@ private:
   std::mutex mutex_;             // guards the rest
   std::condition_variable zero_;
   size_t waiters_ = 0;
+  size_t ended_count_ = 0; // counts only while a thread waits
 };
 
 } // namespace adapter

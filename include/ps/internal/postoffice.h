@@ -40,7 +40,7 @@ public:
   // role of a joint node, the node ends when the other role has made the call too.
   void Finalize(int customer_id, bool do_barrier = true) {
     const auto finalize = [=] { nodes().Finalize(customer_id, do_barrier); };
-    if (role_ && IsJoint(nodes().roles()))
+    if (role_ && IsJoint(nodes().roles()) && nodes().is_in_job())
       nodes().finalize_pair.Run(role_, do_barrier, finalize);
     else
       finalize();

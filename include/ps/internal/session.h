@@ -86,7 +86,7 @@ public:
     const std::exception_ptr thrown = CatchException([&] {
       Check(pslite_at_end(node, OnEnd, this));
       ReadNodeInfo(node);
-      ReadThreads(options);
+      ReadSettings(options);
     });
     if (thrown) {
       pslite_leave(node, "ps::Start failed there");
@@ -232,6 +232,19 @@ public:
     return urgent_ && ++urgent_seconds_ > kGraceSeconds;
   }
 
+  // Waits for this node's requests before it finishes. BytePS's fork does not wait, and BytePS may
+  // shut down with pulls that need a push which another worker will never send. So a node that
+  // follows the fork leaves the job if its requests stall.
+  void AwaitLastRequests() {
+    if (!requests_.AwaitZero(follows_fork_ ? peer_timeout_ : 0))
+      Leave(CatchException([] {
+        throw Failure(PSLITE_TIMED_OUT,
+                      "ps::Finalize waited for requests, and none of them ended within "
+                      "PSLITE_PEER_TIMEOUT. The workers may have stopped in the middle of a step. "
+                      "If the requests are only slow, call Wait for them before ps::Finalize");
+      }));
+  }
+
   // Finishes the job on this node, and frees the node. With `stays_open` the node can still send
   // requests and open applications until the scheduler finishes. Programs that do their work in
   // command handlers need that.
@@ -283,13 +296,16 @@ private:
     return static_cast<Route *>(route)->server;
   }
 
-  void ReadThreads(pslite_options options) {
-    const auto visit = [](void *has_threads, const pslite_setting *setting) {
+  void ReadSettings(pslite_options options) {
+    const auto visit = [](void *context, const pslite_setting *setting) {
+      auto *session = static_cast<Session *>(context);
       if (strcmp(setting->name, "PSLITE_THREADS") == 0)
-        *static_cast<bool *>(has_threads) = strcmp(setting->value, "1") != 0;
+        session->has_threads_ = strcmp(setting->value, "1") != 0;
+      if (strcmp(setting->name, "PSLITE_PEER_TIMEOUT") == 0)
+        session->peer_timeout_ = ParseSeconds(setting->value);
     };
     options.log = [](void *, pslite_log_level, const char *) {}; // pslite_start logged these
-    Check(pslite_inspect_settings(&options, visit, &has_threads_));
+    Check(pslite_inspect_settings(&options, visit, this));
   }
 
   static void OnEnd(void *context) {
@@ -325,6 +341,7 @@ private:
   std::vector<Node> self_; // for each role; a joint node has the server first
   int roles_ = 0, server_count_ = 0, worker_count_ = 0;
   bool has_threads_ = false;
+  double peer_timeout_ = 0; // in seconds
   std::atomic<pslite_node *> node_{nullptr};
   PendingCount guards_, requests_;
 

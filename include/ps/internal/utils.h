@@ -34,6 +34,26 @@ inline int GetEnv(const char *name, int fallback) {
   return text ? static_cast<int>(strtol(text, nullptr, 10)) : fallback;
 }
 
+namespace adapter {
+
+// Converts the value of a setting that is a time. The library has already checked that it is valid.
+inline double ParseSeconds(const char *text) {
+  char *unit = nullptr;
+  const double number = strtod(text + strspn(text, " \t\"'"), &unit);
+  unit += strspn(unit, " ");
+  switch (tolower(unit[0])) {
+  case 'm':
+    return tolower(unit[1]) == 's' ? number / 1000 : number * 60;
+  case 'h':
+    return number * 3600;
+  case 'd':
+    return number * 86400;
+  default:
+    return number;
+  }
+}
+
+} // namespace adapter
 } // namespace ps
 
 #ifndef DISALLOW_COPY_AND_ASSIGN

@@ -32,24 +32,6 @@ public:
   }
 
 private:
-  // Parses PSLITE_REJOIN_TIMEOUT. The library has already checked that its value is valid.
-  static double RejoinSeconds() {
-    char *unit = nullptr;
-    const char *text = GetEnv("PSLITE_REJOIN_TIMEOUT", "");
-    const double number = strtod(text + strspn(text, " \t\"'"), &unit);
-    unit += strspn(unit, " ");
-    switch (tolower(unit[0])) {
-    case 'm':
-      return tolower(unit[1]) == 's' ? number / 1000 : number * 60;
-    case 'h':
-      return number * 3600;
-    case 'd':
-      return number * 86400;
-    default:
-      return number;
-    }
-  }
-
   void Run() {
     std::unique_lock<std::mutex> lock(mutex_);
     while (!stop_.wait_for(lock, std::chrono::seconds(1), [this] { return stopping_; })) {
@@ -103,7 +85,7 @@ private:
 
   const std::shared_ptr<Session> session_;
   const Replaceable<FailureHandle> *const failure_handle_;
-  const double loss_timeout_ = kGraceSeconds + RejoinSeconds();
+  const double loss_timeout_ = kGraceSeconds + ParseSeconds(GetEnv("PSLITE_REJOIN_TIMEOUT", ""));
   std::mutex mutex_;
   std::condition_variable stop_;
   bool stopping_ = false;

@@ -316,11 +316,6 @@ class Checks:
 
         assert_close(train(dist.group.WORLD), train(self.gloo))
 
-    def check_profiling(self):
-        with torch.autograd.profiler.profile() as profile:
-            dist.all_reduce(self.own(3), async_op=True).get_future().wait()
-        assert "pslite:all_reduce" in [event.name for event in profile.function_events]
-
     def sharded(self, network, group):
         mesh = DeviceMesh.from_group(group, self.device)
         fully_shard(network[0], mesh=mesh)

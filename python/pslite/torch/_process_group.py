@@ -192,17 +192,11 @@ class ProcessGroup(dist.ProcessGroup):
         work = Work(self._reword, [ticket], results, operands.steps)
         work.unfinished = self._unfinished
         self._unfinished[work] = None
-        return self._note(kind, work)
+        return self._coalesce(work)
 
-    def _note(self, kind: Kind, work: Work) -> Work:
-        """Tells the coalescing manager and PyTorch's profiler, if they are active."""
+    def _coalesce(self, work: Work) -> Work:
         if self._coalesced is not None:
             self._coalesced.append(work)
-        if torch._C._autograd._profiler_enabled():
-            with torch.profiler.record_function(f"{NAME}:{kind.name.lower()}") as span:
-                # A message's future would start its timeout, so its span ends at once.
-                if not isinstance(work, MessageWork):
-                    span._call_end_callbacks_on_future(work.get_future())
         return work
 
     def _join(self, works: list[Work], results: list[Tensor]) -> Work:
@@ -375,4 +369,4 @@ class ProcessGroup(dist.ProcessGroup):
         work.timeout = timeout
         who = "no rank did" if peer == ANY_MEMBER else f"rank {self._ranks[peer]} did not"
         work.late = f"{who} {'receive' if kind is Kind.SEND else 'send'} a message with tag {tag}"
-        return self._note(kind, work)
+        return self._coalesce(work)

@@ -142,9 +142,10 @@ PSLITE_API pslite_status pslite_table_fill(pslite_table *table, const pslite_tab
  * has pushed its share, the servers take one step of the optimiser on the summed gradients. All
  * workers must have the same learning rate and the same PSLITE_AVERAGE_GRADIENTS.
  *
- * The round fails for all if a worker is lost, finishes, cancels or passes its deadline. No server
- * then applies it, unless a node or a link fails while the servers are being told to. After a
- * worker has been replaced, all workers must meet at a barrier before the next round. */
+ * The round fails for all if a node is lost, or a worker finishes, cancels or passes its deadline.
+ * No server then applies it, unless a node or a link fails while the servers are being told to.
+ * After a worker or a server has been replaced, all workers must meet at a barrier before the next
+ * round. */
 PSLITE_API pslite_status pslite_table_push_round(pslite_table *table, const pslite_table_call *call,
                                                  pslite_ticket **ticket);
 

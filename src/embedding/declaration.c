@@ -112,6 +112,17 @@ pslite_status declaration_make(const pslite_table_options *options, struct decla
   return declaration_check(declaration, error);
 }
 
+bool declaration_adopt(struct declaration *own, const struct declaration *other) {
+  if (own->dim != other->dim || own->type != other->type || own->optimizer != other->optimizer ||
+      !own->expire_after != !other->expire_after)
+    return false;
+  own->expire_after = other->expire_after;
+  own->init = other->init;
+  size_t offset = offsetof(struct declaration, seed);
+  memcpy((char *)own + offset, (const char *)other + offset, sizeof *own - offset);
+  return true;
+}
+
 /* This is the default seed, so it must never change. */
 uint64_t declaration_hash_name(const struct declaration *declaration) {
   uint64_t hash = 0;

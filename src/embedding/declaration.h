@@ -34,6 +34,10 @@ static inline bool declarations_are_equal(const struct declaration *a,
   return memcmp((const char *)a, (const char *)b, sizeof *a) == 0;
 }
 
+/* If the two declarations store their rows alike, this gives `own` the initialiser, the optimiser's
+ * numbers and the expiry of `other`, and returns true. It writes no other field. */
+bool declaration_adopt(struct declaration *own, const struct declaration *other);
+
 pslite_status declaration_check_lr(double lr, struct error *error);
 
 /* Returns a checked declaration without its name, in the notation of the Python package. */

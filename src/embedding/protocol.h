@@ -24,7 +24,10 @@
 /* The groups of the summing server's application 0x7fff7ab1 would have the same number. */
 #define TABLE_APP UINT32_C(0xffff7ab1)
 
-#define TABLE_MAX_IDS 32768 /* in one request */
+/* The most that one request names, unless it is a single row. That bounds the memory that a call
+ * needs on a server, and the time for which it keeps other calls waiting there. */
+#define TABLE_MAX_IDS 32768
+#define TABLE_MAX_ROWS_SIZE (8 * MIB)
 
 enum table_command {
   /* These have ids and rows. */
@@ -95,8 +98,8 @@ static inline size_t table_request_size(const struct declaration *declaration,
          (table_command_has_rows(command) ? id_count * declaration_values_size(declaration) : 0);
 }
 
-/* A round's id is the epoch in which the newest worker joined, above a count of that epoch's
- * rounds. */
+/* A round's id is the cluster's epoch, above a count of that epoch's rounds. The count starts again
+ * after any replacement, because the loss may have ended the workers' steps at different points. */
 #define ROUND_COUNT_BITS 42
 
 #endif

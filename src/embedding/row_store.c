@@ -96,7 +96,7 @@ pslite_status row_store_find(struct row_store *store, struct access *access, str
 }
 
 static void trim(struct stored_shard *shard) {
-  row_set_trim(&shard->set, shard->set.count + shard->awaited);
+  row_set_trim(&shard->set, max_size(shard->set.count + shard->awaited, shard->expected));
 }
 
 static void stop_awaiting(struct id_run *run) {
@@ -137,6 +137,14 @@ void row_store_give_up(struct access *access) {
     stop_awaiting(run);
     trim(run->shard);
     pthread_mutex_unlock(&run->shard->lock);
+  }
+}
+
+void row_store_keep_room(struct row_store *store) {
+  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+    pthread_mutex_lock(&shard->lock);
+    shard->expected = shard->set.count;
+    pthread_mutex_unlock(&shard->lock);
   }
 }
 

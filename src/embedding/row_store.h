@@ -18,7 +18,7 @@ struct stored_shard {
   pthread_mutex_t lock; /* guards the rest */
   struct row_set set;   /* a row's stamp is the step at which it was last used */
   size_t awaited;       /* rows for which row_store_make_room has made room */
-  size_t expected;      /* during a load, the least rows for which it makes room */
+  size_t expected;      /* during a load, the least rows for which it has room */
   size_t sweep_position;
   /* During an export, a bit for each position before `unexported_end`; see row_export.h. */
   uint64_t *unexported;
@@ -27,7 +27,7 @@ struct stored_shard {
 
 /* Unless a comment says otherwise, a field is atomic, or fixed once the store is created. */
 struct row_store {
-  struct declaration declaration;
+  struct declaration declaration; /* declaration_adopt may change it before the first request */
   struct allowance *allowance;
   const struct row_math *math;
   const struct type_loops *type;
@@ -110,6 +110,9 @@ static inline uint64_t row_store_take_step(struct row_store *store) {
 
 /* Deletes the rows of an access that has been found, and returns how many there were. */
 size_t row_store_delete(struct row_store *store, const struct access *access);
+
+/* Until row_store_expect, each shard keeps the memory of the rows that it drops. */
+void row_store_keep_room(struct row_store *store);
 
 /* Has each shard grow to `count` rows at once, when it next grows. That lets the kernel give it
  * huge pages. With 0, the shards free the room that they have not used. */

@@ -25,6 +25,7 @@ static void destroy_table(struct hosted_table *table) {
   row_store_destroy(&table->store);
   table_gate_destroy(&table->gate);
   pthread_mutex_destroy(&table->accounts_lock);
+  pthread_mutex_destroy(&table->declaration_lock);
   free(table);
 }
 
@@ -38,8 +39,8 @@ static struct hosted_table *find_table(struct table_host *host, const char *name
 /* The caller holds the host's lock. A server that has been in the job from its start would know any
  * table that had been declared before. */
 static pslite_status create_table(struct table_host *host, const struct declaration *declaration,
-                                  uint64_t first_epoch, struct hosted_table **created,
-                                  struct error *error) {
+                                  uint64_t first_epoch, bool is_for_load,
+                                  struct hosted_table **created, struct error *error) {
   pslite_node *node = host->node;
   int rank = pslite_rank(node, PSLITE_SERVER);
   size_t accounts_size = (size_t)pslite_count(node, PSLITE_WORKER) * sizeof(struct account);
@@ -48,6 +49,8 @@ static pslite_status create_table(struct table_host *host, const struct declarat
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   table->node = node;
   pthread_mutex_init(&table->accounts_lock, NULL);
+  pthread_mutex_init(&table->declaration_lock, NULL);
+  atomic_init(&table->is_undeclared, is_for_load);
   table_gate_init(&table->gate, serve_held);
   struct member self = cluster_member(node->cluster, PSLITE_SERVER, rank);
   table->first_epoch = self.incarnation ? first_epoch : cluster_epoch(node->cluster);
@@ -70,28 +73,40 @@ static pslite_status create_table(struct table_host *host, const struct declarat
   return PSLITE_OK;
 }
 
-/* Finds the table of that name, or creates it. */
-static pslite_status declare(struct table_host *host, const struct declaration *declaration,
-                             uint64_t first_epoch, struct hosted_table **table,
-                             struct error *error) {
+/* The caller holds the host's lock. */
+static pslite_status match_declaration(struct hosted_table *table,
+                                       const struct declaration *declaration, struct error *error) {
+  struct declaration *own = &table->store.declaration;
+  if (atomic_load(&table->is_undeclared)) {
+    pthread_mutex_lock(&table->declaration_lock);
+    atomic_store(&table->is_undeclared, !declaration_adopt(own, declaration));
+    pthread_mutex_unlock(&table->declaration_lock);
+  }
+  if (declarations_are_equal(own, declaration))
+    return PSLITE_OK;
+  return FAIL(error, PSLITE_INVALID,
+              "the table has another declaration. Make them equal, or choose another name.\n"
+              "  The server has: %s\n  This worker has: %s",
+              declaration_describe(own).text, declaration_describe(declaration).text);
+}
+
+/* Finds the table that a request names, or creates it. */
+static pslite_status declare(struct table_host *host, const struct table_request *head,
+                             struct hosted_table **table, struct error *error) {
+  const struct declaration *declaration = &head->declaration;
   *table = find_table(host, declaration->name);
-  if (LIKELY(*table && declarations_are_equal(&(*table)->store.declaration, declaration)))
+  if (LIKELY(*table && !atomic_load(&(*table)->is_undeclared) &&
+             declarations_are_equal(&(*table)->store.declaration, declaration)))
     return PSLITE_OK;
   pslite_status status = declaration_check(declaration, error);
   if (status != PSLITE_OK)
     return status;
   pthread_mutex_lock(&host->lock);
   *table = find_table(host, declaration->name);
-  if (!*table)
-    status = create_table(host, declaration, first_epoch, table, error);
+  status = *table ? match_declaration(*table, declaration, error)
+                  : create_table(host, declaration, head->first_epoch, false, table, error);
   pthread_mutex_unlock(&host->lock);
-  if (status != PSLITE_OK || declarations_are_equal(&(*table)->store.declaration, declaration))
-    return status;
-  return FAIL(error, PSLITE_INVALID,
-              "the table has another declaration. Make them equal, or choose another name.\n"
-              "  The server has: %s\n  This worker has: %s",
-              declaration_describe(&(*table)->store.declaration).text,
-              declaration_describe(declaration).text);
+  return status;
 }
 
 /* ---- Requests ---- */
@@ -175,6 +190,8 @@ static pslite_status read_message(pslite_request *request, struct table_message 
   memcpy(&message->head, request->values, sizeof message->head);
   size_t count = message->head.id_count;
   if (count > TABLE_MAX_IDS ||
+      (count > 1 &&
+       count * declaration_values_size(&message->head.declaration) > TABLE_MAX_ROWS_SIZE) ||
       request->values_size !=
           table_request_size(&message->head.declaration, message->command, count))
     return refuse_form(error);
@@ -196,16 +213,16 @@ static void serve_held(struct table_gate *gate, pslite_request *request) {
 
 /* A declaration passes both gates, so that a worker can tell a slow load from a server that hosts
  * no tables. */
-static void serve_request(struct table_host *host, pslite_request *request) {
+static void serve_request(struct table_host *host, pslite_request *request, bool was_held) {
   struct error error;
   struct table_message message;
   struct hosted_table *table = NULL;
   pslite_status status = read_message(request, &message, &error);
   if (status == PSLITE_OK)
-    status = declare(host, &message.head.declaration, message.head.first_epoch, &table, &error);
+    status = declare(host, &message.head, &table, &error);
   if (status == PSLITE_OK && message.command == TABLE_DECLARE) {
     table_answer(request, (struct table_reply){.number = table->first_epoch});
-  } else if (status == PSLITE_OK && table_gate_enter(&table->gate, request)) {
+  } else if (status == PSLITE_OK && table_gate_enter(&table->gate, request, was_held)) {
     status = serve(table, &message, &error);
     table_gate_leave(&table->gate);
   }
@@ -214,15 +231,15 @@ static void serve_request(struct table_host *host, pslite_request *request) {
 }
 
 static void serve_after_first_load(struct table_gate *gate, pslite_request *request) {
-  serve_request(CONTAINER_OF(gate, struct table_host, load_gate), request);
+  serve_request(CONTAINER_OF(gate, struct table_host, load_gate), request, true);
 }
 
 static void handle(void *context, pslite_request *request) {
   struct table_host *host = context;
   if (LIKELY(!atomic_load(&host->awaits_load)) || request->command == TABLE_DECLARE) {
-    serve_request(host, request);
-  } else if (table_gate_enter(&host->load_gate, request)) {
-    serve_request(host, request);
+    serve_request(host, request, false);
+  } else if (table_gate_enter(&host->load_gate, request, false)) {
+    serve_request(host, request, false);
     table_gate_leave(&host->load_gate);
   }
 }
@@ -240,14 +257,18 @@ static void worker_changed(void *context, int rank, pslite_peer_state state) {
 
 static pslite_status make_saved_table(void *context, const char *name, const struct fields *fields,
                                       struct error *error) {
+  struct table_host *host = context;
   struct declaration declaration;
   struct hosted_table *table = NULL;
   pslite_status status = declaration_from_fields(name, fields, &declaration, error);
   if (status != PSLITE_OK)
     return FAIL(error, PSLITE_BAD_SNAPSHOT, "the manifest's declaration of table %s is wrong: %s",
                 text_quote(name).text, error->text);
-  status = declare(context, &declaration, 0, &table, error);
-  return table ? PSLITE_OK : status;
+  pthread_mutex_lock(&host->lock);
+  if (!find_table(host, declaration.name))
+    status = create_table(host, &declaration, 0, true, &table, error);
+  pthread_mutex_unlock(&host->lock);
+  return status;
 }
 
 static void destroy_host(void *context) {

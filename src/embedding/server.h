@@ -39,6 +39,11 @@ struct hosted_table {
   struct hosted_table *next;
   pslite_node *node;
   struct row_store store;
+  /* A load has made the table, and no worker has declared it yet. The first that does may change
+   * the declaration's fields that are not binding, under `declaration_lock`. An export begins under
+   * that lock too. */
+  atomic_bool is_undeclared;
+  pthread_mutex_t declaration_lock;
   uint64_t first_epoch;
   atomic_bool has_lost_rows; /* with a server that this one replaces, or in a failed load */
   struct table_round *round;
@@ -68,7 +73,10 @@ void table_reject(pslite_request *request, pslite_status status, const char *mes
 pslite_status table_check_loss(struct hosted_table *table, const uint64_t *id, struct error *error);
 
 /* Finds the rows of an access. Unless `replaces` is set, it fails if an absent row may have been
- * lost. It then makes sure that `*promised` covers the absent rows, and raises that if needed. */
+ * lost. It then makes sure that `*promised` covers the absent rows, and raises that if needed. If
+ * there is no room, the second frees the expired rows, and tries again. */
+pslite_status table_find_and_promise_once(struct hosted_table *table, struct access *access,
+                                          bool replaces, uint64_t *promised, struct error *error);
 pslite_status table_find_and_promise(struct hosted_table *table, struct access *access,
                                      bool replaces, uint64_t *promised, struct error *error);
 
@@ -100,8 +108,9 @@ void table_gate_init(struct table_gate *gate, void (*serve)(struct table_gate *,
 void table_gate_destroy(struct table_gate *gate);
 
 /* For the handler. If the first returns true, the handler serves the request and then calls the
- * second. Otherwise the gate has taken the request. */
-bool table_gate_enter(struct table_gate *gate, pslite_request *request);
+ * second. Otherwise the gate has taken the request. `was_held` means that it comes from another
+ * gate, which has kept its values. */
+bool table_gate_enter(struct table_gate *gate, pslite_request *request, bool was_held);
 void table_gate_leave(struct table_gate *gate);
 
 /* The first blocks until no request is being served. The second serves the held requests, in order.

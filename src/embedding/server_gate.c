@@ -15,14 +15,15 @@ void table_gate_destroy(struct table_gate *gate) {
 }
 
 /* A request blocks only while the held ones are served, which bounds that time. */
-bool table_gate_enter(struct table_gate *gate, pslite_request *request) {
+bool table_gate_enter(struct table_gate *gate, pslite_request *request, bool was_held) {
   pthread_mutex_lock(&gate->lock);
   while (UNLIKELY(gate->state == GATE_OPENING))
     pthread_cond_wait(&gate->changed, &gate->lock);
   bool is_open = gate->state == GATE_OPEN;
   gate->inside_count += is_open;
-  pslite_status status = is_open ? PSLITE_OK : pslite_keep_values(request);
+  pslite_status status = is_open || was_held ? PSLITE_OK : pslite_keep_values(request);
   if (!is_open && status == PSLITE_OK) {
+    request->user = NULL;
     *gate->held_end = request;
     gate->held_end = &request->user;
   }

@@ -28,6 +28,7 @@ struct table_round {
   pthread_mutex_t lock; /* guards the rest, and is taken before any lock of the store */
   enum table_round_stage stage;
   uint64_t id;            /* of the open round, or else of the latest one */
+  uint64_t applied_id;    /* of the latest round that was applied */
   struct failure failure; /* of the round that has ended */
   struct row_set sums;
 
@@ -84,6 +85,7 @@ static pslite_status check_workers(const struct table_round *round, uint64_t id,
   uint64_t epoch = id >> ROUND_COUNT_BITS;
   if (LIKELY(cluster_has_all_workers(cluster, epoch)))
     return PSLITE_OK;
+  bool knows_epoch = cluster_epoch(cluster) >= epoch;
   struct worker_summary workers = cluster_summarize_workers(cluster);
   if (workers.finished >= 0)
     return FAIL(error, PSLITE_FINISHED,
@@ -93,7 +95,7 @@ static pslite_status check_workers(const struct table_round *round, uint64_t id,
     return FAIL(error, PSLITE_PEER_LOST,
                 "a worker was lost and has been replaced. Meet it at a barrier before the next "
                 "round");
-  return workers.epoch == epoch && workers.lost >= 0
+  return knows_epoch && workers.lost >= 0
              ? FAIL(error, PSLITE_PEER_LOST,
                     "worker %d was lost, but every worker must take part in a round", workers.lost)
              : PSLITE_OK;
@@ -195,6 +197,7 @@ static pslite_status apply(struct table_round *round, struct error *error) {
   struct action action = {ACTION_PUSH, sums, .step = row_store_take_step(store), .lr = round->lr};
   pslite_status status = row_store_apply(store, &round->access, &action, error);
   row_store_sweep(store, action.step, round->sums.count);
+  round->applied_id = status == PSLITE_OK ? round->id : round->applied_id;
   return status;
 }
 
@@ -242,7 +245,7 @@ static pslite_status serve_locked(struct table_round *round, const struct table_
     open_round(round, message);
   if (id == round->id && !is_open(round) && round->failure.status != PSLITE_OK)
     return failure_report(&round->failure, error);
-  if (id == round->id && !is_open(round) && message->command == TABLE_ABORT) {
+  if (id == round->applied_id && message->command == TABLE_ABORT) {
     table_answer(message->request, (struct table_reply){.count = 1});
     return PSLITE_OK;
   }

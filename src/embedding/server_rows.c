@@ -40,8 +40,8 @@ pslite_status table_check_loss(struct hosted_table *table, const uint64_t *id,
               error->text);
 }
 
-static pslite_status find_and_promise_once(struct hosted_table *table, struct access *access,
-                                           bool replaces, uint64_t *promised, struct error *error) {
+pslite_status table_find_and_promise_once(struct hosted_table *table, struct access *access,
+                                          bool replaces, uint64_t *promised, struct error *error) {
   struct row_store *store = &table->store;
   pslite_status status = row_store_find(store, access, error);
   if (status == PSLITE_OK && access->absent && !replaces)
@@ -59,9 +59,9 @@ static pslite_status find_and_promise_once(struct hosted_table *table, struct ac
 
 pslite_status table_find_and_promise(struct hosted_table *table, struct access *access,
                                      bool replaces, uint64_t *promised, struct error *error) {
-  pslite_status status = find_and_promise_once(table, access, replaces, promised, error);
+  pslite_status status = table_find_and_promise_once(table, access, replaces, promised, error);
   return status == PSLITE_LIMIT && row_store_sweep_all(&table->store)
-             ? find_and_promise_once(table, access, replaces, promised, error)
+             ? table_find_and_promise_once(table, access, replaces, promised, error)
              : status;
 }
 

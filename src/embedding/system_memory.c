@@ -89,8 +89,9 @@ static uint64_t read_size(const char *folder, size_t length, const char *name, u
   return line.text[0] >= '0' && line.text[0] <= '9' ? strtoull(line.text, NULL, 10) : otherwise;
 }
 
+/* The margin must hold the buffer of a save, which takes up to a 25th of the state. */
 static struct system_memory describe(uint64_t limit, uint64_t free, size_t cgroup_length) {
-  return (struct system_memory){limit, free, 32 * MIB + min_size(limit / 32, 2 * GIB),
+  return (struct system_memory){limit, free, 32 * MIB + min_size(limit / 20, 2 * GIB),
                                 cgroup_length};
 }
 

@@ -107,6 +107,17 @@ static bool is_consequence(pslite_status status) {
   return status == PSLITE_REJECTED || status == PSLITE_CANCELLED;
 }
 
+/* The caller holds the table's lock. Requests that are sent later are cancelled too. */
+static void cancel_requests(struct table_operation *operation) {
+  operation->is_cancelled = true;
+  for (int server = 0; server < operation->table->server_count && !operation->ignores_cancel;
+       server++)
+    if (operation->parts[server].ticket)
+      (void)pslite_cancel(operation->parts[server].ticket);
+}
+
+/* A round that has failed at one server does not wait for the others, because they wait for workers
+ * that may never come. */
 void table_operation_fail(struct table_operation *operation, pslite_status status,
                           const char *message) {
   if (status == PSLITE_OK)
@@ -115,6 +126,8 @@ void table_operation_fail(struct table_operation *operation, pslite_status statu
   if (is_consequence(operation->failure.status) && !is_consequence(status))
     failure_clear(&operation->failure);
   failure_record(&operation->failure, status, message);
+  if (operation->command == TABLE_SHARE && !is_consequence(status))
+    cancel_requests(operation);
   pthread_mutex_unlock(&operation->table->lock);
 }
 
@@ -296,15 +309,12 @@ static void cancel(pslite_ticket *ticket) {
   struct table_operation *operation = operation_of(ticket);
   pslite_table *table = operation->table;
   pthread_mutex_lock(&table->lock);
-  operation->is_cancelled = true;
+  cancel_requests(operation);
   bool leaves_queue = !list_empty(&operation->turn_entry) && operation->command != TABLE_SHARE;
   if (leaves_queue) {
     list_remove(&operation->turn_entry);
     failure_record(&operation->failure, PSLITE_CANCELLED, "it was cancelled");
   }
-  for (int server = 0; server < table->server_count && !operation->ignores_cancel; server++)
-    if (operation->parts[server].ticket)
-      (void)pslite_cancel(operation->parts[server].ticket);
   pthread_mutex_unlock(&table->lock);
   if (leaves_queue)
     table_operation_continue(operation, table_operation_complete);

@@ -5,16 +5,12 @@
 
 #include <string.h>
 
-/* The pieces bound the memory that a call needs on a server, and the time for which it keeps other
- * calls waiting there. */
-#define PIECE_ROWS_SIZE (8 * MIB)
-
 static struct memory *memory_of(const struct table_operation *operation) {
   return operation->table->node->memory;
 }
 
 size_t table_piece_limit(const pslite_table *table) {
-  size_t count = PIECE_ROWS_SIZE / declaration_values_size(table_declaration(table));
+  size_t count = TABLE_MAX_ROWS_SIZE / declaration_values_size(table_declaration(table));
   return min_size(max_size(count, 1), TABLE_MAX_IDS);
 }
 

@@ -217,10 +217,7 @@ static void share_next_piece(struct table_operation *operation) {
 
 static void begin_round(struct table_operation *operation) {
   pslite_table *table = operation->table;
-  struct cluster *cluster = table->node->cluster;
-  uint64_t epoch = cluster_has_all_workers(cluster, table->round_epoch)
-                       ? table->round_epoch
-                       : cluster_summarize_workers(cluster).epoch;
+  uint64_t epoch = cluster_epoch(table->node->cluster);
   table->round_count = epoch == table->round_epoch ? table->round_count + 1 : 1;
   table->round_epoch = epoch;
   operation->round_id = epoch << ROUND_COUNT_BITS | table->round_count;

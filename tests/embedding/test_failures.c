@@ -91,6 +91,13 @@ static void malformed_requests_are_answered(void) {
                PSLITE_REFUSED, "belongs to another server");
   assert_fails(perform(pslite_pull, worker, TRANSFER(KEY(0), .command = TABLE_PULL)),
                PSLITE_REFUSED, "malformed");
+  message = valid;
+  assert_int_equal(
+      declaration_make(TABLE(COUNTING("wide", MIB)), &message.head.declaration, &error), PSLITE_OK);
+  size_t wide_size = table_request_size(&message.head.declaration, TABLE_PEEK, 8);
+  assert_fails(perform(pslite_push_pull, worker,
+                       TRANSFER(KEY(0), VALUES(&message, wide_size), .command = TABLE_PEEK)),
+               PSLITE_REFUSED, "malformed");
   uint64_t random = test_seed();
   for (size_t i = 0; i < rounds(1500); i++) {
     message = valid;
@@ -185,6 +192,40 @@ static void rounds_fail_with_a_lost_worker_and_go_on_with_its_replacement(void) 
   job_finish(trio.job);
 }
 
+/* Worker 0 is alone in the round, because the others have learnt of the loss in other calls. */
+static void rounds_fail_with_a_lost_server_and_go_on_with_its_replacement(void) {
+  struct trio trio = start_trio(PLAN(.servers = 2, .workers = 3, REJOINING));
+  assert_round_works(&trio);
+  pslite_ticket *ticket = start_ones(pslite_table_push_round, trio.tables[0], 0, 50);
+  assert_pending(pslite_wait(ticket, A_MOMENT));
+  member_leave(trio.job->servers[1], "a test");
+  assert_fails(settle(ticket), PSLITE_PEER_LOST, "server 1");
+  assert_fails(make_call(pslite_table_push_round, trio.tables[0], CALL()), PSLITE_PEER_LOST,
+               "server 1");
+  replace_member(trio.job->servers[1], "PSLITE_RANK=1");
+  assert_ok(pslite_aggregate(trio.job->servers[1]->node, NULL));
+  assert_ok(make_call(pslite_table_accept_loss, trio.tables[0], CALL()));
+  assert_round_works(&trio);
+  job_finish(trio.job);
+}
+
+/* Worker 1 gives up the first round too late, as one does that was frozen past its deadline. */
+static void a_late_abort_learns_that_its_round_was_applied(void) {
+  struct trio trio = start_trio(PLAN(.servers = 1, .workers = 3));
+  assert_round_works(&trio);
+  assert_fails(make_call(pslite_table_push_round, trio.tables[0], CALL(.deadline = A_MOMENT)),
+               PSLITE_TIMED_OUT, "worker 2");
+  struct table_request late = {.number = 1};
+  struct table_reply reply = {0};
+  struct error error;
+  assert_int_equal(declaration_make(ITEMS, &late.declaration, &error), PSLITE_OK);
+  assert_ok(perform(pslite_push_pull, job_open_worker(trio.job, 1, TABLE_APP, 0),
+                    TRANSFER(KEY(0), VALUES(&late, sizeof late), OUT(&reply, sizeof reply),
+                             .command = TABLE_ABORT)));
+  assert_int_equal(reply.count, 1);
+  job_finish(trio.job);
+}
+
 static void a_node_that_leaves_completes_its_waiting_calls(void) {
   struct trio trio = start_trio(PLAN(.servers = 2, .workers = 3));
   struct outcome outcome = {0};
@@ -235,6 +276,8 @@ int main(int argc, char **argv) {
       TEST(a_stalled_worker_fails_the_round_by_name),
       TEST(a_finished_worker_fails_the_round_by_name),
       TEST(rounds_fail_with_a_lost_worker_and_go_on_with_its_replacement),
+      TEST(rounds_fail_with_a_lost_server_and_go_on_with_its_replacement),
+      TEST(a_late_abort_learns_that_its_round_was_applied),
       TEST(a_node_that_leaves_completes_its_waiting_calls),
       TEST(a_replacement_gives_no_fresh_rows_for_lost_ones),
   };

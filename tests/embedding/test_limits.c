@@ -158,6 +158,8 @@ static void assert_system_has(size_t limit, size_t free) {
   struct system_memory memory = system_memory_measure(&files);
   assert_int_equal(memory.limit, limit * MIB);
   assert_int_equal(memory.free, free * MIB);
+  /* A save's buffer may take 4% of the state. */
+  assert_true(memory.margin > memory.limit / 25);
 }
 
 static void the_fullest_cgroup_of_version_2_sets_the_limit(void) {

@@ -1,5 +1,6 @@
 /* Saving and loading tables. */
 #include "embedding/rig.h"
+#include "embedding/server.h"
 #include "snapshot/server/sources.h"
 
 #define ITEMS TABLE(COUNTING("items", 1))
@@ -113,6 +114,81 @@ static void a_load_replaces_the_rows_or_is_refused_and_changes_nothing(void) {
   remove_folder(folder);
 }
 
+/* The snapshot's rows were last used at step 1, so at the table's step 3 they look expired. */
+static void a_load_that_does_not_fit_drops_no_rows_to_make_room(void) {
+  const char *folder = make_folder();
+  const pslite_table_options *options = TABLE(COUNTING("items", 1024), .expire_after = 2);
+  struct job *job = start_hosts(PLAN(.servers = 1, .workers = 1));
+  size_t count = 200, size = 4096 * count;
+  assert_ok(make_call(pslite_table_push, open_table(job, 0, options),
+                      CALL(IDS(id_range(0, count), count), VALUES(test_memory(size), size))));
+  assert_ok(settle(start_save(job, folder)));
+  job_finish(job);
+  job = start_hosts(PLAN(.servers = 1, .workers = 1, .settings = {"PSLITE_TABLE_MEMORY=600K"}));
+  pslite_table *table = open_table(job, 0, options);
+  for (int step = 0; step < 3; step++)
+    assert_ok(make_call(pslite_table_push, table, CALL()));
+  assert_fails(load(job, folder), PSLITE_LIMIT, "PSLITE_TABLE_MEMORY");
+  assert_int_equal(count_rows(table), 0);
+  job_finish(job);
+  remove_folder(folder);
+}
+
+static void tables_that_fit_only_one_by_one_are_refused_before_any_changes(void) {
+  const char *folder = make_folder();
+  const pslite_table_options *options[] = {ITEMS, TABLE(COUNTING("users", 1))};
+  struct job *job = start_hosts(PLAN(.servers = 1, .workers = 1));
+  for (size_t i = 0; i < COUNT(options); i++)
+    assert_ok(settle(start_ones(pslite_table_push, open_table(job, 0, options[i]), 0, 600)));
+  pslite_ticket *ticket = NULL;
+  assert_ok(pslite_save(job->workers[0]->node, SNAPSHOT(.path = folder), &ticket));
+  assert_ok(settle(ticket));
+  job_finish(job);
+  job = start_hosts(PLAN(.servers = 1, .workers = 1, .settings = {"PSLITE_TABLE_MEMORY=36000"}));
+  for (size_t i = 0; i < COUNT(options); i++)
+    assert_ok(settle(start_ones(pslite_table_fill, open_table(job, 0, options[i]), 0, 10)));
+  assert_ok(pslite_load(job->workers[0]->node, SNAPSHOT(.path = folder), &ticket));
+  assert_fails(settle(ticket), PSLITE_LIMIT, "PSLITE_TABLE_MEMORY");
+  for (size_t i = 0; i < COUNT(options); i++)
+    assert_rows_are(open_table(job, 0, options[i]), 0, 10, 1);
+  job_finish(job);
+  remove_folder(folder);
+}
+
+/* Both the load and the replacement make the table from the snapshot's declaration. */
+static void the_first_declaration_after_a_load_may_change_what_is_not_binding(void) {
+  const char *folder = make_folder();
+  struct job *job = start_hosts(PLAN(.servers = 1, .workers = 1));
+  assert_ok(settle(start_ones(pslite_table_push, open_table(job, 0, ITEMS), 0, 100)));
+  assert_ok(settle(start_save(job, folder)));
+  job_finish(job);
+  job = start_hosts(PLAN(.servers = 2, .workers = 1, REJOINING));
+  assert_ok(load(job, folder));
+  pslite_node *node = job->workers[0]->node;
+  pslite_table *table = NULL;
+  assert_fails(pslite_table_open(node, TABLE(COUNTING("items", 2)), &table, NULL), PSLITE_INVALID,
+               "dim=1");
+  assert_fails(
+      pslite_table_open(node, TABLE(COUNTING("items", 1), .expire_after = 9), &table, NULL),
+      PSLITE_INVALID, "expire_after=9");
+  const pslite_table_options *changed =
+      TABLE(.name = "items", .dim = 1, .lr = 2, .init = PSLITE_NORMAL, .mean = 7);
+  table = open_table(job, 0, changed);
+  assert_fails(pslite_table_open(node, ITEMS, &(pslite_table *){NULL}, NULL), PSLITE_INVALID,
+               "lr=2");
+  replace_member(job->servers[1], "PSLITE_RANK=1");
+  pslite_aggregate_options loading = {.struct_size = sizeof loading, .snapshot = folder};
+  assert_ok(pslite_aggregate(job->servers[1]->node, &loading));
+  assert_ok(settle(start_ones(pslite_table_push, table, 0, 200)));
+  assert_rows_are(table, 0, 100, -3);
+  assert_rows_are(table, 100, 100, 5);
+  assert_ok(settle(start_save(job, folder)));
+  struct source *source = sources_find(job->servers[0]->node, "items", -1);
+  assert_string_equal(fields_get(&source->declaration, "mean"), "7");
+  job_finish(job);
+  remove_folder(folder);
+}
+
 struct restarter {
   pslite_node *node;
   const char *folder;
@@ -216,13 +292,38 @@ static void requests_wait_for_a_load_and_keep_their_order(void) {
   job_finish(job);
 }
 
+/* A worker's load can take its turn as soon as the server's first load has ended. */
+static void requests_wait_for_two_loads_in_a_row(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  pslite_node *server = job->servers[0]->node;
+  struct error error;
+  assert_int_equal(tables_host(server, false, true, &error), PSLITE_OK);
+  pslite_table *table = open_table(job, 0, ITEMS);
+  pslite_table *other = open_table(job, 0, TABLE(COUNTING("other", 1)));
+  pslite_ticket *push = start_ones(pslite_table_push, table, 0, 10);
+  pslite_ticket *other_push = start_ones(pslite_table_push, other, 0, 10);
+  assert_pending(pslite_wait(other_push, A_MOMENT));
+  struct source *source = sources_find(server, "items", -1);
+  assert_true(source->ops->begin_load(source, true));
+  tables_end_first_load(server, true);
+  assert_ok(settle(other_push));
+  source->ops->end_load(source, LOAD_UNDONE, NULL);
+  assert_ok(settle(push));
+  assert_rows_are(table, 0, 10, -1);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(training_goes_on_bit_for_bit_on_another_number_of_servers),
       TEST(a_load_replaces_the_rows_or_is_refused_and_changes_nothing),
+      TEST(a_load_that_does_not_fit_drops_no_rows_to_make_room),
+      TEST(tables_that_fit_only_one_by_one_are_refused_before_any_changes),
+      TEST(the_first_declaration_after_a_load_may_change_what_is_not_binding),
       TEST(a_replacement_loads_its_own_shards),
       TEST(an_export_has_the_rows_of_the_moment_at_which_it_began),
       TEST(requests_wait_for_a_load_and_keep_their_order),
+      TEST(requests_wait_for_two_loads_in_a_row),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

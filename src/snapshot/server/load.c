@@ -235,13 +235,14 @@ static pslite_status make_table(const struct load *load, struct import *import, 
 }
 
 pslite_status load_prepare(struct load *load, struct work *work, struct error *error) {
+  int64_t growth = 0;
   pslite_status status = PSLITE_OK;
   for (size_t i = 0; i < load->import_count && status == PSLITE_OK; i++) {
     struct import *import = &load->imports[i];
     if (!import->source)
       status = make_table(load, import, work, error);
     if (status == PSLITE_OK && !import->is_held && import->source->ops->check_room)
-      status = import->source->ops->check_room(import->source, import->count, error);
+      status = import->source->ops->check_room(import->source, import->count, &growth, error);
   }
   return status;
 }

@@ -68,8 +68,10 @@ struct source_ops {
    * piece, and `end_load`. */
 
   /* Refuses a load, before any server changes, if `count` records would not fit in place of the
-   * present ones. */
-  pslite_status (*check_room)(struct source *source, uint64_t count, struct error *error);
+   * present ones. `*growth` is the bytes by which the load's earlier sources will have grown, and
+   * the operation adds its own. */
+  pslite_status (*check_room)(struct source *source, uint64_t count, int64_t *growth,
+                              struct error *error);
   /* Makes requests wait until `end_load`, and returns true. With `only_if_empty`, it does nothing
    * and returns false if the source has a record. An empty source is filled while its files are
    * being verified, which saves reading them twice. A source that can't make requests wait always
@@ -86,7 +88,8 @@ enum source_kind { SOURCE_TABLE, SOURCE_SUMMING, SOURCE_HANDLER };
 
 #define SOURCE_NAME_CAPACITY 256
 
-/* The owner embeds this struct and fills it in. It does not change once it has been added. */
+/* The owner embeds this struct and fills it in. It does not change once it has been added,
+ * except that `begin_export` may change the declaration's fields that are not binding. */
 struct source {
   const struct source_ops *ops;
   enum source_kind kind;

@@ -57,6 +57,12 @@ endif()
 set_source_files_properties(embedding/row_math.c PROPERTIES COMPILE_OPTIONS
                             "-O3;-ffp-contract=off;-fno-math-errno")
 
+include(CheckCCompilerFlag)
+check_c_compiler_flag(-mavx2 PSLITE_COMPILES_AVX2)
+if(PSLITE_COMPILES_AVX2)
+  set_source_files_properties(snapshot/format/checksum_avx2.c PROPERTIES COMPILE_OPTIONS -mavx2)
+endif()
+
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/control/protocol/control.pb-c)
 add_custom_command(
   OUTPUT ${generated}.c ${generated}.h

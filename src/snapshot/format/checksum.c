@@ -1,5 +1,6 @@
 #include "snapshot/format/checksum.h"
 
+#include "snapshot/format/checksum_avx2.h"
 #include "snapshot/format/records.h"
 
 #include <stdlib.h>
@@ -28,6 +29,12 @@ struct file_checksum *file_checksum_create(size_t column_count) {
 
 void file_checksum_add(struct file_checksum *checksum, size_t column, const void *bytes,
                        size_t size) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) {
+    checksum_update_avx2(&checksum->columns[column], bytes, size);
+    return;
+  }
+#endif
   XXH3_64bits_update(&checksum->columns[column], bytes, size);
 }
 

@@ -108,8 +108,8 @@ static pslite_status read_next(struct reader *reader, size_t column, size_t size
   struct tensor_input *tensor = &reader->tensors[column];
   if (size > tensor->capacity || !tensor->buffer) {
     free(tensor->buffer);
-    tensor->capacity = max_size(size, PIECE_SIZE);
-    tensor->buffer = malloc(tensor->capacity);
+    tensor->capacity = round_up(max_size(size, PIECE_SIZE), CACHE_LINE);
+    tensor->buffer = aligned_alloc(CACHE_LINE, tensor->capacity); /* the kernel copies faster */
     if (!tensor->buffer)
       return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for a value of %zu bytes", size);
   }

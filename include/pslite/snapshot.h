@@ -114,7 +114,9 @@ typedef struct pslite_shard_call {
 typedef struct pslite_shard_options {
   size_t struct_size;
   uint32_t app;
-  uint32_t flags; /* PSLITE_CALLBACK_THREAD if the handler has that flag, and otherwise 0 */
+  /* PSLITE_CALLBACK_THREAD if the handler has that flag. A server that replaces a lost one refuses
+   * saves until it has loaded a snapshot, unless PSLITE_ACCEPT_LOSS is set. */
+  uint32_t flags;
 
   /* Gives the next piece of the state to pslite_shard_put, and returns PSLITE_PENDING while more
    * follow. It gives each key once, with its whole value. The first call comes before pslite_save
@@ -145,7 +147,7 @@ PSLITE_API pslite_status pslite_serve_shards(pslite_node *node,
 PSLITE_API int pslite_shard_has_key(const pslite_shard_call *call, uint64_t key);
 
 /* Copies a piece into an export, and skips the keys for which pslite_shard_has_key is false. It
- * blocks while the export's buffer is full.
+ * blocks while the export's buffer is full. If it refuses a piece, the export fails.
  *
  * Until the export has ended, the handler may call this too, on the call's thread. A handler that
  * gives a key's old value before it changes that value gets an exact snapshot. */

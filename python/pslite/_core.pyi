@@ -168,6 +168,7 @@ def serve_shards(
     app: int,
     type: str,
     declaration: str | None,
+    accept_loss: bool,
     call: Callable[[int, int, bytes, bytes, bytearray], bool | bytes],
     /,
 ) -> None: ...

@@ -210,6 +210,7 @@ class Node:
         dtype: DType = "float32",
         worker_changed: Callable[[int, str], object] | None = None,
         shards: ShardOperations | None = None,
+        accept_loss: bool = False,
         snapshot: Folder | None = None,
     ) -> None:
         """Sets the handler of an application, and returns. Handlers run one at a time on the node's
@@ -219,14 +220,15 @@ class Node:
         or is "lost", and when its replacement is "alive". It runs even while a handler blocks.
 
         `shards` lets snapshots save and load the handler's state. With the folder of a `snapshot`,
-        the server loads its own keys from there before it serves any request.
+        the server loads its own keys from there before it serves any request. A server that
+        replaces a lost one refuses saves until it has loaded, unless it has `accept_loss`.
         """
         check_callable(handler, "handler")
         watcher = self._watcher_or_none(worker_changed, "worker_changed")
         app, element = as_uint32(app, "app"), ElementType.of(dtype)
         if shards is not None:
             calls, declaration = ShardCalls(shards, element), getattr(shards, "declaration", None)
-            _core.serve_shards(self._handle, app, element.name, declaration, calls)
+            _core.serve_shards(self._handle, app, element.name, declaration, accept_loss, calls)
         if snapshot is not None:
             if shards is None:
                 raise TypeError("loading a `snapshot` needs the operations in `shards`")

@@ -116,15 +116,17 @@ static pslite_status drop_shards(void *context, pslite_shard_call *call) {
 static PyObject *serve_shards(PyObject *module, PyObject *arguments) {
   struct node *node;
   PyObject *function;
+  int accepts_loss;
   pslite_shard_options options = {.struct_size = sizeof options,
                                   .flags = PSLITE_CALLBACK_THREAD,
                                   .export_shards = export_shards,
                                   .import_shards = import_shards,
                                   .drop_shards = drop_shards};
-  if (!PyArg_ParseTuple(arguments, "O!IszO", node_type, &node, &options.app, &options.type,
-                        &options.declaration, &function) ||
+  if (!PyArg_ParseTuple(arguments, "O!IszpO", node_type, &node, &options.app, &options.type,
+                        &options.declaration, &accepts_loss, &function) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
+  options.flags |= accepts_loss ? PSLITE_ACCEPT_LOSS : 0;
   options.context = context_new(node, function, Py_None);
   pslite_status status = PSLITE_OK;
   if (options.context)

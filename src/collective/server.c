@@ -3,6 +3,7 @@
 #include "base/sized.h"
 #include "embedding/server.h"
 #include "snapshot/server/own_load.h"
+#include "snapshot/server/sources.h"
 #include "transport/server/services.h"
 
 #include <stdlib.h>
@@ -126,22 +127,31 @@ static pslite_status check_options(pslite_node *node, const pslite_aggregate_opt
   return PSLITE_OK;
 }
 
+/* Workers can declare tables as soon as they are hosted, so saves must wait from before then. */
+static pslite_status host_tables_and_load(pslite_node *node,
+                                          const pslite_aggregate_options *options,
+                                          struct error *error) {
+  pslite_snapshot_options load = {
+      .struct_size = sizeof load, .path = options->snapshot, .app = &options->app};
+  pslite_status status = sources_begin_own_load(node, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
+  if (status == PSLITE_OK && load.path) {
+    status = own_load(node, &load, true, error);
+    tables_end_first_load(node, status == PSLITE_OK);
+  }
+  sources_end_own_load(node);
+  return status;
+}
+
 /* A node that can't serve the application gets no source, and pslite_serve refuses it. */
 static pslite_status add_sources(pslite_node *node, struct summing_server *server,
                                  struct error *error) {
-  const pslite_aggregate_options *options = &server->options;
-  if (!node->server || services_find(node->server, PSLITE_WORKER, options->app))
+  if (!node->server || services_find(node->server, PSLITE_WORKER, server->options.app))
     return PSLITE_OK;
-  pslite_snapshot_options load = {
-      .struct_size = sizeof load, .path = options->snapshot, .app = &options->app};
   pslite_status status = source_add(server, error);
-  if (status == PSLITE_OK)
-    status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
-  if (status != PSLITE_OK || !load.path)
-    return status;
-  status = own_load(node, &load, true, error);
-  tables_end_first_load(node, status == PSLITE_OK);
-  return status;
+  return status == PSLITE_OK ? host_tables_and_load(node, &server->options, error) : status;
 }
 
 /* Registers one handler for the application's plain requests, and one for those of its groups. */

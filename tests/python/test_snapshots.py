@@ -107,6 +107,16 @@ def test_a_replacement_loads_its_shards_before_it_serves(job, installed, tmp_pat
     node.save(tmp_path).wait()
 
 
+def test_a_replaced_handler_can_accept_its_loss_and_be_saved(job, installed, tmp_path):
+    code = f"""import sys; sys.path.append({str(Path(__file__).parent)!r})
+import pslite, shard_handler
+with pslite.start() as node:
+    shard_handler.LatestValues().serve(node, 1, accept_loss=True)"""
+    node = job.start(1, PSLITE_REJOIN_TIMEOUT=60)
+    job.restart(0, command=[installed / "python", "-c", code])
+    node.save(tmp_path, app=1).wait()
+
+
 def test_the_command_describes_a_snapshot_and_names_a_damaged_file(installed, start_job, tmp_path):
     (node,) = start_job()
     node.aggregate(7, rule="assign")

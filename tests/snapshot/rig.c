@@ -67,6 +67,16 @@ struct job *summing_job(const struct job_plan *plan, pslite_aggregate_options op
   return job;
 }
 
+void replace_server_1(struct job *job) {
+  struct job_member *member = job->servers[1];
+  int before = job->workers[0]->replacements;
+  member_leave(member, "a test");
+  member->setting = "PSLITE_RANK=1";
+  member_begin_start(member);
+  assert_ok(member_join(member));
+  await(job->workers[0]->replacements > before);
+}
+
 pslite_worker *open_app(struct job *job, int rank, uint32_t app, pslite_placement placement) {
   pslite_worker_options options = {
       .struct_size = sizeof options, .app = app, .placement = placement};

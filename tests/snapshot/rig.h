@@ -21,6 +21,9 @@ void write_file(const char *path, const char *text);
 /* Starts a job whose servers all sum application 0. */
 struct job *summing_job(const struct job_plan *plan, pslite_aggregate_options options);
 
+/* Has a new node take rank 1, and waits until worker 0 knows. */
+void replace_server_1(struct job *job);
+
 pslite_worker *open_app(struct job *job, int rank, uint32_t app, pslite_placement placement);
 
 /* All three are led by worker 0. The last two wait for the outcome. */

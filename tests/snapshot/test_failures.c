@@ -1,4 +1,5 @@
 /* Saves that are killed or find the disk full, and loads of damaged snapshots. */
+#include "snapshot/format/checksum.h"
 #include "snapshot/format/tensor_reader.h"
 #include "snapshot/rig.h"
 
@@ -6,6 +7,7 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <spawn.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -338,6 +340,36 @@ static void a_file_name_cannot_leave_the_folder(void) {
   json_decref(manifest);
 }
 
+/* Stored manifests would all look damaged if a release of Jansson wrote another text. */
+static void the_checksum_of_a_manifest_is_that_of_the_documented_text(void) {
+  const char *text =
+      "[{\"declaration\":{\"Z\":\"\",\"a\":\"\\\"\\\\/"
+      "\\b\\f\\n\\r\\t\\u001F\x7f\xc3\xa9\",\"ab\":\"\"},"
+      "\"files\":[],\"kind\":\"table\",\"name\":\"t\",\"placement\":\"hash\",\"saved_at\":\"now\","
+      "\"states\":[{}],\"tensors\":[{\"dtype\":\"I64\",\"name\":\"ids\",\"ragged\":false,"
+      "\"width\":0}]}]";
+  json_t *items = json_loads(text, 0, NULL), *manifest = NULL;
+  struct error error;
+  assert_int_equal(manifest_create(items, &manifest, &error), PSLITE_OK);
+  assert_true(strtoull(manifest_checksum(manifest), NULL, 16) == checksum_of(text, strlen(text)));
+  json_decref(manifest);
+  json_decref(items);
+}
+
+/* The sample of version 1 is too small to reach the vector instructions. */
+static void a_checksum_does_not_depend_on_the_processor_or_on_the_pieces(void) {
+  const size_t size = 100000;
+  char *bytes = test_memory(size);
+  for (size_t i = 0; i < size; i++)
+    bytes[i] = (char)(spread_key(i) >> 56);
+  struct file_checksum *checksum = file_checksum_create(1);
+  for (size_t done = 0, part = 1; done < size; done += part, part = 3 * part + 1)
+    file_checksum_add(checksum, 0, bytes + done, min_size(part, size - done));
+  const uint64_t hashes[] = {checksum_of("head", 4), checksum_of(bytes, size)};
+  assert_true(file_checksum_end(checksum, "head", 4) == checksum_of(hashes, sizeof hashes));
+  free(checksum);
+}
+
 static void a_save_overwrites_no_manifest_that_it_cannot_read(void) {
   const char *folder = new_folder(), *path = path_in(folder, "manifest.json");
   const char *const cases[][2] = {{"{\"model\": 1}", "not the manifest of a pslite snapshot"},
@@ -372,6 +404,79 @@ static void a_load_that_fails_halfway_serves_no_zeros_for_the_rest(void) {
   assert_ok(load(job, AT(folder)));
   assert_numbered(worker, 1, 1, 1);
   job_finish(job);
+}
+
+static void an_import_that_fails_does_not_stop_the_next(void) {
+  const char *folder = new_folder();
+  struct job *job = summing_job(PLAN(.servers = 1, .workers = 1), SUMMING());
+  assert_ok(pslite_aggregate(job->servers[0]->node, &SUMMING(.app = 1)));
+  pslite_worker *workers[] = {open_app(job, 0, 0, NULL), open_app(job, 0, 1, NULL)};
+  for (size_t i = 0; i < 2; i++)
+    push_numbered(workers[i], 1, 1, 1);
+  assert_ok(save(job, AT(folder)));
+  push_numbered(workers[1], 1, 1, 2);
+  calls_left = 5; /* both files are found and verified, and then the first is imported */
+  disk_watch(folder, fail_read_when_due);
+  assert_fails(load(job, AT(folder)), PSLITE_SYSTEM, "only a part of application 0");
+  disk_watch(NULL, NULL);
+  assert_numbered(workers[1], 1, 1, 1);
+  job_finish(job);
+}
+
+struct restart {
+  struct job *job;
+  const char *folder;
+};
+
+static void *serve_from_snapshot(void *context) {
+  const struct restart *restart = context;
+  expect_ok(
+      pslite_aggregate(restart->job->servers[0]->node, &SUMMING(.snapshot = restart->folder)));
+  return NULL;
+}
+
+static void *release_disk_soon(void *unused) {
+  sleep_for(4 * A_MOMENT);
+  release_disk();
+  return unused;
+}
+
+static pslite_table *open_items(struct job *job) {
+  pslite_table_options options = {
+      .struct_size = sizeof options, .name = "items", .dim = 1, .lr = 1};
+  pslite_table *table = NULL;
+  assert_ok(pslite_table_open(job->workers[0]->node, &options, &table, NULL));
+  return table;
+}
+
+static void a_save_waits_for_the_load_with_which_a_server_starts(void) {
+  const char *folder = new_folder();
+  struct job *job = summing_job(PLAN(.servers = 1, .workers = 1), SUMMING());
+  const uint64_t id = 7;
+  float row;
+  pslite_table_call pull = {
+      .struct_size = sizeof pull, .ids = &id, .id_count = 1, .out = &row, .out_size = sizeof row};
+  pslite_ticket *ticket = NULL;
+  assert_ok(pslite_table_pull(open_items(job), &pull, &ticket));
+  assert_ok(settle(ticket));
+  assert_ok(save(job, AT(folder, .table = "items")));
+  job_finish(job);
+
+  struct restart restart = {job_start(PLAN(.servers = 1, .workers = 1)), folder};
+  hold_disk(folder, "openat");
+  pthread_t serving = start_thread(serve_from_snapshot, &restart);
+  await(disk_is_reached());
+  open_items(restart.job);
+  pthread_t releasing = start_thread(release_disk_soon, NULL);
+  expect_ok(save(restart.job, AT(folder, .table = "items")));
+  pthread_join(releasing, NULL);
+  pthread_join(serving, NULL);
+  job_finish(restart.job);
+  json_t *manifest = json_load_file(path_in(folder, "manifest.json"), 0, NULL);
+  size_t file_count =
+      json_array_size(json_object_get(json_array_get(manifest_items(manifest), 0), "files"));
+  json_decref(manifest);
+  assert_int_equal(file_count, 1);
 }
 
 static void a_server_that_is_lost_during_a_load_fails_it_and_frees_the_others(void) {
@@ -424,6 +529,20 @@ static void two_jobs_cannot_save_to_one_folder_at_once(void) {
   job_finish(jobs[1]);
 }
 
+static void a_folder_that_another_program_has_locked_is_read_and_tidied(void) {
+  const char *folder = new_folder();
+  int fd = open(folder, O_RDONLY | O_CLOEXEC);
+  assert_int_equal(flock(fd, LOCK_EX), 0);
+  struct job *job = summing_job(PLAN(.servers = 1, .workers = 1), SUMMING());
+  push_numbered(open_app(job, 0, 0, NULL), KEY_COUNT, WIDTH, 1);
+  for (int i = 0; i < 2; i++)
+    assert_ok(save(job, AT(folder)));
+  job_finish(job);
+  assert_int_equal(count_matches(folder, "*.safetensors"), 1);
+  assert_ok(pslite_check_snapshot(folder, NULL, NULL, NULL));
+  assert_int_equal(close(fd), 0);
+}
+
 static const char *swapped_folder, *swapped_to;
 
 /* Puts another folder at the path once server 0 has opened it, as another host would have. */
@@ -472,10 +591,15 @@ int main(int argc, char **argv) {
       TEST(a_refused_load_changes_no_server),
       TEST(another_declaration_is_refused),
       TEST(a_file_name_cannot_leave_the_folder),
+      TEST(the_checksum_of_a_manifest_is_that_of_the_documented_text),
+      TEST(a_checksum_does_not_depend_on_the_processor_or_on_the_pieces),
       TEST(a_save_overwrites_no_manifest_that_it_cannot_read),
       TEST(a_load_that_fails_halfway_serves_no_zeros_for_the_rest),
+      TEST(an_import_that_fails_does_not_stop_the_next),
+      TEST(a_save_waits_for_the_load_with_which_a_server_starts),
       TEST(a_server_that_is_lost_during_a_load_fails_it_and_frees_the_others),
       TEST(two_jobs_cannot_save_to_one_folder_at_once),
+      TEST(a_folder_that_another_program_has_locked_is_read_and_tidied),
       TEST(servers_that_see_different_folders_are_told_so),
       TEST(a_server_can_confine_snapshots_to_one_folder),
       TEST(a_kill_before_any_file_call_leaves_the_old_snapshot_or_the_new_one),

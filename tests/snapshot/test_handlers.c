@@ -8,7 +8,7 @@ enum { KEY_COUNT = 200, WIDTH = 3, MOST_THREADS = 3 };
 struct values {
   float numbers[MOST_THREADS][KEY_COUNT][WIDTH];
   bool uses_one_part;
-  atomic_bool fails, never_ends;
+  atomic_bool fails, never_ends, ignores_a_refusal;
   atomic_int abandoned;
 };
 
@@ -41,13 +41,18 @@ static pslite_status export_shards(void *context, pslite_shard_call *call) {
   uint64_t key = spread_key(call->cursor++);
   pslite_shard_piece piece = {sizeof piece,          &key, 1, value_of(values, call->thread, key),
                               WIDTH * sizeof(float), NULL};
-  if (*(const float *)piece.values != 0)
+  piece.values_size -= values->ignores_a_refusal && call->cursor == 5;
+  if (piece.values_size % sizeof(float))
+    expect(pslite_shard_put(call, &piece) == PSLITE_INVALID);
+  else if (*(const float *)piece.values != 0)
     expect_ok(pslite_shard_put(call, &piece));
   return call->cursor < KEY_COUNT ? PSLITE_PENDING : PSLITE_OK;
 }
 
 static pslite_status import_shards(void *context, pslite_shard_call *call,
                                    const pslite_shard_piece *piece) {
+  if (((struct values *)context)->fails)
+    return pslite_shard_fail(call, "the cat is on the keyboard");
   for (size_t i = 0; i < piece->key_count; i++)
     if (expect(piece->lengths[i] == WIDTH * sizeof(float)))
       memcpy(value_of(context, call->thread, piece->keys[i]),
@@ -67,14 +72,16 @@ static struct values *serve(struct job *job, int rank, uint32_t flags, const cha
                             const char *folder) {
   struct values *values = job_memory(job, sizeof *values);
   pslite_node *node = job->servers[rank]->node;
-  values->uses_one_part = flags != 0;
+  values->uses_one_part = flags & PSLITE_CALLBACK_THREAD;
   pslite_shard_options shards = {sizeof shards, 0,      flags,     export_shards, import_shards,
                                  drop_shards,   values, "float32", declaration};
   assert_ok(pslite_serve_shards(node, &shards));
   if (folder)
     assert_ok(pslite_load_own_shards(node, AT(folder)));
-  pslite_server_options options = {
-      .struct_size = sizeof options, .flags = flags, .handle = handle, .context = values};
+  pslite_server_options options = {.struct_size = sizeof options,
+                                   .flags = flags & PSLITE_CALLBACK_THREAD,
+                                   .handle = handle,
+                                   .context = values};
   assert_ok(pslite_serve(node, &options));
   return values;
 }
@@ -155,6 +162,55 @@ static void an_export_that_fails_or_is_cancelled_leaves_nothing(void) {
   job_finish(job);
 }
 
+static void an_export_fails_if_it_has_ignored_that_a_piece_was_refused(void) {
+  const char *folder = new_folder();
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  struct values *values = serve(job, 0, 0, NULL, NULL);
+  values->ignores_a_refusal = true;
+  assert_fails(save(job, AT(folder)), PSLITE_REJECTED, "has 11 bytes");
+  values->ignores_a_refusal = false;
+  assert_ok(save(job, AT(folder)));
+  job_finish(job);
+}
+
+static void a_handler_whose_load_failed_halfway_is_not_saved(void) {
+  const char *folder = new_folder();
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  struct values *values = serve(job, 0, 0, NULL, NULL);
+  pslite_worker *worker = open_app(job, 0, 0, NULL);
+  push_numbered(worker, KEY_COUNT, WIDTH, 1);
+  assert_ok(save(job, AT(folder)));
+  values->fails = true;
+  assert_fails(load(job, AT(folder)), PSLITE_REJECTED, "import_shards failed: the cat");
+  values->fails = false;
+  assert_fails(save(job, AT(folder)), PSLITE_VALUES_LOST, "halfway");
+  assert_ok(load(job, AT(folder)));
+  assert_numbered(worker, KEY_COUNT, WIDTH, 1);
+  assert_ok(save(job, AT(folder)));
+  job_finish(job);
+}
+
+static void a_replacement_is_saved_only_after_a_load_or_if_it_accepts_the_loss(void) {
+  const char *folder = new_folder();
+  struct job *job =
+      job_start(PLAN(.servers = 2, .workers = 1, .settings = {"PSLITE_REJOIN_TIMEOUT=60"}));
+  for (int rank = 0; rank < 2; rank++)
+    serve(job, rank, 0, NULL, NULL);
+  pslite_worker *worker = open_app(job, 0, 0, NULL);
+  push_numbered(worker, KEY_COUNT, WIDTH, 1);
+  assert_ok(save(job, AT(folder)));
+  replace_server_1(job);
+  serve(job, 1, 0, NULL, NULL);
+  assert_fails(save(job, AT(folder)), PSLITE_VALUES_LOST, "PSLITE_ACCEPT_LOSS");
+  assert_ok(pslite_load_own_shards(job->servers[1]->node, AT(folder)));
+  assert_numbered(worker, KEY_COUNT, WIDTH, 1);
+  assert_ok(save(job, AT(folder)));
+  replace_server_1(job);
+  serve(job, 1, PSLITE_ACCEPT_LOSS, NULL, NULL);
+  assert_ok(save(job, AT(folder)));
+  job_finish(job);
+}
+
 static void a_node_that_is_lost_during_a_save_ends_it_everywhere(void) {
   for (int victim = 0; victim < 4; victim++) {
     struct job *job = job_start(PLAN(.servers = 2, .workers = 1));
@@ -178,6 +234,9 @@ int main(int argc, char **argv) {
       TEST(a_handler_without_the_operations_is_refused_by_their_names),
       TEST(a_load_waits_for_the_handler_and_compares_its_declaration),
       TEST(an_export_that_fails_or_is_cancelled_leaves_nothing),
+      TEST(an_export_fails_if_it_has_ignored_that_a_piece_was_refused),
+      TEST(a_handler_whose_load_failed_halfway_is_not_saved),
+      TEST(a_replacement_is_saved_only_after_a_load_or_if_it_accepts_the_loss),
       TEST(a_node_that_is_lost_during_a_save_ends_it_everywhere),
   };
   return run_suite(argc, argv, tests, COUNT(tests));

@@ -267,12 +267,8 @@ static void a_replacement_loads_only_its_own_files_and_is_whole_again(void) {
   pslite_worker *worker = open_app(job, 0, 0, NULL);
   push_numbered(worker, 100, 2, 1);
   assert_ok(save(job, AT(folder)));
+  replace_server_1(job);
   struct job_member *member = job->servers[1];
-  member_leave(member, "a test");
-  member->setting = "PSLITE_RANK=1";
-  member_begin_start(member);
-  assert_ok(member_join(member));
-  await(job->workers[0]->replacements == 1);
   assert_ok(pslite_aggregate(member->node, NULL));
   assert_fails(save(job, AT(folder)), PSLITE_VALUES_LOST, "server 1");
   assert_ok(pslite_check_snapshot(folder, NULL, NULL, NULL));
@@ -310,6 +306,20 @@ static void saving_one_application_never_destroys_another(void) {
 
   job = summing_job(PLAN(.servers = 1, .workers = 1), SUMMING());
   assert_fails(save(job, AT(folder)), PSLITE_INVALID, "has application 1, which this job");
+  job_finish(job);
+}
+
+static void an_application_that_only_one_server_serves_loads_again(void) {
+  const char *folder = new_folder();
+  struct job *job = summing_job(PLAN(.servers = 2, .workers = 1), SUMMING());
+  assert_ok(pslite_aggregate(job->servers[0]->node, &SUMMING(.app = 1)));
+  member_begin_finish(job->servers[1]);
+  pslite_worker *worker = open_app(job, 0, 1, pslite_place_by_range);
+  push_numbered(worker, 1, 2, 1);
+  assert_ok(save(job, AT(folder)));
+  push_numbered(worker, 1, 2, 5);
+  assert_ok(load(job, AT(folder)));
+  assert_numbered(worker, 1, 2, 1);
   job_finish(job);
 }
 
@@ -363,6 +373,7 @@ int main(int argc, char **argv) {
       TEST(a_placement_of_the_program_moves_keys_only_where_the_servers_have_it),
       TEST(a_replacement_loads_only_its_own_files_and_is_whole_again),
       TEST(saving_one_application_never_destroys_another),
+      TEST(an_application_that_only_one_server_serves_loads_again),
       TEST(some_shards_move_between_stores_without_a_file),
   };
   return run_suite(argc, argv, tests, COUNT(tests));

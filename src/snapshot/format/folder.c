@@ -1,5 +1,6 @@
 #include "snapshot/format/folder.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "snapshot/format/checksum.h"
 
@@ -89,6 +90,13 @@ static pslite_status lock_out_saves(struct folder *folder, struct error *error) 
               text_quote(folder->path).text);
 }
 
+/* A save has the exclusive lock only for a moment, so a longer one is another program's. */
+static void lock_as_reader(int fd) {
+  for (int tries = 0; tries < 200 && flock(fd, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+       tries++)
+    nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+}
+
 pslite_status folder_open(struct folder *folder, const char *path, enum folder_use use,
                           struct error *error) {
   pslite_status status = use == FOLDER_COMMIT ? make_folders(path, error) : PSLITE_OK;
@@ -101,8 +109,8 @@ pslite_status folder_open(struct folder *folder, const char *path, enum folder_u
     return is_missing ? PSLITE_BAD_SNAPSHOT : PSLITE_SYSTEM;
   }
   *folder = (struct folder){path, fd, -1};
-  while (use == FOLDER_READ && flock(fd, LOCK_SH) != 0 && errno == EINTR)
-    continue;
+  if (use == FOLDER_READ)
+    lock_as_reader(fd);
   if (use == FOLDER_COMMIT && (status = lock_out_saves(folder, error)) != PSLITE_OK)
     folder_close(folder);
   return status;
@@ -123,7 +131,8 @@ void folder_close(struct folder *folder) {
 }
 
 bool folder_has_reader(const struct folder *folder) {
-  bool has_reader = flock(folder->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  bool has_reader = flock(folder->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
+                    flock(folder->fd, LOCK_SH | LOCK_NB) == 0;
   (void)flock(folder->fd, LOCK_UN);
   return has_reader;
 }

@@ -2,6 +2,7 @@
  * while the thread of the save or the load waits for it. */
 #include "base/sized.h"
 #include "base/text.h"
+#include "pslite/aggregate.h"
 #include "snapshot/server/sources.h"
 #include "transport/link/lane.h"
 #include "transport/server/services.h"
@@ -19,6 +20,7 @@ struct handler_thread {
   struct handler_source *handler;
   struct shard_set shards;
   struct sink *sink; /* NULL unless an export is open; only the handler's thread uses it */
+  bool lacks_piece;  /* the export has given a piece that was refused; only that thread uses it */
 
   struct task task;
   enum shard_operation operation;
@@ -34,6 +36,7 @@ struct handler_source {
   pslite_node *node;
   pslite_shard_options options;
   size_t element_size;
+  const char *loss; /* why the handler may lack some of its keys, or NULL */
   sem_t has_returned;
   struct handler_thread threads[];
 };
@@ -55,6 +58,9 @@ static void call_operation(struct task *task) {
     thread->sink = thread->call.is_abandoned ? NULL : thread->new_sink;
     thread->status = options->export_shards(options->context, &thread->call);
     thread->is_exporting = thread->status == PSLITE_PENDING && !thread->call.is_abandoned;
+    if (thread->status == PSLITE_OK && thread->lacks_piece)
+      thread->status = PSLITE_REJECTED;
+    thread->lacks_piece &= thread->is_exporting;
     thread->sink = thread->is_exporting ? thread->sink : NULL;
   }
   sem_post(&thread->handler->has_returned);
@@ -143,6 +149,7 @@ pslite_status pslite_shard_put(pslite_shard_call *call, const pslite_shard_piece
     put_piece(thread, &piece);
   else
     (void)pslite_shard_fail(call, thread_error.text);
+  thread->lacks_piece |= status != PSLITE_OK;
   return status;
 }
 
@@ -155,7 +162,8 @@ static pslite_status run(struct handler_thread *thread, enum shard_operation ope
   bool uses_lanes = !(handler->options.flags & PSLITE_CALLBACK_THREAD);
   const pslite_server_options *service =
       services_find(handler->node->server, PSLITE_WORKER, handler->source.app);
-  if (service && service->flags != handler->options.flags && !thread->is_exporting)
+  if (service && service->flags != (handler->options.flags & PSLITE_CALLBACK_THREAD) &&
+      !thread->is_exporting)
     return FAIL(error, PSLITE_INVALID,
                 "pslite_serve and pslite_serve_shards were given different flags");
   thread->operation = operation;
@@ -186,6 +194,8 @@ static pslite_status begin_export(struct source *source, const struct shard_set 
                                   struct sink *const *sinks, struct fields *state,
                                   struct error *error) {
   (void)state;
+  if (handler_of(source)->loss)
+    return FAIL(error, PSLITE_VALUES_LOST, "%s", handler_of(source)->loss);
   pslite_status status = PSLITE_OK;
   for (unsigned i = 0; i < source->part_count && status == PSLITE_OK; i++) {
     struct handler_thread *thread = begin_call(source, i, shards);
@@ -268,6 +278,14 @@ static pslite_status drop(struct source *source, const struct shard_set *shards,
   return status;
 }
 
+static void end_load(struct source *source, enum load_outcome outcome, const struct fields *state) {
+  (void)state;
+  handler_of(source)->loss =
+      outcome == LOAD_COMPLETE
+          ? NULL
+          : "a load failed halfway, so a snapshot would lack some keys.\n  Load a snapshot first";
+}
+
 /* ---- Setting up ---- */
 
 static pslite_status check_options(pslite_node *node, const pslite_shard_options *options,
@@ -280,7 +298,7 @@ static pslite_status check_options(pslite_node *node, const pslite_shard_options
     return FAIL(error, PSLITE_INVALID, "this node is no server. Check pslite_roles first");
   if (*missing)
     return FAIL(error, PSLITE_INVALID, "these operations are missing:%s", missing);
-  if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+  if (options->flags & ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_ACCEPT_LOSS))
     return FAIL(error, PSLITE_INVALID, "unknown flags %#x", options->flags);
   if (services_find(node->server, PSLITE_WORKER, options->app))
     return FAIL(error, PSLITE_INVALID,
@@ -307,7 +325,8 @@ static void describe(struct source *source, const pslite_shard_options *options)
                                         .export_piece = export_piece,
                                         .end_export = end_export,
                                         .import = import,
-                                        .drop = drop};
+                                        .drop = drop,
+                                        .end_load = end_load};
   source->ops = &ops;
   source->kind = SOURCE_HANDLER;
   source->app = options->app;
@@ -333,6 +352,12 @@ static pslite_status add_handler(pslite_node *node, const pslite_shard_options *
   sem_init(&handler->has_returned, 0, 0);
   handler->node = node;
   handler->options = *options;
+  if (cluster_member(node->cluster, PSLITE_SERVER, pslite_rank(node, PSLITE_SERVER)).incarnation &&
+      !(options->flags & PSLITE_ACCEPT_LOSS))
+    handler->loss =
+        "the server was restarted, so a snapshot would lack its earlier keys.\n  Load a "
+        "snapshot first, or give pslite_serve_shards the flag PSLITE_ACCEPT_LOSS (in "
+        "Python, give node.serve accept_loss=True)";
   describe(&handler->source, options);
   handler->source.part_count = count;
   handler->element_size = column_size(&handler->source.layout.columns[2]);

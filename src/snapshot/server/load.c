@@ -5,6 +5,7 @@
 #include "snapshot/format/tensor_reader.h"
 #include "snapshot/server/key_filter.h"
 #include "snapshot/server/sources.h"
+#include "transport/server/services.h"
 
 static const struct shard_set every_shard;
 
@@ -86,17 +87,11 @@ static pslite_status choose_filter(struct import *import, pslite_node *node,
       title_of(import).text, json_array_size(item->states), filter->server_count);
 }
 
+/* Adds the import to the load, unless it is for an application that only other servers serve. */
 static pslite_status plan_import(struct load *load, struct import *import, struct work *work,
                                  struct error *error) {
   const struct item *item = &import->item;
   pslite_status status = PSLITE_OK;
-  if (item->app < 0)
-    import->source = sources_find(work->node, item->name, -1);
-  else
-    status =
-        sources_find_app(work, (uint32_t)item->app, load->awaits_handlers, &import->source, error);
-  if (status == PSLITE_OK && import->source)
-    status = compare_declarations(import, error);
   for (size_t i = 0; i < json_array_size(item->files) && status == PSLITE_OK; i++) {
     struct file_entry entry = item_file(item, i);
     if (key_filter_share(&import->filter, &entry) == SHARE_NONE)
@@ -104,7 +99,19 @@ static pslite_status plan_import(struct load *load, struct import *import, struc
     import->size += entry.size;
     status = tensor_file_find(&load->folder, &entry, error);
   }
-  return status;
+  if (status != PSLITE_OK)
+    return status;
+  if (item->app < 0) {
+    import->source = sources_find(work->node, item->name, -1);
+  } else {
+    uint32_t app = (uint32_t)item->app;
+    status = sources_find_app(work, app, load->awaits_handlers, &import->source, error);
+    if (status == PSLITE_INVALID && !import->size && !import->source &&
+        !services_find(work->node->server, PSLITE_WORKER, app))
+      return PSLITE_OK;
+  }
+  load->import_count++;
+  return status == PSLITE_OK && import->source ? compare_declarations(import, error) : status;
 }
 
 static pslite_status plan_imports(struct load *load, struct work *work,
@@ -114,17 +121,18 @@ static pslite_status plan_imports(struct load *load, struct work *work,
   if (!load->imports)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   pslite_status status = PSLITE_OK;
+  bool has_subject = false;
   for (size_t i = 0; i < count && status == PSLITE_OK; i++) {
     struct import *import = &load->imports[load->import_count];
     item_at(load->manifest, i, &import->item);
     if (!subject_has(&work->subject, import->item.name, import->item.app))
       continue;
-    load->import_count++;
+    has_subject = true;
     status = choose_filter(import, work->node, placement, error);
     if (status == PSLITE_OK)
       status = plan_import(load, import, work, error);
   }
-  if (load->import_count)
+  if (has_subject)
     return status;
   if (work->subject.app >= 0)
     return FAIL(error, PSLITE_INVALID, "the snapshot has no application %lld",
@@ -287,6 +295,7 @@ static pslite_status replace(const struct load *load, struct work *work, struct 
 }
 
 /* The sources that are held go first. Their requests block threads that a handler's import needs.
+ * A failure doesn't stop the other imports, whose sources would go on as if they had been loaded.
  */
 pslite_status load_replace(struct load *load, struct work *work, struct error *error) {
   work->must_go_on = true;
@@ -298,10 +307,14 @@ pslite_status load_replace(struct load *load, struct work *work, struct error *e
     import->is_held = false;
     import->source = NULL;
   }
-  pslite_status status = PSLITE_OK;
-  for (size_t i = 0; i < load->import_count && status == PSLITE_OK; i++)
-    if (load->imports[i].source)
-      status = replace(load, work, &load->imports[i], error);
+  struct failure failure = {0};
+  for (size_t i = 0; i < load->import_count; i++) {
+    struct import *import = &load->imports[i];
+    pslite_status status = import->source ? replace(load, work, import, error) : PSLITE_OK;
+    failure_record(&failure, status, error->text);
+  }
+  pslite_status status = failure_report(&failure, error);
+  failure_clear(&failure);
   return status;
 }
 

@@ -1,6 +1,7 @@
 #include "snapshot/server/own_load.h"
 
 #include "snapshot/server/load.h"
+#include "snapshot/server/sources.h"
 
 struct own_load {
   struct work work;
@@ -21,7 +22,10 @@ static pslite_status run(struct work *work, const pslite_snapshot_options *optio
                          struct error *error) {
   struct load load = {0};
   struct load_placement placement = {NULL, options->placement, options->placement_context};
-  pslite_status status = load_open(&load, work, error);
+  pslite_status status = sources_begin_own_load(work->node, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = load_open(&load, work, error);
   if (status == PSLITE_OK)
     status = load_verify(&load, work, &placement, error);
   if (status == PSLITE_OK)
@@ -29,6 +33,7 @@ static pslite_status run(struct work *work, const pslite_snapshot_options *optio
   if (status == PSLITE_OK)
     status = load_replace(&load, work, error);
   load_end(&load, work);
+  sources_end_own_load(work->node);
   return status;
 }
 

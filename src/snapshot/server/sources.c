@@ -16,6 +16,7 @@ struct sources {
   struct node_part part;
   _Atomic(struct source *) first;
   atomic_bool is_in_use;
+  atomic_int own_load_count;
   void *maker_context; /* set before `maker` */
   _Atomic(table_maker) maker;
 };
@@ -156,4 +157,24 @@ pslite_status sources_take_turn(struct work *work, struct error *error) {
 
 void sources_end_turn(pslite_node *node) {
   atomic_store(&sources_of(node)->is_in_use, false);
+}
+
+pslite_status sources_begin_own_load(pslite_node *node, struct error *error) {
+  struct sources *sources = sources_of(node);
+  if (!sources)
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  atomic_fetch_add(&sources->own_load_count, 1);
+  return PSLITE_OK;
+}
+
+void sources_end_own_load(pslite_node *node) {
+  atomic_fetch_sub(&sources_of(node)->own_load_count, 1);
+}
+
+pslite_status sources_await_own_loads(struct work *work, struct error *error) {
+  struct sources *sources = sources_of(work->node);
+  pslite_status status = sources ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  while (status == PSLITE_OK && atomic_load(&sources->own_load_count))
+    status = work_pause(work, error);
+  return status;
 }

@@ -28,6 +28,12 @@ pslite_status sources_make_table(struct work *work, const struct item *item, boo
 pslite_status sources_take_turn(struct work *work, struct error *error);
 void sources_end_turn(pslite_node *node);
 
+/* The first two enclose a load that this server does alone. A worker's save or load waits for such
+ * loads with the third, because it would otherwise find sources that are still empty. */
+pslite_status sources_begin_own_load(pslite_node *node, struct error *error);
+void sources_end_own_load(pslite_node *node);
+pslite_status sources_await_own_loads(struct work *work, struct error *error);
+
 /* These give a source's kind, name and application as a manifest's item has them. */
 const char *source_kind_name(const struct source *source);
 

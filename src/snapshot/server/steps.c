@@ -1,6 +1,7 @@
 #include "snapshot/server/steps.h"
 
 #include "base/text.h"
+#include "snapshot/server/sources.h"
 
 bool step_is_first(const pslite_node *node, enum step step) {
   return pslite_rank(node, PSLITE_SERVER) == 0 ? step == STEP_OPEN_SAVE || step == STEP_OPEN_LOAD
@@ -81,6 +82,8 @@ pslite_status steps_run(struct steps *steps, struct work *work, enum step step, 
     status = check_path(work, error);
   else if (!may_follow(steps, step))
     status = FAIL(error, PSLITE_PROTOCOL, "it got a step out of order");
+  if (status == PSLITE_OK && (step == STEP_BEGIN_SAVE || step == STEP_VERIFY))
+    status = sources_await_own_loads(work, error);
   if (status != PSLITE_OK)
     return status;
   steps->has_begun = true;

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+from collections.abc import Callable
 
 from pslite import _core
 from pslite._errors import Error
@@ -16,6 +17,8 @@ class NodeContext:
         self.table_writes: collections.Counter[str | None] = collections.Counter()
         """How many calls that change rows the node has issued, by the table's name. None counts the
         calls that change all tables."""
+        self.table_loads: dict[str, Callable[[], None]] = {}
+        """For a table's name, a function that waits for the latest Table.load()."""
         self._lock = threading.Lock()
         self._callbacks: threading.Thread | None = None
 

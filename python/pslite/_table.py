@@ -1,6 +1,8 @@
 """Embedding tables, whose rows and optimiser are on the servers."""
 
+import contextlib
 import enum
+import functools
 import operator
 import sys
 import threading
@@ -22,6 +24,7 @@ from pslite._buffers import (
     stream_for,
 )
 from pslite._context import NodeContext
+from pslite._errors import Error, check_callable
 from pslite._snapshot import Folder, Progress
 from pslite._table_options import Initializer, Optimizer, encode_initializer, encode_optimizer
 from pslite._ticket import Callback, Ticket, new_ticket
@@ -118,6 +121,35 @@ class _ComputedTicket(Ticket[T]):
                 self._result = self._compute(self._handle)
         result: T = self._result
         return result
+
+
+class _Load:
+    """A load of one table, for which the worker's later calls on that table wait."""
+
+    def __init__(
+        self,
+        context: NodeContext,
+        what: _snapshot.Subject,
+        progress: Progress | None,
+        callback: Callback | None,
+    ) -> None:
+        self._thread: int | None = None
+        report = None
+        if progress is not None:
+            check_callable(progress, "progress")
+            report = functools.partial(self._report, progress)
+        self.ticket = _snapshot.start(context, False, what, report, callback)
+
+    def _report(self, progress: Progress, done: int, total: int) -> None:
+        self._thread = threading.get_ident()
+        progress(done, total)
+
+    def wait(self) -> None:
+        """The thread that leads the load, and runs `progress`, can't wait for it. A failure is for
+        the load's own ticket to report."""
+        if threading.get_ident() != self._thread:
+            with contextlib.suppress(Error):
+                self.ticket.wait()
 
 
 class Table:
@@ -313,10 +345,12 @@ class Table:
         self, path: Folder, *, progress: Progress | None = None, callback: Callback | None = None
     ) -> Ticket[None]:
         """Replaces this table's rows and optimiser state by those of the snapshot in `path`. It
-        first waits for this worker's earlier calls on the table."""
+        first waits for this worker's earlier calls on the table. This worker's later calls on the
+        table block until the load has ended."""
         self._declare()
-        what = _snapshot.subject(path, self._name)
-        return _snapshot.start(self._context, False, what, progress, callback)
+        load = _Load(self._context, _snapshot.subject(path, self._name), progress, callback)
+        self._context.table_loads[self._name] = load.wait
+        return load.ticket
 
     def accept_loss(self) -> Ticket[None]:
         """Lets the rows that were lost with a replaced server start again from the initialiser. A
@@ -409,6 +443,8 @@ class Table:
         stream: int | None,
         count_address: int = 0,
     ) -> Ticket[T]:
+        if wait_for_load := self._context.table_loads.get(self._name):
+            wait_for_load()
         if call not in (_Call.PULL, _Call.COUNT, _Call.LIST):
             self._context.table_writes[self._name] += 1
         _core.call_table(

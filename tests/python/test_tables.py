@@ -116,6 +116,22 @@ def test_a_save_follows_earlier_calls_and_precedes_later_rounds(pslite, nodes, t
     assert (first.pull(ids).wait() == -1).all()
 
 
+def test_a_call_that_follows_a_load_is_not_lost(pslite, nodes, tmp_path):
+    table = nodes()[0].table("items", dim=1, init=pslite.Zeros(), optimizer=pslite.SGD(lr=1))
+    one = np.ones(1, np.float32)
+    table.push(7, one)
+    table.save(tmp_path).wait()
+    table.push(7, 5 * one)
+    loading = table.load(tmp_path, progress=lambda *_: table.count())
+    table.push(7, one)
+    loading.wait(PATIENCE)
+    assert table.pull(7).wait() == -2
+    failing = table.load(tmp_path / "absent")
+    assert table.pull(7).wait() == -2
+    with pytest.raises(pslite.Error, match="absent"):
+        failing.wait()
+
+
 def test_the_manuals_program_prints_what_it_says(installed, tmp_path):
     page = (ROOT / "docs/tables.md").read_text()
     code, arguments, printed = re.search(

@@ -9,8 +9,8 @@
 extern "C" {
 #endif
 
-/* Communicators reserve this application on their members, and also the one before it. Don't serve
- * either on those nodes, with or without the number's top bit. */
+/* The application of the communicators' requests. It is one of the reserved numbers, which a
+ * program can neither serve nor open. */
 #define PSLITE_COMMUNICATOR_APP UINT32_C(0xffffc011)
 
 /* One member's handle on a communicator. A member's rank in the communicator is its position in the
@@ -38,9 +38,10 @@ PSLITE_API pslite_status pslite_communicator_open(pslite_node *node,
                                                   const pslite_communicator_options *options,
                                                   pslite_communicator **communicator);
 
-/* Cancels the operations that are in flight, and gives up the handle. Ending the node does this
- * too. The function doesn't wait, so the buffers of those operations belong to the library until
- * their tickets are complete. `communicator` may be NULL. */
+/* Cancels the operations that are in flight, and gives up the handle. The function doesn't wait,
+ * so the buffers of those operations belong to the library until their tickets are complete.
+ * `communicator` may be NULL. Ending the node gives up the handle too, but pslite_finish first
+ * waits for the operations. So close a communicator that has a receive which nobody will match. */
 PSLITE_API void pslite_communicator_close(pslite_communicator *communicator);
 
 /* What an operation does, and how many buffers it takes. "Each" means one buffer for each member,
@@ -85,7 +86,8 @@ enum { PSLITE_ANY_MEMBER = -1 };
 
 /* Describes one operation. The library copies the struct and its two arrays. The buffers belong to
  * the library until the operation completes. The input that a member sends to itself may be the
- * same range as the output that it receives from itself. No other input may overlap an output. */
+ * same range as the output that it receives from itself. No other input may overlap an output, and
+ * the outputs must not overlap each other. */
 typedef struct pslite_operation {
   size_t struct_size;
   pslite_operation_kind kind;

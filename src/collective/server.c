@@ -2,6 +2,8 @@
 
 #include "base/sized.h"
 #include "embedding/server.h"
+#include "kv/server.h"
+#include "node/reserved_apps.h"
 #include "snapshot/server/own_load.h"
 #include "snapshot/server/sources.h"
 #include "transport/server/services.h"
@@ -154,23 +156,38 @@ static pslite_status add_sources(pslite_node *node, struct summing_server *serve
   return status == PSLITE_OK ? host_tables_and_load(node, &server->options, error) : status;
 }
 
-/* Registers one handler for the application's plain requests, and one for those of its groups. */
-static pslite_status serve(pslite_node *node, struct summing_server *server, struct error *error) {
-  const char *type = server->loops->types[server->options.type].name;
-  pslite_server_options whole = {.struct_size = sizeof whole,
+static pslite_server_options chunked_handler(struct summing_server *server) {
+  return (pslite_server_options){.struct_size = sizeof(pslite_server_options),
                                  .app = server->options.app,
-                                 .handle = plain_handle,
+                                 .handle = handle_chunked,
+                                 .chunk = take_chunk,
+                                 .abandon = abandon,
                                  .context = server,
-                                 .type = type};
-  pslite_server_options chunked = whole;
-  chunked.handle = handle_chunked;
-  chunked.chunk = take_chunk;
-  chunked.abandon = abandon;
-  pslite_status status =
-      pslite_serve(node, server->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
-  chunked.app |= GROUP_APP_BIT;
-  chunked.worker_changed = worker_changed;
-  return public_result(status == PSLITE_OK ? pslite_serve(node, &chunked) : status, error);
+                                 .type = server->loops->types[server->options.type].name};
+}
+
+static pslite_status serve_plain_requests(struct summing_server *server, struct error *error) {
+  pslite_server_options options = chunked_handler(server);
+  if (!(server->options.flags & PSLITE_APPLY_IN_PIECES)) {
+    options.handle = plain_handle;
+    options.chunk = NULL;
+    options.abandon = NULL;
+  }
+  return handler_add(server->node, &options, error);
+}
+
+static pslite_status serve_groups(struct summing_server *server, struct error *error) {
+  pslite_server_options options = chunked_handler(server);
+  options.app |= GROUP_APP_BIT;
+  options.worker_changed = worker_changed;
+  return handler_add(server->node, &options, error);
+}
+
+pslite_status summing_server_serve_only_groups(pslite_node *node, uint32_t app,
+                                               struct error *error) {
+  struct summing_server *server = NULL;
+  pslite_status status = create(node, &(pslite_aggregate_options){.app = app}, &server, error);
+  return status == PSLITE_OK ? serve_groups(server, error) : status;
 }
 
 pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options *given) {
@@ -181,11 +198,16 @@ pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options
       sized_read(&options, sizeof options, given, "pslite_aggregate_options", error);
   if (status == PSLITE_OK)
     status = check_options(node, &options, error);
+  if (status == PSLITE_OK &&
+      reserved_apps_check_requests(options.app, __func__, error) != PSLITE_OK)
+    return PSLITE_INVALID;
   if (status == PSLITE_OK)
     status = create(node, &options, &server, error);
   if (status == PSLITE_OK)
     status = add_sources(node, server, error);
   if (status == PSLITE_OK)
-    status = serve(node, server, error);
+    status = serve_plain_requests(server, error);
+  if (status == PSLITE_OK)
+    status = serve_groups(server, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "pslite_aggregate: %s", error->text);
 }

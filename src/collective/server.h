@@ -73,4 +73,9 @@ pslite_status source_add(struct summing_server *server, struct error *error);
 pslite_status update_run(struct summing_server *server, size_t store_count, uint64_t round_number,
                          struct mapped_array *memory, struct error *error);
 
+/* server.c: starts a summing server for all-reduces alone. It hosts no tables, and has nothing for
+ * a snapshot. `app` may be a reserved one. */
+pslite_status summing_server_serve_only_groups(pslite_node *node, uint32_t app,
+                                               struct error *error);
+
 #endif

@@ -4,6 +4,7 @@
 #include "collective/worker_abort.h"
 #include "collective/worker_operation.h"
 #include "kv/worker.h"
+#include "node/reserved_apps.h"
 
 #include <stdlib.h>
 
@@ -105,16 +106,16 @@ static pslite_status open_workers(pslite_group *group, const char *type, struct 
                                    .placement_context = &group->host};
   if (group->rank >= 0 && !host_layout_init(&group->host, group->node->cluster, group->rank))
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
-  pslite_status status = pslite_worker_open(group->node, &by_key, &group->by_key);
+  pslite_status status = worker_open(group->node, &by_key, &group->by_key, error);
   if (status == PSLITE_OK && host_sums_first(&group->host))
-    status = pslite_worker_open(group->node, &by_host, &group->by_host);
+    status = worker_open(group->node, &by_host, &group->by_host, error);
   if (status == PSLITE_OK)
-    status = pslite_worker_open(group->node, &by_piece, &group->by_piece);
-  return public_result(status, error);
+    status = worker_open(group->node, &by_piece, &group->by_piece, error);
+  return status;
 }
 
-static pslite_status open_group(pslite_node *node, const pslite_worker_options *options,
-                                pslite_group **opened, struct error *error) {
+pslite_status group_create(pslite_node *node, const pslite_worker_options *options,
+                           pslite_group **opened, struct error *error) {
   if (options->app & GROUP_APP_BIT)
     return FAIL(error, PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
   if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
@@ -165,7 +166,10 @@ pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *
     return status;
   pslite_worker_options options;
   status = sized_read(&options, sizeof options, given, "pslite_worker_options", error);
+  if (status == PSLITE_OK &&
+      reserved_apps_check_requests(options.app, __func__, error) != PSLITE_OK)
+    return PSLITE_INVALID;
   if (status == PSLITE_OK)
-    status = open_group(node, &options, opened, error);
+    status = group_create(node, &options, opened, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "%s: %s", __func__, error->text);
 }

@@ -60,4 +60,8 @@ pslite_status group_declare_placement(pslite_group *group, struct error *error);
 pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id,
                             struct error *error);
 
+/* Does what pslite_group_open does, but takes a reserved application too. */
+pslite_status group_create(pslite_node *node, const pslite_worker_options *options,
+                           pslite_group **opened, struct error *error);
+
 #endif

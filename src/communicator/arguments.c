@@ -135,6 +135,21 @@ static pslite_status check_overlap(const pslite_operation *operation, size_t own
   return PSLITE_OK;
 }
 
+/* A member of an all-gather may pass a large output on, so other members would get wrong bytes. */
+static pslite_status check_gathered_outputs(const struct exchange *exchange,
+                                            const pslite_span *outputs, size_t count,
+                                            struct error *error) {
+  pslite_span hull = {0}; /* of the outputs so far */
+  for (size_t i = 0; i < count; i++) {
+    for (size_t j = 0; j < i && spans_overlap(hull, outputs[i]); j++)
+      if (spans_overlap(outputs[j], outputs[i]) &&
+          !is_inline(exchange, max_size(outputs[j].size, outputs[i].size)))
+        return FAIL(error, PSLITE_INVALID, "outputs %zu and %zu overlap", j, i);
+    hull = hull_of((pslite_span[]){hull, outputs[i]}, 2);
+  }
+  return PSLITE_OK;
+}
+
 static pslite_status read_buffers(struct exchange *exchange, const pslite_operation *operation,
                                   struct error *error) {
   int own_rank = members_of(exchange)->own_rank;
@@ -151,7 +166,9 @@ static pslite_status read_buffers(struct exchange *exchange, const pslite_operat
     return FAIL(error, PSLITE_INVALID,
                 "this rank's own input has %zu bytes, but its output for them has %zu",
                 own->sent.size, own->received.size);
-  return check_overlap(operation, (size_t)own_rank, error);
+  if (operation->kind == PSLITE_ALL_GATHER && !is_inline(exchange, exchange->call.size))
+    status = check_gathered_outputs(exchange, operation->outputs, operation->output_count, error);
+  return status == PSLITE_OK ? check_overlap(operation, (size_t)own_rank, error) : status;
 }
 
 static pslite_status check_fields(const pslite_operation *operation, int member_count,

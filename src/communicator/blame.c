@@ -8,6 +8,10 @@
 
 #define MAX_NAMED_MEMBERS 8
 
+/* A member whose alarm rings this late has not been running. It has not read what the others have
+ * sent meanwhile, so it must not blame them. */
+#define STOPPED_DELAY SECOND
+
 /* ---- Asking and answering ---- */
 
 struct question {
@@ -164,12 +168,17 @@ static bool is_silent_partner(const struct exchange *exchange, int rank) {
           exchange->peer == PSLITE_ANY_MEMBER);
 }
 
-void blame_explain(const struct exchange *exchange, struct error *error) {
+void blame_explain(const struct exchange *exchange, int64_t delay, struct error *error) {
   pslite_communicator *communicator = exchange->communicator;
   error_set(error, "it timed out after %s, because ", duration_text(exchange->timeout).text);
   char *text = error->text;
   if (exchange->stage == EXCHANGE_AWAITS_STREAM) {
     text_append(text, sizeof error->text, "the work on the GPU stream of %s has not ended",
+                describe_rank(communicator, communicator->members.own_rank).text);
+    return;
+  }
+  if (delay >= STOPPED_DELAY) {
+    text_append(text, sizeof error->text, "%s was stopped, or got no processor time",
                 describe_rank(communicator, communicator->members.own_rank).text);
     return;
   }

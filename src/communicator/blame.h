@@ -16,7 +16,7 @@ void blame_ask_members(struct exchange *exchange);
 /* Returns this node's answer: the rank of a worker, or -1. */
 int32_t blame_find_awaited_worker(struct mailbox *mailbox);
 
-/* Writes the message for the exchange's timeout. */
-void blame_explain(const struct exchange *exchange, struct error *error);
+/* Writes the message for the exchange's timeout. `delay` is how late its alarm has rung. */
+void blame_explain(const struct exchange *exchange, int64_t delay, struct error *error);
 
 #endif

@@ -60,7 +60,7 @@ pslite_status compare_announcements(const struct announcement *ours,
   if (ours->members_hash != theirs->members_hash)
     return FAIL(error, PSLITE_REJECTED,
                 "two of its members have opened it with different lists of members. Give all the "
-                "same list, in the same order");
+                "same list, in the same order. After a member has been replaced, use a new name");
   bool is_same_call = are_same_call(ours, theirs);
   if (is_same_call && ours->sends == theirs->expects && theirs->sends == ours->expects)
     return PSLITE_OK;

@@ -167,9 +167,7 @@ void communicator_send_failure(pslite_communicator *communicator, enum request_t
 }
 
 static bool is_gone(const struct exchange *exchange, int rank) {
-  const struct communicator_member *member = &members_of(exchange)->by_rank[rank];
-  return cluster_is_gone(exchange->mailbox->node->cluster, PSLITE_WORKER, member->worker,
-                         member->incarnation);
+  return member_is_gone(members_of(exchange), exchange->mailbox->node->cluster, rank);
 }
 
 /* A receive needs to tell nobody, because it rejects the pieces that still come. */

@@ -1,13 +1,12 @@
 #include "communicator/group_sum.h"
 
+#include "collective/server.h"
 #include "collective/worker_all_reduce.h"
 #include "collective/worker_gpu.h"
 #include "communicator/exchange.h"
+#include "node/reserved_apps.h"
 #include "node/ticket.h"
 #include "pslite/memory.h"
-
-/* The summing server takes this number with and without its top bit. */
-#define SUMMING_APP (PSLITE_COMMUNICATOR_APP & ~GROUP_APP_BIT & ~UINT32_C(1))
 
 /* The group runs no rounds. With the default placement, opening it would wait for the scheduler. */
 static int place_nowhere(void *context, uint64_t key, int server_count) {
@@ -19,16 +18,17 @@ static int place_nowhere(void *context, uint64_t key, int server_count) {
 
 /* Returns NULL if there is no group for the communicator's workers. */
 static pslite_group *find_group(struct mailbox *mailbox, uint64_t epoch) {
-  pslite_aggregate_options server = {.struct_size = sizeof server, .app = SUMMING_APP};
+  struct error error;
   pslite_worker_options worker = {
-      .struct_size = sizeof worker, .app = SUMMING_APP, .placement = place_nowhere};
+      .struct_size = sizeof worker, .app = COMMUNICATOR_SUM_APP, .placement = place_nowhere};
   if (!cluster_has_all_workers(mailbox->node->cluster, epoch))
     return NULL;
   if (!mailbox->has_tried_to_sum)
-    mailbox->is_summing = pslite_aggregate(mailbox->node, &server) == PSLITE_OK;
+    mailbox->is_summing =
+        summing_server_serve_only_groups(mailbox->node, COMMUNICATOR_SUM_APP, &error) == PSLITE_OK;
   mailbox->has_tried_to_sum = true;
   if (mailbox->is_summing && (!mailbox->group || mailbox->group->epoch != epoch))
-    (void)pslite_group_open(mailbox->node, &worker, &mailbox->group);
+    (void)group_create(mailbox->node, &worker, &mailbox->group, &error);
   return mailbox->group;
 }
 

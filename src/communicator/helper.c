@@ -16,6 +16,7 @@ static void take_back_buffers(struct exchange *exchange) {
 }
 
 static void ring_alarm(struct exchange *exchange, int64_t now) {
+  int64_t delay = now - exchange->alarm;
   exchange->alarm = NEVER;
   if (exchange_has_failed(exchange)) {
     take_back_buffers(exchange);
@@ -24,7 +25,7 @@ static void ring_alarm(struct exchange *exchange, int64_t now) {
     exchange->alarm = exchange->deadline;
   } else {
     struct error error;
-    blame_explain(exchange, &error);
+    blame_explain(exchange, delay, &error);
     exchange_fail(exchange, PSLITE_TIMED_OUT, error.text);
   }
 }

@@ -6,6 +6,8 @@
 #include "communicator/helper.h"
 #include "communicator/messages.h"
 #include "communicator/pieces.h"
+#include "kv/server.h"
+#include "kv/worker.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -68,6 +70,15 @@ static pslite_status read_notice(pslite_request *request, struct notice **read,
   return PSLITE_OK;
 }
 
+/* A replacement has the worker's rank of a lost member, but numbers its operations from 0. */
+static bool is_from_replacement(const pslite_communicator *communicator,
+                                const struct notice *notice) {
+  const struct member_table *members = &communicator->members;
+  int rank =
+      communicator->state == COMMUNICATOR_OPEN ? members->rank_of_worker[notice->worker] : -1;
+  return rank >= 0 && member_is_gone(members, communicator->mailbox->node->cluster, rank);
+}
+
 /* Returns why the notice is refused, or NULL if it has been taken. */
 static const char *deliver_notice(struct mailbox *mailbox, uint64_t id, struct notice *notice) {
   pslite_communicator *communicator = mailbox_find(mailbox, id);
@@ -77,6 +88,9 @@ static const char *deliver_notice(struct mailbox *mailbox, uint64_t id, struct n
     return FINISHED_REASON;
   if (communicator->state == COMMUNICATOR_CLOSED)
     return CLOSED_REASON;
+  if (is_from_replacement(communicator, notice))
+    return "it opened the communicator before this node replaced a lost one. Open one with a new "
+           "name on all members";
   if (notice->type == REQUEST_ANNOUNCE || notice->type == REQUEST_ABORT)
     agreement_hear(communicator, notice);
   else
@@ -129,7 +143,7 @@ static void handle(void *context, pslite_request *request) {
   else if (is_push && type == REQUEST_NOTHING)
     (void)pslite_reply(request, NULL);
   else
-    (void)pslite_reject(request, "this application belongs to communicators. Use another number");
+    (void)pslite_reject(request, "it is no request of a communicator");
 }
 
 static void *place(void *context, pslite_request *request) {
@@ -246,13 +260,13 @@ static pslite_status start_mailbox(struct mailbox *mailbox, struct error *error)
                                   .context = mailbox};
   pslite_status status = PSLITE_OK;
   if (!mailbox->worker)
-    status = public_result(pslite_worker_open(mailbox->node, &worker, &mailbox->worker), error);
+    status = worker_open(mailbox->node, &worker, &mailbox->worker, error);
   if (status == PSLITE_OK && !mailbox->has_helper) {
     status = thread_start(&mailbox->helper, "pslite-helper", helper_run, mailbox, error);
     mailbox->has_helper = status == PSLITE_OK;
   }
   if (status == PSLITE_OK && !mailbox->is_serving) {
-    status = public_result(pslite_serve(mailbox->node, &server), error);
+    status = handler_add(mailbox->node, &server, error);
     mailbox->is_serving = status == PSLITE_OK;
   }
   return status;

@@ -28,6 +28,7 @@ static pslite_status add_member(struct member_table *table, struct cluster *clus
   table->host_count += !member.position;
   table->host_starts[member.host + 1]++;
   table->hash = hash_next(hash_next(table->hash, (uint64_t)worker), (uint64_t)member.host);
+  table->hash = hash_next(table->hash, member.incarnation);
   table->rank_of_worker[worker] = table->count;
   table->by_rank[table->count++] = member;
   return PSLITE_OK;
@@ -77,4 +78,10 @@ void members_free(struct member_table *table) {
   free(table->by_host);
   free(table->host_starts);
   free(table->rank_of_worker);
+}
+
+bool member_is_gone(const struct member_table *table, struct cluster *cluster, int rank) {
+  const struct communicator_member *member = &table->by_rank[rank];
+  return !cluster_has_all_workers(cluster, table->epoch) &&
+         cluster_is_gone(cluster, PSLITE_WORKER, member->worker, member->incarnation);
 }

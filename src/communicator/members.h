@@ -30,6 +30,9 @@ pslite_status members_init(struct member_table *table, pslite_node *node, const 
                            size_t count, struct error *error);
 void members_free(struct member_table *table);
 
+/* Whether the node that had this rank when the table was made has left the job. */
+bool member_is_gone(const struct member_table *table, struct cluster *cluster, int rank);
+
 static inline int members_on_host(const struct member_table *table, int host) {
   return table->host_starts[host + 1] - table->host_starts[host];
 }

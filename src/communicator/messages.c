@@ -15,7 +15,16 @@ static void offer_taken(struct push *push) {
     pieces_start(exchange);
 }
 
+/* A replacement would take the offer for a lost member, and hold it for ever. From the offer on, a
+ * loss fails the send's own push. */
+static void check_receiver(struct exchange *exchange) {
+  exchange_await(exchange, exchange->peer, 1);
+  exchange_check_members(exchange);
+  exchange_await(exchange, exchange->peer, -1);
+}
+
 static void start_send(struct exchange *exchange) {
+  check_receiver(exchange);
   struct range input = exchange->partners[exchange->peer].sent;
   struct announcement call = exchange->call;
   call.number = exchange->number;

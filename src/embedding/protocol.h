@@ -20,9 +20,7 @@
 #define PSLITE_EMBEDDING_PROTOCOL_H
 
 #include "embedding/declaration.h"
-
-/* The groups of the summing server's application 0x7fff7ab1 would have the same number. */
-#define TABLE_APP UINT32_C(0xffff7ab1)
+#include "node/reserved_apps.h"
 
 /* The most that one request names, unless it is a single row. That bounds the memory that a call
  * needs on a server, and the time for which it keeps other calls waiting there. */

@@ -1,6 +1,7 @@
 #include "embedding/server.h"
 
 #include "embedding/declaration_fields.h"
+#include "kv/server.h"
 #include "transport/server/services.h"
 
 #include <stdlib.h>
@@ -308,12 +309,10 @@ pslite_status tables_host(pslite_node *node, bool accepts_loss, bool awaits_load
     destroy_host(host);
     return FAIL(error, status, "%s", pslite_last_error());
   }
-  status = pslite_serve(node, &options);
+  status = handler_add(node, &options, error);
   if (status == PSLITE_OK)
     return sources_set_table_maker(node, make_saved_table, host, error);
-  return services_find(node->server, PSLITE_WORKER, TABLE_APP)
-             ? PSLITE_OK
-             : FAIL(error, status, "%s", pslite_last_error());
+  return services_find(node->server, PSLITE_WORKER, TABLE_APP) ? PSLITE_OK : status;
 }
 
 void tables_end_first_load(pslite_node *node, bool has_succeeded) {

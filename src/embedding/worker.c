@@ -2,6 +2,7 @@
 #include "embedding/worker.h"
 
 #include "base/sized.h"
+#include "kv/worker.h"
 #include "transport/server/services.h"
 #include "transport/transport.h"
 
@@ -61,9 +62,9 @@ static pslite_status create_table(pslite_node *node, const struct declaration *d
   pslite_worker *worker = NULL;
   pslite_worker_options options = {
       .struct_size = sizeof options, .app = TABLE_APP, .placement = place_by_high_half};
-  pslite_status status = pslite_worker_open(node, &options, &worker);
+  pslite_status status = worker_open(node, &options, &worker, error);
   if (status != PSLITE_OK)
-    return FAIL(error, status, "%s", pslite_last_error());
+    return status;
   int server_count = pslite_count(node, PSLITE_SERVER);
   pslite_table *table = calloc(1, sizeof *table + (size_t)server_count * sizeof table->credits[0]);
   if (!table)

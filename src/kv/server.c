@@ -4,34 +4,39 @@
 #include "base/sized.h"
 #include "kv/type_name.h"
 #include "node/node.h"
+#include "node/reserved_apps.h"
 #include "snapshot/server/sessions.h"
 #include "transport/server/answer.h"
 #include "transport/server/services.h"
+
+pslite_status handler_add(pslite_node *node, const pslite_server_options *options,
+                          struct error *error) {
+  if (!node->server)
+    return FAIL(error, PSLITE_INVALID,
+                "pslite_serve: this node is no server. Check pslite_roles first");
+  if (!options->handle)
+    return FAIL(error, PSLITE_INVALID, "pslite_serve: `handle` is NULL");
+  if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+    return FAIL(error, PSLITE_INVALID, "pslite_serve: unknown flags %#x", options->flags);
+  if ((options->flags & PSLITE_CALLBACK_THREAD) && (options->place || options->chunk))
+    return FAIL(error, PSLITE_INVALID,
+                "pslite_serve: `place` and `chunk` can't be used with PSLITE_CALLBACK_THREAD");
+  struct wire_type_name type;
+  pslite_status status = type_name_read(options->type, "pslite_serve", &type, error);
+  if (status == PSLITE_OK)
+    status = sessions_listen(node, error);
+  return status == PSLITE_OK ? services_add(node->server, PSLITE_WORKER, options, &type, error)
+                             : status;
+}
 
 pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given) {
   pslite_status status = node_check(node, __func__, &thread_error);
   pslite_server_options options;
   if (status == PSLITE_OK)
     status = sized_read(&options, sizeof options, given, "pslite_server_options", &thread_error);
-  if (status != PSLITE_OK)
-    return status;
-  if (!node->server)
-    return FAIL(&thread_error, PSLITE_INVALID,
-                "pslite_serve: this node is no server. Check pslite_roles first");
-  if (!options.handle)
-    return FAIL(&thread_error, PSLITE_INVALID, "pslite_serve: `handle` is NULL");
-  if (options.flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
-    return FAIL(&thread_error, PSLITE_INVALID, "pslite_serve: unknown flags %#x", options.flags);
-  if ((options.flags & PSLITE_CALLBACK_THREAD) && (options.place || options.chunk))
-    return FAIL(&thread_error, PSLITE_INVALID,
-                "pslite_serve: `place` and `chunk` can't be used with PSLITE_CALLBACK_THREAD");
-  struct wire_type_name type;
-  status = type_name_read(options.type, __func__, &type, &thread_error);
   if (status == PSLITE_OK)
-    status = sessions_listen(node, &thread_error);
-  return status == PSLITE_OK
-             ? services_add(node->server, PSLITE_WORKER, &options, &type, &thread_error)
-             : status;
+    status = reserved_apps_check_requests(options.app, __func__, &thread_error);
+  return status == PSLITE_OK ? handler_add(node, &options, &thread_error) : status;
 }
 
 static struct served *served_of(pslite_request *request) {

@@ -5,6 +5,10 @@
 #include "base/error.h"
 #include "pslite/server.h"
 
+/* Does what pslite_serve does, but takes a reserved application too. */
+pslite_status handler_add(pslite_node *node, const pslite_server_options *options,
+                          struct error *error);
+
 /* Does what pslite_reject_as does, but `answer` may be any failure. `call` names the caller
  * in a message about a request that has been answered already. */
 pslite_status request_reject(pslite_request *request, pslite_status answer, const char *message,

@@ -4,6 +4,7 @@
 #include "base/sized.h"
 #include "cluster/placement.h"
 #include "kv/type_name.h"
+#include "node/reserved_apps.h"
 #include "transport/server/services.h"
 
 #include <stdlib.h>
@@ -91,6 +92,46 @@ pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_op
   return control_declare(node->control, options->app, name, error);
 }
 
+pslite_status worker_open(pslite_node *node, const pslite_worker_options *options,
+                          pslite_worker **opened, struct error *error) {
+  if (!node->worker)
+    return FAIL(error, PSLITE_INVALID,
+                "pslite_worker_open: this node is no worker. Check pslite_roles first");
+  if (!node->settings.server_count)
+    return FAIL(error, PSLITE_INVALID,
+                "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
+  if (options->flags &
+      ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_FAIL_TOGETHER | PSLITE_TELL_OUT_SIZE))
+    return FAIL(error, PSLITE_INVALID, "pslite_worker_open: unknown flags %#x", options->flags);
+  struct wire_type_name type;
+  pslite_status status = type_name_read(options->type, "pslite_worker_open", &type, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = worker_declare_placement(node, options, error);
+  if (status != PSLITE_OK)
+    return FAIL(error, status, "pslite_worker_open: %s", error->text);
+  pslite_worker *worker = calloc(1, sizeof *worker);
+  if (!worker)
+    return FAIL(error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
+  worker->part = (struct node_part){.finish = finish_worker,
+                                    .is_idle = worker_is_idle,
+                                    .server_changed = notify_server_changed,
+                                    .destroy = destroy_worker};
+  worker->node = node;
+  worker->options = *options;
+  worker->options.type = NULL;
+  worker->type = type;
+  if (options->placement == pslite_place_by_hash)
+    worker->options.placement = NULL;
+  worker->table = client_routes(node->worker);
+  worker->only_loop = node->worker->lane_count == 1 ? &node->worker->lanes[0]->loop : NULL;
+  worker->shard_map = cluster_shard_map(node->cluster);
+  list_init(&worker->all_requests);
+  node_adopt(node, &worker->part);
+  *opened = worker;
+  return PSLITE_OK;
+}
+
 pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *given,
                                  pslite_worker **opened) {
   if (!opened)
@@ -100,45 +141,9 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
   pslite_worker_options options;
   if (status == PSLITE_OK)
     status = sized_read(&options, sizeof options, given, "pslite_worker_options", &thread_error);
-  if (status != PSLITE_OK)
-    return status;
-  if (!node->worker)
-    return FAIL(&thread_error, PSLITE_INVALID,
-                "pslite_worker_open: this node is no worker. Check pslite_roles first");
-  if (!node->settings.server_count)
-    return FAIL(&thread_error, PSLITE_INVALID,
-                "pslite_worker_open: the job has no server (DMLC_NUM_SERVER is 0)");
-  if (options.flags &
-      ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_FAIL_TOGETHER | PSLITE_TELL_OUT_SIZE))
-    return FAIL(&thread_error, PSLITE_INVALID, "pslite_worker_open: unknown flags %#x",
-                options.flags);
-  struct wire_type_name type;
-  status = type_name_read(options.type, __func__, &type, &thread_error);
-  if (status != PSLITE_OK)
-    return status;
-  status = worker_declare_placement(node, &options, &thread_error);
-  if (status != PSLITE_OK)
-    return FAIL(&thread_error, status, "pslite_worker_open: %s", thread_error.text);
-  pslite_worker *worker = calloc(1, sizeof *worker);
-  if (!worker)
-    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
-  worker->part = (struct node_part){.finish = finish_worker,
-                                    .is_idle = worker_is_idle,
-                                    .server_changed = notify_server_changed,
-                                    .destroy = destroy_worker};
-  worker->node = node;
-  worker->options = options;
-  worker->options.type = NULL;
-  worker->type = type;
-  if (options.placement == pslite_place_by_hash)
-    worker->options.placement = NULL;
-  worker->table = client_routes(node->worker);
-  worker->only_loop = node->worker->lane_count == 1 ? &node->worker->lanes[0]->loop : NULL;
-  worker->shard_map = cluster_shard_map(node->cluster);
-  list_init(&worker->all_requests);
-  node_adopt(node, &worker->part);
-  *opened = worker;
-  return PSLITE_OK;
+  if (status == PSLITE_OK)
+    status = reserved_apps_check_requests(options.app, __func__, &thread_error);
+  return status == PSLITE_OK ? worker_open(node, &options, opened, &thread_error) : status;
 }
 
 static pslite_status check_worker(const pslite_worker *worker, const char *call,

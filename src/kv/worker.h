@@ -124,6 +124,10 @@ static inline uint64_t length_at(struct lengths lengths, size_t index) {
   return lengths.array ? lengths.array[index] : lengths.each;
 }
 
+/* worker.c: does what pslite_worker_open does, but takes a reserved application too. */
+pslite_status worker_open(pslite_node *node, const pslite_worker_options *options,
+                          pslite_worker **opened, struct error *error);
+
 /* worker.c: whether the calling thread is the one on which the worker's own node handles the
  * application's requests. A wait there for such a request would never end. */
 bool worker_blocks_own_handler(const pslite_worker *worker);

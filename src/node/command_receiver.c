@@ -1,6 +1,7 @@
 #include "node/command_receiver.h"
 
 #include "node/command_body.h"
+#include "node/reserved_apps.h"
 
 #include <stdlib.h>
 
@@ -173,6 +174,16 @@ void command_receiver_on_command(struct command_receiver *receiver,
   pthread_mutex_unlock(&receiver->lock);
 }
 
+pslite_status command_receiver_serve(struct command_receiver *receiver, uint32_t app,
+                                     void (*handle)(void *context, pslite_message *command),
+                                     void *context, struct error *error) {
+  pthread_mutex_lock(&receiver->lock);
+  pslite_status status = add_handler(
+      receiver, &(struct command_handler){.app = app, .handle = handle, .context = context}, error);
+  pthread_mutex_unlock(&receiver->lock);
+  return status;
+}
+
 pslite_status pslite_serve_commands(pslite_node *node, uint32_t app,
                                     void (*handle)(void *context, pslite_message *command),
                                     void *context) {
@@ -181,12 +192,10 @@ pslite_status pslite_serve_commands(pslite_node *node, uint32_t app,
     return status;
   if (!handle)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_serve_commands: the handler is NULL");
-  pthread_mutex_lock(&node->command_receiver->lock);
-  status = add_handler(node->command_receiver,
-                       &(struct command_handler){.app = app, .handle = handle, .context = context},
-                       &thread_error);
-  pthread_mutex_unlock(&node->command_receiver->lock);
-  return status;
+  status = reserved_apps_check_commands(app, __func__, &thread_error);
+  return status
+             ? status
+             : command_receiver_serve(node->command_receiver, app, handle, context, &thread_error);
 }
 
 pslite_status pslite_reply_command(pslite_message *command, const void *body, size_t body_size) {

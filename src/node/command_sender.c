@@ -2,6 +2,7 @@
 
 #include "base/sized.h"
 #include "node/command_body.h"
+#include "node/reserved_apps.h"
 #include "node/ticket.h"
 
 #include <stdlib.h>
@@ -213,6 +214,28 @@ static pslite_status send_to_scheduler(struct sent_command *sent, const void *bo
   return status;
 }
 
+pslite_status command_send(pslite_node *node, const pslite_command *command, pslite_ticket **ticket,
+                           struct error *error) {
+  pslite_status status;
+  if ((status = check_receivers(node, command->roles, command->rank, error)) ||
+      (status =
+           command_body_check("pslite_send_command", command->body, command->body_size, error)))
+    return status;
+  struct sent_command *sent = make_sent(node, command, ticket != NULL);
+  if (!sent)
+    return FAIL(error, PSLITE_NO_MEMORY, "pslite_send_command: no memory for the command");
+  if (ticket)
+    *ticket = &sent->ticket;
+  status = send_to_scheduler(sent, command->body, error);
+  if (!status)
+    return PSLITE_OK;
+  if (ticket)
+    *ticket = NULL;
+  free(sent);
+  return FAIL(error, status, "command %d of application %u was not sent: %s", command->command,
+              command->app, error->text);
+}
+
 pslite_status pslite_send_command(pslite_node *node, const pslite_command *command,
                                   pslite_ticket **ticket) {
   pslite_command request;
@@ -224,22 +247,9 @@ pslite_status pslite_send_command(pslite_node *node, const pslite_command *comma
   if (!command)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_send_command: the command is NULL");
   if ((status = sized_read(&request, sizeof request, command, "pslite_command", &thread_error)) ||
-      (status = check_receivers(node, request.roles, request.rank, &thread_error)) ||
-      (status = command_body_check(__func__, request.body, request.body_size, &thread_error)))
+      (status = reserved_apps_check_commands(request.app, __func__, &thread_error)))
     return status;
-  struct sent_command *sent = make_sent(node, &request, ticket != NULL);
-  if (!sent)
-    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_send_command: no memory for the command");
-  if (ticket)
-    *ticket = &sent->ticket;
-  status = send_to_scheduler(sent, request.body, &thread_error);
-  if (!status)
-    return PSLITE_OK;
-  if (ticket)
-    *ticket = NULL;
-  free(sent);
-  return FAIL(&thread_error, status, "command %d of application %u was not sent: %s",
-              request.command, request.app, thread_error.text);
+  return command_send(node, &request, ticket, &thread_error);
 }
 
 pslite_status command_sender_finish(struct command_sender *sender, struct error *error) {

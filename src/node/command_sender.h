@@ -4,9 +4,14 @@
 #define PSLITE_NODE_COMMAND_SENDER_H
 
 #include "node/node.h"
+#include "pslite/command.h"
 
 pslite_status command_sender_create(pslite_node *node, struct command_sender **result,
                                     struct error *error);
+
+/* Does what pslite_send_command does, but takes a reserved application too. */
+pslite_status command_send(pslite_node *node, const pslite_command *command, pslite_ticket **ticket,
+                           struct error *error);
 
 /* Handles the control plane's `reply` event. Does not block. */
 void command_sender_on_reply(struct command_sender *sender, const struct control_message *reply,

@@ -1,7 +1,7 @@
 #include "snapshot/leader.h"
 
 #include "base/text.h"
-#include "pslite/command.h"
+#include "node/command_sender.h"
 
 #include <sodium.h>
 
@@ -91,7 +91,7 @@ static pslite_status send_step(struct leader *leader, enum step step, int rank,
                             .body_size = start + size,
                             .replied = on_answer,
                             .context = leader};
-  pslite_status status = explain(pslite_send_command(work->node, &command, ticket), error);
+  pslite_status status = command_send(work->node, &command, ticket, error);
   free(body);
   return status;
 }

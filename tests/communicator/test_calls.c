@@ -193,7 +193,49 @@ static void wrong_members_and_names_are_refused(void) {
       "Use a new name");
   assert_fails(perform(pslite_push, job_open_worker(job, own, PSLITE_COMMUNICATOR_APP, 0),
                        TRANSFER(KEY(pslite_rank(joint, PSLITE_SERVER)))),
-               PSLITE_REJECTED, "belongs to communicators");
+               PSLITE_REJECTED, "no request of a communicator");
+  job_finish(job);
+}
+
+static void ignore_request(void *context, pslite_request *request) {
+  (void)context;
+  (void)request;
+}
+
+static void ignore_command(void *context, pslite_message *command) {
+  (void)context;
+  (void)command;
+}
+
+/* The refusals don't depend on whether the node has used the number itself. */
+static void reserved_applications_are_refused(void) {
+  static const uint32_t apps[] = {0x7fff7ab1, 0xffff7ab1, 0x7fffc010,
+                                  0xffffc010, 0x7fffc011, 0xffffc011};
+  struct job *job = job_start(PLAN(.joints = 1));
+  pslite_node *node = job->workers[0]->node;
+  for (size_t i = 0; i < COUNT(apps); i++) {
+    const char *words = i < 2 ? "reserved for embedding tables" : "reserved for communicators";
+    pslite_server_options server = {
+        .struct_size = sizeof server, .app = apps[i], .handle = ignore_request};
+    pslite_shard_options shards = {.struct_size = sizeof shards, .app = apps[i]};
+    pslite_worker_options options = {.struct_size = sizeof options, .app = apps[i]};
+    pslite_worker *worker;
+    pslite_group *group;
+    assert_fails(pslite_serve(node, &server), PSLITE_INVALID, words);
+    assert_fails(pslite_serve_shards(node, &shards), PSLITE_INVALID, words);
+    assert_fails(pslite_aggregate(node, &SUMMING(.app = apps[i] & INT32_MAX)), PSLITE_INVALID,
+                 words);
+    assert_fails(pslite_worker_open(node, &options, &worker), PSLITE_INVALID, words);
+    assert_fails(pslite_group_open(node, &options, &group), PSLITE_INVALID, words);
+    assert_fails(pslite_accept_loss(node, apps[i], 0), PSLITE_INVALID, words);
+  }
+  pslite_command command = {
+      .struct_size = sizeof command, .roles = PSLITE_SERVER, .app = 0xffffff53};
+  assert_fails(pslite_serve_commands(node, command.app, ignore_command, NULL), PSLITE_INVALID,
+               "snapshots");
+  assert_fails(pslite_send_command(node, &command, NULL), PSLITE_INVALID, "snapshots");
+  struct team team = team_open(job, "0", 0);
+  assert_team_works(&team);
   job_finish(job);
 }
 
@@ -202,6 +244,8 @@ static void wrong_operations_are_refused_and_take_no_turn(void) {
   struct team team = team_open(job, "01", 0);
   char bytes[32];
   pslite_span halves[] = {{bytes, 8}, {bytes + 8, 8}};
+  char *large = test_memory(3 * MIB);
+  pslite_span shifted[] = {{large + 8, MIB}, {large, MIB}};
   const struct {
     const pslite_operation *operation;
     const char *words;
@@ -226,7 +270,10 @@ static void wrong_operations_are_refused_and_take_no_turn(void) {
        "overlap"},
       {OPERATION(PSLITE_ALL_TO_ALL, .inputs = halves, .input_count = 2, .outputs = halves,
                  .output_count = 2),
-       "input 1 and output 1 overlap"}};
+       "input 1 and output 1 overlap"},
+      {OPERATION(PSLITE_ALL_GATHER, INPUT(large + 2 * MIB, MIB), .outputs = shifted,
+                 .output_count = 2),
+       "outputs 0 and 1 overlap"}};
   for (size_t i = 0; i < COUNT(cases); i++) {
     pslite_ticket *ticket = NULL;
     assert_fails(pslite_communicate(team.members[0], cases[i].operation, &ticket), PSLITE_INVALID,
@@ -248,6 +295,7 @@ int main(int argc, char **argv) {
                                       TEST(no_member_sends_more_than_two_copies_of_a_broadcast),
                                       TEST(a_block_crosses_between_two_hosts_once),
                                       TEST(wrong_members_and_names_are_refused),
+                                      TEST(reserved_applications_are_refused),
                                       TEST(wrong_operations_are_refused_and_take_no_turn)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -2,6 +2,7 @@
  * PSLITE_TEST_GPU=real the host's own. */
 #include "collective/gpu_rig.h"
 #include "communicator/model.h"
+#include "snapshot/server/sources.h"
 
 static struct gpu_memory allocations[4 * 2 * JOB_MAX_RANKS * JOB_MAX_RANKS];
 static size_t allocation_count;
@@ -96,6 +97,8 @@ static void large_sums_of_the_whole_job_need_no_pieces(void) {
     }
     assert_int_equal(bytes_served(job) > MIB, is_mixed);
   }
+  /* A snapshot of everything would otherwise have an application that no other job serves. */
+  assert_null(sources_first(job->workers[0]->node));
   job_finish(job);
 }
 

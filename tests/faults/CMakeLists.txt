@@ -1,3 +1,3 @@
 # The program that the fault suite drives. pytest runs the suite itself.
 pslite_test_program(fault_node node/main.c node/report.c node/serving.c node/traffic.c node/group.c
-                    ../support/pattern.c)
+                    node/communicator.c ../support/pattern.c)

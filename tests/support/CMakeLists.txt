@@ -1,7 +1,7 @@
-# What the shared suite in kv/ and node/ stands on. It sees only the public headers.
+# What the shared suite in kv/ and node/ stands on. Its headers need only the public ones.
 add_library(suite_support STATIC harness.c job.c pattern.c probe.c requests.c store.c)
 target_include_directories(suite_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(suite_support PUBLIC pslite_static PkgConfig::CMOCKA)
+target_link_libraries(suite_support PUBLIC pslite_static PkgConfig::CMOCKA PRIVATE pslite_internals)
 
 # GPU memory for tests, and the shared suite run on it.
 add_library(suite_gpu STATIC gpu.c)

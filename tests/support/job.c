@@ -1,5 +1,7 @@
 #include "support/job.h"
 
+#include "kv/worker.h"
+
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -341,7 +343,9 @@ pslite_worker *job_open_worker(struct job *job, int rank, uint32_t app, uint32_t
   pslite_worker_options options = {
       .struct_size = sizeof options, .app = app, .flags = flags, .placement = place_by_remainder};
   pslite_worker *worker = NULL;
-  assert_ok(pslite_worker_open(job->workers[rank]->node, &options, &worker));
+  pslite_node *node = job->workers[rank]->node;
+  assert_ok(app > INT32_MAX ? worker_open(node, &options, &worker, &thread_error)
+                            : pslite_worker_open(node, &options, &worker));
   return worker;
 }
 

@@ -96,7 +96,7 @@ void *job_memory(struct job *job, size_t size);
 /* Key k lies on server k % server_count. */
 int place_by_remainder(void *context, uint64_t key, int server_count);
 
-/* A handle on `app` that places by remainder. */
+/* A handle on `app` that places by remainder. `app` may be one that the library serves itself. */
 pslite_worker *job_open_worker(struct job *job, int rank, uint32_t app, uint32_t flags);
 
 /* Serves a new application, job->last_app, on every server, and opens it on worker 0. */

@@ -2,6 +2,7 @@
  * while the thread of the save or the load waits for it. */
 #include "base/sized.h"
 #include "base/text.h"
+#include "node/reserved_apps.h"
 #include "pslite/aggregate.h"
 #include "snapshot/server/sources.h"
 #include "transport/link/lane.h"
@@ -373,6 +374,9 @@ pslite_status pslite_serve_shards(pslite_node *node, const pslite_shard_options 
   if (status != PSLITE_OK)
     return status;
   status = sized_read(&options, sizeof options, given, "pslite_shard_options", error);
+  if (status == PSLITE_OK &&
+      reserved_apps_check_requests(options.app, __func__, error) != PSLITE_OK)
+    return PSLITE_INVALID;
   if (status == PSLITE_OK)
     status = check_options(node, &options, error);
   if (status == PSLITE_OK)

@@ -6,9 +6,8 @@
 #ifndef PSLITE_SNAPSHOT_SERVER_PROTOCOL_H
 #define PSLITE_SNAPSHOT_SERVER_PROTOCOL_H
 
+#include "node/reserved_apps.h"
 #include "snapshot/server/work.h"
-
-#define SNAPSHOT_APP UINT32_C(0xffffff53) /* of the commands */
 
 enum step {
   STEP_OPEN_SAVE,  /* to server 0, which locks the folder */

@@ -1,6 +1,6 @@
 #include "snapshot/server/sessions.h"
 
-#include "pslite/command.h"
+#include "node/command_receiver.h"
 #include "snapshot/server/steps.h"
 
 /* A load that has filled empty sources lets their requests wait this long for its next step. The
@@ -244,7 +244,8 @@ pslite_status sessions_listen(pslite_node *node, struct error *error) {
   }
   sessions = CONTAINER_OF(node_find_part(node, destroy), struct sessions, part);
   if (atomic_exchange(&sessions->is_listening, true) ||
-      pslite_serve_commands(node, SNAPSHOT_APP, handle, sessions) != PSLITE_NO_MEMORY)
+      command_receiver_serve(node->command_receiver, SNAPSHOT_APP, handle, sessions, error) ==
+          PSLITE_OK)
     return PSLITE_OK;
   atomic_store(&sessions->is_listening, false);
   return FAIL(error, PSLITE_NO_MEMORY, "pslite_serve: out of memory");

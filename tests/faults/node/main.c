@@ -104,6 +104,26 @@ static void order_end(const long *numbers) {
   answer("end", group_end());
 }
 
+/* communicator NAME TIMEOUT_MS */
+static void order_communicator(const long *numbers) {
+  answer("communicator", communicator_open(node, numbers[0], (double)numbers[1] / 1000));
+}
+
+/* repeat KIND */
+static void order_repeat(const long *numbers) {
+  answer("repeat", communicator_repeat((enum call_kind)numbers[0]));
+}
+
+static void order_meet(const long *numbers) {
+  (void)numbers;
+  answer("meet", communicator_perform(PSLITE_BARRIER, 0));
+}
+
+/* message RANK */
+static void order_message(const long *numbers) {
+  answer("message", communicator_perform(PSLITE_SEND, (int)numbers[0]));
+}
+
 /* barrier ROLES */
 static void order_barrier(const long *numbers) {
   answer("barrier", pslite_barrier(node, (unsigned)numbers[0]));
@@ -223,13 +243,26 @@ static void obey(char *line) {
   static const struct {
     const char *word;
     void (*run)(const long *numbers);
-  } orders[] = {
-      {"send", order_send},       {"wait", order_wait},         {"handled", order_handled},
-      {"traffic", order_traffic}, {"progress", order_progress}, {"barrier", order_barrier},
-      {"command", order_command}, {"peer", order_peer},         {"cut", order_cut},
-      {"open", order_open},       {"begin", order_begin},       {"end", order_end},
-      {"fork", order_fork},       {"finish", order_finish},     {"leave", order_leave},
-      {"depart", order_depart}};
+  } orders[] = {{"send", order_send},
+                {"wait", order_wait},
+                {"handled", order_handled},
+                {"traffic", order_traffic},
+                {"progress", order_progress},
+                {"barrier", order_barrier},
+                {"command", order_command},
+                {"peer", order_peer},
+                {"cut", order_cut},
+                {"open", order_open},
+                {"begin", order_begin},
+                {"end", order_end},
+                {"fork", order_fork},
+                {"finish", order_finish},
+                {"leave", order_leave},
+                {"depart", order_depart},
+                {"communicator", order_communicator},
+                {"repeat", order_repeat},
+                {"meet", order_meet},
+                {"message", order_message}};
   long numbers[5];
   char *end_of_word = line + strcspn(line, " \n"), *rest = end_of_word;
   for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)

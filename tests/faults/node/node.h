@@ -66,4 +66,11 @@ pslite_status group_open(pslite_node *node);
 pslite_status group_begin(enum call_kind kind, size_t count);
 pslite_status group_end(void);
 
+/* A communicator of all workers. The orders after the first use the one that was opened last. */
+pslite_status communicator_open(pslite_node *node, long name, double timeout);
+/* Repeats a large all-reduce or broadcast until one fails. Reports "repeating" after the first. */
+pslite_status communicator_repeat(enum call_kind kind);
+/* Does a barrier, or sends an empty message to `peer`, and waits for it. */
+pslite_status communicator_perform(pslite_operation_kind kind, int peer);
+
 #endif

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import ctypes
 import fcntl
+import importlib
 import io
 import json
 import multiprocessing
@@ -300,6 +301,23 @@ def meets_on_its_own_gpu(rank):
         assert gpu_for(dist.group.WORLD, torch.device("cuda", 5)) is None
 
 
+def on_old_pytorch(rank):
+    """PyTorch 2.0 lacks the names that this removes."""
+    group = dist.group.WORLD
+    for name in [name for name in sys.modules if name.startswith("pslite.torch")]:
+        del sys.modules[name]
+    sys.modules["torch._compile"] = None
+    del dist.distributed_c10d._get_process_group_store, dist.Store.check
+    with mock.patch.object(dist.ProcessGroup, "shutdown"):
+        del dist.ProcessGroup.shutdown
+        models = importlib.import_module("pslite.torch._models")
+    assert gradient(attached()[0], rank) == 0.5
+    with mock.patch.object(dist.ProcessGroup, "_device_types", property()):
+        assert models.timeout_of(group) == 180 and models.gpu_for(group, None) is None
+    if rank == 0:
+        assert "rank 1 did not" in pslite.torch._missing_ranks.explain(group, "call", 1, 1)
+
+
 # ---- Ending ----
 
 
@@ -345,7 +363,7 @@ def run_rank(function, rank, size, method, environment, namespace, log, argument
 
 def main():
     torch.set_num_threads(1)
-    torch.optim.SGD([nn.Parameter()])  # imports much
+    torch.optim.SGD([nn.Parameter()], lr=1)  # imports much
     for line in sys.stdin:
         patience, ranks = json.loads(line)
         # A function in another file is named as "module:function". The ranks share its imports.

@@ -93,3 +93,7 @@ def test_a_rank_that_ends_first_leaves_the_others_their_last_step(ranks, hosts, 
 def test_a_rank_that_works_alone_after_training_hears_of_no_loss(ranks, tmp_path, alone, patience):
     job = ranks.job("works_alone", 3, alone=alone, patience=patience, folder=str(tmp_path))
     assert ranks.run(job, patience=120) == [""] * 3
+
+
+def test_the_hook_works_without_the_names_that_old_pytorch_lacks(ranks):
+    ranks.run(ranks.job("on_old_pytorch"))

@@ -18,15 +18,17 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import pslite
-from pslite.torch import _models, _process_group, _settings
+from pslite.torch import _models, _settings
 from pslite.torch._embedding_bag import EmbeddingBag
 from pslite.torch._hook import State, all_reduce_hook
 from pslite.torch._table_optimizer import TableOptimizer
 
 __all__ = ["EmbeddingBag", "State", "TableOptimizer", "all_reduce_hook", "attach", "start"]
 
-# The backend relies on this method, which old versions of PyTorch lack. The hook works without it.
+# The backend needs PyTorch 2.7, which added this method. The hook also works with older versions.
 if hasattr(dist.ProcessGroup, "shutdown"):
+    from pslite.torch import _process_group
+
     _process_group.register()
 
 # At exit, a node serves the slower workers for at most this many seconds. The limit is needed

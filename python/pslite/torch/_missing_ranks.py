@@ -24,12 +24,13 @@ def _collect(
     deadline = time.monotonic() + _COLLECT_TIMEOUT
     # The store raises RuntimeError if its host has exited.
     with contextlib.suppress(RuntimeError):
-        store.set(f"{key}/{dist.get_rank()}", str(own_wait))
+        store.set(f"{key}/{dist.get_rank()}", str(1 + round(1000 * own_wait)))
         while len(waits) < len(ranks) and time.monotonic() < deadline:
             time.sleep(_POLL_INTERVAL)
             for rank in ranks:
-                if rank not in waits and store.check([f"{key}/{rank}"]):
-                    waits[rank] = float(store.get(f"{key}/{rank}"))
+                # Adding 0 reads an absent key as 0. Old versions of PyTorch have no check().
+                if rank not in waits and (milliseconds := store.add(f"{key}/{rank}", 0)):
+                    waits[rank] = milliseconds / 1000
 
 
 def explain(group: dist.ProcessGroup, call: str, waited: float, timeout: float) -> str | None:

@@ -68,11 +68,18 @@ def has_no_more_batches() -> bool:
     return any(frame.f_code.co_name == "_match_all_reduce_for_bwd_pass" for frame, _ in calls)
 
 
+def _device_types(group: dist.ProcessGroup) -> list[torch.device]:
+    if hasattr(group, "_device_types"):
+        return group._device_types
+    # PyTorch 2.0 does not list them.
+    return [torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")]
+
+
 def gpu_for(group: dist.ProcessGroup, device: torch.device | None) -> torch.device | None:
     """Returns the GPU for the collectives of a group that has no CPU backend, or None for other
     groups. PyTorch would use the current GPU, which is GPU 0 in every rank unless the program
     selects one."""
-    if {kind.type for kind in group._device_types} != {"cuda"}:
+    if {kind.type for kind in _device_types(group)} != {"cuda"}:
         return None
     device = device or getattr(group, "bound_device_id", None)
     device = device or next((model.device for model in _all_models()), None)
@@ -84,13 +91,13 @@ def gpu_for(group: dist.ProcessGroup, device: torch.device | None) -> torch.devi
 
 
 def store_of(group: dist.ProcessGroup) -> Any:
-    return dist.distributed_c10d._get_process_group_store(group)
+    return dist.distributed_c10d._world.pg_map[group][1]
 
 
 def timeout_of(group: dist.ProcessGroup, device: torch.device | None = None) -> float:
     """Returns the group's timeout in seconds. A program may change it at any time, so do not cache
     it."""
-    devices = group._device_types
+    devices = _device_types(group)
     for kind in sorted(devices, key=lambda kind: device is None or kind.type != device.type):
         backend = group._get_backend(kind)
         options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)

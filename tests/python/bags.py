@@ -387,6 +387,14 @@ def check_rounds_equal_ddp(at):
         model(at.ids(4, 3))
 
 
+def check_ddp_continues_after_a_failed_push(at):
+    model = DistributedDataParallel(Network(EmbeddingBag(at.table())).to(at.device))
+    for _ in range(2):
+        with raises(FloatingPointError, "infinity"):
+            model(at.ids(4, 3), torch.inf)["loss"].backward()
+        model(at.ids(4, 3))["loss"].backward()
+
+
 def check_a_compiled_ddp_keeps_its_rounds(at):
     model, alone, optimizers = replicas(at, "adagrad")
     batches = at.ids(0, 3), at.ids(4, 3)

@@ -4,10 +4,11 @@ The servers make one optimiser step for each push. All gradients that a backward
 table therefore travel in one push, at the end of that pass.
 """
 
+import functools
 import gc
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -158,8 +159,21 @@ class _BackwardPass:
             for bag, parts in self.parts.items():
                 bag.add(parts)
             due = [bag for bag in self.parts if not (bag.has_optimizer or bag.is_under_no_sync)]
-            _refuse_scaled_gradients(due)
-            push(due)
+            try:
+                _refuse_scaled_gradients(due)
+                push(due)
+            except Exception as error:
+                # The engine runs no callback after one that raises. DistributedDataParallel has
+                # queued one, without which it would refuse the next step.
+                _queue_callback(functools.partial(_raise, error))
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def _queue_callback(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 # PyTorch runs the backward pass of each device on a thread of its own.
@@ -175,7 +189,7 @@ def join_backward(bag: RowGradients, *parts: Part) -> None:
         if running is None:
             running = _BackwardPass()
             _running = weakref.ref(running)
-            torch.autograd.Variable._execution_engine.queue_callback(running.end)
+            _queue_callback(running.end)
         running.parts.setdefault(bag, []).extend(parts)
 
 

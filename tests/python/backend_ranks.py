@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pslite
 import pslite.torch
+from pslite.torch._meeting import InStore
 
 raises = unittest.TestCase().assertRaisesRegex
 SHORT = timedelta(seconds=0.5)
@@ -69,6 +70,20 @@ def keeps_its_token_secret(rank, path):
     assert b"pslite/asks" in stored and token not in stored and token.hex().encode() not in stored
 
 
+def distrusts_the_store(rank, path):
+    """The store reports a second token, and that no rank has chosen its token."""
+    gather = InStore.gather
+
+    def altered(meeting, own):
+        found = gather(meeting, own)
+        if hasattr(own, "has_chosen_token"):
+            return [[own.network, str(each), False] for each in meeting.ranks]
+        return found
+
+    with mock.patch.object(InStore, "gather", altered), raises(pslite.Error, "another token"):
+        start_again(rank, dist.FileStore(path))
+
+
 def takes_settings(rank, path):
     start_again(rank, dist.FileStore(path), pg_options={"PSLITE_VAN": "tcp"})
     assert total() == 3
@@ -103,6 +118,19 @@ def is_compiled(rank):
         model(torch.ones(1)).backward()
     compiled = torch._dynamo.eval_frame._debug_get_cache_entry_list
     assert not compiled(type(dist.group.WORLD)._issue.__code__)
+    with model.join(divide_by_initial_world_size=False):
+        model(torch.ones(1)).backward()
+
+
+def trains_after_join_has_thrown(rank):
+    """DDP keeps its handle on the count of active ranks from the last step before the error."""
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    options = {"divide_by_initial_world_size": False, "throw_on_early_termination": True}
+    with raises(RuntimeError, "exhausted"), model.join(**options):
+        for _ in range(2 + rank):
+            model(torch.ones(1)).backward()
+    with model.join(enable=False):
+        model(torch.ones(1)).backward()
 
 
 # ---- Failing ----

@@ -3,12 +3,16 @@
 As a program under torchrun, it takes the device.
 """
 
+import contextlib
 import copy
+import gc
 import itertools
 import sys
 import tempfile
+import threading
 import unittest
 import warnings
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -180,6 +184,9 @@ class Checks:
         assert all(work.is_completed() for work in works)
         same(tensors, [self.total(len(tensor)) for tensor in tensors])
         same(works[1].get_future().wait(), [self.total(3)])
+        dist.all_reduce(sparse := self.own(6).to_sparse(), async_op=True)
+        dist.barrier()
+        same(sparse.to_dense(), self.total(6))
 
         def again(future):
             return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
@@ -190,6 +197,41 @@ class Checks:
         same(found, torch.stack([self.of(rank, 9) for rank in self.ranks]).amax(0))
         dist.group.WORLD.broadcast(found := self.own(9), 1).wait()
         same(found, self.of(1, 9))
+
+    def check_results_are_freed_without_the_collector(self):
+        def after(use):
+            use(dist.all_reduce(tensor := self.own(3, 2).T, async_op=True))
+            return weakref.ref(tensor)
+
+        uses = id, lambda work: work.wait(), lambda work: work.get_future().then(id).wait()
+        gc.disable()
+        tensors = [after(use) for use in uses]
+        dist.barrier()
+        for thread in threading.enumerate():
+            if thread.name == "pslite-future":
+                thread.join()
+        assert all(tensor() is None for tensor in tensors)
+        gc.enable()
+
+    def check_the_methods_that_newer_pytorch_calls(self):
+        world, own = dist.group.WORLD, self.own(self.size)
+        # PyTorch 2.16 fails to start if C++ lists a device for which it has no backend.
+        assert world._device_types and not dist.ProcessGroup._device_types.fget(world)
+        rows = torch.stack([self.of(rank, self.size) for rank in self.ranks])
+        world.all_gather_single(found := self.blank(*rows.shape), own, None).wait()
+        same(found, rows)
+        world.all_gather_single_coalesced([found.zero_()], [own], None).wait()
+        same(found, rows)
+        (options := dist.GatherOptions()).rootRank = 1
+        found.zero_()
+        world.gather_single(found if self.rank == 1 else own[:0], own, options).wait()
+        same(found, rows * (self.rank == 1))
+        world.reduce_scatter_single(found := self.blank(), own, None).wait()
+        same(found, rows.sum(0)[self.rank])
+        world.reduce_scatter_single_coalesced([found.zero_()], [own], None).wait()
+        same(found, rows.sum(0)[self.rank])
+        world.all_to_all_single(found := self.blank(self.size), own, [], [], None).wait()
+        same(found, rows[:, self.rank])
 
     def check_coalescing(self):
         for device in None, torch.device(self.device):
@@ -307,14 +349,18 @@ class Checks:
         self.compare_training(table, replicated(), lambda: torch.randint(20, [5]))
 
     def check_ddp_with_uneven_inputs(self):
-        def train(group):
-            model = DistributedDataParallel(self.network().to(self.device), process_group=group)
-            with model.join(divide_by_initial_world_size=False):
-                for _ in range(1 + self.rank):
-                    model(self.own(5, 8)).sum().backward()
-            return [parameter.grad for parameter in model.parameters()]
+        def train(group, by_all_ranks):
+            network = self.network(nn.BatchNorm1d(31)).to(self.device)
+            options = {"bucket_cap_mb": 1e-4, "find_unused_parameters": by_all_ranks}
+            model = DistributedDataParallel(network, process_group=group, **options)
+            with model.join(divide_by_initial_world_size=by_all_ranks):
+                for step in range(1 + 2 * self.rank):
+                    with model.no_sync() if step % 2 else contextlib.nullcontext():
+                        model(self.own(5, 8)).sum().backward()
+            return [parameter.grad for parameter in model.parameters()], model.state_dict()
 
-        assert_close(train(dist.group.WORLD), train(self.gloo))
+        for by_all_ranks in False, True:
+            assert_close(train(dist.group.WORLD, by_all_ranks), train(self.gloo, by_all_ranks))
 
     def sharded(self, network, group):
         mesh = DeviceMesh.from_group(group, self.device)

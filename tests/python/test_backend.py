@@ -27,6 +27,10 @@ def test_the_compiler_leaves_the_backend_alone(ranks, job_of):
     ranks.run(job_of("is_compiled", 1))
 
 
+def test_training_continues_after_join_has_thrown(ranks, job_of):
+    ranks.run(job_of("trains_after_join_has_thrown"), patience=20)
+
+
 # ---- Starting ----
 
 
@@ -53,6 +57,12 @@ def test_a_new_token_stays_out_of_the_store(ranks, job_of, tmp_path):
         (home := tmp_path / str(rank["rank"])).mkdir()
         rank["environment"]["HOME"] = str(home)
     ranks.run(job)
+
+
+def test_the_store_cannot_replace_a_chosen_token(ranks, job_of, tmp_path):
+    (token := tmp_path / "token").write_text("the token that the user has chosen")
+    chosen = {"PSLITE_TOKEN_FILE": str(token)}
+    ranks.run(job_of("distrusts_the_store", path=f"{tmp_path}/store", environment=chosen))
 
 
 def test_pg_options_are_settings(ranks, job_of, tmp_path):

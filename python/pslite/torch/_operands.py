@@ -32,7 +32,7 @@ class Options:
     """The arguments that follow the tensors of a collective. PyTorch gives either one object such
     as AllreduceOptions, or any of a root, an operation and a timeout. A `timeout` of 0 is none."""
 
-    root, reduction, timeout = 0, _SUM, 0.0
+    root, reduction, timeout, is_async = 0, _SUM, 0.0, True
     # For PREMUL_SUM, the factor by which this rank multiplies its inputs.
     factor: float | torch.Tensor | None = None
 
@@ -42,6 +42,7 @@ class Options:
                 self.root = given
                 continue
             self.root = getattr(given, "rootRank", self.root)
+            self.is_async = getattr(given, "asyncOp", self.is_async)
             timeout = getattr(given, "timeout", given)
             if isinstance(timeout, timedelta):
                 self.timeout = max(timeout.total_seconds(), 0)

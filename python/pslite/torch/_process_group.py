@@ -9,7 +9,6 @@ import contextlib
 import functools
 import sys
 import traceback
-import weakref
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -25,7 +24,7 @@ from pslite._ticket import new_ticket
 from pslite.torch._job import Job
 from pslite.torch._operands import Operands, Options, assign, equal_parts, parts_by_rows
 from pslite.torch._untraced import untraced
-from pslite.torch._work import MessageWork, Work
+from pslite.torch._work import MessageWork, Work, held_by_pytorch
 
 NAME = "pslite"
 _DEVICES = ["cpu", "cuda"]
@@ -82,6 +81,12 @@ def _each(given: Any) -> list[Tensor]:
     return list(_one(given) if given and not isinstance(given[0], Tensor) else given)
 
 
+def _is_called_by_join() -> bool:
+    """Under join(), DDP counts the active ranks in each step, and gives the handle to C++."""
+    calls = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "notify_join_context" for frame, _ in calls)
+
+
 @untraced
 class ProcessGroup(dist.ProcessGroup):
     """PyTorch keeps one backend for each type of device in a group. This class is both the group
@@ -101,9 +106,6 @@ class ProcessGroup(dist.ProcessGroup):
         # The collectives that have not completed, oldest first.
         self._unfinished: dict[Work, None] = {}
         self._coalesced: list[Work] | None = None
-        self._join_counts: weakref.WeakKeyDictionary[object, Work] = weakref.WeakKeyDictionary()
-        for device in _DEVICES:
-            self._register_backend(torch.device(device), self.BackendType.CUSTOM, None)
         job.node._before_finish_at_exit.append(self.shutdown)
 
     # What PyTorch asks of a group and of its backend
@@ -119,6 +121,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def get_group_store(self) -> Any:
         return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """It is empty until PyTorch has finished making the group. Otherwise new versions would
+        attach their flight recorder, which fails without a backend in C++."""
+        is_made = self in dist.distributed_c10d._world.pg_map
+        return [torch.device(device) for device in _DEVICES if is_made]
 
     def _get_backend(self, device: torch.device) -> Any:
         return self
@@ -189,7 +198,10 @@ class ProcessGroup(dist.ProcessGroup):
         options = operands.options
         deadline = options.timeout or self.options._timeout.total_seconds()
         ticket = self._issue(kind, operands, options.root, deadline)
-        work = Work(self._reword, [ticket], results, operands.steps)
+        return self._track(Work(self._reword, [ticket], results, operands.steps))
+
+    def _track(self, work: Work) -> Work:
+        """Makes a barrier wait for the work, so that its steps run even if the program drops it."""
         work.unfinished = self._unfinished
         self._unfinished[work] = None
         return self._coalesce(work)
@@ -222,21 +234,14 @@ class ProcessGroup(dist.ProcessGroup):
             return self._start(Kind.BROADCAST, operands.read(tensor), [tensor])
         return self._start(Kind.BROADCAST, operands.write(tensor), [tensor])
 
-    def allreduce(self, tensors: Any, *arguments: Any, **keywords: Any) -> Work:
+    def allreduce(self, tensors: Any, *arguments: Any, **keywords: Any) -> Any:
         tensor, options = _one(tensors), Options(arguments, keywords)
         if tensor.is_sparse:
             return self._allreduce_sparse(tensor, options)
         work = self._start(Kind.ALL_REDUCE, Operands(options).read(tensor).write(tensor), [tensor])
-        if tensor.numel() == 1 and arguments and getattr(arguments[0], "asyncOp", False):
-            self._keep_for_join(work)
+        if tensor.numel() == 1 and options.is_async and _is_called_by_join():
+            return held_by_pytorch(work)
         return work
-
-    def _keep_for_join(self, work: Work) -> None:
-        """Under join(), DDP counts the active ranks in each step. It keeps only the C++ half of
-        that all-reduce's handle, which would wait forever once the Python half is freed."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_code.co_name == "notify_join_context":
-                self._join_counts[frame.f_locals["joinable"]] = work
 
     def _allreduce_sparse(self, tensor: Tensor, options: Options) -> Work:
         """Gathers every rank's entries, and adds them up. It blocks until it knows their counts."""
@@ -264,7 +269,7 @@ class ProcessGroup(dist.ProcessGroup):
             )
             assign(tensor, entries.coalesce())
 
-        return Work(self._reword, self._join(works, []).tickets, [tensor], [add_up])
+        return self._track(Work(self._reword, self._join(works, []).tickets, [tensor], [add_up]))
 
     def reduce(self, tensors: Any, *arguments: Any, **keywords: Any) -> Work:
         tensor = _one(tensors)
@@ -296,6 +301,12 @@ class ProcessGroup(dist.ProcessGroup):
         operands = Operands(Options(arguments, keywords)).read(_one(tensors))
         parts = _each(outputs) if operands.options.root == self._rank else []
         return self._start(Kind.GATHER, operands.write_each(parts), parts)
+
+    def gather_single(self, whole: Tensor, part: Tensor, opts: Any = None) -> Work:
+        operands = Operands(Options((opts,), {})).read(part)
+        if operands.options.root == self._rank:
+            operands.write(whole, equal_parts(whole, part, len(self._ranks)))
+        return self._start(Kind.GATHER, operands, [whole])
 
     def scatter(self, tensors: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Work:
         part = _one(tensors)
@@ -346,6 +357,15 @@ class ProcessGroup(dist.ProcessGroup):
         pairs = list(zip(parts, wholes, strict=True))
         return self._join([self._reduce_scatter_base(*pair, opts) for pair in pairs], parts)
 
+    # The names that PyTorch 2.13 and later call
+
+    all_gather_single = _allgather_base
+    all_gather_single_coalesced = allgather_into_tensor_coalesced
+    all_to_all_single = alltoall_base
+    get_backend = _get_backend
+    reduce_scatter_single = _reduce_scatter_base
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced
+
     # Messages
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Work:
@@ -366,7 +386,7 @@ class ProcessGroup(dist.ProcessGroup):
         # The program does not wait for a coalesced message by itself, so that needs a deadline.
         ticket = self._issue(kind, operands, peer, 0 if self._coalesced is None else timeout, tag)
         work = MessageWork(self._reword, [ticket], results, operands.steps)
-        work.timeout = timeout
+        work.group_timeout = timeout
         who = "no rank did" if peer == ANY_MEMBER else f"rank {self._ranks[peer]} did not"
         work.late = f"{who} {'receive' if kind is Kind.SEND else 'send'} a message with tag {tag}"
         return self._coalesce(work)

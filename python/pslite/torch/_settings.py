@@ -180,6 +180,8 @@ def _agree_on_job(
     fingerprint = _fingerprint(given, has_chosen)
     own = _RankInfo(_address.network_identity(), fingerprint, has_chosen or fingerprint == "")
     members = [_RankInfo(*member) for member in meeting.gather(own)]
+    # Otherwise someone who can write to the store could replace the token that the user has chosen.
+    members[meeting.rank] = own
     _check_chosen_tokens(meeting.ranks, members)
     with contextlib.ExitStack() as probe_listener:
         made: _JobInfo | str | None = None

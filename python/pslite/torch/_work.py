@@ -129,16 +129,16 @@ class MessageWork(Work):
     receive long before the message comes."""
 
     # The group sets these. `late` says whose fault a timeout is.
-    timeout: float
+    group_timeout: float
     late: str
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not timeout and not self._await(self.timeout):
+        if not timeout and not self._await(self.group_timeout):
             (ticket,) = self.tickets
             ticket.cancel()
             self._await(None)
             if self._failure:
-                message = f"{self.late} within the group's timeout of {self.timeout:g} s"
+                message = f"{self.late} within the group's timeout of {self.group_timeout:g} s"
                 self._failure = message, "TIMED_OUT"
         return super().wait(timeout)
 
@@ -147,3 +147,19 @@ class MessageWork(Work):
         return int(self.tickets[0].wait())
 
     source_rank = _source_rank
+
+
+class _Carrier(dist.ProcessGroup):
+    work: Work
+
+    def allreduce(self, *arguments: Any) -> Work:
+        return self.work
+
+
+def held_by_pytorch(work: Work) -> Any:
+    """Returns a handle that C++ may keep. Given `work` itself, C++ keeps only its C++ half, whose
+    wait() never returns once the Python half is freed. PyTorch makes a handle that holds both
+    halves whenever C++ calls a group that is written in Python."""
+    carrier = _Carrier(0, 1)  # type: ignore[call-arg, arg-type, unused-ignore]
+    carrier.work = work
+    return dist.ProcessGroup.allreduce(carrier, [], dist.AllreduceOptions())

@@ -283,6 +283,42 @@ def check_the_optimizer_accumulates_and_schedules(at):
         at.assert_same_rows(ours, theirs)
 
 
+def check_zero_grad_of_any_holder_drops_the_gradients(at):
+    ours, theirs, optimizer = at.twins("sgd")
+    model = nn.Sequential(nn.Sequential())
+    model[0].append(ours)
+    tables = TableOptimizer(model)
+    for holder in ours, model[0], model, nn.Sequential(model):
+        dropped, kept = at.ids(6, 3), at.ids(6, 3)
+        loss_on(dropped)(ours).backward()
+        holder.zero_grad()
+        for bag, each in (ours, tables), (theirs, optimizer):
+            loss_on(kept)(bag).backward()
+            each.step()
+            each.zero_grad()
+        at.assert_same_rows(ours, theirs)
+    with warns(UserWarning, "shares the table"):
+        twin = copy.deepcopy(nn.Sequential(model, nn.Linear(1, 1)))
+    twin[1].bias.grad = torch.ones(1)
+    twin.zero_grad(set_to_none=True)
+    assert twin[1].bias.grad is None
+
+
+def check_the_optimizer_trains_a_bag_in_eval_mode(at):
+    ours, theirs, optimizer = at.twins()
+    ids = at.ids(6, 3)
+    for bag, each in (ours, TableOptimizer(ours)), (theirs, optimizer):
+        loss_on(ids)(bag.eval()).backward()
+        each.step()
+    at.assert_same_rows(ours, theirs)
+    ours(ids + ROWS)
+    assert ours.table.count().wait() == ROWS
+    with raises(TypeError, "generator, but must be the module"):
+        TableOptimizer(ours.parameters())
+    with raises(TypeError, "list, but must be a tensor"):
+        ours([[1, 2]])
+
+
 def check_scaled_gradients_are_never_pushed(at):
     ours, theirs, optimizer = at.twins("sgd")
     scaler = torch.amp.GradScaler(at.device)

@@ -4,6 +4,7 @@ import copy
 import functools
 import operator
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -35,7 +36,8 @@ class EmbeddingBag(nn.Module):
     servers have applied the table's optimiser. With `synchronous`, every backward pass is a round
     of all workers, whose gradients are averaged as DistributedDataParallel averages them.
 
-    The bag neither creates nor trains rows in eval mode, under no_grad, or with `freeze`.
+    The bag neither creates nor trains rows under no_grad or with `freeze`. In eval mode it creates
+    none, and trains only through a TableOptimizer.
     `padding_idx` is an id like any other, so a negative one does not count from the end. `device`
     and `dtype` are those of the output.
     """
@@ -67,7 +69,7 @@ class EmbeddingBag(nn.Module):
         # DistributedDataParallel would broadcast a buffer in every step.
         self._like = torch.empty(0, device=device, dtype=dtype or dtype_of(table))
         self._use(table, synchronous)
-        _watch_for_ddp()
+        _watch_for_parents()
 
     def _use(self, table: pslite.Table, synchronous: bool) -> None:
         self._puller = RowPuller(table, _as_signed(self._padding_idx))
@@ -103,10 +105,13 @@ class EmbeddingBag(nn.Module):
         return self._padding_idx
 
     def _is_learning(self) -> bool:
-        return self.training and not self.freeze
+        return (self.training or self._gradients.has_optimizer) and not self.freeze
+
+    def _tracks_gradients(self) -> bool:
+        return self._is_learning() and torch.is_grad_enabled()
 
     def _creates_rows(self) -> bool:
-        return self._is_learning() and torch.is_grad_enabled()
+        return self.training and self._tracks_gradients()
 
     def _device_for(self, ids: torch.Tensor) -> torch.device:
         return self._like.device if ids.is_cpu else ids.device
@@ -118,6 +123,7 @@ class EmbeddingBag(nn.Module):
         Rows that this bag's updates change meanwhile are pulled again, unless `allow_stale` is set.
         A forward pass with other ids pulls its own rows.
         """
+        _check_tensor(input)
         ids = input.values() if input.is_nested else input
         is_for_gpu = self._device_for(ids).type == "cuda"
         self._puller.prefetch(ids, self._creates_rows(), is_for_gpu, allow_stale)
@@ -129,15 +135,16 @@ class EmbeddingBag(nn.Module):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        _check_tensor(input)
         include_last_offset = self.include_last_offset
         if input.is_nested:
             input, offsets, include_last_offset = input.values(), input.offsets(), True  # type: ignore[attr-defined]
             if per_sample_weights is not None:
                 per_sample_weights = per_sample_weights.values()
-        device, is_tracked = self._device_for(input), self._creates_rows()
-        pull = self._puller.pull(input, is_tracked, device.type == "cuda")
+        device = self._device_for(input)
+        pull = self._puller.pull(input, self._creates_rows(), device.type == "cuda")
         rows = pull.wait().to(device, non_blocking=device.type == "cuda")
-        if is_tracked:
+        if self._tracks_gradients():
             rows = _row_gradients.track(self._gradients, pull.ids, rows)
         return nn.functional.embedding_bag(
             pull.places.to(device).view(input.shape),
@@ -150,6 +157,9 @@ class EmbeddingBag(nn.Module):
             include_last_offset=include_last_offset,
             padding_idx=None if self._padding_idx is None else len(pull.ids),
         )
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._gradients.clear()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.freeze = not requires_grad
@@ -184,6 +194,11 @@ class EmbeddingBag(nn.Module):
         )
 
 
+def _check_tensor(input: object) -> None:
+    if not isinstance(input, torch.Tensor):
+        raise TypeError(f"`input` is a {type(input).__name__}, but must be a tensor of ids")
+
+
 def _as_signed(number: int | None) -> int | None:
     """Returns the int64 that has the same 64 bits."""
     if number is None:
@@ -197,14 +212,38 @@ def bags_in(module: nn.Module) -> list[EmbeddingBag]:
     return [each for each in module.modules() if isinstance(each, EmbeddingBag)]
 
 
+class _ZeroGrad:
+    """Takes the place of one module's zero_grad(), which otherwise reaches only parameters."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        if (module := self._module()) is not None:
+            type(module).zero_grad(module, *arguments, **keywords)
+            for bag in bags_in(module):
+                bag.zero_grad()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._module(),)
+
+
+def let_zero_grad_reach_bags(module: nn.Module) -> None:
+    if not isinstance(module, EmbeddingBag):
+        vars(module).setdefault("zero_grad", _ZeroGrad(module))
+
+
 @functools.cache
-def _watch_for_ddp() -> None:
-    """A bag has no parameters, so DistributedDataParallel overlooks it. This hook sees the wrapper
-    take its model."""
+def _watch_for_parents() -> None:
+    """A bag has no parameters, so zero_grad() and DistributedDataParallel overlook it. This hook
+    sees a module take a part that holds a bag."""
 
     def note_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-        if isinstance(parent, DistributedDataParallel) and module is not None and bags_in(module):
-            parent.register_forward_hook(functools.partial(_follow_ddp, bags_in(module)))
+        if module is None or not (bags := bags_in(module)):
+            return
+        let_zero_grad_reach_bags(parent)
+        if isinstance(parent, DistributedDataParallel):
+            parent.register_forward_hook(functools.partial(_follow_ddp, bags))
 
     nn.modules.module.register_module_module_registration_hook(note_submodule)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import pslite
 from pslite.torch import _row_gradients
-from pslite.torch._embedding_bag import bags_in
+from pslite.torch._embedding_bag import bags_in, let_zero_grad_reach_bags
 from pslite.torch._row_gradients import RowGradients
 
 
@@ -27,9 +27,13 @@ class TableOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
 
     def __init__(self, model: nn.Module, process_group: dist.ProcessGroup | None = None) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"`model` is a {type(model).__name__}, but must be the module itself")
         self._bags = bags_in(model)
         if not self._bags:
             raise ValueError("`model` contains no pslite.torch.EmbeddingBag")
+        for holder in filter(bags_in, model.modules()):
+            let_zero_grad_reach_bags(holder)
         parameters: dict[pslite.Table, list[torch.Tensor]] = {}
         for bag in self._bags:
             bag._gradients.has_optimizer = True
@@ -43,7 +47,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for bag in self._bags:
-            bag._gradients.clear()
+            bag.zero_grad()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes the gradients, waits until the servers have applied them, and forgets them."""

@@ -35,7 +35,8 @@ typedef enum pslite_optimizer {
 } pslite_optimizer;
 
 /* The declaration of a table. The library ignores the numbers that the initialiser and the
- * optimiser don't use. Those that they use have no defaults. */
+ * optimiser don't use. Those that they use have no defaults, so a number that is left at 0 is 0.
+ * With an `lr` of 0, a push changes no values. With betas of 0, Adam keeps no averages. */
 typedef struct pslite_table_options {
   size_t struct_size;
   const char *name; /* 1 to 127 printable ASCII characters without spaces; the library copies it */
@@ -144,8 +145,10 @@ PSLITE_API pslite_status pslite_table_fill(pslite_table *table, const pslite_tab
  *
  * The round fails for all if a node is lost, or a worker finishes, cancels or passes its deadline.
  * No server then applies it, unless a node or a link fails while the servers are being told to.
- * After a worker or a server has been replaced, all workers must meet at a barrier before the next
- * round. */
+ *
+ * Each worker counts its calls, so one that skips a round stays a round behind. A pslite_barrier
+ * that follows a failed round makes all workers count from the start again. They must also meet
+ * there after a worker or a server has been replaced. */
 PSLITE_API pslite_status pslite_table_push_round(pslite_table *table, const pslite_table_call *call,
                                                  pslite_ticket **ticket);
 

@@ -172,7 +172,8 @@ static pslite_status ask(struct client *client, struct client_question *question
   return status;
 }
 
-pslite_status control_barrier(struct control *control, unsigned roles, struct error *error) {
+pslite_status control_barrier(struct control *control, unsigned roles, bool asks_restart,
+                              struct error *error) {
   if (roles >= ROLE_SETS || !(roles & control_client(control)->config.settings->roles))
     return FAIL(error, PSLITE_INVALID,
                 "the roles of a barrier (%u) must be role bits, and include one of "
@@ -181,11 +182,16 @@ pslite_status control_barrier(struct control *control, unsigned roles, struct er
   struct client *client = lock_client(control);
   Ctl__Barrier arrival = CTL__BARRIER__INIT;
   arrival.roles = roles;
+  arrival.asks_restart = asks_restart;
   await_turn(client, &client->barriers[roles]);
   pslite_status status =
       unlock_client(client, ask(client, &client->barriers[roles],
                                 TO_SCHEDULER(BARRIER, barrier, &arrival), error));
   return status ? FAIL(error, status, "the barrier failed: %s", error->text) : PSLITE_OK;
+}
+
+uint32_t control_restart_count(struct control *control) {
+  return atomic_load(&control_client(control)->restart_count);
 }
 
 static pslite_status declare(struct client *client, uint32_t app, const char *placement,

@@ -45,7 +45,13 @@ pslite_status control_start_failure(struct control *control, struct error *error
 /* Blocks until every node of `roles` has called it. It fails, and names the node, if one of them is
  * lost and not replaced within the rejoin timeout. It returns PSLITE_DEADLOCK if one of them has
  * called control_finish instead. */
-pslite_status control_barrier(struct control *control, unsigned roles, struct error *error);
+pslite_status control_barrier(struct control *control, unsigned roles, bool asks_restart,
+                              struct error *error);
+
+/* A barrier that includes the workers is a restart if any node has entered it with `asks_restart`.
+ * Workers then count their rounds from the start again. This returns how many restarts the job had
+ * had when this node last passed such a barrier. It takes no lock. */
+uint32_t control_restart_count(struct control *control);
 
 /* Declares how this worker places the keys of an application. Returns PSLITE_INVALID if a worker
  * has declared another placement. Unless this node already knows the application's placement, it

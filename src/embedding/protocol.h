@@ -67,9 +67,10 @@ struct table_request {
   struct declaration declaration;
   /* The epoch of the cluster in which the table was first declared, or 0 if that is not known. A
    * server that joined later has lost rows. */
-  uint64_t first_epoch;
-  uint64_t spent;  /* all the credit of this server that the worker has used or given up */
-  uint64_t number; /* the id of a round, or a shard */
+  uint32_t first_epoch;
+  uint32_t restart_count; /* of a round: control_restart_count when the worker issued it */
+  uint64_t spent;         /* all the credit of this server that the worker has used or given up */
+  uint64_t number;        /* the id of a round, or a shard */
   double lr;
   uint32_t id_count, flags;
 };
@@ -97,7 +98,9 @@ static inline size_t table_request_size(const struct declaration *declaration,
 }
 
 /* A round's id is the cluster's epoch, above a count of that epoch's rounds. The count starts again
- * after any replacement, because the loss may have ended the workers' steps at different points. */
+ * after any replacement, because the loss may have ended the workers' steps at different points.
+ * It also starts again when `restart_count` rises, which is at the barrier that follows a failed
+ * round. So rounds are ordered by their epoch, then by `restart_count`, and then by their count. */
 #define ROUND_COUNT_BITS 42
 
 #endif

@@ -8,11 +8,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define STEP_FIX                                                                                   \
+  ".\n  If a worker has skipped a round, let all workers call pslite_barrier (node.barrier() in "  \
+  "Python) before the next one"
+
+/* protocol.h describes both parts. */
+struct round_id {
+  uint64_t number;
+  uint32_t restart_count;
+};
+
 enum share_stage { SHARE_ARRIVING, SHARE_READY, SHARE_COMMITTED };
 
 struct table_share {
   enum share_stage stage;
   pslite_request *waiting; /* the worker's TABLE_READY or TABLE_COMMIT, until it is answered */
+  bool is_behind;          /* the worker's latest share came after its round had ended */
 };
 
 enum table_round_stage {
@@ -27,9 +38,9 @@ struct table_round {
   int worker_count;
   pthread_mutex_t lock; /* guards the rest, and is taken before any lock of the store */
   enum table_round_stage stage;
-  uint64_t id;            /* of the open round, or else of the latest one */
-  uint64_t applied_id;    /* of the latest round that was applied */
-  struct failure failure; /* of the round that has ended */
+  struct round_id id;         /* of the open round, or else of the latest one */
+  struct round_id applied_id; /* of the latest round that was applied */
+  struct failure failure;     /* of the round that has ended */
   struct row_set sums;
 
   int ready_count, committed_count;
@@ -44,6 +55,21 @@ struct table_round {
 
   struct table_share shares[]; /* indexed by rank */
 };
+
+static bool is_same_round(struct round_id a, struct round_id b) {
+  return a.number == b.number && a.restart_count == b.restart_count;
+}
+
+/* Whether the workers have counted from the start again between two rounds. */
+static bool is_counted_anew(struct round_id a, struct round_id b) {
+  return (a.number ^ b.number) >> ROUND_COUNT_BITS || a.restart_count != b.restart_count;
+}
+
+static bool is_later_round(struct round_id a, struct round_id b) {
+  if ((a.number ^ b.number) >> ROUND_COUNT_BITS || a.restart_count == b.restart_count)
+    return a.number > b.number;
+  return a.restart_count > b.restart_count;
+}
 
 static bool is_open(const struct table_round *round) {
   return round->stage == TABLE_ROUND_OPEN || round->stage == TABLE_ROUND_PREPARED;
@@ -70,7 +96,7 @@ static void end_round(struct table_round *round, pslite_status status, const cha
   failure_record(&round->failure, status, message);
   for (int rank = 0; rank < round->worker_count; rank++) {
     pslite_request *waiting = round->shares[rank].waiting;
-    round->shares[rank] = (struct table_share){0};
+    round->shares[rank] = (struct table_share){.is_behind = round->shares[rank].is_behind};
     if (waiting && status == PSLITE_OK)
       table_answer(waiting, (struct table_reply){0});
     else if (waiting)
@@ -104,24 +130,38 @@ static pslite_status check_workers(const struct table_round *round, uint64_t id,
 void table_round_recheck(struct table_round *round) {
   struct error error;
   pthread_mutex_lock(&round->lock);
-  pslite_status status = is_open(round) ? check_workers(round, round->id, &error) : PSLITE_OK;
+  pslite_status status =
+      is_open(round) ? check_workers(round, round->id.number, &error) : PSLITE_OK;
   if (status != PSLITE_OK)
     end_round(round, status, error.text);
   pthread_mutex_unlock(&round->lock);
 }
 
-/* Names the other workers that the round is waiting for. */
-static pslite_status explain_abort(const struct table_round *round, int worker,
-                                   struct error *error) {
+/* Appends `start` and the other workers that the round lacks, of those that are behind or of those
+ * that are not. It appends nothing if there are none. */
+static void name_awaited(const struct table_round *round, int worker, bool is_behind,
+                         const char *start, struct error *error) {
   enum share_stage awaited = round->stage == TABLE_ROUND_OPEN ? SHARE_READY : SHARE_COMMITTED;
-  error_set(error, "worker %d gave up the round", worker);
   int named = 0;
-  for (int rank = 0; rank < round->worker_count; rank++)
-    if (rank != worker && round->shares[rank].stage < awaited && named++ < 8)
-      text_append(error->text, sizeof error->text, "%s worker %d",
-                  named == 1 ? ", which was waiting for" : ",", rank);
+  for (int rank = 0; rank < round->worker_count; rank++) {
+    const struct table_share *share = &round->shares[rank];
+    if (rank != worker && share->stage < awaited && share->is_behind == is_behind && named++ < 8)
+      text_append(error->text, sizeof error->text, "%s worker %d", named == 1 ? start : ",", rank);
+  }
   if (named > 8)
     text_append(error->text, sizeof error->text, " and %d more", named - 8);
+}
+
+static pslite_status explain_abort(const struct table_round *round, int worker,
+                                   struct error *error) {
+  error_set(error, "worker %d gave up the round", worker);
+  name_awaited(round, worker, false,
+               round->stage == TABLE_ROUND_OPEN
+                   ? ", which was waiting for"
+                   : ", which had every share but no confirmation from",
+               error);
+  name_awaited(round, worker, true, ". An earlier round got the latest share of", error);
+  text_append(error->text, sizeof error->text, STEP_FIX);
   return PSLITE_CANCELLED;
 }
 
@@ -215,7 +255,7 @@ static pslite_status take_request(struct table_round *round, const struct table_
   if (message->command == TABLE_SHARE)
     return add_share(round, message, error);
   bool commits = is_commit || (message->head.flags & TABLE_COMMITS);
-  *share = (struct table_share){commits ? SHARE_COMMITTED : SHARE_READY, message->request};
+  *share = (struct table_share){commits ? SHARE_COMMITTED : SHARE_READY, message->request, false};
   *is_kept = true;
   round->committed_count += commits;
   pslite_status status = is_commit ? PSLITE_OK : note_ready(round, message, error);
@@ -228,32 +268,43 @@ static pslite_status take_request(struct table_round *round, const struct table_
 }
 
 /* A request for a later round opens that round, and fails the one that was open. */
-static void open_round(struct table_round *round, const struct table_message *message) {
-  struct error error;
-  if (is_open(round))
-    end_round(round, explain_abort(round, message->request->worker, &error), error.text);
+static void open_round(struct table_round *round, struct round_id id, int worker) {
+  if (is_open(round)) {
+    struct error error;
+    error_set(&error, "worker %d has gone on to a later round" STEP_FIX, worker);
+    end_round(round, PSLITE_CANCELLED, error.text);
+  }
+  for (int rank = 0; rank < round->worker_count && is_counted_anew(id, round->id); rank++)
+    round->shares[rank].is_behind = false;
   failure_clear(&round->failure);
   round->stage = TABLE_ROUND_OPEN;
-  round->id = message->head.number;
+  round->id = id;
   round->ready_count = round->committed_count = 0;
 }
 
 static pslite_status serve_locked(struct table_round *round, const struct table_message *message,
                                   struct error *error) {
-  uint64_t id = message->head.number;
-  if (round->stage == TABLE_ROUND_NONE_YET || id > round->id)
-    open_round(round, message);
-  if (id == round->id && !is_open(round) && round->failure.status != PSLITE_OK)
-    return failure_report(&round->failure, error);
-  if (id == round->applied_id && message->command == TABLE_ABORT) {
+  struct round_id id = {message->head.number, message->head.restart_count};
+  int worker = message->request->worker;
+  if (round->stage == TABLE_ROUND_NONE_YET || is_later_round(id, round->id))
+    open_round(round, id, worker);
+  bool is_latest = is_same_round(id, round->id), has_ended = !is_latest || !is_open(round);
+  bool is_share = message->command == TABLE_SHARE || message->command == TABLE_READY;
+  if (is_share)
+    round->shares[worker].is_behind = has_ended;
+  if (is_latest && has_ended && round->failure.status != PSLITE_OK)
+    return FAIL(error, round->failure.status, "%s%s",
+                is_share ? "this share came after its round had failed: " : "",
+                failure_message(&round->failure));
+  if (is_same_round(id, round->applied_id) && message->command == TABLE_ABORT) {
     table_answer(message->request, (struct table_reply){.count = 1});
     return PSLITE_OK;
   }
-  pslite_status status = check_workers(round, id, error);
-  if (id != round->id || !is_open(round))
-    return status != PSLITE_OK
-               ? status
-               : FAIL(error, PSLITE_CANCELLED, "the other workers have gone on to a later round");
+  pslite_status status = check_workers(round, id.number, error);
+  if (has_ended)
+    return status != PSLITE_OK ? status
+                               : FAIL(error, PSLITE_CANCELLED,
+                                      "another worker has gone on to a later round" STEP_FIX);
   bool is_kept = false;
   if (status == PSLITE_OK)
     status = take_request(round, message, &is_kept, error);

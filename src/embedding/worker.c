@@ -24,6 +24,12 @@ static bool table_is_idle(struct node_part *part) {
   return is_idle(table_of(part));
 }
 
+/* After a failed round, another worker may never have made that call. */
+static bool table_needs_restart(struct node_part *part) {
+  pslite_table *table = table_of(part);
+  return atomic_load(&table->needed_restart_count) > control_restart_count(table->node->control);
+}
+
 static pslite_status finish_table(struct node_part *part, struct error *error) {
   (void)error;
   pslite_table *table = table_of(part);
@@ -69,8 +75,10 @@ static pslite_status create_table(pslite_node *node, const struct declaration *d
   pslite_table *table = calloc(1, sizeof *table + (size_t)server_count * sizeof table->credits[0]);
   if (!table)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
-  table->part = (struct node_part){
-      .finish = finish_table, .is_idle = table_is_idle, .destroy = destroy_table};
+  table->part = (struct node_part){.finish = finish_table,
+                                   .is_idle = table_is_idle,
+                                   .needs_restart = table_needs_restart,
+                                   .destroy = destroy_table};
   table->node = node;
   table->worker = worker;
   table->shard_map = cluster_shard_map(node->cluster);

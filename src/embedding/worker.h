@@ -42,10 +42,13 @@ struct pslite_table {
   atomic_uint_fast64_t first_epoch;
   atomic_size_t in_flight; /* how many operations have not completed */
   atomic_bool is_awaited;
+  /* 0 if the latest round to end has worked, and else its `restart_count` plus 1. */
+  _Atomic uint32_t needed_restart_count;
   atomic_size_t overlapping_size; /* the sum of the operations' fields of that name */
 
   /* Only the operation that has the turn uses these. */
   uint64_t credit_epoch, round_epoch, round_count;
+  uint32_t round_restart_count;
   struct executor *stream_waiter; /* NULL until an operation must wait for a GPU stream */
 
   pthread_mutex_t lock; /* guards the rest */
@@ -86,6 +89,7 @@ struct table_operation {
   double lr;
   int64_t deadline;
   uint64_t round_id;
+  uint32_t restart_count;       /* control_restart_count when the call was made */
   struct failure round_failure; /* the reason for giving up a round, while the servers are told */
 
   operation_step first_step, next_step;

@@ -202,7 +202,8 @@ void table_operation_send(struct table_operation *operation, int server, enum ta
   uint64_t spent = table->credits[server].spent;
   pthread_mutex_unlock(&table->lock);
   *part->request = (struct table_request){.declaration = *table_declaration(table),
-                                          .first_epoch = atomic_load(&table->first_epoch),
+                                          .first_epoch = (uint32_t)atomic_load(&table->first_epoch),
+                                          .restart_count = operation->restart_count,
                                           .spent = spent,
                                           .number = number,
                                           .lr = operation->lr,
@@ -341,6 +342,7 @@ void table_operation_submit(struct table_operation *operation, operation_step fi
     *ticket = &operation->ticket;
   atomic_fetch_add(&table->in_flight, 1);
   pthread_mutex_lock(&table->lock);
+  operation->restart_count = control_restart_count(table->node->control);
   bool waits = table->is_turn_taken;
   table->is_turn_taken = true;
   if (waits)
@@ -353,6 +355,9 @@ void table_operation_submit(struct table_operation *operation, operation_step fi
 void table_operation_complete(struct table_operation *operation) {
   pslite_table *table = operation->table;
   atomic_fetch_sub(&table->overlapping_size, operation->overlapping_size);
+  if (operation->command == TABLE_SHARE)
+    atomic_store(&table->needed_restart_count,
+                 operation->failure.status == PSLITE_OK ? 0 : operation->restart_count + 1);
   pass_turn(operation);
   for (int server = 0; server < table->server_count; server++)
     replace_ticket(&operation->parts[server], NULL);

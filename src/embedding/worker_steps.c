@@ -218,7 +218,10 @@ static void share_next_piece(struct table_operation *operation) {
 static void begin_round(struct table_operation *operation) {
   pslite_table *table = operation->table;
   uint64_t epoch = cluster_epoch(table->node->cluster);
-  table->round_count = epoch == table->round_epoch ? table->round_count + 1 : 1;
+  bool counts_on =
+      epoch == table->round_epoch && operation->restart_count == table->round_restart_count;
+  table->round_count = counts_on ? table->round_count + 1 : 1;
+  table->round_restart_count = operation->restart_count;
   table->round_epoch = epoch;
   operation->round_id = epoch << ROUND_COUNT_BITS | table->round_count;
   share_next_piece(operation);

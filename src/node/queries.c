@@ -29,6 +29,13 @@ int pslite_count(const pslite_node *node, unsigned role) {
   return role == PSLITE_WORKER ? node->settings.worker_count : role == PSLITE_SCHEDULER;
 }
 
+static bool needs_restart(pslite_node *node) {
+  for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
+    if (part->needs_restart && part->needs_restart(part))
+      return true;
+  return false;
+}
+
 pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
   pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
@@ -45,8 +52,8 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
     transport_urge(node->worker);
   struct interrupt interrupt;
   node_begin_blocking(node, &interrupt);
-  return node_end_blocking(&interrupt, control_barrier(node->control, roles, &thread_error),
-                           __func__, &thread_error);
+  status = control_barrier(node->control, roles, needs_restart(node), &thread_error);
+  return node_end_blocking(&interrupt, status, __func__, &thread_error);
 }
 
 static pslite_peer_state peer_state_of(const pslite_node *node, const struct member *member) {

@@ -181,7 +181,7 @@ static pslite_status start(struct rig_call *call) {
 }
 
 static pslite_status meet(struct rig_call *call) {
-  return control_barrier(call->node->control, call->roles, &thread_error);
+  return control_barrier(call->node->control, call->roles, false, &thread_error);
 }
 
 static pslite_status finish(struct rig_call *call) {

@@ -49,8 +49,10 @@ static void a_killed_server_fails_what_needs_it(void **state) {
   rig_await_count(&worker->last_replies, 3);
   assert_true(rig_has_noted(worker, "reply 3 from server 0, PEER_LOST"));
   assert_true(rig_has_noted(worker, "reply 3 from worker 0, OK: me"));
-  assert_int_equal(control_barrier(worker->control, RIG_MEMBERS, &thread_error), PSLITE_PEER_LOST);
-  assert_int_equal(control_barrier(worker->control, PSLITE_WORKER, &thread_error), PSLITE_OK);
+  assert_int_equal(control_barrier(worker->control, RIG_MEMBERS, false, &thread_error),
+                   PSLITE_PEER_LOST);
+  assert_int_equal(control_barrier(worker->control, PSLITE_WORKER, false, &thread_error),
+                   PSLITE_OK);
   rig_finish_all(rig, PSLITE_PEER_LOST, "server 0 at 127.0.0.1");
 }
 

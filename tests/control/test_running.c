@@ -22,7 +22,7 @@ static void a_barrier_waits_for_exactly_its_roles(void **state) {
     for (size_t index = 0; index < count; index++)
       rig_expect(&party[index]->call, PSLITE_OK, NULL);
   }
-  assert_int_equal(control_barrier(rig->nodes[1]->control, PSLITE_WORKER, &thread_error),
+  assert_int_equal(control_barrier(rig->nodes[1]->control, PSLITE_WORKER, false, &thread_error),
                    PSLITE_INVALID);
   rig_finish_all(rig, PSLITE_OK, NULL);
 }
@@ -49,10 +49,12 @@ static void two_threads_of_a_node_make_two_barriers(void **state) {
   struct rig_call calls[2];
   rig_barrier(&calls[0], rig->nodes[1], RIG_MEMBERS);
   rig_barrier(&calls[1], rig->nodes[1], RIG_MEMBERS);
-  assert_int_equal(control_barrier(rig->nodes[2]->control, RIG_MEMBERS, &thread_error), PSLITE_OK);
+  assert_int_equal(control_barrier(rig->nodes[2]->control, RIG_MEMBERS, false, &thread_error),
+                   PSLITE_OK);
   rig_await_ticks(rig->nodes[0], 1);
   assert_false(calls[0].has_returned && calls[1].has_returned);
-  assert_int_equal(control_barrier(rig->nodes[2]->control, RIG_MEMBERS, &thread_error), PSLITE_OK);
+  assert_int_equal(control_barrier(rig->nodes[2]->control, RIG_MEMBERS, false, &thread_error),
+                   PSLITE_OK);
   rig_expect(&calls[0], PSLITE_OK, NULL);
   rig_expect(&calls[1], PSLITE_OK, NULL);
 }
@@ -64,8 +66,10 @@ static void a_barrier_fails_for_a_node_that_is_finishing(void **state) {
   rig_barrier(&worker->call, worker, RIG_MEMBERS);
   rig_finish(rig->nodes[1]);
   rig_expect(&worker->call, PSLITE_DEADLOCK, "server 0 at 127.0.0.1 has called pslite_finish");
-  assert_int_equal(control_barrier(worker->control, RIG_MEMBERS, &thread_error), PSLITE_DEADLOCK);
-  assert_int_equal(control_barrier(worker->control, PSLITE_WORKER, &thread_error), PSLITE_OK);
+  assert_int_equal(control_barrier(worker->control, RIG_MEMBERS, false, &thread_error),
+                   PSLITE_DEADLOCK);
+  assert_int_equal(control_barrier(worker->control, PSLITE_WORKER, false, &thread_error),
+                   PSLITE_OK);
 }
 
 static void a_finishing_node_answers_until_the_last_has_finished(void **state) {
@@ -79,7 +83,7 @@ static void a_finishing_node_answers_until_the_last_has_finished(void **state) {
   assert_false(rig->nodes[1]->call.has_returned);
   rig_finish(rig->nodes[2]);
   rig_expect_all(rig, PSLITE_OK, NULL);
-  assert_int_equal(control_barrier(rig->nodes[2]->control, PSLITE_WORKER, &thread_error),
+  assert_int_equal(control_barrier(rig->nodes[2]->control, PSLITE_WORKER, false, &thread_error),
                    PSLITE_FINISHED);
 }
 

@@ -169,6 +169,83 @@ static void a_stalled_worker_fails_the_round_by_name(void) {
   }
 }
 
+static void meet(const struct trio *trio) {
+  for (size_t rank = 0; rank < 3; rank++)
+    member_begin_barrier(trio->job->workers[rank], PSLITE_WORKER);
+  for (size_t rank = 0; rank < 3; rank++)
+    assert_ok(member_join(trio->job->workers[rank]));
+}
+
+static pslite_status push_briefly(pslite_table *table) {
+  return make_call(pslite_table_push_round, table, CALL(.deadline = A_MOMENT));
+}
+
+/* Worker 0 is the only one in the rounds of the first step, and goes to the barrier as soon as one
+ * of them has failed. Its share of the other must not be added to those of the next step. */
+static void a_barrier_after_a_failed_round_puts_the_workers_in_step(void) {
+  for (int servers = 1; servers <= 2; servers++) {
+    struct trio items = start_trio(PLAN(.servers = servers, .workers = 3)), users = items;
+    const pslite_table_options *options = TABLE(COUNTING("users", 1));
+    users.tables[0] = open_table(items.job, 0, options);
+    pslite_ticket *stale = start_ones(pslite_table_push_round, users.tables[0], 0, 50);
+    assert_fails(push_briefly(items.tables[0]), PSLITE_TIMED_OUT, "node.barrier()");
+    meet(&items);
+    for (int rank = 1; rank < 3; rank++)
+      users.tables[rank] = open_table(items.job, rank, options);
+    assert_round_works(&items);
+    assert_round_works(&users);
+    assert_fails(settle(stale), PSLITE_REJECTED, "a later round");
+    assert_rows_are(items.tables[0], 0, 50, -2);
+    assert_rows_are(users.tables[0], 0, 50, -2);
+    job_finish(items.job);
+  }
+}
+
+static void a_worker_that_is_a_round_behind_is_not_said_to_be_absent(void) {
+  struct trio trio = start_trio(PLAN(.servers = 2, .workers = 3));
+  assert_fails(push_briefly(trio.tables[0]), PSLITE_TIMED_OUT, "waiting for worker 1, worker 2");
+  assert_fails(make_call(pslite_table_push_round, trio.tables[1], CALL()), PSLITE_REJECTED,
+               "this share came after its round had failed");
+  assert_fails(push_briefly(trio.tables[0]), PSLITE_TIMED_OUT,
+               "waiting for worker 2. An earlier round got the latest share of worker 1");
+  assert_fails(make_call(pslite_table_push_round, trio.tables[2], CALL()), PSLITE_REJECTED,
+               "node.barrier()");
+  meet(&trio);
+  assert_fails(push_briefly(trio.tables[0]), PSLITE_TIMED_OUT, "waiting for worker 1, worker 2");
+  meet(&trio);
+  assert_round_works(&trio);
+  job_finish(trio.job);
+}
+
+/* The first `early` workers push before the barrier, and the others after it. */
+static void assert_round_works_across_a_barrier(const struct trio *trio, size_t early) {
+  pslite_ticket *tickets[3];
+  for (size_t rank = 0; rank < 3; rank++) {
+    if (rank == early)
+      meet(trio);
+    tickets[rank] = start_ones(pslite_table_push_round, trio->tables[rank], 0, 50);
+  }
+  for (size_t rank = 0; rank < 3; rank++)
+    assert_ok(settle(tickets[rank]));
+}
+
+/* The failure is forgotten once a round of its table has worked. */
+static void a_round_may_be_in_flight_across_a_barrier(void) {
+  struct trio trio = start_trio(PLAN(.servers = 2, .workers = 3));
+  assert_round_works_across_a_barrier(&trio, 1);
+  assert_fails(push_briefly(trio.tables[0]), PSLITE_TIMED_OUT, "worker 2");
+  meet(&trio);
+  assert_round_works_across_a_barrier(&trio, 2);
+  for (size_t rank = 0; rank < 3; rank++)
+    assert_fails(make_call(pslite_table_push_round, trio.tables[rank],
+                           CALL(.deadline = rank ? 0 : A_MOMENT)),
+                 rank ? PSLITE_REJECTED : PSLITE_TIMED_OUT, "worker 0 gave up");
+  assert_round_works(&trio);
+  assert_round_works_across_a_barrier(&trio, 1);
+  assert_rows_are(trio.tables[0], 0, 50, -11);
+  job_finish(trio.job);
+}
+
 static void a_finished_worker_fails_the_round_by_name(void) {
   struct trio trio = start_trio(PLAN(.servers = 2, .workers = 3));
   pslite_ticket *ticket = start_ones(pslite_table_push_round, trio.tables[0], 0, 50);
@@ -274,6 +351,9 @@ int main(int argc, char **argv) {
       TEST(a_server_without_tables_is_named),
       TEST(malformed_requests_are_answered),
       TEST(a_stalled_worker_fails_the_round_by_name),
+      TEST(a_barrier_after_a_failed_round_puts_the_workers_in_step),
+      TEST(a_worker_that_is_a_round_behind_is_not_said_to_be_absent),
+      TEST(a_round_may_be_in_flight_across_a_barrier),
       TEST(a_finished_worker_fails_the_round_by_name),
       TEST(rounds_fail_with_a_lost_worker_and_go_on_with_its_replacement),
       TEST(rounds_fail_with_a_lost_server_and_go_on_with_its_replacement),

@@ -69,6 +69,7 @@ struct client {
   int64_t awake_time; /* see heartbeat.h */
   struct heartbeat heartbeat;
   struct client_question barriers[ROLE_SETS];
+  _Atomic uint32_t restart_count; /* is read without the lock; see control_restart_count */
   struct client_question declaration;
   const char *placement;            /* what the waiting `declaration` has declared */
   struct declarations declarations; /* those that this node has heard of */

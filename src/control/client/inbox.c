@@ -144,6 +144,8 @@ static pslite_status on_barrier(struct client *client, const Ctl__Barrier *answe
     return refuse_message(error);
   struct client_question *barrier = &client->barriers[answer->roles];
   barrier->state = QUESTION_ANSWERED;
+  if (answer->restart_count)
+    atomic_store(&client->restart_count, answer->restart_count);
   if (answer->status) {
     char message[ERROR_CAPACITY];
     text_escape_lines(message, sizeof message, answer->text, strlen(answer->text));

@@ -67,6 +67,8 @@ static void settle(struct scheduler *scheduler, unsigned roles) {
   answer.status = status;
   if (status)
     answer.text = error.text;
+  else if (roles & PSLITE_WORKER)
+    answer.restart_count = scheduler->restart_count += scheduler->sets[roles].asks_restart;
   struct packet *packet = codec_encode(TO_NODE(BARRIER, barrier, &answer));
   for (uint32_t index = 0; index < scheduler->record_count; index++) {
     struct member_record *record = scheduler->records[index];
@@ -75,15 +77,19 @@ static void settle(struct scheduler *scheduler, unsigned roles) {
     record->barriers &= ~bit_of(roles);
   }
   scheduler->sets[roles].at_barrier = 0;
+  scheduler->sets[roles].asks_restart = false;
   codec_free(packet);
 }
 
-bool barriers_enter(struct scheduler *scheduler, struct member_record *record, unsigned roles) {
+bool barriers_enter(struct scheduler *scheduler, struct member_record *record,
+                    const Ctl__Barrier *arrival) {
+  unsigned roles = arrival->roles;
   if (roles >= ROLE_SETS || !(record->node.roles & roles) || (record->barriers & bit_of(roles)))
     return false;
   record->barriers |= bit_of(roles);
   record->waits_since = scheduler->now;
   scheduler->sets[roles].at_barrier++;
+  scheduler->sets[roles].asks_restart |= arrival->asks_restart != 0;
   settle(scheduler, roles);
   return true;
 }

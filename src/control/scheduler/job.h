@@ -90,6 +90,7 @@ struct role_set {
   uint32_t size;
   uint32_t in_state[RECORD_STATE_COUNT];
   uint32_t at_barrier;
+  bool asks_restart; /* one of those at the barrier does */
 };
 
 /* A round of asking every node for its status. It is under way while `queries` is not empty. */
@@ -121,6 +122,7 @@ struct scheduler {
   uint64_t epoch; /* starts at 0, and rises with each replacement */
   uint64_t arrivals;
   uint64_t losses;
+  uint32_t restart_count; /* see control_restart_count */
   /* The encoded roster, without and with the servers' addresses. NULL when out of date. */
   struct packet *rosters[2];
   bool is_on_loopback;
@@ -235,7 +237,8 @@ void startup_time_out(struct scheduler *scheduler, int64_t timeout);
 
 /* ---- barriers.c: barriers and the finish ---- */
 
-bool barriers_enter(struct scheduler *scheduler, struct member_record *record, unsigned roles);
+bool barriers_enter(struct scheduler *scheduler, struct member_record *record,
+                    const Ctl__Barrier *arrival);
 void barriers_withdraw(struct scheduler *scheduler, struct member_record *record);
 
 /* Answers each barrier that has passed or failed, and ends the job if every node has finished. */

@@ -123,7 +123,7 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
     startup_ready(scheduler, record);
     return true;
   case CTL__TO_SCHEDULER__KIND_BARRIER:
-    return is_running && barriers_enter(scheduler, record, message->barrier->roles);
+    return is_running && barriers_enter(scheduler, record, message->barrier);
   case CTL__TO_SCHEDULER__KIND_COMMAND:
     return is_running && relay_command(scheduler, record, message->command);
   case CTL__TO_SCHEDULER__KIND_REPLY:

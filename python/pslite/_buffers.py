@@ -220,8 +220,15 @@ def as_uint64(given: Numbers, argument: str) -> NDArray[np.uint64]:
     return np.require(found, np.uint64, "A")
 
 
+def as_int(number: int, argument: str) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise TypeError(f"`{argument}` is {number!r}, but must be an int") from None
+
+
 def as_uint32(number: int, argument: str) -> int:
-    if not 0 <= operator.index(number) < 2**32:
+    if not 0 <= as_int(number, argument) < 2**32:
         raise ValueError(f"`{argument}` is {number}, but must be from 0 to 2**32 - 1")
     return operator.index(number)
 

@@ -144,6 +144,12 @@ class ShardCalls:
         piece = next(self._pieces, None)
         if piece is None:
             return False
+        is_piece = isinstance(piece, tuple | list) and len(piece) in (2, 3)
+        if not is_piece or isinstance(piece[1], int):
+            raise TypeError(
+                "each piece of export_shards must be (keys, values) or (keys, values, lengths). "
+                "Write `yield keys, values`, not `return keys, values`"
+            )
         keys = span_of(as_uint64(piece[0], "keys"), "keys")
         values = self._element.span(piece[1], "values", None)
         if values.stream is not None:

@@ -19,6 +19,7 @@ from pslite._buffers import (
     ElementType,
     Span,
     Tensor,
+    as_int,
     index_of_choice,
     span_of,
     stream_for,
@@ -171,14 +172,19 @@ class Table:
         expire_after: int | None,
     ) -> None:
         self._context, self._element = context, ElementType.of(dtype)
-        self._name, self._dim = name, operator.index(dim)
+        self._name, self._dim = name, as_int(dim, "dim")
+        if not isinstance(name, str):
+            raise TypeError(f"`name` is {name!r}, but must be a str")
         if self.dtype not in _DTYPES:
             raise TypeError(f"`dtype` is {self.dtype}, but must be one of {', '.join(_DTYPES)}")
-        if expire_after is not None and operator.index(expire_after) < 1:
-            raise ValueError(f"`expire_after` is {expire_after}, but must be from 1, or None")
+        if expire_after is not None and as_int(expire_after, "expire_after") < 1:
+            raise ValueError(
+                f"`expire_after` is {expire_after}, but must be at least 1. "
+                "Give None for rows that never expire"
+            )
         self._declaration = (
             name,
-            self._dim,
+            min(max(self._dim, 0), 2**32),
             _DTYPES.index(self.dtype),
             encode_initializer(init),
             encode_optimizer(optimizer),
@@ -281,7 +287,8 @@ class Table:
         """Pushes this worker's share of the next round, which may have no ids. When every worker
         has done so, the servers take one step on the sum of all gradients. With `average`, they
         divide that sum by the number of workers, as DDP does. The default deadline is 30
-        minutes."""
+        minutes. After a round has failed, let all workers call Node.barrier(), so that a worker
+        that skipped it is in step again."""
         flags = _AVERAGE_GRADIENTS if average else 0
         return self._send(_Call.PUSH_ROUND, ids, gradients, flags, deadline, stream, callback)
 

@@ -1,8 +1,9 @@
 """The initialisers and optimisers of embedding tables."""
 
-import operator
 from dataclasses import KW_ONLY, dataclass
-from typing import TypeAlias
+from typing import SupportsFloat, TypeAlias
+
+from pslite._buffers import as_int
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,14 @@ Optimizer: TypeAlias = SGD | Adagrad | Adam
 
 
 def _encode_seed(seed: int | None) -> tuple[bool, int]:
-    return seed is not None, 0 if seed is None else operator.index(seed) % 2**64
+    return seed is not None, 0 if seed is None else as_int(seed, "seed") % 2**64
+
+
+def _floats(**numbers: float) -> list[float]:
+    for name, number in numbers.items():
+        if not isinstance(number, SupportsFloat):
+            raise TypeError(f"`{name}` is {number!r}, but must be a number")
+    return [float(number) for number in numbers.values()]
 
 
 def encode_initializer(init: Initializer) -> tuple[int, float, float, float, float, bool, int]:
@@ -73,22 +81,35 @@ def encode_initializer(init: Initializer) -> tuple[int, float, float, float, flo
     if isinstance(init, Zeros):
         return 0, 0, 0, 0, 0, False, 0
     if isinstance(init, Normal):
-        return 1, init.mean, init.std, 0, 0, *_encode_seed(init.seed)
+        mean, std = _floats(mean=init.mean, std=init.std)
+        return 1, mean, std, 0, 0, *_encode_seed(init.seed)
     if isinstance(init, Uniform):
-        return 2, 0, 0, init.low, init.high, *_encode_seed(init.seed)
+        low, high = _floats(low=init.low, high=init.high)
+        return 2, 0, 0, low, high, *_encode_seed(init.seed)
     raise TypeError(f"`init` is {init!r}, but must be a pslite.Zeros, Normal or Uniform")
 
 
 def encode_optimizer(given: Optimizer) -> tuple[int, float, float, float, float, float, float]:
     """Returns the fields of pslite_table_options from `optimizer` to `eps`."""
     if isinstance(given, SGD):
-        return 0, given.lr, 0, 0, 0, 0, 0
+        (lr,) = _floats(lr=given.lr)
+        return 0, lr, 0, 0, 0, 0, 0
     if isinstance(given, Adagrad):
         code = 2 if isinstance(given, RowwiseAdagrad) else 1
-        return code, given.lr, given.lr_decay, given.initial_accumulator_value, 0, 0, given.eps
+        lr, decay, initial, eps = _floats(
+            lr=given.lr,
+            lr_decay=given.lr_decay,
+            initial_accumulator_value=given.initial_accumulator_value,
+            eps=given.eps,
+        )
+        return code, lr, decay, initial, 0, 0, eps
     if isinstance(given, Adam):
-        beta1, beta2 = given.betas
-        return 3, given.lr, 0, 0, beta1, beta2, given.eps
+        try:
+            beta1, beta2 = given.betas
+        except (TypeError, ValueError):
+            raise TypeError(f"`betas` is {given.betas!r}, but must be two numbers") from None
+        lr, beta1, beta2, eps = _floats(lr=given.lr, beta1=beta1, beta2=beta2, eps=given.eps)
+        return 3, lr, 0, 0, beta1, beta2, eps
     raise TypeError(
         f"`optimizer` is {given!r}, but must be a pslite.SGD, Adagrad, RowwiseAdagrad or Adam"
     )

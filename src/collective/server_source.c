@@ -31,7 +31,10 @@ static pslite_status begin_export(struct source *source, const struct shard_set 
   if (atomic_load(&server->loss.is_pending))
     return FAIL(error, PSLITE_VALUES_LOST,
                 "its values were lost, so a snapshot would lack some.\n  Load a snapshot first, or "
-                "accept the loss (pslite_accept_loss, worker.accept_loss)");
+                "accept the loss with node.worker(%" PRIu32 ").accept_loss(), or in C with "
+                "pslite_accept_loss(node, %" PRIu32 ", -1). A program that uses only tables must "
+                "do that too, because the server can't tell that it held no values",
+                source->app, source->app);
   struct store *end = lock_all(server);
   pslite_status status = PSLITE_OK;
   for (struct store *store = server->stores; store < end; store++)

@@ -219,9 +219,11 @@ static void import_row(struct application *application, struct row_set *set, uin
     size = row_store_part_size(store, offset);
     memcpy(row_set_row(set, position) + offset, (const char *)*column++ + index * size, size);
   }
-  if (set->has_stamps)
-    memcpy(&row_set_stamps(set)[position], (const char *)*column + index * sizeof(uint32_t),
-           sizeof(uint32_t));
+  if (set->has_stamps) {
+    uint32_t stamp = 0;
+    memcpy(&stamp, (const char *)*column + index * sizeof stamp, sizeof stamp);
+    row_set_stamps(set)[position] = stamp + (uint32_t)application->action->records->step_shift;
+  }
   application->created += set->count - count;
 }
 

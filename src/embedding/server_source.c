@@ -140,6 +140,8 @@ pslite_status table_add_source(struct hosted_table *table, struct error *error) 
   memcpy(source->name, declaration->name, sizeof declaration->name);
   declaration_to_fields(declaration, &source->declaration);
   source->binding_field_count = DECLARATION_BINDING_FIELDS;
+  source->column_field = "expire_after";
+  source->has_column_field = declaration->expire_after != 0;
   source->layout = declaration_layout(declaration);
   source->part_count = 1;
   return sources_add(table->node, source, error);

@@ -230,6 +230,50 @@ static void a_replacement_loads_its_own_shards(void) {
   job_finish(job);
 }
 
+/* The replacement has counted 2 steps when the other server has counted 12. */
+static void rows_keep_their_ages_when_servers_have_counted_different_steps(void) {
+  const char *folder = make_folder();
+  const pslite_table_options *options = TABLE(COUNTING("items", 1), .expire_after = 3);
+  struct job *job = start_hosts(PLAN(.servers = 2, .workers = 1, REJOINING));
+  pslite_table *table = open_table(job, 0, options);
+  for (int step = 0; step < 10; step++)
+    assert_ok(make_call(pslite_table_push, table, CALL()));
+  replace_member(job->servers[1], "PSLITE_RANK=1");
+  assert_ok(pslite_aggregate(job->servers[1]->node, NULL));
+  assert_ok(make_call(pslite_table_accept_loss, table, CALL()));
+  assert_ok(settle(start_ones(pslite_table_push, table, 0, 100)));
+  assert_ok(settle(start_ones(pslite_table_push, table, 100, 50)));
+  assert_ok(settle(start_save(job, folder)));
+  job_finish(job);
+  for (int servers = 1; servers <= 3; servers++) {
+    job = start_hosts(PLAN(.servers = servers, .workers = 1));
+    table = open_table(job, 0, options);
+    assert_ok(load(job, folder));
+    const uint64_t counts[] = {150, 150, 50, 0};
+    for (size_t step = 0; step < COUNT(counts); step++) {
+      assert_int_equal(count_rows(table), counts[step]);
+      assert_ok(make_call(pslite_table_push, table, CALL()));
+    }
+    job_finish(job);
+  }
+  remove_folder(folder);
+}
+
+static void a_load_names_an_expiry_that_only_one_side_has(void) {
+  const char *folder = make_folder();
+  const pslite_table_options *options[] = {ITEMS, TABLE(COUNTING("items", 1), .expire_after = 3)};
+  struct job *jobs[2];
+  for (size_t i = 0; i < 2; i++)
+    open_table(jobs[i] = start_hosts(PLAN(.servers = 1, .workers = 1)), 0, options[i]);
+  assert_ok(settle(start_save(jobs[0], folder)));
+  assert_fails(load(jobs[1], folder), PSLITE_INVALID, "`expire_after` in this job, but not in the");
+  assert_ok(settle(start_save(jobs[1], folder)));
+  assert_fails(load(jobs[0], folder), PSLITE_INVALID, "`expire_after` in the snapshot, but not in");
+  job_finish(jobs[0]);
+  job_finish(jobs[1]);
+  remove_folder(folder);
+}
+
 /* ---- An export that is interleaved with changes ---- */
 
 struct recording_sink {
@@ -321,6 +365,8 @@ int main(int argc, char **argv) {
       TEST(tables_that_fit_only_one_by_one_are_refused_before_any_changes),
       TEST(the_first_declaration_after_a_load_may_change_what_is_not_binding),
       TEST(a_replacement_loads_its_own_shards),
+      TEST(rows_keep_their_ages_when_servers_have_counted_different_steps),
+      TEST(a_load_names_an_expiry_that_only_one_side_has),
       TEST(an_export_has_the_rows_of_the_moment_at_which_it_began),
       TEST(requests_wait_for_a_load_and_keep_their_order),
       TEST(requests_wait_for_two_loads_in_a_row),

@@ -85,6 +85,18 @@ def test_shard_operations_that_are_missing_or_fail_are_named(pslite, start_job, 
     assert not list(tmp_path.iterdir())
 
 
+def test_an_export_that_returns_its_piece_is_told_to_yield(pslite, start_job, tmp_path):
+    class Returning(LatestValues):
+        def export_shards(self, shards):
+            return self.keys, VALUES[: len(self.keys)]
+
+    (node,) = start_job()
+    handler = Returning().serve(node)
+    for handler.keys in (KEYS, KEYS[:1], [1, 2], [1, 2, 3, 4]):
+        with pytest.raises(pslite.Error, match="Write `yield keys, values`"):
+            node.save(tmp_path).wait()
+
+
 def test_paths_are_the_workers_and_may_have_any_bytes(job, installed, tmp_path, monkeypatch):
     node = job.start(1)
     node.worker().push(KEYS, VALUES, lengths=LENGTHS).wait()
@@ -95,6 +107,50 @@ def test_paths_are_the_workers_and_may_have_any_bytes(job, installed, tmp_path, 
         node.load(path).wait()
         assert check(installed, path).returncode == 0
     assert sorted(os.listdir(b".")) == [b"a b", b"home", b"~e", b"\xff\n"]
+
+
+def test_a_url_is_refused_as_a_path(pslite, installed, start_job, tmp_path, monkeypatch):
+    (node,) = start_job()
+    node.aggregate()
+    monkeypatch.chdir(tmp_path)
+    for url in ("s3://bucket/x", Path("gs://bucket/x"), "file:///x"):
+        for call in (node.save, node.load, node.load_own_shards):
+            with pytest.raises(pslite.Error, match="is a URL"):
+                call(url).wait()
+        assert "is a URL" in check(installed, url).stderr
+    assert not os.listdir()
+    for path in ("./s3://bucket", "12:/x", "run:1/x"):
+        node.save(path).wait()
+
+
+def test_a_key_that_is_exported_twice_is_imported_twice(start_job, tmp_path):
+    class Repeating(LatestValues):
+        def export_shards(self, shards):
+            yield [7, 7], VALUES[:2]
+
+        def import_shards(self, keys, values, lengths):
+            imported.extend(zip(keys.tolist(), values.tolist(), strict=True))
+
+    imported = []
+    (node,) = start_job()
+    Repeating().serve(node)
+    node.save(tmp_path).wait()
+    node.load(tmp_path).wait()
+    assert imported == [(7, 1), (7, 2)]
+
+
+def test_a_save_says_how_to_accept_the_loss_of_an_unused_application(
+    pslite, job, installed, tmp_path
+):
+    node = job.start(1, PSLITE_REJOIN_TIMEOUT=60)
+    table = node.table("items", dim=1)
+    job.restart(0, command=[installed / "pslite", "serve"])
+    table.accept_loss().wait()
+    table.save(tmp_path).wait()
+    with pytest.raises(pslite.Error, match=r"node\.worker\(0\)\.accept_loss\(\)"):
+        node.save(tmp_path).wait()
+    node.worker(0).accept_loss()
+    node.save(tmp_path).wait()
 
 
 def test_a_replacement_loads_its_shards_before_it_serves(job, installed, tmp_path):

@@ -97,6 +97,23 @@ def test_a_mismatch_names_both_sides(pslite, nodes):
     assert second.table("items", dim=4, optimizer=pslite.Adagrad(lr=0.1)).count().wait() == 0
 
 
+def test_a_wrong_argument_of_a_declaration_is_named(pslite, nodes):
+    (node,) = nodes(1)
+    for wrong, words in (
+        ({"name": 7}, "`name` is 7"),
+        ({"dim": 4.0}, "`dim` is 4.0, but must be an int"),
+        ({"dim": 2**70}, "`dim` must be from 1"),
+        ({"expire_after": 1e6}, "`expire_after` is 1000000.0, but must be an int"),
+        ({"expire_after": 0}, "at least 1. Give None"),
+        ({"init": pslite.Normal(seed=1.0)}, "`seed` is 1.0"),
+        ({"init": pslite.Uniform(high=None)}, "`high` is None"),
+        ({"optimizer": pslite.Adagrad(lr="1e-3")}, "`lr` is '1e-3'"),
+        ({"optimizer": pslite.Adam(betas=0.9)}, "`betas` is 0.9"),
+    ):
+        with pytest.raises((TypeError, ValueError, pslite.Error), match=words):
+            node.table(**{"name": "items", "dim": 4, **wrong})
+
+
 def test_a_save_follows_earlier_calls_and_precedes_later_rounds(pslite, nodes, tmp_path):
     options = {"dim": 2, "init": pslite.Zeros(), "optimizer": pslite.Adagrad(lr=1)}
     first, second = (node.table("items", **options) for node in nodes())

@@ -20,9 +20,23 @@
 
 #define NAME_CHECK_DIGITS 8
 
+#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+/* One slash is enough, because Python's pathlib turns "s3://bucket" into "s3:/bucket". */
+static bool is_url(const char *path) {
+  size_t length = strspn(path, LETTERS "0123456789+-.");
+  return strspn(path, LETTERS) && strncmp(path + length, ":/", 2) == 0;
+}
+
 pslite_status folder_resolve(const char *given, char path[PATH_MAX], struct error *error) {
   if (!given || !*given)
     return FAIL(error, PSLITE_INVALID, "the snapshot's path is empty");
+  if (is_url(given))
+    return FAIL(error, PSLITE_INVALID,
+                "%s is a URL, but a snapshot must be a folder of a file system.\n"
+                "  Give the path of a folder, and copy the snapshot to or from other storage "
+                "yourself. If a folder has this name, put ./ before it",
+                text_quote(given).text);
   char directory[PATH_MAX] = "";
   const char *start = directory, *separator = "";
   if (given[0] == '~' && (!given[1] || given[1] == '/')) {

@@ -7,7 +7,8 @@
 
 #include <limits.h>
 
-/* Makes a user's path absolute, from this process's working directory or home folder. */
+/* Makes a user's path absolute, from this process's working directory or home folder. It refuses a
+ * URL. */
 pslite_status folder_resolve(const char *given, char path[PATH_MAX], struct error *error);
 
 enum folder_use {

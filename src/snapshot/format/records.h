@@ -39,6 +39,9 @@ struct records {
    * order and with no other record between them. `count` is then 1, and `value_offset` says how
    * many of the value's bytes came earlier. */
   size_t values_size, value_offset;
+  /* Of a load: how far the "step" of the state that it restores is ahead of the "step" of the
+   * server that saved these records, modulo 2^64. */
+  uint64_t step_shift;
 };
 
 /* Returns the safetensors name of a type such as "float32", or NULL if there is none. */

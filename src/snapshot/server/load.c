@@ -57,6 +57,14 @@ static pslite_status compare_declarations(const struct import *import, struct er
   if (name || (!binding && (name = find_difference(&item->declaration, &source->declaration, 0))))
     return refuse_difference(import, name, fields_get(&item->declaration, name),
                              fields_get(&source->declaration, name), error);
+  bool is_declared = source->has_column_field;
+  if (source->column_field &&
+      is_declared != (*fields_get(&item->declaration, source->column_field) != '\0'))
+    return FAIL(error, PSLITE_INVALID, "%s has `%s` in %s, but not in %s. Declare it %s `%s`",
+                title_of(import).text, source->column_field,
+                is_declared ? "this job" : "the snapshot",
+                is_declared ? "the snapshot" : "this job", is_declared ? "without" : "with",
+                source->column_field);
   struct layout_text saved = layout_text(&item->layout), declared = layout_text(&source->layout);
   if (strcmp(saved.text, declared.text) != 0)
     return refuse_difference(import, "tensors", saved.text, declared.text, error);
@@ -143,11 +151,33 @@ static pslite_status plan_imports(struct load *load, struct work *work,
 
 /* ---- Reading ---- */
 
+static void choose_state(const struct import *import, struct fields *state) {
+  size_t count = json_array_size(import->item.states), chosen = 0;
+  uint64_t highest = 0;
+  for (size_t server = 0; server < count; server++) {
+    item_state(&import->item, server, state);
+    if (fields_get_number(state, "step") > highest) {
+      highest = fields_get_number(state, "step");
+      chosen = server;
+    }
+  }
+  bool has_same_count = count == (size_t)import->filter.server_count;
+  item_state(&import->item, has_same_count ? (size_t)import->filter.rank : chosen, state);
+}
+
+static uint64_t step_shift(const struct import *import, const struct file_entry *entry) {
+  struct fields restored, saved;
+  choose_state(import, &restored);
+  item_state(&import->item, entry->server, &saved);
+  return fields_get_number(&restored, "step") - fields_get_number(&saved, "step");
+}
+
 struct pass {
   struct work *work;
   struct import *import;
   struct source *source; /* receives the records; NULL if they are only counted */
   bool filters;
+  uint64_t step_shift;
   /* Damage may be what an import fails on. So the file is still verified to its end. */
   struct failure import_failure;
 };
@@ -162,6 +192,7 @@ static pslite_status take_piece(void *context, struct records *records, size_t r
     status = key_filter_apply(&import->filter, &import->item.layout, records, error);
   if (status != PSLITE_OK || !records->count)
     return status;
+  records->step_shift = pass->step_shift;
   import->count += records->value_offset ? 0 : records->count;
   if (pass->source && pass->import_failure.status == PSLITE_OK &&
       (status = pass->source->ops->import(pass->source, records, error)) != PSLITE_OK)
@@ -188,8 +219,10 @@ static pslite_status read_files(const struct load *load, struct work *work, stru
     struct file_entry entry = item_file(&import->item, i);
     enum file_share share = key_filter_share(&import->filter, &entry);
     pass.filters = share == SHARE_SOME;
-    if (share != SHARE_NONE)
-      status = tensor_file_read(&load->folder, &entry, &import->item.layout, &visitor, error);
+    if (share == SHARE_NONE)
+      continue;
+    pass.step_shift = step_shift(import, &entry);
+    status = tensor_file_read(&load->folder, &entry, &import->item.layout, &visitor, error);
     if (status == PSLITE_OK)
       status = failure_report(&pass.import_failure, error);
   }
@@ -256,20 +289,6 @@ pslite_status load_prepare(struct load *load, struct work *work, struct error *e
 }
 
 /* ---- Replacing ---- */
-
-static void choose_state(const struct import *import, struct fields *state) {
-  size_t count = json_array_size(import->item.states), chosen = 0;
-  uint64_t highest = 0;
-  for (size_t server = 0; server < count; server++) {
-    item_state(&import->item, server, state);
-    if (fields_get_number(state, "step") > highest) {
-      highest = fields_get_number(state, "step");
-      chosen = server;
-    }
-  }
-  bool has_same_count = count == (size_t)import->filter.server_count;
-  item_state(&import->item, has_same_count ? (size_t)import->filter.rank : chosen, state);
-}
 
 static void end_load(const struct import *import, bool is_complete) {
   struct source *source = import->source;

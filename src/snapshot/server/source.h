@@ -97,6 +97,9 @@ struct source {
   uint32_t app;                    /* of the other kinds */
   struct fields declaration;       /* a snapshot whose declaration differs is refused */
   size_t binding_field_count; /* if it is not 0, only so many of the first fields are compared */
+  /* Optional. A field that adds a column, and so must be in both declarations or in neither. */
+  const char *column_field;
+  bool has_column_field;
   struct record_layout layout;
   unsigned part_count; /* at least 1; each part of an export becomes a file */
   bool splits_values;  /* `import` accepts a ragged value in several parts */

@@ -80,6 +80,10 @@ static void a_timeout_names_the_member_that_has_not_called(void) {
       start(&team, 2, BARRIER),
       start(&team, 0, OPERATION(PSLITE_BARRIER, .deadline = short_timeout()))};
   assert_all_fail(tickets, 2, PSLITE_TIMED_OUT, "because rank 1 (worker 2 at ");
+  /* This message follows the news of the failure. Without that news, the barrier would succeed. */
+  pslite_ticket *sent = start(&team, 0, OPERATION(PSLITE_SEND, INPUT(NULL, 0), .peer = 1));
+  assert_ok(settle(start(&team, 1, OPERATION(PSLITE_RECEIVE, OUTPUT(NULL, 0)))));
+  assert_ok(settle(sent));
   assert_fails(settle(start(&team, 1, BARRIER)), PSLITE_TIMED_OUT, "has not called it");
   assert_team_works(&team);
   job_finish(job);

@@ -14,9 +14,11 @@ pslite_suite_program(memory ONCE)
 target_link_libraries(suite_communicator_memory PRIVATE communicator_rig)
 target_link_options(suite_communicator_memory PRIVATE LINKER:--wrap=malloc,--wrap=calloc)
 
-pslite_suite_program(huge ONCE)
-target_link_libraries(suite_communicator_huge PRIVATE communicator_rig)
-set_tests_properties(communicator.huge PROPERTIES LABELS full)
+if(NOT PSLITE_SANITIZE MATCHES thread) # which would keep a shadow of all 8 GiB of buffers
+  pslite_suite_program(huge ONCE)
+  target_link_libraries(suite_communicator_huge PRIVATE communicator_rig)
+  set_tests_properties(communicator.huge PROPERTIES LABELS full)
+endif()
 
 pslite_suite_program(gpu ONCE)
 target_link_libraries(suite_communicator_gpu PRIVATE communicator_rig collective_gpu_rig)

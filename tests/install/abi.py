@@ -21,7 +21,7 @@ ABIDW = (
     "abidw --no-architecture --no-corpus-path --no-comp-dir-path --no-elf-needed --no-show-locs "
     "--short-locs --type-id-style hash"
 )
-NOT_CONSTANTS = re.compile(r"PSLITE_(API|VERSION_.*)")
+NOT_CONSTANTS = re.compile(r"PSLITE_(API|VERSION_.*|SNAPSHOT_VERSION)")
 
 
 def output(*command, **options):

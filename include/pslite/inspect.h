@@ -62,6 +62,10 @@ typedef struct pslite_job_report {
   size_t node_count; /* how many nodes have joined */
   /* The scheduler comes first, and then the workers and servers in the order of their ranks. */
   const pslite_node_report *const *nodes;
+  /* The guests, in the order of their ranks, which are given as `worker_rank`. Guests are not asked
+   * for their counters. */
+  size_t guest_count;
+  const pslite_node_report *const *guests;
 } pslite_job_report;
 
 /* Asks a job's scheduler for a report, and blocks until it comes. The settings give the scheduler's

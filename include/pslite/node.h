@@ -15,8 +15,9 @@ extern "C" {
 
 typedef struct pslite_node pslite_node;
 
-/* Roles are bits that can be combined. A joint node has both PSLITE_SERVER and PSLITE_WORKER. */
-enum { PSLITE_SCHEDULER = 1, PSLITE_SERVER = 2, PSLITE_WORKER = 4 };
+/* Roles are bits that can be combined. A joint node has both PSLITE_SERVER and PSLITE_WORKER. A
+ * node from pslite_connect has only PSLITE_GUEST, which is part of no barrier or command. */
+enum { PSLITE_SCHEDULER = 1, PSLITE_SERVER = 2, PSLITE_WORKER = 4, PSLITE_GUEST = 8 };
 
 typedef enum pslite_log_level {
   PSLITE_LOG_ERROR = 1,
@@ -73,6 +74,16 @@ typedef struct pslite_options {
  * free. */
 PSLITE_API pslite_status pslite_start(const pslite_options *options, pslite_node **node);
 
+/* Creates a guest, which is a node that joins a running job and may leave it at any time. The
+ * settings need to give only the scheduler's address and the job's token. Blocks until the job has
+ * started and the guest has a link to every server. The arguments are those of pslite_start.
+ *
+ * A guest pushes and pulls like a worker, but the job does not count it, and its death is no
+ * failure. It takes no part in barriers, groups, rounds, communicators, commands and snapshots.
+ * On a guest, pslite_finish waits only for the guest's own requests. When the job has finished, the
+ * guest's requests fail with PSLITE_FINISHED. */
+PSLITE_API pslite_status pslite_connect(const pslite_options *options, pslite_node **node);
+
 /* Ends the node normally. The function first waits for this node's requests, and then until every
  * node has called pslite_finish. A server keeps serving during that time.
  *
@@ -112,10 +123,12 @@ PSLITE_API pslite_status pslite_barrier(pslite_node *node, unsigned roles);
 PSLITE_API unsigned pslite_roles(const pslite_node *node);
 
 /* Returns this node's rank, which is its number among the nodes that have `role`. Ranks start at 0.
- * Returns -1 if the node doesn't have that role. */
+ * Returns -1 if the node doesn't have that role. The ranks of guests follow those of the workers,
+ * and no two guests of a job ever have the same one. */
 PSLITE_API int pslite_rank(const pslite_node *node, unsigned role);
 
-/* Returns how many nodes of the job have `role`. */
+/* Returns how many nodes of the job have `role`. Only a server knows how many guests are present at
+ * the moment; other nodes count none. */
 PSLITE_API int pslite_count(const pslite_node *node, unsigned role);
 
 typedef struct pslite_peer_info {

@@ -12,6 +12,13 @@ extern "C" {
 /* These are the bits of pslite_request.operation. A push-pull has both. */
 enum { PSLITE_PUSH = 1, PSLITE_PULL = 2 };
 
+enum {
+  /* For pslite_server_options. The handler also gets the requests of guests (see pslite_connect),
+   * which otherwise fail with PSLITE_REJECTED. A guest's rank is at least the number of workers,
+   * and has no upper bound, so it must not index an array. */
+  PSLITE_SERVE_GUESTS = 1 << 20
+};
+
 /* The part of a worker's request that belongs to this server. It has this server's keys, in the
  * order in which the worker gave them. The library creates the struct, and the program may write
  * only to `user`.
@@ -20,7 +27,7 @@ enum { PSLITE_PUSH = 1, PSLITE_PULL = 2 };
  * returns or answers, unless the handler calls pslite_keep_values or pslite_take_values. */
 typedef struct pslite_request {
   unsigned operation;
-  int worker; /* the rank of the worker that sent the request */
+  int worker; /* the rank of the worker, or of the guest, that sent the request */
   uint32_t app;
   int32_t command;
   int32_t priority;
@@ -48,7 +55,7 @@ typedef struct pslite_server_options {
   size_t struct_size;
   uint32_t app;
   /* PSLITE_CALLBACK_THREAD runs `handle` on the node's callback thread. That flag can't be combined
-   * with `place` or `chunk`. */
+   * with `place` or `chunk`. The other flag is PSLITE_SERVE_GUESTS. */
   uint32_t flags;
 
   /* The handler. It is called when a request has fully arrived. Answer the request exactly once,
@@ -74,7 +81,11 @@ typedef struct pslite_server_options {
 
   /* Optional. Called when a worker has finished or is lost, and when a replacement takes a worker's
    * rank. It runs on a separate thread of the library. For changes that happened before
-   * pslite_serve was called, use pslite_get_peer. */
+   * pslite_serve was called, use pslite_get_peer.
+   *
+   * With PSLITE_SERVE_GUESTS it is also called once for each guest that has finished or is lost,
+   * after `handle` has returned from that guest's last request. Answer the guest's unanswered
+   * requests then, and free what you keep for it. */
   void (*worker_changed)(void *context, int rank, pslite_peer_state state);
 
   void *context;

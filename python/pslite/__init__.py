@@ -5,7 +5,7 @@ from pslite._communicator import Communicator, Message
 from pslite._core import version as __version__
 from pslite._errors import Error
 from pslite._group import Group
-from pslite._node import Node, Registration, start
+from pslite._node import Node, Registration, connect, start
 from pslite._peers import Peer, Role
 from pslite._server import Request, Round
 from pslite._table import Table
@@ -37,5 +37,6 @@ __all__ = [
     "Worker",
     "Zeros",
     "__version__",
+    "connect",
     "start",
 ]

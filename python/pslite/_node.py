@@ -65,13 +65,13 @@ class Registration:
 
 
 class Node:
-    """One member of a job. start() returns it.
+    """One member of a job, or a guest. start() or connect() returns it.
 
     As a context manager, the node calls finish() at the end of the block, or leave() if the block
     ends with an exception.
     """
 
-    def __init__(self, settings: Mapping[str, object]) -> None:
+    def __init__(self, settings: Mapping[str, object], is_guest: bool = False) -> None:
         self._context = NodeContext()
         self._handle = self._context.node
         self._process = os.getpid()
@@ -85,7 +85,7 @@ class Node:
         _exit_watcher.begin()
         try:
             _running[self] = None
-            _core.start(self._handle, encode_settings(settings))
+            _core.start(self._handle, encode_settings(settings), is_guest)
             self._rank_and_count = {role: _core.rank_and_count(self._handle, role) for role in Role}
         except BaseException as error:
             self._leave_because_of(error)
@@ -103,6 +103,10 @@ class Node:
     def is_worker(self) -> bool:
         return Role.WORKER in self.roles
 
+    @property
+    def is_guest(self) -> bool:
+        return Role.GUEST in self.roles
+
     def rank(self, role: Role = Role.WORKER) -> int:
         """Returns this node's rank in `role`. Ranks start at 0."""
         if role not in self._rank_and_count or self._rank_and_count[role][0] < 0:
@@ -110,7 +114,10 @@ class Node:
         return self._rank_and_count[role][0]
 
     def count(self, role: Role = Role.WORKER) -> int:
-        """Returns how many nodes of the job have `role`."""
+        """Returns how many nodes of the job have `role`. Only a server counts the guests that are
+        present."""
+        if role == Role.GUEST:
+            return _core.rank_and_count(self._handle, role)[1]
         return self._rank_and_count[role][1]
 
     def peer(self, role: Role, rank: int) -> Peer:
@@ -208,16 +215,21 @@ class Node:
         *,
         dtype: DType = "float32",
         worker_changed: Callable[[int, str], object] | None = None,
+        guests: bool = False,
     ) -> None:
         """Sets the handler of an application, and returns. Handlers run one at a time on the node's
         handler thread, and may block. If a handler raises an exception, the request is rejected.
 
         `worker_changed(rank, state)` is called on the callback thread when a worker has "finished"
         or is "lost", and when its replacement is "alive". It runs even while a handler blocks.
+
+        With `guests`, the handler also gets the requests of guests, whose ranks follow those of the
+        workers. `worker_changed` then reports each guest that has gone, after its last request.
         """
         check_callable(handler, "handler")
         watcher = self._watcher_or_none(worker_changed, "worker_changed")
-        _server.serve(self._handle, as_uint32(app, "app"), ElementType.of(dtype), handler, watcher)
+        element = ElementType.of(dtype)
+        _server.serve(self._handle, as_uint32(app, "app"), element, handler, watcher, guests)
 
     def aggregate(
         self,
@@ -375,6 +387,12 @@ def start(**settings: object) -> Node:
     """Joins the job, and returns when every node has joined. Keywords such as DMLC_ROLE="joint"
     override the settings in the environment."""
     return Node({name: value for name, value in settings.items() if value is not None})
+
+
+def connect(**settings: object) -> Node:
+    """Joins a running job as a guest, which pushes and pulls like a worker but may leave or die at
+    any time. The settings need to give only the scheduler's address and the job's token."""
+    return Node({name: value for name, value in settings.items() if value is not None}, True)
 
 
 _running: dict[Node, None] = {}

@@ -15,6 +15,7 @@ class Role(enum.IntFlag):
     SCHEDULER = 1
     SERVER = 2
     WORKER = 4
+    GUEST = 8
 
 
 class Peer(NamedTuple):

@@ -82,6 +82,7 @@ def serve(
     element: ElementType,
     handler: Callable[[Request], object],
     worker_watcher: Callable[[int, str], None] | None,
+    serves_guests: bool,
 ) -> None:
     element_size = element.numpy_dtype.itemsize
 
@@ -133,7 +134,7 @@ def serve(
             log_failure(f"the handler of application {app}", error)
             _core.reject(handle, c_text(f"{type(error).__name__}: {error}"))
 
-    _core.serve(node, app, element.name, call_handler, worker_watcher)
+    _core.serve(node, app, element.name, call_handler, worker_watcher, serves_guests)
 
 
 def wrap_update(

@@ -116,7 +116,7 @@ static PyObject *new_node(PyObject *module, PyObject *nothing) {
   return NULL;
 }
 
-static pslite_status join(struct node *node, const char **settings) {
+static pslite_status join(struct node *node, const char **settings, bool is_guest) {
   pslite_options options = {.struct_size = sizeof options,
                             .settings = settings,
                             .peer_changed = peers_notify_node,
@@ -124,7 +124,8 @@ static pslite_status join(struct node *node, const char **settings) {
                             .interrupted = is_interrupted};
   struct blocked_call call = {node, INFINITY, innermost_call};
   innermost_call = &call;
-  pslite_status status = pslite_start(&options, &node->handle);
+  pslite_status status =
+      is_guest ? pslite_connect(&options, &node->handle) : pslite_start(&options, &node->handle);
   innermost_call = call.outer;
   if (status == PSLITE_OK &&
       (status = pslite_at_end(node->handle, refuse_calls, node)) != PSLITE_OK)
@@ -137,13 +138,14 @@ static pslite_status join(struct node *node, const char **settings) {
 static PyObject *start(PyObject *module, PyObject *arguments) {
   struct node *node;
   PyObject *strings;
-  if (!PyArg_ParseTuple(arguments, "O!O!", node_type, &node, &PyTuple_Type, &strings))
+  int is_guest;
+  if (!PyArg_ParseTuple(arguments, "O!O!p", node_type, &node, &PyTuple_Type, &strings, &is_guest))
     return NULL;
   const char **settings = read_settings(strings);
   if (!settings)
     return NULL;
   pslite_status status;
-  WITHOUT_GIL(status = join(node, settings));
+  WITHOUT_GIL(status = join(node, settings, is_guest));
   free(settings);
   if (status == PSLITE_OK) {
     /* The library uses the node as a context, so keep it alive until after_end. */

@@ -82,10 +82,12 @@ static PyObject *serve(PyObject *module, PyObject *arguments) {
   PyObject *function, *worker_changed;
   pslite_server_options options = {
       .struct_size = sizeof options, .flags = PSLITE_CALLBACK_THREAD, .handle = handle_request};
-  if (!PyArg_ParseTuple(arguments, "O!IsOO", node_type, &node, &options.app, &options.type,
-                        &function, &worker_changed) ||
+  int serves_guests;
+  if (!PyArg_ParseTuple(arguments, "O!IsOOp", node_type, &node, &options.app, &options.type,
+                        &function, &worker_changed, &serves_guests) ||
       !node_enter(node, STAGE_RUNNING))
     return NULL;
+  options.flags |= serves_guests ? PSLITE_SERVE_GUESTS : 0;
   options.worker_changed = worker_changed == Py_None ? NULL : peers_notify_context;
   options.context = context_new(node, function, worker_changed);
   pslite_status status = PSLITE_OK;

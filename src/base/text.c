@@ -87,6 +87,8 @@ const char *role_name(unsigned role) {
     return "server";
   case PSLITE_WORKER:
     return "worker";
+  case PSLITE_GUEST:
+    return "guest";
   case PSLITE_SERVER | PSLITE_WORKER:
     return "joint";
   default:

@@ -18,14 +18,22 @@ struct record {
   bool is_loss_unnoticed;
   bool is_missing; /* it is counted in `missing_workers` */
   struct server_addresses *addresses;
-  struct record *other_role; /* of a joint node; otherwise NULL */
+  int other_rank; /* of a joint node, in its other role; otherwise -1 */
 };
+
+/* The ranks of one role. The array moves when it grows. */
+struct role_records {
+  struct record *by_rank;
+  size_t capacity;
+  atomic_int count; /* is read without the lock */
+};
+
+enum { ROLE_COUNT = 4 };
 
 struct cluster {
   const struct hosts *hosts;
   struct cluster_observer observer;
   struct machine_id machine;
-  int server_count, worker_count;
   struct shard_map *shard_map;
 
   pthread_mutex_t lock; /* guards the rest */
@@ -34,49 +42,82 @@ struct cluster {
   /* `worker_epoch`, or UINT64_MAX while a worker is missing. It is read without the lock. */
   _Atomic uint64_t epoch_with_all_workers;
   unsigned most_threads;
-  struct record records[]; /* the scheduler, then the servers, then the workers */
+  bool has_job_finished;
+  struct role_records roles[ROLE_COUNT]; /* by the position of the role's bit */
 };
 
-static size_t record_count(const struct cluster *cluster) {
-  return 1 + (size_t)cluster->server_count + (size_t)cluster->worker_count;
+/* The caller holds the lock. */
+static struct record *record_of(struct cluster *cluster, unsigned role, int rank) {
+  return &cluster->roles[__builtin_ctz(role)].by_rank[rank];
 }
 
-static struct record *record_of(struct cluster *cluster, unsigned role, int rank) {
-  int first = role == PSLITE_SCHEDULER ? 0 : role == PSLITE_SERVER ? 1 : 1 + cluster->server_count;
-  return &cluster->records[first + rank];
+static pslite_status grow(struct cluster *cluster, unsigned role, int count, struct error *error) {
+  struct role_records *records = &cluster->roles[__builtin_ctz(role)];
+  if ((size_t)count > records->capacity) {
+    size_t capacity = max_size((size_t)count, 2 * records->capacity);
+    struct record *by_rank = realloc(records->by_rank, capacity * sizeof *by_rank);
+    if (!by_rank)
+      return FAIL(error, PSLITE_NO_MEMORY, "no memory for a list of %d %ss", count,
+                  role_name(role));
+    records->by_rank = by_rank;
+    records->capacity = capacity;
+  }
+  enum member_state state = role == PSLITE_GUEST ? MEMBER_DEPARTED : MEMBER_ALIVE;
+  for (int rank = records->count; rank < count; rank++)
+    records->by_rank[rank] = (struct record){.member = {.role = role, .rank = rank, .state = state},
+                                             .gone_below = state != MEMBER_ALIVE,
+                                             .other_rank = -1};
+  if (count > records->count)
+    records->count = count;
+  return PSLITE_OK;
+}
+
+pslite_status cluster_grow(struct cluster *cluster, unsigned role, int count, struct error *error) {
+  pthread_mutex_lock(&cluster->lock);
+  pslite_status status = grow(cluster, role, count, error);
+  pthread_mutex_unlock(&cluster->lock);
+  return status;
+}
+
+pslite_status cluster_set_counts(struct cluster *cluster, int server_count, int worker_count,
+                                 struct error *error) {
+  free(cluster->shard_map);
+  cluster->shard_map = shard_map_create((uint32_t)server_count);
+  if (!cluster->shard_map)
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the map of %d servers", server_count);
+  pslite_status status = cluster_grow(cluster, PSLITE_SERVER, server_count, error);
+  return status == PSLITE_OK ? cluster_grow(cluster, PSLITE_WORKER, worker_count, error) : status;
 }
 
 pslite_status cluster_create(const struct settings *settings, const struct hosts *hosts,
                              struct cluster_observer observer, struct cluster **created,
                              struct error *error) {
-  size_t count = 1 + (size_t)settings->server_count + (size_t)settings->worker_count;
-  struct cluster *cluster = calloc(1, sizeof *cluster + count * sizeof(struct record));
-  struct shard_map *shard_map = shard_map_create((uint32_t)settings->server_count);
-  if (!cluster || !shard_map) {
-    free(cluster);
-    free(shard_map);
-    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the list of the job's %zu nodes", count);
-  }
+  struct cluster *cluster = calloc(1, sizeof *cluster);
+  if (!cluster)
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the list of the job's nodes");
   cluster->hosts = hosts;
   cluster->observer = observer;
   cluster->machine = net_machine_id();
-  cluster->server_count = settings->server_count;
-  cluster->worker_count = settings->worker_count;
-  cluster->shard_map = shard_map;
   pthread_mutex_init(&cluster->lock, NULL);
-  for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1)
-    for (int rank = 0; rank < cluster_count(cluster, role); rank++)
-      record_of(cluster, role, rank)->member = (struct member){.role = role, .rank = rank};
-  *created = cluster;
-  return PSLITE_OK;
+  pslite_status status = cluster_grow(cluster, PSLITE_SCHEDULER, 1, error);
+  if (status == PSLITE_OK)
+    status = cluster_set_counts(cluster, settings->server_count, settings->worker_count, error);
+  if (status == PSLITE_OK)
+    *created = cluster;
+  else
+    cluster_destroy(cluster);
+  return status;
 }
 
 void cluster_destroy(struct cluster *cluster) {
   if (!cluster)
     return;
-  for (size_t i = 0; i < record_count(cluster); i++) {
-    free(cluster->records[i].loss);
-    free(cluster->records[i].addresses);
+  for (struct role_records *role = cluster->roles; role < cluster->roles + ROLE_COUNT; role++) {
+    for (int rank = 0; rank < role->count; rank++) {
+      free(role->by_rank[rank].loss);
+      free(role->by_rank[rank].addresses);
+    }
+    free(role->by_rank);
   }
   pthread_mutex_destroy(&cluster->lock);
   free(cluster->shard_map);
@@ -86,9 +127,29 @@ void cluster_destroy(struct cluster *cluster) {
 /* ---- Reading ---- */
 
 int cluster_count(const struct cluster *cluster, unsigned role) {
-  if (role == PSLITE_SERVER)
-    return cluster->server_count;
-  return role == PSLITE_WORKER ? cluster->worker_count : role == PSLITE_SCHEDULER;
+  bool is_one_role = role && role <= PSLITE_GUEST && !(role & (role - 1));
+  return is_one_role ? cluster->roles[__builtin_ctz(role)].count : 0;
+}
+
+/* Counts the present guests whose numbers are from `least` to `most`. */
+static int count_guests(struct cluster *cluster, uint32_t least, uint32_t most) {
+  int count = 0;
+  pthread_mutex_lock(&cluster->lock);
+  for (int slot = 0; slot < cluster_count(cluster, PSLITE_GUEST); slot++) {
+    const struct member *guest = &record_of(cluster, PSLITE_GUEST, slot)->member;
+    count +=
+        guest->state == MEMBER_ALIVE && guest->incarnation >= least && guest->incarnation <= most;
+  }
+  pthread_mutex_unlock(&cluster->lock);
+  return count;
+}
+
+int cluster_count_guests(struct cluster *cluster) {
+  return count_guests(cluster, 0, UINT32_MAX);
+}
+
+bool cluster_has_guest(struct cluster *cluster, int number) {
+  return count_guests(cluster, (uint32_t)number, (uint32_t)number) > 0;
 }
 
 uint64_t cluster_epoch(struct cluster *cluster) {
@@ -101,7 +162,7 @@ uint64_t cluster_epoch(struct cluster *cluster) {
 struct worker_summary cluster_summarize_workers(struct cluster *cluster) {
   pthread_mutex_lock(&cluster->lock);
   struct worker_summary summary = {cluster->worker_epoch, -1, -1};
-  for (int rank = cluster->worker_count - 1; rank >= 0; rank--) {
+  for (int rank = cluster_count(cluster, PSLITE_WORKER) - 1; rank >= 0; rank--) {
     const struct member *member = &record_of(cluster, PSLITE_WORKER, rank)->member;
     if (member->state != MEMBER_ALIVE && member->reported_state != MEMBER_DEPARTED)
       summary.lost = rank;
@@ -129,16 +190,16 @@ struct member cluster_member(struct cluster *cluster, unsigned role, int rank) {
 
 int cluster_server_of_worker(struct cluster *cluster, int worker) {
   pthread_mutex_lock(&cluster->lock);
-  const struct record *server = record_of(cluster, PSLITE_WORKER, worker)->other_role;
-  int rank = server ? server->member.rank : -1;
+  int rank = record_of(cluster, PSLITE_WORKER, worker)->other_rank;
   pthread_mutex_unlock(&cluster->lock);
   return rank;
 }
 
 struct member_name cluster_member_name(struct cluster *cluster, unsigned role, int rank) {
   struct member_name name;
-  (void)snprintf(name.text, sizeof name.text, "%s %d at %s", role_name(role), rank,
-                 cluster_member(cluster, role, rank).host);
+  struct member member = cluster_member(cluster, role, rank);
+  (void)snprintf(name.text, sizeof name.text, "%s %d at %s", role_name(role),
+                 role == PSLITE_GUEST ? (int)member.incarnation : rank, member.host);
   return name;
 }
 
@@ -167,6 +228,8 @@ pslite_status cluster_explain_loss(struct cluster *cluster, unsigned role, int r
                                    struct error *error) {
   pthread_mutex_lock(&cluster->lock);
   pslite_status status = explain_loss(record_of(cluster, role, rank), error);
+  if (cluster->has_job_finished)
+    status = PSLITE_FINISHED;
   pthread_mutex_unlock(&cluster->lock);
   return status;
 }
@@ -174,11 +237,12 @@ pslite_status cluster_explain_loss(struct cluster *cluster, unsigned role, int r
 pslite_status cluster_check(struct cluster *cluster, unsigned roles, struct error *error) {
   pslite_status status = PSLITE_OK;
   pthread_mutex_lock(&cluster->lock);
-  for (size_t i = 0; i < record_count(cluster) && status == PSLITE_OK; i++) {
-    const struct record *record = &cluster->records[i];
-    if ((record->member.role & roles) && record->member.state == MEMBER_LOST &&
-        !record->is_loss_unnoticed)
-      status = explain_loss(record, error);
+  for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1) {
+    for (int rank = 0; rank < cluster_count(cluster, role & roles) && status == PSLITE_OK; rank++) {
+      const struct record *record = record_of(cluster, role, rank);
+      if (record->member.state == MEMBER_LOST && !record->is_loss_unnoticed)
+        status = explain_loss(record, error);
+    }
   }
   pthread_mutex_unlock(&cluster->lock);
   return status;
@@ -192,8 +256,8 @@ unsigned cluster_most_threads(struct cluster *cluster) {
 }
 
 unsigned cluster_lane_count(struct cluster *cluster, int server) {
-  const struct record *record = record_of(cluster, PSLITE_SERVER, server);
   pthread_mutex_lock(&cluster->lock);
+  const struct record *record = record_of(cluster, PSLITE_SERVER, server);
   unsigned count = record->addresses ? addresses_lane_count(record->addresses) : 0;
   pthread_mutex_unlock(&cluster->lock);
   return count;
@@ -201,8 +265,8 @@ unsigned cluster_lane_count(struct cluster *cluster, int server) {
 
 bool cluster_find_address(struct cluster *cluster, int server, const struct van_ops *van,
                           unsigned lane, struct van_address *address) {
-  const struct record *record = record_of(cluster, PSLITE_SERVER, server);
   pthread_mutex_lock(&cluster->lock);
+  const struct record *record = record_of(cluster, PSLITE_SERVER, server);
   const struct van_address *found =
       record->addresses ? addresses_find(record->addresses, van, lane) : NULL;
   if (found)
@@ -268,8 +332,7 @@ static bool take_rank(struct cluster *cluster, struct record *record, struct mem
   return is_replacement && holder.state == MEMBER_ALIVE;
 }
 
-pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *node,
-                               struct error *error) {
+static struct member describe_holder(const struct cluster *cluster, const struct node_info *node) {
   struct member holder = {.incarnation = node->incarnation,
                           .joined_in = node->joined_in,
                           .is_on_this_machine = strcmp(node->machine, cluster->machine.text) == 0,
@@ -278,30 +341,36 @@ pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *
   const struct hosts *own = cluster->hosts;
   (void)snprintf(holder.host, sizeof holder.host, "%s", node->host);
   net_take_scope(holder.host, strchr(own->advertised, '%') ? own->advertised : own->scheduler);
-  struct record *server =
-      node->roles & PSLITE_SERVER ? record_of(cluster, PSLITE_SERVER, node->server_rank) : NULL;
-  struct record *worker =
-      node->roles & PSLITE_WORKER ? record_of(cluster, PSLITE_WORKER, node->worker_rank) : NULL;
+  return holder;
+}
+
+pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *node,
+                               struct error *error) {
+  struct member holder = describe_holder(cluster, node);
   struct server_addresses *addresses = NULL;
-  if (server && node->addresses[0]) {
+  if ((node->roles & PSLITE_SERVER) && node->addresses[0]) {
     pslite_status status = addresses_parse(node->addresses, holder.host, &addresses, error);
     if (status != PSLITE_OK)
       return status;
   }
   pthread_mutex_lock(&cluster->lock);
+  struct record *server =
+      node->roles & PSLITE_SERVER ? record_of(cluster, PSLITE_SERVER, node->server_rank) : NULL;
+  struct record *worker =
+      node->roles & PSLITE_WORKER ? record_of(cluster, PSLITE_WORKER, node->worker_rank) : NULL;
   bool is_server_replaced = false, is_worker_replaced = false;
   if (node->roles == PSLITE_SCHEDULER)
     (void)take_rank(cluster, record_of(cluster, PSLITE_SCHEDULER, 0), holder);
   if (server && is_new_holder(server, node->incarnation)) {
     is_server_replaced = take_rank(cluster, server, holder);
-    server->other_role = worker;
+    server->other_rank = worker ? node->worker_rank : -1;
     free(server->addresses);
     server->addresses = addresses;
     addresses = NULL;
   }
   if (worker && is_new_holder(worker, node->incarnation)) {
     is_worker_replaced = take_rank(cluster, worker, holder);
-    worker->other_role = server;
+    worker->other_rank = server ? node->server_rank : -1;
   }
   if (is_server_replaced)
     announce(cluster, server, CHANGE_REPLACED);
@@ -335,13 +404,48 @@ static void announce_gone(struct cluster *cluster, const struct record *record) 
 
 bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
                       enum member_state state, const char *message) {
-  struct record *record = record_of(cluster, role, rank);
   pthread_mutex_lock(&cluster->lock);
+  struct record *record = record_of(cluster, role, rank);
   bool is_news = set_gone(cluster, record, incarnation, state, message);
   if (is_news)
     announce_gone(cluster, record);
   pthread_mutex_unlock(&cluster->lock);
   return is_news;
+}
+
+static void set_guest(struct cluster *cluster, int slot, struct member guest) {
+  struct record *record = record_of(cluster, PSLITE_GUEST, slot);
+  struct member *member = &record->member;
+  if (guest.incarnation > member->incarnation) {
+    if (set_gone(cluster, record, member->incarnation, MEMBER_LOST, "a later guest has its slot"))
+      announce_gone(cluster, record);
+    record->gone_below = guest.incarnation;
+  } else if (guest.incarnation < record->gone_below || !guest.host[0]) {
+    return;
+  }
+  guest.role = PSLITE_GUEST;
+  guest.rank = slot;
+  *member = guest;
+  if (guest.threads > cluster->most_threads)
+    cluster->most_threads = guest.threads;
+}
+
+pslite_status cluster_set_guest(struct cluster *cluster, int slot, uint32_t incarnation,
+                                const struct node_info *node, struct error *error) {
+  struct member guest = node ? describe_holder(cluster, node) : (struct member){0};
+  guest.incarnation = incarnation;
+  pthread_mutex_lock(&cluster->lock);
+  pslite_status status = grow(cluster, PSLITE_GUEST, slot + 1, error);
+  if (status == PSLITE_OK)
+    set_guest(cluster, slot, guest);
+  pthread_mutex_unlock(&cluster->lock);
+  return status;
+}
+
+void cluster_end_job(struct cluster *cluster) {
+  pthread_mutex_lock(&cluster->lock);
+  cluster->has_job_finished = true;
+  pthread_mutex_unlock(&cluster->lock);
 }
 
 static bool set_reported_gone(struct cluster *cluster, struct record *record,
@@ -353,9 +457,10 @@ static bool set_reported_gone(struct cluster *cluster, struct record *record,
 
 void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
                                enum member_state state, const char *message) {
-  struct record *record = record_of(cluster, role, rank);
   pthread_mutex_lock(&cluster->lock);
-  struct record *other = record->other_role;
+  struct record *record = record_of(cluster, role, rank);
+  struct record *other =
+      record->other_rank < 0 ? NULL : record_of(cluster, role ^ JOINT_ROLES, record->other_rank);
   bool is_news = set_reported_gone(cluster, record, state, message);
   bool is_other_news = other && set_reported_gone(cluster, other, state, message);
   if (is_news)

@@ -2,6 +2,10 @@
  * holds each shard. The control plane writes what the scheduler says, and the transports write what
  * their links find. Everything else only reads the view, and keeps no copy of it.
  *
+ * A guest holds a slot, which later guests use again. Here, and in the transport, a guest's `rank`
+ * is its slot, and its `incarnation` is the rank that programs see, which rises with each guest of
+ * the job. Only servers know of guests.
+ *
  * Any thread may call, and no call blocks. A caller may hold any lock that the observer does not
  * take. */
 #ifndef PSLITE_CLUSTER_CLUSTER_H
@@ -68,10 +72,24 @@ pslite_status cluster_create(const struct settings *settings, const struct hosts
 /* NULL is allowed. */
 void cluster_destroy(struct cluster *cluster);
 
+/* Raises the count of a role to `count`. The new members are alive and have no host, except that
+ * the slots of guests are empty. The shard map stays as it is. */
+pslite_status cluster_grow(struct cluster *cluster, unsigned role, int count, struct error *error);
+
+/* For a guest, whose cluster was created empty: sets the counts, and makes the job's first shard
+ * map. Nothing may have read the shard map yet. */
+pslite_status cluster_set_counts(struct cluster *cluster, int server_count, int worker_count,
+                                 struct error *error);
+
 /* ---- Reading. Every rank that is passed must be below cluster_count of its role. ---- */
 
-/* Returns 0 unless `role` is exactly one role. */
+/* Returns 0 unless `role` is exactly one role. A count never falls. For guests it counts slots. */
 int cluster_count(const struct cluster *cluster, unsigned role);
+
+/* How many guests are present, and whether one is. `number` is the rank that programs see. Both
+ * look at every slot. */
+int cluster_count_guests(struct cluster *cluster);
+bool cluster_has_guest(struct cluster *cluster, int number);
 
 /* The number of the view. The scheduler starts it at 0 and raises it whenever a rank gets a new
  * holder, so it is the same on all nodes that have heard the same news. */
@@ -109,7 +127,8 @@ bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t 
 /* Whether that holder of a worker's rank has called pslite_finish. */
 bool cluster_has_finished(struct cluster *cluster, int worker, uint32_t incarnation);
 
-/* Returns PSLITE_PEER_LOST, with the message of the rank's latest loss. */
+/* Returns PSLITE_PEER_LOST, with the message of the rank's latest loss. After cluster_end_job it
+ * returns PSLITE_FINISHED. */
 pslite_status cluster_explain_loss(struct cluster *cluster, unsigned role, int rank,
                                    struct error *error);
 
@@ -132,6 +151,14 @@ bool cluster_find_address(struct cluster *cluster, int server, const struct van_
  * view knew earlier holders. */
 pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *node,
                                struct error *error);
+
+/* Records that a guest holds a slot, which ends the slot's earlier guest. `node` may be NULL if
+ * only the guest's link is known so far. */
+pslite_status cluster_set_guest(struct cluster *cluster, int slot, uint32_t incarnation,
+                                const struct node_info *node, struct error *error);
+
+/* For a guest: records that the members are about to go because the job has finished. */
+void cluster_end_job(struct cluster *cluster);
 
 /* Records that a holder is gone. `state` is MEMBER_LOST or MEMBER_DEPARTED, and `message` says who,
  * where and why. Returns whether that was news. */

@@ -16,6 +16,10 @@ struct node_name node_info_name(const struct node_info *node) {
   struct node_name name = {""};
   if (node->roles == PSLITE_SCHEDULER)
     text_append(name.text, sizeof name.text, "the scheduler");
+  if (node->roles == PSLITE_GUEST && node->incarnation)
+    text_append(name.text, sizeof name.text, "guest %u", node->incarnation);
+  else if (node->roles == PSLITE_GUEST)
+    text_append(name.text, sizeof name.text, "a guest");
   for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
     if (!(node->roles & role))
       continue;

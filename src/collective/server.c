@@ -149,6 +149,7 @@ static pslite_status serve(pslite_node *node, struct summing_server *server, str
   const char *type = server->loops->types[server->options.type].name;
   pslite_server_options whole = {.struct_size = sizeof whole,
                                  .app = server->options.app,
+                                 .flags = PSLITE_SERVE_GUESTS,
                                  .handle = plain_handle,
                                  .context = server,
                                  .type = type};
@@ -159,6 +160,7 @@ static pslite_status serve(pslite_node *node, struct summing_server *server, str
   pslite_status status =
       pslite_serve(node, server->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
   chunked.app |= GROUP_APP_BIT;
+  chunked.flags = 0;
   chunked.worker_changed = worker_changed;
   return public_result(status == PSLITE_OK ? pslite_serve(node, &chunked) : status, error);
 }

@@ -115,6 +115,8 @@ static pslite_status open_workers(pslite_group *group, const char *type, struct 
 
 static pslite_status open_group(pslite_node *node, const pslite_worker_options *options,
                                 pslite_group **opened, struct error *error) {
+  if (node_refuse_guest(node, "groups", error))
+    return PSLITE_INVALID;
   if (options->app & GROUP_APP_BIT)
     return FAIL(error, PSLITE_INVALID, "`app` is %u, but must be below 2^31", options->app);
   if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)

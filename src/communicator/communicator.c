@@ -64,7 +64,9 @@ static pslite_status open_communicator(pslite_node *node,
   const char *name = options->name ? options->name : "";
   struct member_table members = {0};
   struct mailbox *mailbox = NULL;
-  pslite_status status = check_options(node, options, error);
+  pslite_status status = node_refuse_guest(node, "communicators", error);
+  if (status == PSLITE_OK)
+    status = check_options(node, options, error);
   if (status == PSLITE_OK)
     status = members_init(&members, node, options->members, options->member_count, error);
   if (status == PSLITE_OK)

@@ -84,7 +84,8 @@ static pslite_status check_job(struct settings *settings, struct error *error) {
 
 pslite_status settings_apply_rules(struct settings *settings, struct log *log,
                                    struct error *error) {
-  pslite_status status = settings_are_complete(settings) ? check_job(settings, error) : PSLITE_OK;
+  bool has_place = settings_are_complete(settings) && !settings->is_guest;
+  pslite_status status = has_place ? check_job(settings, error) : PSLITE_OK;
   if (status != PSLITE_OK)
     return status;
   settings->allow_anyone &= !settings->token[0];

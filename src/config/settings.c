@@ -159,3 +159,19 @@ pslite_status settings_read_address(struct settings *settings, const char *const
                 "the scheduler's address is not known: set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
   return status;
 }
+
+pslite_status settings_read_guest(struct settings *settings, const char *const *given,
+                                  const char *const *environment, struct log *log,
+                                  struct error *error) {
+  pslite_status status = settings_read_address(settings, given, environment, log, error);
+  if (status != PSLITE_OK)
+    return status;
+  settings->is_guest = true;
+  settings->roles = PSLITE_WORKER;
+  settings->server_count = settings->worker_count = 0;
+  settings->rank = -1;
+  settings->embed_scheduler = false;
+  if (!settings_name_job(settings))
+    settings->job_id[0] = '\0';
+  return settings_apply_rules(settings, log, error);
+}

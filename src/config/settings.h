@@ -64,6 +64,10 @@ struct settings {
   char ordered_hosts[SETTING_VALUE_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
   bool mixed_mode;                            /* BYTEPS_ENABLE_MIXED_MODE */
   bool embed_scheduler; /* PSLITE_EMBED_SCHEDULER; on a scheduler, whether it is embedded */
+  int max_guests;       /* PSLITE_MAX_GUESTS */
+  /* A guest has the role of a worker here. Its two counts are 0 until the scheduler has given them,
+   * together with `encrypt`. */
+  bool is_guest;
 
   struct van_list vans;               /* PSLITE_VAN */
   int threads;                        /* PSLITE_THREADS */
@@ -137,6 +141,11 @@ pslite_status settings_read_some(struct settings *settings, const char *const *g
 pslite_status settings_read_address(struct settings *settings, const char *const *given,
                                     const char *const *environment, struct log *log,
                                     struct error *error);
+
+/* As settings_read, for a guest. What the variables say about a place in the job is ignored. */
+pslite_status settings_read_guest(struct settings *settings, const char *const *given,
+                                  const char *const *environment, struct log *log,
+                                  struct error *error);
 
 /* Reads the token from the user's own file, and makes that file if there is none. Does nothing if a
  * token is set or the job is open to anyone. Call it after settings_read. */

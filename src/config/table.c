@@ -110,6 +110,9 @@ const struct setting setting_table[] = {
      .preset = "-1", .preset_help = "the scheduler chooses the rank", .aliases = rank_aliases,
      .help =
          "This node's rank, which is its number among the nodes of its role. Ranks start at 0."},
+    {"PSLITE_MAX_GUESTS", SECTION_JOB, FIELD(SETTING_INTEGER, max_guests), RANGE(0, MAX_RANKS),
+     .preset = "1024",
+     .help = "The most guests that the job has at one time. Only the scheduler reads it."},
     {"BYTEPS_ORDERED_HOSTS", SECTION_JOB, FIELD(SETTING_TEXT, ordered_hosts),
      .help = "A list of hosts, separated by commas. The scheduler assigns ranks in the order of "
              "this list."},

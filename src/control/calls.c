@@ -61,7 +61,7 @@ static struct packet *encode_join(const struct control_config *config, const cha
   Ctl__Join join = CTL__JOIN__INIT;
   join.magic = CONTROL_MAGIC;
   join.version = CONTROL_VERSION;
-  join.roles = settings->roles;
+  join.roles = settings->is_guest ? PSLITE_GUEST : settings->roles;
   join.rank = settings->rank;
   join.server_count = (uint32_t)settings->server_count;
   join.worker_count = (uint32_t)settings->worker_count;

@@ -75,7 +75,7 @@ pslite_status control_finish(struct control *control, int64_t deadline, struct e
 void control_stop(struct control *control, const char *reason);
 
 /* As control_stop, but the other nodes see no failure. Call it during control_finish, or after that
- * has returned PSLITE_PENDING. */
+ * has returned PSLITE_PENDING. A guest calls it in place of control_finish. */
 void control_depart(struct control *control);
 
 /* Makes the control thread leave the job soon, and mark every member as lost, including this node.

@@ -115,6 +115,10 @@ static const pslite_node_report *read_node(struct report_storage *storage,
       .barriers = from->barriers,
       .waited = seconds(from->waited),
       .silence = seconds(from->silence)};
+  if (from->roles == PSLITE_GUEST) {
+    node->worker_rank = (int)min_size(from->incarnation, INT32_MAX);
+    node->incarnation = 0;
+  }
   struct decoding decoding;
   const Ctl__Report *answer = codec_read_report(&decoding, from->report.data, from->report.len);
   if (answer)
@@ -124,7 +128,7 @@ static const pslite_node_report *read_node(struct report_storage *storage,
 }
 
 static int64_t order_of(const pslite_node_report *node) {
-  if (node->roles & PSLITE_WORKER)
+  if (node->roles & (PSLITE_WORKER | PSLITE_GUEST))
     return (uint32_t)node->worker_rank;
   return node->roles & PSLITE_SERVER ? (INT64_C(1) << 32) + (uint32_t)node->server_rank : -1;
 }
@@ -135,9 +139,18 @@ static int compare_nodes(const void *left, const void *right) {
   return (a > b) - (a < b);
 }
 
+static const pslite_node_report *const *read_nodes(struct report_storage *storage,
+                                                   Ctl__NodeStatus *const *from, size_t count) {
+  const pslite_node_report **nodes = allocate(storage, count, sizeof(pslite_node_report *));
+  for (size_t i = 0; i < count && !storage->lacks_memory; i++)
+    nodes[i] = read_node(storage, from[i]);
+  if (!storage->lacks_memory)
+    qsort((void *)nodes, count, sizeof(pslite_node_report *), compare_nodes);
+  return nodes;
+}
+
 static void read_job(struct report_storage *storage, const Ctl__Status *from,
                      const char *scheduler) {
-  const pslite_node_report **nodes = allocate(storage, from->n_nodes, sizeof(pslite_node_report *));
   storage->report =
       (pslite_job_report){.scheduler = copy(storage, scheduler),
                           .job_id = copy_word(storage, from->job_id),
@@ -146,11 +159,9 @@ static void read_job(struct report_storage *storage, const Ctl__Status *from,
                           .server_count = (int)min_size(from->server_count, MAX_RANKS),
                           .worker_count = (int)min_size(from->worker_count, MAX_RANKS),
                           .node_count = from->n_nodes,
-                          .nodes = nodes};
-  for (size_t i = 0; i < from->n_nodes && !storage->lacks_memory; i++)
-    nodes[i] = read_node(storage, from->nodes[i]);
-  if (!storage->lacks_memory)
-    qsort((void *)nodes, from->n_nodes, sizeof(pslite_node_report *), compare_nodes);
+                          .guest_count = from->n_guests};
+  storage->report.nodes = read_nodes(storage, from->nodes, from->n_nodes);
+  storage->report.guests = read_nodes(storage, from->guests, from->n_guests);
 }
 
 static pslite_status read_status(const Ctl__Status *from, const char *scheduler,

@@ -25,6 +25,7 @@ static void destroy_table(struct hosted_table *table) {
   row_store_destroy(&table->store);
   table_gate_destroy(&table->gate);
   pthread_mutex_destroy(&table->accounts_lock);
+  hash_table_clear(&table->guest_accounts);
   free(table);
 }
 
@@ -48,6 +49,7 @@ static pslite_status create_table(struct table_host *host, const struct declarat
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   table->node = node;
   pthread_mutex_init(&table->accounts_lock, NULL);
+  table->guest_accounts = HASH_TABLE_OF(struct account);
   table_gate_init(&table->gate, serve_held);
   struct member self = cluster_member(node->cluster, PSLITE_SERVER, rank);
   table->first_epoch = self.incarnation ? first_epoch : cluster_epoch(node->cluster);
@@ -134,6 +136,8 @@ static pslite_status serve(struct hosted_table *table, const struct table_messag
   case TABLE_READY:
   case TABLE_COMMIT:
   case TABLE_ABORT:
+    if (message->request->worker >= table->node->settings.worker_count)
+      return FAIL(error, PSLITE_INVALID, "a guest takes no part in rounds");
     return table_round_serve(table->round, message, error);
   case TABLE_COUNT:
     status = table_check_loss(table, NULL, error);
@@ -183,15 +187,25 @@ static pslite_status read_message(pslite_request *request, struct table_message 
   return declaration_check_lr(message->head.lr, error);
 }
 
+/* A request that a gate has held may be served after its guest's account was closed. */
+static void close_late_account(struct hosted_table *table, int worker) {
+  pslite_node *node = table->node;
+  if (worker >= node->settings.worker_count && !cluster_has_guest(node->cluster, worker))
+    table_release(table, worker, true);
+}
+
 /* The values may have moved, so the message is read again. */
 static void serve_held(struct table_gate *gate, pslite_request *request) {
   struct error error;
   struct table_message message;
+  struct hosted_table *table = CONTAINER_OF(gate, struct hosted_table, gate);
+  int worker = request->worker;
   pslite_status status = read_message(request, &message, &error);
   if (status == PSLITE_OK)
-    status = serve(CONTAINER_OF(gate, struct hosted_table, gate), &message, &error);
+    status = serve(table, &message, &error);
   if (status != PSLITE_OK)
     table_reject(request, status, error.text);
+  close_late_account(table, worker);
 }
 
 /* A declaration passes both gates, so that a worker can tell a slow load from a server that hosts
@@ -214,7 +228,11 @@ static void serve_request(struct table_host *host, pslite_request *request) {
 }
 
 static void serve_after_first_load(struct table_gate *gate, pslite_request *request) {
-  serve_request(CONTAINER_OF(gate, struct table_host, load_gate), request);
+  struct table_host *host = CONTAINER_OF(gate, struct table_host, load_gate);
+  int worker = request->worker;
+  serve_request(host, request);
+  for (struct hosted_table *table = atomic_load(&host->tables); table; table = table->next)
+    close_late_account(table, worker);
 }
 
 static void handle(void *context, pslite_request *request) {
@@ -279,6 +297,7 @@ pslite_status tables_host(pslite_node *node, bool accepts_loss, bool awaits_load
   pthread_mutex_init(&host->lock, NULL);
   pslite_server_options options = {.struct_size = sizeof options,
                                    .app = TABLE_APP,
+                                   .flags = PSLITE_SERVE_GUESTS,
                                    .handle = handle,
                                    .worker_changed = worker_changed,
                                    .context = host};

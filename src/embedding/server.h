@@ -5,6 +5,7 @@
 #ifndef PSLITE_EMBEDDING_SERVER_H
 #define PSLITE_EMBEDDING_SERVER_H
 
+#include "base/hash_table.h"
 #include "embedding/protocol.h"
 #include "embedding/row_store.h"
 #include "node/node.h"
@@ -45,6 +46,8 @@ struct hosted_table {
   struct table_gate gate;
   struct source source;
   pthread_mutex_t accounts_lock;
+  struct hash_table guest_accounts; /* by rank */
+  struct account shared_account;
   struct account accounts[]; /* indexed by the worker's rank */
 };
 

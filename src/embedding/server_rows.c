@@ -71,22 +71,35 @@ static void withdraw(struct hosted_table *table, uint64_t rows) {
   allowance_settle(table->store.allowance, rows * table->store.row_cost, 0);
 }
 
-void table_release(struct hosted_table *table, int worker, bool ends_credit) {
-  struct account *account = &table->accounts[worker];
+/* Takes `accounts_lock`. A guest's account is opened on first use. The guests for whose accounts
+ * there is no memory share one, which only makes their credit inexact. */
+static struct account *lock_account(struct hosted_table *table, int worker) {
   pthread_mutex_lock(&table->accounts_lock);
+  if (LIKELY(worker < table->node->settings.worker_count))
+    return &table->accounts[worker];
+  struct hash_table *guests = &table->guest_accounts;
+  if (!hash_table_find(guests, (uint64_t)worker) &&
+      !hash_table_put(guests, (uint64_t)worker, &(struct account){0}))
+    return &table->shared_account;
+  return hash_table_find(guests, (uint64_t)worker);
+}
+
+void table_release(struct hosted_table *table, int worker, bool ends_credit) {
+  struct account *account = lock_account(table, worker);
   withdraw(table, account->reserved + (ends_credit ? account->credit : 0));
   account->reserved = 0;
   account->credit = ends_credit ? 0 : account->credit;
+  if (ends_credit)
+    hash_table_remove(&table->guest_accounts, (uint64_t)worker);
   pthread_mutex_unlock(&table->accounts_lock);
 }
 
 /* Takes the room that this request may use out of its worker's account, and returns it. A total
  * that has fallen comes from a new holder of the worker's rank. */
 static uint64_t draw(struct hosted_table *table, const struct table_message *message) {
-  struct account *account = &table->accounts[message->request->worker];
   bool keeps_reserved =
       message->command == TABLE_RESERVE && (message->head.flags & TABLE_CONTINUES);
-  pthread_mutex_lock(&table->accounts_lock);
+  struct account *account = lock_account(table, message->request->worker);
   uint64_t rows = min_size(message->head.spent - account->spent, account->credit);
   account->credit -= rows;
   account->spent = message->head.spent;
@@ -102,11 +115,10 @@ static uint64_t draw(struct hosted_table *table, const struct table_message *mes
  * has been granted. The only server of a job gives no credit, because its refusal is final. */
 static uint64_t deposit(struct hosted_table *table, const struct table_message *message,
                         uint64_t reserved) {
-  struct account *account = &table->accounts[message->request->worker];
   bool gives_credit = message->command != TABLE_RESERVE && !atomic_load(&table->has_lost_rows) &&
                       pslite_count(table->node, PSLITE_SERVER) > 1;
   uint64_t wanted = max_size(CREDIT_REQUESTS * (size_t)message->head.id_count, LEAST_CREDIT);
-  pthread_mutex_lock(&table->accounts_lock);
+  struct account *account = lock_account(table, message->request->worker);
   account->reserved += reserved;
   if (gives_credit && account->credit < wanted)
     account->credit +=
@@ -118,8 +130,7 @@ static uint64_t deposit(struct hosted_table *table, const struct table_message *
 
 /* All pieces of a push belong to one step. */
 static uint64_t step_of(struct hosted_table *table, const struct table_message *message) {
-  struct account *account = &table->accounts[message->request->worker];
-  pthread_mutex_lock(&table->accounts_lock);
+  struct account *account = lock_account(table, message->request->worker);
   if (!(message->head.flags & TABLE_CONTINUES) || !account->step)
     account->step = row_store_take_step(&table->store);
   uint64_t step = account->step;

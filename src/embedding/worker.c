@@ -117,6 +117,8 @@ static pslite_status check_rows(const pslite_table *table, size_t id_count, cons
 static pslite_status check_call(const pslite_table *table, const struct call_kind *kind,
                                 const pslite_table_call *call, struct error *error) {
   size_t id_size = call->flags & PSLITE_INT32_IDS ? sizeof(int32_t) : sizeof(uint64_t);
+  if (kind->command == TABLE_SHARE && node_refuse_guest(table->node, "rounds", error))
+    return PSLITE_INVALID;
   if (call->flags & ~kind->flags)
     return FAIL(error, PSLITE_INVALID, "it takes none of the flags %#x",
                 call->flags & ~kind->flags);

@@ -20,7 +20,7 @@ pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given
                 "pslite_serve: this node is no server. Check pslite_roles first");
   if (!options.handle)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_serve: `handle` is NULL");
-  if (options.flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+  if (options.flags & ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_SERVE_GUESTS))
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_serve: unknown flags %#x", options.flags);
   if ((options.flags & PSLITE_CALLBACK_THREAD) && (options.place || options.chunk))
     return FAIL(&thread_error, PSLITE_INVALID,

@@ -157,6 +157,8 @@ static const struct ticket_kind command_kind = {.cancel = cancel_sent, .destroy 
 
 static pslite_status check_receivers(const pslite_node *node, unsigned roles, int rank,
                                      struct error *error) {
+  if (node_refuse_guest(node, "commands", error))
+    return FAIL(error, PSLITE_INVALID, "pslite_send_command: %s", error->text);
   if (!roles || (roles & ~(unsigned)EVERY_ROLE))
     return FAIL(error, PSLITE_INVALID,
                 "pslite_send_command: the roles are %u; use PSLITE_SCHEDULER, PSLITE_SERVER and "

@@ -179,9 +179,12 @@ static pslite_status finish(pslite_node *node, double seconds, const char *call,
     control_stop(node->control, "it was interrupted");
   else if (node->worker)
     transport_finish(node->worker);
-  await_others(node, clock_after(seconds), &outcome);
-  failure_record(&outcome, cluster_check(node->cluster, PSLITE_SERVER | PSLITE_WORKER, error),
-                 error->text);
+  if (node->settings.is_guest) {
+    control_depart(node->control);
+  } else {
+    await_others(node, clock_after(seconds), &outcome);
+    failure_record(&outcome, cluster_check(node->cluster, JOINT_ROLES, error), error->text);
+  }
   node_destroy(node, NULL);
   status = failure_report(&outcome, error);
   failure_clear(&outcome);

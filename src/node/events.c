@@ -2,6 +2,8 @@
 
 #include "node/command_receiver.h"
 #include "node/command_sender.h"
+#include "node/transports.h"
+#include "transport/server/guests.h"
 #include "transport/server/server.h"
 
 #include <stdlib.h>
@@ -57,10 +59,21 @@ static void tell_application(pslite_node *node, unsigned role, int rank, pslite_
     post(node->peer_executor, (struct notice){{.run = tell_parts}, node, role, rank, state});
 }
 
+static void on_guest_gone(pslite_node *node, const struct member *guest) {
+  pslite_peer_state state =
+      guest->state == MEMBER_LOST ? PSLITE_PEER_STATE_LOST : PSLITE_PEER_STATE_FINISHED;
+  if (!guests_report_gone(node->server, (int)guest->incarnation, state))
+    control_resign(node->control, "it had no memory to tell its handlers that a guest has gone");
+}
+
 /* The transports hear first, so that whatever the application does in response already works. A
  * member's departure is no failure, so the application does not hear of it. */
 void node_on_member_change(void *context, const struct member *member, enum member_change change) {
   pslite_node *node = context;
+  if (member->role == PSLITE_GUEST) {
+    on_guest_gone(node, member);
+    return;
+  }
   if (node->worker)
     transport_read_cluster(node->worker);
   if (node->server)
@@ -103,5 +116,23 @@ static void on_report(void *context, struct control_report *report) {
   meter_report(context, report);
 }
 
-const struct control_events node_control_events = {
-    .cut = on_cut, .command = on_command, .reply = on_reply, .tick = on_tick, .report = on_report};
+/* The thread that starts the guest waits in control_join meanwhile, so the control thread is the
+ * only one that uses the node. */
+static pslite_status on_counted(void *context, int server_count, int worker_count, bool encrypt,
+                                struct error *error) {
+  pslite_node *node = context;
+  node->settings.server_count = server_count;
+  node->settings.worker_count = worker_count;
+  node->settings.encrypt = encrypt;
+  pslite_status status = cluster_set_counts(node->cluster, server_count, worker_count, error);
+  if (status == PSLITE_OK)
+    status = transports_choose_vans(node, error);
+  return status == PSLITE_OK ? transports_create(node, error) : status;
+}
+
+const struct control_events node_control_events = {.cut = on_cut,
+                                                   .command = on_command,
+                                                   .reply = on_reply,
+                                                   .tick = on_tick,
+                                                   .report = on_report,
+                                                   .counted = on_counted};

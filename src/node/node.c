@@ -13,6 +13,14 @@ pslite_status node_refuse_call(const pslite_node *node, const char *call, struct
               call);
 }
 
+pslite_status node_refuse_guest(const pslite_node *node, const char *what, struct error *error) {
+  if (!node->settings.is_guest)
+    return PSLITE_OK;
+  return FAIL(error, PSLITE_INVALID,
+              "this node is a guest, and a guest takes no part in %s. Use a node from pslite_start",
+              what);
+}
+
 void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt) {
   *interrupt =
       (struct interrupt){.ask = node->options.interrupted, .context = node->options.context};

@@ -76,6 +76,9 @@ static inline pslite_status node_check(const pslite_node *node, const char *call
   return LIKELY(node && *node->fork_marker) ? PSLITE_OK : node_refuse_call(node, call, error);
 }
 
+/* Fails on a guest. `what` names what a guest takes no part in, such as "barriers". */
+pslite_status node_refuse_guest(const pslite_node *node, const char *what, struct error *error);
+
 /* A public call that can be interrupted through pslite_options.interrupted runs between these two.
  * The second returns `status`, or PSLITE_CANCELLED after an interrupt. An interrupt makes the node
  * leave the job, even if the wait ended at the same moment. */

@@ -8,7 +8,9 @@
 #include <stdio.h>
 
 unsigned pslite_roles(const pslite_node *node) {
-  return node ? node->settings.roles : 0;
+  if (!node)
+    return 0;
+  return node->settings.is_guest ? PSLITE_GUEST : node->settings.roles;
 }
 
 int pslite_rank(const pslite_node *node, unsigned role) {
@@ -16,6 +18,8 @@ int pslite_rank(const pslite_node *node, unsigned role) {
     return -1;
   if (role == PSLITE_SCHEDULER)
     return 0;
+  if (role == PSLITE_GUEST)
+    return (int)node->job->self.incarnation;
   return role == PSLITE_SERVER   ? node->job->self.server_rank
          : role == PSLITE_WORKER ? node->job->self.worker_rank
                                  : -1;
@@ -26,6 +30,8 @@ int pslite_count(const pslite_node *node, unsigned role) {
     return 0;
   if (role == PSLITE_SERVER)
     return node->settings.server_count;
+  if (role == PSLITE_GUEST)
+    return *node->fork_marker ? cluster_count_guests(node->cluster) : 0;
   return role == PSLITE_WORKER ? node->settings.worker_count : role == PSLITE_SCHEDULER;
 }
 
@@ -33,6 +39,8 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
   pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
+  if (node_refuse_guest(node, "barriers", &thread_error))
+    return FAIL(&thread_error, PSLITE_INVALID, "%s: %s", __func__, thread_error.text);
   if ((roles & ~(unsigned)EVERY_ROLE) || !(roles & node->settings.roles))
     return FAIL(
         &thread_error, PSLITE_INVALID,
@@ -64,7 +72,7 @@ pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
   pslite_status status = node_check(node, __func__, &thread_error);
   if (status != PSLITE_OK)
     return status;
-  if (rank < 0 || rank >= pslite_count(node, role))
+  if (role == PSLITE_GUEST || rank < 0 || rank >= pslite_count(node, role))
     return FAIL(&thread_error, PSLITE_INVALID,
                 "pslite_get_peer: the job has no node of role %#x and rank %d", role, rank);
   struct member member = cluster_member(node->cluster, role, rank);

@@ -1,4 +1,5 @@
-/* pslite_start: reads the settings, builds the node's parts, joins the job and makes the links. */
+/* pslite_start and pslite_connect: each reads the settings, builds the node's parts, joins the job
+ * and makes the links. */
 #include "base/await.h"
 #include "base/sized.h"
 #include "base/text.h"
@@ -9,6 +10,7 @@
 #include "node/embedded.h"
 #include "node/end.h"
 #include "node/events.h"
+#include "node/transports.h"
 #include "transport/client/client.h"
 #include "transport/server/server.h"
 
@@ -34,7 +36,7 @@ static pslite_status map_fork_marker(pslite_node *node, struct error *error) {
 }
 
 static void set_name(pslite_node *node) {
-  unsigned roles = node->settings.roles;
+  unsigned roles = pslite_roles(node);
   bool joint = roles == JOINT_ROLES;
   char name[64];
   (void)snprintf(name, sizeof name, "%s", joint ? "joint" : role_name(roles));
@@ -43,18 +45,22 @@ static void set_name(pslite_node *node) {
   log_set_name(node->log, name);
 }
 
+static const char *name_of_call(bool is_guest) {
+  return is_guest ? "pslite_connect" : "pslite_start";
+}
+
 /* Does the part of the start that needs no network. */
-static pslite_status prepare(pslite_node *node, struct error *error) {
+static pslite_status prepare(pslite_node *node, bool is_guest, struct error *error) {
   const pslite_options *options = &node->options;
   if (options->flags & ~(uint32_t)PSLITE_IGNORE_ENVIRONMENT)
-    return FAIL(error, PSLITE_INVALID, "pslite_start: `flags` has unknown bits");
+    return FAIL(error, PSLITE_INVALID, "%s: `flags` has unknown bits", name_of_call(is_guest));
   node->log = log_create(options->log, options->context);
   if (!node->log)
-    return FAIL(error, PSLITE_NO_MEMORY, "pslite_start: out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "%s: out of memory", name_of_call(is_guest));
   const char *const *environment =
       options->flags & PSLITE_IGNORE_ENVIRONMENT ? NULL : (const char *const *)environ;
-  pslite_status status =
-      settings_read(&node->settings, options->settings, environment, node->log, error);
+  pslite_status status = (is_guest ? settings_read_guest : settings_read)(
+      &node->settings, options->settings, environment, node->log, error);
   if (status == PSLITE_OK)
     status = settings_find_token(&node->settings, node->log, error);
   if (status != PSLITE_OK)
@@ -65,9 +71,8 @@ static pslite_status prepare(pslite_node *node, struct error *error) {
   status = map_fork_marker(node, error);
   if (status == PSLITE_OK)
     status = memory_create(&node->settings, node->log, &node->memory, error);
-  if (status == PSLITE_OK)
-    status =
-        vans_create(&node->settings, &node->hosts, node->log, node->memory, &node->vans, error);
+  if (status == PSLITE_OK && !is_guest)
+    status = transports_choose_vans(node, error);
   if (status == PSLITE_OK)
     status = executor_create("pslite-callback", &node->executor, error);
   if (status == PSLITE_OK && node->settings.roles != PSLITE_SCHEDULER)
@@ -83,29 +88,6 @@ static pslite_status prepare(pslite_node *node, struct error *error) {
   return status;
 }
 
-static void report_cut(pslite_node *node, const struct cut *cut) {
-  control_report_cut(node->control, cut);
-}
-
-static pslite_status make_transport(pslite_node *node, unsigned role, struct transport **made,
-                                    struct error *error) {
-  struct transport_config config = {.role = role,
-                                    .settings = &node->settings,
-                                    .log = node->log,
-                                    .trace = node->trace,
-                                    .memory = node->memory,
-                                    .vans = node->vans,
-                                    .executor = node->executor,
-                                    .wakeup = &node->wakeup,
-                                    .node = node,
-                                    .cluster = node->cluster,
-                                    .report_cut = report_cut};
-  if (!(node->settings.roles & role))
-    return PSLITE_OK;
-  return role == PSLITE_SERVER ? server_create(&config, made, error)
-                               : client_create(&config, made, error);
-}
-
 /* Until a scheduler on this host listens, the kernel may give its port to one of this node's own
  * sockets. This prevents that. It returns a descriptor to close once the node has joined, or -1. */
 static int reserve_scheduler_port(const pslite_node *node) {
@@ -115,15 +97,6 @@ static int reserve_scheduler_port(const pslite_node *node) {
       (embedded_descriptors(&node->settings) || net_is_local(host)))
     (void)net_hold_port(net_any_address(), &port, &holder);
   return holder;
-}
-
-static pslite_status make_transports(pslite_node *node, struct error *error) {
-  /* The server listens before an embedded scheduler does, and leaves descriptors for it. With this
-   * fixed order, the same descriptors are counted on every run. */
-  vans_leave_descriptors(node->vans, embedded_descriptors(&node->settings));
-  pslite_status status = make_transport(node, PSLITE_SERVER, &node->server, error);
-  vans_leave_descriptors(node->vans, 0);
-  return status == PSLITE_OK ? make_transport(node, PSLITE_WORKER, &node->worker, error) : status;
 }
 
 /* `failure` is as for control_join. */
@@ -149,7 +122,7 @@ static pslite_status join_scheduler(pslite_node *node, int64_t deadline, const c
  * wait for it. It returns its own failure, whatever the scheduler answers. */
 static pslite_status join(pslite_node *node, int64_t deadline, struct error *error) {
   int holder = reserve_scheduler_port(node);
-  pslite_status status = make_transports(node, error);
+  pslite_status status = node->settings.is_guest ? PSLITE_OK : transports_create(node, error);
   struct error ignored = {0};
   if (status == PSLITE_OK)
     status = join_scheduler(node, deadline, NULL, error);
@@ -168,14 +141,16 @@ static bool is_linked(void *context) {
 static pslite_status make_links(pslite_node *node, int64_t deadline, struct error *error) {
   const struct control_job *job = node->job;
   pslite_status status = PSLITE_OK;
-  trace_start(node->trace, job->self.server_rank, job->self.worker_rank,
+  bool is_guest = node->settings.is_guest;
+  trace_start(node->trace, job->self.server_rank,
+              pslite_rank(node, is_guest ? PSLITE_GUEST : PSLITE_WORKER),
               job->self.incarnation == 0);
   if (node->server)
     status = transport_start(node->server, job->self.server_rank, job->self.incarnation,
                              job->secret, error);
   if (status == PSLITE_OK && node->worker)
-    status = transport_start(node->worker, job->self.worker_rank, job->self.incarnation,
-                             job->secret, error);
+    status = transport_start(node->worker, is_guest ? job->self.guest_slot : job->self.worker_rank,
+                             job->self.incarnation, job->secret, error);
   if (status != PSLITE_OK || !node->worker)
     return status;
   while (!wakeup_await(&node->wakeup, is_linked, node->worker, clock_now() + NODE_POLL_TIME)) {
@@ -211,8 +186,8 @@ static void explain_missing_links(pslite_node *node, struct error *error) {
   }
 }
 
-static pslite_status start(pslite_node *node, struct error *error) {
-  pslite_status status = prepare(node, error);
+static pslite_status start(pslite_node *node, bool is_guest, struct error *error) {
+  pslite_status status = prepare(node, is_guest, error);
   if (status != PSLITE_OK)
     return status;
   int64_t deadline = clock_now() + node->settings.start_timeout;
@@ -231,13 +206,14 @@ static pslite_status start(pslite_node *node, struct error *error) {
   return status;
 }
 
-pslite_status pslite_start(const pslite_options *options, pslite_node **started) {
+static pslite_status create(const pslite_options *options, bool is_guest, pslite_node **started) {
+  const char *call = name_of_call(is_guest);
   if (!started)
-    return FAIL(&thread_error, PSLITE_INVALID, "pslite_start: `node` is NULL");
+    return FAIL(&thread_error, PSLITE_INVALID, "%s: `node` is NULL", call);
   *started = NULL;
   pslite_node *node = calloc(1, sizeof *node);
   if (!node)
-    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_start: out of memory");
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "%s: out of memory", call);
   node->holds = 1;
   /* The program's log function may change this thread's message, so the failure is kept apart. */
   struct error error = {0};
@@ -246,7 +222,7 @@ pslite_status pslite_start(const pslite_options *options, pslite_node **started)
   struct interrupt interrupt;
   node_begin_blocking(node, &interrupt);
   if (status == PSLITE_OK)
-    status = start(node, &error);
+    status = start(node, is_guest, &error);
   if (status == PSLITE_OK && interrupt.has_come)
     status = FAIL(&error, PSLITE_CANCELLED, "it was interrupted");
   if (status == PSLITE_OK) {
@@ -255,5 +231,13 @@ pslite_status pslite_start(const pslite_options *options, pslite_node **started)
     node_destroy(node, error.text);
     error_set(&thread_error, "%s", error.text);
   }
-  return node_end_blocking(&interrupt, status, __func__, &thread_error);
+  return node_end_blocking(&interrupt, status, call, &thread_error);
+}
+
+pslite_status pslite_start(const pslite_options *options, pslite_node **node) {
+  return create(options, false, node);
+}
+
+pslite_status pslite_connect(const pslite_options *options, pslite_node **node) {
+  return create(options, true, node);
 }

@@ -150,6 +150,8 @@ static pslite_status prepare(struct snapshot_call *call, const pslite_snapshot_o
   pslite_status status = work_read_options(&call->leader.work, given, &call->options, error);
   if (status != PSLITE_OK)
     return status;
+  if (node_refuse_guest(node, "saving and loading", error))
+    return PSLITE_INVALID;
   if (!node->worker || !pslite_count(node, PSLITE_SERVER))
     return FAIL(error, PSLITE_INVALID, "only a worker of a job that has servers can call this");
   if (!has_ticket && !call->options.callback)

@@ -86,6 +86,8 @@ pslite_status transport_init(struct transport *transport, const struct transport
   transport->config = *config;
   transport->side = side;
   pthread_mutex_init(&transport->finish_lock, NULL);
+  pthread_mutex_init(&transport->guests_lock, NULL);
+  transport->guest_peers = HASH_TABLE_OF(struct peer *);
   if (sodium_init() < 0)
     return FAIL(error, PSLITE_SYSTEM, "libsodium cannot start");
   pslite_status status = make_peers(transport, error);
@@ -114,13 +116,15 @@ void transport_read_cluster(struct transport *transport) {
 }
 
 void transport_hear_cut(struct transport *transport, const struct cut *cut) {
+  struct peer *peer = accept_find_peer(transport, cut->role, cut->rank);
+  if (!peer)
+    return;
   if (!cut->is_doubt) {
     struct error reason;
     error_set(&reason, "it has given this node up, of which it says: %s", cut->reason);
-    peer_lose(transport, transport_peer(transport, cut->role, cut->rank), cut->incarnation,
-              reason.text);
+    peer_lose(transport, peer, cut->incarnation, reason.text);
   } else if (transport->side->incoming_type == WIRE_REQUEST) {
-    accept_hear_doubt(transport, cut);
+    accept_hear_doubt(transport, peer, cut);
   }
 }
 
@@ -267,6 +271,11 @@ void transport_destroy(struct transport *transport) {
   transport->side->clear(transport);
   copy_threads_stop(&transport->copy_threads);
   pthread_mutex_destroy(&transport->finish_lock);
+  pthread_mutex_destroy(&transport->guests_lock);
+  size_t position = 0;
+  for (struct peer **guest; (guest = hash_table_next(&transport->guest_peers, &position, NULL));)
+    free(*guest);
+  hash_table_clear(&transport->guest_peers);
   free(transport->peers);
   free(transport);
 }

@@ -81,6 +81,15 @@ class Job:
         self.launched.append(node)
         return node
 
+    def connect(self, **settings):
+        """Starts a guest, which is told neither the counts nor the job's id."""
+        unknown = dict.fromkeys(
+            ["DMLC_ROLE", "DMLC_NUM_SERVER", "DMLC_NUM_WORKER", "PSLITE_JOB_ID"]
+        )
+        guest = self.launch("guest", **unknown, FAULT_NODE_IS_GUEST=1, **settings)
+        guest.await_start()
+        return guest
+
     def launch_all(self, **settings):
         counts = {
             "scheduler": 1,

@@ -107,19 +107,22 @@ static void list_settings(const struct job_member *member, struct setting_list *
                                       [PSLITE_WORKER] = "worker",
                                       [JOINT] = "joint"};
   const struct job *job = member->job;
-  set(list, "DMLC_ROLE=%s", names[member->roles]);
-  set(list, "DMLC_NUM_SERVER=%d", job->server_count);
-  set(list, "DMLC_NUM_WORKER=%d", job->worker_count);
+  if (member->roles != PSLITE_GUEST) {
+    set(list, "DMLC_ROLE=%s", names[member->roles]);
+    set(list, "DMLC_NUM_SERVER=%d", job->server_count);
+    set(list, "DMLC_NUM_WORKER=%d", job->worker_count);
+    set(list, "PSLITE_JOB_ID=suite");
+  }
   set(list, "DMLC_PS_ROOT_URI=%s", scheduler_host());
   set(list, "DMLC_PS_ROOT_PORT=%d", job->port);
-  set(list, "PSLITE_JOB_ID=suite");
   set(list, "PSLITE_VAN=%s", test_van());
   set(list, "PSLITE_START_TIMEOUT=%d", (int)patience());
   set(list, "PSLITE_PEER_TIMEOUT=%d", 2 * (int)patience());
   const char *srq = getenv("PSLITE_RDMA_SRQ");
   if (srq)
     set(list, "PSLITE_RDMA_SRQ=%s", srq);
-  set_all(list, job->plan.settings);
+  if (member->roles != PSLITE_GUEST)
+    set_all(list, job->plan.settings);
   if (member->roles & PSLITE_SERVER)
     set_all(list, job->plan.server_settings);
   if (member->roles & PSLITE_WORKER)
@@ -145,7 +148,8 @@ static void *call_start(void *argument) {
                             .peer_changed = note_change,
                             .context = member,
                             .flags = member->flags};
-  return conclude(member, pslite_start(&options, &member->node));
+  return conclude(member, member->roles == PSLITE_GUEST ? pslite_connect(&options, &member->node)
+                                                        : pslite_start(&options, &member->node));
 }
 
 static void *call_barrier(void *argument) {
@@ -169,6 +173,16 @@ static void begin(struct job_member *member, void *(*call)(void *)) {
 
 void member_begin_start(struct job_member *member) {
   begin(member, call_start);
+}
+
+struct job_member *job_begin_guest(struct job *job, const char *setting) {
+  struct job_member *guest = job_memory(job, sizeof *guest);
+  guest->job = job;
+  guest->roles = PSLITE_GUEST;
+  guest->setting = setting;
+  guest->flags = PSLITE_IGNORE_ENVIRONMENT;
+  member_begin_start(guest);
+  return guest;
 }
 
 void member_begin_barrier(struct job_member *member, unsigned roles) {

@@ -79,6 +79,10 @@ void member_begin_barrier(struct job_member *member, unsigned roles);
 void member_begin_finish(struct job_member *member);
 pslite_status member_join(struct job_member *member);
 
+/* Begins pslite_connect for a new guest, with no counts and no job id. `setting` may be NULL. The
+ * guest lives as long as the job, but job_finish does not end it. */
+struct job_member *job_begin_guest(struct job *job, const char *setting);
+
 void member_leave(struct job_member *member, const char *reason);
 
 /* How many of the node's messages have `words`. Each begins with its level, as in "warning: ". */

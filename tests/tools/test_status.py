@@ -129,6 +129,14 @@ def test_it_counts_requests_and_weighs_the_servers(job, status):
     status.until_it_says("uneven: server 1 has moved 1.50 times the mean", "75%")
 
 
+def test_it_shows_guests(job, status):
+    job.start()
+    guest = job.connect()
+    (seen,) = status.until(lambda s: s["guests"])["guests"]
+    assert (seen["role"], seen["worker_rank"], seen["pid"]) == ("guest", 1, guest.process.pid)
+    status.until_it_says("guest 1")
+
+
 def test_it_names_the_ranks_that_are_missing_at_the_start(job, status):
     job.configure(1, 3)
     job.launch("scheduler")

@@ -4,6 +4,8 @@
 const char *role_name(unsigned roles) {
   if (roles == (PSLITE_SERVER | PSLITE_WORKER))
     return "joint";
+  if (roles == PSLITE_GUEST)
+    return "guest";
   return roles == PSLITE_WORKER ? "worker" : roles == PSLITE_SERVER ? "server" : "scheduler";
 }
 

@@ -104,6 +104,9 @@ void print_json(const pslite_job_report *job, const struct analysis *analysis) {
   json_t *nodes = json_array();
   for (size_t i = 0; i < job->node_count; i++)
     json_array_append_new(nodes, node_to_json(job->nodes[i]));
+  json_t *guests = json_array();
+  for (size_t i = 0; i < job->guest_count; i++)
+    json_array_append_new(guests, node_to_json(job->guests[i]));
   const pslite_node_report *busiest = analysis->busiest;
   json_t *document = json_object();
   add_json_member(document, "scheduler", text_to_json(job->scheduler));
@@ -113,6 +116,7 @@ void print_json(const pslite_job_report *job, const struct analysis *analysis) {
   add_json_member(document, "servers", json_integer(job->server_count));
   add_json_member(document, "workers", json_integer(job->worker_count));
   add_json_member(document, "nodes", nodes);
+  add_json_member(document, "guests", guests);
   add_json_member(document, "busiest_server", rank_to_json(busiest ? busiest->server_rank : -1));
   add_json_member(document, "imbalance", number_to_json(busiest ? analysis->imbalance : 1));
   add_json_member(document, "waits", waits_to_json(analysis));

@@ -67,7 +67,7 @@ static struct cell time_text(double seconds) {
 
 static struct cell name_of(const pslite_node_report *node) {
   struct cell cell;
-  int rank = node->roles & PSLITE_WORKER ? node->worker_rank : node->server_rank;
+  int rank = node->roles & (PSLITE_WORKER | PSLITE_GUEST) ? node->worker_rank : node->server_rank;
   if (rank < 0)
     FILL(cell, "%s", role_name(node->roles));
   else if (node->server_rank >= 0 && node->server_rank != rank)
@@ -119,11 +119,16 @@ static void print_row(const struct cell row[COLUMNS], const int widths[COLUMNS])
   }
 }
 
+/* The guests follow the job's own nodes. */
+static const pslite_node_report *node_in_row(const pslite_job_report *job, size_t row) {
+  return row < job->node_count ? job->nodes[row] : job->guests[row - job->node_count];
+}
+
 static void print_nodes(const pslite_job_report *job, const struct analysis *analysis) {
   struct cell row[COLUMNS];
   int widths[COLUMNS] = {0};
-  for (size_t i = 0; i < job->node_count; i++) {
-    fill_row(row, job->nodes[i], analysis);
+  for (size_t i = 0; i < job->node_count + job->guest_count; i++) {
+    fill_row(row, node_in_row(job, i), analysis);
     for (size_t column = 0; column < COLUMNS; column++)
       if ((int)strlen(row[column].text) > widths[column])
         widths[column] = (int)strlen(row[column].text);
@@ -133,8 +138,8 @@ static void print_nodes(const pslite_job_report *job, const struct analysis *ana
     widths[column] = width > widths[column] ? width : widths[column];
   }
   print_row(row, widths);
-  for (size_t i = 0; i < job->node_count; i++) {
-    fill_row(row, job->nodes[i], analysis);
+  for (size_t i = 0; i < job->node_count + job->guest_count; i++) {
+    fill_row(row, node_in_row(job, i), analysis);
     print_row(row, widths);
   }
 }

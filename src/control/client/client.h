@@ -22,7 +22,8 @@ enum client_phase {
   CLIENT_JOINING,   /* it asks to join, and asks again if its connection closes */
   CLIENT_ADMITTED,  /* the scheduler has accepted it, and waits for the other nodes */
   CLIENT_LINKING,   /* it knows all members, and the job waits for everyone's data links */
-  CLIENT_REPLACING, /* as CLIENT_LINKING, for a replacement: the job is running already */
+  CLIENT_REPLACING, /* as CLIENT_LINKING, for a replacement or a guest: the job is running already
+                     */
   CLIENT_RUNNING,
   CLIENT_LEAVING, /* it waits for the scheduler to confirm that it has heard why */
   CLIENT_ENDED,
@@ -76,6 +77,8 @@ struct client {
   uint64_t last_command_id;
   int64_t finish_deadline;
   bool has_scheduler_departed; /* then nobody can wait for the others, so finishing succeeds */
+  bool has_job_finished;       /* of a guest: the job has finished without a failure */
+  uint32_t guest_room;         /* of a server: the guests for whose links it has descriptors */
 };
 
 /* Call client_destroy even if this fails. */

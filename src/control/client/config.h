@@ -32,7 +32,8 @@ struct control_report {
 };
 
 /* The callbacks run on the control thread, with no lock held. They must not block, but may call the
- * control functions that do not block. Only `tick` and `report` run before the node has joined. */
+ * control functions that do not block. Only `tick`, `report` and `counted` run before the node has
+ * joined. */
 struct control_events {
   /* Optional. A peer reports that it cannot make a data link to this node. */
   void (*cut)(void *context, const struct cut *cut);
@@ -45,6 +46,10 @@ struct control_events {
   void (*tick)(void *context);
   /* Optional. Fills in this node's part of the job's status. `report` starts as zeros. */
   void (*report)(void *context, struct control_report *report);
+  /* For a guest. Must put the job's counts, and whether it encrypts, into the settings and the
+   * cluster. A failure ends the start. */
+  pslite_status (*counted)(void *context, int server_count, int worker_count, bool encrypt,
+                           struct error *error);
 };
 
 /* What the pointers refer to must outlive the control plane. */
@@ -68,7 +73,8 @@ struct control_job {
     unsigned roles;
     int server_rank; /* -1 if this node lacks the role */
     int worker_rank;
-    uint32_t incarnation;
+    uint32_t incarnation; /* of a guest, its number */
+    int guest_slot;
   } self;
   uint8_t secret[JOB_SECRET_SIZE]; /* both ends of a data link must prove that they know it */
 };

@@ -32,6 +32,8 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
 
   if (cause == CTL__DISMISSAL__CAUSE__DEPARTED && client_has_joined(client))
     client->has_scheduler_departed = true;
+  if (has_finished && client->config.settings->is_guest)
+    membership_on_job_end(client, status ? error.text : NULL);
   if (cause == CTL__DISMISSAL__CAUSE__EXPELLED)
     client_lose(client, EVERY_ROLE, status, error.text);
   else if (cause == CTL__DISMISSAL__CAUSE__DEPARTED || cause == CTL__DISMISSAL__CAUSE__ABANDONED)
@@ -98,6 +100,22 @@ static pslite_status on_progress(struct client *client, const Ctl__Progress *pro
   return PSLITE_OK;
 }
 
+static pslite_status become_guest(struct client *client, const Ctl__Welcome *welcome,
+                                  struct error *error) {
+  if (client->job.self.incarnation || welcome->index >= MAX_RANKS || !welcome->guest_number ||
+      welcome->guest_number > INT32_MAX || welcome->server_count > MAX_RANKS ||
+      welcome->worker_count > MAX_RANKS)
+    return refuse_message(error);
+  client->job.self.guest_slot = (int)welcome->index;
+  client->job.self.incarnation = welcome->guest_number;
+  pthread_mutex_unlock(&client->lock);
+  pslite_status status =
+      client->config.events->counted(client->config.context, (int)welcome->server_count,
+                                     (int)welcome->worker_count, welcome->encrypt, error);
+  pthread_mutex_lock(&client->lock);
+  return status;
+}
+
 static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welcome,
                                 struct error *error) {
   if (client_has_joined(client) || welcome->secret.len != JOB_SECRET_SIZE)
@@ -112,7 +130,7 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
   if (text_is_word(welcome->reached_at, HOST_CAPACITY) && !net_is_loopback(welcome->reached_at))
     (void)snprintf(client->reached_at, HOST_CAPACITY, "%s", welcome->reached_at);
   memcpy(client->job.secret, welcome->secret.data, JOB_SECRET_SIZE);
-  return PSLITE_OK;
+  return client->config.settings->is_guest ? become_guest(client, welcome, error) : PSLITE_OK;
 }
 
 static pslite_status on_roster(struct client *client, const Ctl__Roster *message,
@@ -166,7 +184,7 @@ static struct control_message read_command(const Ctl__Command *command) {
 
 static pslite_status on_command(struct client *client, const Ctl__Command *message,
                                 struct error *error) {
-  if (!membership_has_rank(client, message->role, message->rank) ||
+  if (message->role == PSLITE_GUEST || !membership_has_rank(client, message->role, message->rank) ||
       message->body.len > PSLITE_MAX_COMMAND_SIZE)
     return refuse_message(error);
   struct control_message command = read_command(message);
@@ -248,6 +266,8 @@ static pslite_status handle_while_running(struct client *client, const Ctl__ToNo
     return membership_on_replacement(client, message->replaced, error);
   case CTL__TO_NODE__KIND_FINISHED:
     return membership_on_finishers(client, message->finished, error);
+  case CTL__TO_NODE__KIND_GUEST:
+    return membership_on_guest(client, message->guest, error);
   case CTL__TO_NODE__KIND_CUT:
     return on_cut(client, message->cut, error);
   case CTL__TO_NODE__KIND_DECLARATION:

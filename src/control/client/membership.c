@@ -6,6 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define LEAST_GUEST_ROOM 16
+#define DESCRIPTORS_PER_LINK 4 /* an estimate for any van */
+
 bool membership_has_rank(const struct client *client, unsigned role, int rank) {
   return rank >= 0 && rank < cluster_count(client->config.cluster, role);
 }
@@ -122,21 +125,30 @@ static void record_earlier_loss(struct client *client, const struct node_info *n
                             is_peer ? message : NULL);
 }
 
+/* A guest is not in the roster, and has its number from the Welcome. */
+static bool find_self(struct client *client, const Ctl__Roster *roster) {
+  const struct settings *settings = client->config.settings;
+  client->job.self.roles = settings->roles;
+  client->job.self.server_rank = client->job.self.worker_rank = -1;
+  if (settings->is_guest)
+    return client->job.self.incarnation != 0;
+  if (client->index >= roster->n_members)
+    return false;
+  const Ctl__Member *own = roster->members[client->index];
+  struct node_info self = read_node(client, own, own);
+  client->job.self.server_rank = self.server_rank;
+  client->job.self.worker_rank = self.worker_rank;
+  client->job.self.incarnation = self.incarnation;
+  return self.roles == settings->roles;
+}
+
 pslite_status membership_on_roster(struct client *client, const Ctl__Roster *roster,
                                    struct error *error) {
   pslite_status status = check_roster(roster, client->config.settings, error);
   if (status)
     return status;
-  if (client->index >= roster->n_members)
+  if (!find_self(client, roster))
     return refuse_malformed(error);
-  const Ctl__Member *own = roster->members[client->index];
-  struct node_info self = read_node(client, own, own);
-  if (self.roles != client->config.settings->roles)
-    return refuse_malformed(error);
-  client->job.self.roles = self.roles;
-  client->job.self.server_rank = self.server_rank;
-  client->job.self.worker_rank = self.worker_rank;
-  client->job.self.incarnation = self.incarnation;
   *client->job_result = &client->job;
 
   const Ctl__Member *located = roster->members[0];
@@ -199,12 +211,54 @@ pslite_status membership_on_finishers(struct client *client, const Ctl__Finisher
   return PSLITE_OK;
 }
 
+/* Raises the limit on descriptors ahead of the guests' links, as far as the hard limit allows. */
+static void make_room_for_guest(struct client *client, const Ctl__Guest *guest) {
+  if (guest->slot < client->guest_room)
+    return;
+  uint32_t added = (uint32_t)max_size(guest->slot + 1, LEAST_GUEST_ROOM);
+  size_t links = max_size(min_size(guest->threads, MAX_THREADS), 1) +
+                 (size_t)client->config.settings->threads - 1;
+  struct error error = {0};
+  client->guest_room = guest->slot + added;
+  if (net_reserve_descriptors(added * links * DESCRIPTORS_PER_LINK, "the links of guests", &error))
+    log_change(client, PSLITE_LOG_WARNING, error.text);
+}
+
+pslite_status membership_on_guest(struct client *client, const Ctl__Guest *guest,
+                                  struct error *error) {
+  struct cluster *cluster = client->config.cluster;
+  if (!(client->job.self.roles & PSLITE_SERVER) || guest->slot >= MAX_RANKS ||
+      guest->number > INT32_MAX || !text_is_word(guest->host, HOST_CAPACITY))
+    return refuse_malformed(error);
+  make_room_for_guest(client, guest);
+  struct node_info node = {.threads = (unsigned)min_size(guest->threads, MAX_THREADS),
+                           .host = guest->host,
+                           .machine = guest->machine};
+  pslite_status status = cluster_set_guest(cluster, (int)guest->slot, guest->number, &node, error);
+  if (!status && guest->change != CTL__GUEST__CHANGE__JOINED)
+    cluster_set_gone(cluster, PSLITE_GUEST, (int)guest->slot, guest->number,
+                     guest->change == CTL__GUEST__CHANGE__LOST ? MEMBER_LOST : MEMBER_DEPARTED,
+                     "the guest has gone");
+  return status;
+}
+
+void membership_on_job_end(struct client *client, const char *failure) {
+  char message[ERROR_CAPACITY];
+  (void)snprintf(message, sizeof message, "the job has %s%s",
+                 failure ? "ended with a failure: " : "finished", failure ? failure : "");
+  client->has_job_finished = !failure;
+  if (!failure)
+    cluster_end_job(client->config.cluster);
+  membership_lose_all(client, EVERY_ROLE, false, message);
+}
+
 void membership_lose_all(struct client *client, unsigned roles, bool includes_self,
                          const char *message) {
   struct cluster *cluster = client->config.cluster;
   bool has_logged = false;
   for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1) {
-    bool has_departed = role == PSLITE_SCHEDULER && client->has_scheduler_departed;
+    bool has_departed =
+        client->has_job_finished || (role == PSLITE_SCHEDULER && client->has_scheduler_departed);
     for (int rank = 0; rank < cluster_count(cluster, role & roles); rank++) {
       if ((!includes_self && is_own_rank(client, role, rank)) ||
           cluster_member(cluster, role, rank).reported_state != MEMBER_ALIVE)

@@ -17,6 +17,11 @@ pslite_status membership_on_replacement(struct client *client, const Ctl__Member
                                         struct error *error);
 pslite_status membership_on_finishers(struct client *client, const Ctl__Finishers *finishers,
                                       struct error *error);
+pslite_status membership_on_guest(struct client *client, const Ctl__Guest *guest,
+                                  struct error *error);
+
+/* For a guest: marks all members as gone. `failure` is NULL if the job has finished without one. */
+void membership_on_job_end(struct client *client, const char *failure);
 
 /* Marks all members of `roles` as lost, because this node's part in the job has ended. */
 void membership_lose_all(struct client *client, unsigned roles, bool includes_self,

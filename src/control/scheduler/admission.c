@@ -10,18 +10,24 @@ static const char *count_setting(unsigned role) {
   return role == PSLITE_SERVER ? "DMLC_NUM_SERVER" : "DMLC_NUM_WORKER";
 }
 
-static void refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
-                   const char *reason) {
-  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host, reason);
+static void dismiss_refused(struct scheduler *scheduler, struct connection *connection,
+                            const char *reason) {
   struct error error = {0};
   error_set(&error, "%s refused this node: %s", node_info_name(&scheduler->records[0]->node).text,
             reason);
   job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED, error.text);
 }
 
+static void refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
+                   const char *reason) {
+  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host, reason);
+  dismiss_refused(scheduler, connection, reason);
+}
+
 static bool is_well_formed(const Ctl__Join *join) {
-  return join->roles && !(join->roles & ~(unsigned)JOINT_ROLES) && *join->host &&
-         text_is_word(join->host, HOST_CAPACITY) &&
+  bool has_roles =
+      join->roles == PSLITE_GUEST || (join->roles && !(join->roles & ~(unsigned)JOINT_ROLES));
+  return has_roles && *join->host && text_is_word(join->host, HOST_CAPACITY) &&
          text_is_word(join->machine, sizeof(struct machine_id)) &&
          strlen(join->addresses) <= CONTROL_MAX_ADDRESSES &&
          strlen(join->job_id) < SETTING_TEXT_CAPACITY;
@@ -48,10 +54,12 @@ static bool ids_agree(const Ctl__Join *join, const struct member_record *record)
   return strcmp(join->job_id, record->job_id) == 0;
 }
 
-/* If the scheduler has no job id, the nodes must agree with each other. */
+/* If the scheduler has no job id, the nodes must agree with each other. A guest needs none. */
 static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join,
                                   struct error *error) {
   const struct settings *settings = scheduler->settings;
+  if (join->roles == PSLITE_GUEST && !*join->job_id)
+    return PSLITE_OK;
   bool is_excused = !*join->job_id && !settings_name_job(settings);
   if (*settings->job_id)
     return is_excused || strcmp(join->job_id, settings->job_id) == 0
@@ -77,7 +85,8 @@ static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Joi
     return FAIL(error, PSLITE_REFUSED, "its request to join is malformed");
   if (check_job_id(scheduler, join, error) != PSLITE_OK)
     return PSLITE_REFUSED;
-  if (join->encrypt != settings->encrypt)
+  bool adopts_encryption = join->roles == PSLITE_GUEST && !join->encrypt;
+  if (join->encrypt != settings->encrypt && !adopts_encryption)
     return FAIL(error, PSLITE_REFUSED,
                 "it has PSLITE_ENCRYPT=%d, and the scheduler has PSLITE_ENCRYPT=%d.\n"
                 "  Set it alike on every node.",
@@ -106,7 +115,7 @@ static pslite_status check_counts(struct scheduler *scheduler, const Ctl__Join *
 
 static unsigned host_position(struct scheduler *scheduler, const Ctl__Join *join) {
   const char *list = scheduler->settings->ordered_hosts;
-  if (!*list)
+  if (!*list || join->roles == PSLITE_GUEST)
     return join->host_position < 0 ? UINT_MAX : (unsigned)join->host_position;
   int position = find_host_position(list, join->host, join->host_name);
   if (position >= 0)
@@ -242,6 +251,8 @@ static void replace(struct scheduler *scheduler, struct member_record *predecess
   job_set_record_state(scheduler, record, RECORD_WORKING);
   job_free_record(predecessor);
   startup_introduce_replacement(scheduler, record);
+  if (record->node.roles & PSLITE_SERVER)
+    guests_introduce(scheduler, record);
 }
 
 static bool has_room(struct scheduler *scheduler, const struct member_record *candidate) {
@@ -288,7 +299,22 @@ static void explain_no_room(struct scheduler *scheduler, const struct member_rec
               role_name(role), job_ranks(scheduler, role)->count, count_setting(role));
 }
 
+/* A guest waits until the job has started. Only the first one that finds no room is a warning. */
+static void review_guest(struct scheduler *scheduler, struct member_record *candidate) {
+  struct error error = {0};
+  if (scheduler->phase != JOB_RUNNING || guests_admit(scheduler, candidate, &error) == PSLITE_OK)
+    return;
+  log_write(scheduler->log, scheduler->guests.has_warned ? PSLITE_LOG_DEBUG : PSLITE_LOG_WARNING,
+            "refused a guest at %s: %s", candidate->node.host, error.text);
+  scheduler->guests.has_warned = true;
+  dismiss_refused(scheduler, candidate->connection, error.text);
+}
+
 static void review_candidate(struct scheduler *scheduler, struct member_record *candidate) {
+  if (job_is_guest(candidate)) {
+    review_guest(scheduler, candidate);
+    return;
+  }
   struct error error = {0};
   struct member_record *predecessor =
       scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, candidate) : NULL;
@@ -323,7 +349,7 @@ static void handle_failure(struct scheduler *scheduler, struct member_record *re
                            const char *failure) {
   char reason[MAX_REASON_SIZE];
   text_escape_lines(reason, sizeof reason, failure, strlen(failure));
-  if (record->connection->is_local || has_room(scheduler, record)) {
+  if (record->connection->is_local || (!job_is_guest(record) && has_room(scheduler, record))) {
     count_joined(scheduler, record->node.roles, 1);
     startup_fail(scheduler, record, reason);
   } else {
@@ -338,7 +364,7 @@ static struct member_record *receive_candidate(struct scheduler *scheduler,
                                                const Ctl__Join *join) {
   struct error error = {0};
   pslite_status status = check_job(scheduler, join, &error);
-  if (!status)
+  if (!status && join->roles != PSLITE_GUEST)
     status = check_counts(scheduler, join, &error);
   struct member_record *record = status ? NULL : make_candidate(scheduler, join);
   if (record) {
@@ -375,7 +401,8 @@ void admission_on_join(struct scheduler *scheduler, struct connection *connectio
   /* The node belongs to the next job on this port. After the disconnection it connects again, until
    * that job's scheduler has the port. */
   if ((scheduler->ending == ENDING_YIELDED && !connection->is_local) ||
-      (scheduler->ending == ENDING_FINISHED && scheduler->settings->embed_scheduler)) {
+      (scheduler->ending == ENDING_FINISHED && scheduler->settings->embed_scheduler &&
+       join->roles != PSLITE_GUEST)) {
     job_disconnect(scheduler, connection);
     return;
   }

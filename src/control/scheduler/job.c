@@ -34,6 +34,9 @@ void job_broadcast(struct scheduler *scheduler, unsigned roles, const ProtobufCM
   for (uint32_t index = 0; index < scheduler->record_count; index++)
     if (scheduler->records[index]->node.roles & roles)
       job_send_packet(scheduler, scheduler->records[index], packet);
+  for (uint32_t slot = 0; (roles & PSLITE_GUEST) && slot < scheduler->guests.slot_count; slot++)
+    if (scheduler->guests.slots[slot])
+      job_send_packet(scheduler, scheduler->guests.slots[slot], packet);
   codec_free(packet);
 }
 
@@ -88,10 +91,11 @@ void job_dismiss(struct scheduler *scheduler, struct connection *connection,
   job_deliver(connection, packet);
   codec_free(packet);
   /* The connection stays open until the node says goodbye. Closing it earlier could reset it, and
-   * the dismissal would then be lost. */
+   * the dismissal would then be lost. The scheduler's end waits for no lost node or guest. */
+  bool is_awaited = cause != CTL__DISMISSAL__CAUSE__EXPELLED &&
+                    !(connection->record && job_is_guest(connection->record));
   job_set_connection_state(scheduler, connection,
-                           cause == CTL__DISMISSAL__CAUSE__EXPELLED ? CONNECTION_DONE
-                                                                    : CONNECTION_DISMISSED);
+                           is_awaited ? CONNECTION_DISMISSED : CONNECTION_DONE);
 }
 
 void job_set_phase(struct scheduler *scheduler, enum job_phase phase) {
@@ -130,6 +134,10 @@ void job_end(struct scheduler *scheduler, enum job_ending ending, pslite_status 
   va_end(arguments);
   scheduler->ending = ending;
   job_set_phase(scheduler, JOB_ENDED);
+  for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
+    if (scheduler->guests.slots[slot] && scheduler->guests.slots[slot]->connection)
+      job_dismiss(scheduler, scheduler->guests.slots[slot]->connection, dismissal_cause(ending),
+                  status, error.text);
   for (uint32_t index = 0; index < scheduler->record_count; index++)
     if (scheduler->records[index]->connection)
       job_dismiss(scheduler, scheduler->records[index]->connection, dismissal_cause(ending), status,

@@ -45,13 +45,13 @@ struct process {
   int id;
 };
 
-/* The scheduler's record of one node. The node is a member of the job, a lost member, or a
+/* The scheduler's record of one node. The node is a member of the job, a lost member, a guest, or a
  * candidate, which has asked to join and has no answer yet. */
 struct member_record {
   struct node_info node;         /* until ranks_assign, it has only the ranks that it asked for */
   struct connection *connection; /* NULL once it is lost or dismissed */
   enum record_state state;
-  uint32_t index;         /* in the scheduler's `records` */
+  uint32_t index;         /* in the scheduler's `records`, or a guest's slot */
   unsigned host_position; /* in BYTEPS_ORDERED_HOSTS; UINT_MAX if it is not listed */
   uint64_t arrival;       /* numbers the requests to join, from 1 */
   struct list in_candidates;
@@ -100,6 +100,15 @@ struct survey {
   uint32_t awaited; /* how many answers are missing */
 };
 
+/* A guest's `incarnation` is its number, which programs see as its rank. */
+struct guests {
+  struct member_record **slots; /* NULL where a slot is free */
+  uint32_t slot_count;
+  uint32_t count;
+  uint32_t next_number;
+  bool has_warned; /* of a guest that was refused for lack of room */
+};
+
 struct relay;
 
 struct scheduler {
@@ -118,6 +127,7 @@ struct scheduler {
   struct ranks servers;
   struct ranks workers;
   struct list candidates;
+  struct guests guests;
   uint64_t epoch; /* starts at 0, and rises with each replacement */
   uint64_t arrivals;
   uint64_t losses;
@@ -147,6 +157,10 @@ static inline struct ranks *job_ranks(struct scheduler *scheduler, unsigned role
 
 static inline struct role_set *job_all_members(struct scheduler *scheduler) {
   return &scheduler->sets[EVERY_ROLE];
+}
+
+static inline bool job_is_guest(const struct member_record *record) {
+  return record->node.roles == PSLITE_GUEST;
 }
 
 /* Below, a function that handles a node's message and returns a bool returns false if the message
@@ -226,12 +240,26 @@ void ranks_assign(struct scheduler *scheduler);
 
 void startup_on_admitted(struct scheduler *scheduler, struct member_record *record);
 void startup_review(struct scheduler *scheduler);
+void startup_welcome(struct scheduler *scheduler, struct member_record *record);
 void startup_introduce_replacement(struct scheduler *scheduler, struct member_record *record);
 void startup_ready(struct scheduler *scheduler, struct member_record *record);
 void startup_tell_progress(struct scheduler *scheduler);
 void startup_fail(struct scheduler *scheduler, const struct member_record *record,
                   const char *reason);
 void startup_time_out(struct scheduler *scheduler, int64_t timeout);
+
+/* ---- guests.c: the nodes that come and go ---- */
+
+/* Makes a candidate a guest of the running job, or returns why not. */
+pslite_status guests_admit(struct scheduler *scheduler, struct member_record *record,
+                           struct error *error);
+
+/* Tells a new server of the guests that are present. */
+void guests_introduce(struct scheduler *scheduler, struct member_record *server);
+
+/* Tells the servers that a guest has gone, and frees its record. It has no connection any more. */
+void guests_remove(struct scheduler *scheduler, struct member_record *record, bool has_finished);
+void guests_free(struct scheduler *scheduler);
 
 /* ---- barriers.c: barriers and the finish ---- */
 

@@ -21,7 +21,7 @@ static void announce_loss(struct scheduler *scheduler, struct member_record *rec
   loss.worker_rank = record->node.worker_rank;
   loss.departed = has_departed;
   loss.text = (char *)message;
-  job_broadcast(scheduler, EVERY_ROLE, TO_NODE(LOST, lost, &loss));
+  job_broadcast(scheduler, EVERY_ROLE | PSLITE_GUEST, TO_NODE(LOST, lost, &loss));
   relay_forget(scheduler, record);
   barriers_withdraw(scheduler, record);
   barriers_settle(scheduler);
@@ -34,7 +34,7 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
   va_start(arguments, format);
   (void)vsnprintf(reason, sizeof reason, format, arguments);
   va_end(arguments);
-  if (record->index == 0) {
+  if (record == scheduler->records[0]) {
     scheduler_leave(scheduler, reason);
     return;
   }
@@ -47,7 +47,10 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
   }
 
   error_set(&error, "%s was lost: %s", name.text, reason);
-  if (scheduler->phase == JOB_JOINING && !admission_is_replaceable(scheduler, record)) {
+  if (job_is_guest(record)) {
+    log_write(scheduler->log, PSLITE_LOG_INFO, "%s", error.text);
+    guests_remove(scheduler, record, false);
+  } else if (scheduler->phase == JOB_JOINING && !admission_is_replaceable(scheduler, record)) {
     job_end(scheduler, ENDING_START_FAILED, PSLITE_PEER_LOST,
             "%s\n  The job can't start, since a node of a later job could take that place. To "
             "keep such places open, start every node of a job with the same PSLITE_JOB_ID.",
@@ -110,4 +113,7 @@ void liveness_check(struct scheduler *scheduler) {
   for (uint32_t index = scheduler->record_count - 1; index && scheduler->phase != JOB_ENDED;
        index--)
     check_record(scheduler, scheduler->records[index]);
+  for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
+    if (scheduler->guests.slots[slot])
+      check_record(scheduler, scheduler->guests.slots[slot]);
 }

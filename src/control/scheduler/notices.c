@@ -5,25 +5,45 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A guest that a server has given up is of no more use. */
+static void lose_guest(struct scheduler *scheduler, const struct member_record *server,
+                       const Ctl__Cut *cut) {
+  const struct guests *guests = &scheduler->guests;
+  struct member_record *guest =
+      (uint32_t)cut->rank < guests->slot_count ? guests->slots[cut->rank] : NULL;
+  char reason[MAX_REASON_SIZE];
+  text_escape_lines(reason, sizeof reason, cut->text, strlen(cut->text));
+  if (guest && guest->node.incarnation == cut->incarnation)
+    liveness_lose(scheduler, guest, "server %d has given it up: %s", server->node.server_rank,
+                  reason);
+}
+
 bool notices_relay_cut(struct scheduler *scheduler, struct member_record *origin,
                        const Ctl__Cut *cut) {
-  unsigned origin_role = cut->role == PSLITE_SERVER ? PSLITE_WORKER : PSLITE_SERVER;
-  if ((cut->role != PSLITE_SERVER && cut->role != PSLITE_WORKER) || cut->rank < 0 ||
-      cut->rank >= job_ranks(scheduler, cut->role)->count || !(origin->node.roles & origin_role) ||
-      strlen(cut->text) >= MAX_REASON_SIZE)
+  unsigned client_role = job_is_guest(origin) ? PSLITE_GUEST : PSLITE_WORKER;
+  unsigned origin_role = cut->role == PSLITE_SERVER ? client_role : PSLITE_SERVER;
+  if (cut->rank < 0 || !(origin->node.roles & origin_role) || strlen(cut->text) >= MAX_REASON_SIZE)
+    return false;
+  if (cut->role == PSLITE_GUEST) {
+    lose_guest(scheduler, origin, cut);
+    return true;
+  }
+  if ((cut->role != PSLITE_SERVER && cut->role != PSLITE_WORKER) ||
+      cut->rank >= job_ranks(scheduler, cut->role)->count)
     return false;
   struct member_record *other = job_ranks(scheduler, cut->role)->holders[cut->rank];
   if (!other->connection || other->node.incarnation != cut->incarnation)
     return true;
   /* The node has lost both its data link and its connection to the scheduler. It is gone, so the
-   * scheduler does not wait for it to connect again. */
-  if (other->connection->is_disconnected && other != origin) {
+   * scheduler does not wait for it to connect again. A guest's word does not count for that. */
+  if (other->connection->is_disconnected && other != origin && !job_is_guest(origin)) {
     liveness_lose_connection(scheduler, other);
     return true;
   }
   Ctl__Cut relayed = CTL__CUT__INIT;
   relayed.role = origin_role;
-  relayed.rank = node_info_rank(&origin->node, origin_role);
+  relayed.rank =
+      job_is_guest(origin) ? (int)origin->index : node_info_rank(&origin->node, origin_role);
   relayed.incarnation = origin->node.incarnation;
   relayed.text = cut->text;
   relayed.is_doubt = cut->is_doubt;
@@ -33,16 +53,21 @@ bool notices_relay_cut(struct scheduler *scheduler, struct member_record *origin
   return true;
 }
 
+/* A guest's declaration is checked but not kept, so that it cannot make a worker's fail. */
 bool notices_declare(struct scheduler *scheduler, struct member_record *worker,
                      const Ctl__Declaration *declaration) {
-  if (!(worker->node.roles & PSLITE_WORKER) ||
+  if (!(worker->node.roles & (PSLITE_WORKER | PSLITE_GUEST)) ||
       !text_is_word(declaration->placement, PLACEMENT_CAPACITY))
     return false;
   size_t known = scheduler->declarations.count;
-  const struct declaration *first = declarations_add(
-      &scheduler->declarations, declaration->app, worker->node.worker_rank, declaration->placement);
+  const struct declaration *first =
+      job_is_guest(worker) ? declarations_find(&scheduler->declarations, declaration->app)
+                           : declarations_add(&scheduler->declarations, declaration->app,
+                                              worker->node.worker_rank, declaration->placement);
   Ctl__Declaration answer = CTL__DECLARATION__INIT;
   answer.app = declaration->app;
+  if (job_is_guest(worker))
+    answer.placement = declaration->placement;
   if (first) {
     answer.placement = (char *)first->placement;
     answer.worker_rank = first->worker_rank;

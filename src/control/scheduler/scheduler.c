@@ -41,6 +41,7 @@ pslite_status scheduler_create(const struct settings *settings, const struct hos
       .rejoin_timeout = settings->rejoin_timeout,
       .records = records,
       .record_count = 1,
+      .guests.next_number = (uint32_t)settings->worker_count,
       .relays_by_id = HASH_TABLE_OF(struct relay *),
       .servers = {records + most, settings->server_count, 0},
       .workers = {records + most + settings->server_count, settings->worker_count, 0},
@@ -57,6 +58,7 @@ void scheduler_destroy(struct scheduler *scheduler) {
   if (!scheduler)
     return;
   relay_clear(scheduler);
+  guests_free(scheduler);
   job_forget_rosters(scheduler);
   LIST_EACH (entry, &scheduler->candidates)
     job_free_record(CONTAINER_OF(entry, struct member_record, in_candidates));
@@ -74,14 +76,17 @@ static void on_leave(struct scheduler *scheduler, struct member_record *record,
   char reason[MAX_REASON_SIZE];
   text_escape_lines(reason, sizeof reason, leave->reason, strlen(leave->reason));
   bool has_started = scheduler->phase == JOB_RUNNING;
-  if (leave->cause == CTL__LEAVE__CAUSE__TIMED_OUT && !has_started) {
+  if (job_is_guest(record) && leave->cause == CTL__LEAVE__CAUSE__DEPARTED) {
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
+    guests_remove(scheduler, record, true);
+  } else if (leave->cause == CTL__LEAVE__CAUSE__TIMED_OUT && !has_started) {
     startup_time_out(scheduler, leave->start_timeout);
   } else if (leave->cause == CTL__LEAVE__CAUSE__FAILED && !has_started) {
     startup_fail(scheduler, record, reason);
   } else if (leave->cause == CTL__LEAVE__CAUSE__DEPARTED && has_started &&
              (record->state == RECORD_FINISHING || record->index == 0)) {
     liveness_on_departure(scheduler, record);
-  } else if (record->index == 0) {
+  } else if (record == scheduler->records[0]) {
     scheduler_leave(scheduler, reason);
   } else {
     job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
@@ -106,6 +111,7 @@ static bool on_finish(struct scheduler *scheduler, struct member_record *record)
 static bool handle_member(struct scheduler *scheduler, struct member_record *record,
                           const Ctl__ToScheduler *message) {
   bool is_running = scheduler->phase == JOB_RUNNING;
+  bool is_counted = is_running && !job_is_guest(record);
   record->heartbeat.heard_at = scheduler->awake_time;
   switch (message->kind_case) {
   case CTL__TO_SCHEDULER__KIND_PING:
@@ -123,17 +129,17 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
     startup_ready(scheduler, record);
     return true;
   case CTL__TO_SCHEDULER__KIND_BARRIER:
-    return is_running && barriers_enter(scheduler, record, message->barrier->roles);
+    return is_counted && barriers_enter(scheduler, record, message->barrier->roles);
   case CTL__TO_SCHEDULER__KIND_COMMAND:
-    return is_running && relay_command(scheduler, record, message->command);
+    return is_counted && relay_command(scheduler, record, message->command);
   case CTL__TO_SCHEDULER__KIND_REPLY:
-    return is_running && relay_reply(scheduler, record, message->reply);
+    return is_counted && relay_reply(scheduler, record, message->reply);
   case CTL__TO_SCHEDULER__KIND_CUT:
     return is_running && notices_relay_cut(scheduler, record, message->cut);
   case CTL__TO_SCHEDULER__KIND_DECLARATION:
     return is_running && notices_declare(scheduler, record, message->declaration);
   case CTL__TO_SCHEDULER__KIND_FINISH:
-    return is_running && on_finish(scheduler, record);
+    return is_counted && on_finish(scheduler, record);
   default:
     return false;
   }
@@ -196,6 +202,10 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
 
 int64_t scheduler_shortest_timeout(const struct scheduler *scheduler) {
   return scheduler->shortest_timeout;
+}
+
+size_t scheduler_guest_count(const struct scheduler *scheduler) {
+  return scheduler->guests.count;
 }
 
 bool scheduler_is_done(const struct scheduler *scheduler) {

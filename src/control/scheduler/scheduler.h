@@ -58,6 +58,8 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
 /* Returns the shortest peer timeout in the job, which sets the rate of the ticks. */
 int64_t scheduler_shortest_timeout(const struct scheduler *scheduler);
 
+size_t scheduler_guest_count(const struct scheduler *scheduler);
+
 /* Unless the job has ended, tells every node that the scheduler is leaving. `reason` may be "". */
 void scheduler_leave(struct scheduler *scheduler, const char *reason);
 

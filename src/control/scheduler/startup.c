@@ -129,16 +129,22 @@ static struct packet *encode_roster(const struct scheduler *scheduler, bool with
   return packet;
 }
 
-static void welcome(struct scheduler *scheduler, struct member_record *record) {
+void startup_welcome(struct scheduler *scheduler, struct member_record *record) {
   Ctl__Welcome message = CTL__WELCOME__INIT;
   message.index = record->index;
   message.secret = (ProtobufCBinaryData){sizeof scheduler->secret, scheduler->secret};
   message.peer_timeout = scheduler->shortest_timeout;
   if (record->connection)
     message.reached_at = record->connection->reached_at;
+  if (job_is_guest(record)) {
+    message.guest_number = record->node.incarnation;
+    message.server_count = (uint32_t)scheduler->servers.count;
+    message.worker_count = (uint32_t)scheduler->workers.count;
+    message.encrypt = scheduler->settings->encrypt;
+  }
   job_send(scheduler, record, TO_NODE(WELCOME, welcome, &message));
 
-  bool with_addresses = record->node.roles & PSLITE_WORKER;
+  bool with_addresses = record->node.roles & (PSLITE_WORKER | PSLITE_GUEST);
   if (!scheduler->rosters[with_addresses])
     scheduler->rosters[with_addresses] = encode_roster(scheduler, with_addresses);
   job_send_packet(scheduler, record, scheduler->rosters[with_addresses]);
@@ -148,7 +154,7 @@ static void publish_roster(struct scheduler *scheduler) {
   ranks_assign(scheduler);
   job_set_phase(scheduler, JOB_LINKING);
   for (uint32_t index = 0; index < scheduler->record_count; index++)
-    welcome(scheduler, scheduler->records[index]);
+    startup_welcome(scheduler, scheduler->records[index]);
 }
 
 /* A node whose connection has closed has probably died, so it does not count as present. */
@@ -177,7 +183,7 @@ void startup_on_admitted(struct scheduler *scheduler, struct member_record *reco
 
 void startup_introduce_replacement(struct scheduler *scheduler, struct member_record *record) {
   job_forget_rosters(scheduler);
-  welcome(scheduler, record);
+  startup_welcome(scheduler, record);
   struct packet *packets[2];
   for (size_t with_addresses = 0; with_addresses < COUNT_OF(packets); with_addresses++) {
     Ctl__Member node;
@@ -189,6 +195,9 @@ void startup_introduce_replacement(struct scheduler *scheduler, struct member_re
     if (other != record)
       job_send_packet(scheduler, other, packets[!!(other->node.roles & PSLITE_WORKER)]);
   }
+  for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
+    if (scheduler->guests.slots[slot])
+      job_send_packet(scheduler, scheduler->guests.slots[slot], packets[1]);
   codec_free(packets[0]);
   codec_free(packets[1]);
 }

@@ -48,6 +48,9 @@ static void describe(const struct scheduler *scheduler, struct member_record *re
     to->waited = scheduler->now - record->waits_since;
   if (record->owed_survey && record->connection)
     to->silence = scheduler->awake_time - record->surveyed_at;
+  int64_t unheard = scheduler->awake_time - record->heartbeat.heard_at;
+  if (job_is_guest(record) && unheard > record->heartbeat.shorter_timeout / 2)
+    to->silence = unheard;
   if (record->report)
     to->report = (ProtobufCBinaryData){record->report->size, record->report->bytes};
 }
@@ -60,14 +63,19 @@ static struct packet *encode_status(const struct scheduler *scheduler) {
   status.server_count = (uint32_t)scheduler->servers.count;
   status.worker_count = (uint32_t)scheduler->workers.count;
   status.n_nodes = scheduler->record_count;
-  status.nodes = calloc(status.n_nodes, sizeof(Ctl__NodeStatus *));
-  Ctl__NodeStatus *nodes = calloc(status.n_nodes, sizeof *nodes);
+  size_t count = status.n_nodes + scheduler->guests.count;
+  status.nodes = calloc(count, sizeof(Ctl__NodeStatus *));
+  Ctl__NodeStatus *nodes = calloc(count, sizeof *nodes);
   struct packet *packet = NULL;
   if (status.nodes && nodes) {
-    for (size_t index = 0; index < status.n_nodes; index++) {
+    for (size_t index = 0; index < count; index++)
       status.nodes[index] = &nodes[index];
+    for (size_t index = 0; index < status.n_nodes; index++)
       describe(scheduler, scheduler->records[index], &nodes[index]);
-    }
+    status.guests = status.nodes + status.n_nodes;
+    for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
+      if (scheduler->guests.slots[slot])
+        describe(scheduler, scheduler->guests.slots[slot], status.guests[status.n_guests++]);
     packet = codec_encode(TO_NODE(STATUS, status, &status));
   }
   free(nodes);

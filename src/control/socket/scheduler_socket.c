@@ -313,9 +313,10 @@ static void accept_connections(struct scheduler_socket *socket, int listener) {
 }
 
 static void end_overdue(struct scheduler_socket *socket) {
-  for (struct tcp_connection *outsider; (outsider = oldest(socket, TCP_STATE_OUTSIDER)) &&
-                                        (socket->open_count > socket->open_limit ||
-                                         socket->awake_time - outsider->since >= GREETING_TIME);)
+  size_t limit = socket->open_limit + scheduler_guest_count(socket->scheduler);
+  for (struct tcp_connection *outsider;
+       (outsider = oldest(socket, TCP_STATE_OUTSIDER)) &&
+       (socket->open_count > limit || socket->awake_time - outsider->since >= GREETING_TIME);)
     end(outsider);
   for (struct tcp_connection *disconnected;
        (disconnected = oldest(socket, TCP_STATE_DISCONNECTED)) &&

@@ -10,8 +10,8 @@
 #include "control/scheduler/scheduler.h"
 #include "control/socket/security.h"
 
-/* How many connections may be open beyond one for each node. Above that number, the oldest one that
- * is not a member's is closed. */
+/* How many connections may be open beyond one for each node and guest. Above that number, the
+ * oldest one that is not a member's is closed. */
 #define SPARE_CONNECTIONS 256
 
 struct scheduler_socket;

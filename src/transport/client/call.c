@@ -157,9 +157,9 @@ static bool fail_if_hopeless(struct call *call) {
   const struct route *route = route_of(call);
   struct error error;
   if (route->state == ROUTE_LOST) {
-    cluster_explain_loss(route->lane->transport->config.cluster, PSLITE_SERVER, route->peer->rank,
-                         &error);
-    end_with(call, PSLITE_PEER_LOST, error.text);
+    pslite_status status = cluster_explain_loss(route->lane->transport->config.cluster,
+                                                PSLITE_SERVER, route->peer->rank, &error);
+    end_with(call, status, error.text);
   } else if (route->state == ROUTE_DONE) {
     end_with(call, PSLITE_FINISHED, "this node has finished");
   } else if (route->link && route->link->state == LINK_UP &&

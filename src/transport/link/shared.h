@@ -4,6 +4,7 @@
 
 #include "base/copy_threads.h"
 #include "base/executor.h"
+#include "base/hash_table.h"
 #include "base/lock.h"
 #include "cluster/cluster.h"
 #include "transport/link/side.h"
@@ -11,16 +12,17 @@
 
 /* The pointers outlive the transport. */
 struct transport_config {
-  unsigned role; /* in which this node uses the transport: PSLITE_WORKER or PSLITE_SERVER */
+  unsigned role; /* in which this node uses the transport: as a worker, a server or a guest */
   const struct settings *settings;
   struct log *log;
   struct trace *trace; /* may be NULL */
   struct memory *memory;
   struct vans *vans;
   struct cluster *cluster;
-  struct executor *executor; /* runs the handlers that have PSLITE_CALLBACK_THREAD */
-  struct wakeup *wakeup;     /* of the threads that wait for the transport */
-  pslite_node *node;         /* the transport only passes it on */
+  struct executor *executor;      /* runs the handlers that have PSLITE_CALLBACK_THREAD */
+  struct executor *peer_executor; /* runs the handlers' `worker_changed` */
+  struct wakeup *wakeup;          /* of the threads that wait for the transport */
+  pslite_node *node;              /* the transport only passes it on */
   /* Sends a cut through the scheduler. It may run under a lane's lock, and must not block. */
   void (*report_cut)(pslite_node *node, const struct cut *cut);
 };
@@ -46,8 +48,10 @@ struct transport {
   const struct side *side;
   struct lane *lanes[MAX_THREADS];
   unsigned lane_count;
-  struct peer *peers;    /* the servers, followed on a server by the workers */
-  size_t expected_peers; /* that will have links: a client's servers, or a server's workers */
+  struct peer *peers;          /* the servers, followed on a server by the workers */
+  size_t expected_peers;       /* that will have links: a client's servers, or a server's workers */
+  pthread_mutex_t guests_lock; /* guards the table, and is held while taking no other lock */
+  struct hash_table guest_peers; /* of struct peer *, by slot; peer/accept.c adds them */
 
   /* These are fixed by transport_start. */
   int rank;
@@ -65,6 +69,7 @@ struct transport {
   struct copy_threads copy_threads; /* stage the large answers that a GPU fetches */
 };
 
+/* For a server or a worker. */
 static inline struct peer *transport_peer(const struct transport *transport, unsigned role,
                                           int rank) {
   int first = role == PSLITE_WORKER ? transport->config.settings->server_count : 0;

@@ -1,11 +1,11 @@
 /* The frames of a data link, as fixed little-endian structs.
  *
- * A link runs from a client to a server. The client is a worker or another server. The client sends
- * HELLO, and the server answers WELCOME or REFUSAL. After that they exchange messages: requests and
- * replies. A message's payload is its index (a request's keys, and then any lengths) followed by
- * its values. The message's first frame and any DATA frames carry the payload in order, either in
- * the head after the struct, or as the frame's body. A more urgent message may pass between the
- * frames of another. */
+ * A link runs from a client to a server. The client is a worker, a guest or a server. The client
+ * sends HELLO, and the server answers WELCOME or REFUSAL. After that they exchange messages:
+ * requests and replies. A message's payload is its index (a request's keys, and then any lengths)
+ * followed by its values. The message's first frame and any DATA frames carry the payload in order,
+ * either in the head after the struct, or as the frame's body. A more urgent message may pass
+ * between the frames of another. */
 #ifndef PSLITE_TRANSPORT_LINK_WIRE_H
 #define PSLITE_TRANSPORT_LINK_WIRE_H
 

@@ -4,6 +4,7 @@
 #include "transport/link/frame_writer.h"
 #include "transport/peer/greeting.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,6 +58,24 @@ void accept_clear_lane(struct lane *lane) {
   hash_table_clear(routes);
 }
 
+struct peer *accept_find_peer(struct transport *transport, unsigned role, int rank) {
+  if (role != PSLITE_GUEST)
+    return transport_peer(transport, role, rank);
+  pthread_mutex_lock(&transport->guests_lock);
+  struct peer **found = hash_table_find(&transport->guest_peers, (uint64_t)rank);
+  struct peer *peer = found ? *found : calloc(1, sizeof *peer);
+  if (peer && !found) {
+    peer->role = role;
+    peer->rank = rank;
+    if (!hash_table_put(&transport->guest_peers, (uint64_t)rank, &peer)) {
+      free(peer);
+      peer = NULL;
+    }
+  }
+  pthread_mutex_unlock(&transport->guests_lock);
+  return peer;
+}
+
 /* A client gets no answer while a handler runs, so only the time that the lane was listening may
  * count against it. The time therefore passes in steps, and a step that ends late counts no more
  * than another. Call this when `timer` fires: it returns true if the lane has listened for `time`
@@ -87,7 +106,8 @@ static void remove_from_ungreeted(struct link *link) {
 static size_t max_ungreeted(const struct transport *transport) {
   size_t threads = max_size(cluster_most_threads(transport->config.cluster), 1);
   size_t links_per_client = (threads + transport->lane_count - 1) / transport->lane_count;
-  return transport->expected_peers * links_per_client + MAX_EXTRA_UNGREETED;
+  size_t guests = (size_t)cluster_count(transport->config.cluster, PSLITE_GUEST);
+  return (transport->expected_peers + guests) * links_per_client + MAX_EXTRA_UNGREETED;
 }
 
 void accept_connected(struct link *link, const char *from) {
@@ -156,21 +176,20 @@ void accept_refresh(struct lane *lane) {
     refresh_route(*route);
 }
 
-static uint64_t route_key(const struct transport *transport, const struct peer *peer,
-                          unsigned index) {
-  return (uint64_t)(peer - transport->peers) << 32 | index;
+static uint64_t route_key(const struct peer *peer, unsigned index) {
+  return (uint64_t)peer->role << 56 | (uint64_t)peer->rank << 32 | index;
 }
 
 static struct accepted_route *find_route(struct lane *lane, const struct peer *peer,
                                          unsigned index) {
-  struct accepted_route **found =
-      hash_table_find(&accepting(lane)->routes, route_key(lane->transport, peer, index));
+  struct accepted_route **found = hash_table_find(&accepting(lane)->routes, route_key(peer, index));
   return found ? *found : NULL;
 }
 
 struct doubt_task {
   struct task task;
   struct lane *lane;
+  const struct peer *client;
   struct cut doubt;
   char reason[];
 };
@@ -179,9 +198,7 @@ struct doubt_task {
 static void take_doubt(struct task *task) {
   struct doubt_task *posted = CONTAINER_OF(task, struct doubt_task, task);
   const struct cut *doubt = &posted->doubt;
-  struct accepted_route *own =
-      find_route(posted->lane, transport_peer(posted->lane->transport, doubt->role, doubt->rank),
-                 doubt->link_index);
+  struct accepted_route *own = find_route(posted->lane, posted->client, doubt->link_index);
   if (own && !own->doubt && own->route.incarnation == doubt->incarnation &&
       doubt->attempt >= own->route.attempt) {
     own->doubt = strdup(posted->reason);
@@ -192,13 +209,14 @@ static void take_doubt(struct task *task) {
 
 /* Only the lane that has the route knows that it does, so every lane is told. A doubt for which
  * there is no memory is dropped, since the client repeats it. */
-void accept_hear_doubt(struct transport *transport, const struct cut *doubt) {
+void accept_hear_doubt(struct transport *transport, const struct peer *client,
+                       const struct cut *doubt) {
   size_t size = strlen(doubt->reason) + 1;
   for (unsigned i = 0; i < transport->lane_count; i++) {
     struct doubt_task *posted = malloc(sizeof *posted + size);
     if (!posted)
       return;
-    *posted = (struct doubt_task){{.run = take_doubt}, transport->lanes[i], *doubt};
+    *posted = (struct doubt_task){{.run = take_doubt}, transport->lanes[i], client, *doubt};
     memcpy(posted->reason, doubt->reason, size);
     loop_post(&transport->lanes[i]->loop, &posted->task);
   }
@@ -208,8 +226,7 @@ void accept_hear_doubt(struct transport *transport, const struct cut *doubt) {
 
 static struct accepted_route *add_route(struct lane *lane, struct peer *peer, unsigned index) {
   struct accepted_route *own = calloc(1, sizeof *own);
-  if (!own ||
-      !hash_table_put(&accepting(lane)->routes, route_key(lane->transport, peer, index), &own)) {
+  if (!own || !hash_table_put(&accepting(lane)->routes, route_key(peer, index), &own)) {
     free(own);
     return NULL;
   }
@@ -220,7 +237,7 @@ static struct accepted_route *add_route(struct lane *lane, struct peer *peer, un
 }
 
 /* Finds the route that a greeting names. Returns why the link is refused, or NULL. A replacement is
- * admitted even if it greets before the scheduler's news of it has come. */
+ * admitted, and so is a guest, even if it greets before the scheduler's news of it has come. */
 static const char *admit(struct lane *lane, const struct wire_link_name *name,
                          struct accepted_route **own) {
   struct transport *transport = lane->transport;
@@ -228,10 +245,20 @@ static const char *admit(struct lane *lane, const struct wire_link_name *name,
   if (name->server_rank != (uint32_t)transport->rank ||
       name->server_incarnation != transport->incarnation)
     return "another server has this address now";
+  struct error ignored;
+  bool is_guest = name->client_role == PSLITE_GUEST;
+  if (is_guest && (name->client_rank >= MAX_RANKS || name->client_incarnation > INT_MAX ||
+                   name->client_incarnation < (uint32_t)cluster_count(cluster, PSLITE_WORKER)))
+    return "the job has no such guest";
+  if (is_guest &&
+      cluster_set_guest(cluster, (int)name->client_rank, name->client_incarnation, NULL, &ignored))
+    return "the server is out of memory";
   if (name->client_role == PSLITE_SCHEDULER || name->link_index >= WIRE_MAX_LINKS ||
       name->client_rank >= (uint32_t)cluster_count(cluster, name->client_role))
     return "the job has no such node";
-  struct peer *peer = transport_peer(transport, name->client_role, (int)name->client_rank);
+  struct peer *peer = accept_find_peer(transport, name->client_role, (int)name->client_rank);
+  if (!peer)
+    return "the server is out of memory";
   if (cluster_is_gone(cluster, peer->role, peer->rank, name->client_incarnation) ||
       name->client_incarnation < peer_latest_link(peer).incarnation)
     return "the server holds this node to be lost";
@@ -279,6 +306,8 @@ void accept_greeted(struct link *link, const struct van_frame *frame) {
   }
   struct route *route = &own->route;
   bool is_replacement = name.client_incarnation > peer_latest_link(route->peer).incarnation;
+  bool is_guest = route->peer->role == PSLITE_GUEST;
+  accepted(link)->client_rank = is_guest ? (int)name.client_incarnation : route->peer->rank;
   remove_from_ungreeted(link);
   route_drop_standby(route);
   if (name.probe) {
@@ -320,10 +349,13 @@ bool accept_send_notice(struct link *link) {
 }
 
 void accept_finished(struct link *link) {
+  struct cluster *cluster = link_transport(link)->config.cluster;
   route_apply(link->route, ROUTE_FINISHED);
   if (link->peer->role == PSLITE_WORKER)
-    cluster_set_finished(link_transport(link)->config.cluster, link->peer->rank,
-                         link->route->incarnation);
+    cluster_set_finished(cluster, link->peer->rank, link->route->incarnation);
+  else if (link->peer->role == PSLITE_GUEST)
+    cluster_set_gone(cluster, PSLITE_GUEST, link->peer->rank, link->route->incarnation,
+                     MEMBER_DEPARTED, "the guest has finished");
 }
 
 void accept_ended(struct link *link) {
@@ -354,10 +386,11 @@ void accept_ended(struct link *link) {
   /* The client sees only that the link broke, so any other cause deserves a warning here. */
   pslite_status status = link->failure.status;
   bool is_plain = status == PSLITE_LINK_BROKEN || status == PSLITE_FINISHED;
+  pslite_log_level plain = route->peer->role == PSLITE_GUEST ? PSLITE_LOG_DEBUG : PSLITE_LOG_INFO;
   if (link->cause == CAUSE_SILENT && !route_has_live_standby(route))
     route_lose_peer(route, reason);
   else
-    log_write(log, is_plain ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "the link from %s ended: %s",
+    log_write(log, is_plain ? plain : PSLITE_LOG_WARNING, "the link from %s ended: %s",
               peer_name(link_transport(link), route->peer).text, reason);
   refresh_route(route_of(link));
 }

@@ -20,6 +20,7 @@ struct accepted_link {
   struct message_link base;
   struct list entry; /* among the lane's ungreeted links */
   int64_t accepted_at;
+  int client_rank;      /* as handlers see it */
   bool brings_requests; /* it has been its route's link, and has neither retired nor ended */
   bool owes_move;       /* the route has moved to it, and the client has yet to be told */
   char from[HOST_CAPACITY + 16];
@@ -50,6 +51,11 @@ void accept_finished(struct link *link);
 
 /* A client cannot make a link again. The server gives that client up, unless the link is made while
  * its lane listens for a while. Call this without a lock. */
-void accept_hear_doubt(struct transport *transport, const struct cut *doubt);
+void accept_hear_doubt(struct transport *transport, const struct peer *client,
+                       const struct cut *doubt);
+
+/* As transport_peer, but also for a guest's slot, whose peer is made on first use. Returns NULL if
+ * there is no memory for that. It needs no lock. */
+struct peer *accept_find_peer(struct transport *transport, unsigned role, int rank);
 
 #endif

@@ -206,8 +206,9 @@ void dial_refresh(struct dialer *dialer) {
   bool is_replaced = server.incarnation != route->incarnation;
   if ((is_replaced || server.state != MEMBER_ALIVE) && route->state != ROUTE_LOST) {
     struct error loss;
-    cluster_explain_loss(transport->config.cluster, PSLITE_SERVER, server.rank, &loss);
-    fail_route(dialer, ROUTE_PEER_LOST, PSLITE_PEER_LOST, loss.text);
+    pslite_status status =
+        cluster_explain_loss(transport->config.cluster, PSLITE_SERVER, server.rank, &loss);
+    fail_route(dialer, ROUTE_PEER_LOST, status, loss.text);
   }
   if (is_replaced && server.state == MEMBER_ALIVE) {
     route_apply(route, ROUTE_PEER_REPLACED);

@@ -105,16 +105,17 @@ void route_drop_all_links(struct route *route, pslite_status status, const char 
 bool peer_lose(const struct transport *transport, const struct peer *peer, uint32_t incarnation,
                const char *reason) {
   struct cluster *cluster = transport->config.cluster;
+  bool is_guest = peer->role == PSLITE_GUEST;
   bool has_departed =
-      cluster_member(cluster, PSLITE_SCHEDULER, 0).state == MEMBER_DEPARTED &&
+      !is_guest && cluster_member(cluster, PSLITE_SCHEDULER, 0).state == MEMBER_DEPARTED &&
       (peer->role == PSLITE_SERVER || cluster_has_finished(cluster, peer->rank, incarnation));
   struct error loss;
   error_set(&loss, "%s was lost: %s", peer_name(transport, peer).text, reason);
   bool is_news = cluster_set_gone(cluster, peer->role, peer->rank, incarnation,
                                   has_departed ? MEMBER_DEPARTED : MEMBER_LOST, loss.text);
   if (is_news)
-    log_write(transport->config.log, has_departed ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "%s",
-              loss.text);
+    log_write(transport->config.log,
+              has_departed || is_guest ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, "%s", loss.text);
   return is_news;
 }
 

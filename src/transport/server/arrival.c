@@ -30,6 +30,12 @@ static bool has_wrong_epoch(const struct lane *lane, const struct wire_message *
 /* Unanswered requests use up no credit, so they need a limit of their own. */
 static void check_admission(struct served *served, const struct wire_message *wire) {
   const struct server_lane *lane = server_lane_of(served->lane);
+  if (UNLIKELY(served->link->peer->role == PSLITE_GUEST) &&
+      !(served->service->flags & PSLITE_SERVE_GUESTS))
+    failure_format(&served->failure, PSLITE_REJECTED,
+                   "the handler of application %u serves no guests. To allow them, give "
+                   "pslite_serve the flag PSLITE_SERVE_GUESTS (in Python, guests=True)",
+                   wire->app);
   if (UNLIKELY(has_wrong_epoch(served->lane, wire)))
     failure_format(&served->failure, PSLITE_REJECTED,
                    "it was routed by the shard map of epoch %" PRIu64
@@ -55,7 +61,7 @@ static void describe_request(struct served *served, const struct wire_message *w
   const uint64_t *keys = (const uint64_t *)(void *)served->incoming.index;
   pslite_request *request = &served->request;
   request->operation = wire->head.flags & (WIRE_PUSH | WIRE_PULL);
-  request->worker = served->link->peer->rank;
+  request->worker = server_link_of(served->link)->base.client_rank;
   request->app = wire->app;
   request->command = wire->command;
   request->priority = wire->priority;
@@ -72,7 +78,7 @@ static void describe_request(struct served *served, const struct wire_message *w
 
 struct incoming *arrival_begin(struct link *link, const struct wire_message *wire) {
   const pslite_server_options *service =
-      services_find(link_transport(link), link->peer->role, wire->app);
+      services_find(link_transport(link), services_role_of(link->peer), wire->app);
   if (!service || !is_well_formed(wire)) {
     link_reject(link, "a malformed request");
     return NULL;

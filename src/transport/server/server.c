@@ -5,6 +5,7 @@
 #include "transport/peer/listen.h"
 #include "transport/server/answer.h"
 #include "transport/server/arrival.h"
+#include "transport/server/guests.h"
 
 #include <stdlib.h>
 
@@ -21,7 +22,7 @@ static bool send_notices(struct link *link) {
   for (; own->announced_services < atomic_load(&server->service_count); own->announced_services++) {
     const struct service *service = server->services[own->announced_services];
     struct wire_open open = service->open;
-    if (service->client_role == link->peer->role &&
+    if (service->client_role == services_role_of(link->peer) &&
         !frame_send_control(link, &open.head, sizeof open))
       return false;
   }
@@ -57,6 +58,7 @@ static void clear(struct transport *transport) {
   for (unsigned i = 0; i < atomic_load(&server->service_count); i++)
     free(server->services[i]);
   free(server->addresses);
+  guests_clear(transport);
 }
 
 static const struct side server_side = {.incoming_type = WIRE_REQUEST,
@@ -87,6 +89,7 @@ pslite_status server_create(const struct transport_config *config, struct transp
   if (!server)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the transport");
   struct transport *transport = &server->transport;
+  guests_init(transport);
   pslite_status status = transport_init(transport, config, &server_side, error);
   if (status == PSLITE_OK && transport->expected_peers)
     status = listen_on_all_vans(transport, &server->addresses, error);

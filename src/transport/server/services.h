@@ -16,10 +16,17 @@ struct server_transport {
   char *addresses;
   struct service *services[WIRE_MAX_APPS]; /* an entry is fixed once `service_count` covers it */
   atomic_uint service_count;
+  pthread_mutex_t notices_lock;
+  struct list guest_notices; /* those of guests.h that are under way */
 };
 
 static inline struct server_transport *server_of(struct transport *transport) {
   return CONTAINER_OF(transport, struct server_transport, transport);
+}
+
+/* The `client_role` of the handlers for a peer. Guests have those of the workers. */
+static inline unsigned services_role_of(const struct peer *peer) {
+  return peer->role == PSLITE_SERVER ? PSLITE_SERVER : PSLITE_WORKER;
 }
 
 /* Adds a handler for the requests of workers or of other servers. `options` has been checked. */

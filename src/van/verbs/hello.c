@@ -2,6 +2,10 @@
 
 #include <sodium.h>
 
+/* Guests make links without end, so an endpoint forgets its nonces when it has this many more than
+ * the job's own links need. The transport's greeting still refuses a link that repeats one. */
+#define MAX_SPARE_NONCES 16384
+
 enum direction { REQUEST, ANSWER };
 
 static void hash_host(crypto_generichash_state *state, const union ip_address *address) {
@@ -80,6 +84,8 @@ pslite_status rdma_hello_check_request(struct rdma_endpoint *endpoint, struct rd
     return status;
   if (hash_table_find(&endpoint->used_nonces, hello->nonce))
     return FAIL(error, PSLITE_PROTOCOL, "the request repeats an earlier one");
+  if (endpoint->used_nonces.count >= endpoint->expected_links + MAX_SPARE_NONCES)
+    hash_table_clear(&endpoint->used_nonces);
   if (!hash_table_put(&endpoint->used_nonces, hello->nonce, &(bool){true}))
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for another RDMA link");
   return PSLITE_OK;

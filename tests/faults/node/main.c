@@ -76,6 +76,13 @@ static void order_handled(const long *numbers) {
   report_end();
 }
 
+static void order_guests(const long *numbers) {
+  (void)numbers;
+  report_begin("guests");
+  report_number("count", pslite_count(node, PSLITE_GUEST));
+  report_end();
+}
+
 /* traffic LARGEST PAUSE_MS */
 static void order_traffic(const long *numbers) {
   traffic_start(node, (size_t)numbers[0], (unsigned)numbers[1]);
@@ -229,7 +236,7 @@ static void obey(char *line) {
       {"command", order_command}, {"peer", order_peer},         {"cut", order_cut},
       {"open", order_open},       {"begin", order_begin},       {"end", order_end},
       {"fork", order_fork},       {"finish", order_finish},     {"leave", order_leave},
-      {"depart", order_depart}};
+      {"depart", order_depart},   {"guests", order_guests}};
   long numbers[5];
   char *end_of_word = line + strcspn(line, " \n"), *rest = end_of_word;
   for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
@@ -245,14 +252,15 @@ static void obey(char *line) {
 
 static void start(void) {
   pslite_options options = {.struct_size = sizeof options, .peer_changed = peer_changed};
-  pslite_status status = pslite_start(&options, &node);
+  bool is_guest = !getenv("DMLC_ROLE") && getenv("FAULT_NODE_IS_GUEST");
+  pslite_status status = (is_guest ? pslite_connect : pslite_start)(&options, &node);
   if (status != PSLITE_OK) {
     answer("start", status);
     return;
   }
   unsigned roles = pslite_roles(node);
   serving_start(node);
-  if (roles & PSLITE_WORKER)
+  if (roles & (PSLITE_WORKER | PSLITE_GUEST))
     plain = open_application(node, PLAIN_APP);
   int64_t incarnation = own_incarnation(node);
   report_begin("start");

@@ -11,6 +11,8 @@ static int server_count;
 static _Atomic int64_t handled;
 
 uint32_t own_incarnation(pslite_node *node) {
+  if (pslite_roles(node) == PSLITE_GUEST)
+    return 0;
   unsigned role = pslite_roles(node) & PSLITE_WORKER ? PSLITE_WORKER : pslite_roles(node);
   pslite_peer_info info = {.struct_size = sizeof info};
   require_ok(pslite_get_peer(node, role, pslite_rank(node, role), &info));
@@ -24,6 +26,15 @@ static void handle_plain(void *context, pslite_request *request) {
     return;
   usleep(1000 * (useconds_t)request->command);
   require_ok(pslite_reply(request, NULL));
+}
+
+static void report_guest(void *node, int rank, pslite_peer_state state) {
+  if (rank < pslite_count(node, PSLITE_WORKER))
+    return;
+  report_begin("guest gone");
+  report_number("rank", rank);
+  report_number("lost", state == PSLITE_PEER_STATE_LOST);
+  report_end();
 }
 
 /* Returns the new count. */
@@ -72,11 +83,15 @@ void serving_start(pslite_node *node) {
   require_ok(pslite_serve_commands(node, PLAIN_APP, handle_command, NULL));
   if (!(pslite_roles(node) & PSLITE_SERVER))
     return;
-  pslite_server_options options = {
-      .struct_size = sizeof options, .app = PLAIN_APP, .handle = handle_plain};
+  pslite_server_options options = {.struct_size = sizeof options,
+                                   .app = PLAIN_APP,
+                                   .flags = PSLITE_SERVE_GUESTS,
+                                   .handle = handle_plain,
+                                   .worker_changed = report_guest,
+                                   .context = node};
   require_ok(pslite_serve(node, &options));
-  options.app = TRAFFIC_APP;
-  options.handle = handle_traffic;
+  options = (pslite_server_options){
+      .struct_size = sizeof options, .app = TRAFFIC_APP, .handle = handle_traffic};
   require_ok(pslite_serve(node, &options));
   pslite_aggregate_options summing = {
       .struct_size = sizeof summing, .app = SUMMING_APP, .rule = PSLITE_ASSIGN};

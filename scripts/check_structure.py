@@ -47,6 +47,7 @@ LAYERS = [
     ["snapshot"],
     ["reduce"],
     ["table", "embedding"],
+    ["publishing"],
     ["collective"],
     ["communicator"],
     ["doctor"],
@@ -55,6 +56,7 @@ LEVELS = {folder: level for level, row in enumerate(LAYERS) for folder in row}
 
 # These are clients of the public interface, so they read the messages of its failures.
 ABOVE_THE_INTERFACE = {"snapshot", "table", "embedding", "collective", "communicator", "doctor"}
+ABOVE_THE_INTERFACE |= {"publishing"}
 
 Graph = dict[str, set[str]]
 

@@ -18,6 +18,7 @@
 #include "pslite/inspect.h"
 #include "pslite/memory.h"
 #include "pslite/node.h"
+#include "pslite/publish.h"
 #include "pslite/server.h"
 #include "pslite/snapshot.h"
 #include "pslite/status.h"

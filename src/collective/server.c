@@ -2,6 +2,7 @@
 
 #include "base/sized.h"
 #include "embedding/server.h"
+#include "publishing/server.h"
 #include "snapshot/server/own_load.h"
 #include "transport/server/services.h"
 
@@ -137,6 +138,8 @@ static pslite_status add_sources(pslite_node *node, struct summing_server *serve
   pslite_status status = source_add(server, error);
   if (status == PSLITE_OK)
     status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
+  if (status == PSLITE_OK && tables_allowance(node))
+    status = publishing_host(node, tables_allowance(node), error);
   if (status != PSLITE_OK || !load.path)
     return status;
   status = own_load(node, &load, true, error);

@@ -168,8 +168,9 @@ const struct setting setting_table[] = {
      .help = "The most unpinned memory that the node may hold for requests and replies."},
     {"PSLITE_TABLE_MEMORY", SECTION_VANS, FIELD(SETTING_SIZE, table_memory), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "what is free in the server's cgroup and on its host",
-     .help = "The most memory that a server's embedding tables may take. A row counts for its "
-             "values, its optimiser state and 32 bytes. The default limit applies as well."},
+     .help = "The most memory that a server's embedding tables and published tensors may take. "
+             "A row counts for its values, its optimiser state and 32 bytes. The default limit "
+             "applies as well."},
     {"PSLITE_TRANSIENT_PINS", SECTION_VANS, FIELD(SETTING_PINS, transient_pins), .preset = "auto",
      .help =
          "Whether RDMA pins a large unregistered buffer for the time of its transfer, instead "

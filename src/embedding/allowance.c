@@ -51,15 +51,18 @@ static pslite_status refuse_for_system(const struct allowance *allowance, uint64
               size_text(system->margin).text);
 }
 
-static pslite_status check_promise(struct allowance *allowance, uint64_t size,
+static pslite_status check_promise(struct allowance *allowance, uint64_t size, bool has_pages,
                                    struct error *error) {
   if (size > excess(allowance->limit, allowance->used + allowance->promised))
     return FAIL(error, PSLITE_LIMIT,
-                "%s more would pass the memory limit PSLITE_TABLE_MEMORY, which is %s. Tables hold "
-                "%s, and %s is promised to other calls.\n  Delete rows, let them expire, add "
+                "%s more would pass the memory limit PSLITE_TABLE_MEMORY, which is %s. "
+                "Tables and published tensors hold %s, and %s is promised to other calls.\n  "
+                "Delete rows, let them expire, add "
                 "servers, or raise the limit",
                 size_text(size).text, size_text(allowance->limit).text,
                 size_text(allowance->used).text, size_text(allowance->promised).text);
+  if (has_pages)
+    return PSLITE_OK;
   measure_if(allowance,
              size > free_beyond(allowance, allowance->system.margin + allowance->promised) /
                         MEASUREMENT_SHARE);
@@ -72,8 +75,20 @@ pslite_status allowance_promise(struct allowance *allowance, uint64_t size, stru
   if (!size)
     return PSLITE_OK;
   pthread_mutex_lock(&allowance->lock);
-  pslite_status status = check_promise(allowance, size, error);
+  pslite_status status = check_promise(allowance, size, false, error);
   allowance->promised += status == PSLITE_OK ? size : 0;
+  pthread_mutex_unlock(&allowance->lock);
+  return status;
+}
+
+pslite_status allowance_take(struct allowance *allowance, uint64_t size, bool has_pages,
+                             struct error *error) {
+  pthread_mutex_lock(&allowance->lock);
+  pslite_status status = check_promise(allowance, size, has_pages, error);
+  if (status == PSLITE_OK) {
+    allowance->used += size;
+    allowance->allocated += has_pages ? 0 : size;
+  }
   pthread_mutex_unlock(&allowance->lock);
   return status;
 }

@@ -1,5 +1,5 @@
-/* How much memory the embedding tables of one server may take. Two limits apply: the setting
- * PSLITE_TABLE_MEMORY, and what is free in the system (see system_memory.h).
+/* How much memory the embedding tables and published tensors of one server may take. Two limits
+ * apply: the setting PSLITE_TABLE_MEMORY, and what is free in the system (see system_memory.h).
  *
  * Room for rows is first promised, and later used or withdrawn. A promise leaves the system's
  * margin free. Other processes may take memory meanwhile, so each allocation is checked again,
@@ -28,6 +28,11 @@ void allowance_destroy(struct allowance *allowance);
 
 /* Promises `size` bytes, or fails with PSLITE_LIMIT. */
 pslite_status allowance_promise(struct allowance *allowance, uint64_t size, struct error *error);
+
+/* Counts `size` bytes as used at once, or fails with PSLITE_LIMIT. If the process has their pages
+ * already, only the setting limits them. */
+pslite_status allowance_take(struct allowance *allowance, uint64_t size, bool has_pages,
+                             struct error *error);
 
 /* Promises room for at most `count` things of `size` bytes, as far as room is plentiful. Returns
  * for how many. */

@@ -328,3 +328,8 @@ void tables_end_first_load(pslite_node *node, bool has_succeeded) {
   table_gate_open(&host->load_gate);
   atomic_store(&host->awaits_load, false);
 }
+
+struct allowance *tables_allowance(pslite_node *node) {
+  const pslite_server_options *service = services_find(node->server, PSLITE_WORKER, TABLE_APP);
+  return service->handle == handle ? &((struct table_host *)service->context)->allowance : NULL;
+}

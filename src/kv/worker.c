@@ -117,20 +117,28 @@ pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options 
   if (status != PSLITE_OK)
     return status;
   status = worker_declare_placement(node, &options, &thread_error);
-  if (status != PSLITE_OK)
-    return FAIL(&thread_error, status, "pslite_worker_open: %s", thread_error.text);
+  if (status == PSLITE_OK)
+    status = worker_create(node, &options, type, opened, &thread_error);
+  return status == PSLITE_OK
+             ? status
+             : FAIL(&thread_error, status, "pslite_worker_open: %s", thread_error.text);
+}
+
+pslite_status worker_create(pslite_node *node, const pslite_worker_options *options,
+                            struct wire_type_name type, pslite_worker **opened,
+                            struct error *error) {
   pslite_worker *worker = calloc(1, sizeof *worker);
   if (!worker)
-    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   worker->part = (struct node_part){.finish = finish_worker,
                                     .is_idle = worker_is_idle,
                                     .server_changed = notify_server_changed,
                                     .destroy = destroy_worker};
   worker->node = node;
-  worker->options = options;
+  worker->options = *options;
   worker->options.type = NULL;
   worker->type = type;
-  if (options.placement == pslite_place_by_hash)
+  if (options->placement == pslite_place_by_hash)
     worker->options.placement = NULL;
   worker->table = client_routes(node->worker);
   worker->only_loop = node->worker->lane_count == 1 ? &node->worker->lanes[0]->loop : NULL;

@@ -133,6 +133,12 @@ bool worker_blocks_own_handler(const pslite_worker *worker);
 pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
                                        struct error *error);
 
+/* worker.c: makes a handle from options that have been checked. It declares no placement, and so
+ * never waits for the scheduler. */
+pslite_status worker_create(pslite_node *node, const pslite_worker_options *options,
+                            struct wire_type_name type, pslite_worker **opened,
+                            struct error *error);
+
 /* worker.c: the placement of this node's first handle on the application, or on its group. Returns
  * NULL if there is none. It ignores handles that use worker_place_by_rank, which sends key r to
  * server r. */

@@ -110,6 +110,12 @@ void *arena_take(struct arena *arena, size_t size) {
   return arena->base + start * CHUNK_SIZE;
 }
 
+bool arena_has_committed_run(struct arena *arena, size_t size) {
+  free_parked(arena);
+  size_t start = size <= arena->size - arena->used ? find_run(arena, chunks_in(size)) : SIZE_MAX;
+  return start != SIZE_MAX && (start + chunks_in(size)) * CHUNK_SIZE <= arena->committed;
+}
+
 void arena_give(struct arena *arena, void *address, size_t size) {
   size_t start = (size_t)((char *)address - arena->base) / CHUNK_SIZE;
   size_t count = chunks_in(size);

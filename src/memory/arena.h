@@ -33,6 +33,9 @@ void arena_destroy(struct arena *arena);
  * host has no pages for it. */
 void *arena_take(struct arena *arena, size_t size);
 
+/* Whether arena_take would now give a run of `size` bytes that has its pages already. */
+bool arena_has_committed_run(struct arena *arena, size_t size);
+
 /* Frees a run. `size` must be what arena_take was given. If the region is quarantined, the run is
  * not reused until the quarantine ends. */
 void arena_give(struct arena *arena, void *address, size_t size);

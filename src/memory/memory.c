@@ -490,6 +490,28 @@ pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer,
   return PSLITE_OK;
 }
 
+bool memory_reuse_storage(struct memory *memory, size_t size, struct buffer *buffer) {
+  *buffer = (struct buffer){0};
+  bool is_reused = pool_reuse(&memory->pool, whole_pages(size), REGION_PINNED, buffer) ||
+                   pool_reuse(&memory->pool, whole_pages(size), 0, buffer);
+  memory->pool.stored += buffer->capacity;
+  return is_reused;
+}
+
+pslite_status memory_get_storage(struct memory *memory, size_t size, struct buffer *buffer,
+                                 struct error *error) {
+  pslite_status status = take_for_caller(memory, whole_pages(size), buffer, error);
+  memory->pool.stored += status == PSLITE_OK ? buffer->capacity : 0;
+  return status;
+}
+
+void memory_put_storage(struct memory *memory, struct buffer *buffer) {
+  memory->pool.stored -= buffer->capacity;
+  if (buffer->address)
+    (void)pool_give(&memory->pool, buffer, OWNER_CALLER);
+  *buffer = (struct buffer){0};
+}
+
 void memory_trim(struct memory *memory) {
   recycler_trim(&memory->recycler);
   gpu_cache_trim(&memory->gpu_cache);

@@ -194,6 +194,15 @@ void memory_put_buffer(struct memory *memory, struct buffer *buffer);
 /* Makes a buffer the application's, which frees it with memory_free. Zeroes `*buffer`. */
 pslite_status memory_give_buffer(struct memory *memory, struct buffer *buffer, struct error *error);
 
+/* Storage is memory of the pool for values that a server keeps. Like the caller's allocations, it
+ * is not limited by the pool's size. The first function takes only memory that has its pages
+ * already, and returns false if there is none. Storage that is put back keeps its pages, and
+ * memory_trim leaves as many unused pages as storage takes. An empty buffer may be put back. */
+bool memory_reuse_storage(struct memory *memory, size_t size, struct buffer *buffer);
+pslite_status memory_get_storage(struct memory *memory, size_t size, struct buffer *buffer,
+                                 struct error *error);
+void memory_put_storage(struct memory *memory, struct buffer *buffer);
+
 /* Call this about once a second. It frees the recycled buffers, large empty slabs and GPU
  * registrations that were not used during the last IDLE_TRIMS calls. That time is longer than the
  * pause between two training steps. */

@@ -53,6 +53,21 @@ enum pool_result pool_take(struct pool *pool, size_t size, unsigned traits, enum
   return result;
 }
 
+bool pool_reuse(struct pool *pool, size_t size, unsigned traits, struct buffer *buffer) {
+  bool is_taken = false;
+  pthread_mutex_lock(&pool->lock);
+  LIST_EACH (entry, &pool->slabs) {
+    struct slab *slab = CONTAINER_OF(entry, struct slab, entry);
+    struct region *region = slab->arena.region;
+    is_taken = region_has(region, traits) && !region_quarantined(region) &&
+               arena_has_committed_run(&slab->arena, size) && cut(slab, size, buffer);
+    if (is_taken)
+      break;
+  }
+  pthread_mutex_unlock(&pool->lock);
+  return is_taken;
+}
+
 bool pool_add_slab(struct pool *pool, struct slab *slab, size_t size, struct buffer *buffer) {
   /* Allocating the buffer's pages can take long, so it happens before the lock is taken. */
   if (!cut(slab, size, buffer))

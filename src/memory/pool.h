@@ -34,6 +34,8 @@ struct pool {
   struct list slabs;    /* oldest first */
   size_t lent;
 
+  atomic_size_t stored; /* the bytes in storage; see memory_get_storage */
+
   /* The owner of slabs.c guards the fields below. Any thread may reset `refused`. */
   atomic_size_t refused; /* the least size that a device has recently refused, or SIZE_MAX */
   char refusal[REFUSAL_CAPACITY]; /* the explanation of that refusal */
@@ -54,6 +56,9 @@ enum pool_result { POOL_TAKEN, POOL_NEEDS_SLAB, POOL_FULL };
  * only to the library's buffers. */
 enum pool_result pool_take(struct pool *pool, size_t size, unsigned traits, enum owner owner,
                            struct buffer *buffer);
+
+/* Does what pool_take does for the caller, but only with memory that has its pages already. */
+bool pool_reuse(struct pool *pool, size_t size, unsigned traits, struct buffer *buffer);
 
 /* Transfers one of the library's buffers to the caller. */
 void pool_disown(struct pool *pool, const struct buffer *buffer);

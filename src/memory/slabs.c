@@ -116,10 +116,15 @@ void slabs_free_huge(struct pool *pool) {
   free_empty(pool, is_huge);
 }
 
+/* The oldest slabs keep as many unused pages as storage takes, for the values that replace it. */
 void slabs_trim(struct pool *pool) {
+  size_t to_keep = pool->stored;
   pthread_mutex_lock(&pool->lock);
-  LIST_EACH (entry, &pool->slabs)
-    slab_at(entry)->idle_trims = is_empty(slab_at(entry)) ? slab_at(entry)->idle_trims + 1 : 0;
+  LIST_EACH (entry, &pool->slabs) {
+    struct slab *slab = slab_at(entry);
+    slab->idle_trims = is_empty(slab) && !to_keep ? slab->idle_trims + 1 : 0;
+    to_keep = saturating_subtract(to_keep, slab->arena.committed - slab->arena.used);
+  }
   pthread_mutex_unlock(&pool->lock);
   free_empty(pool, is_big_and_idle);
 }

@@ -7,6 +7,7 @@ from pslite._errors import Error
 from pslite._group import Group
 from pslite._node import Node, Registration, connect, start
 from pslite._peers import Peer, Role
+from pslite._publishing import Fetched
 from pslite._server import Request, Round
 from pslite._table import Table
 from pslite._table_options import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform, Zeros
@@ -20,6 +21,7 @@ __all__ = [
     "Command",
     "Communicator",
     "Error",
+    "Fetched",
     "Group",
     "Message",
     "Node",

@@ -16,6 +16,8 @@ class NodeContext:
         self.table_writes: collections.Counter[str | None] = collections.Counter()
         """How many calls that change rows the node has issued, by the table's name. None counts the
         calls that change all tables."""
+        self.has_fetched = False
+        """Whether finish() must end the waits for versions before it waits for callbacks."""
         self._lock = threading.Lock()
         self._callbacks: threading.Thread | None = None
 

@@ -23,6 +23,8 @@ class Command: ...
 
 # A Block is only a buffer, but Python 3.11 has no type for that.
 Block: TypeAlias = bytearray
+# A name, a dtype, an int64 for each dimension, an address, a size and a stream.
+TensorEntry: TypeAlias = tuple[str, str, bytes, int, int, int]
 
 def new_node() -> Node: ...
 def start(node: Node, settings: tuple[bytes, ...], is_guest: bool, /) -> None: ...
@@ -125,6 +127,20 @@ def call_table(
     stream: int,
     /,
 ) -> None: ...
+def publish(
+    ticket: Ticket, name: str, tensors: list[TensorEntry], version: int, deadline: float, /
+) -> None: ...
+def fetch(
+    ticket: Ticket,
+    name: str,
+    out: list[TensorEntry] | None,
+    newer_than: int,
+    version: int,
+    deadline: float,
+    /,
+) -> None: ...
+def list_fetched(ticket: Ticket, /) -> list[tuple[str, str, bytes, int, int]]: ...
+def stop_awaiting_versions(node: Node, /) -> None: ...
 def table_lr(node: Node, table: int, lr: float | None, /) -> float: ...
 def serve(
     node: Node,

@@ -7,12 +7,12 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pslite import _commands, _core, _exit, _server
+from pslite import _commands, _core, _exit, _publishing, _server
 from pslite._buffers import (
     DType,
     ElementType,
@@ -29,6 +29,7 @@ from pslite._context import NodeContext
 from pslite._errors import Error, c_text, check_callable
 from pslite._group import Group
 from pslite._peers import Peer, Role, make_watcher
+from pslite._publishing import Fetched, Framework
 from pslite._server import Request, Round
 from pslite._table import Table
 from pslite._table_options import SGD, Initializer, Normal, Optimizer
@@ -197,6 +198,63 @@ class Node:
         init, optimizer = init or Normal(), optimizer or SGD()
         return Table(self._context, name, dim, dtype, init, optimizer, expire_after)
 
+    def publish(
+        self,
+        name: str,
+        tensors: Mapping[str, Tensor],
+        *,
+        deadline: float | None = None,
+        stream: int | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[int]:
+        """Makes `tensors`, such as a state_dict, the newest version of `name`. The result is the
+        version's number. Do not change the tensors until the call has completed. The servers must
+        call aggregate(), or be `pslite serve`."""
+        return _publishing.publish(self._context, name, tensors, deadline, stream, callback)
+
+    @overload
+    def fetch(
+        self,
+        name: str,
+        out: Mapping[str, Tensor],
+        *,
+        newer_than: int | None = None,
+        deadline: float | None = None,
+        stream: int | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[int]: ...
+
+    @overload
+    def fetch(
+        self,
+        name: str,
+        out: None = None,
+        *,
+        newer_than: int | None = None,
+        framework: Framework = "numpy",
+        deadline: float | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[Fetched]: ...
+
+    def fetch(
+        self,
+        name: str,
+        out: Mapping[str, Tensor] | None = None,
+        *,
+        newer_than: int | None = None,
+        framework: Framework = "numpy",
+        deadline: float | None = None,
+        stream: int | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[int] | Ticket[Fetched]:
+        """Fills `out` with the newest version of `name`, whose number is the result. The call waits
+        until there is a version, or one above `newer_than`. `out` must have the version's names,
+        shapes and dtypes. Without `out`, the result is a dict of new tensors of `framework` in host
+        memory, and its attribute `version` is the number."""
+        return _publishing.fetch(
+            self._context, name, out, newer_than, framework, deadline, stream, callback
+        )
+
     def communicator(
         self, members: Sequence[int] | None = None, *, name: str = "", timeout: float | None = None
     ) -> Communicator:
@@ -342,6 +400,8 @@ class Node:
         and departs as a finished node."""
         self._context.check_outside_callback("finish()")
         try:
+            if self._context.has_fetched:
+                _core.stop_awaiting_versions(self._handle)
             _core.finish(self._handle, timeout, depart_after)
             self._context.join_callbacks()
             _core.raise_unreported(self._handle, 0)

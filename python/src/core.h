@@ -31,7 +31,7 @@ extern PyTypeObject *node_type, *ticket_type, *request_type, *command_type, *blo
 extern PyType_Spec node_spec, ticket_spec, request_spec, command_spec, block_spec;
 extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], server_functions[],
     command_functions[], peer_functions[], memory_functions[], exit_functions[], host_functions[];
-extern PyMethodDef table_functions[];
+extern PyMethodDef table_functions[], publishing_functions[];
 extern PyMethodDef communicator_functions[], sealing_functions[];
 
 /* ---- module.c ---- */
@@ -158,6 +158,8 @@ struct ticket {
   bool has_callback;
   /* Whether the failure has been raised, or the program has cancelled the request. */
   bool is_reported;
+  /* Whether it is a fetch. The end of its node or job is no failure that finish() must raise. */
+  bool is_fetch;
   /* The number of keys if the library allocates the answer, and otherwise 0. */
   size_t answer_key_count;
   /* Whether it is a push or a pull. Only those have a fate at each server. */
@@ -174,6 +176,8 @@ struct ticket {
   /* A copy of the answer that the library allocated: the lengths, and then the values. */
   void *answer;
   size_t answer_size;
+  /* For a fetch, the answer begins with an array of this many pslite_tensor instead. */
+  size_t answer_tensor_count;
   struct ticket *next;
   atomic_bool is_done;
 };

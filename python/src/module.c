@@ -112,6 +112,7 @@ static bool fill_module(PyObject *module) {
          PyModule_AddFunctions(module, sealing_functions) == 0 &&
          PyModule_AddFunctions(module, peer_functions) == 0 &&
          PyModule_AddFunctions(module, table_functions) == 0 &&
+         PyModule_AddFunctions(module, publishing_functions) == 0 &&
          PyModule_AddFunctions(module, exit_functions) == 0 &&
          PyModule_AddFunctions(module, host_functions) == 0 &&
          PyModule_AddIntConstant(module, "RESTORE", PSLITE_COMMAND_RESTORE) == 0 &&

@@ -176,6 +176,7 @@ static void process_completed(struct node *node, _Atomic(struct ticket *) *stack
     next = ticket->next;
     if (ticket->has_callback)
       run_callback(ticket);
+    ticket->is_reported |= ticket->is_fetch && ticket->status == PSLITE_FINISHED;
     if (ticket->status != PSLITE_OK && !ticket->is_reported &&
         PyDict_SetItem(node->unreported, &ticket->base, Py_None) < 0)
       PyErr_WriteUnraisable(&ticket->base);

@@ -15,17 +15,17 @@ class Job:
         self.servers, self._processes, self._nodes = {}, [], []
 
     def start(self, servers, *options, **settings):
-        self._settings = job_settings(
+        self.settings = job_settings(
             1, DMLC_ROLE="worker", DMLC_NUM_SERVER=servers, PSLITE_JOB_ID="test", **settings
         )
         for rank in range(servers):
             self.serve(rank, *options)
-        self.node = self._pslite.start(**self._settings, PSLITE_RANK=0)
+        self.node = self._pslite.start(**self.settings, PSLITE_RANK=0)
         self._nodes.append(self.node)
         return self.node
 
     def serve(self, rank, *options, command=None):
-        settings = self._settings | {"DMLC_ROLE": "server", "PSLITE_RANK": rank}
+        settings = self.settings | {"DMLC_ROLE": "server", "PSLITE_RANK": rank}
         self.servers[rank] = subprocess.Popen(
             command or [self._installed / "pslite", "serve", *options],
             env=os.environ | {name: str(value) for name, value in settings.items()},

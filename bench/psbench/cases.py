@@ -26,6 +26,7 @@ from .model import (
     format_size,
 )
 from .paths import PATHS
+from .publishing import PUBLISHING
 from .rails import RAILS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .small import SMALL
@@ -197,6 +198,7 @@ CASES = (
     *RAILS,
     *FROM_PYTHON,
     *EMBEDDING_TABLES,
+    *PUBLISHING,
     *SMALL,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),

@@ -141,6 +141,7 @@ def test_a_figure_beyond_its_bound_is_missed():
         ("overlap", "finished_percent"),
         ("passing", "small_percent"),
         ("priority", "urgent_percent"),
+        ("publish", "of_plain"),
         ("sparse", "seconds"),
         ("transfer", "server_peak_gib"),
     ],

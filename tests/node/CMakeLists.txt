@@ -13,3 +13,9 @@ if(NOT PSLITE_SANITIZE MATCHES thread) # which lets no child of a threaded proce
   endforeach()
   set_tests_properties(node.exhaustion.tcp node.exhaustion.zmq PROPERTIES LABELS full)
 endif()
+
+foreach(van shm tcp)
+  add_test(NAME node.thousand_guests.${van} COMMAND suite_node_guests leave_nothing_behind)
+  set_tests_properties(node.thousand_guests.${van} PROPERTIES TIMEOUT 1800 LABELS full ENVIRONMENT
+                       "PSLITE_TEST_VAN=${van};PSLITE_TEST_GUESTS=1000")
+endforeach()

@@ -4,6 +4,7 @@
 #include "support/requests.h"
 
 #include <dirent.h>
+#include <inttypes.h>
 #include <malloc.h>
 
 enum { APP = 100, HOLD = 1, BLOCK = 2 };
@@ -353,51 +354,54 @@ static void visit(struct job *job, struct job_member *guest, struct host *host, 
   await(guests_at(job->servers[0]) == 0 && member_stats(job->servers[0]).requests_open == 0);
 }
 
-/* One heap block for each guest would exceed 16 bytes a guest. A pool that happens to reach a new
- * peak does so too, but not in every batch of guests. */
-static bool heap_grows_with_guests(struct job *job, struct job_member *guest, struct host *host,
-                                   size_t count, size_t descriptors) {
-  for (int batch = 0; batch < 8; batch++) {
-    size_t before = heap_bytes();
-    visit(job, guest, host, count);
-    await(count_descriptors() <= descriptors);
-    sleep_for(A_MOMENT);
-    size_t after = heap_bytes();
-    print_message("%zu guests changed the heap by %td bytes\n", count, (ptrdiff_t)(after - before));
-    if (after <= before + 16 * count)
-      return false;
-  }
-  return true;
+enum counter { HEAP, DESCRIPTORS, MAPPINGS, HELD, PINNED, COUNTERS };
+
+/* The pause lets the scheduler and the server close what the latest guest has left. */
+static void measure(struct job_member *server, int64_t counters[COUNTERS]) {
+  sleep_for(4 * A_MOMENT);
+  pslite_stats stats = member_stats(server);
+  counters[DESCRIPTORS] = (int64_t)count_descriptors();
+  counters[MAPPINGS] = (int64_t)count_shared_mappings();
+  counters[HELD] = (int64_t)stats.held_bytes;
+  counters[PINNED] = (int64_t)stats.pinned_bytes;
+  /* The RDMA van keeps a bounded list of its links' nonces. */
+  counters[HEAP] = test_van_is("rdma") ? 0 : (int64_t)heap_bytes();
 }
 
-/* PSLITE_TEST_GUESTS sets the number of guests in a batch. */
+/* One heap block for each guest would exceed 16 bytes a guest. */
+static bool leave_something(struct job *job, struct job_member *guest, struct host *host,
+                            size_t count) {
+  int64_t before[COUNTERS], growth[COUNTERS];
+  measure(job->servers[0], before);
+  visit(job, guest, host, count);
+  measure(job->servers[0], growth);
+  bool has_grown = false;
+  for (size_t i = 0; i < COUNTERS; i++) {
+    growth[i] -= before[i];
+    has_grown |= growth[i] > (i == HEAP ? 16 * (int64_t)count : 0);
+  }
+  print_message("%zu guests left %" PRId64 " heap bytes, %" PRId64 " descriptors, %" PRId64
+                " mappings, %" PRId64 " held and %" PRId64 " pinned bytes\n",
+                count, growth[HEAP], growth[DESCRIPTORS], growth[MAPPINGS], growth[HELD],
+                growth[PINNED]);
+  return has_grown;
+}
+
+/* A pool that reaches a new peak makes a counter grow too, but not with every batch of guests.
+ * PSLITE_TEST_GUESTS sets the size of a batch. */
 static void guests_leave_nothing_behind(void) {
   const char *wanted = getenv("PSLITE_TEST_GUESTS");
-  const size_t count = wanted ? strtoul(wanted, NULL, 10) : rounds(40);
-  allow_seconds(4 * patience() + 4 * (double)count);
+  const size_t count = wanted ? strtoul(wanted, NULL, 10) : rounds(30);
+  allow_seconds(4 * patience() + (double)count);
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
   aggregate(job);
-  struct job_member *server = job->servers[0];
-  struct host *host = serve(job, server, PSLITE_SERVE_GUESTS);
-  size_t descriptors = count_descriptors();
+  struct host *host = serve(job, job->servers[0], PSLITE_SERVE_GUESTS);
   struct job_member *guest = connect_guest(job);
   assert_ok(finish(guest));
   await(host->finished == 1);
-  visit(job, guest, host, 16);
-  await(count_descriptors() <= descriptors);
-  sleep_for(A_MOMENT);
-  size_t mappings = count_shared_mappings();
-  pslite_stats before = member_stats(server);
-
-  /* The RDMA van keeps a bounded list of the links' nonces. */
-  if (test_van_is("rdma"))
-    visit(job, guest, host, count);
-  else
-    assert_false(heap_grows_with_guests(job, guest, host, count, descriptors));
-  await(count_descriptors() <= descriptors);
-  await(count_shared_mappings() <= mappings);
-  await(member_stats(server).held_bytes <= before.held_bytes);
-  await(member_stats(server).pinned_bytes <= before.pinned_bytes);
+  visit(job, guest, host, rounds(16));
+  for (int batch = 1; leave_something(job, guest, host, count); batch++)
+    assert_true(batch < 12);
   assert_undisturbed(job);
   job_finish(job);
 }

@@ -43,6 +43,7 @@ struct cluster {
   _Atomic uint64_t epoch_with_all_workers;
   unsigned most_threads;
   bool has_job_finished;
+  bool is_scheduler_absent;
   struct role_records roles[ROLE_COUNT]; /* by the position of the role's bit */
 };
 
@@ -210,6 +211,14 @@ bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t 
   return is_gone;
 }
 
+bool cluster_has_scheduler(struct cluster *cluster) {
+  pthread_mutex_lock(&cluster->lock);
+  bool has_one = !cluster->is_scheduler_absent &&
+                 record_of(cluster, PSLITE_SCHEDULER, 0)->member.state == MEMBER_ALIVE;
+  pthread_mutex_unlock(&cluster->lock);
+  return has_one;
+}
+
 bool cluster_has_finished(struct cluster *cluster, int worker, uint32_t incarnation) {
   pthread_mutex_lock(&cluster->lock);
   uint64_t finished_below = record_of(cluster, PSLITE_WORKER, worker)->finished_below;
@@ -320,7 +329,7 @@ static bool take_rank(struct cluster *cluster, struct record *record, struct mem
   holder.rank = record->member.rank;
   if (holder.incarnation < record->gone_below)
     holder.state = record->member.state;
-  else
+  else if (holder.role != PSLITE_SCHEDULER)
     record->gone_below = holder.incarnation;
   record->member = holder;
   count_worker(cluster, record);
@@ -440,6 +449,15 @@ pslite_status cluster_set_guest(struct cluster *cluster, int slot, uint32_t inca
     set_guest(cluster, slot, guest);
   pthread_mutex_unlock(&cluster->lock);
   return status;
+}
+
+void cluster_set_scheduler_absent(struct cluster *cluster, bool is_absent) {
+  pthread_mutex_lock(&cluster->lock);
+  bool is_news = cluster->is_scheduler_absent != is_absent;
+  cluster->is_scheduler_absent = is_absent;
+  if (is_news)
+    announce(cluster, record_of(cluster, PSLITE_SCHEDULER, 0), CHANGE_ABSENCE);
+  pthread_mutex_unlock(&cluster->lock);
 }
 
 void cluster_end_job(struct cluster *cluster) {

@@ -39,7 +39,13 @@ struct member {
   char host[HOST_CAPACITY]; /* numeric */
 };
 
-enum member_change { CHANGE_LOST, CHANGE_DEPARTED, CHANGE_REPLACED, CHANGE_FINISHED };
+enum member_change {
+  CHANGE_LOST,
+  CHANGE_DEPARTED,
+  CHANGE_REPLACED,
+  CHANGE_FINISHED,
+  CHANGE_ABSENCE /* the scheduler has become absent, or has returned */
+};
 
 /* Hears each change once, in order. It runs under the cluster's lock, on the thread that made the
  * change, so it must not block or call the cluster. A thread that it wakes sees the whole change,
@@ -121,8 +127,12 @@ struct member_name {
 struct member_name cluster_member_name(struct cluster *cluster, unsigned role, int rank);
 
 /* Whether that holder of the rank is lost, has departed or has been replaced. The view need not
- * know the holder yet: a replacement's links can come before the scheduler's news of it. */
+ * know the holder yet: a replacement's links can come before the scheduler's news of it. The
+ * scheduler is gone, whatever the incarnation, once this node no longer waits for it. */
 bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation);
+
+/* Whether a scheduler watches the members at the moment. It is neither gone nor absent. */
+bool cluster_has_scheduler(struct cluster *cluster);
 
 /* Whether that holder of a worker's rank has called pslite_finish. */
 bool cluster_has_finished(struct cluster *cluster, int worker, uint32_t incarnation);
@@ -156,6 +166,9 @@ pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *
  * only the guest's link is known so far. */
 pslite_status cluster_set_guest(struct cluster *cluster, int slot, uint32_t incarnation,
                                 const struct node_info *node, struct error *error);
+
+/* The scheduler is absent while this node waits for it to be restarted. */
+void cluster_set_scheduler_absent(struct cluster *cluster, bool is_absent);
 
 /* For a guest: records that the members are about to go because the job has finished. */
 void cluster_end_job(struct cluster *cluster);

@@ -215,7 +215,8 @@ const struct setting setting_table[] = {
      .help = "How long a node may be silent before it counts as lost."},
     {"PSLITE_REJOIN_TIMEOUT", SECTION_TIMEOUTS, FIELD(SETTING_DURATION, rejoin_timeout),
      RANGE(0, LONGEST), .preset = "0",
-     .help = "How long barriers and the end of the job wait for a new node to replace a lost one."},
+     .help = "How long barriers and the end of the job wait for a new node to replace a lost one, "
+             "or for a scheduler that has died to be restarted."},
 
     {"PSLITE_JOB_ID", SECTION_ACCESS, FIELD(SETTING_TEXT, job_id),
      .preset_help = "the id that the launcher gives", .aliases = job_aliases,

@@ -158,10 +158,9 @@ static pslite_status ask(struct client *client, struct client_question *question
                          const ProtobufCMessage *message, struct error *error) {
   pslite_status status = check_running(client, error);
   if (!status)
-    status = client_send(client, message, error);
+    status = client_ask(client, question, message, error);
   if (status)
     return status;
-  question->state = QUESTION_WAITING;
   while (question->state == QUESTION_WAITING && await_change(client))
     continue;
   status = question->state == QUESTION_ANSWERED ? failure_report(&question->failure, error)
@@ -229,7 +228,8 @@ void control_report_cut(struct control *control, const struct cut *cut) {
   message.link_index = cut->link_index;
   message.attempt = cut->attempt;
   struct client *client = lock_client(control);
-  if (client->phase == CLIENT_LINKING || client_is_in_running_job(client)) {
+  if (client->phase == CLIENT_LINKING ||
+      (client_is_in_running_job(client) && client->contact != CONTACT_SEEKING)) {
     struct packet *packet = codec_encode(TO_SCHEDULER(CUT, cut, &message));
     if (!packet)
       client_resign(client, "it had no memory to report a broken link");
@@ -253,42 +253,31 @@ static Ctl__Command write_command(const struct control_message *message) {
   return command;
 }
 
-static pslite_status send_command(struct client *client, const struct control_message *message,
-                                  struct error *error) {
-  Ctl__Command command = write_command(message);
-  command.id = ++client->last_command_id;
-  struct control_message record = *message;
-  record.body = NULL;
-  if (!hash_table_put(&client->commands, command.id, &record))
-    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a command");
-  pslite_status status = client_send(client, TO_SCHEDULER(COMMAND, command, &command), error);
-  if (status)
-    hash_table_remove(&client->commands, command.id);
-  return status;
-}
-
 pslite_status control_send(struct control *control, const struct control_message *command,
                            struct error *error) {
+  Ctl__Command message = write_command(command);
   struct client *client = lock_client(control);
   pslite_status status = check_running(client, error);
-  return unlock_client(client, status ? status : send_command(client, command, error));
+  if (!status)
+    status = client_send_command(client, &message, command->id, error);
+  return unlock_client(client, status);
 }
 
+/* A command that came through a scheduler that has died has already failed at its sender. */
 pslite_status control_reply(struct control *control, const struct control_message *reply,
                             struct error *error) {
   Ctl__Command message = write_command(reply);
   struct client *client = lock_client(control);
   pslite_status status = check_running(client, error);
-  if (!status)
+  if (!status && client_has_session(client))
     status = client_send(client, TO_SCHEDULER(REPLY, reply, &message), error);
   return unlock_client(client, status);
 }
 
 static pslite_status finish(struct client *client, int64_t deadline, struct error *error) {
-  Ctl__Empty message = CTL__EMPTY__INIT;
   pslite_status status = check_running(client, error);
   if (!status)
-    status = client_send(client, TO_SCHEDULER(FINISH, finish, &message), error);
+    status = client_finish(client, error);
   if (status)
     return status;
   client->finish_deadline = deadline;

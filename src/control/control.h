@@ -3,6 +3,8 @@
  * scheduler's node that thread also runs the scheduler, so every role uses the same functions. Any
  * thread may call them.
  *
+ * While the node waits for a restarted scheduler, the calls that need the scheduler wait too.
+ *
  * The folders below hold the parts: protocol/ the messages, scheduler/ the job's state machine,
  * client/ a node's state machine, and socket/ the connections between the two. */
 #ifndef PSLITE_CONTROL_CONTROL_H

@@ -2,7 +2,7 @@ add_library(control_rig OBJECT rig.c)
 target_include_directories(control_rig PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(control_rig PRIVATE pslite_internals PkgConfig::CMOCKA)
 
-foreach(topic starting running losses strangers scheduler)
+foreach(topic starting running losses strangers scheduler restart)
   pslite_test_program(test_control_${topic} test_${topic}.c
                       USES control_rig pslite_static)
   add_test(NAME control.${topic} COMMAND test_control_${topic})

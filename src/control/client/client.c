@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "control/client/membership.h"
+#include "control/client/rejoin.h"
 #include "net/local.h"
 
 #include <errno.h>
@@ -26,6 +27,7 @@ pslite_status client_init(struct client *client, const struct control_config *co
                             .changed = PTHREAD_COND_INITIALIZER};
   list_init(&client->outbox);
   list_init(&client->early_cuts);
+  list_init(&client->held_commands);
   heartbeat_start(&client->heartbeat, 0, config->settings->peer_timeout, 0);
   if (client->wake_descriptor < 0)
     return FAIL_ERRNO(error, errno, "could not make an eventfd for the control plane");
@@ -34,9 +36,13 @@ pslite_status client_init(struct client *client, const struct control_config *co
 
 void client_destroy(struct client *client) {
   hash_table_clear(&client->commands);
-  for (size_t roles = 0; roles < ROLE_SETS; roles++)
+  for (size_t roles = 0; roles < ROLE_SETS; roles++) {
     failure_clear(&client->barriers[roles].failure);
+    codec_free(client->barriers[roles].packet);
+  }
   failure_clear(&client->declaration.failure);
+  codec_free(client->declaration.packet);
+  codec_free_all(&client->held_commands);
   declarations_clear(&client->declarations);
   failure_clear(&client->outcome);
   codec_free_all(&client->outbox);
@@ -67,11 +73,49 @@ bool client_try_send(struct client *client, const ProtobufCMessage *message) {
   return packet != NULL;
 }
 
+static pslite_status lack_memory(struct error *error) {
+  return FAIL(error, PSLITE_NO_MEMORY, "no memory for a message to the scheduler");
+}
+
 pslite_status client_send(struct client *client, const ProtobufCMessage *message,
                           struct error *error) {
-  return client_try_send(client, message)
-             ? PSLITE_OK
-             : FAIL(error, PSLITE_NO_MEMORY, "no memory for a message to the scheduler");
+  return client_try_send(client, message) ? PSLITE_OK : lack_memory(error);
+}
+
+pslite_status client_ask(struct client *client, struct client_question *question,
+                         const ProtobufCMessage *message, struct error *error) {
+  codec_free(question->packet);
+  question->packet = codec_encode(message);
+  if (!question->packet || (client_has_session(client) && !client_try_send(client, message)))
+    return lack_memory(error);
+  question->state = QUESTION_WAITING;
+  return PSLITE_OK;
+}
+
+pslite_status client_send_command(struct client *client, Ctl__Command *command, uint64_t own_id,
+                                  struct error *error) {
+  command->id = ++client->last_command_id;
+  struct control_message record = {
+      .id = own_id, .rank = command->rank, .app = command->app, .command = command->command};
+  struct packet *packet = codec_encode(TO_SCHEDULER(COMMAND, command, command));
+  if (!packet || !hash_table_put(&client->commands, command->id, &record)) {
+    codec_free(packet);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a command");
+  }
+  if (client_has_session(client))
+    client_queue(client, packet);
+  else
+    list_append(&client->held_commands, &packet->link);
+  return PSLITE_OK;
+}
+
+pslite_status client_finish(struct client *client, struct error *error) {
+  Ctl__Empty message = CTL__EMPTY__INIT;
+  pslite_status status = client_has_session(client)
+                             ? client_send(client, TO_SCHEDULER(FINISH, finish, &message), error)
+                             : PSLITE_OK;
+  client->is_finishing = !status;
+  return status;
 }
 
 void client_set_phase(struct client *client, enum client_phase phase) {
@@ -81,7 +125,7 @@ void client_set_phase(struct client *client, enum client_phase phase) {
   if (phase < CLIENT_LEAVING)
     client->last_active_phase = phase;
   if (phase == CLIENT_LEAVING)
-    client->deadline = clock_now() + LEAVING_TIMEOUT;
+    client->deadline = client->contact == CONTACT_SEEKING ? 0 : clock_now() + LEAVING_TIMEOUT;
   if (phase == CLIENT_RUNNING)
     for (struct packet *packet; (packet = codec_pop(&client->early_cuts));)
       client_queue(client, packet);
@@ -95,6 +139,14 @@ enum client_phase client_take_outbox(struct client *client, struct list *packets
   enum client_phase phase = client->phase;
   pthread_mutex_unlock(&client->lock);
   return phase;
+}
+
+bool client_wants_session(struct client *client) {
+  pthread_mutex_lock(&client->lock);
+  bool wants = client->phase == CLIENT_JOINING ||
+               (client->contact == CONTACT_SEEKING && client_is_in_running_job(client));
+  pthread_mutex_unlock(&client->lock);
+  return wants;
 }
 
 bool client_is_done(struct client *client) {
@@ -134,12 +186,7 @@ void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *rea
   client_wake(client);
 }
 
-static void fail_commands(struct client *client) {
-  struct error error = {0};
-  pslite_status status =
-      client->phase == CLIENT_FINISHED
-          ? FAIL(&error, PSLITE_FINISHED, "the job finished before it was answered")
-          : failure_report(&client->outcome, &error);
+void client_fail_commands(struct client *client, pslite_status status, const char *message) {
   struct hash_table commands = client->commands;
   client->commands = HASH_TABLE_OF(struct control_message);
   pthread_mutex_unlock(&client->lock);
@@ -147,8 +194,8 @@ static void fail_commands(struct client *client) {
   for (struct control_message *reply; (reply = hash_table_next(&commands, &position, NULL));) {
     reply->role = 0;
     reply->status = status;
-    reply->body = error.text;
-    reply->body_size = strlen(error.text);
+    reply->body = message;
+    reply->body_size = strlen(message);
     client->config.events->reply(client->config.context, reply, true);
   }
   hash_table_clear(&commands);
@@ -159,8 +206,13 @@ void client_end(struct client *client, enum client_phase phase, pslite_status st
                 const char *message) {
   failure_record(&client->outcome, status, message);
   client_set_phase(client, phase);
-  if (!client->is_stopped && client->commands.count)
-    fail_commands(client);
+  if (client->is_stopped || !client->commands.count)
+    return;
+  struct error error = {0};
+  status = client->phase == CLIENT_FINISHED
+               ? FAIL(&error, PSLITE_FINISHED, "the job finished before it was answered")
+               : failure_report(&client->outcome, &error);
+  client_fail_commands(client, status, error.text);
 }
 
 /* The cluster is written first, so that a call that fails because of the loss finds it there. */
@@ -192,7 +244,10 @@ void client_check_resignation(struct client *client) {
 
 void client_fail(struct client *client, pslite_status status, const char *message) {
   pthread_mutex_lock(&client->lock);
-  client_lose(client, PSLITE_SCHEDULER, status, message);
+  if (client_has_session(client))
+    client_lose(client, PSLITE_SCHEDULER, status, message);
+  else
+    rejoin_give_up(client, message);
   pthread_mutex_unlock(&client->lock);
 }
 
@@ -225,6 +280,8 @@ void client_on_connected(struct client *client, int port) {
     else
       client_end(client, CLIENT_ENDED, PSLITE_NO_MEMORY,
                  "no memory to ask the scheduler for a place");
+  } else if (client->contact == CONTACT_SEEKING && client_is_in_running_job(client)) {
+    rejoin_on_connected(client);
   }
   pthread_mutex_unlock(&client->lock);
 }
@@ -234,7 +291,7 @@ void client_on_closed(struct client *client) {
   client->is_connected = false;
   if (client->phase == CLIENT_JOINING) {
     set_progress(client, "does not answer as one; another program may have its port");
-  } else if (client->phase < CLIENT_ENDED) {
+  } else if (client->phase < CLIENT_ENDED && !rejoin_on_closed(client)) {
     struct error error = {0};
     error_set(&error,
               "the scheduler at %s was lost: its connection closed.\n"
@@ -272,20 +329,24 @@ static void check_start(struct client *client, int64_t now) {
 
 static void check_heartbeat(struct client *client) {
   int64_t timeout = client->config.settings->peer_timeout;
-  if (heartbeat_has_timed_out(&client->heartbeat, client->awake_time, timeout)) {
+  bool is_silent = heartbeat_has_timed_out(&client->heartbeat, client->awake_time, timeout);
+  if (!rejoin_on_tick(client, is_silent) && is_silent) {
     /* A scheduler that was only frozen reads this later, and so does not blame this node. */
     Ctl__Leave leave = CTL__LEAVE__INIT;
     leave.reason = (char *)"the scheduler had been silent for longer than PSLITE_PEER_TIMEOUT";
     (void)client_try_send(client, TO_SCHEDULER(LEAVE, leave, &leave));
     struct error error = {0};
-    error_set(&error,
-              "the scheduler at %s was lost: nothing was heard from it for %s.\n"
-              "  It was frozen, or this node is cut off. If such pauses are normal, raise "
-              "PSLITE_PEER_TIMEOUT.%s",
-              client_scheduler_address(client).text, duration_text(timeout).text,
-              net_advise_on_mtu(client->config.hosts->scheduler).text);
+    error_set(
+        &error,
+        "the scheduler at %s was lost: nothing was heard from it for %s.\n"
+        "  It was frozen, or this node is cut off. If such pauses are normal, raise "
+        "PSLITE_PEER_TIMEOUT.%s",
+        client_scheduler_address(client).text,
+        duration_text(timeout > client->restart_timeout ? timeout : client->restart_timeout).text,
+        net_advise_on_mtu(client->config.hosts->scheduler).text);
     client_lose(client, PSLITE_SCHEDULER, PSLITE_PEER_LOST, error.text);
-  } else if (heartbeat_needs_ping(&client->heartbeat, client->awake_time)) {
+  } else if (client->contact != CONTACT_SEEKING &&
+             heartbeat_needs_ping(&client->heartbeat, client->awake_time)) {
     Ctl__Ping ping = CTL__PING__INIT;
     (void)client_try_send(client, TO_SCHEDULER(PING, ping, &ping));
   }

@@ -1,8 +1,9 @@
 /* A node's side of the control protocol, which is the same for every role. The client uses no
  * socket: the control thread passes it messages and ticks, and takes the messages that it queues.
  *
- * client.c moves the phase and keeps the deadlines, inbox.c handles the scheduler's messages, and
- * membership.c writes the cluster. The node's own threads come in through control/calls.c. */
+ * client.c moves the phase and keeps the deadlines, inbox.c handles the scheduler's messages,
+ * membership.c writes the cluster, and rejoin.c waits for a restarted scheduler. The node's own
+ * threads come in through control/calls.c. */
 #ifndef PSLITE_CONTROL_CLIENT_CLIENT_H
 #define PSLITE_CONTROL_CLIENT_CLIENT_H
 
@@ -30,6 +31,14 @@ enum client_phase {
   CLIENT_FINISHED /* it has ended because the whole job has finished */
 };
 
+/* How a node of a running job stands with its scheduler. rejoin.c moves it. */
+enum client_contact {
+  CONTACT_ATTACHED,
+  CONTACT_SILENT,   /* its session is open, but has been silent for the peer timeout */
+  CONTACT_SEEKING,  /* its session has ended, and it connects until a scheduler answers */
+  CONTACT_REJOINING /* it has a new session, and waits for that scheduler to take the job up */
+};
+
 enum question_state { QUESTION_FREE, QUESTION_WAITING, QUESTION_ANSWERED };
 
 /* A barrier or a declaration, which the scheduler has to answer. Only one thread at a time may use
@@ -37,6 +46,7 @@ enum question_state { QUESTION_FREE, QUESTION_WAITING, QUESTION_ANSWERED };
 struct client_question {
   enum question_state state;
   struct failure failure;
+  struct packet *packet; /* of the latest question, for asking a restarted scheduler again */
 };
 
 struct client {
@@ -79,6 +89,15 @@ struct client {
   bool has_scheduler_departed; /* then nobody can wait for the others, so finishing succeeds */
   bool has_job_finished;       /* of a guest: the job has finished without a failure */
   uint32_t guest_room;         /* of a server: the guests for whose links it has descriptors */
+
+  /* Outliving the scheduler. The first three are as in a Welcome. */
+  int64_t restart_timeout;
+  uint64_t passes[ROLE_SETS];
+  uint32_t next_guest;
+  enum client_contact contact;
+  int64_t missed_since; /* in awake time */
+  bool is_finishing;
+  struct list held_commands; /* packets that wait for the restarted scheduler */
 };
 
 /* Call client_destroy even if this fails. */
@@ -112,6 +131,9 @@ void client_fail(struct client *client, pslite_status status, const char *messag
 /* Moves the queued packets to `packets`, and returns the phase at that moment. */
 enum client_phase client_take_outbox(struct client *client, struct list *packets);
 
+/* Whether the client needs a new session: it is joining, or seeks a restarted scheduler. */
+bool client_wants_session(struct client *client);
+
 /* Whether the control thread has nothing more to do for the client. */
 bool client_is_done(struct client *client);
 
@@ -137,6 +159,11 @@ static inline bool client_is_in_running_job(const struct client *client) {
   return client->phase == CLIENT_REPLACING || client->phase == CLIENT_RUNNING;
 }
 
+/* Whether the client has the session in which it was admitted or taken up again. */
+static inline bool client_has_session(const struct client *client) {
+  return client->contact < CONTACT_SEEKING;
+}
+
 /* Queues a packet for the scheduler, and takes it over. */
 void client_queue(struct client *client, struct packet *packet);
 
@@ -144,6 +171,14 @@ void client_queue(struct client *client, struct packet *packet);
 bool client_try_send(struct client *client, const ProtobufCMessage *message);
 pslite_status client_send(struct client *client, const ProtobufCMessage *message,
                           struct error *error);
+
+/* These three begin what the calls of control.h wait for, in a running job. Their messages go out
+ * when the client has a session. They fail only when out of memory. */
+pslite_status client_ask(struct client *client, struct client_question *question,
+                         const ProtobufCMessage *message, struct error *error);
+pslite_status client_send_command(struct client *client, Ctl__Command *command, uint64_t own_id,
+                                  struct error *error);
+pslite_status client_finish(struct client *client, struct error *error);
 
 /* Tells the scheduler that this node is leaving, unless it has left already. */
 void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *reason);
@@ -153,9 +188,10 @@ void client_stop(struct client *client, Ctl__Leave__Cause cause, const char *rea
 
 struct address_text client_scheduler_address(const struct client *client);
 
-/* These two are for the control thread, and release the lock while they run events. client_end
+/* These three are for the control thread, and release the lock while they run events. client_end
  * moves to CLIENT_ENDED or CLIENT_FINISHED, and fails the unanswered commands. client_lose first
  * marks the members of `roles` as lost, except for this node. */
+void client_fail_commands(struct client *client, pslite_status status, const char *message);
 void client_end(struct client *client, enum client_phase phase, pslite_status status,
                 const char *message);
 void client_lose(struct client *client, unsigned roles, pslite_status status, const char *message);

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "control/client/membership.h"
+#include "control/client/rejoin.h"
 #include "net/local.h"
 
 #include <stdio.h>
@@ -24,6 +25,11 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
   struct error error = {0};
   text_escape_lines(error.text, sizeof error.text, dismissal->text, strlen(dismissal->text));
   Ctl__Dismissal__Cause cause = dismissal->cause;
+  if (!client_has_session(client) && cause != CTL__DISMISSAL__CAUSE__EXPELLED) {
+    error_set(&error, "The one that is there now did not take the job up: %s", error.text);
+    rejoin_give_up(client, error.text);
+    return;
+  }
   bool has_finished = cause == CTL__DISMISSAL__CAUSE__FINISHED && client_is_in_running_job(client);
   if (!has_finished && !status && !client->outcome.status)
     status = FAIL(&error, PSLITE_PROTOCOL, "the scheduler dismissed this node without a reason");
@@ -125,6 +131,7 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
     client->heartbeat.shorter_timeout =
         clock_earlier(client->heartbeat.shorter_timeout, welcome->peer_timeout);
   client->index = welcome->index;
+  rejoin_on_welcome(client, welcome);
   /* A connection that ends on loopback comes from the scheduler's own host or through a tunnel, so
    * its address says nothing about how to reach that host. */
   if (text_is_word(welcome->reached_at, HOST_CAPACITY) && !net_is_loopback(welcome->reached_at))
@@ -135,6 +142,8 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
 
 static pslite_status on_roster(struct client *client, const Ctl__Roster *message,
                                struct error *error) {
+  if (client->contact == CONTACT_REJOINING)
+    return membership_catch_up(client, message, error);
   if (client->phase != CLIENT_ADMITTED || client->outcome.status)
     return refuse_message(error);
   pslite_status status = membership_on_roster(client, message, error);
@@ -162,6 +171,7 @@ static pslite_status on_barrier(struct client *client, const Ctl__Barrier *answe
     return refuse_message(error);
   struct client_question *barrier = &client->barriers[answer->roles];
   barrier->state = QUESTION_ANSWERED;
+  client->passes[answer->roles] += !answer->status;
   if (answer->status) {
     char message[ERROR_CAPACITY];
     text_escape_lines(message, sizeof message, answer->text, strlen(answer->text));
@@ -232,6 +242,9 @@ static pslite_status on_declaration(struct client *client, const Ctl__Declaratio
   if (question->state != QUESTION_WAITING || !text_is_word(first->placement, SETTING_TEXT_CAPACITY))
     return refuse_message(error);
   question->state = QUESTION_ANSWERED;
+  /* The node keeps it for a restarted scheduler. A guest's answer may be its own declaration. */
+  if (*first->placement && !client->config.settings->is_guest)
+    (void)declarations_add(&client->declarations, first->app, first->worker_rank, first->placement);
   struct error mismatch = {0};
   if (!*first->placement)
     failure_record(&question->failure, PSLITE_LIMIT,
@@ -268,6 +281,10 @@ static pslite_status handle_while_running(struct client *client, const Ctl__ToNo
     return membership_on_finishers(client, message->finished, error);
   case CTL__TO_NODE__KIND_GUEST:
     return membership_on_guest(client, message->guest, error);
+  case CTL__TO_NODE__KIND_RECALL:
+    return rejoin_on_recall(client, error);
+  case CTL__TO_NODE__KIND_RESUMPTION:
+    return rejoin_on_resumption(client, message->resumption, error);
   case CTL__TO_NODE__KIND_CUT:
     return on_cut(client, message->cut, error);
   case CTL__TO_NODE__KIND_DECLARATION:

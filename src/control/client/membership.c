@@ -1,6 +1,7 @@
 #include "control/client/membership.h"
 
 #include "base/text.h"
+#include "control/protocol/roster.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,12 +48,6 @@ static struct member member_of(const struct client *client, const struct node_in
   return cluster_member(client->config.cluster, role, node_info_rank(node, role));
 }
 
-static bool is_well_formed(const Ctl__Member *member) {
-  return text_is_word(member->host, HOST_CAPACITY) &&
-         text_is_word(member->machine, sizeof(struct machine_id)) &&
-         strlen(member->addresses) <= CONTROL_MAX_ADDRESSES;
-}
-
 /* `located` is the entry that gives the node's host and machine. The result points into both. */
 static struct node_info read_node(const struct client *client, const Ctl__Member *member,
                                   const Ctl__Member *located) {
@@ -79,36 +74,6 @@ static void log_change(struct client *client, pslite_log_level level, const char
 }
 
 /* ---- The roster ---- */
-
-/* `is_held` has an entry for each rank of the role. Returns false if the rank cannot be taken. */
-static bool take_rank(bool *is_held, int count, int rank, int *taken) {
-  if (rank < 0)
-    return true;
-  if (rank >= count || is_held[rank])
-    return false;
-  is_held[rank] = true;
-  ++*taken;
-  return true;
-}
-
-/* Checks that the scheduler comes first, and that every rank has exactly one holder. */
-static pslite_status check_roster(const Ctl__Roster *roster, const struct settings *settings,
-                                  struct error *error) {
-  int servers = settings->server_count, workers = settings->worker_count, taken = 0;
-  bool *is_held = calloc((size_t)servers + (size_t)workers + 1, sizeof *is_held);
-  if (!is_held)
-    return FAIL(error, PSLITE_NO_MEMORY, "no memory for a list of %zu nodes", roster->n_members);
-  bool is_valid = roster->n_members && *roster->members[0]->host;
-  for (size_t index = 0; is_valid && index < roster->n_members; index++) {
-    const Ctl__Member *member = roster->members[index];
-    bool is_scheduler = member->server_rank < 0 && member->worker_rank < 0;
-    is_valid = is_well_formed(member) && is_scheduler == (index == 0) &&
-               take_rank(is_held, servers, member->server_rank, &taken) &&
-               take_rank(is_held + servers, workers, member->worker_rank, &taken);
-  }
-  free(is_held);
-  return is_valid && taken == servers + workers ? PSLITE_OK : refuse_malformed(error);
-}
 
 /* A loss from before this node joined concerns it only if the two would have had a data link. */
 static void record_earlier_loss(struct client *client, const struct node_info *node) {
@@ -144,7 +109,7 @@ static bool find_self(struct client *client, const Ctl__Roster *roster) {
 
 pslite_status membership_on_roster(struct client *client, const Ctl__Roster *roster,
                                    struct error *error) {
-  pslite_status status = check_roster(roster, client->config.settings, error);
+  pslite_status status = roster_check(roster, client->config.settings, error);
   if (status)
     return status;
   if (!find_self(client, roster))
@@ -186,17 +151,22 @@ pslite_status membership_on_loss(struct client *client, const Ctl__Loss *loss,
   return PSLITE_OK;
 }
 
+static pslite_status replace(struct client *client, const struct node_info *node,
+                             struct error *error) {
+  char message[sizeof(struct node_name) + 64];
+  (void)snprintf(message, sizeof message, "%s has joined in place of the one that was lost",
+                 node_info_name(node).text);
+  log_change(client, PSLITE_LOG_WARNING, message);
+  return cluster_set_node(client->config.cluster, node, error);
+}
+
 pslite_status membership_on_replacement(struct client *client, const Ctl__Member *member,
                                         struct error *error) {
   struct node_info node = read_node(client, member, member);
-  if (!*member->host || !is_well_formed(member) || !is_another_node(client, &node) ||
+  if (!*member->host || !roster_member_is_valid(member) || !is_another_node(client, &node) ||
       node.incarnation <= member_of(client, &node).incarnation)
     return refuse_malformed(error);
-  char message[sizeof(struct node_name) + 64];
-  (void)snprintf(message, sizeof message, "%s has joined in place of the one that was lost",
-                 node_info_name(&node).text);
-  log_change(client, PSLITE_LOG_WARNING, message);
-  return cluster_set_node(client->config.cluster, &node, error);
+  return replace(client, &node, error);
 }
 
 pslite_status membership_on_finishers(struct client *client, const Ctl__Finishers *finishers,
@@ -231,6 +201,8 @@ pslite_status membership_on_guest(struct client *client, const Ctl__Guest *guest
       guest->number > INT32_MAX || !text_is_word(guest->host, HOST_CAPACITY))
     return refuse_malformed(error);
   make_room_for_guest(client, guest);
+  if (guest->number >= client->next_guest)
+    client->next_guest = guest->number + 1;
   struct node_info node = {.threads = (unsigned)min_size(guest->threads, MAX_THREADS),
                            .host = guest->host,
                            .machine = guest->machine};
@@ -269,5 +241,134 @@ void membership_lose_all(struct client *client, unsigned roles, bool includes_se
       cluster_set_reported_gone(cluster, role, rank, has_departed ? MEMBER_DEPARTED : MEMBER_LOST,
                                 message);
     }
+  }
+}
+
+/* ---- A restarted scheduler ---- */
+
+/* One entry of a view, with the texts that it points to. */
+struct view_entry {
+  Ctl__Member message;
+  char host[HOST_CAPACITY];
+  char *loss;
+};
+
+static void write_entry(struct cluster *cluster, struct view_entry *entry, int server_rank,
+                        int worker_rank) {
+  unsigned role = worker_rank >= 0   ? PSLITE_WORKER
+                  : server_rank >= 0 ? PSLITE_SERVER
+                                     : PSLITE_SCHEDULER;
+  int rank = worker_rank >= 0 ? worker_rank : server_rank >= 0 ? server_rank : 0;
+  struct member member = cluster_member(cluster, role, rank);
+  Ctl__Member *message = &entry->message;
+  ctl__member__init(message);
+  message->server_rank = server_rank;
+  message->worker_rank = worker_rank;
+  message->incarnation = member.incarnation;
+  message->joined_in = member.joined_in;
+  message->lost = member.reported_state != MEMBER_ALIVE;
+  message->departed = member.reported_state == MEMBER_DEPARTED;
+  message->finished = member.has_finished;
+  message->threads = member.threads;
+  message->host_id = member.host_id;
+  message->host = memcpy(entry->host, member.host, sizeof entry->host);
+  struct error loss = {0};
+  if (message->lost && cluster_explain_loss(cluster, role, rank, &loss) &&
+      (entry->loss = strdup(loss.text)))
+    message->loss = entry->loss;
+}
+
+static size_t write_entries(struct cluster *cluster, struct view_entry *entries, bool *is_joint) {
+  size_t count = 0;
+  write_entry(cluster, &entries[count++], -1, -1);
+  for (int worker = 0; worker < cluster_count(cluster, PSLITE_WORKER); worker++) {
+    int server = cluster_server_of_worker(cluster, worker);
+    if (server >= 0)
+      is_joint[server] = true;
+    write_entry(cluster, &entries[count++], server, worker);
+  }
+  for (int server = 0; server < cluster_count(cluster, PSLITE_SERVER); server++)
+    if (!is_joint[server])
+      write_entry(cluster, &entries[count++], server, -1);
+  return count;
+}
+
+struct packet *membership_encode_view(struct client *client) {
+  const struct settings *settings = client->config.settings;
+  size_t most = 1 + (size_t)settings->server_count + (size_t)settings->worker_count;
+  struct view_entry *entries = calloc(most, sizeof *entries);
+  bool *is_joint = calloc(most, sizeof *is_joint);
+  Ctl__Roster roster = CTL__ROSTER__INIT;
+  roster.members = calloc(most, sizeof(Ctl__Member *));
+  struct packet *packet = NULL;
+  if (entries && is_joint && roster.members) {
+    roster.n_members = write_entries(client->config.cluster, entries, is_joint);
+    for (size_t index = 0; index < roster.n_members; index++)
+      roster.members[index] = &entries[index].message;
+    packet = codec_encode(TO_NODE(ROSTER, roster, &roster));
+    for (size_t index = 0; index < roster.n_members; index++)
+      free(entries[index].loss);
+  }
+  free(roster.members);
+  free(is_joint);
+  free(entries);
+  return packet;
+}
+
+static pslite_status report_loss(struct client *client, const struct node_info *node,
+                                 bool has_departed, const char *text, struct error *error) {
+  Ctl__Loss loss = CTL__LOSS__INIT;
+  loss.server_rank = node->server_rank;
+  loss.worker_rank = node->worker_rank;
+  loss.departed = has_departed;
+  loss.text = (char *)text;
+  return membership_on_loss(client, &loss, error);
+}
+
+static pslite_status catch_up_on(struct client *client, const struct node_info *node,
+                                 const char *loss, struct error *error) {
+  struct member known = member_of(client, node);
+  pslite_status status = PSLITE_OK;
+  if (node->incarnation < known.incarnation)
+    return PSLITE_OK;
+  if (node->incarnation > known.incarnation) {
+    struct error text = {0};
+    error_set(&text, "%s was lost just before the scheduler was",
+              cluster_member_name(client->config.cluster, known.role, known.rank).text);
+    status = report_loss(client, node, false, text.text, error);
+    if (!status)
+      status = replace(client, node, error);
+  }
+  if (!status && node->finished && node->worker_rank >= 0)
+    cluster_set_finished(client->config.cluster, node->worker_rank, node->incarnation);
+  return !status && node->lost ? report_loss(client, node, node->departed, loss, error) : status;
+}
+
+pslite_status membership_catch_up(struct client *client, const Ctl__Roster *roster,
+                                  struct error *error) {
+  pslite_status status = roster_check(roster, client->config.settings, error);
+  const Ctl__Member *located = NULL;
+  for (size_t index = 0; index < roster->n_members && !status; index++) {
+    const Ctl__Member *member = roster->members[index];
+    located = *member->host || !located ? member : located;
+    struct node_info node = read_node(client, member, located);
+    if (index == 0)
+      status = cluster_set_node(client->config.cluster, &node, error);
+    else if (is_another_node(client, &node))
+      status = catch_up_on(client, &node, member->loss, error);
+  }
+  return status;
+}
+
+/* A guest that the new scheduler has admitted may have made its link already. */
+void membership_keep_guests(struct client *client, const Ctl__Resumption *resumption) {
+  struct cluster *cluster = client->config.cluster;
+  for (int slot = 0; slot < cluster_count(cluster, PSLITE_GUEST); slot++) {
+    uint32_t number = cluster_member(cluster, PSLITE_GUEST, slot).incarnation;
+    bool has_returned =
+        (size_t)slot < resumption->n_guest_numbers && resumption->guest_numbers[slot] == number;
+    if (!has_returned && number < resumption->next_guest)
+      cluster_set_gone(cluster, PSLITE_GUEST, slot, number, MEMBER_LOST,
+                       "the guest has not returned to the restarted scheduler");
   }
 }

@@ -20,6 +20,16 @@ pslite_status membership_on_finishers(struct client *client, const Ctl__Finisher
 pslite_status membership_on_guest(struct client *client, const Ctl__Guest *guest,
                                   struct error *error);
 
+/* Returns the scheduler's reports so far as a ToNode with a Roster, or NULL when out of memory. */
+struct packet *membership_encode_view(struct client *client);
+
+/* Takes the news that this node has missed from the roster of a restarted scheduler. */
+pslite_status membership_catch_up(struct client *client, const Ctl__Roster *roster,
+                                  struct error *error);
+
+/* Counts the guests as lost that have not returned to a restarted scheduler. */
+void membership_keep_guests(struct client *client, const Ctl__Resumption *resumption);
+
 /* For a guest: marks all members as gone. `failure` is NULL if the job has finished without one. */
 void membership_on_job_end(struct client *client, const char *failure);
 

@@ -18,8 +18,8 @@ static void dismiss_refused(struct scheduler *scheduler, struct connection *conn
   job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED, error.text);
 }
 
-static void refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
-                   const char *reason) {
+void admission_refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
+                      const char *reason) {
   log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host, reason);
   dismiss_refused(scheduler, connection, reason);
 }
@@ -182,11 +182,13 @@ static void set_holder(struct scheduler *scheduler, const struct node_info *node
     scheduler->workers.holders[node->worker_rank] = holder;
 }
 
-static void admit(struct scheduler *scheduler, struct member_record *record, uint32_t index) {
+void admission_admit(struct scheduler *scheduler, struct member_record *record, uint32_t index) {
   record->index = index;
   record->heartbeat.heard_at = scheduler->awake_time;
   scheduler->records[index] = record;
   set_holder(scheduler, &record->node, record);
+  if (!record->connection)
+    return;
   job_set_connection_state(scheduler, record->connection, CONNECTION_MEMBER);
   if (index && record->heartbeat.shorter_timeout < scheduler->shortest_timeout)
     scheduler->shortest_timeout = record->heartbeat.shorter_timeout;
@@ -247,7 +249,7 @@ static void replace(struct scheduler *scheduler, struct member_record *predecess
     record->node.host_id = predecessor->node.host_id;
   /* The new record is in RECORD_STARTING, and takes over its predecessor's entry in the counts. */
   job_set_record_state(scheduler, predecessor, RECORD_STARTING);
-  admit(scheduler, record, predecessor->index);
+  admission_admit(scheduler, record, predecessor->index);
   job_set_record_state(scheduler, record, RECORD_WORKING);
   job_free_record(predecessor);
   startup_introduce_replacement(scheduler, record);
@@ -311,6 +313,8 @@ static void review_guest(struct scheduler *scheduler, struct member_record *cand
 }
 
 static void review_candidate(struct scheduler *scheduler, struct member_record *candidate) {
+  if (scheduler->phase == JOB_RECOVERING)
+    return;
   if (job_is_guest(candidate)) {
     review_guest(scheduler, candidate);
     return;
@@ -325,16 +329,16 @@ static void review_candidate(struct scheduler *scheduler, struct member_record *
               "  To start a new job, end that one first, or use another DMLC_PS_ROOT_PORT. To have "
               "lost nodes replaced, start every node of a job with the same PSLITE_JOB_ID.",
               node_info_name(&predecessor->node).text);
-    refuse(scheduler, candidate->connection, candidate->node.host, error.text);
+    admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
   } else if (predecessor) {
     replace(scheduler, predecessor, candidate);
   } else if (has_room(scheduler, candidate)) {
     count_joined(scheduler, candidate->node.roles, 1);
-    admit(scheduler, candidate, scheduler->record_count++);
+    admission_admit(scheduler, candidate, scheduler->record_count++);
     startup_on_admitted(scheduler, candidate);
   } else if (holders_are_alive(scheduler, candidate)) {
     explain_no_room(scheduler, candidate, &error);
-    refuse(scheduler, candidate->connection, candidate->node.host, error.text);
+    admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
   }
 }
 
@@ -355,7 +359,7 @@ static void handle_failure(struct scheduler *scheduler, struct member_record *re
   } else {
     struct error error = {0};
     error_set(&error, "it could not start: %s", reason);
-    refuse(scheduler, record->connection, record->node.host, error.text);
+    admission_refuse(scheduler, record->connection, record->node.host, error.text);
   }
 }
 
@@ -377,8 +381,24 @@ static struct member_record *receive_candidate(struct scheduler *scheduler,
     error_set(&error, "the scheduler is out of memory");
   char host[HOST_CAPACITY];
   text_escape(host, sizeof host, join->host, strlen(join->host));
-  refuse(scheduler, connection, host, error.text);
+  admission_refuse(scheduler, connection, host, error.text);
   return NULL;
+}
+
+struct member_record *admission_read_join(struct scheduler *scheduler,
+                                          struct connection *connection, const Ctl__Join *join) {
+  struct member_record *record =
+      connection->is_local ? scheduler->records[0] : receive_candidate(scheduler, connection, join);
+  if (!record)
+    return NULL;
+  connection->record = record;
+  record->connection = connection;
+  struct process *process = &record->process;
+  text_escape(process->host_name, sizeof process->host_name, join->own_name,
+              strlen(join->own_name));
+  text_escape(process->release, sizeof process->release, join->release, strlen(join->release));
+  process->id = join->process_id;
+  return record;
 }
 
 void admission_yield(struct scheduler *scheduler, const char *job_id) {
@@ -406,19 +426,11 @@ void admission_on_join(struct scheduler *scheduler, struct connection *connectio
     job_disconnect(scheduler, connection);
     return;
   }
-  struct member_record *record =
-      connection->is_local ? scheduler->records[0] : receive_candidate(scheduler, connection, join);
+  struct member_record *record = admission_read_join(scheduler, connection, join);
   if (!record)
     return;
-  connection->record = record;
-  record->connection = connection;
-  struct process *process = &record->process;
-  text_escape(process->host_name, sizeof process->host_name, join->own_name,
-              strlen(join->own_name));
-  text_escape(process->release, sizeof process->release, join->release, strlen(join->release));
-  process->id = join->process_id;
   if (connection->is_local)
-    admit(scheduler, record, 0);
+    admission_admit(scheduler, record, 0);
   else
     job_set_connection_state(scheduler, connection, CONNECTION_CANDIDATE);
 

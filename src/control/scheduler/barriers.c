@@ -75,6 +75,7 @@ static void settle(struct scheduler *scheduler, unsigned roles) {
     record->barriers &= ~bit_of(roles);
   }
   scheduler->sets[roles].at_barrier = 0;
+  scheduler->sets[roles].passes += status == PSLITE_OK;
   codec_free(packet);
 }
 

@@ -83,6 +83,25 @@ pslite_status guests_admit(struct scheduler *scheduler, struct member_record *re
   return PSLITE_OK;
 }
 
+bool guests_restore(struct scheduler *scheduler, struct member_record *record) {
+  struct guests *guests = &scheduler->guests;
+  struct error ignored = {0};
+  while (record->index >= guests->slot_count)
+    if (add_slots(guests, &ignored))
+      return false;
+  struct member_record *earlier = guests->slots[record->index];
+  if (earlier && earlier->node.incarnation > record->node.incarnation)
+    return false;
+  if (earlier) {
+    job_dismiss(scheduler, earlier->connection, CTL__DISMISSAL__CAUSE__EXPELLED, PSLITE_PEER_LOST,
+                "the job has declared this guest lost");
+    job_free_record(earlier);
+    guests->count--;
+  }
+  take_slot(scheduler, record);
+  return true;
+}
+
 void guests_introduce(struct scheduler *scheduler, struct member_record *server) {
   for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++) {
     if (!scheduler->guests.slots[slot])

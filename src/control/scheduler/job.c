@@ -46,29 +46,35 @@ void job_ping(struct scheduler *scheduler, struct member_record *record, uint64_
   job_send(scheduler, record, TO_NODE(PING, ping, &ping));
 }
 
+static bool has_record(enum connection_state state) {
+  return state == CONNECTION_CANDIDATE || state == CONNECTION_RETURNING || state == CONNECTION_MEMBER;
+}
+
 void job_set_connection_state(struct scheduler *scheduler, struct connection *connection,
                               enum connection_state state) {
   struct member_record *record = connection->record;
-  if (connection->state == CONNECTION_CANDIDATE && state == CONNECTION_MEMBER) {
+  bool could_last = connection_may_last(connection);
+  bool keeps_record = has_record(state);
+  if (keeps_record)
     list_remove(&record->in_candidates);
-  } else if (connection->state == CONNECTION_CANDIDATE) {
+  else if (connection->state == CONNECTION_CANDIDATE || connection->state == CONNECTION_RETURNING)
     job_free_record(record);
-  } else if (connection->state == CONNECTION_MEMBER) {
+  else if (connection->state == CONNECTION_MEMBER)
     record->connection = NULL;
-    connection->operations->set_member(connection, false);
-  } else if (connection->state == CONNECTION_QUERYING) {
+  else if (connection->state == CONNECTION_QUERYING)
     list_remove(&connection->in_queries);
-  } else if (connection->state == CONNECTION_DISMISSED) {
+  else if (connection->state == CONNECTION_DISMISSED)
     scheduler->awaited_goodbyes--;
-  }
 
   connection->state = state;
-  if (state == CONNECTION_MEMBER)
-    connection->operations->set_member(connection, true);
-  else if (state == CONNECTION_CANDIDATE)
-    list_append(&scheduler->candidates, &connection->record->in_candidates);
-  else
+  if (could_last != connection_may_last(connection))
+    connection->operations->set_member(connection, !could_last);
+  if (!keeps_record)
     connection->record = NULL;
+  if (state == CONNECTION_CANDIDATE)
+    list_append(&scheduler->candidates, &connection->record->in_candidates);
+  if (state == CONNECTION_RETURNING)
+    list_append(&scheduler->recovery.returners, &connection->record->in_candidates);
   if (state == CONNECTION_QUERYING)
     list_append(&scheduler->survey.queries, &connection->in_queries);
   if (state == CONNECTION_DISMISSED)
@@ -78,6 +84,10 @@ void job_set_connection_state(struct scheduler *scheduler, struct connection *co
 void job_disconnect(struct scheduler *scheduler, struct connection *connection) {
   job_set_connection_state(scheduler, connection, CONNECTION_DONE);
   connection->operations->disconnect(connection);
+}
+
+static bool belongs_to_guest(const struct connection *connection) {
+  return has_record(connection->state) && job_is_guest(connection->record);
 }
 
 void job_dismiss(struct scheduler *scheduler, struct connection *connection,
@@ -92,8 +102,7 @@ void job_dismiss(struct scheduler *scheduler, struct connection *connection,
   codec_free(packet);
   /* The connection stays open until the node says goodbye. Closing it earlier could reset it, and
    * the dismissal would then be lost. The scheduler's end waits for no lost node or guest. */
-  bool is_awaited = cause != CTL__DISMISSAL__CAUSE__EXPELLED &&
-                    !(connection->record && job_is_guest(connection->record));
+  bool is_awaited = cause != CTL__DISMISSAL__CAUSE__EXPELLED && !belongs_to_guest(connection);
   job_set_connection_state(scheduler, connection,
                            is_awaited ? CONNECTION_DISMISSED : CONNECTION_DONE);
 }
@@ -145,6 +154,7 @@ void job_end(struct scheduler *scheduler, enum job_ending ending, pslite_status 
   if (ending == ENDING_FINISHED)
     status = FAIL(&error, PSLITE_REFUSED, "the scheduler refused this node: its job has finished");
   failure_record(&scheduler->late_refusal, status, error.text);
+  list_move_all(&scheduler->candidates, &scheduler->recovery.returners);
   LIST_EACH (entry, &scheduler->candidates)
     job_dismiss(scheduler, CONTAINER_OF(entry, struct member_record, in_candidates)->connection,
                 CTL__DISMISSAL__CAUSE__REFUSED, status, error.text);

@@ -11,10 +11,11 @@
 
 #include <limits.h>
 
-/* A job only moves down this list. It can end in any phase. */
+/* A job only moves down this list. It can end in any phase, and usually skips JOB_RECOVERING. */
 enum job_phase {
-  JOB_JOINING, /* it waits for all its nodes */
-  JOB_LINKING, /* the nodes have the roster, and are making their data links */
+  JOB_JOINING,    /* it waits for all its nodes */
+  JOB_RECOVERING, /* nodes of a running job have come, and it waits for the others */
+  JOB_LINKING,    /* the nodes have the roster, and are making their data links */
   JOB_RUNNING,
   JOB_ENDED
 };
@@ -45,16 +46,39 @@ struct process {
   int id;
 };
 
+/* How recent a node's view of the members is. A scheduler tells all nodes of the same changes in
+ * the same order, so a view with a higher version includes those with lower ones. The fields are
+ * compared in order. */
+struct view_version {
+  uint64_t scheduler_incarnation, epoch, gone_count;
+  uint64_t is_of_server; /* only servers hear which workers have finished */
+};
+
+enum return_stage {
+  RETURN_NONE,    /* it has asked to join as a new node */
+  RETURN_TELLING, /* more of what it knows is coming */
+  RETURN_READY,
+  RETURN_RECALLED /* it has been asked for its view */
+};
+
+/* What a node has told a restarted scheduler. */
+struct return_report {
+  enum return_stage stage;
+  struct view_version version;
+  uint64_t passes[ROLE_SETS];
+};
+
 /* The scheduler's record of one node. The node is a member of the job, a lost member, a guest, or a
  * candidate, which has asked to join and has no answer yet. */
 struct member_record {
   struct node_info node;         /* until ranks_assign, it has only the ranks that it asked for */
   struct connection *connection; /* NULL once it is lost or dismissed */
   enum record_state state;
-  uint32_t index;         /* in the scheduler's `records`, or a guest's slot */
-  unsigned host_position; /* in BYTEPS_ORDERED_HOSTS; UINT_MAX if it is not listed */
-  uint64_t arrival;       /* numbers the requests to join, from 1 */
-  struct list in_candidates;
+  uint32_t index;            /* in the scheduler's `records`, or a guest's slot */
+  unsigned host_position;    /* in BYTEPS_ORDERED_HOSTS; UINT_MAX if it is not listed */
+  uint64_t arrival;          /* numbers the requests to join, from 1 */
+  struct list in_candidates; /* or among the recovery's `returners` */
+  struct return_report returned;
 
   struct heartbeat heartbeat;
   /* Numbered pings show whether this node was still alive after a candidate's `arrival`. */
@@ -90,6 +114,7 @@ struct role_set {
   uint32_t size;
   uint32_t in_state[RECORD_STATE_COUNT];
   uint32_t at_barrier;
+  uint64_t passes; /* how often its barrier has passed */
 };
 
 /* A round of asking every node for its status. It is under way while `queries` is not empty. */
@@ -107,6 +132,18 @@ struct guests {
   uint32_t count;
   uint32_t next_number;
   bool has_warned; /* of a guest that was refused for lack of room */
+};
+
+/* What a restarted scheduler gathers during JOB_RECOVERING. */
+struct recovery {
+  struct list returners;
+  int64_t began_at;        /* in awake time */
+  const Ctl__Roster *view; /* the latest so far, or NULL */
+  struct decoding decoding;
+  struct view_version version;
+  /* For each server and then each worker: the holders below this incarnation seem to be dead. */
+  uint64_t *suspected_below;
+  uint32_t guest_count; /* the most that any server has */
 };
 
 struct relay;
@@ -128,7 +165,7 @@ struct scheduler {
   struct ranks workers;
   struct list candidates;
   struct guests guests;
-  uint64_t epoch; /* starts at 0, and rises with each replacement */
+  uint64_t epoch; /* starts at 0, and rises with each replacement and each restart */
   uint64_t arrivals;
   uint64_t losses;
   /* The encoded roster, without and with the servers' addresses. NULL when out of date. */
@@ -143,6 +180,7 @@ struct scheduler {
   struct hash_table relays_by_id;  /* of pointers to them */
   uint64_t last_relay_id;
   struct survey survey;
+  struct recovery recovery;
   struct declarations declarations;
 
   enum job_ending ending;
@@ -176,8 +214,8 @@ void job_set_record_state(struct scheduler *scheduler, struct member_record *rec
                           enum record_state state);
 
 /* The only function that changes a connection's state. Set `record` before moving to
- * CONNECTION_CANDIDATE or CONNECTION_MEMBER. A move to any other state separates the connection
- * from its record, and frees the record if it was a candidate's. */
+ * CONNECTION_CANDIDATE, CONNECTION_RETURNING or CONNECTION_MEMBER. A move to any other state
+ * separates the connection from its record, and frees the record unless it was a member's. */
 void job_set_connection_state(struct scheduler *scheduler, struct connection *connection,
                               enum connection_state state);
 
@@ -217,6 +255,16 @@ void job_free_record(struct member_record *record);
 void admission_on_join(struct scheduler *scheduler, struct connection *connection,
                        const Ctl__Join *join);
 
+/* Checks a Join, and returns a record for its node, which has the connection. If it refuses the
+ * node, it returns NULL. */
+struct member_record *admission_read_join(struct scheduler *scheduler,
+                                          struct connection *connection, const Ctl__Join *join);
+void admission_refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
+                      const char *reason);
+
+/* Makes a record the holder of its ranks, and its connection, if it has one, a member's. */
+void admission_admit(struct scheduler *scheduler, struct member_record *record, uint32_t index);
+
 /* The scheduler of a later job, with the launcher's `job_id`, wants this port. Ends this job if it
  * has not started and would mistake the later job's nodes for its own. */
 void admission_yield(struct scheduler *scheduler, const char *job_id);
@@ -231,6 +279,29 @@ bool admission_is_replaceable(const struct scheduler *scheduler,
 /* Removes and frees a member that was lost during JOB_JOINING. */
 void admission_remove(struct scheduler *scheduler, struct member_record *record);
 
+/* ---- recovery.c: a restarted scheduler takes a running job up ---- */
+
+void recovery_on_rejoin(struct scheduler *scheduler, struct connection *connection,
+                        const Ctl__Rejoin *rejoin);
+
+/* For a connection in CONNECTION_RETURNING. `message` is NULL if it could not be decoded. */
+void recovery_on_message(struct scheduler *scheduler, struct connection *connection,
+                         const Ctl__ToScheduler *message);
+void recovery_on_closed(struct scheduler *scheduler, const struct connection *connection);
+
+/* Keeps the returning nodes waiting, and takes the job up when it has waited enough. */
+void recovery_review(struct scheduler *scheduler);
+void recovery_clear(struct scheduler *scheduler);
+
+/* ---- restore.c: the last step of a recovery ---- */
+
+/* Returns the node that has returned for an entry of the view, or NULL. */
+struct member_record *restore_find_holder(struct scheduler *scheduler, const Ctl__Member *member);
+
+/* Rebuilds the job from the view and the holders, and tells the nodes. Changes nothing when out of
+ * memory. */
+void restore_job(struct scheduler *scheduler);
+
 /* ---- ranks.c ---- */
 
 /* Sorts the records by host, and gives out the ranks that no node asked for. */
@@ -241,6 +312,7 @@ void ranks_assign(struct scheduler *scheduler);
 void startup_on_admitted(struct scheduler *scheduler, struct member_record *record);
 void startup_review(struct scheduler *scheduler);
 void startup_welcome(struct scheduler *scheduler, struct member_record *record);
+void startup_send_roster(struct scheduler *scheduler, struct member_record *record);
 void startup_introduce_replacement(struct scheduler *scheduler, struct member_record *record);
 void startup_ready(struct scheduler *scheduler, struct member_record *record);
 void startup_tell_progress(struct scheduler *scheduler);
@@ -253,6 +325,10 @@ void startup_time_out(struct scheduler *scheduler, int64_t timeout);
 /* Makes a candidate a guest of the running job, or returns why not. */
 pslite_status guests_admit(struct scheduler *scheduler, struct member_record *record,
                            struct error *error);
+
+/* Gives a guest that has returned to a restarted scheduler its slot again. Returns false if a later
+ * guest has that slot, or if there is no room. */
+bool guests_restore(struct scheduler *scheduler, struct member_record *record);
 
 /* Tells a new server of the guests that are present. */
 void guests_introduce(struct scheduler *scheduler, struct member_record *server);
@@ -301,6 +377,10 @@ void survey_review(struct scheduler *scheduler);
 void liveness_lose(struct scheduler *scheduler, struct member_record *record, const char *format,
                    ...) PRINTF_LIKE(3, 4);
 void liveness_lose_connection(struct scheduler *scheduler, struct member_record *record);
+
+/* Records a loss, without telling any node. */
+void liveness_record_loss(struct scheduler *scheduler, struct member_record *record,
+                          const char *message);
 
 /* The node has finished, and leaves without waiting for the others. */
 void liveness_on_departure(struct scheduler *scheduler, struct member_record *record);

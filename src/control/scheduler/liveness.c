@@ -6,7 +6,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static void announce_loss(struct scheduler *scheduler, struct member_record *record,
+void liveness_record_loss(struct scheduler *scheduler, struct member_record *record,
                           const char *message) {
   failure_record(&record->loss, PSLITE_PEER_LOST, message);
   bool has_departed = record->node.departed;
@@ -15,11 +15,15 @@ static void announce_loss(struct scheduler *scheduler, struct member_record *rec
                        scheduler->rejoin_timeout && !has_departed ? RECORD_AWAITING_REPLACEMENT
                                                                   : RECORD_LOST);
   job_forget_rosters(scheduler);
+}
 
+static void announce_loss(struct scheduler *scheduler, struct member_record *record,
+                          const char *message) {
+  liveness_record_loss(scheduler, record, message);
   Ctl__Loss loss = CTL__LOSS__INIT;
   loss.server_rank = record->node.server_rank;
   loss.worker_rank = record->node.worker_rank;
-  loss.departed = has_departed;
+  loss.departed = record->node.departed;
   loss.text = (char *)message;
   job_broadcast(scheduler, EVERY_ROLE | PSLITE_GUEST, TO_NODE(LOST, lost, &loss));
   relay_forget(scheduler, record);
@@ -72,10 +76,10 @@ void liveness_lose_connection(struct scheduler *scheduler, struct member_record 
 }
 
 void liveness_on_departure(struct scheduler *scheduler, struct member_record *record) {
-  if (record->index)
-    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK, NULL);
-  else
+  if (record->index == 0)
     notices_tell_finishers(scheduler);
+  else if (record->connection)
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK, NULL);
   struct error error = {0};
   error_set(&error, "%s has finished, and has left without waiting for the other nodes",
             node_info_name(&record->node).text);

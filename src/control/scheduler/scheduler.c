@@ -47,6 +47,7 @@ pslite_status scheduler_create(const struct settings *settings, const struct hos
       .workers = {records + most + settings->server_count, settings->worker_count, 0},
   };
   list_init(&scheduler->candidates);
+  list_init(&scheduler->recovery.returners);
   list_init(&scheduler->relays);
   list_init(&scheduler->survey.queries);
   randombytes_buf(scheduler->secret, sizeof scheduler->secret);
@@ -59,6 +60,8 @@ void scheduler_destroy(struct scheduler *scheduler) {
     return;
   relay_clear(scheduler);
   guests_free(scheduler);
+  recovery_clear(scheduler);
+  list_move_all(&scheduler->candidates, &scheduler->recovery.returners);
   job_forget_rosters(scheduler);
   LIST_EACH (entry, &scheduler->candidates)
     job_free_record(CONTAINER_OF(entry, struct member_record, in_candidates));
@@ -123,6 +126,8 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
     return true;
   case CTL__TO_SCHEDULER__KIND_REPORT:
     return survey_on_report(scheduler, record, message->report);
+  case CTL__TO_SCHEDULER__KIND_VIEW: /* another node's view has come first */
+    return record->returned.stage == RETURN_RECALLED;
   case CTL__TO_SCHEDULER__KIND_READY:
     if (scheduler->phase != JOB_LINKING)
       return false;
@@ -151,6 +156,9 @@ static void handle_outsider(struct scheduler *scheduler, struct connection *conn
   if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_JOIN &&
       message->join->magic == CONTROL_MAGIC) {
     admission_on_join(scheduler, connection, message->join);
+  } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_REJOIN &&
+             !connection->is_local) {
+    recovery_on_rejoin(scheduler, connection, message->rejoin);
   } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_QUERY &&
              message->query->magic == CONTROL_MAGIC) {
     survey_on_query(scheduler, connection);
@@ -171,7 +179,9 @@ void scheduler_receive(struct scheduler *scheduler, struct connection *connectio
                        const void *bytes, size_t size) {
   struct decoding decoding;
   const Ctl__ToScheduler *message = codec_read_to_scheduler(&decoding, bytes, size);
-  if (connection->state != CONNECTION_MEMBER)
+  if (connection->state == CONNECTION_RETURNING)
+    recovery_on_message(scheduler, connection, message);
+  else if (connection->state != CONNECTION_MEMBER)
     handle_outsider(scheduler, connection, message);
   else if (!message)
     liveness_lose(scheduler, connection->record, "the scheduler could not decode its message of %s",
@@ -184,6 +194,8 @@ void scheduler_receive(struct scheduler *scheduler, struct connection *connectio
 
 void scheduler_closed(struct scheduler *scheduler, struct connection *connection) {
   struct member_record *record = connection->state == CONNECTION_MEMBER ? connection->record : NULL;
+  if (connection->state == CONNECTION_RETURNING)
+    recovery_on_closed(scheduler, connection);
   job_set_connection_state(scheduler, connection, CONNECTION_DONE);
   if (record)
     liveness_lose_connection(scheduler, record);
@@ -193,6 +205,7 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
   scheduler->now = now;
   scheduler->awake_time = awake_time;
   liveness_check(scheduler);
+  recovery_review(scheduler);
   admission_review(scheduler);
   startup_review(scheduler);
   startup_tell_progress(scheduler);

@@ -14,7 +14,7 @@ struct connection;
 struct connection_operations {
   /* Queues a message. The scheduler still owns the packet afterwards. */
   void (*send)(struct connection *connection, struct packet *packet);
-  /* Says whether the connection now belongs to a member. Only those may stay open indefinitely. */
+  /* Says whether connection_may_last now holds. Only such a connection may stay open for long. */
   void (*set_member)(struct connection *connection, bool is_member);
   /* Closes the connection. Its owner calls scheduler_closed later. */
   void (*disconnect)(struct connection *connection);
@@ -23,6 +23,7 @@ struct connection_operations {
 enum connection_state {
   CONNECTION_NEW,
   CONNECTION_CANDIDATE, /* it has asked to join, and has no answer yet */
+  CONNECTION_RETURNING, /* it waits for a restarted scheduler to take the job up */
   CONNECTION_MEMBER,
   CONNECTION_QUERYING,  /* it is not a node, and waits for the job's status */
   CONNECTION_DISMISSED, /* the scheduler waits for its goodbye */
@@ -41,6 +42,10 @@ struct connection {
   struct member_record *record;
   struct list in_queries;
 };
+
+static inline bool connection_may_last(const struct connection *connection) {
+  return connection->state == CONNECTION_MEMBER || connection->state == CONNECTION_RETURNING;
+}
 
 /* `settings` and `log` must outlive the scheduler. */
 pslite_status scheduler_create(const struct settings *settings, const struct hosts *hosts,

@@ -49,6 +49,8 @@ static struct progress_text describe_progress(struct scheduler *scheduler) {
     describe_linking(scheduler, progress.text, sizeof progress.text);
     return progress;
   }
+  if (scheduler->phase == JOB_RECOVERING)
+    return (struct progress_text){"the nodes of a running job are returning to its scheduler"};
   for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
     const struct ranks *ranks = job_ranks(scheduler, role);
     if (ranks->joined < ranks->count)
@@ -121,12 +123,21 @@ static struct packet *encode_roster(const struct scheduler *scheduler, bool with
       roster.members[index] = &members[index];
       write_member(&members[index], &scheduler->records[index]->node,
                    index ? &scheduler->records[index - 1]->node : NULL, with_addresses);
+      if (scheduler->records[index]->loss.message)
+        members[index].loss = scheduler->records[index]->loss.message;
     }
     packet = codec_encode(TO_NODE(ROSTER, roster, &roster));
   }
   free(members);
   free(roster.members);
   return packet;
+}
+
+void startup_send_roster(struct scheduler *scheduler, struct member_record *record) {
+  bool with_addresses = record->node.roles & (PSLITE_WORKER | PSLITE_GUEST);
+  if (!scheduler->rosters[with_addresses])
+    scheduler->rosters[with_addresses] = encode_roster(scheduler, with_addresses);
+  job_send_packet(scheduler, record, scheduler->rosters[with_addresses]);
 }
 
 void startup_welcome(struct scheduler *scheduler, struct member_record *record) {
@@ -136,6 +147,13 @@ void startup_welcome(struct scheduler *scheduler, struct member_record *record) 
   message.peer_timeout = scheduler->shortest_timeout;
   if (record->connection)
     message.reached_at = record->connection->reached_at;
+  const struct settings *settings = scheduler->settings;
+  if (settings_name_job(settings) && !settings->embed_scheduler)
+    message.restart_timeout = scheduler->rejoin_timeout;
+  uint64_t passes[ROLE_SETS];
+  for (message.passes = passes; message.n_passes < ROLE_SETS; message.n_passes++)
+    passes[message.n_passes] = scheduler->sets[message.n_passes].passes;
+  message.next_guest = scheduler->guests.next_number;
   if (job_is_guest(record)) {
     message.guest_number = record->node.incarnation;
     message.server_count = (uint32_t)scheduler->servers.count;
@@ -143,11 +161,7 @@ void startup_welcome(struct scheduler *scheduler, struct member_record *record) 
     message.encrypt = scheduler->settings->encrypt;
   }
   job_send(scheduler, record, TO_NODE(WELCOME, welcome, &message));
-
-  bool with_addresses = record->node.roles & (PSLITE_WORKER | PSLITE_GUEST);
-  if (!scheduler->rosters[with_addresses])
-    scheduler->rosters[with_addresses] = encode_roster(scheduler, with_addresses);
-  job_send_packet(scheduler, record, scheduler->rosters[with_addresses]);
+  startup_send_roster(scheduler, record);
 }
 
 static void publish_roster(struct scheduler *scheduler) {

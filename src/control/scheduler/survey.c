@@ -12,6 +12,7 @@
 
 static pslite_phase phase_of_job(const struct scheduler *scheduler) {
   static const pslite_phase phases[] = {[JOB_JOINING] = PSLITE_PHASE_JOINING,
+                                        [JOB_RECOVERING] = PSLITE_PHASE_JOINING,
                                         [JOB_LINKING] = PSLITE_PHASE_LINKING,
                                         [JOB_RUNNING] = PSLITE_PHASE_RUNNING,
                                         [JOB_ENDED] = PSLITE_PHASE_FINISHING};
@@ -75,7 +76,7 @@ static struct packet *encode_status(const struct scheduler *scheduler) {
     status.guests = status.nodes + status.n_nodes;
     for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
       if (scheduler->guests.slots[slot])
-        describe(scheduler, scheduler->guests.slots[slot], status.guests[status.n_guests++]);
+        describe(scheduler, scheduler->guests.slots[slot], &nodes[status.n_nodes + status.n_guests++]);
     packet = codec_encode(TO_NODE(STATUS, status, &status));
   }
   free(nodes);

@@ -320,7 +320,7 @@ int64_t node_socket_run(struct node_socket *socket, int64_t awake_time) {
     phase = flush(socket, awake_time);
   }
   if (phase >= CLIENT_ENDED ||
-      (socket->state == NODE_SOCKET_CONNECTING && phase != CLIENT_JOINING)) {
+      (socket->state == NODE_SOCKET_CONNECTING && !client_wants_session(socket->client))) {
     node_socket_close(socket);
     return NEVER;
   }

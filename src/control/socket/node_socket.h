@@ -1,6 +1,6 @@
-/* A node's connection to the scheduler. It keeps connecting while the client is joining, replaces a
- * connection that was reset or has fallen silent, and passes messages to and from the client. Only
- * the control thread may call, and no call blocks. */
+/* A node's connection to the scheduler. It keeps connecting while the client wants a session,
+ * replaces a connection that was reset or has fallen silent, and passes messages to and from the
+ * client. Only the control thread may call, and no call blocks. */
 #ifndef PSLITE_CONTROL_SOCKET_NODE_SOCKET_H
 #define PSLITE_CONTROL_SOCKET_NODE_SOCKET_H
 

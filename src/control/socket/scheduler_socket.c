@@ -164,7 +164,7 @@ static void resume(struct tcp_connection *fresh, const struct receipt *receipt) 
   (void)watch_events(connection, EPOLL_CTL_MOD, EPOLLIN);
   set_state(connection, TCP_STATE_OUTSIDER);
   session_send_receipt(&connection->session, &connection->channel, FRAME_RESUME);
-  set_member(&connection->base, connection->base.state == CONNECTION_MEMBER);
+  set_member(&connection->base, connection_may_last(&connection->base));
   mark_dirty(connection);
 }
 
@@ -227,9 +227,8 @@ static void log_refusal(struct tcp_connection *connection) {
 }
 
 static bool may_resume(const struct tcp_connection *connection) {
-  enum connection_state state = connection->base.state;
   return connection->channel.error != ENOMEM &&
-         (state == CONNECTION_MEMBER || state == CONNECTION_DISMISSED);
+         (connection_may_last(&connection->base) || connection->base.state == CONNECTION_DISMISSED);
 }
 
 /* Any bytes from the node lead to a receipt, not only its receipts, because those may be queued

@@ -73,7 +73,7 @@ bool peer_lose(const struct transport *transport, const struct peer *peer, uint3
 
 /* Without the scheduler, only the links can tell of a peer's death. */
 static inline bool route_has_scheduler(const struct route *route) {
-  return !cluster_is_gone(route->lane->transport->config.cluster, PSLITE_SCHEDULER, 0, 0);
+  return cluster_has_scheduler(route->lane->transport->config.cluster);
 }
 
 #endif

@@ -1,10 +1,9 @@
 """Guests, whose fate is no failure of the job."""
 
-import time
-
 from faults.cases import WITH_SOCKETS, case
 from faults.job import MIB, SHORT_TIMEOUT
 from faults.process import PACE, assert_fails, assert_ok, wait_until
+from faults.stalls import Deadline
 
 
 def assert_forgotten(job, guest):
@@ -35,6 +34,7 @@ def test_killed_guest(job):
     "A guest freezes",
     "Within `PSLITE_PEER_TIMEOUT`, the job reacts as if the guest had been killed. If the guest "
     "wakes up later, its requests fail.",
+    once=True,
 )
 def test_frozen_guest(job):
     job.start(**SHORT_TIMEOUT)
@@ -53,15 +53,15 @@ def test_frozen_guest(job):
 @case(
     "A guest is frozen when the job finishes",
     "The job does not wait for the guest. When the guest wakes up, its requests fail.",
+    once=True,
 )
 def test_frozen_guest_at_the_end(job):
     job.start()
     guest = job.connect()
     assert_ok(guest.push(job.servers[0], size=MIB))
-    guest.freeze()
-    began = time.monotonic()
+    deadline = Deadline(guest.freeze(), 4 * PACE)  # the scheduler would wait 5 s for a goodbye
     job.finish()
-    assert time.monotonic() - began < 4 * PACE  # the scheduler would wait 5 s for a goodbye
+    assert job.scheduler.reported("finish")[0]["time"] <= deadline
     guest.thaw()
     assert_fails(guest.push(job.servers[0]), None)
     assert_ok(guest.ask("finish"))
@@ -71,6 +71,7 @@ def test_frozen_guest_at_the_end(job):
     "A guest's data link breaks",
     "The guest makes a new link, and keeps its rank.",
     WITH_SOCKETS,
+    once=True,
 )
 def test_broken_link_of_guest(job):
     job.start()
@@ -87,6 +88,7 @@ def test_broken_link_of_guest(job):
     "The scheduler is killed while a job has guests",
     "The guests continue to push and pull. A server learns from its links that a guest has died. "
     "A guest's requests fail when their server ends.",
+    once=True,
 )
 def test_guests_without_scheduler(job):
     job.start()

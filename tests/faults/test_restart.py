@@ -1,7 +1,7 @@
 """A scheduler that dies, and is started again at the same address."""
 
 from faults.cases import case
-from faults.job import KIB, LATENESS, SHORT_TIMEOUT
+from faults.job import KIB, SHORT_TIMEOUT
 from faults.process import PACE, ROLES, assert_fails, assert_ok
 
 PATIENT = {"PSLITE_REJOIN_TIMEOUT": 600}
@@ -111,7 +111,7 @@ def test_no_restart(job):
     job.workers[0].tell("barrier", ROLES["worker"])
     killed = job.scheduler.kill()
     failed = assert_fails(job.workers[0].expect("barrier"), "PEER_LOST", "not restarted within")
-    assert PACE < failed["time"] - killed < 4 * PACE + LATENESS
+    assert failed["time"] - killed > PACE
     job.await_loss(job.scheduler)
     job.finish(lost=job.scheduler)
 

@@ -47,7 +47,8 @@ void job_ping(struct scheduler *scheduler, struct member_record *record, uint64_
 }
 
 static bool has_record(enum connection_state state) {
-  return state == CONNECTION_CANDIDATE || state == CONNECTION_RETURNING || state == CONNECTION_MEMBER;
+  return state == CONNECTION_CANDIDATE || state == CONNECTION_RETURNING ||
+         state == CONNECTION_MEMBER;
 }
 
 void job_set_connection_state(struct scheduler *scheduler, struct connection *connection,

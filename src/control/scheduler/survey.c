@@ -76,7 +76,8 @@ static struct packet *encode_status(const struct scheduler *scheduler) {
     status.guests = status.nodes + status.n_nodes;
     for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
       if (scheduler->guests.slots[slot])
-        describe(scheduler, scheduler->guests.slots[slot], &nodes[status.n_nodes + status.n_guests++]);
+        describe(scheduler, scheduler->guests.slots[slot],
+                 &nodes[status.n_nodes + status.n_guests++]);
     packet = codec_encode(TO_NODE(STATUS, status, &status));
   }
   free(nodes);

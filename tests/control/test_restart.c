@@ -128,9 +128,21 @@ static void move_messages(struct node *node) {
 
 /* ---- The nodes ---- */
 
+/* The answer may come long after the scheduler that passed the command on has died. */
+static void answer_command(struct node *node) {
+  Ctl__Command reply = CTL__COMMAND__INIT;
+  reply.id = node->held_id;
+  reply.body = (ProtobufCBinaryData){1, &(uint8_t){(uint8_t)node->held_number}};
+  if (client_has_session(&node->client))
+    CHECK(client_try_send(&node->client, TO_SCHEDULER(REPLY, reply, &reply)));
+  node->held_id = 0;
+}
+
 static void on_command(void *context, const struct control_message *command) {
   struct node *node = context;
   CHECK(sim.handled[command->command]++ == 0);
+  if (node->held_id)
+    answer_command(node);
   node->held_id = command->id;
   node->held_number = command->command;
 }
@@ -294,16 +306,6 @@ static void send_command(struct node *node) {
   CHECK(!client_send_command(&node->client, &command, (uint64_t)command.command, &error));
 }
 
-/* The answer may come long after the scheduler that passed the command on has died. */
-static void answer_command(struct node *node) {
-  Ctl__Command reply = CTL__COMMAND__INIT;
-  reply.id = node->held_id;
-  reply.body = (ProtobufCBinaryData){1, &(uint8_t){(uint8_t)node->held_number}};
-  if (client_has_session(&node->client))
-    CHECK(client_try_send(&node->client, TO_SCHEDULER(REPLY, reply, &reply)));
-  node->held_id = 0;
-}
-
 static void meet(struct node *node) {
   struct client_question *barrier = &node->client.barriers[PSLITE_WORKER];
   uint64_t *entered = &sim.entered[node->job->self.worker_rank];
@@ -331,7 +333,7 @@ static void run_program(struct node *node) {
     become_ready(node);
   else if (client->phase != CLIENT_RUNNING)
     return;
-  else if (node->held_id && !random_below(4))
+  else if (node->held_id && !random_below(40))
     answer_command(node);
   else if (works && !node->has_declared)
     declare(node);

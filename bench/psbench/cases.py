@@ -30,6 +30,7 @@ from .publishing import PUBLISHING
 from .rails import RAILS
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .small import SMALL
+from .snapshots import SNAPSHOTS
 from .subjects import (
     BARE_FABRIC,
     MEMCPY,
@@ -198,6 +199,7 @@ CASES = (
     *RAILS,
     *FROM_PYTHON,
     *EMBEDDING_TABLES,
+    *SNAPSHOTS,
     *PUBLISHING,
     *SMALL,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),

@@ -9,6 +9,7 @@ from pslite._node import Node, Registration, connect, start
 from pslite._peers import Peer, Role
 from pslite._publishing import Fetched
 from pslite._server import Request, Round
+from pslite._snapshot import ShardOperations, Shards
 from pslite._table import Table
 from pslite._table_options import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform, Zeros
 from pslite._ticket import Reply, Ticket
@@ -33,6 +34,8 @@ __all__ = [
     "Role",
     "Round",
     "RowwiseAdagrad",
+    "ShardOperations",
+    "Shards",
     "Table",
     "Ticket",
     "Uniform",

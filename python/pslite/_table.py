@@ -1,6 +1,8 @@
 """Embedding tables, whose rows and optimiser are on the servers."""
 
+import contextlib
 import enum
+import functools
 import operator
 import sys
 import threading
@@ -10,18 +12,21 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from pslite import _core
+from pslite import _core, _snapshot
 from pslite._buffers import (
     EMPTY_SPAN,
     DType,
     ElementType,
     Span,
     Tensor,
+    as_int,
     index_of_choice,
     span_of,
     stream_for,
 )
 from pslite._context import NodeContext
+from pslite._errors import Error, check_callable
+from pslite._snapshot import Folder, Progress
 from pslite._table_options import Initializer, Optimizer, encode_initializer, encode_optimizer
 from pslite._ticket import Callback, Ticket, new_ticket
 from pslite._worker import deadline_seconds
@@ -97,7 +102,7 @@ def _read_ids(ids: Ids, stream: int | None) -> _IdArray:
     found = np.asanyarray(ids) if hasattr(ids, "__array__") else _from_numbers(ids)
     if found.dtype.kind not in "iu" and found.size:
         raise TypeError(f"`ids` has dtype {found.dtype.name}, but must be whole numbers")
-    wide = np.require(found, np.uint64 if found.dtype.kind == "u" else np.int64, "CA")
+    wide = np.require(found, np.uint64 if found.dtype.kind == "u" else np.int64, ("C", "A"))
     return _IdArray(span_of(wide, "ids"), found.shape, found.size)
 
 
@@ -119,6 +124,35 @@ class _ComputedTicket(Ticket[T]):
         return result
 
 
+class _Load:
+    """A load of one table, for which the worker's later calls on that table wait."""
+
+    def __init__(
+        self,
+        context: NodeContext,
+        what: _snapshot.Subject,
+        progress: Progress | None,
+        callback: Callback | None,
+    ) -> None:
+        self._thread: int | None = None
+        report = None
+        if progress is not None:
+            check_callable(progress, "progress")
+            report = functools.partial(self._report, progress)
+        self.ticket = _snapshot.start(context, False, what, report, callback)
+
+    def _report(self, progress: Progress, done: int, total: int) -> None:
+        self._thread = threading.get_ident()
+        progress(done, total)
+
+    def wait(self) -> None:
+        """The thread that leads the load, and runs `progress`, can't wait for it. A failure is for
+        the load's own ticket to report."""
+        if threading.get_ident() != self._thread:
+            with contextlib.suppress(Error):
+                self.ticket.wait()
+
+
 class Table:
     """A worker's handle on an embedding table. Node.table() returns it.
 
@@ -138,14 +172,19 @@ class Table:
         expire_after: int | None,
     ) -> None:
         self._context, self._element = context, ElementType.of(dtype)
-        self._name, self._dim = name, operator.index(dim)
+        self._name, self._dim = name, as_int(dim, "dim")
+        if not isinstance(name, str):
+            raise TypeError(f"`name` is {name!r}, but must be a str")
         if self.dtype not in _DTYPES:
             raise TypeError(f"`dtype` is {self.dtype}, but must be one of {', '.join(_DTYPES)}")
-        if expire_after is not None and operator.index(expire_after) < 1:
-            raise ValueError(f"`expire_after` is {expire_after}, but must be from 1, or None")
+        if expire_after is not None and as_int(expire_after, "expire_after") < 1:
+            raise ValueError(
+                f"`expire_after` is {expire_after}, but must be at least 1. "
+                "Give None for rows that never expire"
+            )
         self._declaration = (
             name,
-            self._dim,
+            min(max(self._dim, 0), 2**32),
             _DTYPES.index(self.dtype),
             encode_initializer(init),
             encode_optimizer(optimizer),
@@ -154,7 +193,7 @@ class Table:
         self._handle = self._declare()
 
     def _declare(self) -> int:
-        """Returns when every server knows the table, and has served this worker's earlier calls."""
+        """Returns when every server knows the table, and has had this worker's earlier calls."""
         ticket = new_ticket(self._context, None, None, None)
         handle = _core.open_table(ticket._handle, *self._declaration)
         ticket.wait()
@@ -248,7 +287,8 @@ class Table:
         """Pushes this worker's share of the next round, which may have no ids. When every worker
         has done so, the servers take one step on the sum of all gradients. With `average`, they
         divide that sum by the number of workers, as DDP does. The default deadline is 30
-        minutes."""
+        minutes. After a round has failed, let all workers call Node.barrier(), so that a worker
+        that skipped it is in step again."""
         flags = _AVERAGE_GRADIENTS if average else 0
         return self._send(_Call.PUSH_ROUND, ids, gradients, flags, deadline, stream, callback)
 
@@ -298,6 +338,26 @@ class Table:
 
         ticket = self._computed_ticket(None, read, callback)
         return self._issue(ticket, _Call.LIST, _NO_IDS, EMPTY_SPAN, 0, deadline, None)
+
+    def save(
+        self, path: Folder, *, progress: Progress | None = None, callback: Callback | None = None
+    ) -> Ticket[None]:
+        """Does what Node.save() does, for this table alone. Other tables in the folder stay. It
+        first waits for this worker's earlier calls on the table."""
+        self.count().wait()
+        what = _snapshot.subject(path, self._name)
+        return _snapshot.start(self._context, True, what, progress, callback)
+
+    def load(
+        self, path: Folder, *, progress: Progress | None = None, callback: Callback | None = None
+    ) -> Ticket[None]:
+        """Replaces this table's rows and optimiser state by those of the snapshot in `path`. It
+        first waits for this worker's earlier calls on the table. This worker's later calls on the
+        table block until the load has ended."""
+        self._declare()
+        load = _Load(self._context, _snapshot.subject(path, self._name), progress, callback)
+        self._context.table_loads[self._name] = load.wait
+        return load.ticket
 
     def accept_loss(self) -> Ticket[None]:
         """Lets the rows that were lost with a replaced server start again from the initialiser. A
@@ -390,6 +450,8 @@ class Table:
         stream: int | None,
         count_address: int = 0,
     ) -> Ticket[T]:
+        if wait_for_load := self._context.table_loads.get(self._name):
+            wait_for_load()
         if call not in (_Call.PULL, _Call.COUNT, _Call.LIST):
             self._context.table_writes[self._name] += 1
         _core.call_table(

@@ -2,8 +2,11 @@
 
 #include "base/sized.h"
 #include "embedding/server.h"
+#include "kv/server.h"
+#include "node/reserved_apps.h"
 #include "publishing/server.h"
 #include "snapshot/server/own_load.h"
+#include "snapshot/server/sources.h"
 #include "transport/server/services.h"
 
 #include <stdlib.h>
@@ -127,45 +130,68 @@ static pslite_status check_options(pslite_node *node, const pslite_aggregate_opt
   return PSLITE_OK;
 }
 
-/* A node that can't serve the application gets no source, and pslite_serve refuses it. */
-static pslite_status add_sources(pslite_node *node, struct summing_server *server,
-                                 struct error *error) {
-  const pslite_aggregate_options *options = &server->options;
-  if (!node->server || services_find(node->server, PSLITE_WORKER, options->app))
-    return PSLITE_OK;
+/* Workers can declare tables as soon as they are hosted, so saves must wait from before then. */
+static pslite_status host_tables_and_load(pslite_node *node,
+                                          const pslite_aggregate_options *options,
+                                          struct error *error) {
   pslite_snapshot_options load = {
       .struct_size = sizeof load, .path = options->snapshot, .app = &options->app};
-  pslite_status status = source_add(server, error);
-  if (status == PSLITE_OK)
-    status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
+  pslite_status status = sources_begin_own_load(node, error);
+  if (status != PSLITE_OK)
+    return status;
+  status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
   if (status == PSLITE_OK && tables_allowance(node))
     status = publishing_host(node, tables_allowance(node), error);
-  if (status != PSLITE_OK || !load.path)
-    return status;
-  status = own_load(node, &load, true, error);
-  tables_end_first_load(node, status == PSLITE_OK);
+  if (status == PSLITE_OK && load.path) {
+    status = own_load(node, &load, true, error);
+    tables_end_first_load(node, status == PSLITE_OK);
+  }
+  sources_end_own_load(node);
   return status;
 }
 
-/* Registers one handler for the application's plain requests, and one for those of its groups. */
-static pslite_status serve(pslite_node *node, struct summing_server *server, struct error *error) {
-  const char *type = server->loops->types[server->options.type].name;
-  pslite_server_options whole = {.struct_size = sizeof whole,
+/* A node that can't serve the application gets no source, and pslite_serve refuses it. */
+static pslite_status add_sources(pslite_node *node, struct summing_server *server,
+                                 struct error *error) {
+  if (!node->server || services_find(node->server, PSLITE_WORKER, server->options.app))
+    return PSLITE_OK;
+  pslite_status status = source_add(server, error);
+  return status == PSLITE_OK ? host_tables_and_load(node, &server->options, error) : status;
+}
+
+static pslite_server_options chunked_handler(struct summing_server *server) {
+  return (pslite_server_options){.struct_size = sizeof(pslite_server_options),
                                  .app = server->options.app,
-                                 .flags = PSLITE_SERVE_GUESTS,
-                                 .handle = plain_handle,
+                                 .handle = handle_chunked,
+                                 .chunk = take_chunk,
+                                 .abandon = abandon,
                                  .context = server,
-                                 .type = type};
-  pslite_server_options chunked = whole;
-  chunked.handle = handle_chunked;
-  chunked.chunk = take_chunk;
-  chunked.abandon = abandon;
-  pslite_status status =
-      pslite_serve(node, server->options.flags & PSLITE_APPLY_IN_PIECES ? &chunked : &whole);
-  chunked.app |= GROUP_APP_BIT;
-  chunked.flags = 0;
-  chunked.worker_changed = worker_changed;
-  return public_result(status == PSLITE_OK ? pslite_serve(node, &chunked) : status, error);
+                                 .type = server->loops->types[server->options.type].name};
+}
+
+static pslite_status serve_plain_requests(struct summing_server *server, struct error *error) {
+  pslite_server_options options = chunked_handler(server);
+  options.flags = PSLITE_SERVE_GUESTS;
+  if (!(server->options.flags & PSLITE_APPLY_IN_PIECES)) {
+    options.handle = plain_handle;
+    options.chunk = NULL;
+    options.abandon = NULL;
+  }
+  return handler_add(server->node, &options, error);
+}
+
+static pslite_status serve_groups(struct summing_server *server, struct error *error) {
+  pslite_server_options options = chunked_handler(server);
+  options.app |= GROUP_APP_BIT;
+  options.worker_changed = worker_changed;
+  return handler_add(server->node, &options, error);
+}
+
+pslite_status summing_server_serve_only_groups(pslite_node *node, uint32_t app,
+                                               struct error *error) {
+  struct summing_server *server = NULL;
+  pslite_status status = create(node, &(pslite_aggregate_options){.app = app}, &server, error);
+  return status == PSLITE_OK ? serve_groups(server, error) : status;
 }
 
 pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options *given) {
@@ -176,11 +202,16 @@ pslite_status pslite_aggregate(pslite_node *node, const pslite_aggregate_options
       sized_read(&options, sizeof options, given, "pslite_aggregate_options", error);
   if (status == PSLITE_OK)
     status = check_options(node, &options, error);
+  if (status == PSLITE_OK &&
+      reserved_apps_check_requests(options.app, __func__, error) != PSLITE_OK)
+    return PSLITE_INVALID;
   if (status == PSLITE_OK)
     status = create(node, &options, &server, error);
   if (status == PSLITE_OK)
     status = add_sources(node, server, error);
   if (status == PSLITE_OK)
-    status = serve(node, server, error);
+    status = serve_plain_requests(server, error);
+  if (status == PSLITE_OK)
+    status = serve_groups(server, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "pslite_aggregate: %s", error->text);
 }

@@ -54,6 +54,7 @@ static void free_working_memory(struct exchange *exchange) {
     free(exchange->partners[rank].announcement);
   free(exchange->announcements);
   plan_free(exchange->plan);
+  pslite_release(exchange->group_ticket);
   if (kind_is_message(exchange->call.kind) || exchange->stage >= EXCHANGE_STARTED)
     return;
   LIST_EACH (entry, &exchange->communicator->early_notices) {
@@ -166,9 +167,7 @@ void communicator_send_failure(pslite_communicator *communicator, enum request_t
 }
 
 static bool is_gone(const struct exchange *exchange, int rank) {
-  const struct communicator_member *member = &members_of(exchange)->by_rank[rank];
-  return cluster_is_gone(exchange->mailbox->node->cluster, PSLITE_WORKER, member->worker,
-                         member->incarnation);
+  return member_is_gone(members_of(exchange), exchange->mailbox->node->cluster, rank);
 }
 
 /* A receive needs to tell nobody, because it rejects the pieces that still come. */
@@ -218,6 +217,8 @@ void exchange_fail(struct exchange *exchange, pslite_status status, const char *
     if (ticket)
       (void)pslite_cancel(ticket);
   }
+  if (exchange->group_ticket)
+    (void)pslite_cancel(exchange->group_ticket);
   release_operands(exchange);
   exchange_set_alarm(exchange, exchange->users > 1 ? clock_now() + PLACED_PIECE_WAIT : NEVER);
   exchange_release(exchange);

@@ -6,9 +6,6 @@
 #include "communicator/messages.h"
 #include "transport/server/server.h"
 
-/* The thread looks for other work after it has copied this much. */
-#define COPY_SLICE_SIZE (16 * MIB)
-
 /* A sender that has stopped in the middle of a piece would keep the buffer for as long. */
 static void take_back_buffers(struct exchange *exchange) {
   const struct member_table *members = members_of(exchange);
@@ -19,6 +16,7 @@ static void take_back_buffers(struct exchange *exchange) {
 }
 
 static void ring_alarm(struct exchange *exchange, int64_t now) {
+  int64_t delay = now - exchange->alarm;
   exchange->alarm = NEVER;
   if (exchange_has_failed(exchange)) {
     take_back_buffers(exchange);
@@ -27,7 +25,7 @@ static void ring_alarm(struct exchange *exchange, int64_t now) {
     exchange->alarm = exchange->deadline;
   } else {
     struct error error;
-    blame_explain(exchange, &error);
+    blame_explain(exchange, delay, &error);
     exchange_fail(exchange, PSLITE_TIMED_OUT, error.text);
   }
 }
@@ -42,13 +40,19 @@ static void ring_alarms(struct mailbox *mailbox, int64_t now) {
   }
 }
 
+/* The thread looks for other work between slices. memcpy is fastest for one that fits the cache. */
 static void copy_slice(struct exchange *exchange) {
+  size_t size = exchange->gpu.kind == DEVICE_NONE ? 512 * KIB : 256 * MIB;
   const struct partner *own = &exchange->partners[members_of(exchange)->own_rank];
-  struct range from = range_part(own->sent, exchange->copied, COPY_SLICE_SIZE);
-  struct range to = range_part(own->received, exchange->copied, COPY_SLICE_SIZE);
+  struct range from = range_part(own->sent, exchange->copied, size);
+  struct range to = range_part(own->received, exchange->copied, size);
   struct error error;
   exchange_unlock(exchange);
-  pslite_status status = exchange_copy(exchange, to, from, &error);
+  pslite_status status = PSLITE_OK;
+  if (own->sent.size >= UNCACHED_SIZE && !to.is_on_gpu && !from.is_on_gpu)
+    copy_uncached(to.address, from.address, from.size);
+  else
+    status = exchange_copy(exchange, to, from, &error);
   exchange_lock(exchange);
   exchange_fail_here(exchange, status, error.text);
   exchange->copied += from.size;

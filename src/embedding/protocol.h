@@ -20,11 +20,12 @@
 #define PSLITE_EMBEDDING_PROTOCOL_H
 
 #include "embedding/declaration.h"
+#include "node/reserved_apps.h"
 
-/* The groups of the summing server's application 0x7fff7ab1 would have the same number. */
-#define TABLE_APP UINT32_C(0xffff7ab1)
-
-#define TABLE_MAX_IDS 32768 /* in one request */
+/* The most that one request names, unless it is a single row. That bounds the memory that a call
+ * needs on a server, and the time for which it keeps other calls waiting there. */
+#define TABLE_MAX_IDS 32768
+#define TABLE_MAX_ROWS_SIZE (8 * MIB)
 
 enum table_command {
   /* These have ids and rows. */
@@ -66,9 +67,10 @@ struct table_request {
   struct declaration declaration;
   /* The epoch of the cluster in which the table was first declared, or 0 if that is not known. A
    * server that joined later has lost rows. */
-  uint64_t first_epoch;
-  uint64_t spent;  /* all the credit of this server that the worker has used or given up */
-  uint64_t number; /* the id of a round, or a shard */
+  uint32_t first_epoch;
+  uint32_t restart_count; /* of a round: control_restart_count when the worker issued it */
+  uint64_t spent;         /* all the credit of this server that the worker has used or given up */
+  uint64_t number;        /* the id of a round, or a shard */
   double lr;
   uint32_t id_count, flags;
 };
@@ -95,8 +97,10 @@ static inline size_t table_request_size(const struct declaration *declaration,
          (table_command_has_rows(command) ? id_count * declaration_values_size(declaration) : 0);
 }
 
-/* A round's id is the epoch in which the newest worker joined, above a count of that epoch's
- * rounds. */
+/* A round's id is the cluster's epoch, above a count of that epoch's rounds. The count starts again
+ * after any replacement, because the loss may have ended the workers' steps at different points.
+ * It also starts again when `restart_count` rises, which is at the barrier that follows a failed
+ * round. So rounds are ordered by their epoch, then by `restart_count`, and then by their count. */
 #define ROUND_COUNT_BITS 42
 
 #endif

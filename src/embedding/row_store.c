@@ -96,7 +96,7 @@ pslite_status row_store_find(struct row_store *store, struct access *access, str
 }
 
 static void trim(struct stored_shard *shard) {
-  row_set_trim(&shard->set, shard->set.count + shard->awaited);
+  row_set_trim(&shard->set, max_size(shard->set.count + shard->awaited, shard->expected));
 }
 
 static void stop_awaiting(struct id_run *run) {
@@ -119,7 +119,8 @@ pslite_status row_store_make_room(struct row_store *store, struct access *access
     struct stored_shard *shard = run->shard;
     pthread_mutex_lock(&shard->lock);
     status =
-        row_set_reserve(&shard->set, shard->set.count + shard->awaited, store->allowance, error);
+        row_set_reserve(&shard->set, max_size(shard->set.count + shard->awaited, shard->expected),
+                        store->allowance, error);
     pthread_mutex_unlock(&shard->lock);
   }
   if (status != PSLITE_OK)
@@ -136,6 +137,24 @@ void row_store_give_up(struct access *access) {
     stop_awaiting(run);
     trim(run->shard);
     pthread_mutex_unlock(&run->shard->lock);
+  }
+}
+
+void row_store_keep_room(struct row_store *store) {
+  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+    pthread_mutex_lock(&shard->lock);
+    shard->expected = shard->set.count;
+    pthread_mutex_unlock(&shard->lock);
+  }
+}
+
+void row_store_expect(struct row_store *store, size_t count) {
+  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+    pthread_mutex_lock(&shard->lock);
+    shard->expected = count;
+    if (!count)
+      trim(shard);
+    pthread_mutex_unlock(&shard->lock);
   }
 }
 
@@ -200,9 +219,11 @@ static void import_row(struct application *application, struct row_set *set, uin
     size = row_store_part_size(store, offset);
     memcpy(row_set_row(set, position) + offset, (const char *)*column++ + index * size, size);
   }
-  if (set->has_stamps)
-    memcpy(&row_set_stamps(set)[position], (const char *)*column + index * sizeof(uint32_t),
-           sizeof(uint32_t));
+  if (set->has_stamps) {
+    uint32_t stamp = 0;
+    memcpy(&stamp, (const char *)*column + index * sizeof stamp, sizeof stamp);
+    row_set_stamps(set)[position] = stamp + (uint32_t)application->action->records->step_shift;
+  }
   application->created += set->count - count;
 }
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MAX_OVERLAPPING_SIZE (32 * MIB)
 #define STREAM_POLL_TIME (20 * MICROSECOND)
 
 static struct table_operation *operation_of(pslite_ticket *ticket) {
@@ -106,6 +107,17 @@ static bool is_consequence(pslite_status status) {
   return status == PSLITE_REJECTED || status == PSLITE_CANCELLED;
 }
 
+/* The caller holds the table's lock. Requests that are sent later are cancelled too. */
+static void cancel_requests(struct table_operation *operation) {
+  operation->is_cancelled = true;
+  for (int server = 0; server < operation->table->server_count && !operation->ignores_cancel;
+       server++)
+    if (operation->parts[server].ticket)
+      (void)pslite_cancel(operation->parts[server].ticket);
+}
+
+/* A round that has failed at one server does not wait for the others, because they wait for workers
+ * that may never come. */
 void table_operation_fail(struct table_operation *operation, pslite_status status,
                           const char *message) {
   if (status == PSLITE_OK)
@@ -114,6 +126,8 @@ void table_operation_fail(struct table_operation *operation, pslite_status statu
   if (is_consequence(operation->failure.status) && !is_consequence(status))
     failure_clear(&operation->failure);
   failure_record(&operation->failure, status, message);
+  if (operation->command == TABLE_SHARE && !is_consequence(status))
+    cancel_requests(operation);
   pthread_mutex_unlock(&operation->table->lock);
 }
 
@@ -188,7 +202,8 @@ void table_operation_send(struct table_operation *operation, int server, enum ta
   uint64_t spent = table->credits[server].spent;
   pthread_mutex_unlock(&table->lock);
   *part->request = (struct table_request){.declaration = *table_declaration(table),
-                                          .first_epoch = atomic_load(&table->first_epoch),
+                                          .first_epoch = (uint32_t)atomic_load(&table->first_epoch),
+                                          .restart_count = operation->restart_count,
                                           .spent = spent,
                                           .number = number,
                                           .lr = operation->lr,
@@ -267,7 +282,7 @@ static void begin_turn(struct table_operation *operation) {
   }
 }
 
-void table_operation_pass_turn(struct table_operation *operation) {
+static void pass_turn(struct table_operation *operation) {
   pslite_table *table = operation->table;
   if (!operation->has_turn)
     return;
@@ -280,6 +295,14 @@ void table_operation_pass_turn(struct table_operation *operation) {
     table_operation_continue(CONTAINER_OF(entry, struct table_operation, turn_entry), begin_turn);
 }
 
+void table_operation_pass_turn(struct table_operation *operation) {
+  size_t size = operation->overlapping_size =
+      operation->requests.capacity + operation->plan.capacity + operation->staging.capacity +
+      operation->summed.capacity;
+  if (atomic_fetch_add(&operation->table->overlapping_size, size) + size < MAX_OVERLAPPING_SIZE)
+    pass_turn(operation);
+}
+
 /* ---- The ticket ---- */
 
 /* A round keeps its place in the queue, because the other workers count it. */
@@ -287,15 +310,12 @@ static void cancel(pslite_ticket *ticket) {
   struct table_operation *operation = operation_of(ticket);
   pslite_table *table = operation->table;
   pthread_mutex_lock(&table->lock);
-  operation->is_cancelled = true;
+  cancel_requests(operation);
   bool leaves_queue = !list_empty(&operation->turn_entry) && operation->command != TABLE_SHARE;
   if (leaves_queue) {
     list_remove(&operation->turn_entry);
     failure_record(&operation->failure, PSLITE_CANCELLED, "it was cancelled");
   }
-  for (int server = 0; server < table->server_count && !operation->ignores_cancel; server++)
-    if (operation->parts[server].ticket)
-      (void)pslite_cancel(operation->parts[server].ticket);
   pthread_mutex_unlock(&table->lock);
   if (leaves_queue)
     table_operation_continue(operation, table_operation_complete);
@@ -322,6 +342,7 @@ void table_operation_submit(struct table_operation *operation, operation_step fi
     *ticket = &operation->ticket;
   atomic_fetch_add(&table->in_flight, 1);
   pthread_mutex_lock(&table->lock);
+  operation->restart_count = control_restart_count(table->node->control);
   bool waits = table->is_turn_taken;
   table->is_turn_taken = true;
   if (waits)
@@ -333,7 +354,11 @@ void table_operation_submit(struct table_operation *operation, operation_step fi
 
 void table_operation_complete(struct table_operation *operation) {
   pslite_table *table = operation->table;
-  table_operation_pass_turn(operation);
+  atomic_fetch_sub(&table->overlapping_size, operation->overlapping_size);
+  if (operation->command == TABLE_SHARE)
+    atomic_store(&table->needed_restart_count,
+                 operation->failure.status == PSLITE_OK ? 0 : operation->restart_count + 1);
+  pass_turn(operation);
   for (int server = 0; server < table->server_count; server++)
     replace_ticket(&operation->parts[server], NULL);
   if (operation->failure.status != PSLITE_OK) {

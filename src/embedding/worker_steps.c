@@ -217,11 +217,11 @@ static void share_next_piece(struct table_operation *operation) {
 
 static void begin_round(struct table_operation *operation) {
   pslite_table *table = operation->table;
-  struct cluster *cluster = table->node->cluster;
-  uint64_t epoch = cluster_has_all_workers(cluster, table->round_epoch)
-                       ? table->round_epoch
-                       : cluster_summarize_workers(cluster).epoch;
-  table->round_count = epoch == table->round_epoch ? table->round_count + 1 : 1;
+  uint64_t epoch = cluster_epoch(table->node->cluster);
+  bool counts_on =
+      epoch == table->round_epoch && operation->restart_count == table->round_restart_count;
+  table->round_count = counts_on ? table->round_count + 1 : 1;
+  table->round_restart_count = operation->restart_count;
   table->round_epoch = epoch;
   operation->round_id = epoch << ROUND_COUNT_BITS | table->round_count;
   share_next_piece(operation);
@@ -258,14 +258,14 @@ static void send_piece(struct table_operation *operation);
 static void finish_piece(struct table_operation *operation) {
   bool pulls = operation->command == TABLE_PULL || operation->command == TABLE_PEEK;
   operation->has_changed_rows |= add_counts(operation) > 0 && !pulls;
-  if (has_failed(operation) || (pulls && !succeeds(operation, table_piece_unpack)))
-    give_up(operation);
-  else if (operation->end_id == operation->id_count)
+  bool goes_on = !has_failed(operation) && (!pulls || succeeds(operation, table_piece_unpack));
+  if (goes_on && operation->end_id == operation->id_count)
     table_operation_complete(operation);
-  else if (table_operation_must_stop(operation) || !succeeds(operation, table_piece_plan_next))
-    give_up(operation);
-  else
+  else if (goes_on && !table_operation_must_stop(operation) &&
+           succeeds(operation, table_piece_plan_next))
     send_piece(operation);
+  else
+    give_up(operation);
 }
 
 /* Every server gets a push, with ids or without, so that all count the same steps. */

@@ -314,11 +314,13 @@ static void meet(struct node *node) {
     CHECK(barrier->failure.status == PSLITE_OK);
     barrier->state = QUESTION_FREE;
     node->passed++;
+    CHECK(node->client.restart_count == node->passed);
     for (int rank = 0; rank < WORKERS; rank++)
       CHECK(sim.entered[rank] >= node->passed);
   } else if (barrier->state == QUESTION_FREE) {
     Ctl__Barrier arrival = CTL__BARRIER__INIT;
     arrival.roles = PSLITE_WORKER;
+    arrival.asks_restart = true;
     CHECK(!client_ask(&node->client, barrier, TO_SCHEDULER(BARRIER, barrier, &arrival), &error));
     CHECK(*entered == node->passed);
     *entered = node->passed + 1;

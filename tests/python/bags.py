@@ -9,6 +9,7 @@ import gc
 import itertools
 import pickle
 import sys
+import tempfile
 import unittest
 from unittest import mock
 
@@ -181,6 +182,17 @@ def check_ids_of_64_bits(at):
         bag(ids.float())
 
 
+def check_tables_of_other_dtypes(at):
+    ids = torch.tensor([[1], [2]], device=at.device)
+    for dtype in torch.float64, torch.float16, torch.bfloat16:
+        options = {"init": pslite.Zeros(), "optimizer": pslite.SGD(2**-15), "dtype": dtype}
+        bag = EmbeddingBag(at.node.table(f"{dtype}-{at.rank}", dim=WIDTH, **options), "sum")
+        bag.prefetch(ids)
+        bag.prefetch(ids)
+        bag(ids).backward(torch.full((2, WIDTH), 2**15, dtype=dtype, device=at.device))
+        assert_close(bag(ids), torch.full((2, WIDTH), -1, dtype=dtype, device=at.device))
+
+
 def check_failures_leave_the_rows_alone(at):
     ours, theirs, optimizer = at.twins()
     with raises(FloatingPointError, f"{ours.table.name}.*infinity"):
@@ -247,6 +259,14 @@ def check_an_unfit_prefetch_is_not_used(at):
     ours.table.fill(range(ROWS), torch.zeros(ROWS, WIDTH)).wait()
     assert not ours(ids).any()
 
+    with tempfile.TemporaryDirectory() as folder:
+        if at.node.count() == 1:
+            ours.table.save(folder).wait()
+            ours.table.fill(None, torch.ones(ROWS, WIDTH)).wait()
+            ours.prefetch(ids)
+            ours.table.load(folder).wait()
+            assert not ours(ids).any()
+
 
 def check_the_optimizer_accumulates_and_schedules(at):
     ours, theirs, optimizer = at.twins("adam")
@@ -261,6 +281,42 @@ def check_the_optimizer_accumulates_and_schedules(at):
                 scheduler.step()
             each.zero_grad()
         at.assert_same_rows(ours, theirs)
+
+
+def check_zero_grad_of_any_holder_drops_the_gradients(at):
+    ours, theirs, optimizer = at.twins("sgd")
+    model = nn.Sequential(nn.Sequential())
+    model[0].append(ours)
+    tables = TableOptimizer(model)
+    for holder in ours, model[0], model, nn.Sequential(model):
+        dropped, kept = at.ids(6, 3), at.ids(6, 3)
+        loss_on(dropped)(ours).backward()
+        holder.zero_grad()
+        for bag, each in (ours, tables), (theirs, optimizer):
+            loss_on(kept)(bag).backward()
+            each.step()
+            each.zero_grad()
+        at.assert_same_rows(ours, theirs)
+    with warns(UserWarning, "shares the table"):
+        twin = copy.deepcopy(nn.Sequential(model, nn.Linear(1, 1)))
+    twin[1].bias.grad = torch.ones(1)
+    twin.zero_grad(set_to_none=True)
+    assert twin[1].bias.grad is None
+
+
+def check_the_optimizer_trains_a_bag_in_eval_mode(at):
+    ours, theirs, optimizer = at.twins()
+    ids = at.ids(6, 3)
+    for bag, each in (ours, TableOptimizer(ours)), (theirs, optimizer):
+        loss_on(ids)(bag.eval()).backward()
+        each.step()
+    at.assert_same_rows(ours, theirs)
+    ours(ids + ROWS)
+    assert ours.table.count().wait() == ROWS
+    with raises(TypeError, "generator, but must be the module"):
+        TableOptimizer(ours.parameters())
+    with raises(TypeError, "list, but must be a tensor"):
+        ours([[1, 2]])
 
 
 def check_scaled_gradients_are_never_pushed(at):
@@ -365,6 +421,23 @@ def check_rounds_equal_ddp(at):
             assert_close(model.module.dense.weight, alone.dense.weight)
     with raises(RuntimeError, r"under join\(\)"), model.join():
         model(at.ids(4, 3))
+
+
+def check_ddp_continues_after_a_failed_push(at):
+    model = DistributedDataParallel(Network(EmbeddingBag(at.table())).to(at.device))
+    for _ in range(2):
+        with raises(FloatingPointError, "infinity"):
+            model(at.ids(4, 3), torch.inf)["loss"].backward()
+        model(at.ids(4, 3))["loss"].backward()
+
+
+def check_a_compiled_ddp_keeps_its_rounds(at):
+    model, alone, optimizers = replicas(at, "adagrad")
+    batches = at.ids(0, 3), at.ids(4, 3)
+    torch.compile(model, backend="aot_eager")(batches[at.rank])["loss"].backward()
+    (sum(alone(ids)["loss"] for ids in batches) / 2).backward()
+    optimizers[-1].step()
+    at.assert_same_rows(model.module.bag, alone.bag)
 
 
 def check_an_overflow_on_one_rank_skips_the_step_on_all(at):

@@ -124,6 +124,7 @@ static bool send_rejoin(struct client *client) {
   rejoin.gone_count = count_reported_gone(cluster);
   rejoin.n_passes = ROLE_SETS;
   rejoin.passes = client->passes;
+  rejoin.restart_count = atomic_load(&client->restart_count);
   rejoin.next_guest = client->next_guest;
   rejoin.guest_count = (uint32_t)cluster_count_guests(cluster);
   return client_try_send(client, TO_SCHEDULER(REJOIN, rejoin, &rejoin));
@@ -207,12 +208,16 @@ static bool ask_again(struct client *client, const struct client_question *quest
   return packet != NULL;
 }
 
-static bool resume_barriers(struct client *client, const uint64_t *passes) {
+static bool resume_barriers(struct client *client, const Ctl__Resumption *resumption) {
+  const uint64_t *passes = resumption->passes;
   bool is_sent = true;
   for (size_t roles = 0; roles < ROLE_SETS; roles++) {
     struct client_question *barrier = &client->barriers[roles];
-    if (barrier->state == QUESTION_WAITING && client->passes[roles] < passes[roles])
+    if (barrier->state == QUESTION_WAITING && client->passes[roles] < passes[roles]) {
       barrier->state = QUESTION_ANSWERED;
+      if (roles & PSLITE_WORKER)
+        atomic_store(&client->restart_count, resumption->restart_count);
+    }
     client->passes[roles] = passes[roles];
     is_sent &= ask_again(client, barrier);
   }
@@ -229,7 +234,7 @@ pslite_status rejoin_on_resumption(struct client *client, const Ctl__Resumption 
   set_contact(client, CONTACT_ATTACHED);
   for (struct packet *packet; (packet = codec_pop(&client->held_commands));)
     client_queue(client, packet);
-  if (!resume_barriers(client, resumption->passes) || !ask_again(client, &client->declaration) ||
+  if (!resume_barriers(client, resumption) || !ask_again(client, &client->declaration) ||
       !send_cuts(client) || (client->is_finishing && client_finish(client, error)))
     return lack_memory(error);
   warn(client, "has been restarted, and has taken the job up");

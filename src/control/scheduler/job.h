@@ -66,6 +66,7 @@ struct return_report {
   enum return_stage stage;
   struct view_version version;
   uint64_t passes[ROLE_SETS];
+  uint32_t restart_count;
 };
 
 /* The scheduler's record of one node. The node is a member of the job, a lost member, a guest, or a
@@ -114,7 +115,8 @@ struct role_set {
   uint32_t size;
   uint32_t in_state[RECORD_STATE_COUNT];
   uint32_t at_barrier;
-  uint64_t passes; /* how often its barrier has passed */
+  bool asks_restart; /* one of those at the barrier does */
+  uint64_t passes;   /* how often its barrier has passed */
 };
 
 /* A round of asking every node for its status. It is under way while `queries` is not empty. */
@@ -168,6 +170,7 @@ struct scheduler {
   uint64_t epoch; /* starts at 0, and rises with each replacement and each restart */
   uint64_t arrivals;
   uint64_t losses;
+  uint32_t restart_count; /* see control_restart_count */
   /* The encoded roster, without and with the servers' addresses. NULL when out of date. */
   struct packet *rosters[2];
   bool is_on_loopback;
@@ -339,7 +342,8 @@ void guests_free(struct scheduler *scheduler);
 
 /* ---- barriers.c: barriers and the finish ---- */
 
-bool barriers_enter(struct scheduler *scheduler, struct member_record *record, unsigned roles);
+bool barriers_enter(struct scheduler *scheduler, struct member_record *record,
+                    const Ctl__Barrier *arrival);
 void barriers_withdraw(struct scheduler *scheduler, struct member_record *record);
 
 /* Answers each barrier that has passed or failed, and ends the job if every node has finished. */

@@ -94,6 +94,7 @@ static void take_report(struct scheduler *scheduler, struct member_record *recor
       (struct return_report){.stage = RETURN_TELLING,
                              .version = {rejoin->scheduler_incarnation, rejoin->epoch,
                                          rejoin->gone_count, rejoin->server_rank >= 0}};
+  record->returned.restart_count = rejoin->restart_count;
   memcpy(record->returned.passes, rejoin->passes, sizeof record->returned.passes);
   if (rejoin->next_guest > scheduler->guests.next_number)
     scheduler->guests.next_number = rejoin->next_guest;

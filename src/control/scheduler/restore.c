@@ -71,6 +71,8 @@ static void restore_member(struct scheduler *scheduler, uint32_t index, const Ct
   admission_admit(scheduler, record, index);
   if (member->joined_in > scheduler->epoch)
     scheduler->epoch = member->joined_in;
+  if (record->returned.restart_count > scheduler->restart_count)
+    scheduler->restart_count = record->returned.restart_count;
   for (size_t roles = 0; roles < ROLE_SETS; roles++)
     if (record->returned.passes[roles] > scheduler->sets[roles].passes)
       scheduler->sets[roles].passes = record->returned.passes[roles];
@@ -118,6 +120,7 @@ static struct packet *encode_resumption(const struct scheduler *scheduler, bool 
   uint64_t passes[ROLE_SETS];
   for (resumption.passes = passes; resumption.n_passes < ROLE_SETS; resumption.n_passes++)
     passes[resumption.n_passes] = scheduler->sets[resumption.n_passes].passes;
+  resumption.restart_count = scheduler->restart_count;
   resumption.next_guest = guests->next_number;
   resumption.n_guest_numbers = with_guests ? guests->slot_count : 0;
   resumption.guest_numbers = calloc(resumption.n_guest_numbers + 1, sizeof(uint32_t));

@@ -1,5 +1,6 @@
 #include "snapshot/format/folder.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "snapshot/format/checksum.h"
 
@@ -19,9 +20,23 @@
 
 #define NAME_CHECK_DIGITS 8
 
+#define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+
+/* One slash is enough, because Python's pathlib turns "s3://bucket" into "s3:/bucket". */
+static bool is_url(const char *path) {
+  size_t length = strspn(path, LETTERS "0123456789+-.");
+  return strspn(path, LETTERS) && strncmp(path + length, ":/", 2) == 0;
+}
+
 pslite_status folder_resolve(const char *given, char path[PATH_MAX], struct error *error) {
   if (!given || !*given)
     return FAIL(error, PSLITE_INVALID, "the snapshot's path is empty");
+  if (is_url(given))
+    return FAIL(error, PSLITE_INVALID,
+                "%s is a URL, but a snapshot must be a folder of a file system.\n"
+                "  Give the path of a folder, and copy the snapshot to or from other storage "
+                "yourself. If a folder has this name, put ./ before it",
+                text_quote(given).text);
   char directory[PATH_MAX] = "";
   const char *start = directory, *separator = "";
   if (given[0] == '~' && (!given[1] || given[1] == '/')) {
@@ -89,6 +104,13 @@ static pslite_status lock_out_saves(struct folder *folder, struct error *error) 
               text_quote(folder->path).text);
 }
 
+/* A save has the exclusive lock only for a moment, so a longer one is another program's. */
+static void lock_as_reader(int fd) {
+  for (int tries = 0; tries < 200 && flock(fd, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+       tries++)
+    nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+}
+
 pslite_status folder_open(struct folder *folder, const char *path, enum folder_use use,
                           struct error *error) {
   pslite_status status = use == FOLDER_COMMIT ? make_folders(path, error) : PSLITE_OK;
@@ -101,8 +123,8 @@ pslite_status folder_open(struct folder *folder, const char *path, enum folder_u
     return is_missing ? PSLITE_BAD_SNAPSHOT : PSLITE_SYSTEM;
   }
   *folder = (struct folder){path, fd, -1};
-  while (use == FOLDER_READ && flock(fd, LOCK_SH) != 0 && errno == EINTR)
-    continue;
+  if (use == FOLDER_READ)
+    lock_as_reader(fd);
   if (use == FOLDER_COMMIT && (status = lock_out_saves(folder, error)) != PSLITE_OK)
     folder_close(folder);
   return status;
@@ -123,7 +145,8 @@ void folder_close(struct folder *folder) {
 }
 
 bool folder_has_reader(const struct folder *folder) {
-  bool has_reader = flock(folder->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+  bool has_reader = flock(folder->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK &&
+                    flock(folder->fd, LOCK_SH | LOCK_NB) == 0;
   (void)flock(folder->fd, LOCK_UN);
   return has_reader;
 }
@@ -172,11 +195,13 @@ static pslite_status open_in(struct file *file, const struct folder *folder, con
   file->fd = openat(folder->fd, name, flags | O_CLOEXEC, 0666);
   if (file->fd >= 0)
     return PSLITE_OK;
-  pslite_status status = errno == ENOENT && !(flags & O_CREAT)
-                             ? file_refuse(file, error, "is missing")
-                             : file_fail(file, flags & O_CREAT ? "create" : "open", error);
+  bool is_missing = errno == ENOENT && !(flags & O_CREAT);
+  if (is_missing)
+    (void)file_refuse(file, error, "is missing");
+  else
+    (void)file_fail(file, flags & O_CREAT ? "create" : "open", error);
   file->folder = NULL;
-  return status;
+  return is_missing ? PSLITE_BAD_SNAPSHOT : PSLITE_SYSTEM;
 }
 
 pslite_status file_create(struct file *file, const struct folder *folder, const char *name,

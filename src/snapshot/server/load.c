@@ -5,6 +5,7 @@
 #include "snapshot/format/tensor_reader.h"
 #include "snapshot/server/key_filter.h"
 #include "snapshot/server/sources.h"
+#include "transport/server/services.h"
 
 static const struct shard_set every_shard;
 
@@ -56,6 +57,14 @@ static pslite_status compare_declarations(const struct import *import, struct er
   if (name || (!binding && (name = find_difference(&item->declaration, &source->declaration, 0))))
     return refuse_difference(import, name, fields_get(&item->declaration, name),
                              fields_get(&source->declaration, name), error);
+  bool is_declared = source->has_column_field;
+  if (source->column_field &&
+      is_declared != (*fields_get(&item->declaration, source->column_field) != '\0'))
+    return FAIL(error, PSLITE_INVALID, "%s has `%s` in %s, but not in %s. Declare it %s `%s`",
+                title_of(import).text, source->column_field,
+                is_declared ? "this job" : "the snapshot",
+                is_declared ? "the snapshot" : "this job", is_declared ? "without" : "with",
+                source->column_field);
   struct layout_text saved = layout_text(&item->layout), declared = layout_text(&source->layout);
   if (strcmp(saved.text, declared.text) != 0)
     return refuse_difference(import, "tensors", saved.text, declared.text, error);
@@ -86,16 +95,11 @@ static pslite_status choose_filter(struct import *import, pslite_node *node,
       title_of(import).text, json_array_size(item->states), filter->server_count);
 }
 
+/* Adds the import to the load, unless it is for an application that only other servers serve. */
 static pslite_status plan_import(struct load *load, struct import *import, struct work *work,
-                                 bool awaits_handlers, struct error *error) {
+                                 struct error *error) {
   const struct item *item = &import->item;
   pslite_status status = PSLITE_OK;
-  if (item->app < 0)
-    import->source = sources_find(work->node, item->name, -1);
-  else
-    status = sources_find_app(work, (uint32_t)item->app, awaits_handlers, &import->source, error);
-  if (status == PSLITE_OK && import->source)
-    status = compare_declarations(import, error);
   for (size_t i = 0; i < json_array_size(item->files) && status == PSLITE_OK; i++) {
     struct file_entry entry = item_file(item, i);
     if (key_filter_share(&import->filter, &entry) == SHARE_NONE)
@@ -103,28 +107,40 @@ static pslite_status plan_import(struct load *load, struct import *import, struc
     import->size += entry.size;
     status = tensor_file_find(&load->folder, &entry, error);
   }
-  return status;
+  if (status != PSLITE_OK)
+    return status;
+  if (item->app < 0) {
+    import->source = sources_find(work->node, item->name, -1);
+  } else {
+    uint32_t app = (uint32_t)item->app;
+    status = sources_find_app(work, app, load->awaits_handlers, &import->source, error);
+    if (status == PSLITE_INVALID && !import->size && !import->source &&
+        !services_find(work->node->server, PSLITE_WORKER, app))
+      return PSLITE_OK;
+  }
+  load->import_count++;
+  return status == PSLITE_OK && import->source ? compare_declarations(import, error) : status;
 }
 
 static pslite_status plan_imports(struct load *load, struct work *work,
-                                  const struct load_placement *placement, bool awaits_handlers,
-                                  struct error *error) {
+                                  const struct load_placement *placement, struct error *error) {
   size_t count = json_array_size(manifest_items(load->manifest));
   load->imports = calloc(count, sizeof *load->imports);
   if (!load->imports)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   pslite_status status = PSLITE_OK;
+  bool has_subject = false;
   for (size_t i = 0; i < count && status == PSLITE_OK; i++) {
     struct import *import = &load->imports[load->import_count];
     item_at(load->manifest, i, &import->item);
     if (!subject_has(&work->subject, import->item.name, import->item.app))
       continue;
-    load->import_count++;
+    has_subject = true;
     status = choose_filter(import, work->node, placement, error);
     if (status == PSLITE_OK)
-      status = plan_import(load, import, work, awaits_handlers, error);
+      status = plan_import(load, import, work, error);
   }
-  if (load->import_count)
+  if (has_subject)
     return status;
   if (work->subject.app >= 0)
     return FAIL(error, PSLITE_INVALID, "the snapshot has no application %lld",
@@ -135,11 +151,33 @@ static pslite_status plan_imports(struct load *load, struct work *work,
 
 /* ---- Reading ---- */
 
+static void choose_state(const struct import *import, struct fields *state) {
+  size_t count = json_array_size(import->item.states), chosen = 0;
+  uint64_t highest = 0;
+  for (size_t server = 0; server < count; server++) {
+    item_state(&import->item, server, state);
+    if (fields_get_number(state, "step") > highest) {
+      highest = fields_get_number(state, "step");
+      chosen = server;
+    }
+  }
+  bool has_same_count = count == (size_t)import->filter.server_count;
+  item_state(&import->item, has_same_count ? (size_t)import->filter.rank : chosen, state);
+}
+
+static uint64_t step_shift(const struct import *import, const struct file_entry *entry) {
+  struct fields restored, saved;
+  choose_state(import, &restored);
+  item_state(&import->item, entry->server, &saved);
+  return fields_get_number(&restored, "step") - fields_get_number(&saved, "step");
+}
+
 struct pass {
   struct work *work;
   struct import *import;
   struct source *source; /* receives the records; NULL if they are only counted */
   bool filters;
+  uint64_t step_shift;
   /* Damage may be what an import fails on. So the file is still verified to its end. */
   struct failure import_failure;
 };
@@ -154,11 +192,19 @@ static pslite_status take_piece(void *context, struct records *records, size_t r
     status = key_filter_apply(&import->filter, &import->item.layout, records, error);
   if (status != PSLITE_OK || !records->count)
     return status;
+  records->step_shift = pass->step_shift;
   import->count += records->value_offset ? 0 : records->count;
   if (pass->source && pass->import_failure.status == PSLITE_OK &&
       (status = pass->source->ops->import(pass->source, records, error)) != PSLITE_OK)
     failure_format(&pass->import_failure, status, "%s: %s", title_of(import).text, error->text);
   return PSLITE_OK;
+}
+
+static void announce_count(const struct item *item, struct source *source) {
+  uint64_t count = 0;
+  for (size_t i = 0; i < json_array_size(item->files); i++)
+    count += item_file(item, i).count;
+  source->ops->expect(source, count);
 }
 
 static pslite_status read_files(const struct load *load, struct work *work, struct import *import,
@@ -167,12 +213,16 @@ static pslite_status read_files(const struct load *load, struct work *work, stru
   struct record_visitor visitor = {take_piece, &pass, !source || source->splits_values};
   pslite_status status = PSLITE_OK;
   import->count = 0;
+  if (source && source->ops->expect)
+    announce_count(&import->item, source);
   for (size_t i = 0; i < json_array_size(import->item.files) && status == PSLITE_OK; i++) {
     struct file_entry entry = item_file(&import->item, i);
     enum file_share share = key_filter_share(&import->filter, &entry);
     pass.filters = share == SHARE_SOME;
-    if (share != SHARE_NONE)
-      status = tensor_file_read(&load->folder, &entry, &import->item.layout, &visitor, error);
+    if (share == SHARE_NONE)
+      continue;
+    pass.step_shift = step_shift(import, &entry);
+    status = tensor_file_read(&load->folder, &entry, &import->item.layout, &visitor, error);
     if (status == PSLITE_OK)
       status = failure_report(&pass.import_failure, error);
   }
@@ -181,9 +231,8 @@ static pslite_status read_files(const struct load *load, struct work *work, stru
 }
 
 pslite_status load_verify(struct load *load, struct work *work,
-                          const struct load_placement *placement, bool awaits_handlers,
-                          struct error *error) {
-  pslite_status status = plan_imports(load, work, placement, awaits_handlers, error);
+                          const struct load_placement *placement, struct error *error) {
+  pslite_status status = plan_imports(load, work, placement, error);
   if (status == PSLITE_OK)
     status = sources_take_turn(work, error);
   if (status != PSLITE_OK)
@@ -216,42 +265,30 @@ void load_release(struct load *load, struct work *work) {
   }
 }
 
-static pslite_status make_table(struct import *import, pslite_node *node, struct error *error) {
-  pslite_status status = sources_make_table(node, &import->item, error);
+static pslite_status make_table(const struct load *load, struct import *import, struct work *work,
+                                struct error *error) {
+  pslite_status status = sources_make_table(work, &import->item, load->awaits_handlers, error);
   if (status != PSLITE_OK)
     return status;
-  import->source = sources_find(node, import->item.name, -1);
+  import->source = sources_find(work->node, import->item.name, -1);
   return import->source ? compare_declarations(import, error)
                         : FAIL(error, PSLITE_INVALID, "it has no %s", title_of(import).text);
 }
 
 pslite_status load_prepare(struct load *load, struct work *work, struct error *error) {
+  int64_t growth = 0;
   pslite_status status = PSLITE_OK;
   for (size_t i = 0; i < load->import_count && status == PSLITE_OK; i++) {
     struct import *import = &load->imports[i];
     if (!import->source)
-      status = make_table(import, work->node, error);
+      status = make_table(load, import, work, error);
     if (status == PSLITE_OK && !import->is_held && import->source->ops->check_room)
-      status = import->source->ops->check_room(import->source, import->count, error);
+      status = import->source->ops->check_room(import->source, import->count, &growth, error);
   }
   return status;
 }
 
 /* ---- Replacing ---- */
-
-static void choose_state(const struct import *import, struct fields *state) {
-  size_t count = json_array_size(import->item.states), chosen = 0;
-  uint64_t highest = 0;
-  for (size_t server = 0; server < count; server++) {
-    item_state(&import->item, server, state);
-    if (fields_get_number(state, "step") > highest) {
-      highest = fields_get_number(state, "step");
-      chosen = server;
-    }
-  }
-  bool has_same_count = count == (size_t)import->filter.server_count;
-  item_state(&import->item, has_same_count ? (size_t)import->filter.rank : chosen, state);
-}
 
 static void end_load(const struct import *import, bool is_complete) {
   struct source *source = import->source;
@@ -277,6 +314,7 @@ static pslite_status replace(const struct load *load, struct work *work, struct 
 }
 
 /* The sources that are held go first. Their requests block threads that a handler's import needs.
+ * A failure doesn't stop the other imports, whose sources would go on as if they had been loaded.
  */
 pslite_status load_replace(struct load *load, struct work *work, struct error *error) {
   work->must_go_on = true;
@@ -288,10 +326,14 @@ pslite_status load_replace(struct load *load, struct work *work, struct error *e
     import->is_held = false;
     import->source = NULL;
   }
-  pslite_status status = PSLITE_OK;
-  for (size_t i = 0; i < load->import_count && status == PSLITE_OK; i++)
-    if (load->imports[i].source)
-      status = replace(load, work, &load->imports[i], error);
+  struct failure failure = {0};
+  for (size_t i = 0; i < load->import_count; i++) {
+    struct import *import = &load->imports[i];
+    pslite_status status = import->source ? replace(load, work, import, error) : PSLITE_OK;
+    failure_record(&failure, status, error->text);
+  }
+  pslite_status status = failure_report(&failure, error);
+  failure_clear(&failure);
   return status;
 }
 

@@ -68,13 +68,17 @@ struct source_ops {
    * piece, and `end_load`. */
 
   /* Refuses a load, before any server changes, if `count` records would not fit in place of the
-   * present ones. */
-  pslite_status (*check_room)(struct source *source, uint64_t count, struct error *error);
+   * present ones. `*growth` is the bytes by which the load's earlier sources will have grown, and
+   * the operation adds its own. */
+  pslite_status (*check_room)(struct source *source, uint64_t count, int64_t *growth,
+                              struct error *error);
   /* Makes requests wait until `end_load`, and returns true. With `only_if_empty`, it does nothing
    * and returns false if the source has a record. An empty source is filled while its files are
    * being verified, which saves reading them twice. A source that can't make requests wait always
    * returns false for `only_if_empty`. */
   bool (*begin_load)(struct source *source, bool only_if_empty);
+  /* Says, before the first import, how many records the snapshot has for all servers together. */
+  void (*expect)(struct source *source, uint64_t count);
   /* `state` is NULL unless the outcome is LOAD_COMPLETE. It is what this rank saved. If the number
    * of servers has changed, it is the state whose field "step" has the highest number. */
   void (*end_load)(struct source *source, enum load_outcome outcome, const struct fields *state);
@@ -84,7 +88,8 @@ enum source_kind { SOURCE_TABLE, SOURCE_SUMMING, SOURCE_HANDLER };
 
 #define SOURCE_NAME_CAPACITY 256
 
-/* The owner embeds this struct and fills it in. It does not change once it has been added. */
+/* The owner embeds this struct and fills it in. It does not change once it has been added,
+ * except that `begin_export` may change the declaration's fields that are not binding. */
 struct source {
   const struct source_ops *ops;
   enum source_kind kind;
@@ -92,6 +97,9 @@ struct source {
   uint32_t app;                    /* of the other kinds */
   struct fields declaration;       /* a snapshot whose declaration differs is refused */
   size_t binding_field_count; /* if it is not 0, only so many of the first fields are compared */
+  /* Optional. A field that adds a column, and so must be in both declarations or in neither. */
+  const char *column_field;
+  bool has_column_field;
   struct record_layout layout;
   unsigned part_count; /* at least 1; each part of an export becomes a file */
   bool splits_values;  /* `import` accepts a ragged value in several parts */

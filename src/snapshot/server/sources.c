@@ -16,6 +16,7 @@ struct sources {
   struct node_part part;
   _Atomic(struct source *) first;
   atomic_bool is_in_use;
+  atomic_int own_load_count;
   void *maker_context; /* set before `maker` */
   _Atomic(table_maker) maker;
 };
@@ -81,9 +82,22 @@ pslite_status sources_set_table_maker(pslite_node *node, table_maker make, void 
   return PSLITE_OK;
 }
 
-pslite_status sources_make_table(pslite_node *node, const struct item *item, struct error *error) {
-  struct sources *sources = sources_of(node);
-  table_maker make = sources ? atomic_load(&sources->maker) : NULL;
+/* Whether a handler that is missing is still worth waiting for. */
+static bool may_come(const struct work *work, int64_t deadline) {
+  return !atomic_load(&work->node->server->is_finishing) && clock_now() < deadline;
+}
+
+pslite_status sources_make_table(struct work *work, const struct item *item, bool awaits_maker,
+                                 struct error *error) {
+  struct sources *sources = sources_of(work->node);
+  pslite_status status = sources ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  for (int64_t deadline = clock_now() + HANDLER_WAIT; status == PSLITE_OK && awaits_maker &&
+                                                      !atomic_load(&sources->maker) &&
+                                                      may_come(work, deadline);)
+    status = work_pause(work, error);
+  if (status != PSLITE_OK)
+    return status;
+  table_maker make = atomic_load(&sources->maker);
   if (!make)
     return FAIL(error, PSLITE_INVALID,
                 "the snapshot has %s, but this server hosts no tables. Start it with pslite serve "
@@ -105,7 +119,7 @@ pslite_status sources_find_app(struct work *work, uint32_t app, bool awaits_hand
                                struct source **found, struct error *error) {
   struct transport *server = work->node->server;
   for (int64_t deadline = clock_now() + HANDLER_WAIT;;) {
-    bool is_last = !awaits_handler || atomic_load(&server->is_finishing) || clock_now() > deadline;
+    bool is_last = !awaits_handler || !may_come(work, deadline);
     bool is_served = services_find(server, PSLITE_WORKER, app) != NULL;
     *found = sources_find(work->node, "", app);
     if (is_served || (*found && !awaits_handler))
@@ -143,4 +157,24 @@ pslite_status sources_take_turn(struct work *work, struct error *error) {
 
 void sources_end_turn(pslite_node *node) {
   atomic_store(&sources_of(node)->is_in_use, false);
+}
+
+pslite_status sources_begin_own_load(pslite_node *node, struct error *error) {
+  struct sources *sources = sources_of(node);
+  if (!sources)
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  atomic_fetch_add(&sources->own_load_count, 1);
+  return PSLITE_OK;
+}
+
+void sources_end_own_load(pslite_node *node) {
+  atomic_fetch_sub(&sources_of(node)->own_load_count, 1);
+}
+
+pslite_status sources_await_own_loads(struct work *work, struct error *error) {
+  struct sources *sources = sources_of(work->node);
+  pslite_status status = sources ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  while (status == PSLITE_OK && atomic_load(&sources->own_load_count))
+    status = work_pause(work, error);
+  return status;
 }

@@ -1,6 +1,7 @@
 #include "snapshot/server/steps.h"
 
 #include "base/text.h"
+#include "snapshot/server/sources.h"
 
 bool step_is_first(const pslite_node *node, enum step step) {
   return pslite_rank(node, PSLITE_SERVER) == 0 ? step == STEP_OPEN_SAVE || step == STEP_OPEN_LOAD
@@ -65,7 +66,8 @@ static pslite_status verify(struct load *load, struct work *work, const json_t *
     return FAIL(error, status, "%s.\n  All servers must share the folder's file system",
                 error->text);
   struct load_placement placement = {.names = json_object_get(request, "placements")};
-  return load_verify(load, work, &placement, true, error);
+  load->awaits_handlers = true;
+  return load_verify(load, work, &placement, error);
 }
 
 static bool may_follow(const struct steps *steps, enum step step) {
@@ -80,6 +82,8 @@ pslite_status steps_run(struct steps *steps, struct work *work, enum step step, 
     status = check_path(work, error);
   else if (!may_follow(steps, step))
     status = FAIL(error, PSLITE_PROTOCOL, "it got a step out of order");
+  if (status == PSLITE_OK && (step == STEP_BEGIN_SAVE || step == STEP_VERIFY))
+    status = sources_await_own_loads(work, error);
   if (status != PSLITE_OK)
     return status;
   steps->has_begun = true;

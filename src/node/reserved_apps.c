@@ -18,6 +18,8 @@ static bool equal_without_top_bit(uint32_t a, uint32_t b) {
 pslite_status reserved_apps_check_requests(uint32_t app, const char *call, struct error *error) {
   if (equal_without_top_bit(app, TABLE_APP))
     return refuse(app, "embedding tables", call, error);
+  if (equal_without_top_bit(app, PUBLISHING_APP))
+    return refuse(app, "publishing", call, error);
   if (equal_without_top_bit(app, PSLITE_COMMUNICATOR_APP) ||
       equal_without_top_bit(app, COMMUNICATOR_SUM_APP))
     return refuse(app, "communicators", call, error);

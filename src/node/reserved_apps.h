@@ -9,6 +9,7 @@
 /* Of pushes and pulls, as is PSLITE_COMMUNICATOR_APP. A summing server's groups use its number with
  * the top bit set, so each of these is reserved with and without that bit. */
 #define TABLE_APP UINT32_C(0xffff7ab1)
+#define PUBLISHING_APP UINT32_C(0xffff9b11)
 #define COMMUNICATOR_SUM_APP UINT32_C(0x7fffc010)
 
 #define SNAPSHOT_APP UINT32_C(0xffffff53) /* of commands */

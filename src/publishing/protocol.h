@@ -19,9 +19,7 @@
 #define PSLITE_PUBLISHING_PROTOCOL_H
 
 #include "base/util.h"
-
-/* The groups of the summing server's application 0x7fff9b11 would have the same number. */
-#define PUBLISHING_APP UINT32_C(0xffff9b11)
+#include "node/reserved_apps.h"
 
 #define PUBLISHED_NAME_CAPACITY 256
 

@@ -77,8 +77,6 @@ pslite_status publishing_host(pslite_node *node, struct allowance *allowance, st
                                    .abandon = abandon,
                                    .worker_changed = worker_changed,
                                    .context = host};
-  pslite_status status = pslite_serve(node, &options);
-  return services_find(node->server, PSLITE_WORKER, PUBLISHING_APP)
-             ? PSLITE_OK
-             : FAIL(error, status, "%s", pslite_last_error());
+  pslite_status status = handler_add(node, &options, error);
+  return services_find(node->server, PSLITE_WORKER, PUBLISHING_APP) ? PSLITE_OK : status;
 }

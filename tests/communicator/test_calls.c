@@ -209,12 +209,14 @@ static void ignore_command(void *context, pslite_message *command) {
 
 /* The refusals don't depend on whether the node has used the number itself. */
 static void reserved_applications_are_refused(void) {
-  static const uint32_t apps[] = {0x7fff7ab1, 0xffff7ab1, 0x7fffc010,
-                                  0xffffc010, 0x7fffc011, 0xffffc011};
+  static const uint32_t apps[] = {0x7fff7ab1, 0xffff7ab1, 0x7fff9b11, 0xffff9b11,
+                                  0x7fffc010, 0xffffc010, 0x7fffc011, 0xffffc011};
+  static const char *const reasons[] = {"reserved for embedding tables", "reserved for publishing",
+                                        "reserved for communicators", "reserved for communicators"};
   struct job *job = job_start(PLAN(.joints = 1));
   pslite_node *node = job->workers[0]->node;
   for (size_t i = 0; i < COUNT(apps); i++) {
-    const char *words = i < 2 ? "reserved for embedding tables" : "reserved for communicators";
+    const char *words = reasons[i / 2];
     pslite_server_options server = {
         .struct_size = sizeof server, .app = apps[i], .handle = ignore_request};
     pslite_shard_options shards = {.struct_size = sizeof shards, .app = apps[i]};

@@ -140,12 +140,12 @@ static pslite_status host_tables_and_load(pslite_node *node,
   if (status != PSLITE_OK)
     return status;
   status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
-  if (status == PSLITE_OK && tables_allowance(node))
+  if (status == PSLITE_OK)
     status = publishing_host(node, tables_allowance(node), error);
-  if (status == PSLITE_OK && load.path) {
+  if (status == PSLITE_OK && load.path)
     status = own_load(node, &load, true, error);
+  if (load.path)
     tables_end_first_load(node, status == PSLITE_OK);
-  }
   sources_end_own_load(node);
   return status;
 }

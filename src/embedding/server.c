@@ -351,5 +351,5 @@ void tables_end_first_load(pslite_node *node, bool has_succeeded) {
 
 struct allowance *tables_allowance(pslite_node *node) {
   const pslite_server_options *service = services_find(node->server, PSLITE_WORKER, TABLE_APP);
-  return service->handle == handle ? &((struct table_host *)service->context)->allowance : NULL;
+  return &((struct table_host *)service->context)->allowance;
 }

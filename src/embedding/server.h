@@ -18,8 +18,7 @@ pslite_status tables_host(pslite_node *node, bool accepts_loss, bool awaits_load
                           struct error *error);
 void tables_end_first_load(pslite_node *node, bool has_succeeded);
 
-/* The memory limit of a server for which tables_host has succeeded. It is NULL if the
- * program has its own handler for TABLE_APP. */
+/* The memory limit of a server for which tables_host has succeeded. */
 struct allowance *tables_allowance(pslite_node *node);
 
 /* The room that a table has promised to one worker, in rows. */

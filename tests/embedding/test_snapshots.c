@@ -2,6 +2,7 @@
 #include "embedding/rig.h"
 #include "embedding/server.h"
 #include "snapshot/server/sources.h"
+#include "transport/server/services.h"
 
 #define ITEMS TABLE(COUNTING("items", 1))
 #define SNAPSHOT(...)                                                                              \
@@ -230,6 +231,25 @@ static void a_replacement_loads_its_own_shards(void) {
   job_finish(job);
 }
 
+static void reject_request(void *context, pslite_request *request) {
+  (void)context;
+  (void)pslite_reject(request, "no request was expected");
+}
+
+/* The tables take the server's last application, so pslite_aggregate fails before it loads. */
+static void requests_do_not_wait_for_a_load_that_never_began(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  pslite_node *node = job->servers[0]->node;
+  pslite_server_options filler = {.struct_size = sizeof filler, .handle = reject_request};
+  while (++filler.app < WIRE_MAX_APPS)
+    assert_ok(pslite_serve(node, &filler));
+  pslite_aggregate_options loading = {.struct_size = sizeof loading, .snapshot = "unread"};
+  assert_int_equal(pslite_aggregate(node, &loading), PSLITE_LIMIT);
+  pslite_table *table = open_table(job, 0, ITEMS);
+  assert_int_equal(make_call(pslite_table_count, table, CALL()), PSLITE_VALUES_LOST);
+  job_finish(job);
+}
+
 /* The replacement has counted 2 steps when the other server has counted 12. */
 static void rows_keep_their_ages_when_servers_have_counted_different_steps(void) {
   const char *folder = make_folder();
@@ -365,6 +385,7 @@ int main(int argc, char **argv) {
       TEST(tables_that_fit_only_one_by_one_are_refused_before_any_changes),
       TEST(the_first_declaration_after_a_load_may_change_what_is_not_binding),
       TEST(a_replacement_loads_its_own_shards),
+      TEST(requests_do_not_wait_for_a_load_that_never_began),
       TEST(rows_keep_their_ages_when_servers_have_counted_different_steps),
       TEST(a_load_names_an_expiry_that_only_one_side_has),
       TEST(an_export_has_the_rows_of_the_moment_at_which_it_began),

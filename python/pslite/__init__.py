@@ -5,8 +5,9 @@ from pslite._communicator import Communicator, Message
 from pslite._core import version as __version__
 from pslite._errors import Error
 from pslite._group import Group
-from pslite._node import Node, Registration, start
+from pslite._node import Node, Registration, connect, start
 from pslite._peers import Peer, Role
+from pslite._publishing import Fetched
 from pslite._server import Request, Round
 from pslite._snapshot import ShardOperations, Shards
 from pslite._table import Table
@@ -21,6 +22,7 @@ __all__ = [
     "Command",
     "Communicator",
     "Error",
+    "Fetched",
     "Group",
     "Message",
     "Node",
@@ -40,5 +42,6 @@ __all__ = [
     "Worker",
     "Zeros",
     "__version__",
+    "connect",
     "start",
 ]

@@ -19,6 +19,8 @@ class NodeContext:
         calls that change all tables."""
         self.table_loads: dict[str, Callable[[], None]] = {}
         """For a table's name, a function that waits for the latest Table.load()."""
+        self.has_fetched = False
+        """Whether finish() must end the waits for versions before it waits for callbacks."""
         self._lock = threading.Lock()
         self._callbacks: threading.Thread | None = None
 

@@ -7,12 +7,12 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pslite import _commands, _core, _exit, _server, _snapshot
+from pslite import _commands, _core, _exit, _publishing, _server, _snapshot
 from pslite._buffers import (
     DType,
     ElementType,
@@ -29,6 +29,7 @@ from pslite._context import NodeContext
 from pslite._errors import Error, c_text, check_callable
 from pslite._group import Group
 from pslite._peers import Peer, Role, make_watcher
+from pslite._publishing import Fetched, Framework
 from pslite._server import Request, Round
 from pslite._snapshot import Folder, Progress, ShardCalls, ShardOperations
 from pslite._table import Table
@@ -66,13 +67,13 @@ class Registration:
 
 
 class Node:
-    """One member of a job. start() returns it.
+    """One member of a job, or a guest. start() or connect() returns it.
 
     As a context manager, the node calls finish() at the end of the block, or leave() if the block
     ends with an exception.
     """
 
-    def __init__(self, settings: Mapping[str, object]) -> None:
+    def __init__(self, settings: Mapping[str, object], is_guest: bool = False) -> None:
         self._context = NodeContext()
         self._handle = self._context.node
         self._process = os.getpid()
@@ -86,7 +87,7 @@ class Node:
         _exit_watcher.begin()
         try:
             _running[self] = None
-            _core.start(self._handle, encode_settings(settings))
+            _core.start(self._handle, encode_settings(settings), is_guest)
             self._rank_and_count = {role: _core.rank_and_count(self._handle, role) for role in Role}
         except BaseException as error:
             self._leave_because_of(error)
@@ -104,6 +105,10 @@ class Node:
     def is_worker(self) -> bool:
         return Role.WORKER in self.roles
 
+    @property
+    def is_guest(self) -> bool:
+        return Role.GUEST in self.roles
+
     def rank(self, role: Role = Role.WORKER) -> int:
         """Returns this node's rank in `role`. Ranks start at 0."""
         if role not in self._rank_and_count or self._rank_and_count[role][0] < 0:
@@ -111,7 +116,10 @@ class Node:
         return self._rank_and_count[role][0]
 
     def count(self, role: Role = Role.WORKER) -> int:
-        """Returns how many nodes of the job have `role`."""
+        """Returns how many nodes of the job have `role`. Only a server counts the guests that are
+        present."""
+        if role == Role.GUEST:
+            return _core.rank_and_count(self._handle, role)[1]
         return self._rank_and_count[role][1]
 
     def peer(self, role: Role, rank: int) -> Peer:
@@ -191,6 +199,63 @@ class Node:
         init, optimizer = init or Normal(), optimizer or SGD()
         return Table(self._context, name, dim, dtype, init, optimizer, expire_after)
 
+    def publish(
+        self,
+        name: str,
+        tensors: Mapping[str, Tensor],
+        *,
+        deadline: float | None = None,
+        stream: int | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[int]:
+        """Makes `tensors`, such as a state_dict, the newest version of `name`. The result is the
+        version's number. Do not change the tensors until the call has completed. The servers must
+        call aggregate(), or be `pslite serve`."""
+        return _publishing.publish(self._context, name, tensors, deadline, stream, callback)
+
+    @overload
+    def fetch(
+        self,
+        name: str,
+        out: Mapping[str, Tensor],
+        *,
+        newer_than: int | None = None,
+        deadline: float | None = None,
+        stream: int | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[int]: ...
+
+    @overload
+    def fetch(
+        self,
+        name: str,
+        out: None = None,
+        *,
+        newer_than: int | None = None,
+        framework: Framework = "numpy",
+        deadline: float | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[Fetched]: ...
+
+    def fetch(
+        self,
+        name: str,
+        out: Mapping[str, Tensor] | None = None,
+        *,
+        newer_than: int | None = None,
+        framework: Framework = "numpy",
+        deadline: float | None = None,
+        stream: int | None = None,
+        callback: Callback | None = None,
+    ) -> Ticket[int] | Ticket[Fetched]:
+        """Fills `out` with the newest version of `name`, whose number is the result. The call waits
+        until there is a version, or one above `newer_than`. `out` must have the version's names,
+        shapes and dtypes. Without `out`, the result is a dict of new tensors of `framework` in host
+        memory, and its attribute `version` is the number."""
+        return _publishing.fetch(
+            self._context, name, out, newer_than, framework, deadline, stream, callback
+        )
+
     def communicator(
         self, members: Sequence[int] | None = None, *, name: str = "", timeout: float | None = None
     ) -> Communicator:
@@ -209,6 +274,7 @@ class Node:
         *,
         dtype: DType = "float32",
         worker_changed: Callable[[int, str], object] | None = None,
+        guests: bool = False,
         shards: ShardOperations | None = None,
         accept_loss: bool = False,
         snapshot: Folder | None = None,
@@ -218,6 +284,9 @@ class Node:
 
         `worker_changed(rank, state)` is called on the callback thread when a worker has "finished"
         or is "lost", and when its replacement is "alive". It runs even while a handler blocks.
+
+        With `guests`, the handler also gets the requests of guests, whose ranks follow those of the
+        workers. `worker_changed` then reports each guest that has gone, after its last request.
 
         `shards` lets snapshots save and load the handler's state. With the folder of a `snapshot`,
         the server loads its own keys from there before it serves any request. A server that
@@ -233,7 +302,7 @@ class Node:
             if shards is None:
                 raise TypeError("loading a `snapshot` needs the operations in `shards`")
             self.load_own_shards(snapshot, app=app)
-        _server.serve(self._handle, app, element, handler, watcher)
+        _server.serve(self._handle, app, element, handler, watcher, guests)
 
     def aggregate(
         self,
@@ -399,6 +468,8 @@ class Node:
         and departs as a finished node."""
         self._context.check_outside_callback("finish()")
         try:
+            if self._context.has_fetched:
+                _core.stop_awaiting_versions(self._handle)
             _core.finish(self._handle, timeout, depart_after)
             self._context.join_callbacks()
             _core.raise_unreported(self._handle, 0)
@@ -444,6 +515,12 @@ def start(**settings: object) -> Node:
     """Joins the job, and returns when every node has joined. Keywords such as DMLC_ROLE="joint"
     override the settings in the environment."""
     return Node({name: value for name, value in settings.items() if value is not None})
+
+
+def connect(**settings: object) -> Node:
+    """Joins a running job as a guest, which pushes and pulls like a worker but may leave or die at
+    any time. The settings need to give only the scheduler's address and the job's token."""
+    return Node({name: value for name, value in settings.items() if value is not None}, True)
 
 
 _running: dict[Node, None] = {}

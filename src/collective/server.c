@@ -4,6 +4,7 @@
 #include "embedding/server.h"
 #include "kv/server.h"
 #include "node/reserved_apps.h"
+#include "publishing/server.h"
 #include "snapshot/server/own_load.h"
 #include "snapshot/server/sources.h"
 #include "transport/server/services.h"
@@ -139,10 +140,12 @@ static pslite_status host_tables_and_load(pslite_node *node,
   if (status != PSLITE_OK)
     return status;
   status = tables_host(node, options->flags & PSLITE_ACCEPT_LOSS, load.path, error);
-  if (status == PSLITE_OK && load.path) {
+  if (status == PSLITE_OK)
+    status = publishing_host(node, tables_allowance(node), error);
+  if (status == PSLITE_OK && load.path)
     status = own_load(node, &load, true, error);
+  if (load.path)
     tables_end_first_load(node, status == PSLITE_OK);
-  }
   sources_end_own_load(node);
   return status;
 }
@@ -168,6 +171,7 @@ static pslite_server_options chunked_handler(struct summing_server *server) {
 
 static pslite_status serve_plain_requests(struct summing_server *server, struct error *error) {
   pslite_server_options options = chunked_handler(server);
+  options.flags = PSLITE_SERVE_GUESTS;
   if (!(server->options.flags & PSLITE_APPLY_IN_PIECES)) {
     options.handle = plain_handle;
     options.chunk = NULL;

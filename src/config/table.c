@@ -110,6 +110,9 @@ const struct setting setting_table[] = {
      .preset = "-1", .preset_help = "the scheduler chooses the rank", .aliases = rank_aliases,
      .help =
          "This node's rank, which is its number among the nodes of its role. Ranks start at 0."},
+    {"PSLITE_MAX_GUESTS", SECTION_JOB, FIELD(SETTING_INTEGER, max_guests), RANGE(0, MAX_RANKS),
+     .preset = "1024",
+     .help = "The most guests that the job has at one time. Only the scheduler reads it."},
     {"BYTEPS_ORDERED_HOSTS", SECTION_JOB, FIELD(SETTING_TEXT, ordered_hosts),
      .help = "A list of hosts, separated by commas. The scheduler assigns ranks in the order of "
              "this list."},
@@ -165,8 +168,9 @@ const struct setting setting_table[] = {
      .help = "The most unpinned memory that the node may hold for requests and replies."},
     {"PSLITE_TABLE_MEMORY", SECTION_VANS, FIELD(SETTING_SIZE, table_memory), RANGE(0, LARGEST),
      .preset = "0", .preset_help = "what is free in the server's cgroup and on its host",
-     .help = "The most memory that a server's embedding tables may take. A row counts for its "
-             "values, its optimiser state and 32 bytes. The default limit applies as well."},
+     .help = "The most memory that a server's embedding tables and published tensors may take. "
+             "A row counts for its values, its optimiser state and 32 bytes. The default limit "
+             "applies as well."},
     {"PSLITE_TRANSIENT_PINS", SECTION_VANS, FIELD(SETTING_PINS, transient_pins), .preset = "auto",
      .help =
          "Whether RDMA pins a large unregistered buffer for the time of its transfer, instead "
@@ -211,7 +215,8 @@ const struct setting setting_table[] = {
      .help = "How long a node may be silent before it counts as lost."},
     {"PSLITE_REJOIN_TIMEOUT", SECTION_TIMEOUTS, FIELD(SETTING_DURATION, rejoin_timeout),
      RANGE(0, LONGEST), .preset = "0",
-     .help = "How long barriers and the end of the job wait for a new node to replace a lost one."},
+     .help = "How long barriers and the end of the job wait for a new node to replace a lost one, "
+             "or for a scheduler that has died to be restarted."},
 
     {"PSLITE_JOB_ID", SECTION_ACCESS, FIELD(SETTING_TEXT, job_id),
      .preset_help = "the id that the launcher gives", .aliases = job_aliases,

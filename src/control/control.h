@@ -3,6 +3,8 @@
  * scheduler's node that thread also runs the scheduler, so every role uses the same functions. Any
  * thread may call them.
  *
+ * While the node waits for a restarted scheduler, the calls that need the scheduler wait too.
+ *
  * The folders below hold the parts: protocol/ the messages, scheduler/ the job's state machine,
  * client/ a node's state machine, and socket/ the connections between the two. */
 #ifndef PSLITE_CONTROL_CONTROL_H
@@ -81,7 +83,7 @@ pslite_status control_finish(struct control *control, int64_t deadline, struct e
 void control_stop(struct control *control, const char *reason);
 
 /* As control_stop, but the other nodes see no failure. Call it during control_finish, or after that
- * has returned PSLITE_PENDING. */
+ * has returned PSLITE_PENDING. A guest calls it in place of control_finish. */
 void control_depart(struct control *control);
 
 /* Makes the control thread leave the job soon, and mark every member as lost, including this node.

@@ -5,6 +5,7 @@
 #ifndef PSLITE_EMBEDDING_SERVER_H
 #define PSLITE_EMBEDDING_SERVER_H
 
+#include "base/hash_table.h"
 #include "embedding/protocol.h"
 #include "embedding/row_store.h"
 #include "node/node.h"
@@ -16,6 +17,9 @@
 pslite_status tables_host(pslite_node *node, bool accepts_loss, bool awaits_load,
                           struct error *error);
 void tables_end_first_load(pslite_node *node, bool has_succeeded);
+
+/* The memory limit of a server for which tables_host has succeeded. */
+struct allowance *tables_allowance(pslite_node *node);
 
 /* The room that a table has promised to one worker, in rows. */
 struct account {
@@ -50,6 +54,8 @@ struct hosted_table {
   struct table_gate gate;
   struct source source;
   pthread_mutex_t accounts_lock;
+  struct hash_table guest_accounts; /* by rank */
+  struct account shared_account;
   struct account accounts[]; /* indexed by the worker's rank */
 };
 

@@ -16,7 +16,7 @@ pslite_status handler_add(pslite_node *node, const pslite_server_options *option
                 "pslite_serve: this node is no server. Check pslite_roles first");
   if (!options->handle)
     return FAIL(error, PSLITE_INVALID, "pslite_serve: `handle` is NULL");
-  if (options->flags & ~(uint32_t)PSLITE_CALLBACK_THREAD)
+  if (options->flags & ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_SERVE_GUESTS))
     return FAIL(error, PSLITE_INVALID, "pslite_serve: unknown flags %#x", options->flags);
   if ((options->flags & PSLITE_CALLBACK_THREAD) && (options->place || options->chunk))
     return FAIL(error, PSLITE_INVALID,

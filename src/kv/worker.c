@@ -108,11 +108,17 @@ pslite_status worker_open(pslite_node *node, const pslite_worker_options *option
   if (status != PSLITE_OK)
     return status;
   status = worker_declare_placement(node, options, error);
-  if (status != PSLITE_OK)
-    return FAIL(error, status, "pslite_worker_open: %s", error->text);
+  if (status == PSLITE_OK)
+    status = worker_create(node, options, type, opened, error);
+  return status == PSLITE_OK ? status : FAIL(error, status, "pslite_worker_open: %s", error->text);
+}
+
+pslite_status worker_create(pslite_node *node, const pslite_worker_options *options,
+                            struct wire_type_name type, pslite_worker **opened,
+                            struct error *error) {
   pslite_worker *worker = calloc(1, sizeof *worker);
   if (!worker)
-    return FAIL(error, PSLITE_NO_MEMORY, "pslite_worker_open: out of memory");
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   worker->part = (struct node_part){.finish = finish_worker,
                                     .is_idle = worker_is_idle,
                                     .server_changed = notify_server_changed,

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "control/client/membership.h"
+#include "control/client/rejoin.h"
 #include "net/local.h"
 
 #include <stdio.h>
@@ -24,6 +25,11 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
   struct error error = {0};
   text_escape_lines(error.text, sizeof error.text, dismissal->text, strlen(dismissal->text));
   Ctl__Dismissal__Cause cause = dismissal->cause;
+  if (!client_has_session(client) && cause != CTL__DISMISSAL__CAUSE__EXPELLED) {
+    error_set(&error, "The one that is there now did not take the job up: %s", error.text);
+    rejoin_give_up(client, error.text);
+    return;
+  }
   bool has_finished = cause == CTL__DISMISSAL__CAUSE__FINISHED && client_is_in_running_job(client);
   if (!has_finished && !status && !client->outcome.status)
     status = FAIL(&error, PSLITE_PROTOCOL, "the scheduler dismissed this node without a reason");
@@ -32,6 +38,8 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
 
   if (cause == CTL__DISMISSAL__CAUSE__DEPARTED && client_has_joined(client))
     client->has_scheduler_departed = true;
+  if (has_finished && client->config.settings->is_guest)
+    membership_on_job_end(client, status ? error.text : NULL);
   if (cause == CTL__DISMISSAL__CAUSE__EXPELLED)
     client_lose(client, EVERY_ROLE, status, error.text);
   else if (cause == CTL__DISMISSAL__CAUSE__DEPARTED || cause == CTL__DISMISSAL__CAUSE__ABANDONED)
@@ -98,6 +106,22 @@ static pslite_status on_progress(struct client *client, const Ctl__Progress *pro
   return PSLITE_OK;
 }
 
+static pslite_status become_guest(struct client *client, const Ctl__Welcome *welcome,
+                                  struct error *error) {
+  if (client->job.self.incarnation || welcome->index >= MAX_RANKS || !welcome->guest_number ||
+      welcome->guest_number > INT32_MAX || welcome->server_count > MAX_RANKS ||
+      welcome->worker_count > MAX_RANKS)
+    return refuse_message(error);
+  client->job.self.guest_slot = (int)welcome->index;
+  client->job.self.incarnation = welcome->guest_number;
+  pthread_mutex_unlock(&client->lock);
+  pslite_status status =
+      client->config.events->counted(client->config.context, (int)welcome->server_count,
+                                     (int)welcome->worker_count, welcome->encrypt, error);
+  pthread_mutex_lock(&client->lock);
+  return status;
+}
+
 static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welcome,
                                 struct error *error) {
   if (client_has_joined(client) || welcome->secret.len != JOB_SECRET_SIZE)
@@ -107,16 +131,19 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
     client->heartbeat.shorter_timeout =
         clock_earlier(client->heartbeat.shorter_timeout, welcome->peer_timeout);
   client->index = welcome->index;
+  rejoin_on_welcome(client, welcome);
   /* A connection that ends on loopback comes from the scheduler's own host or through a tunnel, so
    * its address says nothing about how to reach that host. */
   if (text_is_word(welcome->reached_at, HOST_CAPACITY) && !net_is_loopback(welcome->reached_at))
     (void)snprintf(client->reached_at, HOST_CAPACITY, "%s", welcome->reached_at);
   memcpy(client->job.secret, welcome->secret.data, JOB_SECRET_SIZE);
-  return PSLITE_OK;
+  return client->config.settings->is_guest ? become_guest(client, welcome, error) : PSLITE_OK;
 }
 
 static pslite_status on_roster(struct client *client, const Ctl__Roster *message,
                                struct error *error) {
+  if (client->contact == CONTACT_REJOINING)
+    return membership_catch_up(client, message, error);
   if (client->phase != CLIENT_ADMITTED || client->outcome.status)
     return refuse_message(error);
   pslite_status status = membership_on_roster(client, message, error);
@@ -144,6 +171,7 @@ static pslite_status on_barrier(struct client *client, const Ctl__Barrier *answe
     return refuse_message(error);
   struct client_question *barrier = &client->barriers[answer->roles];
   barrier->state = QUESTION_ANSWERED;
+  client->passes[answer->roles] += !answer->status;
   if (answer->restart_count)
     atomic_store(&client->restart_count, answer->restart_count);
   if (answer->status) {
@@ -168,7 +196,7 @@ static struct control_message read_command(const Ctl__Command *command) {
 
 static pslite_status on_command(struct client *client, const Ctl__Command *message,
                                 struct error *error) {
-  if (!membership_has_rank(client, message->role, message->rank) ||
+  if (message->role == PSLITE_GUEST || !membership_has_rank(client, message->role, message->rank) ||
       message->body.len > PSLITE_MAX_COMMAND_SIZE)
     return refuse_message(error);
   struct control_message command = read_command(message);
@@ -216,6 +244,9 @@ static pslite_status on_declaration(struct client *client, const Ctl__Declaratio
   if (question->state != QUESTION_WAITING || !text_is_word(first->placement, SETTING_TEXT_CAPACITY))
     return refuse_message(error);
   question->state = QUESTION_ANSWERED;
+  /* The node keeps it for a restarted scheduler. A guest's answer may be its own declaration. */
+  if (*first->placement && !client->config.settings->is_guest)
+    (void)declarations_add(&client->declarations, first->app, first->worker_rank, first->placement);
   struct error mismatch = {0};
   if (!*first->placement)
     failure_record(&question->failure, PSLITE_LIMIT,
@@ -250,6 +281,12 @@ static pslite_status handle_while_running(struct client *client, const Ctl__ToNo
     return membership_on_replacement(client, message->replaced, error);
   case CTL__TO_NODE__KIND_FINISHED:
     return membership_on_finishers(client, message->finished, error);
+  case CTL__TO_NODE__KIND_GUEST:
+    return membership_on_guest(client, message->guest, error);
+  case CTL__TO_NODE__KIND_RECALL:
+    return rejoin_on_recall(client, error);
+  case CTL__TO_NODE__KIND_RESUMPTION:
+    return rejoin_on_resumption(client, message->resumption, error);
   case CTL__TO_NODE__KIND_CUT:
     return on_cut(client, message->cut, error);
   case CTL__TO_NODE__KIND_DECLARATION:

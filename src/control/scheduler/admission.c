@@ -10,18 +10,24 @@ static const char *count_setting(unsigned role) {
   return role == PSLITE_SERVER ? "DMLC_NUM_SERVER" : "DMLC_NUM_WORKER";
 }
 
-static void refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
-                   const char *reason) {
-  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host, reason);
+static void dismiss_refused(struct scheduler *scheduler, struct connection *connection,
+                            const char *reason) {
   struct error error = {0};
   error_set(&error, "%s refused this node: %s", node_info_name(&scheduler->records[0]->node).text,
             reason);
   job_dismiss(scheduler, connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_REFUSED, error.text);
 }
 
+void admission_refuse(struct scheduler *scheduler, struct connection *connection, const char *host,
+                      const char *reason) {
+  log_write(scheduler->log, PSLITE_LOG_WARNING, "refused a node at %s: %s", host, reason);
+  dismiss_refused(scheduler, connection, reason);
+}
+
 static bool is_well_formed(const Ctl__Join *join) {
-  return join->roles && !(join->roles & ~(unsigned)JOINT_ROLES) && *join->host &&
-         text_is_word(join->host, HOST_CAPACITY) &&
+  bool has_roles =
+      join->roles == PSLITE_GUEST || (join->roles && !(join->roles & ~(unsigned)JOINT_ROLES));
+  return has_roles && *join->host && text_is_word(join->host, HOST_CAPACITY) &&
          text_is_word(join->machine, sizeof(struct machine_id)) &&
          strlen(join->addresses) <= CONTROL_MAX_ADDRESSES &&
          strlen(join->job_id) < SETTING_TEXT_CAPACITY;
@@ -48,10 +54,12 @@ static bool ids_agree(const Ctl__Join *join, const struct member_record *record)
   return strcmp(join->job_id, record->job_id) == 0;
 }
 
-/* If the scheduler has no job id, the nodes must agree with each other. */
+/* If the scheduler has no job id, the nodes must agree with each other. A guest needs none. */
 static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__Join *join,
                                   struct error *error) {
   const struct settings *settings = scheduler->settings;
+  if (join->roles == PSLITE_GUEST && !*join->job_id)
+    return PSLITE_OK;
   bool is_excused = !*join->job_id && !settings_name_job(settings);
   if (*settings->job_id)
     return is_excused || strcmp(join->job_id, settings->job_id) == 0
@@ -77,7 +85,8 @@ static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Joi
     return FAIL(error, PSLITE_REFUSED, "its request to join is malformed");
   if (check_job_id(scheduler, join, error) != PSLITE_OK)
     return PSLITE_REFUSED;
-  if (join->encrypt != settings->encrypt)
+  bool adopts_encryption = join->roles == PSLITE_GUEST && !join->encrypt;
+  if (join->encrypt != settings->encrypt && !adopts_encryption)
     return FAIL(error, PSLITE_REFUSED,
                 "it has PSLITE_ENCRYPT=%d, and the scheduler has PSLITE_ENCRYPT=%d.\n"
                 "  Set it alike on every node.",
@@ -106,7 +115,7 @@ static pslite_status check_counts(struct scheduler *scheduler, const Ctl__Join *
 
 static unsigned host_position(struct scheduler *scheduler, const Ctl__Join *join) {
   const char *list = scheduler->settings->ordered_hosts;
-  if (!*list)
+  if (!*list || join->roles == PSLITE_GUEST)
     return join->host_position < 0 ? UINT_MAX : (unsigned)join->host_position;
   int position = find_host_position(list, join->host, join->host_name);
   if (position >= 0)
@@ -173,11 +182,13 @@ static void set_holder(struct scheduler *scheduler, const struct node_info *node
     scheduler->workers.holders[node->worker_rank] = holder;
 }
 
-static void admit(struct scheduler *scheduler, struct member_record *record, uint32_t index) {
+void admission_admit(struct scheduler *scheduler, struct member_record *record, uint32_t index) {
   record->index = index;
   record->heartbeat.heard_at = scheduler->awake_time;
   scheduler->records[index] = record;
   set_holder(scheduler, &record->node, record);
+  if (!record->connection)
+    return;
   job_set_connection_state(scheduler, record->connection, CONNECTION_MEMBER);
   if (index && record->heartbeat.shorter_timeout < scheduler->shortest_timeout)
     scheduler->shortest_timeout = record->heartbeat.shorter_timeout;
@@ -238,10 +249,12 @@ static void replace(struct scheduler *scheduler, struct member_record *predecess
     record->node.host_id = predecessor->node.host_id;
   /* The new record is in RECORD_STARTING, and takes over its predecessor's entry in the counts. */
   job_set_record_state(scheduler, predecessor, RECORD_STARTING);
-  admit(scheduler, record, predecessor->index);
+  admission_admit(scheduler, record, predecessor->index);
   job_set_record_state(scheduler, record, RECORD_WORKING);
   job_free_record(predecessor);
   startup_introduce_replacement(scheduler, record);
+  if (record->node.roles & PSLITE_SERVER)
+    guests_introduce(scheduler, record);
 }
 
 static bool has_room(struct scheduler *scheduler, const struct member_record *candidate) {
@@ -288,7 +301,24 @@ static void explain_no_room(struct scheduler *scheduler, const struct member_rec
               role_name(role), job_ranks(scheduler, role)->count, count_setting(role));
 }
 
+/* A guest waits until the job has started. Only the first one that finds no room is a warning. */
+static void review_guest(struct scheduler *scheduler, struct member_record *candidate) {
+  struct error error = {0};
+  if (scheduler->phase != JOB_RUNNING || guests_admit(scheduler, candidate, &error) == PSLITE_OK)
+    return;
+  log_write(scheduler->log, scheduler->guests.has_warned ? PSLITE_LOG_DEBUG : PSLITE_LOG_WARNING,
+            "refused a guest at %s: %s", candidate->node.host, error.text);
+  scheduler->guests.has_warned = true;
+  dismiss_refused(scheduler, candidate->connection, error.text);
+}
+
 static void review_candidate(struct scheduler *scheduler, struct member_record *candidate) {
+  if (scheduler->phase == JOB_RECOVERING)
+    return;
+  if (job_is_guest(candidate)) {
+    review_guest(scheduler, candidate);
+    return;
+  }
   struct error error = {0};
   struct member_record *predecessor =
       scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, candidate) : NULL;
@@ -299,16 +329,16 @@ static void review_candidate(struct scheduler *scheduler, struct member_record *
               "  To start a new job, end that one first, or use another DMLC_PS_ROOT_PORT. To have "
               "lost nodes replaced, start every node of a job with the same PSLITE_JOB_ID.",
               node_info_name(&predecessor->node).text);
-    refuse(scheduler, candidate->connection, candidate->node.host, error.text);
+    admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
   } else if (predecessor) {
     replace(scheduler, predecessor, candidate);
   } else if (has_room(scheduler, candidate)) {
     count_joined(scheduler, candidate->node.roles, 1);
-    admit(scheduler, candidate, scheduler->record_count++);
+    admission_admit(scheduler, candidate, scheduler->record_count++);
     startup_on_admitted(scheduler, candidate);
   } else if (holders_are_alive(scheduler, candidate)) {
     explain_no_room(scheduler, candidate, &error);
-    refuse(scheduler, candidate->connection, candidate->node.host, error.text);
+    admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
   }
 }
 
@@ -323,13 +353,13 @@ static void handle_failure(struct scheduler *scheduler, struct member_record *re
                            const char *failure) {
   char reason[MAX_REASON_SIZE];
   text_escape_lines(reason, sizeof reason, failure, strlen(failure));
-  if (record->connection->is_local || has_room(scheduler, record)) {
+  if (record->connection->is_local || (!job_is_guest(record) && has_room(scheduler, record))) {
     count_joined(scheduler, record->node.roles, 1);
     startup_fail(scheduler, record, reason);
   } else {
     struct error error = {0};
     error_set(&error, "it could not start: %s", reason);
-    refuse(scheduler, record->connection, record->node.host, error.text);
+    admission_refuse(scheduler, record->connection, record->node.host, error.text);
   }
 }
 
@@ -338,7 +368,7 @@ static struct member_record *receive_candidate(struct scheduler *scheduler,
                                                const Ctl__Join *join) {
   struct error error = {0};
   pslite_status status = check_job(scheduler, join, &error);
-  if (!status)
+  if (!status && join->roles != PSLITE_GUEST)
     status = check_counts(scheduler, join, &error);
   struct member_record *record = status ? NULL : make_candidate(scheduler, join);
   if (record) {
@@ -351,8 +381,24 @@ static struct member_record *receive_candidate(struct scheduler *scheduler,
     error_set(&error, "the scheduler is out of memory");
   char host[HOST_CAPACITY];
   text_escape(host, sizeof host, join->host, strlen(join->host));
-  refuse(scheduler, connection, host, error.text);
+  admission_refuse(scheduler, connection, host, error.text);
   return NULL;
+}
+
+struct member_record *admission_read_join(struct scheduler *scheduler,
+                                          struct connection *connection, const Ctl__Join *join) {
+  struct member_record *record =
+      connection->is_local ? scheduler->records[0] : receive_candidate(scheduler, connection, join);
+  if (!record)
+    return NULL;
+  connection->record = record;
+  record->connection = connection;
+  struct process *process = &record->process;
+  text_escape(process->host_name, sizeof process->host_name, join->own_name,
+              strlen(join->own_name));
+  text_escape(process->release, sizeof process->release, join->release, strlen(join->release));
+  process->id = join->process_id;
+  return record;
 }
 
 void admission_yield(struct scheduler *scheduler, const char *job_id) {
@@ -375,23 +421,15 @@ void admission_on_join(struct scheduler *scheduler, struct connection *connectio
   /* The node belongs to the next job on this port. After the disconnection it connects again, until
    * that job's scheduler has the port. */
   if ((scheduler->ending == ENDING_YIELDED && !connection->is_local) ||
-      scheduler->ending == ENDING_FINISHED) {
+      (scheduler->ending == ENDING_FINISHED && join->roles != PSLITE_GUEST)) {
     job_disconnect(scheduler, connection);
     return;
   }
-  struct member_record *record =
-      connection->is_local ? scheduler->records[0] : receive_candidate(scheduler, connection, join);
+  struct member_record *record = admission_read_join(scheduler, connection, join);
   if (!record)
     return;
-  connection->record = record;
-  record->connection = connection;
-  struct process *process = &record->process;
-  text_escape(process->host_name, sizeof process->host_name, join->own_name,
-              strlen(join->own_name));
-  text_escape(process->release, sizeof process->release, join->release, strlen(join->release));
-  process->id = join->process_id;
   if (connection->is_local)
-    admit(scheduler, record, 0);
+    admission_admit(scheduler, record, 0);
   else
     job_set_connection_state(scheduler, connection, CONNECTION_CANDIDATE);
 

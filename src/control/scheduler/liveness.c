@@ -6,7 +6,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static void announce_loss(struct scheduler *scheduler, struct member_record *record,
+void liveness_record_loss(struct scheduler *scheduler, struct member_record *record,
                           const char *message) {
   failure_record(&record->loss, PSLITE_PEER_LOST, message);
   bool has_departed = record->node.departed;
@@ -15,13 +15,17 @@ static void announce_loss(struct scheduler *scheduler, struct member_record *rec
                        scheduler->rejoin_timeout && !has_departed ? RECORD_AWAITING_REPLACEMENT
                                                                   : RECORD_LOST);
   job_forget_rosters(scheduler);
+}
 
+static void announce_loss(struct scheduler *scheduler, struct member_record *record,
+                          const char *message) {
+  liveness_record_loss(scheduler, record, message);
   Ctl__Loss loss = CTL__LOSS__INIT;
   loss.server_rank = record->node.server_rank;
   loss.worker_rank = record->node.worker_rank;
-  loss.departed = has_departed;
+  loss.departed = record->node.departed;
   loss.text = (char *)message;
-  job_broadcast(scheduler, EVERY_ROLE, TO_NODE(LOST, lost, &loss));
+  job_broadcast(scheduler, EVERY_ROLE | PSLITE_GUEST, TO_NODE(LOST, lost, &loss));
   relay_forget(scheduler, record);
   barriers_withdraw(scheduler, record);
   barriers_settle(scheduler);
@@ -34,7 +38,7 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
   va_start(arguments, format);
   (void)vsnprintf(reason, sizeof reason, format, arguments);
   va_end(arguments);
-  if (record->index == 0) {
+  if (record == scheduler->records[0]) {
     scheduler_leave(scheduler, reason);
     return;
   }
@@ -47,7 +51,10 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
   }
 
   error_set(&error, "%s was lost: %s", name.text, reason);
-  if (scheduler->phase == JOB_JOINING && !admission_is_replaceable(scheduler, record)) {
+  if (job_is_guest(record)) {
+    log_write(scheduler->log, PSLITE_LOG_INFO, "%s", error.text);
+    guests_remove(scheduler, record, false);
+  } else if (scheduler->phase == JOB_JOINING && !admission_is_replaceable(scheduler, record)) {
     job_end(scheduler, ENDING_START_FAILED, PSLITE_PEER_LOST,
             "%s\n  The job can't start, since a node of a later job could take that place. To "
             "keep such places open, start every node of a job with the same PSLITE_JOB_ID.",
@@ -69,10 +76,10 @@ void liveness_lose_connection(struct scheduler *scheduler, struct member_record 
 }
 
 void liveness_on_departure(struct scheduler *scheduler, struct member_record *record) {
-  if (record->index)
-    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK, NULL);
-  else
+  if (record->index == 0)
     notices_tell_finishers(scheduler);
+  else if (record->connection)
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DEPARTED, PSLITE_OK, NULL);
   struct error error = {0};
   error_set(&error, "%s has finished, and has left without waiting for the other nodes",
             node_info_name(&record->node).text);
@@ -110,4 +117,7 @@ void liveness_check(struct scheduler *scheduler) {
   for (uint32_t index = scheduler->record_count - 1; index && scheduler->phase != JOB_ENDED;
        index--)
     check_record(scheduler, scheduler->records[index]);
+  for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
+    if (scheduler->guests.slots[slot])
+      check_record(scheduler, scheduler->guests.slots[slot]);
 }

@@ -41,11 +41,13 @@ pslite_status scheduler_create(const struct settings *settings, const struct hos
       .rejoin_timeout = settings->rejoin_timeout,
       .records = records,
       .record_count = 1,
+      .guests.next_number = (uint32_t)settings->worker_count,
       .relays_by_id = HASH_TABLE_OF(struct relay *),
       .servers = {records + most, settings->server_count, 0},
       .workers = {records + most + settings->server_count, settings->worker_count, 0},
   };
   list_init(&scheduler->candidates);
+  list_init(&scheduler->recovery.returners);
   list_init(&scheduler->relays);
   list_init(&scheduler->survey.queries);
   randombytes_buf(scheduler->secret, sizeof scheduler->secret);
@@ -57,6 +59,9 @@ void scheduler_destroy(struct scheduler *scheduler) {
   if (!scheduler)
     return;
   relay_clear(scheduler);
+  guests_free(scheduler);
+  recovery_clear(scheduler);
+  list_move_all(&scheduler->candidates, &scheduler->recovery.returners);
   job_forget_rosters(scheduler);
   LIST_EACH (entry, &scheduler->candidates)
     job_free_record(CONTAINER_OF(entry, struct member_record, in_candidates));
@@ -74,14 +79,17 @@ static void on_leave(struct scheduler *scheduler, struct member_record *record,
   char reason[MAX_REASON_SIZE];
   text_escape_lines(reason, sizeof reason, leave->reason, strlen(leave->reason));
   bool has_started = scheduler->phase == JOB_RUNNING;
-  if (leave->cause == CTL__LEAVE__CAUSE__TIMED_OUT && !has_started) {
+  if (job_is_guest(record) && leave->cause == CTL__LEAVE__CAUSE__DEPARTED) {
+    job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
+    guests_remove(scheduler, record, true);
+  } else if (leave->cause == CTL__LEAVE__CAUSE__TIMED_OUT && !has_started) {
     startup_time_out(scheduler, leave->start_timeout);
   } else if (leave->cause == CTL__LEAVE__CAUSE__FAILED && !has_started) {
     startup_fail(scheduler, record, reason);
   } else if (leave->cause == CTL__LEAVE__CAUSE__DEPARTED && has_started &&
              (record->state == RECORD_FINISHING || record->index == 0)) {
     liveness_on_departure(scheduler, record);
-  } else if (record->index == 0) {
+  } else if (record == scheduler->records[0]) {
     scheduler_leave(scheduler, reason);
   } else {
     job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
@@ -106,6 +114,7 @@ static bool on_finish(struct scheduler *scheduler, struct member_record *record)
 static bool handle_member(struct scheduler *scheduler, struct member_record *record,
                           const Ctl__ToScheduler *message) {
   bool is_running = scheduler->phase == JOB_RUNNING;
+  bool is_counted = is_running && !job_is_guest(record);
   record->heartbeat.heard_at = scheduler->awake_time;
   switch (message->kind_case) {
   case CTL__TO_SCHEDULER__KIND_PING:
@@ -117,23 +126,25 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
     return true;
   case CTL__TO_SCHEDULER__KIND_REPORT:
     return survey_on_report(scheduler, record, message->report);
+  case CTL__TO_SCHEDULER__KIND_VIEW: /* another node's view has come first */
+    return record->returned.stage == RETURN_RECALLED;
   case CTL__TO_SCHEDULER__KIND_READY:
     if (scheduler->phase != JOB_LINKING)
       return false;
     startup_ready(scheduler, record);
     return true;
   case CTL__TO_SCHEDULER__KIND_BARRIER:
-    return is_running && barriers_enter(scheduler, record, message->barrier);
+    return is_counted && barriers_enter(scheduler, record, message->barrier);
   case CTL__TO_SCHEDULER__KIND_COMMAND:
-    return is_running && relay_command(scheduler, record, message->command);
+    return is_counted && relay_command(scheduler, record, message->command);
   case CTL__TO_SCHEDULER__KIND_REPLY:
-    return is_running && relay_reply(scheduler, record, message->reply);
+    return is_counted && relay_reply(scheduler, record, message->reply);
   case CTL__TO_SCHEDULER__KIND_CUT:
     return is_running && notices_relay_cut(scheduler, record, message->cut);
   case CTL__TO_SCHEDULER__KIND_DECLARATION:
     return is_running && notices_declare(scheduler, record, message->declaration);
   case CTL__TO_SCHEDULER__KIND_FINISH:
-    return is_running && on_finish(scheduler, record);
+    return is_counted && on_finish(scheduler, record);
   default:
     return false;
   }
@@ -145,6 +156,9 @@ static void handle_outsider(struct scheduler *scheduler, struct connection *conn
   if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_JOIN &&
       message->join->magic == CONTROL_MAGIC) {
     admission_on_join(scheduler, connection, message->join);
+  } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_REJOIN &&
+             !connection->is_local) {
+    recovery_on_rejoin(scheduler, connection, message->rejoin);
   } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_QUERY &&
              message->query->magic == CONTROL_MAGIC) {
     survey_on_query(scheduler, connection);
@@ -165,7 +179,9 @@ void scheduler_receive(struct scheduler *scheduler, struct connection *connectio
                        const void *bytes, size_t size) {
   struct decoding decoding;
   const Ctl__ToScheduler *message = codec_read_to_scheduler(&decoding, bytes, size);
-  if (connection->state != CONNECTION_MEMBER)
+  if (connection->state == CONNECTION_RETURNING)
+    recovery_on_message(scheduler, connection, message);
+  else if (connection->state != CONNECTION_MEMBER)
     handle_outsider(scheduler, connection, message);
   else if (!message)
     liveness_lose(scheduler, connection->record, "the scheduler could not decode its message of %s",
@@ -178,6 +194,8 @@ void scheduler_receive(struct scheduler *scheduler, struct connection *connectio
 
 void scheduler_closed(struct scheduler *scheduler, struct connection *connection) {
   struct member_record *record = connection->state == CONNECTION_MEMBER ? connection->record : NULL;
+  if (connection->state == CONNECTION_RETURNING)
+    recovery_on_closed(scheduler, connection);
   job_set_connection_state(scheduler, connection, CONNECTION_DONE);
   if (record)
     liveness_lose_connection(scheduler, record);
@@ -187,6 +205,7 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
   scheduler->now = now;
   scheduler->awake_time = awake_time;
   liveness_check(scheduler);
+  recovery_review(scheduler);
   admission_review(scheduler);
   startup_review(scheduler);
   startup_tell_progress(scheduler);
@@ -196,6 +215,10 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
 
 int64_t scheduler_shortest_timeout(const struct scheduler *scheduler) {
   return scheduler->shortest_timeout;
+}
+
+size_t scheduler_guest_count(const struct scheduler *scheduler) {
+  return scheduler->guests.count;
 }
 
 bool scheduler_is_done(const struct scheduler *scheduler) {

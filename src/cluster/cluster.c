@@ -34,7 +34,8 @@ struct cluster {
   const struct hosts *hosts;
   struct cluster_observer observer;
   struct machine_id machine;
-  struct shard_map *shard_map;
+  struct shard_map *_Atomic shard_map;
+  int replicas;
 
   pthread_mutex_t lock; /* guards the rest */
   uint64_t epoch, worker_epoch;
@@ -97,6 +98,7 @@ pslite_status cluster_create(const struct settings *settings, const struct hosts
   if (!cluster)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the list of the job's nodes");
   cluster->hosts = hosts;
+  cluster->replicas = 1;
   cluster->observer = observer;
   cluster->machine = net_machine_id();
   pthread_mutex_init(&cluster->lock, NULL);
@@ -121,7 +123,10 @@ void cluster_destroy(struct cluster *cluster) {
     free(role->by_rank);
   }
   pthread_mutex_destroy(&cluster->lock);
-  free(cluster->shard_map);
+  for (struct shard_map *map = cluster->shard_map, *earlier; map; map = earlier) {
+    earlier = map->earlier;
+    free(map);
+  }
   free(cluster);
 }
 
@@ -176,6 +181,10 @@ struct worker_summary cluster_summarize_workers(struct cluster *cluster) {
 
 bool cluster_has_all_workers(struct cluster *cluster, uint64_t epoch) {
   return atomic_load(&cluster->epoch_with_all_workers) == epoch;
+}
+
+int cluster_replicas(const struct cluster *cluster) {
+  return cluster->replicas;
 }
 
 const struct shard_map *cluster_shard_map(const struct cluster *cluster) {
@@ -449,6 +458,24 @@ pslite_status cluster_set_guest(struct cluster *cluster, int slot, uint32_t inca
     set_guest(cluster, slot, guest);
   pthread_mutex_unlock(&cluster->lock);
   return status;
+}
+
+void cluster_set_replicas(struct cluster *cluster, int replicas) {
+  cluster->replicas = replicas;
+}
+
+const struct shard_map *cluster_set_shard_map(struct cluster *cluster, struct shard_map *map) {
+  pthread_mutex_lock(&cluster->lock);
+  struct shard_map *latest = cluster->shard_map;
+  if (map->epoch > latest->epoch) {
+    map->earlier = latest;
+    cluster->shard_map = latest = map;
+    announce(cluster, record_of(cluster, PSLITE_SCHEDULER, 0), CHANGE_MAP);
+  } else {
+    free(map);
+  }
+  pthread_mutex_unlock(&cluster->lock);
+  return latest;
 }
 
 void cluster_set_scheduler_absent(struct cluster *cluster, bool is_absent) {

@@ -44,6 +44,7 @@ enum member_change {
   CHANGE_DEPARTED,
   CHANGE_REPLACED,
   CHANGE_FINISHED,
+  CHANGE_MAP,    /* there is a new shard map; the member is the scheduler */
   CHANGE_ABSENCE /* the scheduler has become absent, or has returned */
 };
 
@@ -112,7 +113,10 @@ struct worker_summary cluster_summarize_workers(struct cluster *cluster);
  * atomic load, so it may be made for each request. */
 bool cluster_has_all_workers(struct cluster *cluster, uint64_t epoch);
 
-/* Valid until the cluster is destroyed. */
+/* The job's PSLITE_REPLICAS. It is fixed before the transports start. */
+int cluster_replicas(const struct cluster *cluster);
+
+/* The latest map. Every map is valid until the cluster is destroyed. */
 const struct shard_map *cluster_shard_map(const struct cluster *cluster);
 
 struct member cluster_member(struct cluster *cluster, unsigned role, int rank);
@@ -166,6 +170,12 @@ pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *
  * only the guest's link is known so far. */
 pslite_status cluster_set_guest(struct cluster *cluster, int slot, uint32_t incarnation,
                                 const struct node_info *node, struct error *error);
+
+void cluster_set_replicas(struct cluster *cluster, int replicas);
+
+/* Makes `map` the latest, and takes it over. It is ignored unless its epoch is higher. Returns the
+ * latest map. The cluster has every rank that the map names. */
+const struct shard_map *cluster_set_shard_map(struct cluster *cluster, struct shard_map *map);
 
 /* The scheduler is absent while this node waits for it to be restarted. */
 void cluster_set_scheduler_absent(struct cluster *cluster, bool is_absent);

@@ -4,21 +4,48 @@
 #define PSLITE_CLUSTER_SHARD_MAP_H
 
 #include "base/util.h"
+#include "pslite/status.h"
 
 #define SHARDS_PER_SERVER 64 /* of the servers that a job starts with */
 
 #define KEY_HASH_MIXER UINT64_C(0xd6e8feb86659fd93)
 #define KEY_HASH_SHARD_STEP UINT32_C(0x9e3779b9) /* the fraction of the golden ratio */
 
-struct shard_map {
-  uint64_t epoch; /* of the cluster when this map was made; 0 for a job's first map */
-  uint32_t shard_count;
-  uint32_t servers[]; /* the rank that holds each shard */
+/* Ends a request that was routed by a map that is out of date. No program sees this status. */
+#define STATUS_MOVED ((pslite_status)100)
+
+/* What a map says about one server's rank. */
+struct map_server {
+  uint32_t shard_count; /* how many shards it owns; 0 for a rank that is vacant */
+  /* The epoch in which it last gave a shard away. It refuses requests from earlier epochs. */
+  uint64_t oldest_epoch;
 };
 
-/* Makes a job's first map, which gives each server an equal run of shards. Returns NULL when out of
- * memory. The caller frees the map with free(). */
+struct shard_map {
+  uint64_t epoch;        /* 0 for a job's first map; it rises whenever a shard gets a new owner */
+  uint32_t shard_count;  /* never changes during a job */
+  uint32_t server_count; /* the length of `ranks`, which never falls */
+  uint32_t owner_count;  /* how many ranks own a shard */
+  struct map_server *ranks;
+  struct shard_map *earlier; /* only for the cluster, which keeps every map */
+  uint32_t servers[];        /* the rank that owns each shard */
+};
+
+/* Makes a job's first map, which gives each server an equal run of shards. These two return NULL
+ * when out of memory. The caller frees a map with free(). */
 struct shard_map *shard_map_create(uint32_t server_count);
+
+/* Makes a map whose other fields are zero. Fill it in, and then call shard_map_count. */
+struct shard_map *shard_map_allocate(uint32_t shard_count, uint32_t server_count);
+
+/* Sets `owner_count`, and the `shard_count` of each rank. */
+void shard_map_count(struct shard_map *map);
+
+/* A set of shards, as shard_of_key numbers them. A zeroed struct has every shard. */
+struct shard_set {
+  uint32_t shard_count;
+  const bool *has; /* for each shard; NULL means all */
+};
 
 /* Scatters blocks of 256 keys at random, and steps through each block by an irrational fraction of
  * the 32-bit range. Any large set of keys is then spread evenly, and a few consecutive keys are
@@ -50,6 +77,10 @@ static inline uint32_t shard_of_key(uint64_t key, uint32_t shard_count) {
  * part of the square root of 2. */
 static inline uint32_t lane_of_key(uint64_t key, uint32_t count) {
   return key_hash_scale(key_hash(key, UINT64_C(1) << 63, UINT32_C(0x6a09e667)), count);
+}
+
+static inline bool shard_set_has_key(const struct shard_set *shards, uint64_t key) {
+  return !shards->has || shards->has[shard_of_key(key, shards->shard_count)];
 }
 
 static inline uint32_t shard_map_server(const struct shard_map *map, uint64_t key) {

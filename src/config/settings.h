@@ -64,6 +64,8 @@ struct settings {
   char ordered_hosts[SETTING_VALUE_CAPACITY]; /* BYTEPS_ORDERED_HOSTS */
   bool mixed_mode;                            /* BYTEPS_ENABLE_MIXED_MODE */
   bool embed_scheduler; /* PSLITE_EMBED_SCHEDULER; on a scheduler, whether it is embedded */
+  int replicas;         /* PSLITE_REPLICAS */
+  bool joins;           /* PSLITE_JOIN */
   int max_guests;       /* PSLITE_MAX_GUESTS */
   /* A guest has the role of a worker here. Its two counts are 0 until the scheduler has given them,
    * together with `encrypt`. */

@@ -110,6 +110,11 @@ const struct setting setting_table[] = {
      .preset = "-1", .preset_help = "the scheduler chooses the rank", .aliases = rank_aliases,
      .help =
          "This node's rank, which is its number among the nodes of its role. Ranks start at 0."},
+    {"PSLITE_REPLICAS", SECTION_JOB, FIELD(SETTING_INTEGER, replicas), RANGE(1, 2), .preset = "1",
+     .help = "How many servers hold each key. With 2, the job goes on when a server is lost. The "
+             "scheduler's value applies to the whole job."},
+    {"PSLITE_JOIN", SECTION_JOB, FIELD(SETTING_BOOLEAN, joins), .preset = "0",
+     .help = "With 1, a server joins a running job in addition to the servers that it has."},
     {"PSLITE_MAX_GUESTS", SECTION_JOB, FIELD(SETTING_INTEGER, max_guests), RANGE(0, MAX_RANKS),
      .preset = "1024",
      .help = "The most guests that the job has at one time. Only the scheduler reads it."},

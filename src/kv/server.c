@@ -9,8 +9,8 @@
 #include "transport/server/answer.h"
 #include "transport/server/services.h"
 
-pslite_status handler_add(pslite_node *node, const pslite_server_options *options,
-                          struct error *error) {
+pslite_status handler_add_sharded(pslite_node *node, const pslite_server_options *options,
+                                  struct service_sharding sharding, struct error *error) {
   if (!node->server)
     return FAIL(error, PSLITE_INVALID,
                 "pslite_serve: this node is no server. Check pslite_roles first");
@@ -25,8 +25,14 @@ pslite_status handler_add(pslite_node *node, const pslite_server_options *option
   pslite_status status = type_name_read(options->type, "pslite_serve", &type, error);
   if (status == PSLITE_OK)
     status = sessions_listen(node, error);
-  return status == PSLITE_OK ? services_add(node->server, PSLITE_WORKER, options, &type, error)
+  return status == PSLITE_OK ? services_add_sharded(node->server, options, &type, sharding, error)
                              : status;
+}
+
+pslite_status handler_add(pslite_node *node, const pslite_server_options *options,
+                          struct error *error) {
+  return handler_add_sharded(node, options, (struct service_sharding){SERVICE_BY_RANK, NULL},
+                             error);
 }
 
 pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given) {

@@ -4,10 +4,15 @@
 
 #include "base/error.h"
 #include "pslite/server.h"
+#include "transport/server/services.h"
 
 /* Does what pslite_serve does, but takes a reserved application too. */
 pslite_status handler_add(pslite_node *node, const pslite_server_options *options,
                           struct error *error);
+
+/* The same for a handler that is not SERVICE_BY_RANK. */
+pslite_status handler_add_sharded(pslite_node *node, const pslite_server_options *options,
+                                  struct service_sharding sharding, struct error *error);
 
 /* Does what pslite_reject_as does, but `answer` may be any failure. `call` names the caller
  * in a message about a request that has been answered already. */

@@ -15,6 +15,7 @@
 /* How often a waiting thread checks a condition for which nothing raises the wakeup. */
 #define NODE_POLL_TIME (50 * MILLISECOND)
 
+struct keeper;
 struct transport;
 
 /* An object of a higher layer, such as a pslite_worker, that must end together with the node. */
@@ -55,6 +56,7 @@ struct pslite_node {
   struct vans *vans;
   struct transport *worker; /* NULL without that role */
   struct transport *server;
+  struct keeper *keeper; /* NULL unless the node is a server */
 
   /* Any thread may use these. */
   struct wakeup wakeup; /* for threads that wait without driving the transport */

@@ -1,119 +1,12 @@
-/* A source is one body of state on a server: a table, a summing server's values, or a handler's.
- * It offers the three shard operations (export, import and drop), and knows nothing of files. The
- * rest of this folder builds saving and loading from them.
- *
- * The operations are called one at a time, on a thread that serves no requests and may block. A
- * source takes its own locks, and holds them only for about a piece's worth of work. It has at most
- * one export open, and gets no import or drop meanwhile. */
+/* Offers a source (see shards/source.h) to the node's snapshots, moves and replicas. */
 #ifndef PSLITE_SNAPSHOT_SERVER_SOURCE_H
 #define PSLITE_SNAPSHOT_SERVER_SOURCE_H
 
-#include "base/error.h"
-#include "cluster/shard_map.h"
-#include "pslite/node.h"
-#include "snapshot/format/fields.h"
-#include "snapshot/format/records.h"
-
-/* A set of shards, as shard_of_key numbers them. A zeroed struct has every shard. */
-struct shard_set {
-  uint32_t shard_count;
-  const bool *has; /* for each shard; NULL means all */
-};
-
-static inline bool shard_set_has_key(const struct shard_set *shards, uint64_t key) {
-  return !shards->has || shards->has[shard_of_key(key, shards->shard_count)];
-}
-
-/* Receives the records of one part of an export, in any order, each once. */
-struct sink {
-  /* Copies the records. Any thread may call, with the source's locks held. It blocks while the
-   * buffer is full, but never waits for the source. A failure ends the export by other means. */
-  void (*put)(struct sink *sink, const struct records *records);
-  /* `begin_export` sets these, before the first put. */
-  uint64_t count; /* exactly how many records will be put, or UNKNOWN_COUNT */
-  uint64_t size;  /* about how many bytes those have, or 0 if that is not known */
-};
-
-/* What a load has done to a source. */
-enum load_outcome {
-  LOAD_UNDONE,  /* the source was empty, and is empty again */
-  LOAD_PARTIAL, /* it failed halfway, so any key that the source lacks may have been lost */
-  LOAD_COMPLETE /* a replacement server has its values back */
-};
-
-struct source;
-
-struct source_ops {
-  /* Fixes the state that will be exported: the records of `shards` as they are now. Until
-   * `end_export`, whoever changes or removes a record that has not been put must put it first, and
-   * records that are newer than this call are not put. `sinks` has one sink for each part.
-   *
-   * `state` starts empty, and gets what belongs to no key. PSLITE_PENDING means: call again soon. A
-   * replacement that lacks its values returns PSLITE_VALUES_LOST. */
-  pslite_status (*begin_export)(struct source *source, const struct shard_set *shards,
-                                struct sink *const *sinks, struct fields *state,
-                                struct error *error);
-  /* Puts about PIECE_SIZE more bytes. Returns PSLITE_PENDING until every record has been put. */
-  pslite_status (*export_piece)(struct source *source, struct error *error);
-  /* Follows every `begin_export`, whatever that returned, and perhaps before the last piece. The
-   * sinks and `shards` are valid until it returns. */
-  void (*end_export)(struct source *source);
-
-  /* Stores the records, in place of any that have the same keys. */
-  pslite_status (*import)(struct source *source, const struct records *records,
-                          struct error *error);
-  pslite_status (*drop)(struct source *source, const struct shard_set *shards, struct error *error);
-
-  /* The rest are optional. A load calls `check_room`, `begin_load`, `drop`, `import` for each
-   * piece, and `end_load`. */
-
-  /* Refuses a load, before any server changes, if `count` records would not fit in place of the
-   * present ones. `*growth` is the bytes by which the load's earlier sources will have grown, and
-   * the operation adds its own. */
-  pslite_status (*check_room)(struct source *source, uint64_t count, int64_t *growth,
-                              struct error *error);
-  /* Makes requests wait until `end_load`, and returns true. With `only_if_empty`, it does nothing
-   * and returns false if the source has a record. An empty source is filled while its files are
-   * being verified, which saves reading them twice. A source that can't make requests wait always
-   * returns false for `only_if_empty`. */
-  bool (*begin_load)(struct source *source, bool only_if_empty);
-  /* Says, before the first import, how many records the snapshot has for all servers together. */
-  void (*expect)(struct source *source, uint64_t count);
-  /* `state` is NULL unless the outcome is LOAD_COMPLETE. It is what this rank saved. If the number
-   * of servers has changed, it is the state whose field "step" has the highest number. */
-  void (*end_load)(struct source *source, enum load_outcome outcome, const struct fields *state);
-};
-
-enum source_kind { SOURCE_TABLE, SOURCE_SUMMING, SOURCE_HANDLER };
-
-#define SOURCE_NAME_CAPACITY 256
-
-/* The owner embeds this struct and fills it in. It does not change once it has been added,
- * except that `begin_export` may change the declaration's fields that are not binding. */
-struct source {
-  const struct source_ops *ops;
-  enum source_kind kind;
-  char name[SOURCE_NAME_CAPACITY]; /* of a table, in UTF-8. A table's keys are placed by hash. */
-  uint32_t app;                    /* of the other kinds */
-  struct fields declaration;       /* a snapshot whose declaration differs is refused */
-  size_t binding_field_count; /* if it is not 0, only so many of the first fields are compared */
-  /* Optional. A field that adds a column, and so must be in both declarations or in neither. */
-  const char *column_field;
-  bool has_column_field;
-  struct record_layout layout;
-  unsigned part_count; /* at least 1; each part of an export becomes a file */
-  bool splits_values;  /* `import` accepts a ragged value in several parts */
-  struct source *next; /* not for the owner */
-};
+#include "shards/source.h"
 
 /* Adds a source for the life of the node. No operation runs any more by the time that the functions
  * of pslite_at_end are called. Any thread may call, with any lock held. */
 pslite_status sources_add(pslite_node *node, struct source *source, struct error *error);
-
-/* Makes an empty table that a snapshot has and this server lacks, and adds its source. It succeeds
- * too if a worker has declared the table meanwhile. */
-typedef pslite_status (*table_maker)(void *context, const char *name,
-                                     const struct fields *declaration, struct error *error);
 
 /* Without a maker, a load refuses a table that has not been declared. */
 pslite_status sources_set_table_maker(pslite_node *node, table_maker make, void *context,

@@ -13,7 +13,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are read as they lie in memory");
 
-#define WIRE_VERSION 5
+#define WIRE_VERSION 6
 #define WIRE_SECRET_SIZE 32
 #define WIRE_PROOF_SIZE 32
 #define WIRE_HANDLE_SIZE 64
@@ -79,13 +79,19 @@ struct wire_head {
   uint32_t bodies_read; /* how many of the peer's bodies this end has read to the end */
 };
 
-/* These fields travel only when one of them is not zero. The library's own clients are workers in a
- * job with one shard map, so they leave `epoch` and `sequence` at zero. */
+/* These fields travel only when one of them is not zero. The last three are zero unless the job has
+ * replicas. */
 struct wire_extension {
   uint64_t tag;
-  uint64_t epoch;    /* of the shard map by which the client chose the server */
-  uint64_t sequence; /* the client's lasting number for the request, the same if it is repeated */
+  uint64_t epoch; /* of the shard map by which the client chose the server */
+  /* The client's lasting number for a push, from 1. It has WIRE_REPEATED if a server may have
+   * applied the push already. */
+  uint64_t sequence;
+  uint64_t settled; /* the client will repeat no push whose sequence is lower */
+  uint64_t origin;  /* of a push that a shard's owner passes on: the client that sent it */
 };
+
+#define WIRE_REPEATED (UINT64_C(1) << 63)
 
 struct wire_message {
   struct wire_head head;
@@ -154,7 +160,8 @@ struct wire_greeting {
 };
 
 static inline unsigned wire_extension_flag(const struct wire_extension *extension) {
-  return extension->tag | extension->epoch | extension->sequence ? WIRE_EXTENDED : 0;
+  return extension->tag | extension->epoch | extension->sequence | extension->origin ? WIRE_EXTENDED
+                                                                                     : 0;
 }
 
 static inline size_t wire_message_size(const struct wire_head *head) {

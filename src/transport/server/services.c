@@ -41,13 +41,15 @@ static pslite_status add(struct server_transport *server, const struct service *
   return PSLITE_OK;
 }
 
-pslite_status services_add(struct transport *transport, unsigned client_role,
-                           const pslite_server_options *options, const struct wire_type_name *type,
-                           struct error *error) {
+static pslite_status add_service(struct transport *transport, unsigned client_role,
+                                 const pslite_server_options *options,
+                                 const struct wire_type_name *type,
+                                 struct service_sharding sharding, struct error *error) {
   unsigned flags = (options->chunk ? WIRE_CHUNKS : 0) | (options->place ? WIRE_PLACES : 0);
   struct service service = {
       client_role,
       *options,
+      sharding,
       {{.type = WIRE_OPEN, .flags = (uint8_t)flags, .id = options->app}, *type}};
   service.options.type = NULL;
   pthread_mutex_lock(&transport->finish_lock);
@@ -55,4 +57,17 @@ pslite_status services_add(struct transport *transport, unsigned client_role,
   pthread_mutex_unlock(&transport->finish_lock);
   lanes_announce_news(transport);
   return status;
+}
+
+pslite_status services_add(struct transport *transport, unsigned client_role,
+                           const pslite_server_options *options, const struct wire_type_name *type,
+                           struct error *error) {
+  return add_service(transport, client_role, options, type, (struct service_sharding){0}, error);
+}
+
+pslite_status services_add_sharded(struct transport *transport,
+                                   const pslite_server_options *options,
+                                   const struct wire_type_name *type,
+                                   struct service_sharding sharding, struct error *error) {
+  return add_service(transport, PSLITE_WORKER, options, type, sharding, error);
 }

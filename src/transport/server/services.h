@@ -5,10 +5,32 @@
 #include "pslite/server.h"
 #include "transport/link/shared.h"
 
+/* What a handler does when shards move or have replicas. */
+enum service_kind {
+  SERVICE_BY_RANK, /* nothing: its requests name a server, and it keeps no values of shards */
+  SERVICE_FIXED,   /* a program's handler without shard operations, which prevents both */
+  /* Its source's followers repeat each push that it has not rejected, with their own handlers. They
+   * get the pushes of a key in the same order, without PSLITE_PULL. It answers each request without
+   * waiting for another. */
+  SERVICE_REPEATED,
+  /* It tells the keeper what it has changed, if anything (see shards/keeper.h). It may leave
+   * requests unanswered. */
+  SERVICE_REPORTING
+};
+
+struct service_sharding {
+  enum service_kind kind;
+  /* Optional. Runs when the server has taken up a map with a new epoch, while no `handle` of a
+   * worker's request runs, and before any request of that epoch. It must not block. It answers the
+   * requests that can no longer complete here with request_reject and STATUS_MOVED. */
+  void (*map_changed)(void *context, const struct shard_map *map);
+};
+
 struct service {
   unsigned client_role;          /* of the nodes whose requests it takes */
   pslite_server_options options; /* without `type` */
-  struct wire_open open;         /* announces it to those clients */
+  struct service_sharding sharding;
+  struct wire_open open; /* announces it to those clients */
 };
 
 struct server_transport {
@@ -33,6 +55,12 @@ static inline unsigned services_role_of(const struct peer *peer) {
 pslite_status services_add(struct transport *transport, unsigned client_role,
                            const pslite_server_options *options, const struct wire_type_name *type,
                            struct error *error);
+
+/* The same for a handler of workers that is not SERVICE_BY_RANK. */
+pslite_status services_add_sharded(struct transport *transport,
+                                   const pslite_server_options *options,
+                                   const struct wire_type_name *type,
+                                   struct service_sharding sharding, struct error *error);
 
 /* Returns NULL if the application has no handler for that role. */
 const pslite_server_options *services_find(struct transport *transport, unsigned client_role,

@@ -19,6 +19,27 @@ typedef enum pslite_phase {
   PSLITE_PHASE_LOST = 4       /* the node is lost; a job never has this phase */
 } pslite_phase;
 
+typedef enum pslite_server_state {
+  PSLITE_SERVER_SERVING = 0,  /* also for a node that is no server */
+  PSLITE_SERVER_JOINING = 1,  /* it has not been given its first shards yet */
+  PSLITE_SERVER_DRAINING = 2, /* it gives its shards away, and will then leave */
+  PSLITE_SERVER_VACANT = 3    /* it was drained, or lost without harm; `loss` says which */
+} pslite_server_state;
+
+typedef enum pslite_move_stage {
+  PSLITE_MOVE_COPYING = 0,     /* the owner copies the shards while it serves them */
+  PSLITE_MOVE_HANDING_OVER = 1 /* the owner pauses until the copies are exact */
+} pslite_move_stage;
+
+/* Shards that are on their way from one server to another. */
+typedef struct pslite_move_report {
+  int from; /* these two are ranks of servers */
+  int to;
+  uint32_t shard_count;
+  int makes_replicas; /* non-zero: `from` stays the owner, and `to` will hold the replicas */
+  pslite_move_stage stage;
+} pslite_move_report;
+
 /* What the scheduler knows about one node, and what the node reported about itself. */
 typedef struct pslite_node_report {
   unsigned roles;
@@ -50,6 +71,11 @@ typedef struct pslite_node_report {
   const uint32_t *van_peers; /* how many peers the node reaches over each of `vans` */
   size_t step_count;
   const char *const *steps; /* the result of pslite_get_step for each step, which may be NULL */
+
+  /* The following fields come from the scheduler, and describe a server. */
+  pslite_server_state server_state;
+  uint32_t owned_shards;
+  uint32_t followed_shards; /* of which it holds a replica, or is receiving a copy */
 } pslite_node_report;
 
 typedef struct pslite_job_report {
@@ -66,6 +92,14 @@ typedef struct pslite_job_report {
    * for their counters. */
   size_t guest_count;
   const pslite_node_report *const *guests;
+
+  uint64_t map_epoch; /* starts at 0, and rises whenever shards get new owners */
+  uint32_t shard_count;
+  int replicas;                 /* the job's PSLITE_REPLICAS */
+  uint32_t unreplicated_shards; /* have only one complete copy, although `replicas` is 2 */
+  uint32_t lost_shards;         /* have no copy, and wait for a replacement of their server */
+  size_t move_count;
+  const pslite_move_report *const *moves;
 } pslite_job_report;
 
 /* Asks a job's scheduler for a report, and blocks until it comes. The settings give the scheduler's
@@ -79,6 +113,11 @@ PSLITE_API pslite_status pslite_inspect_job(const pslite_options *options, doubl
 
 /* Frees a report from pslite_inspect_job. `report` may be NULL. */
 PSLITE_API void pslite_free_report(pslite_job_report *report);
+
+/* Does what pslite_drain does, for a program that is not a node of the job. The settings and the
+ * other failures are those of pslite_inspect_job. After PSLITE_TIMED_OUT the drain may go on. */
+PSLITE_API pslite_status pslite_request_drain(const pslite_options *options, int rank,
+                                              double seconds);
 
 typedef struct pslite_setting {
   const char *name;

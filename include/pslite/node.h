@@ -106,6 +106,24 @@ PSLITE_API pslite_status pslite_finish_within(pslite_node *node, double seconds)
  * NULL. */
 PSLITE_API pslite_status pslite_leave(pslite_node *node, const char *reason);
 
+/* Moves the shards of the server of `rank` to the other servers, and lets that server leave the
+ * job. Blocks until it has left. Its pslite_finish then succeeds at once, and its rank is vacant
+ * until another server joins. Any node but a guest may call this function, including that server.
+ *
+ * PSLITE_REFUSED means that the server cannot be drained, and goes on serving. The message says
+ * why. For example, it is the last server, or it is a joint node. */
+PSLITE_API pslite_status pslite_drain(pslite_node *node, int rank);
+
+/* Begins to drain the calling server, and returns at once. If the drain is refused or fails,
+ * `refused` is called once with the reason, and the server goes on serving. `refused` may be NULL.
+ * It must not block, and must not call the library.
+ *
+ * Another thread may call this function while pslite_finish waits, up to the time when the
+ * functions of pslite_at_end are called. It must not be called from a signal handler. */
+PSLITE_API pslite_status pslite_begin_drain(pslite_node *node,
+                                            void (*refused)(void *context, const char *reason),
+                                            void *context);
+
 /* Registers `function` to be called when the node is freed, after the node's last handler and
  * callback have returned. Use it to free what those handlers and callbacks use. The function that
  * was registered last is called first. `function` may call only pslite_release, pslite_free and
@@ -128,7 +146,8 @@ PSLITE_API unsigned pslite_roles(const pslite_node *node);
 PSLITE_API int pslite_rank(const pslite_node *node, unsigned role);
 
 /* Returns how many nodes of the job have `role`. Only a server knows how many guests are present at
- * the moment; other nodes count none. */
+ * the moment; other nodes count none. For servers it counts the ranks, including vacant ones. That
+ * count grows when a server joins and finds no vacant rank. */
 PSLITE_API int pslite_count(const pslite_node *node, unsigned role);
 
 typedef struct pslite_peer_info {

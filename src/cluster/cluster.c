@@ -353,6 +353,7 @@ static bool take_rank(struct cluster *cluster, struct record *record, struct mem
 static struct member describe_holder(const struct cluster *cluster, const struct node_info *node) {
   struct member holder = {.incarnation = node->incarnation,
                           .joined_in = node->joined_in,
+                          .lacks_values = node->lacks_values,
                           .is_on_this_machine = strcmp(node->machine, cluster->machine.text) == 0,
                           .host_id = node->host_id,
                           .threads = node->threads};

@@ -33,6 +33,9 @@ struct member {
   /* What the scheduler has said. It differs from `state` when a link found the loss first. */
   enum member_state reported_state;
   bool has_finished; /* of a worker: it has called pslite_finish */
+  /* Of a server: it was given shards of which every copy was lost. That is not so for a server that
+   * took a new or a vacant rank. */
+  bool lacks_values;
   bool is_on_this_machine;
   uint64_t host_id; /* see struct node_info */
   unsigned threads;

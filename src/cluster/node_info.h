@@ -18,6 +18,7 @@ struct node_info {
   bool lost;
   bool departed;          /* it is lost, but had finished, so that is no failure of the job */
   bool finished;          /* it is a worker, and has called pslite_finish */
+  bool lacks_values;      /* see struct member */
   bool follows_scheduler; /* see struct hosts */
   unsigned threads;
   /* The same for the nodes that have one machine and one address. A server that is no worker keeps

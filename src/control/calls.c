@@ -247,6 +247,18 @@ void control_report_cut(struct control *control, const struct cut *cut) {
   pthread_mutex_unlock(&client->lock);
 }
 
+void control_report_shards(struct control *control, const struct shard_report *report) {
+  struct client *client = lock_client(control);
+  client_report_shards(client, report);
+  pthread_mutex_unlock(&client->lock);
+}
+
+void control_report_epoch(struct control *control, uint64_t epoch) {
+  struct client *client = lock_client(control);
+  client_report_epoch(client, epoch);
+  pthread_mutex_unlock(&client->lock);
+}
+
 static Ctl__Command write_command(const struct control_message *message) {
   Ctl__Command command = CTL__COMMAND__INIT;
   command.id = message->id;

@@ -65,6 +65,13 @@ pslite_status control_declare(struct control *control, uint32_t app, const char 
  * has started, and is dropped if the scheduler is lost. */
 void control_report_cut(struct control *control, const struct cut *cut);
 
+/* These two do not block, and may be called under a lane's lock. A server's report on its shards is
+ * dropped while the scheduler is absent; see `resumed`. With control_report_epoch, a worker or a
+ * guest says that none of its calls from before that epoch of the shard map is still at a server
+ * that gave shards away. The node repeats its highest epoch to a restarted scheduler. */
+void control_report_shards(struct control *control, const struct shard_report *report);
+void control_report_epoch(struct control *control, uint64_t epoch);
+
 /* These send a command and a reply, without blocking. The caller has already checked the receivers
  * and the size of the body. */
 pslite_status control_send(struct control *control, const struct control_message *command,

@@ -118,6 +118,38 @@ pslite_status client_finish(struct client *client, struct error *error) {
   return status;
 }
 
+/* Holds the message back until the job has started, and drops it while there is no session. */
+static void send_notice(struct client *client, const ProtobufCMessage *message) {
+  if (client->phase != CLIENT_LINKING &&
+      (!client_is_in_running_job(client) || !client_has_session(client)))
+    return;
+  struct packet *packet = codec_encode(message);
+  if (!packet)
+    client_resign(client, "it had no memory for a report to the scheduler");
+  else if (client->phase == CLIENT_LINKING)
+    list_append(&client->early_cuts, &packet->link);
+  else
+    client_queue(client, packet);
+}
+
+void client_report_shards(struct client *client, const struct shard_report *report) {
+  char text[MAX_REASON_SIZE];
+  (void)snprintf(text, sizeof text, "%s", report->text ? report->text : "");
+  Ctl__ShardReport message = CTL__SHARD_REPORT__INIT;
+  message.kind = report->kind;
+  message.version = report->version;
+  message.follower = report->follower;
+  message.text = text;
+  send_notice(client, TO_SCHEDULER(SHARD_REPORT, shard_report, &message));
+}
+
+void client_report_epoch(struct client *client, uint64_t epoch) {
+  if (epoch <= client->routed_epoch)
+    return;
+  client->routed_epoch = epoch;
+  send_notice(client, TO_SCHEDULER(ROUTED_EPOCH, routed_epoch, epoch));
+}
+
 void client_set_phase(struct client *client, enum client_phase phase) {
   if (phase <= client->phase)
     return;

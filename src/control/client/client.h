@@ -89,6 +89,7 @@ struct client {
   int64_t finish_deadline;
   bool has_scheduler_departed; /* then nobody can wait for the others, so finishing succeeds */
   bool has_job_finished;       /* of a guest: the job has finished without a failure */
+  uint64_t routed_epoch;       /* the highest of control_report_epoch */
   uint32_t guest_room;         /* of a server: the guests for whose links it has descriptors */
 
   /* Outliving the scheduler. The first three are as in a Welcome. */
@@ -180,6 +181,10 @@ pslite_status client_ask(struct client *client, struct client_question *question
 pslite_status client_send_command(struct client *client, Ctl__Command *command, uint64_t own_id,
                                   struct error *error);
 pslite_status client_finish(struct client *client, struct error *error);
+
+/* See control_report_shards and control_report_epoch. */
+void client_report_shards(struct client *client, const struct shard_report *report);
+void client_report_epoch(struct client *client, uint64_t epoch);
 
 /* Tells the scheduler that this node is leaving, unless it has left already. */
 void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *reason);

@@ -4,6 +4,7 @@
 #define PSLITE_CONTROL_CLIENT_CONFIG_H
 
 #include "cluster/cluster.h"
+#include "cluster/shard_plan.h"
 
 /* A command or a reply. The body is valid only during the call that passes the message. */
 struct control_message {
@@ -37,6 +38,14 @@ struct control_report {
 struct control_events {
   /* Optional. A peer reports that it cannot make a data link to this node. */
   void (*cut)(void *context, const struct cut *cut);
+  /* Optional, for a server. Hands over a plan, whose version is higher than any before it. The
+   * cluster already has the plan's map, and the losses that caused it. The first plan may come as
+   * soon as the node has joined, even before control_join has returned. A job that has no replicas
+   * and has never changed has no plan. */
+  void (*plan)(void *context, struct shard_plan *plan);
+  /* Optional. A restarted scheduler has taken the job up. Reports on shards that the node made
+   * before may not have reached it. */
+  void (*resumed)(void *context);
   /* A command has arrived. Answer it with control_reply. */
   void (*command)(void *context, const struct control_message *command);
   /* One receiver has answered a command of this node's, or cannot answer it. `last` is true exactly
@@ -46,8 +55,8 @@ struct control_events {
   void (*tick)(void *context);
   /* Optional. Fills in this node's part of the job's status. `report` starts as zeros. */
   void (*report)(void *context, struct control_report *report);
-  /* For a guest. Must put the job's counts, and whether it encrypts, into the settings and the
-   * cluster. A failure ends the start. */
+  /* For a guest, and for a server with PSLITE_JOIN. Must put the job's counts, and whether it
+   * encrypts, into the settings and the cluster. A failure ends the start. */
   pslite_status (*counted)(void *context, int server_count, int worker_count, bool encrypt,
                            struct error *error);
 };

@@ -58,6 +58,7 @@ static struct node_info read_node(const struct client *client, const Ctl__Member
   node.lost = member->lost;
   node.departed = member->departed;
   node.finished = member->finished;
+  node.lacks_values = member->lacks_values;
   node.threads = (unsigned)min_size(member->threads, MAX_THREADS);
   node.host = member->follows_scheduler && *client->reached_at ? client->reached_at : located->host;
   node.machine = located->machine;
@@ -269,6 +270,7 @@ static void write_entry(struct cluster *cluster, struct view_entry *entry, int s
   message->lost = member.reported_state != MEMBER_ALIVE;
   message->departed = member.reported_state == MEMBER_DEPARTED;
   message->finished = member.has_finished;
+  message->lacks_values = member.lacks_values;
   message->threads = member.threads;
   message->host_id = member.host_id;
   message->host = memcpy(entry->host, member.host, sizeof entry->host);

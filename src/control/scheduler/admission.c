@@ -245,6 +245,7 @@ static void replace(struct scheduler *scheduler, struct member_record *predecess
   record->node.worker_rank = predecessor->node.worker_rank;
   record->node.incarnation = predecessor->node.incarnation + 1;
   record->node.joined_in = ++scheduler->epoch;
+  record->node.lacks_values = record->node.roles & PSLITE_SERVER;
   if (!(record->node.roles & PSLITE_WORKER))
     record->node.host_id = predecessor->node.host_id;
   /* The new record is in RECORD_STARTING, and takes over its predecessor's entry in the counts. */

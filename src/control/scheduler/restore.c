@@ -66,6 +66,7 @@ static void restore_member(struct scheduler *scheduler, uint32_t index, const Ct
   struct member_record *record = scheduler->records[index];
   record->node.joined_in = member->joined_in;
   record->node.host_id = member->host_id;
+  record->node.lacks_values = member->lacks_values;
   record->node.finished = member->finished && member->worker_rank >= 0;
   record->node.departed = member->departed && member->lost;
   admission_admit(scheduler, record, index);

@@ -143,6 +143,9 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
     return is_running && notices_relay_cut(scheduler, record, message->cut);
   case CTL__TO_SCHEDULER__KIND_DECLARATION:
     return is_running && notices_declare(scheduler, record, message->declaration);
+  case CTL__TO_SCHEDULER__KIND_SHARD_REPORT:
+  case CTL__TO_SCHEDULER__KIND_ROUTED_EPOCH:
+    return is_running;
   case CTL__TO_SCHEDULER__KIND_FINISH:
     return is_counted && on_finish(scheduler, record);
   default:

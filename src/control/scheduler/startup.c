@@ -100,6 +100,7 @@ static void write_member(Ctl__Member *message, const struct node_info *node,
   message->lost = node->lost;
   message->finished = node->finished;
   message->departed = node->departed;
+  message->lacks_values = node->lacks_values;
   message->follows_scheduler = node->follows_scheduler;
   message->threads = node->threads;
   if (!previous || previous->host_id != node->host_id || strcmp(previous->host, node->host) != 0 ||

@@ -39,8 +39,12 @@ pslite_status keeper_create(const struct keeper_config *config, struct keeper **
  * for a shard until it has its first plan. */
 void keeper_start(struct keeper *keeper);
 
-/* Ends every wait in this header, before the transports close. */
+/* Ends every wait in this header, and any copy. Call it when keeper_step and keeper_work have
+ * returned for the last time, and before the transports close. */
 void keeper_stop(struct keeper *keeper);
+
+/* Lets go of the answers that it holds. Call it after both transports have closed. */
+void keeper_close(struct keeper *keeper);
 
 /* Call it after both transports have stopped. NULL is allowed. */
 void keeper_destroy(struct keeper *keeper);
@@ -86,8 +90,8 @@ uint64_t keeper_request_epoch(const pslite_request *request);
 /* A handler changes its source only between these two, and takes no lock of its own before the
  * first. That returns whether the server has followers. If so, only one thread at a time gets past
  * it, and the handler must tell keeper_commit of every record that it has changed. */
-bool keeper_begin_change(struct keeper *keeper);
-void keeper_end_change(struct keeper *keeper);
+bool keeper_begin_change(struct keeper *keeper, struct source *source);
+void keeper_end_change(struct source *source);
 
 /* Between those two: sends each follower its shards' part of the change, and notes that `id` has
  * been applied in `change->lane` to `shards`. NULL stands for all that this server owns. Every

@@ -14,6 +14,8 @@
 #include "snapshot/format/fields.h"
 #include "snapshot/format/records.h"
 
+#include <pthread.h>
+
 /* Receives the records of one part of an export, in any order, each once. */
 struct sink {
   /* Copies the records. Any thread may call, with the source's locks held. It blocks while the
@@ -113,7 +115,10 @@ struct source {
    * therefore wait while its shards are copied to a follower. */
   bool has_loose_export;
   bool follows_on_callback_thread;
-  struct source *next; /* not for the owner */
+
+  /* The rest is not for the owner. */
+  struct source *next, *next_kept;
+  pthread_rwlock_t change_lock; /* see keeper_begin_change */
 };
 
 /* Makes an empty table that a snapshot has and this server lacks, and adds its source. It succeeds

@@ -92,7 +92,7 @@ pslite_status request_check_gpu(struct request *request, struct error *error) {
   struct transport *transport = request->worker->node->worker;
   pslite_status status = PSLITE_OK;
   for (size_t i = 0; i < request->part_count && status == PSLITE_OK; i++) {
-    struct peer *server = transport_peer(transport, PSLITE_SERVER, request->parts[i].server);
+    struct peer *server = request->parts[i].call.route->dialer.route.peer;
     status = gpu_values_check_path(transport, server, &request->gpu_values, true, error);
     if (status == PSLITE_OK)
       status = gpu_values_check_path(transport, server, &request->gpu_out, false, error);
@@ -141,12 +141,15 @@ pslite_status pslite_get_path(pslite_node *node, unsigned role, int rank, const 
                 "pslite_get_path: this node exchanges no values with a node of role %#x and rank "
                 "%d",
                 role, rank);
+  struct peer *peer = transport_peer(transport, role, rank);
+  if (!peer)
+    return FAIL(&thread_error, PSLITE_NO_MEMORY, "pslite_get_path: out of memory");
   struct gpu_values values;
   status = gpu_values_open(transport, address, size, 0, &values, &thread_error);
   if (status != PSLITE_OK)
     return FAIL(&thread_error, status, "pslite_get_path: %s", thread_error.text);
   pslite_path_info info = {.struct_size = sizeof info};
-  gpu_values_describe_path(transport, transport_peer(transport, role, rank), &values, &info);
+  gpu_values_describe_path(transport, peer, &values, &info);
   return sized_write(result, &info, sizeof info, "pslite_path_info", &thread_error);
 }
 

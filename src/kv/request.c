@@ -224,11 +224,16 @@ static uint64_t pull_size_of(const struct request *request, const struct call *c
 
 /* Fills in the fields of a part's call that request_split has not set. */
 static void describe_call(struct request *request, struct part *part, int64_t deadline,
-                          bool unattended) {
+                          bool unattended, const struct routed_request *routed) {
   struct call *call = &part->call;
   struct wire_message *wire = &call->request.wire;
-  wire->extension = (struct wire_extension){.tag = request->transfer.tag,
-                                            .epoch = request->worker->shard_map->epoch};
+  wire->extension =
+      (struct wire_extension){.tag = request->transfer.tag, .epoch = request->map->epoch};
+  if (UNLIKELY(routed)) {
+    wire->extension.epoch = routed->epoch;
+    wire->extension.sequence = routed->sequence | (routed->is_repeated ? WIRE_REPEATED : 0);
+    wire->extension.settled = routed->settled;
+  }
   unsigned flags = request->operation | (call->request.lengths ? WIRE_LENGTHS : 0) |
                    wire_extension_flag(&wire->extension);
   wire->head = (struct wire_head){.type = WIRE_REQUEST, .flags = (uint8_t)flags};
@@ -242,6 +247,7 @@ static void describe_call(struct request *request, struct part *part, int64_t de
   call->out_gpu = NULL;
   if (UNLIKELY(request->uses_gpu))
     request_describe_gpu(request, call);
+  call->routing = &request->worker->routing;
   call->deadline = deadline;
   call->type = request->worker->type.text[0] ? &request->worker->type : NULL;
   call->is_unattended = unattended;
@@ -279,9 +285,10 @@ static pslite_status prepare(struct request *request, struct error *error) {
   return status == PSLITE_OK && request->uses_gpu ? request_check_gpu(request, error) : status;
 }
 
-pslite_status request_issue(pslite_worker *worker, unsigned operation,
-                            const pslite_transfer *transfer, pslite_ticket **ticket,
-                            struct error *error) {
+static inline pslite_status issue(pslite_worker *worker, unsigned operation,
+                                  const pslite_transfer *transfer,
+                                  const struct routed_request *routed, pslite_ticket **ticket,
+                                  struct error *error) {
   struct request *request = take_request(worker);
   if (UNLIKELY(!request))
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
@@ -290,6 +297,10 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   clear_unused_fields(&request->transfer, operation);
   request->operation = operation;
   request->answer_size = 0;
+  request->map = worker_map(worker);
+  request->table = LIKELY(worker->is_placed_by_program)
+                       ? worker->view->table
+                       : client_update_routes(worker->node->worker);
   pslite_status status = prepare(request, error);
   if (UNLIKELY(status != PSLITE_OK)) {
     request->part_count = 0;
@@ -324,7 +335,7 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
     ticket_hold(&request->ticket);
   }
   for (size_t i = 0; i < part_count; i++) {
-    describe_call(request, &parts[i], deadline, unattended);
+    describe_call(request, &parts[i], deadline, unattended, routed);
     call_issue(&parts[i].call);
   }
   if (may_cancel_parts) {
@@ -334,11 +345,23 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
   /* A request without keys sends nothing, but completes in the same way as any other. */
   if (UNLIKELY(!part_count)) {
     request->only_part.request = request;
-    request->only_part.call.route = worker->table.routes;
+    request->only_part.call.route = request->table->routes[0];
     request->only_part.call.done = part_done;
     call_skip(&request->only_part.call);
   }
   return PSLITE_OK;
+}
+
+pslite_status request_issue(pslite_worker *worker, unsigned operation,
+                            const pslite_transfer *transfer, pslite_ticket **ticket,
+                            struct error *error) {
+  return issue(worker, operation, transfer, NULL, ticket, error);
+}
+
+pslite_status worker_issue_routed(pslite_worker *worker, unsigned operation,
+                                  const pslite_transfer *transfer, struct routed_request routed,
+                                  pslite_ticket **ticket, struct error *error) {
+  return issue(worker, operation, transfer, &routed, ticket, error);
 }
 
 /* ---- The results of a request that has ended ---- */
@@ -387,7 +410,7 @@ pslite_status pslite_get_fate(pslite_ticket *ticket, int server, pslite_fate *fa
   const struct request *request = request_of(ticket);
   if (!fate)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_fate: `fate` is NULL");
-  if (server < 0 || (uint32_t)server >= request->worker->table.server_count)
+  if (server < 0 || server >= pslite_count(ticket->node, PSLITE_SERVER))
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_get_fate: the job has no server %d", server);
   *fate = PSLITE_FATE_NOT_HANDLED;
   bool first = true;

@@ -11,9 +11,8 @@
 #define TWO_THREAD_MAX_SERVERS 1024
 
 static bool is_sparse(const struct split *split) {
-  const pslite_worker *worker = split->request->worker;
-  return worker_routes_by_hash_alone(worker) &&
-         split->transfer->key_count / worker->table.route_count >= MIN_KEYS_PER_SERVER &&
+  return request_routes_by_hash_alone(split->request) &&
+         split->transfer->key_count / split->request->table->route_count >= MIN_KEYS_PER_SERVER &&
          !split->values.array && split->values.each <= MAX_SPARSE_VALUE && !split->out.array &&
          split->out.each <= MAX_SPARSE_VALUE && !request_defers_values(split->request);
 }
@@ -24,11 +23,11 @@ static inline bool scatter_forwards(struct split *split, size_t first, size_t ro
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
   uint32_t *key_routes = split->request->needs_assembly ? split->key_routes : NULL;
-  uint32_t server_count = split->request->worker->table.server_count;
+  struct owner_finder finder = owner_finder_of(split->request->map);
   struct route_plan *plans = split->plans;
   for (size_t i = first, count = split->transfer->key_count; i < count; i++) {
     uint64_t key = keys[i];
-    uint32_t server = shard_map_first_server(key, server_count);
+    uint32_t server = find_owner(finder, key);
     struct route_plan *plan = &plans[server];
     size_t place = plan->keys++;
     if (UNLIKELY(place == room))
@@ -49,8 +48,7 @@ static bool scatter_rest(struct split *split, size_t first, size_t room) {
       .origin = first, .count = split->transfer->key_count - first, .room = room};
   if (!split_sparse_avx512(split, &range))
     return false;
-  for (uint32_t server = 0; range.done && server < split->request->worker->table.server_count;
-       server++)
+  for (uint32_t server = 0; range.done && server < split->request->table->server_count; server++)
     split->plans[server].keys = range.counts[server];
   first += range.done;
   return size == 0   ? scatter_forwards(split, first, room, 0)
@@ -81,10 +79,10 @@ static inline bool scatter_backwards(const struct second_thread *second, size_t 
   const uint64_t *keys = split->transfer->keys;
   const char *values = split->transfer->values;
   uint32_t *key_routes = split->request->needs_assembly ? split->key_routes : NULL;
-  uint32_t server_count = split->request->worker->table.server_count;
+  struct owner_finder finder = owner_finder_of(split->request->map);
   for (size_t i = end, room = second->room; i-- > 0;) {
     uint64_t key = keys[i];
-    uint32_t server = shard_map_first_server(key, server_count);
+    uint32_t server = find_owner(finder, key);
     struct backward_cursor *cursor = &cursors[server];
     size_t depth = ++cursor->count;
     if (UNLIKELY(depth > room))
@@ -101,7 +99,7 @@ static inline bool scatter_backwards(const struct second_thread *second, size_t 
 static void *run_second_thread(void *context) {
   struct second_thread *second = context;
   struct route_plan *plans = second->split->plans;
-  uint32_t server_count = second->split->request->worker->table.server_count;
+  uint32_t server_count = second->split->request->table->server_count;
   size_t size = second->split->values.each;
   struct sparse_range range = {.origin = second->key_count,
                                .count = second->key_count,
@@ -127,8 +125,7 @@ static void *run_second_thread(void *context) {
 static size_t keys_for_second_thread(const struct split *split) {
   size_t count = split->transfer->key_count;
   cpu_set_t cpus;
-  if (count < SPARSE_LARGE_KEYS ||
-      split->request->worker->table.server_count > TWO_THREAD_MAX_SERVERS ||
+  if (count < SPARSE_LARGE_KEYS || split->request->table->server_count > TWO_THREAD_MAX_SERVERS ||
       sched_getaffinity(0, sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) < 2)
     return 0;
   /* The second thread gets less than half of the keys, because it starts later, and because
@@ -138,8 +135,12 @@ static size_t keys_for_second_thread(const struct split *split) {
 
 /* ---- Splitting with one thread or two ---- */
 
-static size_t room_for(size_t key_count, uint32_t route_count) {
-  size_t mean = key_count / route_count;
+/* Every server gets the room that the one with the most shards needs. */
+static size_t room_for(size_t key_count, const struct shard_map *map) {
+  size_t most_shards = 0;
+  for (uint32_t rank = 0; rank < map->server_count; rank++)
+    most_shards = max_size(most_shards, map->ranks[rank].shard_count);
+  size_t mean = key_count * most_shards / map->shard_count;
   return key_count ? round_up(mean + mean / 32 + MIN_KEYS_PER_SERVER / 4, SPARSE_ALIGNMENT) : 0;
 }
 
@@ -150,7 +151,7 @@ static void shift(struct route_plan *plan, ptrdiff_t keys, size_t size) {
 }
 
 static bool scatter_all(struct split *split, struct second_thread *second, size_t room) {
-  uint32_t route_count = split->request->worker->table.route_count;
+  uint32_t route_count = split->request->table->route_count;
   for (struct route_plan *plan = split->plans; plan < split->plans + route_count; plan++) {
     plan->keys = plan->values_size = 0;
     shift(plan, (ptrdiff_t)second->room, split->values.each);
@@ -181,10 +182,10 @@ bool split_sparse(struct split *split) {
   if (!is_sparse(split))
     return false;
   struct request *request = split->request;
-  uint32_t route_count = request->worker->table.route_count;
+  uint32_t route_count = request->table->route_count;
   struct second_thread second = {.split = split, .key_count = keys_for_second_thread(split)};
-  second.room = room_for(second.key_count, route_count);
-  size_t room = room_for(split->transfer->key_count - second.key_count, route_count);
+  second.room = room_for(second.key_count, request->map);
+  size_t room = room_for(split->transfer->key_count - second.key_count, request->map);
   split->gathers_values = true;
   request->needs_assembly = request->operation & PSLITE_PULL;
   request->defers_gather = false;

@@ -25,8 +25,8 @@ static inline ptrdiff_t offset_of(size_t distance, size_t count, bool backwards)
   return backwards ? -(ptrdiff_t)(distance + count) : (ptrdiff_t)distance;
 }
 
-/* Computes shard_map_first_server for eight keys. Each result is the upper half of its lane. */
-SPECIALISED __m512i find_servers(const uint64_t *from, uint32_t server_count) {
+/* Computes shard_of_key for eight keys. Each result is the upper half of its lane. */
+SPECIALISED __m512i scale_hashes(const uint64_t *from, uint32_t range) {
   __m512i keys = _mm512_loadu_si512(from), block = _mm512_srli_epi64(keys, 8);
   for (int round = 0; round < 2; round++)
     block = _mm512_mullo_epi64(_mm512_xor_si512(block, _mm512_srli_epi64(block, 32)),
@@ -34,7 +34,17 @@ SPECIALISED __m512i find_servers(const uint64_t *from, uint32_t server_count) {
   __m512i steps = _mm512_mul_epu32(_mm512_and_si512(keys, _mm512_set1_epi64(0xff)),
                                    _mm512_set1_epi64(KEY_HASH_SHARD_STEP));
   __m512i hash = _mm512_add_epi64(_mm512_srli_epi64(block, 32), steps);
-  return _mm512_mul_epu32(hash, _mm512_set1_epi64(server_count));
+  return _mm512_mul_epu32(hash, _mm512_set1_epi64(range));
+}
+
+/* Replaces each of 16 shards by its owner. */
+SPECIALISED __m512i look_up(const uint32_t *owners, __m512i shards) {
+  uint32_t numbers[GROUP];
+  _mm512_storeu_si512(numbers, shards);
+  UNROLLED for (size_t i = 0; i < GROUP; i++) {
+    numbers[i] = owners[numbers[i]];
+  }
+  return _mm512_loadu_si512(numbers);
 }
 
 /* Returns the numbers from 0 to 15, rising or falling. */
@@ -49,13 +59,15 @@ SPECIALISED void place_block(const struct split *split, size_t first, __m512i *s
                              bool backwards) {
   const uint64_t *keys = split->transfer->keys;
   uint32_t *key_routes = split->request->needs_assembly ? split->key_routes : NULL;
-  uint32_t server_count = split->request->worker->table.server_count;
+  struct owner_finder finder = owner_finder_of(split->request->map);
   __m512i upper_halves =
       _mm512_add_epi32(_mm512_slli_epi32(lane_numbers(false), 1), _mm512_set1_epi32(1));
   for (size_t group = 0; group < BLOCK / GROUP; group++, first += GROUP) {
     __m512i found =
-        _mm512_permutex2var_epi32(find_servers(keys + first, server_count), upper_halves,
-                                  find_servers(keys + first + GROUP / 2, server_count));
+        _mm512_permutex2var_epi32(scale_hashes(keys + first, finder.range), upper_halves,
+                                  scale_hashes(keys + first + GROUP / 2, finder.range));
+    if (finder.owners)
+      found = look_up(finder.owners, found);
     if (key_routes)
       _mm512_storeu_si512(key_routes + first, found);
     if (backwards)
@@ -153,7 +165,7 @@ static void copy_rest(const struct split *split, struct sparse_range *range, uin
 
 SPECIALISED bool scatter_blocks(const struct split *split, struct sparse_range *range,
                                 bool is_uncached, bool backwards) {
-  uint32_t server_count = split->request->worker->table.server_count;
+  uint32_t server_count = split->request->table->server_count;
   struct index_list lists[AVX512_MAX_SERVERS];
   for (uint32_t server = 0; server < server_count; server++)
     lists[server].count = 0;
@@ -188,7 +200,7 @@ AVX512 static bool scatter(const struct split *split, struct sparse_range *range
 
 bool split_sparse_avx512(const struct split *split, struct sparse_range *range) {
   size_t size = split->values.each;
-  bool can_run = split->request->worker->table.server_count <= AVX512_MAX_SERVERS &&
+  bool can_run = split->request->table->server_count <= AVX512_MAX_SERVERS &&
                  (size == 0 || size == 4 || size == 8) && __builtin_cpu_supports("avx512f") &&
                  __builtin_cpu_supports("avx512dq");
   return !can_run || scatter(split, range);

@@ -7,41 +7,33 @@
 #include <inttypes.h>
 #include <string.h>
 
-static pslite_status refuse_placement(const pslite_worker *worker, uint64_t key, int server,
-                                      struct error *error) {
-  return FAIL(error, PSLITE_INVALID,
-              "the placement function put key %" PRIu64
-              " on server %d, but the servers are 0 to %u",
-              key, server, worker->table.server_count - 1);
-}
-
-static inline pslite_status route_of(const pslite_worker *worker, uint64_t key, uint32_t *route,
-                                     struct error *error) {
-  uint32_t server = 0;
-  if (worker->options.placement) {
-    int chosen = worker->options.placement(worker->options.placement_context, key,
-                                           (int)worker->table.server_count);
-    if (UNLIKELY(chosen < 0 || (uint32_t)chosen >= worker->table.server_count))
-      return refuse_placement(worker, key, chosen, error);
-    server = (uint32_t)chosen;
-  } else {
-    server = shard_map_server(worker->shard_map, key);
-  }
-  struct server_routes routes = worker->table.servers[server];
-  *route = routes.first + (routes.count > 1 ? lane_of_key(key, routes.count) : 0);
+/* A program's placement chooses among the initial servers, and the library's among all. */
+static pslite_status place(const struct request *request, uint64_t key, uint32_t *server,
+                           struct error *error) {
+  const pslite_worker *worker = request->worker;
+  int initial_count = worker->node->settings.server_count;
+  int count = worker->is_placed_by_program ? initial_count : (int)request->table->server_count;
+  int chosen = worker->options.placement(worker->options.placement_context, key, initial_count);
+  if (UNLIKELY(chosen < 0 || chosen >= count))
+    return FAIL(error, PSLITE_INVALID,
+                "the placement function put key %" PRIu64
+                " on server %d, but the servers are 0 to %d",
+                key, chosen, count - 1);
+  *server = (uint32_t)chosen;
   return PSLITE_OK;
 }
 
-static int server_of(const pslite_worker *worker, uint32_t route) {
-  uint32_t low = 0, high = worker->table.server_count - 1;
-  while (low < high) {
-    uint32_t middle = (low + high + 1) / 2;
-    if (worker->table.servers[middle].first <= route)
-      low = middle;
-    else
-      high = middle - 1;
-  }
-  return (int)low;
+static inline pslite_status route_of(const struct request *request, uint64_t key, uint32_t *route,
+                                     struct error *error) {
+  const pslite_worker *worker = request->worker;
+  uint32_t server = 0;
+  pslite_status status =
+      worker->options.placement ? place(request, key, &server, error) : PSLITE_OK;
+  if (routing_follows_map(&worker->routing))
+    server = routing_find_server(&worker->routing, request->map, key);
+  struct server_routes routes = request->table->servers[server];
+  *route = routes.first + (routes.count > 1 ? lane_of_key(key, routes.count) : 0);
+  return status;
 }
 
 static const uint64_t *from_key(const uint64_t *array, size_t first) {
@@ -53,12 +45,12 @@ static void slice(struct request *request, struct part *part, uint32_t route,
                   const struct route_plan *plan) {
   const pslite_transfer *transfer = &request->transfer;
   struct call *call = &part->call;
-  part->server = server_of(request->worker, route);
+  call->route = request->table->routes[route];
+  part->server = call->route->dialer.route.peer->rank;
   part->values = (struct piece){
       plan->values_size ? (char *)transfer->values + plan->values_start : NULL, plan->values_size};
   part->out = (struct piece){plan->out_size ? (char *)transfer->out + plan->out_start : NULL,
                              plan->out_size};
-  call->route = &request->worker->table.routes[route];
   call->request.wire.key_count = (uint32_t)plan->keys;
   call->request.wire.value_size = plan->values_size;
   call->request.keys = transfer->keys + plan->first_key;
@@ -87,25 +79,25 @@ static void make_only_part(struct request *request, uint32_t route) {
 }
 
 static pslite_status find_key_routes(struct split *split, struct error *error) {
-  const pslite_worker *worker = split->request->worker;
+  const struct request *request = split->request;
   const uint64_t *keys = split->transfer->keys;
   size_t count = split->transfer->key_count;
   uint32_t *key_routes = split->key_routes;
-  if (worker_routes_by_hash_alone(worker)) {
-    uint32_t server_count = worker->table.server_count;
+  if (request_routes_by_hash_alone(request)) {
+    struct owner_finder finder = owner_finder_of(request->map);
     for (size_t i = 0; i < count; i++)
-      key_routes[i] = shard_map_first_server(keys[i], server_count);
+      key_routes[i] = find_owner(finder, keys[i]);
     return PSLITE_OK;
   }
   pslite_status status = PSLITE_OK;
   for (size_t i = 0; i < count && status == PSLITE_OK; i++)
-    status = route_of(worker, keys[i], &key_routes[i], error);
+    status = route_of(request, keys[i], &key_routes[i], error);
   return status;
 }
 
 /* Completes the sizes in the plans, and gives a part to each route that has keys. */
 static void number_parts(struct split *split) {
-  for (uint32_t route = 0; route < split->request->worker->table.route_count; route++) {
+  for (uint32_t route = 0; route < split->request->table->route_count; route++) {
     struct route_plan *plan = &split->plans[route];
     plan->values_size += plan->keys * split->values.each;
     plan->out_size += plan->keys * split->out.each;
@@ -171,7 +163,7 @@ static void *take_space(char *base, size_t *used, size_t size) {
 static size_t lay_out(struct split *split, char *base) {
   bool has_out_pieces = split->transfer->out_size && !split->request->needs_assembly;
   size_t used = 0;
-  for (uint32_t route = 0; route < split->request->worker->table.route_count; route++) {
+  for (uint32_t route = 0; route < split->request->table->route_count; route++) {
     struct route_plan *plan = &split->plans[route];
     size_t array_size = plan->keys * sizeof(uint64_t);
     size_t pieces_size = plan->runs * sizeof(struct piece);
@@ -287,7 +279,7 @@ static pslite_status open_parts(struct split *split, bool is_sliced, struct erro
   if (status != PSLITE_OK)
     return status;
   request->parts = memset(request->parts_buffer.address, 0, parts_size);
-  for (uint32_t route = 0; route < request->worker->table.route_count; route++) {
+  for (uint32_t route = 0; route < request->table->route_count; route++) {
     const struct route_plan *plan = &split->plans[route];
     if (plan->keys)
       slice(request, &request->parts[plan->part], route, plan);
@@ -302,7 +294,7 @@ static pslite_status open_parts(struct split *split, bool is_sliced, struct erro
 static void replace_routes_by_parts(struct split *split) {
   const struct request *request = split->request;
   if ((request->needs_assembly || request->defers_gather) &&
-      request->part_count < request->worker->table.route_count)
+      request->part_count < request->table->route_count)
     for (size_t i = 0; i < split->transfer->key_count; i++)
       split->key_routes[i] = split->plans[split->key_routes[i]].part;
 }
@@ -337,7 +329,7 @@ static pslite_status split_by_route(struct request *request, struct error *error
   const pslite_transfer *transfer = &request->transfer;
   size_t count = transfer->key_count;
   size_t key_routes_size = round_up(count * sizeof(uint32_t), CACHE_LINE);
-  size_t plans_size = request->worker->table.route_count * sizeof(struct route_plan);
+  size_t plans_size = request->table->route_count * sizeof(struct route_plan);
   pslite_status status = memory_get_buffer(
       request->worker->node->memory, key_routes_size + plans_size, &request->key_parts, error);
   if (status != PSLITE_OK)
@@ -372,10 +364,10 @@ pslite_status request_split(struct request *request, struct error *error) {
   request->needs_assembly = false;
   if (UNLIKELY(count == 0))
     return PSLITE_OK;
-  if (count > 1 && (worker->table.route_count > 1 || worker->options.placement))
+  if (count > 1 && (request->table->route_count > 1 || worker->options.placement))
     return split_by_route(request, error);
   uint32_t route = 0;
-  pslite_status status = route_of(worker, request->transfer.keys[0], &route, error);
+  pslite_status status = route_of(request, request->transfer.keys[0], &route, error);
   if (LIKELY(status == PSLITE_OK))
     make_only_part(request, route);
   return status;

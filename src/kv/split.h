@@ -32,6 +32,22 @@ struct split {
   bool gathers_values; /* the values are copied, and not sent as a list of pieces */
 };
 
+/* Finds the owners of many keys. A job's first map needs no look-up. */
+struct owner_finder {
+  uint32_t range;         /* to which the hash is scaled */
+  const uint32_t *owners; /* of each number in that range; NULL if that number is the owner */
+};
+
+static inline struct owner_finder owner_finder_of(const struct shard_map *map) {
+  return map->epoch ? (struct owner_finder){map->shard_count, map->servers}
+                    : (struct owner_finder){map->shard_count / SHARDS_PER_SERVER, NULL};
+}
+
+static inline uint32_t find_owner(struct owner_finder finder, uint64_t key) {
+  uint32_t number = shard_of_key(key, finder.range);
+  return UNLIKELY(finder.owners) ? finder.owners[number] : number;
+}
+
 /* split.c: allocates `request->layout` for the sizes in the plans, and points each plan into it. */
 pslite_status split_get_layout(struct split *split, struct error *error);
 

@@ -71,7 +71,7 @@ pslite_placement worker_find_placement(pslite_node *node, uint32_t app) {
     pslite_worker *worker =
         part->destroy == destroy_worker ? CONTAINER_OF(part, pslite_worker, part) : NULL;
     if (worker && (worker->options.app == app || (worker->options.app & INT32_MAX) == app) &&
-        worker->options.placement != worker_place_by_rank)
+        worker->is_placed_by_program)
       oldest = worker->options.placement ? worker->options.placement : pslite_place_by_hash;
   }
   return oldest;
@@ -92,8 +92,8 @@ pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_op
   return control_declare(node->control, options->app, name, error);
 }
 
-pslite_status worker_open(pslite_node *node, const pslite_worker_options *options,
-                          pslite_worker **opened, struct error *error) {
+static pslite_status check_options(const pslite_node *node, const pslite_worker_options *options,
+                                   struct wire_type_name *type, struct error *error) {
   if (!node->worker)
     return FAIL(error, PSLITE_INVALID,
                 "pslite_worker_open: this node is no worker. Check pslite_roles first");
@@ -103,8 +103,13 @@ pslite_status worker_open(pslite_node *node, const pslite_worker_options *option
   if (options->flags &
       ~(uint32_t)(PSLITE_CALLBACK_THREAD | PSLITE_FAIL_TOGETHER | PSLITE_TELL_OUT_SIZE))
     return FAIL(error, PSLITE_INVALID, "pslite_worker_open: unknown flags %#x", options->flags);
+  return type_name_read(options->type, "pslite_worker_open", type, error);
+}
+
+pslite_status worker_open(pslite_node *node, const pslite_worker_options *options,
+                          pslite_worker **opened, struct error *error) {
   struct wire_type_name type;
-  pslite_status status = type_name_read(options->type, "pslite_worker_open", &type, error);
+  pslite_status status = check_options(node, options, &type, error);
   if (status != PSLITE_OK)
     return status;
   status = worker_declare_placement(node, options, error);
@@ -113,9 +118,10 @@ pslite_status worker_open(pslite_node *node, const pslite_worker_options *option
   return status == PSLITE_OK ? status : FAIL(error, status, "pslite_worker_open: %s", error->text);
 }
 
-pslite_status worker_create(pslite_node *node, const pslite_worker_options *options,
-                            struct wire_type_name type, pslite_worker **opened,
-                            struct error *error) {
+/* `routing` is NULL if the placement decides it. */
+static pslite_status create(pslite_node *node, const pslite_worker_options *options,
+                            struct wire_type_name type, const struct routing *routing,
+                            pslite_worker **opened, struct error *error) {
   pslite_worker *worker = calloc(1, sizeof *worker);
   if (!worker)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
@@ -127,15 +133,39 @@ pslite_status worker_create(pslite_node *node, const pslite_worker_options *opti
   worker->options = *options;
   worker->options.type = NULL;
   worker->type = type;
-  if (options->placement == pslite_place_by_hash)
+  if (!routing && options->placement == pslite_place_by_hash)
     worker->options.placement = NULL;
-  worker->table = client_routes(node->worker);
+  worker->is_placed_by_program = !routing && options->placement != worker_place_by_rank;
+  if (routing)
+    worker->routing = *routing;
+  else if (!worker->is_placed_by_program ||
+           (worker->options.placement && node->settings.server_count > 1))
+    worker->routing.kind = ROUTING_TO_RANK;
+  worker->view = client_view(node->worker);
   worker->only_loop = node->worker->lane_count == 1 ? &node->worker->lanes[0]->loop : NULL;
-  worker->shard_map = cluster_shard_map(node->cluster);
   list_init(&worker->all_requests);
   node_adopt(node, &worker->part);
   *opened = worker;
   return PSLITE_OK;
+}
+
+pslite_status worker_create(pslite_node *node, const pslite_worker_options *options,
+                            struct wire_type_name type, pslite_worker **opened,
+                            struct error *error) {
+  return create(node, options, type, NULL, opened, error);
+}
+
+pslite_status worker_open_routed(pslite_node *node, const pslite_worker_options *options,
+                                 struct routing routing, pslite_worker **opened,
+                                 struct error *error) {
+  pslite_worker_options own = *options;
+  if (routing_follows_map(&routing))
+    own.placement = NULL;
+  else if (!own.placement)
+    own.placement = worker_place_by_rank;
+  struct wire_type_name type;
+  pslite_status status = check_options(node, options, &type, error);
+  return status == PSLITE_OK ? create(node, &own, type, &routing, opened, error) : status;
 }
 
 pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *given,
@@ -273,7 +303,7 @@ static pslite_status issue(const char *call, pslite_worker *worker, unsigned ope
     return status;
   if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))
     return FAIL(error, PSLITE_FINISHED, "%s: this node has finished", call);
-  if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->table.route_count))
+  if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->view->table->route_count))
     wait_for_unsent_calls(worker);
   status = request_issue(worker, operation, transfer, ticket, error);
   return LIKELY(status == PSLITE_OK) ? status : FAIL(error, status, "%s: %s", call, error->text);

@@ -25,8 +25,9 @@ struct pslite_worker {
   pslite_node *node;
   pslite_worker_options options; /* its `type` is NULL, because the next field has a copy */
   struct wire_type_name type;
-  struct route_table table;
-  const struct shard_map *shard_map;
+  struct routing routing;
+  bool is_placed_by_program; /* and not by a layer of the library */
+  const struct client_view *view;
 
   atomic_size_t in_flight; /* how many requests have not completed */
   atomic_uint waiters;     /* how many threads wait for `in_flight` to reach 0 */
@@ -57,6 +58,8 @@ struct part {
 struct request {
   pslite_ticket ticket;
   pslite_worker *worker;
+  const struct shard_map *map; /* the request is divided by these two */
+  const struct route_table *table;
   pslite_transfer transfer;
   unsigned operation;
   bool has_ticket_or_callback;
@@ -104,11 +107,26 @@ static inline bool request_takes_any_lengths(const struct request *request) {
   return request->transfer.found_lengths || request_allocates_answer(request);
 }
 
-/* Whether shard_map_first_server alone gives the route of each of the worker's keys. */
-static inline bool worker_routes_by_hash_alone(const pslite_worker *worker) {
-  return !worker->options.placement && worker->shard_map->epoch == 0 &&
-         worker->table.route_count == worker->table.server_count;
+/* Whether the index of each key's route is the rank that owns the key's shard by its hash. */
+static inline bool request_routes_by_hash_alone(const struct request *request) {
+  const pslite_worker *worker = request->worker;
+  return worker->routing.kind == ROUTING_BY_KEY && !worker->options.placement &&
+         request->table->route_count == request->table->server_count;
 }
+
+/* The map by which the worker's node routes now. It may lag behind the cluster's. */
+static inline const struct shard_map *worker_map(const pslite_worker *worker) {
+  return worker->view->map;
+}
+
+/* What the issuer says about a request of a ROUTING_TO_OWNER worker. The last three are zero unless
+ * servers must recognise a repeat. They go on the wire as they are, in every part. An issuer that
+ * shares the client's identity takes them from transport/client/sequence.h. */
+struct routed_request {
+  uint64_t epoch; /* of the worker_map by which it chose the ranks */
+  uint64_t sequence, settled;
+  bool is_repeated;
+};
 
 /* The lengths of values that follow each other in one buffer. */
 struct lengths {
@@ -128,6 +146,14 @@ static inline uint64_t length_at(struct lengths lengths, size_t index) {
 pslite_status worker_open(pslite_node *node, const pslite_worker_options *options,
                           pslite_worker **opened, struct error *error);
 
+/* worker.c: opens a worker for a layer of the library. It declares no placement, and never blocks.
+ * With ROUTING_TO_RANK and ROUTING_TO_OWNER, the options' placement gives the rank of a key. It is
+ * told the initial number of servers, but may return any rank that the cluster has. NULL stands for
+ * worker_place_by_rank. ROUTING_BY_SHARD ignores the placement. */
+pslite_status worker_open_routed(pslite_node *node, const pslite_worker_options *options,
+                                 struct routing routing, pslite_worker **opened,
+                                 struct error *error);
+
 /* worker.c: whether the calling thread is the one on which the worker's own node handles the
  * application's requests. A wait there for such a request would never end. */
 bool worker_blocks_own_handler(const pslite_worker *worker);
@@ -138,14 +164,16 @@ pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_op
                                        struct error *error);
 
 /* worker.c: makes a handle from options that have been checked. It declares no placement, and so
- * never waits for the scheduler. */
+ * never waits for the scheduler. Its routing is ROUTING_TO_RANK if the placement is
+ * worker_place_by_rank, or if it is not the hash and the job started with several servers.
+ * Otherwise it is ROUTING_BY_KEY. */
 pslite_status worker_create(pslite_node *node, const pslite_worker_options *options,
                             struct wire_type_name type, pslite_worker **opened,
                             struct error *error);
 
 /* worker.c: the placement of this node's first handle on the application, or on its group. Returns
- * NULL if there is none. It ignores handles that use worker_place_by_rank, which sends key r to
- * server r. */
+ * NULL if there is none. It ignores handles whose keys the library places. worker_place_by_rank
+ * sends key r to server r. */
 pslite_placement worker_find_placement(pslite_node *node, uint32_t app);
 int worker_place_by_rank(void *context, uint64_t key, int server_count);
 
@@ -153,6 +181,12 @@ int worker_place_by_rank(void *context, uint64_t key, int server_count);
 pslite_status request_issue(pslite_worker *worker, unsigned operation,
                             const pslite_transfer *transfer, pslite_ticket **ticket,
                             struct error *error);
+
+/* request.c: the same for a ROUTING_TO_OWNER worker. Without `routed`, such a worker's requests
+ * have the epoch of worker_map. */
+pslite_status worker_issue_routed(pslite_worker *worker, unsigned operation,
+                                  const pslite_transfer *transfer, struct routed_request routed,
+                                  pslite_ticket **ticket, struct error *error);
 
 /* request.c: frees all of the worker's requests, when its node ends. */
 void requests_free(pslite_worker *worker);

@@ -86,8 +86,8 @@ pslite_status transport_init(struct transport *transport, const struct transport
   transport->config = *config;
   transport->side = side;
   pthread_mutex_init(&transport->finish_lock, NULL);
-  pthread_mutex_init(&transport->guests_lock, NULL);
-  transport->guest_peers = HASH_TABLE_OF(struct peer *);
+  pthread_mutex_init(&transport->late_peers_lock, NULL);
+  transport->late_peers = HASH_TABLE_OF(struct peer *);
   if (sodium_init() < 0)
     return FAIL(error, PSLITE_SYSTEM, "libsodium cannot start");
   pslite_status status = make_peers(transport, error);
@@ -116,7 +116,7 @@ void transport_read_cluster(struct transport *transport) {
 }
 
 void transport_hear_cut(struct transport *transport, const struct cut *cut) {
-  struct peer *peer = accept_find_peer(transport, cut->role, cut->rank);
+  struct peer *peer = transport_peer(transport, cut->role, cut->rank);
   if (!peer)
     return;
   if (!cut->is_doubt) {
@@ -186,7 +186,8 @@ void transport_mark_callback_thread(struct transport *transport) {
 }
 
 const char *transport_van(struct transport *transport, unsigned role, int rank) {
-  const struct van_ops *van = peer_van(transport, transport_peer(transport, role, rank));
+  struct peer *peer = transport_peer(transport, role, rank);
+  const struct van_ops *van = peer ? peer_van(transport, peer) : NULL;
   return van ? van->name : NULL;
 }
 
@@ -271,11 +272,11 @@ void transport_destroy(struct transport *transport) {
   transport->side->clear(transport);
   copy_threads_stop(&transport->copy_threads);
   pthread_mutex_destroy(&transport->finish_lock);
-  pthread_mutex_destroy(&transport->guests_lock);
+  pthread_mutex_destroy(&transport->late_peers_lock);
   size_t position = 0;
-  for (struct peer **guest; (guest = hash_table_next(&transport->guest_peers, &position, NULL));)
-    free(*guest);
-  hash_table_clear(&transport->guest_peers);
+  for (struct peer **peer; (peer = hash_table_next(&transport->late_peers, &position, NULL));)
+    free(*peer);
+  hash_table_clear(&transport->late_peers);
   free(transport->peers);
   free(transport);
 }

@@ -154,7 +154,7 @@ static void issue(void) {
   call->request.values = (struct cursor){&issued->values, 0};
   call->deadline = NEVER;
   call->done = end_call;
-  call->route = client_routes(pair.client).routes;
+  call->route = client_find_route(pair.client, 0, 0);
   call_issue(call);
 }
 

@@ -49,7 +49,7 @@ static void a_lost_frame_breaks_the_link_before_a_later_one_is_handled(void **st
 static void an_idle_link_stays_up(void **state) {
   (void)state;
   pair_advance(5 * PAIR_PEER_TIMEOUT);
-  assert_int_equal(client_routes(pair.client).routes->dialer.route.attempt, 1);
+  assert_int_equal(client_find_route(pair.client, 0, 0)->dialer.route.attempt, 1);
   assert_string_equal(transport_van(pair.server, PSLITE_WORKER, 0), "stream");
 }
 

@@ -2,7 +2,7 @@
 #include "transport/traffic.h"
 
 static struct route *client_route(void) {
-  return &client_routes(pair.client).routes->dialer.route;
+  return &client_find_route(pair.client, 0, 0)->dialer.route;
 }
 
 static bool worker_is_gone(void) {

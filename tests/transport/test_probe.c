@@ -5,7 +5,7 @@
 #define RANDOM_RUNS 60
 
 static struct dialer *dialer(void) {
-  return &client_routes(pair.client).routes->dialer;
+  return &client_find_route(pair.client, 0, 0)->dialer;
 }
 
 static void assert_van(const char *name) {

@@ -91,7 +91,7 @@ struct issued *issue(struct request_spec spec) {
   unsigned flags = (spec.push_size || !spec.pull_size ? WIRE_PUSH : 0) |
                    (spec.pull_size ? WIRE_PULL : 0) | wire_extension_flag(&spec.extension);
   issued->call =
-      (struct call){.route = client_routes(pair.client).routes,
+      (struct call){.route = client_find_route(pair.client, 0, 0),
                     .request = {.wire = {.head = {.type = WIRE_REQUEST, .flags = (uint8_t)flags},
                                          .command = spec.command,
                                          .priority = spec.priority,

@@ -211,8 +211,8 @@ static void submit(struct task *task) {
   if (UNLIKELY(call->deadline != NEVER))
     loop_set_timer(&lane->loop, &call->timer, call->deadline);
   /* The application may have heard of a replacement before this lane has read the news. */
-  if (UNLIKELY(route_of(call)->state == ROUTE_LOST))
-    dial_refresh(&call->route->dialer);
+  if (UNLIKELY(route_of(call)->state == ROUTE_LOST || !call->route->is_dialled))
+    route_dial(call->route);
   if (!try_to_send(call))
     move_call(call, CALL_WAITING);
   ensure_progress(&lane->loop, call);

@@ -5,6 +5,8 @@
 
 #include "pslite/worker.h"
 #include "transport/client/route.h"
+#include "transport/client/routing.h"
+#include "transport/client/sequence.h"
 
 enum call_state {
   CALL_POSTED,   /* on its way to its lane */
@@ -18,6 +20,9 @@ struct call {
   /* The owner fills these in. Of `request`, it fills in the owner's part, except `is_chunked` and
    * `ipc`, which depend on the server's handler. */
   struct client_route *route;
+  /* NULL if the call is never held or sent again, and its wire extension is the owner's affair.
+   * Otherwise the extension has the epoch of the map by which the owner chose `route`. */
+  const struct routing *routing;
   const struct wire_type_name *type; /* of the values; NULL if it is not declared */
   struct outgoing request;
   const struct piece *out;          /* where a pull's values go; NULL for `answer` */

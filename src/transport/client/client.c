@@ -3,24 +3,12 @@
 #include "transport/client/call.h"
 #include "transport/client/link.h"
 #include "transport/client/reply.h"
+#include "transport/client/state.h"
 #include "transport/link/frame_reader.h"
 #include "transport/link/frame_writer.h"
 #include "transport/peer/probe.h"
 
 #include <stdlib.h>
-
-struct client_transport {
-  struct transport transport;
-  struct route_table table;
-
-  pthread_mutex_t lock; /* guards these two; it is taken after a lane's lock */
-  size_t starting_routes;
-  struct failure start_failure;
-};
-
-static struct client_transport *client_of(struct transport *transport) {
-  return CONTAINER_OF(transport, struct client_transport, transport);
-}
 
 /* ---- Routes ---- */
 
@@ -55,64 +43,69 @@ static bool awaits_reply(const struct link *link) {
   return client_link_of(link)->used_slots > 0;
 }
 
-static void start_route(struct transport *transport, struct client_route *route, int server,
-                        unsigned index, unsigned count) {
+const struct route_table *client_update_routes(struct transport *transport) {
   static const struct dialer_ops ops = {on_route_established, on_route_failed, on_route_resumed,
                                         awaits_reply};
-  // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a transport has at least one lane
-  struct lane *lane = transport->lanes[((unsigned)server + index) % transport->lane_count];
-  route->dialer =
-      (struct dialer){.route = {.lane = lane,
-                                .peer = transport_peer(transport, PSLITE_SERVER, server),
-                                .index = index},
-                      .ops = &ops,
-                      .route_count = count};
-  list_init(&route->waiting);
-  list_init(&route->unlinked);
-  loop_lock(&lane->loop);
-  dial_start(&route->dialer);
-  loop_unlock(&lane->loop);
+  struct client_transport *client = client_of(transport);
+  uint32_t count = (uint32_t)cluster_count(transport->config.cluster, PSLITE_SERVER);
+  struct route_table *table = client->view.table;
+  if (LIKELY(table && table->server_count >= count))
+    return table;
+  pthread_mutex_lock(&client->lock);
+  table = client->view.table;
+  if ((!table || table->server_count < count) &&
+      (table = route_table_extend(transport, table, count, &ops)))
+    client->view.table = table;
+  pthread_mutex_unlock(&client->lock);
+  return client->view.table;
 }
 
-/* There is a route for every lane at both ends, and the same number for each lane of the server. */
+struct client_route *client_find_route(struct transport *transport, int server, unsigned lane) {
+  const struct route_table *table = client_update_routes(transport);
+  if ((uint32_t)server >= table->server_count)
+    return NULL;
+  struct server_routes routes = table->servers[server];
+  size_t lanes = lane ? max_size(cluster_lane_count(transport->config.cluster, server), 1) : 1;
+  return table->routes[routes.first + lane * max_size(routes.count / lanes, 1) % routes.count];
+}
+
+static bool dials_ahead(const struct transport *transport) {
+  return transport->config.role != PSLITE_SERVER && !atomic_load(&transport->is_finishing);
+}
+
+/* The node's start waits for the servers that own shards. */
 static pslite_status start(struct transport *transport, struct error *error) {
-  struct route_table table = {.server_count = (uint32_t)transport->expected_peers};
-  table.servers = calloc(table.server_count + 1, sizeof *table.servers);
-  for (uint32_t rank = 0; table.servers && rank < table.server_count; rank++) {
-    unsigned theirs =
-        (unsigned)max_size(cluster_lane_count(transport->config.cluster, (int)rank), 1);
-    unsigned count = (transport->lane_count + theirs - 1) / theirs * theirs;
-    table.servers[rank] = (struct server_routes){table.route_count, count};
-    table.route_count += count;
-  }
-  table.routes = table.servers ? calloc(table.route_count + 1, sizeof *table.routes) : NULL;
-  if (!table.routes) {
-    free(table.servers);
+  struct client_transport *client = client_of(transport);
+  const struct shard_map *map = cluster_shard_map(transport->config.cluster);
+  const struct route_table *table = client_update_routes(transport);
+  if (!table)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the routes to the servers");
-  }
-  client_of(transport)->table = table;
-  client_of(transport)->starting_routes = table.route_count;
-  for (uint32_t rank = 0; rank < table.server_count; rank++) {
-    struct server_routes server = table.servers[rank];
-    for (unsigned index = 0; index < server.count; index++)
-      start_route(transport, &table.routes[server.first + index], (int)rank, index, server.count);
+  client->view.map = map;
+  for (uint32_t i = 0; dials_ahead(transport) && i < table->route_count; i++) {
+    struct dialer *dialer = &table->routes[i]->dialer;
+    uint32_t rank = (uint32_t)dialer->route.peer->rank;
+    dialer->is_starting = rank < map->server_count && map->ranks[rank].shard_count;
+    client->starting_routes += dialer->is_starting;
   }
   return PSLITE_OK;
 }
 
 static void refresh(struct lane *lane) {
-  const struct route_table *table = &client_of(lane->transport)->table;
-  for (uint32_t i = 0; i < table->route_count; i++)
-    if (table->routes[i].dialer.route.lane == lane)
-      dial_refresh(&table->routes[i].dialer);
+  if (!client_of(lane->transport)->view.table)
+    return;
+  const struct route_table *table = client_update_routes(lane->transport);
+  for (uint32_t i = 0; i < table->route_count; i++) {
+    struct client_route *route = table->routes[i];
+    if (route->dialer.route.lane == lane &&
+        (route->is_dialled || route->dialer.is_starting || !list_empty(&route->waiting) ||
+         dials_ahead(lane->transport)))
+      route_dial(route);
+  }
 }
 
 static void clear(struct transport *transport) {
   struct client_transport *client = client_of(transport);
-  for (uint32_t i = 0; i < client->table.route_count; i++)
-    dial_clear(&client->table.routes[i].dialer);
-  free(client->table.routes);
-  free(client->table.servers);
+  route_table_free(client->view.table);
   failure_clear(&client->start_failure);
   pthread_mutex_destroy(&client->lock);
 }
@@ -180,6 +173,7 @@ pslite_status client_create(const struct transport_config *config, struct transp
   if (!client)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the transport");
   pthread_mutex_init(&client->lock, NULL);
+  list_init(&client->open_sequences);
   pslite_status status = transport_init(&client->transport, config, &client_side, error);
   if (status == PSLITE_OK)
     *created = &client->transport;
@@ -188,8 +182,8 @@ pslite_status client_create(const struct transport_config *config, struct transp
   return status;
 }
 
-struct route_table client_routes(struct transport *transport) {
-  return client_of(transport)->table;
+const struct client_view *client_view(struct transport *transport) {
+  return &client_of(transport)->view;
 }
 
 pslite_status client_check_links(struct transport *transport, struct error *error) {

@@ -25,6 +25,9 @@ struct transport_config {
   pslite_node *node;              /* the transport only passes it on */
   /* Sends a cut through the scheduler. It may run under a lane's lock, and must not block. */
   void (*report_cut)(pslite_node *node, const struct cut *cut);
+  /* Optional, and like `report_cut`. Says that a client routes by the map of this epoch, and has no
+   * ordered call left at a server that gave up shards. */
+  void (*report_epoch)(pslite_node *node, uint64_t epoch);
 };
 
 /* What the latest link with a peer has shown. */
@@ -48,10 +51,10 @@ struct transport {
   const struct side *side;
   struct lane *lanes[MAX_THREADS];
   unsigned lane_count;
-  struct peer *peers;          /* the servers, followed on a server by the workers */
-  size_t expected_peers;       /* that will have links: a client's servers, or a server's workers */
-  pthread_mutex_t guests_lock; /* guards the table, and is held while taking no other lock */
-  struct hash_table guest_peers; /* of struct peer *, by slot; peer/accept.c adds them */
+  struct peer *peers;    /* the initial servers, followed on a server by the workers */
+  size_t expected_peers; /* that will have links: a client's servers, or a server's workers */
+  pthread_mutex_t late_peers_lock; /* guards the table, and is held while taking no other lock */
+  struct hash_table late_peers;    /* of struct peer *: guests, and servers that have joined */
 
   /* These are fixed by transport_start. */
   int rank;
@@ -69,12 +72,9 @@ struct transport {
   struct copy_threads copy_threads; /* stage the large answers that a GPU fetches */
 };
 
-/* For a server or a worker. */
-static inline struct peer *transport_peer(const struct transport *transport, unsigned role,
-                                          int rank) {
-  int first = role == PSLITE_WORKER ? transport->config.settings->server_count : 0;
-  return &transport->peers[first + rank];
-}
+/* The peer of a guest's slot, or of a server that the job did not start with, is made on first use.
+ * Only for those can the result be NULL, when there is no memory. Any thread may call. */
+struct peer *transport_peer(struct transport *transport, unsigned role, int rank);
 
 static inline struct peer_link peer_latest_link(struct peer *peer) {
   spinlock_take(&peer->lock);

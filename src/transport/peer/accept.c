@@ -58,24 +58,6 @@ void accept_clear_lane(struct lane *lane) {
   hash_table_clear(routes);
 }
 
-struct peer *accept_find_peer(struct transport *transport, unsigned role, int rank) {
-  if (role != PSLITE_GUEST)
-    return transport_peer(transport, role, rank);
-  pthread_mutex_lock(&transport->guests_lock);
-  struct peer **found = hash_table_find(&transport->guest_peers, (uint64_t)rank);
-  struct peer *peer = found ? *found : calloc(1, sizeof *peer);
-  if (peer && !found) {
-    peer->role = role;
-    peer->rank = rank;
-    if (!hash_table_put(&transport->guest_peers, (uint64_t)rank, &peer)) {
-      free(peer);
-      peer = NULL;
-    }
-  }
-  pthread_mutex_unlock(&transport->guests_lock);
-  return peer;
-}
-
 /* A client gets no answer while a handler runs, so only the time that the lane was listening may
  * count against it. The time therefore passes in steps, and a step that ends late counts no more
  * than another. Call this when `timer` fires: it returns true if the lane has listened for `time`
@@ -237,7 +219,8 @@ static struct accepted_route *add_route(struct lane *lane, struct peer *peer, un
 }
 
 /* Finds the route that a greeting names. Returns why the link is refused, or NULL. A replacement is
- * admitted, and so is a guest, even if it greets before the scheduler's news of it has come. */
+ * admitted, and so are a guest and a new server, even if it greets before the scheduler's news of
+ * it has come. */
 static const char *admit(struct lane *lane, const struct wire_link_name *name,
                          struct accepted_route **own) {
   struct transport *transport = lane->transport;
@@ -253,10 +236,13 @@ static const char *admit(struct lane *lane, const struct wire_link_name *name,
   if (is_guest &&
       cluster_set_guest(cluster, (int)name->client_rank, name->client_incarnation, NULL, &ignored))
     return "the server is out of memory";
+  if (name->client_role == PSLITE_SERVER && name->client_rank < MAX_RANKS &&
+      cluster_grow(cluster, PSLITE_SERVER, (int)name->client_rank + 1, &ignored))
+    return "the server is out of memory";
   if (name->client_role == PSLITE_SCHEDULER || name->link_index >= WIRE_MAX_LINKS ||
       name->client_rank >= (uint32_t)cluster_count(cluster, name->client_role))
     return "the job has no such node";
-  struct peer *peer = accept_find_peer(transport, name->client_role, (int)name->client_rank);
+  struct peer *peer = transport_peer(transport, name->client_role, (int)name->client_rank);
   if (!peer)
     return "the server is out of memory";
   if (cluster_is_gone(cluster, peer->role, peer->rank, name->client_incarnation) ||

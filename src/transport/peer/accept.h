@@ -54,8 +54,4 @@ void accept_finished(struct link *link);
 void accept_hear_doubt(struct transport *transport, const struct peer *client,
                        const struct cut *doubt);
 
-/* As transport_peer, but also for a guest's slot, whose peer is made on first use. Returns NULL if
- * there is no memory for that. It needs no lock. */
-struct peer *accept_find_peer(struct transport *transport, unsigned role, int rank);
-
 #endif

@@ -187,9 +187,7 @@ static void start_over(struct dialer *dialer, uint32_t incarnation) {
 }
 
 void dial_start(struct dialer *dialer) {
-  dialer->is_starting = true;
   dialer->route.timer.fire = attempt;
-  list_init(&dialer->route.retired);
   start_over(dialer, peer_member(dialer->route.lane->transport, dialer->route.peer).incarnation);
 }
 

@@ -36,7 +36,8 @@ struct probe {
   struct timer timer;
 };
 
-/* The owner zeroes it, and fills in `ops`, `route_count` and the route's first three fields. */
+/* The owner zeroes it, and fills in `ops`, `route_count`, `is_starting`, and the route's first
+ * three fields and `retired`. */
 struct dialer {
   struct route route;
   struct probe probe;

@@ -1,12 +1,12 @@
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 
-add_library(snapshot_rig STATIC disk.c rig.c)
-target_link_libraries(snapshot_rig PUBLIC collective_rig)
+add_library(snapshot_rig STATIC disk.c handler.c rig.c)
+target_link_libraries(snapshot_rig PUBLIC collective_rig PRIVATE pslite_internals)
 foreach(call openat pwrite pread fsync close renameat unlinkat sync_file_range)
   target_link_options(snapshot_rig INTERFACE -Wl,--wrap=${call})
 endforeach()
 
-foreach(name failures handlers summing)
+foreach(name damage durability failed_loads folders handlers summing)
   pslite_suite_program(${name} ONCE)
   target_link_libraries(suite_snapshot_${name} PRIVATE snapshot_rig)
 endforeach()

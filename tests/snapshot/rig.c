@@ -1,5 +1,7 @@
 #include "snapshot/rig.h"
 
+#include "snapshot/format/tensor_reader.h"
+
 #include <ftw.h>
 #include <glob.h>
 #include <limits.h>
@@ -129,6 +131,40 @@ void assert_numbered(pslite_worker *worker, size_t count, size_t width, float ba
   pull.out_size = pull.values_size;
   assert_ok(perform(pslite_pull, worker, &pull));
   assert_true(memcmp(pull.out, pull.values, pull.out_size) == 0);
+}
+
+static pslite_status note_base(void *context, struct records *records, size_t read_size,
+                               struct error *error) {
+  (void)read_size;
+  (void)error;
+  float *bases = context;
+  for (size_t i = 0; i < records->count; i++)
+    for (size_t index = 0; index < SAVED_KEYS; index++)
+      if (spread_key(index) == ((const uint64_t *)records->columns[0])[i])
+        bases[index] = ((const float *)records->columns[2])[i * SAVED_WIDTH] - (float)index;
+  return PSLITE_OK;
+}
+
+int saved_base(const char *path) {
+  assert_ok(pslite_check_snapshot(path, NULL, NULL, NULL));
+  struct folder folder;
+  struct error error;
+  struct item item;
+  json_t *manifest;
+  float bases[SAVED_KEYS] = {0};
+  assert_int_equal(folder_open(&folder, path, FOLDER_READ, &error), PSLITE_OK);
+  assert_int_equal(manifest_read(&folder, &manifest, &error), PSLITE_OK);
+  item_at(manifest, 0, &item);
+  for (size_t i = 0; i < json_array_size(item.files); i++) {
+    struct file_entry entry = item_file(&item, i);
+    struct record_visitor visitor = {note_base, bases, false};
+    assert_int_equal(tensor_file_read(&folder, &entry, &item.layout, &visitor, &error), PSLITE_OK);
+  }
+  json_decref(manifest);
+  folder_close(&folder);
+  for (size_t i = 0; i < SAVED_KEYS; i++)
+    assert_true(bases[i] == bases[0]);
+  return (int)bases[0];
 }
 
 static const char *held_call;

@@ -36,6 +36,11 @@ void push_numbered(pslite_worker *worker, size_t count, size_t width, float base
 void assert_numbered(pslite_worker *worker, size_t count, size_t width, float base);
 uint64_t spread_key(size_t index);
 
+/* Verifies a snapshot of SAVED_KEYS keys of SAVED_WIDTH numbers, and returns the one `base` with
+ * which they were all pushed. */
+enum { SAVED_KEYS = 64, SAVED_WIDTH = 4 };
+int saved_base(const char *path);
+
 /* Makes `call` block for the data files in `folder`, until release_disk. */
 void hold_disk(const char *folder, const char *call);
 bool disk_is_reached(void);

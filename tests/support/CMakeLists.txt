@@ -1,5 +1,5 @@
 # What the shared suite in kv/ and node/ stands on. Its headers need only the public ones.
-add_library(suite_support STATIC harness.c job.c pattern.c probe.c requests.c store.c)
+add_library(suite_support STATIC harness.c job.c pattern.c probe.c requests.c resizing.c store.c)
 target_include_directories(suite_support PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(suite_support PUBLIC pslite_static PkgConfig::CMOCKA PRIVATE pslite_internals)
 

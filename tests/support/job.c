@@ -111,7 +111,7 @@ static void list_settings(const struct job_member *member, struct setting_list *
   const struct job *job = member->job;
   if (member->roles != PSLITE_GUEST) {
     set(list, "DMLC_ROLE=%s", names[member->roles]);
-    set(list, "DMLC_NUM_SERVER=%d", job->server_count);
+    set(list, "DMLC_NUM_SERVER=%d", job->plan.servers + job->plan.joints);
     set(list, "DMLC_NUM_WORKER=%d", job->worker_count);
     set(list, "PSLITE_JOB_ID=suite");
   }

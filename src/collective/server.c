@@ -99,9 +99,10 @@ static pslite_status create(pslite_node *node, const pslite_aggregate_options *o
   server->options = *options;
   server->loops = loops_available(0);
   /* A node that is no server has no rank, and pslite_serve refuses it. */
-  bool is_replacement =
-      rank >= 0 && cluster_member(node->cluster, PSLITE_SERVER, rank).incarnation > 0;
-  atomic_init(&server->loss.is_pending, is_replacement && !(options->flags & PSLITE_ACCEPT_LOSS));
+  bool lacks_values = rank >= 0 && cluster_member(node->cluster, PSLITE_SERVER, rank).lacks_values;
+  atomic_init(&server->loss.is_pending, lacks_values && !(options->flags & PSLITE_ACCEPT_LOSS));
+  server->loss.cluster = node->cluster;
+  atomic_init(&server->loss.map, cluster_shard_map(node->cluster));
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++)
     store_init(&server->stores[i], server->loops, options->type, options->rule, &server->loss);
   server->pieces = pieces_create(server);
@@ -177,7 +178,8 @@ static pslite_status serve_plain_requests(struct summing_server *server, struct 
     options.chunk = NULL;
     options.abandon = NULL;
   }
-  return handler_add(server->node, &options, error);
+  return handler_add_sharded(server->node, &options,
+                             (struct service_sharding){.kind = SERVICE_REPEATED}, error);
 }
 
 static pslite_status serve_groups(struct summing_server *server, struct error *error) {

@@ -11,6 +11,12 @@
 /* The most that PSLITE_THREADS allows. A given key always arrives on the same thread. */
 #define MAX_SERVER_THREADS 64
 
+/* How many rounds the job has applied, as far as this server knows. */
+struct round_count {
+  uint64_t total;
+  uint64_t latest; /* the id of the latest of them plus one, or 0 */
+};
+
 /* The fields are fixed once the server is created. `pieces`, `rounds` and each store have locks. */
 struct summing_server {
   pslite_node *node;
@@ -62,11 +68,14 @@ void rounds_destroy(struct rounds *rounds);
  * rounds_fail takes the stores' locks to fail the open round, if there is one. */
 void rounds_lock(struct rounds *rounds);
 void rounds_unlock(struct rounds *rounds);
-uint64_t *rounds_completed(struct rounds *rounds);
+struct round_count *rounds_completed(struct rounds *rounds);
 void rounds_fail(struct rounds *rounds, const char *message);
 
 /* server_source.c: offers the server's shard operations to its node, which is a server. */
 pslite_status source_add(struct summing_server *server, struct error *error);
+
+/* server_source.c: describes a count as the state that belongs to no key. */
+void source_describe_count(struct round_count count, struct fields *state);
 
 /* server_update.c: calls the application's `update` with the keys of the open round. The caller
  * holds the locks of the first `store_count` stores. `memory` is reused from call to call. */

@@ -39,7 +39,7 @@ struct rounds {
   enum round_state state;
   uint64_t id;            /* the id of the open round, or else of the latest one */
   struct failure failure; /* the failure of the round that ended last, if it failed */
-  uint64_t completed_count;
+  struct round_count completed;
   size_t store_count; /* no round has used a store beyond this many */
   struct mapped_array update_memory;
   struct list waiting; /* the requests that have arrived; sorted, in fixed order */
@@ -84,6 +84,12 @@ static struct store *store_of(const struct rounds *rounds, const struct chunked_
 
 /* ---- Ending a round ---- */
 
+/* The count includes the open round already if a server has applied it to other shards. */
+static uint64_t next_number(const struct rounds *rounds) {
+  struct round_count completed = rounds->completed;
+  return completed.total - (completed.total && completed.latest == rounds->id + 1);
+}
+
 static pslite_status add_saved_values(struct rounds *rounds, struct error *error) {
   LIST_EACH (entry, &rounds->waiting) {
     struct chunked_request *chunked = chunked_at(entry);
@@ -112,7 +118,7 @@ static pslite_status prepare_result(struct rounds *rounds, struct error *error) 
   }
   if (!server->options.update)
     return PSLITE_OK;
-  return update_run(server, rounds->store_count, rounds->completed_count, &rounds->update_memory,
+  return update_run(server, rounds->store_count, next_number(rounds), &rounds->update_memory,
                     error);
 }
 
@@ -142,7 +148,7 @@ static void end_round(struct rounds *rounds, pslite_status status, struct error 
     status = prepare_result(rounds, error);
   failure_clear(&rounds->failure);
   if (status == PSLITE_OK)
-    rounds->completed_count++;
+    rounds->completed = (struct round_count){next_number(rounds) + 1, rounds->id + 1};
   else
     failure_record(&rounds->failure, status, error->text);
   enum round_outcome outcome = server->options.update ? ROUND_BY_UPDATE : ROUND_BY_RULE;
@@ -172,8 +178,8 @@ void rounds_unlock(struct rounds *rounds) {
   pthread_mutex_unlock(&rounds->lock);
 }
 
-uint64_t *rounds_completed(struct rounds *rounds) {
-  return &rounds->completed_count;
+struct round_count *rounds_completed(struct rounds *rounds) {
+  return &rounds->completed;
 }
 
 void rounds_fail(struct rounds *rounds, const char *message) {

@@ -1,6 +1,8 @@
 #include "table/mapped_array.h"
 
+#include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define HUGE_PAGE (2 * MIB)
 
@@ -23,6 +25,16 @@ bool mapped_array_reserve(struct mapped_array *array, size_t size) {
     (void)madvise(address, capacity, MADV_HUGEPAGE);
   *array = (struct mapped_array){address, capacity};
   return true;
+}
+
+void mapped_array_trim(struct mapped_array *array, size_t start, size_t end) {
+  size_t page_size = (size_t)sysconf(_SC_PAGESIZE), first_page = round_up(start, page_size);
+  char *bytes = array->address;
+  end = min_size(end, array->capacity);
+  if (first_page < end && madvise(bytes + first_page, end - first_page, MADV_DONTNEED) == 0)
+    end = first_page;
+  if (start < end)
+    memset(bytes + start, 0, end - start);
 }
 
 void mapped_array_free(struct mapped_array *array) {

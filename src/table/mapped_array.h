@@ -15,6 +15,10 @@ struct mapped_array {
  * and changes nothing. */
 bool mapped_array_reserve(struct mapped_array *array, size_t size);
 
+/* Zeroes the bytes from `start` to `end`, behind which the array has only zeros. Their memory goes
+ * back to the system. */
+void mapped_array_trim(struct mapped_array *array, size_t start, size_t end);
+
 void mapped_array_free(struct mapped_array *array);
 
 #endif

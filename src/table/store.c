@@ -22,6 +22,7 @@ void store_clear(struct store *store) {
   store->layout++;
   table_free(&store->table);
   store->table = (struct table){0};
+  store->first_tentative = SIZE_MAX;
   mapped_array_free(&store->values);
   mapped_array_free(&store->push_counts);
   mapped_array_free(&store->sums);
@@ -56,6 +57,12 @@ static pslite_status refuse_lost_key(const struct value_loss *loss, uint64_t key
               key);
 }
 
+static bool is_in_gained_shard(const struct value_loss *loss, uint64_t key) {
+  uint32_t rank = (uint32_t)loss->server_rank;
+  return shard_map_server(atomic_load(&loss->map), key) != rank &&
+         shard_map_server(cluster_shard_map(loss->cluster), key) == rank;
+}
+
 /* Refuses a request that needs the value of a key that may have been lost. The request has just
  * added the keys from position `count_before` on. */
 static pslite_status check_for_loss(const struct store *store, const pslite_request *request,
@@ -66,10 +73,11 @@ static pslite_status check_for_loss(const struct store *store, const pslite_requ
   for (size_t i = 0; i < selection->count; i++) {
     struct run run = selection->runs[i];
     for (size_t j = 0, position = run.position; j < run.count; j++, position++, key++)
-      if (run.position == ABSENT
+      if ((run.position == ABSENT
               ? request->operation & PSLITE_PULL
               : position >= count_before ||
-                    (position >= store->first_tentative && is_tentative[position]))
+                    (position >= store->first_tentative && is_tentative[position])) &&
+          !is_in_gained_shard(store->loss, *key))
         return refuse_lost_key(store->loss, *key, error);
   }
   return PSLITE_OK;

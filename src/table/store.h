@@ -1,11 +1,12 @@
 /* The stored values of the keys that one of a server's threads receives. The table gives each key a
  * position, and the store keeps the values in that order. Every function but the first three
  * needs `lock` to be held. store_answer.h has the functions for answers, store_round.h those for
- * rounds, and store_export.h and store_import.h the shard operations. */
+ * rounds, and store_export.h, store_import.h and store_drop.h the shard operations. */
 #ifndef PSLITE_TABLE_STORE_H
 #define PSLITE_TABLE_STORE_H
 
 #include "base/thread.h"
+#include "cluster/cluster.h"
 #include "reduce/loops.h"
 #include "table/table.h"
 
@@ -18,6 +19,9 @@ struct value_loss {
   atomic_bool is_pending;   /* this server is a replacement, and the loss has not been accepted */
   atomic_bool is_from_load; /* the cause is rather a load that failed halfway */
   int server_rank;
+  struct cluster *cluster;
+  /* The map at the time of the loss. Shards that the server has gained since then are whole. */
+  _Atomic(const struct shard_map *) map;
 };
 
 /* store_answer.c owns this. */
@@ -49,6 +53,7 @@ struct store {
   /* An export begins when no push is partly applied. While it waits, no new push starts so. */
   size_t partial_pushes;
   bool awaits_export;
+  const struct shard_set *dropped; /* NULL unless a drop has yet to remove some of these */
   bool is_loading; /* requests wait for `loaded` */
   pthread_cond_t loaded;
 
@@ -56,6 +61,7 @@ struct store {
   struct mapped_array sums;        /* laid out like `values`; zeros outside `round_keys` */
   struct mapped_array is_in_round; /* one byte for each key */
   struct selection round_keys;
+  bool has_stale_round_keys; /* `is_in_round` has changed, and `round_keys` does not show that */
   /* A key is tentative if only the open round has pushed it. It is removed if the round fails. */
   struct mapped_array is_tentative; /* one byte for each key */
   size_t first_tentative;           /* no earlier key is tentative; SIZE_MAX if none is */

@@ -3,8 +3,12 @@
 /* The most keys, and the most converted numbers, in one put. */
 #define PUT_COUNT 512
 
+/* An export of some shards counts their keys only in a store with at most this many. */
+#define MOST_COUNTED_KEYS ((size_t)1 << 18)
+
 struct store_export {
   struct sink *sink;
+  struct shard_set shards;
   size_t count; /* later positions are newer than the export */
   size_t next;  /* every earlier position has been put */
   /* The value at `next` is too large for a piece, and this many of its numbers have been put. */
@@ -27,8 +31,11 @@ struct record_layout store_record_layout(const struct store *store) {
   return layout;
 }
 
-static bool is_put(const struct store_export *export, size_t position) {
-  return export->is_put[position / 64] >> position % 64 & 1;
+/* Whether the key at `position` has been put, or is no part of the export. */
+static bool is_done(const struct store *store, size_t position) {
+  const struct store_export *export = store->export;
+  return (export->is_put[position / 64] >> position % 64 & 1) ||
+         !shard_set_has_key(&export->shards, ((const uint64_t *)store->table.keys.address)[position]);
 }
 
 static void mark_put(struct store_export *export, size_t position) {
@@ -42,19 +49,24 @@ pslite_status store_begin_export(struct store *store, const struct shard_set *sh
   if (!export)
     return FAIL(error, PSLITE_NO_MEMORY, "there is no memory to export %zu keys", count);
   export->sink = sink;
+  export->shards = *shards;
   sink->count = export->count = count;
-  const uint64_t *keys = store->table.keys.address;
+  store->export = export;
+  bool counts_shards = shards->has && count <= MOST_COUNTED_KEYS;
   const char *is_tentative = store->is_tentative.address;
-  for (size_t position = shards->has ? 0 : store->first_tentative; position < count; position++)
+  for (size_t position = counts_shards ? 0 : store->first_tentative; position < count; position++)
     if ((position >= store->first_tentative && is_tentative[position]) ||
-        !shard_set_has_key(shards, keys[position])) {
+        (counts_shards && is_done(store, position))) {
       mark_put(export, position);
       sink->count--;
       numbers -= table_length(&store->table, position);
     }
   sink->size = sink->count * (store->rule == PSLITE_AVERAGE ? 3 : 2) * sizeof(uint64_t) +
                numbers * store->type->sum_size;
-  store->export = export;
+  if (shards->has && !counts_shards) {
+    sink->size = 0;
+    sink->count = UNKNOWN_COUNT;
+  }
   return PSLITE_OK;
 }
 
@@ -112,13 +124,13 @@ static void put_range(const struct store *store, size_t first, size_t end) {
   struct store_export *export = store->export;
   size_t most = store_keeps_long_doubles(store) ? 1 : PUT_COUNT;
   while (first < end) {
-    if (export->part_done && !is_put(export, first))
+    if (export->part_done && !is_done(store, first))
       put_next_part(store, SIZE_MAX);
     struct run run = {(uint32_t)first, 0};
-    for (; first < end && run.count < most && !is_put(export, first); run.count++)
+    for (; first < end && run.count < most && !is_done(store, first); run.count++)
       mark_put(export, first++);
     if (run.count == 0)
-      first++;
+      mark_put(export, first++);
     else if (run.count == 1)
       put_part(store, run.position, 0, table_length(&store->table, run.position));
     else
@@ -139,7 +151,7 @@ bool store_export_piece(struct store *store) {
   size_t end = export->next;
   /* A position that is skipped counts as one byte, which bounds the time under the lock. */
   for (size_t size = 0; end < export->count; end++) {
-    size += is_put(export, end)
+    size += is_done(store, end)
                 ? 1
                 : 2 * sizeof(uint64_t) + table_length(&store->table, end) * store->type->sum_size;
     if (size > PIECE_SIZE)

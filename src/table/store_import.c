@@ -1,7 +1,6 @@
 #include "table/store_import.h"
 
 #include "table/store_answer.h"
-#include "table/store_round.h"
 
 #define BLOCK 512
 
@@ -35,6 +34,8 @@ static pslite_status import_block(struct store *store, const struct records *rec
   pslite_status status = store_select(store, &push, SELECT_REPLACING, &store->selection, error);
   if (status != PSLITE_OK)
     return status;
+  store_make_way(store, &store->selection);
+  store_export_first(store, store->selection.runs, store->selection.count);
   bool averages = store->rule == PSLITE_AVERAGE;
   const char *numbers = records->columns[averages ? 3 : 2];
   const uint64_t *lengths = records->columns[1];
@@ -57,7 +58,6 @@ static pslite_status import_block(struct store *store, const struct records *rec
 pslite_status store_import(struct store *store, const struct records *records, unsigned thread,
                            unsigned thread_count, struct error *error) {
   const uint64_t *keys = records->columns[0], *lengths = records->columns[1];
-  store_finish_answer(store);
   struct block block;
   pslite_status status = PSLITE_OK;
   for (size_t i = 0, offset = 0; i < records->count && status == PSLITE_OK;) {
@@ -75,32 +75,4 @@ pslite_status store_import(struct store *store, const struct records *records, u
       status = import_block(store, records, &block, error);
   }
   return status;
-}
-
-bool store_has_keys_in(const struct store *store, const struct shard_set *shards) {
-  const uint64_t *keys = store->table.keys.address;
-  const char *is_tentative = store->is_tentative.address;
-  for (size_t position = 0; position < store->table.count; position++)
-    if ((position < store->first_tentative || !is_tentative[position]) &&
-        shard_set_has_key(shards, keys[position]))
-      return true;
-  return false;
-}
-
-pslite_status store_drop(struct store *store, const struct shard_set *shards, struct error *error) {
-  store_finish_answer(store);
-  if (!shards->has || !store->table.count) {
-    store_clear(store);
-    return PSLITE_OK;
-  }
-  /* The keys are made tentative, because a failed round removes such keys. */
-  if (!mapped_array_reserve(&store->is_tentative, store->table.count))
-    return store_refuse_growth(store, error);
-  const uint64_t *keys = store->table.keys.address;
-  for (size_t position = 0; position < store->table.count; position++)
-    ((char *)store->is_tentative.address)[position] =
-        (char)shard_set_has_key(shards, keys[position]);
-  store->first_tentative = 0;
-  store_end_round(store, ROUND_FAILED);
-  return PSLITE_OK;
 }

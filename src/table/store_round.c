@@ -1,5 +1,6 @@
 #include "table/store_round.h"
 
+#include "table/store_drop.h"
 #include "table/store_export.h"
 
 #include <string.h>
@@ -38,6 +39,34 @@ pslite_status store_add_to_round(struct store *store, const struct selection *se
 void store_sum(struct store *store, const struct selection *selection, struct progress *progress,
                const void *bytes, size_t size) {
   store_write(store, &store->sums, store->type->add, selection, progress, bytes, size);
+}
+
+void store_leave_out_of_round(struct store *store, const struct shard_set *shards) {
+  const uint64_t *keys = store->table.keys.address;
+  char *is_in_round = store->is_in_round.address;
+  for (size_t i = 0; i < min_size(store->table.count, store->is_in_round.capacity); i++)
+    if (is_in_round[i] && shard_set_has_key(shards, keys[i])) {
+      is_in_round[i] = 0;
+      memset(store_address(store, &store->sums, i), 0,
+             table_length(&store->table, i) * store->type->sum_size);
+      store->has_stale_round_keys = true;
+    }
+}
+
+pslite_status store_list_round(struct store *store, struct error *error) {
+  if (LIKELY(!store->has_stale_round_keys))
+    return PSLITE_OK;
+  const char *is_in_round = store->is_in_round.address;
+  size_t end = min_size(store->table.count, store->is_in_round.capacity);
+  store->round_keys.count = 0;
+  for (size_t position = 0, count; position < end; position += count) {
+    count = count_equal_flags(is_in_round + position, end - position);
+    if (is_in_round[position] &&
+        !selection_add(&store->round_keys, (struct run){(uint32_t)position, (uint32_t)count}))
+      return store_refuse_growth(store, error);
+  }
+  store->has_stale_round_keys = false;
+  return PSLITE_OK;
 }
 
 void *store_address_for_update(const struct store *store, size_t position) {
@@ -97,10 +126,16 @@ void store_end_round(struct store *store, enum round_outcome outcome) {
   const struct type_loops *type = store->sum_type;
   bool applies = outcome == ROUND_BY_RULE && store->rule != PSLITE_AVERAGE;
   sum_loop loop = store->rule == PSLITE_ADD ? type->add : type->set;
+  if (UNLIKELY(store->has_stale_round_keys)) {
+    mapped_array_free(&store->sums);
+    mapped_array_free(&store->is_in_round);
+    store->round_keys.count = 0;
+    store->has_stale_round_keys = false;
+  }
   for (size_t i = 0; i < store->round_keys.count; i++) {
     store_prefetch(store, &store->values, &store->round_keys, i);
     struct run run = store->round_keys.runs[i];
-    if (store->rule == PSLITE_AVERAGE && outcome != ROUND_FAILED)
+    if (store->rule == PSLITE_AVERAGE && outcome >= ROUND_BY_RULE)
       keep_means(store, run, outcome);
     char *values = store_address(store, &store->values, run.position);
     char *sums = store_address(store, &store->sums, run.position);
@@ -113,8 +148,10 @@ void store_end_round(struct store *store, enum round_outcome outcome) {
     memset((char *)store->is_in_round.address + run.position, 0, run.count);
   }
   store->round_keys.count = 0;
-  if (!store_has_tentative(store))
+  if (!store_has_tentative(store) || outcome == ROUND_REPEATS)
     return;
+  if (outcome == ROUND_FAILED && store->first_tentative < store->table.gap_end)
+    store_finish_removing(store);
   size_t count = store->table.count;
   if (outcome == ROUND_FAILED)
     drop_tentative(store);

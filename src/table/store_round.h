@@ -21,10 +21,21 @@ void store_take_means(struct store *store, uint64_t worker_count);
 /* Returns where `update` reads and changes a key's value. Call store_take_means first. */
 void *store_address_for_update(const struct store *store, size_t position);
 
-/* ROUND_BY_UPDATE means that the application's `update` has already changed the values. */
-enum round_outcome { ROUND_FAILED, ROUND_BY_RULE, ROUND_BY_UPDATE };
+/* Takes the keys of `shards` out of the round. Call store_list_round next. */
+void store_leave_out_of_round(struct store *store, const struct shard_set *shards);
 
-/* Applies the round unless it has failed, and clears it. */
+/* Brings `round_keys` up to date. Call this before store_take_means, because a drop may have moved
+ * the keys. */
+pslite_status store_list_round(struct store *store, struct error *error);
+
+enum round_outcome {
+  ROUND_FAILED,
+  ROUND_REPEATS, /* it is not applied, but will come again, so its new keys stay tentative */
+  ROUND_BY_RULE,
+  ROUND_BY_UPDATE /* the application's `update` has already changed the values */
+};
+
+/* Applies the round if the outcome says so, and clears it. */
 void store_end_round(struct store *store, enum round_outcome outcome);
 
 #endif

@@ -13,56 +13,45 @@
 /* A slot is chosen by a hash of 32 bits, which limits the size of the index. */
 #define MAX_KEYS ((size_t)1 << 31)
 
-struct slot {
-  uint32_t hash;
-  uint32_t next_position; /* the position plus one; 0 in a free slot */
-};
+/* The fewest positions by which a step fills the index. That takes about a millisecond. */
+#define INDEX_STEP ((size_t)16384)
 
-static uint32_t hash_of(uint64_t key) {
-  key = (key ^ key >> 31) * UINT64_C(0x9e3779b97f4a7c15);
-  return (uint32_t)((key ^ key >> 29) * UINT64_C(0xbf58476d1ce4e5b9) >> 32);
+static bool has_index(const struct table *table) {
+  return table->index.slots.address;
 }
 
-static struct slot *home_of(const struct table *table, uint32_t hash) {
-  return (struct slot *)table->slots.address + (hash >> (32 - table->slot_bits));
-}
-
-/* Returns the key's slot, or the free slot where the key belongs. */
-static inline struct slot *find_slot(const struct table *table, uint64_t key, uint32_t hash) {
+/* Adds at most `most` positions to the index. */
+static void fill_index(struct table *table, size_t most) {
   const uint64_t *keys = table->keys.address;
-  struct slot *first = table->slots.address, *end = first + ((size_t)1 << table->slot_bits);
-  struct slot *slot = home_of(table, hash);
-  while (slot->next_position && (slot->hash != hash || keys[slot->next_position - 1] != key))
-    slot = slot + 1 == end ? first : slot + 1;
-  return slot;
-}
-
-static void index_all(struct table *table) {
-  const uint64_t *keys = table->keys.address;
-  for (size_t i = 0; i < table->count; i++) {
-    if (i + BATCH < table->count)
-      __builtin_prefetch(home_of(table, hash_of(keys[i + BATCH])));
-    uint32_t hash = hash_of(keys[i]);
-    *find_slot(table, keys[i], hash) = (struct slot){hash, (uint32_t)i + 1};
+  size_t position = table->unindexed;
+  for (size_t end = position - min_size(position, most); position > end;) {
+    if (--position >= BATCH)
+      __builtin_prefetch(index_home(&table->index, index_hash(keys[position - BATCH])));
+    if (position < table->gap_start || position >= table->gap_end)
+      index_put(&table->index, keys, keys[position], position);
   }
+  table->unindexed = position;
+  if (!position)
+    mapped_array_free(&table->old_index.slots);
 }
 
-/* Three quarters of the slots may be used. */
-static size_t most_keys(unsigned slot_bits) {
-  return (size_t)3 << (slot_bits - 2);
+bool table_index_more(struct table *table) {
+  bool has_work = table->unindexed;
+  fill_index(table, INDEX_STEP);
+  return has_work;
 }
 
-static bool grow_index(struct table *table, size_t count) {
-  unsigned bits = 10;
-  while (count > most_keys(bits))
-    bits++;
-  struct mapped_array slots = {0};
-  if (!mapped_array_reserve(&slots, sizeof(struct slot) << bits))
+/* Begins an empty index with room for `count` keys. */
+static bool begin_index(struct table *table, size_t count) {
+  struct table_index index = {.bits = 10};
+  while (count > index_most_keys(index.bits))
+    index.bits++;
+  if (!mapped_array_reserve(&index.slots, sizeof(struct slot) << index.bits))
     return false;
-  mapped_array_free(&table->slots);
-  table->slots = slots;
-  table->slot_bits = bits;
-  index_all(table);
+  fill_index(table, SIZE_MAX);
+  table->old_index = table->index;
+  table->index = index;
+  table->unindexed = table->count;
   return true;
 }
 
@@ -94,37 +83,66 @@ static bool append(struct table *table, uint64_t key, size_t numbers) {
   return true;
 }
 
-/* No earlier key's search passes through a later key's slot, so the latest can just be cleared. */
 void table_truncate(struct table *table, size_t count) {
   const uint64_t *keys = table->keys.address;
-  for (; table->slots.address && table->count > count; table->count--) {
-    uint64_t key = keys[table->count - 1];
-    *find_slot(table, key, hash_of(key)) = (struct slot){0};
-  }
+  for (; has_index(table) && table->count > max_size(count, table->unindexed); table->count--)
+    index_remove(&table->index, keys, keys[table->count - 1]);
   table->count = count;
+  table->unindexed = min_size(table->unindexed, count);
+}
+
+/* Gives the key at `from` the position `to`, which is the first that holds no key. */
+static void move_key(struct table *table, size_t from, size_t to) {
+  uint64_t *keys = table->keys.address;
+  size_t *starts = table->starts.address;
+  if (has_index(table))
+    index_put(&table->index, keys, keys[from], to);
+  keys[to] = keys[from];
+  if (table->is_ragged)
+    starts[to + 1] = starts[to] + (starts[from + 1] - starts[from]);
 }
 
 void table_drop(struct table *table, size_t first, const char *drops) {
-  uint64_t *keys = table->keys.address;
-  size_t *starts = table->starts.address, end = table->count;
+  size_t end = table->count;
   table_truncate(table, first);
-  for (size_t i = first; i < end; i++) {
-    if (drops[i])
-      continue;
-    size_t position = table->count++;
-    keys[position] = keys[i];
-    if (table->is_ragged)
-      starts[position + 1] = starts[position] + (starts[i + 1] - starts[i]);
-    uint32_t hash = hash_of(keys[position]);
-    if (table->slots.address)
-      *find_slot(table, keys[position], hash) = (struct slot){hash, (uint32_t)position + 1};
+  for (size_t i = first; i < end; i++)
+    if (!drops[i])
+      move_key(table, i, table->count++);
+}
+
+void table_pass_gap(struct table *table, bool keeps) {
+  const uint64_t *keys = table->keys.address;
+  size_t position = table->gap_end++;
+  if (keeps && position == table->gap_start) {
+    table->gap_start++;
+    return;
   }
+  if (has_index(table) && position + BATCH < table->count)
+    __builtin_prefetch(index_home(&table->index, index_hash(keys[position + BATCH])));
+  if (keeps)
+    move_key(table, position, table->gap_start++);
+  else if (has_index(table))
+    index_remove(&table->index, keys, keys[position]);
+}
+
+void table_trim_gap(struct table *table, size_t count) {
+  mapped_array_trim(&table->keys, count * sizeof(uint64_t), table->count * sizeof(uint64_t));
+  mapped_array_trim(&table->starts, (count + 1) * sizeof(size_t),
+                    (table->count + 1) * sizeof(size_t));
+  table->count = table->gap_end = count;
+  if (table->gap_start < count)
+    return;
+  table->gap_start = table->gap_end = 0;
+  /* Without memory for a smaller index, the present one will do. */
+  if (table->index.bits > 10 && count < index_most_keys(table->index.bits) / 3)
+    (void)begin_index(table, count + count / 2);
 }
 
 void table_free(struct table *table) {
   mapped_array_free(&table->keys);
   mapped_array_free(&table->starts);
-  mapped_array_free(&table->slots);
+  mapped_array_free(&table->index.slots);
+  mapped_array_free(&table->old_index.slots);
 }
 
 /* ---- Selecting ---- */
@@ -188,7 +206,10 @@ static size_t common_prefix(const uint64_t *a, const uint64_t *b, size_t count) 
 
 static bool follow_guess(struct search *search) {
   const struct table *table = search->table;
-  size_t most = min_size(search->request->key_count - search->done, table->count - search->guess);
+  size_t end = table->count;
+  if (UNLIKELY(search->guess < table->gap_end))
+    end = max_size(search->guess, table->gap_start);
+  size_t most = min_size(search->request->key_count - search->done, end - search->guess);
   size_t count = most ? common_prefix(search->request->keys + search->done,
                                       (const uint64_t *)table->keys.address + search->guess, most)
                       : 0;
@@ -205,62 +226,41 @@ static bool append_next(struct search *search) {
                 length_of(search, search->done) >> __builtin_ctzl(search->number_size));
 }
 
-/* Makes an index with room for the rest of a push. */
-static bool make_room(struct search *search) {
-  const pslite_request *request = search->request;
-  size_t more = request->operation & PSLITE_PUSH ? request->key_count - search->done : 0;
-  return grow_index(search->table, min_size(search->table->count + more, MAX_KEYS));
+/* A request does an amount of work on a new index that is in proportion to its own. */
+static void help_fill_index(struct search *search) {
+  fill_index(search->table, max_size(INDEX_STEP, 8 * search->request->key_count));
 }
 
-/* Returns NULL if the key can't be added. */
-static struct slot *insert(struct search *search, struct slot *slot, uint32_t hash) {
-  struct table *table = search->table;
-  uint64_t key = search->request->keys[search->done];
-  if (table->count == most_keys(table->slot_bits)) {
-    if (!make_room(search))
-      return NULL;
-    slot = find_slot(table, key, hash);
-  }
-  if (!append_next(search))
-    return NULL;
-  *slot = (struct slot){hash, (uint32_t)table->count};
-  return slot;
-}
-
-static bool look_up_batch(struct search *search) {
-  struct table *table = search->table;
-  const uint64_t *keys = search->request->keys + search->done;
-  size_t count = min_size(search->request->key_count - search->done, BATCH);
-  uint32_t hashes[BATCH];
-  for (size_t i = 0; i < count; i++) {
-    hashes[i] = hash_of(keys[i]);
-    __builtin_prefetch(home_of(table, hashes[i]));
-  }
-  for (size_t i = 0; i < count; i++) {
-    uint32_t next_position = home_of(table, hashes[i])->next_position;
-    if (next_position)
-      __builtin_prefetch((const uint64_t *)table->keys.address + next_position - 1);
-  }
-  for (size_t i = 0; i < count; i++, search->done++) {
-    struct slot *slot = find_slot(table, keys[i], hashes[i]);
-    if (!slot->next_position && adds_next(search))
-      slot = insert(search, slot, hashes[i]);
-    if (!slot || !selection_add(search->selection, (struct run){slot->next_position - 1, 1}))
-      return false;
-    search->guess = slot->next_position;
-  }
+/* Makes an index with room for `more` new keys. */
+static bool grow_index(struct search *search, size_t more) {
+  if (!begin_index(search->table, min_size(search->table->count + more, MAX_KEYS)))
+    return false;
+  help_fill_index(search);
   return true;
 }
 
-/* Returns the first position whose key is not below `key`, in a table that has no index. */
-static size_t find_sorted(struct table *table, size_t guess, uint64_t key) {
+/* Makes an index with room for the rest of a push. */
+static bool make_room(struct search *search) {
+  return grow_index(search, search->request->key_count - search->done);
+}
+
+/* Returns the first position below `end` whose key is not below `key`, or `end`. The keys up to
+ * there are in sorted order. */
+static inline size_t find_sorted(struct table *table, size_t end, size_t guess, uint64_t key) {
   const uint64_t *keys = table->keys.address;
-  size_t low = guess, high = table->count;
-  if (low && keys[low - 1] >= key) {
+  size_t begin = 0;
+  if (UNLIKELY(table->gap_end)) {
+    if (table->gap_start && keys[table->gap_start - 1] >= key)
+      end = min_size(end, table->gap_start);
+    else
+      begin = min_size(end, table->gap_end);
+  }
+  size_t low = min_size(max_size(guess, begin), end), high = end;
+  if (low > begin && keys[low - 1] >= key) {
     high = low;
-    low = 0;
+    low = begin;
   } else {
-    for (size_t end = min_size(low + NEARBY, high); low < end && keys[low] < key;)
+    for (size_t near = min_size(low + NEARBY, high); low < near && keys[low] < key;)
       low++;
     if (low == high || keys[low] >= key)
       return low;
@@ -278,6 +278,59 @@ static size_t find_sorted(struct table *table, size_t guess, uint64_t key) {
   return low;
 }
 
+/* Returns the position of a key plus one, or 0, as a slot has it. */
+static uint32_t find_unindexed(const struct search *search, uint64_t key, uint32_t hash) {
+  struct table *table = search->table;
+  const uint64_t *keys = table->keys.address;
+  size_t position = table->old_index.slots.address
+                        ? (size_t)index_find(&table->old_index, keys, key, hash)->next_position - 1
+                        : find_sorted(table, table->unindexed, search->guess, key);
+  return position < table->unindexed && keys[position] == key ? (uint32_t)position + 1 : 0;
+}
+
+/* Returns the key's position plus one, or 0 if it can't be added. */
+static uint32_t insert(struct search *search, struct slot *slot, uint32_t hash) {
+  struct table *table = search->table;
+  uint64_t key = search->request->keys[search->done];
+  if (table->count == index_most_keys(table->index.bits)) {
+    if (!make_room(search))
+      return 0;
+    slot = index_find(&table->index, table->keys.address, key, hash);
+  }
+  if (!append_next(search))
+    return 0;
+  *slot = (struct slot){hash, (uint32_t)table->count};
+  return slot->next_position;
+}
+
+static bool look_up_batch(struct search *search) {
+  struct table *table = search->table;
+  const uint64_t *keys = search->request->keys + search->done;
+  size_t count = min_size(search->request->key_count - search->done, BATCH);
+  uint32_t hashes[BATCH];
+  for (size_t i = 0; i < count; i++) {
+    hashes[i] = index_hash(keys[i]);
+    __builtin_prefetch(index_home(&table->index, hashes[i]));
+  }
+  for (size_t i = 0; i < count; i++) {
+    uint32_t next_position = index_home(&table->index, hashes[i])->next_position;
+    if (next_position)
+      __builtin_prefetch((const uint64_t *)table->keys.address + next_position - 1);
+  }
+  for (size_t i = 0; i < count; i++, search->done++) {
+    struct slot *slot = index_find(&table->index, table->keys.address, keys[i], hashes[i]);
+    uint32_t next_position = slot->next_position;
+    if (!next_position && UNLIKELY(table->unindexed))
+      next_position = find_unindexed(search, keys[i], hashes[i]);
+    if (!next_position && adds_next(search) && !(next_position = insert(search, slot, hashes[i])))
+      return false;
+    if (!selection_add(search->selection, (struct run){next_position - 1, 1}))
+      return false;
+    search->guess = next_position;
+  }
+  return true;
+}
+
 /* Looks up a batch of keys in a table that has no index. It builds the index if a new key would
  * break the sorted order, or if bisecting has cost about as much as building it would. */
 static bool walk_batch(struct search *search) {
@@ -285,7 +338,7 @@ static bool walk_batch(struct search *search) {
   size_t end = min_size(search->done + BATCH, search->request->key_count);
   for (; search->done < end; search->done++) {
     uint64_t key = search->request->keys[search->done];
-    size_t position = find_sorted(table, search->guess, key);
+    size_t position = find_sorted(table, table->count, search->guess, key);
     bool is_there = position < table->count && ((uint64_t *)table->keys.address)[position] == key;
     if (!is_there && adds_next(search)) {
       if (position < table->count)
@@ -298,13 +351,15 @@ static bool walk_batch(struct search *search) {
       return false;
     search->guess = position + is_there;
   }
-  return table->bisections <= table->count / 4 + BATCH || grow_index(table, table->count);
+  return table->bisections <= table->count / 4 + BATCH || grow_index(search, 0);
 }
 
 static bool find_all(struct search *search) {
+  if (UNLIKELY(search->table->unindexed))
+    help_fill_index(search);
   while (search->done < search->request->key_count)
     if (!follow_guess(search) ||
-        !(search->table->slots.address ? look_up_batch(search) : walk_batch(search)))
+        !(has_index(search->table) ? look_up_batch(search) : walk_batch(search)))
       return false;
   return true;
 }

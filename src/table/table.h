@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "pslite/server.h"
-#include "table/mapped_array.h"
+#include "table/table_index.h"
 
 struct table {
   size_t count;
@@ -15,10 +15,16 @@ struct table {
   bool is_ragged;             /* the values differ in length */
   size_t each;                /* if not ragged: how many numbers each value has */
   struct mapped_array starts; /* if ragged: count + 1 offsets, in numbers */
-  /* The hash index. It is built only when needed. Until then, the keys are in sorted order. */
-  struct mapped_array slots;
-  unsigned slot_bits;
+  /* The index is built only when needed. Until then, the keys are in sorted order. */
+  struct table_index index;
   size_t bisections; /* measures what searches have cost without the index */
+  /* A large index is filled in steps, from the last position down. It lacks the first `unindexed`
+   * positions. Those are in `old_index`, or in sorted order if that has no slots. */
+  size_t unindexed;
+  struct table_index old_index;
+  /* While keys are being removed, the positions from `gap_start` up to `gap_end` hold no key. They
+   * are part of `count`. Both are 0 at other times. */
+  size_t gap_start, gap_end;
 };
 
 #define ABSENT UINT32_MAX
@@ -61,6 +67,20 @@ void table_truncate(struct table *table, size_t count);
 
 /* Removes each key from position `first` on whose byte in `drops` is set. Later keys move down. */
 void table_drop(struct table *table, size_t first, const char *drops);
+
+/* Removing keys in steps. The gap starts empty at position 0, and travels through the table. Any
+ * selection may be made between two of these calls. */
+
+/* Does a step of the work on the index, if any is left, and returns whether there was. Keys can pass
+ * the gap only while there is none. */
+bool table_index_more(struct table *table);
+
+/* Moves the key behind the gap to the front of it, or removes that key. */
+void table_pass_gap(struct table *table, bool keeps);
+
+/* Gives up the positions from `count` on, which belong to a gap at the end of the table. When the
+ * gap is gone, a smaller index may be begun. */
+void table_trim_gap(struct table *table, size_t count);
 
 void table_free(struct table *table);
 

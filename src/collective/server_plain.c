@@ -1,6 +1,7 @@
 /* Serves the plain pushes and pulls of an application from the store of the receiving thread. */
 #include "collective/server.h"
 #include "table/store_answer.h"
+#include "transport/server/served.h"
 
 #include <string.h>
 
@@ -9,13 +10,20 @@ static bool replaces(const struct summing_server *server, const pslite_request *
   return server->options.rule == PSLITE_ASSIGN || request->command == PSLITE_COMMAND_RESTORE;
 }
 
+/* Whether the request is a push that the owner of its keys has passed on. This server's own loss
+ * has nothing to do with those keys. */
+static bool is_from_owner(const pslite_request *request) {
+  return CONTAINER_OF(request, struct served, request)->link->peer->role == PSLITE_SERVER;
+}
+
 /* The caller holds the store's lock. */
 static pslite_status select_keys(struct summing_server *server, struct store *store,
                                  const pslite_request *request, struct selection *selection,
                                  struct error *error) {
   bool pushes = request->operation & PSLITE_PUSH;
   if (UNLIKELY(request->command == PSLITE_COMMAND_ACCEPT_LOSS) && pushes && !request->values_size) {
-    atomic_store(&server->loss.is_pending, false);
+    if (!is_from_owner(request))
+      atomic_store(&server->loss.is_pending, false);
     selection->count = 0;
     return request->operation == PSLITE_PUSH
                ? PSLITE_OK
@@ -23,6 +31,8 @@ static pslite_status select_keys(struct summing_server *server, struct store *st
                       "PSLITE_COMMAND_ACCEPT_LOSS takes a push, not a push-pull");
   }
   unsigned flags = pushes && replaces(server, request) ? SELECT_REPLACING : 0;
+  if (UNLIKELY(atomic_load(&server->loss.is_pending)) && is_from_owner(request))
+    flags = SELECT_REPLACING;
   pslite_status status = store_select(store, request, flags, selection, error);
   if (status == PSLITE_OK)
     store_make_way(store, selection);

@@ -200,7 +200,7 @@ pslite_status source_add(struct summing_server *server, struct error *error) {
                                         .end_export = end_export,
                                         .import = import,
                                         .drop = drop,
- .follow = follow,
+                                        .follow = follow,
                                         .begin_load = begin_load,
                                         .end_load = end_load};
   struct source *source = &server->source;

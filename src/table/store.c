@@ -74,9 +74,9 @@ static pslite_status check_for_loss(const struct store *store, const pslite_requ
     struct run run = selection->runs[i];
     for (size_t j = 0, position = run.position; j < run.count; j++, position++, key++)
       if ((run.position == ABSENT
-              ? request->operation & PSLITE_PULL
-              : position >= count_before ||
-                    (position >= store->first_tentative && is_tentative[position])) &&
+               ? request->operation & PSLITE_PULL
+               : position >= count_before ||
+                     (position >= store->first_tentative && is_tentative[position])) &&
           !is_in_gained_shard(store->loss, *key))
         return refuse_lost_key(store->loss, *key, error);
   }

@@ -54,7 +54,7 @@ struct store {
   size_t partial_pushes;
   bool awaits_export;
   const struct shard_set *dropped; /* NULL unless a drop has yet to remove some of these */
-  bool is_loading; /* requests wait for `loaded` */
+  bool is_loading;                 /* requests wait for `loaded` */
   pthread_cond_t loaded;
 
   /* The open round. */

@@ -23,7 +23,8 @@ static bool take_flag(const struct mapped_array *array, size_t position) {
 
 /* The sums outside the round's keys must be zeros. */
 static void pass_sums(struct store *store, size_t from, size_t to, bool keeps) {
-  char *old = store_address(store, &store->sums, from), *new = store_address(store, &store->sums, to);
+  char *old = store_address(store, &store->sums, from),
+       *new = store_address(store, &store->sums, to);
   size_t size = value_size(store, from), stale = size;
   if (keeps) {
     memmove(new, old, size);
@@ -34,7 +35,8 @@ static void pass_sums(struct store *store, size_t from, size_t to, bool keeps) {
   store->has_stale_round_keys = true;
 }
 
-/* Moves all that the store has for the key behind the gap to the front of the gap, or removes it. */
+/* Moves all that the store has for the key behind the gap to the front of the gap, or removes it.
+ */
 static void pass_key(struct store *store, size_t from, size_t to, bool keeps) {
   store_make_way(store, &(struct selection){&(struct run){(uint32_t)from, 1}, 1, 1});
   if (take_flag(&store->is_in_round, from))

@@ -1,6 +1,6 @@
 /* Removes shards from a store in short steps, between which the store serves requests and its round
- * stays open. The keys that remain move down, so that the freed memory is at the end, and can go back
- * to the system. The caller holds the store's lock. */
+ * stays open. The keys that remain move down, so that the freed memory is at the end, and can go
+ * back to the system. The caller holds the store's lock. */
 #ifndef PSLITE_TABLE_STORE_DROP_H
 #define PSLITE_TABLE_STORE_DROP_H
 

@@ -35,7 +35,8 @@ struct record_layout store_record_layout(const struct store *store) {
 static bool is_done(const struct store *store, size_t position) {
   const struct store_export *export = store->export;
   return (export->is_put[position / 64] >> position % 64 & 1) ||
-         !shard_set_has_key(&export->shards, ((const uint64_t *)store->table.keys.address)[position]);
+         !shard_set_has_key(&export->shards,
+                            ((const uint64_t *)store->table.keys.address)[position]);
 }
 
 static void mark_put(struct store_export *export, size_t position) {

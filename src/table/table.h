@@ -71,8 +71,8 @@ void table_drop(struct table *table, size_t first, const char *drops);
 /* Removing keys in steps. The gap starts empty at position 0, and travels through the table. Any
  * selection may be made between two of these calls. */
 
-/* Does a step of the work on the index, if any is left, and returns whether there was. Keys can pass
- * the gap only while there is none. */
+/* Does a step of the work on the index, if any is left, and returns whether there was. Keys can
+ * pass the gap only while there is none. */
 bool table_index_more(struct table *table);
 
 /* Moves the key behind the gap to the front of it, or removes that key. */

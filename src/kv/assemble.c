@@ -9,11 +9,6 @@ struct reader {
   struct lengths lengths;
 };
 
-static struct lengths lengths_in(const struct call *call) {
-  return lengths_of((const uint64_t *)(void *)call->answer_lengths.address, call->answer_size,
-                    call->request.wire.key_count);
-}
-
 /* Sets `lengths` to the array that receives the length of each key's value, or to NULL if the
  * caller needs none. */
 static pslite_status find_lengths(struct request *request, uint64_t **lengths,
@@ -32,7 +27,7 @@ static void take_only_answer(struct request *request, uint64_t *lengths) {
   struct call *call = &request->parts[0].call;
   request->answer = call->answer;
   call->answer = (struct buffer){0};
-  struct lengths found = lengths_in(call);
+  struct lengths found = call_answer_lengths(call);
   for (size_t i = 0; lengths && i < request->transfer.key_count; i++)
     lengths[i] = length_at(found, i);
 }
@@ -76,7 +71,7 @@ static pslite_status merge_answers(struct request *request, char *out, uint64_t 
   struct reader *readers = (struct reader *)(void *)buffer.address;
   for (size_t i = 0; i < request->part_count; i++) {
     const struct call *call = &request->parts[i].call;
-    readers[i] = (struct reader){call->answer.address, lengths_in(call)};
+    readers[i] = (struct reader){call->answer.address, call_answer_lengths(call)};
   }
   bool are_equal = !lengths && !request->transfer.out_lengths;
   size_t size = are_equal ? request->answer_size / request->transfer.key_count : 0;

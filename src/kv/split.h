@@ -5,9 +5,6 @@
 #include "base/error.h"
 #include "kv/worker.h"
 
-/* A run with fewer bytes than this costs less to copy than to send in a frame of its own. */
-#define LONG_RUN (32 * KIB)
-
 /* What one route gets of the request. The `next_` pointers point into the request's `layout`, at
  * the places for the route's next key, length, value and piece. */
 struct route_plan {

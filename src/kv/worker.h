@@ -128,20 +128,6 @@ struct routed_request {
   bool is_repeated;
 };
 
-/* The lengths of values that follow each other in one buffer. */
-struct lengths {
-  const uint64_t *array; /* if this is NULL, every length is `each` */
-  uint64_t each;
-};
-
-static inline struct lengths lengths_of(const uint64_t *array, uint64_t size, size_t count) {
-  return (struct lengths){array, array ? 0 : size / count};
-}
-
-static inline uint64_t length_at(struct lengths lengths, size_t index) {
-  return lengths.array ? lengths.array[index] : lengths.each;
-}
-
 /* worker.c: does what pslite_worker_open does, but takes a reserved application too. */
 pslite_status worker_open(pslite_node *node, const pslite_worker_options *options,
                           pslite_worker **opened, struct error *error);

@@ -8,6 +8,10 @@ pslite_status transports_choose_vans(pslite_node *node, struct error *error) {
   return vans_create(&node->settings, &node->hosts, node->log, node->memory, &node->vans, error);
 }
 
+static void report_epoch(pslite_node *node, uint64_t epoch) {
+  control_report_epoch(node->control, epoch);
+}
+
 static void report_cut(pslite_node *node, const struct cut *cut) {
   control_report_cut(node->control, cut);
 }
@@ -25,7 +29,8 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
                                     .wakeup = &node->wakeup,
                                     .node = node,
                                     .cluster = node->cluster,
-                                    .report_cut = report_cut};
+                                    .report_cut = report_cut,
+                                    .report_epoch = report_epoch};
   if (!(node->settings.roles & role))
     return PSLITE_OK;
   return role == PSLITE_SERVER ? server_create(&config, made, error)

@@ -9,7 +9,7 @@
  *   gpu      values that lie on a GPU
  *   message  whole requests and replies, cut into frames and joined again
  *   peer     routes to other nodes: dialling, accepting and greeting
- *   client   outgoing requests
+ *   client   outgoing requests, and their way to other servers when shards move
  *   server   incoming requests
  *
  * A push goes down through client/call.c, message/send.c and link/frame_writer.h to the van. At the

@@ -2,7 +2,9 @@
 
 #include "transport/client/call.h"
 #include "transport/client/link.h"
+#include "transport/client/loss.h"
 #include "transport/client/reply.h"
+#include "transport/client/reroute.h"
 #include "transport/client/state.h"
 #include "transport/link/frame_reader.h"
 #include "transport/link/frame_writer.h"
@@ -32,7 +34,8 @@ static void on_route_established(struct dialer *dialer) {
 /* A lost server does not fail the node's start, since it may be replaced. */
 static void on_route_failed(struct dialer *dialer, pslite_status status, const char *reason) {
   end_start(dialer, status == PSLITE_PEER_LOST ? PSLITE_OK : status, reason);
-  calls_fail_all(client_route_of(&dialer->route), status, reason);
+  client_route_of(&dialer->route)->lost_at = clock_now();
+  calls_lose_route(client_route_of(&dialer->route), status, reason);
 }
 
 static void on_route_resumed(struct dialer *dialer) {
@@ -80,7 +83,8 @@ static pslite_status start(struct transport *transport, struct error *error) {
   const struct route_table *table = client_update_routes(transport);
   if (!table)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the routes to the servers");
-  client->view.map = map;
+  client->has_replicas = cluster_replicas(transport->config.cluster) > 1;
+  reroute_start(client, map);
   for (uint32_t i = 0; dials_ahead(transport) && i < table->route_count; i++) {
     struct dialer *dialer = &table->routes[i]->dialer;
     uint32_t rank = (uint32_t)dialer->route.peer->rank;
@@ -94,13 +98,21 @@ static void refresh(struct lane *lane) {
   if (!client_of(lane->transport)->view.table)
     return;
   const struct route_table *table = client_update_routes(lane->transport);
-  for (uint32_t i = 0; i < table->route_count; i++) {
-    struct client_route *route = table->routes[i];
-    if (route->dialer.route.lane == lane &&
-        (route->is_dialled || route->dialer.is_starting || !list_empty(&route->waiting) ||
-         dials_ahead(lane->transport)))
+  uint32_t position = 0;
+  for (struct client_route *route; (route = route_table_next(table, lane, &position));)
+    if (route->is_dialled || route->dialer.is_starting || !list_empty(&route->waiting) ||
+        dials_ahead(lane->transport))
       route_dial(route);
-  }
+  reroute_refresh(client_lane_of(lane));
+}
+
+static void announce_news(struct timer *timer) {
+  loop_announce_news(&CONTAINER_OF(timer, struct client_lane, check)->lane.loop);
+}
+
+static void init_lane(struct lane *lane) {
+  list_init(&client_lane_of(lane)->moved);
+  client_lane_of(lane)->check.fire = announce_news;
 }
 
 static void clear(struct transport *transport) {
@@ -116,6 +128,7 @@ static void on_ended(struct link *link) {
   calls_leave_link(link);
   client_link_clear(link);
   dial_ended(link);
+  calls_send_waiting(client_route_of(link->route)); /* the route may have another link */
 }
 
 static bool send_notices(struct link *link) {
@@ -149,6 +162,7 @@ static const struct side client_side = {.incoming_type = WIRE_REPLY,
                                         .thread_name = "pslite-worker",
                                         .lane_size = sizeof(struct client_lane),
                                         .link_size = sizeof(struct client_link),
+                                        .init_lane = init_lane,
                                         .start = start,
                                         .clear_lane = reply_clear_lane,
                                         .clear = clear,

@@ -3,6 +3,8 @@
 #include "base/text.h"
 #include "transport/client/call.h"
 #include "transport/client/link.h"
+#include "transport/client/progress.h"
+#include "transport/client/state.h"
 #include "transport/gpu/values.h"
 #include "transport/message/landing.h"
 
@@ -14,7 +16,7 @@ static struct reply *reply_of(struct incoming *message) {
 }
 
 static struct free_list *unused_replies(struct lane *lane) {
-  return &CONTAINER_OF(lane, struct client_lane, lane)->replies;
+  return &client_lane_of(lane)->replies;
 }
 
 void reply_recycle(struct link *link, struct incoming *message) {
@@ -174,7 +176,9 @@ void reply_arrived(struct link *link, struct incoming *message) {
   else if (call && message->wire.status != PSLITE_OK)
     take_rejection(call, &message->wire);
   reply_recycle(link, message);
-  if (call)
+  if (call && UNLIKELY(call->has_wrong_epoch) && call->routing)
+    call_take_refusal(call);
+  else if (call)
     call_end(call);
 }
 

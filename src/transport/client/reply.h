@@ -5,11 +5,6 @@
 
 #include "transport/link/link.h"
 
-struct client_lane {
-  struct lane lane;
-  struct free_list replies;
-};
-
 /* The side's `begin`, `choose`, `arrived`, `abandoned` and `clear_lane`. */
 struct incoming *reply_begin(struct link *link, const struct wire_message *wire);
 void reply_choose(struct link *link, struct incoming *message, enum view view);

@@ -82,6 +82,16 @@ struct route_table *route_table_extend(struct transport *transport, struct route
   return table;
 }
 
+struct client_route *route_table_next(const struct route_table *table, const struct lane *lane,
+                                      uint32_t *position) {
+  while (*position < table->route_count) {
+    struct client_route *route = table->routes[(*position)++];
+    if (route->dialer.route.lane == lane)
+      return route;
+  }
+  return NULL;
+}
+
 void route_table_free(struct route_table *table) {
   for (struct route_table *earlier; table; table = earlier) {
     earlier = table->earlier;

@@ -8,7 +8,10 @@
 struct client_route {
   struct dialer dialer;
   bool is_dialled;      /* dial_start has been called */
-  struct list waiting;  /* calls in the state CALL_WAITING; call.c owns both lists */
+  bool is_held;         /* calls that have a routing wait for the lane's next map */
+  bool is_unsorted;     /* `waiting` may not be in the order of the calls' stamps */
+  int64_t lost_at;      /* when the route last failed */
+  struct list waiting;  /* calls in the state CALL_WAITING; progress.c owns both lists */
   struct list unlinked; /* calls in the state CALL_UNLINKED */
 };
 
@@ -30,6 +33,17 @@ struct route_table {
 static inline struct client_route *client_route_of(struct route *route) {
   return CONTAINER_OF(route, struct client_route, dialer.route);
 }
+
+/* Whether by `map` the route's server has given up shards after that epoch. */
+static inline bool route_gave_shards(const struct client_route *route, const struct shard_map *map,
+                                     uint64_t epoch) {
+  uint32_t rank = (uint32_t)route->dialer.route.peer->rank;
+  return rank < map->server_count && map->ranks[rank].oldest_epoch > epoch;
+}
+
+/* Returns the next route of one lane, from `*position` on, or NULL. */
+struct client_route *route_table_next(const struct route_table *table, const struct lane *lane,
+                                      uint32_t *position);
 
 /* Returns a table for the cluster's first `server_count` servers, which adds routes to those of
  * `earlier`. That may be NULL. Returns NULL if there is no memory. */

@@ -28,6 +28,24 @@ static inline struct piece cursor_at(struct cursor *cursor, uint64_t offset) {
   return (struct piece){cursor->piece->address + skipped, cursor->piece->size - skipped};
 }
 
+/* A run of values with fewer bytes than this costs less to copy than to send in a frame of its own.
+ */
+#define LONG_RUN (32 * KIB)
+
+/* The lengths of values that follow each other in one buffer. */
+struct lengths {
+  const uint64_t *array; /* if this is NULL, every length is `each` */
+  uint64_t each;
+};
+
+static inline struct lengths lengths_of(const uint64_t *array, uint64_t size, size_t count) {
+  return (struct lengths){array, array ? 0 : size / count};
+}
+
+static inline uint64_t length_at(struct lengths lengths, size_t index) {
+  return lengths.array ? lengths.array[index] : lengths.each;
+}
+
 #define CUT_UNIT 64
 
 /* Finds the offsets at which values may be cut into chunks for a handler. Those are the multiples

@@ -37,7 +37,7 @@ pslite_status keeper_create(const struct keeper_config *config, struct keeper **
 
 /* Call it just before transport_start. In a job with replicas, the server then serves no request
  * for a shard until it has its first plan. */
-void keeper_start(struct keeper *keeper);
+pslite_status keeper_start(struct keeper *keeper, int rank, struct error *error);
 
 /* Ends every wait in this header, and any copy. Call it when keeper_step and keeper_work have
  * returned for the last time, and before the transports close. */
@@ -62,8 +62,8 @@ void keeper_repeat_reports(struct keeper *keeper);
 int64_t keeper_step(struct keeper *keeper);
 int64_t keeper_work(struct keeper *keeper);
 
-/* Both are for the life of the keeper. They fail only when out of memory. */
-pslite_status keeper_add_source(struct keeper *keeper, struct source *source, struct error *error);
+/* Both are for the life of the keeper. */
+void keeper_add_source(struct keeper *keeper, struct source *source);
 void keeper_set_table_maker(struct keeper *keeper, table_maker make, void *context);
 
 /* ---- For a handler that reports its own changes ---- */

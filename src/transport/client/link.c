@@ -58,7 +58,7 @@ void client_link_add_app(struct link *link, const struct wire_open *open) {
 const struct server_app *client_link_find_app(const struct link *link, uint32_t app) {
   const struct client_link *own = client_link_of(link);
   for (unsigned i = 0; link->state == LINK_UP && i < own->app_count; i++)
-    if (own->apps[i].app == app)
+    if (own->apps[i].app == app || (own->apps[i].flags & WIRE_ALL_APPS))
       return &own->apps[i];
   return NULL;
 }

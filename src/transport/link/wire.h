@@ -66,6 +66,7 @@ enum {
   /* Of WIRE_OPEN: the two ways in which a handler sees a push before it is whole. */
   WIRE_CHUNKS = 1,
   WIRE_PLACES = 2,
+  WIRE_ALL_APPS = 4, /* of WIRE_OPEN too: the handler takes the requests of every application */
   /* Of WIRE_OFFER. */
   WIRE_HAS_HANDLE = 1
 };

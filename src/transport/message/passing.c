@@ -37,12 +37,13 @@ static bool are_independent(struct sender *sender, const struct outgoing *messag
   return true;
 }
 
-/* A request that accepts the loss of values concerns every key, not only its own. */
+/* A request that accepts the loss of values concerns every key, not only its own. The
+ * changes that a server passes on to a follower keep their order. */
 static bool may_pass(struct link *link, const struct outgoing *message, int64_t ordinary) {
   struct sender *sender = &message_link_of(link)->sender;
   uint64_t size = outgoing_size(message);
   if (!sender->allowance || size > link->terms.window / 4 ||
-      message->wire.command == PSLITE_COMMAND_ACCEPT_LOSS)
+      message->wire.command == PSLITE_COMMAND_ACCEPT_LOSS || message->wire.extension.origin)
     return false;
   bool passes_large = false;
   struct list *lists[] = {&sender->sending, &sender->waiting};

@@ -2,6 +2,7 @@
 
 #include "transport/link/frame_writer.h"
 #include "transport/message/send.h"
+#include "transport/server/gate.h"
 
 #include <string.h>
 
@@ -62,6 +63,11 @@ static void send_reply(struct task *task) {
   send_message(link, &answer->reply);
 }
 
+void answer_send_held(struct served *served) {
+  served->request.keys = (const uint64_t *)(void *)served->incoming.index;
+  send_reply(&served->answer.task);
+}
+
 /* ---- Describing the reply ---- */
 
 static void describe_reply(struct served *served, pslite_status status, const void *values,
@@ -90,7 +96,11 @@ static void describe_reply(struct served *served, pslite_status status, const vo
 
 static void describe_failure(struct served *served) {
   const char *text = failure_message(&served->failure);
-  describe_reply(served, served->failure.status, text, strnlen(text, WIRE_MAX_ERROR_SIZE), NULL);
+  bool has_moved = served->failure.status == STATUS_MOVED;
+  describe_reply(served, has_moved ? PSLITE_REJECTED : served->failure.status, text,
+                 strnlen(text, WIRE_MAX_ERROR_SIZE), NULL);
+  if (has_moved)
+    served->answer.reply.wire.head.flags |= WIRE_UNHANDLED | WIRE_WRONG_EPOCH;
 }
 
 /* Adds what the reply needs if its values lie on a GPU, or must wait for `stream`. */
@@ -114,10 +124,10 @@ static pslite_status describe_gpu_values(struct served *served, void *stream, st
   return PSLITE_OK;
 }
 
-void answer_refuse(struct served *served, unsigned flags) {
+void answer_refuse(struct served *served) {
   served->answer.released = NULL;
   describe_failure(served);
-  served->answer.reply.wire.head.flags |= WIRE_UNHANDLED | flags;
+  served->answer.reply.wire.head.flags |= WIRE_UNHANDLED;
   send_reply(&served->answer.task);
 }
 
@@ -214,7 +224,7 @@ static pslite_status copy_transient_parts(struct served *served, struct error *e
 /* A client that has reset its link may have changed the values while they were being copied. */
 static bool were_values_intact(struct served *served) {
   struct link *link = served->link;
-  if (served->values_are != VALUES_BORROWED || !link->ops->intact)
+  if (served->values_are != VALUES_BORROWED || served->kept.address || !link->ops->intact)
     return true;
   loop_lock(link_loop(link));
   bool is_intact = !link->credit.delivery.is_in_place || link->ops->intact(link->van);
@@ -259,12 +269,30 @@ static void end_visit(struct lane *lane) {
     atomic_fetch_sub(&lane->visitors, 1);
 }
 
+/* `is_guarded` is fixed before the handler is called. */
+static bool must_hold(const struct served *served) {
+  return UNLIKELY(served->gating.is_guarded |
+                  atomic_load(&server_lane_of(served->lane)->gate.uses_guard)) &&
+         service_of(served->service)->sharding.kind != SERVICE_BY_RANK &&
+         served->link->peer->role != PSLITE_SERVER;
+}
+
+static void post_answer(struct served *served) {
+  struct guard *guard = server_of(served->lane->transport)->guard;
+  if (must_hold(served))
+    guard->hold_answer(guard, served);
+  else
+    loop_post(&served->lane->loop, &served->answer.task);
+}
+
 void answer_reject(struct served *served, pslite_status status, const char *message) {
   struct lane *visited = begin_visit(served);
   failure_format(&served->failure, status, "%s", message);
   served->answer.released = NULL;
   describe_failure(served);
-  loop_post(&served->lane->loop, &served->answer.task);
+  if (served->gating.is_guarded && served->link->peer->role == PSLITE_SERVER)
+    atomic_store(&served->hold.events, 1);
+  post_answer(served);
   end_visit(visited);
 }
 
@@ -300,7 +328,7 @@ static pslite_status send_answer(struct served *served, const pslite_answer *giv
     atomic_store(&served->stage, SERVED_OPEN);
     return status;
   }
-  if (status == PSLITE_OK && try_to_send_at_once(served))
+  if (status == PSLITE_OK && !must_hold(served) && try_to_send_at_once(served))
     return PSLITE_OK;
   if (status == PSLITE_OK)
     status = copy_transient_parts(served, error);
@@ -311,7 +339,7 @@ static pslite_status send_answer(struct served *served, const pslite_answer *giv
   /* The reply may have to wait for its link, and the next request may need the scratch memory. */
   if (!overlaps(&served->answer.piece, served->scratch.address, served->scratch.capacity))
     served_put_buffer(served, &served->scratch);
-  loop_post(&served->lane->loop, &served->answer.task);
+  post_answer(served);
   return PSLITE_OK;
 }
 

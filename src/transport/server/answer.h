@@ -21,8 +21,11 @@ pslite_status answer_own_values(struct served *served, struct error *error);
 
 /* ---- Under the lane's lock ---- */
 
-/* Answers a request that no handler will see with `served->failure`, and these further flags. */
-void answer_refuse(struct served *served, unsigned flags);
+/* Answers a request that no handler will see with `served->failure`. */
+void answer_refuse(struct served *served);
+
+/* Sends an answer that the guard has held. */
+void answer_send_held(struct served *served);
 
 /* The side's `sent` and `stream_failed`. */
 void answer_sent(struct link *link, struct outgoing *message);

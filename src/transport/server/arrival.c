@@ -3,7 +3,7 @@
 #include "transport/link/frame_writer.h"
 #include "transport/message/landing.h"
 #include "transport/server/answer.h"
-#include "transport/server/services.h"
+#include "transport/server/gate.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -23,10 +23,6 @@ static bool is_well_formed(const struct wire_message *wire) {
   return (flags & WIRE_LENGTHS) || wire->key_count == 1 || wire->value_size % wire->key_count == 0;
 }
 
-static bool has_wrong_epoch(const struct lane *lane, const struct wire_message *wire) {
-  return wire->extension.epoch != server_lane_of(lane)->shard_map->epoch;
-}
-
 /* Unanswered requests use up no credit, so they need a limit of their own. */
 static void check_admission(struct served *served, const struct wire_message *wire) {
   const struct server_lane *lane = server_lane_of(served->lane);
@@ -36,12 +32,8 @@ static void check_admission(struct served *served, const struct wire_message *wi
                    "the handler of application %u serves no guests. To allow them, give "
                    "pslite_serve the flag PSLITE_SERVE_GUESTS (in Python, guests=True)",
                    wire->app);
-  if (UNLIKELY(has_wrong_epoch(served->lane, wire)))
-    failure_format(&served->failure, PSLITE_REJECTED,
-                   "it was routed by the shard map of epoch %" PRIu64
-                   ", but that server's is of epoch %" PRIu64,
-                   wire->extension.epoch, lane->shard_map->epoch);
-  if (UNLIKELY(server_link_of(served->link)->unanswered > lane->max_unanswered))
+  if (UNLIKELY(server_link_of(served->link)->unanswered > lane->max_unanswered) &&
+      served->link->peer->role != PSLITE_SERVER)
     failure_format(&served->failure, PSLITE_LIMIT,
                    "%" PRIu64
                    " of this worker's requests await their answers there, which is all that its "
@@ -79,6 +71,9 @@ static void describe_request(struct served *served, const struct wire_message *w
 struct incoming *arrival_begin(struct link *link, const struct wire_message *wire) {
   const pslite_server_options *service =
       services_find(link_transport(link), services_role_of(link->peer), wire->app);
+  struct guard *guard = server_of(link_transport(link))->guard;
+  if (UNLIKELY(!service) && guard && link->peer->role == PSLITE_SERVER)
+    service = &guard->service.options;
   if (!service || !is_well_formed(wire)) {
     link_reject(link, "a malformed request");
     return NULL;
@@ -193,10 +188,14 @@ void arrival_choose(struct link *link, struct incoming *message, enum view view)
     link_reject(link, "lengths that don't add up to its values");
   if (link->state != LINK_UP || served->failure.status != PSLITE_OK || !request->values_size)
     return;
-  served->owes_place = service->place && view == VIEW_IN_HEAD;
+  enum gate_verdict verdict = gate_concerns(served) ? gate_check_early(served) : GATE_PASS;
+  if (UNLIKELY(verdict == GATE_REFUSE))
+    return;
+  bool is_whole = served->gating.is_whole = verdict == GATE_PARK;
+  served->owes_place = service->place && (view == VIEW_IN_HEAD || is_whole);
   if (service->place && !served->owes_place && ask_for_place(served))
     return;
-  if (service->chunk && view != VIEW_IN_HEAD) {
+  if (service->chunk && view != VIEW_IN_HEAD && !is_whole) {
     message->destination = TO_CHUNKS;
     message->cutter = cutter_for(&message->wire, request->lengths);
   } else if (view != VIEW_NONE && !(service->flags & PSLITE_CALLBACK_THREAD)) {
@@ -239,6 +238,7 @@ static void run_handler(struct served *served) {
 static void after_handler(struct served *served) {
   const pslite_server_options *service = served->service;
   lane_count(&served->lane->counters.in_handler, -1);
+  served->gating.handlings--;
   /* Large values that the driver has not dealt with itself keep another thread busy. A lent thread
    * deals with them when it has stopped driving. */
   if (served->request.values_size >= LARGE_WORK && !service->chunk &&
@@ -250,28 +250,9 @@ static void after_handler(struct served *served) {
   served_drop(served);
 }
 
-/* What a request that waits for the executor adds to its link's backlog. */
-static size_t backlog_of(const struct served *served) {
-  return served->link->terms.frame_cost + served->incoming.total;
-}
-
-static void return_from_executor(struct task *task) {
-  struct served *served = CONTAINER_OF(task, struct served, handling);
-  credit_remove_backlog(served->link, backlog_of(served));
-  frames_schedule_flush(served->link);
-  after_handler(served);
-}
-
-static void handle_on_executor(struct task *task) {
-  struct served *served = CONTAINER_OF(task, struct served, handling);
-  run_handler(served);
-  task->run = return_from_executor;
-  loop_post(&served->lane->loop, task);
-}
-
 static void refuse(struct served *served) {
   struct link *link = served->link;
-  answer_refuse(served, has_wrong_epoch(link->lane, &served->incoming.wire) ? WIRE_WRONG_EPOCH : 0);
+  answer_refuse(served);
   arrival_abandon(link, &served->incoming);
 }
 
@@ -308,17 +289,54 @@ static void offer_view(struct served *served) {
   }
 }
 
-static void handle_on_driver(struct served *served) {
-  struct lane *lane = served->lane;
-  loop_begin_callbacks(&lane->loop);
+bool arrival_run_handler(struct served *served) {
   if (served->incoming.view)
     offer_view(served);
-  bool is_refused = UNLIKELY(served->failure.status != PSLITE_OK);
-  if (!is_refused)
-    run_handler(served);
+  if (UNLIKELY(served->failure.status != PSLITE_OK))
+    return false;
+  run_handler(served);
+  return true;
+}
+
+static void run_guard(struct served *served) {
+  struct guard *guard = server_of(served->lane->transport)->guard;
+  guard->serve(guard, served);
+}
+
+/* What a request that waits for the executor adds to its link's backlog. */
+static size_t backlog_of(const struct served *served) {
+  return served->link->terms.frame_cost + served->incoming.total;
+}
+
+static void return_from_executor(struct task *task) {
+  struct served *served = CONTAINER_OF(task, struct served, handling);
+  credit_remove_backlog(served->link, backlog_of(served));
+  frames_schedule_flush(served->link);
+  after_handler(served);
+}
+
+static void handle_on_executor(struct task *task) {
+  struct served *served = CONTAINER_OF(task, struct served, handling);
+  if (UNLIKELY(served->gating.is_guarded))
+    run_guard(served);
+  else
+    (void)arrival_run_handler(served);
+  task->run = return_from_executor;
+  loop_post(&served->lane->loop, task);
+}
+
+static void handle_on_driver(struct served *served) {
+  struct lane *lane = served->lane;
+  bool is_refused = false;
+  loop_begin_callbacks(&lane->loop);
+  if (UNLIKELY(served->gating.is_guarded))
+    run_guard(served);
+  else
+    is_refused = !arrival_run_handler(served);
   loop_end_callbacks(&lane->loop);
-  if (is_refused) {
+  if (UNLIKELY(is_refused)) {
     lane_count(&lane->counters.in_handler, -1);
+    served->gating.handlings--;
     served->was_seen = true;
     refuse(served);
   } else {
@@ -326,19 +344,174 @@ static void handle_on_driver(struct served *served) {
   }
 }
 
-void arrival_complete(struct link *link, struct incoming *message) {
-  struct served *served = served_of(message);
-  served->references++;
-  if (UNLIKELY(served->failure.status != PSLITE_OK)) {
-    refuse(served);
-    return;
-  }
-  lane_count(&link->lane->counters.in_handler, 1);
+static inline void dispatch(struct served *served) {
+  lane_count(&served->lane->counters.in_handler, 1);
+  served->gating.handlings++;
   if (served->service->flags & PSLITE_CALLBACK_THREAD) {
-    credit_add_backlog(link, backlog_of(served));
+    credit_add_backlog(served->link, backlog_of(served));
     served->handling.run = handle_on_executor;
-    executor_post(link_transport(link)->config.executor, &served->handling);
+    executor_post(served->lane->transport->config.executor, &served->handling);
   } else {
     handle_on_driver(served);
   }
+}
+
+/* ---- Through the gate ---- */
+
+/* Makes values that were received into a buffer look like a view, which `place` and `chunk` can
+ * still be given, and which the handler cannot overwrite or take away. */
+static void view_buffered_values(struct served *served) {
+  if (served->values_are != VALUES_BUFFERED)
+    return;
+  served->kept = served->values;
+  served->values = (struct buffer){0};
+  served->values_are = VALUES_NONE;
+  served->request.values = NULL;
+  served->incoming.view = served->kept.address;
+}
+
+pslite_status arrival_keep_view(struct served *served, unsigned reach, struct error *error) {
+  if (!served->incoming.view || served->kept.address)
+    return PSLITE_OK;
+  struct memory *memory = lane_memory(served->lane);
+  size_t size = served->request.values_size;
+  bool is_pooled = reach && size > served->link->terms.max_head &&
+                   memory_try_pool_buffer(memory, size, reach, &served->kept);
+  pslite_status status = is_pooled ? PSLITE_OK : memory_get_buffer(memory, size, &served->kept, error);
+  if (status == PSLITE_OK)
+    served->incoming.view = memcpy(served->kept.address, served->incoming.view, size);
+  return status;
+}
+
+/* For a request that leaves the driver's hands before its handler runs. */
+static bool keep_view(struct served *served) {
+  struct link *link = served->link;
+  bool is_in_place = served->incoming.view && !served->kept.address && link->credit.delivery.is_in_place;
+  struct error error;
+  failure_record(&served->failure, arrival_keep_view(served, 0, &error), error.text);
+  if (is_in_place && !link_check_intact(link))
+    failure_record(&served->failure, PSLITE_LINK_BROKEN, "its link was reset");
+  return served->failure.status == PSLITE_OK;
+}
+
+static void pass_gate(struct served *served) {
+  served->gating.is_guarded = gate_is_guarded(served);
+  if (served->gating.is_whole || served->gating.is_guarded)
+    view_buffered_values(served);
+  if (served->gating.is_guarded)
+    served->owes_place = served->service->place != NULL;
+  if ((served->service->flags & PSLITE_CALLBACK_THREAD) && !keep_view(served))
+    refuse(served);
+  else
+    dispatch(served);
+}
+
+static void park(struct served *served) {
+  server_link_of(served->link)->parked_count++;
+  credit_add_backlog(served->link, backlog_of(served));
+  list_append(&server_lane_of(served->lane)->gate.parked, &served->parked_entry);
+}
+
+static void unpark(struct served *served) {
+  server_link_of(served->link)->parked_count--;
+  credit_remove_backlog(served->link, backlog_of(served));
+  frames_schedule_flush(served->link);
+  list_remove(&served->parked_entry);
+}
+
+/* Nothing arrives during a pass, because the driver makes it outside any van's poll. A request of a
+ * link that has ended is dropped, since its client may have sent it again by now. */
+static void pass_over_parked(struct task *task) {
+  struct lane_gate *gate = CONTAINER_OF(task, struct lane_gate, pass);
+  gate->is_pass_due = false;
+  gate->passes++;
+  LIST_EACH (entry, &gate->parked) {
+    struct served *served = CONTAINER_OF(entry, struct served, parked_entry);
+    struct server_link *own = server_link_of(served->link);
+    enum gate_verdict verdict = GATE_REFUSE;
+    if (served->link->state == LINK_UP)
+      verdict = gate_check(served, own->blocked_in == gate->passes);
+    else
+      failure_record(&served->failure, PSLITE_LINK_BROKEN, "its link has ended");
+    if (verdict == GATE_PARK) {
+      own->blocked_in = gate->passes;
+      continue;
+    }
+    unpark(served);
+    if (verdict == GATE_PASS)
+      pass_gate(served);
+    else
+      refuse(served);
+  }
+}
+
+void arrival_review_parked(struct lane *lane) {
+  struct lane_gate *gate = &server_lane_of(lane)->gate;
+  if (gate->is_pass_due || list_empty(&gate->parked))
+    return;
+  gate->is_pass_due = true;
+  gate->pass.run = pass_over_parked;
+  loop_defer(&lane->loop, &gate->pass);
+}
+
+/* Turns a push-pull whose push has been answered into a pull, which waits its turn at the gate. */
+static void pull_next(struct served *served) {
+  served->references++;
+  if (served->answer.released) {
+    loop_begin_callbacks(&served->lane->loop);
+    served->answer.released(served->answer.released_context);
+    loop_end_callbacks(&served->lane->loop);
+  }
+  served_put_buffer(served, &served->scratch);
+  atomic_store(&served->stage, SERVED_ARRIVING);
+  describe_request(served, &served->incoming.wire);
+  served->incoming.view = NULL;
+  served->was_seen = false;
+  park(served);
+  arrival_review_parked(served->lane);
+}
+
+static void defer_pull(struct task *task) {
+  pull_next(CONTAINER_OF(task, struct served, answer.task));
+}
+
+static void send_held(struct task *task) {
+  for (struct served *served = CONTAINER_OF(task, struct served, answer.task), *next; served;
+       served = next) {
+    next = served->hold.next;
+    if (UNLIKELY(served->hold.pulls_next) && served->failure.status == PSLITE_OK) {
+      served->answer.task.run = defer_pull;
+      loop_defer(&served->lane->loop, &served->answer.task);
+    } else {
+      answer_send_held(served);
+    }
+  }
+}
+
+void arrival_send_held(struct served *first) {
+  first->answer.task.run = send_held;
+  loop_post(&first->lane->loop, &first->answer.task);
+}
+
+OUT_OF_LINE static void arrive_at_gate(struct served *served) {
+  served->gating.has_arrived = true;
+  enum gate_verdict verdict = gate_check(served, server_link_of(served->link)->parked_count);
+  if (verdict == GATE_PASS)
+    pass_gate(served);
+  else if (verdict == GATE_PARK && keep_view(served))
+    park(served);
+  else
+    refuse(served);
+}
+
+void arrival_complete(struct link *link, struct incoming *message) {
+  (void)link;
+  struct served *served = served_of(message);
+  served->references++;
+  if (UNLIKELY(served->failure.status != PSLITE_OK))
+    refuse(served);
+  else if (gate_concerns(served))
+    arrive_at_gate(served);
+  else
+    dispatch(served);
 }

@@ -18,7 +18,7 @@ void served_init_lane(struct lane *lane) {
   struct server_lane *own = server_lane_of(lane);
   size_t link_count = max_size((size_t)settings->worker_count, 1) * (size_t)settings->threads;
   own->max_unanswered = max_size(settings->hold_limit / KIB / link_count, MIN_UNANSWERED);
-  own->shard_map = cluster_shard_map(config->cluster);
+  list_init(&own->gate.parked);
   list_init(&own->all_served);
 }
 
@@ -40,6 +40,7 @@ struct served *served_create(struct link *link) {
   server_link_of(link)->unanswered++;
   served->link = link;
   served->references = 1;
+  served->gating = (struct served_gating){0};
   served->was_seen = false;
   served->owes_place = false;
   served->keeps_values = false;
@@ -68,6 +69,7 @@ pslite_status served_open_gpu_values(struct served *served, const void *address,
 static void release_resources(struct served *served) {
   served_put_buffer(served, &served->index);
   served_put_buffer(served, &served->values);
+  served_put_buffer(served, &served->kept);
   served_put_buffer(served, &served->scratch);
   served_put_buffer(served, &served->answer.values);
   served_put_buffer(served, &served->answer.lengths);

@@ -35,6 +35,24 @@ struct served_answer {
   size_t backlog; /* what the reply adds to its link's */
 };
 
+/* What has happened to a request on its way through the gate (see gate.h). The lane's lock guards
+ * it. */
+struct served_gating {
+  uint8_t handlings; /* how many calls of its handler are queued or running */
+  bool is_whole;     /* `place` and `chunk` do not see its values until they have all arrived */
+  bool has_arrived;
+  bool is_guarded;
+};
+
+/* The guard owns this, from its first sight of a request until the answer is sent. */
+struct served_hold {
+  atomic_uint events; /* of another server's request, 1 once it has been rejected */
+  bool pulls_next;    /* its push has been applied, and it goes to the handler again, as a pull */
+  void *sender;
+  uint64_t position;
+  struct served *next;
+};
+
 struct served {
   pslite_request request;
   pslite_node *node;
@@ -51,6 +69,7 @@ struct served {
   bool keeps_values;
   bool uses_gpu; /* one of the last three fields is in use */
   struct buffer values;
+  struct buffer kept; /* holds values that the handler only borrows, until the request ends */
   struct buffer scratch;  /* the application's */
   struct failure failure; /* to answer with */
   struct served_answer answer;
@@ -59,6 +78,7 @@ struct served {
   unsigned references; /* one until the handler has returned, and one for the answer */
   bool was_seen;       /* by `place` or `chunk` */
   bool owes_place; /* its values came in one head, and `place` is called just before the handler */
+  struct served_gating gating;
   struct incoming incoming;
   struct piece value_piece;
   uint64_t small_index[4];
@@ -66,10 +86,24 @@ struct served {
   struct task handling;
   struct free_entry unused;
   struct list entry; /* in the lane's `all_served` */
+  struct list parked_entry;
+  struct served_hold hold;
   int64_t traced_from;
 
   struct gpu_values placed_values, answer_values;
   struct stream_wait stream_wait;
+};
+
+/* gate.c owns this, except that arrival.c keeps the parked requests. */
+struct lane_gate {
+  bool is_in_use;
+  atomic_bool uses_guard; /* any thread may read it */
+  unsigned closed_for;
+  uint64_t epoch, oldest_epoch;
+  struct list parked; /* in the order of their arrival */
+  uint64_t passes;    /* over that list */
+  bool is_pass_due;
+  struct task pass;
 };
 
 struct server_lane {
@@ -77,13 +111,17 @@ struct server_lane {
   struct free_list unused_served;
   struct list all_served;
   uint64_t max_unanswered; /* on one link */
-  const struct shard_map *shard_map;
+  struct lane_gate gate;
 };
 
 struct server_link {
   struct accepted_link base;
   uint64_t unanswered; /* requests whose replies have not left */
+  uint32_t client_incarnation;
+  size_t parked_count;
+  uint64_t blocked_in; /* the latest pass that has left one of those parked */
   unsigned announced_services;
+  bool has_announced_guard;
   bool has_sent_last;
 };
 

@@ -5,6 +5,7 @@
 #include "transport/peer/listen.h"
 #include "transport/server/answer.h"
 #include "transport/server/arrival.h"
+#include "transport/server/gate.h"
 #include "transport/server/guests.h"
 
 #include <stdlib.h>
@@ -19,6 +20,12 @@ static bool send_notices(struct link *link) {
   struct server_link *own = server_link_of(link);
   struct server_transport *server = server_of(link_transport(link));
   bool is_finishing = atomic_load(&server->transport.is_finishing);
+  if (server->guard && link->peer->role == PSLITE_SERVER && !own->has_announced_guard) {
+    struct wire_open open = server->guard->service.open;
+    if (!frame_send_control(link, &open.head, sizeof open))
+      return false;
+    own->has_announced_guard = true;
+  }
   for (; own->announced_services < atomic_load(&server->service_count); own->announced_services++) {
     const struct service *service = server->services[own->announced_services];
     struct wire_open open = service->open;
@@ -48,6 +55,22 @@ static void init_lane(struct lane *lane) {
   served_init_lane(lane);
 }
 
+static void refresh(struct lane *lane) {
+  accept_refresh(lane);
+  arrival_review_parked(lane);
+}
+
+static void on_greeted(struct link *link, const struct van_frame *frame) {
+  accept_greeted(link, frame);
+  if (link->route)
+    server_link_of(link)->client_incarnation = link->route->incarnation;
+}
+
+static void on_ended(struct link *link) {
+  accept_ended(link);
+  arrival_review_parked(link->lane);
+}
+
 static void clear_lane(struct lane *lane) {
   served_clear_lane(lane);
   accept_clear_lane(lane);
@@ -68,10 +91,10 @@ static const struct side server_side = {.incoming_type = WIRE_REQUEST,
                                         .init_lane = init_lane,
                                         .clear_lane = clear_lane,
                                         .clear = clear,
-                                        .refresh = accept_refresh,
+                                        .refresh = refresh,
                                         .connected = accept_connected,
-                                        .greeted = accept_greeted,
-                                        .ended = accept_ended,
+                                        .greeted = on_greeted,
+                                        .ended = on_ended,
                                         .send_notices = send_notices,
                                         .notice = on_notice,
                                         .begin = arrival_begin,

@@ -33,9 +33,12 @@ struct service {
   struct wire_open open; /* announces it to those clients */
 };
 
+struct guard;
+
 struct server_transport {
   struct transport transport;
   char *addresses;
+  struct guard *guard; /* see gate.h; NULL if there is none */
   struct service *services[WIRE_MAX_APPS]; /* an entry is fixed once `service_count` covers it */
   atomic_uint service_count;
   pthread_mutex_t notices_lock;
@@ -44,6 +47,11 @@ struct server_transport {
 
 static inline struct server_transport *server_of(struct transport *transport) {
   return CONTAINER_OF(transport, struct server_transport, transport);
+}
+
+/* For options that services_find has returned. */
+static inline const struct service *service_of(const pslite_server_options *options) {
+  return CONTAINER_OF(options, struct service, options);
 }
 
 /* The `client_role` of the handlers for a peer. Guests have those of the workers. */

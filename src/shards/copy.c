@@ -1,0 +1,454 @@
+/* Copies shards to a follower that a plan has added, one follower at a time.
+ *
+ * The shards are attached to the follower's stream, and their exports begin, at one moment when no
+ * handler runs. From then on the stream carries both the exported records and every change. A source
+ * puts a record before it first changes it, so the follower always has a key before that key's
+ * changes come.
+ *
+ * A loose export gives no such promise, so it runs to its end while the gate is closed. The shards
+ * are then copied in groups, which are small enough to keep each pause short. */
+#include "shards/state.h"
+
+#include <inttypes.h>
+
+/* An export waits while this much of it is unanswered, because later changes queue behind it. */
+#define MAX_BACKLOG (2 * MIB)
+#define WANTED_PAUSE (20 * MILLISECOND)
+
+struct export_sink {
+  struct sink sink;
+  struct export *export;
+  unsigned lane;
+};
+
+enum export_state { EXPORT_NOT_BEGUN, EXPORT_OPEN, EXPORT_ENDED };
+
+struct export {
+  struct keeper *keeper;
+  struct source *source;
+  enum export_state state;
+  struct shard_set shards;
+  struct export_sink sinks[MAX_THREADS];
+  struct sink *sink_list[MAX_THREADS];
+};
+
+pslite_status copy_check_handlers(struct keeper *keeper, struct error *error) {
+  const struct server_transport *server = server_of(keeper->config.server);
+  for (unsigned i = 0; i < atomic_load(&server->service_count); i++)
+    if (server->services[i]->sharding.kind == SERVICE_FIXED)
+      return FAIL(error, PSLITE_REFUSED,
+                  "the handler of application %" PRIu32
+                  " lacks the shard operations export_shards, import_shards and drop_shards, so "
+                  "its keys cannot move.\n  Give them to pslite_serve_shards (in Python, to "
+                  "node.serve as `shards`)",
+                  server->services[i]->options.app);
+  return PSLITE_OK;
+}
+
+/* ---- Exports. These run without the keeper's lock. ---- */
+
+static void send_change(struct keeper *keeper, const struct source *source,
+                        const struct source_change *change, bool declares) {
+  struct change_parts parts = {.source = source,
+                               .change = change,
+                               .shard_count = keeper->shard_count,
+                               .declares = declares || source->kind == SOURCE_TABLE};
+  pthread_mutex_lock(&keeper->lock);
+  if (keeper->copy_failure.status == PSLITE_OK)
+    stream_send_change(keeper, keeper->copy.stream, &parts, true);
+  pthread_mutex_unlock(&keeper->lock);
+}
+
+static void put(struct sink *base, const struct records *records) {
+  struct export_sink *sink = CONTAINER_OF(base, struct export_sink, sink);
+  send_change(sink->export->keeper, sink->export->source,
+              &(struct source_change){.lane = sink->lane, .records = records}, false);
+}
+
+static pslite_status list_exports(struct keeper *keeper, struct error *error) {
+  struct copy *copy = &keeper->copy;
+  struct source *first = atomic_load(&keeper->sources);
+  size_t count = 0;
+  for (struct source *source = first; source; source = source->next_kept)
+    count++;
+  struct export *export = copy->exports = calloc(count + 1, sizeof *copy->exports);
+  if (!export)
+    return FAIL(error, PSLITE_NO_MEMORY, "the owner is out of memory");
+  copy->export_count = count;
+  for (struct source *source = first; source; source = source->next_kept, export ++) {
+    export->keeper = keeper;
+    export->source = source;
+    export->shards = (struct shard_set){keeper->shard_count, copy->group};
+    for (unsigned part = 0; part < source->part_count; part++) {
+      export->sinks[part] = (struct export_sink){{.put = put}, export, part % keeper->lane_count};
+      export->sink_list[part] = &export->sinks[part].sink;
+    }
+  }
+  return PSLITE_OK;
+}
+
+static pslite_status begin_export(struct export *export, struct error *error) {
+  struct source *source = export->source;
+  struct fields state = {0};
+  pslite_status status =
+      source->ops->begin_export(source, &export->shards, export->sink_list, &state, error);
+  if (status != PSLITE_OK) {
+    source->ops->end_export(source);
+    return status;
+  }
+  export->state = EXPORT_OPEN;
+  send_change(export->keeper, source, &(struct source_change){.state = &state}, false);
+  return PSLITE_OK;
+}
+
+static void end_export(struct export *export) {
+  if (export->state == EXPORT_OPEN)
+    export->source->ops->end_export(export->source);
+  export->state = EXPORT_ENDED;
+}
+
+static void end_exports(struct copy *copy) {
+  for (size_t i = 0; i < copy->export_count; i++)
+    end_export(&copy->exports[i]);
+  free(copy->exports);
+  copy->exports = NULL;
+  copy->export_count = 0;
+}
+
+/* Takes one step of one export. Returns PSLITE_OK if there was none left to take. */
+static pslite_status advance_exports(struct copy *copy, bool is_paused, struct error *error) {
+  for (struct export *export = copy->exports; export < copy->exports + copy->export_count; export ++) {
+    pslite_status status = PSLITE_OK;
+    if (export->state == EXPORT_NOT_BEGUN)
+      status = begin_export(export, error);
+    else if (export->state == EXPORT_ENDED || export->source->has_loose_export != is_paused)
+      continue;
+    else if ((status = export->source->ops->export_piece(export->source, error)) == PSLITE_OK)
+      end_export(export);
+    return status == PSLITE_OK ? PSLITE_PENDING : status;
+  }
+  return PSLITE_OK;
+}
+
+/* ---- The ledger's notes. These run under the lock. ---- */
+
+struct note_writer {
+  struct keeper *keeper;
+  char *out; /* NULL while it measures */
+  size_t size;
+};
+
+/* The group's shards are in the keeper's `scratch_bits`. */
+static void write_note(void *context, const struct note *note) {
+  struct note_writer *writer = context;
+  uint32_t shard_count = writer->keeper->shard_count;
+  uint64_t *group = writer->keeper->scratch_bits, *common = group + shard_count / 64;
+  if (note->bits ? !bits_intersect(common, note->bits, group, shard_count)
+                 : !bits_have(group, note->shard))
+    return;
+  struct note_head head = {note->client, note->sequence, note->lane,
+                           note->bits ? SEVERAL_SHARDS : note->shard};
+  size_t size = note->bits ? bits_size(shard_count) : 0;
+  if (writer->out) {
+    memcpy(writer->out + writer->size, &head, sizeof head);
+    memcpy(writer->out + writer->size + sizeof head, common, size);
+  }
+  writer->size += sizeof head + size;
+}
+
+static void send_notes(struct keeper *keeper) {
+  struct note_writer writer = {keeper, NULL, 0};
+  ledger_visit(&keeper->ledger, write_note, &writer);
+  struct entry *entry =
+      writer.size ? entry_create(keeper, keeper->copy.stream, writer.size, true) : NULL;
+  if (!entry)
+    return;
+  writer = (struct note_writer){keeper, entry->buffer.address, 0};
+  ledger_visit(&keeper->ledger, write_note, &writer);
+  entry_send(entry, 0, FOLLOW_NOTES, writer.size);
+}
+
+/* ---- The stages. Each is called with the lock held, and may release it meanwhile. ---- */
+
+static bool is_wanted(const struct keeper *keeper, uint32_t shard, uint32_t rank, uint64_t since) {
+  const struct follower *follower = plan_find_follower(keeper->plan, shard, rank);
+  return bits_have(keeper->owned, shard) && follower && !follower->is_complete &&
+         follower->since == since;
+}
+
+static bool is_still_wanted(const struct keeper *keeper) {
+  const struct copy *copy = &keeper->copy;
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
+    if ((copy->remaining[shard] || copy->group[shard]) &&
+        !is_wanted(keeper, shard, copy->stream->rank, copy->since))
+      return false;
+  return true;
+}
+
+/* Returns a follower that lacks a shard, or NULL. `newest` gets the latest plan that has added a
+ * follower which the scheduler does not know to be complete. */
+static const struct follower *find_work(struct keeper *keeper, uint64_t *newest) {
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
+    for (size_t i = 0; i < MAX_FOLLOWERS && bits_have(keeper->owned, shard); i++) {
+      const struct follower *follower = &keeper->plan->followers[shard][i];
+      if (follower->server == NO_SERVER || follower->is_complete)
+        continue;
+      const struct stream *stream = stream_get(keeper, follower->server);
+      if (!stream || !bits_have(stream->copied, shard))
+        return follower;
+      *newest = follower->since > *newest ? follower->since : *newest;
+    }
+  return NULL;
+}
+
+/* A save or a load would delay the seal that follows the report, so the report waits for it. */
+static int64_t choose(struct keeper *keeper) {
+  struct copy *copy = &keeper->copy;
+  uint64_t newest = 0;
+  const struct follower *follower = keeper->plan ? find_work(keeper, &newest) : NULL;
+  if (keeper->failed_streams || (follower && follower->since <= keeper->given_up_version))
+    return NEVER;
+  if (!follower) {
+    if (newest > keeper->copied_reported && !keeper->is_reserved) {
+      keeper->copied_reported = newest;
+      keeper_report(keeper, REPORT_COPIED, newest, NO_SERVER, "");
+    }
+    return NEVER;
+  }
+  if (!(copy->stream = stream_get(keeper, follower->server))) {
+    keeper_lack_memory(keeper);
+    return NEVER;
+  }
+  copy->since = follower->since;
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {
+    copy->group[shard] = false;
+    copy->remaining[shard] = is_wanted(keeper, shard, follower->server, copy->since) &&
+                             !bits_have(copy->stream->copied, shard);
+  }
+  copy->group_size = 1;
+  copy->resumes_at = 0;
+  copy->flush_number = keeper->last_number;
+  copy->stage = COPY_FLUSHING;
+  return 0;
+}
+
+static pslite_status prepare(struct keeper *keeper, struct error *error) {
+  struct copy *copy = &keeper->copy;
+  pslite_status status = copy_check_handlers(keeper, error);
+  if (status != PSLITE_OK)
+    return status;
+  failure_clear(&keeper->copy_failure);
+  stream_restart_if_unused(keeper, copy->stream);
+  copy->generation = copy->stream->generation;
+  copy->stage = COPY_PREPARING;
+  size_t size = sizeof(uint64_t) + bits_size(keeper->shard_count);
+  struct entry *entry = entry_create(keeper, copy->stream, size, true);
+  if (entry) {
+    uint64_t *message = memset(entry->buffer.address, 0, size);
+    message[0] = copy->since;
+    for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
+      if (copy->remaining[shard])
+        bits_add(message + 1, shard);
+    entry_send(entry, 0, FOLLOW_CLEAR, size);
+  }
+  pthread_mutex_unlock(&keeper->lock);
+  for (struct source *source = atomic_load(&keeper->sources); source; source = source->next_kept)
+    if (source->kind != SOURCE_TABLE)
+      send_change(keeper, source, &(struct source_change){.state = &(struct fields){0}}, true);
+  pthread_mutex_lock(&keeper->lock);
+  return PSLITE_OK;
+}
+
+static bool has_loose_export(struct keeper *keeper) {
+  const struct source *source = atomic_load(&keeper->sources);
+  while (source && !source->has_loose_export)
+    source = source->next_kept;
+  return source != NULL;
+}
+
+/* Returns false if no shard is left. */
+static bool choose_group(struct keeper *keeper) {
+  struct copy *copy = &keeper->copy;
+  uint32_t most = has_loose_export(keeper) ? copy->group_size : UINT32_MAX, count = 0;
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {
+    copy->group[shard] = copy->remaining[shard] && count < most;
+    count += copy->group[shard];
+  }
+  return count > 0;
+}
+
+static int64_t pause_requests(struct keeper *keeper) {
+  struct copy *copy = &keeper->copy;
+  if (!choose_group(keeper)) {
+    copy->stage = COPY_NONE;
+    return 0;
+  }
+  if (clock_now() < copy->resumes_at)
+    return copy->resumes_at;
+  if (!keeper_begin_work(keeper))
+    return NEVER;
+  copy->stage = COPY_PAUSING;
+  copy->paused_at = clock_now();
+  pthread_mutex_unlock(&keeper->lock);
+  gate_close(keeper->config.server, CLOSED_FOR_COPY);
+  pthread_mutex_lock(&keeper->lock);
+  return 0;
+}
+
+static pslite_status attach(struct keeper *keeper, struct error *error) {
+  struct copy *copy = &keeper->copy;
+  uint64_t *group = memset(keeper->scratch_bits, 0, bits_size(keeper->shard_count));
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {
+    if (!copy->group[shard])
+      continue;
+    copy->remaining[shard] = false;
+    bits_add(group, shard);
+    stream_attach(keeper, copy->stream, shard, copy->since);
+  }
+  gate_use_guard(keeper->config.server, true);
+  send_notes(keeper);
+  copy->stage = COPY_BEGINNING;
+  return list_exports(keeper, error);
+}
+
+/* The requests get as much time as they have just lost. */
+static void resume_requests(struct keeper *keeper) {
+  struct copy *copy = &keeper->copy;
+  int64_t now = clock_now(), pause = now - copy->paused_at;
+  if (pause < WANTED_PAUSE / 2 && copy->group_size < keeper->shard_count)
+    copy->group_size *= 2;
+  else if (pause > WANTED_PAUSE && copy->group_size > 1)
+    copy->group_size /= 2;
+  copy->resumes_at = now + pause;
+  copy->stage = COPY_EXPORTING;
+  pthread_mutex_unlock(&keeper->lock);
+  gate_open(keeper->config.server, CLOSED_FOR_COPY);
+  pthread_mutex_lock(&keeper->lock);
+}
+
+/* Ends what the stages from COPY_PAUSING to COPY_EXPORTING have begun. */
+static void leave_sources(struct keeper *keeper) {
+  enum copy_stage stage = keeper->copy.stage;
+  if (stage < COPY_PAUSING || stage > COPY_EXPORTING)
+    return;
+  pthread_mutex_unlock(&keeper->lock);
+  end_exports(&keeper->copy);
+  if (stage != COPY_EXPORTING)
+    gate_open(keeper->config.server, CLOSED_FOR_COPY);
+  pthread_mutex_lock(&keeper->lock);
+  keeper_end_work(keeper);
+}
+
+static pslite_status export_piece(struct keeper *keeper, struct error *error) {
+  struct copy *copy = &keeper->copy;
+  bool is_paused = copy->stage == COPY_BEGINNING;
+  pthread_mutex_unlock(&keeper->lock);
+  pslite_status status = advance_exports(copy, is_paused, error);
+  pthread_mutex_lock(&keeper->lock);
+  if (status == PSLITE_OK && is_paused) {
+    resume_requests(keeper);
+  } else if (status == PSLITE_OK) {
+    leave_sources(keeper);
+    copy->stage = COPY_ENDING;
+  }
+  return status == PSLITE_PENDING ? PSLITE_OK : status;
+}
+
+static void end_group(struct keeper *keeper) {
+  struct copy *copy = &keeper->copy;
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
+    if (copy->group[shard])
+      bits_add(copy->stream->copied, shard);
+  copy->stage = COPY_PREPARING;
+}
+
+static bool is_gate_quiet(struct keeper *keeper) {
+  uint32_t app = 0;
+  pthread_mutex_unlock(&keeper->lock);
+  bool is_quiet = gate_is_quiet(keeper->config.server, false, &app);
+  pthread_mutex_lock(&keeper->lock);
+  return is_quiet;
+}
+
+/* The only function that moves a copy forward. */
+static pslite_status advance(struct keeper *keeper, int64_t *due_at, struct error *error) {
+  struct copy *copy = &keeper->copy;
+  switch (copy->stage) {
+  case COPY_FLUSHING:
+    if (!keeper->copy_backlog && streams_have_reached(keeper, copy->flush_number))
+      return prepare(keeper, error);
+    *due_at = clock_now() + KEEPER_POLL_TIME;
+    return PSLITE_OK;
+  case COPY_PREPARING:
+    *due_at = keeper->copy_backlog ? NEVER : pause_requests(keeper);
+    return PSLITE_OK;
+  case COPY_PAUSING:
+    if (is_gate_quiet(keeper) && is_still_wanted(keeper))
+      return attach(keeper, error);
+    *due_at = clock_now() + KEEPER_POLL_TIME;
+    return PSLITE_OK;
+  case COPY_BEGINNING:
+  case COPY_EXPORTING:
+    if (keeper->copy_backlog < MAX_BACKLOG)
+      return export_piece(keeper, error);
+    *due_at = NEVER;
+    return PSLITE_OK;
+  case COPY_ENDING:
+    if (keeper->copy_backlog)
+      *due_at = NEVER;
+    else
+      end_group(keeper);
+    return PSLITE_OK;
+  case COPY_NONE:
+    *due_at = choose(keeper);
+    return PSLITE_OK;
+  }
+  return PSLITE_OK;
+}
+
+/* The shards that are attached stay so until a plan removes the follower, but they are never counted
+ * as copied. */
+static void abandon(struct keeper *keeper) {
+  failure_record(&keeper->copy_failure, PSLITE_CANCELLED, "the copy was given up");
+  leave_sources(keeper);
+  keeper->copy.stage = COPY_NONE;
+}
+
+/* A failure that comes from a link or from a lack of memory may not come again. */
+static void give_up(struct keeper *keeper, pslite_status status, bool is_own, const char *reason) {
+  struct copy *copy = &keeper->copy;
+  bool is_final = is_own ? status != PSLITE_NO_MEMORY : status == PSLITE_REFUSED;
+  keeper->given_up_version = copy->since;
+  keeper->failure_count++;
+  keeper_report(keeper, is_final ? REPORT_REFUSED : REPORT_FOLLOWER_FAILED, keeper->plan->version,
+                is_final && is_own ? NO_SERVER : copy->stream->rank, reason);
+  abandon(keeper);
+  pthread_cond_broadcast(&keeper->changed);
+}
+
+void copy_abandon(struct keeper *keeper) {
+  pthread_mutex_lock(&keeper->lock);
+  abandon(keeper);
+  pthread_mutex_unlock(&keeper->lock);
+}
+
+int64_t copy_work(struct keeper *keeper) {
+  struct copy *copy = &keeper->copy;
+  struct error error;
+  int64_t due_at = 0;
+  pthread_mutex_lock(&keeper->lock);
+  bool has_sent = copy->stage > COPY_FLUSHING;
+  if (copy->stage != COPY_NONE && !is_still_wanted(keeper)) {
+    abandon(keeper);
+  } else if (has_sent && failure_report(&keeper->copy_failure, &error) != PSLITE_OK) {
+    give_up(keeper, keeper->copy_failure.status, false, error.text);
+  } else if (has_sent && (copy->stream->failure.status != PSLITE_OK || copy->stream->generation != copy->generation)) {
+    give_up(keeper, PSLITE_LINK_BROKEN, false, "the follower has missed a change during the copy");
+  } else {
+    pslite_status status = advance(keeper, &due_at, &error);
+    if (status != PSLITE_OK)
+      give_up(keeper, status, true, error.text);
+  }
+  pthread_mutex_unlock(&keeper->lock);
+  return due_at;
+}

@@ -1,0 +1,77 @@
+/* Lets a save or a load have the sources to itself. */
+#include "shards/state.h"
+
+void keeper_reserve_sources(struct keeper *keeper) {
+  pthread_mutex_lock(&keeper->lock);
+  keeper->reserve_waiters++;
+  while (!keeper->is_stopped &&
+         (keeper->is_working || keeper->is_reserved || keeper->seal >= SEAL_FLUSHING))
+    pthread_cond_wait(&keeper->changed, &keeper->lock);
+  keeper->reserve_waiters--;
+  keeper->is_reserved = true;
+  pthread_mutex_unlock(&keeper->lock);
+}
+
+void keeper_release_sources(struct keeper *keeper) {
+  pthread_mutex_lock(&keeper->lock);
+  keeper->is_reserved = false;
+  pthread_cond_broadcast(&keeper->changed);
+  if (keeper->plan)
+    keeper_wake(keeper);
+  pthread_mutex_unlock(&keeper->lock);
+}
+
+static bool has_scheduler_gone(struct keeper *keeper) {
+  return keeper->given_up_version == UINT64_MAX;
+}
+
+/* The first plan has followers that count as complete, so it must have been taken up. */
+void keeper_note_load(struct keeper *keeper) {
+  pthread_mutex_lock(&keeper->lock);
+  while (keeper->has_replicas && !keeper->plan && !keeper->is_stopped)
+    pthread_cond_wait(&keeper->changed, &keeper->lock);
+  for (struct stream *stream = keeper->streams; stream; stream = stream->next) {
+    stream->has_missed_load |= stream_is_live(stream);
+    stream_fail(keeper, stream, "the owner's shards were loaded");
+  }
+  keeper->failures_at_load = keeper->failure_count;
+  pthread_mutex_unlock(&keeper->lock);
+}
+
+static bool has_other_server(struct keeper *keeper) {
+  for (int rank = 0; rank < cluster_count(keeper->cluster, PSLITE_SERVER); rank++)
+    if ((uint32_t)rank != keeper->rank &&
+        cluster_member(keeper->cluster, PSLITE_SERVER, rank).reported_state == MEMBER_ALIVE)
+      return true;
+  return false;
+}
+
+static bool lacks_replica(const struct keeper *keeper) {
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {
+    bool has_replica = !bits_have(keeper->owned, shard);
+    for (size_t i = 0; i < MAX_FOLLOWERS; i++)
+      has_replica |= keeper->plan->followers[shard][i].server != NO_SERVER &&
+                     keeper->plan->followers[shard][i].is_complete;
+    if (!has_replica)
+      return true;
+  }
+  return false;
+}
+
+/* After a copy has failed, the scheduler tries again by itself, and the load need not wait. */
+static bool must_wait(struct keeper *keeper) {
+  if (!keeper->plan || has_scheduler_gone(keeper))
+    return false;
+  return keeper->failed_streams ||
+         (keeper->has_replicas && keeper->failure_count == keeper->failures_at_load &&
+          lacks_replica(keeper) && has_other_server(keeper));
+}
+
+pslite_status keeper_await_replicas(struct keeper *keeper, struct error *error) {
+  pthread_mutex_lock(&keeper->lock);
+  while (!keeper->is_stopped && must_wait(keeper))
+    pthread_cond_wait(&keeper->changed, &keeper->lock);
+  bool is_stopped = keeper->is_stopped;
+  pthread_mutex_unlock(&keeper->lock);
+  return is_stopped ? FAIL(error, PSLITE_FINISHED, "this server is leaving the job") : PSLITE_OK;
+}

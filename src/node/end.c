@@ -5,6 +5,7 @@
 #include "node/command_receiver.h"
 #include "node/command_sender.h"
 #include "node/embedded.h"
+#include "node/shard_keeping.h"
 #include "pslite/compose.h"
 #include "pslite/memory.h"
 #include "transport/server/server.h"
@@ -79,10 +80,12 @@ void node_destroy(pslite_node *node, const char *reason) {
     control_stop(node->control, reason);
   if (node->command_sender)
     command_sender_stop(node->command_sender);
+  shard_keeping_stop(node);
   for (struct node_part *part = atomic_load(&node->parts); part; part = part->next)
     if (part->stop)
       part->stop(part);
   node_each_transport(node, transport_close);
+  shard_keeping_close(node);
   if (node->peer_executor)
     executor_drain(node->peer_executor);
   if (node->executor)
@@ -101,6 +104,7 @@ void node_destroy(pslite_node *node, const char *reason) {
     part->destroy(part);
   }
   node_each_transport(node, transport_destroy);
+  shard_keeping_destroy(node);
   trace_close(node->trace);
   vans_destroy(node->vans);
   control_close(node->control);

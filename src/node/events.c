@@ -2,6 +2,7 @@
 
 #include "node/command_receiver.h"
 #include "node/command_sender.h"
+#include "node/shard_keeping.h"
 #include "node/transports.h"
 #include "transport/server/guests.h"
 #include "transport/server/server.h"
@@ -78,6 +79,8 @@ void node_on_member_change(void *context, const struct member *member, enum memb
     transport_read_cluster(node->worker);
   if (node->server)
     transport_read_cluster(node->server);
+  if (atomic_load(&node->peers))
+    transport_read_cluster(node->peers);
   if (change == CHANGE_LOST)
     tell_application(node, member->role, member->rank, PSLITE_PEER_STATE_LOST);
   else if (change == CHANGE_REPLACED)
@@ -104,6 +107,8 @@ static void on_reply(void *context, const struct control_message *reply, bool la
 static void on_tick(void *context) {
   pslite_node *node = context;
   node_each_transport(node, transport_tick);
+  if (atomic_load(&node->peers))
+    transport_tick(node->peers);
   int64_t now = clock_now();
   meter_tick(node, now);
   if (now - node->trimmed_at >= SECOND) {
@@ -130,7 +135,19 @@ static pslite_status on_counted(void *context, int server_count, int worker_coun
   return status == PSLITE_OK ? transports_create(node, error) : status;
 }
 
-const struct control_events node_control_events = {.cut = on_cut,
+static void on_plan(void *context, struct shard_plan *plan) {
+  shard_keeping_take_plan(context, plan);
+}
+
+static void on_resumed(void *context) {
+  pslite_node *node = context;
+  if (node->keeper)
+    keeper_repeat_reports(node->keeper);
+}
+
+const struct control_events node_control_events = {.plan = on_plan,
+                                                   .resumed = on_resumed,
+                                                   .cut = on_cut,
                                                    .command = on_command,
                                                    .reply = on_reply,
                                                    .tick = on_tick,

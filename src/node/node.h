@@ -56,11 +56,13 @@ struct pslite_node {
   struct vans *vans;
   struct transport *worker; /* NULL without that role */
   struct transport *server;
-  struct keeper *keeper; /* NULL unless the node is a server */
+  struct keeper *keeper; /* these two are NULL unless the node is a server */
+  struct shard_keeping *shard_keeping;
 
   /* Any thread may use these. */
   struct wakeup wakeup; /* for threads that wait without driving the transport */
   _Atomic(struct node_part *) parts;
+  struct transport *_Atomic peers; /* a server's client of the other servers, once it needs one */
   _Atomic(struct end_callback *) end_callbacks; /* of pslite_at_end */
   bool has_departed;                            /* only the thread that finishes touches it */
   atomic_bool takes_no_requests;

@@ -1,6 +1,7 @@
 #include "node/reserved_apps.h"
 
 #include "pslite/communicator.h"
+#include "shards/protocol.h"
 
 #include <inttypes.h>
 
@@ -23,6 +24,8 @@ pslite_status reserved_apps_check_requests(uint32_t app, const char *call, struc
   if (equal_without_top_bit(app, PSLITE_COMMUNICATOR_APP) ||
       equal_without_top_bit(app, COMMUNICATOR_SUM_APP))
     return refuse(app, "communicators", call, error);
+  if (equal_without_top_bit(app, FOLLOWER_APP))
+    return refuse(app, "replicas and moving shards", call, error);
   return PSLITE_OK;
 }
 

@@ -10,6 +10,7 @@
 #include "node/embedded.h"
 #include "node/end.h"
 #include "node/events.h"
+#include "node/shard_keeping.h"
 #include "node/transports.h"
 #include "transport/client/client.h"
 #include "transport/server/server.h"
@@ -146,6 +147,8 @@ static pslite_status make_links(pslite_node *node, int64_t deadline, struct erro
               pslite_rank(node, is_guest ? PSLITE_GUEST : PSLITE_WORKER),
               job->self.incarnation == 0);
   if (node->server)
+    status = keeper_start(node->keeper, job->self.server_rank, error);
+  if (status == PSLITE_OK && node->server)
     status = transport_start(node->server, job->self.server_rank, job->self.incarnation,
                              job->secret, error);
   if (status == PSLITE_OK && node->worker)

@@ -1,6 +1,7 @@
 #include "node/transports.h"
 
 #include "node/embedded.h"
+#include "node/shard_keeping.h"
 #include "transport/client/client.h"
 #include "transport/server/server.h"
 
@@ -33,8 +34,11 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
                                     .report_epoch = report_epoch};
   if (!(node->settings.roles & role))
     return PSLITE_OK;
-  return role == PSLITE_SERVER ? server_create(&config, made, error)
-                               : client_create(&config, made, error);
+  if (role != PSLITE_SERVER)
+    return client_create(&config, made, error);
+  pslite_status status = server_create(&config, made, error);
+  config.trace = NULL;
+  return status == PSLITE_OK ? shard_keeping_create(node, &config, error) : status;
 }
 
 pslite_status transports_create(pslite_node *node, struct error *error) {

@@ -27,7 +27,8 @@ static pslite_status drop(struct keeper *keeper, const bool *has, struct error *
   return status;
 }
 
-/* The message names the plan that made this server a follower. A later plan may have undone that. */
+/* The message names the plan that made this server a follower. A later plan may have undone that.
+ */
 static pslite_status clear(struct keeper *keeper, const uint64_t *message, bool *has,
                            struct error *error) {
   for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {

@@ -1,9 +1,9 @@
 /* Copies shards to a follower that a plan has added, one follower at a time.
  *
  * The shards are attached to the follower's stream, and their exports begin, at one moment when no
- * handler runs. From then on the stream carries both the exported records and every change. A source
- * puts a record before it first changes it, so the follower always has a key before that key's
- * changes come.
+ * handler runs. From then on the stream carries both the exported records and every change. A
+ * source puts a record before it first changes it, so the follower always has a key before that
+ * key's changes come.
  *
  * A loose export gives no such promise, so it runs to its end while the gate is closed. The shards
  * are then copied in groups, which are small enough to keep each pause short. */
@@ -117,7 +117,8 @@ static void end_exports(struct copy *copy) {
 
 /* Takes one step of one export. Returns PSLITE_OK if there was none left to take. */
 static pslite_status advance_exports(struct copy *copy, bool is_paused, struct error *error) {
-  for (struct export *export = copy->exports; export < copy->exports + copy->export_count; export ++) {
+  for (struct export *export = copy->exports; export < copy->exports + copy->export_count;
+       export ++) {
     pslite_status status = PSLITE_OK;
     if (export->state == EXPORT_NOT_BEGUN)
       status = begin_export(export, error);
@@ -406,8 +407,8 @@ static pslite_status advance(struct keeper *keeper, int64_t *due_at, struct erro
   return PSLITE_OK;
 }
 
-/* The shards that are attached stay so until a plan removes the follower, but they are never counted
- * as copied. */
+/* The shards that are attached stay so until a plan removes the follower, but they are never
+ * counted as copied. */
 static void abandon(struct keeper *keeper) {
   failure_record(&keeper->copy_failure, PSLITE_CANCELLED, "the copy was given up");
   leave_sources(keeper);
@@ -442,7 +443,8 @@ int64_t copy_work(struct keeper *keeper) {
     abandon(keeper);
   } else if (has_sent && failure_report(&keeper->copy_failure, &error) != PSLITE_OK) {
     give_up(keeper, keeper->copy_failure.status, false, error.text);
-  } else if (has_sent && (copy->stream->failure.status != PSLITE_OK || copy->stream->generation != copy->generation)) {
+  } else if (has_sent && (copy->stream->failure.status != PSLITE_OK ||
+                          copy->stream->generation != copy->generation)) {
     give_up(keeper, PSLITE_LINK_BROKEN, false, "the follower has missed a change during the copy");
   } else {
     pslite_status status = advance(keeper, &due_at, &error);

@@ -6,8 +6,8 @@
 #include <inttypes.h>
 
 /* One lane's view of one owner's stream. */
-struct sender {
-  uint64_t expected;                 /* the position of the next message */
+struct stream_reader {
+  uint64_t expected;                  /* the position of the next message */
   _Atomic uint64_t spoilt_generation; /* the latest in which this server has refused a message */
 };
 
@@ -31,26 +31,26 @@ static uint64_t position_of(const struct served *served) {
 
 /* ---- Deciding ---- */
 
-static struct sender *find_sender(struct keeper *keeper, const struct served *served) {
-  struct hash_table *senders = &keeper->lanes[served->lane->index].senders;
+static struct stream_reader *find_reader(struct keeper *keeper, const struct served *served) {
+  struct hash_table *readers = &keeper->lanes[served->lane->index].readers;
   uint64_t key = (uint64_t)server_link_of(served->link)->client_incarnation << 32 |
                  (uint32_t)served->link->peer->rank;
-  struct sender **found = hash_table_find(senders, key);
-  struct sender *sender = found ? *found : calloc(1, sizeof *sender);
-  if (!found && sender && !hash_table_put(senders, key, &sender)) {
-    free(sender);
+  struct stream_reader **found = hash_table_find(readers, key);
+  struct stream_reader *reader = found ? *found : calloc(1, sizeof *reader);
+  if (!found && reader && !hash_table_put(readers, key, &reader)) {
+    free(reader);
     return NULL;
   }
-  return sender;
+  return reader;
 }
 
 void follower_free(struct keeper *keeper) {
   for (size_t lane = 0; lane < COUNT_OF(keeper->lanes); lane++) {
-    struct hash_table *senders = &keeper->lanes[lane].senders;
+    struct hash_table *readers = &keeper->lanes[lane].readers;
     size_t position = 0;
-    for (struct sender **sender; (sender = hash_table_next(senders, &position, NULL));)
-      free(*sender);
-    hash_table_clear(senders);
+    for (struct stream_reader **reader; (reader = hash_table_next(readers, &position, NULL));)
+      free(*reader);
+    hash_table_clear(readers);
   }
 }
 
@@ -102,13 +102,13 @@ static enum gate_verdict check_change(struct keeper *keeper, struct served *serv
 
 enum gate_verdict follower_check(struct guard *guard, struct served *served) {
   struct keeper *keeper = CONTAINER_OF(guard, struct keeper, guard);
-  struct sender *sender = served->hold.sender = find_sender(keeper, served);
-  if (!sender)
+  struct stream_reader *reader = served->hold.reader = find_reader(keeper, served);
+  if (!reader)
     return refuse(served, PSLITE_NO_MEMORY, "that server is out of memory");
   uint64_t position = position_of(served), generation = position_generation(position);
   bool restarts =
-      position == position_first(generation) && generation > position_generation(sender->expected);
-  if (position != sender->expected && !restarts)
+      position == position_first(generation) && generation > position_generation(reader->expected);
+  if (position != reader->expected && !restarts)
     return refuse(served, PSLITE_REJECTED, "that server has missed an earlier change");
   bool is_finishing = atomic_load(&served->lane->transport->is_finishing);
   enum gate_verdict verdict = GATE_PASS;
@@ -117,7 +117,7 @@ enum gate_verdict follower_check(struct guard *guard, struct served *served) {
   else if (served->request.command == FOLLOW_CHANGE)
     verdict = check_change(keeper, served, is_finishing);
   if (verdict == GATE_PASS)
-    sender->expected = position_next(position);
+    reader->expected = position_next(position);
   return verdict;
 }
 
@@ -174,7 +174,8 @@ static pslite_status apply_change(struct keeper *keeper, struct served *served,
   struct change_message message;
   struct source *source = NULL;
   struct fields state;
-  if (!change_decode(bytes_of(served), served->request.values_size, keeper->shard_count, &message) ||
+  if (!change_decode(bytes_of(served), served->request.values_size, keeper->shard_count,
+                     &message) ||
       !change_read_fields(message.state, message.state_size, &state))
     return refuse_malformed(error);
   pslite_status status = find_source(keeper, &message, &source, error);
@@ -182,9 +183,9 @@ static pslite_status apply_change(struct keeper *keeper, struct served *served,
     return status;
   if (message.records.count && !change_fit(bytes_of(served), source, &message.records))
     return refuse_malformed(error);
-  struct source_change change = {served->lane->index, message.records.count ? &message.records : NULL,
-                                 message.removed_keys, message.removed_count,
-                                 state.count ? &state : NULL};
+  struct source_change change = {
+      served->lane->index, message.records.count ? &message.records : NULL, message.removed_keys,
+      message.removed_count, state.count ? &state : NULL};
   if (change.records || change.removed_count || change.state)
     status = source->ops->follow(source, &change, error);
   struct note note = {message.id.client, message.id.sequence, change.lane, 0, message.bits};
@@ -192,7 +193,8 @@ static pslite_status apply_change(struct keeper *keeper, struct served *served,
                                               : status;
 }
 
-static pslite_status apply_notes(struct keeper *keeper, struct served *served, struct error *error) {
+static pslite_status apply_notes(struct keeper *keeper, struct served *served,
+                                 struct error *error) {
   const char *next = bytes_of(served);
   pslite_status status = PSLITE_OK;
   for (size_t rest = served->request.values_size; rest && status == PSLITE_OK;) {
@@ -237,17 +239,18 @@ static bool repeat_push(struct keeper *keeper, struct served *served) {
     return true;
   if (extension->sequence) {
     pthread_mutex_lock(&keeper->lock);
-    owner_note_push(keeper, &served->request,
-                    (struct change_id){extension->origin, extension->sequence, extension->settled, false});
+    owner_note_push(
+        keeper, &served->request,
+        (struct change_id){extension->origin, extension->sequence, extension->settled, false});
     pthread_mutex_unlock(&keeper->lock);
   }
   return false;
 }
 
 void follower_serve(struct keeper *keeper, struct served *served) {
-  struct sender *sender = served->hold.sender;
+  struct stream_reader *reader = served->hold.reader;
   uint64_t generation = position_generation(position_of(served));
-  bool is_spoilt = atomic_load(&sender->spoilt_generation) == generation;
+  bool is_spoilt = atomic_load(&reader->spoilt_generation) == generation;
   if (is_spoilt) {
     keeper_answer(served, PSLITE_REJECTED, "that server has refused an earlier change");
   } else if (served->request.app != FOLLOWER_APP) {
@@ -261,5 +264,5 @@ void follower_serve(struct keeper *keeper, struct served *served) {
       keeper_answer(served, status, error.text);
   }
   if (is_spoilt)
-    atomic_store(&sender->spoilt_generation, generation);
+    atomic_store(&reader->spoilt_generation, generation);
 }

@@ -31,13 +31,14 @@ pslite_status keeper_create(const struct keeper_config *config, struct keeper **
   if (!keeper)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the server's shards");
   const struct transport_config *shared = &config->server->config;
-  keeper->guard = (struct guard){
-      .service = {.client_role = PSLITE_SERVER,
-                  .options = {.app = FOLLOWER_APP},
-                  .open = {.head = {.type = WIRE_OPEN, .flags = WIRE_ALL_APPS, .id = FOLLOWER_APP}}},
-      .check_change = follower_check,
-      .serve = serve,
-      .hold_answer = owner_hold_answer};
+  keeper->guard = (struct guard){.service = {.client_role = PSLITE_SERVER,
+                                             .options = {.app = FOLLOWER_APP},
+                                             .open = {.head = {.type = WIRE_OPEN,
+                                                               .flags = WIRE_ALL_APPS,
+                                                               .id = FOLLOWER_APP}}},
+                                 .check_change = follower_check,
+                                 .serve = serve,
+                                 .hold_answer = owner_hold_answer};
   keeper->config = *config;
   keeper->cluster = shared->cluster;
   keeper->memory = shared->memory;
@@ -45,7 +46,7 @@ pslite_status keeper_create(const struct keeper_config *config, struct keeper **
   keeper->lane_count = config->server->lane_count;
   keeper->drop_at = NEVER;
   for (unsigned lane = 0; lane < keeper->lane_count; lane++)
-    keeper->lanes[lane].senders = HASH_TABLE_OF(struct sender *);
+    keeper->lanes[lane].readers = HASH_TABLE_OF(struct stream_reader *);
   pthread_mutex_init(&keeper->lock, NULL);
   pthread_cond_init(&keeper->changed, NULL);
   list_init(&keeper->awaited);
@@ -218,7 +219,8 @@ static void switch_plan(struct keeper *keeper, struct shard_plan *plan) {
 static bool needs_peers(const struct keeper *keeper, const struct shard_plan *plan) {
   for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
     for (size_t i = 0; i < MAX_FOLLOWERS; i++)
-      if (plan->map->servers[shard] == keeper->rank && plan->followers[shard][i].server != NO_SERVER)
+      if (plan->map->servers[shard] == keeper->rank &&
+          plan->followers[shard][i].server != NO_SERVER)
         return true;
   return false;
 }
@@ -230,7 +232,8 @@ static bool open_peers(struct keeper *keeper) {
     atomic_store(&keeper->peers, peers);
     return true;
   }
-  log_write(keeper->log, PSLITE_LOG_WARNING, "this server cannot reach the other servers: %s", error.text);
+  log_write(keeper->log, PSLITE_LOG_WARNING, "this server cannot reach the other servers: %s",
+            error.text);
   keeper->config.resign(keeper->config.context, "it could not open links to the other servers");
   return false;
 }
@@ -249,7 +252,8 @@ static bool take_up(struct keeper *keeper, struct shard_plan *plan) {
   const struct shard_map *map = plan->map;
   bool changes_map = map != atomic_load(&keeper->map);
   bool moves_gate = changes_map || (!keeper->plan && keeper->is_gate_closed);
-  if (!keeper->peers && needs_peers(keeper, plan) && !open_peers(keeper)) {
+  bool is_outdated = map->epoch < keeper_map(keeper)->epoch; /* it came before the server started */
+  if (is_outdated || (!keeper->peers && needs_peers(keeper, plan) && !open_peers(keeper))) {
     free(plan);
     return true;
   }
@@ -411,7 +415,8 @@ static void tick(struct keeper *keeper, int64_t now) {
   int64_t timeout = keeper->config.server->config.settings->start_timeout;
   keeper->next_tick = now + TICK;
   pthread_mutex_lock(&keeper->lock);
-  keeper->deadline = timeout > NEVER - now - LEAST_ANSWER_TIME ? NEVER : now + timeout + LEAST_ANSWER_TIME;
+  keeper->deadline =
+      timeout > NEVER - now - LEAST_ANSWER_TIME ? NEVER : now + timeout + LEAST_ANSWER_TIME;
   ledger_forget_clients(&keeper->ledger, is_client_gone, keeper->cluster);
   pthread_mutex_unlock(&keeper->lock);
   if (keeper->plan)

@@ -10,6 +10,7 @@
 #define PSLITE_SHARDS_KEEPER_H
 
 #include "cluster/shard_plan.h"
+#include "pslite/server.h"
 #include "shards/source.h"
 #include "transport/link/shared.h"
 

@@ -13,7 +13,8 @@ struct kept_note {
   uint64_t *bits;
 };
 
-/* The notes from `first` to `end` are in use, sorted by sequence. They mostly come in that order. */
+/* The notes from `first` to `end` are in use, sorted by sequence. They mostly come in that order.
+ */
 struct client_notes {
   struct kept_note *notes;
   size_t first, end, capacity;
@@ -96,7 +97,8 @@ bool ledger_find(const struct ledger *ledger, uint64_t client, uint64_t sequence
   if (!own)
     return false;
   uint64_t any = 0;
-  for (size_t i = find_first(own, sequence); i < own->end && own->notes[i].sequence == sequence; i++) {
+  for (size_t i = find_first(own, sequence); i < own->end && own->notes[i].sequence == sequence;
+       i++) {
     const struct kept_note *note = &own->notes[i];
     if (note->lane != lane)
       continue;
@@ -140,8 +142,8 @@ void ledger_forget_clients(struct ledger *ledger, bool (*is_gone)(void *context,
     hash_table_remove(&ledger->clients, forgotten[--count]);
 }
 
-void ledger_visit(const struct ledger *ledger, void (*visit)(void *context, const struct note *note),
-                  void *context) {
+void ledger_visit(const struct ledger *ledger,
+                  void (*visit)(void *context, const struct note *note), void *context) {
   uint64_t client = 0;
   size_t position = 0;
   for (struct client_notes *own; (own = hash_table_next(&ledger->clients, &position, &client));)

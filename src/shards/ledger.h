@@ -1,6 +1,6 @@
-/* Which changes a server's shards have had, as far as those changes may be asked for again. A change
- * has a client and a sequence number, and reaches each lane of each shard separately. A note is kept
- * until its client says that the change is settled. The owner does any locking. */
+/* Which changes a server's shards have had, as far as those changes may be asked for again. A
+ * change has a client and a sequence number, and reaches each lane of each shard separately. A note
+ * is kept until its client says that the change is settled. The owner does any locking. */
 #ifndef PSLITE_SHARDS_LEDGER_H
 #define PSLITE_SHARDS_LEDGER_H
 
@@ -37,7 +37,7 @@ void ledger_forget_shards(struct ledger *ledger, const uint64_t *bits);
 void ledger_forget_clients(struct ledger *ledger, bool (*is_gone)(void *context, uint64_t client),
                            void *context);
 
-void ledger_visit(const struct ledger *ledger, void (*visit)(void *context, const struct note *note),
-                  void *context);
+void ledger_visit(const struct ledger *ledger,
+                  void (*visit)(void *context, const struct note *note), void *context);
 
 #endif

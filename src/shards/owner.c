@@ -69,7 +69,8 @@ void owner_note_push(struct keeper *keeper, const pslite_request *request, struc
 /* Under the lock: leaves the shards that have had the change in `scratch_bits`. */
 static bool find_applied(struct keeper *keeper, struct change_id id, unsigned lane) {
   memset(keeper->scratch_bits, 0, bits_size(keeper->shard_count));
-  return id.sequence && ledger_find(&keeper->ledger, id.client, id.sequence, lane, keeper->scratch_bits);
+  return id.sequence &&
+         ledger_find(&keeper->ledger, id.client, id.sequence, lane, keeper->scratch_bits);
 }
 
 bool keeper_find_applied(struct keeper *keeper, struct change_id id, unsigned lane,
@@ -123,8 +124,9 @@ static void gather(const struct selection *selection, const struct buffer *buffe
   const struct passed_push *push = selection->push;
   uint64_t *keys = (uint64_t *)(void *)buffer->address, *lengths = keys + part->key_count;
   char *values = buffer->address + index_size(part);
-  *part = (struct passed_push){keys, push->lengths ? lengths : NULL, part->key_count,
-                               values, part->values_size, buffer->region};
+  *part = (struct passed_push){
+      keys,          push->lengths ? lengths : NULL, part->key_count, values, part->values_size,
+      buffer->region};
   size_t each = push->values_size / push->key_count, offset = 0;
   for (size_t i = 0; i < push->key_count; i++) {
     size_t length = push->lengths ? push->lengths[i] : each;
@@ -197,7 +199,8 @@ static pslite_status remove_applied(struct keeper *keeper, struct served *served
 static void pass_on(struct keeper *keeper, struct stream *stream, const pslite_request *request,
                     const struct passed_push *push, struct change_id id, bool was_rejected) {
   struct selection selection = {push, stream->bits, keeper->shard_count, false};
-  struct passed_push part = stream->shard_count == keeper->owned_count ? *push : measure(&selection);
+  struct passed_push part =
+      stream->shard_count == keeper->owned_count ? *push : measure(&selection);
   if (!part.key_count)
     return;
   bool is_whole = part.key_count == push->key_count;
@@ -308,12 +311,13 @@ void keeper_commit(struct keeper *keeper, struct source *source, const struct so
   for (struct stream *stream = keeper->streams; stream; stream = stream->next) {
     if (!stream_is_live(stream))
       continue;
-    struct change_parts parts = {.source = source,
-                                 .change = change,
-                                 .shard_count = shard_count,
-                                 .filter = stream->shard_count == keeper->owned_count ? NULL : stream->bits,
-                                 .bits = common,
-                                 .declares = source->kind == SOURCE_TABLE};
+    struct change_parts parts = {
+        .source = source,
+        .change = change,
+        .shard_count = shard_count,
+        .filter = stream->shard_count == keeper->owned_count ? NULL : stream->bits,
+        .bits = common,
+        .declares = source->kind == SOURCE_TABLE};
     if (bits_intersect(common, bits, stream->bits, shard_count))
       parts.id = id;
     stream_send_change(keeper, stream, &parts, false);

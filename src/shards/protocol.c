@@ -129,19 +129,19 @@ bool change_decode(const void *bytes, size_t size, uint32_t shard_count,
     sections[section] = (const char *)bytes + used;
     used += round_up(head->sizes[section], CACHE_LINE);
   }
-  *message = (struct change_message){
-      .kind = (enum source_kind)head->kind,
-      .app = head->app,
-      .name = sections[SECTION_NAME],
-      .declaration = sections[SECTION_DECLARATION],
-      .declaration_size = head->sizes[SECTION_DECLARATION],
-      .state = sections[SECTION_STATE],
-      .state_size = head->sizes[SECTION_STATE],
-      .records = {.count = head->count, .value_offset = head->value_offset},
-      .removed_keys = (const void *)sections[SECTION_REMOVED],
-      .removed_count = head->sizes[SECTION_REMOVED] / sizeof(uint64_t),
-      .id = {head->client, head->sequence, head->settled, false},
-      .bits = (const void *)sections[SECTION_BITS]};
+  *message =
+      (struct change_message){.kind = (enum source_kind)head->kind,
+                              .app = head->app,
+                              .name = sections[SECTION_NAME],
+                              .declaration = sections[SECTION_DECLARATION],
+                              .declaration_size = head->sizes[SECTION_DECLARATION],
+                              .state = sections[SECTION_STATE],
+                              .state_size = head->sizes[SECTION_STATE],
+                              .records = {.count = head->count, .value_offset = head->value_offset},
+                              .removed_keys = (const void *)sections[SECTION_REMOVED],
+                              .removed_count = head->sizes[SECTION_REMOVED] / sizeof(uint64_t),
+                              .id = {head->client, head->sequence, head->settled, false},
+                              .bits = (const void *)sections[SECTION_BITS]};
   for (size_t column = 0; column < MAX_COLUMNS; column++)
     message->records.columns[column] = sections[SECTION_COLUMNS + column];
   size_t name_size = head->sizes[SECTION_NAME];

@@ -26,11 +26,11 @@ enum { CLOSED_FOR_PLAN = 1, CLOSED_FOR_COPY = 2 };
 struct stream {
   struct stream *next;
   uint32_t rank;
-  uint64_t generation; /* rises when it gets a shard after having had none */
-  uint32_t shard_count; /* how many shards are attached, which means that it gets their changes */
-  uint64_t *bits;       /* those shards */
-  uint64_t *since;      /* for each attached shard, the plan that added the follower */
-  uint64_t *copied;     /* the attached shards that it has whole */
+  uint64_t generation;    /* rises when it gets a shard after having had none */
+  uint32_t shard_count;   /* how many shards are attached, which means that it gets their changes */
+  uint64_t *bits;         /* those shards */
+  uint64_t *since;        /* for each attached shard, the plan that added the follower */
+  uint64_t *copied;       /* the attached shards that it has whole */
   struct failure failure; /* it has missed a change; answers wait until it has no shard */
   bool is_failure_reported;
   bool has_missed_load; /* that is the failure */
@@ -83,7 +83,7 @@ struct copy {
 
 /* A lane's own part. The lane's lock guards the first field. */
 struct keeper_lane {
-  struct hash_table senders; /* of struct sender *, by rank and incarnation */
+  struct hash_table readers; /* of struct stream_reader *, by rank and incarnation */
   /* Only the driver of the same lane of `peers` uses these. */
   struct keeper *keeper;
   struct task release;
@@ -140,7 +140,7 @@ struct keeper {
   uint64_t last_generation;
   uint64_t failure_count, failures_at_load; /* of streams and copies */
   unsigned failed_streams;
-  int64_t deadline; /* for a message that is sent now */
+  int64_t deadline;    /* for a message that is sent now */
   struct list awaited; /* the unanswered entries that answers wait for, the oldest first */
   uint64_t last_number;
   struct served *first_held, *last_held;

@@ -128,6 +128,10 @@ static void recycle(struct entry *entry) {
 
 struct entry *entry_create(struct keeper *keeper, struct stream *stream, size_t size,
                            bool is_of_copy) {
+  if (UNLIKELY(keeper->is_stopped)) {
+    fail_entry(keeper, stream, is_of_copy, PSLITE_FINISHED, "the owner is leaving the job");
+    return NULL;
+  }
   struct free_entry *unused = free_list_take(&keeper->unused_entries);
   struct entry *entry =
       unused ? CONTAINER_OF(unused, struct entry, unused) : calloc(1, sizeof *entry);
@@ -258,7 +262,8 @@ void entry_send_push(struct entry *entry, const pslite_request *request,
 }
 
 void entry_send(struct entry *entry, unsigned lane, enum follower_command command, size_t size) {
-  struct passed_push push = {&entry->key, NULL, 1, entry->buffer.address, size, entry->buffer.region};
+  struct passed_push push = {&entry->key,           NULL, 1,
+                             entry->buffer.address, size, entry->buffer.region};
   describe(entry, FOLLOWER_APP, (int32_t)command, &push,
            (struct wire_extension){.origin = CLIENT_IS_NAME});
   issue(entry, lane);
@@ -269,7 +274,8 @@ void stream_send_change(struct keeper *keeper, struct stream *stream,
   size_t size = change_encode(parts, NULL);
   struct entry *entry = size ? entry_create(keeper, stream, size, is_of_copy) : NULL;
   if (entry)
-    entry_send(entry, parts->change->lane, FOLLOW_CHANGE, change_encode(parts, entry->buffer.address));
+    entry_send(entry, parts->change->lane, FOLLOW_CHANGE,
+               change_encode(parts, entry->buffer.address));
 }
 
 void streams_free(struct keeper *keeper) {

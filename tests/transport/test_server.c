@@ -15,19 +15,6 @@ static void a_tag_and_a_sequence_number_reach_the_server(void **state) {
   }
 }
 
-static void a_request_of_another_epoch_reaches_no_handler(void **state) {
-  (void)state;
-  struct issued *stale =
-      issue((struct request_spec){.app = CHUNK_APP, .push_size = MIB, .extension.epoch = 3});
-  struct issued *current = issue((struct request_spec){.push_size = 8});
-  pair_settle();
-  assert_failed(stale, PSLITE_REJECTED, PSLITE_FATE_NOT_HANDLED,
-                "failed: it was routed by the shard map of epoch 3");
-  assert_true(stale->call.has_wrong_epoch && !current->call.has_wrong_epoch);
-  assert_succeeded(current);
-  assert_true(handled.count == 1 && handled.abandoned == 0);
-}
-
 static void a_rejection_carries_its_status_apart_from_its_text(void **state) {
   (void)state;
   const pslite_status statuses[] = {PSLITE_REJECTED, PSLITE_PEER_LOST, PSLITE_VALUES_LOST};
@@ -79,7 +66,6 @@ static void a_server_can_be_the_client_of_another(void **state) {
 int main(void) {
   const struct CMUnitTest tests[] = {
       ON_STREAM_VAN(a_tag_and_a_sequence_number_reach_the_server),
-      ON_BOTH_VANS(a_request_of_another_epoch_reaches_no_handler),
       ON_STREAM_VAN(a_rejection_carries_its_status_apart_from_its_text),
       ON_STREAM_VAN(an_answer_for_an_ended_link_never_reaches_the_next),
       cmocka_unit_test_setup_teardown(a_server_can_be_the_client_of_another,

@@ -1,6 +1,7 @@
 #include "snapshot/server/sources.h"
 
 #include "base/text.h"
+#include "shards/keeper.h"
 #include "transport/server/services.h"
 
 #include <inttypes.h>
@@ -69,6 +70,7 @@ pslite_status sources_add(pslite_node *node, struct source *source, struct error
       return FAIL(error, PSLITE_INVALID, "%s has shard operations already",
                   item_title(source_kind_name(source), source->name).text);
   } while (!atomic_compare_exchange_weak(&sources->first, &source->next, source));
+  keeper_add_source(node->keeper, source);
   return PSLITE_OK;
 }
 
@@ -79,6 +81,7 @@ pslite_status sources_set_table_maker(pslite_node *node, table_maker make, void 
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   sources->maker_context = context;
   atomic_store(&sources->maker, make);
+  keeper_set_table_maker(node->keeper, make, context);
   return PSLITE_OK;
 }
 

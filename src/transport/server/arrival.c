@@ -377,7 +377,8 @@ pslite_status arrival_keep_view(struct served *served, unsigned reach, struct er
   size_t size = served->request.values_size;
   bool is_pooled = reach && size > served->link->terms.max_head &&
                    memory_try_pool_buffer(memory, size, reach, &served->kept);
-  pslite_status status = is_pooled ? PSLITE_OK : memory_get_buffer(memory, size, &served->kept, error);
+  pslite_status status =
+      is_pooled ? PSLITE_OK : memory_get_buffer(memory, size, &served->kept, error);
   if (status == PSLITE_OK)
     served->incoming.view = memcpy(served->kept.address, served->incoming.view, size);
   return status;
@@ -386,7 +387,8 @@ pslite_status arrival_keep_view(struct served *served, unsigned reach, struct er
 /* For a request that leaves the driver's hands before its handler runs. */
 static bool keep_view(struct served *served) {
   struct link *link = served->link;
-  bool is_in_place = served->incoming.view && !served->kept.address && link->credit.delivery.is_in_place;
+  bool is_in_place =
+      served->incoming.view && !served->kept.address && link->credit.delivery.is_in_place;
   struct error error;
   failure_record(&served->failure, arrival_keep_view(served, 0, &error), error.text);
   if (is_in_place && !link_check_intact(link))

@@ -34,7 +34,8 @@ struct guard {
 /* Call it before transport_start. */
 void gate_set_guard(struct transport *transport, struct guard *guard);
 
-/* The gate is closed while it has any of the bits of `reasons`. Workers' requests are then parked. */
+/* The gate is closed while it has any of the bits of `reasons`. Workers' requests are then parked.
+ */
 void gate_close(struct transport *transport, unsigned reasons);
 void gate_open(struct transport *transport, unsigned reasons);
 
@@ -53,10 +54,12 @@ bool gate_has_early_request(struct transport *transport);
 /* ---- For this folder, under the lane's lock ---- */
 
 static inline bool gate_concerns(const struct served *served) {
-  return UNLIKELY(server_lane_of(served->lane)->gate.is_in_use | served->incoming.wire.extension.epoch);
+  return UNLIKELY(server_lane_of(served->lane)->gate.is_in_use |
+                  served->incoming.wire.extension.epoch);
 }
 
-/* Before a request's values arrive. After GATE_PARK, no handler may see them until they are whole. */
+/* Before a request's values arrive. After GATE_PARK, no handler may see them until they are whole.
+ */
 enum gate_verdict gate_check_early(struct served *served);
 
 /* For a request that is whole. `is_behind` says that an earlier one of its link is parked. */

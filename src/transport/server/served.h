@@ -48,7 +48,7 @@ struct served_gating {
 struct served_hold {
   atomic_uint events; /* of another server's request, 1 once it has been rejected */
   bool pulls_next;    /* its push has been applied, and it goes to the handler again, as a pull */
-  void *sender;
+  void *reader;
   uint64_t position;
   struct served *next;
 };
@@ -69,7 +69,7 @@ struct served {
   bool keeps_values;
   bool uses_gpu; /* one of the last three fields is in use */
   struct buffer values;
-  struct buffer kept; /* holds values that the handler only borrows, until the request ends */
+  struct buffer kept;     /* holds values that the handler only borrows, until the request ends */
   struct buffer scratch;  /* the application's */
   struct failure failure; /* to answer with */
   struct served_answer answer;

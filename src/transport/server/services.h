@@ -38,7 +38,7 @@ struct guard;
 struct server_transport {
   struct transport transport;
   char *addresses;
-  struct guard *guard; /* see gate.h; NULL if there is none */
+  struct guard *guard;                     /* see gate.h; NULL if there is none */
   struct service *services[WIRE_MAX_APPS]; /* an entry is fixed once `service_count` covers it */
   atomic_uint service_count;
   pthread_mutex_t notices_lock;

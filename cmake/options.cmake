@@ -39,6 +39,11 @@ if(PSLITE_SANITIZE)
   add_compile_options(-fsanitize=${PSLITE_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${PSLITE_SANITIZE})
+  if(PSLITE_SANITIZE MATCHES address)
+    add_library(sanitizer_options OBJECT ${CMAKE_CURRENT_LIST_DIR}/sanitizer_options.c)
+    set(is_program $<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>)
+    link_libraries($<BUILD_INTERFACE:$<${is_program}:$<TARGET_OBJECTS:sanitizer_options>>>)
+  endif()
   # Optimising instrumented C++ would take several times as long as all its tests.
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0> $<$<COMPILE_LANGUAGE:CXX>:-g1>)
 endif()

@@ -9,7 +9,7 @@ endforeach()
 target_link_options(transport_pair INTERFACE LINKER:--wrap=driver_start_thread
                     LINKER:--wrap=clock_gettime)
 
-foreach(layer link window message transient peer probe client server)
+foreach(layer link window message transient peer probe client server gate)
   pslite_unit_test(${layer} USES transport_pair transport_traffic)
 endforeach()
 

@@ -58,7 +58,7 @@ static void abandon(void *context, pslite_request *request) {
 static void handle(void *context, pslite_request *request) {
   (void)context;
   struct served *served = CONTAINER_OF(request, struct served, request);
-  if (request->app == CHUNK_APP)
+  if (request->app % APP_COUNT == CHUNK_APP)
     assert_int_equal((uintptr_t)request->user, request->values_size);
   else
     check_values(request->keys[0], 0, request->values, request->values_size);
@@ -67,7 +67,7 @@ static void handle(void *context, pslite_request *request) {
   handled.count++;
   handled.extension = served->incoming.wire.extension;
   handled.client_rank = request->worker;
-  if (request->app == DEFERRED_APP)
+  if (request->app % APP_COUNT == DEFERRED_APP)
     handled.deferred = served;
   else
     answer(served);

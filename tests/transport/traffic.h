@@ -16,7 +16,8 @@ enum {
   WHOLE_APP,    /* answers at once */
   CHUNK_APP,    /* the same, but takes values in chunks */
   DEFERRED_APP, /* leaves the answer to the test */
-  UNSERVED_APP
+  UNSERVED_APP,
+  APP_COUNT /* the handlers treat an application that is this much higher alike */
 };
 
 struct request_spec {

@@ -402,10 +402,16 @@ static void pass_gate(struct served *served) {
     view_buffered_values(served);
   if (served->gating.is_guarded)
     served->owes_place = served->service->place != NULL;
-  if ((served->service->flags & PSLITE_CALLBACK_THREAD) && !keep_view(served))
+  if ((served->service->flags & PSLITE_CALLBACK_THREAD) && !keep_view(served)) {
     refuse(served);
-  else
-    dispatch(served);
+    return;
+  }
+  /* A worker is slowed down to the pace of the followers, for which its values are kept. */
+  served->gating.has_backlog =
+      served->gating.is_guarded && served->link->peer->role != PSLITE_SERVER;
+  if (served->gating.has_backlog)
+    credit_add_backlog(served->link, backlog_of(served));
+  dispatch(served);
 }
 
 static void park(struct served *served) {
@@ -481,6 +487,10 @@ static void send_held(struct task *task) {
   for (struct served *served = CONTAINER_OF(task, struct served, answer.task), *next; served;
        served = next) {
     next = served->hold.next;
+    if (served->gating.has_backlog) {
+      credit_remove_backlog(served->link, backlog_of(served));
+      frames_schedule_flush(served->link);
+    }
     if (UNLIKELY(served->hold.pulls_next) && served->failure.status == PSLITE_OK) {
       served->answer.task.run = defer_pull;
       loop_defer(&served->lane->loop, &served->answer.task);

@@ -42,6 +42,7 @@ struct served_gating {
   bool is_whole;     /* `place` and `chunk` do not see its values until they have all arrived */
   bool has_arrived;
   bool is_guarded;
+  bool has_backlog; /* it counts in its link's, until the guard has let go of its answer */
 };
 
 /* The guard owns this, from its first sight of a request until the answer is sent. */

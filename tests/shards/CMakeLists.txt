@@ -1,0 +1,2 @@
+pslite_unit_test(ledger)
+pslite_unit_test(protocol)

@@ -5,12 +5,13 @@
 #include "kv/type_name.h"
 #include "node/node.h"
 #include "node/reserved_apps.h"
+#include "snapshot/server/handler_source.h"
 #include "snapshot/server/sessions.h"
 #include "transport/server/answer.h"
 #include "transport/server/services.h"
 
-pslite_status handler_add_sharded(pslite_node *node, const pslite_server_options *options,
-                                  struct service_sharding sharding, struct error *error) {
+static pslite_status check_options(pslite_node *node, const pslite_server_options *options,
+                                   struct error *error) {
   if (!node->server)
     return FAIL(error, PSLITE_INVALID,
                 "pslite_serve: this node is no server. Check pslite_roles first");
@@ -21,8 +22,15 @@ pslite_status handler_add_sharded(pslite_node *node, const pslite_server_options
   if ((options->flags & PSLITE_CALLBACK_THREAD) && (options->place || options->chunk))
     return FAIL(error, PSLITE_INVALID,
                 "pslite_serve: `place` and `chunk` can't be used with PSLITE_CALLBACK_THREAD");
+  return PSLITE_OK;
+}
+
+pslite_status handler_add_sharded(pslite_node *node, const pslite_server_options *options,
+                                  struct service_sharding sharding, struct error *error) {
   struct wire_type_name type;
-  pslite_status status = type_name_read(options->type, "pslite_serve", &type, error);
+  pslite_status status = check_options(node, options, error);
+  if (status == PSLITE_OK)
+    status = type_name_read(options->type, "pslite_serve", &type, error);
   if (status == PSLITE_OK)
     status = sessions_listen(node, error);
   return status == PSLITE_OK ? services_add_sharded(node->server, options, &type, sharding, error)
@@ -42,7 +50,14 @@ pslite_status pslite_serve(pslite_node *node, const pslite_server_options *given
     status = sized_read(&options, sizeof options, given, "pslite_server_options", &thread_error);
   if (status == PSLITE_OK)
     status = reserved_apps_check_requests(options.app, __func__, &thread_error);
-  return status == PSLITE_OK ? handler_add(node, &options, &thread_error) : status;
+  if (status == PSLITE_OK)
+    status = check_options(node, &options, &thread_error);
+  if (status != PSLITE_OK)
+    return status;
+  struct service_sharding sharding = {0};
+  status = handler_source_admit(node, &options, &sharding.kind, &thread_error);
+  return status == PSLITE_OK ? handler_add_sharded(node, &options, sharding, &thread_error)
+                             : FAIL(&thread_error, status, "%s: %s", __func__, thread_error.text);
 }
 
 static struct served *served_of(pslite_request *request) {

@@ -114,6 +114,9 @@ bool keeper_find_applied(struct keeper *keeper, struct change_id id, unsigned la
 void keeper_reserve_sources(struct keeper *keeper);
 void keeper_release_sources(struct keeper *keeper);
 
+/* Between those two: whether the sources may have records of shards that another server owns. */
+bool keeper_holds_copies(struct keeper *keeper);
+
 /* Before keeper_release_sources: says that shards of this server have changed without a request. */
 void keeper_note_load(struct keeper *keeper);
 

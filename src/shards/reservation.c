@@ -21,6 +21,15 @@ void keeper_release_sources(struct keeper *keeper) {
   pthread_mutex_unlock(&keeper->lock);
 }
 
+bool keeper_holds_copies(struct keeper *keeper) {
+  bool has_any = keeper->has_replicas;
+  pthread_mutex_lock(&keeper->lock);
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
+    has_any |= keeper->may_hold[shard] && !bits_have(keeper->owned, shard);
+  pthread_mutex_unlock(&keeper->lock);
+  return has_any;
+}
+
 static bool has_scheduler_gone(struct keeper *keeper) {
   return keeper->given_up_version == UINT64_MAX;
 }

@@ -20,6 +20,7 @@ struct snapshot_call {
   pslite_snapshot_options options; /* its strings are not valid */
   pslite_ticket *ticket;
   bool is_save;
+  bool has_fixed_map;     /* every owner keeps its shards until the attempt ends */
   atomic_bool may_return; /* the servers have fixed their state, or never will */
 };
 
@@ -30,17 +31,19 @@ static void let_caller_return(struct snapshot_call *call) {
 
 static pslite_status lead_save(struct snapshot_call *call, struct error *error) {
   struct leader *leader = &call->leader;
-  pslite_status status = leader_run(leader, STEP_OPEN_SAVE, 0, NULL, error);
+  pslite_status status = leader_run(leader, STEP_OPEN_SAVE, NULL, error);
   if (status == PSLITE_OK)
-    status = leader_run(leader, STEP_BEGIN_SAVE, PSLITE_EVERY_RANK, NULL, error);
+    status = leader_run(leader, STEP_BEGIN_SAVE, NULL, error);
+  if (status != PSLITE_OK)
+    return status;
+  call->has_fixed_map = true;
   let_caller_return(call);
-  if (status == PSLITE_OK)
-    status = leader_run(leader, STEP_WRITE, PSLITE_EVERY_RANK, NULL, error);
+  status = leader_run(leader, STEP_WRITE, NULL, error);
   json_t *items = json_array();
   if (status == PSLITE_OK)
     status = items_join(leader, call->options.placement, items, error);
   if (status == PSLITE_OK)
-    status = leader_run(leader, STEP_COMMIT, 0, items, error);
+    status = leader_run(leader, STEP_COMMIT, items, error);
   json_decref(items);
   return status;
 }
@@ -48,23 +51,30 @@ static pslite_status lead_save(struct snapshot_call *call, struct error *error) 
 static pslite_status lead_load(struct snapshot_call *call, struct error *error) {
   struct leader *leader = &call->leader;
   pslite_node *node = leader->work.node;
-  pslite_status status = leader_run(leader, STEP_OPEN_LOAD, 0, NULL, error);
+  pslite_status status = leader_run(leader, STEP_OPEN_LOAD, NULL, error);
   if (status != PSLITE_OK)
     return status;
-  json_t *request = leader->answers[0].result;
-  leader->answers[0].result = NULL;
+  json_t *request = json_incref(leader->answers[first_owner(leader->work.map)].result);
   json_t *placements = json_object_get(request, "placements");
-  status = items_choose_placements(node, call->options.placement, placements, error);
+  status = items_choose_placements(&leader->work, call->options.placement, placements, error);
   if (status == PSLITE_OK)
-    status = leader_run(leader, STEP_VERIFY, PSLITE_EVERY_RANK, request, error);
+    status = leader_run(leader, STEP_VERIFY, request, error);
+  call->has_fixed_map = status == PSLITE_OK;
   if (status == PSLITE_OK)
-    status = leader_run(leader, STEP_PREPARE, PSLITE_EVERY_RANK, NULL, error);
+    status = leader_run(leader, STEP_PREPARE, NULL, error);
   if (status == PSLITE_OK)
     status = items_declare_placements(node, placements, error);
   if (status == PSLITE_OK)
-    status = leader_run(leader, STEP_REPLACE, PSLITE_EVERY_RANK, NULL, error);
+    status = leader_run(leader, STEP_REPLACE, NULL, error);
   json_decref(request);
   return status;
+}
+
+/* A move shows as STATUS_MOVED, or as the loss of a server that has been drained. */
+static bool must_start_again(const struct snapshot_call *call, pslite_status status) {
+  return !call->has_fixed_map && leader_has_old_map(&call->leader) &&
+         (status == STATUS_MOVED || status == PSLITE_PEER_LOST || status == PSLITE_FINISHED ||
+          status == PSLITE_INVALID);
 }
 
 static void lead(struct task *task) {
@@ -72,10 +82,12 @@ static void lead(struct task *task) {
   struct leader *leader = &call->leader;
   struct error error = {""};
   leader->report = progress_begin(&leader->work, call->is_save, &call->options);
-  pslite_status status = leader_begin(leader, &error);
-  if (status == PSLITE_OK) {
+  pslite_status status;
+  while ((status = leader_begin(leader, &error)) == PSLITE_OK) {
     status = call->is_save ? lead_save(call, &error) : lead_load(call, &error);
     leader_end(leader);
+    if (!must_start_again(call, status))
+      break;
   }
   status = progress_end(&leader->report, status, &error);
   let_caller_return(call);

@@ -25,7 +25,8 @@ static bool explains_files(const char *placement, const json_t *files, int serve
   for (size_t i = 0; i < json_array_size(files); i++) {
     struct file_entry entry;
     (void)file_entry_from_json(json_array_get(files, i), &entry);
-    struct key_filter filter = {placement_named(placement), NULL, (int)entry.server, server_count};
+    struct key_filter filter = {placement_named(placement), NULL, (int)entry.server, server_count,
+                                NULL};
     if (key_filter_share(&filter, &entry) != SHARE_ALL)
       return false;
   }
@@ -37,8 +38,10 @@ static const char *saved_placement(const struct leader *leader, pslite_placement
   if (strcmp(text_in(item, "kind"), "table") == 0)
     return "hash";
   const char *known = known_placement(leader->work.node, given, text_in(item, "name"));
-  if (leader->server_count == 1)
+  if (leader->work.node->settings.server_count == 1)
     return known ? known : "any";
+  if (places_by_shard(leader->work.node->cluster, leader->work.map))
+    return "hash";
   const char *candidates[] = {known, "hash", "range", "range32"};
   for (size_t i = !known; i < COUNT_OF(candidates); i++)
     if (explains_files(candidates[i], json_object_get(item, "files"), leader->server_count))
@@ -46,15 +49,13 @@ static const char *saved_placement(const struct leader *leader, pslite_placement
   return "custom";
 }
 
-/* A server lacks an item if nothing has been pushed to it there, unless the server is a
- * replacement.
- */
+/* A server lacks an item if nothing has been pushed to it there, unless it has lost its values. */
 static pslite_status add_part(const struct leader *leader, json_t *item, int rank,
                               struct error *error) {
   static const char *const shared[] = {"kind", "declaration", "tensors"};
   struct item_title title = item_title(text_in(item, "kind"), text_in(item, "name"));
   const json_t *part = items_find(leader->answers[rank].result, item);
-  if (!part && cluster_member(leader->work.node->cluster, PSLITE_SERVER, rank).incarnation > 0)
+  if (!part && cluster_member(leader->work.node->cluster, PSLITE_SERVER, rank).lacks_values)
     return FAIL(error, PSLITE_VALUES_LOST,
                 "server %d was restarted and has lost its part of %s. Load a snapshot first", rank,
                 title.text);
@@ -68,6 +69,16 @@ static pslite_status add_part(const struct leader *leader, json_t *item, int ran
        json_array_extend(json_object_get(item, "files"), json_object_get(part, "files")) != 0))
     return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for the manifest");
   return PSLITE_OK;
+}
+
+/* A job that started with one server has never used the program's placement function. A load must
+ * not take the servers that the job has gained for that function's choice. */
+static void attribute_to_one_server(json_t *item) {
+  json_t *states = json_object_get(item, "states"), *files = json_object_get(item, "files");
+  while (json_array_size(states) > 1)
+    (void)json_array_remove(states, 1);
+  for (size_t i = 0; i < json_array_size(files); i++)
+    (void)json_integer_set(json_object_get(json_array_get(files, i), "server"), 0);
 }
 
 static pslite_status add_item(const struct leader *leader, pslite_placement given,
@@ -85,12 +96,16 @@ static pslite_status add_item(const struct leader *leader, pslite_placement give
     return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for the manifest");
   pslite_status status = PSLITE_OK;
   for (int rank = 0; rank < leader->server_count && status == PSLITE_OK; rank++)
-    status = add_part(leader, item, rank, error);
-  if (status == PSLITE_OK &&
-      json_object_set_new(item, "placement", json_string(saved_placement(leader, given, item))) !=
-          0)
+    if (is_owner(leader->work.map, rank))
+      status = add_part(leader, item, rank, error);
+  if (status != PSLITE_OK)
+    return status;
+  const char *placement = saved_placement(leader, given, item);
+  if (leader->work.node->settings.server_count == 1 && strcmp(placement, "custom") == 0)
+    attribute_to_one_server(item);
+  if (json_object_set_new(item, "placement", json_string(placement)) != 0)
     return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for the manifest");
-  return status;
+  return PSLITE_OK;
 }
 
 pslite_status items_join(const struct leader *leader, pslite_placement given, json_t *items,
@@ -107,12 +122,14 @@ pslite_status items_join(const struct leader *leader, pslite_placement given, js
   return status;
 }
 
-pslite_status items_choose_placements(pslite_node *node, pslite_placement given, json_t *placements,
-                                      struct error *error) {
+pslite_status items_choose_placements(const struct work *work, pslite_placement given,
+                                      json_t *placements, struct error *error) {
+  bool needs_hash =
+      places_by_shard(work->node->cluster, work->map) && work->node->settings.server_count > 1;
   for (void *at = json_object_iter(placements); at; at = json_object_iter_next(placements, at)) {
     const char *app = json_object_iter_key(at), *saved = text_in(placements, app);
-    const char *name = known_placement(node, given, app);
-    if (!name && strcmp(saved, "any") == 0)
+    const char *name = known_placement(work->node, given, app);
+    if (!name && (needs_hash || strcmp(saved, "any") == 0))
       name = "hash";
     if (name && json_object_iter_set_new(placements, at, json_string(name)) != 0)
       return FAIL(error, PSLITE_NO_MEMORY, "out of memory");

@@ -11,8 +11,8 @@ pslite_status items_join(const struct leader *leader, pslite_placement given, js
 
 /* `placements` maps each application to the placement with which it was saved. This changes them to
  * the placements with which the applications are to be loaded. */
-pslite_status items_choose_placements(pslite_node *node, pslite_placement given, json_t *placements,
-                                      struct error *error);
+pslite_status items_choose_placements(const struct work *work, pslite_placement given,
+                                      json_t *placements, struct error *error);
 
 /* Declares those placements, so that no worker can later look for a key on another server. */
 pslite_status items_declare_placements(pslite_node *node, json_t *placements, struct error *error);

@@ -12,7 +12,11 @@
 
 pslite_status leader_begin(struct leader *leader, struct error *error) {
   randombytes_buf(&leader->work.id, sizeof leader->work.id);
-  leader->server_count = pslite_count(leader->work.node, PSLITE_SERVER);
+  leader->work.map = cluster_shard_map(leader->work.node->cluster);
+  leader->work.epoch = leader->work.map->epoch;
+  atomic_store(&leader->work.done, 0);
+  atomic_store(&leader->work.total, 0);
+  leader->server_count = (int)leader->work.map->server_count;
   leader->answers = calloc((size_t)leader->server_count, sizeof *leader->answers);
   if (!leader->answers)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
@@ -39,7 +43,8 @@ static void note_answer(struct leader *leader, const pslite_message *reply) {
   if (head.status != PSLITE_OK) {
     char message[ERROR_CAPACITY];
     text_escape_lines(message, sizeof message, text, strlen(text));
-    bool is_failure = head.status > PSLITE_PENDING && head.status < PSLITE_STATUS_RESERVED;
+    bool is_failure = head.status == STATUS_MOVED ||
+                      (head.status > PSLITE_PENDING && head.status < PSLITE_STATUS_RESERVED);
     failure_format(&leader->failure, is_failure ? (pslite_status)head.status : PSLITE_PROTOCOL,
                    "server %d: %s", reply->rank, message);
   } else if (*text) {
@@ -72,7 +77,7 @@ static pslite_status send_step(struct leader *leader, enum step step, int rank,
   int worker = pslite_rank(work->node, PSLITE_WORKER);
   struct step_head head = {work->id,
                            cluster_member(work->node->cluster, PSLITE_WORKER, worker).incarnation,
-                           work->subject};
+                           work->epoch, (uint64_t)first_owner(work->map), work->subject};
   size_t start = sizeof head + strlen(work->path) + 1;
   size_t size = request ? json_dumpb(request, NULL, 0, JSON_COMPACT) : 0;
   char *body = size || !request ? malloc(start + size) : NULL;
@@ -108,12 +113,17 @@ static void dismiss(pslite_ticket **ticket) {
 
 /* Asks for the servers' progress, which also finds a lost server while the others are busy. */
 static pslite_status poll_servers(struct leader *leader, struct error *error) {
-  pslite_status status = leader->poll ? explain(pslite_test(leader->poll), error) : PSLITE_OK;
-  if (status == PSLITE_OK) {
-    dismiss(&leader->poll);
-    status = send_step(leader, STEP_PROGRESS, leader->asked, NULL, &leader->poll, error);
+  for (int rank = 0; rank < leader->server_count; rank++) {
+    struct server_answer *server = &leader->answers[rank];
+    pslite_status status = server->poll ? explain(pslite_test(server->poll), error) : PSLITE_OK;
+    if (status == PSLITE_OK && server->has_session) {
+      dismiss(&server->poll);
+      status = send_step(leader, STEP_PROGRESS, rank, NULL, &server->poll, error);
+    }
+    if (status != PSLITE_OK && status != PSLITE_PENDING)
+      return status;
   }
-  return status == PSLITE_PENDING ? PSLITE_OK : status;
+  return PSLITE_OK;
 }
 
 static pslite_status report_answers(struct leader *leader, struct error *error) {
@@ -128,8 +138,8 @@ static pslite_status check_cancel(const struct leader *leader, struct error *err
                                             : PSLITE_OK;
 }
 
-static pslite_status await_step(struct leader *leader, pslite_ticket *ticket, bool must_go_on,
-                                struct error *error) {
+static pslite_status await_answer(struct leader *leader, pslite_ticket *ticket, bool must_go_on,
+                                  struct error *error) {
   pslite_status status;
   while ((status = explain(pslite_wait(ticket, POLL_SECONDS), error)) == PSLITE_PENDING) {
     progress_tell(&leader->report);
@@ -139,41 +149,76 @@ static pslite_status await_step(struct leader *leader, pslite_ticket *ticket, bo
         !must_go_on)
       return status;
   }
+  return status;
+}
+
+static pslite_status await_step(struct leader *leader, bool must_go_on, struct error *error) {
+  pslite_status status = PSLITE_OK;
+  struct error ignored;
+  for (int rank = 0; rank < leader->server_count; rank++) {
+    pslite_ticket *ticket = leader->answers[rank].step;
+    if (ticket && status == PSLITE_OK)
+      status = await_answer(leader, ticket, must_go_on, error);
+    else if (ticket && must_go_on)
+      (void)await_answer(leader, ticket, true, &ignored);
+  }
   return status == PSLITE_OK ? report_answers(leader, error) : status;
 }
 
-pslite_status leader_run(struct leader *leader, enum step step, int rank, const json_t *request,
+static pslite_status await_later_map(struct leader *leader, struct error *error) {
+  pslite_status status = PSLITE_OK;
+  while (status == PSLITE_OK && !leader_has_old_map(leader)) {
+    nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
+    if ((status = poll_servers(leader, error)) == PSLITE_OK)
+      status = check_cancel(leader, error);
+  }
+  return status == PSLITE_OK ? STATUS_MOVED : status;
+}
+
+pslite_status leader_run(struct leader *leader, enum step step, const json_t *request,
                          struct error *error) {
-  pslite_ticket *ticket = NULL;
+  const struct shard_map *map = leader->work.map;
+  bool asks_one = step == STEP_OPEN_SAVE || step == STEP_COMMIT || step == STEP_OPEN_LOAD;
   pslite_status status = check_cancel(leader, error);
   if (status != PSLITE_OK)
     return status;
-  if (rank == PSLITE_EVERY_RANK)
-    leader->asked = rank;
-  status = send_step(leader, step, rank, request, &ticket, error);
+  for (int rank = 0; rank < leader->server_count && status == PSLITE_OK; rank++) {
+    if (asks_one ? rank != first_owner(map) : !is_owner(map, rank))
+      continue;
+    leader->answers[rank].has_session = true;
+    status = send_step(leader, step, rank, request, &leader->answers[rank].step, error);
+  }
   if (status == PSLITE_OK)
-    status = await_step(leader, ticket, step == STEP_COMMIT || step == STEP_REPLACE, error);
-  dismiss(&ticket);
+    status = await_step(leader, step == STEP_COMMIT || step == STEP_REPLACE, error);
+  for (int rank = 0; rank < leader->server_count; rank++)
+    dismiss(&leader->answers[rank].step);
   if (status == PSLITE_OK)
     progress_tell(&leader->report);
   else if (step == STEP_REPLACE)
     error_set(error, "%s\n  Some servers may hold the snapshot's values now. Load it again",
               error->text);
-  return status;
+  return status == STATUS_MOVED ? await_later_map(leader, error) : status;
 }
 
 void leader_end(struct leader *leader) {
-  pslite_ticket *ticket = NULL;
   struct error ignored;
-  dismiss(&leader->poll);
-  pslite_status status = send_step(leader, STEP_END, leader->asked, NULL, &ticket, &ignored);
-  if (status == PSLITE_OK)
-    (void)pslite_wait(ticket, atomic_load(&leader->is_cancelled) ? END_SECONDS / 10 : END_SECONDS);
-  else if (status == PSLITE_NO_MEMORY)
-    control_resign(leader->work.node->control, "it had no memory to end a save or a load");
-  dismiss(&ticket);
-  for (int rank = 0; rank < leader->server_count; rank++)
-    json_decref(leader->answers[rank].result);
+  for (int rank = 0; rank < leader->server_count; rank++) {
+    struct server_answer *server = &leader->answers[rank];
+    dismiss(&server->poll);
+    if (server->has_session &&
+        send_step(leader, STEP_END, rank, NULL, &server->step, &ignored) == PSLITE_NO_MEMORY)
+      control_resign(leader->work.node->control, "it had no memory to end a save or a load");
+  }
+  int64_t deadline =
+      clock_after(atomic_load(&leader->is_cancelled) ? END_SECONDS / 10 : END_SECONDS);
+  for (int rank = 0; rank < leader->server_count; rank++) {
+    struct server_answer *server = &leader->answers[rank];
+    int64_t left = deadline - clock_now();
+    if (server->step && left > 0)
+      (void)pslite_wait(server->step, (double)left / SECOND);
+    dismiss(&server->step);
+    json_decref(server->result);
+  }
   free(leader->answers);
   failure_clear(&leader->failure);
   pthread_mutex_destroy(&leader->lock);

@@ -88,9 +88,9 @@ static pslite_status find_files(const struct folder *folder, const json_t *manif
       struct file_entry entry = item_file(&item, j);
       if (tensor_file_find(folder, &entry, error) != PSLITE_OK)
         return FAIL(error, PSLITE_SYSTEM,
-                    "%s, though server %u has just written it.\n  All servers must share the "
+                    "%s, though a server has just written it.\n  All servers must share the "
                     "folder's file system",
-                    error->text, entry.server);
+                    error->text);
     }
   }
   return PSLITE_OK;

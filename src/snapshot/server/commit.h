@@ -1,5 +1,5 @@
-/* Server 0's part of a save. It holds the folder against other saves, and alone decides which
- * snapshot the folder has, by renaming the new manifest into place. The functions block. */
+/* The first owner's part of a save. It holds the folder against other saves, and alone decides
+ * which snapshot the folder has, by renaming the new manifest into place. The functions block. */
 #ifndef PSLITE_SNAPSHOT_SERVER_COMMIT_H
 #define PSLITE_SNAPSHOT_SERVER_COMMIT_H
 
@@ -15,7 +15,7 @@ struct commit {
 };
 
 /* The name of the new manifest before its renaming. A server that can't see this file doesn't share
- * the folder with server 0. */
+ * the folder with the first owner. */
 struct file_name commit_draft_name(const struct work *work);
 
 /* Creates and locks the folder, and reads the snapshot that it has. */

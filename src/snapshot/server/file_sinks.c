@@ -249,7 +249,8 @@ pslite_status file_sinks_finish(struct file_sinks *sinks, struct error *error) {
       status = tensor_writer_finish(&sink->writer, error);
     else if (status == PSLITE_OK && sink->sink.count && sink->sink.count != UNKNOWN_COUNT)
       status = FAIL(error, PSLITE_INVALID, "the export gave none of the records that it announced");
-    sink->writer.entry.server = (uint32_t)pslite_rank(sinks->work->node, PSLITE_SERVER);
+    sink->writer.entry.server =
+        owner_number(sinks->work->map, pslite_rank(sinks->work->node, PSLITE_SERVER));
   }
   if (status == PSLITE_OK)
     status = folder_sync(sinks->folder, error);

@@ -1,12 +1,14 @@
 /* Makes a source of a handler's shard operations. Each operation runs on the handler's own threads,
- * while the thread of the save or the load waits for it. */
+ * while the thread of the save, the load or the copy waits for it. */
+#include "snapshot/server/handler_source.h"
+
 #include "base/sized.h"
 #include "base/text.h"
 #include "node/reserved_apps.h"
 #include "pslite/aggregate.h"
+#include "shards/keeper.h"
 #include "snapshot/server/sources.h"
 #include "transport/link/lane.h"
-#include "transport/server/services.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -154,19 +156,38 @@ pslite_status pslite_shard_put(pslite_shard_call *call, const pslite_shard_piece
   return status;
 }
 
-/* ---- On the thread of the save or the load ---- */
+static pslite_status explain_outcome(struct handler_thread *thread, struct error *error) {
+  static const char *const names[] = {"export_shards", "import_shards", "drop_shards"};
+  if (thread->status == PSLITE_OK || thread->is_exporting)
+    return PSLITE_OK;
+  error_set(error, "its %s failed: %s", names[thread->operation],
+            thread->message[0] ? thread->message : pslite_status_name(thread->status));
+  thread->message[0] = '\0';
+  return PSLITE_REJECTED;
+}
+
+/* `service` may be NULL. */
+static pslite_status check_flags(const struct handler_source *handler,
+                                 const pslite_server_options *service, struct error *error) {
+  if (service && ((service->flags ^ handler->options.flags) & PSLITE_CALLBACK_THREAD))
+    return FAIL(error, PSLITE_INVALID,
+                "pslite_serve and pslite_serve_shards were given different flags");
+  return PSLITE_OK;
+}
+
+static pslite_status check_service(const struct handler_source *handler, struct error *error) {
+  return check_flags(
+      handler, services_find(handler->node->server, PSLITE_WORKER, handler->source.app), error);
+}
+
+/* ---- On the thread of the save, the load or the copy ---- */
 
 static pslite_status run(struct handler_thread *thread, enum shard_operation operation,
                          struct error *error) {
-  static const char *const names[] = {"export_shards", "import_shards", "drop_shards"};
   struct handler_source *handler = thread->handler;
   bool uses_lanes = !(handler->options.flags & PSLITE_CALLBACK_THREAD);
-  const pslite_server_options *service =
-      services_find(handler->node->server, PSLITE_WORKER, handler->source.app);
-  if (service && service->flags != (handler->options.flags & PSLITE_CALLBACK_THREAD) &&
-      !thread->is_exporting)
-    return FAIL(error, PSLITE_INVALID,
-                "pslite_serve and pslite_serve_shards were given different flags");
+  if (!thread->is_exporting && check_service(handler, error) != PSLITE_OK)
+    return PSLITE_INVALID;
   thread->operation = operation;
   thread->task.run = uses_lanes ? queue_operation : call_operation;
   if (uses_lanes)
@@ -175,12 +196,7 @@ static pslite_status run(struct handler_thread *thread, enum shard_operation ope
     executor_post(handler->node->executor, &thread->task);
   while (sem_wait(&handler->has_returned) != 0 && errno == EINTR)
     continue;
-  if (thread->status == PSLITE_OK || thread->is_exporting)
-    return PSLITE_OK;
-  error_set(error, "its %s failed: %s", names[operation],
-            thread->message[0] ? thread->message : pslite_status_name(thread->status));
-  thread->message[0] = '\0';
-  return PSLITE_REJECTED;
+  return explain_outcome(thread, error);
 }
 
 static struct handler_thread *begin_call(struct source *source, unsigned index,
@@ -253,10 +269,14 @@ static pslite_shard_piece gather(const struct handler_thread *thread, const stru
   return piece;
 }
 
+static uint64_t *allocate_for_gather(const struct records *records) {
+  return malloc(2 * records->count * sizeof(uint64_t) +
+                (records->count > 1 ? records->values_size : 0));
+}
+
 static pslite_status import(struct source *source, const struct records *records,
                             struct error *error) {
-  uint64_t *memory =
-      malloc(2 * records->count * sizeof *memory + (records->count > 1 ? records->values_size : 0));
+  uint64_t *memory = allocate_for_gather(records);
   if (!memory)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   pslite_status status = PSLITE_OK;
@@ -269,6 +289,26 @@ static pslite_status import(struct source *source, const struct records *records
   }
   free(memory);
   return status;
+}
+
+/* It runs on the handler's thread, whose own call may belong to an export that is open. */
+static pslite_status follow(struct source *source, const struct source_change *change,
+                            struct error *error) {
+  struct handler_source *handler = handler_of(source);
+  if (!change->records || !change->records->count)
+    return PSLITE_OK;
+  if (check_service(handler, error) != PSLITE_OK)
+    return PSLITE_INVALID;
+  uint64_t *memory = allocate_for_gather(change->records);
+  if (!memory)
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  struct handler_thread thread = {.call = {.thread = change->lane % source->part_count},
+                                  .handler = handler,
+                                  .operation = SHARD_IMPORT};
+  pslite_shard_piece piece = gather(&thread, change->records, memory);
+  thread.status = handler->options.import_shards(handler->options.context, &thread.call, &piece);
+  free(memory);
+  return explain_outcome(&thread, error);
 }
 
 static pslite_status drop(struct source *source, const struct shard_set *shards,
@@ -327,10 +367,13 @@ static void describe(struct source *source, const pslite_shard_options *options)
                                         .end_export = end_export,
                                         .import = import,
                                         .drop = drop,
+                                        .follow = follow,
                                         .end_load = end_load};
   source->ops = &ops;
   source->kind = SOURCE_HANDLER;
   source->app = options->app;
+  source->has_loose_export = true;
+  source->follows_on_callback_thread = options->flags & PSLITE_CALLBACK_THREAD;
   source->layout = (struct record_layout){
       3, {{"keys", "U64", 0}, {"lengths", "I64", 0}, {"values", "U8", 0}}, true};
   const char *dtype = options->type ? dtype_named(options->type) : NULL;
@@ -353,7 +396,7 @@ static pslite_status add_handler(pslite_node *node, const pslite_shard_options *
   sem_init(&handler->has_returned, 0, 0);
   handler->node = node;
   handler->options = *options;
-  if (cluster_member(node->cluster, PSLITE_SERVER, pslite_rank(node, PSLITE_SERVER)).incarnation &&
+  if (cluster_member(node->cluster, PSLITE_SERVER, pslite_rank(node, PSLITE_SERVER)).lacks_values &&
       !(options->flags & PSLITE_ACCEPT_LOSS))
     handler->loss =
         "the server was restarted, so a snapshot would lack its earlier keys.\n  Load a "
@@ -382,4 +425,86 @@ pslite_status pslite_serve_shards(pslite_node *node, const pslite_shard_options 
   if (status == PSLITE_OK)
     status = add_handler(node, &options, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "%s: %s", __func__, error->text);
+}
+
+/* ---- Admitting the handler ---- */
+
+struct probe {
+  struct sink sink;
+  bool has_records;
+};
+
+static void note_records(struct sink *sink, const struct records *records) {
+  (void)records;
+  CONTAINER_OF(sink, struct probe, sink)->has_records = true;
+}
+
+/* Exports until the first key. A handler whose export fails may hold anything. */
+static bool may_hold_keys(struct source *source, const struct shard_set *shards) {
+  struct probe probe = {.sink.put = note_records};
+  struct error ignored;
+  pslite_status status = PSLITE_OK;
+  for (unsigned i = 0; i < source->part_count && status == PSLITE_OK && !probe.has_records; i++) {
+    struct handler_thread *thread = begin_call(source, i, shards);
+    thread->new_sink = &probe.sink;
+    do
+      status = run(thread, SHARD_EXPORT, &ignored);
+    while (thread->is_exporting && !probe.has_records);
+  }
+  end_export(source);
+  return probe.has_records || status != PSLITE_OK;
+}
+
+static pslite_status check_node(struct work *work, struct error *error) {
+  return atomic_load(&work->node->server->is_finishing)
+             ? FAIL(error, PSLITE_FINISHED, "this node has finished")
+             : PSLITE_OK;
+}
+
+/* The first replicas of a job count as complete without a copy, because the servers start empty. On
+ * a thread of the library, a wait for the handler's thread might never end. */
+static pslite_status replicate_first_state(struct handler_source *handler, struct error *error) {
+  pslite_node *node = handler->node;
+  if (node_check_wait(node, true, PSLITE_FOREVER, "", error) != PSLITE_OK) {
+    keeper_note_load(node->keeper);
+    return PSLITE_OK;
+  }
+  struct work work = {.node = node, .check = check_node};
+  pslite_status status;
+  do {
+    work.epoch = cluster_shard_map(node->cluster)->epoch;
+    if ((status = work_await_map(&work, error)) == PSLITE_OK)
+      status = sources_take_turn(&work, error);
+  } while (status == STATUS_MOVED);
+  if (status != PSLITE_OK)
+    return status;
+  if (may_hold_keys(&handler->source, &work.shards))
+    keeper_note_load(node->keeper);
+  sources_end_turn(&work);
+  return PSLITE_OK;
+}
+
+pslite_status handler_source_admit(pslite_node *node, const pslite_server_options *options,
+                                   enum service_kind *kind, struct error *error) {
+  struct source *source = sources_find(node, "", options->app);
+  const struct shard_map *map = cluster_shard_map(node->cluster);
+  bool has_replicas = cluster_replicas(node->cluster) > 1;
+  bool owns_shards = is_owner(map, pslite_rank(node, PSLITE_SERVER));
+  bool has_moves = map->epoch > 0 || !owns_shards;
+  *kind = source && source->kind == SOURCE_HANDLER ? SERVICE_REPEATED : SERVICE_FIXED;
+  if (!(has_replicas || has_moves) || services_find(node->server, PSLITE_WORKER, options->app))
+    return PSLITE_OK;
+  if (*kind == SERVICE_FIXED)
+    return FAIL(error, PSLITE_INVALID,
+                "%s, so the handler of application %" PRIu32
+                " needs the shard operations export_shards, import_shards and drop_shards.\n"
+                "  Give them to pslite_serve_shards first (in Python, give node.serve an object "
+                "with those methods as `shards`)",
+                has_replicas ? "this job has replicas (PSLITE_REPLICAS)"
+                             : "servers have joined or left this job",
+                options->app);
+  pslite_status status = check_flags(handler_of(source), options, error);
+  return status == PSLITE_OK && has_replicas && owns_shards
+             ? replicate_first_state(handler_of(source), error)
+             : status;
 }

@@ -1,10 +1,22 @@
 #include "snapshot/server/key_filter.h"
 
-#include "cluster/shard_map.h"
-
 #include <inttypes.h>
 
+static enum file_share share_by_map(const struct key_filter *filter,
+                                    const struct file_entry *entry) {
+  const struct shard_map *map = filter->map;
+  uint32_t first = key_hash_scale(entry->lowest_hash, map->shard_count);
+  uint32_t last = key_hash_scale(entry->highest_hash, map->shard_count), owned = 0;
+  for (uint32_t shard = first; shard <= last; shard++)
+    owned += map->servers[shard] == (uint32_t)filter->rank;
+  if (!owned)
+    return SHARE_NONE;
+  return owned > last - first ? SHARE_ALL : SHARE_SOME;
+}
+
 enum file_share key_filter_share(const struct key_filter *filter, const struct file_entry *entry) {
+  if (filter->map)
+    return share_by_map(filter, entry);
   if (filter->server_count == 1)
     return SHARE_ALL;
   int first = (int)entry->server, last = first;
@@ -36,7 +48,8 @@ pslite_status key_filter_apply(const struct key_filter *filter, const struct rec
     sizes[column] = column_size(&layout->columns[column]);
   size_t kept = 0, kept_size = 0, offset = 0;
   for (size_t i = 0; i < records->count; i++) {
-    int server = filter->placement(filter->context, keys[i], filter->server_count);
+    int server = filter->map ? (int)shard_map_server(filter->map, keys[i])
+                             : filter->placement(filter->context, keys[i], filter->server_count);
     if (server < 0 || server >= filter->server_count)
       return FAIL(error, PSLITE_INVALID, "the placement function put key %" PRIu64 " on server %d",
                   keys[i], server);

@@ -2,6 +2,7 @@
 #ifndef PSLITE_SNAPSHOT_SERVER_KEY_FILTER_H
 #define PSLITE_SNAPSHOT_SERVER_KEY_FILTER_H
 
+#include "cluster/shard_map.h"
 #include "pslite/worker.h"
 #include "snapshot/format/manifest.h"
 
@@ -9,6 +10,7 @@ struct key_filter {
   pslite_placement placement; /* NULL means that each file returns to the rank that wrote it */
   void *context;
   int rank, server_count;
+  const struct shard_map *map; /* if it is not NULL, it places the keys, and `placement` does not */
 };
 
 enum file_share { SHARE_NONE, SHARE_SOME, SHARE_ALL };

@@ -2,12 +2,11 @@
 
 #include "base/text.h"
 #include "cluster/placement.h"
+#include "shards/keeper.h"
 #include "snapshot/format/tensor_reader.h"
 #include "snapshot/server/key_filter.h"
 #include "snapshot/server/sources.h"
 #include "transport/server/services.h"
-
-static const struct shard_set every_shard;
 
 /* One item of the snapshot, on its way into a source. */
 struct import {
@@ -71,13 +70,16 @@ static pslite_status compare_declarations(const struct import *import, struct er
   return PSLITE_OK;
 }
 
-static pslite_status choose_filter(struct import *import, pslite_node *node,
+static pslite_status choose_filter(struct import *import, const struct work *work,
                                    const struct load_placement *given, struct error *error) {
   const struct item *item = &import->item;
   struct key_filter *filter = &import->filter;
   *filter =
-      (struct key_filter){pslite_place_by_hash, given->context, pslite_rank(node, PSLITE_SERVER),
-                          pslite_count(node, PSLITE_SERVER)};
+      (struct key_filter){pslite_place_by_hash, given->context,
+                          pslite_rank(work->node, PSLITE_SERVER), (int)work->map->server_count,
+                          places_by_shard(work->node->cluster, work->map) ? work->map : NULL};
+  if (filter->map)
+    return PSLITE_OK;
   const char *name = json_string_value(json_object_get(given->names, item->name));
   name = name ? name : item->placement;
   if (item->app < 0 || filter->server_count == 1 || (!given->function && !strcmp(name, "any")))
@@ -136,7 +138,7 @@ static pslite_status plan_imports(struct load *load, struct work *work,
     if (!subject_has(&work->subject, import->item.name, import->item.app))
       continue;
     has_subject = true;
-    status = choose_filter(import, work->node, placement, error);
+    status = choose_filter(import, work, placement, error);
     if (status == PSLITE_OK)
       status = plan_import(load, import, work, error);
   }
@@ -151,7 +153,8 @@ static pslite_status plan_imports(struct load *load, struct work *work,
 
 /* ---- Reading ---- */
 
-static void choose_state(const struct import *import, struct fields *state) {
+static void choose_state(const struct import *import, const struct work *work,
+                         struct fields *state) {
   size_t count = json_array_size(import->item.states), chosen = 0;
   uint64_t highest = 0;
   for (size_t server = 0; server < count; server++) {
@@ -161,13 +164,15 @@ static void choose_state(const struct import *import, struct fields *state) {
       chosen = server;
     }
   }
-  bool has_same_count = count == (size_t)import->filter.server_count;
-  item_state(&import->item, has_same_count ? (size_t)import->filter.rank : chosen, state);
+  if (count == work->map->owner_count)
+    chosen = owner_number(work->map, import->filter.rank);
+  item_state(&import->item, chosen, state);
 }
 
-static uint64_t step_shift(const struct import *import, const struct file_entry *entry) {
+static uint64_t step_shift(const struct import *import, const struct work *work,
+                           const struct file_entry *entry) {
   struct fields restored, saved;
-  choose_state(import, &restored);
+  choose_state(import, work, &restored);
   item_state(&import->item, entry->server, &saved);
   return fields_get_number(&restored, "step") - fields_get_number(&saved, "step");
 }
@@ -221,7 +226,7 @@ static pslite_status read_files(const struct load *load, struct work *work, stru
     pass.filters = share == SHARE_SOME;
     if (share == SHARE_NONE)
       continue;
-    pass.step_shift = step_shift(import, &entry);
+    pass.step_shift = step_shift(import, work, &entry);
     status = tensor_file_read(&load->folder, &entry, &import->item.layout, &visitor, error);
     if (status == PSLITE_OK)
       status = failure_report(&pass.import_failure, error);
@@ -238,10 +243,13 @@ pslite_status load_verify(struct load *load, struct work *work,
   if (status != PSLITE_OK)
     return status;
   load->has_turn = true;
+  /* A source that made its requests wait would also hold up the shards that this server follows. */
+  bool may_hold = !keeper_holds_copies(work->node->keeper);
   for (struct import *import = load->imports; import < load->imports + load->import_count;
        import++) {
     struct source *source = import->source;
-    import->is_held = source && source->ops->begin_load && source->ops->begin_load(source, true);
+    import->is_held =
+        may_hold && source && source->ops->begin_load && source->ops->begin_load(source, true);
     atomic_fetch_add(&work->total, import->size * (import->is_held ? 1 : 2));
   }
   for (size_t i = 0; i < load->import_count && status == PSLITE_OK; i++) {
@@ -257,7 +265,7 @@ void load_release(struct load *load, struct work *work) {
     if (!import->is_held)
       continue;
     struct error ignored;
-    pslite_status status = import->source->ops->drop(import->source, &every_shard, &ignored);
+    pslite_status status = import->source->ops->drop(import->source, &work->shards, &ignored);
     import->source->ops->end_load(import->source, status == PSLITE_OK ? LOAD_UNDONE : LOAD_PARTIAL,
                                   NULL);
     import->is_held = false;
@@ -277,23 +285,26 @@ static pslite_status make_table(const struct load *load, struct import *import, 
 
 pslite_status load_prepare(struct load *load, struct work *work, struct error *error) {
   int64_t growth = 0;
+  /* A server follows about as many records as it owns. */
+  uint64_t copies = min_size((size_t)cluster_replicas(work->node->cluster), work->map->owner_count);
   pslite_status status = PSLITE_OK;
   for (size_t i = 0; i < load->import_count && status == PSLITE_OK; i++) {
     struct import *import = &load->imports[i];
     if (!import->source)
       status = make_table(load, import, work, error);
     if (status == PSLITE_OK && !import->is_held && import->source->ops->check_room)
-      status = import->source->ops->check_room(import->source, import->count, &growth, error);
+      status =
+          import->source->ops->check_room(import->source, copies * import->count, &growth, error);
   }
   return status;
 }
 
 /* ---- Replacing ---- */
 
-static void end_load(const struct import *import, bool is_complete) {
+static void end_load(const struct import *import, const struct work *work, bool is_complete) {
   struct source *source = import->source;
   struct fields state;
-  choose_state(import, &state);
+  choose_state(import, work, &state);
   if (source->ops->end_load)
     source->ops->end_load(source, is_complete ? LOAD_COMPLETE : LOAD_PARTIAL,
                           is_complete ? &state : NULL);
@@ -304,10 +315,10 @@ static pslite_status replace(const struct load *load, struct work *work, struct 
   struct source *source = import->source;
   if (source->ops->begin_load)
     (void)source->ops->begin_load(source, false);
-  pslite_status status = source->ops->drop(source, &every_shard, error);
+  pslite_status status = source->ops->drop(source, &work->shards, error);
   if (status == PSLITE_OK)
     status = read_files(load, work, import, source, error);
-  end_load(import, status == PSLITE_OK);
+  end_load(import, work, status == PSLITE_OK);
   return status == PSLITE_OK ? status
                              : FAIL(error, status, "%s.\n  It now holds only a part of %s",
                                     error->text, title_of(import).text);
@@ -322,7 +333,7 @@ pslite_status load_replace(struct load *load, struct work *work, struct error *e
     struct import *import = &load->imports[i];
     if (!import->is_held)
       continue;
-    end_load(import, true);
+    end_load(import, work, true);
     import->is_held = false;
     import->source = NULL;
   }
@@ -334,13 +345,16 @@ pslite_status load_replace(struct load *load, struct work *work, struct error *e
   }
   pslite_status status = failure_report(&failure, error);
   failure_clear(&failure);
-  return status;
+  keeper_note_load(work->node->keeper);
+  sources_end_turn(work);
+  load->has_turn = false;
+  return status == PSLITE_OK ? keeper_await_replicas(work->node->keeper, error) : status;
 }
 
 void load_end(struct load *load, struct work *work) {
   load_release(load, work);
   if (load->has_turn)
-    sources_end_turn(work->node);
+    sources_end_turn(work);
   free(load->imports);
   json_decref(load->manifest);
   folder_close(&load->folder);

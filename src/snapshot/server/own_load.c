@@ -2,6 +2,7 @@
 
 #include "snapshot/server/load.h"
 #include "snapshot/server/sources.h"
+#include "transport/server/services.h"
 
 struct own_load {
   struct work work;
@@ -18,12 +19,31 @@ static pslite_status check(struct work *work, struct error *error) {
   return interrupted() ? FAIL(error, PSLITE_CANCELLED, "it was interrupted") : PSLITE_OK;
 }
 
-static pslite_status run(struct work *work, const pslite_snapshot_options *options,
-                         struct error *error) {
+/* Whether the load is one with which a program prepares the server, before that serves. */
+static bool precedes_serving(const struct work *work) {
+  for (struct source *source = sources_first(work->node); source; source = source->next)
+    if (source->kind != SOURCE_TABLE && subject_has(&work->subject, source->name, source->app) &&
+        !services_find(work->node->server, PSLITE_WORKER, source->app))
+      return true;
+  return work->subject.has_all_tables;
+}
+
+/* A server that has joined a running job gets its shards from the others, whose values are newer
+ * than any snapshot. Some of those shards may have arrived already. */
+static bool has_nothing_to_load(const struct work *work) {
+  int rank = pslite_rank(work->node, PSLITE_SERVER);
+  struct member self = cluster_member(work->node->cluster, PSLITE_SERVER, rank);
+  bool has_joined = self.incarnation > 0 || rank >= work->node->settings.server_count;
+  return !is_owner(work->map, rank) || (has_joined && !self.lacks_values && precedes_serving(work));
+}
+
+static pslite_status load_by_latest_map(struct work *work, const pslite_snapshot_options *options,
+                                        struct error *error) {
   struct load load = {0};
   struct load_placement placement = {NULL, options->placement, options->placement_context};
-  pslite_status status = sources_begin_own_load(work->node, error);
-  if (status != PSLITE_OK)
+  work->epoch = cluster_shard_map(work->node->cluster)->epoch;
+  pslite_status status = work_await_map(work, error);
+  if (status != PSLITE_OK || has_nothing_to_load(work))
     return status;
   status = load_open(&load, work, error);
   if (status == PSLITE_OK)
@@ -33,6 +53,16 @@ static pslite_status run(struct work *work, const pslite_snapshot_options *optio
   if (status == PSLITE_OK)
     status = load_replace(&load, work, error);
   load_end(&load, work);
+  return status;
+}
+
+static pslite_status run(struct work *work, const pslite_snapshot_options *options,
+                         struct error *error) {
+  pslite_status status = sources_begin_own_load(work->node, error);
+  if (status != PSLITE_OK)
+    return status;
+  while ((status = load_by_latest_map(work, options, error)) == STATUS_MOVED)
+    continue;
   sources_end_own_load(work->node);
   return status;
 }

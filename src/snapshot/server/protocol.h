@@ -1,8 +1,10 @@
 /* The commands by which a worker leads the servers through a save or a load. A step begins when
  * every server has answered the step before it.
  *
- * Server 0 takes part in one save or load at a time, and is always asked first. So all servers see
- * them in the same order. A server gives up when the worker or the scheduler is gone. */
+ * The steps go to the owners of one shard map (see owners.h). The first owner takes part in one
+ * save or load at a time, and is always asked first. So all servers see them in the same order. A
+ * server that has a later map answers STATUS_MOVED, and the worker starts again. A server gives up
+ * when the worker or the scheduler is gone. */
 #ifndef PSLITE_SNAPSHOT_SERVER_PROTOCOL_H
 #define PSLITE_SNAPSHOT_SERVER_PROTOCOL_H
 
@@ -10,11 +12,11 @@
 #include "snapshot/server/work.h"
 
 enum step {
-  STEP_OPEN_SAVE,  /* to server 0, which locks the folder */
+  STEP_OPEN_SAVE,  /* to the first owner, which locks the folder */
   STEP_BEGIN_SAVE, /* the servers fix their state */
   STEP_WRITE,      /* the answer has the server's part of each item */
-  STEP_COMMIT,     /* to server 0, with the whole items */
-  STEP_OPEN_LOAD,  /* to server 0; the answer has the manifest's checksum and its applications */
+  STEP_COMMIT,     /* to the first owner, with the whole items */
+  STEP_OPEN_LOAD,  /* to the first owner, which answers with the checksum and the applications */
   STEP_VERIFY,     /* with that checksum, and each application's placement */
   STEP_PREPARE,
   STEP_REPLACE,
@@ -28,6 +30,7 @@ enum step {
 struct step_head {
   uint64_t id;
   uint64_t incarnation; /* of the worker */
+  uint64_t epoch, first_owner;
   struct subject subject;
 };
 

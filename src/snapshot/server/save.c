@@ -4,8 +4,6 @@
 #include "snapshot/server/file_sinks.h"
 #include "snapshot/server/sources.h"
 
-static const struct shard_set every_shard;
-
 struct export {
   struct list entry;
   struct source *source;
@@ -25,7 +23,8 @@ static pslite_status name_source(const struct source *source, pslite_status stat
 static pslite_status open_folder(struct save *save, const struct work *work, struct error *error) {
   pslite_status status = folder_open(&save->folder, work->path, FOLDER_WRITE, error);
   if (status == PSLITE_OK && !file_exists(&save->folder, commit_draft_name(work).text))
-    status = FAIL(error, PSLITE_SYSTEM, "its folder of that name is not the one that server 0 has");
+    status = FAIL(error, PSLITE_SYSTEM, "its folder of that name is not the one that server %d has",
+                  first_owner(work->map));
   if (status != PSLITE_OK)
     error_set(error, "%s.\n  All servers must share the folder's file system", error->text);
   return status;
@@ -57,7 +56,7 @@ static pslite_status begin_export(struct save *save, struct work *work, struct s
   pslite_status status;
   do {
     export->state.count = 0;
-    status = source->ops->begin_export(source, &every_shard, export->sinks, &export->state, error);
+    status = source->ops->begin_export(source, &work->shards, export->sinks, &export->state, error);
   } while (status == PSLITE_PENDING && (status = work_pause(work, error)) == PSLITE_OK);
   return name_source(source, status, error);
 }
@@ -77,7 +76,8 @@ pslite_status save_begin(struct save *save, struct work *work, const struct comm
     status = file_sinks_create(work, &save->folder, &save->sinks, error);
   for (struct source *source = sources_first(work->node); source && status == PSLITE_OK;
        source = source->next)
-    if (subject_has(&work->subject, source->name, source_app(source)))
+    if (source->kind != SOURCE_PUBLISHED &&
+        subject_has(&work->subject, source->name, source_app(source)))
       status = begin_export(save, work, source, error);
   if (status == PSLITE_OK)
     file_sinks_measure(save->sinks);
@@ -149,6 +149,6 @@ void save_end(struct save *save, struct work *work) {
     file_sinks_destroy(save->sinks);
   }
   if (save->has_turn)
-    sources_end_turn(work->node);
+    sources_end_turn(work);
   folder_close(&save->folder);
 }

@@ -13,7 +13,8 @@ struct save {
   struct list exports;
 };
 
-/* Fixes the state of every source that the work covers. `commit` is open only on server 0. */
+/* Fixes the state of every source that the work covers. `commit` is open only on the first owner.
+ */
 pslite_status save_begin(struct save *save, struct work *work, const struct commit *commit,
                          struct error *error);
 

@@ -107,8 +107,8 @@ static pslite_status run_step(struct session *session, struct steps *steps,
   return status;
 }
 
-/* After a failed step, the session stays until the worker ends it. Server 0 thus removes the files
- * of a failed save before the worker reports the failure. */
+/* After a failed step, the session stays until the worker ends it. The first owner thus removes the
+ * files of a failed save before the worker reports the failure. */
 static void run_session(struct task *task) {
   struct session *session = CONTAINER_OF(task, struct session, task);
   struct sessions *sessions = session->sessions;
@@ -139,7 +139,8 @@ static pslite_status start_session(struct sessions *sessions, pslite_message *co
                                    const struct step_head *head, struct error *error) {
   if (atomic_load(&sessions->is_stopping))
     return FAIL(error, PSLITE_FINISHED, "it is leaving the job");
-  if (!step_is_first(sessions->node, (enum step)command->command))
+  bool is_first_owner = head->first_owner == (uint64_t)pslite_rank(sessions->node, PSLITE_SERVER);
+  if (!step_is_first((enum step)command->command, is_first_owner))
     return FAIL(error, PSLITE_PEER_LOST, "it has been replaced meanwhile, or has given up");
   pslite_status status =
       sessions->executor ? PSLITE_OK : executor_create("pslite-shards", &sessions->executor, error);
@@ -148,13 +149,16 @@ static pslite_status start_session(struct sessions *sessions, pslite_message *co
   struct session *session = malloc(sizeof *session);
   if (!session)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
-  *session = (struct session){
-      .work = {.node = sessions->node, .id = head->id, .subject = head->subject, .check = check},
-      .sessions = sessions,
-      .worker = command->rank,
-      .incarnation = (uint32_t)head->incarnation,
-      .task.run = run_session,
-      .step = command};
+  *session = (struct session){.work = {.node = sessions->node,
+                                       .id = head->id,
+                                       .subject = head->subject,
+                                       .epoch = head->epoch,
+                                       .check = check},
+                              .sessions = sessions,
+                              .worker = command->rank,
+                              .incarnation = (uint32_t)head->incarnation,
+                              .task.run = run_session,
+                              .step = command};
   (void)snprintf(session->work.path, sizeof session->work.path, "%s",
                  (const char *)command->body + sizeof *head);
   list_append(&sessions->all, &session->entry);

@@ -1,6 +1,7 @@
 #include "snapshot/server/sources.h"
 
 #include "base/text.h"
+#include "node/reserved_apps.h"
 #include "shards/keeper.h"
 #include "transport/server/services.h"
 
@@ -38,8 +39,10 @@ static struct sources *sources_of(pslite_node *node) {
 }
 
 const char *source_kind_name(const struct source *source) {
-  static const char *const names[] = {
-      [SOURCE_TABLE] = "table", [SOURCE_SUMMING] = "summing", [SOURCE_HANDLER] = "handler"};
+  static const char *const names[] = {[SOURCE_TABLE] = "table",
+                                      [SOURCE_SUMMING] = "summing",
+                                      [SOURCE_HANDLER] = "handler",
+                                      [SOURCE_PUBLISHED] = "published"};
   return names[source->kind];
 }
 
@@ -124,7 +127,7 @@ pslite_status sources_find_app(struct work *work, uint32_t app, bool awaits_hand
   for (int64_t deadline = clock_now() + HANDLER_WAIT;;) {
     bool is_last = !awaits_handler || !may_come(work, deadline);
     bool is_served = services_find(server, PSLITE_WORKER, app) != NULL;
-    *found = sources_find(work->node, "", app);
+    *found = app == PUBLISHING_APP ? NULL : sources_find(work->node, "", app);
     if (is_served || (*found && !awaits_handler))
       return *found ? PSLITE_OK : refuse_handler(app, error);
     if (is_last)
@@ -145,9 +148,23 @@ pslite_status sources_check_all(struct work *work, struct error *error) {
   pslite_status status = PSLITE_OK;
   for (struct source *source = sources_first(work->node), *found; source && status == PSLITE_OK;
        source = source->next)
-    if (source->kind != SOURCE_TABLE)
+    if (source->kind != SOURCE_TABLE && source->kind != SOURCE_PUBLISHED)
       status = sources_find_app(work, source->app, true, &found, error);
   return status;
+}
+
+/* Until a job copies a shard, a server has only its own keys, and their placement may be any. */
+static pslite_status choose_shards(struct work *work, struct error *error) {
+  const struct shard_map *map = work->map;
+  if (!map->epoch && !keeper_holds_copies(work->node->keeper))
+    return PSLITE_OK;
+  bool *has = malloc(map->shard_count * sizeof *has);
+  if (!has)
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  for (uint32_t shard = 0; shard < map->shard_count; shard++)
+    has[shard] = map->servers[shard] == (uint32_t)pslite_rank(work->node, PSLITE_SERVER);
+  work->shards = (struct shard_set){map->shard_count, has};
+  return PSLITE_OK;
 }
 
 pslite_status sources_take_turn(struct work *work, struct error *error) {
@@ -155,11 +172,20 @@ pslite_status sources_take_turn(struct work *work, struct error *error) {
   pslite_status status = sources ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   while (status == PSLITE_OK && atomic_exchange(&sources->is_in_use, true))
     status = work_pause(work, error);
+  if (status != PSLITE_OK)
+    return status;
+  keeper_reserve_sources(work->node->keeper);
+  if ((status = work_await_map(work, error)) != PSLITE_OK ||
+      (status = choose_shards(work, error)) != PSLITE_OK)
+    sources_end_turn(work);
   return status;
 }
 
-void sources_end_turn(pslite_node *node) {
-  atomic_store(&sources_of(node)->is_in_use, false);
+void sources_end_turn(struct work *work) {
+  free((void *)work->shards.has);
+  work->shards = (struct shard_set){0};
+  keeper_release_sources(work->node->keeper);
+  atomic_store(&sources_of(work->node)->is_in_use, false);
 }
 
 pslite_status sources_begin_own_load(pslite_node *node, struct error *error) {

@@ -24,9 +24,11 @@ pslite_status sources_check_all(struct work *work, struct error *error);
 pslite_status sources_make_table(struct work *work, const struct item *item, bool awaits_maker,
                                  struct error *error);
 
-/* Waits until no other save or load uses the sources. sources_end_turn must follow a success. */
+/* Waits until no other save or load uses the sources, and no shard is being copied. It then sets
+ * the work's `shards`, which the server keeps until the turn ends. It fails as work_await_map does.
+ * sources_end_turn must follow a success. */
 pslite_status sources_take_turn(struct work *work, struct error *error);
-void sources_end_turn(pslite_node *node);
+void sources_end_turn(struct work *work);
 
 /* The first two enclose a load that this server does alone. A worker's save or load waits for such
  * loads with the third, because it would otherwise find sources that are still empty. */

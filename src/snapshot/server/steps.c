@@ -3,9 +3,9 @@
 #include "base/text.h"
 #include "snapshot/server/sources.h"
 
-bool step_is_first(const pslite_node *node, enum step step) {
-  return pslite_rank(node, PSLITE_SERVER) == 0 ? step == STEP_OPEN_SAVE || step == STEP_OPEN_LOAD
-                                               : step == STEP_BEGIN_SAVE || step == STEP_VERIFY;
+bool step_is_first(enum step step, bool is_first_owner) {
+  return is_first_owner ? step == STEP_OPEN_SAVE || step == STEP_OPEN_LOAD
+                        : step == STEP_BEGIN_SAVE || step == STEP_VERIFY;
 }
 
 static bool is_inside(const char *path, const char *root) {
@@ -61,7 +61,8 @@ static pslite_status verify(struct load *load, struct work *work, const json_t *
   if (status == PSLITE_OK && !json_equal(json_object_get(request, "checksum"),
                                          json_object_get(load->manifest, "checksum")))
     status = FAIL(error, PSLITE_BAD_SNAPSHOT,
-                  "it finds another manifest there than server 0, or a save has just replaced it");
+                  "it finds another manifest there than server %d, or a save has just replaced it",
+                  first_owner(work->map));
   if (status != PSLITE_OK)
     return FAIL(error, status, "%s.\n  All servers must share the folder's file system",
                 error->text);
@@ -84,6 +85,8 @@ pslite_status steps_run(struct steps *steps, struct work *work, enum step step, 
     status = FAIL(error, PSLITE_PROTOCOL, "it got a step out of order");
   if (status == PSLITE_OK && (step == STEP_BEGIN_SAVE || step == STEP_VERIFY))
     status = sources_await_own_loads(work, error);
+  if (status == PSLITE_OK && !steps->has_begun)
+    status = work_await_map(work, error);
   if (status != PSLITE_OK)
     return status;
   steps->has_begun = true;

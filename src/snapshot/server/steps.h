@@ -15,8 +15,8 @@ struct steps {
   struct load load;
 };
 
-/* Whether a session on this server begins with the step. */
-bool step_is_first(const pslite_node *node, enum step step);
+/* Whether a session begins with the step. */
+bool step_is_first(enum step step, bool is_first_owner);
 
 /* `request` is the command's JSON, or NULL. The caller frees `*result`, also after a failure. No
  * step may follow a failure. */

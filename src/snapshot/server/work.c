@@ -2,6 +2,7 @@
 
 #include "base/sized.h"
 #include "base/text.h"
+#include "shards/keeper.h"
 #include "snapshot/format/folder.h"
 
 #define TELL_INTERVAL (50 * MILLISECOND)
@@ -27,6 +28,18 @@ pslite_status work_read_options(struct work *work, const pslite_snapshot_options
 pslite_status work_pause(struct work *work, struct error *error) {
   nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
   return work->check(work, error);
+}
+
+pslite_status work_await_map(struct work *work, struct error *error) {
+  pslite_status status = PSLITE_OK;
+  const struct shard_map *map;
+  while ((map = keeper_map(work->node->keeper))->epoch < work->epoch)
+    if ((status = work_pause(work, error)) != PSLITE_OK)
+      return status;
+  if (map->epoch > work->epoch)
+    return FAIL(error, STATUS_MOVED, "shards have moved meanwhile");
+  work->map = map;
+  return PSLITE_OK;
 }
 
 struct progress_report progress_begin(const struct work *work, bool is_save,

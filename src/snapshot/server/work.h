@@ -5,6 +5,7 @@
 
 #include "node/node.h"
 #include "pslite/snapshot.h"
+#include "snapshot/server/owners.h"
 #include "snapshot/server/source.h"
 
 #include <limits.h>
@@ -32,6 +33,9 @@ struct work {
   uint64_t id;
   struct subject subject;
   char path[PATH_MAX];
+  uint64_t epoch;              /* of the one shard map that all servers use */
+  const struct shard_map *map; /* that map; a server has it after work_await_map */
+  struct shard_set shards;     /* what a server saves or replaces, during its turn */
   /* Called between pieces, and while the work waits. A failure ends the work. */
   pslite_status (*check)(struct work *work, struct error *error);
   /* A load sets this when it begins to replace what the server holds. From then on, only the end of
@@ -46,6 +50,10 @@ pslite_status work_read_options(struct work *work, const pslite_snapshot_options
 
 /* Sleeps for a moment, and then calls `check`. */
 pslite_status work_pause(struct work *work, struct error *error);
+
+/* Waits until the server serves by the map of the work's epoch, and sets `map`. Fails with
+ * STATUS_MOVED if the server has a later map. */
+pslite_status work_await_map(struct work *work, struct error *error);
 
 /* Tells the program and the log how far a save or a load has come. One thread uses it. */
 struct progress_report {

@@ -10,6 +10,7 @@
 #define STRIPES_PER_SERVER 8
 #define MIN_STRIPE_SIZE (64 * KIB)
 #define STRIPE_ALIGNMENT (4 * KIB)
+#define MAX_PART_SIZE (16 * KIB)
 #define MAX_PIECE_SIZE (8 * MIB) /* large enough for RDMA to pin it for its transfer */
 
 uint64_t layout_home_key(const char *name) {
@@ -91,8 +92,10 @@ static size_t cut_ranges(const struct range *ranges, size_t count, uint64_t stri
       uint64_t offset = (range->offset + done) % stripe_size;
       size = min_size(min_size(range->size - done, stripe_size - offset), MAX_PIECE_SIZE);
       if (pieces)
-        pieces[piece_count] = (struct tensor_piece){range->address + done, size,
-                                                    (range->offset + done) / stripe_size, offset};
+        pieces[piece_count] = (struct tensor_piece){.address = range->address + done,
+                                                    .size = size,
+                                                    .stripe = (range->offset + done) / stripe_size,
+                                                    .offset = offset};
     }
   }
   return piece_count;
@@ -116,4 +119,38 @@ pslite_status layout_cut(const struct tensor_list *list, size_t stripe_count,
   }
   free(ranges);
   return *pieces ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+}
+
+static bool can_join(const struct tensor_piece *joined, const struct tensor_piece *next) {
+  return (joined->parts || joined->size <= MAX_PART_SIZE) && next->size <= MAX_PART_SIZE &&
+         next->stripe == joined->stripe &&
+         next->offset <= round_up(joined->offset + joined->size, PIECE_ALIGNMENT) &&
+         next->offset + next->size <= joined->offset + MAX_JOINED_SIZE;
+}
+
+size_t layout_join(const struct tensor_piece *pieces, size_t count, struct tensor_piece *joined) {
+  size_t joined_count = 0;
+  for (size_t first = 0, end; first < count; first = end) {
+    struct tensor_piece piece = pieces[first];
+    for (end = first + 1; end < count && can_join(&piece, &pieces[end]); end++) {
+      piece.size = max_size(piece.size, pieces[end].offset + pieces[end].size - piece.offset);
+      piece.parts = &pieces[first];
+      piece.part_count = end + 1 - first;
+    }
+    joined[joined_count++] = piece;
+  }
+  return joined_count;
+}
+
+void layout_gather(const struct tensor_piece *piece, char *bytes) {
+  memset(bytes, 0, piece->size); /* for the padding */
+  for (const struct tensor_piece *part = piece->parts; part < piece->parts + piece->part_count;
+       part++)
+    memcpy(bytes + (part->offset - piece->offset), part->address, part->size);
+}
+
+void layout_scatter(const struct tensor_piece *piece, const char *bytes) {
+  for (const struct tensor_piece *part = piece->parts; part < piece->parts + piece->part_count;
+       part++)
+    memcpy(part->address, bytes + (part->offset - piece->offset), part->size);
 }

@@ -22,17 +22,29 @@ uint64_t layout_stripe_size(uint64_t data_size, size_t stripe_count, size_t stri
 pslite_status layout_check(const struct tensor_list *list, size_t stripe_count,
                            struct error *error);
 
-/* The bytes of one request. They lie in one tensor and in one stripe. */
+/* The bytes of one request. They lie in one stripe, and in one tensor unless they have parts. */
 struct tensor_piece {
   char *address;
   size_t size;
   size_t stripe;
-  uint64_t offset; /* in the stripe */
+  uint64_t offset;                  /* in the stripe */
+  const struct tensor_piece *parts; /* the pieces that were joined into this one, or NULL */
+  size_t part_count;
 };
 
 /* Cuts the tensors into pieces, sorted by stripe. Of tensors that share their memory, only the one
  * with the highest offset gets pieces. The caller frees `*pieces`. */
 pslite_status layout_cut(const struct tensor_list *list, size_t stripe_count,
                          struct tensor_piece **pieces, size_t *piece_count, struct error *error);
+
+#define MAX_JOINED_SIZE (64 * KIB)
+
+/* Joins small neighbours among the pieces of layout_cut, because a copy of them costs less than a
+ * request for each. `joined` has room for `count` pieces. Returns how many it has got. */
+size_t layout_join(const struct tensor_piece *pieces, size_t count, struct tensor_piece *joined);
+
+/* These copy between the parts of a joined piece and its `size` bytes. */
+void layout_gather(const struct tensor_piece *piece, char *bytes);
+void layout_scatter(const struct tensor_piece *piece, const char *bytes);
 
 #endif

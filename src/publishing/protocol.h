@@ -1,6 +1,7 @@
 /* The requests with which workers publish and fetch. The files worker*.c run on a worker, and the
  * files server*.c on a server. All requests are in the application PUBLISHING_APP, and the shard
- * map places their keys. A server keeps its state by key, and servers never talk to each other.
+ * map places their keys. A server keeps its state by key, and passes it on only to the followers of
+ * the key's shard (see server_records.h). Every request may be sent twice.
  *
  * Each name has one home key and a fixed number of stripe keys; see layout.h. The home key holds
  * the newest version's number and tensor list, and so decides which version that is. Each stripe
@@ -23,8 +24,8 @@
 
 #define PUBLISHED_NAME_CAPACITY 256
 
-/* A replacement numbers its versions and uploads from this many times the epoch in which it joined.
- * It can't know the numbers that its predecessors gave out, but they are all lower. */
+/* A server can't know the numbers that earlier owners of its shards gave out and did not pass on.
+ * It numbers from this many times an epoch that is later than theirs. */
 #define NUMBERS_PER_EPOCH UINT64_C(1000000000000)
 
 /* A piece is a push or a pull of one stripe key. Its tag is the upload, and its command is its
@@ -35,8 +36,8 @@
 /* Every other request is a push-pull with one of these commands. */
 enum publishing_command {
   /* The value is a `struct home_request`, and the answer a `struct home_reply`. */
-  HOME_OPEN = -1,   /* begins an upload */
-  HOME_COMMIT = -2, /* makes the caller's upload the newest version; the tensor list follows */
+  HOME_OPEN = -1,   /* begins an upload, in place of the caller's earlier one */
+  HOME_COMMIT = -2, /* makes the upload `number` the newest version; the tensor list follows */
   HOME_FIND = -3,   /* the tensor list follows the reply, if the version is above `number` */
   HOME_WAIT = -4,   /* is answered when the version is above `number`, or never will be */
   HOME_CLOSE = -5,  /* ends the caller's upload or wait */

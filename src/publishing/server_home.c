@@ -4,7 +4,9 @@
 
 #include "base/hash_table.h"
 #include "base/text.h"
+#include "kv/server.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,15 +26,16 @@ struct home {
   /* These describe the newest version, if `version` is not 0. */
   uint64_t version, upload;
   struct caller publisher;
-  void *tensor_list;
-  size_t list_size;
+  struct home_request *commit; /* the value of its HOME_COMMIT, with the tensor list */
+  size_t commit_size;
   struct list uploads, waits; /* oldest first */
 };
 
 struct homes {
   pslite_node *node;
-  uint64_t first_number; /* all versions and uploads of this server are above it */
-  pthread_mutex_t lock;  /* guards the rest, and every home */
+  struct source *source;
+  pthread_mutex_t lock;   /* guards the rest, and every home */
+  uint64_t lost_versions; /* a home that was lost had no higher version than this */
   uint64_t last_upload;
   struct hash_table by_key; /* of struct home * */
   struct list all;
@@ -43,20 +46,21 @@ struct visit {
   pslite_request *request;
   struct home_request head;
   struct caller caller;
+  struct record_target followers;
   struct list ended_waits;
   pslite_answer answer; /* its `values` are NULL if the request waits */
   struct home_reply reply;
 };
 
-struct homes *homes_create(pslite_node *node) {
+struct homes *homes_create(pslite_node *node, struct source *source) {
   struct homes *homes = calloc(1, sizeof *homes);
   if (!homes)
     return NULL;
   struct member self =
       cluster_member(node->cluster, PSLITE_SERVER, pslite_rank(node, PSLITE_SERVER));
   homes->node = node;
-  homes->first_number = self.incarnation ? self.joined_in * NUMBERS_PER_EPOCH : 0;
-  homes->last_upload = homes->first_number;
+  homes->source = source;
+  homes->lost_versions = self.lacks_values ? self.joined_in * NUMBERS_PER_EPOCH : 0;
   homes->by_key = HASH_TABLE_OF(struct home *);
   pthread_mutex_init(&homes->lock, NULL);
   list_init(&homes->all);
@@ -78,7 +82,7 @@ static void free_home(struct homes *homes, struct home *home) {
     free(call_at(entry));
   hash_table_remove(&homes->by_key, home->key);
   list_remove(&home->entry);
-  free(home->tensor_list);
+  free(home->commit);
   free(home);
 }
 
@@ -141,9 +145,13 @@ static void end_wait(struct homes *homes, struct home *home, struct home_call *w
 static void answer_ended_waits(struct list *ended) {
   LIST_EACH (entry, ended) {
     struct home_call *wait = call_at(entry);
-    (void)pslite_reply(wait->request, &(pslite_answer){.struct_size = sizeof(pslite_answer),
-                                                       .values = &wait->reply,
-                                                       .values_size = sizeof wait->reply});
+    struct error ignored;
+    pslite_answer answer = {
+        .struct_size = sizeof answer, .values = &wait->reply, .values_size = sizeof wait->reply};
+    if (wait->reply.ending == STATUS_MOVED)
+      (void)request_reject(wait->request, STATUS_MOVED, "the name has moved", __func__, &ignored);
+    else
+      (void)pslite_reply(wait->request, &answer);
     free(wait);
   }
 }
@@ -209,7 +217,111 @@ void homes_recheck(struct homes *homes, int rank) {
   answer_ended_waits(&ended);
 }
 
+/* The worker sends each wait again, to the home's new owner. */
+static void end_calls(struct homes *homes, struct home *home, struct list *ended) {
+  LIST_EACH (entry, &home->uploads)
+    free_call(call_at(entry));
+  LIST_EACH (entry, &home->waits)
+    end_wait(homes, home, call_at(entry), STATUS_MOVED, ended);
+}
+
+void homes_end_moved_calls(struct homes *homes, const struct shard_map *map) {
+  struct list ended;
+  list_init(&ended);
+  pthread_mutex_lock(&homes->lock);
+  LIST_EACH (entry, &homes->all) {
+    struct home *home = CONTAINER_OF(entry, struct home, entry);
+    if (!server_owns_key(homes->node, map, home->key)) {
+      end_calls(homes, home, &ended);
+      settle(homes, home, &ended);
+    }
+  }
+  pthread_mutex_unlock(&homes->lock);
+  answer_ended_waits(&ended);
+}
+
+/* ---- The newest version, and its copies on other servers ---- */
+
+static struct published_record record_of(const struct home *home) {
+  return (struct published_record){
+      home->key,
+      {RECORD_HOME, home->upload, home->version, (uint64_t)home->publisher.worker},
+      home->commit,
+      home->commit_size};
+}
+
+static pslite_status set_version(struct home *home, const struct published_record *record,
+                                 struct error *error) {
+  struct home_request *commit = realloc(home->commit, record->size);
+  if (!commit)
+    return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
+  home->commit = memcpy(commit, record->bytes, record->size);
+  home->commit_size = record->size;
+  home->version = record->head.version;
+  home->upload = record->head.upload;
+  home->publisher = (struct caller){(int)record->head.number, (uint32_t)commit->order.incarnation,
+                                    commit->order.call};
+  return PSLITE_OK;
+}
+
+void homes_export(struct homes *homes, const struct shard_set *shards,
+                  const struct record_target *target, struct fields *state) {
+  pthread_mutex_lock(&homes->lock);
+  if (homes->lost_versions)
+    fields_add(state, "lost_versions", "%" PRIu64, homes->lost_versions);
+  LIST_EACH (entry, &homes->all) {
+    struct home *home = CONTAINER_OF(entry, struct home, entry);
+    if (home->version && shard_set_has_key(shards, home->key))
+      published_record_send(target, record_of(home));
+  }
+  pthread_mutex_unlock(&homes->lock);
+}
+
+pslite_status homes_follow(struct homes *homes, const struct published_record *record,
+                           struct error *error) {
+  struct home_request head;
+  if (record->size < sizeof head)
+    return refuse_publishing_request(error);
+  memcpy(&head, record->bytes, sizeof head);
+  head.name[sizeof head.name - 1] = '\0';
+  struct home *home = NULL;
+  pthread_mutex_lock(&homes->lock);
+  pslite_status status = find_or_add_home(homes, record->key, head.name, &home, error);
+  if (status == PSLITE_OK)
+    status = set_version(home, record, error);
+  pthread_mutex_unlock(&homes->lock);
+  return status;
+}
+
+void homes_follow_state(struct homes *homes, const struct fields *state) {
+  pthread_mutex_lock(&homes->lock);
+  homes->lost_versions = max_size(homes->lost_versions, fields_get_number(state, "lost_versions"));
+  pthread_mutex_unlock(&homes->lock);
+}
+
+void homes_drop(struct homes *homes, const struct shard_set *shards) {
+  struct list ended;
+  list_init(&ended);
+  pthread_mutex_lock(&homes->lock);
+  LIST_EACH (entry, &homes->all) {
+    struct home *home = CONTAINER_OF(entry, struct home, entry);
+    if (shard_set_has_key(shards, home->key)) {
+      end_calls(homes, home, &ended);
+      free_home(homes, home);
+    }
+  }
+  pthread_mutex_unlock(&homes->lock);
+  answer_ended_waits(&ended);
+}
+
 /* ---- Requests ---- */
+
+/* A home gets a new owner only with a new map or a new server, so its uploads go on rising. */
+static uint64_t number_upload(struct homes *homes) {
+  struct cluster *cluster = homes->node->cluster;
+  uint64_t epoch = cluster_shard_map(cluster)->epoch + cluster_epoch(cluster);
+  return homes->last_upload = max_size(homes->last_upload, epoch * NUMBERS_PER_EPOCH) + 1;
+}
 
 static pslite_status add_call(struct homes *homes, struct list *calls, const struct visit *visit,
                               uint64_t number, struct error *error) {
@@ -226,19 +338,21 @@ static pslite_status add_call(struct homes *homes, struct list *calls, const str
 static pslite_status commit(struct homes *homes, struct home *home, struct visit *visit,
                             struct error *error) {
   struct home_call *upload = find_call(&home->uploads, visit->caller);
-  if (!upload)
+  uint64_t number = visit->head.order.number;
+  if (home->version && home->upload == number)
+    return PSLITE_OK; /* the request has come again */
+  if (!upload || upload->number != number)
     return FAIL(error, PSLITE_VALUES_LOST,
                 "it replaces a server that was lost during this call. Publish again");
-  size_t size = visit->request->values_size - sizeof visit->head;
-  void *tensor_list = realloc(home->tensor_list, size + 1);
-  if (!tensor_list)
-    return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
-  home->tensor_list =
-      memcpy(tensor_list, (const char *)visit->request->values + sizeof visit->head, size);
-  home->list_size = size;
-  home->version = max_size(home->version, homes->first_number) + 1;
-  home->upload = upload->number;
-  home->publisher = visit->caller;
+  uint64_t version = (home->version ? home->version : homes->lost_versions) + 1;
+  struct published_record record = {home->key,
+                                    {RECORD_HOME, number, version, (uint64_t)visit->caller.worker},
+                                    visit->request->values,
+                                    visit->request->values_size};
+  pslite_status status = set_version(home, &record, error);
+  if (status != PSLITE_OK)
+    return status;
+  published_record_send(&visit->followers, record);
   free_call(upload);
   LIST_EACH (entry, &home->waits)
     if (call_at(entry)->number < home->version)
@@ -258,11 +372,12 @@ static void close_call(struct homes *homes, struct home *home, struct visit *vis
 static pslite_status add_tensor_list(const struct home *home, struct visit *visit,
                                      struct error *error) {
   void *buffer = NULL;
-  size_t size = sizeof visit->reply + home->list_size;
+  size_t list_size = home->commit_size - sizeof *home->commit,
+         size = sizeof visit->reply + list_size;
   pslite_status status = pslite_reply_buffer(visit->request, size, &buffer);
   if (status != PSLITE_OK)
     return FAIL(error, status, "%s", pslite_last_error());
-  memcpy((char *)buffer + sizeof visit->reply, home->tensor_list, home->list_size);
+  memcpy((char *)buffer + sizeof visit->reply, home->commit + 1, list_size);
   visit->answer.values = memcpy(buffer, &visit->reply, sizeof visit->reply);
   visit->answer.values_size = size;
   return PSLITE_OK;
@@ -272,16 +387,16 @@ static pslite_status serve_locked(struct homes *homes, struct home *home, struct
                                   struct error *error) {
   int32_t command = visit->request->command;
   bool is_newer = home->version > visit->head.order.number;
+  if (command == HOME_OPEN || command == HOME_WAIT || command == HOME_CLOSE)
+    close_call(homes, home, visit);
   if (command == HOME_WAIT && !is_newer)
     return add_call(homes, &home->waits, visit, visit->head.order.number, error);
   pslite_status status = PSLITE_OK;
   if (command == HOME_OPEN) {
-    visit->reply.upload = ++homes->last_upload;
+    visit->reply.upload = number_upload(homes);
     status = add_call(homes, &home->uploads, visit, visit->reply.upload, error);
   } else if (command == HOME_COMMIT) {
     status = commit(homes, home, visit, error);
-  } else if (command == HOME_CLOSE) {
-    close_call(homes, home, visit);
   }
   visit->reply.news = news_of(homes, home);
   visit->answer = (pslite_answer){.struct_size = sizeof visit->answer,
@@ -299,6 +414,8 @@ pslite_status homes_serve(struct homes *homes, pslite_request *request, struct e
   visit.caller = caller_of(request, &visit.head.order);
   list_init(&visit.ended_waits);
   struct home *home = NULL;
+  if (request->command == HOME_COMMIT)
+    visit.followers = published_begin_change(homes->node->keeper, homes->source);
   pthread_mutex_lock(&homes->lock);
   pslite_status status = find_or_add_home(homes, request->keys[0], visit.head.name, &home, error);
   if (status == PSLITE_OK) {
@@ -306,6 +423,8 @@ pslite_status homes_serve(struct homes *homes, pslite_request *request, struct e
     settle(homes, home, &visit.ended_waits);
   }
   pthread_mutex_unlock(&homes->lock);
+  if (request->command == HOME_COMMIT)
+    keeper_end_change(homes->source);
   if (status == PSLITE_OK && visit.answer.values)
     (void)pslite_reply(request, &visit.answer);
   answer_ended_waits(&visit.ended_waits);

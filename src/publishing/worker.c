@@ -55,8 +55,8 @@ static void destroy_client(struct node_part *part) {
 static pslite_status create_client(pslite_node *node, struct error *error) {
   pslite_worker *worker = NULL;
   pslite_worker_options options = {.struct_size = sizeof options, .app = PUBLISHING_APP};
-  pslite_status status =
-      worker_create(node, &options, (struct wire_type_name){{0}}, &worker, error);
+  struct routing routing = {.kind = ROUTING_BY_KEY, .is_idempotent = true};
+  pslite_status status = worker_open_routed(node, &options, routing, &worker, error);
   if (status != PSLITE_OK)
     return status;
   struct publishing_client *client = calloc(1, sizeof *client);

@@ -44,7 +44,8 @@ struct published_name {
 /* Sends some of a stripe's pieces, one after another. */
 struct piece_sender {
   struct publishing_operation *operation;
-  size_t piece, end; /* the piece in flight, and the end of the stripe's pieces */
+  size_t piece, end;  /* the piece in flight, and the end of the stripe's pieces */
+  char *joined_bytes; /* NULL until it sends a piece that has parts */
   /* The client's lock guards these two. */
   pslite_ticket *ticket;
   size_t ticket_piece;
@@ -69,6 +70,8 @@ struct publishing_operation {
   bool is_publish, has_turn;
   pslite_fetch_options call; /* a publish fills in the fields that it has too */
   int64_t deadline;
+  uint64_t began_in; /* the cluster's epoch */
+  unsigned restart_count;
   struct tensor_list given; /* the caller's tensors */
   struct awaited_stream *streams;
   size_t stream_count;
@@ -85,7 +88,7 @@ struct publishing_operation {
   bool has_hosting_timeout; /* the latest order's deadline is not the caller's */
   struct home_news news;
   uint64_t upload, data_size;
-  struct tensor_piece *pieces;
+  struct tensor_piece *pieces, *parts;
   size_t piece_count;
 
   /* These are for a fetch. */
@@ -97,8 +100,8 @@ struct publishing_operation {
   /* The client's lock guards the rest. */
   struct failure failure;
   bool is_cancelled, ignores_cancel, awaits_version;
-  pslite_ticket *order_ticket; /* of the latest request that is not a piece, or NULL */
-  struct piece_sender *senders;
+  pslite_ticket *order_ticket;  /* of the latest request that is not a piece, or NULL */
+  struct piece_sender *senders; /* a zeroed one ends the array */
   size_t sender_count;
   struct list entry, turn_entry; /* in `operations` and in `waiting_publishes` */
 };
@@ -114,6 +117,10 @@ void publishing_free(struct publishing_operation *operation);
 
 /* Ends a step. The caller must not touch the operation afterwards. */
 void publishing_continue(struct publishing_operation *operation, publishing_step next);
+
+/* Ends the steps of one attempt. It runs the first step again if the attempt has failed only
+ * because shards have moved, and otherwise publishing_complete. */
+void publishing_end_attempt(struct publishing_operation *operation);
 
 /* The caller's last step. It completes the ticket, and ends what the servers hold for the call. */
 void publishing_complete(struct publishing_operation *operation);

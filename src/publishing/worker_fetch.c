@@ -95,7 +95,7 @@ static void pull_pieces(struct publishing_operation *operation) {
     error_set(&error, "version %" PRIu64 ": %s", operation->news.version, error.text);
     publishing_fail(operation, status, error.text);
   }
-  publishing_continue(operation, publishing_complete);
+  publishing_continue(operation, publishing_end_attempt);
 }
 
 /* `stripe` lacks the version. If it has heard of no newer one, it has never had this one. */

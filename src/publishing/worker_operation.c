@@ -8,9 +8,22 @@
 #include <stdlib.h>
 
 #define STREAM_POLL_TIME (20 * MICROSECOND)
+#define MAX_RESTARTS 1000
 
 static struct publishing_operation *operation_of(pslite_ticket *ticket) {
   return CONTAINER_OF(ticket, struct publishing_operation, ticket);
+}
+
+static void put_attempt(struct publishing_operation *operation) {
+  for (size_t i = 0; operation->senders && operation->senders[i].operation; i++)
+    free(operation->senders[i].joined_bytes);
+  free(operation->pieces);
+  free(operation->parts);
+  free(operation->senders);
+  free(operation->allocated);
+  operation->pieces = operation->parts = NULL;
+  operation->senders = NULL;
+  operation->allocated = NULL;
 }
 
 /* Frees all that the ticket doesn't need. A second call does nothing. */
@@ -23,16 +36,11 @@ static void put_resources(struct publishing_operation *operation) {
   free(operation->home_request);
   free(operation->orders);
   free(operation->stripe_replies);
-  free(operation->pieces);
-  free(operation->senders);
-  free(operation->allocated);
+  put_attempt(operation);
   operation->streams = NULL;
   operation->home_request = NULL;
   operation->orders = NULL;
   operation->stripe_replies = NULL;
-  operation->pieces = NULL;
-  operation->senders = NULL;
-  operation->allocated = NULL;
 }
 
 void publishing_free(struct publishing_operation *operation) {
@@ -124,6 +132,7 @@ static void poll_streams(struct task *task) {
 static void begin(struct publishing_operation *operation) {
   double seconds = operation->call.deadline;
   operation->has_turn = operation->is_publish;
+  operation->began_in = cluster_epoch(operation->client->node->cluster);
   operation->deadline = seconds > 0 ? clock_after(seconds) : NEVER;
   begin_when_streams_are_done(operation);
 }
@@ -185,6 +194,39 @@ void publishing_submit(struct publishing_operation *operation, publishing_step f
   pthread_mutex_unlock(&client->lock);
   if (!waits)
     begin(operation);
+}
+
+/* ---- Starting again ---- */
+
+static bool has_lost_server(const struct publishing_operation *operation) {
+  struct cluster *cluster = operation->client->node->cluster;
+  for (int rank = 0; rank < cluster_count(cluster, PSLITE_SERVER); rank++) {
+    struct member server = cluster_member(cluster, PSLITE_SERVER, rank);
+    if (server.lacks_values && server.joined_in > operation->began_in)
+      return true;
+  }
+  return false;
+}
+
+/* A server answers PSLITE_VALUES_LOST if it lacks the call's upload, or the version that the call
+ * has pinned. Neither need move with a shard. */
+void publishing_end_attempt(struct publishing_operation *operation) {
+  struct publishing_client *client = operation->client;
+  pthread_mutex_lock(&client->lock);
+  bool restarts = operation->failure.status == PSLITE_VALUES_LOST &&
+                  operation->restart_count++ < MAX_RESTARTS && !has_lost_server(operation);
+  if (restarts) {
+    failure_clear(&operation->failure);
+    operation->ignores_cancel = false;
+  }
+  pthread_mutex_unlock(&client->lock);
+  if (!restarts || publishing_must_stop(operation)) {
+    publishing_complete(operation);
+    return;
+  }
+  publishing_release_requests(operation);
+  put_attempt(operation);
+  operation->first_step(operation);
 }
 
 /* ---- The end ---- */

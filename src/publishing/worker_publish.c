@@ -23,19 +23,19 @@ static void after_commit(struct publishing_operation *operation) {
     pthread_mutex_unlock(&client->lock);
     failure_clear(&cause);
   }
-  publishing_complete(operation);
+  publishing_end_attempt(operation);
 }
 
 /* From here on a cancel is ignored, so that a cancelled publish has never made a version. */
 static void commit(struct publishing_operation *operation) {
   if (publishing_must_stop(operation)) {
-    publishing_complete(operation);
+    publishing_end_attempt(operation);
     return;
   }
   pthread_mutex_lock(&operation->client->lock);
   operation->ignores_cancel = true;
   pthread_mutex_unlock(&operation->client->lock);
-  publishing_send_to_home(operation, HOME_COMMIT, 0);
+  publishing_send_to_home(operation, HOME_COMMIT, operation->upload);
   publishing_continue(operation, after_commit);
 }
 

@@ -219,6 +219,9 @@ static void note_piece_answer(void *context, pslite_ticket *ticket, pslite_statu
   struct publishing_operation *operation = sender->operation;
   (void)ticket;
   fail_by_request(operation, status);
+  const struct tensor_piece *piece = &operation->pieces[sender->piece];
+  if (status == PSLITE_OK && piece->parts && !operation->is_publish)
+    layout_scatter(piece, sender->joined_bytes);
   if (sender->piece + SENDERS_PER_STRIPE < sender->end && !publishing_must_stop(operation))
     send_piece(sender, sender->piece + SENDERS_PER_STRIPE);
   count_answer(operation);
@@ -229,12 +232,19 @@ static void send_piece(struct piece_sender *sender, size_t index) {
   struct publishing_operation *operation = sender->operation;
   const struct tensor_piece *piece = &operation->pieces[index];
   bool is_push = operation->is_publish;
+  if (piece->parts && !sender->joined_bytes && !(sender->joined_bytes = malloc(MAX_JOINED_SIZE))) {
+    publishing_fail(operation, PSLITE_NO_MEMORY, "out of memory");
+    return;
+  }
+  char *address = piece->parts ? sender->joined_bytes : piece->address;
+  if (piece->parts && is_push)
+    layout_gather(piece, address);
   pslite_transfer transfer = {.struct_size = sizeof transfer,
                               .keys = &operation->name->stripe_keys[piece->stripe],
                               .key_count = 1,
-                              .values = is_push ? piece->address : NULL,
+                              .values = is_push ? address : NULL,
                               .values_size = is_push ? piece->size : 0,
-                              .out = is_push ? NULL : piece->address,
+                              .out = is_push ? NULL : address,
                               .out_size = is_push ? 0 : piece->size,
                               .command = (int32_t)(piece->offset / PIECE_ALIGNMENT),
                               .tag = operation->upload,
@@ -269,12 +279,25 @@ static size_t plan_senders(struct publishing_operation *operation, struct piece_
   return count;
 }
 
+/* Pieces are joined only if every tensor is in host memory. */
+static pslite_status make_pieces(struct publishing_operation *operation,
+                                 const struct tensor_list *list, struct error *error) {
+  pslite_status status = layout_cut(list, operation->client->stripe_count, &operation->pieces,
+                                    &operation->piece_count, error);
+  if (status != PSLITE_OK || operation->piece_stream)
+    return status;
+  operation->parts = operation->pieces;
+  if (!(operation->pieces = malloc((operation->piece_count + 1) * sizeof *operation->pieces)))
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  operation->piece_count = layout_join(operation->parts, operation->piece_count, operation->pieces);
+  return PSLITE_OK;
+}
+
 void publishing_send_pieces(struct publishing_operation *operation,
                             const struct tensor_list *list) {
   struct publishing_client *client = operation->client;
   struct error error;
-  pslite_status status =
-      layout_cut(list, client->stripe_count, &operation->pieces, &operation->piece_count, &error);
+  pslite_status status = make_pieces(operation, list, &error);
   size_t most = min_size(operation->piece_count, client->stripe_count * SENDERS_PER_STRIPE);
   struct piece_sender *senders = status == PSLITE_OK ? calloc(most + 1, sizeof *senders) : NULL;
   if (status == PSLITE_OK && !senders)

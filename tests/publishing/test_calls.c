@@ -115,6 +115,27 @@ static void tied_tensors_travel_once(void) {
   job_finish(job);
 }
 
+static void small_tensors_share_requests(void) {
+  enum { TENSOR_COUNT = 2000 };
+  struct job *job = start_hosts(PLAN(.servers = 2, .workers = 1));
+  pslite_tensor given[TENSOR_COUNT], out[TENSOR_COUNT];
+  for (size_t i = 0; i < TENSOR_COUNT; i++) {
+    char *name = test_memory(8);
+    size_t size = i % 500 ? i % 700 : 20 * KIB;
+    (void)snprintf(name, 8, "%zu", i);
+    given[i] = (pslite_tensor)BYTES(name, patterned(size + 1, i), size);
+    out[i] = (pslite_tensor)BYTES(name, test_memory(size + 1), size);
+  }
+  assert_ok(publish(job->workers[0]->node, PUBLISH(FROM_ARRAY(given))));
+  assert_ok(fetch(job->workers[0]->node, FETCH(INTO_ARRAY(out))));
+  for (size_t i = 0; i < TENSOR_COUNT; i++) {
+    assert_true(memcmp(out[i].address, given[i].address, out[i].size) == 0);
+    assert_int_equal(((char *)out[i].address)[out[i].size], 0);
+  }
+  assert_in_range(member_stats(job->workers[0]).requests, 1, 100);
+  job_finish(job);
+}
+
 static void one_node_publishes_in_the_order_of_its_calls(void) {
   struct job *job = start_hosts(PLAN(.servers = 2, .workers = 1));
   pslite_node *node = job->workers[0]->node;
@@ -328,6 +349,7 @@ int main(int argc, char **argv) {
       TEST(a_server_that_holds_no_versions_is_named),
       TEST(a_different_out_is_named_and_not_written),
       TEST(tied_tensors_travel_once),
+      TEST(small_tensors_share_requests),
       TEST(one_node_publishes_in_the_order_of_its_calls),
       TEST(a_fetch_waits_for_a_version_without_polling),
       TEST(waits_fail_when_no_publisher_is_left),

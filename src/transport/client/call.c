@@ -204,7 +204,8 @@ static void ensure_progress(struct loop *loop, const struct call *call) {
 
 static void number_push(struct call *call) {
   struct wire_message *wire = &call->request.wire;
-  if (!call_is_routed(call, ROUTING_BY_KEY) || !(wire->head.flags & WIRE_PUSH))
+  if (!call_is_routed(call, ROUTING_BY_KEY) || call->routing->is_idempotent ||
+      !(wire->head.flags & WIRE_PUSH))
     return;
   wire->extension.settled = sequence_open(call_lane(call)->transport, &call->sequence);
   wire->extension.sequence = call->sequence.number;

@@ -27,6 +27,9 @@ struct routing {
    * under a lane's lock, and must always give the same result. */
   uint32_t (*find_shard)(void *context, uint64_t key, uint32_t shard_count);
   void *context;
+  /* For ROUTING_BY_KEY: a push does no harm if it is applied twice, and so gets no sequence.
+   * Servers must remember every push of a client that is later than its oldest open sequence. */
+  bool is_idempotent;
 };
 
 /* Whether the map, and not the issuer, chooses the server of a key. */

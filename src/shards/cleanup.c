@@ -61,7 +61,7 @@ int64_t cleanup_work(struct keeper *keeper) {
   struct served *served = keeper->first_clear;
   const uint64_t *message = served ? (const void *)served->incoming.view : NULL;
   bool clears = served && keeper->plan && keeper->plan->version >= message[0];
-  bool is_due = clears || clock_now() >= keeper->drop_at;
+  bool is_due = clears || (keeper->plan && clock_now() >= keeper->drop_at);
   if (!is_due || !keeper_begin_work(keeper)) {
     int64_t due_at = is_due ? NEVER : keeper->drop_at; /* the end of the other work wakes it */
     pthread_mutex_unlock(&keeper->lock);

@@ -15,23 +15,6 @@
 #define MAX_BACKLOG (2 * MIB)
 #define WANTED_PAUSE (20 * MILLISECOND)
 
-struct export_sink {
-  struct sink sink;
-  struct export *export;
-  unsigned lane;
-};
-
-enum export_state { EXPORT_NOT_BEGUN, EXPORT_OPEN, EXPORT_ENDED };
-
-struct export {
-  struct keeper *keeper;
-  struct source *source;
-  enum export_state state;
-  struct shard_set shards;
-  struct export_sink sinks[MAX_THREADS];
-  struct sink *sink_list[MAX_THREADS];
-};
-
 pslite_status copy_check_handlers(struct keeper *keeper, struct error *error) {
   const struct server_transport *server = server_of(keeper->config.server);
   for (unsigned i = 0; i < atomic_load(&server->service_count); i++)
@@ -42,92 +25,6 @@ pslite_status copy_check_handlers(struct keeper *keeper, struct error *error) {
                   "its keys cannot move.\n  Give them to pslite_serve_shards (in Python, to "
                   "node.serve as `shards`)",
                   server->services[i]->options.app);
-  return PSLITE_OK;
-}
-
-/* ---- Exports. These run without the keeper's lock. ---- */
-
-static void send_change(struct keeper *keeper, const struct source *source,
-                        const struct source_change *change, bool declares) {
-  struct change_parts parts = {.source = source,
-                               .change = change,
-                               .shard_count = keeper->shard_count,
-                               .declares = declares || source->kind == SOURCE_TABLE};
-  pthread_mutex_lock(&keeper->lock);
-  if (keeper->copy_failure.status == PSLITE_OK)
-    stream_send_change(keeper, keeper->copy.stream, &parts, true);
-  pthread_mutex_unlock(&keeper->lock);
-}
-
-static void put(struct sink *base, const struct records *records) {
-  struct export_sink *sink = CONTAINER_OF(base, struct export_sink, sink);
-  send_change(sink->export->keeper, sink->export->source,
-              &(struct source_change){.lane = sink->lane, .records = records}, false);
-}
-
-static pslite_status list_exports(struct keeper *keeper, struct error *error) {
-  struct copy *copy = &keeper->copy;
-  struct source *first = atomic_load(&keeper->sources);
-  size_t count = 0;
-  for (struct source *source = first; source; source = source->next_kept)
-    count++;
-  struct export *export = copy->exports = calloc(count + 1, sizeof *copy->exports);
-  if (!export)
-    return FAIL(error, PSLITE_NO_MEMORY, "the owner is out of memory");
-  copy->export_count = count;
-  for (struct source *source = first; source; source = source->next_kept, export ++) {
-    export->keeper = keeper;
-    export->source = source;
-    export->shards = (struct shard_set){keeper->shard_count, copy->group};
-    for (unsigned part = 0; part < source->part_count; part++) {
-      export->sinks[part] = (struct export_sink){{.put = put}, export, part % keeper->lane_count};
-      export->sink_list[part] = &export->sinks[part].sink;
-    }
-  }
-  return PSLITE_OK;
-}
-
-static pslite_status begin_export(struct export *export, struct error *error) {
-  struct source *source = export->source;
-  struct fields state = {0};
-  pslite_status status =
-      source->ops->begin_export(source, &export->shards, export->sink_list, &state, error);
-  if (status != PSLITE_OK) {
-    source->ops->end_export(source);
-    return status;
-  }
-  export->state = EXPORT_OPEN;
-  send_change(export->keeper, source, &(struct source_change){.state = &state}, false);
-  return PSLITE_OK;
-}
-
-static void end_export(struct export *export) {
-  if (export->state == EXPORT_OPEN)
-    export->source->ops->end_export(export->source);
-  export->state = EXPORT_ENDED;
-}
-
-static void end_exports(struct copy *copy) {
-  for (size_t i = 0; i < copy->export_count; i++)
-    end_export(&copy->exports[i]);
-  free(copy->exports);
-  copy->exports = NULL;
-  copy->export_count = 0;
-}
-
-/* Takes one step of one export. Returns PSLITE_OK if there was none left to take. */
-static pslite_status advance_exports(struct copy *copy, bool is_paused, struct error *error) {
-  for (struct export *export = copy->exports; export < copy->exports + copy->export_count;
-       export ++) {
-    pslite_status status = PSLITE_OK;
-    if (export->state == EXPORT_NOT_BEGUN)
-      status = begin_export(export, error);
-    else if (export->state == EXPORT_ENDED || export->source->has_loose_export != is_paused)
-      continue;
-    else if ((status = export->source->ops->export_piece(export->source, error)) == PSLITE_OK)
-      end_export(export);
-    return status == PSLITE_OK ? PSLITE_PENDING : status;
-  }
   return PSLITE_OK;
 }
 
@@ -253,9 +150,7 @@ static pslite_status prepare(struct keeper *keeper, struct error *error) {
     entry_send(entry, 0, FOLLOW_CLEAR, size);
   }
   pthread_mutex_unlock(&keeper->lock);
-  for (struct source *source = atomic_load(&keeper->sources); source; source = source->next_kept)
-    if (source->kind != SOURCE_TABLE)
-      send_change(keeper, source, &(struct source_change){.state = &(struct fields){0}}, true);
+  exports_send_declarations(keeper);
   pthread_mutex_lock(&keeper->lock);
   return PSLITE_OK;
 }
@@ -309,7 +204,7 @@ static pslite_status attach(struct keeper *keeper, struct error *error) {
   gate_use_guard(keeper->config.server, true);
   send_notes(keeper);
   copy->stage = COPY_BEGINNING;
-  return list_exports(keeper, error);
+  return exports_list(keeper, error);
 }
 
 /* The requests get as much time as they have just lost. */
@@ -333,7 +228,7 @@ static void leave_sources(struct keeper *keeper) {
   if (stage < COPY_PAUSING || stage > COPY_EXPORTING)
     return;
   pthread_mutex_unlock(&keeper->lock);
-  end_exports(&keeper->copy);
+  exports_end(&keeper->copy);
   if (stage != COPY_EXPORTING)
     gate_open(keeper->config.server, CLOSED_FOR_COPY);
   pthread_mutex_lock(&keeper->lock);
@@ -344,7 +239,7 @@ static pslite_status export_piece(struct keeper *keeper, struct error *error) {
   struct copy *copy = &keeper->copy;
   bool is_paused = copy->stage == COPY_BEGINNING;
   pthread_mutex_unlock(&keeper->lock);
-  pslite_status status = advance_exports(copy, is_paused, error);
+  pslite_status status = exports_advance(copy, is_paused, error);
   pthread_mutex_lock(&keeper->lock);
   if (status == PSLITE_OK && is_paused) {
     resume_requests(keeper);

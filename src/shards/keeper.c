@@ -1,19 +1,10 @@
-/* Takes up the scheduler's plans, seals the server when a plan asks for that, and reports the
- * followers that have failed. */
+/* The keeper's life, and the steps that its owner calls. */
 #include "shards/state.h"
-
-#include <inttypes.h>
 
 #define TICK SECOND
 
-/* The messages that were on their way to a former follower get this long to arrive. */
-#define DROP_DELAY SECOND
-
 /* A follower may take the start timeout to set its handlers, and never less than this to answer. */
 #define LEAST_ANSWER_TIME (30 * SECOND)
-
-/* A seal that takes this long is refused, because a handler is keeping a request. */
-#define BUSY_SEAL_TIME (1500 * MILLISECOND)
 
 /* ---- Beginning and ending ---- */
 
@@ -56,30 +47,6 @@ pslite_status keeper_create(const struct keeper_config *config, struct keeper **
   return PSLITE_OK;
 }
 
-/* Under the lock. */
-static void take_map(struct keeper *keeper, const struct shard_map *map) {
-  memset(keeper->owned, 0, bits_size(keeper->shard_count));
-  keeper->owned_count = 0;
-  for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {
-    if (map->servers[shard] != keeper->rank)
-      continue;
-    bits_add(keeper->owned, shard);
-    keeper->owned_count++;
-    keeper->may_hold[shard] = true;
-  }
-  atomic_store(&keeper->map, map);
-}
-
-static uint64_t oldest_epoch(const struct keeper *keeper, const struct shard_map *map) {
-  return keeper->rank < map->server_count ? map->ranks[keeper->rank].oldest_epoch : 0;
-}
-
-static void set_gate(struct keeper *keeper, bool is_closed) {
-  if (keeper->is_gate_closed != is_closed)
-    (is_closed ? gate_close : gate_open)(keeper->config.server, CLOSED_FOR_PLAN);
-  keeper->is_gate_closed = is_closed;
-}
-
 pslite_status keeper_start(struct keeper *keeper, int rank, struct error *error) {
   const struct shard_map *map = cluster_shard_map(keeper->cluster);
   uint32_t shard_count = map->shard_count;
@@ -95,9 +62,9 @@ pslite_status keeper_start(struct keeper *keeper, int rank, struct error *error)
   keeper->shard_count = shard_count;
   keeper->has_replicas = cluster_replicas(keeper->cluster) > 1;
   ledger_init(&keeper->ledger, shard_count);
-  take_map(keeper, map);
+  plan_take_map(keeper, map);
   gate_use_guard(keeper->config.server, keeper->has_replicas);
-  set_gate(keeper, keeper->has_replicas || map->epoch);
+  plan_set_gate(keeper, keeper->has_replicas || map->epoch);
   pthread_mutex_lock(&keeper->lock);
   keeper->is_started = true;
   if (keeper->next_plan)
@@ -150,196 +117,6 @@ void keeper_set_table_maker(struct keeper *keeper, table_maker make, void *conte
   lanes_announce_news(keeper->config.server);
 }
 
-/* ---- Taking up a plan ---- */
-
-void keeper_take_plan(struct keeper *keeper, struct shard_plan *plan) {
-  pthread_mutex_lock(&keeper->lock);
-  free(keeper->next_plan);
-  keeper->next_plan = plan;
-  keeper_wake(keeper);
-  pthread_mutex_unlock(&keeper->lock);
-}
-
-/* A follower that the scheduler knows to be complete stays attached under whatever `since`. */
-static void detach_former_followers(struct keeper *keeper, struct stream *stream) {
-  for (uint32_t shard = 0; shard < keeper->shard_count && stream->shard_count; shard++) {
-    const struct follower *follower = plan_find_follower(keeper->plan, shard, stream->rank);
-    if (bits_have(stream->bits, shard) &&
-        (!bits_have(keeper->owned, shard) || !follower ||
-         (!follower->is_complete && follower->since != stream->since[shard])))
-      stream_detach(keeper, stream, shard);
-  }
-}
-
-/* Those that are not attached yet belong to the first plan, or to shards that this server has just
- * been given. The gate is quiet in both cases. */
-static void attach_complete_followers(struct keeper *keeper, uint32_t shard) {
-  for (size_t i = 0; i < MAX_FOLLOWERS; i++) {
-    const struct follower *follower = &keeper->plan->followers[shard][i];
-    keeper->may_hold[shard] |= follower->server == keeper->rank;
-    if (follower->server == NO_SERVER || !follower->is_complete || !bits_have(keeper->owned, shard))
-      continue;
-    struct stream *stream = stream_get(keeper, follower->server);
-    if (!stream) {
-      keeper_lack_memory(keeper);
-      return;
-    }
-    stream_restart_if_unused(keeper, stream);
-    stream_attach(keeper, stream, shard, follower->since);
-    bits_add(stream->copied, shard);
-  }
-}
-
-static void note_followers(struct keeper *keeper) {
-  bool has_followers = false;
-  for (struct stream *stream = keeper->streams; stream; stream = stream->next)
-    has_followers |= stream->shard_count > 0;
-  atomic_store(&keeper->has_followers, has_followers);
-  gate_use_guard(keeper->config.server, has_followers || keeper->has_replicas);
-}
-
-/* Under the lock. */
-static void switch_plan(struct keeper *keeper, struct shard_plan *plan) {
-  free(keeper->plan);
-  keeper->plan = plan;
-  take_map(keeper, plan->map);
-  for (struct stream *stream = keeper->streams; stream; stream = stream->next) {
-    detach_former_followers(keeper, stream);
-    stream->is_failure_reported = false;
-  }
-  for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
-    attach_complete_followers(keeper, shard);
-  note_followers(keeper);
-  keeper->seal = plan->is_sealed ? SEAL_WANTED : SEAL_NONE;
-  keeper->drop_at = clock_now() + DROP_DELAY;
-  pthread_cond_broadcast(&keeper->changed);
-  keeper_wake(keeper);
-}
-
-static bool needs_peers(const struct keeper *keeper, const struct shard_plan *plan) {
-  for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
-    for (size_t i = 0; i < MAX_FOLLOWERS; i++)
-      if (plan->map->servers[shard] == keeper->rank &&
-          plan->followers[shard][i].server != NO_SERVER)
-        return true;
-  return false;
-}
-
-static bool open_peers(struct keeper *keeper) {
-  struct transport *peers = NULL;
-  struct error error;
-  if (keeper->config.open_peers(keeper->config.context, &peers, &error) == PSLITE_OK) {
-    atomic_store(&keeper->peers, peers);
-    return true;
-  }
-  log_write(keeper->log, PSLITE_LOG_WARNING, "this server cannot reach the other servers: %s",
-            error.text);
-  keeper->config.resign(keeper->config.context, "it could not open links to the other servers");
-  return false;
-}
-
-static void tell_handlers(struct keeper *keeper, const struct shard_map *map) {
-  const struct server_transport *server = server_of(keeper->config.server);
-  for (unsigned i = 0; i < atomic_load(&server->service_count); i++) {
-    const struct service *service = server->services[i];
-    if (service->sharding.map_changed)
-      service->sharding.map_changed(service->options.context, map);
-  }
-}
-
-/* Returns false if the gate must become quiet first. */
-static bool take_up(struct keeper *keeper, struct shard_plan *plan) {
-  const struct shard_map *map = plan->map;
-  bool changes_map = map != atomic_load(&keeper->map);
-  bool moves_gate = changes_map || (!keeper->plan && keeper->is_gate_closed);
-  bool is_outdated = map->epoch < keeper_map(keeper)->epoch; /* it came before the server started */
-  if (is_outdated || (!keeper->peers && needs_peers(keeper, plan) && !open_peers(keeper))) {
-    free(plan);
-    return true;
-  }
-  uint32_t app = 0;
-  if (moves_gate) {
-    set_gate(keeper, true);
-    if (!gate_is_quiet(keeper->config.server, false, &app))
-      return false;
-  }
-  pthread_mutex_lock(&keeper->lock);
-  switch_plan(keeper, plan);
-  streams_unlock_and_answer(keeper);
-  if (changes_map)
-    tell_handlers(keeper, map);
-  if (moves_gate)
-    gate_set_epochs(keeper->config.server, map->epoch, oldest_epoch(keeper, map));
-  set_gate(keeper, false);
-  return true;
-}
-
-/* Returns false if a plan is still waiting. */
-static bool take_up_next_plan(struct keeper *keeper) {
-  pthread_mutex_lock(&keeper->lock);
-  struct shard_plan *plan = keeper->next_plan;
-  keeper->next_plan = NULL;
-  pthread_mutex_unlock(&keeper->lock);
-  if (!plan || take_up(keeper, plan))
-    return true;
-  pthread_mutex_lock(&keeper->lock);
-  if (keeper->next_plan)
-    free(plan);
-  else
-    keeper->next_plan = plan;
-  pthread_mutex_unlock(&keeper->lock);
-  return false;
-}
-
-/* ---- Sealing ---- */
-
-static void refuse_seal(struct keeper *keeper, const char *reason) {
-  keeper->seal = SEAL_NONE;
-  keeper_report(keeper, REPORT_REFUSED, keeper->plan->version, NO_SERVER, reason);
-  pthread_cond_broadcast(&keeper->changed);
-}
-
-/* Under the lock, which it releases meanwhile. Only a handler that keeps a request unanswered is
- * refused. One that is merely slow is left to the scheduler's deadline. */
-static void flush(struct keeper *keeper) {
-  uint32_t app = 0;
-  pthread_mutex_unlock(&keeper->lock);
-  set_gate(keeper, true);
-  bool is_idle = gate_is_quiet(keeper->config.server, false, &app);
-  bool is_quiet = is_idle && gate_is_quiet(keeper->config.server, true, &app);
-  pthread_mutex_lock(&keeper->lock);
-  struct error error;
-  if (copy_check_handlers(keeper, &error) != PSLITE_OK) {
-    refuse_seal(keeper, error.text);
-  } else if (is_idle && !is_quiet && clock_now() - keeper->sealed_at > BUSY_SEAL_TIME) {
-    error_set(&error,
-              "the handler of application %" PRIu32
-              " keeps requests unanswered, so its keys cannot move.\n  A handler whose shards move "
-              "must answer each request without waiting for another",
-              app);
-    refuse_seal(keeper, error.text);
-  } else if (is_quiet && streams_have_reached(keeper, keeper->last_number)) {
-    keeper->seal = SEAL_REPORTED;
-    keeper_report(keeper, REPORT_SEALED, keeper->plan->version, NO_SERVER, "");
-  }
-}
-
-/* Returns false if the seal is under way. */
-static bool seal(struct keeper *keeper) {
-  pthread_mutex_lock(&keeper->lock);
-  if (keeper->seal == SEAL_WANTED && !keeper->is_reserved) {
-    keeper->seal = SEAL_FLUSHING;
-    keeper->sealed_at = clock_now();
-  }
-  if (keeper->seal == SEAL_FLUSHING)
-    flush(keeper);
-  enum seal_state state = keeper->seal;
-  pthread_mutex_unlock(&keeper->lock);
-  if (state == SEAL_NONE && keeper->plan)
-    set_gate(keeper, false);
-  return state != SEAL_FLUSHING;
-}
-
 /* ---- Reports ---- */
 
 static void report_failures(struct keeper *keeper) {
@@ -386,7 +163,7 @@ static void go_on_alone(struct keeper *keeper) {
     for (uint32_t shard = 0; shard < keeper->shard_count && stream->failure.status; shard++)
       if (bits_have(stream->bits, shard))
         stream_detach(keeper, stream, shard);
-  note_followers(keeper);
+  plan_note_followers(keeper);
   keeper->seal = SEAL_NONE;
 }
 
@@ -436,7 +213,7 @@ int64_t keeper_step(struct keeper *keeper) {
   int64_t now = clock_now();
   if (now >= keeper->next_tick)
     tick(keeper, now);
-  bool is_settled = take_up_next_plan(keeper) && seal(keeper);
+  bool is_settled = plan_take_up_next(keeper) && seal_step(keeper);
   report_failures(keeper);
   return is_settled ? keeper->next_tick : now + KEEPER_POLL_TIME;
 }

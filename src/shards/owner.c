@@ -85,61 +85,6 @@ bool keeper_find_applied(struct keeper *keeper, struct change_id id, unsigned la
   return has_any;
 }
 
-/* ---- A part of a push ---- */
-
-/* The keys of a push whose shards are in `bits`, or with `inverts` the others. */
-struct selection {
-  const struct passed_push *push;
-  const uint64_t *bits;
-  uint32_t shard_count;
-  bool inverts;
-};
-
-static bool selects(const struct selection *selection, size_t index) {
-  uint32_t shard = shard_of_key(selection->push->keys[index], selection->shard_count);
-  return bits_have(selection->bits, shard) != selection->inverts;
-}
-
-/* Returns a push with only its counts. */
-static struct passed_push measure(const struct selection *selection) {
-  const struct passed_push *push = selection->push;
-  struct passed_push part = {0};
-  for (size_t i = 0; i < push->key_count; i++) {
-    bool is_selected = selects(selection, i);
-    part.key_count += is_selected;
-    part.values_size += is_selected && push->lengths ? push->lengths[i] : 0;
-  }
-  if (!push->lengths)
-    part.values_size = part.key_count * (push->values_size / push->key_count);
-  return part;
-}
-
-static size_t index_size(const struct passed_push *part) {
-  return round_up(2 * part->key_count * sizeof(uint64_t), CACHE_LINE);
-}
-
-/* Copies a measured part into a buffer of its index_size and `values_size`. */
-static void gather(const struct selection *selection, const struct buffer *buffer,
-                   struct passed_push *part) {
-  const struct passed_push *push = selection->push;
-  uint64_t *keys = (uint64_t *)(void *)buffer->address, *lengths = keys + part->key_count;
-  char *values = buffer->address + index_size(part);
-  *part = (struct passed_push){
-      keys,          push->lengths ? lengths : NULL, part->key_count, values, part->values_size,
-      buffer->region};
-  size_t each = push->values_size / push->key_count, offset = 0;
-  for (size_t i = 0; i < push->key_count; i++) {
-    size_t length = push->lengths ? push->lengths[i] : each;
-    if (selects(selection, i)) {
-      *keys++ = push->keys[i];
-      *lengths++ = length;
-      if (length)
-        values = (char *)memcpy(values, (const char *)push->values + offset, length) + length;
-    }
-    offset += length;
-  }
-}
-
 static struct passed_push push_of(const struct served *served) {
   const pslite_request *request = &served->request;
   return (struct passed_push){request->keys,         request->lengths,     request->key_count,
@@ -159,14 +104,13 @@ static void replace_push(struct served *served, const struct passed_push *part) 
 
 /* Leaves only the keys that have not had the push. A pull of all keys must then follow. */
 static pslite_status keep_rest(struct keeper *keeper, struct served *served,
-                               const struct selection *rest, struct passed_push *part,
+                               const struct push_filter *rest, struct passed_push *part,
                                struct error *error) {
   struct buffer buffer = {0};
-  pslite_status status =
-      memory_get_buffer(keeper->memory, index_size(part) + part->values_size, &buffer, error);
+  pslite_status status = memory_get_buffer(keeper->memory, push_part_size(part), &buffer, error);
   if (status != PSLITE_OK)
     return status;
-  gather(rest, &buffer, part);
+  push_part_gather(rest, &buffer, part);
   served_put_buffer(served, &served->kept);
   served->kept = buffer;
   replace_push(served, part);
@@ -180,10 +124,11 @@ static pslite_status remove_applied(struct keeper *keeper, struct served *served
                                     struct change_id id, struct error *error) {
   pslite_request *request = &served->request;
   struct passed_push push = push_of(served);
-  struct selection rest = {&push, keeper->scratch_bits, keeper->shard_count, true};
+  struct push_filter rest = {&push, keeper->scratch_bits, keeper->shard_count, true};
   pslite_status status = PSLITE_OK;
   pthread_mutex_lock(&keeper->lock);
-  struct passed_push part = find_applied(keeper, id, request->thread) ? measure(&rest) : push;
+  struct passed_push part =
+      find_applied(keeper, id, request->thread) ? push_part_measure(&rest) : push;
   if (!part.key_count) {
     request->operation &= PSLITE_PULL;
     replace_push(served, &(struct passed_push){.keys = push.keys, .key_count = push.key_count});
@@ -198,16 +143,15 @@ static pslite_status remove_applied(struct keeper *keeper, struct served *served
 
 static void pass_on(struct keeper *keeper, struct stream *stream, const pslite_request *request,
                     const struct passed_push *push, struct change_id id, bool was_rejected) {
-  struct selection selection = {push, stream->bits, keeper->shard_count, false};
+  struct push_filter filter = {push, stream->bits, keeper->shard_count, false};
   struct passed_push part =
-      stream->shard_count == keeper->owned_count ? *push : measure(&selection);
+      stream->shard_count == keeper->owned_count ? *push : push_part_measure(&filter);
   if (!part.key_count)
     return;
   bool is_whole = part.key_count == push->key_count;
-  struct entry *entry =
-      entry_create(keeper, stream, is_whole ? 0 : index_size(&part) + part.values_size, false);
+  struct entry *entry = entry_create(keeper, stream, is_whole ? 0 : push_part_size(&part), false);
   if (entry && !is_whole)
-    gather(&selection, &entry->buffer, &part);
+    push_part_gather(&filter, &entry->buffer, &part);
   if (entry)
     entry_send_push(entry, request, is_whole ? push : &part, id, was_rejected);
 }

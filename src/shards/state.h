@@ -1,7 +1,9 @@
 /* The keeper's state, and what the files of this folder offer each other.
  *
- *   keeper.c       takes up plans, and seals the server
- *   copy.c         copies shards to a new follower
+ *   keeper.c       starts and ends the keeper, and reports followers that have failed
+ *   plan.c         takes up plans
+ *   seal.c         seals the server before it gives shards away
+ *   copy.c         copies shards to a new follower, with the exports of exports.c
  *   owner.c        serves a worker's push once, and passes each change on
  *   stream.c       sends to the followers, and holds answers back until they have replied
  *   follower.c     repeats the changes of other servers
@@ -14,6 +16,7 @@
 #define PSLITE_SHARDS_STATE_H
 
 #include "shards/protocol.h"
+#include "shards/push_part.h"
 #include "transport/client/call.h"
 #include "transport/server/gate.h"
 
@@ -187,6 +190,32 @@ static inline struct source *keeper_find_source(struct keeper *keeper, enum sour
   return source;
 }
 
+/* ---- plan.c and seal.c, for keeper_step. The first two need the lock. ---- */
+
+void plan_take_map(struct keeper *keeper, const struct shard_map *map);
+
+/* Call it when shards have been detached. */
+void plan_note_followers(struct keeper *keeper);
+
+void plan_set_gate(struct keeper *keeper, bool is_closed);
+
+/* These return false while they have more to do. */
+bool plan_take_up_next(struct keeper *keeper);
+bool seal_step(struct keeper *keeper);
+
+/* ---- exports.c: the exports of the copy's group. Only the first needs the lock. ---- */
+
+/* Lists an export for each source. None has begun yet. */
+pslite_status exports_list(struct keeper *keeper, struct error *error);
+
+/* Takes one step of one export, and returns PSLITE_OK if there was none left to take. With
+ * `is_paused` it begins them all and runs the loose ones, and otherwise it runs the others. */
+pslite_status exports_advance(struct copy *copy, bool is_paused, struct error *error);
+void exports_end(struct copy *copy);
+
+/* Has the follower show that it has each source, with the same declaration. */
+void exports_send_declarations(struct keeper *keeper);
+
 /* ---- stream.c. The caller holds the lock, except for the last two. ---- */
 
 /* Returns the stream to a rank, which it makes if there is none. NULL means no memory. */
@@ -208,16 +237,8 @@ static inline bool stream_is_live(const struct stream *stream) {
 struct entry *entry_create(struct keeper *keeper, struct stream *stream, size_t size,
                            bool is_of_copy);
 
-/* A push that is passed on. Its arrays last until the entry has been answered. */
-struct passed_push {
-  const uint64_t *keys, *lengths;
-  size_t key_count;
-  const void *values;
-  size_t values_size;
-  struct region *region;
-};
-
-/* These send an entry, and take it over. The second sends `size` bytes of its buffer. */
+/* These send an entry, and take it over. The arrays of `push` must last until it has been answered.
+ * The second sends `size` bytes of the entry's buffer. */
 void entry_send_push(struct entry *entry, const pslite_request *request,
                      const struct passed_push *push, struct change_id id, bool was_rejected);
 void entry_send(struct entry *entry, unsigned lane, enum follower_command command, size_t size);

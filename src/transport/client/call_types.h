@@ -95,7 +95,7 @@ static inline bool call_is_routed(const struct call *call, enum worker_routing k
   return call->routing && call->routing->kind == kind;
 }
 
-/* Whether the call goes wherever its keys' shards go, in order with other such calls. */
+/* Whether the call goes wherever its keys' shards go. */
 static inline bool call_follows_map(const struct call *call) {
   return call->routing && routing_follows_map(call->routing);
 }

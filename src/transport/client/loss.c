@@ -105,6 +105,9 @@ static void lose_link(struct link *link, struct call *call) {
     call_take_back(call);
   } else if (link->cause == CAUSE_OURS || link->cause == CAUSE_PROTOCOL) {
     call_end(call);
+  } else if (has_replicas(call) && call_is_routed(call, ROUTING_TO_OWNER) &&
+             !link_is_retired(link)) {
+    call_move(call, CALL_UNLINKED); /* until the route is up again, or has failed */
   } else {
     call_move(call, CALL_UNLINKED);
     loop_set_timer(link_loop(link), &call->timer,

@@ -26,14 +26,26 @@ static struct client_route *next_route(const struct client_lane *lane, uint32_t 
 
 /* ---- Holding ---- */
 
-static void recall(struct link *link, struct call *call) {
+/* A call by shard may wait at its server for other workers' calls, which may be held in turn. So it
+ * is awaited only if its shard has moved, when the server must refuse it. */
+static bool must_be_awaited(const struct call *call, const struct shard_map *map) {
+  if (call->routing->kind != ROUTING_BY_SHARD)
+    return call->routing->kind == ROUTING_BY_KEY;
+  for (size_t i = 0; i < call->request.wire.key_count; i++)
+    if ((int)routing_find_server(call->routing, map, call->request.keys[i]) !=
+        call_route(call)->peer->rank)
+      return true;
+  return false;
+}
+
+static void recall(struct link *link, struct call *call, const struct shard_map *map) {
   enum outgoing_state state = call->request.state;
   if (link->state == LINK_UP && call->stop_status == PSLITE_OK &&
       (state == OUTGOING_HELD || state == OUTGOING_QUEUED)) {
     send_withdraw(link, &call->request);
     client_link_remove_call(link, call->request.wire.head.id);
     call_take_back(call);
-  } else if (call_follows_map(call) && !call->is_awaited) {
+  } else if (!call->is_awaited && must_be_awaited(call, map)) {
     call->is_awaited = true;
     client_lane_of(link->lane)->awaited_calls++;
   }
@@ -48,7 +60,7 @@ static void hold_routes(struct client_lane *lane, const struct shard_map *map) {
     const struct client_link *own = client_link_of(link);
     for (uint32_t id = 0; client_route_of(link->route)->is_held && id < own->slot_count; id++)
       if (own->slots[id].call && own->slots[id].call->routing)
-        recall(link, own->slots[id].call);
+        recall(link, own->slots[id].call, map);
   }
 }
 

@@ -10,7 +10,8 @@ enum worker_routing {
    * same happens if the server dies or its link breaks, and a push is applied only once. */
   ROUTING_BY_KEY,
   /* The same, but a function gives the shard of a key. A call that a server may have seen is never
-   * sent again: it fails with its server or its link. */
+   * sent again: it fails with its server or its link. A server may leave such calls unanswered
+   * while it keeps their shards, so they keep no order across a change of the map. */
   ROUTING_BY_SHARD,
   /* The issuer chooses the rank. A refused call goes there again, with the new epoch. */
   ROUTING_TO_RANK,

@@ -17,7 +17,9 @@ extern "C" {
 typedef struct pslite_worker pslite_worker;
 
 /* A placement chooses the server of a key. It returns a rank from 0 to server_count - 1. It runs on
- * the thread that issues the request. */
+ * the thread that issues the request. `server_count` is the number of servers that the job started
+ * with. If that was 1, the keys follow their shards to servers that join, whatever the placement
+ * is. */
 typedef int (*pslite_placement)(void *context, uint64_t key, int server_count);
 
 /* The default placement. It hashes the key, so that any set of keys is spread evenly over the
@@ -132,7 +134,8 @@ typedef enum pslite_fate {
   PSLITE_FATE_HANDLED = 2      /* the handler answered, with values or with an error */
 } pslite_fate;
 
-/* Gives the fate of a completed request at the server with the rank `server`. */
+/* Gives the fate of a completed request at the server with the rank `server`. If shards have moved
+ * meanwhile, it is the fate of the keys that the request first had for that server. */
 PSLITE_API pslite_status pslite_get_fate(pslite_ticket *ticket, int server, pslite_fate *fate);
 
 #ifdef __cplusplus

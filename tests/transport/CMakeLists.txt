@@ -13,4 +13,5 @@ foreach(layer link window message transient peer probe client server gate)
   pslite_unit_test(${layer} USES transport_pair transport_traffic)
 endforeach()
 
+pslite_unit_test(reroute USES transport_pair)
 pslite_fuzz_program(fuzz_wire fuzz_wire.c USES transport_pair pslite_static)

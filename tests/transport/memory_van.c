@@ -43,6 +43,7 @@ static const struct van_ops stream_van, lending_van, pinning_van, spare_van;
 
 /* Those of the main van and of the spare one; of each, the client's and the server's. */
 static struct endpoint *endpoints[2][2];
+static struct endpoint *second_listener;
 
 static bool is_spare(const struct endpoint *endpoint) {
   return endpoint->base.ops == &spare_van;
@@ -113,6 +114,8 @@ static void cut(bool on_spare) {
       struct end *end = CONTAINER_OF(entry, struct end, entry);
       while (end->incoming)
         retire_frame(end);
+      if (end->other)
+        end->other->other = NULL;
       end->other = NULL;
     }
   }
@@ -137,14 +140,14 @@ static struct end *make_end(struct endpoint *endpoint) {
 
 static pslite_status connect_link(struct van_endpoint *base, const struct van_address *address,
                                   void *owner, struct van_link **link, struct error *error) {
-  (void)address;
   struct endpoint *endpoint = CONTAINER_OF(base, struct endpoint, base);
   memory_van.connects += !is_spare(endpoint);
   if (memory_van.refuses_links && !is_spare(endpoint))
     return FAIL(error, PSLITE_UNAVAILABLE, "the test refuses links");
   struct end *ours = make_end(endpoint);
   ours->owner = owner;
-  ours->other = make_end(endpoints[is_spare(endpoint)][1]);
+  ours->other = make_end(strcmp(address->text, "there") == 0 ? second_listener
+                                                             : endpoints[is_spare(endpoint)][1]);
   ours->other->other = ours;
   *link = &ours->base;
   return PSLITE_OK;
@@ -272,7 +275,12 @@ static pslite_status open_endpoint(struct van *van, const struct van_endpoint_co
   *endpoint =
       (struct endpoint){.base = {.ops = van->ops, .fd = -1, .address = "here"}, .config = *config};
   list_init(&endpoint->ends);
-  endpoints[is_spare(endpoint)][config->listens] = endpoint;
+  if (config->listens && endpoints[is_spare(endpoint)][1]) {
+    strcpy(endpoint->base.address, "there");
+    second_listener = endpoint;
+  } else {
+    endpoints[is_spare(endpoint)][config->listens] = endpoint;
+  }
   *opened = &endpoint->base;
   return van->ops->reach
              ? memory_make_slab(CONTAINER_OF(van, struct van_state, base)->memory, TRANSIT_SIZE,
@@ -286,7 +294,10 @@ static void close_endpoint(struct van_endpoint *base) {
     close_link(&CONTAINER_OF(entry, struct end, entry)->base);
   if (base->transit)
     region_drop(base->transit);
-  endpoints[is_spare(endpoint)][endpoint->config.listens] = NULL;
+  if (endpoint == second_listener)
+    second_listener = NULL;
+  else
+    endpoints[is_spare(endpoint)][endpoint->config.listens] = NULL;
   free(endpoint);
 }
 

@@ -2,7 +2,8 @@
  * replace the table of vans. "stream" delivers bodies as tcp does, "lending" as shm does, and
  * "pinning" as rdma does. One of those is the main van, which the functions here concern. "spare"
  * is like "stream", and may follow the main van in PSLITE_VAN. They join one client to one server,
- * have no descriptor, and one thread must drive both ends. */
+ * have no descriptor, and one thread must drive both ends. The main van takes a second server too,
+ * whose frames these functions do not show. */
 #ifndef PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
 #define PSLITE_TESTS_TRANSPORT_MEMORY_VAN_H
 

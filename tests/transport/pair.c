@@ -8,6 +8,7 @@
 
 struct pair pair;
 const char *pair_settings[2];
+bool pair_has_replicas;
 
 static struct log *pair_log;
 static struct vans *vans;
@@ -41,6 +42,11 @@ static void note_cut(pslite_node *node, const struct cut *cut) {
   pair.cut_count++;
   pair.latest_cut = *cut;
   pair.latest_cut.reason = NULL;
+}
+
+static void note_epoch(pslite_node *node, uint64_t epoch) {
+  (void)node;
+  pair.reported_epoch = epoch;
 }
 
 static void on_change(void *end, const struct member *member, enum member_change change) {
@@ -79,7 +85,8 @@ void pair_set_member(struct transport *end, unsigned role, int rank, uint32_t in
                            .threads = 1,
                            .host = "192.0.2.1",
                            .machine = "",
-                           .addresses = server_addresses(pair.server)};
+                           .addresses =
+                               server_addresses(rank == 2 ? pair.second_server : pair.server)};
   struct error error;
   REQUIRE(cluster_set_node(end->config.cluster, &node, &error) == PSLITE_OK);
 }
@@ -90,11 +97,13 @@ static void start_end(struct transport_config config, struct transport **end, in
   struct error error;
   struct cluster_observer observer = {on_change, end};
   REQUIRE(cluster_create(config.settings, &hosts, observer, &config.cluster, &error) == PSLITE_OK);
-  REQUIRE((end == &pair.server ? server_create : client_create)(&config, end, &error) == PSLITE_OK);
+  REQUIRE((end == &pair.client ? client_create : server_create)(&config, end, &error) == PSLITE_OK);
+  REQUIRE(cluster_grow(config.cluster, PSLITE_SERVER, rank + 1, &error) == PSLITE_OK);
+  cluster_set_replicas(config.cluster, end == &pair.client && pair_has_replicas ? 2 : 1);
   for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1)
     for (int other = 0; other < cluster_count(config.cluster, role); other++)
       pair_set_member(*end, role, other, 0);
-  /* The memory van has one listener, so the client must not dial server 1. */
+  /* Server 1 does not listen, so the client must not dial it. */
   if (end == &pair.client)
     cluster_set_gone(config.cluster, PSLITE_SERVER, 1, 0, MEMBER_DEPARTED, "it is not there");
   REQUIRE(transport_start(*end, rank, 0, secret, &error) == PSLITE_OK);
@@ -118,19 +127,29 @@ void pair_start(bool van_lends, unsigned client_role) {
                                     .memory = pair.memory,
                                     .vans = vans,
                                     .wakeup = &wakeup,
-                                    .report_cut = note_cut};
+                                    .report_cut = note_cut,
+                                    .report_epoch = note_epoch};
   start_end(config, &pair.server, 0);
   config.role = client_role;
   start_end(config, &pair.client, client_role == PSLITE_SERVER);
 }
 
+void pair_add_server(void) {
+  struct error error;
+  start_end(pair.server->config, &pair.second_server, 2);
+  REQUIRE(cluster_grow(pair.client->config.cluster, PSLITE_SERVER, 3, &error) == PSLITE_OK);
+  pair_set_member(pair.client, PSLITE_SERVER, 2, 0);
+  transport_read_cluster(pair.client);
+}
+
 void pair_end(void) {
-  struct transport *ends[] = {pair.client, pair.server};
+  struct transport *ends[] = {pair.client, pair.server, pair.second_server};
+  size_t count = pair.second_server ? 3 : 2;
   memory_van = (struct memory_van_faults){0};
-  for (size_t i = 0; i < COUNT_OF(ends); i++)
+  for (size_t i = 0; i < count; i++)
     transport_close(ends[i]);
   pair_settle();
-  for (size_t i = 0; i < COUNT_OF(ends); i++) {
+  for (size_t i = 0; i < count; i++) {
     struct cluster *cluster = ends[i]->config.cluster;
     REQUIRE(ends[i]->lanes[0]->state == LANE_CLOSED);
     transport_stop(ends[i]);
@@ -145,8 +164,10 @@ void pair_end(void) {
 
 void pair_serve(unsigned client_role, pslite_server_options options) {
   struct error error;
-  REQUIRE(services_add(pair.server, client_role, &options, &(struct wire_type_name){"bytes"},
-                       &error) == PSLITE_OK);
+  struct transport *servers[] = {pair.server, pair.second_server};
+  for (size_t i = 0; i < COUNT_OF(servers) && servers[i]; i++)
+    REQUIRE(services_add(servers[i], client_role, &options, &(struct wire_type_name){"bytes"},
+                         &error) == PSLITE_OK);
 }
 
 void pair_cancel(struct call *call) {
@@ -156,13 +177,18 @@ void pair_cancel(struct call *call) {
   loop_unlock(loop);
 }
 
-bool pair_pass(bool at_server) {
-  struct loop *loop = &(at_server ? pair.server : pair.client)->lanes[0]->loop;
+static bool pass(struct transport *end) {
+  struct loop *loop = &end->lanes[0]->loop;
   loop_lock(loop);
   loop->next_thorough_poll = 0;
   bool worked = loop_pass(loop);
   loop_unlock(loop);
   return worked;
+}
+
+bool pair_pass(bool at_server) {
+  bool worked = pass(at_server ? pair.server : pair.client);
+  return (at_server && pair.second_server && pass(pair.second_server)) || worked;
 }
 
 void pair_settle(void) {
@@ -181,6 +207,8 @@ void pair_advance(int64_t time) {
     frozen_time = clock_earlier(frozen_time + TICK_TIME, end);
     transport_tick(pair.client);
     transport_tick(pair.server);
+    if (pair.second_server)
+      transport_tick(pair.second_server);
     pair_settle();
   }
 }

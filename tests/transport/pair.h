@@ -17,7 +17,9 @@
 
 extern struct pair {
   struct transport *client, *server;
+  struct transport *second_server; /* NULL before pair_add_server */
   struct memory *memory;
+  uint64_t reported_epoch;
   /* What the two ends have asked the scheduler to pass on. The latest has no `reason`. */
   unsigned cut_count;
   struct cut latest_cut;
@@ -26,9 +28,15 @@ extern struct pair {
 /* Up to two settings that replace the pair's own. A test sets them before pair_start. */
 extern const char *pair_settings[2];
 
+/* Whether the client's cluster has replicas. A test sets it before pair_start. */
+extern bool pair_has_replicas;
+
 /* Starts both ends. They have made no link yet. */
 void pair_start(bool van_lends, unsigned client_role);
 void pair_end(void);
+
+/* Starts a server of rank 2, which is new to the job, and tells the client of it. */
+void pair_add_server(void);
 
 void pair_serve(unsigned client_role, pslite_server_options options);
 void pair_cancel(struct call *call);

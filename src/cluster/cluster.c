@@ -258,7 +258,8 @@ pslite_status cluster_check(struct cluster *cluster, unsigned roles, struct erro
   for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1) {
     for (int rank = 0; rank < cluster_count(cluster, role & roles) && status == PSLITE_OK; rank++) {
       const struct record *record = record_of(cluster, role, rank);
-      if (record->member.state == MEMBER_LOST && !record->is_loss_unnoticed)
+      if (record->member.state == MEMBER_LOST && !record->is_loss_unnoticed &&
+          !record->member.awaits_verdict)
         status = explain_loss(record, error);
     }
   }
@@ -331,15 +332,22 @@ static bool is_new_holder(const struct record *record, uint32_t incarnation) {
   return !record->member.host[0] || incarnation > record->member.incarnation;
 }
 
-/* Returns whether the observer must hear of a replacement. */
+/* Whether the job may go on without a member that a link has given up. */
+static bool may_be_spared(const struct cluster *cluster, const struct member *member) {
+  return member->role == PSLITE_SERVER &&
+         (cluster->replicas > 1 || !shard_map_owned(cluster->shard_map, member->rank));
+}
+
+/* Returns whether the observer must hear of a new holder. */
 static bool take_rank(struct cluster *cluster, struct record *record, struct member holder) {
-  bool is_replacement = record->member.host[0];
+  bool is_replacement = record->member.host[0] || holder.is_added;
   holder.role = record->member.role;
   holder.rank = record->member.rank;
   if (holder.incarnation < record->gone_below)
     holder.state = record->member.state;
   else if (holder.role != PSLITE_SCHEDULER)
     record->gone_below = holder.incarnation;
+  holder.awaits_verdict = holder.state != MEMBER_ALIVE && may_be_spared(cluster, &holder);
   record->member = holder;
   count_worker(cluster, record);
   record->is_loss_unnoticed = false;
@@ -353,6 +361,7 @@ static bool take_rank(struct cluster *cluster, struct record *record, struct mem
 static struct member describe_holder(const struct cluster *cluster, const struct node_info *node) {
   struct member holder = {.incarnation = node->incarnation,
                           .joined_in = node->joined_in,
+                          .is_added = node->is_added,
                           .lacks_values = node->lacks_values,
                           .is_on_this_machine = strcmp(node->machine, cluster->machine.text) == 0,
                           .host_id = node->host_id,
@@ -361,6 +370,36 @@ static struct member describe_holder(const struct cluster *cluster, const struct
   (void)snprintf(holder.host, sizeof holder.host, "%s", node->host);
   net_take_scope(holder.host, strchr(own->advertised, '%') ? own->advertised : own->scheduler);
   return holder;
+}
+
+/* Takes `*addresses` over if it needs them. */
+static void set_node(struct cluster *cluster, const struct node_info *node, struct member holder,
+                     struct server_addresses **addresses) {
+  struct record *server =
+      node->roles & PSLITE_SERVER ? record_of(cluster, PSLITE_SERVER, node->server_rank) : NULL;
+  struct record *worker =
+      node->roles & PSLITE_WORKER ? record_of(cluster, PSLITE_WORKER, node->worker_rank) : NULL;
+  bool is_server_replaced = false, is_worker_replaced = false;
+  if (node->roles == PSLITE_SCHEDULER)
+    (void)take_rank(cluster, record_of(cluster, PSLITE_SCHEDULER, 0), holder);
+  if (server && is_new_holder(server, node->incarnation)) {
+    is_server_replaced = take_rank(cluster, server, holder);
+    server->other_rank = worker ? node->worker_rank : -1;
+    free(server->addresses);
+    server->addresses = *addresses;
+    *addresses = NULL;
+  }
+  if (worker && is_new_holder(worker, node->incarnation)) {
+    is_worker_replaced = take_rank(cluster, worker, holder);
+    worker->other_rank = server ? node->server_rank : -1;
+  }
+  if (is_server_replaced)
+    announce(cluster, server,
+             holder.is_added && !holder.lacks_values ? CHANGE_JOINED : CHANGE_REPLACED);
+  if (is_worker_replaced)
+    announce(cluster, worker, CHANGE_REPLACED);
+  if (worker)
+    set_finished(cluster, worker, node->finished ? (uint64_t)node->incarnation + 1 : 0);
 }
 
 pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *node,
@@ -373,33 +412,20 @@ pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *
       return status;
   }
   pthread_mutex_lock(&cluster->lock);
-  struct record *server =
-      node->roles & PSLITE_SERVER ? record_of(cluster, PSLITE_SERVER, node->server_rank) : NULL;
-  struct record *worker =
-      node->roles & PSLITE_WORKER ? record_of(cluster, PSLITE_WORKER, node->worker_rank) : NULL;
-  bool is_server_replaced = false, is_worker_replaced = false;
-  if (node->roles == PSLITE_SCHEDULER)
-    (void)take_rank(cluster, record_of(cluster, PSLITE_SCHEDULER, 0), holder);
-  if (server && is_new_holder(server, node->incarnation)) {
-    is_server_replaced = take_rank(cluster, server, holder);
-    server->other_rank = worker ? node->worker_rank : -1;
-    free(server->addresses);
-    server->addresses = addresses;
-    addresses = NULL;
-  }
-  if (worker && is_new_holder(worker, node->incarnation)) {
-    is_worker_replaced = take_rank(cluster, worker, holder);
-    worker->other_rank = server ? node->server_rank : -1;
-  }
-  if (is_server_replaced)
-    announce(cluster, server, CHANGE_REPLACED);
-  if (is_worker_replaced)
-    announce(cluster, worker, CHANGE_REPLACED);
-  if (worker)
-    set_finished(cluster, worker, node->finished ? (uint64_t)node->incarnation + 1 : 0);
+  pslite_status status =
+      grow(cluster, PSLITE_SERVER, node_info_rank(node, PSLITE_SERVER) + 1, error);
+  if (status == PSLITE_OK)
+    set_node(cluster, node, holder, &addresses);
   pthread_mutex_unlock(&cluster->lock);
   free(addresses);
-  return PSLITE_OK;
+  return status;
+}
+
+static void set_loss(struct record *record, enum member_state state, const char *message) {
+  record->member.state = state;
+  free(record->loss);
+  record->loss = message ? strdup(message) : NULL;
+  record->is_loss_unnoticed = !message;
 }
 
 /* Returns whether that was news. */
@@ -408,17 +434,23 @@ static bool set_gone(struct cluster *cluster, struct record *record, uint32_t in
   if (incarnation < record->gone_below)
     return false;
   record->gone_below = (uint64_t)incarnation + 1;
-  record->member.state = state;
+  set_loss(record, state, message);
   count_worker(cluster, record);
-  free(record->loss);
-  record->loss = message ? strdup(message) : NULL;
-  record->is_loss_unnoticed = !message;
   return true;
 }
 
 static void announce_gone(struct cluster *cluster, const struct record *record) {
-  if (!record->is_loss_unnoticed)
+  if (record->member.awaits_verdict)
+    announce(cluster, record, CHANGE_SUSPECTED);
+  else if (!record->is_loss_unnoticed)
     announce(cluster, record, record->member.state == MEMBER_LOST ? CHANGE_LOST : CHANGE_DEPARTED);
+}
+
+/* Once the scheduler is gone, a link's verdict is the last. */
+static void review_verdict(struct cluster *cluster, struct member *member) {
+  member->awaits_verdict = record_of(cluster, PSLITE_SCHEDULER, 0)->member.state == MEMBER_ALIVE;
+  if (!member->awaits_verdict)
+    member->reported_state = member->state;
 }
 
 bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
@@ -426,6 +458,8 @@ bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t
   pthread_mutex_lock(&cluster->lock);
   struct record *record = record_of(cluster, role, rank);
   bool is_news = set_gone(cluster, record, incarnation, state, message);
+  if (is_news && may_be_spared(cluster, &record->member))
+    review_verdict(cluster, &record->member);
   if (is_news)
     announce_gone(cluster, record);
   pthread_mutex_unlock(&cluster->lock);
@@ -496,9 +530,28 @@ void cluster_end_job(struct cluster *cluster) {
 
 static bool set_reported_gone(struct cluster *cluster, struct record *record,
                               enum member_state state, const char *message) {
-  if (record->member.reported_state == MEMBER_ALIVE)
-    record->member.reported_state = state;
-  return set_gone(cluster, record, record->member.incarnation, state, message);
+  struct member *member = &record->member;
+  if (member->reported_state != MEMBER_ALIVE)
+    return false;
+  bool is_spared =
+      member->role == PSLITE_SERVER && !shard_map_owned(cluster->shard_map, member->rank);
+  bool overrules_link = member->awaits_verdict || (is_spared && member->state == MEMBER_LOST);
+  member->reported_state = is_spared ? MEMBER_DEPARTED : state;
+  member->awaits_verdict = false;
+  if (overrules_link)
+    set_loss(record, member->reported_state, message);
+  return set_gone(cluster, record, member->incarnation, member->reported_state, message) ||
+         overrules_link;
+}
+
+static void end_verdicts(struct cluster *cluster) {
+  for (int rank = 0; rank < cluster_count(cluster, PSLITE_SERVER); rank++) {
+    struct record *record = record_of(cluster, PSLITE_SERVER, rank);
+    if (record->member.awaits_verdict) {
+      review_verdict(cluster, &record->member);
+      announce_gone(cluster, record);
+    }
+  }
 }
 
 void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
@@ -513,6 +566,8 @@ void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
     announce_gone(cluster, record);
   if (is_other_news)
     announce_gone(cluster, other);
+  if (role == PSLITE_SCHEDULER)
+    end_verdicts(cluster);
   pthread_mutex_unlock(&cluster->lock);
 }
 

@@ -20,7 +20,9 @@ struct cluster;
 enum member_state {
   MEMBER_ALIVE,
   MEMBER_LOST,
-  MEMBER_DEPARTED /* it is gone, but it had finished, so that is no failure of the job */
+  /* It is gone, but that is no failure of the job: it had finished, or it is a server that has left
+   * no shard behind. */
+  MEMBER_DEPARTED
 };
 
 /* The current holder of one rank. A joint node is two members. The scheduler's rank is 0. */
@@ -32,6 +34,10 @@ struct member {
   enum member_state state;
   /* What the scheduler has said. It differs from `state` when a link found the loss first. */
   enum member_state reported_state;
+  /* Of a server that a link has given up, in a job with replicas or while it owns no shard. That is
+   * no failure until the scheduler reports it as one, or is itself gone. */
+  bool awaits_verdict;
+  bool is_added;     /* see struct node_info */
   bool has_finished; /* of a worker: it has called pslite_finish */
   /* Of a server: it was given shards of which every copy was lost. That is not so for a server that
    * took a new or a vacant rank. */
@@ -47,8 +53,10 @@ enum member_change {
   CHANGE_DEPARTED,
   CHANGE_REPLACED,
   CHANGE_FINISHED,
-  CHANGE_MAP,    /* there is a new shard map; the member is the scheduler */
-  CHANGE_ABSENCE /* the scheduler has become absent, or has returned */
+  CHANGE_SUSPECTED, /* see `awaits_verdict`; CHANGE_LOST or CHANGE_DEPARTED follows */
+  CHANGE_JOINED,    /* a server has taken a vacant or a new rank */
+  CHANGE_MAP,       /* there is a new shard map; the member is the scheduler */
+  CHANGE_ABSENCE    /* the scheduler has become absent, or has returned */
 };
 
 /* Hears each change once, in order. It runs under the cluster's lock, on the thread that made the
@@ -71,6 +79,7 @@ struct cut {
   bool is_doubt;
   unsigned link_index; /* of a doubt: the link, and the attempt that last made it */
   uint32_t attempt;
+  bool is_between_servers; /* the link leads from an owner to its follower */
 };
 
 /* The pointers outlive the cluster, and `hosts` is filled in before cluster_set_node is called.
@@ -165,7 +174,7 @@ bool cluster_find_address(struct cluster *cluster, int server, const struct van_
 /* ---- Writing. News that the view has already, or that is out of date, is ignored. ---- */
 
 /* Records that a node holds its ranks, and whether it has finished. The observer hears of it if the
- * view knew earlier holders. */
+ * view knew earlier holders, or if it is an added server. The count of servers grows as needed. */
 pslite_status cluster_set_node(struct cluster *cluster, const struct node_info *node,
                                struct error *error);
 
@@ -192,8 +201,9 @@ bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t
                       enum member_state state, const char *message);
 
 /* As cluster_set_gone, for the scheduler's report on the node that now holds the rank. Both members
- * of a joint node are then gone. A NULL `message` stands for a node that was gone before this node
- * joined, and that this node never needed: the observer and cluster_check ignore it. */
+ * of a joint node are then gone. A server that owns no shard becomes MEMBER_DEPARTED. A NULL
+ * `message` stands for a node that was gone before this node joined, and that this node never
+ * needed: the observer and cluster_check ignore it. */
 void cluster_set_reported_gone(struct cluster *cluster, unsigned role, int rank,
                                enum member_state state, const char *message);
 

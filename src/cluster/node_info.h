@@ -16,9 +16,11 @@ struct node_info {
   uint32_t incarnation; /* 0 for a rank's first holder, and higher for each replacement */
   uint64_t joined_in;   /* the epoch that began when the node took its ranks */
   bool lost;
-  bool departed;          /* it is lost, but had finished, so that is no failure of the job */
-  bool finished;          /* it is a worker, and has called pslite_finish */
-  bool lacks_values;      /* see struct member */
+  bool departed;     /* it is lost, but that is no failure of the job; see MEMBER_DEPARTED */
+  bool finished;     /* it is a worker, and has called pslite_finish */
+  bool lacks_values; /* see struct member */
+  /* It is a server that took a vacant or a new rank, or replaces one. It is part of no barrier. */
+  bool is_added;
   bool follows_scheduler; /* see struct hosts */
   unsigned threads;
   /* The same for the nodes that have one machine and one address. A server that is no worker keeps
@@ -26,7 +28,7 @@ struct node_info {
   uint64_t host_id;
   const char *host;      /* a numeric address */
   const char *machine;   /* its net_machine_id */
-  const char *addresses; /* of a server's vans, as text. Only workers are told them. */
+  const char *addresses; /* of a server's vans, as text. */
 };
 
 /* "server 1 at 192.0.2.1", "server 0 and worker 0 at ...", or without ranks "a worker at ...". */

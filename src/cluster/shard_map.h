@@ -41,6 +41,11 @@ struct shard_map *shard_map_allocate(uint32_t shard_count, uint32_t server_count
 /* Sets `owner_count`, and the `shard_count` of each rank. */
 void shard_map_count(struct shard_map *map);
 
+/* How many shards a server owns. A server that has joined since the map was made owns none. */
+static inline uint32_t shard_map_owned(const struct shard_map *map, int rank) {
+  return (uint32_t)rank < map->server_count ? map->ranks[rank].shard_count : 0;
+}
+
 /* A set of shards, as shard_of_key numbers them. A zeroed struct has every shard. */
 struct shard_set {
   uint32_t shard_count;

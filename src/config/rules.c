@@ -13,6 +13,10 @@ bool settings_name_job(const struct settings *settings) {
   return settings->job_id[0] && !ORIGIN(settings, job_id)->alias;
 }
 
+bool settings_lack_counts(const struct settings *settings) {
+  return settings->is_guest || settings->joins;
+}
+
 static pslite_status check_role(struct settings *settings, unsigned role, int count,
                                 const char *count_variable, struct error *error) {
   if (!(settings->roles & role))
@@ -84,7 +88,7 @@ static pslite_status check_job(struct settings *settings, struct error *error) {
 
 pslite_status settings_apply_rules(struct settings *settings, struct log *log,
                                    struct error *error) {
-  bool has_place = settings_are_complete(settings) && !settings->is_guest;
+  bool has_place = settings_are_complete(settings) && !settings_lack_counts(settings);
   pslite_status status = has_place ? check_job(settings, error) : PSLITE_OK;
   if (status != PSLITE_OK)
     return status;

@@ -133,31 +133,58 @@ pslite_status settings_read_given(struct settings *settings, const char *const *
   return status;
 }
 
+static pslite_status find_address(struct settings *settings, const char *const *environment,
+                                  struct error *error) {
+  pslite_status status = settings_follow_master(settings, environment, error);
+  if (status == PSLITE_OK && (!settings->scheduler_host[0] || !settings->scheduler_port))
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "the scheduler's address is not known: set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
+  return status;
+}
+
+/* A node that comes to a running job has no use for a place that a launcher has given it. */
+static void forget_place(struct settings *settings, unsigned roles) {
+  settings->roles = roles;
+  settings->server_count = settings->worker_count = 0;
+  settings->rank = -1;
+  settings->embed_scheduler = false;
+  if (!settings_name_job(settings))
+    settings->job_id[0] = '\0';
+}
+
+static pslite_status become_joiner(struct settings *settings, struct error *error) {
+  if (settings->roles & ~(unsigned)PSLITE_SERVER)
+    return FAIL(error, PSLITE_BAD_SETTING,
+                "PSLITE_JOIN is on, but only a node that is just a server can join a running job. "
+                "Set DMLC_ROLE=server, or unset PSLITE_JOIN");
+  forget_place(settings, PSLITE_SERVER);
+  return PSLITE_OK;
+}
+
 pslite_status settings_read_some(struct settings *settings, const char *const *given,
                                  const char *const *environment, struct log *log,
                                  struct error *error) {
   pslite_status status = settings_read_given(settings, given, environment, log, error);
   if (status == PSLITE_OK)
-    status = settings_follow_launcher(settings, environment, error);
+    status = settings->joins ? become_joiner(settings, error)
+                             : settings_follow_launcher(settings, environment, error);
   return status == PSLITE_OK ? settings_apply_rules(settings, log, error) : status;
 }
 
 pslite_status settings_read(struct settings *settings, const char *const *given,
                             const char *const *environment, struct log *log, struct error *error) {
   pslite_status status = settings_read_some(settings, given, environment, log, error);
-  return status == PSLITE_OK ? check_required(settings, error) : status;
+  if (status != PSLITE_OK)
+    return status;
+  return settings->joins ? find_address(settings, environment, error)
+                         : check_required(settings, error);
 }
 
 pslite_status settings_read_address(struct settings *settings, const char *const *given,
                                     const char *const *environment, struct log *log,
                                     struct error *error) {
   pslite_status status = settings_read_given(settings, given, environment, log, error);
-  if (status == PSLITE_OK)
-    status = settings_follow_master(settings, environment, error);
-  if (status == PSLITE_OK && (!settings->scheduler_host[0] || !settings->scheduler_port))
-    return FAIL(error, PSLITE_BAD_SETTING,
-                "the scheduler's address is not known: set DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
-  return status;
+  return status == PSLITE_OK ? find_address(settings, environment, error) : status;
 }
 
 pslite_status settings_read_guest(struct settings *settings, const char *const *given,
@@ -167,11 +194,7 @@ pslite_status settings_read_guest(struct settings *settings, const char *const *
   if (status != PSLITE_OK)
     return status;
   settings->is_guest = true;
-  settings->roles = PSLITE_WORKER;
-  settings->server_count = settings->worker_count = 0;
-  settings->rank = -1;
-  settings->embed_scheduler = false;
-  if (!settings_name_job(settings))
-    settings->job_id[0] = '\0';
+  settings->joins = false;
+  forget_place(settings, PSLITE_WORKER);
   return settings_apply_rules(settings, log, error);
 }

@@ -156,6 +156,10 @@ pslite_status settings_find_token(struct settings *settings, struct log *log, st
 /* Whether PSLITE_JOB_ID itself is set, rather than a launcher's variable. */
 bool settings_name_job(const struct settings *settings);
 
+/* Whether the node takes the job's counts from the scheduler, as a guest and a joining server do.
+ */
+bool settings_lack_counts(const struct settings *settings);
+
 /* A scheduler whose port may move tries these ports in turn. Choice 0 is `scheduler_port`. */
 #define SCHEDULER_PORT_CHOICES 8
 int settings_scheduler_port(const struct settings *settings, unsigned choice);

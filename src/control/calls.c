@@ -5,13 +5,11 @@
 
 #include "base/interrupt.h"
 #include "base/text.h"
-#include "control/client/client.h"
+#include "control/client/shards.h"
 #include "pslite/version.h"
 
 #include <stdio.h>
 #include <string.h>
-#include <sys/utsname.h>
-#include <unistd.h>
 
 #define FIRST_NOTICE (3 * SECOND)
 /* How long a node that cannot run tries to reach the scheduler, in order to report its failure. */
@@ -51,51 +49,13 @@ static pslite_status check_running(const struct client *client, struct error *er
   return client_is_in_running_job(client) ? PSLITE_OK : explain_phase(client, error);
 }
 
-static struct packet *encode_join(const struct control_config *config, const char *addresses,
-                                  const char *failure) {
-  const struct settings *settings = config->settings;
-  struct machine_id machine = net_machine_id();
-  char reason[MAX_REASON_SIZE] = "";
-  if (failure)
-    (void)snprintf(reason, sizeof reason, "%s", *failure ? failure : "it gave no reason");
-  Ctl__Join join = CTL__JOIN__INIT;
-  join.magic = CONTROL_MAGIC;
-  join.version = CONTROL_VERSION;
-  join.roles = settings->is_guest ? PSLITE_GUEST : settings->roles;
-  join.rank = settings->rank;
-  join.server_count = (uint32_t)settings->server_count;
-  join.worker_count = (uint32_t)settings->worker_count;
-  join.job_id = (char *)settings->job_id;
-  join.names_job = settings_name_job(settings);
-  join.follows_scheduler = config->hosts->follows_scheduler;
-  join.threads = (uint32_t)settings->threads;
-  join.encrypt = settings->encrypt;
-  join.host = (char *)config->hosts->advertised;
-  join.host_name = (char *)settings->node_host;
-  join.host_position = find_host_position(settings->ordered_hosts, join.host, join.host_name);
-  join.machine = machine.text;
-  join.addresses = (char *)(addresses ? addresses : "");
-  join.peer_timeout = settings->peer_timeout;
-  join.rejoin_timeout = settings->rejoin_timeout;
-  join.failure = reason;
-  struct utsname system;
-  if (uname(&system) == 0)
-    join.own_name = system.nodename;
-  join.process_id = getpid();
-  join.release = (char *)pslite_version();
-  return codec_encode(TO_SCHEDULER(JOIN, join, &join));
-}
-
 static pslite_status start_joining(struct client *client, const char *addresses,
                                    const char *failure, struct error *error) {
   if (client->phase != CLIENT_IDLE)
     return explain_phase(client, error);
-  if (addresses && strlen(addresses) > CONTROL_MAX_ADDRESSES)
-    return FAIL(error, PSLITE_LIMIT, "this server's addresses take %s, and the limit is %s",
-                size_text(strlen(addresses)).text, size_text(CONTROL_MAX_ADDRESSES).text);
-  client->join = encode_join(&client->config, addresses, failure);
-  if (!client->join)
-    return FAIL(error, PSLITE_NO_MEMORY, "no memory to ask the scheduler for a place");
+  pslite_status status = client_prepare_join(client, addresses, failure, error);
+  if (status)
+    return status;
   client_set_phase(client, CLIENT_JOINING);
   client->deadline = client->config.start_deadline;
   client->notice_at = client->config.is_embedded ? NEVER : clock_now() + FIRST_NOTICE;
@@ -179,6 +139,10 @@ pslite_status control_barrier(struct control *control, unsigned roles, bool asks
                 "this node's",
                 roles);
   struct client *client = lock_client(control);
+  int server_rank = client->job.self.server_rank;
+  if (client_is_in_running_job(client) && server_rank >= 0 &&
+      cluster_member(client->config.cluster, PSLITE_SERVER, server_rank).is_added)
+    return unlock_client(client, PSLITE_OK);
   Ctl__Barrier arrival = CTL__BARRIER__INIT;
   arrival.roles = roles;
   arrival.asks_restart = asks_restart;
@@ -195,7 +159,11 @@ uint32_t control_restart_count(struct control *control) {
 
 static pslite_status declare(struct client *client, uint32_t app, const char *placement,
                              struct error *error) {
-  const struct declaration *first = declarations_find(&client->declarations, app);
+  bool is_custom = strcmp(placement, CUSTOM_PLACEMENT) == 0;
+  if (is_custom && *client->fixed_placement)
+    return PSLITE_OK;
+  const struct declaration *first =
+      is_custom ? NULL : declarations_find(&client->declarations, app);
   if (first)
     return declarations_compare(placement, first->worker_rank, first->placement, error);
   Ctl__Declaration message = CTL__DECLARATION__INIT;
@@ -211,7 +179,7 @@ static pslite_status declare(struct client *client, uint32_t app, const char *pl
   /* The scheduler is gone. Pushes and pulls work without it, so the node checks only against its
    * own declarations. */
   int rank = client->job.self.worker_rank;
-  first = declarations_add(&client->declarations, app, rank, placement);
+  first = is_custom ? NULL : declarations_add(&client->declarations, app, rank, placement);
   return first ? declarations_compare(placement, first->worker_rank, first->placement, error)
                : PSLITE_OK;
 }
@@ -233,7 +201,12 @@ void control_report_cut(struct control *control, const struct cut *cut) {
   message.is_doubt = cut->is_doubt;
   message.link_index = cut->link_index;
   message.attempt = cut->attempt;
+  message.is_between_servers = cut->is_between_servers;
   struct client *client = lock_client(control);
+  struct cluster *cluster = client->config.cluster;
+  message.awaits_verdict = cut->role == PSLITE_SERVER && cut->rank >= 0 &&
+                           cut->rank < cluster_count(cluster, PSLITE_SERVER) &&
+                           cluster_member(cluster, PSLITE_SERVER, cut->rank).awaits_verdict;
   if (client->phase == CLIENT_LINKING ||
       (client_is_in_running_job(client) && client->contact != CONTACT_SEEKING)) {
     struct packet *packet = codec_encode(TO_SCHEDULER(CUT, cut, &message));
@@ -249,14 +222,43 @@ void control_report_cut(struct control *control, const struct cut *cut) {
 
 void control_report_shards(struct control *control, const struct shard_report *report) {
   struct client *client = lock_client(control);
-  client_report_shards(client, report);
+  shards_report(client, report);
   pthread_mutex_unlock(&client->lock);
 }
 
 void control_report_epoch(struct control *control, uint64_t epoch) {
   struct client *client = lock_client(control);
-  client_report_epoch(client, epoch);
+  shards_report_epoch(client, epoch);
   pthread_mutex_unlock(&client->lock);
+}
+
+pslite_status control_drain(struct control *control, int rank, struct error *error) {
+  struct client *client = lock_client(control);
+  await_turn(client, &client->drain);
+  Ctl__Drain request = shards_write_drain(client, rank, true);
+  struct error cause = {0};
+  pslite_status status = ask(client, &client->drain, TO_SCHEDULER(DRAIN, drain, &request), &cause);
+  if (client->own_drain == DRAIN_COMPLETE && rank == client->job.self.server_rank)
+    status = PSLITE_OK;
+  return unlock_client(client, status ? FAIL(error, status, "%s", cause.text) : PSLITE_OK);
+}
+
+pslite_status control_begin_drain(struct control *control, struct drain_listener listener,
+                                  struct error *error) {
+  struct client *client = lock_client(control);
+  if (client->own_drain == DRAIN_COMPLETE)
+    return unlock_client(client, PSLITE_OK);
+  pslite_status status = check_running(client, error);
+  if (!status)
+    shards_begin_own_drain(client, listener);
+  return unlock_client(client, status);
+}
+
+bool control_is_drained(struct control *control) {
+  struct client *client = lock_client(control);
+  bool is_drained = client->own_drain == DRAIN_COMPLETE;
+  pthread_mutex_unlock(&client->lock);
+  return is_drained;
 }
 
 static Ctl__Command write_command(const struct control_message *message) {
@@ -309,6 +311,7 @@ static pslite_status finish(struct client *client, int64_t deadline, struct erro
 
 pslite_status control_finish(struct control *control, int64_t deadline, struct error *error) {
   struct client *client = lock_client(control);
-  pslite_status status = finish(client, deadline, error);
+  pslite_status status =
+      client->own_drain == DRAIN_COMPLETE ? PSLITE_OK : finish(client, deadline, error);
   return unlock_client(client, client->has_scheduler_departed ? PSLITE_OK : status);
 }

@@ -72,6 +72,14 @@ void control_report_cut(struct control *control, const struct cut *cut);
 void control_report_shards(struct control *control, const struct shard_report *report);
 void control_report_epoch(struct control *control, uint64_t epoch);
 
+/* As pslite_drain and pslite_begin_drain. The caller has checked the rank, and its own role. */
+pslite_status control_drain(struct control *control, int rank, struct error *error);
+pslite_status control_begin_drain(struct control *control, struct drain_listener listener,
+                                  struct error *error);
+
+/* Whether this server has been drained. control_finish then succeeds at once. */
+bool control_is_drained(struct control *control);
+
 /* These send a command and a reply, without blocking. The caller has already checked the receivers
  * and the size of the body. */
 pslite_status control_send(struct control *control, const struct control_message *command,

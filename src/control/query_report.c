@@ -114,7 +114,10 @@ static const pslite_node_report *read_node(struct report_storage *storage,
       .loss = copy_message(storage, from->loss),
       .barriers = from->barriers,
       .waited = seconds(from->waited),
-      .silence = seconds(from->silence)};
+      .silence = seconds(from->silence),
+      .server_state = (pslite_server_state)min_size(from->server_state, PSLITE_SERVER_VACANT),
+      .owned_shards = from->owned_shards,
+      .followed_shards = from->followed_shards};
   if (from->roles == PSLITE_GUEST) {
     node->worker_rank = (int)min_size(from->incarnation, INT32_MAX);
     node->incarnation = 0;
@@ -149,6 +152,22 @@ static const pslite_node_report *const *read_nodes(struct report_storage *storag
   return nodes;
 }
 
+static const pslite_move_report *const *read_moves(struct report_storage *storage,
+                                                   Ctl__MoveStatus *const *from, size_t count) {
+  const pslite_move_report **pointers = allocate(storage, count, sizeof(pslite_move_report *));
+  pslite_move_report *moves = allocate(storage, count, sizeof *moves);
+  for (size_t i = 0; i < count && !storage->lacks_memory; i++) {
+    moves[i] = (pslite_move_report){.from = (int)min_size(from[i]->from, MAX_RANKS),
+                                    .to = (int)min_size(from[i]->to, MAX_RANKS),
+                                    .shard_count = from[i]->shard_count,
+                                    .makes_replicas = from[i]->makes_replicas != 0,
+                                    .stage = from[i]->is_handing_over ? PSLITE_MOVE_HANDING_OVER
+                                                                      : PSLITE_MOVE_COPYING};
+    pointers[i] = &moves[i];
+  }
+  return pointers;
+}
+
 static void read_job(struct report_storage *storage, const Ctl__Status *from,
                      const char *scheduler) {
   storage->report =
@@ -159,7 +178,14 @@ static void read_job(struct report_storage *storage, const Ctl__Status *from,
                           .server_count = (int)min_size(from->server_count, MAX_RANKS),
                           .worker_count = (int)min_size(from->worker_count, MAX_RANKS),
                           .node_count = from->n_nodes,
-                          .guest_count = from->n_guests};
+                          .guest_count = from->n_guests,
+                          .map_epoch = from->map_epoch,
+                          .shard_count = from->shard_count,
+                          .replicas = (int)min_size(from->replicas, MAX_RANKS),
+                          .unreplicated_shards = from->unreplicated_shards,
+                          .lost_shards = from->lost_shards,
+                          .move_count = from->n_moves};
+  storage->report.moves = read_moves(storage, from->moves, from->n_moves);
   storage->report.nodes = read_nodes(storage, from->nodes, from->n_nodes);
   storage->report.guests = read_nodes(storage, from->guests, from->n_guests);
 }

@@ -156,7 +156,8 @@ static void await_others(pslite_node *node, int64_t deadline, struct failure *ou
     control_depart(node->control);
   else
     failure_record(outcome, status, error.text);
-  if (node->server && cluster_is_gone(node->cluster, PSLITE_SCHEDULER, 0, 0))
+  if (node->server && !control_is_drained(node->control) &&
+      cluster_is_gone(node->cluster, PSLITE_SCHEDULER, 0, 0))
     while (
         !wakeup_await(&node->wakeup, has_no_workers, node->server, clock_now() + NODE_POLL_TIME) &&
         !interrupted() && clock_now() < deadline) {
@@ -187,7 +188,8 @@ static pslite_status finish(pslite_node *node, double seconds, const char *call,
     control_depart(node->control);
   } else {
     await_others(node, clock_after(seconds), &outcome);
-    failure_record(&outcome, cluster_check(node->cluster, JOINT_ROLES, error), error->text);
+    if (!control_is_drained(node->control))
+      failure_record(&outcome, cluster_check(node->cluster, JOINT_ROLES, error), error->text);
   }
   node_destroy(node, NULL);
   status = failure_report(&outcome, error);

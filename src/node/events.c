@@ -93,7 +93,8 @@ void node_on_member_change(void *context, const struct member *member, enum memb
 
 static void on_cut(void *context, const struct cut *cut) {
   pslite_node *node = context;
-  transport_hear_cut(cut->role == PSLITE_SERVER ? node->worker : node->server, cut);
+  transport_hear_cut(
+      cut->role == PSLITE_SERVER && !cut->is_between_servers ? node->worker : node->server, cut);
 }
 
 static void on_command(void *context, const struct control_message *command) {
@@ -121,7 +122,7 @@ static void on_report(void *context, struct control_report *report) {
   meter_report(context, report);
 }
 
-/* The thread that starts the guest waits in control_join meanwhile, so the control thread is the
+/* The thread that starts the node waits in control_join meanwhile, so the control thread is the
  * only one that uses the node. */
 static pslite_status on_counted(void *context, int server_count, int worker_count, bool encrypt,
                                 struct error *error) {
@@ -145,6 +146,10 @@ static void on_resumed(void *context) {
     keeper_repeat_reports(node->keeper);
 }
 
+static const char *on_addresses(void *context) {
+  return server_addresses(((pslite_node *)context)->server);
+}
+
 const struct control_events node_control_events = {.plan = on_plan,
                                                    .resumed = on_resumed,
                                                    .cut = on_cut,
@@ -152,4 +157,5 @@ const struct control_events node_control_events = {.plan = on_plan,
                                                    .reply = on_reply,
                                                    .tick = on_tick,
                                                    .report = on_report,
-                                                   .counted = on_counted};
+                                                   .counted = on_counted,
+                                                   .addresses = on_addresses};

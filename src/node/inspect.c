@@ -44,25 +44,37 @@ static void end_reading(struct reading *reading) {
   explicit_bzero(reading->settings.token, sizeof reading->settings.token);
 }
 
+/* Asks for a report, or without `report` for the drain of `rank`. */
+static pslite_status ask_scheduler(const pslite_options *options, double seconds, int rank,
+                                   pslite_job_report **report, const char *call,
+                                   struct error *error) {
+  struct reading reading;
+  pslite_status status = begin_reading(&reading, options, settings_read_address, call, error);
+  if (status == PSLITE_OK)
+    status = settings_find_token(&reading.settings, reading.log, error);
+  if (status == PSLITE_OK) {
+    struct interrupt interrupt = {.ask = reading.options.interrupted,
+                                  .context = reading.options.context};
+    interrupt_begin(&interrupt);
+    int64_t deadline = clock_after(seconds);
+    status = report ? query_job(&reading.settings, reading.log, deadline, report, error)
+                    : query_drain(&reading.settings, reading.log, deadline, rank, error);
+    interrupt_end(&interrupt);
+  }
+  end_reading(&reading);
+  return status;
+}
+
 pslite_status pslite_inspect_job(const pslite_options *options, double seconds,
                                  pslite_job_report **report) {
   if (!report)
     return FAIL(&thread_error, PSLITE_INVALID, "pslite_inspect_job: `report` is NULL");
   *report = NULL;
-  struct reading reading;
-  pslite_status status =
-      begin_reading(&reading, options, settings_read_address, __func__, &thread_error);
-  if (status == PSLITE_OK)
-    status = settings_find_token(&reading.settings, reading.log, &thread_error);
-  if (status == PSLITE_OK) {
-    struct interrupt interrupt = {.ask = reading.options.interrupted,
-                                  .context = reading.options.context};
-    interrupt_begin(&interrupt);
-    status = query_job(&reading.settings, reading.log, clock_after(seconds), report, &thread_error);
-    interrupt_end(&interrupt);
-  }
-  end_reading(&reading);
-  return status;
+  return ask_scheduler(options, seconds, -1, report, __func__, &thread_error);
+}
+
+pslite_status pslite_request_drain(const pslite_options *options, int rank, double seconds) {
+  return ask_scheduler(options, seconds, rank, NULL, __func__, &thread_error);
 }
 
 void pslite_free_report(pslite_job_report *report) {

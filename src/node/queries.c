@@ -29,7 +29,7 @@ int pslite_count(const pslite_node *node, unsigned role) {
   if (!node)
     return 0;
   if (role == PSLITE_SERVER)
-    return node->settings.server_count;
+    return cluster_count(node->cluster, PSLITE_SERVER);
   if (role == PSLITE_GUEST)
     return *node->fork_marker ? cluster_count_guests(node->cluster) : 0;
   return role == PSLITE_WORKER ? node->settings.worker_count : role == PSLITE_SCHEDULER;
@@ -67,7 +67,7 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
 static pslite_peer_state peer_state_of(const pslite_node *node, const struct member *member) {
   if (member->reported_state == MEMBER_DEPARTED)
     return PSLITE_PEER_STATE_FINISHED;
-  if (member->state != MEMBER_ALIVE)
+  if (member->state != MEMBER_ALIVE && !member->awaits_verdict)
     return PSLITE_PEER_STATE_LOST;
   /* Only servers are told of every worker that finishes. */
   return member->has_finished && node->server ? PSLITE_PEER_STATE_FINISHED

@@ -72,7 +72,7 @@ static pslite_status prepare(pslite_node *node, bool is_guest, struct error *err
   status = map_fork_marker(node, error);
   if (status == PSLITE_OK)
     status = memory_create(&node->settings, node->log, &node->memory, error);
-  if (status == PSLITE_OK && !is_guest)
+  if (status == PSLITE_OK && !settings_lack_counts(&node->settings))
     status = transports_choose_vans(node, error);
   if (status == PSLITE_OK)
     status = executor_create("pslite-callback", &node->executor, error);
@@ -123,7 +123,8 @@ static pslite_status join_scheduler(pslite_node *node, int64_t deadline, const c
  * wait for it. It returns its own failure, whatever the scheduler answers. */
 static pslite_status join(pslite_node *node, int64_t deadline, struct error *error) {
   int holder = reserve_scheduler_port(node);
-  pslite_status status = node->settings.is_guest ? PSLITE_OK : transports_create(node, error);
+  pslite_status status =
+      settings_lack_counts(&node->settings) ? PSLITE_OK : transports_create(node, error);
   struct error ignored = {0};
   if (status == PSLITE_OK)
     status = join_scheduler(node, deadline, NULL, error);
@@ -145,7 +146,7 @@ static pslite_status make_links(pslite_node *node, int64_t deadline, struct erro
   bool is_guest = node->settings.is_guest;
   trace_start(node->trace, job->self.server_rank,
               pslite_rank(node, is_guest ? PSLITE_GUEST : PSLITE_WORKER),
-              job->self.incarnation == 0);
+              job->self.incarnation == 0 && !node->settings.joins);
   if (node->server)
     status = keeper_start(node->keeper, job->self.server_rank, error);
   if (status == PSLITE_OK && node->server)

@@ -17,6 +17,12 @@ static void report_cut(pslite_node *node, const struct cut *cut) {
   control_report_cut(node->control, cut);
 }
 
+static void report_follower_cut(pslite_node *node, const struct cut *cut) {
+  struct cut marked = *cut;
+  marked.is_between_servers = true;
+  control_report_cut(node->control, &marked);
+}
+
 static pslite_status make_transport(pslite_node *node, unsigned role, struct transport **made,
                                     struct error *error) {
   struct transport_config config = {.role = node->settings.is_guest ? PSLITE_GUEST : role,
@@ -38,6 +44,7 @@ static pslite_status make_transport(pslite_node *node, unsigned role, struct tra
     return client_create(&config, made, error);
   pslite_status status = server_create(&config, made, error);
   config.trace = NULL;
+  config.report_cut = report_follower_cut;
   return status == PSLITE_OK ? shard_keeping_create(node, &config, error) : status;
 }
 

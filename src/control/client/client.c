@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "control/client/membership.h"
 #include "control/client/rejoin.h"
+#include "control/client/shards.h"
 #include "net/local.h"
 
 #include <errno.h>
@@ -48,6 +49,9 @@ void client_destroy(struct client *client) {
   codec_free_all(&client->outbox);
   codec_free_all(&client->early_cuts);
   codec_free(client->join);
+  codec_free(client->plan);
+  failure_clear(&client->drain.failure);
+  codec_free(client->drain.packet);
   sodium_memzero(client->job.secret, sizeof client->job.secret);
   if (client->wake_descriptor >= 0)
     close(client->wake_descriptor);
@@ -118,8 +122,7 @@ pslite_status client_finish(struct client *client, struct error *error) {
   return status;
 }
 
-/* Holds the message back until the job has started, and drops it while there is no session. */
-static void send_notice(struct client *client, const ProtobufCMessage *message) {
+void client_notify(struct client *client, const ProtobufCMessage *message) {
   if (client->phase != CLIENT_LINKING &&
       (!client_is_in_running_job(client) || !client_has_session(client)))
     return;
@@ -130,24 +133,6 @@ static void send_notice(struct client *client, const ProtobufCMessage *message) 
     list_append(&client->early_cuts, &packet->link);
   else
     client_queue(client, packet);
-}
-
-void client_report_shards(struct client *client, const struct shard_report *report) {
-  char text[MAX_REASON_SIZE];
-  (void)snprintf(text, sizeof text, "%s", report->text ? report->text : "");
-  Ctl__ShardReport message = CTL__SHARD_REPORT__INIT;
-  message.kind = report->kind;
-  message.version = report->version;
-  message.follower = report->follower;
-  message.text = text;
-  send_notice(client, TO_SCHEDULER(SHARD_REPORT, shard_report, &message));
-}
-
-void client_report_epoch(struct client *client, uint64_t epoch) {
-  if (epoch <= client->routed_epoch)
-    return;
-  client->routed_epoch = epoch;
-  send_notice(client, TO_SCHEDULER(ROUTED_EPOCH, routed_epoch, epoch));
 }
 
 void client_set_phase(struct client *client, enum client_phase phase) {
@@ -238,6 +223,8 @@ void client_end(struct client *client, enum client_phase phase, pslite_status st
                 const char *message) {
   failure_record(&client->outcome, status, message);
   client_set_phase(client, phase);
+  if (client->phase == CLIENT_ENDED && !client->is_stopped && client->outcome.status)
+    shards_fail_own_drain(client, failure_message(&client->outcome));
   if (client->is_stopped || !client->commands.count)
     return;
   struct error error = {0};

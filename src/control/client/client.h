@@ -2,8 +2,8 @@
  * socket: the control thread passes it messages and ticks, and takes the messages that it queues.
  *
  * client.c moves the phase and keeps the deadlines, inbox.c handles the scheduler's messages,
- * membership.c writes the cluster, and rejoin.c waits for a restarted scheduler. The node's own
- * threads come in through control/calls.c. */
+ * membership.c writes the cluster, shards.c handles plans and drains, and rejoin.c waits for a
+ * restarted scheduler. The node's own threads come in through control/calls.c. */
 #ifndef PSLITE_CONTROL_CLIENT_CLIENT_H
 #define PSLITE_CONTROL_CLIENT_CLIENT_H
 
@@ -41,13 +41,15 @@ enum client_contact {
 
 enum question_state { QUESTION_FREE, QUESTION_WAITING, QUESTION_ANSWERED };
 
-/* A barrier or a declaration, which the scheduler has to answer. Only one thread at a time may use
- * a question; the others wait until it is free. */
+/* A barrier, a declaration or a drain, which the scheduler has to answer. Only one thread at a time
+ * may use a question; the others wait until it is free. */
 struct client_question {
   enum question_state state;
   struct failure failure;
   struct packet *packet; /* of the latest question, for asking a restarted scheduler again */
 };
+
+enum drain_state { DRAIN_NONE, DRAIN_UNDER_WAY, DRAIN_COMPLETE };
 
 struct client {
   struct control_config config;
@@ -66,6 +68,7 @@ struct client {
 
   /* Joining. */
   struct packet *join;
+  bool is_late; /* the job had started when this node joined */
   bool is_connected;
   int scheduler_port;
   char progress[256]; /* what the start is waiting for */
@@ -88,9 +91,17 @@ struct client {
   uint64_t last_command_id;
   int64_t finish_deadline;
   bool has_scheduler_departed; /* then nobody can wait for the others, so finishing succeeds */
-  bool has_job_finished;       /* of a guest: the job has finished without a failure */
-  uint64_t routed_epoch;       /* the highest of control_report_epoch */
+  bool has_job_finished;       /* for a guest or a drained server, and without a failure */
   uint32_t guest_room;         /* of a server: the guests for whose links it has descriptors */
+
+  /* Shards. */
+  uint64_t routed_epoch; /* the highest of control_report_epoch */
+  struct packet *plan;   /* the latest, for a restarted scheduler */
+  uint64_t plan_version;
+  char fixed_placement[PLACEMENT_CAPACITY]; /* one other than "hash" that it may use, or "" */
+  struct client_question drain;
+  enum drain_state own_drain;
+  struct drain_listener drain_listener;
 
   /* Outliving the scheduler. The first three are as in a Welcome. */
   int64_t restart_timeout;
@@ -182,9 +193,13 @@ pslite_status client_send_command(struct client *client, Ctl__Command *command, 
                                   struct error *error);
 pslite_status client_finish(struct client *client, struct error *error);
 
-/* See control_report_shards and control_report_epoch. */
-void client_report_shards(struct client *client, const struct shard_report *report);
-void client_report_epoch(struct client *client, uint64_t epoch);
+/* Sends a message that needs no answer. It is held back until the job has started, and is dropped
+ * unless the scheduler is ready for it. Without memory, the node leaves the job. */
+void client_notify(struct client *client, const ProtobufCMessage *message);
+
+/* Makes `join` from the settings. The arguments are those of control_join. */
+pslite_status client_prepare_join(struct client *client, const char *addresses, const char *failure,
+                                  struct error *error);
 
 /* Tells the scheduler that this node is leaving, unless it has left already. */
 void client_leave(struct client *client, Ctl__Leave__Cause cause, const char *reason);

@@ -33,8 +33,8 @@ struct control_report {
 };
 
 /* The callbacks run on the control thread, with no lock held. They must not block, but may call the
- * control functions that do not block. Only `tick`, `report` and `counted` run before the node has
- * joined. */
+ * control functions that do not block. Only `tick`, `report`, `counted` and `addresses` run before
+ * the node has joined. */
 struct control_events {
   /* Optional. A peer reports that it cannot make a data link to this node. */
   void (*cut)(void *context, const struct cut *cut);
@@ -59,6 +59,14 @@ struct control_events {
    * encrypts, into the settings and the cluster. A failure ends the start. */
   pslite_status (*counted)(void *context, int server_count, int worker_count, bool encrypt,
                            struct error *error);
+  /* Optional. After `counted`, returns the addresses that control_join could not be given yet. */
+  const char *(*addresses)(void *context);
+};
+
+/* Hears why this server's drain has been refused or has failed. It runs as an event does. */
+struct drain_listener {
+  void (*refused)(void *context, const char *reason); /* may be NULL */
+  void *context;
 };
 
 /* What the pointers refer to must outlive the control plane. */

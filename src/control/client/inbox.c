@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "control/client/membership.h"
 #include "control/client/rejoin.h"
+#include "control/client/shards.h"
 #include "net/local.h"
 
 #include <stdio.h>
@@ -25,6 +26,12 @@ static void on_dismissal(struct client *client, const Ctl__Dismissal *dismissal)
   struct error error = {0};
   text_escape_lines(error.text, sizeof error.text, dismissal->text, strlen(dismissal->text));
   Ctl__Dismissal__Cause cause = dismissal->cause;
+  if (cause == CTL__DISMISSAL__CAUSE__DRAINED && client_is_in_running_job(client)) {
+    client->own_drain = DRAIN_COMPLETE;
+    membership_on_drained(client);
+    client_end(client, CLIENT_FINISHED, PSLITE_OK, "");
+    return;
+  }
   if (!client_has_session(client) && cause != CTL__DISMISSAL__CAUSE__EXPELLED) {
     error_set(&error, "The one that is there now did not take the job up: %s", error.text);
     rejoin_give_up(client, error.text);
@@ -106,20 +113,46 @@ static pslite_status on_progress(struct client *client, const Ctl__Progress *pro
   return PSLITE_OK;
 }
 
+static pslite_status adopt_counts(struct client *client, uint32_t server_count,
+                                  uint32_t worker_count, bool encrypt, struct error *error) {
+  if (server_count > MAX_RANKS || worker_count > MAX_RANKS)
+    return refuse_message(error);
+  pthread_mutex_unlock(&client->lock);
+  pslite_status status = client->config.events->counted(client->config.context, (int)server_count,
+                                                        (int)worker_count, encrypt, error);
+  pthread_mutex_lock(&client->lock);
+  return status;
+}
+
 static pslite_status become_guest(struct client *client, const Ctl__Welcome *welcome,
                                   struct error *error) {
   if (client->job.self.incarnation || welcome->index >= MAX_RANKS || !welcome->guest_number ||
-      welcome->guest_number > INT32_MAX || welcome->server_count > MAX_RANKS ||
-      welcome->worker_count > MAX_RANKS)
+      welcome->guest_number > INT32_MAX)
     return refuse_message(error);
   client->job.self.guest_slot = (int)welcome->index;
   client->job.self.incarnation = welcome->guest_number;
-  pthread_mutex_unlock(&client->lock);
+  return adopt_counts(client, welcome->server_count, welcome->worker_count, welcome->encrypt,
+                      error);
+}
+
+/* A server with PSLITE_JOIN can now listen, and asks to join again, with its addresses. */
+static pslite_status on_counts(struct client *client, const Ctl__Counts *counts,
+                               struct error *error) {
+  const struct control_config *config = &client->config;
+  if (client->phase != CLIENT_JOINING || !config->settings->joins ||
+      config->settings->server_count || !counts->server_count)
+    return refuse_message(error);
   pslite_status status =
-      client->config.events->counted(client->config.context, (int)welcome->server_count,
-                                     (int)welcome->worker_count, welcome->encrypt, error);
-  pthread_mutex_lock(&client->lock);
-  return status;
+      adopt_counts(client, counts->server_count, counts->worker_count, counts->encrypt, error);
+  if (status || client->phase != CLIENT_JOINING)
+    return status;
+  status = client_prepare_join(
+      client, config->events->addresses ? config->events->addresses(config->context) : "", NULL,
+      error);
+  struct packet *join = status ? NULL : codec_share(client->join);
+  if (join)
+    client_queue(client, join);
+  return status || join ? status : FAIL(error, PSLITE_NO_MEMORY, "no memory to join the job");
 }
 
 static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welcome,
@@ -131,6 +164,7 @@ static pslite_status on_welcome(struct client *client, const Ctl__Welcome *welco
     client->heartbeat.shorter_timeout =
         clock_earlier(client->heartbeat.shorter_timeout, welcome->peer_timeout);
   client->index = welcome->index;
+  client->is_late = welcome->is_running;
   rejoin_on_welcome(client, welcome);
   /* A connection that ends on loopback comes from the scheduler's own host or through a tunnel, so
    * its address says nothing about how to reach that host. */
@@ -149,7 +183,8 @@ static pslite_status on_roster(struct client *client, const Ctl__Roster *message
   pslite_status status = membership_on_roster(client, message, error);
   if (status)
     return status;
-  client_set_phase(client, client->job.self.incarnation ? CLIENT_REPLACING : CLIENT_LINKING);
+  client_set_phase(client, client->job.self.incarnation || client->is_late ? CLIENT_REPLACING
+                                                                           : CLIENT_LINKING);
   if (client->deadline < NEVER - LINKING_GRACE)
     client->deadline += LINKING_GRACE;
   *client->progress = '\0';
@@ -223,14 +258,17 @@ static pslite_status on_reply(struct client *client, const Ctl__Command *message
 }
 
 static pslite_status on_cut(struct client *client, const Ctl__Cut *message, struct error *error) {
-  unsigned own_role = message->role == PSLITE_SERVER ? PSLITE_WORKER : PSLITE_SERVER;
+  unsigned own_role = message->role == PSLITE_SERVER && !message->is_between_servers
+                          ? PSLITE_WORKER
+                          : PSLITE_SERVER;
   if (message->role == PSLITE_SCHEDULER || !(client->config.settings->roles & own_role) ||
       !membership_has_rank(client, message->role, message->rank))
     return refuse_message(error);
   char reason[MAX_REASON_SIZE];
   text_escape_lines(reason, sizeof reason, message->text, strlen(message->text));
-  struct cut cut = {message->role,     message->rank,       message->incarnation, reason,
-                    message->is_doubt, message->link_index, message->attempt};
+  struct cut cut = {
+      message->role,     message->rank,       message->incarnation, reason,
+      message->is_doubt, message->link_index, message->attempt,     message->is_between_servers};
   pthread_mutex_unlock(&client->lock);
   if (client->config.events->cut)
     client->config.events->cut(client->config.context, &cut);
@@ -245,14 +283,19 @@ static pslite_status on_declaration(struct client *client, const Ctl__Declaratio
     return refuse_message(error);
   question->state = QUESTION_ANSWERED;
   /* The node keeps it for a restarted scheduler. A guest's answer may be its own declaration. */
-  if (*first->placement && !client->config.settings->is_guest)
+  if (*first->placement && !*first->refusal && !client->config.settings->is_guest &&
+      strcmp(first->placement, CUSTOM_PLACEMENT) != 0)
     (void)declarations_add(&client->declarations, first->app, first->worker_rank, first->placement);
-  struct error mismatch = {0};
+  struct error cause = {0};
+  text_escape_lines(cause.text, sizeof cause.text, first->refusal, strlen(first->refusal));
   if (!*first->placement)
     failure_record(&question->failure, PSLITE_LIMIT,
                    "the scheduler has no room to note another application");
-  else if (declarations_compare(client->placement, first->worker_rank, first->placement, &mismatch))
-    failure_record(&question->failure, PSLITE_INVALID, mismatch.text);
+  else if (*first->refusal ||
+           declarations_compare(client->placement, first->worker_rank, first->placement, &cause))
+    failure_record(&question->failure, PSLITE_INVALID, cause.text);
+  else if (strcmp(client->placement, MOVABLE_PLACEMENT) != 0)
+    (void)snprintf(client->fixed_placement, PLACEMENT_CAPACITY, "%s", client->placement);
   pthread_cond_broadcast(&client->changed);
   return PSLITE_OK;
 }
@@ -291,6 +334,13 @@ static pslite_status handle_while_running(struct client *client, const Ctl__ToNo
     return on_cut(client, message->cut, error);
   case CTL__TO_NODE__KIND_DECLARATION:
     return on_declaration(client, message->declaration, error);
+  case CTL__TO_NODE__KIND_MAP:
+    return shards_on_map(client, message->map, error);
+  case CTL__TO_NODE__KIND_DRAINED:
+    return shards_on_drained(client, message->drained, error);
+  case CTL__TO_NODE__KIND_DRAINING:
+    shards_on_draining(client, message->draining);
+    return PSLITE_OK;
   default:
     return refuse_message(error);
   }
@@ -322,6 +372,10 @@ static pslite_status handle(struct client *client, const Ctl__ToNode *message,
     return on_roster(client, message->roster, error);
   case CTL__TO_NODE__KIND_STARTED:
     return on_started(client, error);
+  case CTL__TO_NODE__KIND_COUNTS:
+    return on_counts(client, message->counts, error);
+  case CTL__TO_NODE__KIND_PLAN:
+    return shards_on_plan(client, message, error);
   default:
     return client_is_in_running_job(client) ? handle_while_running(client, message, error)
                                             : refuse_message(error);

@@ -1,6 +1,7 @@
 #include "control/client/membership.h"
 
 #include "base/text.h"
+#include "control/client/shards.h"
 #include "control/protocol/roster.h"
 
 #include <stdio.h>
@@ -58,6 +59,7 @@ static struct node_info read_node(const struct client *client, const Ctl__Member
   node.lost = member->lost;
   node.departed = member->departed;
   node.finished = member->finished;
+  node.is_added = member->is_added && node.roles == PSLITE_SERVER;
   node.lacks_values = member->lacks_values;
   node.threads = (unsigned)min_size(member->threads, MAX_THREADS);
   node.host = member->follows_scheduler && *client->reached_at ? client->reached_at : located->host;
@@ -76,19 +78,51 @@ static void log_change(struct client *client, pslite_log_level level, const char
 
 /* ---- The roster ---- */
 
-/* A loss from before this node joined concerns it only if the two would have had a data link. */
-static void record_earlier_loss(struct client *client, const struct node_info *node) {
+/* `loss` is the text that goes with a node that is gone. */
+typedef pslite_status node_visitor(struct client *client, const struct node_info *node,
+                                   const char *loss, struct error *error);
+
+static pslite_status visit_nodes(struct client *client, const Ctl__Roster *roster,
+                                 node_visitor *visit, struct error *error) {
+  pslite_status status = PSLITE_OK;
+  const Ctl__Member *located = roster->members[0];
+  for (size_t index = 0; index < roster->n_members && !status; index++) {
+    const Ctl__Member *member = roster->members[index];
+    located = *member->host ? member : located;
+    struct node_info node = read_node(client, member, located);
+    status = visit(client, &node, member->loss, error);
+  }
+  return status;
+}
+
+static pslite_status record_node(struct client *client, const struct node_info *node,
+                                 const char *loss, struct error *error) {
+  (void)loss;
+  return cluster_set_node(client->config.cluster, node, error);
+}
+
+/* A loss from before this node joined concerns it only if the two would have had a data link. Where
+ * shards have moved or have replicas, only the scheduler's text says which of them are lost. */
+static pslite_status record_earlier_loss(struct client *client, const struct node_info *node,
+                                         const char *loss, struct error *error) {
+  (void)error;
+  struct cluster *cluster = client->config.cluster;
+  if (!node->lost || node->roles == PSLITE_SCHEDULER)
+    return PSLITE_OK;
   unsigned own = client->job.self.roles;
   bool is_peer = ((node->roles & PSLITE_SERVER) && (own & PSLITE_WORKER)) ||
                  ((node->roles & PSLITE_WORKER) && (own & PSLITE_SERVER));
   struct member member = member_of(client, node);
-  char message[HOST_CAPACITY + 80];
+  char message[ERROR_CAPACITY];
   (void)snprintf(message, sizeof message, "%s %d at %s %s before this node joined",
                  role_name(member.role), member.rank, node->host,
                  node->departed ? "had departed" : "was lost");
-  cluster_set_reported_gone(client->config.cluster, member.role, member.rank,
+  if (*loss && (cluster_replicas(cluster) > 1 || cluster_shard_map(cluster)->epoch))
+    text_escape_lines(message, sizeof message, loss, strlen(loss));
+  cluster_set_reported_gone(cluster, member.role, member.rank,
                             node->departed ? MEMBER_DEPARTED : MEMBER_LOST,
                             is_peer ? message : NULL);
+  return PSLITE_OK;
 }
 
 /* A guest is not in the roster, and has its number from the Welcome. */
@@ -117,16 +151,13 @@ pslite_status membership_on_roster(struct client *client, const Ctl__Roster *ros
     return refuse_malformed(error);
   *client->job_result = &client->job;
 
-  const Ctl__Member *located = roster->members[0];
-  for (size_t index = 0; index < roster->n_members && !status; index++) {
-    const Ctl__Member *member = roster->members[index];
-    located = *member->host ? member : located;
-    struct node_info node = read_node(client, member, located);
-    status = cluster_set_node(client->config.cluster, &node, error);
-    if (!status && node.lost && node.roles != PSLITE_SCHEDULER)
-      record_earlier_loss(client, &node);
-  }
-  return status;
+  struct cluster *cluster = client->config.cluster;
+  cluster_set_replicas(cluster, roster->has_replicas ? 2 : 1);
+  status = visit_nodes(client, roster, record_node, error);
+  if (!status)
+    status = shards_on_map(client, roster->map, error);
+  client->routed_epoch = cluster_shard_map(cluster)->epoch;
+  return status ? status : visit_nodes(client, roster, record_earlier_loss, error);
 }
 
 /* ---- Changes ---- */
@@ -144,7 +175,8 @@ pslite_status membership_on_loss(struct client *client, const Ctl__Loss *loss,
     return PSLITE_OK;
   char message[ERROR_CAPACITY];
   text_escape_lines(message, sizeof message, loss->text, strlen(loss->text));
-  log_change(client, loss->departed ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, message);
+  log_change(client, loss->departed && !loss->is_unplanned ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING,
+             message);
   if (loss->departed && node.worker_rank >= 0)
     cluster_set_finished(cluster, node.worker_rank, member.incarnation);
   cluster_set_reported_gone(cluster, member.role, member.rank,
@@ -155,17 +187,25 @@ pslite_status membership_on_loss(struct client *client, const Ctl__Loss *loss,
 static pslite_status replace(struct client *client, const struct node_info *node,
                              struct error *error) {
   char message[sizeof(struct node_name) + 64];
-  (void)snprintf(message, sizeof message, "%s has joined in place of the one that was lost",
-                 node_info_name(node).text);
-  log_change(client, PSLITE_LOG_WARNING, message);
+  bool is_joiner = node->is_added && !node->lacks_values;
+  (void)snprintf(message, sizeof message, "%s has joined%s", node_info_name(node).text,
+                 is_joiner ? "" : " in place of the one that was lost");
+  log_change(client, is_joiner ? PSLITE_LOG_INFO : PSLITE_LOG_WARNING, message);
   return cluster_set_node(client->config.cluster, node, error);
+}
+
+static bool takes_next_rank(const struct client *client, const struct node_info *node) {
+  return node->is_added && node->server_rank < MAX_RANKS &&
+         node->server_rank == cluster_count(client->config.cluster, PSLITE_SERVER);
 }
 
 pslite_status membership_on_replacement(struct client *client, const Ctl__Member *member,
                                         struct error *error) {
   struct node_info node = read_node(client, member, member);
-  if (!*member->host || !roster_member_is_valid(member) || !is_another_node(client, &node) ||
-      node.incarnation <= member_of(client, &node).incarnation)
+  if (!*member->host || !roster_member_is_valid(member) ||
+      (!takes_next_rank(client, &node) &&
+       (!is_another_node(client, &node) ||
+        node.incarnation <= member_of(client, &node).incarnation)))
     return refuse_malformed(error);
   return replace(client, &node, error);
 }
@@ -225,6 +265,12 @@ void membership_on_job_end(struct client *client, const char *failure) {
   membership_lose_all(client, EVERY_ROLE, false, message);
 }
 
+void membership_on_drained(struct client *client) {
+  client->has_job_finished = true;
+  cluster_end_job(client->config.cluster);
+  membership_lose_all(client, EVERY_ROLE, false, "this server was drained, and has left the job");
+}
+
 void membership_lose_all(struct client *client, unsigned roles, bool includes_self,
                          const char *message) {
   struct cluster *cluster = client->config.cluster;
@@ -270,6 +316,7 @@ static void write_entry(struct cluster *cluster, struct view_entry *entry, int s
   message->lost = member.reported_state != MEMBER_ALIVE;
   message->departed = member.reported_state == MEMBER_DEPARTED;
   message->finished = member.has_finished;
+  message->is_added = member.is_added;
   message->lacks_values = member.lacks_values;
   message->threads = member.threads;
   message->host_id = member.host_id;
@@ -297,7 +344,9 @@ static size_t write_entries(struct cluster *cluster, struct view_entry *entries,
 
 struct packet *membership_encode_view(struct client *client) {
   const struct settings *settings = client->config.settings;
-  size_t most = 1 + (size_t)settings->server_count + (size_t)settings->worker_count;
+  struct cluster *cluster = client->config.cluster;
+  int server_count = cluster_count(cluster, PSLITE_SERVER);
+  size_t most = 1 + (size_t)server_count + (size_t)settings->worker_count;
   struct view_entry *entries = calloc(most, sizeof *entries);
   bool *is_joint = calloc(most, sizeof *is_joint);
   Ctl__Roster roster = CTL__ROSTER__INIT;
@@ -307,7 +356,8 @@ struct packet *membership_encode_view(struct client *client) {
     roster.n_members = write_entries(client->config.cluster, entries, is_joint);
     for (size_t index = 0; index < roster.n_members; index++)
       roster.members[index] = &entries[index].message;
-    packet = codec_encode(TO_NODE(ROSTER, roster, &roster));
+    roster.added_ranks = (uint32_t)(server_count - settings->server_count);
+    packet = roster_encode(&roster, cluster_shard_map(cluster), cluster_replicas(cluster));
     for (size_t index = 0; index < roster.n_members; index++)
       free(entries[index].loss);
   }
@@ -327,39 +377,43 @@ static pslite_status report_loss(struct client *client, const struct node_info *
   return membership_on_loss(client, &loss, error);
 }
 
-static pslite_status catch_up_on(struct client *client, const struct node_info *node,
-                                 const char *loss, struct error *error) {
-  struct member known = member_of(client, node);
-  pslite_status status = PSLITE_OK;
-  if (node->incarnation < known.incarnation)
+/* A server whose successor has lost no values needs no report of its own loss. */
+static pslite_status catch_up_on_holder(struct client *client, const struct node_info *node,
+                                        const char *loss, struct error *error) {
+  (void)loss;
+  if (node->roles == PSLITE_SCHEDULER)
+    return cluster_set_node(client->config.cluster, node, error);
+  if (takes_next_rank(client, node))
+    return replace(client, node, error);
+  if (!is_another_node(client, node) || node->incarnation <= member_of(client, node).incarnation)
     return PSLITE_OK;
-  if (node->incarnation > known.incarnation) {
-    struct error text = {0};
-    error_set(&text, "%s was lost just before the scheduler was",
-              cluster_member_name(client->config.cluster, known.role, known.rank).text);
-    status = report_loss(client, node, false, text.text, error);
-    if (!status)
-      status = replace(client, node, error);
-  }
-  if (!status && node->finished && node->worker_rank >= 0)
+  struct member known = member_of(client, node);
+  struct error text = {0};
+  error_set(&text, "%s was lost just before the scheduler was",
+            cluster_member_name(client->config.cluster, known.role, known.rank).text);
+  pslite_status status = node->is_added && !node->lacks_values
+                             ? PSLITE_OK
+                             : report_loss(client, node, false, text.text, error);
+  return status ? status : replace(client, node, error);
+}
+
+static pslite_status catch_up_on_state(struct client *client, const struct node_info *node,
+                                       const char *loss, struct error *error) {
+  if (!is_another_node(client, node) || node->incarnation < member_of(client, node).incarnation)
+    return PSLITE_OK;
+  if (node->finished && node->worker_rank >= 0)
     cluster_set_finished(client->config.cluster, node->worker_rank, node->incarnation);
-  return !status && node->lost ? report_loss(client, node, node->departed, loss, error) : status;
+  return node->lost ? report_loss(client, node, node->departed, loss, error) : PSLITE_OK;
 }
 
 pslite_status membership_catch_up(struct client *client, const Ctl__Roster *roster,
                                   struct error *error) {
   pslite_status status = roster_check(roster, client->config.settings, error);
-  const Ctl__Member *located = NULL;
-  for (size_t index = 0; index < roster->n_members && !status; index++) {
-    const Ctl__Member *member = roster->members[index];
-    located = *member->host || !located ? member : located;
-    struct node_info node = read_node(client, member, located);
-    if (index == 0)
-      status = cluster_set_node(client->config.cluster, &node, error);
-    else if (is_another_node(client, &node))
-      status = catch_up_on(client, &node, member->loss, error);
-  }
-  return status;
+  if (!status)
+    status = visit_nodes(client, roster, catch_up_on_holder, error);
+  if (!status)
+    status = shards_on_map(client, roster->map, error);
+  return status ? status : visit_nodes(client, roster, catch_up_on_state, error);
 }
 
 /* A guest that the new scheduler has admitted may have made its link already. */

@@ -33,6 +33,9 @@ void membership_keep_guests(struct client *client, const Ctl__Resumption *resump
 /* For a guest: marks all members as gone. `failure` is NULL if the job has finished without one. */
 void membership_on_job_end(struct client *client, const char *failure);
 
+/* For a server that has been drained: marks all members as departed. */
+void membership_on_drained(struct client *client);
+
 /* Marks all members of `roles` as lost, because this node's part in the job has ended. */
 void membership_lose_all(struct client *client, unsigned roles, bool includes_self,
                          const char *message);

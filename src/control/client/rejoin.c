@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "control/client/membership.h"
+#include "control/client/shards.h"
 
 #include <string.h>
 
@@ -127,7 +128,14 @@ static bool send_rejoin(struct client *client) {
   rejoin.restart_count = atomic_load(&client->restart_count);
   rejoin.next_guest = client->next_guest;
   rejoin.guest_count = (uint32_t)cluster_count_guests(cluster);
-  return client_try_send(client, TO_SCHEDULER(REJOIN, rejoin, &rejoin));
+  rejoin.map_epoch = cluster_shard_map(cluster)->epoch;
+  rejoin.is_draining = client->own_drain == DRAIN_UNDER_WAY;
+  rejoin.fixed_placement = client->fixed_placement;
+  const struct packet *plan = client->plan;
+  return client_try_send(client, TO_SCHEDULER(REJOIN, rejoin, &rejoin)) &&
+         (!plan ||
+          client_try_send(
+              client, TO_SCHEDULER(PLAN, plan, ((ProtobufCBinaryData){plan->size, plan->bytes}))));
 }
 
 static bool send_declarations(struct client *client) {
@@ -148,7 +156,7 @@ static bool send_cuts(struct client *client) {
   struct cluster *cluster = client->config.cluster;
   bool is_sent = true;
   for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
-    bool has_links = client->job.self.roles & (role ^ JOINT_ROLES);
+    bool has_links = role == PSLITE_SERVER || (client->job.self.roles & PSLITE_SERVER);
     for (int rank = 0; has_links && rank < cluster_count(cluster, role) && is_sent; rank++) {
       struct member peer = cluster_member(cluster, role, rank);
       if (peer.state != MEMBER_LOST || peer.reported_state != MEMBER_ALIVE)
@@ -161,6 +169,7 @@ static bool send_cuts(struct client *client) {
       cut.rank = rank;
       cut.incarnation = peer.incarnation;
       cut.text = loss.text;
+      cut.awaits_verdict = peer.awaits_verdict;
       is_sent = client_try_send(client, TO_SCHEDULER(CUT, cut, &cut));
     }
   }
@@ -235,8 +244,10 @@ pslite_status rejoin_on_resumption(struct client *client, const Ctl__Resumption 
   for (struct packet *packet; (packet = codec_pop(&client->held_commands));)
     client_queue(client, packet);
   if (!resume_barriers(client, resumption) || !ask_again(client, &client->declaration) ||
-      !send_cuts(client) || (client->is_finishing && client_finish(client, error)))
+      !ask_again(client, &client->drain) || !send_cuts(client) ||
+      (client->is_finishing && client_finish(client, error)))
     return lack_memory(error);
+  shards_resume(client);
   warn(client, "has been restarted, and has taken the job up");
   return PSLITE_OK;
 }

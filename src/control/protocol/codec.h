@@ -10,7 +10,7 @@
 #include "pslite/command.h"
 
 #define CONTROL_MAGIC UINT32_C(0x6c737031)
-#define CONTROL_VERSION 4
+#define CONTROL_VERSION 5
 #define CONTROL_MAX_ADDRESSES (64 * KIB) /* the longest text of one server's addresses */
 #define MAX_SIZE_TO_SCHEDULER (PSLITE_MAX_COMMAND_SIZE + 4 * KIB)
 #define MAX_SIZE_TO_NODE (256 * MIB) /* the roster is the largest */

@@ -7,6 +7,8 @@
 #include "base/error.h"
 
 #define PLACEMENT_CAPACITY 16
+#define MOVABLE_PLACEMENT "hash"  /* the only one that follows the map of the shards */
+#define CUSTOM_PLACEMENT "custom" /* a program's own; it is in no list, and compared with none */
 
 struct declaration {
   uint32_t app;

@@ -1,5 +1,7 @@
 #include "control/protocol/roster.h"
 
+#include "control/protocol/shard_messages.h"
+
 #include "base/text.h"
 #include "net/net.h"
 
@@ -23,9 +25,20 @@ static bool take_rank(bool *is_held, int count, int rank, int *taken) {
   return true;
 }
 
+struct packet *roster_encode(Ctl__Roster *roster, const struct shard_map *map, int replicas) {
+  roster->has_replicas = replicas > 1;
+  roster->map = map->epoch ? shard_messages_write_map(map) : NULL;
+  struct packet *packet =
+      map->epoch && !roster->map ? NULL : codec_encode(TO_NODE(ROSTER, roster, roster));
+  free(roster->map);
+  return packet;
+}
+
 pslite_status roster_check(const Ctl__Roster *roster, const struct settings *settings,
                            struct error *error) {
-  int servers = settings->server_count, workers = settings->worker_count, taken = 0;
+  if (roster->added_ranks > (uint32_t)(MAX_RANKS - settings->server_count))
+    return FAIL(error, PSLITE_PROTOCOL, "the list of the job's nodes has too many servers");
+  int servers = roster_server_count(roster, settings), workers = settings->worker_count, taken = 0;
   bool *is_held = calloc((size_t)servers + (size_t)workers + 1, sizeof *is_held);
   if (!is_held)
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for a list of %zu nodes", roster->n_members);

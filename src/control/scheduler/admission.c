@@ -27,7 +27,8 @@ void admission_refuse(struct scheduler *scheduler, struct connection *connection
 static bool is_well_formed(const Ctl__Join *join) {
   bool has_roles =
       join->roles == PSLITE_GUEST || (join->roles && !(join->roles & ~(unsigned)JOINT_ROLES));
-  return has_roles && *join->host && text_is_word(join->host, HOST_CAPACITY) &&
+  return has_roles && (!join->adds_server || join->roles == PSLITE_SERVER) && *join->host &&
+         text_is_word(join->host, HOST_CAPACITY) &&
          text_is_word(join->machine, sizeof(struct machine_id)) &&
          strlen(join->addresses) <= CONTROL_MAX_ADDRESSES &&
          strlen(join->job_id) < SETTING_TEXT_CAPACITY;
@@ -73,6 +74,10 @@ static pslite_status check_job_id(const struct scheduler *scheduler, const Ctl__
   return PSLITE_OK;
 }
 
+static bool asks_for_counts(const Ctl__Join *join) {
+  return join->adds_server && !join->server_count;
+}
+
 static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Join *join,
                                struct error *error) {
   const struct settings *settings = scheduler->settings;
@@ -85,12 +90,19 @@ static pslite_status check_job(const struct scheduler *scheduler, const Ctl__Joi
     return FAIL(error, PSLITE_REFUSED, "its request to join is malformed");
   if (check_job_id(scheduler, join, error) != PSLITE_OK)
     return PSLITE_REFUSED;
-  bool adopts_encryption = join->roles == PSLITE_GUEST && !join->encrypt;
+  bool adopts_encryption = (join->roles == PSLITE_GUEST || asks_for_counts(join)) && !join->encrypt;
   if (join->encrypt != settings->encrypt && !adopts_encryption)
     return FAIL(error, PSLITE_REFUSED,
                 "it has PSLITE_ENCRYPT=%d, and the scheduler has PSLITE_ENCRYPT=%d.\n"
                 "  Set it alike on every node.",
                 !!join->encrypt, settings->encrypt);
+  if (join->replicas > (uint32_t)scheduler->moves.planner.replicas)
+    return FAIL(error, PSLITE_REFUSED,
+                "it has PSLITE_REPLICAS=%u, but the job keeps only one copy of each key.\n"
+                "  Set it for the scheduler too, whose value applies to the whole job.",
+                join->replicas);
+  if (join->adds_server && !settings->server_count)
+    return FAIL(error, PSLITE_REFUSED, "a job that began without servers cannot gain any");
   return PSLITE_OK;
 }
 
@@ -99,7 +111,7 @@ static pslite_status check_counts(struct scheduler *scheduler, const Ctl__Join *
   unsigned widest = 0;
   for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
     uint32_t theirs = role == PSLITE_SERVER ? join->server_count : join->worker_count;
-    int ours = job_ranks(scheduler, role)->count;
+    int ours = role == PSLITE_SERVER ? scheduler->settings->server_count : scheduler->workers.count;
     if (theirs != (uint32_t)ours)
       return FAIL(error, PSLITE_REFUSED,
                   "it has %s=%u, and the scheduler has %s=%d.\n  Set it alike on every node.",
@@ -139,6 +151,7 @@ static struct member_record *make_candidate(struct scheduler *scheduler, const C
     record->node.worker_rank = join->rank;
   record->node.threads = join->threads;
   record->names_job = join->names_job;
+  record->adds_server = join->adds_server;
   record->host_position = host_position(scheduler, join);
   record->arrival = ++scheduler->arrivals;
   record->rejoin_timeout = join->rejoin_timeout;
@@ -211,72 +224,22 @@ void admission_remove(struct scheduler *scheduler, struct member_record *record)
   job_free_record(record);
 }
 
-/* Returns a lost member that the candidate can replace, or NULL. It prefers one on the same
- * host. */
-static struct member_record *find_predecessor(struct scheduler *scheduler,
-                                              const struct member_record *candidate) {
-  const struct member_record *chosen = chosen_holder(scheduler, candidate);
-  struct member_record *found = NULL;
-  for (uint32_t index = 1; index < scheduler->record_count; index++) {
-    struct member_record *record = scheduler->records[index];
-    if (!record->node.lost || record->node.departed ||
-        record->node.roles != candidate->node.roles || (chosen && record != chosen))
-      continue;
-    if (!strcmp(record->node.host, candidate->node.host))
-      return record;
-    if (!found)
-      found = record;
-  }
-  return found;
-}
-
-/* Only PSLITE_JOB_ID distinguishes a restarted node from a node of the next job on the same port. A
- * launcher's id may be the same for both jobs, for example within one Slurm allocation. */
-static bool shares_identity(const struct scheduler *scheduler,
-                            const struct member_record *candidate,
-                            const struct member_record *predecessor) {
-  return candidate->names_job && admission_is_replaceable(scheduler, predecessor) &&
-         strcmp(candidate->job_id, predecessor->job_id) == 0;
-}
-
-static void replace(struct scheduler *scheduler, struct member_record *predecessor,
-                    struct member_record *record) {
-  record->node.server_rank = predecessor->node.server_rank;
-  record->node.worker_rank = predecessor->node.worker_rank;
-  record->node.incarnation = predecessor->node.incarnation + 1;
-  record->node.joined_in = ++scheduler->epoch;
-  record->node.lacks_values = record->node.roles & PSLITE_SERVER;
-  if (!(record->node.roles & PSLITE_WORKER))
-    record->node.host_id = predecessor->node.host_id;
-  /* The new record is in RECORD_STARTING, and takes over its predecessor's entry in the counts. */
-  job_set_record_state(scheduler, predecessor, RECORD_STARTING);
-  admission_admit(scheduler, record, predecessor->index);
-  job_set_record_state(scheduler, record, RECORD_WORKING);
-  job_free_record(predecessor);
-  startup_introduce_replacement(scheduler, record);
-  if (record->node.roles & PSLITE_SERVER)
-    guests_introduce(scheduler, record);
-}
-
 static bool has_room(struct scheduler *scheduler, const struct member_record *candidate) {
-  return scheduler->phase == JOB_JOINING && !full_role(scheduler, candidate) &&
-         !chosen_holder(scheduler, candidate);
+  return scheduler->phase == JOB_JOINING && !candidate->adds_server &&
+         !full_role(scheduler, candidate) && !chosen_holder(scheduler, candidate);
 }
 
-/* Pings the members whose ranks the candidate could take. Returns true once all have answered. */
+/* Pings the members whose ranks the candidate could take. Returns true once all have answered,
+ * unless one of them is being drained. */
 static bool holders_are_alive(struct scheduler *scheduler, const struct member_record *candidate) {
   const struct member_record *chosen = chosen_holder(scheduler, candidate);
   bool all_alive = true;
   for (uint32_t index = 1; index < scheduler->record_count; index++) {
     struct member_record *record = scheduler->records[index];
-    if (!record->connection || !(record->node.roles & candidate->node.roles) ||
-        (chosen && record != chosen) || record->last_answered_ping >= candidate->arrival)
-      continue;
-    all_alive = false;
-    if (record->last_answered_ping == record->last_ping) {
-      record->last_ping = scheduler->arrivals;
-      job_ping(scheduler, record, record->last_ping);
-    }
+    if (record->connection && (record->node.roles & candidate->node.roles) &&
+        (!chosen || record == chosen))
+      all_alive &= job_has_answered(scheduler, record, candidate->arrival) &&
+                   !(record->progress.is_draining && candidate->node.roles == PSLITE_SERVER);
   }
   return all_alive;
 }
@@ -298,8 +261,11 @@ static void explain_no_room(struct scheduler *scheduler, const struct member_rec
   else
     error_set(error,
               "it is one %s too many: the job already has its %d (%s).\n"
-              "  Start fewer, or raise the count on every node.",
-              role_name(role), job_ranks(scheduler, role)->count, count_setting(role));
+              "  Start fewer, or raise the count on every node.%s",
+              role_name(role), job_ranks(scheduler, role)->count, count_setting(role),
+              candidate->node.roles == PSLITE_SERVER
+                  ? " To add a server to a running job, use pslite serve --join or PSLITE_JOIN=1."
+                  : "");
 }
 
 /* A guest waits until the job has started. Only the first one that finds no room is a warning. */
@@ -313,6 +279,17 @@ static void review_guest(struct scheduler *scheduler, struct member_record *cand
   dismiss_refused(scheduler, candidate->connection, error.text);
 }
 
+static void take_place(struct scheduler *scheduler, struct member_record *candidate) {
+  struct error error = {0};
+  if (scheduler->moves.planner.replicas > 1 && moves_check_threads(scheduler, candidate, &error)) {
+    admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
+    return;
+  }
+  count_joined(scheduler, candidate->node.roles, 1);
+  admission_admit(scheduler, candidate, scheduler->record_count++);
+  startup_on_admitted(scheduler, candidate);
+}
+
 static void review_candidate(struct scheduler *scheduler, struct member_record *candidate) {
   if (scheduler->phase == JOB_RECOVERING)
     return;
@@ -321,22 +298,18 @@ static void review_candidate(struct scheduler *scheduler, struct member_record *
     return;
   }
   struct error error = {0};
+  bool is_running = scheduler->phase == JOB_RUNNING;
+  if (candidate->adds_server && !is_running)
+    return;
   struct member_record *predecessor =
-      scheduler->phase == JOB_RUNNING ? find_predecessor(scheduler, candidate) : NULL;
-  if (predecessor && !shares_identity(scheduler, candidate, predecessor)) {
-    error_set(&error,
-              "a job is running here, and has lost %s. This node may be one of a later job, and "
-              "must not take that place.\n"
-              "  To start a new job, end that one first, or use another DMLC_PS_ROOT_PORT. To have "
-              "lost nodes replaced, start every node of a job with the same PSLITE_JOB_ID.",
-              node_info_name(&predecessor->node).text);
-    admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
-  } else if (predecessor) {
-    replace(scheduler, predecessor, candidate);
+      is_running
+          ? succession_find_predecessor(scheduler, candidate, chosen_holder(scheduler, candidate))
+          : NULL;
+  if (predecessor || candidate->adds_server) {
+    if (succession_admit(scheduler, predecessor, candidate, &error))
+      admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
   } else if (has_room(scheduler, candidate)) {
-    count_joined(scheduler, candidate->node.roles, 1);
-    admission_admit(scheduler, candidate, scheduler->record_count++);
-    startup_on_admitted(scheduler, candidate);
+    take_place(scheduler, candidate);
   } else if (holders_are_alive(scheduler, candidate)) {
     explain_no_room(scheduler, candidate, &error);
     admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
@@ -417,15 +390,33 @@ void admission_yield(struct scheduler *scheduler, const char *job_id) {
           "  Give each job its own DMLC_PS_ROOT_PORT or PSLITE_JOB_ID.");
 }
 
+/* A Join that the job would not accept gets the usual refusal instead. */
+static bool answer_with_counts(struct scheduler *scheduler, struct connection *connection,
+                               const Ctl__Join *join) {
+  struct error ignored = {0};
+  if (!asks_for_counts(join) || check_job(scheduler, join, &ignored))
+    return false;
+  Ctl__Counts counts = CTL__COUNTS__INIT;
+  counts.server_count = (uint32_t)scheduler->settings->server_count;
+  counts.worker_count = (uint32_t)scheduler->settings->worker_count;
+  counts.encrypt = scheduler->settings->encrypt;
+  struct packet *packet = codec_encode(TO_NODE(COUNTS, counts, &counts));
+  job_deliver(connection, packet);
+  codec_free(packet);
+  return true;
+}
+
 void admission_on_join(struct scheduler *scheduler, struct connection *connection,
                        const Ctl__Join *join) {
   /* The node belongs to the next job on this port. After the disconnection it connects again, until
    * that job's scheduler has the port. */
   if ((scheduler->ending == ENDING_YIELDED && !connection->is_local) ||
-      (scheduler->ending == ENDING_FINISHED && join->roles != PSLITE_GUEST)) {
+      (scheduler->ending == ENDING_FINISHED && join->roles != PSLITE_GUEST && !join->adds_server)) {
     job_disconnect(scheduler, connection);
     return;
   }
+  if (answer_with_counts(scheduler, connection, join))
+    return;
   struct member_record *record = admission_read_join(scheduler, connection, join);
   if (!record)
     return;

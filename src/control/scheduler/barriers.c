@@ -24,9 +24,9 @@ static unsigned awaited_roles(const struct scheduler *scheduler, unsigned roles)
 }
 
 /* Returns a member in `state` that has not entered the barrier, or NULL. It prefers the one that
- * was lost first, because one loss often causes others. */
+ * was lost first, because one loss often causes others. Added servers count only for the finish. */
 static const struct member_record *find_absent(const struct scheduler *scheduler, unsigned roles,
-                                               enum record_state state) {
+                                               enum record_state state, bool is_finish) {
   const struct member_record *found = NULL;
   unsigned awaited = awaited_roles(scheduler, roles);
   if (!scheduler->sets[awaited].in_state[state])
@@ -34,7 +34,8 @@ static const struct member_record *find_absent(const struct scheduler *scheduler
   for (uint32_t index = 0; index < scheduler->record_count; index++) {
     const struct member_record *record = scheduler->records[index];
     if (record->state == state && (record->node.roles & awaited) &&
-        !(record->barriers & bit_of(roles)) && (!found || record->loss_order < found->loss_order))
+        (is_finish || !record->node.is_added) && !(record->barriers & bit_of(roles)) &&
+        (!found || record->loss_order < found->loss_order))
       found = record;
   }
   return found;
@@ -43,12 +44,13 @@ static const struct member_record *find_absent(const struct scheduler *scheduler
 /* Returns PSLITE_PENDING while the barrier has neither passed nor failed. */
 static pslite_status check_barrier(const struct scheduler *scheduler, unsigned roles,
                                    struct error *error) {
-  if (scheduler->sets[roles].at_barrier == scheduler->sets[awaited_roles(scheduler, roles)].size)
+  if (scheduler->sets[roles].at_barrier ==
+      scheduler->sets[awaited_roles(scheduler, roles)].barrier_size)
     return PSLITE_OK;
-  const struct member_record *absent = find_absent(scheduler, roles, RECORD_LOST);
+  const struct member_record *absent = find_absent(scheduler, roles, RECORD_LOST, false);
   if (absent)
     return report_loss(scheduler, absent, error);
-  absent = find_absent(scheduler, roles, RECORD_FINISHING);
+  absent = find_absent(scheduler, roles, RECORD_FINISHING, false);
   if (absent)
     return FAIL(error, PSLITE_DEADLOCK,
                 "%s has called pslite_finish, so it will never come.\n"
@@ -85,7 +87,8 @@ static void settle(struct scheduler *scheduler, unsigned roles) {
 bool barriers_enter(struct scheduler *scheduler, struct member_record *record,
                     const Ctl__Barrier *arrival) {
   unsigned roles = arrival->roles;
-  if (roles >= ROLE_SETS || !(record->node.roles & roles) || (record->barriers & bit_of(roles)))
+  if (roles >= ROLE_SETS || !(record->node.roles & roles) || (record->barriers & bit_of(roles)) ||
+      record->node.is_added)
     return false;
   record->barriers |= bit_of(roles);
   record->waits_since = scheduler->now;
@@ -103,6 +106,8 @@ void barriers_withdraw(struct scheduler *scheduler, struct member_record *record
 }
 
 void barriers_settle(struct scheduler *scheduler) {
+  if (scheduler->phase == JOB_ENDED)
+    return;
   for (unsigned roles = 1; roles < ROLE_SETS; roles++)
     if (scheduler->sets[roles].at_barrier)
       settle(scheduler, roles);
@@ -110,7 +115,7 @@ void barriers_settle(struct scheduler *scheduler) {
   const struct role_set *everyone = job_all_members(scheduler);
   if (everyone->in_state[RECORD_FINISHING] + everyone->in_state[RECORD_LOST] < everyone->size)
     return;
-  const struct member_record *lost = find_absent(scheduler, EVERY_ROLE, RECORD_LOST);
+  const struct member_record *lost = find_absent(scheduler, EVERY_ROLE, RECORD_LOST, true);
   struct error error = {0};
   pslite_status status =
       lost && !lost->node.departed ? report_loss(scheduler, lost, &error) : PSLITE_OK;

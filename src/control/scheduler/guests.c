@@ -76,6 +76,7 @@ pslite_status guests_admit(struct scheduler *scheduler, struct member_record *re
   for (record->index = 0; guests->slots[record->index];)
     record->index++;
   record->node.incarnation = guests->next_number++;
+  record->routed_epoch = scheduler->moves.planner.map->epoch;
   take_slot(scheduler, record);
   log_write(scheduler->log, PSLITE_LOG_DEBUG, "%s has joined", node_info_name(&record->node).text);
   tell_servers(scheduler, record, CTL__GUEST__CHANGE__JOINED);
@@ -114,6 +115,7 @@ void guests_introduce(struct scheduler *scheduler, struct member_record *server)
 void guests_remove(struct scheduler *scheduler, struct member_record *record, bool has_finished) {
   tell_servers(scheduler, record,
                has_finished ? CTL__GUEST__CHANGE__FINISHED : CTL__GUEST__CHANGE__LOST);
+  disputes_forget(scheduler, record);
   scheduler->guests.slots[record->index] = NULL;
   scheduler->guests.count--;
   job_free_record(record);

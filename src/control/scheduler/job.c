@@ -46,6 +46,16 @@ void job_ping(struct scheduler *scheduler, struct member_record *record, uint64_
   job_send(scheduler, record, TO_NODE(PING, ping, &ping));
 }
 
+bool job_has_answered(struct scheduler *scheduler, struct member_record *record, uint64_t number) {
+  if (record->last_answered_ping >= number)
+    return true;
+  if (record->last_answered_ping == record->last_ping) {
+    record->last_ping = scheduler->arrivals;
+    job_ping(scheduler, record, record->last_ping);
+  }
+  return false;
+}
+
 static bool has_record(enum connection_state state) {
   return state == CONNECTION_CANDIDATE || state == CONNECTION_RETURNING ||
          state == CONNECTION_MEMBER;
@@ -62,7 +72,7 @@ void job_set_connection_state(struct scheduler *scheduler, struct connection *co
     job_free_record(record);
   else if (connection->state == CONNECTION_MEMBER)
     record->connection = NULL;
-  else if (connection->state == CONNECTION_QUERYING)
+  else if (connection->state == CONNECTION_QUERYING || connection->state == CONNECTION_DRAINING)
     list_remove(&connection->in_queries);
   else if (connection->state == CONNECTION_DISMISSED)
     scheduler->awaited_goodbyes--;
@@ -78,6 +88,8 @@ void job_set_connection_state(struct scheduler *scheduler, struct connection *co
     list_append(&scheduler->recovery.returners, &connection->record->in_candidates);
   if (state == CONNECTION_QUERYING)
     list_append(&scheduler->survey.queries, &connection->in_queries);
+  if (state == CONNECTION_DRAINING)
+    list_append(&scheduler->moves.drain_requests, &connection->in_queries);
   if (state == CONNECTION_DISMISSED)
     scheduler->awaited_goodbyes++;
 }
@@ -112,14 +124,8 @@ void job_set_phase(struct scheduler *scheduler, enum job_phase phase) {
   scheduler->phase = phase;
   if (phase == JOB_ENDED)
     scheduler->ended_at = scheduler->now;
-  for (uint32_t index = 0; phase == JOB_LINKING && index < scheduler->record_count; index++) {
-    for (unsigned roles = 1; roles < ROLE_SETS; roles++) {
-      if (scheduler->records[index]->node.roles & roles) {
-        scheduler->sets[roles].size++;
-        scheduler->sets[roles].in_state[RECORD_STARTING]++;
-      }
-    }
-  }
+  for (uint32_t index = 0; phase == JOB_LINKING && index < scheduler->record_count; index++)
+    job_count_record(scheduler, scheduler->records[index], 1);
 }
 
 static Ctl__Dismissal__Cause dismissal_cause(enum job_ending ending) {
@@ -167,16 +173,43 @@ void scheduler_leave(struct scheduler *scheduler, const char *reason) {
             node_info_name(&scheduler->records[0]->node).text, *reason ? ": " : "", reason);
 }
 
+void job_count_record(struct scheduler *scheduler, const struct member_record *record, int change) {
+  for (unsigned roles = 1; roles < ROLE_SETS && record->state != RECORD_VACANT; roles++) {
+    struct role_set *set = &scheduler->sets[roles];
+    if (!(record->node.roles & roles))
+      continue;
+    set->size += (uint32_t)change;
+    set->barrier_size += record->node.is_added ? 0 : (uint32_t)change;
+    set->in_state[record->state] += (uint32_t)change;
+  }
+}
+
 void job_set_record_state(struct scheduler *scheduler, struct member_record *record,
                           enum record_state state) {
-  for (unsigned roles = 1; roles < ROLE_SETS; roles++) {
-    if (record->node.roles & roles) {
-      scheduler->sets[roles].in_state[record->state]--;
-      scheduler->sets[roles].in_state[state]++;
-    }
-  }
+  job_count_record(scheduler, record, -1);
   record->state = state;
-  record->node.lost = state == RECORD_AWAITING_REPLACEMENT || state == RECORD_LOST;
+  record->node.lost = state >= RECORD_AWAITING_REPLACEMENT;
+  job_count_record(scheduler, record, 1);
+}
+
+static bool resize(struct member_record ***array, size_t count) {
+  struct member_record **resized = realloc((void *)*array, count * sizeof(struct member_record *));
+  if (resized)
+    *array = resized;
+  return resized != NULL;
+}
+
+bool job_grow_servers(struct scheduler *scheduler, int count) {
+  struct ranks *servers = &scheduler->servers;
+  if (count <= servers->count)
+    return true;
+  if (!resize(&scheduler->records, 1 + (size_t)count + (size_t)scheduler->workers.count) ||
+      !resize(&servers->holders, (size_t)count) ||
+      !planner_grow(&scheduler->moves.planner, (uint32_t)count))
+    return false;
+  while (servers->count < count)
+    servers->holders[servers->count++] = NULL;
+  return true;
 }
 
 void job_forget_rosters(struct scheduler *scheduler) {
@@ -206,6 +239,7 @@ struct member_record *job_make_record(unsigned roles, const char *host, const ch
   crypto_generichash(hash, sizeof hash, (const uint8_t *)record->text,
                      (size_t)(addresses_text - record->text), NULL, 0);
   memcpy(&record->node.host_id, hash, sizeof record->node.host_id);
+  record->own_host_id = record->node.host_id;
   list_init(&record->in_candidates);
   return record;
 }
@@ -213,6 +247,7 @@ struct member_record *job_make_record(unsigned roles, const char *host, const ch
 void job_free_record(struct member_record *record) {
   list_remove(&record->in_candidates);
   failure_clear(&record->loss);
+  failure_clear(&record->progress.refusal);
   codec_free(record->report);
   free(record);
 }

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "control/protocol/declarations.h"
 #include "control/protocol/heartbeat.h"
+#include "control/scheduler/planner.h"
 #include "control/scheduler/scheduler.h"
 
 #include <limits.h>
@@ -36,6 +37,7 @@ enum record_state {
   RECORD_FINISHING,            /* it has called pslite_finish */
   RECORD_AWAITING_REPLACEMENT, /* it is lost; barriers and the finish wait for a replacement */
   RECORD_LOST,                 /* nothing waits for it, but it can still be replaced */
+  RECORD_VACANT, /* a server that is gone, and has left no shard behind; it is in no count */
   RECORD_STATE_COUNT
 };
 
@@ -50,7 +52,7 @@ struct process {
  * the same order, so a view with a higher version includes those with lower ones. The fields are
  * compared in order. */
 struct view_version {
-  uint64_t scheduler_incarnation, epoch, gone_count;
+  uint64_t scheduler_incarnation, epoch, gone_count, map_epoch;
   uint64_t is_of_server; /* only servers hear which workers have finished */
 };
 
@@ -67,6 +69,15 @@ struct return_report {
   struct view_version version;
   uint64_t passes[ROLE_SETS];
   uint32_t restart_count;
+};
+
+/* How a server's copies and handovers are going. */
+struct server_progress {
+  bool is_draining;
+  bool has_sealed;
+  unsigned failures;      /* in a row */
+  int64_t retry_at;       /* in awake time; 0 unless it is paused after a failure */
+  struct failure refusal; /* why the scheduler has stopped asking it, or asks it only rarely */
 };
 
 /* The scheduler's record of one node. The node is a member of the job, a lost member, a guest, or a
@@ -94,6 +105,14 @@ struct member_record {
   int64_t waits_since;  /* at a barrier or in the finish */
   size_t relayed_bytes; /* of its unanswered commands */
 
+  /* The `host_id` of its own host. That in `node` may be its predecessor's. */
+  uint64_t own_host_id;
+  bool adds_server; /* it has PSLITE_JOIN */
+  struct server_progress progress;
+  uint64_t routed_epoch;                     /* see control_report_epoch */
+  const struct member_record *awaited_drain; /* the server whose drain it has asked for, or NULL */
+  int64_t spared_until;                      /* a server was removed for its sake; see disputes.c */
+
   struct process process;
   char *job_id;
   bool names_job;       /* the user gave the job id; it is not a launcher's */
@@ -113,6 +132,7 @@ struct ranks {
 /* Counts of the members that have at least one of a set of roles. */
 struct role_set {
   uint32_t size;
+  uint32_t barrier_size; /* leaves out the added servers */
   uint32_t in_state[RECORD_STATE_COUNT];
   uint32_t at_barrier;
   bool asks_restart; /* one of those at the barrier does */
@@ -143,9 +163,29 @@ struct recovery {
   const Ctl__Roster *view; /* the latest so far, or NULL */
   struct decoding decoding;
   struct view_version version;
-  /* For each server and then each worker: the holders below this incarnation seem to be dead. */
+  struct packet *plan; /* the latest that a server has, or NULL */
+  uint64_t plan_version;
+  uint64_t members_epoch; /* of that plan */
+  /* For each worker and then each server: the holders below this incarnation seem to be dead. */
   uint64_t *suspected_below;
   uint32_t guest_count; /* the most that any server has */
+};
+
+/* Where the shards are, and what the nodes have been told of that. */
+struct moves {
+  struct planner planner;
+  struct packet *plan;   /* as last published; NULL while its version is 0 */
+  bool is_plan_due;      /* the servers must hear of a change at once */
+  bool has_news;         /* the servers should hear of a change by the next tick */
+  uint64_t next_epoch;   /* of the map */
+  int64_t changed_at;    /* when the map last changed, in awake time */
+  uint64_t seal_version; /* of the plan that sealed the givers; 0 while they are not sealed */
+  int64_t sealed_at;
+  bool is_held;    /* more losses are about to be announced, so no step is taken */
+  bool has_warned; /* that there is no server for replicas */
+  char fixed_placement[PLACEMENT_CAPACITY]; /* a declared one that rules moves out, or "" */
+  struct list drain_requests; /* of the connections of programs that wait for a drain */
+  const struct member_record *last_router; /* a node whose epoch a drain awaits; only compared */
 };
 
 struct relay;
@@ -167,7 +207,7 @@ struct scheduler {
   struct ranks workers;
   struct list candidates;
   struct guests guests;
-  uint64_t epoch; /* starts at 0, and rises with each replacement and each restart */
+  uint64_t epoch; /* starts at 0, and rises with each later member and each restart */
   uint64_t arrivals;
   uint64_t losses;
   uint32_t restart_count; /* see control_restart_count */
@@ -185,6 +225,8 @@ struct scheduler {
   struct survey survey;
   struct recovery recovery;
   struct declarations declarations;
+  struct moves moves;
+  struct list disputes;
 
   enum job_ending ending;
   struct failure late_refusal; /* what a node is told that asks to join after the end */
@@ -204,6 +246,11 @@ static inline bool job_is_guest(const struct member_record *record) {
   return record->node.roles == PSLITE_GUEST;
 }
 
+static inline uint32_t job_owned_shards(const struct scheduler *scheduler,
+                                        const struct member_record *record) {
+  return shard_map_owned(scheduler->moves.planner.map, record->node.server_rank);
+}
+
 /* Below, a function that handles a node's message and returns a bool returns false if the message
  * breaks the protocol. */
 
@@ -215,6 +262,13 @@ void job_set_phase(struct scheduler *scheduler, enum job_phase phase);
 /* The only function that changes a member's state. It keeps the counts in `sets` right. */
 void job_set_record_state(struct scheduler *scheduler, struct member_record *record,
                           enum record_state state);
+
+/* Adds a member to the counts in `sets` with a `change` of 1, and removes it with -1. */
+void job_count_record(struct scheduler *scheduler, const struct member_record *record, int change);
+
+/* Raises the count of the servers' ranks. The new ones have no holder. Returns false when out of
+ * memory. */
+bool job_grow_servers(struct scheduler *scheduler, int count);
 
 /* The only function that changes a connection's state. Set `record` before moving to
  * CONNECTION_CANDIDATE, CONNECTION_RETURNING or CONNECTION_MEMBER. A move to any other state
@@ -236,6 +290,10 @@ void job_broadcast(struct scheduler *scheduler, unsigned roles, const ProtobufCM
 
 /* A `number` other than 0 asks the node to answer at once. */
 void job_ping(struct scheduler *scheduler, struct member_record *record, uint64_t number);
+
+/* Whether a node has shown that it was alive when `arrivals` reached `number`. If not, this pings
+ * it. */
+bool job_has_answered(struct scheduler *scheduler, struct member_record *record, uint64_t number);
 
 /* Sends a node its last message, and releases its connection. `message` goes with a failure. */
 void job_dismiss(struct scheduler *scheduler, struct connection *connection,
@@ -281,6 +339,81 @@ bool admission_is_replaceable(const struct scheduler *scheduler,
 
 /* Removes and frees a member that was lost during JOB_JOINING. */
 void admission_remove(struct scheduler *scheduler, struct member_record *record);
+
+/* ---- succession.c: nodes that come to a running job, other than guests ---- */
+
+/* Returns the member that is gone and whose ranks the candidate would take, or NULL. `chosen` is
+ * the holder of the rank that it asks for, or NULL. */
+struct member_record *succession_find_predecessor(struct scheduler *scheduler,
+                                                  const struct member_record *candidate,
+                                                  const struct member_record *chosen);
+
+/* Makes the candidate a member, or returns why not. Without a predecessor it gets a new rank. */
+pslite_status succession_admit(struct scheduler *scheduler, struct member_record *predecessor,
+                               struct member_record *candidate, struct error *error);
+
+/* ---- moves.c: carrying the planner's decisions out ---- */
+
+/* Makes the first plan of a job that has replicas. Call it before the first roster is sent. */
+void moves_start(struct scheduler *scheduler);
+
+/* Sends a server the current plan, if there is one. */
+void moves_introduce(struct scheduler *scheduler, struct member_record *record);
+
+/* Fail unless shards can move in this job, or unless the servers all have `server`'s threads. */
+pslite_status moves_check_placement(const struct scheduler *scheduler, struct error *error);
+pslite_status moves_check_threads(const struct scheduler *scheduler,
+                                  const struct member_record *server, struct error *error);
+
+/* Notes a declared placement, or fails if it is too late for that one. */
+pslite_status moves_accept_placement(struct scheduler *scheduler, const char *placement,
+                                     struct error *error);
+
+bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
+                     const Ctl__ShardReport *report);
+
+/* Takes a server that is gone out of the plan, and publishes the map if that has changed. Adds to
+ * `message` what has become of its shards. Call moves_review when the nodes have heard of the loss.
+ */
+void moves_remove_server(struct scheduler *scheduler, struct member_record *server,
+                         struct error *message);
+
+/* Gives the servers that have failed to copy or to hand over another try at the next review. */
+void moves_forget_failures(struct scheduler *scheduler);
+
+/* Takes every step that is due. It may dismiss servers. */
+void moves_review(struct scheduler *scheduler);
+void moves_tick(struct scheduler *scheduler);
+
+/* ---- drains.c: servers that give their shards away and leave ---- */
+
+/* `connection` belongs to a member, or to a program that is no node. */
+void drains_on_request(struct scheduler *scheduler, struct connection *connection,
+                       const Ctl__Drain *request);
+void drains_on_epoch(struct scheduler *scheduler, struct member_record *record, uint64_t epoch);
+
+/* Answers those that wait for a server that is now gone. */
+void drains_on_loss(struct scheduler *scheduler, struct member_record *server);
+
+/* Ends the drains that are complete, or that cannot be completed. */
+void drains_review(struct scheduler *scheduler);
+
+/* ---- disputes.c: which of two nodes that cannot reach each other leaves the job ---- */
+
+void disputes_open(struct scheduler *scheduler, struct member_record *reporter,
+                   struct member_record *other, const Ctl__Cut *cut);
+void disputes_review(struct scheduler *scheduler);
+
+/* Drops the disputes of a node that is gone. NULL stands for every node. */
+void disputes_forget(struct scheduler *scheduler, const struct member_record *record);
+
+/* ---- shard_status.c ---- */
+
+void shard_status_describe_server(const struct scheduler *scheduler,
+                                  const struct member_record *server, Ctl__NodeStatus *status);
+
+/* Returns false when out of memory. The caller frees `status->moves`. */
+bool shard_status_describe_job(const struct scheduler *scheduler, Ctl__Status *status);
 
 /* ---- recovery.c: a restarted scheduler takes a running job up ---- */
 
@@ -388,6 +521,9 @@ void liveness_record_loss(struct scheduler *scheduler, struct member_record *rec
 
 /* The node has finished, and leaves without waiting for the others. */
 void liveness_on_departure(struct scheduler *scheduler, struct member_record *record);
+
+/* Dismisses a server that holds no copy of any shard, and tells the nodes that it has departed. */
+void liveness_on_drained(struct scheduler *scheduler, struct member_record *record);
 
 /* Sends the pings that are due, and applies the peer timeout and the rejoin timeout. */
 void liveness_check(struct scheduler *scheduler);

@@ -9,25 +9,39 @@
 void liveness_record_loss(struct scheduler *scheduler, struct member_record *record,
                           const char *message) {
   failure_record(&record->loss, PSLITE_PEER_LOST, message);
+  bool is_vacant = record->node.roles == PSLITE_SERVER && !job_owned_shards(scheduler, record);
+  record->node.departed |= is_vacant;
   bool has_departed = record->node.departed;
   record->loss_order = has_departed ? UINT64_MAX : ++scheduler->losses;
+  record->progress.is_draining = false;
+  record->awaited_drain = NULL;
   job_set_record_state(scheduler, record,
-                       scheduler->rejoin_timeout && !has_departed ? RECORD_AWAITING_REPLACEMENT
-                                                                  : RECORD_LOST);
+                       is_vacant                                    ? RECORD_VACANT
+                       : scheduler->rejoin_timeout && !has_departed ? RECORD_AWAITING_REPLACEMENT
+                                                                    : RECORD_LOST);
   job_forget_rosters(scheduler);
 }
 
+/* The nodes hear of the new map first, then of the loss, and then the servers of the new plan. */
 static void announce_loss(struct scheduler *scheduler, struct member_record *record,
-                          const char *message) {
-  liveness_record_loss(scheduler, record, message);
+                          struct error *message) {
   Ctl__Loss loss = CTL__LOSS__INIT;
+  loss.is_unplanned = !record->node.departed;
+  if (record->node.roles & PSLITE_SERVER)
+    moves_remove_server(scheduler, record, message);
+  liveness_record_loss(scheduler, record, message->text);
   loss.server_rank = record->node.server_rank;
   loss.worker_rank = record->node.worker_rank;
   loss.departed = record->node.departed;
-  loss.text = (char *)message;
+  loss.text = message->text;
   job_broadcast(scheduler, EVERY_ROLE | PSLITE_GUEST, TO_NODE(LOST, lost, &loss));
+  disputes_forget(scheduler, record);
   relay_forget(scheduler, record);
   barriers_withdraw(scheduler, record);
+  if (record->node.roles & PSLITE_SERVER) {
+    drains_on_loss(scheduler, record);
+    moves_review(scheduler);
+  }
   barriers_settle(scheduler);
 }
 
@@ -65,7 +79,7 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
   } else if (scheduler->phase == JOB_LINKING) {
     job_end(scheduler, ENDING_START_ABORTED, PSLITE_PEER_LOST, "%s", error.text);
   } else {
-    announce_loss(scheduler, record, error.text);
+    announce_loss(scheduler, record, &error);
   }
 }
 
@@ -86,9 +100,17 @@ void liveness_on_departure(struct scheduler *scheduler, struct member_record *re
   record->node.departed = true;
   record->node.finished = record->node.worker_rank >= 0;
   if (record->index)
-    announce_loss(scheduler, record, error.text);
+    announce_loss(scheduler, record, &error);
   else
     job_end(scheduler, ENDING_SCHEDULER_DEPARTED, PSLITE_PEER_LOST, "%s", error.text);
+}
+
+void liveness_on_drained(struct scheduler *scheduler, struct member_record *record) {
+  job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DRAINED, PSLITE_OK, NULL);
+  struct error error = {0};
+  error_set(&error, "%s was drained, and has left the job", node_info_name(&record->node).text);
+  record->node.departed = true;
+  announce_loss(scheduler, record, &error);
 }
 
 static void check_record(struct scheduler *scheduler, struct member_record *record) {

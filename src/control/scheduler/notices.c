@@ -18,10 +18,23 @@ static void lose_guest(struct scheduler *scheduler, const struct member_record *
                   reason);
 }
 
+/* Whether the scheduler must decide a cut, because one end awaits a verdict or would do so on
+ * hearing of it. A worker that is finishing has no calls that could wait. */
+static bool needs_verdict(const struct scheduler *scheduler, const struct member_record *server,
+                          const struct member_record *client, const Ctl__Cut *cut) {
+  return !cut->is_doubt &&
+         !(client->node.roles == PSLITE_WORKER && client->state == RECORD_FINISHING) &&
+         (cut->awaits_verdict || scheduler->moves.planner.replicas > 1 ||
+          !job_owned_shards(scheduler, server));
+}
+
 bool notices_relay_cut(struct scheduler *scheduler, struct member_record *origin,
                        const Ctl__Cut *cut) {
   unsigned client_role = job_is_guest(origin) ? PSLITE_GUEST : PSLITE_WORKER;
-  unsigned origin_role = cut->role == PSLITE_SERVER ? client_role : PSLITE_SERVER;
+  bool is_between_servers = cut->role == PSLITE_SERVER &&
+                            (cut->is_between_servers || origin->node.roles == PSLITE_SERVER);
+  unsigned origin_role =
+      cut->role == PSLITE_SERVER && !is_between_servers ? client_role : PSLITE_SERVER;
   if (cut->rank < 0 || !(origin->node.roles & origin_role) || strlen(cut->text) >= MAX_REASON_SIZE)
     return false;
   if (cut->role == PSLITE_GUEST) {
@@ -40,7 +53,15 @@ bool notices_relay_cut(struct scheduler *scheduler, struct member_record *origin
     liveness_lose_connection(scheduler, other);
     return true;
   }
+  bool is_about_server = cut->role == PSLITE_SERVER;
+  if ((is_between_servers && !cut->is_doubt) ||
+      needs_verdict(scheduler, is_about_server ? other : origin, is_about_server ? origin : other,
+                    cut)) {
+    disputes_open(scheduler, origin, other, cut);
+    return true;
+  }
   Ctl__Cut relayed = CTL__CUT__INIT;
+  relayed.is_between_servers = is_between_servers;
   relayed.role = origin_role;
   relayed.rank =
       job_is_guest(origin) ? (int)origin->index : node_info_rank(&origin->node, origin_role);
@@ -60,14 +81,19 @@ bool notices_declare(struct scheduler *scheduler, struct member_record *worker,
       !text_is_word(declaration->placement, PLACEMENT_CAPACITY))
     return false;
   size_t known = scheduler->declarations.count;
+  struct error refusal = {0};
+  bool is_custom = strcmp(declaration->placement, CUSTOM_PLACEMENT) == 0;
   const struct declaration *first =
-      job_is_guest(worker) ? declarations_find(&scheduler->declarations, declaration->app)
-                           : declarations_add(&scheduler->declarations, declaration->app,
-                                              worker->node.worker_rank, declaration->placement);
+      is_custom ? NULL : declarations_find(&scheduler->declarations, declaration->app);
+  bool is_refused = !first && moves_accept_placement(scheduler, declaration->placement, &refusal);
   Ctl__Declaration answer = CTL__DECLARATION__INIT;
   answer.app = declaration->app;
-  if (job_is_guest(worker))
+  answer.refusal = refusal.text;
+  if (job_is_guest(worker) || is_custom || is_refused)
     answer.placement = declaration->placement;
+  else
+    first = declarations_add(&scheduler->declarations, declaration->app, worker->node.worker_rank,
+                             declaration->placement);
   if (first) {
     answer.placement = (char *)first->placement;
     answer.worker_rank = first->worker_rank;

@@ -4,8 +4,10 @@
 #include "control/scheduler/job.h"
 
 #include "control/protocol/roster.h"
+#include "control/protocol/shard_messages.h"
 
 #include <sodium.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,6 +30,8 @@ void recovery_clear(struct scheduler *scheduler) {
   struct recovery *recovery = &scheduler->recovery;
   codec_release(&recovery->decoding);
   free(recovery->suspected_below);
+  codec_free(recovery->plan);
+  recovery->plan = NULL;
   recovery->view = NULL;
   recovery->suspected_below = NULL;
 }
@@ -37,7 +41,7 @@ void recovery_clear(struct scheduler *scheduler) {
 /* The nodes that have joined so far can only be replacements. Returns false when out of memory. */
 static bool begin(struct scheduler *scheduler, const uint8_t *secret) {
   struct recovery *recovery = &scheduler->recovery;
-  size_t rank_count = (size_t)scheduler->servers.count + (size_t)scheduler->workers.count;
+  size_t rank_count = (size_t)scheduler->workers.count + MAX_RANKS;
   recovery->suspected_below = calloc(rank_count, sizeof *recovery->suspected_below);
   if (!recovery->suspected_below)
     return false;
@@ -57,13 +61,16 @@ static bool begin(struct scheduler *scheduler, const uint8_t *secret) {
   return true;
 }
 
+/* The job may have gained servers. */
 static bool is_rank_valid(struct scheduler *scheduler, unsigned roles, unsigned role, int rank) {
-  return roles & role ? rank >= 0 && rank < job_ranks(scheduler, role)->count : rank == -1;
+  int count = role == PSLITE_SERVER ? MAX_RANKS : scheduler->workers.count;
+  return roles & role ? rank >= 0 && rank < count : rank == -1;
 }
 
 static bool is_well_formed(struct scheduler *scheduler, const Ctl__Rejoin *rejoin, unsigned roles) {
   return rejoin->secret.len == JOB_SECRET_SIZE && rejoin->n_passes == ROLE_SETS &&
          rejoin->guest_slot < MAX_RANKS && rejoin->incarnation <= INT_MAX &&
+         text_is_word(rejoin->fixed_placement, PLACEMENT_CAPACITY) &&
          is_rank_valid(scheduler, roles, PSLITE_SERVER, rejoin->server_rank) &&
          is_rank_valid(scheduler, roles, PSLITE_WORKER, rejoin->worker_rank);
 }
@@ -90,10 +97,14 @@ static void take_report(struct scheduler *scheduler, struct member_record *recor
   record->node.worker_rank = rejoin->worker_rank;
   record->node.incarnation = rejoin->incarnation;
   record->index = rejoin->guest_slot;
-  record->returned =
-      (struct return_report){.stage = RETURN_TELLING,
-                             .version = {rejoin->scheduler_incarnation, rejoin->epoch,
-                                         rejoin->gone_count, rejoin->server_rank >= 0}};
+  record->returned = (struct return_report){
+      .stage = RETURN_TELLING,
+      .version = {rejoin->scheduler_incarnation, rejoin->epoch, rejoin->gone_count,
+                  rejoin->map_epoch, rejoin->server_rank >= 0}};
+  record->progress.is_draining = rejoin->is_draining && record->node.roles == PSLITE_SERVER;
+  if (*rejoin->fixed_placement)
+    (void)snprintf(scheduler->moves.fixed_placement, PLACEMENT_CAPACITY, "%s",
+                   rejoin->fixed_placement);
   record->returned.restart_count = rejoin->restart_count;
   memcpy(record->returned.passes, rejoin->passes, sizeof record->returned.passes);
   if (rejoin->next_guest > scheduler->guests.next_number)
@@ -138,7 +149,7 @@ void recovery_on_rejoin(struct scheduler *scheduler, struct connection *connecti
 /* ---- What it knows ---- */
 
 static uint64_t *suspicion_of(struct scheduler *scheduler, unsigned role, int rank) {
-  int first = role == PSLITE_WORKER ? scheduler->servers.count : 0;
+  int first = role == PSLITE_SERVER ? scheduler->workers.count : 0;
   return &scheduler->recovery.suspected_below[first + rank];
 }
 
@@ -161,12 +172,43 @@ static bool is_later(const struct view_version *a, const struct view_version *b)
     return a->scheduler_incarnation > b->scheduler_incarnation;
   if (a->epoch != b->epoch)
     return a->epoch > b->epoch;
-  return a->gone_count != b->gone_count ? a->gone_count > b->gone_count
-                                        : a->is_of_server > b->is_of_server;
+  if (a->gone_count != b->gone_count)
+    return a->gone_count > b->gone_count;
+  return a->map_epoch != b->map_epoch ? a->map_epoch > b->map_epoch
+                                      : a->is_of_server > b->is_of_server;
 }
 
 static bool would_bring_news(const struct recovery *recovery, const struct member_record *record) {
   return !recovery->view || is_later(&record->returned.version, &recovery->version);
+}
+
+static bool has_valid_map(const struct scheduler *scheduler, const Ctl__Roster *view) {
+  struct shard_map *map = NULL;
+  struct error ignored = {0};
+  if (view->map && shard_messages_read_map(view->map, scheduler->moves.planner.map,
+                                           (uint32_t)roster_server_count(view, scheduler->settings),
+                                           &map, &ignored))
+    return false;
+  free(map);
+  return true;
+}
+
+static bool take_plan(struct recovery *recovery, ProtobufCBinaryData bytes) {
+  struct decoding decoding;
+  const Ctl__ToNode *message = codec_read_to_node(&decoding, bytes.data, bytes.len);
+  bool is_valid = message && message->kind_case == CTL__TO_NODE__KIND_PLAN &&
+                  message->plan->version <= INT64_MAX;
+  uint64_t version = is_valid ? message->plan->version : 0;
+  codec_release(&decoding);
+  if (version <= recovery->plan_version)
+    return is_valid;
+  struct packet *plan = codec_copy(bytes.data, bytes.len);
+  if (plan) {
+    codec_free(recovery->plan);
+    recovery->plan = plan;
+    recovery->plan_version = version;
+  }
+  return plan != NULL;
 }
 
 static bool take_view(struct scheduler *scheduler, const struct member_record *record,
@@ -175,8 +217,11 @@ static bool take_view(struct scheduler *scheduler, const struct member_record *r
   struct decoding decoding;
   struct error ignored = {0};
   const Ctl__ToNode *view = codec_read_to_node(&decoding, bytes.data, bytes.len);
-  bool is_valid = view && view->kind_case == CTL__TO_NODE__KIND_ROSTER &&
-                  roster_check(view->roster, scheduler->settings, &ignored) == PSLITE_OK;
+  bool is_valid =
+      view && view->kind_case == CTL__TO_NODE__KIND_ROSTER &&
+      roster_check(view->roster, scheduler->settings, &ignored) == PSLITE_OK &&
+      has_valid_map(scheduler, view->roster) &&
+      job_grow_servers(scheduler, roster_server_count(view->roster, scheduler->settings));
   if (is_valid && would_bring_news(recovery, record)) {
     codec_release(&recovery->decoding);
     recovery->decoding = decoding;
@@ -209,6 +254,8 @@ static bool handle(struct scheduler *scheduler, struct member_record *record,
     return true;
   case CTL__TO_SCHEDULER__KIND_DECLARATION:
     return stage == RETURN_TELLING && take_declaration(scheduler, message->declaration);
+  case CTL__TO_SCHEDULER__KIND_PLAN:
+    return stage == RETURN_TELLING && take_plan(&scheduler->recovery, message->plan);
   case CTL__TO_SCHEDULER__KIND_CUT:
     if (!message->cut->is_doubt && !job_is_guest(record))
       suspect(scheduler, message->cut->role, message->cut->rank, message->cut->incarnation);
@@ -275,7 +322,8 @@ static void choose_holders(struct scheduler *scheduler) {
   LIST_EACH (entry, &scheduler->recovery.returners) {
     struct member_record *record = returner_of(entry);
     for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
-      if (!is_ready_member(record) || !(record->node.roles & role))
+      if (!is_ready_member(record) || !(record->node.roles & role) ||
+          node_info_rank(&record->node, role) >= job_ranks(scheduler, role)->count)
         continue;
       struct member_record **holder =
           &job_ranks(scheduler, role)->holders[node_info_rank(&record->node, role)];

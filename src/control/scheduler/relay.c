@@ -17,8 +17,9 @@ struct relay {
   struct member_record *sender;
   Ctl__Command command; /* without its body */
   size_t cost;
-  uint32_t owed;   /* how many replies are missing */
-  uint8_t owing[]; /* a bit for each record, set while it owes a reply */
+  uint32_t owed;         /* how many replies are missing */
+  uint32_t record_count; /* when the command was sent */
+  uint8_t owing[];       /* a bit for each record, set while it owes a reply */
 };
 
 /* Writes who a message comes from. A joint node appears as a worker if `roles` includes that
@@ -53,7 +54,8 @@ static void free_relay(struct scheduler *scheduler, struct relay *relay) {
 }
 
 static bool owes(const struct relay *relay, const struct member_record *record) {
-  return relay->owing[record->index / CHAR_BIT] >> (record->index % CHAR_BIT) & 1;
+  return record->index < relay->record_count &&
+         (relay->owing[record->index / CHAR_BIT] >> (record->index % CHAR_BIT) & 1);
 }
 
 static void toggle_owing(struct relay *relay, const struct member_record *record) {
@@ -94,6 +96,7 @@ static pslite_status make_relay(struct scheduler *scheduler, struct member_recor
   relay->id = scheduler->last_relay_id;
   list_append(&scheduler->relays, &relay->link);
   relay->sender = sender;
+  relay->record_count = scheduler->record_count;
   ctl__command__init(&relay->command);
   relay->command.id = command->id;
   relay->command.role = command->role;
@@ -124,7 +127,8 @@ static void forward(struct scheduler *scheduler, struct relay *relay, ProtobufCB
   struct packet *packet = codec_encode(TO_NODE(COMMAND, command, &command));
   for (uint32_t index = first; index < end; index++) {
     struct member_record *record = scheduler->records[index];
-    if (!(record->node.roles & relay->command.role))
+    if (!(record->node.roles & relay->command.role) ||
+        (record->state == RECORD_VACANT && end - first > 1))
       continue;
     if (record->node.lost) {
       pass_loss(scheduler, relay, record);

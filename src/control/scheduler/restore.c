@@ -3,9 +3,12 @@
  * the usual way. */
 #include "control/scheduler/job.h"
 
+#include "control/protocol/roster.h"
+#include "control/protocol/shard_messages.h"
 #include "van/addresses.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* The ids of relayed commands begin with the scheduler's incarnation, so that a late reply to a
  * command of an earlier scheduler matches none. */
@@ -13,6 +16,11 @@
 
 /* The old scheduler may have admitted guests of which no other node has heard. */
 #define SKIPPED_GUEST_NUMBERS MAX_RANKS
+
+/* Likewise, it may have told a node that has not returned of later plans and maps. A plan's version
+ * begins with the scheduler's incarnation. */
+#define PLAN_VERSION_BITS 32
+#define SKIPPED_EPOCHS 1000
 
 struct member_record *restore_find_holder(struct scheduler *scheduler, const Ctl__Member *member) {
   struct member_record *holder = member->server_rank >= 0
@@ -66,6 +74,7 @@ static void restore_member(struct scheduler *scheduler, uint32_t index, const Ct
   struct member_record *record = scheduler->records[index];
   record->node.joined_in = member->joined_in;
   record->node.host_id = member->host_id;
+  record->node.is_added = member->is_added && record->node.roles == PSLITE_SERVER;
   record->node.lacks_values = member->lacks_values;
   record->node.finished = member->finished && member->worker_rank >= 0;
   record->node.departed = member->departed && member->lost;
@@ -79,9 +88,79 @@ static void restore_member(struct scheduler *scheduler, uint32_t index, const Ct
       scheduler->sets[roles].passes = record->returned.passes[roles];
 }
 
+/* Takes the view's map and the latest plan. Returns false when out of memory. A plan that does not
+ * fit the job gives no shard a follower. */
+static bool restore_shards(struct scheduler *scheduler) {
+  const struct recovery *recovery = &scheduler->recovery;
+  struct planner *planner = &scheduler->moves.planner;
+  uint32_t count = (uint32_t)roster_server_count(recovery->view, scheduler->settings);
+  struct error ignored = {0};
+  struct shard_map *map = NULL;
+  if (recovery->view->map) {
+    if (shard_messages_read_map(recovery->view->map, planner->map, count, &map, &ignored))
+      return false;
+    planner->map->epoch = map->epoch;
+    memcpy(planner->map->servers, map->servers, map->shard_count * sizeof *map->servers);
+    memcpy(planner->map->ranks, map->ranks, map->server_count * sizeof *map->ranks);
+    free(map);
+  }
+  if (!recovery->plan)
+    return true;
+  struct decoding decoding;
+  const Ctl__ToNode *message =
+      codec_read_to_node(&decoding, recovery->plan->bytes, recovery->plan->size);
+  struct shard_plan *plan = NULL;
+  pslite_status status =
+      message ? shard_messages_read_plan(message->plan, planner->map, count, &plan, &ignored)
+              : PSLITE_NO_MEMORY;
+  if (!status) {
+    free(planner->plan);
+    planner->plan = plan;
+    scheduler->recovery.members_epoch = message->plan->members_epoch;
+  }
+  codec_release(&decoding);
+  return status != PSLITE_NO_MEMORY;
+}
+
+/* Whether the holder of a rank is still the server that the restored plan means. */
+static bool is_planned(const struct scheduler *scheduler, uint32_t rank) {
+  const struct node_info *node = &scheduler->servers.holders[rank]->node;
+  return !node->lost && node->joined_in <= scheduler->recovery.members_epoch;
+}
+
+/* Keeps only the complete followers. The next plan then cancels every copy, and lifts every seal.
+ */
+static void restore_moves(struct scheduler *scheduler) {
+  struct moves *moves = &scheduler->moves;
+  struct planner *planner = &moves->planner;
+  for (uint32_t shard = 0; shard < planner->map->shard_count; shard++) {
+    for (size_t i = 0; i < MAX_FOLLOWERS; i++) {
+      struct follower *entry = &planner->plan->followers[shard][i];
+      if (!entry->is_complete || !is_planned(scheduler, entry->server) ||
+          !is_planned(scheduler, planner->map->servers[shard]))
+        *entry = (struct follower){.server = NO_SERVER};
+    }
+  }
+  planner_count(planner);
+  moves->next_epoch = planner->map->epoch + SKIPPED_EPOCHS + planner->map->server_count;
+  moves->changed_at = scheduler->awake_time;
+  moves->is_plan_due = scheduler->recovery.plan || planner->replicas > 1 || planner->map->epoch;
+  uint64_t least = (uint64_t)scheduler->records[0]->node.incarnation << PLAN_VERSION_BITS;
+  if (moves->is_plan_due)
+    planner->plan->version = max_size(scheduler->recovery.plan_version, least & INT64_MAX);
+  for (size_t i = 0; i < scheduler->declarations.count; i++) {
+    struct error ignored = {0};
+    (void)moves_accept_placement(scheduler, scheduler->declarations.all[i].placement, &ignored);
+  }
+}
+
 static void restore_members(struct scheduler *scheduler) {
   const Ctl__Roster *view = scheduler->recovery.view;
   scheduler->epoch = view->members[0]->joined_in;
+  scheduler->servers.count = roster_server_count(view, scheduler->settings);
+  scheduler->moves.planner.map->server_count = (uint32_t)scheduler->servers.count;
+  scheduler->moves.planner.replicas = view->has_replicas ? 2 : 1;
+  planner_count(&scheduler->moves.planner);
   for (uint32_t index = 1; index < scheduler->record_count; index++)
     restore_member(scheduler, index, view->members[index]);
   scheduler->servers.joined = scheduler->servers.count;
@@ -100,6 +179,12 @@ static void restore_members(struct scheduler *scheduler) {
   job_set_phase(scheduler, JOB_RUNNING);
 }
 
+/* The old scheduler may have told others of a drain's end, and died before the server heard. */
+static bool was_drained(const struct scheduler *scheduler, const struct member_record *record) {
+  return record->progress.is_draining && record->node.server_rank < scheduler->servers.count &&
+         scheduler->servers.holders[record->node.server_rank]->state == RECORD_VACANT;
+}
+
 static void settle_other_returners(struct scheduler *scheduler) {
   size_t next_guest = (size_t)scheduler->guests.next_number + SKIPPED_GUEST_NUMBERS;
   scheduler->guests.next_number = (uint32_t)min_size(next_guest, (size_t)INT_MAX + 1);
@@ -107,6 +192,8 @@ static void settle_other_returners(struct scheduler *scheduler) {
     struct member_record *record = CONTAINER_OF(entry, struct member_record, in_candidates);
     if (record->returned.stage == RETURN_NONE)
       job_set_connection_state(scheduler, record->connection, CONNECTION_CANDIDATE);
+    else if (was_drained(scheduler, record))
+      job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__DRAINED, PSLITE_OK, NULL);
     else if (record->returned.stage < RETURN_READY || !job_is_guest(record) ||
              !guests_restore(scheduler, record))
       job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__EXPELLED, PSLITE_PEER_LOST,
@@ -159,7 +246,8 @@ static void tell_nodes(struct scheduler *scheduler) {
 
 /* A worker that had finished may have departed meanwhile, and the job needs nothing more of it. */
 static void lose_absent_members(struct scheduler *scheduler) {
-  for (uint32_t index = 1; index < scheduler->record_count; index++) {
+  for (uint32_t index = 1; index < scheduler->record_count && scheduler->phase == JOB_RUNNING;
+       index++) {
     struct member_record *record = scheduler->records[index];
     if (record->connection || record->node.lost)
       continue;
@@ -173,10 +261,14 @@ static void lose_absent_members(struct scheduler *scheduler) {
 }
 
 void restore_job(struct scheduler *scheduler) {
-  if (!find_records(scheduler))
+  if (!restore_shards(scheduler) || !find_records(scheduler))
     return;
   restore_members(scheduler);
+  restore_moves(scheduler);
   settle_other_returners(scheduler);
   tell_nodes(scheduler);
+  scheduler->moves.is_held = true;
   lose_absent_members(scheduler);
+  scheduler->moves.is_held = false;
+  moves_review(scheduler);
 }

@@ -18,19 +18,9 @@ pslite_status scheduler_create(const struct settings *settings, const struct hos
                                struct error *error) {
   size_t most = (size_t)settings->server_count + (size_t)settings->worker_count + 1;
   struct scheduler *scheduler = malloc(sizeof *scheduler);
-  struct member_record **records =
-      /* One array holds the records, and after them the holders of the ranks. */
-      calloc(2 * most, sizeof(struct member_record *));
-  struct member_record *own = job_make_record(PSLITE_SCHEDULER, hosts->advertised,
-                                              net_machine_id().text, "", settings->job_id);
-  if (!scheduler || !records || !own) {
-    free(scheduler);
-    free(records);
-    free(own);
-    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the scheduler of %zu nodes", most);
-  }
-  own->node.follows_scheduler = net_is_wildcard(hosts->listening);
-  records[0] = own;
+  if (!scheduler)
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the scheduler");
+  size_t pointer_size = sizeof(struct member_record *);
   *scheduler = (struct scheduler){
       .settings = settings,
       .log = log,
@@ -39,17 +29,30 @@ pslite_status scheduler_create(const struct settings *settings, const struct hos
       .now = now,
       .shortest_timeout = settings->peer_timeout,
       .rejoin_timeout = settings->rejoin_timeout,
-      .records = records,
-      .record_count = 1,
+      .records = calloc(most, pointer_size),
       .guests.next_number = (uint32_t)settings->worker_count,
       .relays_by_id = HASH_TABLE_OF(struct relay *),
-      .servers = {records + most, settings->server_count, 0},
-      .workers = {records + most + settings->server_count, settings->worker_count, 0},
+      .servers = {calloc(most, pointer_size), settings->server_count, 0},
+      .workers = {calloc(most, pointer_size), settings->worker_count, 0},
+      .moves.next_epoch = 1,
   };
   list_init(&scheduler->candidates);
   list_init(&scheduler->recovery.returners);
   list_init(&scheduler->relays);
   list_init(&scheduler->survey.queries);
+  list_init(&scheduler->moves.drain_requests);
+  list_init(&scheduler->disputes);
+  struct member_record *own = job_make_record(PSLITE_SCHEDULER, hosts->advertised,
+                                              net_machine_id().text, "", settings->job_id);
+  if (!own || !scheduler->records || !scheduler->servers.holders || !scheduler->workers.holders ||
+      !planner_init(&scheduler->moves.planner, (uint32_t)settings->server_count,
+                    settings->replicas > 1 ? 2 : 1)) {
+    free(own);
+    scheduler_destroy(scheduler);
+    return FAIL(error, PSLITE_NO_MEMORY, "no memory for the scheduler of %zu nodes", most);
+  }
+  own->node.follows_scheduler = net_is_wildcard(hosts->listening);
+  scheduler->records[scheduler->record_count++] = own;
   randombytes_buf(scheduler->secret, sizeof scheduler->secret);
   *result = scheduler;
   return PSLITE_OK;
@@ -70,6 +73,11 @@ void scheduler_destroy(struct scheduler *scheduler) {
   failure_clear(&scheduler->late_refusal);
   sodium_memzero(scheduler->secret, sizeof scheduler->secret);
   declarations_clear(&scheduler->declarations);
+  disputes_forget(scheduler, NULL);
+  planner_free(&scheduler->moves.planner);
+  codec_free(scheduler->moves.plan);
+  free(scheduler->servers.holders);
+  free(scheduler->workers.holders);
   free(scheduler->records);
   free(scheduler);
 }
@@ -120,6 +128,8 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
   case CTL__TO_SCHEDULER__KIND_PING:
     if (message->ping->number == record->last_ping)
       record->last_answered_ping = record->last_ping;
+    if (message->ping->number)
+      disputes_review(scheduler);
     return true;
   case CTL__TO_SCHEDULER__KIND_LEAVE:
     on_leave(scheduler, record, message->leave);
@@ -144,8 +154,14 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
   case CTL__TO_SCHEDULER__KIND_DECLARATION:
     return is_running && notices_declare(scheduler, record, message->declaration);
   case CTL__TO_SCHEDULER__KIND_SHARD_REPORT:
+    return is_running && moves_on_report(scheduler, record, message->shard_report);
   case CTL__TO_SCHEDULER__KIND_ROUTED_EPOCH:
-    return is_running;
+    drains_on_epoch(scheduler, record, message->routed_epoch);
+    return true;
+  case CTL__TO_SCHEDULER__KIND_DRAIN:
+    if (is_counted)
+      drains_on_request(scheduler, record->connection, message->drain);
+    return is_counted;
   case CTL__TO_SCHEDULER__KIND_FINISH:
     return is_counted && on_finish(scheduler, record);
   default:
@@ -165,6 +181,8 @@ static void handle_outsider(struct scheduler *scheduler, struct connection *conn
   } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_QUERY &&
              message->query->magic == CONTROL_MAGIC) {
     survey_on_query(scheduler, connection);
+  } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_DRAIN) {
+    drains_on_request(scheduler, connection, message->drain);
   } else if (connection->state == CONNECTION_NEW && kind == CTL__TO_SCHEDULER__KIND_SUCCESSOR) {
     admission_yield(scheduler, message->successor->job_id);
     job_disconnect(scheduler, connection);
@@ -209,6 +227,8 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
   scheduler->awake_time = awake_time;
   liveness_check(scheduler);
   recovery_review(scheduler);
+  disputes_review(scheduler);
+  moves_tick(scheduler);
   admission_review(scheduler);
   startup_review(scheduler);
   startup_tell_progress(scheduler);
@@ -220,8 +240,9 @@ int64_t scheduler_shortest_timeout(const struct scheduler *scheduler) {
   return scheduler->shortest_timeout;
 }
 
-size_t scheduler_guest_count(const struct scheduler *scheduler) {
-  return scheduler->guests.count;
+size_t scheduler_later_node_count(const struct scheduler *scheduler) {
+  return scheduler->guests.count +
+         (size_t)(scheduler->servers.count - scheduler->settings->server_count);
 }
 
 bool scheduler_is_done(const struct scheduler *scheduler) {

@@ -26,6 +26,7 @@ enum connection_state {
   CONNECTION_RETURNING, /* it waits for a restarted scheduler to take the job up */
   CONNECTION_MEMBER,
   CONNECTION_QUERYING,  /* it is not a node, and waits for the job's status */
+  CONNECTION_DRAINING,  /* it is not a node, and waits for a server to be drained */
   CONNECTION_DISMISSED, /* the scheduler waits for its goodbye */
   CONNECTION_DONE
 };
@@ -40,11 +41,13 @@ struct connection {
   char reached_at[HOST_CAPACITY]; /* the scheduler's end of the connection, or "" */
   enum connection_state state;
   struct member_record *record;
-  struct list in_queries;
+  struct list in_queries;                    /* or among the requests for drains */
+  const struct member_record *awaited_drain; /* in CONNECTION_DRAINING */
 };
 
 static inline bool connection_may_last(const struct connection *connection) {
-  return connection->state == CONNECTION_MEMBER || connection->state == CONNECTION_RETURNING;
+  return connection->state == CONNECTION_MEMBER || connection->state == CONNECTION_RETURNING ||
+         connection->state == CONNECTION_DRAINING;
 }
 
 /* `settings` and `log` must outlive the scheduler. */
@@ -63,7 +66,8 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
 /* Returns the shortest peer timeout in the job, which sets the rate of the ticks. */
 int64_t scheduler_shortest_timeout(const struct scheduler *scheduler);
 
-size_t scheduler_guest_count(const struct scheduler *scheduler);
+/* How many guests and added ranks the job has, beyond the nodes that it began with. */
+size_t scheduler_later_node_count(const struct scheduler *scheduler);
 
 /* Unless the job has ended, tells every node that the scheduler is leaving. `reason` may be "". */
 void scheduler_leave(struct scheduler *scheduler, const char *reason);

@@ -1,5 +1,6 @@
 /* The start of a job: telling the nodes what it waits for, sending them the roster (the list of all
  * members), and waiting until all have made their links. */
+#include "control/protocol/roster.h"
 #include "control/scheduler/job.h"
 
 #include <stdlib.h>
@@ -100,6 +101,7 @@ static void write_member(Ctl__Member *message, const struct node_info *node,
   message->lost = node->lost;
   message->finished = node->finished;
   message->departed = node->departed;
+  message->is_added = node->is_added;
   message->lacks_values = node->lacks_values;
   message->follows_scheduler = node->follows_scheduler;
   message->threads = node->threads;
@@ -127,7 +129,9 @@ static struct packet *encode_roster(const struct scheduler *scheduler, bool with
       if (scheduler->records[index]->loss.message)
         members[index].loss = scheduler->records[index]->loss.message;
     }
-    packet = codec_encode(TO_NODE(ROSTER, roster, &roster));
+    roster.added_ranks = (uint32_t)(scheduler->servers.count - scheduler->settings->server_count);
+    packet =
+        roster_encode(&roster, scheduler->moves.planner.map, scheduler->moves.planner.replicas);
   }
   free(members);
   free(roster.members);
@@ -135,7 +139,7 @@ static struct packet *encode_roster(const struct scheduler *scheduler, bool with
 }
 
 void startup_send_roster(struct scheduler *scheduler, struct member_record *record) {
-  bool with_addresses = record->node.roles & (PSLITE_WORKER | PSLITE_GUEST);
+  bool with_addresses = record->node.roles != PSLITE_SCHEDULER;
   if (!scheduler->rosters[with_addresses])
     scheduler->rosters[with_addresses] = encode_roster(scheduler, with_addresses);
   job_send_packet(scheduler, record, scheduler->rosters[with_addresses]);
@@ -155,19 +159,22 @@ void startup_welcome(struct scheduler *scheduler, struct member_record *record) 
   for (message.passes = passes; message.n_passes < ROLE_SETS; message.n_passes++)
     passes[message.n_passes] = scheduler->sets[message.n_passes].passes;
   message.next_guest = scheduler->guests.next_number;
+  message.is_running = scheduler->phase == JOB_RUNNING && record != scheduler->records[0];
   if (job_is_guest(record)) {
     message.guest_number = record->node.incarnation;
-    message.server_count = (uint32_t)scheduler->servers.count;
+    message.server_count = (uint32_t)settings->server_count;
     message.worker_count = (uint32_t)scheduler->workers.count;
     message.encrypt = scheduler->settings->encrypt;
   }
   job_send(scheduler, record, TO_NODE(WELCOME, welcome, &message));
   startup_send_roster(scheduler, record);
+  moves_introduce(scheduler, record);
 }
 
 static void publish_roster(struct scheduler *scheduler) {
   ranks_assign(scheduler);
   job_set_phase(scheduler, JOB_LINKING);
+  moves_start(scheduler);
   for (uint32_t index = 0; index < scheduler->record_count; index++)
     startup_welcome(scheduler, scheduler->records[index]);
 }
@@ -199,22 +206,16 @@ void startup_on_admitted(struct scheduler *scheduler, struct member_record *reco
 void startup_introduce_replacement(struct scheduler *scheduler, struct member_record *record) {
   job_forget_rosters(scheduler);
   startup_welcome(scheduler, record);
-  struct packet *packets[2];
-  for (size_t with_addresses = 0; with_addresses < COUNT_OF(packets); with_addresses++) {
-    Ctl__Member node;
-    write_member(&node, &record->node, NULL, with_addresses);
-    packets[with_addresses] = codec_encode(TO_NODE(REPLACED, replaced, &node));
-  }
-  for (uint32_t index = 0; index < scheduler->record_count; index++) {
-    struct member_record *other = scheduler->records[index];
-    if (other != record)
-      job_send_packet(scheduler, other, packets[!!(other->node.roles & PSLITE_WORKER)]);
-  }
+  Ctl__Member node;
+  write_member(&node, &record->node, NULL, true);
+  struct packet *packet = codec_encode(TO_NODE(REPLACED, replaced, &node));
+  for (uint32_t index = 0; index < scheduler->record_count; index++)
+    if (scheduler->records[index] != record)
+      job_send_packet(scheduler, scheduler->records[index], packet);
   for (uint32_t slot = 0; slot < scheduler->guests.slot_count; slot++)
     if (scheduler->guests.slots[slot])
-      job_send_packet(scheduler, scheduler->guests.slots[slot], packets[1]);
-  codec_free(packets[0]);
-  codec_free(packets[1]);
+      job_send_packet(scheduler, scheduler->guests.slots[slot], packet);
+  codec_free(packet);
 }
 
 void startup_ready(struct scheduler *scheduler, struct member_record *record) {

@@ -52,6 +52,8 @@ static void describe(const struct scheduler *scheduler, struct member_record *re
   int64_t unheard = scheduler->awake_time - record->heartbeat.heard_at;
   if (job_is_guest(record) && unheard > record->heartbeat.shorter_timeout / 2)
     to->silence = unheard;
+  if (record->node.server_rank >= 0 && scheduler->phase >= JOB_LINKING)
+    shard_status_describe_server(scheduler, record, to);
   if (record->report)
     to->report = (ProtobufCBinaryData){record->report->size, record->report->bytes};
 }
@@ -68,7 +70,7 @@ static struct packet *encode_status(const struct scheduler *scheduler) {
   status.nodes = calloc(count, sizeof(Ctl__NodeStatus *));
   Ctl__NodeStatus *nodes = calloc(count, sizeof *nodes);
   struct packet *packet = NULL;
-  if (status.nodes && nodes) {
+  if (status.nodes && nodes && shard_status_describe_job(scheduler, &status)) {
     for (size_t index = 0; index < count; index++)
       status.nodes[index] = &nodes[index];
     for (size_t index = 0; index < status.n_nodes; index++)
@@ -82,6 +84,7 @@ static struct packet *encode_status(const struct scheduler *scheduler) {
   }
   free(nodes);
   free(status.nodes);
+  free(status.moves);
   return packet;
 }
 

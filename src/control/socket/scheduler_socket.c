@@ -312,7 +312,7 @@ static void accept_connections(struct scheduler_socket *socket, int listener) {
 }
 
 static void end_overdue(struct scheduler_socket *socket) {
-  size_t limit = socket->open_limit + scheduler_guest_count(socket->scheduler);
+  size_t limit = socket->open_limit + scheduler_later_node_count(socket->scheduler);
   for (struct tcp_connection *outsider;
        (outsider = oldest(socket, TCP_STATE_OUTSIDER)) &&
        (socket->open_count > limit || socket->awake_time - outsider->since >= GREETING_TIME);)

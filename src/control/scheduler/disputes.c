@@ -1,0 +1,123 @@
+/* A node that has given a peer up never talks to it again. If the job may be able to go on without
+ * one of the two, the scheduler removes the one that costs less. It does so only when the other has
+ * answered a ping, so that a dead or frozen node never costs a healthy one. */
+#include "control/scheduler/job.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* How long two equals wait for other nodes' reports to show which of them is cut off. */
+#define TIE_WAIT (500 * MILLISECOND)
+
+/* What it costs the job to lose a node, from the least to the most. */
+enum cost {
+  COST_GUEST,
+  COST_EMPTY_SERVER,
+  COST_CUT_OFF_WORKER, /* a server has just been removed for it, and it cannot reach another */
+  COST_COVERED_SERVER,
+  COST_WORKER,
+  COST_VALUES
+};
+
+struct dispute {
+  struct list link;
+  struct member_record *reporter;
+  struct member_record *other;
+  bool holds_calls; /* a worker or a guest cannot go on until the dispute ends */
+  uint64_t ping;
+  int64_t began_at; /* in awake time */
+  char reason[MAX_REASON_SIZE];
+};
+
+static struct dispute *dispute_of(struct list *entry) {
+  return CONTAINER_OF(entry, struct dispute, link);
+}
+
+static const struct planner_server *server_of(const struct scheduler *scheduler,
+                                              const struct member_record *record) {
+  return &scheduler->moves.planner.servers[record->node.server_rank];
+}
+
+static enum cost find_cost(const struct scheduler *scheduler, const struct dispute *dispute,
+                           const struct member_record *record) {
+  if (job_is_guest(record))
+    return COST_GUEST;
+  if ((record->node.roles & PSLITE_SERVER) && server_of(scheduler, record)->unreplicated)
+    return COST_VALUES;
+  if (record->node.roles & PSLITE_WORKER)
+    return dispute->began_at < record->spared_until ? COST_CUT_OFF_WORKER : COST_WORKER;
+  return job_owned_shards(scheduler, record) ? COST_COVERED_SERVER : COST_EMPTY_SERVER;
+}
+
+/* Returns the node to remove now, or NULL. Two servers that both have the only copy of a shard stay
+ * until one of them has none. A worker waits a while for a server that is making its replicas. */
+static struct member_record *find_loser(struct scheduler *scheduler,
+                                        const struct dispute *dispute) {
+  enum cost reporter_cost = find_cost(scheduler, dispute, dispute->reporter);
+  enum cost other_cost = find_cost(scheduler, dispute, dispute->other);
+  bool removes_reporter = reporter_cost < other_cost || other_cost == COST_VALUES;
+  struct member_record *kept = removes_reporter ? dispute->other : dispute->reporter;
+  enum cost cost = removes_reporter ? reporter_cost : other_cost;
+  int64_t waited = scheduler->awake_time - dispute->began_at;
+  if (!job_has_answered(scheduler, kept, dispute->ping) ||
+      (reporter_cost == other_cost && waited < TIE_WAIT) ||
+      (cost >= COST_WORKER && !dispute->holds_calls) ||
+      (cost >= COST_WORKER && (kept->node.roles & PSLITE_SERVER) &&
+       server_of(scheduler, kept)->is_copying && waited < scheduler->settings->peer_timeout))
+    return NULL;
+  return removes_reporter ? dispute->reporter : dispute->other;
+}
+
+/* Returns whether it has removed a node, which frees this dispute and perhaps others. */
+static bool review(struct scheduler *scheduler, struct dispute *dispute) {
+  if (dispute->other->connection->is_disconnected && !job_is_guest(dispute->reporter)) {
+    liveness_lose_connection(scheduler, dispute->other);
+    return true;
+  }
+  struct member_record *loser = find_loser(scheduler, dispute);
+  if (!loser)
+    return false;
+  struct member_record *kept = loser == dispute->other ? dispute->reporter : dispute->other;
+  if (job_owned_shards(scheduler, loser))
+    kept->spared_until = scheduler->awake_time + scheduler->settings->peer_timeout / 2;
+  liveness_lose(scheduler, loser, "it and %s cannot reach each other: %s",
+                node_info_name(&kept->node).text, dispute->reason);
+  return true;
+}
+
+void disputes_review(struct scheduler *scheduler) {
+  struct list *disputes = &scheduler->disputes;
+  for (struct list *entry = disputes->next; entry != disputes && scheduler->phase == JOB_RUNNING;)
+    entry = review(scheduler, dispute_of(entry)) ? disputes->next : entry->next;
+}
+
+void disputes_open(struct scheduler *scheduler, struct member_record *reporter,
+                   struct member_record *other, const Ctl__Cut *cut) {
+  LIST_EACH (entry, &scheduler->disputes)
+    if (dispute_of(entry)->reporter == reporter && dispute_of(entry)->other == other)
+      return;
+  struct dispute *dispute = malloc(sizeof *dispute);
+  if (!dispute) {
+    liveness_lose(scheduler, reporter, "the scheduler had no memory for its report of a lost link");
+    return;
+  }
+  *dispute = (struct dispute){.reporter = reporter,
+                              .other = other,
+                              .holds_calls = cut->role == PSLITE_WORKER ||
+                                             reporter->node.roles != PSLITE_SERVER,
+                              .ping = ++scheduler->arrivals,
+                              .began_at = scheduler->awake_time};
+  text_escape_lines(dispute->reason, sizeof dispute->reason, cut->text, strlen(cut->text));
+  list_append(&scheduler->disputes, &dispute->link);
+  (void)review(scheduler, dispute);
+}
+
+void disputes_forget(struct scheduler *scheduler, const struct member_record *record) {
+  LIST_EACH (entry, &scheduler->disputes) {
+    struct dispute *dispute = dispute_of(entry);
+    if (!record || dispute->reporter == record || dispute->other == record) {
+      list_remove(entry);
+      free(dispute);
+    }
+  }
+}

@@ -178,7 +178,7 @@ static void a_replacement_takes_the_rank_and_the_barrier(void **state) {
   rig_await_note(worker, "replaced server 1 incarnation 1 epoch 1");
   rig_await_note(rig->nodes[1], "replaced server 1 incarnation 1 epoch 1");
   assert_int_equal(cluster_lane_count(worker->cluster, 1), 1);
-  assert_int_equal(cluster_lane_count(rig->nodes[1]->cluster, 1), 0);
+  assert_int_equal(cluster_lane_count(rig->nodes[1]->cluster, 1), 1);
   assert_int_equal(cluster_epoch(replacement->cluster), 1);
   assert_false(worker->call.has_returned);
   rig_barrier(&replacement->call, replacement, RIG_MEMBERS);

@@ -30,7 +30,7 @@ static void nodes_that_start_before_the_scheduler_join_it(void **state) {
   assert_string_equal(member_of(worker, PSLITE_SERVER, 0).host, "127.0.0.9");
   assert_true(member_of(worker, PSLITE_SERVER, 0).is_on_this_machine);
   assert_int_equal(cluster_lane_count(worker->cluster, 0), 1);
-  assert_int_equal(cluster_lane_count(server->cluster, 0), 0);
+  assert_int_equal(cluster_lane_count(server->cluster, 0), 1);
   assert_string_equal(member_of(server, PSLITE_WORKER, 0).host, "127.0.0.1");
   assert_string_equal(member_of(server, PSLITE_SCHEDULER, 0).host, "127.0.0.1");
   assert_int_equal(cluster_epoch(server->cluster), 0);

@@ -261,7 +261,7 @@ void follower_serve(struct keeper *keeper, struct served *served) {
     pslite_status status = apply_own(keeper, served, &error);
     is_spoilt = status != PSLITE_OK && status != PSLITE_PENDING;
     if (status != PSLITE_PENDING)
-      keeper_answer(served, status, error.text);
+      keeper_answer(served, status, is_spoilt ? error.text : "");
   }
   if (is_spoilt)
     atomic_store(&reader->spoilt_generation, generation);

@@ -8,13 +8,17 @@
  *   request of   key                              tag                       command
  *   a piece      the call's and piece's numbers   the epoch, tensor's size  a piece_command
  *   a round      the caller's keys, or a rank     the id                    the kind
- *   an abort     as for a piece                   the id                    the kind
+ *   an abort     the call's number, and a rank    the id                    the kind
  *
- * Each piece is summed by one server, which piece_server names. If that server is on another host,
- * the workers of a host first sum their pieces on one of their own host's servers, so that the host
- * sends each byte once. One of those workers is the piece's leader. It receives the partial sum,
- * forwards it to the piece's server, and hands the result back for the other workers. A broadcast
- * takes the same steps, and its "partial sum" is empty unless the root is on the host.
+ * Each piece is summed by one server, which owns the shard that piece_shard names. If it is on
+ * another host, the workers of a host first sum their pieces on one of their own host's servers, so
+ * that the host sends each byte once. One of those workers is the piece's leader. It receives the
+ * partial sum, forwards it to the piece's server, and hands the result back for the other workers.
+ * A broadcast takes the same steps, and its "partial sum" is empty unless the root is on the host.
+ *
+ * Hosts sum first only under the job's first shard map. When that changes, their servers return the
+ * pieces that they hold. If a leader has its partial sum by then, it relays the result to the other
+ * workers of its host through the piece's server.
  *
  * A large all-reduce may begin with exchanges (see worker_gpu.h). An exchange is sent like
  * a piece, and the pieces take the numbers after it. */
@@ -22,6 +26,7 @@
 #define PSLITE_COLLECTIVE_PROTOCOL_H
 
 #include "base/util.h"
+#include "cluster/shard_map.h"
 #include "pslite/aggregate.h"
 #include "pslite/server.h"
 
@@ -36,11 +41,12 @@ enum request_kind {
   /* Tells a server that an all-reduce or a broadcast has failed. The values are one byte with the
    * worker's status, followed by its message. */
   KIND_ABORT,
-  KIND_ABORT_UP_TO, /* the same, but every earlier call counts as failed too */
-  KIND_ROUND_KEYS,  /* the keys and values of a share */
-  KIND_ROUND_COUNT, /* tells a server, in 8 bytes, how many keys of the share it will receive */
-  KIND_ROUND_ABORT, /* the same as KIND_ABORT, for a round */
-  KIND_ROUND_COMMIT /* tells a server that every server has accepted every share */
+  KIND_ABORT_UP_TO,  /* the same, but every earlier call counts as failed too */
+  KIND_ROUND_KEYS,   /* the keys and values of a share */
+  KIND_ROUND_COUNT,  /* tells a server, in 8 bytes, how many keys of the share it will receive */
+  KIND_ROUND_ABORT,  /* the same as KIND_ABORT, for a round */
+  KIND_ROUND_COMMIT, /* tells a server that every server has accepted every share */
+  KIND_RELAY /* a broadcast of one piece's result, from its leader to the workers of its host */
 };
 
 #define KIND_BITS 4
@@ -80,6 +86,18 @@ static inline uint64_t piece_turn(uint64_t key) {
   return (key >> PIECE_BITS) + low_bits(key, PIECE_BITS);
 }
 
+/* Each lap of turns goes far from the previous lap's shards, so that a few pieces reach many owners
+ * when shards have moved. The step is odd, and near 64 divided by the square of the golden ratio.
+ */
+#define PIECE_SHARD_STEP 25
+
+static inline uint32_t piece_shard(uint64_t key, uint32_t shard_count) {
+  uint64_t turn = piece_turn(key), first_count = shard_count / SHARDS_PER_SERVER;
+  return (uint32_t)(turn % first_count * SHARDS_PER_SERVER +
+                    turn / first_count * PIECE_SHARD_STEP % SHARDS_PER_SERVER);
+}
+
+/* The owner of that shard in the first map of a job that starts with `server_count` servers. */
 static inline int piece_server(uint64_t key, int server_count) {
   return (int)(piece_turn(key) % (uint64_t)server_count);
 }
@@ -101,6 +119,10 @@ enum piece_stage {
 #define DECLINED_ALWAYS PSLITE_REFUSED   /* the server sums in the order of all workers' ranks */
 #define DECLINED_ONCE PSLITE_VALUES_LOST /* the partial sum for an average has overflowed */
 
+/* The answer to a member that must get the result in a request of KIND_RELAY. No request ends with
+ * this status for another reason. */
+#define RESULT_IS_RELAYED PSLITE_DEADLOCK
+
 #define MAX_HOST_WORKERS 64
 
 struct piece_command {
@@ -120,6 +142,7 @@ struct piece_command {
   /* These are for a broadcast. */
   unsigned label; /* an index into broadcast_labels */
   int root;
+  bool is_relay; /* it travels as KIND_RELAY, and only 1 + `other_workers` take part */
 };
 
 /* From its lowest bit, a command has the kind (4 bits), the stage (2) and `other_workers` (6). Then
@@ -131,8 +154,8 @@ static inline int32_t piece_command_encode(const struct piece_command *command) 
                       : command->type | (uint32_t)command->averages << 3 |
                             command->block_shift << 4 | (uint32_t)command->is_exchange << 8 |
                             (uint32_t)command->offers_partial_sums << 9;
-  return (int32_t)(command->kind | command->stage << 4 | (uint32_t)command->other_workers << 6 |
-                   rest << 12);
+  enum request_kind kind = command->is_relay ? KIND_RELAY : command->kind;
+  return (int32_t)(kind | command->stage << 4 | (uint32_t)command->other_workers << 6 | rest << 12);
 }
 
 static inline struct piece_command piece_command_decode(int32_t encoded) {
@@ -140,7 +163,9 @@ static inline struct piece_command piece_command_decode(int32_t encoded) {
   struct piece_command command = {.kind = kind_of(encoded),
                                   .stage = (enum piece_stage)(bits >> 4 & 3),
                                   .other_workers = (int)(bits >> 6 & 63)};
-  if (command.kind == KIND_BROADCAST) {
+  command.is_relay = command.kind == KIND_RELAY;
+  if (command.kind == KIND_BROADCAST || command.is_relay) {
+    command.kind = KIND_BROADCAST;
     command.label = rest & 15;
     command.root = (int)(rest >> 4);
   } else {

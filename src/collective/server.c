@@ -71,12 +71,20 @@ static void abandon(void *context, pslite_request *request) {
   chunked_free(chunked);
 }
 
-static void worker_changed(void *context, int rank, pslite_peer_state state) {
-  struct summing_server *server = context;
-  (void)rank;
-  (void)state;
+static void recheck(struct summing_server *server) {
   pieces_recheck(server->pieces);
   rounds_recheck(server->rounds);
+}
+
+static void worker_changed(void *context, int rank, pslite_peer_state state) {
+  (void)rank;
+  (void)state;
+  recheck(context);
+}
+
+static void map_changed(void *context, const struct shard_map *map) {
+  (void)map;
+  recheck(context);
 }
 
 static void destroy(void *context) {
@@ -156,6 +164,7 @@ static pslite_status add_sources(pslite_node *node, struct summing_server *serve
                                  struct error *error) {
   if (!node->server || services_find(node->server, PSLITE_WORKER, server->options.app))
     return PSLITE_OK;
+  server->keeper = node->keeper;
   pslite_status status = source_add(server, error);
   return status == PSLITE_OK ? host_tables_and_load(node, &server->options, error) : status;
 }
@@ -186,7 +195,9 @@ static pslite_status serve_groups(struct summing_server *server, struct error *e
   pslite_server_options options = chunked_handler(server);
   options.app |= GROUP_APP_BIT;
   options.worker_changed = worker_changed;
-  return handler_add(server->node, &options, error);
+  struct service_sharding sharding = {SERVICE_REPORTING, map_changed};
+  return server->keeper ? handler_add_sharded(server->node, &options, sharding, error)
+                        : handler_add(server->node, &options, error);
 }
 
 pslite_status summing_server_serve_only_groups(pslite_node *node, uint32_t app,

@@ -6,7 +6,7 @@
 
 #include "collective/membership.h"
 #include "collective/server_request.h"
-#include "snapshot/server/source.h"
+#include "shards/keeper.h"
 
 /* The most that PSLITE_THREADS allows. A given key always arrives on the same thread. */
 #define MAX_SERVER_THREADS 64
@@ -20,6 +20,7 @@ struct round_count {
 /* The fields are fixed once the server is created. `pieces`, `rounds` and each store have locks. */
 struct summing_server {
   pslite_node *node;
+  struct keeper *keeper; /* NULL if the server ignores the shard map, as its groups then do */
   int worker_count;
   pslite_aggregate_options options;
   const struct loops *loops;
@@ -49,13 +50,19 @@ static inline size_t thread_of(const pslite_request *request) {
   return request->thread % MAX_SERVER_THREADS;
 }
 
+/* Whether the sender of a request has chosen this server by the map that the server has now. */
+static inline bool is_of_current_map(const struct summing_server *server,
+                                     const pslite_request *request) {
+  return !server->keeper || keeper_request_epoch(request) == keeper_map(server->keeper)->epoch;
+}
+
 /* server_plain.c: the ops serve PSLITE_APPLY_IN_PIECES, and the handler serves whole requests. */
 extern const struct request_ops plain_ops;
 void plain_handle(void *context, pslite_request *request);
 
 /* server_pieces.c and server_rounds.c. A `create` function returns NULL if there is no memory, and
  * `destroy` accepts NULL. Any thread may call `recheck`, which fails the calls that can no longer
- * complete. */
+ * complete, and returns to the workers what a new shard map has taken from this server. */
 extern const struct request_ops piece_ops, abort_ops, round_ops;
 struct pieces *pieces_create(struct summing_server *server);
 void pieces_recheck(struct pieces *pieces);
@@ -82,8 +89,8 @@ void source_describe_count(struct round_count count, struct fields *state);
 pslite_status update_run(struct summing_server *server, size_t store_count, uint64_t round_number,
                          struct mapped_array *memory, struct error *error);
 
-/* server.c: starts a summing server for all-reduces alone. It hosts no tables, and has nothing for
- * a snapshot. `app` may be a reserved one. */
+/* server.c: starts a summing server for all-reduces alone. It is for groups that keep their
+ * servers. It hosts no tables, and has nothing for a snapshot. `app` may be a reserved one. */
 pslite_status summing_server_serve_only_groups(pslite_node *node, uint32_t app,
                                                struct error *error);
 

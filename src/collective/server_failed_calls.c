@@ -25,10 +25,11 @@ pslite_status failed_calls_check(struct failed_calls *calls, uint64_t id, struct
     if (calls->latest[i].id == id)
       status = failure_report(&calls->latest[i].failure, error);
   if (status == PSLITE_OK && is_before(id, calls->first_of_this_server))
-    status = FAIL(error, PSLITE_PEER_LOST,
-                  "server %d was lost and has been replaced, and another worker has given up this "
-                  "call or a later one",
-                  calls->server_rank);
+    status = FAIL(
+        error, PSLITE_PEER_LOST,
+        "server %d has joined the job or has been replaced, and another worker has given up this "
+        "call or a later one",
+        calls->server_rank);
   if (status == PSLITE_OK && is_before(id, calls->first_remembered))
     status =
         FAIL(error, PSLITE_CANCELLED,

@@ -198,6 +198,8 @@ pslite_status piece_join(struct pending_piece *piece, struct chunked_request *ch
   /* A leader does not say how large an answer it expects, and a result may be empty. */
   bool is_unsized =
       command.stage >= STAGE_LEADER && command.kind == KIND_BROADCAST && !request->values_size;
+  if (command.is_relay)
+    is_unsized = request->worker != command.root && !request->pull_size;
   if (command.block_shift || is_unsized)
     return PSLITE_OK;
   size_t size = addend_of(&command) == ADDEND_PARTIAL_SUM
@@ -270,7 +272,8 @@ static pslite_status add_arrived(struct pending_piece *piece, struct chunked_req
     struct piece_command command = command_of(chunked);
     if (chunked->saved_values)
       status = add_values(chunked, 0, chunked->saved_values, chunked->request->values_size, error);
-    piece->added_count += command.stage == STAGE_FINAL ? 1 + command.other_workers : 1;
+    piece->added_count +=
+        command.stage == STAGE_FINAL && !command.is_relay ? 1 + command.other_workers : 1;
     chunked = in_rank_order && piece->added_count < piece->server->worker_count
                   ? piece->requests[piece->added_count]
                   : NULL;
@@ -353,7 +356,8 @@ pslite_status piece_take_request(struct chunked_request *chunked, struct error *
   if (piece->state == PIECE_AWAITS_RESULT)
     return answer_workers(piece, error);
   bool is_final = piece->command.stage == STAGE_FINAL;
-  int expected = is_final ? piece->server->worker_count : 1 + piece->command.other_workers;
+  int expected = is_final && !piece->command.is_relay ? piece->server->worker_count
+                                                      : 1 + piece->command.other_workers;
   pslite_status status = add_arrived(piece, chunked, error);
   if (status != PSLITE_OK || piece->added_count < expected)
     return status;

@@ -21,6 +21,7 @@ struct pending_piece {
   struct thread_pieces *thread;
   struct list entry;
   uint64_t id, key;
+  uint64_t table_key;
 
   const struct summing_server *server;
   struct sum_buffer_pool *buffers;

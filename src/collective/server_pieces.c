@@ -29,7 +29,7 @@ static struct thread_pieces *lock_thread(struct pieces *pieces,
 }
 
 static void remove_piece(struct pending_piece *piece) {
-  hash_table_remove(&piece->thread->by_key, piece->key);
+  hash_table_remove(&piece->thread->by_key, piece->table_key);
   list_remove(&piece->entry);
   piece_free(piece);
 }
@@ -42,10 +42,30 @@ static pslite_status check_call(struct pieces *pieces, uint64_t id, struct error
   return status == PSLITE_OK ? failed_calls_check(&pieces->failed_calls, id, error) : status;
 }
 
+/* The workers of other hosts may have finished before a relay. */
+static pslite_status check_relay(struct pieces *pieces, uint64_t id, struct error *error) {
+  pslite_node *node = pieces->server->node;
+  pslite_status status = membership_check(node, epoch_of(id), error);
+  struct worker_summary workers = cluster_summarize_workers(node->cluster);
+  if (status == PSLITE_FINISHED && workers.lost < 0 && workers.epoch <= epoch_of(id))
+    status = PSLITE_OK;
+  return status == PSLITE_OK ? failed_calls_check(&pieces->failed_calls, id, error) : status;
+}
+
+/* Whether the shard map no longer brings such a piece to this server. */
+static bool has_moved(const struct summing_server *server, uint64_t key, enum piece_stage stage) {
+  const struct shard_map *map = server->keeper ? keeper_map(server->keeper) : NULL;
+  return map && UNLIKELY(map->epoch) &&
+         (stage != STAGE_FINAL ||
+          map->servers[piece_shard(key, map->shard_count)] != (uint32_t)server->loss.server_rank);
+}
+
 /* Once a leader has the partial sum, the workers of other hosts may complete the call and finish.
  */
 static pslite_status check_piece(struct pieces *pieces, const struct pending_piece *piece,
                                  struct error *error) {
+  if (piece->command.is_relay)
+    return check_relay(pieces, piece->id, error);
   if (piece->state != PIECE_AWAITS_RESULT)
     return check_call(pieces, piece->id, error);
   pslite_status status =
@@ -78,6 +98,13 @@ static void fail_piece(struct pieces *pieces, struct pending_piece *piece, pslit
   remove_piece(piece);
 }
 
+/* No worker has been answered, so each still has its values, and sends them to the new owner. */
+static void return_piece(struct pending_piece *piece) {
+  piece_reject(piece, piece->state == PIECE_AWAITS_RESULT ? RESULT_IS_RELAYED : STATUS_MOVED,
+               "the shard map has changed");
+  remove_piece(piece);
+}
+
 void pieces_recheck(struct pieces *pieces) {
   struct error error;
   for (size_t i = 0; i < MAX_SERVER_THREADS; i++) {
@@ -87,6 +114,8 @@ void pieces_recheck(struct pieces *pieces) {
       pslite_status status = check_piece(pieces, piece, &error);
       if (status != PSLITE_OK)
         fail_piece(pieces, piece, status, &error);
+      else if (has_moved(pieces->server, piece->key, piece->command.stage))
+        return_piece(piece);
     }
     pthread_mutex_unlock(&pieces->threads[i].lock);
   }
@@ -119,12 +148,17 @@ static pslite_status find_piece(struct pieces *pieces, struct thread_pieces *thr
                                 const struct chunked_request *chunked, struct pending_piece **found,
                                 struct error *error) {
   uint64_t key = chunked->request->keys[0], id = call_id_of(chunked->request);
-  struct pending_piece **known = hash_table_find(&thread->by_key, key);
+  struct piece_command command = command_of(chunked);
+  if (has_moved(pieces->server, key, command.stage))
+    return FAIL(error, STATUS_MOVED, "the shard map has changed");
+  /* Several hosts may relay one piece. Each gets a key of a call that is far from the present. */
+  uint64_t table_key = command.is_relay ? key + (uint64_t)(command.root + 1) * KEY_HASH_MIXER : key;
+  struct pending_piece **known = hash_table_find(&thread->by_key, table_key);
   if (known && (*known)->id == id) {
     *found = *known;
     return PSLITE_OK;
   }
-  pslite_status status = check_call(pieces, id, error);
+  pslite_status status = (command.is_relay ? check_relay : check_call)(pieces, id, error);
   if (status != PSLITE_OK)
     return status;
   /* The same key in two epochs shows that a worker has been replaced, perhaps before this server
@@ -136,13 +170,14 @@ static pslite_status find_piece(struct pieces *pieces, struct thread_pieces *thr
     fail_piece(pieces, *known, status, error);
   }
   struct pending_piece *piece = piece_create(pieces->server, &pieces->buffers, chunked);
-  if (!piece || !hash_table_put(&thread->by_key, key, &piece)) {
+  if (!piece || !hash_table_put(&thread->by_key, table_key, &piece)) {
     free(piece);
     return FAIL(error, PSLITE_NO_MEMORY, "the server is out of memory");
   }
   piece->thread = thread;
   piece->id = id;
   piece->key = key;
+  piece->table_key = table_key;
   list_append(&thread->all, &piece->entry);
   *found = piece;
   return PSLITE_OK;

@@ -22,8 +22,7 @@ static pslite_status select_keys(struct summing_server *server, struct store *st
                                  struct error *error) {
   bool pushes = request->operation & PSLITE_PUSH;
   if (UNLIKELY(request->command == PSLITE_COMMAND_ACCEPT_LOSS) && pushes && !request->values_size) {
-    if (!is_from_owner(request))
-      atomic_store(&server->loss.is_pending, false);
+    atomic_store(&server->loss.is_pending, false);
     selection->count = 0;
     return request->operation == PSLITE_PUSH
                ? PSLITE_OK
@@ -63,12 +62,12 @@ static struct store *lock_store(struct summing_server *server, struct chunked_re
 }
 
 /* Finds the request's keys, and returns false if the request is refused. They are found again if a
- * round has failed since the previous chunk, because that may have moved them. */
+ * drop or a failed round may have moved them since the previous chunk. */
 static bool select_once(struct summing_server *server, struct store *store,
                         struct chunked_request *chunked, size_t offset) {
-  if (chunked->generation == store->layout || chunked->refusal.status != PSLITE_OK)
+  if (chunked->layout == store->layout || chunked->refusal.status != PSLITE_OK)
     return chunked->refusal.status == PSLITE_OK;
-  chunked->generation = store->layout;
+  chunked->layout = store->layout;
   struct error error;
   pslite_status status = select_keys(server, store, chunked->request, &chunked->selection, &error);
   if (status == PSLITE_OK)

@@ -20,7 +20,10 @@ struct chunked_request {
   /* For a plain request or a part of a round. */
   struct selection selection;
   struct progress progress;
-  uint64_t generation; /* the round's `generation`, or the store's `layout` for a plain request */
+  uint64_t generation; /* the round's `generation` */
+  uint64_t layout;     /* the store's `layout` when the keys were selected */
+  size_t summed_size;  /* of a round's keys: how many bytes have been added to the sums */
+  bool is_applied;     /* it repeats a round that all shards of this server have applied */
   struct list entry;
   bool is_partial; /* it counts among its store's `partial_pushes` */
 };
@@ -35,8 +38,8 @@ pslite_status chunked_read_abort(const struct chunked_request *chunked, struct e
 void chunked_reject(struct chunked_request *chunked);
 void chunked_free(struct chunked_request *chunked);
 
-/* The worker gets `status` if that reports a lost node or lost values, or declines a piece. It gets
- * PSLITE_REJECTED otherwise. */
+/* The worker gets `status` if that reports a lost node or lost values, or has the request sent
+ * elsewhere. It gets PSLITE_REJECTED otherwise. */
 void reject_request(pslite_request *request, pslite_status status, const char *message);
 
 #endif

@@ -4,8 +4,12 @@
  *
  * If the job has several servers, each answers that last request once it has every worker's whole
  * share. A worker commits when all servers have answered, and does not give up after that. So
- * either all servers apply a round, or none does. */
-#include "collective/server.h"
+ * either all servers apply a round, or none does.
+ *
+ * An attempt at a round belongs to one shard map, and ends with STATUS_MOVED when the map changes.
+ * Some servers may have applied it by then. In the next attempt their shards are left out, and a
+ * server that has only such shards answers at once. */
+#include "collective/server_round_replicas.h"
 #include "table/store_answer.h"
 #include "table/store_export.h"
 #include "table/store_round.h"
@@ -37,7 +41,12 @@ struct rounds {
   atomic_uint_fast64_t generation;
   pthread_mutex_t lock; /* guards the rest, and is taken before the lock of any store */
   enum round_state state;
-  uint64_t id;            /* the id of the open round, or else of the latest one */
+  uint64_t id;                 /* the id of the open round, or else of the latest one */
+  uint64_t map_epoch;          /* of the attempt at that round */
+  uint32_t owner_count;        /* in that map */
+  enum applied_shards applied; /* by earlier attempts */
+  struct round_replicas replicas;
+  bool has_followers;     /* while `arrived` holds the lock */
   struct failure failure; /* the failure of the round that ended last, if it failed */
   struct round_count completed;
   size_t store_count; /* no round has used a store beyond this many */
@@ -90,17 +99,42 @@ static uint64_t next_number(const struct rounds *rounds) {
   return completed.total - (completed.total && completed.latest == rounds->id + 1);
 }
 
-static pslite_status add_saved_values(struct rounds *rounds, struct error *error) {
+/* Finds the request's keys, unless they are where it last found them. The caller holds the store's
+ * lock. */
+static pslite_status select_keys(struct rounds *rounds, struct chunked_request *chunked,
+                                 struct error *error) {
+  const pslite_aggregate_options *options = &rounds->server->options;
+  struct store *store = store_of(rounds, chunked);
+  if (LIKELY(chunked->layout == store->layout))
+    return PSLITE_OK;
+  bool replaces = options->rule != PSLITE_ADD && !options->update;
+  pslite_status status =
+      store_select(store, chunked->request, SELECT_FOR_ROUND | (replaces ? SELECT_REPLACING : 0),
+                   &chunked->selection, error);
+  if (status == PSLITE_OK && !has_fixed_order(rounds))
+    status = store_add_to_round(store, &chunked->selection, error);
+  if (status != PSLITE_OK)
+    return FAIL(error, status, "in worker %d's share, %s", chunked->request->worker, error->text);
+  chunked->layout = store->layout;
+  chunked->progress = store_progress_at(store, &chunked->selection, chunked->summed_size);
+  return PSLITE_OK;
+}
+
+/* Brings each request's selection up to date, and in fixed order adds its values. */
+static pslite_status complete_sums(struct rounds *rounds, struct error *error) {
   LIST_EACH (entry, &rounds->waiting) {
     struct chunked_request *chunked = chunked_at(entry);
     if (!has_keys(chunked))
       continue;
     struct store *store = store_of(rounds, chunked);
-    pslite_status status = store_add_to_round(store, &chunked->selection, error);
+    pslite_status status = select_keys(rounds, chunked, error);
+    if (status == PSLITE_OK && has_fixed_order(rounds))
+      status = store_add_to_round(store, &chunked->selection, error);
     if (status != PSLITE_OK)
       return status;
-    store_sum(store, &chunked->selection, &chunked->progress, chunked->saved_values,
-              chunked->request->values_size);
+    if (has_fixed_order(rounds))
+      store_sum(store, &chunked->selection, &chunked->progress, chunked->saved_values,
+                chunked->request->values_size);
   }
   return PSLITE_OK;
 }
@@ -108,18 +142,28 @@ static pslite_status add_saved_values(struct rounds *rounds, struct error *error
 /* Does every step that can fail, before the round is applied to the stored values. */
 static pslite_status prepare_result(struct rounds *rounds, struct error *error) {
   struct summing_server *server = rounds->server;
-  pslite_status status = has_fixed_order(rounds) ? add_saved_values(rounds, error) : PSLITE_OK;
+  struct store *end = server->stores + rounds->store_count;
+  pslite_status status = complete_sums(rounds, error);
+  if (status == PSLITE_OK && UNLIKELY(rounds->applied == APPLIED_TO_SOME))
+    replicas_leave_out_applied(&rounds->replicas, rounds->id, rounds->store_count);
+  for (struct store *store = server->stores; store < end && status == PSLITE_OK; store++)
+    status = store_list_round(store, error);
+  if (status == PSLITE_OK && rounds->has_followers)
+    status = replicas_prepare(&rounds->replicas, rounds->store_count, error);
   if (status != PSLITE_OK)
     return status;
-  for (struct store *store = server->stores; store < server->stores + rounds->store_count;
-       store++) {
+  for (struct store *store = server->stores; store < end; store++) {
     store_export_first(store, store->round_keys.runs, store->round_keys.count);
     store_take_means(store, (uint64_t)server->worker_count);
   }
   if (!server->options.update)
     return PSLITE_OK;
-  return update_run(server, rounds->store_count, next_number(rounds), &rounds->update_memory,
-                    error);
+  status =
+      update_run(server, rounds->store_count, next_number(rounds), &rounds->update_memory, error);
+  /* An `update` that has failed may have changed values. */
+  if (status != PSLITE_OK && rounds->has_followers)
+    replicas_commit(&rounds->replicas, NULL, true);
+  return status;
 }
 
 static void answer_all(struct rounds *rounds) {
@@ -152,19 +196,32 @@ static void end_round(struct rounds *rounds, pslite_status status, struct error 
   else
     failure_record(&rounds->failure, status, error->text);
   enum round_outcome outcome = server->options.update ? ROUND_BY_UPDATE : ROUND_BY_RULE;
+  if (status != PSLITE_OK)
+    outcome = status == STATUS_MOVED ? ROUND_REPEATS : ROUND_FAILED;
   for (size_t i = 0; i < store_count; i++)
-    store_end_round(&server->stores[i], status == PSLITE_OK ? outcome : ROUND_FAILED);
+    store_end_round(&server->stores[i], outcome);
+  if (status == PSLITE_OK && server->keeper)
+    replicas_commit(&rounds->replicas, &rounds->completed, rounds->has_followers);
   answer_all(rounds);
   for (size_t i = 0; i < store_count; i++)
     pthread_mutex_unlock(&server->stores[i].lock);
 }
 
+static pslite_status refuse_old_map(struct error *error) {
+  return FAIL(error, STATUS_MOVED, "the shard map has changed");
+}
+
+static pslite_status check_open_round(const struct rounds *rounds, struct error *error) {
+  const struct summing_server *server = rounds->server;
+  if (server->keeper && keeper_map(server->keeper)->epoch != rounds->map_epoch)
+    return refuse_old_map(error);
+  return membership_check(server->node, epoch_of(rounds->id), error);
+}
+
 void rounds_recheck(struct rounds *rounds) {
   struct error error;
   pthread_mutex_lock(&rounds->lock);
-  pslite_status status = rounds->state == ROUND_OPEN
-                             ? membership_check(rounds->server->node, epoch_of(rounds->id), &error)
-                             : PSLITE_OK;
+  pslite_status status = rounds->state == ROUND_OPEN ? check_open_round(rounds, &error) : PSLITE_OK;
   if (status != PSLITE_OK)
     end_round(rounds, status, &error);
   pthread_mutex_unlock(&rounds->lock);
@@ -190,30 +247,60 @@ void rounds_fail(struct rounds *rounds, const char *message) {
 
 /* ---- Receiving requests ---- */
 
+/* Whether the latest round has failed for good. */
+static bool has_failed(const struct rounds *rounds) {
+  return rounds->failure.status != PSLITE_OK && rounds->failure.status != STATUS_MOVED;
+}
+
 static pslite_status refuse_late_request(const struct rounds *rounds, struct error *error) {
-  if (rounds->failure.status != PSLITE_OK)
+  if (has_failed(rounds))
     return failure_report(&rounds->failure, error);
   return FAIL(error, PSLITE_INVALID,
               "the other workers have gone on to a later round. Every worker must "
               "take part in every round, through one group");
 }
 
+/* An abort holds for every attempt at its round. */
+static bool is_of_old_map(const struct rounds *rounds, const pslite_request *request) {
+  return kind_of(request->command) != KIND_ROUND_ABORT &&
+         !is_of_current_map(rounds->server, request);
+}
+
 /* Checks that the request belongs to the open round. A request for a later round opens that round,
  * and fails the one that was open. */
-static pslite_status enter_round(struct rounds *rounds, const pslite_request *request,
+static pslite_status enter_round(struct rounds *rounds, struct chunked_request *chunked,
                                  struct error *error) {
-  uint64_t id = request->tag;
-  pslite_status status = membership_check(rounds->server->node, epoch_of(id), error);
-  if (status != PSLITE_OK)
+  const struct summing_server *server = rounds->server;
+  const struct shard_map *map =
+      server->keeper ? keeper_map(server->keeper) : cluster_shard_map(server->node->cluster);
+  uint64_t id = chunked->request->tag;
+  if (is_of_old_map(rounds, chunked->request))
+    return refuse_old_map(error);
+  if (rounds->state == ROUND_OPEN && rounds->map_epoch != map->epoch)
+    end_round(rounds, refuse_old_map(error), error);
+  if (rounds->state == ROUND_OPEN && id == rounds->id)
+    return membership_check(server->node, epoch_of(id), error);
+  enum applied_shards applied;
+  pslite_status status = replicas_find_applied(&rounds->replicas, id, &applied, error);
+  chunked->is_applied = applied == APPLIED_TO_ALL;
+  if (status == PSLITE_OK && !chunked->is_applied)
+    status = membership_check(server->node, epoch_of(id), error);
+  if (status != PSLITE_OK || chunked->is_applied)
     return status;
-  if (rounds->state != ROUND_NONE_YET && id <= rounds->id)
-    return id == rounds->id && rounds->state == ROUND_OPEN ? PSLITE_OK
-                                                           : refuse_late_request(rounds, error);
+  bool is_new_attempt = id == rounds->id && rounds->map_epoch != map->epoch && !has_failed(rounds);
+  if (rounds->state != ROUND_NONE_YET && id <= rounds->id && !is_new_attempt)
+    return refuse_late_request(rounds, error);
   if (rounds->state == ROUND_OPEN) {
-    error_set(error, "worker %d gave up the round", request->worker);
+    error_set(error, "worker %d gave up the round", chunked->request->worker);
     end_round(rounds, PSLITE_CANCELLED, error);
+  } else if (rounds->failure.status == STATUS_MOVED && id != rounds->id) {
+    /* This removes the keys that were left tentative for another attempt. */
+    end_round(rounds, FAIL(error, PSLITE_CANCELLED, "the workers gave up the round"), error);
   }
   rounds->id = id;
+  rounds->map_epoch = map->epoch;
+  rounds->owner_count = map->owner_count;
+  rounds->applied = applied;
   change_round_state(rounds, ROUND_OPEN);
   return PSLITE_OK;
 }
@@ -223,24 +310,12 @@ static bool is_current(struct rounds *rounds, const struct chunked_request *chun
   return chunked->generation == atomic_load(&rounds->generation);
 }
 
-static pslite_status select_keys(struct rounds *rounds, struct store *store,
-                                 struct chunked_request *chunked, struct error *error) {
-  const pslite_aggregate_options *options = &rounds->server->options;
-  bool replaces = options->rule != PSLITE_ADD && !options->update;
-  pslite_status status =
-      store_select(store, chunked->request, SELECT_FOR_ROUND | (replaces ? SELECT_REPLACING : 0),
-                   &chunked->selection, error);
-  return status == PSLITE_OK && !has_fixed_order(rounds)
-             ? store_add_to_round(store, &chunked->selection, error)
-             : status;
-}
-
 static void begin(struct summing_server *server, struct chunked_request *chunked) {
   struct rounds *rounds = server->rounds;
   struct error error;
   pthread_mutex_lock(&rounds->lock);
-  pslite_status status = enter_round(rounds, chunked->request, &error);
-  if (status == PSLITE_OK)
+  pslite_status status = enter_round(rounds, chunked, &error);
+  if (status == PSLITE_OK && !chunked->is_applied)
     chunked->generation = atomic_load(&rounds->generation);
   rounds->store_count = max_size(rounds->store_count, thread_of(chunked->request) + 1);
   pthread_mutex_unlock(&rounds->lock);
@@ -248,10 +323,8 @@ static void begin(struct summing_server *server, struct chunked_request *chunked
     struct store *store = store_of(rounds, chunked);
     store_lock_for_request(store);
     if (is_current(rounds, chunked))
-      status = select_keys(rounds, store, chunked, &error);
+      status = select_keys(rounds, chunked, &error);
     pthread_mutex_unlock(&store->lock);
-    if (status != PSLITE_OK)
-      error_set(&error, "in worker %d's share, %s", chunked->request->worker, error.text);
   }
   if (status != PSLITE_OK)
     failure_record(&chunked->refusal, status, error.text);
@@ -260,7 +333,7 @@ static void begin(struct summing_server *server, struct chunked_request *chunked
 static void take_chunk(struct summing_server *server, struct chunked_request *chunked,
                        size_t offset, const void *bytes, size_t size) {
   struct rounds *rounds = server->rounds;
-  if (chunked->refusal.status != PSLITE_OK)
+  if (chunked->refusal.status != PSLITE_OK || chunked->is_applied)
     return;
   if (has_fixed_order(rounds) || !has_keys(chunked)) {
     chunked_save(chunked, offset, bytes, size);
@@ -268,8 +341,15 @@ static void take_chunk(struct summing_server *server, struct chunked_request *ch
   }
   struct store *store = store_of(rounds, chunked);
   pthread_mutex_lock(&store->lock);
-  if (is_current(rounds, chunked))
-    store_sum(store, &chunked->selection, &chunked->progress, bytes, size);
+  if (is_current(rounds, chunked)) {
+    struct error error;
+    pslite_status status = select_keys(rounds, chunked, &error);
+    if (status == PSLITE_OK)
+      store_sum(store, &chunked->selection, &chunked->progress, bytes, size);
+    else
+      failure_record(&chunked->refusal, status, error.text);
+    chunked->summed_size = offset + size;
+  }
   pthread_mutex_unlock(&store->lock);
 }
 
@@ -289,7 +369,7 @@ static void add_to_waiting(struct rounds *rounds, struct chunked_request *chunke
  * has every share, and waits for the workers to commit. */
 static void accept_share(struct rounds *rounds, struct share *share) {
   advance_share(rounds, share);
-  if (pslite_count(rounds->server->node, PSLITE_SERVER) == 1) {
+  if (rounds->owner_count == 1) {
     advance_share(rounds, share);
     return;
   }
@@ -337,21 +417,54 @@ static pslite_status count_request(struct rounds *rounds, struct chunked_request
   return PSLITE_OK;
 }
 
-static void arrived(struct summing_server *server, struct chunked_request *chunked) {
-  struct rounds *rounds = server->rounds;
+/* Answers a repeated request from the values that the round has left. */
+static void answer_again(struct rounds *rounds, struct chunked_request *chunked) {
+  struct store *store = store_of(rounds, chunked);
+  pslite_request pull = *chunked->request;
+  pull.operation = PSLITE_PULL;
   struct error error;
-  pthread_mutex_lock(&rounds->lock);
+  store_lock_for_request(store);
+  pslite_status status =
+      chunked->request->operation & PSLITE_PULL
+          ? store_select(store, &pull, SELECT_REPLACING, &chunked->selection, &error)
+          : PSLITE_OK;
+  if (status == PSLITE_OK)
+    store_answer(store, chunked->request, &chunked->selection, false);
+  else
+    reject_request(chunked->request, status, error.text);
+  pthread_mutex_unlock(&store->lock);
+  chunked_free(chunked);
+}
+
+static void take_request(struct rounds *rounds, struct chunked_request *chunked) {
+  struct error error;
   if (is_current(rounds, chunked)) {
     add_to_waiting(rounds, chunked);
     pslite_status status = count_request(rounds, chunked, &error);
     if (status != PSLITE_OK || all_reached(rounds, SHARE_COMMITTED))
       end_round(rounds, status, &error);
-  } else {
-    pslite_status status = refuse_late_request(rounds, &error);
-    failure_record(&chunked->refusal, status, error.text);
-    chunked_reject(chunked);
+    return;
   }
+  pslite_status status = is_of_old_map(rounds, chunked->request)
+                             ? refuse_old_map(&error)
+                             : refuse_late_request(rounds, &error);
+  failure_record(&chunked->refusal, status, error.text);
+  chunked_reject(chunked);
+}
+
+static void arrived(struct summing_server *server, struct chunked_request *chunked) {
+  struct rounds *rounds = server->rounds;
+  if (UNLIKELY(chunked->is_applied) && !is_of_old_map(rounds, chunked->request)) {
+    answer_again(rounds, chunked);
+    return;
+  }
+  bool has_followers = server->keeper && keeper_begin_change(server->keeper, &server->source);
+  pthread_mutex_lock(&rounds->lock);
+  rounds->has_followers = has_followers;
+  take_request(rounds, chunked);
   pthread_mutex_unlock(&rounds->lock);
+  if (server->keeper)
+    keeper_end_change(&server->source);
 }
 
 static void abandoned(struct summing_server *server, struct chunked_request *chunked,
@@ -370,7 +483,7 @@ struct rounds *rounds_create(struct summing_server *server) {
   struct rounds *rounds = calloc(1, sizeof *rounds + shares_size);
   if (!rounds)
     return NULL;
-  rounds->server = server;
+  rounds->server = rounds->replicas.server = server;
   atomic_init(&rounds->generation, 1); /* a request that entered no round has 0 */
   pthread_mutex_init(&rounds->lock, NULL);
   list_init(&rounds->waiting);
@@ -385,6 +498,7 @@ void rounds_destroy(struct rounds *rounds) {
   }
   failure_clear(&rounds->failure);
   mapped_array_free(&rounds->update_memory);
+  replicas_free(&rounds->replicas);
   pthread_mutex_destroy(&rounds->lock);
   free(rounds);
 }

@@ -42,7 +42,7 @@ pslite_status update_run(struct summing_server *server, size_t store_count, uint
   pslite_status status = server->options.update(server->options.context, &round);
   if (status == PSLITE_OK)
     return status;
-  bool has_peers = pslite_count(server->node, PSLITE_SERVER) > 1;
+  bool has_peers = cluster_shard_map(server->node->cluster)->owner_count > 1;
   return FAIL(error, status, "the server's `update` returned %s%s", pslite_status_name(status),
               has_peers ? ". The other servers apply this round, unless theirs fails too" : "");
 }

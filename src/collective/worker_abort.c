@@ -47,7 +47,7 @@ static void send_abort(struct abort_message *message) {
                               .tag = message->tag,
                               .callback = abort_ended,
                               .context = message};
-  pslite_status status = pslite_push(message->group->by_piece, &transfer, NULL);
+  pslite_status status = pslite_push(message->group->by_rank, &transfer, NULL);
   if (status == PSLITE_NO_MEMORY)
     resign_for_lack_of_memory(message->group->node);
   if (status != PSLITE_OK)
@@ -66,16 +66,12 @@ static struct abort_message *create_abort(pslite_group *group, int server,
     resign_for_lack_of_memory(group->node);
     return NULL;
   }
-  /* The message needs a key that piece_server places on `server`. */
-  uint64_t key = piece_key(failed->id, 0);
-  int first = piece_server(key, group->server_count);
-  *message = (struct abort_message){
-      .group = group,
-      .server = server,
-      .key = key + (uint64_t)((server + group->server_count - first) % group->server_count),
-      .tag = failed->id,
-      .command = failed->is_round ? KIND_ROUND_ABORT : (int32_t)kind,
-      .size = size};
+  *message = (struct abort_message){.group = group,
+                                    .server = server,
+                                    .key = piece_key(failed->id, (uint64_t)server),
+                                    .tag = failed->id,
+                                    .command = failed->is_round ? KIND_ROUND_ABORT : (int32_t)kind,
+                                    .size = size};
   message->values[0] = (char)failed->failure.status;
   memcpy(message->values + 1, text, size - 1);
   return message;
@@ -90,7 +86,11 @@ void abort_on_servers(pslite_group *group, const struct failed_operation *failed
     failure_record(&latest->failure, failed->failure.status, failure_message(&failed->failure));
   }
   pthread_mutex_unlock(&group->lock);
-  for (int server = 0; server < group->server_count; server++) {
+  const struct shard_map *map = cluster_shard_map(group->node->cluster);
+  int count = group->keeps_servers ? group->server_count : (int)map->server_count;
+  for (int server = 0; server < count; server++) {
+    if (!group->keeps_servers && !map->ranks[server].shard_count)
+      continue;
     struct abort_message *message = create_abort(group, server, failed, KIND_ABORT);
     if (message)
       send_abort(message);

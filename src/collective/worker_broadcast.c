@@ -14,7 +14,7 @@ static pslite_status send_bytes(struct subrequest *subrequest, pslite_transfer *
   unsigned operation = PSLITE_PULL;
   if (subrequest->state.command.stage == STAGE_RESULT) {
     operation = PSLITE_PUSH;
-    transfer->values = transfer->out;
+    transfer->values = transfer->out ? transfer->out : transfer->values;
     if (host_has_worker(&group->host, root))
       transfer->values_size = 0;
   } else if (is_forwarding(subrequest) && host_has_worker(&group->host, root)) {

@@ -132,7 +132,7 @@ static pslite_status send_descriptions(struct subrequest *subrequest, pslite_tra
       (size_t)subrequest->operation->group->worker_count * sizeof(struct gpu_description);
   if (!reduction->uses_gpu)
     subrequest->awaits_stream = false;
-  else if (!subrequest->is_continuation)
+  else if (!subrequest->is_continuation || !subrequest->state.has_waited)
     return send_piece_after_stream(subrequest, &reduction->tensors.values, transfer, ticket, error);
   return send_piece(subrequest,
                     command->stage == STAGE_RESULT ? PSLITE_PUSH : PSLITE_PUSH | PSLITE_PULL,

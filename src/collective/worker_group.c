@@ -76,6 +76,17 @@ static int place_piece(void *context, uint64_t key, int server_count) {
   return piece_server(key, server_count);
 }
 
+static uint32_t find_shard(void *context, uint64_t key, uint32_t shard_count) {
+  (void)context;
+  return piece_shard(key, shard_count);
+}
+
+static int place_by_number(void *context, uint64_t key, int server_count) {
+  (void)context;
+  (void)server_count;
+  return (int)low_bits(key, PIECE_BITS);
+}
+
 static int place_on_host(void *context, uint64_t key, int server_count) {
   (void)server_count;
   return host_server_of(context, key)->rank;
@@ -83,39 +94,81 @@ static int place_on_host(void *context, uint64_t key, int server_count) {
 
 static void server_changed(void *context, int rank, pslite_peer_state state) {
   pslite_group *group = context;
-  if (state != PSLITE_PEER_STATE_ALIVE)
+  if (state != PSLITE_PEER_STATE_ALIVE || (group->keeps_servers && rank >= group->server_count))
     return;
   host_forget_server(&group->host, rank);
   abort_on_replacement(group, rank);
 }
 
-static pslite_status open_workers(pslite_group *group, const char *type, struct error *error) {
+static void map_changed(struct node_part *part) {
+  pslite_group *group = CONTAINER_OF(part, pslite_group, part);
+  pthread_mutex_lock(&group->lock);
+  const struct shard_map *old = group->told_map, *map = cluster_shard_map(group->node->cluster);
+  if (old)
+    group->told_map = map;
+  pthread_mutex_unlock(&group->lock);
+  if (!old)
+    return;
+  for (uint32_t rank = 0; rank < map->server_count; rank++)
+    if (map->ranks[rank].shard_count &&
+        (rank >= old->server_count || !old->ranks[rank].shard_count))
+      abort_on_replacement(group, (int)rank);
+  if (!old->epoch && map->epoch && group->by_host)
+    log_write(group->node->log, PSLITE_LOG_WARNING,
+              "the job's servers have changed, so the %d workers of this host no longer add up "
+              "their tensors before those leave the host.\n  All-reduces and broadcasts go on, but "
+              "send more. To have the sums back, restart the job with the servers that it needs.",
+              group->host.local_count);
+}
+
+static pslite_status open_for_rounds(pslite_group *group, const char *type, struct error *error) {
   pslite_worker_options by_key = group->options;
   by_key.struct_size = sizeof by_key;
   by_key.app |= GROUP_APP_BIT;
   by_key.flags = PSLITE_FAIL_TOGETHER;
   by_key.type = type;
-  pslite_worker_options by_piece = {.struct_size = sizeof by_piece,
-                                    .app = by_key.app,
-                                    .placement = place_piece,
-                                    .server_changed = server_changed,
-                                    .context = group};
-  pslite_worker_options by_host = {.struct_size = sizeof by_host,
-                                   .app = by_key.app,
-                                   .placement = place_on_host,
-                                   .placement_context = &group->host};
-  if (group->rank >= 0 && !host_layout_init(&group->host, group->node->cluster, group->rank))
-    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   pslite_status status = worker_open(group->node, &by_key, &group->by_key, error);
+  if (status != PSLITE_OK)
+    return status;
+  if (group->by_key->routing.kind == ROUTING_BY_KEY)
+    group->by_key->routing = (struct routing){.kind = ROUTING_TO_OWNER, .divides_by_key = true};
+  pslite_worker_options by_owner = {.app = by_key.app, .placement = place_by_number};
+  return worker_open_routed(group->node, &by_owner, (struct routing){.kind = ROUTING_TO_OWNER},
+                            &group->by_owner, error);
+}
+
+static pslite_status open_workers(pslite_group *group, const char *type, struct error *error) {
+  uint32_t app = group->options.app | GROUP_APP_BIT;
+  pslite_worker_options by_piece = {
+      .app = app, .placement = place_piece, .server_changed = server_changed, .context = group};
+  pslite_worker_options by_host = {
+      .app = app, .placement = place_on_host, .placement_context = &group->host};
+  pslite_worker_options by_rank = {.app = app, .placement = place_by_number};
+  struct routing to_rank = {.kind = ROUTING_TO_RANK}, to_owner = {.kind = ROUTING_TO_OWNER},
+                 by_shard = {.kind = ROUTING_BY_SHARD, .find_shard = find_shard};
+  pslite_node *node = group->node;
+  bool is_fixed = group->keeps_servers;
+  if (group->rank >= 0 &&
+      !host_layout_init(&group->host, node->cluster, group->rank, group->server_count))
+    return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  pslite_status status = is_fixed ? PSLITE_OK : open_for_rounds(group, type, error);
   if (status == PSLITE_OK && host_sums_first(&group->host))
-    status = worker_open(group->node, &by_host, &group->by_host, error);
+    status =
+        worker_open_routed(node, &by_host, is_fixed ? to_rank : to_owner, &group->by_host, error);
   if (status == PSLITE_OK)
-    status = worker_open(group->node, &by_piece, &group->by_piece, error);
+    status = worker_open_routed(node, &by_rank, to_rank, &group->by_rank, error);
+  if (status == PSLITE_OK)
+    status =
+        worker_open_routed(node, &by_piece, is_fixed ? to_rank : by_shard, &group->by_piece, error);
+  pthread_mutex_lock(&group->lock);
+  if (status == PSLITE_OK && !is_fixed)
+    group->told_map = cluster_shard_map(node->cluster);
+  pthread_mutex_unlock(&group->lock);
   return status;
 }
 
 pslite_status group_create(pslite_node *node, const pslite_worker_options *options,
-                           pslite_group **opened, struct error *error) {
+                           bool keeps_servers, pslite_group **opened, struct error *error) {
   if (node_refuse_guest(node, "groups", error))
     return PSLITE_INVALID;
   if (options->app & GROUP_APP_BIT)
@@ -129,13 +182,14 @@ pslite_status group_create(pslite_node *node, const pslite_worker_options *optio
   pslite_group *group = malloc(sizeof *group);
   if (!group)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
-  *group = (pslite_group){.part.destroy = destroy_group,
+  *group = (pslite_group){.part = {.map_changed = map_changed, .destroy = destroy_group},
                           .node = node,
                           .options = *options,
                           .loops = loops_available(0),
                           .rank = pslite_rank(node, PSLITE_WORKER),
                           .worker_count = pslite_count(node, PSLITE_WORKER),
-                          .server_count = pslite_count(node, PSLITE_SERVER),
+                          .server_count = node->settings.server_count,
+                          .keeps_servers = keeps_servers,
                           .epoch = epoch};
   group->options.type = NULL;
   pthread_mutex_init(&group->lock, NULL);
@@ -172,6 +226,6 @@ pslite_status pslite_group_open(pslite_node *node, const pslite_worker_options *
       reserved_apps_check_requests(options.app, __func__, error) != PSLITE_OK)
     return PSLITE_INVALID;
   if (status == PSLITE_OK)
-    status = group_create(node, &options, opened, error);
+    status = group_create(node, &options, false, opened, error);
   return status == PSLITE_OK ? status : FAIL(error, status, "%s: %s", __func__, error->text);
 }

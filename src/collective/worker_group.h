@@ -21,10 +21,16 @@ struct pslite_group {
   pslite_node *node;
   pslite_worker_options options;
   const struct loops *loops;
-  pslite_worker *by_piece; /* places keys with piece_server */
+  pslite_worker *by_piece; /* places keys with piece_shard */
   pslite_worker *by_host;  /* places keys with host_server_of; NULL unless host_sums_first */
+  pslite_worker *by_rank;  /* takes a key's piece number for the rank of its server */
+  /* These two are for rounds, and NULL in a group that keeps its servers. Their requests belong to
+   * one shard map, and end with STATUS_MOVED when that is out of date. */
+  pslite_worker *by_owner; /* places keys like `by_rank` */
   pslite_worker *by_key;   /* places keys as `options` says */
-  int rank, worker_count, server_count;
+  int rank, worker_count;
+  int server_count;   /* with which the job started */
+  bool keeps_servers; /* it uses those servers alone, whatever the shard map is */
   uint64_t epoch;
   struct host_layout host;
   atomic_bool failed_to_open;
@@ -41,8 +47,10 @@ struct pslite_group {
   struct list queue;    /* the operations that have subrequests left to send */
   size_t in_flight;     /* how many subrequests have been created and have not ended */
   struct free_list free_subrequests;
+  const struct shard_map
+      *told_map; /* whose owners know the next two; NULL until the group is open */
   /* The latest all-reduce or broadcast that failed, and then the latest round that failed. A server
-   * that replaces a lost one is told of both. */
+   * that joins, or replaces a lost one, is told of both. */
   struct failed_operation latest_failed[2];
 };
 
@@ -60,8 +68,9 @@ pslite_status group_declare_placement(pslite_group *group, struct error *error);
 pslite_status group_make_id(const pslite_group *group, uint64_t number, uint64_t *id,
                             struct error *error);
 
-/* Does what pslite_group_open does, but takes a reserved application too. */
+/* Does what pslite_group_open does, but takes a reserved application too. A group that keeps its
+ * servers runs no rounds, and opening it never blocks. */
 pslite_status group_create(pslite_node *node, const pslite_worker_options *options,
-                           pslite_group **opened, struct error *error);
+                           bool keeps_servers, pslite_group **opened, struct error *error);
 
 #endif

@@ -40,8 +40,8 @@ static int count_fullest_host(struct cluster *cluster) {
   return most;
 }
 
-bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int own_rank) {
-  int all_servers = cluster_count(cluster, PSLITE_SERVER);
+bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int own_rank,
+                      int all_servers) {
   uint64_t host = host_of(cluster, PSLITE_WORKER, own_rank);
   layout->local_count = find_workers(layout, cluster, host);
   layout->most_local_count = count_fullest_host(cluster);
@@ -83,12 +83,15 @@ struct host_server *host_server_of(const struct host_layout *layout, uint64_t ke
   return &layout->servers[remote_turn(layout, key) % (uint64_t)layout->server_count];
 }
 
+int host_leader_of(const struct host_layout *layout, uint64_t key) {
+  return layout->workers[remote_turn(layout, key) % (uint64_t)layout->local_count];
+}
+
 enum piece_stage host_first_stage(const struct host_layout *layout, uint64_t key) {
   if (!host_sums_first(layout) || remote_index_of(layout, key) < 0 ||
       atomic_load(&host_server_of(layout, key)->declines))
     return STAGE_FINAL;
-  int leader = layout->workers[remote_turn(layout, key) % (uint64_t)layout->local_count];
-  return leader == layout->own_rank ? STAGE_LEADER : STAGE_MEMBER;
+  return host_leader_of(layout, key) == layout->own_rank ? STAGE_LEADER : STAGE_MEMBER;
 }
 
 bool host_has_worker(const struct host_layout *layout, int rank) {

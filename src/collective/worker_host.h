@@ -25,9 +25,10 @@ struct host_layout {
   int *remote_indexes; /* for each server's rank: its position among the remote servers, or -1 */
 };
 
-/* `layout` is zeroed. Returns false when out of memory. Call host_layout_free after a failure too.
- */
-bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int own_rank);
+/* `layout` is zeroed, and `all_servers` is how many the job started with. Returns false when out of
+ * memory. Call host_layout_free after a failure too. */
+bool host_layout_init(struct host_layout *layout, struct cluster *cluster, int own_rank,
+                      int all_servers);
 void host_layout_free(struct host_layout *layout);
 
 /* Whether the host sums pieces before they leave. If not, each goes straight to its own server. */
@@ -40,6 +41,9 @@ enum piece_stage host_first_stage(const struct host_layout *layout, uint64_t key
 
 /* Returns the server of this host that sums a piece whose first stage is not STAGE_FINAL. */
 struct host_server *host_server_of(const struct host_layout *layout, uint64_t key);
+
+/* Returns the rank of the worker that leads such a piece. */
+int host_leader_of(const struct host_layout *layout, uint64_t key);
 
 bool host_has_worker(const struct host_layout *layout, int rank);
 

@@ -44,8 +44,8 @@ static struct subrequest *add_subrequest(struct operation *operation, size_t ind
   subrequest->operation = operation;
   subrequest->index = index;
   subrequest->awaits_stream = operation->awaits_stream;
-  subrequest->ignores_cancel =
-      operation->has_commit && (index == 0 || operation->state == OPERATION_COMMITTED);
+  subrequest->ignores_cancel = operation->state == OPERATION_COMMITTED ||
+                               (operation->has_commit && index == operation->first_of_attempt);
   subrequest->is_continuation = subrequest->continues = false;
   subrequest->ticket = NULL;
   subrequest->references = 2;
@@ -217,6 +217,14 @@ void operation_extend(struct operation *operation, size_t count) {
   pthread_mutex_unlock(&operation->group->lock);
 }
 
+void operation_repeat(struct operation *operation, size_t count, bool has_commit) {
+  pthread_mutex_lock(&operation->group->lock);
+  operation->has_commit = has_commit;
+  operation->first_of_attempt = operation->subrequest_count;
+  pthread_mutex_unlock(&operation->group->lock);
+  operation_extend(operation, count);
+}
+
 void operation_commit(struct operation *operation, size_t count) {
   pslite_group *group = operation->group;
   pthread_mutex_lock(&group->lock);
@@ -303,7 +311,7 @@ pslite_status operation_start(struct operation *operation, double deadline, psli
                               struct error *error) {
   pslite_group *group = operation->group;
   operation->deadline = deadline > 0 ? clock_after(deadline) : NEVER;
-  operation->is_cancellable = ticket || operation->has_commit;
+  operation->is_cancellable = ticket || operation->is_round;
   list_init(&operation->entry);
   list_init(&operation->subrequests);
   pslite_ticket_options options = {.struct_size = sizeof options,

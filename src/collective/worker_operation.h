@@ -14,6 +14,7 @@ struct subrequest_state {
   uint64_t key;
   struct piece_command command;
   uint64_t answer_size; /* of a leader's request */
+  bool has_waited;      /* of a continuation: an earlier request has waited for the call's stream */
   char *buffer;
   size_t buffer_size;
 };
@@ -78,6 +79,7 @@ struct operation {
   int64_t deadline;
   pslite_ticket *ticket;
   bool is_cancellable;
+  size_t first_of_attempt; /* the index that counts as the first for `has_commit` */
   size_t next_index;
   struct list entry;       /* in the group's queue */
   struct list subrequests; /* those in flight */
@@ -92,8 +94,12 @@ pslite_status operation_start(struct operation *operation, double deadline, psli
 /* Adds `count` subrequests. Call it from `answered`. */
 void operation_extend(struct operation *operation, size_t count);
 
-/* Adds the last `count` subrequests. Call it from `answered`. Unless the operation has been
- * cancelled already, it can no longer be cancelled or time out. */
+/* Adds the `count` subrequests of a new attempt, which has its own `has_commit`. Call it from
+ * `answered`, for the last subrequest in flight. */
+void operation_repeat(struct operation *operation, size_t count, bool has_commit);
+
+/* Adds the last `count` subrequests of an attempt. Call it from `answered`. Unless the operation
+ * has been cancelled already, it can no longer be cancelled or time out. */
 void operation_commit(struct operation *operation, size_t count);
 
 #endif

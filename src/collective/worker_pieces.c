@@ -1,6 +1,7 @@
 #include "collective/worker_pieces.h"
 
 #include "base/sized.h"
+#include "kv/worker.h"
 #include "pslite/memory.h"
 #include "transport/link/shared.h"
 
@@ -12,11 +13,13 @@
 #define MAX_WINDOW 128
 
 void begin_piece(struct subrequest *subrequest) {
-  const struct host_layout *host = &subrequest->operation->group->host;
+  const pslite_group *group = subrequest->operation->group;
+  const struct host_layout *host = &group->host;
   struct subrequest_state *state = &subrequest->state;
   state->key = piece_key(subrequest->operation->id, subrequest->index);
   state->command = collective_of(subrequest)->command;
-  state->command.stage = host_first_stage(host, state->key);
+  if (group->keeps_servers || !worker_map(group->by_piece)->epoch)
+    state->command.stage = host_first_stage(host, state->key);
   if (state->command.stage != STAGE_FINAL)
     state->command.other_workers = host->local_count - 1;
 }
@@ -28,7 +31,7 @@ void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer) {
   if (!subrequest->is_continuation)
     begin_piece(subrequest);
   bool has_waited =
-      subrequest->is_continuation &&
+      subrequest->is_continuation && subrequest->state.has_waited &&
       !(collective->out_wait == OUT_WAITS_LATE && subrequest->state.command.stage == STAGE_FINAL);
   transfer->keys = &subrequest->state.key;
   transfer->key_count = 1;
@@ -39,19 +42,36 @@ void describe_piece(struct subrequest *subrequest, pslite_transfer *transfer) {
   transfer->values_size = transfer->out_size = piece.size;
 }
 
+/* The leader pushes the result. A member pulls it, unless it is a root that wants no copy. */
+static pslite_status send_relay(struct subrequest *subrequest, pslite_transfer *transfer,
+                                pslite_ticket **ticket, struct error *error) {
+  const pslite_group *group = subrequest->operation->group;
+  struct piece_command relay = {.kind = KIND_BROADCAST,
+                                .is_relay = true,
+                                .other_workers = group->host.local_count - 1,
+                                .root = host_leader_of(&group->host, subrequest->state.key)};
+  bool leads = relay.root == group->rank;
+  transfer->command = piece_command_encode(&relay);
+  transfer->values_size = leads ? transfer->out_size : 0;
+  return worker_check_and_issue(group->by_piece,
+                                leads || !transfer->out ? PSLITE_PUSH : PSLITE_PULL, transfer, NULL,
+                                ticket, error);
+}
+
 pslite_status send_piece(struct subrequest *subrequest, unsigned operation,
                          pslite_transfer *transfer, pslite_ticket **ticket, struct error *error) {
+  static const struct routed_request by_first_map = {.epoch = 0};
   const pslite_group *group = subrequest->operation->group;
   struct subrequest_state *state = &subrequest->state;
-  pslite_worker *worker = state->command.stage == STAGE_FINAL ? group->by_piece : group->by_host;
+  if (UNLIKELY(state->command.is_relay))
+    return send_relay(subrequest, transfer, ticket, error);
   transfer->command = piece_command_encode(&state->command);
   if (state->command.stage == STAGE_LEADER)
     transfer->found_lengths = &state->answer_size;
-  pslite_status (*issue)(pslite_worker *, const pslite_transfer *, pslite_ticket **) =
-      operation == PSLITE_PUSH   ? pslite_push
-      : operation == PSLITE_PULL ? pslite_pull
-                                 : pslite_push_pull;
-  return public_result(issue(worker, transfer, ticket), error);
+  if (state->command.stage == STAGE_FINAL)
+    return worker_check_and_issue(group->by_piece, operation, transfer, NULL, ticket, error);
+  return worker_check_and_issue(group->by_host, operation, transfer,
+                                group->keeps_servers ? NULL : &by_first_map, ticket, error);
 }
 
 pslite_status send_piece_after_stream(struct subrequest *subrequest,
@@ -67,13 +87,32 @@ pslite_status send_piece_after_stream(struct subrequest *subrequest,
   return status;
 }
 
+/* A server of the host that was lost may have handed out a partial sum, or a result. */
+static pslite_status check_returned(const struct subrequest *subrequest, pslite_ticket *ticket,
+                                    struct error *error) {
+  const pslite_group *group = subrequest->operation->group;
+  int server = host_server_of(&group->host, subrequest->state.key)->rank;
+  pslite_fate fate = PSLITE_FATE_UNKNOWN;
+  (void)pslite_get_fate(ticket, server, &fate);
+  if (fate == PSLITE_FATE_NOT_HANDLED)
+    return STATUS_MOVED;
+  return FAIL(error, PSLITE_PEER_LOST, "server %d was lost while it was summing a part of the call",
+              server);
+}
+
 pslite_status advance_piece(struct subrequest *subrequest, pslite_ticket *ticket,
                             pslite_status status, struct error *error) {
-  (void)ticket;
-  (void)error;
   struct piece_command *command = &subrequest->state.command;
   bool is_gathering = command->stage == STAGE_MEMBER || command->stage == STAGE_LEADER;
-  if (is_gathering && (status == DECLINED_ALWAYS || status == DECLINED_ONCE)) {
+  if (UNLIKELY(status == STATUS_MOVED) && command->stage != STAGE_FINAL)
+    status = check_returned(subrequest, ticket, error);
+  subrequest->state.has_waited = status != STATUS_MOVED || !is_gathering;
+  if (status == RESULT_IS_RELAYED || (status == STATUS_MOVED && command->stage == STAGE_RESULT)) {
+    command->stage = STAGE_RESULT;
+    command->block_shift = 0;
+    command->is_relay = true;
+  } else if (is_gathering &&
+             (status == DECLINED_ALWAYS || status == DECLINED_ONCE || status == STATUS_MOVED)) {
     if (status == DECLINED_ALWAYS)
       atomic_store(
           &host_server_of(&subrequest->operation->group->host, subrequest->state.key)->declines,
@@ -142,7 +181,7 @@ static pslite_status locate_tensors(struct collective *collective, struct error 
 
 /* A fast or long path needs as many bytes in flight as its link can hold. */
 static size_t choose_window(const pslite_group *group) {
-  size_t for_servers = WINDOW_PER_SERVER * (size_t)group->server_count;
+  size_t for_servers = WINDOW_PER_SERVER * (size_t)worker_map(group->by_piece)->owner_count;
   size_t for_path = group->node->worker->largest_window / MAX_PIECE_SIZE;
   return min_size(max_size(max_size(for_servers, for_path), MIN_WINDOW), MAX_WINDOW);
 }

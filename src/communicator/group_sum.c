@@ -8,19 +8,10 @@
 #include "node/ticket.h"
 #include "pslite/memory.h"
 
-/* The group runs no rounds. With the default placement, opening it would wait for the scheduler. */
-static int place_nowhere(void *context, uint64_t key, int server_count) {
-  (void)context;
-  (void)key;
-  (void)server_count;
-  return 0;
-}
-
 /* Returns NULL if there is no group for the communicator's workers. */
 static pslite_group *find_group(struct mailbox *mailbox, uint64_t epoch) {
   struct error error;
-  pslite_worker_options worker = {
-      .struct_size = sizeof worker, .app = COMMUNICATOR_SUM_APP, .placement = place_nowhere};
+  pslite_worker_options worker = {.struct_size = sizeof worker, .app = COMMUNICATOR_SUM_APP};
   if (!cluster_has_all_workers(mailbox->node->cluster, epoch))
     return NULL;
   if (!mailbox->has_tried_to_sum)
@@ -28,7 +19,7 @@ static pslite_group *find_group(struct mailbox *mailbox, uint64_t epoch) {
         summing_server_serve_only_groups(mailbox->node, COMMUNICATOR_SUM_APP, &error) == PSLITE_OK;
   mailbox->has_tried_to_sum = true;
   if (mailbox->is_summing && (!mailbox->group || mailbox->group->epoch != epoch))
-    (void)group_create(mailbox->node, &worker, &mailbox->group, &error);
+    (void)group_create(mailbox->node, &worker, true, &mailbox->group, &error);
   return mailbox->group;
 }
 
@@ -38,7 +29,7 @@ void group_sum_offer(struct exchange *exchange) {
   const struct partner *own = &exchange->partners[members->own_rank];
   if (exchange->call.kind != PSLITE_ALL_REDUCE || !exchange->has_kernel || !own->sent.is_on_gpu ||
       !own->received.is_on_gpu || members->count == 1 || members->count != members->worker_count ||
-      members->count != pslite_count(mailbox->node, PSLITE_SERVER))
+      members->count != mailbox->node->settings.server_count)
     return;
   pslite_group *group = find_group(mailbox, members->epoch);
   if (!group || !gpu_reduction_is_possible(group, &(pslite_collective){.size = own->sent.size}))

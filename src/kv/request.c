@@ -189,7 +189,8 @@ static bool fails_together(const struct request *request) {
 }
 
 /* Under PSLITE_FAIL_TOGETHER, a part that no handler has seen cancels the other parts. Only parts
- * that have been issued can be cancelled, so the later of these two events does it. */
+ * that have been issued can be cancelled, so the later of these two events does it. After
+ * STATUS_MOVED, the servers end the other parts themselves. */
 enum { ALL_ISSUED = 1, ONE_UNHANDLED = 2 };
 
 static void note_event(struct request *request, unsigned event) {
@@ -200,7 +201,8 @@ static void note_event(struct request *request, unsigned event) {
 static void part_done(struct task *task) {
   const struct part *part = CONTAINER_OF(task, struct part, call.task);
   struct request *request = part->request;
-  if (fails_together(request) && part->call.fate != PSLITE_FATE_HANDLED)
+  if (fails_together(request) && part->call.fate != PSLITE_FATE_HANDLED &&
+      part->call.failure.status != STATUS_MOVED)
     note_event(request, ONE_UNHANDLED);
   if (request->part_count <= 1 || atomic_fetch_sub(&request->unfinished, 1) == 1)
     finish_request(request);
@@ -297,7 +299,7 @@ static inline pslite_status issue(pslite_worker *worker, unsigned operation,
   clear_unused_fields(&request->transfer, operation);
   request->operation = operation;
   request->answer_size = 0;
-  request->map = worker_map(worker);
+  request->map = routed && routed->map ? routed->map : worker_map(worker);
   request->table = LIKELY(worker->is_placed_by_program)
                        ? worker->view->table
                        : client_update_routes(worker->node->worker);

@@ -282,8 +282,8 @@ static void wait_for_unsent_calls(pslite_worker *worker) {
 
 /* Every push and pull starts here. `call` is the name of the public function. */
 static pslite_status issue(const char *call, pslite_worker *worker, unsigned operation,
-                           const pslite_transfer *given, pslite_ticket **ticket,
-                           struct error *error) {
+                           const pslite_transfer *given, const struct routed_request *routed,
+                           pslite_ticket **ticket, struct error *error) {
   if (ticket)
     *ticket = NULL;
   pslite_status status = check_worker(worker, call, error);
@@ -305,21 +305,32 @@ static pslite_status issue(const char *call, pslite_worker *worker, unsigned ope
     return FAIL(error, PSLITE_FINISHED, "%s: this node has finished", call);
   if (UNLIKELY(atomic_load(&worker->in_flight) > MAX_UNSENT / worker->view->table->route_count))
     wait_for_unsent_calls(worker);
-  status = request_issue(worker, operation, transfer, ticket, error);
+  status = routed ? worker_issue_routed(worker, operation, transfer, *routed, ticket, error)
+                  : request_issue(worker, operation, transfer, ticket, error);
   return LIKELY(status == PSLITE_OK) ? status : FAIL(error, status, "%s: %s", call, error->text);
+}
+
+pslite_status worker_check_and_issue(pslite_worker *worker, unsigned operation,
+                                     const pslite_transfer *transfer,
+                                     const struct routed_request *routed, pslite_ticket **ticket,
+                                     struct error *error) {
+  const char *call = operation == PSLITE_PUSH   ? "pslite_push"
+                     : operation == PSLITE_PULL ? "pslite_pull"
+                                                : "pslite_push_pull";
+  return issue(call, worker, operation, transfer, routed, ticket, error);
 }
 
 pslite_status pslite_push(pslite_worker *worker, const pslite_transfer *transfer,
                           pslite_ticket **ticket) {
-  return issue(__func__, worker, PSLITE_PUSH, transfer, ticket, &thread_error);
+  return issue(__func__, worker, PSLITE_PUSH, transfer, NULL, ticket, &thread_error);
 }
 
 pslite_status pslite_pull(pslite_worker *worker, const pslite_transfer *transfer,
                           pslite_ticket **ticket) {
-  return issue(__func__, worker, PSLITE_PULL, transfer, ticket, &thread_error);
+  return issue(__func__, worker, PSLITE_PULL, transfer, NULL, ticket, &thread_error);
 }
 
 pslite_status pslite_push_pull(pslite_worker *worker, const pslite_transfer *transfer,
                                pslite_ticket **ticket) {
-  return issue(__func__, worker, PSLITE_PUSH | PSLITE_PULL, transfer, ticket, &thread_error);
+  return issue(__func__, worker, PSLITE_PUSH | PSLITE_PULL, transfer, NULL, ticket, &thread_error);
 }

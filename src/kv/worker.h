@@ -110,8 +110,8 @@ static inline bool request_takes_any_lengths(const struct request *request) {
 /* Whether the index of each key's route is the rank that owns the key's shard by its hash. */
 static inline bool request_routes_by_hash_alone(const struct request *request) {
   const pslite_worker *worker = request->worker;
-  return worker->routing.kind == ROUTING_BY_KEY && !worker->options.placement &&
-         request->table->route_count == request->table->server_count;
+  return (worker->routing.kind == ROUTING_BY_KEY || worker->routing.divides_by_key) &&
+         !worker->options.placement && request->table->route_count == request->table->server_count;
 }
 
 /* The map by which the worker's node routes now. It may lag behind the cluster's. */
@@ -126,7 +126,15 @@ struct routed_request {
   uint64_t epoch; /* of the worker_map by which it chose the ranks */
   uint64_t sequence, settled;
   bool is_repeated;
+  const struct shard_map *map; /* of that epoch, if the worker's routing has `divides_by_key` */
 };
+
+/* worker.c: does what pslite_push, pslite_pull or pslite_push_pull does, with their checks, for a
+ * ROUTING_TO_OWNER worker. */
+pslite_status worker_check_and_issue(pslite_worker *worker, unsigned operation,
+                                     const pslite_transfer *transfer,
+                                     const struct routed_request *routed, pslite_ticket **ticket,
+                                     struct error *error);
 
 /* worker.c: does what pslite_worker_open does, but takes a reserved application too. */
 pslite_status worker_open(pslite_node *node, const pslite_worker_options *options,

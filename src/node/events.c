@@ -41,6 +41,14 @@ static void tell_parts(struct task *task) {
   free(notice);
 }
 
+static void tell_parts_of_map(struct task *task) {
+  struct notice *notice = CONTAINER_OF(task, struct notice, task);
+  for (struct node_part *part = atomic_load(&notice->node->parts); part; part = part->next)
+    if (part->map_changed)
+      part->map_changed(part);
+  free(notice);
+}
+
 static void post(struct executor *executor, struct notice notice) {
   struct notice *copy = malloc(sizeof *copy);
   if (!copy) {
@@ -81,6 +89,8 @@ void node_on_member_change(void *context, const struct member *member, enum memb
     transport_read_cluster(node->server);
   if (atomic_load(&node->peers))
     transport_read_cluster(node->peers);
+  if (change == CHANGE_MAP && node->worker)
+    post(node->peer_executor, (struct notice){.task.run = tell_parts_of_map, .node = node});
   if (change == CHANGE_LOST)
     tell_application(node, member->role, member->rank, PSLITE_PEER_STATE_LOST);
   else if (change == CHANGE_REPLACED)

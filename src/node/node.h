@@ -27,6 +27,8 @@ struct node_part {
   bool (*is_idle)(struct node_part *part);
   /* Optional. Runs on the node's `peer_executor`. */
   void (*server_changed)(struct node_part *part, int rank, pslite_peer_state state);
+  /* Optional. Runs on that thread too, on a worker, after the cluster has got a new shard map. */
+  void (*map_changed)(struct node_part *part);
   /* Optional. Whether the next barrier must be a restart; see control_restart_count. */
   bool (*needs_restart)(struct node_part *part);
   /* Optional. Runs when the node begins to end, before its transports close. */

@@ -31,6 +31,8 @@ struct routing {
   /* For ROUTING_BY_KEY: a push does no harm if it is applied twice, and so gets no sequence.
    * Servers must remember every push of a client that is later than its oldest open sequence. */
   bool is_idempotent;
+  /* For ROUTING_TO_OWNER: keys are divided as for ROUTING_BY_KEY, by the map of the given epoch. */
+  bool divides_by_key;
 };
 
 /* Whether the map, and not the issuer, chooses the server of a key. */

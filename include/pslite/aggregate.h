@@ -52,7 +52,7 @@ enum {
 /* A complete round, as `update` receives it. It lists each key that any worker named on this
  * server, once. The struct is valid during the call of `update`. */
 typedef struct pslite_round {
-  uint64_t number; /* how many rounds this server completed before this one */
+  uint64_t number; /* how many rounds the servers completed before this one */
   const uint64_t *keys;
   size_t key_count;
   /* How many numbers each key has. For 16-bit types, `sums` and `values` hold float32. */
@@ -76,7 +76,10 @@ typedef struct pslite_aggregate_options {
    * and must not call the library.
    *
    * Any status other than PSLITE_OK fails the round; return such a status before you write to
-   * `values`. The other servers still apply the round, unless their `update` fails too. */
+   * `values`. The other servers still apply the round, unless their `update` fails too.
+   *
+   * Only `values` move with a key to another server, and have replicas. State that the function
+   * keeps elsewhere does not. */
   pslite_status (*update)(void *context, const pslite_round *round);
   void *context;
   /* Optional. The folder of a snapshot. Before it serves any request, the server loads its own

@@ -7,7 +7,7 @@
  * to server_pieces.c, which finds its piece. server_piece.c adds up the values of every worker, and
  * answers them all. If a piece must leave its host, worker_host.c chooses the nodes that first sum
  * it there. worker_gpu.c sums on the GPUs instead, where that is possible. A round goes from
- * worker_round.c to server_rounds.c.
+ * worker_round.c to server_rounds.c, and its result to followers by server_round_replicas.c.
  *
  * The other collectives, and those of a subset of the workers, are in src/communicator. */
 #ifndef PSLITE_COLLECTIVE_COLLECTIVE_H

@@ -3,7 +3,7 @@ include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 add_library(collective_rig STATIC rig.c)
 target_link_libraries(collective_rig PUBLIC reduce_numbers)
 
-foreach(name averages collectives failures hosts replacements rounds)
+foreach(name averages collectives failures hosts replacements resizing rounds)
   pslite_suite_program(${name})
   target_link_libraries(suite_collective_${name} PRIVATE collective_rig)
   set_tests_properties(collective.${name}.zmq PROPERTIES LABELS full)

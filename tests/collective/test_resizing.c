@@ -103,7 +103,8 @@ static pslite_status add_with_number(void *context, const pslite_round *round) {
   (void)context;
   for (size_t i = 0; i < round->key_count; i++)
     for (size_t j = 0; j < round->counts[i]; j++)
-      ((float *)round->values[i])[j] += ((const float *)round->sums[i])[j] + (float)(round->number % 5);
+      ((float *)round->values[i])[j] +=
+          ((const float *)round->sums[i])[j] + (float)(round->number % 5);
   return PSLITE_OK;
 }
 
@@ -146,8 +147,8 @@ static const pslite_aggregate_options kinds_of_round[] = {
 
 static void rounds_are_applied_once_through_joins_and_drains(void) {
   for (int i = 0; i < (int)COUNT(kinds_of_round); i++) {
-    struct job *job = job_start(PLAN(.servers = i ? 2 : 1, .workers = 2,
-                                     .settings = {i == 1 ? "PSLITE_THREADS=2" : NULL}));
+    struct job *job = job_start(
+        PLAN(.servers = i ? 2 : 1, .workers = 2, .settings = {i == 1 ? "PSLITE_THREADS=2" : NULL}));
     struct load *load = open_load(job, kinds_of_round[i]);
     begin_steps(load, run_round);
     join_and_drain(load);
@@ -158,8 +159,9 @@ static void rounds_are_applied_once_through_joins_and_drains(void) {
 
 static void rounds_are_applied_once_through_losses(void) {
   for (int i = 0; i < (int)COUNT(kinds_of_round); i++) {
-    struct job *job = job_start(PLAN(
-        .servers = 3, .workers = 2, .settings = {WITH_REPLICAS, i == 2 ? "PSLITE_THREADS=2" : NULL}));
+    struct job *job =
+        job_start(PLAN(.servers = 3, .workers = 2,
+                       .settings = {WITH_REPLICAS, i == 2 ? "PSLITE_THREADS=2" : NULL}));
     struct load *load = open_load(job, kinds_of_round[i]);
     begin_steps(load, run_round);
     await_steps(load);
@@ -227,13 +229,14 @@ static pslite_ticket *start_collective(struct load *load, int rank, int number) 
   float *tensor = load->runners[rank].tensor;
   for (size_t i = 0; i < TENSOR; i += 97)
     tensor[i] = number_of(i, number) * (float)(rank + 1);
-  pslite_collective call = *COLLECTIVE(IN_PLACE(tensor, 4 * TENSOR), .block_size = number % 3 ? 1024 : 0,
-                                       .root = number / 3 % load->rig.job->worker_count);
+  pslite_collective call =
+      *COLLECTIVE(IN_PLACE(tensor, 4 * TENSOR), .block_size = number % 3 ? 1024 : 0,
+                  .root = number / 3 % load->rig.job->worker_count);
   if (number % 3 == 1 && call.root == rank && number % 2)
     call.out = NULL;
   pslite_ticket *ticket = NULL;
   expect_ok((number % 3 == 1 ? pslite_broadcast : pslite_all_reduce)(load->rig.groups[rank], &call,
-                                                                      &ticket));
+                                                                     &ticket));
   return ticket;
 }
 
@@ -254,9 +257,9 @@ static void run_collective(struct load *load, int rank, int number) {
 
 static void collectives_go_on_through_joins_and_drains(void) {
   for (int servers = 1; servers <= 2; servers++) {
-    struct job *job = servers == 1
-                          ? job_start(PLAN(.servers = 1, .workers = 2))
-                          : job_start_on_hosts(PLAN(.servers = 2, .workers = 4, .van = ""), "ababab");
+    struct job *job =
+        servers == 1 ? job_start(PLAN(.servers = 1, .workers = 2))
+                     : job_start_on_hosts(PLAN(.servers = 2, .workers = 4, .van = ""), "ababab");
     struct load *load = open_load(job, SUMMING());
     begin_steps(load, run_collective);
     join_and_drain(load);
@@ -306,8 +309,8 @@ static void a_server_that_joins_learns_of_calls_that_have_failed(void) {
   assert_fails(settle(start_round(&load->rig, 0, share)), PSLITE_TIMED_OUT, "");
   add_server(load);
   job_drain_server(job, 0);
-  assert_fails(settle(start_reduce(&load->rig, 1, COLLECTIVE(IN_PLACE(&value, 4)))), PSLITE_REJECTED,
-               "worker 0 gave up");
+  assert_fails(settle(start_reduce(&load->rig, 1, COLLECTIVE(IN_PLACE(&value, 4)))),
+               PSLITE_REJECTED, "worker 0 gave up");
   assert_fails(settle(start_round(&load->rig, 1, TRANSFER(KEY(0), VALUES(&value, 4)))),
                PSLITE_REJECTED, "worker 0 gave up");
   check_all_reduce(&load->rig, PSLITE_FLOAT32, PSLITE_ADD, 1000);

@@ -1,6 +1,6 @@
 /* A store's shard operations, between which it serves pushes and rounds. No job runs. */
-#include "support/harness.h"
 #include "reduce/numbers.h"
+#include "support/harness.h"
 #include "table/store_drop.h"
 #include "table/store_import.h"
 #include "table/store_round.h"
@@ -57,8 +57,8 @@ static void push(struct model *model, const uint64_t *keys, size_t count, bool i
                             .values_size = (size_t)(value - values) * sizeof(float)};
   struct error error;
   struct progress progress = {0};
-  assert_ok(
-      store_select(store, &request, is_for_round ? SELECT_FOR_ROUND : 0, &store->selection, &error));
+  assert_ok(store_select(store, &request, is_for_round ? SELECT_FOR_ROUND : 0, &store->selection,
+                         &error));
   if (is_for_round) {
     assert_ok(store_add_to_round(store, &store->selection, &error));
     store_sum(store, &store->selection, &progress, values, request.values_size);
@@ -229,8 +229,8 @@ static void an_export_has_the_chosen_shards_as_they_were(void) {
       others[shard] = !model->has_shard[shard];
     *before = *model;
     forget_chosen(before);
-    assert_ok(
-        store_begin_export(store, &(struct shard_set){SHARD_COUNT, others}, &follower.sink, &error));
+    assert_ok(store_begin_export(store, &(struct shard_set){SHARD_COUNT, others}, &follower.sink,
+                                 &error));
     fill(model, KEY_COUNT / 4, 1);
     push_others(model, 1, false);
     end_round(model, ROUND_FAILED);
@@ -245,8 +245,8 @@ static void an_export_has_the_chosen_shards_as_they_were(void) {
 }
 
 int main(int argc, char **argv) {
-  const struct test tests[] = {TEST(pushes_and_rounds_go_on_during_a_drop),
-                               TEST(a_large_index_is_filled_in_steps), TEST(a_drop_gives_memory_back),
-                               TEST(an_export_has_the_chosen_shards_as_they_were)};
+  const struct test tests[] = {
+      TEST(pushes_and_rounds_go_on_during_a_drop), TEST(a_large_index_is_filled_in_steps),
+      TEST(a_drop_gives_memory_back), TEST(an_export_has_the_chosen_shards_as_they_were)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -13,6 +13,9 @@
 
 /* Ends a request that was routed by a map that is out of date. No program sees this status. */
 #define STATUS_MOVED ((pslite_status)100)
+/* The same for a request of ROUTING_TO_OWNER that has had its effect. Its sender must not repeat
+ * it, and gets the answer from another server. */
+#define STATUS_ANSWER_MOVED ((pslite_status)101)
 
 /* What a map says about one server's rank. */
 struct map_server {

@@ -18,7 +18,7 @@
  *
  * Hosts sum first only under the job's first shard map. When that changes, their servers return the
  * pieces that they hold. If a leader has its partial sum by then, it relays the result to the other
- * workers of its host through the piece's server.
+ * workers of its host through the piece's server. They learn that from STATUS_ANSWER_MOVED.
  *
  * A large all-reduce may begin with exchanges (see worker_gpu.h). An exchange is sent like
  * a piece, and the pieces take the numbers after it. */
@@ -118,10 +118,6 @@ enum piece_stage {
  * worker then sends its own values to the piece's server. */
 #define DECLINED_ALWAYS PSLITE_REFUSED   /* the server sums in the order of all workers' ranks */
 #define DECLINED_ONCE PSLITE_VALUES_LOST /* the partial sum for an average has overflowed */
-
-/* The answer to a member that must get the result in a request of KIND_RELAY. No request ends with
- * this status for another reason. */
-#define RESULT_IS_RELAYED PSLITE_DEADLOCK
 
 #define MAX_HOST_WORKERS 64
 

@@ -100,7 +100,7 @@ static void fail_piece(struct pieces *pieces, struct pending_piece *piece, pslit
 
 /* No worker has been answered, so each still has its values, and sends them to the new owner. */
 static void return_piece(struct pending_piece *piece) {
-  piece_reject(piece, piece->state == PIECE_AWAITS_RESULT ? RESULT_IS_RELAYED : STATUS_MOVED,
+  piece_reject(piece, piece->state == PIECE_AWAITS_RESULT ? STATUS_ANSWER_MOVED : STATUS_MOVED,
                "the shard map has changed");
   remove_piece(piece);
 }

@@ -32,7 +32,7 @@ pslite_status chunked_read_abort(const struct chunked_request *chunked, struct e
 void reject_request(pslite_request *request, pslite_status status, const char *message) {
   struct error ignored;
   bool is_passed_on = is_loss(status) || status == DECLINED_ALWAYS || status == STATUS_MOVED ||
-                      status == RESULT_IS_RELAYED;
+                      status == STATUS_ANSWER_MOVED;
   (void)request_reject(request, is_passed_on ? status : PSLITE_REJECTED, message, __func__,
                        &ignored);
 }

@@ -107,7 +107,7 @@ pslite_status advance_piece(struct subrequest *subrequest, pslite_ticket *ticket
   if (UNLIKELY(status == STATUS_MOVED) && command->stage != STAGE_FINAL)
     status = check_returned(subrequest, ticket, error);
   subrequest->state.has_waited = status != STATUS_MOVED || !is_gathering;
-  if (status == RESULT_IS_RELAYED || (status == STATUS_MOVED && command->stage == STAGE_RESULT)) {
+  if (status == STATUS_ANSWER_MOVED || (status == STATUS_MOVED && command->stage == STAGE_RESULT)) {
     command->stage = STAGE_RESULT;
     command->block_shift = 0;
     command->is_relay = true;

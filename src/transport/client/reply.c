@@ -159,7 +159,9 @@ static void take_rejection(struct call *call, const struct wire_message *wire) {
                     call->answer.address ? call->answer_size : 0);
   bool is_passed_on = wire->status == PSLITE_LIMIT || wire->status == PSLITE_NO_MEMORY ||
                       wire->status == PSLITE_PEER_LOST || wire->status == PSLITE_VALUES_LOST ||
-                      wire->status == PSLITE_REFUSED;
+                      wire->status == PSLITE_REFUSED ||
+                      (wire->status == STATUS_ANSWER_MOVED && call->routing &&
+                       call->routing->kind == ROUTING_TO_OWNER);
   bool was_handled = !(wire->head.flags & WIRE_UNHANDLED);
   call_fail(call, is_passed_on ? (pslite_status)wire->status : PSLITE_REJECTED, "%s%s",
             was_handled && wire->status == PSLITE_REJECTED ? "its handler answered: " : "", text);

@@ -29,6 +29,9 @@ enum step {
   STEP_TICK,
   STEP_QUERY,
   STEP_RAW_TO_ASKER,
+  STEP_REPORT_SHARDS,
+  STEP_DRAIN,
+  STEP_REPORT_EPOCH,
   STEPS
 };
 
@@ -166,7 +169,7 @@ static void open_peer(struct script *script, struct peer *peer, unsigned roles) 
   peer->is_misled = false;
 }
 
-/* The bits of `variant` choose the rank, the host, a rejoin timeout and a failure. */
+/* The bits of `variant` choose the rank, the host, a rejoin timeout, PSLITE_JOIN and a failure. */
 static void join(struct script *script, struct peer *peer, unsigned roles, uint8_t variant) {
   if (peer->is_open)
     return;
@@ -183,6 +186,7 @@ static void join(struct script *script, struct peer *peer, unsigned roles, uint8
   message.job_id = (char *)"job";
   message.names_job = true;
   message.rejoin_timeout = variant & 8 ? 20 * SECOND : 0;
+  message.adds_server = (variant & 16) && roles == PSLITE_SERVER;
   message.failure = (char *)(variant >= 240 ? "it failed" : "");
   tell(script, peer, TO_SCHEDULER(JOIN, join, &message));
 }
@@ -245,6 +249,21 @@ static void cut(struct script *script, struct peer *peer) {
   tell(script, peer, TO_SCHEDULER(CUT, cut, &message));
 }
 
+static void report_shards(struct script *script, struct peer *peer) {
+  Ctl__ShardReport report = CTL__SHARD_REPORT__INIT;
+  report.kind = take(script) % 6;
+  report.version = peer->client.plan_version - (take(script) & 1);
+  report.follower = take(script) % 5 - 1U;
+  tell(script, peer, TO_SCHEDULER(SHARD_REPORT, shard_report, &report));
+}
+
+static void drain(struct script *script, struct peer *peer) {
+  Ctl__Drain request = CTL__DRAIN__INIT;
+  request.rank = take(script) % 5 - 1;
+  if (peer->connection.state == CONNECTION_MEMBER)
+    tell(script, peer, TO_SCHEDULER(DRAIN, drain, &request));
+}
+
 static void act(struct script *script, struct peer *peer, enum step step) {
   Ctl__Empty empty = CTL__EMPTY__INIT;
   Ctl__Barrier barrier = CTL__BARRIER__INIT;
@@ -272,6 +291,15 @@ static void act(struct script *script, struct peer *peer, enum step step) {
     break;
   case STEP_CUT:
     cut(script, peer);
+    break;
+  case STEP_REPORT_SHARDS:
+    report_shards(script, peer);
+    break;
+  case STEP_DRAIN:
+    drain(script, peer);
+    break;
+  case STEP_REPORT_EPOCH:
+    tell(script, peer, TO_SCHEDULER(ROUTED_EPOCH, routed_epoch, take(script)));
     break;
   case STEP_FINISH:
     tell(script, peer, TO_SCHEDULER(FINISH, finish, &empty));
@@ -319,6 +347,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
   script->size = size;
   script->settings.server_count = SERVERS;
   script->settings.worker_count = WORKERS;
+  script->settings.replicas = 1 + (int)(size % 2);
   script->settings.peer_timeout = 60 * SECOND;
   text_append(script->hosts.advertised, HOST_CAPACITY, "192.0.2.0");
   script->log = log_create(on_log, NULL);

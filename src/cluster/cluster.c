@@ -36,6 +36,7 @@ struct cluster {
   struct machine_id machine;
   struct shard_map *_Atomic shard_map;
   int replicas;
+  bool is_only_server; /* this node has no other role */
 
   pthread_mutex_t lock; /* guards the rest */
   uint64_t epoch, worker_epoch;
@@ -99,6 +100,7 @@ pslite_status cluster_create(const struct settings *settings, const struct hosts
     return FAIL(error, PSLITE_NO_MEMORY, "no memory for the list of the job's nodes");
   cluster->hosts = hosts;
   cluster->replicas = 1;
+  cluster->is_only_server = settings->roles == PSLITE_SERVER;
   cluster->observer = observer;
   cluster->machine = net_machine_id();
   pthread_mutex_init(&cluster->lock, NULL);
@@ -334,8 +336,8 @@ static bool is_new_holder(const struct record *record, uint32_t incarnation) {
 
 /* Whether the job may go on without a member that a link has given up. */
 static bool may_be_spared(const struct cluster *cluster, const struct member *member) {
-  return member->role == PSLITE_SERVER &&
-         (cluster->replicas > 1 || !shard_map_owned(cluster->shard_map, member->rank));
+  return member->role == PSLITE_SERVER && (cluster->replicas > 1 || cluster->is_only_server ||
+                                           !shard_map_owned(cluster->shard_map, member->rank));
 }
 
 /* Returns whether the observer must hear of a new holder. */

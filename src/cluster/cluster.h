@@ -34,8 +34,9 @@ struct member {
   enum member_state state;
   /* What the scheduler has said. It differs from `state` when a link found the loss first. */
   enum member_state reported_state;
-  /* Of a server that a link has given up, in a job with replicas or while it owns no shard. That is
-   * no failure until the scheduler reports it as one, or is itself gone. */
+  /* Of a server that a link has given up, if the job has replicas, or it owns no shard, or this
+   * node sends it no requests. That is no failure until the scheduler says so, or is itself gone.
+   */
   bool awaits_verdict;
   bool is_added;     /* see struct node_info */
   bool has_finished; /* of a worker: it has called pslite_finish */

@@ -116,12 +116,13 @@ static void a_restarted_server_waits_for_its_rank_to_be_drained(void **state) {
 static void no_server_waits_when_all_are_drained_at_once(void **state) {
   (void)state;
   scripted_start(3, 1);
-  SERVER(0)->withholds_copies = true;
+  SERVER(0)->withholds_copies = SERVER(1)->withholds_copies = true;
   for (int rank = 0; rank < 3; rank++)
     scripted_drain(SERVER(rank));
   expect_text(SERVER(2)->drain_refusal, "last server");
   scripted_kill(SERVER(2));
   expect_text(SERVER(0)->drain_refusal, "last server");
+  scripted_kill(SERVER(0));
   expect_text(SERVER(1)->drain_refusal, "last server");
 }
 
@@ -226,6 +227,7 @@ static void a_follower_that_has_failed_is_dropped_and_added_again_later(void **s
   (void)state;
   scripted_start(2, 2);
   scripted_report(SERVER(0), REPORT_FOLLOWER_FAILED, 1, "a link broke");
+  scripted_wait(2 * LONGEST_TICK);
   assert_int_equal(SERVER(0)->plan->followers[0][0].server, NO_SERVER);
   scripted_wait(SECOND);
   assert_true(SERVER(0)->plan->followers[0][0].is_complete);
@@ -281,6 +283,28 @@ static void a_cut_never_costs_the_only_copy_of_a_shard(void **state) {
   expect_spared(2);
 }
 
+static void a_server_that_is_cut_off_costs_no_other_though_it_reports_first(void **state) {
+  (void)state;
+  scripted_start(3, 2);
+  scripted_report(SERVER(1), REPORT_FOLLOWER_FAILED, 2, "the link broke");
+  scripted_cut(SERVER(1), PSLITE_SERVER, 2);
+  scripted_wait(2 * SECOND);
+  scripted_cut(SERVER(0), PSLITE_SERVER, 1);
+  expect_spared(1);
+  assert_int_equal(owned_by(2), 96);
+}
+
+static void one_of_two_servers_that_cannot_reach_each_other_leaves(void **state) {
+  (void)state;
+  scripted_start(2, 2);
+  for (int rank = 0; rank < 2; rank++) {
+    scripted_cut(SERVER(rank), PSLITE_SERVER, 1 - rank);
+    scripted_report(SERVER(rank), REPORT_FOLLOWER_FAILED, 1 - (uint32_t)rank, "the link broke");
+  }
+  scripted_wait(SCRIPTED_PEER_TIMEOUT / 2);
+  expect_spared(1);
+}
+
 static void a_guest_that_cannot_reach_a_server_is_dismissed(void **state) {
   (void)state;
   scripted_start(2, 2);
@@ -328,7 +352,7 @@ static void a_map_that_only_one_node_has_heard_of_wins(void **state) {
   struct scripted_node *joiner = scripted_add_server();
   joiner->is_frozen = WORKER(0)->is_frozen = true;
   shards_report(&SERVER(0)->client,
-                &(struct shard_report){REPORT_SEALED, SERVER(0)->plan->version});
+                &(struct shard_report){REPORT_SEALED, SERVER(0)->plan->version, NO_SERVER, ""});
   struct list outbox;
   client_take_outbox(&SERVER(0)->client, &outbox);
   struct packet *report = codec_pop(&outbox);
@@ -403,6 +427,8 @@ int main(void) {
       TEST(a_frozen_worker_costs_no_server),
       TEST(a_worker_that_is_cut_off_costs_only_one_server),
       TEST(a_cut_never_costs_the_only_copy_of_a_shard),
+      TEST(a_server_that_is_cut_off_costs_no_other_though_it_reports_first),
+      TEST(one_of_two_servers_that_cannot_reach_each_other_leaves),
       TEST(a_guest_that_cannot_reach_a_server_is_dismissed),
       TEST(a_links_verdict_counts_only_when_the_scheduler_is_gone),
       TEST(a_restart_lifts_the_seal_and_the_drain_goes_on),

@@ -6,9 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* How long two equals wait for other nodes' reports to show which of them is cut off. */
-#define TIE_WAIT (500 * MILLISECOND)
-
 /* What it costs the job to lose a node, from the least to the most. */
 enum cost {
   COST_GUEST,
@@ -49,18 +46,42 @@ static enum cost find_cost(const struct scheduler *scheduler, const struct dispu
   return job_owned_shards(scheduler, record) ? COST_COVERED_SERVER : COST_EMPTY_SERVER;
 }
 
+/* How long two equals wait for other nodes' reports to show which of them is cut off. Links to the
+ * same node time out up to one interval between pings apart. */
+static int64_t time_for_tie(const struct scheduler *scheduler) {
+  return scheduler->settings->peer_timeout / PINGS_PER_TIMEOUT + 2 * LONGEST_TICK;
+}
+
+static int count_disputes(struct scheduler *scheduler, const struct member_record *record) {
+  int count = 0;
+  LIST_EACH (entry, &scheduler->disputes)
+    count += dispute_of(entry)->reporter == record || dispute_of(entry)->other == record;
+  return count;
+}
+
+bool disputes_await_evidence(struct scheduler *scheduler, const struct member_record *reporter) {
+  LIST_EACH (entry, &scheduler->disputes)
+    if (dispute_of(entry)->reporter == reporter &&
+        scheduler->awake_time - dispute_of(entry)->began_at < time_for_tie(scheduler))
+      return true;
+  return false;
+}
+
 /* Returns the node to remove now, or NULL. Two servers that both have the only copy of a shard stay
  * until one of them has none. A worker waits a while for a server that is making its replicas. */
 static struct member_record *find_loser(struct scheduler *scheduler,
                                         const struct dispute *dispute) {
   enum cost reporter_cost = find_cost(scheduler, dispute, dispute->reporter);
   enum cost other_cost = find_cost(scheduler, dispute, dispute->other);
-  bool removes_reporter = reporter_cost < other_cost || other_cost == COST_VALUES;
+  int lead = reporter_cost == other_cost ? count_disputes(scheduler, dispute->reporter) -
+                                               count_disputes(scheduler, dispute->other)
+                                         : (int)other_cost - (int)reporter_cost;
+  bool removes_reporter = lead > 0 || other_cost == COST_VALUES;
   struct member_record *kept = removes_reporter ? dispute->other : dispute->reporter;
   enum cost cost = removes_reporter ? reporter_cost : other_cost;
   int64_t waited = scheduler->awake_time - dispute->began_at;
   if (!job_has_answered(scheduler, kept, dispute->ping) ||
-      (reporter_cost == other_cost && waited < TIE_WAIT) ||
+      (!lead && waited < time_for_tie(scheduler)) ||
       (cost >= COST_WORKER && !dispute->holds_calls) ||
       (cost >= COST_WORKER && (kept->node.roles & PSLITE_SERVER) &&
        server_of(scheduler, kept)->is_copying && waited < scheduler->settings->peer_timeout))
@@ -103,8 +124,9 @@ void disputes_open(struct scheduler *scheduler, struct member_record *reporter,
   }
   *dispute = (struct dispute){.reporter = reporter,
                               .other = other,
-                              .holds_calls = cut->role == PSLITE_WORKER ||
-                                             reporter->node.roles != PSLITE_SERVER,
+                              .holds_calls =
+                                  cut->role == PSLITE_WORKER ||
+                                  (cut->awaits_verdict && reporter->node.roles != PSLITE_SERVER),
                               .ping = ++scheduler->arrivals,
                               .began_at = scheduler->awake_time};
   text_escape_lines(dispute->reason, sizeof dispute->reason, cut->text, strlen(cut->text));

@@ -248,6 +248,7 @@ void job_free_record(struct member_record *record) {
   list_remove(&record->in_candidates);
   failure_clear(&record->loss);
   failure_clear(&record->progress.refusal);
+  failure_clear(&record->progress.missed.cause);
   codec_free(record->report);
   free(record);
 }

@@ -71,6 +71,15 @@ struct return_report {
   uint32_t restart_count;
 };
 
+/* An owner's report that a replica has missed a change, on which the scheduler has not acted yet.
+ */
+struct missed_change {
+  struct failure cause; /* empty if there is no such report */
+  uint32_t follower;
+  uint64_t version;
+  int64_t reported_at; /* in awake time */
+};
+
 /* How a server's copies and handovers are going. */
 struct server_progress {
   bool is_draining;
@@ -78,6 +87,7 @@ struct server_progress {
   unsigned failures;      /* in a row */
   int64_t retry_at;       /* in awake time; 0 unless it is paused after a failure */
   struct failure refusal; /* why the scheduler has stopped asking it, or asks it only rarely */
+  struct missed_change missed;
 };
 
 /* The scheduler's record of one node. The node is a member of the job, a lost member, a guest, or a
@@ -403,6 +413,10 @@ void drains_review(struct scheduler *scheduler);
 void disputes_open(struct scheduler *scheduler, struct member_record *reporter,
                    struct member_record *other, const Ctl__Cut *cut);
 void disputes_review(struct scheduler *scheduler);
+
+/* Whether the node has given a peer up so lately that the scheduler may yet remove the node itself.
+ */
+bool disputes_await_evidence(struct scheduler *scheduler, const struct member_record *reporter);
 
 /* Drops the disputes of a node that is gone. NULL stands for every node. */
 void disputes_forget(struct scheduler *scheduler, const struct member_record *record);

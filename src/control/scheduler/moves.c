@@ -11,6 +11,7 @@
 #define SEAL_TIMEOUT (2 * SECOND)
 #define FIRST_RETRY_DELAY (200 * MILLISECOND)
 #define LONGEST_RETRY_DELAY (30 * SECOND)
+#define CUT_WAIT (300 * MILLISECOND) /* from a broken link to the reports of its cause */
 #define MOST_TRIES 6 /* for a drain or a join; missing replicas are tried for ever */
 #define MOST_LISTED_RUNS 8
 
@@ -128,7 +129,8 @@ static void describe_servers(struct scheduler *scheduler) {
     server->use = !record->connection            ? USE_NONE
                   : record->progress.is_draining ? USE_DRAINING
                                                  : USE_ACTIVE;
-    server->is_paused = record->progress.retry_at || *moves->fixed_placement;
+    server->is_paused = record->progress.retry_at || record->progress.missed.cause.status ||
+                        *moves->fixed_placement;
     server->host = record->own_host_id;
   }
 }
@@ -162,7 +164,7 @@ static bool are_givers_ready(const struct scheduler *scheduler, bool must_have_s
   for (int rank = 0; rank < scheduler->servers.count; rank++) {
     const struct planner_server *server = &planner->servers[rank];
     if (server->is_giving &&
-        (server->is_copying ||
+        (server->is_copying || scheduler->servers.holders[rank]->progress.missed.cause.status ||
          (must_have_sealed && !scheduler->servers.holders[rank]->progress.has_sealed)))
       return false;
   }
@@ -280,6 +282,31 @@ static void on_refusal(struct scheduler *scheduler, struct member_record *owner,
   scheduler->moves.is_plan_due |= planner_drop_incomplete(planner, rank, report->version);
 }
 
+static void drop_failed_follower(struct scheduler *scheduler, struct member_record *owner) {
+  struct missed_change missed = owner->progress.missed;
+  owner->progress.missed = (struct missed_change){0};
+  if (missed.cause.status &&
+      planner_drop(&scheduler->moves.planner, (uint32_t)owner->node.server_rank, missed.follower,
+                   missed.version))
+    pause_owner(scheduler, owner, missed.follower, false, failure_message(&missed.cause));
+  scheduler->moves.is_plan_due |= missed.cause.status != PSLITE_OK;
+  failure_clear(&missed.cause);
+}
+
+/* The owner holds its answers back, so a replica that has missed a change can still take over. It
+ * is kept for a moment, in case it is the owner that is cut off. */
+static void on_follower_failure(struct scheduler *scheduler, struct member_record *owner,
+                                const Ctl__ShardReport *report, const char *reason) {
+  const struct planner *planner = &scheduler->moves.planner;
+  struct missed_change *missed = &owner->progress.missed;
+  drop_failed_follower(scheduler, owner);
+  *missed = (struct missed_change){{0}, report->follower, report->version, scheduler->awake_time};
+  failure_record(&missed->cause, PSLITE_PEER_LOST, reason);
+  if (planner->replicas < 2 ||
+      !planner_holds_replica(planner, report->follower, (uint32_t)owner->node.server_rank))
+    drop_failed_follower(scheduler, owner);
+}
+
 bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
                      const Ctl__ShardReport *report) {
   struct moves *moves = &scheduler->moves;
@@ -296,9 +323,8 @@ bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
       forget_failures(&server->progress);
   } else if (report->kind == REPORT_SEALED) {
     server->progress.has_sealed |= moves->seal_version && report->version >= moves->seal_version;
-  } else if (report->kind == REPORT_FOLLOWER_FAILED && report->follower < ANY_SERVER &&
-             planner_drop(planner, rank, report->follower, report->version)) {
-    pause_owner(scheduler, server, report->follower, false, reason);
+  } else if (report->kind == REPORT_FOLLOWER_FAILED && report->follower < ANY_SERVER) {
+    on_follower_failure(scheduler, server, report, reason);
   } else if (report->kind == REPORT_REFUSED) {
     on_refusal(scheduler, server, report, reason);
   } else if (report->kind == REPORT_CHANGED &&
@@ -319,6 +345,10 @@ void moves_tick(struct scheduler *scheduler) {
   moves->is_plan_due |= moves->has_news;
   for (int rank = 0; rank < scheduler->servers.count; rank++) {
     struct member_record *server = scheduler->servers.holders[rank];
+    if (server->progress.missed.cause.status &&
+        scheduler->awake_time - server->progress.missed.reported_at >= CUT_WAIT &&
+        !disputes_await_evidence(scheduler, server))
+      drop_failed_follower(scheduler, server);
     if (is_overdue && moves->seal_version == seal_version &&
         moves->planner.servers[rank].is_giving && !server->progress.has_sealed)
       pause_owner(scheduler, server, NO_SERVER, false,
@@ -359,6 +389,9 @@ void moves_remove_server(struct scheduler *scheduler, struct member_record *serv
   struct moves *moves = &scheduler->moves;
   struct planner *planner = &moves->planner;
   uint32_t rank = (uint32_t)server->node.server_rank, owned = job_owned_shards(scheduler, server);
+  for (int owner = 0; owner < scheduler->servers.count; owner++)
+    if (scheduler->servers.holders[owner]->progress.missed.follower == rank)
+      failure_clear(&scheduler->servers.holders[owner]->progress.missed.cause);
   describe_servers(scheduler);
   moves->is_plan_due |= planner_remove_server(planner, rank, moves->next_epoch);
   moves_forget_failures(scheduler);

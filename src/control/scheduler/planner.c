@@ -104,6 +104,16 @@ bool planner_holds_copy(const struct planner *planner, uint32_t server, uint32_t
   return false;
 }
 
+bool planner_holds_replica(const struct planner *planner, uint32_t server, uint32_t owner) {
+  for (uint32_t shard = 0; shard < planner->map->shard_count; shard++) {
+    const struct follower *entry = find_entry(planner, shard, server);
+    if (planner->map->servers[shard] == owner && entry && entry->is_complete &&
+        count_complete(planner, shard) == 1)
+      return true;
+  }
+  return false;
+}
+
 /* ---- Choosing the server for each owner's replicas ---- */
 
 static bool has_several_hosts(const struct planner *planner) {

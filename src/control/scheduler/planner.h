@@ -85,4 +85,7 @@ bool planner_remove_server(struct planner *planner, uint32_t rank, uint64_t epoc
 /* Whether `server`, as owner or follower, holds a copy of one of `owner`'s shards. */
 bool planner_holds_copy(const struct planner *planner, uint32_t server, uint32_t owner);
 
+/* Whether `server` has the only complete copy of one of `owner`'s shards, besides the owner's. */
+bool planner_holds_replica(const struct planner *planner, uint32_t server, uint32_t owner);
+
 #endif

@@ -39,7 +39,7 @@ struct cluster {
   bool is_only_server; /* this node has no other role */
 
   pthread_mutex_t lock; /* guards the rest */
-  uint64_t epoch, worker_epoch;
+  uint64_t epoch, worker_epoch, loss_epoch;
   int missing_workers; /* those that are gone or have finished */
   /* `worker_epoch`, or UINT64_MAX while a worker is missing. It is read without the lock. */
   _Atomic uint64_t epoch_with_all_workers;
@@ -163,6 +163,13 @@ bool cluster_has_guest(struct cluster *cluster, int number) {
 uint64_t cluster_epoch(struct cluster *cluster) {
   pthread_mutex_lock(&cluster->lock);
   uint64_t epoch = cluster->epoch;
+  pthread_mutex_unlock(&cluster->lock);
+  return epoch;
+}
+
+uint64_t cluster_loss_epoch(struct cluster *cluster) {
+  pthread_mutex_lock(&cluster->lock);
+  uint64_t epoch = cluster->loss_epoch;
   pthread_mutex_unlock(&cluster->lock);
   return epoch;
 }
@@ -355,6 +362,9 @@ static bool take_rank(struct cluster *cluster, struct record *record, struct mem
   record->is_loss_unnoticed = false;
   if (holder.joined_in > cluster->epoch)
     cluster->epoch = holder.joined_in;
+  if ((holder.role == PSLITE_WORKER || holder.lacks_values) &&
+      holder.joined_in > cluster->loss_epoch)
+    cluster->loss_epoch = holder.joined_in;
   if (holder.threads > cluster->most_threads)
     cluster->most_threads = holder.threads;
   return is_replacement && holder.state == MEMBER_ALIVE;

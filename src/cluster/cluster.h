@@ -115,6 +115,10 @@ bool cluster_has_guest(struct cluster *cluster, int number);
  * holder, so it is the same on all nodes that have heard the same news. */
 uint64_t cluster_epoch(struct cluster *cluster);
 
+/* The latest epoch in which a worker was replaced, or a server that lacks values joined. It never
+ * falls, and other changes of the servers leave it as it is. */
+uint64_t cluster_loss_epoch(struct cluster *cluster);
+
 /* The state of all workers together. */
 struct worker_summary {
   uint64_t epoch; /* the highest `joined_in` of any worker, which a new server does not change */

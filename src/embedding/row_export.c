@@ -3,67 +3,82 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The caller holds the shard's lock. Returns how many rows it has marked. */
-static size_t mark_rows(struct row_store *store, struct stored_shard *shard,
-                        const struct shard_set *shards) {
+#define SHIFTED_BATCH 1024 /* stamps */
+
+/* The caller holds the shard's lock. Returns how many rows it has marked. A follower gets expired
+ * rows too, because the next piece of a push may use a row that has expired in its step. */
+static size_t mark_rows(struct row_store *store, struct stored_shard *shard) {
   const struct row_set *set = &shard->set;
   shard->unexported_end = set->count;
-  if (!shards->has && !set->has_stamps) {
+  if (!set->has_stamps || store->sink->is_follower) {
     memset(shard->unexported, 0xff, (set->count + 7) / 8);
     return set->count;
   }
-  uint64_t steps = atomic_load(&store->steps);
+  uint64_t steps = row_store_steps(store, shard->number);
   size_t count = 0;
   for (size_t position = 0; position < set->count; position++) {
-    bool is_wanted = !row_has_expired(store, set, position, steps) &&
-                     (!shards->has || shard_set_has_key(shards, row_set_ids(set)[position]));
+    bool is_wanted = !row_has_expired(store, set, position, steps);
     shard->unexported[position / 64] |= (uint64_t)is_wanted << position % 64;
     count += is_wanted;
   }
   return count;
 }
 
-pslite_status row_export_begin(struct row_store *store, const struct shard_set *shards,
-                               struct sink *sink, struct error *error) {
+void row_export_begin(struct row_store *store, struct sink *sink) {
   store->sink = sink;
   store->exported_shards = 0;
   store->export_position = 0;
-  uint64_t count = 0;
-  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
-    pthread_mutex_lock(&shard->lock);
-    bool has_memory = (shard->unexported = calloc(shard->set.count / 64 + 1, sizeof(uint64_t)));
-    count += has_memory ? mark_rows(store, shard, shards) : 0;
-    pthread_mutex_unlock(&shard->lock);
-    if (!has_memory)
-      return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+  sink->count = sink->size = 0;
+}
+
+pslite_status row_export_add(struct row_store *store, struct stored_shard *shard, uint64_t steps,
+                             struct error *error) {
+  pthread_mutex_lock(&shard->lock);
+  shard->stamp_shift = (uint32_t)(steps - row_store_steps(store, shard->number));
+  bool has_memory = (shard->unexported = calloc(shard->set.count / 64 + 1, sizeof(uint64_t)));
+  size_t count = has_memory ? mark_rows(store, shard) : 0;
+  pthread_mutex_unlock(&shard->lock);
+  store->sink->count += count;
+  store->sink->size +=
+      count * (sizeof(uint64_t) + store->row_size + (store->has_stamps ? sizeof(uint32_t) : 0));
+  return has_memory ? PSLITE_OK : FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+}
+
+static void put_rows(const struct row_store *store, const struct row_set *set, size_t first,
+                     size_t count, const uint32_t *stamps) {
+  struct records records =
+      row_store_describe(store, count, row_set_ids(set) + first, row_set_row(set, first), stamps);
+  store->sink->put(store->sink, &records);
+}
+
+static void put_shifted_rows(const struct row_store *store, const struct stored_shard *shard,
+                             size_t first, size_t end) {
+  for (uint32_t stamps[SHIFTED_BATCH]; first < end; first += SHIFTED_BATCH) {
+    size_t count = min_size(end - first, SHIFTED_BATCH);
+    for (size_t i = 0; i < count; i++)
+      stamps[i] = row_set_stamps(&shard->set)[first + i] + shard->stamp_shift;
+    put_rows(store, &shard->set, first, count, stamps);
   }
-  sink->count = count;
-  sink->size = count * (sizeof(uint64_t) + store->row_size +
-                        (store->declaration.expire_after ? sizeof(uint32_t) : 0));
-  return PSLITE_OK;
 }
 
 void row_export_put(const struct row_store *store, struct stored_shard *shard, size_t first,
                     size_t count) {
   const struct row_set *set = &shard->set;
-  struct records records = {.count = count, .columns = {row_set_ids(set) + first}};
-  size_t column = 1;
-  for (size_t offset = 0; offset < store->row_size; column++) {
-    records.columns[column] = row_set_row(set, first) + offset;
-    records.strides[column] = store->row_size;
-    offset += row_store_part_size(store, offset);
-  }
-  if (set->has_stamps)
-    records.columns[column] = row_set_stamps(set) + first;
-  store->sink->put(store->sink, &records);
+  if (set->has_stamps && shard->stamp_shift)
+    put_shifted_rows(store, shard, first, first + count);
+  else
+    put_rows(store, set, first, count, set->has_stamps ? row_set_stamps(set) + first : NULL);
   for (size_t position = first; position < first + count; position++)
     shard->unexported[position / 64] &= ~(UINT64_C(1) << position % 64);
 }
 
 bool row_export_piece(struct row_store *store) {
-  if (store->exported_shards == store->held_count)
+  struct stored_shard *shard = NULL;
+  while (store->exported_shards < store->shard_count &&
+         (!(shard = row_store_shard(store, store->exported_shards)) || !shard->unexported))
+    store->exported_shards++;
+  if (store->exported_shards == store->shard_count)
     return false;
-  struct stored_shard *shard = &store->held[store->exported_shards];
   pthread_mutex_lock(&shard->lock);
   size_t first = store->export_position;
   size_t end = min_size(first + PIECE_SIZE / store->row_cost + 1, shard->unexported_end);
@@ -83,7 +98,7 @@ bool row_export_piece(struct row_store *store) {
 }
 
 void row_export_end(struct row_store *store) {
-  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+  EACH_STORED_SHARD (shard, store) {
     pthread_mutex_lock(&shard->lock);
     free(shard->unexported);
     shard->unexported = NULL;

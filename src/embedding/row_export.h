@@ -7,10 +7,12 @@
 #include "embedding/row_store.h"
 #include "snapshot/server/source.h"
 
-/* No request may use the store during this call. It sets the sink's count and size. After a failure
- * too, call row_export_end. */
-pslite_status row_export_begin(struct row_store *store, const struct shard_set *shards,
-                               struct sink *sink, struct error *error);
+/* No request may use the store from the first call until the last call of the second, which adds a
+ * shard to the export, and its rows to the sink's count and size. The rows' stamps are put as if
+ * the shard had taken `steps` steps. After a failure too, call row_export_end. */
+void row_export_begin(struct row_store *store, struct sink *sink);
+pslite_status row_export_add(struct row_store *store, struct stored_shard *shard, uint64_t steps,
+                             struct error *error);
 
 /* Puts about PIECE_SIZE bytes. Returns false if no row is left. */
 bool row_export_piece(struct row_store *store);

@@ -13,7 +13,7 @@
 #define PREFETCH_SIZE 1024  /* the processor's own prefetcher takes over in a longer row */
 
 pslite_status row_store_init(struct row_store *store, const struct declaration *declaration,
-                             const struct shard_map *map, int rank, struct allowance *allowance,
+                             uint32_t shard_count, struct allowance *allowance,
                              struct error *error) {
   store->declaration = *declaration;
   store->allowance = allowance;
@@ -21,33 +21,53 @@ pslite_status row_store_init(struct row_store *store, const struct declaration *
   store->type = &loops_available(0)->types[declaration->type];
   store->row_size = (declaration->dim + declaration_state_count(declaration)) *
                     declaration_number_size(declaration);
+  store->has_stamps = declaration->expire_after != 0;
   store->row_cost = store->row_size + ROW_OVERHEAD;
-  store->shard_count = map->shard_count;
-  size_t held_count = 0;
-  for (uint32_t number = 0; number < map->shard_count; number++)
-    held_count += map->servers[number] == (uint32_t)rank;
-  store->shards = calloc(map->shard_count + 1, sizeof(struct stored_shard *));
-  store->held = calloc(held_count + 1, sizeof *store->held);
-  if (!store->shards || !store->held)
+  pthread_mutex_init(&store->steps_lock, NULL);
+  store->shards = calloc(shard_count, sizeof *store->shards);
+  store->steps = calloc(shard_count, sizeof *store->steps);
+  if (!store->shards || !store->steps)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
-  for (uint32_t number = 0; number < map->shard_count; number++) {
-    if (map->servers[number] != (uint32_t)rank)
-      continue;
-    struct stored_shard *shard = store->shards[number] = &store->held[store->held_count++];
-    pthread_mutex_init(&shard->lock, NULL);
-    shard->set = (struct row_set){
-        .row_size = store->row_size, .has_stamps = declaration->expire_after != 0, .phase = number};
-  }
+  store->shard_count = shard_count;
   return PSLITE_OK;
 }
 
+static void destroy_shard(struct stored_shard *shard) {
+  row_set_trim(&shard->set, 0);
+  pthread_mutex_destroy(&shard->lock);
+  free(shard);
+}
+
 void row_store_destroy(struct row_store *store) {
-  for (uint32_t i = 0; i < store->held_count; i++) {
-    row_set_trim(&store->held[i].set, 0);
-    pthread_mutex_destroy(&store->held[i].lock);
-  }
-  free(store->shards);
-  free(store->held);
+  for (uint32_t number = 0; number < store->shard_count; number++)
+    if (row_store_shard(store, number))
+      destroy_shard(row_store_shard(store, number));
+  pthread_mutex_destroy(&store->steps_lock);
+  free((void *)store->shards);
+  free((void *)store->steps);
+}
+
+/* Returns NULL if there is no memory. */
+static struct stored_shard *use_shard(struct row_store *store, uint32_t number) {
+  struct stored_shard *shard = row_store_shard(store, number), *other = NULL;
+  if (LIKELY(shard) || !(shard = calloc(1, sizeof *shard)))
+    return shard;
+  shard->number = number;
+  pthread_mutex_init(&shard->lock, NULL);
+  shard->set = (struct row_set){
+      .row_size = store->row_size, .has_stamps = store->has_stamps, .phase = number};
+  if (atomic_compare_exchange_strong(&store->shards[number], &other, shard))
+    return shard;
+  destroy_shard(shard);
+  return other;
+}
+
+struct stored_shard *row_store_next(const struct row_store *store,
+                                    const struct stored_shard *shard) {
+  uint32_t number = shard ? shard->number + 1 : 0;
+  while (number < store->shard_count && !row_store_shard(store, number))
+    number++;
+  return number < store->shard_count ? row_store_shard(store, number) : NULL;
 }
 
 static struct id_run *runs_of(const struct access *access) {
@@ -68,30 +88,50 @@ static void find_run(const struct access *access, struct id_run *run) {
                                        positions_of(access) + run->first);
 }
 
-pslite_status row_store_find(struct row_store *store, struct access *access, struct error *error) {
+static pslite_status divide_into_runs(struct row_store *store, struct access *access,
+                                      struct error *error) {
   struct id_run *runs = runs_of(access);
   size_t run_count = 0;
+  uint32_t previous = UINT32_MAX;
   for (size_t i = 0; i < access->count; i++) {
-    struct stored_shard *shard = store->shards[shard_of_key(access->ids[i], store->shard_count)];
-    if (UNLIKELY(!shard))
+    uint32_t number = shard_of_key(access->ids[i], store->shard_count);
+    if (number == previous) {
+      runs[run_count - 1].count++;
+      continue;
+    }
+    previous = UINT32_MAX;
+    if (UNLIKELY(access->map && access->map->servers[number] != access->owner))
       return FAIL(error, PSLITE_INVALID, "id %" PRId64 " belongs to another server",
                   (int64_t)access->ids[i]);
-    if (!run_count || runs[run_count - 1].shard != shard)
-      runs[run_count++] = (struct id_run){.shard = shard, .first = (uint32_t)i};
-    runs[run_count - 1].count++;
+    if (UNLIKELY(access->is_skipped) && access->is_skipped[number])
+      continue;
+    struct stored_shard *shard = use_shard(store, number);
+    if (UNLIKELY(!shard))
+      return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
+    runs[run_count++] = (struct id_run){.shard = shard, .first = (uint32_t)i, .count = 1};
+    previous = number;
   }
   access->run_count = run_count;
+  return PSLITE_OK;
+}
+
+pslite_status row_store_find(struct row_store *store, struct access *access, struct error *error) {
+  pslite_status status = divide_into_runs(store, access, error);
+  if (status != PSLITE_OK)
+    return status;
   access->absent = 0;
-  for (size_t i = 0; i < run_count; i++) {
-    pthread_mutex_lock(&runs[i].shard->lock);
-    find_run(access, &runs[i]);
-    pthread_mutex_unlock(&runs[i].shard->lock);
-    access->absent += runs[i].absent;
+  for (struct id_run *run = runs_of(access); run < runs_of(access) + access->run_count; run++) {
+    pthread_mutex_lock(&run->shard->lock);
+    find_run(access, run);
+    pthread_mutex_unlock(&run->shard->lock);
+    if (run->absent && !access->absent) {
+      size_t first = run->first;
+      while (positions_of(access)[first] != ROW_ABSENT)
+        first++;
+      access->absent_id = access->ids[first];
+    }
+    access->absent += run->absent;
   }
-  size_t first = 0;
-  while (access->absent && positions_of(access)[first] != ROW_ABSENT)
-    first++;
-  access->absent_id = access->absent ? access->ids[first] : 0;
   return PSLITE_OK;
 }
 
@@ -141,26 +181,68 @@ void row_store_give_up(struct access *access) {
 }
 
 void row_store_keep_room(struct row_store *store) {
-  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
+  EACH_STORED_SHARD (shard, store) {
     pthread_mutex_lock(&shard->lock);
     shard->expected = shard->set.count;
     pthread_mutex_unlock(&shard->lock);
   }
 }
 
-void row_store_expect(struct row_store *store, size_t count) {
-  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
-    pthread_mutex_lock(&shard->lock);
-    shard->expected = count;
-    if (!count)
-      trim(shard);
-    pthread_mutex_unlock(&shard->lock);
+void row_store_expect(struct row_store *store, uint32_t number, size_t count) {
+  struct stored_shard *shard = count ? use_shard(store, number) : row_store_shard(store, number);
+  if (!shard)
+    return;
+  pthread_mutex_lock(&shard->lock);
+  shard->expected = count;
+  if (!count)
+    trim(shard);
+  pthread_mutex_unlock(&shard->lock);
+}
+
+/* ---- Steps ---- */
+
+/* The caller holds `steps_lock`. A reader needs no order between one count and anything else. */
+static void store_steps(struct row_store *store, uint32_t number, uint64_t steps) {
+  atomic_store_explicit(&store->steps[number], steps, memory_order_relaxed);
+}
+
+void row_store_set_steps(struct row_store *store, struct shard_run shards, uint64_t steps) {
+  pthread_mutex_lock(&store->steps_lock);
+  for (uint32_t number = shards.first; number < shards.end; number++)
+    store_steps(store, number, steps);
+  atomic_store(&store->swept_at, UINT64_MAX);
+  pthread_mutex_unlock(&store->steps_lock);
+}
+
+/* The caller holds `steps_lock`. */
+static void give_steps(const struct row_store *store, const struct access *access, uint64_t lag) {
+  for (struct id_run *run = runs_of(access); run < runs_of(access) + access->run_count; run++) {
+    uint64_t latest = row_store_steps(store, run->shard->number);
+    run->step = latest > lag ? latest - lag : 1;
   }
+}
+
+uint64_t row_store_take_step(struct row_store *store, struct access *access,
+                             struct shard_runs shards) {
+  pthread_mutex_lock(&store->steps_lock);
+  EACH_SHARD (number, shards)
+    if (LIKELY(!access->is_skipped) || !access->is_skipped[number])
+      store_steps(store, number, row_store_steps(store, number) + 1);
+  give_steps(store, access, 0);
+  uint64_t step_count = atomic_fetch_add(&store->step_count, 1) + 1;
+  pthread_mutex_unlock(&store->steps_lock);
+  return step_count;
+}
+
+void row_store_rejoin_step(struct row_store *store, struct access *access, uint64_t step_count) {
+  pthread_mutex_lock(&store->steps_lock);
+  give_steps(store, access, step_count ? atomic_load(&store->step_count) - step_count : 0);
+  pthread_mutex_unlock(&store->steps_lock);
 }
 
 /* ---- Applying ---- */
 
-/* What the rows of one action have in common. */
+/* What the rows of one action have in common. The steps are those of the current run. */
 struct application {
   const struct row_store *store;
   const struct action *action;
@@ -267,27 +349,34 @@ static void apply_run(struct application *application, const struct access *acce
   }
 }
 
+/* A push never has the step 0, so its first run computes the update. */
+static void set_steps(struct application *application, const struct id_run *run) {
+  const struct row_store *store = application->store;
+  bool pushes = application->action->kind == ACTION_PUSH;
+  uint64_t stamp = pushes ? run->step : row_store_steps(store, run->shard->number);
+  if (pushes && stamp != application->stamp)
+    application->update = update_for_step(&store->declaration, application->action->lr, stamp);
+  application->stamp = stamp;
+  application->steps_before = stamp - pushes;
+}
+
 pslite_status row_store_apply(struct row_store *store, struct access *access,
                               const struct action *action, struct error *error) {
   const struct declaration *declaration = &store->declaration;
-  bool pushes = action->kind == ACTION_PUSH;
-  uint64_t stamp = pushes ? action->step : atomic_load(&store->steps);
   size_t values_size = declaration_values_size(declaration);
   struct application application = {
       .store = store,
       .action = action,
-      .steps_before = stamp - pushes,
-      .stamp = stamp,
       .values_size = values_size,
       .out_size = declaration->dim * store->type->size,
       .prefetch_size = min_size(action->out ? values_size : store->row_size, PREFETCH_SIZE),
-      .update = pushes ? update_for_step(declaration, action->lr, stamp) : (struct update){0},
       .update_row =
           store->math->update[declaration->type == PSLITE_FLOAT64][declaration->optimizer]};
   pslite_status status = PSLITE_OK;
   for (size_t i = 0; i < access->run_count && status == PSLITE_OK; i++) {
     struct id_run *run = &runs_of(access)[i];
     struct stored_shard *shard = run->shard;
+    set_steps(&application, run);
     pthread_mutex_lock(&shard->lock);
     stop_awaiting(run);
     if (UNLIKELY(run->layout != shard->set.layout)) {
@@ -305,6 +394,54 @@ pslite_status row_store_apply(struct row_store *store, struct access *access,
     return status;
   row_store_give_up(access);
   return FAIL(error, status, "%s. This server has changed some of the call's rows", error->text);
+}
+
+/* ---- Copying ---- */
+
+struct records row_store_describe(const struct row_store *store, size_t count, const uint64_t *ids,
+                                  const char *rows, const uint32_t *stamps) {
+  struct records records = {.count = count, .columns = {ids}};
+  size_t column = 1;
+  for (size_t offset = 0; offset < store->row_size; column++) {
+    records.columns[column] = rows + offset;
+    records.strides[column] = store->row_size;
+    offset += row_store_part_size(store, offset);
+  }
+  records.columns[column] = store->has_stamps ? stamps : NULL;
+  return records;
+}
+
+struct records row_store_copy_rows(struct row_store *store, const struct access *access,
+                                   bool only_absent, void *memory) {
+  uint64_t *ids = memory;
+  uint32_t *stamps = (uint32_t *)(ids + access->count);
+  char *rows = (char *)(stamps + access->count);
+  size_t count = 0;
+  for (struct id_run *run = runs_of(access); run < runs_of(access) + access->run_count; run++) {
+    const struct row_set *set = &run->shard->set;
+    pthread_mutex_lock(&run->shard->lock);
+    for (size_t i = run->first; i < run->first + run->count; i++) {
+      uint32_t position = positions_of(access)[i];
+      bool is_placed = position != ROW_ABSENT;
+      if ((only_absent && is_placed) || ((!is_placed || run->layout != set->layout) &&
+                                         row_set_find(set, &access->ids[i], 1, &position)))
+        continue;
+      ids[count] = access->ids[i];
+      stamps[count] = set->has_stamps ? row_set_stamps(set)[position] : 0;
+      memcpy(rows + count++ * store->row_size, row_set_row(set, position), store->row_size);
+    }
+    pthread_mutex_unlock(&run->shard->lock);
+  }
+  return row_store_describe(store, count, ids, rows, stamps);
+}
+
+size_t row_store_copy_ids(const struct access *access, uint64_t *memory) {
+  size_t count = 0;
+  for (struct id_run *run = runs_of(access); run < runs_of(access) + access->run_count; run++) {
+    memcpy(memory + count, access->ids + run->first, run->count * sizeof *memory);
+    count += run->count;
+  }
+  return count;
 }
 
 /* ---- Removing ---- */
@@ -325,47 +462,42 @@ static size_t free_removed(struct row_store *store, struct stored_shard *shard, 
 }
 
 /* Each removal moves another row, so each id is found again. */
-size_t row_store_delete(struct row_store *store, const struct access *access) {
-  size_t deleted = 0;
-  uint64_t steps = atomic_load(&store->steps);
+size_t row_store_count_found(struct row_store *store, const struct access *access, bool deletes) {
+  size_t found = 0;
   for (size_t i = 0; i < access->run_count; i++) {
     const struct id_run *run = &runs_of(access)[i];
     struct row_set *set = &run->shard->set;
+    uint64_t steps = row_store_steps(store, run->shard->number);
     pthread_mutex_lock(&run->shard->lock);
     size_t count = set->count;
     for (size_t j = run->first; j < run->first + run->count; j++) {
       uint32_t position = 0;
       if (row_set_find(set, &access->ids[j], 1, &position))
         continue;
-      deleted += !row_has_expired(store, set, position, steps);
-      remove_row(store, run->shard, position);
+      found += !row_has_expired(store, set, position, steps);
+      if (deletes)
+        remove_row(store, run->shard, position);
     }
     free_removed(store, run->shard, count);
     pthread_mutex_unlock(&run->shard->lock);
   }
-  return deleted;
+  return found;
 }
 
-void row_store_drop(struct row_store *store, const struct shard_set *shards) {
-  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
-    struct row_set *set = &shard->set;
-    pthread_mutex_lock(&shard->lock);
-    size_t count = set->count;
-    if (!shards->has)
-      row_set_clear(set);
-    for (size_t position = set->count; position--;)
-      if (shard_set_has_key(shards, row_set_ids(set)[position]))
-        row_set_remove(set, position);
-    free_removed(store, shard, count);
-    pthread_mutex_unlock(&shard->lock);
-  }
+void row_store_drop(struct row_store *store, struct stored_shard *shard) {
+  pthread_mutex_lock(&shard->lock);
+  size_t count = shard->set.count;
+  row_set_clear(&shard->set);
+  free_removed(store, shard, count);
+  pthread_mutex_unlock(&shard->lock);
 }
 
 /* Looks at up to `quota` rows, going down from where it stopped, and then again from the end. */
-static size_t sweep_shard(struct row_store *store, struct stored_shard *shard, uint64_t steps,
-                          size_t quota) {
+static size_t sweep_shard(struct row_store *store, struct stored_shard *shard, size_t quota,
+                          bool is_in_step) {
   struct row_set *set = &shard->set;
   pthread_mutex_lock(&shard->lock);
+  uint64_t steps = row_store_steps(store, shard->number) - is_in_step;
   size_t count = set->count, position = min_size(shard->sweep_position, count);
   if (!position || quota >= count)
     position = count;
@@ -378,18 +510,24 @@ static size_t sweep_shard(struct row_store *store, struct stored_shard *shard, u
   return removed;
 }
 
-void row_store_sweep(struct row_store *store, uint64_t step, size_t id_count) {
-  if (store->declaration.expire_after && store->held_count)
-    sweep_shard(store, &store->held[step % store->held_count], step, 256 + 4 * id_count);
+/* The shards take turns, by their count of steps. */
+void row_store_sweep(struct row_store *store, struct shard_runs shards, size_t id_count,
+                     bool is_in_step) {
+  if (!store->has_stamps || !shards.count)
+    return;
+  size_t index = row_store_steps(store, shards.all->first) % shard_runs_total(shards);
+  EACH_SHARD (number, shards)
+    if (index-- == 0 && row_store_shard(store, number))
+      sweep_shard(store, row_store_shard(store, number), 256 + 4 * id_count, is_in_step);
 }
 
 bool row_store_sweep_all(struct row_store *store) {
-  uint64_t steps = atomic_load(&store->steps);
-  if (!store->declaration.expire_after || atomic_exchange(&store->swept_at, steps) == steps)
+  uint64_t step_count = atomic_load(&store->step_count);
+  if (!store->has_stamps || atomic_exchange(&store->swept_at, step_count) == step_count)
     return false;
   size_t removed = 0;
-  for (uint32_t i = 0; i < store->held_count; i++)
-    removed += sweep_shard(store, &store->held[i], steps, SIZE_MAX);
+  EACH_STORED_SHARD (shard, store)
+    removed += sweep_shard(store, shard, SIZE_MAX, false);
   return removed != 0;
 }
 
@@ -397,7 +535,7 @@ size_t row_store_list(struct row_store *store, const struct stored_shard *shard,
   const struct row_set *set = &shard->set;
   if (!ids && !set->has_stamps)
     return set->count;
-  uint64_t steps = atomic_load(&store->steps);
+  uint64_t steps = row_store_steps(store, shard->number);
   size_t count = 0;
   for (size_t position = 0; position < set->count; position++) {
     if (ids)
@@ -407,12 +545,12 @@ size_t row_store_list(struct row_store *store, const struct stored_shard *shard,
   return count;
 }
 
-uint64_t row_store_count(struct row_store *store, bool counts_expired) {
-  uint64_t count = 0;
-  for (struct stored_shard *shard = store->held; shard < store->held + store->held_count; shard++) {
-    pthread_mutex_lock(&shard->lock);
-    count += counts_expired ? shard->set.count : row_store_list(store, shard, NULL);
-    pthread_mutex_unlock(&shard->lock);
-  }
+uint64_t row_store_count(struct row_store *store, uint32_t number, bool counts_expired) {
+  struct stored_shard *shard = row_store_shard(store, number);
+  if (!shard)
+    return 0;
+  pthread_mutex_lock(&shard->lock);
+  uint64_t count = counts_expired ? shard->set.count : row_store_list(store, shard, NULL);
+  pthread_mutex_unlock(&shard->lock);
   return count;
 }

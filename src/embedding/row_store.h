@@ -1,5 +1,7 @@
 /* The rows of one embedding table on one server, divided by shard. Each shard has a lock of its
  * own, and a function holds one such lock at a time. So any thread may call, and sees whole rows.
+ * The store can hold any shard, whether the server owns or only follows it. A shard takes memory
+ * from its first use on.
  *
  * A request uses the store in three steps: row_store_find, row_store_make_room and row_store_apply.
  * Only the last changes what a worker can see. */
@@ -9,12 +11,14 @@
 #include "cluster/shard_map.h"
 #include "embedding/row_math.h"
 #include "embedding/row_set.h"
+#include "embedding/shard_runs.h"
 #include "reduce/loops.h"
 #include "snapshot/server/source.h"
 
 #include <stdatomic.h>
 
 struct stored_shard {
+  uint32_t number;
   pthread_mutex_t lock; /* guards the rest */
   struct row_set set;   /* a row's stamp is the step at which it was last used */
   size_t awaited;       /* rows for which row_store_make_room has made room */
@@ -23,6 +27,7 @@ struct stored_shard {
   /* During an export, a bit for each position before `unexported_end`; see row_export.h. */
   uint64_t *unexported;
   size_t unexported_end;
+  uint32_t stamp_shift; /* is added to the stamps that the export puts */
 };
 
 /* Unless a comment says otherwise, a field is atomic, or fixed once the store is created. */
@@ -32,29 +37,51 @@ struct row_store {
   const struct row_math *math;
   const struct type_loops *type;
   size_t row_size;
-  size_t row_cost;               /* what a row counts for in the allowance */
-  atomic_uint_fast64_t steps;    /* how many the optimiser has taken */
-  atomic_uint_fast64_t swept_at; /* `steps` at the latest row_store_sweep_all */
-  uint32_t shard_count, held_count;
-  struct stored_shard **shards; /* by number; NULL for the shards of other servers */
-  struct stored_shard *held;    /* this server's shards, in one array */
+  bool has_stamps;
+  size_t row_cost; /* what a row counts for in the allowance */
+  uint32_t shard_count;
+  _Atomic(struct stored_shard *) *shards; /* by number; NULL until a shard is used */
+
+  pthread_mutex_t steps_lock;  /* is held to take a step */
+  _Atomic uint64_t *steps;     /* by shard: how many the optimiser has taken */
+  _Atomic uint64_t step_count; /* the calls of row_store_take_step */
+  _Atomic uint64_t swept_at;   /* `step_count` at the latest row_store_sweep_all */
 
   /* Only the thread that exports changes these. */
   struct sink *sink;
-  size_t exported_shards, export_position;
+  uint32_t exported_shards;
+  size_t export_position;
 };
 
-/* The store holds the shards that `map` gives to the server `rank`. After a failure too, call
- * row_store_destroy. */
+/* After a failure too, call row_store_destroy. */
 pslite_status row_store_init(struct row_store *store, const struct declaration *declaration,
-                             const struct shard_map *map, int rank, struct allowance *allowance,
+                             uint32_t shard_count, struct allowance *allowance,
                              struct error *error);
 void row_store_destroy(struct row_store *store);
+
+/* Returns NULL if the shard has never been used. */
+static inline struct stored_shard *row_store_shard(const struct row_store *store, uint32_t number) {
+  return atomic_load(&store->shards[number]);
+}
+
+/* Returns the first used shard after `shard`, or the first of all if that is NULL. */
+struct stored_shard *row_store_next(const struct row_store *store,
+                                    const struct stored_shard *shard);
+
+#define EACH_STORED_SHARD(shard, store)                                                            \
+  for (struct stored_shard *shard = NULL; ((shard) = row_store_next(store, shard));)
+
+static inline uint64_t row_store_steps(const struct row_store *store, uint32_t number) {
+  return atomic_load(&store->steps[number]);
+}
+
+void row_store_set_steps(struct row_store *store, struct shard_run shards, uint64_t steps);
 
 /* Consecutive ids of an access that belong to one shard. */
 struct id_run {
   struct stored_shard *shard;
   uint64_t layout; /* the shard's, when the ids were found */
+  uint64_t step;   /* of a push; row_store_take_step sets it */
   uint32_t first, count;
   uint32_t absent;
   bool has_room; /* `absent` is a part of the shard's `awaited` */
@@ -66,6 +93,9 @@ struct access {
   size_t count;
   /* The caller provides access_scratch_size(count) bytes, which last until the access ends. */
   void *scratch;
+  const bool *is_skipped;      /* by shard: the access ignores the shard and its ids; or NULL */
+  const struct shard_map *map; /* optional: the server `owner` must have every id in this map */
+  uint32_t owner;
 
   size_t absent;      /* row_store_find sets these three */
   uint64_t absent_id; /* one of them, for messages */
@@ -76,7 +106,7 @@ static inline size_t access_scratch_size(size_t count) {
   return count * (sizeof(struct id_run) + sizeof(uint32_t));
 }
 
-/* Fails if an id belongs to another server. */
+/* Fails if an id belongs to another server, or if there is no memory for a shard. */
 pslite_status row_store_find(struct row_store *store, struct access *access, struct error *error);
 
 /* Allocates the memory of the absent rows. After a success, the caller must call row_store_apply or
@@ -92,7 +122,6 @@ struct action {
   const char *values; /* of a push or a fill, as the store keeps them */
   char *out;          /* of a pull or a peek, in the table's type */
   char *spare_row;    /* of a peek: room for the stored values of one row */
-  uint64_t step;      /* of a push: its number, from row_store_take_step */
   double lr;
   const struct records *records; /* of an import, with the columns of declaration_layout */
 };
@@ -103,28 +132,44 @@ struct action {
 pslite_status row_store_apply(struct row_store *store, struct access *access,
                               const struct action *action, struct error *error);
 
-/* Returns the number of the optimiser's next step. */
-static inline uint64_t row_store_take_step(struct row_store *store) {
-  return atomic_fetch_add(&store->steps, 1) + 1;
-}
+/* Before row_store_apply of a push, one of these two gives the access its step. The first has
+ * `shards` take the optimiser's next step, and returns the new `step_count`. The second is for a
+ * later piece of the push to which the first returned `step_count`. With 0, it uses each shard's
+ * latest step. */
+uint64_t row_store_take_step(struct row_store *store, struct access *access,
+                             struct shard_runs shards);
+void row_store_rejoin_step(struct row_store *store, struct access *access, uint64_t step_count);
 
-/* Deletes the rows of an access that has been found, and returns how many there were. */
-size_t row_store_delete(struct row_store *store, const struct access *access);
+/* Describes rows that lie side by side, in the columns of declaration_layout. */
+struct records row_store_describe(const struct row_store *store, size_t count, const uint64_t *ids,
+                                  const char *rows, const uint32_t *stamps);
+
+/* These copy from an access that has been applied to `memory`, which has `row_cost` bytes for each
+ * id. The first copies the rows, or only those that were absent. The second returns how many ids it
+ * has copied. */
+struct records row_store_copy_rows(struct row_store *store, const struct access *access,
+                                   bool only_absent, void *memory);
+size_t row_store_copy_ids(const struct access *access, uint64_t *memory);
+
+/* Returns how many ids of an access that has been found have a row. It may delete those too. */
+size_t row_store_count_found(struct row_store *store, const struct access *access, bool deletes);
 
 /* Until row_store_expect, each shard keeps the memory of the rows that it drops. */
 void row_store_keep_room(struct row_store *store);
 
-/* Has each shard grow to `count` rows at once, when it next grows. That lets the kernel give it
- * huge pages. With 0, the shards free the room that they have not used. */
-void row_store_expect(struct row_store *store, size_t count);
+/* Has a shard grow to `count` rows at once, when it next grows. That lets the kernel give it huge
+ * pages. With 0, the shard frees the room that it has not used. */
+void row_store_expect(struct row_store *store, uint32_t number, size_t count);
 
 /* No export may be open. */
-void row_store_drop(struct row_store *store, const struct shard_set *shards);
+void row_store_drop(struct row_store *store, struct stored_shard *shard);
 
-/* A row that has expired counts as absent at once. These two free its memory. The first is for the
- * end of a step, and does work in proportion to the step's `id_count`. The second looks at every
- * row, and returns whether it has freed any. */
-void row_store_sweep(struct row_store *store, uint64_t step, size_t id_count);
+/* A row that has expired counts as absent at once. These two free its memory. The first is for a
+ * step of `shards`, and does work in proportion to the step's `id_count`. With `is_in_step`, it
+ * keeps the rows that a later piece of the step could use. The second looks at every row, and
+ * returns whether it has freed any. */
+void row_store_sweep(struct row_store *store, struct shard_runs shards, size_t id_count,
+                     bool is_in_step);
 bool row_store_sweep_all(struct row_store *store);
 
 static inline bool row_has_expired(const struct row_store *store, const struct row_set *set,
@@ -137,7 +182,7 @@ static inline bool row_has_expired(const struct row_store *store, const struct r
  * caller holds the shard's lock. */
 size_t row_store_list(struct row_store *store, const struct stored_shard *shard, uint64_t *ids);
 
-uint64_t row_store_count(struct row_store *store, bool counts_expired);
+uint64_t row_store_count(struct row_store *store, uint32_t number, bool counts_expired);
 
 /* A row's parts are its values and each array of the optimiser's state. Returns the size of the
  * part that starts at `offset`. */

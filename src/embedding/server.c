@@ -38,10 +38,10 @@ static struct hosted_table *find_table(struct table_host *host, const char *name
   return table;
 }
 
-/* The caller holds the host's lock. A server that has been in the job from its start would know any
- * table that had been declared before. */
+/* The caller holds the host's lock. A server that lacks no values would know any table that had
+ * been declared before. */
 static pslite_status create_table(struct table_host *host, const struct declaration *declaration,
-                                  uint64_t first_epoch, bool is_for_load,
+                                  uint64_t first_epoch, bool is_undeclared,
                                   struct hosted_table **created, struct error *error) {
   pslite_node *node = host->node;
   int rank = pslite_rank(node, PSLITE_SERVER);
@@ -50,18 +50,20 @@ static pslite_status create_table(struct table_host *host, const struct declarat
   if (!table)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   table->node = node;
+  table->rank = (uint32_t)rank;
   pthread_mutex_init(&table->accounts_lock, NULL);
   table->guest_accounts = HASH_TABLE_OF(struct account);
   pthread_mutex_init(&table->declaration_lock, NULL);
-  atomic_init(&table->is_undeclared, is_for_load);
+  atomic_init(&table->is_undeclared, is_undeclared);
   table_gate_init(&table->gate, serve_held);
   struct member self = cluster_member(node->cluster, PSLITE_SERVER, rank);
-  table->first_epoch = self.incarnation ? first_epoch : cluster_epoch(node->cluster);
+  atomic_init(&table->first_epoch, self.lacks_values ? first_epoch : cluster_epoch(node->cluster));
   atomic_init(&table->has_lost_rows,
-              (self.incarnation && first_epoch < self.joined_in && !host->accepts_loss) ||
+              (self.lacks_values && first_epoch < self.joined_in && !host->accepts_loss) ||
                   atomic_load(&host->has_failed_load));
-  pslite_status status = row_store_init(
-      &table->store, declaration, cluster_shard_map(node->cluster), rank, &host->allowance, error);
+  pslite_status status =
+      row_store_init(&table->store, declaration, cluster_shard_map(node->cluster)->shard_count,
+                     &host->allowance, error);
   if (status == PSLITE_OK && !(table->round = table_round_create(table)))
     status = FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   if (status == PSLITE_OK)
@@ -76,37 +78,19 @@ static pslite_status create_table(struct table_host *host, const struct declarat
   return PSLITE_OK;
 }
 
-/* The caller holds the host's lock. */
-static pslite_status match_declaration(struct hosted_table *table,
-                                       const struct declaration *declaration, struct error *error) {
-  struct declaration *own = &table->store.declaration;
-  if (atomic_load(&table->is_undeclared)) {
-    pthread_mutex_lock(&table->declaration_lock);
-    atomic_store(&table->is_undeclared, !declaration_adopt(own, declaration));
-    pthread_mutex_unlock(&table->declaration_lock);
-  }
-  if (declarations_are_equal(own, declaration))
-    return PSLITE_OK;
-  return FAIL(error, PSLITE_INVALID,
-              "the table has another declaration. Make them equal, or choose another name.\n"
-              "  The server has: %s\n  This worker has: %s",
-              declaration_describe(own).text, declaration_describe(declaration).text);
-}
-
 /* Finds the table that a request names, or creates it. */
 static pslite_status declare(struct table_host *host, const struct table_request *head,
                              struct hosted_table **table, struct error *error) {
   const struct declaration *declaration = &head->declaration;
   *table = find_table(host, declaration->name);
-  if (LIKELY(*table && !atomic_load(&(*table)->is_undeclared) &&
-             declarations_are_equal(&(*table)->store.declaration, declaration)))
-    return PSLITE_OK;
+  if (LIKELY(*table))
+    return table_match_declaration(*table, declaration, error);
   pslite_status status = declaration_check(declaration, error);
   if (status != PSLITE_OK)
     return status;
   pthread_mutex_lock(&host->lock);
   *table = find_table(host, declaration->name);
-  status = *table ? match_declaration(*table, declaration, error)
+  status = *table ? table_match_declaration(*table, declaration, error)
                   : create_table(host, declaration, head->first_epoch, false, table, error);
   pthread_mutex_unlock(&host->lock);
   return status;
@@ -114,22 +98,23 @@ static pslite_status declare(struct table_host *host, const struct table_request
 
 /* ---- Requests ---- */
 
-static uint64_t next_held_shard(const struct row_store *store, uint64_t number) {
-  while (number < store->shard_count && !store->shards[number])
-    number++;
-  return number;
+static void count_rows(struct hosted_table *table, const struct table_message *message) {
+  struct table_reply reply = {0};
+  EACH_SHARD (number, message->shards)
+    reply.count += row_store_count(&table->store, number, false);
+  table_answer(message->request, reply);
 }
 
 static pslite_status list_rows(struct hosted_table *table, const struct table_message *message,
                                struct error *error) {
   struct row_store *store = &table->store;
-  uint64_t number = next_held_shard(store, message->head.number);
-  if (number >= store->shard_count) {
-    table_answer(message->request, (struct table_reply){.number = number});
+  struct stored_shard *shard =
+      message->shards.count ? row_store_shard(store, message->shards.all->first) : NULL;
+  struct table_reply reply = {0};
+  if (!shard) {
+    table_answer(message->request, reply);
     return PSLITE_OK;
   }
-  struct stored_shard *shard = store->shards[number];
-  struct table_reply reply = {.number = next_held_shard(store, number + 1)};
   void *buffer = NULL;
   pthread_mutex_lock(&shard->lock);
   pslite_status status = pslite_reply_buffer(
@@ -144,8 +129,8 @@ static pslite_status list_rows(struct hosted_table *table, const struct table_me
   return PSLITE_OK;
 }
 
-static pslite_status serve(struct hosted_table *table, const struct table_message *message,
-                           struct error *error) {
+static pslite_status serve_command(struct hosted_table *table, const struct table_message *message,
+                                   struct error *error) {
   pslite_status status = PSLITE_OK;
   switch (message->command) {
   case TABLE_SHARE:
@@ -158,8 +143,7 @@ static pslite_status serve(struct hosted_table *table, const struct table_messag
   case TABLE_COUNT:
     status = table_check_loss(table, NULL, error);
     if (status == PSLITE_OK)
-      table_answer(message->request,
-                   (struct table_reply){.count = row_store_count(&table->store, false)});
+      count_rows(table, message);
     return status;
   case TABLE_LIST:
     status = table_check_loss(table, NULL, error);
@@ -175,6 +159,41 @@ static pslite_status serve(struct hosted_table *table, const struct table_messag
   }
   table_answer(message->request, (struct table_reply){0});
   return PSLITE_OK;
+}
+
+static bool may_change_rows(enum table_command command) {
+  return command == TABLE_PUSH || command == TABLE_FILL || command == TABLE_PULL ||
+         command == TABLE_DELETE || command == TABLE_READY || command == TABLE_COMMIT;
+}
+
+/* A request that a gate has held may be older than the map. */
+static pslite_status check_shards(const struct hosted_table *table,
+                                  const struct table_message *message, struct error *error) {
+  const struct shard_map *map = table_map(table);
+  if (UNLIKELY(map->epoch) && table->rank < map->server_count &&
+      keeper_request_epoch(message->request) < map->ranks[table->rank].oldest_epoch)
+    return FAIL(error, STATUS_MOVED, MOVED_TEXT);
+  uint32_t end = 0, others = 0;
+  for (size_t i = 0; i < message->shards.count; i++) {
+    struct shard_run run = message->shards.all[i];
+    if (run.first < end || run.first >= run.end || run.end > map->shard_count)
+      return FAIL(error, PSLITE_INVALID, "the request's shards are malformed");
+    for (end = run.first; end < run.end; end++)
+      others |= map->servers[end] ^ table->rank;
+  }
+  return others ? FAIL(error, PSLITE_INVALID, "a shard belongs to another server") : PSLITE_OK;
+}
+
+static pslite_status serve(struct hosted_table *table, struct table_message *message,
+                           struct error *error) {
+  bool may_change = may_change_rows(message->command);
+  message->has_followers = may_change && keeper_begin_change(table->node->keeper, &table->source);
+  pslite_status status = check_shards(table, message, error);
+  if (status == PSLITE_OK)
+    status = serve_command(table, message, error);
+  if (may_change)
+    keeper_end_change(&table->source);
+  return status;
 }
 
 static pslite_status refuse_form(struct error *error) {
@@ -193,15 +212,17 @@ static pslite_status read_message(pslite_request *request, struct table_message 
   message->request = request;
   message->command = (enum table_command)request->command;
   memcpy(&message->head, request->values, sizeof message->head);
-  size_t count = message->head.id_count;
+  size_t count = message->head.id_count, run_count = message->head.run_count;
   if (count > TABLE_MAX_IDS ||
       (count > 1 &&
        count * declaration_values_size(&message->head.declaration) > TABLE_MAX_ROWS_SIZE) ||
       request->values_size !=
-          table_request_size(&message->head.declaration, message->command, count))
+          table_request_size(&message->head.declaration, message->command, count, run_count))
     return refuse_form(error);
   message->ids = (const uint64_t *)((const struct table_request *)request->values + 1);
-  message->rows = (const char *)request->values + table_rows_offset(count);
+  message->shards =
+      (struct shard_runs){(const struct shard_run *)(message->ids + count), run_count};
+  message->rows = (const char *)request->values + table_rows_offset(count, run_count);
   return declaration_check_lr(message->head.lr, error);
 }
 
@@ -236,7 +257,7 @@ static void serve_request(struct table_host *host, pslite_request *request, bool
   if (status == PSLITE_OK)
     status = declare(host, &message.head, &table, &error);
   if (status == PSLITE_OK && message.command == TABLE_DECLARE) {
-    table_answer(request, (struct table_reply){.number = table->first_epoch});
+    table_answer(request, (struct table_reply){.number = atomic_load(&table->first_epoch)});
   } else if (status == PSLITE_OK && table_gate_enter(&table->gate, request, was_held)) {
     status = serve(table, &message, &error);
     table_gate_leave(&table->gate);
@@ -272,6 +293,13 @@ static void worker_changed(void *context, int rank, pslite_peer_state state) {
       table_release(table, rank, true);
     table_round_recheck(table->round);
   }
+}
+
+static void map_changed(void *context, const struct shard_map *map) {
+  (void)map;
+  struct table_host *host = context;
+  for (struct hosted_table *table = atomic_load(&host->tables); table; table = table->next)
+    table_round_note_map(table->round);
 }
 
 static pslite_status make_saved_table(void *context, const char *name, const struct fields *fields,
@@ -328,7 +356,8 @@ pslite_status tables_host(pslite_node *node, bool accepts_loss, bool awaits_load
     destroy_host(host);
     return FAIL(error, status, "%s", pslite_last_error());
   }
-  status = handler_add(node, &options, error);
+  status = handler_add_sharded(node, &options,
+                               (struct service_sharding){SERVICE_REPORTING, map_changed}, error);
   if (status == PSLITE_OK)
     return sources_set_table_maker(node, make_saved_table, host, error);
   return services_find(node->server, PSLITE_WORKER, TABLE_APP) ? PSLITE_OK : status;

@@ -30,6 +30,7 @@ enum table_round_stage {
   TABLE_ROUND_NONE_YET,
   TABLE_ROUND_OPEN,
   TABLE_ROUND_PREPARED, /* every worker is ready, and there is room for the new rows */
+  TABLE_ROUND_MOVED,    /* the map has changed, so the workers will repeat the round */
   TABLE_ROUND_ENDED
 };
 
@@ -38,9 +39,8 @@ struct table_round {
   int worker_count;
   pthread_mutex_t lock; /* guards the rest, and is taken before any lock of the store */
   enum table_round_stage stage;
-  struct round_id id;         /* of the open round, or else of the latest one */
-  struct round_id applied_id; /* of the latest round that was applied */
-  struct failure failure;     /* of the round that has ended */
+  struct round_id id;     /* of the open round, or else of the latest one */
+  struct failure failure; /* of the round that has ended */
   struct row_set sums;
 
   int ready_count, committed_count;
@@ -92,7 +92,8 @@ static void end_round(struct table_round *round, pslite_status status, const cha
   size_t kept = 4 * round->sums.count;
   row_set_clear(&round->sums);
   row_set_trim(&round->sums, kept);
-  round->stage = TABLE_ROUND_ENDED;
+  round->stage = status == STATUS_MOVED ? TABLE_ROUND_MOVED : TABLE_ROUND_ENDED;
+  round->ready_count = round->committed_count = 0;
   failure_record(&round->failure, status, message);
   for (int rank = 0; rank < round->worker_count; rank++) {
     pslite_request *waiting = round->shares[rank].waiting;
@@ -137,6 +138,13 @@ void table_round_recheck(struct table_round *round) {
   pthread_mutex_unlock(&round->lock);
 }
 
+void table_round_note_map(struct table_round *round) {
+  pthread_mutex_lock(&round->lock);
+  if (is_open(round))
+    end_round(round, STATUS_MOVED, MOVED_TEXT);
+  pthread_mutex_unlock(&round->lock);
+}
+
 /* Appends `start` and the other workers that the round lacks, of those that are behind or of those
  * that are not. It appends nothing if there are none. */
 static void name_awaited(const struct table_round *round, int worker, bool is_behind,
@@ -168,13 +176,15 @@ static pslite_status explain_abort(const struct table_round *round, int worker,
 /* ---- The steps of a round ---- */
 
 static pslite_status add_share(struct table_round *round, const struct table_message *message,
-                               struct error *error) {
+                               const bool *is_applied, struct error *error) {
   const struct row_store *store = &round->table->store;
   const struct type_loops *numbers = number_loops(store);
   struct row_set *sums = &round->sums;
   size_t count = message->head.id_count;
   pslite_status status = row_set_reserve(sums, sums->count + count, store->allowance, error);
   for (size_t i = 0; i < count && status == PSLITE_OK; i++) {
+    if (UNLIKELY(is_applied) && is_applied[shard_of_key(message->ids[i], store->shard_count)])
+      continue;
     size_t known = sums->count;
     char *sum = row_set_row(sums, row_set_add(sums, message->ids[i]));
     (sums->count == known ? numbers->add : numbers->set)(sum, message->rows + i * sums->row_size,
@@ -203,14 +213,14 @@ static pslite_status note_ready(struct table_round *round, const struct table_me
   return PSLITE_OK;
 }
 
-/* Does every step that can fail, and then answers the workers that have yet to commit. */
+/* Does every step that can fail, and then answers the workers that have yet to commit. The sums
+ * have no ids of shards that have applied the round. */
 static pslite_status prepare(struct table_round *round, struct error *error) {
   struct hosted_table *table = round->table;
   size_t count = round->sums.count;
   pslite_status status =
       memory_get_buffer(table->node->memory, access_scratch_size(count), &round->scratch, error);
-  round->access =
-      (struct access){row_set_ids(&round->sums), count, .scratch = round->scratch.address};
+  round->access = table_access(table, row_set_ids(&round->sums), count, round->scratch.address);
   if (status == PSLITE_OK)
     status = table_find_and_promise(table, &round->access, false, &round->promised, error);
   if (status == PSLITE_OK)
@@ -228,22 +238,26 @@ static pslite_status prepare(struct table_round *round, struct error *error) {
   return PSLITE_OK;
 }
 
-static pslite_status apply(struct table_round *round, struct error *error) {
+static pslite_status apply(struct table_round *round, const struct table_change *change,
+                           struct error *error) {
   struct row_store *store = &round->table->store;
   char *sums = round->sums.rows.address;
   if (round->averages)
     number_loops(store)->get(sums, sums, round->sums.count * store->declaration.dim,
                              (uint64_t)round->worker_count);
-  struct action action = {ACTION_PUSH, sums, .step = row_store_take_step(store), .lr = round->lr};
-  pslite_status status = row_store_apply(store, &round->access, &action, error);
-  row_store_sweep(store, action.step, round->sums.count);
-  round->applied_id = status == PSLITE_OK ? round->id : round->applied_id;
+  round->access.is_skipped = change->is_applied;
+  row_store_take_step(store, &round->access, change->message->shards);
+  pslite_status status = row_store_apply(
+      store, &round->access, &(struct action){ACTION_PUSH, sums, .lr = round->lr}, error);
+  table_change_commit(round->table, change, TABLE_PUSH, &round->access);
+  row_store_sweep(store, change->message->shards, round->sums.count, false);
   return status;
 }
 
 /* Takes a request of the open round. If it sets `*is_kept`, the round answers the request. */
-static pslite_status take_request(struct table_round *round, const struct table_message *message,
+static pslite_status take_request(struct table_round *round, const struct table_change *change,
                                   bool *is_kept, struct error *error) {
+  const struct table_message *message = change->message;
   int worker = message->request->worker;
   struct table_share *share = &round->shares[worker];
   bool is_commit = message->command == TABLE_COMMIT;
@@ -253,7 +267,7 @@ static pslite_status take_request(struct table_round *round, const struct table_
                 : share->stage != SHARE_ARRIVING)
     return FAIL(error, PSLITE_INVALID, "worker %d sent the parts of a round out of order", worker);
   if (message->command == TABLE_SHARE)
-    return add_share(round, message, error);
+    return add_share(round, message, change->is_applied, error);
   bool commits = is_commit || (message->head.flags & TABLE_COMMITS);
   *share = (struct table_share){commits ? SHARE_COMMITTED : SHARE_READY, message->request, false};
   *is_kept = true;
@@ -262,7 +276,7 @@ static pslite_status take_request(struct table_round *round, const struct table_
   if (status == PSLITE_OK && !is_commit && round->ready_count == round->worker_count)
     status = prepare(round, error);
   if (status == PSLITE_OK && round->committed_count == round->worker_count &&
-      (status = apply(round, error)) == PSLITE_OK)
+      (status = apply(round, change, error)) == PSLITE_OK)
     end_round(round, PSLITE_OK, "");
   return status;
 }
@@ -279,14 +293,26 @@ static void open_round(struct table_round *round, struct round_id id, int worker
   failure_clear(&round->failure);
   round->stage = TABLE_ROUND_OPEN;
   round->id = id;
-  round->ready_count = round->committed_count = 0;
 }
 
-static pslite_status serve_locked(struct table_round *round, const struct table_message *message,
-                                  struct error *error) {
-  struct round_id id = {message->head.number, message->head.restart_count};
+static struct round_id id_of(const struct table_message *message) {
+  return (struct round_id){message->head.number, message->head.restart_count};
+}
+
+/* A server that has applied the round may since have gained shards that have not. */
+static bool may_repeat(const struct table_round *round, const struct table_message *message) {
+  return round->stage == TABLE_ROUND_MOVED ||
+         (round->stage == TABLE_ROUND_ENDED && round->failure.status == PSLITE_OK &&
+          (message->head.flags & TABLE_REPEATS));
+}
+
+static pslite_status serve_attempt(struct table_round *round, const struct table_change *change,
+                                   struct error *error) {
+  const struct table_message *message = change->message;
+  struct round_id id = id_of(message);
   int worker = message->request->worker;
-  if (round->stage == TABLE_ROUND_NONE_YET || is_later_round(id, round->id))
+  if (round->stage == TABLE_ROUND_NONE_YET || is_later_round(id, round->id) ||
+      (is_same_round(id, round->id) && may_repeat(round, message)))
     open_round(round, id, worker);
   bool is_latest = is_same_round(id, round->id), has_ended = !is_latest || !is_open(round);
   bool is_share = message->command == TABLE_SHARE || message->command == TABLE_READY;
@@ -296,10 +322,6 @@ static pslite_status serve_locked(struct table_round *round, const struct table_
     return FAIL(error, round->failure.status, "%s%s",
                 is_share ? "this share came after its round had failed: " : "",
                 failure_message(&round->failure));
-  if (is_same_round(id, round->applied_id) && message->command == TABLE_ABORT) {
-    table_answer(message->request, (struct table_reply){.count = 1});
-    return PSLITE_OK;
-  }
   pslite_status status = check_workers(round, id.number, error);
   if (has_ended)
     return status != PSLITE_OK ? status
@@ -307,7 +329,7 @@ static pslite_status serve_locked(struct table_round *round, const struct table_
                                       "another worker has gone on to a later round" STEP_FIX);
   bool is_kept = false;
   if (status == PSLITE_OK)
-    status = take_request(round, message, &is_kept, error);
+    status = take_request(round, change, &is_kept, error);
   if (status != PSLITE_OK)
     end_round(round, status, error->text);
   else if (!is_kept)
@@ -315,11 +337,56 @@ static pslite_status serve_locked(struct table_round *round, const struct table_
   return is_kept ? PSLITE_OK : status;
 }
 
+/* Whenever the workers count from the start again, they are a new client to the keeper. */
+static struct change_id change_id_of(const struct table_round *round,
+                                     const struct table_message *message) {
+  struct round_id id = id_of(message);
+  uint64_t client =
+      change_client_of_name(SOURCE_TABLE, round->table->source.name,
+                            (uint32_t)(id.number >> ROUND_COUNT_BITS) + id.restart_count);
+  return (struct change_id){client, id.number, id.number,
+                            (message->head.flags & TABLE_REPEATS) ||
+                                message->command == TABLE_ABORT};
+}
+
+static size_t count_applied(const struct table_change *change) {
+  size_t count = 0;
+  if (UNLIKELY(change->is_applied))
+    EACH_SHARD (number, change->message->shards)
+      count += change->is_applied[number];
+  return count;
+}
+
+/* A server whose shards have all applied the round answers at once, because other workers may have
+ * completed it. */
+static pslite_status serve_locked(struct table_round *round, const struct table_change *change,
+                                  struct error *error) {
+  const struct table_message *message = change->message;
+  if (keeper_request_epoch(message->request) < table_map(round->table)->epoch)
+    return FAIL(error, STATUS_MOVED, MOVED_TEXT);
+  size_t count = count_applied(change);
+  bool aborts = message->command == TABLE_ABORT;
+  if (LIKELY(!count) || (!aborts && count < shard_runs_total(message->shards)))
+    return serve_attempt(round, change, error);
+  if (aborts && is_open(round) && is_same_round(id_of(message), round->id))
+    end_round(round, explain_abort(round, message->request->worker, error), error->text);
+  table_answer(message->request, (struct table_reply){.count = aborts ? count : 0});
+  return PSLITE_OK;
+}
+
+/* Only the request that completes the round needs memory for its rows. */
 pslite_status table_round_serve(struct table_round *round, const struct table_message *message,
                                 struct error *error) {
+  struct table_change change = {.message = message, .id = change_id_of(round, message)};
   pthread_mutex_lock(&round->lock);
-  pslite_status status = serve_locked(round, message, error);
+  bool may_apply =
+      message->command != TABLE_SHARE && round->committed_count + 1 == round->worker_count;
+  pslite_status status =
+      table_change_open(round->table, &change, may_apply ? round->sums.count : 0, error);
+  if (status == PSLITE_OK)
+    status = serve_locked(round, &change, error);
   pthread_mutex_unlock(&round->lock);
+  table_change_close(round->table, &change);
   return status;
 }
 

@@ -97,8 +97,8 @@ void table_release(struct hosted_table *table, int worker, bool ends_credit) {
 /* Takes the room that this request may use out of its worker's account, and returns it. A total
  * that has fallen comes from a new holder of the worker's rank. */
 static uint64_t draw(struct hosted_table *table, const struct table_message *message) {
-  bool keeps_reserved =
-      message->command == TABLE_RESERVE && (message->head.flags & TABLE_CONTINUES);
+  bool keeps_reserved = message->command == TABLE_RESERVE &&
+                        (message->head.flags & (TABLE_CONTINUES | TABLE_REPEATS));
   struct account *account = lock_account(table, message->request->worker);
   uint64_t rows = min_size(message->head.spent - account->spent, account->credit);
   account->credit -= rows;
@@ -116,7 +116,7 @@ static uint64_t draw(struct hosted_table *table, const struct table_message *mes
 static uint64_t deposit(struct hosted_table *table, const struct table_message *message,
                         uint64_t reserved) {
   bool gives_credit = message->command != TABLE_RESERVE && !atomic_load(&table->has_lost_rows) &&
-                      pslite_count(table->node, PSLITE_SERVER) > 1;
+                      table_map(table)->owner_count > 1;
   uint64_t wanted = max_size(CREDIT_REQUESTS * (size_t)message->head.id_count, LEAST_CREDIT);
   struct account *account = lock_account(table, message->request->worker);
   account->reserved += reserved;
@@ -128,43 +128,52 @@ static uint64_t deposit(struct hosted_table *table, const struct table_message *
   return granted;
 }
 
-/* All pieces of a push belong to one step. */
-static uint64_t step_of(struct hosted_table *table, const struct table_message *message) {
+/* All pieces of a push belong to one step. If the map has changed since the first piece, that may
+ * have gone to another server. */
+static void take_step(struct hosted_table *table, const struct table_message *message,
+                      struct access *access) {
+  uint64_t epoch = keeper_request_epoch(message->request);
   struct account *account = lock_account(table, message->request->worker);
-  if (!(message->head.flags & TABLE_CONTINUES) || !account->step)
-    account->step = row_store_take_step(&table->store);
-  uint64_t step = account->step;
+  if (message->head.flags & TABLE_CONTINUES) {
+    row_store_rejoin_step(&table->store, access,
+                          account->step_epoch == epoch ? account->step_count : 0);
+  } else {
+    account->step_count = row_store_take_step(&table->store, access, message->shards);
+    account->step_epoch = epoch;
+  }
   pthread_mutex_unlock(&table->accounts_lock);
-  return step;
 }
 
 /* ---- Serving ---- */
 
-static pslite_status change_rows(struct hosted_table *table, const struct table_message *message,
+static pslite_status change_rows(struct hosted_table *table, const struct table_change *change,
                                  struct access *access, struct action *action,
                                  struct error *error) {
+  const struct table_message *message = change->message;
   pslite_status status = row_store_make_room(&table->store, access, error);
   if (status != PSLITE_OK)
     return status;
   if (action->kind == ACTION_PUSH)
-    action->step = step_of(table, message);
+    take_step(table, message, access);
   status = row_store_apply(&table->store, access, action, error);
+  table_change_commit(table, change, message->command, access);
   if (action->kind == ACTION_PUSH && (message->head.flags & TABLE_IS_LAST))
-    row_store_sweep(&table->store, action->step, access->count);
+    row_store_sweep(&table->store, message->shards, access->count, false);
   return status;
 }
 
 /* Serves a pull, a push, a fill or a reservation. */
-static pslite_status create_rows(struct hosted_table *table, const struct table_message *message,
+static pslite_status create_rows(struct hosted_table *table, const struct table_change *change,
                                  struct access *access, struct action *action,
                                  struct table_reply *reply, struct error *error) {
+  const struct table_message *message = change->message;
   uint32_t flags = message->head.flags;
   bool reserves = message->command == TABLE_RESERVE;
   bool replaces = message->command == TABLE_FILL || (reserves && (flags & TABLE_REPLACES));
   uint64_t promised = draw(table, message), kept = 0;
   pslite_status status = table_find_and_promise(table, access, replaces, &promised, error);
   if (status == PSLITE_OK && !reserves)
-    status = change_rows(table, message, access, action, error);
+    status = change_rows(table, change, access, action, error);
   if (status == PSLITE_OK && reserves)
     kept = access->absent;
   else if (status == PSLITE_OK && (flags & TABLE_IS_RESERVED) && !(flags & TABLE_IS_LAST))
@@ -175,20 +184,33 @@ static pslite_status create_rows(struct hosted_table *table, const struct table_
   return status;
 }
 
-static pslite_status serve_access(struct hosted_table *table, const struct table_message *message,
+static pslite_status serve_access(struct hosted_table *table, const struct table_change *change,
                                   struct access *access, struct action *action,
                                   struct table_reply *reply, struct error *error) {
-  if (message->command != TABLE_PEEK && message->command != TABLE_DELETE)
-    return create_rows(table, message, access, action, reply, error);
+  enum table_command command = change->message->command;
+  if (command != TABLE_PEEK && command != TABLE_DELETE && command != TABLE_FIND)
+    return create_rows(table, change, access, action, reply, error);
   pslite_status status = row_store_find(&table->store, access, error);
   if (status != PSLITE_OK)
     return status;
-  if (message->command == TABLE_DELETE) {
-    reply->count = row_store_delete(&table->store, access);
+  if (command != TABLE_PEEK) {
+    reply->count = row_store_count_found(&table->store, access, command == TABLE_DELETE);
+    reply->number = change->is_applied != NULL;
+    if (command == TABLE_DELETE)
+      table_change_commit(table, change, command, access);
     return PSLITE_OK;
   }
   status = access->absent ? table_check_loss(table, &access->absent_id, error) : PSLITE_OK;
   return status == PSLITE_OK ? row_store_apply(&table->store, access, action, error) : status;
+}
+
+/* A change that no other server can have needs no id. */
+static struct change_id id_of(const struct hosted_table *table,
+                              const struct table_message *message) {
+  struct change_id id = keeper_request_id(message->request);
+  return message->has_followers || id.is_repeated || cluster_replicas(table->node->cluster) > 1
+             ? id
+             : (struct change_id){0};
 }
 
 pslite_status table_serve_rows(struct hosted_table *table, const struct table_message *message,
@@ -209,7 +231,7 @@ pslite_status table_serve_rows(struct hosted_table *table, const struct table_me
   if (status != PSLITE_OK)
     return status;
   struct table_reply *reply = memset(answer, 0, sizeof *reply);
-  struct access access = {message->ids, count, .scratch = scratch.address + spare_size};
+  struct access access = table_access(table, message->ids, count, scratch.address + spare_size);
   struct action action = {.kind = command == TABLE_PUSH   ? ACTION_PUSH
                                   : command == TABLE_FILL ? ACTION_FILL
                                   : command == TABLE_PULL ? ACTION_PULL
@@ -218,7 +240,12 @@ pslite_status table_serve_rows(struct hosted_table *table, const struct table_me
                           .out = pulls ? (char *)(reply + 1) : NULL,
                           .spare_row = scratch.address,
                           .lr = message->head.lr};
-  status = serve_access(table, message, &access, &action, reply, error);
+  struct table_change change = {.message = message, .id = id_of(table, message)};
+  status = table_change_open(table, &change, count, error);
+  access.is_skipped = change.is_applied;
+  if (status == PSLITE_OK)
+    status = serve_access(table, &change, &access, &action, reply, error);
+  table_change_close(table, &change);
   memory_put_buffer(table->node->memory, &scratch);
   if (status == PSLITE_OK)
     table_answer_with(message->request, answer, answer_size);

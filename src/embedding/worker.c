@@ -42,6 +42,7 @@ static void destroy_table(struct node_part *part) {
   pslite_table *table = table_of(part);
   table_operations_free(table);
   pthread_mutex_destroy(&table->lock);
+  free(table->credits);
   free(table);
 }
 
@@ -55,8 +56,7 @@ static pslite_table *find_table(pslite_node *node, const struct declaration *dec
   return found;
 }
 
-/* The high half of a key is its server. The low half spreads workers and tables over the server's
- * threads. */
+/* The reverse of table_key. */
 static int place_by_high_half(void *context, uint64_t key, int server_count) {
   (void)context;
   (void)server_count;
@@ -68,11 +68,11 @@ static pslite_status create_table(pslite_node *node, const struct declaration *d
   pslite_worker *worker = NULL;
   pslite_worker_options options = {
       .struct_size = sizeof options, .app = TABLE_APP, .placement = place_by_high_half};
-  pslite_status status = worker_open(node, &options, &worker, error);
+  pslite_status status = worker_open_routed(
+      node, &options, (struct routing){.kind = ROUTING_TO_OWNER}, &worker, error);
   if (status != PSLITE_OK)
     return status;
-  int server_count = pslite_count(node, PSLITE_SERVER);
-  pslite_table *table = calloc(1, sizeof *table + (size_t)server_count * sizeof table->credits[0]);
+  pslite_table *table = calloc(1, sizeof *table);
   if (!table)
     return FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   table->part = (struct node_part){.finish = finish_table,
@@ -81,18 +81,16 @@ static pslite_status create_table(pslite_node *node, const struct declaration *d
                                    .destroy = destroy_table};
   table->node = node;
   table->worker = worker;
-  table->shard_map = cluster_shard_map(node->cluster);
-  table->server_count = server_count;
+  table->has_replicas = cluster_replicas(node->cluster) > 1;
   table->type = &loops_available(0)->types[declaration->type];
   table->bare_request.declaration = *declaration;
   atomic_init(&table->lr, declaration->lr);
   pthread_mutex_init(&table->lock, NULL);
   list_init(&table->waiting_operations);
+  list_init(&table->begun_operations);
   list_init(&table->all_operations);
-  uint32_t spread =
+  table->spread =
       (uint32_t)declaration_hash_name(declaration) + (uint32_t)pslite_rank(node, PSLITE_WORKER);
-  for (int server = 0; server < server_count; server++)
-    table->credits[server].key = (uint64_t)server << 32 | spread;
   node_adopt(node, &table->part);
   return PSLITE_OK;
 }

@@ -1,11 +1,13 @@
 /* The worker's side of embedding tables. worker.c checks a public call, and makes an operation of
- * it. An operation is a series of steps. Each step sends at most one request to each server, and
- * names the step that runs when all have been answered. worker_operation.c runs that series,
- * worker_steps.c has the steps, and worker_piece.c turns a piece of the caller's arrays into
- * requests and back.
+ * it. An operation is a series of steps, most of which make an exchange: at most one request to
+ * each server, sent again for the shards that have moved. worker_operation.c runs that series,
+ * worker_steps.c has the steps, worker_exchange.c makes the exchanges, and worker_piece.c turns a
+ * piece of the caller's arrays into requests and back.
  *
  * The operations of a table take turns, in the order of their calls. An operation passes the turn
- * on when it has sent its last requests, so most operations never wait for it. */
+ * on when it has sent its last requests, so most operations never wait for it. Requests that were
+ * planned by different shard maps could overtake each other. So an operation takes up a new map
+ * only when all earlier operations have completed. */
 #ifndef PSLITE_EMBEDDING_WORKER_H
 #define PSLITE_EMBEDDING_WORKER_H
 
@@ -15,6 +17,7 @@
 #include "memory/memory.h"
 #include "node/node.h"
 #include "node/ticket.h"
+#include "transport/client/sequence.h"
 #include "transport/gpu/stream_wait.h"
 
 #define TABLE_ROUND_TIMEOUT 1800.0 /* seconds; PyTorch's Gloo waits as long for a worker */
@@ -25,7 +28,6 @@
 /* A worker's credit at one server, in rows; see protocol.h. */
 struct table_credit {
   uint64_t spent, granted;
-  uint64_t key; /* of the table's requests to that server; it never changes */
 };
 
 /* The node owns the table, and frees it when the node ends. Any thread may use it. */
@@ -33,8 +35,8 @@ struct pslite_table {
   struct node_part part;
   pslite_node *node;
   pslite_worker *worker;
-  const struct shard_map *shard_map;
-  int server_count;
+  uint32_t spread; /* the low half of its requests' keys */
+  bool has_replicas;
   const struct type_loops *type;
   /* A request that holds only the declaration. It never changes. */
   struct table_request bare_request;
@@ -53,9 +55,11 @@ struct pslite_table {
 
   pthread_mutex_t lock; /* guards the rest */
   bool is_turn_taken;
-  struct list waiting_operations, all_operations;
+  const struct shard_map *map; /* of the latest operation to have the turn */
+  struct list waiting_operations, begun_operations, all_operations;
   struct free_list unused_operations;
-  struct table_credit credits[]; /* indexed by the server's rank */
+  struct table_credit *credits; /* indexed by the server's rank */
+  int credit_count;
 };
 
 /* An operation's dealings with one server. */
@@ -65,8 +69,10 @@ struct operation_part {
   const struct table_reply *reply; /* to that request if it has succeeded, and else NULL */
   size_t reply_size;
   struct table_request *request; /* in the operation's `requests` */
-  size_t id_count;
-  uint64_t next_shard; /* of a list */
+  size_t id_count, run_count;
+  uint64_t key;
+  bool is_sent;   /* in the latest attempt */
+  bool has_moved; /* that request has ended with STATUS_MOVED */
 };
 
 /* An array of the caller's, which may be on a GPU. */
@@ -76,6 +82,20 @@ struct operation_array {
 };
 
 typedef void (*operation_step)(struct table_operation *operation);
+
+/* A function that fails with a message. */
+typedef pslite_status (*operation_action)(struct table_operation *operation, struct error *error);
+
+struct exchange {
+  enum table_command command;
+  uint32_t flags;
+  bool is_last;             /* the operation sends nothing afterwards */
+  operation_action collect; /* optional: takes in the replies of each attempt */
+  operation_step next;
+  operation_step start_again; /* optional: runs with the new map, in place of a second attempt */
+};
+
+#define NO_PART UINT32_MAX
 
 /* One public call. Between two steps, the threads that complete its requests change it under the
  * table's lock. Otherwise it belongs to the thread that runs its step. */
@@ -93,10 +113,13 @@ struct table_operation {
   struct failure round_failure; /* the reason for giving up a round, while the servers are told */
 
   operation_step first_step, next_step;
+  operation_step held_step; /* runs when the earlier operations have completed */
+  int64_t held_since;
   atomic_uint unanswered; /* the step's requests in flight, and 1 while the step runs */
   bool has_turn;
   size_t overlapping_size; /* of its buffers, once it has sent its last requests */
-  /* The table's lock guards these four. */
+  /* The table's lock guards these five. */
+  bool is_held; /* it waits to run `held_step` */
   bool is_cancelled, ignores_cancel;
   bool has_changed_rows; /* a server has applied a part of the call */
   struct failure failure;
@@ -108,25 +131,53 @@ struct table_operation {
   struct operation_array out;
   struct stream_wait stream_wait;
 
+  const struct shard_map *map; /* by which it plans; NULL until it has begun */
+  struct exchange exchange;
+  bool is_repeating; /* the exchange or the round is past its first attempt */
+  struct sequence
+      sequence; /* of an exchange that must be applied only once; else its number is 0 */
+  uint64_t settled;
+  bool *is_done; /* by shard, in `done`: the exchange leaves it out. NULL means none. */
+
   /* The piece that is being sent. */
   size_t first_id, end_id;
   bool is_reserved;
+  bool is_placed; /* the parts' requests have the whole piece, by `map` */
   struct distinct_ids distinct;
-  uint32_t *servers, *places; /* for each distinct id: its server, and its index in that request */
-  char **rows;                /* for each distinct id: its row in a request or an answer */
-  struct buffer plan, requests, staging, summed;
+  uint32_t *servers,
+      *places;      /* for each distinct id: its server or NO_PART, and its index in that request */
+  char **rows;      /* for each distinct id: its row in a request or an answer */
+  char *unsent_row; /* takes the rows of the ids that have no part */
+  struct buffer plan, requests, staging, summed, done;
 
   uint64_t found_count;
   uint64_t *found_ids;
+  /* Of a deletion: `found_count` after this piece, as counted beforehand, and whether to use that.
+   */
+  uint64_t expected_count;
+  bool uses_expected_count;
 
   struct task task;
-  struct list turn_entry, entry; /* in the table's `waiting_operations` and `all_operations` */
+  struct list turn_entry, begun_entry, entry; /* in the table's three lists */
   struct free_entry unused;
-  struct operation_part parts[]; /* indexed by the server's rank */
+  /* Indexed by the server's rank. They change under the table's lock. The array is kept for reuse.
+   */
+  struct operation_part *parts;
+  int part_count, part_capacity;
 };
 
 static inline const struct declaration *table_declaration(const pslite_table *table) {
   return &table->bare_request.declaration;
+}
+
+/* The high half of a key is its server. The low half spreads workers and tables over the server's
+ * threads. */
+static inline uint64_t table_key(const pslite_table *table, int server) {
+  return (uint64_t)server << 32 | table->spread;
+}
+
+static inline struct shard_run *part_runs(const struct operation_part *part) {
+  return (struct shard_run *)(void *)((char *)part->request + table_runs_offset(part->id_count));
 }
 
 /* ---- worker_operation.c ---- */
@@ -141,10 +192,16 @@ void table_operation_discard(struct table_operation *operation);
 void table_operation_submit(struct table_operation *operation, operation_step first,
                             pslite_ticket **ticket);
 
-/* Sends the request of one part, with its `id_count` ids. A failure is recorded in the operation.
+/* Ends a step. When all earlier operations have completed, the operation takes up the latest map,
+ * and `next` runs. It must first call table_operation_must_stop. */
+void table_operation_change_map(struct table_operation *operation, operation_step next);
+
+/* Sends the request of one part for the current exchange. A failure is recorded in the operation.
  */
-void table_operation_send(struct table_operation *operation, int server, enum table_command command,
-                          uint32_t flags, uint64_t number);
+void table_operation_send(struct table_operation *operation, int server);
+
+/* Records a failure of `action` in the operation, and returns whether there was none. */
+bool table_operation_try(struct table_operation *operation, operation_action action);
 
 /* Ends a step. The caller must not touch the operation afterwards. */
 void table_operation_continue(struct table_operation *operation, operation_step next);
@@ -166,6 +223,15 @@ void table_operation_complete(struct table_operation *operation);
 /* Frees all of a table's operations, when its node ends. */
 void table_operations_free(pslite_table *table);
 
+/* ---- worker_exchange.c ---- */
+
+/* Ends a step. Sends the piece to the servers of the shards that are not done, until all have
+ * answered or the operation has failed. Afterwards no shard is done, except in a list. */
+void table_exchange(struct table_operation *operation, struct exchange exchange);
+
+/* Makes sure that the operation has `is_done`. */
+pslite_status table_exchange_track_shards(struct table_operation *operation, struct error *error);
+
 /* ---- worker_piece.c ---- */
 
 /* The most ids that one piece has. */
@@ -174,11 +240,13 @@ size_t table_piece_limit(const pslite_table *table);
 /* Replaces the ids and gradients of a push by its distinct ids and their sums. */
 pslite_status table_piece_sum_all(struct table_operation *operation, struct error *error);
 
-/* Makes the ids from `end_id` on the operation's piece, and writes them to the parts' requests. */
-pslite_status table_piece_plan_next(struct table_operation *operation, struct error *error);
+/* The first makes the ids from `end_id` on the operation's piece. The second gives it a piece
+ * without ids. */
+pslite_status table_piece_take_next(struct table_operation *operation, struct error *error);
+void table_piece_take_none(struct table_operation *operation);
 
-/* Gives each part a request without ids. */
-pslite_status table_piece_plan_empty(struct table_operation *operation, struct error *error);
+/* Writes the shards that are not done, and their ids, to the parts' requests. */
+pslite_status table_piece_place(struct table_operation *operation, struct error *error);
 
 /* The first writes the piece's rows to the requests. The second copies the rows of the replies to
  * the caller's `out`. */

@@ -1,6 +1,7 @@
 /* The life of an operation: its turn, its requests, the passage from step to step, and its ticket.
  */
 #include "embedding/worker.h"
+#include "kv/worker.h"
 #include "transport/transport.h"
 
 #include <stddef.h>
@@ -14,21 +15,17 @@ static struct table_operation *operation_of(pslite_ticket *ticket) {
   return CONTAINER_OF(ticket, struct table_operation, ticket);
 }
 
-static size_t operation_size(const pslite_table *table) {
-  return sizeof(struct table_operation) +
-         (size_t)table->server_count * sizeof(struct operation_part);
-}
-
 struct table_operation *table_operation_create(pslite_table *table) {
   pthread_mutex_lock(&table->lock);
   struct free_entry *unused = free_list_take(&table->unused_operations);
   struct table_operation *operation =
-      unused ? CONTAINER_OF(unused, struct table_operation, unused) : malloc(operation_size(table));
+      unused ? CONTAINER_OF(unused, struct table_operation, unused) : calloc(1, sizeof *operation);
   if (unused)
     list_remove(&operation->entry);
   if (operation) {
-    memset(operation, 0, operation_size(table));
-    operation->table = table;
+    *operation = (struct table_operation){
+        .table = table, .parts = operation->parts, .part_capacity = operation->part_capacity};
+    list_init(&operation->begun_entry);
     list_init(&operation->turn_entry);
     list_append(&table->all_operations, &operation->entry);
   }
@@ -38,7 +35,7 @@ struct table_operation *table_operation_create(pslite_table *table) {
 
 static void put_resources(struct table_operation *operation) {
   struct buffer *buffers[] = {&operation->plan, &operation->requests, &operation->staging,
-                              &operation->summed};
+                              &operation->summed, &operation->done};
   for (size_t i = 0; i < COUNT_OF(buffers); i++)
     memory_put_buffer(operation->table->node->memory, buffers[i]);
   if (stream_wait_is_needed(&operation->stream_wait))
@@ -63,6 +60,7 @@ void table_operations_free(pslite_table *table) {
     struct table_operation *operation = CONTAINER_OF(entry, struct table_operation, entry);
     put_resources(operation);
     failure_clear(&operation->ticket.failure);
+    free(operation->parts);
     free(operation);
   }
 }
@@ -110,14 +108,14 @@ static bool is_consequence(pslite_status status) {
 /* The caller holds the table's lock. Requests that are sent later are cancelled too. */
 static void cancel_requests(struct table_operation *operation) {
   operation->is_cancelled = true;
-  for (int server = 0; server < operation->table->server_count && !operation->ignores_cancel;
-       server++)
+  for (int server = 0; server < operation->part_count && !operation->ignores_cancel; server++)
     if (operation->parts[server].ticket)
       (void)pslite_cancel(operation->parts[server].ticket);
 }
 
 /* A round that has failed at one server does not wait for the others, because they wait for workers
- * that may never come. */
+ * that may never come. Once shards have moved, a new server may not even know that another worker
+ * has given up. */
 void table_operation_fail(struct table_operation *operation, pslite_status status,
                           const char *message) {
   if (status == PSLITE_OK)
@@ -126,14 +124,22 @@ void table_operation_fail(struct table_operation *operation, pslite_status statu
   if (is_consequence(operation->failure.status) && !is_consequence(status))
     failure_clear(&operation->failure);
   failure_record(&operation->failure, status, message);
-  if (operation->command == TABLE_SHARE && !is_consequence(status))
+  if (operation->command == TABLE_SHARE &&
+      (!is_consequence(status) || (operation->map && operation->map->epoch)))
     cancel_requests(operation);
   pthread_mutex_unlock(&operation->table->lock);
 }
 
+bool table_operation_try(struct table_operation *operation, operation_action action) {
+  struct error error;
+  pslite_status status = action(operation, &error);
+  table_operation_fail(operation, status, error.text);
+  return status == PSLITE_OK;
+}
+
 bool table_operation_must_stop(struct table_operation *operation) {
   pthread_mutex_lock(&operation->table->lock);
-  if (operation->is_cancelled)
+  if (operation->is_cancelled && !operation->ignores_cancel)
     failure_record(&operation->failure, PSLITE_CANCELLED, "it was cancelled");
   if (operation->deadline != NEVER && clock_now() >= operation->deadline)
     failure_record(&operation->failure, PSLITE_TIMED_OUT, "its deadline passed");
@@ -167,11 +173,14 @@ static pslite_status read_failure(pslite_status status, struct error *error) {
 static void note_answer(void *context, pslite_ticket *ticket, pslite_status status) {
   struct operation_part *part = context;
   struct table_operation *operation = part->operation;
-  struct table_credit *credit = &operation->table->credits[part - operation->parts];
   struct error error;
-  status = status == PSLITE_OK ? read_reply(part, ticket, &error) : read_failure(status, &error);
-  table_operation_fail(operation, status, error.text);
+  part->has_moved = status == STATUS_MOVED;
+  if (LIKELY(!part->has_moved)) {
+    status = status == PSLITE_OK ? read_reply(part, ticket, &error) : read_failure(status, &error);
+    table_operation_fail(operation, status, error.text);
+  }
   pthread_mutex_lock(&operation->table->lock);
+  struct table_credit *credit = &operation->table->credits[part - operation->parts];
   if (status == PSLITE_OK)
     credit->granted = max_size(credit->granted, part->reply->granted);
   else
@@ -193,38 +202,48 @@ static void replace_ticket(struct operation_part *part, pslite_ticket *ticket) {
   pslite_release(previous);
 }
 
-void table_operation_send(struct table_operation *operation, int server, enum table_command command,
-                          uint32_t flags, uint64_t number) {
+void table_operation_send(struct table_operation *operation, int server) {
   pslite_table *table = operation->table;
   struct operation_part *part = &operation->parts[server];
-  part->reply = NULL;
+  enum table_command command = operation->exchange.command;
+  size_t run_count = table_command_has_shards(command) ? part->run_count : 0;
   pthread_mutex_lock(&table->lock);
   uint64_t spent = table->credits[server].spent;
   pthread_mutex_unlock(&table->lock);
-  *part->request = (struct table_request){.declaration = *table_declaration(table),
-                                          .first_epoch = (uint32_t)atomic_load(&table->first_epoch),
-                                          .restart_count = operation->restart_count,
-                                          .spent = spent,
-                                          .number = number,
-                                          .lr = operation->lr,
-                                          .id_count = (uint32_t)part->id_count,
-                                          .flags = flags};
+  *part->request =
+      (struct table_request){.declaration = *table_declaration(table),
+                             .first_epoch = (uint32_t)atomic_load(&table->first_epoch),
+                             .restart_count = operation->restart_count,
+                             .spent = spent,
+                             .number = operation->round_id,
+                             .lr = operation->lr,
+                             .id_count = (uint16_t)part->id_count,
+                             .flags = (uint16_t)(operation->exchange.flags |
+                                                 (operation->is_repeating ? TABLE_REPEATS : 0)),
+                             .run_count = (uint32_t)run_count};
   int64_t left = operation->deadline == NEVER ? 0 : operation->deadline - clock_now();
   pslite_transfer transfer = {
       .struct_size = sizeof transfer,
-      .keys = &table->credits[server].key,
+      .keys = &part->key,
       .key_count = 1,
       .values = part->request,
-      .values_size = table_request_size(table_declaration(table), command, part->id_count),
+      .values_size =
+          table_request_size(table_declaration(table), command, part->id_count, run_count),
       .command = (int32_t)command,
       .deadline = operation->deadline == NEVER ? 0 : (double)(left > 0 ? left : 1) / SECOND,
       .callback = note_answer,
       .context = part};
   pslite_ticket *ticket = NULL;
   atomic_fetch_add(&operation->unanswered, 1);
-  pslite_status status = pslite_push_pull(table->worker, &transfer, &ticket);
+  struct routed_request routed = {.epoch = operation->map->epoch};
+  if (operation->sequence.number)
+    routed = (struct routed_request){routed.epoch, operation->sequence.number, operation->settled,
+                                     operation->is_repeating};
+  struct error error;
+  pslite_status status = worker_issue_routed(table->worker, PSLITE_PUSH | PSLITE_PULL, &transfer,
+                                             routed, &ticket, &error);
   if (status != PSLITE_OK) {
-    table_operation_fail(operation, status, pslite_last_error());
+    table_operation_fail(operation, status, error.text);
     atomic_fetch_sub(&operation->unanswered, 1);
   }
   replace_ticket(part, ticket);
@@ -263,11 +282,108 @@ static pslite_status start_stream_waiter(pslite_table *table, struct error *erro
   return status;
 }
 
+/* ---- Maps ---- */
+
+/* The caller holds the table's lock, and none of the operation's requests is in flight. */
+static bool make_room_for_servers(struct table_operation *operation, int count) {
+  pslite_table *table = operation->table;
+  if (UNLIKELY(count > table->credit_count)) {
+    struct table_credit *credits = reallocarray(table->credits, (size_t)count, sizeof *credits);
+    if (!credits)
+      return false;
+    for (table->credits = credits; table->credit_count < count; table->credit_count++)
+      credits[table->credit_count] = (struct table_credit){0};
+  }
+  if (UNLIKELY(count > operation->part_capacity)) {
+    struct operation_part *parts = reallocarray(operation->parts, (size_t)count, sizeof *parts);
+    if (!parts)
+      return false;
+    operation->parts = parts;
+    operation->part_capacity = count;
+  }
+  for (int server = operation->part_count; server < count; server++)
+    operation->parts[server] =
+        (struct operation_part){.operation = operation, .key = table_key(table, server)};
+  operation->part_count = count;
+  return true;
+}
+
+static bool pulls(const struct table_operation *operation) {
+  return operation->command == TABLE_PULL || operation->command == TABLE_PEEK;
+}
+
+/* The caller holds the table's lock. With replicas, a call that reads is made again if its server
+ * dies, and must then not see what a later call has changed. */
+static bool may_begin(const struct table_operation *operation, const struct shard_map *map) {
+  const pslite_table *table = operation->table;
+  if (operation->begun_entry.previous == &table->begun_operations)
+    return true;
+  const struct table_operation *previous =
+      CONTAINER_OF(operation->begun_entry.previous, struct table_operation, begun_entry);
+  bool disturbs = previous->command == TABLE_COUNT || (pulls(previous) && !pulls(operation));
+  return !operation->map && map == table->map && !(table->has_replicas && disturbs);
+}
+
+/* Returns false if the operation is held. One that was cancelled goes on at once, to fail. */
+static bool take_map(struct table_operation *operation, operation_step step) {
+  pslite_table *table = operation->table;
+  pthread_mutex_lock(&table->lock);
+  if (list_empty(&operation->begun_entry))
+    list_append(&table->begun_operations, &operation->begun_entry);
+  const struct shard_map *map = worker_map(table->worker);
+  bool begins = may_begin(operation, map);
+  bool is_held = operation->is_held =
+      !begins && (!operation->is_cancelled || operation->ignores_cancel);
+  if (is_held) {
+    operation->held_step = step;
+    operation->held_since = clock_now();
+  } else if (make_room_for_servers(operation, (int)map->server_count)) {
+    operation->map = map;
+    operation->is_placed = false;
+    table->map = begins && operation->has_turn ? map : table->map;
+  } else {
+    failure_record(&operation->failure, PSLITE_NO_MEMORY, "out of memory");
+  }
+  pthread_mutex_unlock(&table->lock);
+  return !is_held;
+}
+
+/* The time for which the operation was held does not count against its deadline. */
+static void resume(struct table_operation *operation) {
+  if (operation->deadline != NEVER)
+    operation->deadline += clock_now() - operation->held_since;
+  table_operation_change_map(operation, operation->held_step);
+}
+
+void table_operation_change_map(struct table_operation *operation, operation_step next) {
+  if (take_map(operation, next))
+    next(operation);
+}
+
+/* The caller holds the table's lock. If the result is true, it must continue with `resume`. */
+static bool stop_holding(struct table_operation *operation) {
+  bool was_held = operation->is_held;
+  operation->is_held = false;
+  return was_held;
+}
+
+static void leave_begun_operations(struct table_operation *operation) {
+  pslite_table *table = operation->table;
+  struct list *begun = &table->begun_operations;
+  pthread_mutex_lock(&table->lock);
+  list_remove(&operation->begun_entry);
+  struct table_operation *first =
+      list_empty(begun) ? NULL : CONTAINER_OF(begun->next, struct table_operation, begun_entry);
+  bool resumes = first && stop_holding(first);
+  pthread_mutex_unlock(&table->lock);
+  if (resumes)
+    table_operation_continue(first, resume);
+}
+
 /* ---- Turns ---- */
 
-static void begin_turn(struct table_operation *operation) {
+static void begin_steps(struct table_operation *operation) {
   pslite_table *table = operation->table;
-  operation->has_turn = true;
   operation->deadline =
       operation->call.deadline > 0 ? clock_after(operation->call.deadline) : NEVER;
   struct error error;
@@ -280,6 +396,11 @@ static void begin_turn(struct table_operation *operation) {
   } else {
     operation->first_step(operation);
   }
+}
+
+static void begin_turn(struct table_operation *operation) {
+  operation->has_turn = true;
+  table_operation_change_map(operation, begin_steps);
 }
 
 static void pass_turn(struct table_operation *operation) {
@@ -316,9 +437,10 @@ static void cancel(pslite_ticket *ticket) {
     list_remove(&operation->turn_entry);
     failure_record(&operation->failure, PSLITE_CANCELLED, "it was cancelled");
   }
+  bool resumes = !operation->ignores_cancel && stop_holding(operation);
   pthread_mutex_unlock(&table->lock);
-  if (leaves_queue)
-    table_operation_continue(operation, table_operation_complete);
+  if (leaves_queue || resumes)
+    table_operation_continue(operation, resumes ? resume : table_operation_complete);
 }
 
 static void recycle(pslite_ticket *ticket) {
@@ -334,10 +456,9 @@ void table_operation_submit(struct table_operation *operation, operation_step fi
   operation->ticket.callback = operation->call.callback;
   operation->ticket.context = operation->call.context;
   operation->first_step = first;
+  operation->deadline = NEVER;
   operation->lr = atomic_load(&table->lr);
   atomic_store(&operation->unanswered, 1);
-  for (int server = 0; server < table->server_count; server++)
-    operation->parts[server].operation = operation;
   if (ticket)
     *ticket = &operation->ticket;
   atomic_fetch_add(&table->in_flight, 1);
@@ -358,8 +479,9 @@ void table_operation_complete(struct table_operation *operation) {
   if (operation->command == TABLE_SHARE)
     atomic_store(&table->needed_restart_count,
                  operation->failure.status == PSLITE_OK ? 0 : operation->restart_count + 1);
+  leave_begun_operations(operation);
   pass_turn(operation);
-  for (int server = 0; server < table->server_count; server++)
+  for (int server = 0; server < operation->part_count; server++)
     replace_ticket(&operation->parts[server], NULL);
   if (operation->failure.status != PSLITE_OK) {
     failure_format(&operation->ticket.failure, operation->failure.status, "%s table \"%s\": %s%s",

@@ -105,15 +105,24 @@ pslite_status table_piece_sum_all(struct table_operation *operation, struct erro
 
 /* ---- Planning ---- */
 
-/* Gives each part room for a request with its `id_count`. Large requests lie in the pool if that
- * has room, because a van can send from there without a copy. */
+static size_t request_size(const struct table_operation *operation,
+                           const struct operation_part *part) {
+  return part->run_count
+             ? round_up(table_request_size(table_declaration(operation->table), operation->command,
+                                           part->id_count, part->run_count),
+                        CACHE_LINE)
+             : 0;
+}
+
+/* Gives each part that has shards room for its request. Large requests lie in the pool if that has
+ * room, because a van can send from there without a copy. */
 static pslite_status lay_out_requests(struct table_operation *operation, struct error *error) {
   pslite_table *table = operation->table;
-  size_t size = 0;
-  for (int server = 0; server < table->server_count; server++)
-    size += round_up(table_request_size(table_declaration(table), operation->command,
-                                        operation->parts[server].id_count),
-                     CACHE_LINE);
+  size_t size = operation->is_done && operation->distinct.count
+                    ? declaration_values_size(table_declaration(table))
+                    : 0;
+  for (int server = 0; server < operation->part_count; server++)
+    size += request_size(operation, &operation->parts[server]);
   unsigned reach = size > 64 * KIB ? atomic_load(&table->node->worker->reach) : 0;
   memory_put_buffer(memory_of(operation), &operation->requests);
   pslite_status status =
@@ -121,58 +130,96 @@ static pslite_status lay_out_requests(struct table_operation *operation, struct 
           ? PSLITE_OK
           : memory_get_buffer(memory_of(operation), size, &operation->requests, error);
   char *next = operation->requests.address;
-  for (int server = 0; server < table->server_count && status == PSLITE_OK; server++) {
+  for (int server = 0; server < operation->part_count && status == PSLITE_OK; server++) {
     struct operation_part *part = &operation->parts[server];
     part->request = (struct table_request *)(void *)next;
-    size_t rows_offset = table_rows_offset(part->id_count);
-    memset(next + rows_offset - CACHE_LINE, 0, CACHE_LINE); /* the gap after the ids travels too */
-    next +=
-        round_up(table_request_size(table_declaration(table), operation->command, part->id_count),
-                 CACHE_LINE);
+    if (part->run_count) /* the gap before the rows travels too */
+      memset(next + table_rows_offset(part->id_count, part->run_count) - CACHE_LINE, 0, CACHE_LINE);
+    next += request_size(operation, part);
   }
+  operation->unsent_row = next;
   return status;
 }
 
-static void clear_parts(struct table_operation *operation) {
-  for (int server = 0; server < operation->table->server_count; server++) {
-    operation->parts[server].id_count = 0;
-    operation->parts[server].reply = NULL;
+static uint32_t part_of_shard(const struct table_operation *operation, uint32_t shard) {
+  return UNLIKELY(operation->is_done) && operation->is_done[shard] ? NO_PART
+                                                                   : operation->map->servers[shard];
+}
+
+/* Counts each part's runs of shards, and perhaps writes them too. */
+static void find_runs(struct table_operation *operation, bool writes) {
+  const uint32_t *servers = operation->map->servers, count = operation->map->shard_count;
+  const bool *is_done = operation->is_done;
+  for (int server = 0; server < operation->part_count; server++)
+    operation->parts[server].run_count = 0;
+  for (uint32_t first = 0, end = 1; first < count; first = end++) {
+    if (is_done && is_done[first])
+      continue;
+    if (!operation->map->epoch && !is_done)
+      end = first + SHARDS_PER_SERVER;
+    while (end < count && servers[end] == servers[first] && !(is_done && is_done[end]))
+      end++;
+    struct operation_part *part = &operation->parts[servers[first]];
+    if (writes)
+      part_runs(part)[part->run_count] = (struct shard_run){first, end};
+    part->run_count++;
   }
 }
 
-pslite_status table_piece_plan_empty(struct table_operation *operation, struct error *error) {
-  clear_parts(operation);
-  return lay_out_requests(operation, error);
-}
-
-/* Sorts the distinct ids by server and shard, by counting. `starts` has a zero for each shard. */
-static void place_ids(struct table_operation *operation, uint32_t *starts) {
-  const struct shard_map *map = operation->table->shard_map;
+/* Sorts the distinct ids by server and shard, by counting. */
+static void place_ids(struct table_operation *operation) {
+  const struct shard_map *map = operation->map;
   uint32_t *shards = operation->servers;
+  uint32_t *starts =
+      memset(operation->places + operation->distinct.count, 0, map->shard_count * sizeof *starts);
   for (size_t i = 0; i < operation->distinct.count; i++) {
     shards[i] = shard_of_key(operation->distinct.ids[i], map->shard_count);
     operation->places[i] = starts[shards[i]]++;
   }
   for (uint32_t shard = 0; shard < map->shard_count; shard++) {
-    struct operation_part *part = &operation->parts[map->servers[shard]];
-    uint32_t count = starts[shard];
-    starts[shard] = (uint32_t)part->id_count;
-    part->id_count += count;
+    uint32_t server = part_of_shard(operation, shard), count = starts[shard];
+    if (server == NO_PART)
+      continue;
+    starts[shard] = (uint32_t)operation->parts[server].id_count;
+    operation->parts[server].id_count += count;
   }
   for (size_t i = 0; i < operation->distinct.count; i++) {
     operation->places[i] += starts[shards[i]];
-    operation->servers[i] = map->servers[shards[i]];
+    operation->servers[i] = part_of_shard(operation, shards[i]);
   }
 }
 
-pslite_status table_piece_plan_next(struct table_operation *operation, struct error *error) {
+pslite_status table_piece_place(struct table_operation *operation, struct error *error) {
+  for (int server = 0; server < operation->part_count; server++)
+    operation->parts[server].id_count = 0;
+  if (operation->distinct.count)
+    place_ids(operation);
+  find_runs(operation, false);
+  pslite_status status = lay_out_requests(operation, error);
+  if (status != PSLITE_OK)
+    return status;
+  find_runs(operation, true);
+  for (size_t i = 0; i < operation->distinct.count; i++)
+    if (LIKELY(operation->servers[i] != NO_PART))
+      ((uint64_t *)(operation->parts[operation->servers[i]].request + 1))[operation->places[i]] =
+          operation->distinct.ids[i];
+  operation->is_placed = !operation->is_done;
+  return PSLITE_OK;
+}
+
+void table_piece_take_none(struct table_operation *operation) {
+  operation->distinct.count = 0;
+  operation->is_placed = false;
+}
+
+pslite_status table_piece_take_next(struct table_operation *operation, struct error *error) {
   size_t count =
       min_size(operation->id_count - operation->end_id, table_piece_limit(operation->table));
   operation->first_id = operation->end_id;
   operation->end_id += count;
-  clear_parts(operation);
+  table_piece_take_none(operation);
   size_t distinct_size = distinct_ids_size(count);
-  size_t starts_size = operation->table->shard_map->shard_count * sizeof(uint32_t);
+  size_t starts_size = operation->map->shard_count * sizeof(uint32_t);
   const uint64_t *ids = NULL;
   pslite_status status = read_ids(operation, operation->first_id, count, &ids, error);
   if (status == PSLITE_OK)
@@ -185,12 +232,7 @@ pslite_status table_piece_plan_next(struct table_operation *operation, struct er
   operation->rows = (char **)(void *)(operation->plan.address + distinct_size);
   operation->servers = (uint32_t *)(void *)(operation->rows + count);
   operation->places = operation->servers + count;
-  place_ids(operation, memset(operation->places + count, 0, starts_size));
-  status = lay_out_requests(operation, error);
-  for (size_t i = 0; i < operation->distinct.count && status == PSLITE_OK; i++)
-    ((uint64_t *)(operation->parts[operation->servers[i]].request + 1))[operation->places[i]] =
-        operation->distinct.ids[i];
-  return status;
+  return PSLITE_OK;
 }
 
 /* ---- Rows ---- */
@@ -199,9 +241,13 @@ pslite_status table_piece_pack(struct table_operation *operation, struct error *
   const struct declaration *declaration = table_declaration(operation->table);
   size_t row_size = declaration_values_size(declaration);
   for (size_t i = 0; i < operation->distinct.count; i++) {
+    operation->rows[i] = operation->unsent_row;
+    if (UNLIKELY(operation->servers[i] == NO_PART))
+      continue;
     const struct operation_part *part = &operation->parts[operation->servers[i]];
-    operation->rows[i] =
-        (char *)part->request + table_rows_offset(part->id_count) + operation->places[i] * row_size;
+    operation->rows[i] = (char *)part->request +
+                         table_rows_offset(part->id_count, part->run_count) +
+                         operation->places[i] * row_size;
   }
   struct row_gathering gathering = {operation->values_type, declaration->dim,
                                     operation->command != TABLE_FILL, operation->rows, 0};
@@ -215,11 +261,13 @@ pslite_status table_piece_unpack(struct table_operation *operation, struct error
   pslite_table *table = operation->table;
   size_t row_size = table_declaration(table)->dim * table->type->size;
   size_t count = operation->end_id - operation->first_id;
-  if (!count)
+  if (!count || operation->failure.status != PSLITE_OK)
     return PSLITE_OK;
-  for (int server = 0; server < table->server_count; server++) {
+  bool is_whole = true; /* `staging` keeps the rows of earlier attempts until then */
+  for (int server = 0; server < operation->part_count; server++) {
     const struct operation_part *part = &operation->parts[server];
-    if (part->id_count && part->reply_size != sizeof *part->reply + part->id_count * row_size)
+    is_whole &= !part->has_moved;
+    if (part->reply && part->reply_size != sizeof *part->reply + part->id_count * row_size)
       return FAIL(error, PSLITE_PROTOCOL, "the answer of server %d has the wrong size", server);
   }
   bool is_staged = is_on_gpu(&operation->out);
@@ -228,15 +276,18 @@ pslite_status table_piece_unpack(struct table_operation *operation, struct error
   if (status != PSLITE_OK)
     return status;
   char **rows = operation->rows;
-  for (size_t i = 0; i < operation->distinct.count; i++)
-    rows[i] = (char *)(operation->parts[operation->servers[i]].reply + 1) +
-              operation->places[i] * row_size;
+  for (size_t i = 0; i < operation->distinct.count; i++) {
+    const struct table_reply *reply =
+        operation->servers[i] == NO_PART ? NULL : operation->parts[operation->servers[i]].reply;
+    rows[i] = reply ? (char *)(reply + 1) + operation->places[i] * row_size : NULL;
+  }
   char *out = operation->out.address + operation->first_id * row_size;
   char *to = is_staged ? operation->staging.address : out;
   const uint32_t *indices = operation->distinct.indices;
   for (size_t i = 0; i < count; i++)
-    memcpy(to + i * row_size, rows[indices[i]], row_size);
-  return is_staged ? device_copy(operation->out.place.device, DEVICE_FROM_HOST, out, to,
-                                 count * row_size, error)
-                   : PSLITE_OK;
+    if (LIKELY(rows[indices[i]]))
+      memcpy(to + i * row_size, rows[indices[i]], row_size);
+  return is_staged && is_whole ? device_copy(operation->out.place.device, DEVICE_FROM_HOST, out, to,
+                                             count * row_size, error)
+                               : PSLITE_OK;
 }

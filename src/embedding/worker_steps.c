@@ -8,49 +8,27 @@
 /* How long a worker that gives up a round waits to hear why from the servers. */
 #define ABORT_TIMEOUT (2 * SECOND)
 
-/* Records a failure of `call` in the operation, and yields whether there was none. */
-static bool succeeds(struct table_operation *operation,
-                     pslite_status (*call)(struct table_operation *, struct error *)) {
-  struct error error;
-  pslite_status status = call(operation, &error);
-  table_operation_fail(operation, status, error.text);
-  return status == PSLITE_OK;
+static void send_to_all(struct table_operation *operation, struct exchange exchange) {
+  table_piece_take_none(operation);
+  table_exchange(operation, exchange);
 }
 
-static void send_to_all(struct table_operation *operation, enum table_command command,
-                        uint32_t flags, uint64_t number) {
-  if (succeeds(operation, table_piece_plan_empty))
-    for (int server = 0; server < operation->table->server_count; server++)
-      table_operation_send(operation, server, command, flags, number);
+static uint64_t sum_counts(const struct table_operation *operation) {
+  uint64_t sum = 0;
+  for (int server = 0; server < operation->part_count; server++)
+    sum += operation->parts[server].reply ? operation->parts[server].reply->count : 0;
+  return sum;
 }
 
-static void send_to_holders(struct table_operation *operation, enum table_command command,
-                            uint32_t flags) {
-  for (int server = 0; server < operation->table->server_count; server++)
-    if (operation->parts[server].id_count || command == TABLE_PUSH)
-      table_operation_send(operation, server, command, flags, operation->round_id);
-}
-
-/* Adds up the counts of the replies. Returns how many replies there are. */
-static int add_counts(struct table_operation *operation) {
-  int reply_count = 0;
-  for (int server = 0; server < operation->table->server_count; server++) {
-    const struct table_reply *reply = operation->parts[server].reply;
-    operation->found_count += reply ? reply->count : 0;
-    reply_count += reply != NULL;
-  }
-  return reply_count;
+static pslite_status add_counts(struct table_operation *operation, struct error *error) {
+  (void)error;
+  operation->found_count += sum_counts(operation);
+  return PSLITE_OK;
 }
 
 /* Between two steps, no other thread changes the failure. */
 static bool has_failed(const struct table_operation *operation) {
   return operation->failure.status != PSLITE_OK;
-}
-
-/* Ends a step that has sent the operation's last requests. */
-static void end_turn_and_continue(struct table_operation *operation, operation_step next) {
-  table_operation_pass_turn(operation);
-  table_operation_continue(operation, next);
 }
 
 /* ---- Declaring ---- */
@@ -60,8 +38,9 @@ static void end_declaration(struct table_operation *operation) {
   pslite_status status = operation->failure.status;
   bool lacks_host = (status == PSLITE_FINISHED || status == PSLITE_TIMED_OUT) &&
                     !atomic_load(&node->takes_no_requests);
-  for (int server = 0; lacks_host && server < operation->table->server_count; server++) {
-    if (!operation->parts[server].ticket || operation->parts[server].reply)
+  for (int server = 0; lacks_host && server < operation->part_count; server++) {
+    const struct operation_part *part = &operation->parts[server];
+    if (!part->is_sent || part->reply || part->has_moved)
       continue;
     struct error error;
     error_set(&error, "%s hosts no tables: it has ",
@@ -84,68 +63,68 @@ static void declare_everywhere(struct table_operation *operation) {
     end_declaration(operation);
     return;
   }
-  for (int server = 0; server < operation->table->server_count; server++)
+  for (int server = 0; server < operation->part_count; server++)
     if (operation->parts[server].reply)
       atomic_store(&operation->table->first_epoch, operation->parts[server].reply->number);
-  send_to_all(operation, TABLE_DECLARE, 0, 0);
-  end_turn_and_continue(operation, end_declaration);
+  send_to_all(operation,
+              (struct exchange){TABLE_DECLARE, .is_last = true, .next = end_declaration});
 }
 
 /* The server that has been in the job longest decides between two declarations that race, and knows
- * best when the table was first declared. */
+ * best when the table was first declared. The request is for its first shard. */
 static void declare_at_oldest_server(struct table_operation *operation) {
-  int oldest = 0;
+  const struct shard_map *map = operation->map;
+  if (!table_operation_try(operation, table_exchange_track_shards)) {
+    table_operation_continue(operation, table_operation_complete);
+    return;
+  }
+  uint32_t chosen = 0;
   uint64_t joined_in = UINT64_MAX;
-  for (int server = 0; server < operation->table->server_count && joined_in; server++) {
-    struct member member = cluster_member(operation->table->node->cluster, PSLITE_SERVER, server);
+  for (uint32_t shard = 0; shard < map->shard_count && joined_in; shard++) {
+    if (shard && map->servers[shard] == map->servers[shard - 1])
+      continue;
+    struct member member =
+        cluster_member(operation->table->node->cluster, PSLITE_SERVER, (int)map->servers[shard]);
     if (member.joined_in < joined_in) {
-      oldest = server;
+      chosen = shard;
       joined_in = member.joined_in;
     }
   }
-  if (succeeds(operation, table_piece_plan_empty))
-    table_operation_send(operation, oldest, TABLE_DECLARE, 0, 0);
-  table_operation_continue(operation, declare_everywhere);
+  for (uint32_t shard = 0; shard < map->shard_count; shard++)
+    operation->is_done[shard] = shard != chosen;
+  send_to_all(operation, (struct exchange){TABLE_DECLARE, .next = declare_everywhere});
 }
 
-/* ---- Counting and listing ---- */
-
-static void end_count(struct table_operation *operation) {
-  add_counts(operation);
-  table_operation_complete(operation);
-}
+/* ---- Listing ---- */
 
 static pslite_status collect_ids(struct table_operation *operation, struct error *error) {
-  size_t count = operation->found_count;
-  add_counts(operation);
-  uint64_t *ids = reallocarray(operation->found_ids, operation->found_count + 1, sizeof *ids);
+  uint64_t *ids = reallocarray(operation->found_ids,
+                               operation->found_count + sum_counts(operation) + 1, sizeof *ids);
   if (!ids)
     return FAIL(error, PSLITE_NO_MEMORY, "there is no memory for the ids");
   operation->found_ids = ids;
-  for (int server = 0; server < operation->table->server_count; server++) {
-    struct operation_part *part = &operation->parts[server];
+  for (int server = 0; server < operation->part_count; server++) {
+    const struct operation_part *part = &operation->parts[server];
     if (!part->reply)
       continue;
     size_t size = part->reply_size - sizeof *part->reply;
-    if (size / sizeof *ids != part->reply->count || part->reply->number <= part->next_shard)
+    if (size / sizeof *ids != part->reply->count)
       return FAIL(error, PSLITE_PROTOCOL, "the answer of server %d is malformed", server);
-    memcpy(ids + count, part->reply + 1, part->reply->count * sizeof *ids);
-    count += part->reply->count;
-    part->next_shard = part->reply->number;
+    memcpy(ids + operation->found_count, part->reply + 1, part->reply->count * sizeof *ids);
+    operation->found_count += part->reply->count;
+    operation->is_done[part_runs(part)->first] = true;
   }
   return PSLITE_OK;
 }
 
 static void list_next_shards(struct table_operation *operation) {
-  bool has_sent = false;
-  if (!table_operation_must_stop(operation) && succeeds(operation, collect_ids) &&
-      succeeds(operation, table_piece_plan_empty))
-    for (int server = 0; server < operation->table->server_count; server++)
-      if (operation->parts[server].next_shard < operation->table->shard_map->shard_count) {
-        table_operation_send(operation, server, TABLE_LIST, 0, operation->parts[server].next_shard);
-        has_sent = true;
-      }
-  table_operation_continue(operation, has_sent ? list_next_shards : table_operation_complete);
+  if (!table_operation_must_stop(operation) &&
+      table_operation_try(operation, table_exchange_track_shards) &&
+      memchr(operation->is_done, false, operation->map->shard_count))
+    send_to_all(operation,
+                (struct exchange){TABLE_LIST, .collect = collect_ids, .next = list_next_shards});
+  else
+    table_operation_continue(operation, table_operation_complete);
 }
 
 /* ---- Rounds ---- */
@@ -162,14 +141,14 @@ static void insist(struct table_operation *operation, int64_t deadline) {
  * before this worker gave up. */
 static void end_abort(struct table_operation *operation) {
   struct failure answer = operation->failure;
-  int applied_count = add_counts(operation);
+  uint64_t applied_count = operation->found_count;
   pslite_status status = operation->round_failure.status;
   operation->failure = (struct failure){0};
   operation->found_count = 0;
   operation->has_changed_rows = applied_count > 0;
   bool explains = answer.status == PSLITE_REJECTED &&
                   (status == PSLITE_TIMED_OUT || status == PSLITE_CANCELLED);
-  if (applied_count < operation->table->server_count)
+  if (applied_count < operation->map->shard_count)
     failure_format(&operation->failure, status, "%s%s%s",
                    failure_message(&operation->round_failure), explains ? "\n  " : "",
                    explains ? failure_message(&answer) : "");
@@ -177,16 +156,27 @@ static void end_abort(struct table_operation *operation) {
   table_operation_complete(operation);
 }
 
+/* An operation that had no memory to begin can't tell the servers. */
 static void abort_round(struct table_operation *operation) {
+  if (!operation->map) {
+    table_operation_continue(operation, table_operation_complete);
+    return;
+  }
   operation->round_failure = operation->failure;
   operation->failure = (struct failure){0};
   insist(operation, clock_now() + ABORT_TIMEOUT);
-  send_to_all(operation, TABLE_ABORT, 0, operation->round_id);
-  table_operation_continue(operation, end_abort);
+  send_to_all(operation, (struct exchange){TABLE_ABORT, .collect = add_counts, .next = end_abort});
 }
 
 static void end_round(struct table_operation *operation) {
   (has_failed(operation) ? abort_round : table_operation_complete)(operation);
+}
+
+static void share_next_piece(struct table_operation *operation);
+
+static void repeat_round(struct table_operation *operation) {
+  operation->end_id = 0;
+  share_next_piece(operation);
 }
 
 static void commit_round(struct table_operation *operation) {
@@ -195,29 +185,30 @@ static void commit_round(struct table_operation *operation) {
     return;
   }
   insist(operation, clock_after(TABLE_ROUND_TIMEOUT));
-  send_to_all(operation, TABLE_COMMIT, 0, operation->round_id);
-  table_operation_continue(operation, end_round);
+  send_to_all(operation,
+              (struct exchange){TABLE_COMMIT, .next = end_round, .start_again = repeat_round});
 }
 
 static void share_next_piece(struct table_operation *operation) {
-  bool is_alone = operation->table->server_count == 1;
-  if (table_operation_must_stop(operation)) {
+  bool has_ids = operation->end_id < operation->id_count;
+  if (table_operation_must_stop(operation) ||
+      (has_ids && !table_operation_try(operation, table_piece_take_next))) {
     abort_round(operation);
-  } else if (operation->end_id < operation->id_count) {
-    if (succeeds(operation, table_piece_plan_next) && succeeds(operation, table_piece_pack))
-      send_to_holders(operation, TABLE_SHARE, 0);
-    table_operation_continue(operation, share_next_piece);
+  } else if (has_ids) {
+    table_exchange(operation, (struct exchange){TABLE_SHARE, .next = share_next_piece,
+                                                .start_again = repeat_round});
   } else {
+    bool is_alone = operation->map->owner_count == 1;
     uint32_t flags = operation->call.flags & PSLITE_AVERAGE_GRADIENTS ? TABLE_AVERAGES : 0;
-    send_to_all(operation, TABLE_READY, flags | (is_alone ? TABLE_COMMITS : 0),
-                operation->round_id);
-    table_operation_continue(operation, is_alone ? end_round : commit_round);
+    send_to_all(operation, (struct exchange){TABLE_READY, flags | (is_alone ? TABLE_COMMITS : 0),
+                                             .next = is_alone ? end_round : commit_round,
+                                             .start_again = repeat_round});
   }
 }
 
 static void begin_round(struct table_operation *operation) {
   pslite_table *table = operation->table;
-  uint64_t epoch = cluster_epoch(table->node->cluster);
+  uint64_t epoch = cluster_loss_epoch(table->node->cluster);
   bool counts_on =
       epoch == table->round_epoch && operation->restart_count == table->round_restart_count;
   table->round_count = counts_on ? table->round_count + 1 : 1;
@@ -229,70 +220,106 @@ static void begin_round(struct table_operation *operation) {
 
 /* ---- Pulls, pushes, fills and deletions ---- */
 
-static void ignore_answer(void *context, pslite_ticket *ticket, pslite_status status) {
-  (void)context;
+static void free_key(void *context, pslite_ticket *ticket, pslite_status status) {
   (void)ticket;
   (void)status;
+  free(context);
+}
+
+/* If this fails, the worker's next request there ends the reservation. */
+static void release_reservation(pslite_table *table, int server) {
+  uint64_t *key = malloc(sizeof *key);
+  if (!key)
+    return;
+  *key = table_key(table, server);
+  pslite_transfer release = {.struct_size = sizeof release,
+                             .keys = key,
+                             .key_count = 1,
+                             .values = &table->bare_request,
+                             .values_size = sizeof table->bare_request,
+                             .command = TABLE_RELEASE,
+                             .callback = free_key,
+                             .context = key};
+  if (pslite_push(table->worker, &release, NULL) != PSLITE_OK)
+    free(key);
 }
 
 /* Ends an operation that has failed. It does not wait for the servers to release its reservation,
  * because one that does not answer may be the reason for the failure. */
 static void give_up(struct table_operation *operation) {
-  pslite_table *table = operation->table;
-  pslite_transfer release = {.struct_size = sizeof release,
-                             .key_count = 1,
-                             .values = &table->bare_request,
-                             .values_size = sizeof table->bare_request,
-                             .command = TABLE_RELEASE,
-                             .callback = ignore_answer};
   for (int server = 0;
-       operation->is_reserved && operation->has_turn && server < table->server_count; server++) {
-    release.keys = &table->credits[server].key;
-    (void)pslite_push(table->worker, &release, NULL);
-  }
+       operation->is_reserved && operation->has_turn && server < operation->part_count; server++)
+    if (operation->map->ranks[server].shard_count)
+      release_reservation(operation->table, server);
   table_operation_continue(operation, table_operation_complete);
 }
 
-static void send_piece(struct table_operation *operation);
+static pslite_status note_changes(struct table_operation *operation, struct error *error) {
+  for (int server = 0; server < operation->part_count; server++) {
+    const struct table_reply *reply = operation->parts[server].reply;
+    operation->has_changed_rows |= reply != NULL;
+    operation->uses_expected_count |= reply && reply->number;
+  }
+  return add_counts(operation, error);
+}
+
+static void begin_piece(struct table_operation *operation);
 
 static void finish_piece(struct table_operation *operation) {
-  bool pulls = operation->command == TABLE_PULL || operation->command == TABLE_PEEK;
-  operation->has_changed_rows |= add_counts(operation) > 0 && !pulls;
-  bool goes_on = !has_failed(operation) && (!pulls || succeeds(operation, table_piece_unpack));
-  if (goes_on && operation->end_id == operation->id_count)
+  if (UNLIKELY(operation->uses_expected_count))
+    operation->found_count = max_size(operation->found_count, operation->expected_count);
+  operation->uses_expected_count = false;
+  if (!has_failed(operation) && operation->end_id == operation->id_count)
     table_operation_complete(operation);
-  else if (goes_on && !table_operation_must_stop(operation) &&
-           succeeds(operation, table_piece_plan_next))
-    send_piece(operation);
+  else if (!table_operation_must_stop(operation) &&
+           table_operation_try(operation, table_piece_take_next))
+    begin_piece(operation);
   else
     give_up(operation);
 }
 
-/* Every server gets a push, with ids or without, so that all count the same steps. */
 static void send_piece(struct table_operation *operation) {
-  if (table_command_has_rows(operation->command) && !succeeds(operation, table_piece_pack)) {
-    give_up(operation);
-    return;
-  }
+  bool pulls = operation->command == TABLE_PULL || operation->command == TABLE_PEEK;
   bool is_last = operation->end_id == operation->id_count;
-  send_to_holders(operation, operation->command,
-                  (operation->first_id ? TABLE_CONTINUES : 0) | (is_last ? TABLE_IS_LAST : 0) |
-                      (operation->is_reserved ? TABLE_IS_RESERVED : 0));
-  if (is_last)
-    table_operation_pass_turn(operation);
-  table_operation_continue(operation, finish_piece);
+  uint32_t flags = (operation->first_id ? TABLE_CONTINUES : 0) | (is_last ? TABLE_IS_LAST : 0) |
+                   (operation->is_reserved ? TABLE_IS_RESERVED : 0);
+  table_exchange(operation, (struct exchange){operation->command, flags, is_last,
+                                              pulls ? table_piece_unpack : note_changes,
+                                              .next = finish_piece});
+}
+
+static pslite_status add_expected_counts(struct table_operation *operation, struct error *error) {
+  (void)error;
+  operation->expected_count += sum_counts(operation);
+  return PSLITE_OK;
+}
+
+static void delete_counted_piece(struct table_operation *operation) {
+  (table_operation_must_stop(operation) ? give_up : send_piece)(operation);
+}
+
+/* A replica that has had a deletion from a server that then died can't say how many rows existed.
+ * So with replicas they are counted beforehand. */
+static void begin_piece(struct table_operation *operation) {
+  operation->expected_count = operation->found_count;
+  if (operation->command == TABLE_DELETE && operation->table->has_replicas &&
+      operation->call.found_count)
+    table_exchange(operation, (struct exchange){TABLE_FIND, .collect = add_expected_counts,
+                                                .next = delete_counted_piece});
+  else
+    send_piece(operation);
 }
 
 static void reserve_piece(struct table_operation *operation);
 
-/* An operation of one piece keeps its plan. */
+/* An operation of one piece keeps that piece. */
 static void finish_reservation(struct table_operation *operation) {
   bool is_done = operation->end_id == operation->id_count,
-       keeps_plan = is_done && !operation->first_id;
-  if (is_done && !keeps_plan)
+       keeps_piece = is_done && !operation->first_id;
+  if (is_done && !keeps_piece)
     operation->end_id = 0;
   if (table_operation_must_stop(operation) ||
-      (!keeps_plan && !succeeds(operation, table_piece_plan_next)))
+      (!keeps_piece && !table_operation_try(operation, table_piece_take_next)))
     give_up(operation);
   else if (is_done)
     send_piece(operation);
@@ -302,10 +329,9 @@ static void finish_reservation(struct table_operation *operation) {
 
 static void reserve_piece(struct table_operation *operation) {
   operation->is_reserved = true;
-  send_to_holders(operation, TABLE_RESERVE,
-                  (operation->first_id ? TABLE_CONTINUES : 0) |
-                      (operation->command == TABLE_FILL ? TABLE_REPLACES : 0));
-  table_operation_continue(operation, finish_reservation);
+  uint32_t flags = (operation->first_id ? TABLE_CONTINUES : 0) |
+                   (operation->command == TABLE_FILL ? TABLE_REPLACES : 0);
+  table_exchange(operation, (struct exchange){TABLE_RESERVE, flags, .next = finish_reservation});
 }
 
 /* Spends credit for every id, if the operation is one piece and there is enough at every server.
@@ -318,10 +344,10 @@ static bool spend_credit(struct table_operation *operation) {
   table->credit_epoch = epoch;
   pthread_mutex_lock(&table->lock);
   struct table_credit *credits = table->credits;
-  for (int server = 0; server < table->server_count; server++)
+  for (int server = 0; server < operation->part_count; server++)
     suffices &=
         credits[server].spent + operation->parts[server].id_count <= credits[server].granted;
-  for (int server = 0; server < table->server_count; server++)
+  for (int server = 0; server < operation->part_count; server++)
     credits[server].spent = suffices ? credits[server].spent + operation->parts[server].id_count
                                      : credits[server].granted;
   pthread_mutex_unlock(&table->lock);
@@ -332,16 +358,17 @@ static bool spend_credit(struct table_operation *operation) {
 static void begin_rows(struct table_operation *operation) {
   bool must_sum =
       operation->command == TABLE_PUSH && operation->id_count > table_piece_limit(operation->table);
-  if ((must_sum && !succeeds(operation, table_piece_sum_all)) ||
-      !succeeds(operation, table_piece_plan_next)) {
+  if ((must_sum && !table_operation_try(operation, table_piece_sum_all)) ||
+      !table_operation_try(operation, table_piece_take_next) ||
+      !table_operation_try(operation, table_piece_place)) {
     give_up(operation);
     return;
   }
   bool creates_rows = operation->command != TABLE_PEEK && operation->command != TABLE_DELETE;
   bool is_one_request =
-      operation->table->server_count == 1 && operation->end_id == operation->id_count;
+      operation->map->owner_count == 1 && operation->end_id == operation->id_count;
   if (!creates_rows || is_one_request || spend_credit(operation))
-    send_piece(operation);
+    begin_piece(operation);
   else
     reserve_piece(operation);
 }
@@ -356,8 +383,9 @@ void table_steps_begin(struct table_operation *operation) {
   } else if (operation->command == TABLE_LIST) {
     list_next_shards(operation);
   } else if (operation->command == TABLE_COUNT || operation->command == TABLE_ACCEPT_LOSS) {
-    send_to_all(operation, operation->command, 0, 0);
-    end_turn_and_continue(operation, end_count);
+    send_to_all(operation,
+                (struct exchange){operation->command, .is_last = true, .collect = add_counts,
+                                  .next = table_operation_complete});
   } else {
     begin_rows(operation);
   }

@@ -363,6 +363,8 @@ pslite_status request_issue(pslite_worker *worker, unsigned operation,
 pslite_status worker_issue_routed(pslite_worker *worker, unsigned operation,
                                   const pslite_transfer *transfer, struct routed_request routed,
                                   pslite_ticket **ticket, struct error *error) {
+  if (UNLIKELY(atomic_load(&worker->node->takes_no_requests)))
+    return FAIL(error, PSLITE_FINISHED, "this node has finished");
   return issue(worker, operation, transfer, &routed, ticket, error);
 }
 

@@ -51,7 +51,8 @@ pslite_status exports_list(struct keeper *keeper, struct error *error) {
     own->source = source;
     own->shards = (struct shard_set){keeper->shard_count, copy->group};
     for (unsigned part = 0; part < source->part_count; part++) {
-      own->sinks[part] = (struct export_sink){{.put = put}, own, part % keeper->lane_count};
+      own->sinks[part] =
+          (struct export_sink){{.put = put, .is_follower = true}, own, part % keeper->lane_count};
       own->sink_list[part] = &own->sinks[part].sink;
     }
   }
@@ -68,7 +69,11 @@ static pslite_status begin_export(struct export *own, struct error *error) {
     return status;
   }
   own->state = EXPORT_OPEN;
-  send_change(own->keeper, source, &(struct source_change){.state = &state}, false);
+  const struct sink *first = own->sink_list[0];
+  send_change(own->keeper, source,
+              &(struct source_change){
+                  .state = &state, .extra = first->extra, .extra_size = first->extra_size},
+              false);
   return PSLITE_OK;
 }
 

@@ -184,9 +184,11 @@ static pslite_status apply_change(struct keeper *keeper, struct served *served,
   if (message.records.count && !change_fit(bytes_of(served), source, &message.records))
     return refuse_malformed(error);
   struct source_change change = {
-      served->lane->index, message.records.count ? &message.records : NULL, message.removed_keys,
-      message.removed_count, state.count ? &state : NULL};
-  if (change.records || change.removed_count || change.state)
+      served->lane->index,         message.records.count ? &message.records : NULL,
+      message.removed_keys,        message.removed_count,
+      state.count ? &state : NULL, message.extra,
+      message.extra_size};
+  if (change.records || change.removed_count || change.state || change.extra_size)
     status = source->ops->follow(source, &change, error);
   struct note note = {message.id.client, message.id.sequence, change.lane, 0, message.bits};
   return status == PSLITE_OK && note.sequence ? add_note(keeper, &note, message.id.settled, error)

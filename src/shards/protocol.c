@@ -6,6 +6,7 @@ enum section {
   SECTION_NAME,
   SECTION_DECLARATION,
   SECTION_STATE,
+  SECTION_EXTRA,
   SECTION_BITS,
   SECTION_REMOVED,
   SECTION_COLUMNS,
@@ -94,6 +95,8 @@ size_t change_encode(const struct change_parts *parts, char *out) {
   end_section(&writer, SECTION_NAME);
   write_fields(&writer, parts->declares ? &source->declaration : NULL, SECTION_DECLARATION);
   write_fields(&writer, change->state, SECTION_STATE);
+  write_bytes(&writer, change->extra, change->extra_size);
+  end_section(&writer, SECTION_EXTRA);
   write_bytes(&writer, parts->bits, parts->id.sequence ? bits_size(parts->shard_count) : 0);
   end_section(&writer, SECTION_BITS);
   for (size_t i = 0; i < change->removed_count; i++)
@@ -113,8 +116,8 @@ size_t change_encode(const struct change_parts *parts, char *out) {
   head->settled = parts->id.settled;
   if (out)
     memcpy(out, head, sizeof *head);
-  bool says_anything =
-      head->count || head->sizes[SECTION_REMOVED] || change->state || parts->id.sequence;
+  bool says_anything = head->count || head->sizes[SECTION_REMOVED] || change->state ||
+                       change->extra_size || parts->id.sequence;
   return says_anything ? writer.used : 0;
 }
 
@@ -137,6 +140,8 @@ bool change_decode(const void *bytes, size_t size, uint32_t shard_count,
                               .declaration_size = head->sizes[SECTION_DECLARATION],
                               .state = sections[SECTION_STATE],
                               .state_size = head->sizes[SECTION_STATE],
+                              .extra = sections[SECTION_EXTRA],
+                              .extra_size = head->sizes[SECTION_EXTRA],
                               .records = {.count = head->count, .value_offset = head->value_offset},
                               .removed_keys = (const void *)sections[SECTION_REMOVED],
                               .removed_count = head->sizes[SECTION_REMOVED] / sizeof(uint64_t),

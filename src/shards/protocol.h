@@ -57,6 +57,8 @@ struct change_message {
   const char *name;
   const char *declaration, *state; /* names and values in turn, each ending in a zero */
   size_t declaration_size, state_size;
+  const void *extra;
+  size_t extra_size;
   struct records records;
   const uint64_t *removed_keys;
   size_t removed_count;

@@ -22,8 +22,13 @@ struct sink {
    * buffer is full, but never waits for the source. A failure ends the export by other means. */
   void (*put)(struct sink *sink, const struct records *records);
   /* `begin_export` sets these, before the first put. */
-  uint64_t count; /* exactly how many records will be put, or UNKNOWN_COUNT */
-  uint64_t size;  /* about how many bytes those have, or 0 if that is not known */
+  uint64_t count;   /* exactly how many records will be put, or UNKNOWN_COUNT */
+  uint64_t size;    /* about how many bytes those have, or 0 if that is not known */
+  bool is_follower; /* the records go to a follower, and not to a snapshot */
+  /* Optional, for a follower and in the first sink. `begin_export` sets the `extra` of a change
+   * that precedes the records. It is valid until `end_export`. */
+  const void *extra;
+  size_t extra_size;
 };
 
 /* What a load has done to a source. */
@@ -33,7 +38,7 @@ enum load_outcome {
   LOAD_COMPLETE /* a replacement server has its values back */
 };
 
-/* What has become of some keys of a source. Any of the three parts may be empty. */
+/* What has become of some keys of a source. Any of the parts may be empty. */
 struct source_change {
   /* The changes of one lane reach a follower in order. An export's part is its lane. */
   unsigned lane;
@@ -41,6 +46,8 @@ struct source_change {
   const uint64_t *removed_keys;
   size_t removed_count;
   const struct fields *state; /* what belongs to no key, as in `begin_export`; or NULL */
+  const void *extra; /* bytes that only the source understands; a follower gets all of them */
+  size_t extra_size;
 };
 
 struct source;

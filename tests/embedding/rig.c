@@ -9,6 +9,12 @@ struct job *start_hosts(const struct job_plan *plan) {
   return job;
 }
 
+int add_host(struct job *job) {
+  pslite_node *node = job_add_server(job)->node;
+  assert_ok(pslite_aggregate(node, NULL));
+  return pslite_rank(node, PSLITE_SERVER);
+}
+
 void replace_member(struct job_member *member, const char *rank_setting) {
   struct job *job = member->job;
   int before[JOB_MAX_RANKS];

@@ -4,6 +4,7 @@
 
 #include "support/job.h"
 #include "support/requests.h"
+#include "support/resizing.h"
 
 #define TABLE(...)                                                                                 \
   (&(pslite_table_options){.struct_size = sizeof(pslite_table_options), __VA_ARGS__})
@@ -20,6 +21,9 @@ typedef pslite_status (*table_function)(pslite_table *, const pslite_table_call 
 
 /* Starts a job whose servers host tables. */
 struct job *start_hosts(const struct job_plan *plan);
+
+/* Has one more server join and host tables, without waiting for its shards. Returns its rank. */
+int add_host(struct job *job);
 
 /* Has a new process take the member's rank, and waits until every running worker knows. */
 void replace_member(struct job_member *member, const char *rank_setting);

@@ -1,4 +1,5 @@
 /* Wrong calls, malformed requests, and nodes that are lost, late or replaced. */
+#include "cluster/shard_map.h"
 #include "embedding/protocol.h"
 #include "embedding/rig.h"
 
@@ -94,7 +95,7 @@ static void malformed_requests_are_answered(void) {
   message = valid;
   assert_int_equal(
       declaration_make(TABLE(COUNTING("wide", MIB)), &message.head.declaration, &error), PSLITE_OK);
-  size_t wide_size = table_request_size(&message.head.declaration, TABLE_PEEK, 8);
+  size_t wide_size = table_request_size(&message.head.declaration, TABLE_PEEK, 8, 0);
   assert_fails(perform(pslite_push_pull, worker,
                        TRANSFER(KEY(0), VALUES(&message, wide_size), .command = TABLE_PEEK)),
                PSLITE_REFUSED, "malformed");
@@ -103,10 +104,10 @@ static void malformed_requests_are_answered(void) {
     message = valid;
     message.head.id_count = random_below(&random, 2) ? 8 : 0;
     message.head.number = i / 4;
-    message.head.flags = (uint32_t)random_next(&random);
+    message.head.flags = (uint16_t)random_next(&random);
     int32_t command = (int32_t)random_below(&random, TABLE_COMMAND_END + 1);
     size_t size = table_request_size(&valid.head.declaration, (enum table_command)command,
-                                     message.head.id_count);
+                                     message.head.id_count, 0);
     /* A changed dim could ask for gigabytes, which is valid but slow. */
     size_t at = random_below(&random, 2 * sizeof message);
     if (at < sizeof message && at / 4 != offsetof(struct declaration, dim) / 4)
@@ -292,14 +293,17 @@ static void a_late_abort_learns_that_its_round_was_applied(void) {
   assert_round_works(&trio);
   assert_fails(make_call(pslite_table_push_round, trio.tables[0], CALL(.deadline = A_MOMENT)),
                PSLITE_TIMED_OUT, "worker 2");
-  struct table_request late = {.number = 1};
+  struct {
+    struct table_request head;
+    struct shard_run runs[CACHE_LINE / sizeof(struct shard_run)];
+  } late = {{.number = 1, .run_count = 1}, {{0, SHARDS_PER_SERVER}}};
   struct table_reply reply = {0};
   struct error error;
-  assert_int_equal(declaration_make(ITEMS, &late.declaration, &error), PSLITE_OK);
+  assert_int_equal(declaration_make(ITEMS, &late.head.declaration, &error), PSLITE_OK);
   assert_ok(perform(pslite_push_pull, job_open_worker(trio.job, 1, TABLE_APP, 0),
                     TRANSFER(KEY(0), VALUES(&late, sizeof late), OUT(&reply, sizeof reply),
                              .command = TABLE_ABORT)));
-  assert_int_equal(reply.count, 1);
+  assert_int_equal(reply.count, SHARDS_PER_SERVER);
   job_finish(trio.job);
 }
 

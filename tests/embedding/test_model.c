@@ -167,10 +167,23 @@ static void check(struct expectation *expectation) {
   free(expectation->ids);
 }
 
-/* One worker makes several calls without waiting. One of them may be a round. */
-static void run_burst(struct model *model, pslite_table **tables) {
+/* Has a server join, drains one, or loses one, by turns. */
+static void change_servers(struct job *job, size_t number) {
+  int rank = (int)(number / 2 % 2);
+  if (number % 2 == 0) {
+    add_host(job);
+    job_await_shards(job);
+  } else {
+    (rank ? job_lose_server : job_drain_server)(job, rank);
+  }
+}
+
+/* One worker makes several calls without waiting. One of them may be a round. If `changed` is not
+ * NULL, that job's servers change while the round waits for the other worker. */
+static void run_burst(struct model *model, pslite_table **tables, struct job *changed,
+                      size_t change_number) {
   size_t rank = random_below(&model->random, WORKERS);
-  size_t round_at = random_below(&model->random, 2 * (size_t)BURST);
+  size_t round_at = random_below(&model->random, changed ? BURST : 2 * (size_t)BURST);
   struct expectation expectations[BURST] = {0};
   struct batch shares[] = {make_batch(model), make_batch(model)};
   uint32_t flags = random_below(&model->random, 2) ? PSLITE_AVERAGE_GRADIENTS : 0;
@@ -186,6 +199,8 @@ static void run_burst(struct model *model, pslite_table **tables) {
     expectations[i].ticket =
         start_call(pslite_table_push_round, tables[rank], CALL(ROWS_OF(shares[0]), .flags = flags));
   }
+  if (changed)
+    change_servers(changed, change_number);
   if (round_at < BURST)
     assert_ok(make_call(pslite_table_push_round, tables[!rank],
                         CALL(ROWS_OF(shares[1]), .flags = flags)));
@@ -193,7 +208,7 @@ static void run_burst(struct model *model, pslite_table **tables) {
     check(&expectations[i]);
 }
 
-static void run_model(const struct job_plan *plan, uint64_t expire_after) {
+static void run_model(const struct job_plan *plan, uint64_t expire_after, size_t change_count) {
   struct job *job = start_hosts(plan);
   struct model *model = test_memory(sizeof *model);
   model->random = test_seed() + expire_after;
@@ -210,16 +225,21 @@ static void run_model(const struct job_plan *plan, uint64_t expire_after) {
                       CALL(IDS(model->ids, POOL), OUT(model->initial, sizeof model->initial),
                            .flags = PSLITE_CREATE_NO_ROWS)));
   for (size_t i = 0; i < rounds(20); i++)
-    run_burst(model, tables);
+    run_burst(model, tables, i % 2 && i / 2 < change_count ? job : NULL, i / 2);
   job_finish(job);
 }
 
 static void one_server_follows_the_model(void) {
-  run_model(PLAN(.servers = 1, .workers = WORKERS), 0);
+  run_model(PLAN(.servers = 1, .workers = WORKERS), 0, 0);
 }
 
 static void servers_with_threads_and_expiry_follow_the_model(void) {
-  run_model(PLAN(.servers = 3, .workers = WORKERS, .settings = {"PSLITE_THREADS=2"}), 9);
+  run_model(PLAN(.servers = 3, .workers = WORKERS, .settings = {"PSLITE_THREADS=2"}), 9, 0);
+}
+
+static void servers_that_come_and_go_follow_the_model(void) {
+  run_model(PLAN(.servers = 2, .workers = WORKERS, .settings = {"PSLITE_THREADS=2", WITH_REPLICAS}),
+            9, 4);
 }
 
 enum { SHARED_IDS = 500 };
@@ -283,6 +303,7 @@ int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(one_server_follows_the_model),
       TEST(servers_with_threads_and_expiry_follow_the_model),
+      TEST(servers_that_come_and_go_follow_the_model),
       TEST(concurrent_pushes_and_deletions_lose_no_update),
       TEST(a_push_of_several_pieces_is_one_step),
   };

@@ -267,6 +267,39 @@ static void a_table_keeps_its_declaration_on_a_new_server(void) {
   job_finish(job);
 }
 
+static void snapshot(pslite_status (*function)(pslite_node *, const pslite_snapshot_options *,
+                                               pslite_ticket **),
+                     struct job *job, const char *folder) {
+  pslite_ticket *ticket = NULL;
+  assert_ok(function(
+      job->workers[0]->node,
+      &(pslite_snapshot_options){.struct_size = sizeof(pslite_snapshot_options), .path = folder},
+      &ticket));
+  assert_ok(settle(ticket));
+}
+
+/* Adagrad moves a new row by the step size, which is 1 in step 1 and 1/2 in step 2. */
+static void a_replica_has_the_rows_and_the_steps_of_a_load(void) {
+  struct job *job = start_hosts(PLAN(.servers = 2, .workers = 1, REPLICATED));
+  pslite_table *table = open_table(
+      job, 0,
+      TABLE(COUNTING("items", 1), .optimizer = PSLITE_ADAGRAD, .lr_decay = 1, .eps = 1e-20));
+  const char *folder = make_folder();
+  assert_ok(settle(start_ones(pslite_table_push, table, 0, 500)));
+  add_host(job);
+  job_await_shards(job);
+  snapshot(pslite_save, job, folder);
+  assert_ok(settle(start_ones(pslite_table_push, table, 0, 1000)));
+  snapshot(pslite_load, job, folder);
+  job_lose_server(job, 0);
+  assert_int_equal(count_rows(table), 500);
+  assert_rows_are(table, 0, 500, -1);
+  assert_ok(settle(start_ones(pslite_table_push, table, 500, 500)));
+  assert_rows_are(table, 500, 500, -0.5F);
+  remove_folder(folder);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(joins_and_drains_change_no_result),
@@ -278,6 +311,7 @@ int main(int argc, char **argv) {
       TEST(a_server_frees_the_rows_that_have_moved_away),
       TEST(a_drain_is_refused_if_the_rows_do_not_fit),
       TEST(a_table_keeps_its_declaration_on_a_new_server),
+      TEST(a_replica_has_the_rows_and_the_steps_of_a_load),
   };
   return run_suite(argc, argv, tests, COUNT(tests));
 }

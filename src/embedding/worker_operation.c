@@ -237,8 +237,10 @@ void table_operation_send(struct table_operation *operation, int server) {
   atomic_fetch_add(&operation->unanswered, 1);
   struct routed_request routed = {.epoch = operation->map->epoch};
   if (operation->sequence.number)
-    routed = (struct routed_request){routed.epoch, operation->sequence.number, operation->settled,
-                                     operation->is_repeating};
+    routed = (struct routed_request){.epoch = routed.epoch,
+                                     .sequence = operation->sequence.number,
+                                     .settled = operation->settled,
+                                     .is_repeated = operation->is_repeating};
   struct error error;
   pslite_status status = worker_issue_routed(table->worker, PSLITE_PUSH | PSLITE_PULL, &transfer,
                                              routed, &ticket, &error);

@@ -59,7 +59,11 @@ typedef struct pslite_worker_options {
  * In a job with several servers, an application can't be placed by hash in one handle and by range
  * in another, even on different nodes. The handle that is opened later fails with PSLITE_INVALID.
  * To check this, the function may block until the scheduler answers. The library doesn't compare
- * placements that you write yourself. */
+ * placements that you write yourself.
+ *
+ * Only keys that are placed by hash can follow shards that move. So in a job that started with
+ * several servers, any other placement fails with PSLITE_INVALID if the job has replicas or its
+ * servers have changed. If it is opened first, no server can join or be drained. */
 PSLITE_API pslite_status pslite_worker_open(pslite_node *node, const pslite_worker_options *options,
                                             pslite_worker **worker);
 

@@ -3,6 +3,7 @@
 
 #include "base/sized.h"
 #include "cluster/placement.h"
+#include "control/protocol/declarations.h"
 #include "kv/type_name.h"
 #include "node/reserved_apps.h"
 #include "transport/server/services.h"
@@ -83,13 +84,15 @@ int worker_place_by_rank(void *context, uint64_t key, int server_count) {
   return (int)key;
 }
 
-/* A job with one server declares nothing, because every placement gives the same result there. */
+/* A job that started with one server declares nothing, because it routes every key by its hash. */
 pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
                                        struct error *error) {
   const char *name = placement_name(options->placement);
-  if (node->settings.server_count <= 1 || !name)
+  bool is_for_library = options->placement == worker_place_by_rank ||
+                        reserved_apps_check_requests(options->app, "", error) != PSLITE_OK;
+  if (node->settings.server_count <= 1 || (!name && is_for_library))
     return PSLITE_OK;
-  return control_declare(node->control, options->app, name, error);
+  return control_declare(node->control, options->app, name ? name : CUSTOM_PLACEMENT, error);
 }
 
 static pslite_status check_options(const pslite_node *node, const pslite_worker_options *options,

@@ -152,8 +152,8 @@ pslite_status worker_open_routed(pslite_node *node, const pslite_worker_options 
  * application's requests. A wait there for such a request would never end. */
 bool worker_blocks_own_handler(const pslite_worker *worker);
 
-/* worker.c: fails if any worker has declared another placement for the application. It may block
- * for an answer from the scheduler. */
+/* worker.c: fails if any worker has declared another placement for the application, or if the
+ * placement cannot follow shards that move. It may block for an answer from the scheduler. */
 pslite_status worker_declare_placement(pslite_node *node, const pslite_worker_options *options,
                                        struct error *error);
 

@@ -1,6 +1,6 @@
 include(${PROJECT_SOURCE_DIR}/tests/support/suite.cmake)
 
-foreach(name agreement bad_calls cancel flow given_up lending model order server sparse stall steady
+foreach(name agreement bad_calls cancel flow given_up lending model order resizing server sparse stall steady
              ticket worker)
   pslite_suite_program(${name})
 endforeach()

@@ -29,9 +29,9 @@ typedef enum pslite_log_level {
 typedef enum pslite_peer_state {
   PSLITE_PEER_STATE_ALIVE = 0,
   PSLITE_PEER_STATE_LOST = 1,
-  /* The peer has ended normally, in one of two ways. A worker has called pslite_finish and will
+  /* The peer has ended, and that is no failure. A worker has called pslite_finish and will
    * send nothing more; only servers learn of this. Or a node has departed in
-   * pslite_finish_within. */
+   * pslite_finish_within. Or a server was drained, or was lost and has left no shard behind. */
   PSLITE_PEER_STATE_FINISHED = 2
 } pslite_peer_state;
 
@@ -56,7 +56,8 @@ typedef struct pslite_options {
    * and queues a limited number of messages. Only ending the node waits for it. */
   void (*log)(void *context, pslite_log_level level, const char *message);
   /* Optional. Called when a node is lost, and again when a replacement takes that node's rank. It
-   * runs on the node's callback thread, and may call the library. */
+   * is not called for a server that joins, is drained, or is lost while its shards have replicas.
+   * It runs on the node's callback thread, and may call the library. */
   void (*peer_changed)(void *context, unsigned role, int rank, pslite_peer_state state);
   void *context;
   uint32_t flags;
@@ -134,7 +135,10 @@ PSLITE_API pslite_status pslite_at_end(pslite_node *node, void (*function)(void 
 /* Blocks until every node that has one of `roles` has called pslite_barrier with the same `roles`.
  * The calling node must have one of these roles. A joint node calls the function once, not once for
  * each role. A scheduler that has called pslite_finish counts as having reached every barrier. The
- * program pslite-scheduler calls pslite_finish as soon as the job starts. */
+ * program pslite-scheduler calls pslite_finish as soon as the job starts.
+ *
+ * No barrier waits for a vacant rank, or for a server that has taken a vacant or a new rank of a
+ * running job. On such a server the function returns at once. */
 PSLITE_API pslite_status pslite_barrier(pslite_node *node, unsigned roles);
 
 /* Returns the bits of this node's roles. */

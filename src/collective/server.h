@@ -50,6 +50,11 @@ static inline size_t thread_of(const pslite_request *request) {
   return request->thread % MAX_SERVER_THREADS;
 }
 
+/* Whether the node is closing its links, so that a request that breaks off is no worker's fault. */
+static inline bool is_leaving(const struct summing_server *server) {
+  return atomic_load(&server->node->server->is_closing);
+}
+
 /* Whether the sender of a request has chosen this server by the map that the server has now. */
 static inline bool is_of_current_map(const struct summing_server *server,
                                      const pslite_request *request) {

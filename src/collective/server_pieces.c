@@ -231,8 +231,12 @@ static void arrived(struct summing_server *server, struct chunked_request *chunk
 static void abandoned(struct summing_server *server, struct chunked_request *chunked,
                       struct error *error) {
   struct thread_pieces *thread = lock_thread(server->pieces, chunked);
+  pslite_status status =
+      is_leaving(server)
+          ? FAIL(error, PSLITE_PEER_LOST, "server %d is leaving the job", server->loss.server_rank)
+          : PSLITE_LINK_BROKEN;
   if (chunked->piece)
-    fail_piece(server->pieces, chunked->piece, PSLITE_LINK_BROKEN, error);
+    fail_piece(server->pieces, chunked->piece, status, error);
   pthread_mutex_unlock(&thread->lock);
 }
 

@@ -1,6 +1,7 @@
 /* The workers of each of several hosts sum their part of an all-reduce on their GPUs. */
 #include "collective/gpu_rig.h"
 #include "collective/worker_gpu_tensors.h"
+#include "support/resizing.h"
 
 /* The numbers repeat after this many, which divides no part and no piece. */
 #define PERIOD 1009
@@ -59,6 +60,19 @@ static void hosts_may_have_different_numbers_of_workers(void) {
   struct job *job = job_start_on_hosts(PLAN(.joints = 4, .van = ""), "abaa");
   struct rig rig = rig_open(job, SUMMING());
   assert_int_equal(reduce_exactly(&rig, PSLITE_BFLOAT16, PSLITE_AVERAGE, 0), 5);
+  job_finish(job);
+}
+
+static void the_gpus_go_on_summing_after_a_server_has_joined(void) {
+  struct job *job = job_start_on_hosts(PLAN(.joints = 3, .van = ""), "aab");
+  struct rig rig = {.job = job};
+  for (int rank = 0; rank < 3; rank++) {
+    assert_ok(pslite_aggregate(job->servers[rank]->node, NULL));
+    assert_ok(pslite_group_open(job->workers[rank]->node, NULL, &rig.groups[rank]));
+  }
+  assert_ok(pslite_aggregate(job_add_server(job)->node, NULL));
+  job_await_shards(job);
+  assert_int_equal(reduce_exactly(&rig, PSLITE_FLOAT32, PSLITE_ADD, 0), 4);
   job_finish(job);
 }
 
@@ -205,6 +219,7 @@ static void a_lost_node_ends_a_sum_on_several_hosts_in_each_stage(void) {
 int main(int argc, char **argv) {
   const struct test tests[] = {TEST(each_host_sends_one_partial_sum_from_its_gpus),
                                TEST(hosts_may_have_different_numbers_of_workers),
+                               TEST(the_gpus_go_on_summing_after_a_server_has_joined),
                                TEST(the_servers_may_be_on_any_hosts),
                                TEST(a_partial_sum_waits_for_earlier_work_on_its_stream_only),
                                TEST(an_average_whose_partial_sum_overflows_is_left_to_the_servers),

@@ -1,6 +1,8 @@
 /* Rounds, all-reduces and broadcasts while servers join, are drained and are lost. */
-#include "collective/protocol.h"
 #include "collective/rig.h"
+#include "collective/server.h"
+#include "collective/worker_group.h"
+#include "node/reserved_apps.h"
 #include "support/resizing.h"
 
 enum { KEY_COUNT = 400, LENGTH = 8, NUMBERS = KEY_COUNT * LENGTH, TENSOR = 300000 };
@@ -10,6 +12,7 @@ struct load {
   struct rig rig;
   pslite_aggregate_options options;
   void (*step)(struct load *load, int rank, int number);
+  size_t round_numbers; /* in each share; at most half of TENSOR */
   pthread_mutex_t lock; /* guards `is_ending`, and changes of `started` */
   bool is_ending;
   atomic_int started, finished, may_fail_until; /* the numbers of steps */
@@ -25,6 +28,7 @@ static struct load *open_load(struct job *job, pslite_aggregate_options options)
   struct load *load = job_memory(job, sizeof *load);
   load->rig = (struct rig){.job = job, .app = options.app = ++job->last_app};
   load->options = options;
+  load->round_numbers = NUMBERS;
   for (int rank = 0; rank < job->server_count; rank++)
     assert_ok(pslite_aggregate(job->servers[rank]->node, &options));
   pslite_worker_options by_hash = {.struct_size = sizeof by_hash, .app = options.app};
@@ -116,8 +120,9 @@ static float base_of(size_t index, int number) {
 /* The worker's tensor keeps what it expects. Each round is a push-pull in place. */
 static void run_round(struct load *load, int rank, int number) {
   int workers = load->rig.job->worker_count, weight = workers * (workers + 1) / 2;
-  float values[NUMBERS], *expected = load->runners[rank].tensor;
-  for (size_t i = 0; i < NUMBERS; i++) {
+  float *expected = load->runners[rank].tensor, *values = expected + TENSOR / 2;
+  size_t size = load->round_numbers * sizeof(float);
+  for (size_t i = 0; i < load->round_numbers; i++) {
     values[i] = base_of(i, number) * (float)(rank + 1);
     float sum = base_of(i, number) * (float)weight;
     if (load->options.rule == PSLITE_AVERAGE)
@@ -128,13 +133,15 @@ static void run_round(struct load *load, int rank, int number) {
       expected[i] = sum + (load->options.rule == PSLITE_ADD ? expected[i] : 0);
   }
   pslite_ticket *ticket = NULL;
-  expect_ok(pslite_push_round(
-      load->rig.groups[rank],
-      TRANSFER(KEYS(0, KEY_COUNT), VALUES(values, sizeof values), OUT(values, sizeof values)),
-      &ticket));
+  expect_ok(pslite_push_round(load->rig.groups[rank],
+                              TRANSFER(KEYS(0, KEY_COUNT), VALUES(values, size), OUT(values, size)),
+                              &ticket));
   expect_ok(settle(ticket));
-  expect(memcmp(values, expected, sizeof values) == 0);
+  expect(memcmp(values, expected, size) == 0);
 }
+
+/* A large share then arrives in many chunks. */
+#define SMALL_WINDOW "PSLITE_WINDOW=64K"
 
 static const pslite_aggregate_options kinds_of_round[] = {
     {.struct_size = sizeof(pslite_aggregate_options)},
@@ -147,9 +154,10 @@ static const pslite_aggregate_options kinds_of_round[] = {
 
 static void rounds_are_applied_once_through_joins_and_drains(void) {
   for (int i = 0; i < (int)COUNT(kinds_of_round); i++) {
-    struct job *job = job_start(
-        PLAN(.servers = i ? 2 : 1, .workers = 2, .settings = {i == 1 ? "PSLITE_THREADS=2" : NULL}));
+    struct job *job = job_start(PLAN(.servers = i ? 2 : 1, .workers = 2,
+                                     .settings = {SMALL_WINDOW, i ? "PSLITE_THREADS=2" : NULL}));
     struct load *load = open_load(job, kinds_of_round[i]);
+    load->round_numbers *= i % 2 ? 1 : 32;
     begin_steps(load, run_round);
     join_and_drain(load);
     end_steps(load);
@@ -159,10 +167,11 @@ static void rounds_are_applied_once_through_joins_and_drains(void) {
 
 static void rounds_are_applied_once_through_losses(void) {
   for (int i = 0; i < (int)COUNT(kinds_of_round); i++) {
-    struct job *job =
-        job_start(PLAN(.servers = 3, .workers = 2,
-                       .settings = {WITH_REPLICAS, i == 2 ? "PSLITE_THREADS=2" : NULL}));
+    struct job *job = job_start(
+        PLAN(.servers = 3, .workers = 2,
+             .settings = {WITH_REPLICAS, SMALL_WINDOW, i == 2 ? "PSLITE_THREADS=2" : NULL}));
     struct load *load = open_load(job, kinds_of_round[i]);
+    load->round_numbers *= i % 2 ? 1 : 32;
     begin_steps(load, run_round);
     await_steps(load);
     job_lose_server(job, i);
@@ -171,6 +180,52 @@ static void rounds_are_applied_once_through_losses(void) {
     end_steps(load);
     job_finish(job);
   }
+}
+
+struct counted_update {
+  atomic_int calls;
+  const atomic_bool *gate; /* or NULL */
+};
+
+static pslite_status add_behind_gate(void *context, const pslite_round *round) {
+  struct counted_update *update = context;
+  update->calls++;
+  if (update->gate)
+    wait_at_gate(update->gate);
+  return add_with_number(NULL, round);
+}
+
+static void open_gate(void *context, pslite_ticket *ticket, pslite_status status) {
+  (void)ticket;
+  (void)status;
+  atomic_store((atomic_bool *)context, true);
+}
+
+/* Server 0 is lost while it applies the round, which server 1 has applied to its own shards. */
+static void a_round_reaches_only_the_shards_that_lack_it(void) {
+  struct job *job = job_start(PLAN(.servers = 2, .workers = 1, .settings = {WITH_REPLICAS}));
+  atomic_bool *gate = job_memory(job, sizeof *gate);
+  struct counted_update *updates = job_memory(job, 2 * sizeof *updates);
+  updates[0].gate = gate;
+  for (int rank = 0; rank < 2; rank++)
+    assert_ok(pslite_aggregate(job->servers[rank]->node,
+                               &SUMMING(.update = add_behind_gate, .context = &updates[rank])));
+  struct rig rig = {.job = job};
+  assert_ok(pslite_group_open(job->workers[0]->node, NULL, rig.groups));
+  float *values = small_numbers(PSLITE_FLOAT32, NUMBERS, 1), *out = test_memory(4 * NUMBERS);
+  const pslite_transfer *share =
+      TRANSFER(KEYS(0, KEY_COUNT), VALUES(values, 4 * NUMBERS), OUT(out, 4 * NUMBERS),
+               .callback = open_gate, .context = gate);
+  pslite_ticket *ticket = start_round(&rig, 0, share);
+  await(updates[0].calls && updates[1].calls);
+  job_lose_server(job, 0);
+  assert_ok(settle(ticket));
+  assert_int_equal(updates[1].calls, 2);
+  assert_memory_equal(out, values, 4 * NUMBERS);
+  assert_ok(settle(start_round(&rig, 0, share)));
+  for (size_t i = 0; i < NUMBERS; i++)
+    assert_true(out[i] == 2 * values[i] + 1);
+  job_finish(job);
 }
 
 static void an_open_round_survives_a_join_and_a_drain(void) {
@@ -214,6 +269,31 @@ static void the_count_of_a_mean_moves_with_its_key(void) {
       job_lose_server(job, 1);
   }
   assert_ok(pslite_accept_loss(job->workers[0]->node, load->rig.app, -1));
+  job_finish(job);
+}
+
+/* Server 1 is replaced, and then gets the shards of server 0 too. */
+static void a_loss_does_not_spread_to_shards_that_a_replacement_gains(void) {
+  struct job *job =
+      job_start(PLAN(.servers = 2, .workers = 1, .settings = {"PSLITE_REJOIN_TIMEOUT=60"}));
+  struct load *load = open_load(job, SUMMING());
+  struct job_member *replaced = job->servers[1];
+  member_leave(replaced, "a test");
+  replaced->setting = "PSLITE_RANK=1";
+  member_begin_start(replaced);
+  assert_ok(member_join(replaced));
+  await(job->workers[0]->replacements);
+  assert_ok(pslite_aggregate(replaced->node, &load->options));
+  job_drain_server(job, 0);
+  for (uint64_t key = 0; key < 8; key++) {
+    float value = 1;
+    pslite_status status =
+        perform(pslite_push, load->rig.workers[0], TRANSFER(KEY(key), VALUES(&value, 4)));
+    assert_int_equal(status, pslite_place_by_hash(NULL, key, 2) ? PSLITE_VALUES_LOST : PSLITE_OK);
+  }
+  assert_ok(pslite_accept_loss(job->workers[0]->node, load->rig.app, -1));
+  for (uint64_t key = 0; key < 8; key++)
+    assert_true(pull_float(&load->rig, key) == (float)!pslite_place_by_hash(NULL, key, 2));
   job_finish(job);
 }
 
@@ -333,15 +413,38 @@ static void collectives_work_again_after_a_loss(void) {
   }
 }
 
+/* The joiner does not serve the application, as it would not that of the communicators. */
+static void a_group_that_keeps_its_servers_ignores_a_joiner(void) {
+  struct job *job =
+      job_start_on_hosts(PLAN(.joints = 3, .van = "", .settings = {WITH_REPLICAS}), "aab");
+  struct load *load = open_load(job, SUMMING());
+  struct rig fixed = {.job = job};
+  struct error error;
+  for (int rank = 0; rank < 3; rank++) {
+    pslite_node *node = job->workers[rank]->node;
+    assert_ok(summing_server_serve_only_groups(node, COMMUNICATOR_SUM_APP, &error));
+    assert_ok(group_create(node, &(pslite_worker_options){.app = COMMUNICATOR_SUM_APP}, true,
+                           &fixed.groups[rank], &error));
+  }
+  struct job_member *joiner = job->servers[add_server(load)];
+  uint64_t before = member_stats(joiner).received_bytes;
+  check_all_reduce(&fixed, PSLITE_INT32, PSLITE_ADD, TENSOR);
+  assert_in_range(member_stats(joiner).received_bytes - before, 0, 64 * KIB);
+  job_finish(job);
+}
+
 int main(int argc, char **argv) {
   const struct test tests[] = {TEST(rounds_are_applied_once_through_joins_and_drains),
                                TEST(rounds_are_applied_once_through_losses),
+                               TEST(a_round_reaches_only_the_shards_that_lack_it),
                                TEST(an_open_round_survives_a_join_and_a_drain),
                                TEST(the_count_of_a_mean_moves_with_its_key),
+                               TEST(a_loss_does_not_spread_to_shards_that_a_replacement_gains),
                                TEST(collectives_go_on_through_joins_and_drains),
                                TEST(a_joiner_takes_its_part_of_the_pieces),
                                TEST(a_leader_relays_a_result_when_the_server_of_its_host_has_gone),
                                TEST(a_server_that_joins_learns_of_calls_that_have_failed),
-                               TEST(collectives_work_again_after_a_loss)};
+                               TEST(collectives_work_again_after_a_loss),
+                               TEST(a_group_that_keeps_its_servers_ignores_a_joiner)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -7,6 +7,9 @@
 
 #define EXIT_USAGE 2
 
+/* The name of the process that `pslite run` starts to watch over a job's nodes. */
+#define SUPERVISOR_NAME "pslite-keeper"
+
 struct subcommand {
   const char *name;
   /* Runs the subcommand and returns the exit status. argv[0] is the subcommand's name. It must

@@ -78,6 +78,16 @@ int launch_node(struct job *job, struct job_node *node);
  * exit status. */
 int supervisor_main(struct job *job);
 
+enum loss_outcome {
+  LOSS_FAILS_JOB,
+  LOSS_COVERED, /* the job goes on with the replicas of the server's shards */
+  LOSS_TOO_LATE /* the job has replicas, but its scheduler has ended */
+};
+
+/* Finds out what a server's death means for its job. In a job with replicas it asks the scheduler,
+ * which can block for a few seconds. */
+enum loss_outcome loss_find_outcome(int rank);
+
 /* Kills and reaps all descendants of the caller, which must be a subreaper. Children in the session
  * `spared_session` are left alone. */
 void descendants_kill(pid_t spared_session);

@@ -1,6 +1,7 @@
 /* The supervisor process: starts the nodes, waits for them, and makes sure that none of their
  * processes outlives the job. */
 #include "run/run.h"
+#include "subcommands.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -83,6 +84,17 @@ static void node_failed(struct supervisor *supervisor, const struct job_node *no
   begin_grace(supervisor, supervisor->job->options.grace);
 }
 
+/* If the scheduler has ended meanwhile, its exit status tells whether a killed server was covered.
+ * Any other failure at that stage is the program's own. */
+static bool job_outlives(const struct supervisor *supervisor, const struct job_node *node,
+                         int status) {
+  if (supervisor->phase != PHASE_RUNNING || strcmp(node->role, "server") != 0)
+    return false;
+  enum loss_outcome outcome = loss_find_outcome(node->rank);
+  return outcome == LOSS_COVERED ||
+         (outcome == LOSS_TOO_LATE && WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL);
+}
+
 static void node_ended(struct supervisor *supervisor, struct job_node *node, int status) {
   const struct job_node *scheduler = &supervisor->job->nodes[0];
   node->pid = 0;
@@ -91,8 +103,12 @@ static void node_ended(struct supervisor *supervisor, struct job_node *node, int
       node == scheduler && WIFSIGNALED(status) && WTERMSIG(status) == SIGNAL_CANCEL_START;
   /* The status of a node that the supervisor killed must not hide the scheduler's failure. */
   bool was_killed_here = supervisor->phase >= PHASE_TERMINATING && supervisor->scheduler_status;
-  if (status != 0 && !was_cancelled && !was_killed_here)
+  if (status != 0 && job_outlives(supervisor, node, status)) {
+    report_failure(node, status);
+    fprintf(stderr, "pslite run: the job goes on with the replicas of %s\n", node->name);
+  } else if (status != 0 && !was_cancelled && !was_killed_here) {
     node_failed(supervisor, node, status);
+  }
   if (supervisor->running == 1 && scheduler->pid) {
     kill(scheduler->pid, SIGNAL_CANCEL_START);
     begin_grace(supervisor, SCHEDULER_EXIT_SECONDS);
@@ -165,7 +181,7 @@ static bool detach(struct job *job) {
       dup2(null_device, STDOUT_FILENO) < 0 || dup2(job->streams[0].sink, STDERR_FILENO) < 0)
     return print_system_error("open /dev/null");
   close(null_device);
-  prctl(PR_SET_NAME, "pslite-keeper");
+  prctl(PR_SET_NAME, SUPERVISOR_NAME);
   if (setsid() < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0 ||
       prctl(PR_SET_PDEATHSIG, SIGNAL_FRONTEND_DIED) != 0)
     return print_system_error("take charge of the job's processes");

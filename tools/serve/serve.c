@@ -1,6 +1,9 @@
 /* `pslite serve`: the summing server as a program. */
+#include "serve/serve.h"
+
 #include "subcommands.h"
 
+#include <pslite/inspect.h>
 #include <pslite/pslite.h>
 
 #include <getopt.h>
@@ -9,10 +12,14 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
+
+#define INSPECTION_SECONDS 10
 
 static const char usage[] =
     "usage: pslite serve [--type TYPE] [--rule RULE] [--app N] [--fixed-order] [--in-pieces]\n"
-    "                    [--accept-loss] [--load FOLDER]\n"
+    "                    [--accept-loss] [--load FOLDER] [--join | --join-if-running]\n"
+    "                    [--ready-file PATH]\n"
     "\n"
     "Joins the job that the DMLC_* variables describe as a server, and sums what its workers\n"
     "send until they finish: pushes, rounds, all-reduces and broadcasts.\n"
@@ -24,7 +31,21 @@ static const char usage[] =
     "      --fixed-order  sum in the order of the workers' ranks, to repeat bit for bit\n"
     "      --in-pieces    apply a large push as it arrives; a pull may see half of it\n"
     "      --accept-loss  in place of a lost server, let its values start from zero\n"
-    "      --load FOLDER  first load this server's own shards from the snapshot in FOLDER\n";
+    "      --load FOLDER  first load this server's own shards from the snapshot in FOLDER\n"
+    "      --join         be one more server for a job that is running\n"
+    "      --join-if-running\n"
+    "                     --join if the job has started, or else be one of its first servers\n"
+    "      --ready-file PATH\n"
+    "                     remove PATH at the start, and create it once this server serves\n"
+    "\n"
+    "SIGTERM drains the server: it gives its shards to the other servers, and exits with 0.\n"
+    "If it can't be drained, or at a second SIGTERM, it ends at once.\n";
+
+struct options {
+  pslite_aggregate_options aggregate;
+  enum { JOIN_NEVER, JOIN_ALWAYS, JOIN_IF_RUNNING } join;
+  const char *ready_file;
+};
 
 static const char *const types[] = {
     [PSLITE_FLOAT32] = "float32",   [PSLITE_FLOAT64] = "float64", [PSLITE_FLOAT16] = "float16",
@@ -54,7 +75,8 @@ static bool parse_app(const char *text, uint32_t *app) {
   return false;
 }
 
-static bool parse_option(int letter, pslite_aggregate_options *options) {
+static bool parse_option(int letter, struct options *all) {
+  pslite_aggregate_options *options = &all->aggregate;
   int index = 0;
   if (letter == 'a')
     return parse_app(optarg, &options->app);
@@ -68,6 +90,10 @@ static bool parse_option(int letter, pslite_aggregate_options *options) {
     options->flags |= PSLITE_ACCEPT_LOSS;
   else if (letter == 's')
     options->snapshot = optarg;
+  else if (letter == 'j' || letter == 'i')
+    all->join = letter == 'j' ? JOIN_ALWAYS : JOIN_IF_RUNNING;
+  else if (letter == 'y')
+    all->ready_file = optarg;
   else
     index = -1;
   return index >= 0;
@@ -109,21 +135,49 @@ static unsigned roles_with(const char *const *settings) {
   return roles;
 }
 
+/* Without an answer the server starts as one of the first. If the job does run, the server can then
+ * still take a vacant rank. */
+static bool is_job_running(void) {
+  pslite_options query = {.struct_size = sizeof query, .log = drop_message};
+  pslite_job_report *job = NULL;
+  bool is_running = pslite_inspect_job(&query, INSPECTION_SECONDS, &job) == PSLITE_OK &&
+                    job->phase == PSLITE_PHASE_RUNNING;
+  pslite_free_report(job);
+  return is_running;
+}
+
+static pslite_status begin_serving(pslite_node *node, const struct options *options) {
+  pslite_status status = termination_set_server(node);
+  if (status == PSLITE_OK)
+    status = pslite_aggregate(node, &options->aggregate);
+  if (status == PSLITE_OK) {
+    termination_allow_drain();
+    readiness_announce(options->ready_file);
+  }
+  return status;
+}
+
 /* Runs the node until the job ends. If DMLC_ROLE makes it the scheduler, it serves nothing, so that
  * one command line can start both the scheduler and the servers. */
-static int serve(const pslite_aggregate_options *options) {
+static int serve(const struct options *options) {
   const char *role = getenv("DMLC_ROLE"), *as_server[] = {"DMLC_ROLE=server", NULL};
+  const char *as_joiner[] = {"DMLC_ROLE=server", "PSLITE_JOIN=1", NULL};
   /* Use the role from DMLC_ROLE, or from a launcher that also starts the workers. Otherwise be a
    * server. */
   bool has_role = (role && *role) || (!roles_with(as_server) && roles_with(NULL) == PSLITE_SERVER);
   pslite_options start = {.struct_size = sizeof start, .settings = has_role ? NULL : as_server};
+  if (options->ready_file)
+    (void)unlink(options->ready_file);
+  termination_watch();
+  if (options->join == JOIN_ALWAYS || (options->join == JOIN_IF_RUNNING && is_job_running()))
+    start.settings = as_joiner;
   if (roles_with(start.settings) & PSLITE_WORKER)
     return print_error("DMLC_ROLE makes this node a worker, but `pslite serve` only serves.\n"
                        "  Unset DMLC_ROLE here, and run your own program for the workers.");
   pslite_node *node = NULL;
   if (pslite_start(&start, &node) != PSLITE_OK)
     return print_error(pslite_last_error());
-  if ((pslite_roles(node) & PSLITE_SERVER) && pslite_aggregate(node, options) != PSLITE_OK)
+  if ((pslite_roles(node) & PSLITE_SERVER) && begin_serving(node, options) != PSLITE_OK)
     return leave(node, pslite_last_error());
   return pslite_finish(node) == PSLITE_OK ? EXIT_SUCCESS : print_error(pslite_last_error());
 }
@@ -136,9 +190,12 @@ static int serve_main(int argc, char **argv) {
                                         {"in-pieces", no_argument, NULL, 'p'},
                                         {"accept-loss", no_argument, NULL, 'l'},
                                         {"load", required_argument, NULL, 's'},
+                                        {"join", no_argument, NULL, 'j'},
+                                        {"join-if-running", no_argument, NULL, 'i'},
+                                        {"ready-file", required_argument, NULL, 'y'},
                                         {"help", no_argument, NULL, 'h'},
                                         {NULL, 0, NULL, 0}};
-  pslite_aggregate_options options = {.struct_size = sizeof options};
+  struct options options = {.aggregate.struct_size = sizeof options.aggregate};
   argv[0] = "pslite serve"; /* for getopt's messages */
   bool is_valid = true;
   for (int letter; is_valid && (letter = getopt_long(argc, argv, "h", names, NULL)) != -1;) {

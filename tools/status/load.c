@@ -2,11 +2,12 @@
 #include "status/status.h"
 
 void analyze_load(struct analysis *analysis, const pslite_job_report *job) {
-  int servers = 0;
+  int servers = 0, vacant = 0;
   uint64_t bytes = 0;
   const pslite_node_report *busiest = NULL;
   for (size_t i = 0; i < job->node_count; i++) {
     const pslite_node_report *node = job->nodes[i];
+    vacant += node->server_state == PSLITE_SERVER_VACANT;
     if (!(node->roles & PSLITE_SERVER) || !node->stats)
       continue;
     servers++;
@@ -15,7 +16,7 @@ void analyze_load(struct analysis *analysis, const pslite_job_report *job) {
         (!busiest || node->stats->served_bytes > busiest->stats->served_bytes))
       busiest = node;
   }
-  if (!busiest || !bytes || servers < job->server_count)
+  if (!busiest || !bytes || servers + vacant < job->server_count)
     return;
   analysis->served_bytes = bytes;
   analysis->busiest = busiest;

@@ -67,6 +67,8 @@ static json_t *node_to_json(const pslite_node_report *node) {
   add_json_member(object, "version", text_to_json(node->version));
   add_json_member(object, "state", text_to_json(node_state(node)));
   add_json_member(object, "loss", text_to_json(node->loss));
+  add_json_member(object, "shards", json_integer(node->owned_shards));
+  add_json_member(object, "followed_shards", json_integer(node->followed_shards));
   add_json_member(object, "vans", vans_to_json(node));
   add_json_member(object, "steps_down", steps_to_json(node));
   add_json_member(object, "rates", node->stats ? rates_to_json(node) : json_null());
@@ -100,6 +102,21 @@ static json_t *waits_to_json(const struct analysis *analysis) {
   return array;
 }
 
+static json_t *moves_to_json(const pslite_job_report *job) {
+  json_t *array = json_array();
+  for (size_t i = 0; i < job->move_count; i++) {
+    const pslite_move_report *move = job->moves[i];
+    json_t *object = json_object();
+    add_json_member(object, "from", rank_to_json(move->from));
+    add_json_member(object, "to", rank_to_json(move->to));
+    add_json_member(object, "shards", json_integer(move->shard_count));
+    add_json_member(object, "makes_replicas", json_boolean(move->makes_replicas));
+    add_json_member(object, "stage", text_to_json(move_stage_name(move->stage)));
+    json_array_append_new(array, object);
+  }
+  return array;
+}
+
 void print_json(const pslite_job_report *job, const struct analysis *analysis) {
   json_t *nodes = json_array();
   for (size_t i = 0; i < job->node_count; i++)
@@ -115,6 +132,12 @@ void print_json(const pslite_job_report *job, const struct analysis *analysis) {
   add_json_member(document, "age", number_to_json(job->age));
   add_json_member(document, "servers", json_integer(job->server_count));
   add_json_member(document, "workers", json_integer(job->worker_count));
+  add_json_member(document, "epoch", json_integer((json_int_t)job->map_epoch));
+  add_json_member(document, "shards", json_integer(job->shard_count));
+  add_json_member(document, "replicas", json_integer(job->replicas));
+  add_json_member(document, "unreplicated_shards", json_integer(job->unreplicated_shards));
+  add_json_member(document, "lost_shards", json_integer(job->lost_shards));
+  add_json_member(document, "moves", moves_to_json(job));
   add_json_member(document, "nodes", nodes);
   add_json_member(document, "guests", guests);
   add_json_member(document, "busiest_server", rank_to_json(busiest ? busiest->server_rank : -1));

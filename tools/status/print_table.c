@@ -24,12 +24,13 @@ enum column {
   OPEN,
   POOL,
   LOAD,
+  SHARDS,
   COLUMNS
 };
 
 static const char *const headings[COLUMNS] = {"NODE", "HOST",  "PID",   "VERSION", "STATE",
                                               "VANS", "REQ/S", "OUT/S", "IN/S",    "FLIGHT",
-                                              "OPEN", "POOL",  "LOAD"};
+                                              "OPEN", "POOL",  "LOAD",  "SHARDS"};
 
 struct cell {
   char text[CELL_CAPACITY];
@@ -90,6 +91,10 @@ static void fill_row(struct cell row[COLUMNS], const pslite_node_report *node,
   FILL(row[PID], "%d", node->process_id);
   FILL(row[VERSION], "%s", node->version);
   FILL(row[STATE], "%s", node_state(node));
+  if (node->followed_shards)
+    FILL(row[SHARDS], "%" PRIu32 "+%" PRIu32, node->owned_shards, node->followed_shards);
+  else if (node->roles & PSLITE_SERVER)
+    FILL(row[SHARDS], "%" PRIu32, node->owned_shards);
   const pslite_stats *stats = node->stats;
   if (!stats)
     return;
@@ -167,6 +172,25 @@ static void print_step(const pslite_job_report *job, size_t step) {
   printf(": %s\n", step_of(first, step));
 }
 
+static void print_shards(const pslite_job_report *job) {
+  if (!job->shard_count)
+    return;
+  printf("\nEpoch %" PRIu64 ": %" PRIu32 " shards, %s.\n", job->map_epoch, job->shard_count,
+         job->replicas > 1 ? "2 replicas of each" : "no replicas");
+  if (job->unreplicated_shards)
+    printf("  Shards with only one complete copy: %" PRIu32 ".%s\n", job->unreplicated_shards,
+           job->move_count ? "" : " A second copy needs another server: pslite serve --join");
+  if (job->lost_shards)
+    printf("  Lost shards: %" PRIu32 ". They wait for a replacement of their server.\n",
+           job->lost_shards);
+  for (size_t i = 0; i < job->move_count; i++) {
+    const pslite_move_report *move = job->moves[i];
+    printf("  %s %" PRIu32 " shard%s from server %d to server %d: %s.\n",
+           move->makes_replicas ? "Replicating" : "Moving", move->shard_count,
+           move->shard_count == 1 ? "" : "s", move->from, move->to, move_stage_name(move->stage));
+  }
+}
+
 static void print_notes(const pslite_job_report *job, const struct analysis *analysis) {
   if (analysis->busiest && job->server_count > 1)
     printf("\nThe servers' load is %s: server %d has moved %.2f times the mean.\n",
@@ -236,6 +260,7 @@ void print_table(const pslite_job_report *job, const struct analysis *analysis) 
          job->server_count == 1 ? "" : "s", job->worker_count, job->worker_count == 1 ? "" : "s",
          time_text(job->age).text);
   print_nodes(job, analysis);
+  print_shards(job);
   print_notes(job, analysis);
   print_waits(analysis);
 }

@@ -1,23 +1,23 @@
 /* The command line of `pslite status`, and its loop. */
 #include "status/status.h"
 
+#include "job_address.h"
 #include "subcommands.h"
 
 #include <getopt.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
 
-#define MAX_SECONDS 86400
+#define COMMAND "pslite status"
 
 static const char usage[] =
     "usage: pslite status [--watch[=SECONDS]] [--json] [--timeout SECONDS] [HOST:PORT | --pid "
     "PID]\n"
     "\n"
-    "Shows each node of a job, and whom the job is waiting for. The scheduler is at HOST:PORT,\n"
+    "Shows a job's nodes and shards, and whom it is waiting for. The scheduler is at HOST:PORT,\n"
     "or else where DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT say. It needs the job's token: the one\n"
     "in ~/.pslite-token, or else PSLITE_TOKEN or PSLITE_TOKEN_FILE.\n"
     "\n"
@@ -32,46 +32,17 @@ struct options {
   double period; /* seconds between reports; 0 for a single report */
   double timeout;
   bool is_json;
-  int process; /* the value of --pid, or 0 */
-  struct address address;
+  struct job_address address;
 };
-
-static bool parse_seconds(const char *option, const char *text, double *seconds) {
-  char *end;
-  *seconds = strtod(text, &end);
-  if (end != text && !*end && *seconds >= 0.01 && *seconds <= MAX_SECONDS)
-    return true;
-  fprintf(stderr, "pslite status: %s takes seconds from 0.01 to %d\n", option, MAX_SECONDS);
-  return false;
-}
-
-/* Splits HOST:PORT, [IPV6]:PORT or a host alone. The library checks the parts later. */
-static void parse_address(const char *text, struct address *address) {
-  const char *colon = strrchr(text, ':');
-  bool has_port = colon && (colon == strchr(text, ':') || colon[-1] == ']');
-  snprintf(address->host, sizeof address->host, "DMLC_PS_ROOT_URI=%.*s",
-           (int)(has_port ? (size_t)(colon - text) : strlen(text)), text);
-  if (has_port)
-    snprintf(address->port, sizeof address->port, "DMLC_PS_ROOT_PORT=%s", colon + 1);
-}
-
-static bool parse_process(const char *text, int *process) {
-  char *end;
-  long number = strtol(text, &end, 10);
-  *process = !*end && number > 0 && number <= INT_MAX ? (int)number : 0;
-  if (!*process)
-    fputs("pslite status: --pid takes the id of one process\n", stderr);
-  return *process != 0;
-}
 
 static bool parse_option(int letter, struct options *options) {
   switch (letter) {
   case 'w':
-    return parse_seconds("--watch", optarg ? optarg : "1", &options->period);
+    return parse_seconds(COMMAND, "--watch", optarg ? optarg : "1", &options->period);
   case 't':
-    return parse_seconds("--timeout", optarg, &options->timeout);
+    return parse_seconds(COMMAND, "--timeout", optarg, &options->timeout);
   case 'p':
-    return parse_process(optarg, &options->process);
+    return job_address_parse_process(COMMAND, optarg, &options->address);
   case 'j':
     options->is_json = true;
     return true;
@@ -106,11 +77,8 @@ static void pause_for(double seconds) {
 /* Prints the status once, or repeatedly with --watch. After the first report, a timeout does not
  * end the loop, because the scheduler may only be frozen. The loop ends when the scheduler is gone.
  */
-static int show(const struct options *options) {
-  const struct address *address = &options->address;
-  const char *settings[] = {*address->host ? address->host : NULL,
-                            *address->port ? address->port : NULL, NULL};
-  pslite_options query = {.struct_size = sizeof query, .settings = settings};
+static int show(struct options *options) {
+  pslite_options query = job_address_options(&options->address);
   for (bool is_first = true;; is_first = false) {
     pslite_job_report *job;
     pslite_status status = pslite_inspect_job(&query, options->timeout, &job);
@@ -119,10 +87,7 @@ static int show(const struct options *options) {
       return EXIT_SUCCESS;
     }
     if (status != PSLITE_OK)
-      fprintf(stderr, "pslite status: %s\n", pslite_last_error());
-    if (status == PSLITE_BAD_SETTING && !*address->host && !options->process)
-      fputs("  To name a job, give HOST:PORT, or --pid with one of its nodes on this host.\n",
-            stderr);
+      job_address_print_failure(COMMAND, &options->address, status);
     bool can_continue = status == PSLITE_OK ? print(options, job, is_first)
                                             : status == PSLITE_TIMED_OUT && !is_first;
     pslite_free_report(job);
@@ -138,7 +103,7 @@ static int status_main(int argc, char **argv) {
       {"json", no_argument, NULL, 'j'},        {"timeout", required_argument, NULL, 't'},
       {"help", no_argument, NULL, 'h'},        {NULL, 0, NULL, 0}};
   struct options options = {.timeout = 10};
-  argv[0] = "pslite status"; /* for getopt's messages */
+  argv[0] = COMMAND; /* for getopt's messages */
   for (int letter; (letter = getopt_long(argc, argv, "w::p:h", names, NULL)) != -1;) {
     if (letter == 'h') {
       fputs(usage, stdout);
@@ -152,10 +117,8 @@ static int status_main(int argc, char **argv) {
     fputs(usage, stderr);
     return EXIT_USAGE;
   }
-  if (options.process && !copy_process_settings(options.process, &options.address))
+  if (!job_address_resolve(COMMAND, argv[optind], &options.address))
     return EXIT_FAILURE;
-  if (optind < argc)
-    parse_address(argv[optind], &options.address);
   return show(&options);
 }
 

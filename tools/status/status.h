@@ -49,21 +49,10 @@ void analysis_free(struct analysis *analysis);
 /* load.c. Fills the fields about the servers' load, in an analysis that starts as zeros. */
 void analyze_load(struct analysis *analysis, const pslite_job_report *job);
 
-/* The scheduler's address, as two "NAME=value" settings. An empty one is read from the environment.
- */
-struct address {
-  char host[320];
-  char port[64];
-};
-
-/* process_settings.c. Replaces this process's environment with the job's variables from another
- * process, changes to that process's working directory, and fills `address`. On failure it prints
- * why and returns false. */
-bool copy_process_settings(int process, struct address *address);
-
 /* names.c */
 const char *role_name(unsigned roles);
 const char *phase_name(pslite_phase phase);
+const char *move_stage_name(pslite_move_stage stage);
 const char *node_state(const pslite_node_report *node);
 
 /* How much a counter grew per second in the node's latest interval. `node->stats` must not be NULL.

@@ -130,7 +130,8 @@ static void find_barrier(struct search *search, unsigned roles) {
   }
   for (size_t i = 0; i < search->job->node_count; i++) {
     const pslite_node_report *node = search->job->nodes[i];
-    bool is_exempt = node->roles == PSLITE_SCHEDULER && node->phase == PSLITE_PHASE_FINISHING;
+    bool is_exempt = (node->roles == PSLITE_SCHEDULER && node->phase == PSLITE_PHASE_FINISHING) ||
+                     node->server_state == PSLITE_SERVER_VACANT;
     if (is_in_use && (node->roles & roles) && !(node->barriers & (1U << roles)) && !is_exempt)
       add_awaited(search, wait, node, roles);
   }

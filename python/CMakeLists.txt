@@ -16,7 +16,7 @@ add_subdirectory(.. library)
 Python_add_library(_core MODULE src/arrays.c src/callback.c src/command.c src/exit.c src/host.c
                    src/memory.c src/module.c src/node.c src/peers.c src/server.c src/ticket.c
                    src/snapshot.c src/table.c src/worker.c)
-target_sources(_core PRIVATE src/communicator.c src/publishing.c src/sealing.c)
+target_sources(_core PRIVATE src/communicator.c src/inspect.c src/publishing.c src/sealing.c)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(SODIUM REQUIRED IMPORTED_TARGET libsodium)
 target_compile_definitions(_core PRIVATE Py_LIMITED_API=0x030b0000)

@@ -10,6 +10,7 @@ from pslite._peers import Peer, Role
 from pslite._publishing import Fetched
 from pslite._server import Request, Round
 from pslite._snapshot import ShardOperations, Shards
+from pslite._status import JobStatus, Move, ServerStatus, status
 from pslite._table import Table
 from pslite._table_options import SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform, Zeros
 from pslite._ticket import Reply, Ticket
@@ -24,7 +25,9 @@ __all__ = [
     "Error",
     "Fetched",
     "Group",
+    "JobStatus",
     "Message",
+    "Move",
     "Node",
     "Normal",
     "Peer",
@@ -34,6 +37,7 @@ __all__ = [
     "Role",
     "Round",
     "RowwiseAdagrad",
+    "ServerStatus",
     "ShardOperations",
     "Shards",
     "Table",
@@ -44,4 +48,5 @@ __all__ = [
     "__version__",
     "connect",
     "start",
+    "status",
 ]

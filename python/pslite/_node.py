@@ -2,10 +2,11 @@
 
 import contextlib
 import math
+import operator
 import os
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, overload
 
@@ -28,7 +29,7 @@ from pslite._communicator import Communicator
 from pslite._context import NodeContext
 from pslite._errors import Error, c_text, check_callable
 from pslite._group import Group
-from pslite._peers import Peer, Role, make_watcher
+from pslite._peers import Peer, Role, make_watcher, without_guests
 from pslite._publishing import Fetched, Framework
 from pslite._server import Request, Round
 from pslite._snapshot import Folder, Progress, ShardCalls, ShardOperations
@@ -94,6 +95,10 @@ class Node:
             raise
 
     @property
+    def _first_server_count(self) -> int:
+        return self._rank_and_count[Role.SERVER][1]
+
+    @property
     def roles(self) -> Role:
         return Role(sum(role for role, (rank, _) in self._rank_and_count.items() if rank >= 0))
 
@@ -117,9 +122,12 @@ class Node:
 
     def count(self, role: Role = Role.WORKER) -> int:
         """Returns how many nodes of the job have `role`. Only a server counts the guests that are
-        present."""
+        present. For servers it counts the ranks, including vacant ones, and so can grow."""
         if role == Role.GUEST:
             return _core.rank_and_count(self._handle, role)[1]
+        if role == Role.SERVER:
+            with contextlib.suppress(Error):  # a node that has ended gives the count at its start
+                return _core.rank_and_count(self._handle, role)[1]
         return self._rank_and_count[role][1]
 
     def peer(self, role: Role, rank: int) -> Peer:
@@ -164,7 +172,7 @@ class Node:
             as_uint32(app, "app"),
             ElementType.of(dtype),
             PlacementCode.of(placement),
-            self.count(Role.SERVER),
+            self._first_server_count,
             self._watcher_or_none(server_changed, "server_changed"),
         )
 
@@ -178,7 +186,7 @@ class Node:
         handle = _core.open(
             self._handle, True, as_uint32(app, "app"), placement_code, element.name, None
         )
-        return Group(self._context, handle, element, placement_code, self.count(Role.SERVER))
+        return Group(self._context, handle, element, placement_code, self._first_server_count)
 
     def table(
         self,
@@ -274,7 +282,7 @@ class Node:
         *,
         dtype: DType = "float32",
         worker_changed: Callable[[int, str], object] | None = None,
-        guests: bool = False,
+        guests: bool | None = None,
         shards: ShardOperations | None = None,
         accept_loss: bool = False,
         snapshot: Folder | None = None,
@@ -285,12 +293,14 @@ class Node:
         `worker_changed(rank, state)` is called on the callback thread when a worker has "finished"
         or is "lost", and when its replacement is "alive". It runs even while a handler blocks.
 
-        With `guests`, the handler also gets the requests of guests, whose ranks follow those of the
-        workers. `worker_changed` then reports each guest that has gone, after its last request.
+        The handler also gets the requests of guests, whose ranks follow those of the workers,
+        unless `guests` is False. If it is True, `worker_changed` also reports each guest that has
+        gone, after its last request.
 
-        `shards` lets snapshots save and load the handler's state. With the folder of a `snapshot`,
-        the server loads its own keys from there before it serves any request. A server that
-        replaces a lost one refuses saves until it has loaded, unless it has `accept_loss`.
+        `shards` lets the handler's state move between servers, have replicas, and be saved and
+        loaded. With the folder of a `snapshot`, the server loads its own keys from there before it
+        serves any request. A server that replaces a lost one refuses saves until it has loaded,
+        unless it has `accept_loss`.
         """
         check_callable(handler, "handler")
         watcher = self._watcher_or_none(worker_changed, "worker_changed")
@@ -302,7 +312,9 @@ class Node:
             if shards is None:
                 raise TypeError("loading a `snapshot` needs the operations in `shards`")
             self.load_own_shards(snapshot, app=app)
-        _server.serve(self._handle, app, element, handler, watcher, guests)
+        if guests is None and watcher is not None:
+            watcher = without_guests(watcher, self.count())
+        _server.serve(self._handle, app, element, handler, watcher, guests is None or guests)
 
     def aggregate(
         self,
@@ -439,13 +451,30 @@ class Node:
     def barrier(self, roles: Role = Role.WORKER) -> None:
         """Returns when every node that has one of `roles` has called barrier(). A node cannot
         withdraw from a barrier, so a KeyboardInterrupt makes the node leave the job."""
-        try:
+        with self._leaving_if_interrupted():
             _core.barrier(self._handle, roles)
+
+    @contextlib.contextmanager
+    def _leaving_if_interrupted(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             if isinstance(error, Error) and error.status != "CANCELLED":
                 raise
             self._leave_because_of(error)
             raise
+
+    def drain(self, rank: int | None = None) -> None:
+        """Moves the shards of the server `rank` to the other servers, and returns when that server
+        has left the job. Its finish() then returns. It raises an Error with the status REFUSED if
+        the server cannot be drained.
+
+        Without `rank`, a server drains itself. It may do so while it waits in finish(), from a
+        signal handler or from another thread. A KeyboardInterrupt makes this node leave the job.
+        """
+        rank = self.rank(Role.SERVER) if rank is None else operator.index(rank)
+        with self._leaving_if_interrupted():
+            _core.drain(self._handle, rank)
 
     def finish(self, timeout: float | None = None) -> None:
         """Waits for this node's requests and callbacks, and then serves until every node has
@@ -513,7 +542,8 @@ class Node:
 
 def start(**settings: object) -> Node:
     """Joins the job, and returns when every node has joined. Keywords such as DMLC_ROLE="joint"
-    override the settings in the environment."""
+    override the settings in the environment. With PSLITE_JOIN=True, a server joins a job that is
+    already running."""
     return Node({name: value for name, value in settings.items() if value is not None})
 
 

@@ -49,3 +49,10 @@ def make_watcher(
         _core.queue_callback(_core.new_ticket(context.node, None, run))
 
     return watcher
+
+
+def without_guests(
+    watcher: Callable[[int, str], None], worker_count: int
+) -> Callable[[int, str], None]:
+    """Returns a watcher that passes on only the changes of workers."""
+    return lambda rank, state: watcher(rank, state) if rank < worker_count else None

@@ -1,8 +1,9 @@
 """Pushing and pulling."""
 
 import enum
-import functools
+import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any, overload
 
 import numpy as np
@@ -19,6 +20,7 @@ from pslite._buffers import (
     stream_for,
 )
 from pslite._context import NodeContext
+from pslite._peers import Role
 from pslite._ticket import Callback, Ticket, new_ticket
 
 
@@ -41,8 +43,6 @@ class PlacementCode(enum.IntEnum):
     HASH = 0
     RANGE = 1
     RANGE32 = 2
-    # Each key is the rank of a server. Only accept_loss() uses this placement.
-    RANK = 3
 
     @staticmethod
     def of(placement: str) -> "PlacementCode":
@@ -62,7 +62,7 @@ class Issuer:
         servers: int,
     ) -> None:
         self._context, self._handle, self._element = context, handle, element
-        self._placement_code, self._servers = placement_code, range(servers)
+        self._placement_code, self._server_count = placement_code, servers
 
     @overload
     def server_of(self, keys: int | np.integer[Any]) -> int: ...
@@ -72,12 +72,12 @@ class Issuer:
 
     def server_of(self, keys: Any) -> int | NDArray[np.int64]:
         """Returns the rank of the server that holds a key. For several keys, it returns a flat
-        array of ranks. Nothing is sent."""
+        array of ranks. Nothing is sent. The answer is out of date once shards have moved."""
         key_array = as_uint64(keys, "keys")
         ranks = np.empty(key_array.size, np.int64)
         _core.place_keys(
             self._placement_code,
-            len(self._servers),
+            self._server_count,
             _core.address_of(key_array),
             key_array.size,
             _core.address_of(ranks),
@@ -265,18 +265,21 @@ class Worker(Issuer):
     def accept_loss(self, server: int | None = None) -> None:
         """Makes the keys that a restarted summing server has lost read as zeros. `server` is a
         rank, or None for all servers. A call by one worker applies to all workers."""
-        if server is not None and server not in self._servers:
-            raise ValueError(f"`server` is {server}, but the job has {len(self._servers)} servers")
-        # This does not call pslite_accept_loss, because Ctrl-C and leave() cannot interrupt that.
-        ranks = self._servers if server is None else server
-        nothing = np.empty(0, self._element.numpy_dtype)
-        self._by_rank.push(ranks, nothing, command=_core.ACCEPT_LOSS).wait()
+        count = _core.rank_and_count(self._context.node, Role.SERVER)[1]
+        if server is not None and server not in range(count):
+            raise ValueError(f"`server` is {server}, but the job has {count} servers")
+        # Ctrl-C cannot interrupt the library's call, so another thread makes it.
+        outcome: Future[None] = Future()
 
-    @functools.cached_property
-    def _by_rank(self) -> "Worker":
-        return Worker(
-            self._context, self._app, self._element, PlacementCode.RANK, len(self._servers)
-        )
+        def call() -> None:
+            try:
+                _core.accept_loss(self._context.node, self._app, -1 if server is None else server)
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=call, daemon=True).start()
+        outcome.result()
 
     def wait_all(self, timeout: float | None = None) -> None:
         """Waits for all of this worker's requests. Raises the first failure that has not been

@@ -32,7 +32,7 @@ extern PyType_Spec node_spec, ticket_spec, request_spec, command_spec, block_spe
 extern PyMethodDef node_functions[], ticket_functions[], worker_functions[], server_functions[],
     command_functions[], peer_functions[], memory_functions[], exit_functions[], host_functions[];
 extern PyMethodDef snapshot_functions[], table_functions[], publishing_functions[];
-extern PyMethodDef communicator_functions[], sealing_functions[];
+extern PyMethodDef communicator_functions[], sealing_functions[], inspect_functions[];
 
 /* ---- module.c ---- */
 
@@ -77,10 +77,12 @@ struct node {
   PyObject base;
   pslite_node *handle;
   unsigned fork_count;
-  int server_count;
+  int server_count; /* at the start */
   atomic_int stage;
   /* The number of calls that are between node_enter and node_exit. */
   atomic_int active_calls;
+  /* Those of the active calls that return only when their requests have completed. */
+  atomic_int uninterruptible_calls;
   /* Set by leave(). It interrupts a barrier or a finish that is blocked. */
   atomic_bool must_leave;
   /* Whether a thread has begun to finish or to leave. */
@@ -173,6 +175,7 @@ struct ticket {
   char *message;
   /* After a failure, the fate at each server. It is NULL if the fates are not known. */
   pslite_fate *fates;
+  int fate_count;
   /* A copy of the answer that the library allocated: the lengths, and then the values. */
   void *answer;
   size_t answer_size;

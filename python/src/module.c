@@ -114,10 +114,10 @@ static bool fill_module(PyObject *module) {
          PyModule_AddFunctions(module, snapshot_functions) == 0 &&
          PyModule_AddFunctions(module, table_functions) == 0 &&
          PyModule_AddFunctions(module, publishing_functions) == 0 &&
+         PyModule_AddFunctions(module, inspect_functions) == 0 &&
          PyModule_AddFunctions(module, exit_functions) == 0 &&
          PyModule_AddFunctions(module, host_functions) == 0 &&
          PyModule_AddIntConstant(module, "RESTORE", PSLITE_COMMAND_RESTORE) == 0 &&
-         PyModule_AddIntConstant(module, "ACCEPT_LOSS", PSLITE_COMMAND_ACCEPT_LOSS) == 0 &&
          PyModule_AddIntConstant(module, "EVERY_RANK", PSLITE_EVERY_RANK) == 0 &&
          PyModule_AddStringConstant(module, "version", pslite_version()) == 0;
 }

@@ -1,6 +1,8 @@
 /* Starts and ends a node, and keeps other calls away from a node that has ended. */
 #include "core.h"
 
+#include <pslite/compose.h>
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -51,8 +53,9 @@ bool node_enter(struct node *node, enum stage latest) {
 static void refuse_calls(void *context) {
   struct node *node = context;
   node->stage = STAGE_ENDED;
-  while (node->active_calls)
-    sleep_briefly();
+  for (; node->active_calls; sleep_briefly())
+    if (node->must_leave && node->uninterruptible_calls)
+      pslite_resign(node->handle, "it was interrupted");
 }
 
 /* Checks for Ctrl-C without running its signal handler. The interpreter runs the handler after the
@@ -278,6 +281,22 @@ static PyObject *barrier(PyObject *module, PyObject *arguments) {
   return PyErr_Occurred() ? NULL : check_status(status);
 }
 
+/* A server may call it while it finishes, from another thread or from a signal handler. */
+static PyObject *drain(PyObject *module, PyObject *arguments) {
+  struct node *node;
+  int rank;
+  if (!PyArg_ParseTuple(arguments, "O!i", node_type, &node, &rank) ||
+      !node_enter(node, STAGE_FINISHING))
+    return NULL;
+  struct blocked_call call = {node, INFINITY, innermost_call};
+  innermost_call = &call;
+  pslite_status status;
+  WITHOUT_GIL(status = pslite_drain(node->handle, rank));
+  innermost_call = call.outer;
+  node_exit(node);
+  return PyErr_Occurred() ? NULL : check_status(status);
+}
+
 static PyObject *rank_and_count(PyObject *module, PyObject *arguments) {
   struct node *node;
   unsigned role;
@@ -331,8 +350,8 @@ PyMethodDef node_functions[] = {{"new_node", new_node, METH_NOARGS, NULL},
                                 {"finish", finish, METH_VARARGS, NULL},
                                 {"has_ended", has_ended, METH_VARARGS, NULL},
                                 {"barrier", barrier, METH_VARARGS, NULL},
+                                {"drain", drain, METH_VARARGS, NULL},
                                 {"rank_and_count", rank_and_count, METH_VARARGS, NULL},
-
                                 {"stats", get_stats, METH_VARARGS, NULL},
                                 {0}};
 

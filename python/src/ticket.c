@@ -126,8 +126,9 @@ static void record_failure(struct ticket *ticket, pslite_status status, const ch
 
 /* Copies the fates, because the program may raise the failure after the node has ended. */
 static void copy_fates(struct ticket *ticket, pslite_ticket *handle) {
-  ticket->fates = calloc((size_t)ticket->node->server_count, sizeof *ticket->fates);
-  for (int server = 0; ticket->fates && server < ticket->node->server_count; server++)
+  ticket->fate_count = pslite_count(ticket->node->handle, PSLITE_SERVER);
+  ticket->fates = calloc((size_t)ticket->fate_count, sizeof *ticket->fates);
+  for (int server = 0; ticket->fates && server < ticket->fate_count; server++)
     if (pslite_get_fate(handle, server, &ticket->fates[server]) != PSLITE_OK)
       ticket->fates[server] = PSLITE_FATE_UNKNOWN;
 }
@@ -270,8 +271,9 @@ static const char *fate_name(pslite_fate fate) {
 
 /* Sets `error.fates` to a tuple with the name of the fate at each server. */
 static bool attach_fates(PyObject *error, const struct ticket *ticket) {
-  PyObject *fates = PyTuple_New(ticket->node->server_count);
-  for (int server = 0; fates && server < ticket->node->server_count; server++) {
+  int count = ticket->fate_count ? ticket->fate_count : ticket->node->server_count;
+  PyObject *fates = PyTuple_New(count);
+  for (int server = 0; fates && server < count; server++) {
     pslite_fate fate = ticket->fates ? ticket->fates[server] : PSLITE_FATE_UNKNOWN;
     PyObject *name = PyUnicode_InternFromString(fate_name(fate));
     if (!name || PyTuple_SetItem(fates, server, name) < 0)

@@ -5,14 +5,10 @@
 /* The values match Operation in _worker.py. */
 enum operation { OPERATION_PUSH, OPERATION_PULL, OPERATION_PUSH_PULL, OPERATION_ROUND };
 
-static int place_by_rank(void *context, uint64_t key, int server_count) {
-  return (int)(key % (uint64_t)server_count);
-}
-
 /* The order of the placements matches PlacementCode in _worker.py. */
 pslite_placement placement_of(unsigned code) {
   static const pslite_placement placements[] = {pslite_place_by_hash, pslite_place_by_range,
-                                                pslite_place_by_range32, place_by_rank};
+                                                pslite_place_by_range32};
   return placements[code % (sizeof placements / sizeof *placements)];
 }
 
@@ -30,6 +26,21 @@ static PyObject *place_keys(PyObject *module, PyObject *arguments) {
   for (size_t i = 0; i < key_count; i++)
     ranks[i] = place(NULL, keys[i], server_count);
   Py_RETURN_NONE;
+}
+
+static PyObject *accept_loss(PyObject *module, PyObject *arguments) {
+  struct node *node;
+  uint32_t app;
+  int server;
+  if (!PyArg_ParseTuple(arguments, "O!Ii", node_type, &node, &app, &server) ||
+      !node_enter(node, STAGE_RUNNING))
+    return NULL;
+  pslite_status status;
+  node->uninterruptible_calls++;
+  WITHOUT_GIL(status = pslite_accept_loss(node->handle, app, server));
+  node->uninterruptible_calls--;
+  node_exit(node);
+  return check_status(status);
 }
 
 /* Opens a worker or a group, and returns its address. */
@@ -185,6 +196,7 @@ static PyObject *wait_all(PyObject *module, PyObject *arguments) {
 }
 
 PyMethodDef worker_functions[] = {{"open", open_issuer, METH_VARARGS, NULL},
+                                  {"accept_loss", accept_loss, METH_VARARGS, NULL},
                                   {"place_keys", place_keys, METH_VARARGS, NULL},
                                   {"transfer", transfer, METH_VARARGS, NULL},
                                   {"collective", collective, METH_VARARGS, NULL},

@@ -14,12 +14,12 @@ class Job:
         self._pslite, self._installed = pslite, installed
         self.servers, self._processes, self._nodes = {}, [], []
 
-    def start(self, servers, *options, **settings):
+    def start(self, servers, *options, command=None, **settings):
         self.settings = job_settings(
             1, DMLC_ROLE="worker", DMLC_NUM_SERVER=servers, PSLITE_JOB_ID="test", **settings
         )
         for rank in range(servers):
-            self.serve(rank, *options)
+            self.serve(rank, *options, command=command)
         self.node = self._pslite.start(**self.settings, PSLITE_RANK=0)
         self._nodes.append(self.node)
         return self.node

@@ -41,18 +41,22 @@ def test_a_guest_uses_sums_and_tables_until_the_job_ends(pslite, node_and_guest)
 
 def test_a_handler_chooses_to_serve_guests(pslite, node_and_guest):
     node, guest = node_and_guest
-    seen = queue.Queue()
+    seen, ranks_without_guests = queue.Queue(), []
 
     def handle(request):
         seen.put(request.worker)
         request.reply()
 
-    node.serve(handle, 1)
+    node.serve(handle, 1, guests=False)
+    node.serve(handle, 3, worker_changed=lambda rank, _: ranks_without_guests.append(rank))
     node.serve(handle, 2, guests=True, worker_changed=lambda *change: seen.put(change))
-    with pytest.raises(pslite.Error, match="guests=True"):
+    with pytest.raises(pslite.Error, match="guests=False"):
         guest.worker(1).push([0], ONES).wait()
-    guest.worker(2).push([0], ONES).wait()
+    for app in (2, 3):
+        guest.worker(app).push([0], ONES).wait()
     assert node.count(pslite.Role.GUEST) == 1
     guest.finish()
-    assert [seen.get(timeout=PATIENCE) for _ in range(2)] == [1, (1, "finished")]
+    assert [seen.get(timeout=PATIENCE) for _ in range(3)] == [1, 1, (1, "finished")]
     assert node.count(pslite.Role.GUEST) == 0
+    node.finish()
+    assert 1 not in ranks_without_guests

@@ -30,7 +30,7 @@ static void check_admission(struct served *served, const struct wire_message *wi
       !(served->service->flags & PSLITE_SERVE_GUESTS))
     failure_format(&served->failure, PSLITE_REJECTED,
                    "the handler of application %u serves no guests. To allow them, give "
-                   "pslite_serve the flag PSLITE_SERVE_GUESTS (in Python, guests=True)",
+                   "pslite_serve the flag PSLITE_SERVE_GUESTS (in Python, remove guests=False)",
                    wire->app);
   if (UNLIKELY(server_link_of(served->link)->unanswered > lane->max_unanswered) &&
       served->link->peer->role != PSLITE_SERVER)

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-pytest.register_assert_rewrite("faults.process", "faults.job", "faults.chaos")
+pytest.register_assert_rewrite(
+    "faults.process", "faults.job", "faults.chaos", "faults.load", "faults.checker"
+)
 
 _results = {}  # for each case, what came of it on each van
 
@@ -14,13 +16,18 @@ def _case_of(item):
     return getattr(getattr(item, "function", None), "case", None)
 
 
+def _is_skipped(item):
+    needs_full = item.get_closest_marker("full") and not os.environ.get("PSLITE_TEST_FULL")
+    return needs_full or item.get_closest_marker("skip")
+
+
 @pytest.fixture(scope="module")
 def runs(request):
     """A future for each selected case of the module."""
     items = [
         item
         for item in request.session.items
-        if _case_of(item) and item.module is request.module and not item.get_closest_marker("skip")
+        if _case_of(item) and item.module is request.module and not _is_skipped(item)
     ]
     pool = ThreadPoolExecutor(int(os.environ.get("PSLITE_TEST_JOBS") or 4))
     yield {item: pool.submit(_case_of(item).run, item.callspec.params["van"]) for item in items}

@@ -7,7 +7,17 @@ from pathlib import Path
 
 from ports import held_port
 
-from faults.process import ALL_REDUCE, BROADCAST, PACE, ROLES, ROUND, Node, assert_fails, assert_ok
+from faults.process import (
+    ALL_REDUCE,
+    BROADCAST,
+    PACE,
+    PROGRAM,
+    ROLES,
+    ROUND,
+    Node,
+    assert_fails,
+    assert_ok,
+)
 from faults.stalls import start_watching
 
 HOST = os.environ.get("PSLITE_TEST_HOST") or "127.0.0.1"
@@ -63,7 +73,7 @@ class Job:
                 for node in self.launched:
                     node.destroy()
         if isinstance(error, Exception):
-            told = "\n".join(node.describe() for node in self.launched[-10:])
+            told = "\n".join(node.describe() for node in self.launched[-12:])
             raise JobError(f"{error}\n{told}") from error
 
     def free_port(self):
@@ -75,11 +85,17 @@ class Job:
     def configure(self, servers=1, workers=1, **settings):
         self.settings |= {"DMLC_NUM_SERVER": servers, "DMLC_NUM_WORKER": workers} | settings
 
-    def launch(self, role, prefix=(), **settings):
+    def launch(self, role, prefix=(), command=(PROGRAM,), **settings):
         """A setting of None is left out."""
-        node = Node(role, self.settings | {"DMLC_ROLE": role} | settings, prefix)
+        node = Node(role, self.settings | {"DMLC_ROLE": role} | settings, prefix, command)
         self.launched.append(node)
         return node
+
+    def forget_ended(self, but_last=3):
+        """Forgets nodes that have been checked, so that a failure describes those that matter."""
+        ended = [node for node in self.launched if node.process.returncode is not None]
+        for node in ended[:-but_last]:
+            self.launched.remove(node)
 
     def connect(self, **settings):
         """Starts a guest, which is told neither the counts nor the job's id."""

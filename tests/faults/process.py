@@ -23,11 +23,11 @@ NEVER_ANSWER = -1
 ALL_REDUCE, BROADCAST, ROUND = range(3)
 
 
-def wait_until(condition, what):
+def wait_until(condition, what, pause=0.02):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
 
 
 def assert_ok(event):
@@ -53,7 +53,7 @@ def descriptors_of(process):
 
 
 class Node:
-    def __init__(self, role, settings, prefix=()):
+    def __init__(self, role, settings, prefix=(), command=(PROGRAM,)):
         self.role = role
         self.rank = None
         self.settings = settings
@@ -64,8 +64,9 @@ class Node:
         self._changed = threading.Condition()
         self._silent = False
         kept = {k: v for k, v in os.environ.items() if k in INHERITED or k.endswith("SAN_OPTIONS")}
+        self.inherited = kept
         self.process = subprocess.Popen(
-            [*prefix, PROGRAM],
+            [*prefix, *command],
             env=kept | {name: str(value) for name, value in settings.items() if value is not None},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -90,7 +91,7 @@ class Node:
                 event = {"event": "cut short" if self.killed else "violation", "message": line}
             with self._changed:
                 self._unread.append(event)
-                if event["event"] != "progress":
+                if event["event"] not in ("progress", "shards"):
                     self.events.append(event)
                 self._changed.notify_all()
         with self._changed:
@@ -179,6 +180,11 @@ class Node:
         wait_until(self._is_stopped, f"{self} is stopped")
         return when
 
+    def has_exited(self):
+        """It does not reap the process, whose number therefore stays its own."""
+        flags = os.WEXITED | os.WNOWAIT | os.WNOHANG
+        return self.process.returncode is not None or os.waitid(os.P_PID, self.process.pid, flags)
+
     def _is_stopped(self):
         states = (path.read_text().rsplit(")", 1)[1] for path in self.proc.glob("task/*/stat"))
         return all(state.split()[0] == "T" for state in states)
@@ -209,8 +215,7 @@ class Node:
         """Ends the process and any child. Until it is reaped, nobody else can have its number."""
         if self.process.returncode is None:
             deadline = time.monotonic() + grace
-            flags = os.WEXITED | os.WNOWAIT | os.WNOHANG
-            while time.monotonic() < deadline and not os.waitid(os.P_PID, self.process.pid, flags):
+            while time.monotonic() < deadline and not self.has_exited():
                 time.sleep(0.005)
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()

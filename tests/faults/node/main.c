@@ -1,8 +1,6 @@
 /* The orders. Each is a word and up to five numbers, and is answered by an event of that name. */
 #include "node.h"
 
-#include <netinet/in.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #define MOST_TICKETS 4096
@@ -14,12 +12,6 @@ static pslite_ticket *tickets[MOST_TICKETS]; /* from `send`, until `wait` */
 static size_t ticket_count;
 static uint64_t key_of_sent;
 static char zeros[LARGEST_PUSH];
-
-static void answer(const char *order, pslite_status status) {
-  report_begin(order);
-  report_status(status);
-  report_end();
-}
 
 static void peer_changed(void *context, unsigned role, int rank, pslite_peer_state state) {
   (void)context;
@@ -161,33 +153,6 @@ static void order_peer(const long *numbers) {
   report_end();
 }
 
-static bool is_data_socket(int fd, long scheduler_port) {
-  union {
-    struct sockaddr any;
-    struct sockaddr_in ip; /* the port lies at the same place for IPv6 */
-    struct sockaddr_storage room;
-  } peer = {0};
-  socklen_t size = sizeof peer;
-  if (getpeername(fd, &peer.any, &size) != 0)
-    return false;
-  if (peer.any.sa_family != AF_UNIX)
-    return ntohs(peer.ip.sin_port) != scheduler_port;
-  /* A socket pair within the process has no name at either end. */
-  socklen_t own_size = sizeof peer;
-  return size > sizeof(sa_family_t) ||
-         (getsockname(fd, &peer.any, &own_size) == 0 && own_size > sizeof(sa_family_t));
-}
-
-/* cut SCHEDULER_PORT: shuts down this process's data sockets behind the library's back. */
-static void order_cut(const long *numbers) {
-  int64_t count = 0;
-  for (int fd = STDERR_FILENO + 1; fd < 1024; fd++)
-    count += is_data_socket(fd, numbers[0]) && shutdown(fd, SHUT_RDWR) == 0;
-  report_begin("cut");
-  report_number("count", count);
-  report_end();
-}
-
 /* Returns how many calls in a forked child failed to say that it is one. */
 static int call_as_child(void) {
   pslite_transfer transfer = {.struct_size = sizeof transfer, .keys = &key_of_sent, .key_count = 1};
@@ -246,33 +211,18 @@ static void order_leave(const long *numbers) {
   node = NULL;
 }
 
-static void obey(char *line) {
-  static const struct {
-    const char *word;
-    void (*run)(const long *numbers);
-  } orders[] = {{"send", order_send},         {"wait", order_wait},
-                {"handled", order_handled},   {"traffic", order_traffic},
-                {"progress", order_progress}, {"barrier", order_barrier},
-                {"command", order_command},   {"peer", order_peer},
-                {"cut", order_cut},           {"open", order_open},
-                {"begin", order_begin},       {"end", order_end},
-                {"fork", order_fork},         {"finish", order_finish},
-                {"leave", order_leave},       {"depart", order_depart},
-                {"guests", order_guests},     {"communicator", order_communicator},
-                {"repeat", order_repeat},     {"meet", order_meet},
-                {"message", order_message}};
-  long numbers[5];
-  char *end_of_word = line + strcspn(line, " \n"), *rest = end_of_word;
-  for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
-    numbers[i] = strtol(rest, &rest, 10);
-  *end_of_word = '\0';
-  for (size_t i = 0; i < sizeof orders / sizeof *orders; i++)
-    if (strcmp(orders[i].word, line) == 0) {
-      orders[i].run(numbers);
-      return;
-    }
-  report_violation("there is no order \"%s\"", line);
-}
+static const struct order orders[] = {
+    {"send", order_send},         {"wait", order_wait},
+    {"handled", order_handled},   {"traffic", order_traffic},
+    {"progress", order_progress}, {"barrier", order_barrier},
+    {"command", order_command},   {"peer", order_peer},
+    {"cut", order_cut},           {"open", order_open},
+    {"begin", order_begin},       {"end", order_end},
+    {"fork", order_fork},         {"finish", order_finish},
+    {"leave", order_leave},       {"depart", order_depart},
+    {"guests", order_guests},     {"communicator", order_communicator},
+    {"repeat", order_repeat},     {"meet", order_meet},
+    {"message", order_message},   {0}};
 
 static void start(void) {
   pslite_options options = {.struct_size = sizeof options, .peer_changed = peer_changed};
@@ -298,7 +248,7 @@ int main(void) {
   char line[256];
   start();
   while (node && fgets(line, sizeof line, stdin))
-    obey(line);
+    obey(orders, line);
   if (node)
     order_leave(NULL);
   return 0;

@@ -45,6 +45,16 @@ void report_end(void);
 __attribute__((format(printf, 1, 2))) void report_violation(const char *format, ...);
 void require_ok(pslite_status status);
 
+struct order {
+  const char *word; /* NULL ends a table of orders */
+  void (*run)(const long *numbers);
+};
+
+void obey(const struct order *orders, char *line);
+void answer(const char *order, pslite_status status);
+/* cut SCHEDULER_PORT: shuts down this process's data sockets behind the library's back. */
+void order_cut(const long *numbers);
+
 uint32_t own_incarnation(pslite_node *node);
 
 /* Sets the handlers that the node's roles call for. */

@@ -28,6 +28,7 @@ from .model import (
 from .paths import PATHS
 from .publishing import PUBLISHING
 from .rails import RAILS
+from .resizing import RESIZING
 from .scenarios import PS_LITE_SPARSE, growth, scenario
 from .small import SMALL
 from .snapshots import SNAPSHOTS
@@ -201,6 +202,7 @@ CASES = (
     *EMBEDDING_TABLES,
     *SNAPSHOTS,
     *PUBLISHING,
+    *RESIZING,
     *SMALL,
     rdma("rdma-round-trip", "pushpull", 64, 1, LATENCY, 1 / 1.5),
     rdma("rdma-push-1MiB", "push", MIB, 8, BANDWIDTH, 0.9),

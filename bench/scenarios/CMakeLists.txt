@@ -7,3 +7,5 @@ foreach(name footprint handlers overlap passing priority publish sparse transfer
 endforeach()
 
 add_executable(long-path long_path.c)
+add_executable(summing-load summing_load.c)
+target_link_libraries(summing-load PRIVATE throughput_work pslite)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -149,6 +150,15 @@ def test_a_figure_beyond_its_bound_is_missed():
 def test_a_scenario_is_verified_and_gives_its_figure(build, name, figure):
     work = Work("push", 40000, 2, servers=2, program=f"scenario-{name}")
     assert figure in scenario("tcp").measure(Setup(build), work, 0.02)
+
+
+@pytest.mark.parametrize(
+    "name", ["replicated-sparse", pytest.param("join-pause", marks=pytest.mark.full)]
+)
+def test_the_load_on_summing_servers_is_verified(build, name):
+    case = BY_NAME[name]
+    work = replace(case.work, size=4096 if name == "replicated-sparse" else 1 << 20, inflight=2)
+    assert case.metric.key in case.subjects[0].measure(Setup(build), work, 0.02)
 
 
 @pytest.mark.parametrize("van", ["tcp", "zmq"])

@@ -43,7 +43,11 @@ static pslite_status open_peers(void *context, struct transport **peers, struct 
     return status;
   atomic_store(&node->peers, *peers);
   const struct control_job *job = node->job;
-  return transport_start(*peers, job->self.server_rank, job->self.incarnation, job->secret, error);
+  status =
+      transport_start(*peers, job->self.server_rank, job->self.incarnation, job->secret, error);
+  if (status == PSLITE_OK)
+    transport_add_companion(node->server, *peers);
+  return status;
 }
 
 static void report(void *context, const struct shard_report *made) {
@@ -107,16 +111,17 @@ void shard_keeping_stop(pslite_node *node) {
 
 void shard_keeping_close(pslite_node *node) {
   struct transport *peers = atomic_load(&node->peers);
-  if (peers) {
+  if (peers)
     transport_close(peers);
-    transport_stop(peers);
-  }
   if (node->keeper)
     keeper_close(node->keeper);
 }
 
 void shard_keeping_destroy(pslite_node *node) {
-  transport_destroy(atomic_load(&node->peers));
+  struct transport *peers = atomic_load(&node->peers);
+  if (peers)
+    transport_stop(peers);
+  transport_destroy(peers);
   keeper_destroy(node->keeper);
   free(node->shard_keeping);
 }

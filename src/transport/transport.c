@@ -166,6 +166,14 @@ void transport_recall(struct transport *transport) {
     driver_recall(&transport->lanes[0]->driver);
 }
 
+void transport_add_companion(struct transport *server, struct transport *client) {
+  for (unsigned i = 0; i < server->lane_count; i++) {
+    struct driver *driver = &server->lanes[i]->driver;
+    driver->companion_calls = &client->lanes[i]->counters.open;
+    atomic_store(&driver->companion, &client->lanes[i]->driver);
+  }
+}
+
 void transport_poll(struct transport *transport) {
   if (transport->lane_count == 1)
     driver_poll(&transport->lanes[0]->driver);

@@ -50,6 +50,10 @@ void transport_wake_waiter(struct transport *transport);
 void transport_lend(struct transport *transport, bool (*done)(void *context), void *context);
 void transport_recall(struct transport *transport);
 
+/* Lets each lane of a server drive the same lane of a client, while that has calls in flight. Stop
+ * the client only after the server. */
+void transport_add_companion(struct transport *server, struct transport *client);
+
 /* Does the work that is due now, unless another thread is doing it. */
 void transport_poll(struct transport *transport);
 

@@ -55,27 +55,112 @@ static bool prepare_to_sleep(struct loop *loop, const struct wait_condition *con
   return !atomic_load(&loop->has_news) && !is_met(condition);
 }
 
-static void sleep_until_work(struct loop *loop, const struct wait_condition *condition) {
-  struct pollfd fds[MAX_VANS + 1];
-  int64_t until =
-      clock_earlier(condition->deadline, loop->timers.first ? loop->timers.first->key : NEVER);
-  if (!prepare_to_sleep(loop, condition, fds, &until)) {
-    atomic_store(&loop->is_asleep, false);
-    loop->next_thorough_poll = 0;
-    return;
-  }
-  unsigned count = loop->endpoint_count;
-  struct timespec timeout = clock_timespec(until > loop->now ? until - loop->now : 0);
+static bool try_become_driver(struct loop *loop, enum loop_driver kind) {
+  enum loop_driver none = DRIVER_NONE;
+  if (!atomic_compare_exchange_strong(&loop->driver, &none, kind))
+    return false;
+  if (atomic_load(&loop->is_lent) != (kind == DRIVER_LENT_THREAD))
+    atomic_store(&loop->is_lent, kind == DRIVER_LENT_THREAD);
+  return true;
+}
+
+static void wake_own_thread(struct driver *driver) {
+  if (atomic_load(&driver->awaits_turn_end))
+    wakeup_all(&driver->loop->standby);
+}
+
+/* Returns the companion if it has calls in flight and this thread has become its driver. If its own
+ * thread drives it, that thread is asked to stand by. */
+static struct driver *take_companion(struct driver *driver) {
+  struct driver *companion = atomic_load(&driver->companion);
+  if (!companion || !atomic_load(driver->companion_calls))
+    return NULL;
+  if (try_become_driver(companion->loop, DRIVER_LENT_THREAD))
+    return companion;
+  if (!atomic_exchange(&companion->is_wanted, true))
+    loop_wake(companion->loop);
+  return NULL;
+}
+
+/* The companion's lock is held, and is released. */
+static void leave_companion(struct driver *companion) {
+  companion->loop->needs_driver = false;
+  atomic_store(&companion->loop->driver, DRIVER_NONE);
+  loop_unlock(companion->loop);
+  atomic_fetch_add(&companion->turns, 1);
+  wake_own_thread(companion);
+}
+
+/* The companion's callbacks may post to this loop, so its lock is released meanwhile. */
+OUT_OF_LINE static bool pass_companion(struct driver *driver) {
+  struct driver *companion = take_companion(driver);
+  if (!companion)
+    return false;
+  struct loop *loop = loop_driven = companion->loop;
+  driver->loop->companion = loop;
+  driver->loop->needs_driver = false;
+  loop_unlock(driver->loop);
+  loop_lock(loop);
+  bool worked = loop_pass(loop);
+  while (loop->callbacks.first || loop->deferred.first)
+    (void)loop_pass(loop);
+  leave_companion(companion);
+  loop_driven = driver->loop;
+  loop_lock(driver->loop);
+  return worked;
+}
+
+/* These three frame a sleep of one loop. The first returns false if there is work already, and the
+ * second releases the lock. */
+static bool begin_sleep(struct loop *loop, const struct wait_condition *condition,
+                        struct pollfd *fds, int64_t *until) {
+  *until = clock_earlier(*until, loop->timers.first ? loop->timers.first->key : NEVER);
+  if (prepare_to_sleep(loop, condition, fds, until))
+    return true;
+  atomic_store(&loop->is_asleep, false);
+  loop->next_thorough_poll = 0;
+  return false;
+}
+
+static nfds_t release_for_sleep(struct loop *loop) {
+  nfds_t count = loop->endpoint_count + 1;
   loop->needs_driver = false;
   loop_unlock(loop);
-  if (ppoll(fds, count + 1, until == NEVER ? NULL : &timeout, NULL) > 0 && fds[count].revents) {
-    eventfd_t wakeups;
+  return count;
+}
+
+static void end_sleep(struct loop *loop, const struct pollfd *fds, nfds_t count) {
+  eventfd_t wakeups;
+  if (fds[count - 1].revents)
     (void)eventfd_read(loop->wakeup_fd, &wakeups);
-  }
   atomic_store(&loop->is_asleep, false);
   loop_lock(loop);
-  for (unsigned i = 0; i < count; i++)
+  for (nfds_t i = 0; i + 1 < count; i++)
     loop->endpoints[i]->is_woken = fds[i].revents || fds[i].fd < 0;
+}
+
+/* A companion that has calls in flight sleeps in the same call. */
+static void sleep_until_work(struct driver *driver, const struct wait_condition *condition) {
+  struct loop *loop = driver->loop;
+  struct pollfd fds[2 * (MAX_VANS + 1)];
+  int64_t until = condition->deadline, now = loop->now;
+  if (!begin_sleep(loop, condition, fds, &until))
+    return;
+  nfds_t count = release_for_sleep(loop), companion_count = 0;
+  struct driver *companion = take_companion(driver);
+  if (companion) {
+    loop_lock(companion->loop);
+    if (begin_sleep(companion->loop, condition, fds + count, &until))
+      companion_count = release_for_sleep(companion->loop);
+  }
+  struct timespec timeout = clock_timespec(until > now ? until - now : 0);
+  if (!companion || companion_count)
+    (void)ppoll(fds, count + companion_count, until == NEVER ? NULL : &timeout, NULL);
+  if (companion_count)
+    end_sleep(companion->loop, fds + count, companion_count);
+  if (companion)
+    leave_companion(companion);
+  end_sleep(loop, fds, count);
 }
 
 static void check_for_preemption(struct driver *driver) {
@@ -116,15 +201,6 @@ static int64_t time_to_poll(struct driver *driver) {
   return loop->now < driver->no_polling_until ? 0 : driver->poll_time;
 }
 
-static bool try_become_driver(struct loop *loop, enum loop_driver kind) {
-  enum loop_driver none = DRIVER_NONE;
-  if (!atomic_compare_exchange_strong(&loop->driver, &none, kind))
-    return false;
-  if (atomic_load(&loop->is_lent) != (kind == DRIVER_LENT_THREAD))
-    atomic_store(&loop->is_lent, kind == DRIVER_LENT_THREAD);
-  return true;
-}
-
 /* Runs after try_become_driver has succeeded, and gives that role up at its end. */
 static void drive(struct driver *driver, const struct wait_condition *condition) {
   struct loop *loop = driver->loop;
@@ -135,6 +211,8 @@ static void drive(struct driver *driver, const struct wait_condition *condition)
   for (;;) {
     bool worked = is_spinning ? loop_pass_again(loop) : loop_pass(loop);
     is_spinning = false;
+    if (UNLIKELY(atomic_load(&driver->companion)))
+      worked |= pass_companion(driver);
     if (worked && has_slept)
       adapt_poll_time(driver, loop->flushed_at - idle_since);
     if (is_met(condition) || loop->now >= condition->deadline)
@@ -154,7 +232,7 @@ static void drive(struct driver *driver, const struct wait_condition *condition)
     } else if (idle_time < poll_time) {
       yield(driver);
     } else {
-      sleep_until_work(loop, condition);
+      sleep_until_work(driver, condition);
       has_slept = true;
     }
   }
@@ -170,7 +248,8 @@ static void drive(struct driver *driver, const struct wait_condition *condition)
 
 static bool should_hand_over(void *context) {
   struct driver *driver = context;
-  return atomic_load(&driver->waiters) || atomic_load(&driver->is_stopping);
+  return atomic_load(&driver->waiters) || atomic_load(&driver->is_stopping) ||
+         atomic_load(&driver->is_wanted);
 }
 
 /* Returns when no caller seems to be about to drive. */
@@ -214,6 +293,7 @@ static void *run_thread(void *context) {
   while (!atomic_load(&driver->is_stopping)) {
     if (!atomic_load(&driver->waiters) && try_become_driver(driver->loop, DRIVER_OWN_THREAD)) {
       drive(driver, &(struct wait_condition){should_hand_over, driver, NEVER});
+      atomic_store(&driver->is_wanted, false);
       atomic_store(&driver->loop->is_urged, false);
     }
     stand_by(driver);
@@ -261,11 +341,6 @@ static bool await_turn(struct driver *driver, enum loop_driver kind,
   }
   atomic_fetch_sub(&driver->waiters, 1);
   return is_driver;
-}
-
-static void wake_own_thread(struct driver *driver) {
-  if (atomic_load(&driver->awaits_turn_end))
-    wakeup_all(&driver->loop->standby);
 }
 
 void driver_wait(struct driver *driver, const struct wait_condition *condition) {

@@ -3,7 +3,10 @@
  * In a transport with one lane, a caller who waits for a request drives the loop itself, so a round
  * trip wakes no thread. The loop's own thread takes over when no caller has waited for a while.
  * A thread that the application lends drives in place of the own thread, and gives way to a waiter.
- * With several lanes, their own threads do all the driving. */
+ * With several lanes, their own threads do all the driving.
+ *
+ * A driver may have a companion, which is the loop by which its handlers' changes go to other
+ * servers. While that has calls in flight, the same thread drives both, as if it had been lent. */
 #ifndef PSLITE_TRANSPORT_LOOP_DRIVER_H
 #define PSLITE_TRANSPORT_LOOP_DRIVER_H
 
@@ -22,6 +25,10 @@ struct driver {
   atomic_bool awaits_turn_end; /* the own thread sleeps until a waiter stops driving */
   atomic_uint waiters;         /* callers who would like to drive */
   atomic_uint turns;           /* how many times a waiter has stopped driving */
+
+  atomic_bool is_wanted; /* the own thread should stand by once, for the sake of a companion */
+  struct driver *_Atomic companion;
+  const atomic_uint_fast64_t *companion_calls; /* is set before `companion` */
 
   /* The thread that is driving uses these, to decide how long to poll. */
   int64_t poll_time;

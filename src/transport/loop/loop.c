@@ -190,6 +190,11 @@ void loop_announce_news(struct loop *loop) {
 void loop_join_burst(struct loop *loop, const struct van_ops *van, size_t unflushed_size) {
   bool has_driver = atomic_load(&loop->driver) != DRIVER_NONE;
   bool is_lent = atomic_load(&loop->is_lent);
+  /* A handler of the loop whose companion this is has sent the frame, and a pass will follow. */
+  if (is_lent && !has_driver && loop_driven && loop_driven->companion == loop) {
+    loop->may_delay_flush = !loop_driven->has_slow_callbacks && unflushed_size < BURST_SIZE;
+    return;
+  }
   /* A driver that is in a callback may block there. And on a van with a reach, a flush costs less
    * than waking the driver, or than making the peer wait for a lent thread. */
   if (loop->is_in_callbacks || ((has_driver || is_lent) && van->reach))

@@ -62,6 +62,7 @@ struct loop {
   unsigned clock_stride, clock_skips;
   int64_t next_thorough_poll;
   struct task_queue after_callbacks;
+  const struct loop *companion; /* that it has driven too (see driver.h), or NULL */
 
   /* The lock guards the rest. */
   const struct loop_ops *ops;

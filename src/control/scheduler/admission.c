@@ -281,7 +281,8 @@ static void review_guest(struct scheduler *scheduler, struct member_record *cand
 
 static void take_place(struct scheduler *scheduler, struct member_record *candidate) {
   struct error error = {0};
-  if (scheduler->moves.planner.replicas > 1 && moves_check_threads(scheduler, candidate, &error)) {
+  if (scheduler->moves.planner.replicas > 1 &&
+      move_rules_check_threads(scheduler, candidate, &error)) {
     admission_refuse(scheduler, candidate->connection, candidate->node.host, error.text);
     return;
   }

@@ -66,7 +66,8 @@ static pslite_status check_other_servers(const struct scheduler *scheduler,
     return FAIL(error, PSLITE_REFUSED,
                 "it is the last server that could hold its shards.\n"
                 "  Add another one first: pslite serve --join");
-  return job_owned_shards(scheduler, server) ? moves_check_placement(scheduler, error) : PSLITE_OK;
+  return job_owned_shards(scheduler, server) ? move_rules_check_placement(scheduler, error)
+                                             : PSLITE_OK;
 }
 
 static pslite_status check_request(struct scheduler *scheduler, const struct member_record *server,
@@ -79,8 +80,8 @@ static pslite_status check_request(struct scheduler *scheduler, const struct mem
   if (workers->size &&
       workers->in_state[RECORD_FINISHING] + workers->in_state[RECORD_LOST] == workers->size)
     return FAIL(error, PSLITE_REFUSED, "the job is ending, since no worker is working any more");
-  moves_forget_failures(scheduler);
-  pslite_status status = moves_check_threads(scheduler, server, error);
+  plans_forget_all_failures(scheduler);
+  pslite_status status = move_rules_check_threads(scheduler, server, error);
   return status ? status : check_other_servers(scheduler, server, error);
 }
 
@@ -131,7 +132,7 @@ void drains_on_request(struct scheduler *scheduler, struct connection *connectio
     log_write(scheduler->log, PSLITE_LOG_INFO, "draining %s", node_info_name(&server->node).text);
     tell_server(scheduler, server, PSLITE_OK, NULL);
   }
-  moves_review(scheduler);
+  scheduler->moves.is_review_due = true;
 }
 
 void drains_on_loss(struct scheduler *scheduler, struct member_record *server) {
@@ -173,11 +174,11 @@ static void review(struct scheduler *scheduler, struct member_record *server) {
   if (check_other_servers(scheduler, server, &error)) {
     refuse(scheduler, server, &error);
     moves->is_plan_due |= planner_withdraw(&moves->planner, (uint32_t)rank);
-    moves_review(scheduler);
+    moves->is_review_due = true;
     return;
   }
   if (job_owned_shards(scheduler, server) || moves->planner.servers[rank].followed ||
-      moves->has_news)
+      moves->has_news || moves->is_plan_due)
     return;
   const struct member_record *router =
       find_router(scheduler, moves->planner.map->ranks[rank].oldest_epoch);

@@ -115,7 +115,6 @@ void guests_introduce(struct scheduler *scheduler, struct member_record *server)
 void guests_remove(struct scheduler *scheduler, struct member_record *record, bool has_finished) {
   tell_servers(scheduler, record,
                has_finished ? CTL__GUEST__CHANGE__FINISHED : CTL__GUEST__CHANGE__LOST);
-  disputes_forget(scheduler, record);
   scheduler->guests.slots[record->index] = NULL;
   scheduler->guests.count--;
   job_free_record(record);

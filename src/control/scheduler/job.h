@@ -191,8 +191,8 @@ struct moves {
   int64_t changed_at;    /* when the map last changed, in awake time */
   uint64_t seal_version; /* of the plan that sealed the givers; 0 while they are not sealed */
   int64_t sealed_at;
-  bool is_held;    /* more losses are about to be announced, so no step is taken */
-  bool has_warned; /* that there is no server for replicas */
+  bool is_review_due;                       /* something has happened that may allow a step */
+  bool has_warned;                          /* that there is no server for replicas */
   char fixed_placement[PLACEMENT_CAPACITY]; /* a declared one that rules moves out, or "" */
   struct list drain_requests; /* of the connections of programs that wait for a drain */
   const struct member_record *last_router; /* a node whose epoch a drain awaits; only compared */
@@ -362,38 +362,50 @@ struct member_record *succession_find_predecessor(struct scheduler *scheduler,
 pslite_status succession_admit(struct scheduler *scheduler, struct member_record *predecessor,
                                struct member_record *candidate, struct error *error);
 
-/* ---- moves.c: carrying the planner's decisions out ---- */
-
-/* Makes the first plan of a job that has replicas. Call it before the first roster is sent. */
-void moves_start(struct scheduler *scheduler);
-
-/* Sends a server the current plan, if there is one. */
-void moves_introduce(struct scheduler *scheduler, struct member_record *record);
+/* ---- move_rules.c ---- */
 
 /* Fail unless shards can move in this job, or unless the servers all have `server`'s threads. */
-pslite_status moves_check_placement(const struct scheduler *scheduler, struct error *error);
-pslite_status moves_check_threads(const struct scheduler *scheduler,
-                                  const struct member_record *server, struct error *error);
+pslite_status move_rules_check_placement(const struct scheduler *scheduler, struct error *error);
+pslite_status move_rules_check_threads(const struct scheduler *scheduler,
+                                       const struct member_record *server, struct error *error);
 
 /* Notes a declared placement, or fails if it is too late for that one. */
-pslite_status moves_accept_placement(struct scheduler *scheduler, const char *placement,
-                                     struct error *error);
+pslite_status move_rules_accept_placement(struct scheduler *scheduler, const char *placement,
+                                          struct error *error);
+
+/* ---- plans.c: what the nodes are told of the shards ---- */
+
+/* Makes the first plan of a job that has replicas. Call it before the first roster is sent. */
+void plans_start(struct scheduler *scheduler);
+
+/* Sends a server the current plan, if there is one. */
+void plans_introduce(struct scheduler *scheduler, struct member_record *record);
+
+/* A new map makes a new plan due. No server may be introduced between the two. */
+void plans_publish_map(struct scheduler *scheduler);
+void plans_publish_plan(struct scheduler *scheduler);
+
+/* Tells the planner which servers it may use now. */
+void plans_describe_servers(struct scheduler *scheduler);
+void plans_warn_of_single_server(struct scheduler *scheduler);
+
+/* Give servers that have failed to copy or to hand over another try at the next review. */
+void plans_forget_failures(struct server_progress *progress);
+void plans_forget_all_failures(struct scheduler *scheduler);
+
+/* Takes a server that is gone out of the plan, and publishes the map if that has changed. Adds to
+ * `message` what has become of its shards. */
+void plans_remove_server(struct scheduler *scheduler, struct member_record *server,
+                         struct error *message);
+
+/* ---- moves.c: carrying the planner's decisions out. Each of these may dismiss a joiner. ---- */
 
 bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
                      const Ctl__ShardReport *report);
-
-/* Takes a server that is gone out of the plan, and publishes the map if that has changed. Adds to
- * `message` what has become of its shards. Call moves_review when the nodes have heard of the loss.
- */
-void moves_remove_server(struct scheduler *scheduler, struct member_record *server,
-                         struct error *message);
-
-/* Gives the servers that have failed to copy or to hand over another try at the next review. */
-void moves_forget_failures(struct scheduler *scheduler);
-
-/* Takes every step that is due. It may dismiss servers. */
-void moves_review(struct scheduler *scheduler);
 void moves_tick(struct scheduler *scheduler);
+
+/* Takes every step that is due. scheduler.c calls it whenever `is_review_due` has been set. */
+void moves_review(struct scheduler *scheduler);
 
 /* ---- drains.c: servers that give their shards away and leave ---- */
 
@@ -483,7 +495,8 @@ bool guests_restore(struct scheduler *scheduler, struct member_record *record);
 /* Tells a new server of the guests that are present. */
 void guests_introduce(struct scheduler *scheduler, struct member_record *server);
 
-/* Tells the servers that a guest has gone, and frees its record. It has no connection any more. */
+/* Tells the servers that a guest has gone, and frees its record. It has no connection and no
+ * dispute any more. */
 void guests_remove(struct scheduler *scheduler, struct member_record *record, bool has_finished);
 void guests_free(struct scheduler *scheduler);
 

@@ -25,22 +25,22 @@ void liveness_record_loss(struct scheduler *scheduler, struct member_record *rec
 /* The nodes hear of the new map first, then of the loss, and then the servers of the new plan. */
 static void announce_loss(struct scheduler *scheduler, struct member_record *record,
                           struct error *message) {
+  disputes_forget(scheduler, record);
   Ctl__Loss loss = CTL__LOSS__INIT;
   loss.is_unplanned = !record->node.departed;
   if (record->node.roles & PSLITE_SERVER)
-    moves_remove_server(scheduler, record, message);
+    plans_remove_server(scheduler, record, message);
   liveness_record_loss(scheduler, record, message->text);
   loss.server_rank = record->node.server_rank;
   loss.worker_rank = record->node.worker_rank;
   loss.departed = record->node.departed;
   loss.text = message->text;
   job_broadcast(scheduler, EVERY_ROLE | PSLITE_GUEST, TO_NODE(LOST, lost, &loss));
-  disputes_forget(scheduler, record);
   relay_forget(scheduler, record);
   barriers_withdraw(scheduler, record);
   if (record->node.roles & PSLITE_SERVER) {
     drains_on_loss(scheduler, record);
-    moves_review(scheduler);
+    scheduler->moves.is_review_due = true;
   }
   barriers_settle(scheduler);
 }
@@ -56,6 +56,7 @@ void liveness_lose(struct scheduler *scheduler, struct member_record *record, co
     scheduler_leave(scheduler, reason);
     return;
   }
+  disputes_forget(scheduler, record);
   struct node_name name = node_info_name(&record->node);
   struct error error = {0};
   if (record->connection) {

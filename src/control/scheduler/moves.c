@@ -1,11 +1,7 @@
-/* Carries the planner's decisions out. It publishes the map to every node and the plan to the
- * servers, seals the givers once their copies are complete, and handles the servers' reports. */
+/* Carries the planner's decisions out. It seals the givers once their copies are complete, hands
+ * the shards over, and handles the servers' reports. */
 #include "control/scheduler/job.h"
 
-#include "control/protocol/shard_messages.h"
-
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #define SEAL_TIMEOUT (2 * SECOND)
@@ -13,149 +9,8 @@
 #define LONGEST_RETRY_DELAY (30 * SECOND)
 #define CUT_WAIT (300 * MILLISECOND) /* from a broken link to the reports of its cause */
 #define MOST_TRIES 6 /* for a drain or a join; missing replicas are tried for ever */
-#define MOST_LISTED_RUNS 8
-
-/* ---- What rules moves out ---- */
-
-pslite_status moves_check_placement(const struct scheduler *scheduler, struct error *error) {
-  if (!*scheduler->moves.fixed_placement)
-    return PSLITE_OK;
-  return FAIL(error, PSLITE_REFUSED,
-              "shards cannot move in this job, because a worker uses the placement \"%s\".\n"
-              "  Place the keys by hash, which is the default, or start the job with one server.",
-              scheduler->moves.fixed_placement);
-}
-
-pslite_status moves_check_threads(const struct scheduler *scheduler,
-                                  const struct member_record *server, struct error *error) {
-  for (uint32_t index = 1; index < scheduler->record_count; index++) {
-    const struct node_info *other = &scheduler->records[index]->node;
-    if ((other->roles & server->node.roles & PSLITE_SERVER) && !other->lost &&
-        other->threads != server->node.threads)
-      return FAIL(error, PSLITE_REFUSED,
-                  "it has PSLITE_THREADS=%u, and %s has %u.\n"
-                  "  Servers that pass shards to each other need the same PSLITE_THREADS.",
-                  server->node.threads, node_info_name(other).text, other->threads);
-  }
-  return PSLITE_OK;
-}
-
-static bool is_moving(const struct planner *planner) {
-  for (uint32_t rank = 0; rank < planner->map->server_count; rank++)
-    if (planner->servers[rank].is_giving)
-      return true;
-  return false;
-}
-
-pslite_status moves_accept_placement(struct scheduler *scheduler, const char *placement,
-                                     struct error *error) {
-  struct moves *moves = &scheduler->moves;
-  if (scheduler->settings->server_count < 2 || strcmp(placement, MOVABLE_PLACEMENT) == 0)
-    return PSLITE_OK;
-  if (moves->planner.replicas > 1 || moves->planner.map->epoch || is_moving(&moves->planner))
-    return FAIL(error, PSLITE_INVALID,
-                "the placement \"%s\" cannot be used, because this job %s. Place the keys by hash, "
-                "which is the default, or start the job with one server",
-                placement,
-                moves->planner.replicas > 1 ? "has replicas (PSLITE_REPLICAS)"
-                                            : "moves shards between its servers");
-  (void)snprintf(moves->fixed_placement, sizeof moves->fixed_placement, "%s", placement);
-  return PSLITE_OK;
-}
-
-/* ---- Publishing ---- */
-
-static struct packet *encode_plan(const struct scheduler *scheduler) {
-  const struct planner *planner = &scheduler->moves.planner;
-  Ctl__ShardPlan *message = shard_messages_write_plan(planner->plan, planner->map);
-  uint32_t *sealed = calloc(planner->map->server_count + 1, sizeof *sealed);
-  struct packet *packet = NULL;
-  if (message && sealed) {
-    message->members_epoch = scheduler->epoch;
-    message->sealed = sealed;
-    for (uint32_t rank = 0; rank < planner->map->server_count; rank++)
-      if (scheduler->moves.seal_version && planner->servers[rank].is_giving)
-        sealed[message->n_sealed++] = rank;
-    packet = codec_encode(TO_NODE(PLAN, plan, message));
-  }
-  free(sealed);
-  free(message);
-  return packet;
-}
-
-static void renew_plan(struct scheduler *scheduler) {
-  struct moves *moves = &scheduler->moves;
-  moves->planner.plan->version++;
-  moves->is_plan_due = moves->has_news = false;
-  codec_free(moves->plan);
-  moves->plan = encode_plan(scheduler);
-}
-
-void moves_introduce(struct scheduler *scheduler, struct member_record *record) {
-  if ((record->node.roles & PSLITE_SERVER) && scheduler->moves.planner.plan->version)
-    job_send_packet(scheduler, record, scheduler->moves.plan);
-}
-
-static void publish_plan(struct scheduler *scheduler) {
-  renew_plan(scheduler);
-  for (int rank = 0; rank < scheduler->servers.count; rank++)
-    moves_introduce(scheduler, scheduler->servers.holders[rank]);
-}
-
-/* Without memory for the map, the nodes could not go on. */
-static void publish_map(struct scheduler *scheduler) {
-  struct moves *moves = &scheduler->moves;
-  moves->next_epoch = moves->planner.map->epoch + 1;
-  moves->changed_at = scheduler->awake_time;
-  moves->is_plan_due = true;
-  job_forget_rosters(scheduler);
-  Ctl__ShardMap *message = shard_messages_write_map(moves->planner.map);
-  if (message)
-    job_broadcast(scheduler, EVERY_ROLE | PSLITE_GUEST, TO_NODE(MAP, map, message));
-  else
-    scheduler_leave(scheduler, "it ran out of memory");
-  free(message);
-}
 
 /* ---- Steps ---- */
-
-static void describe_servers(struct scheduler *scheduler) {
-  struct moves *moves = &scheduler->moves;
-  for (int rank = 0; rank < scheduler->servers.count; rank++) {
-    struct member_record *record = scheduler->servers.holders[rank];
-    struct planner_server *server = &moves->planner.servers[rank];
-    if (record->progress.retry_at <= scheduler->awake_time)
-      record->progress.retry_at = 0;
-    server->use = !record->connection            ? USE_NONE
-                  : record->progress.is_draining ? USE_DRAINING
-                                                 : USE_ACTIVE;
-    server->is_paused = record->progress.retry_at || record->progress.missed.cause.status ||
-                        *moves->fixed_placement;
-    server->host = record->own_host_id;
-  }
-}
-
-static void warn_of_single_server(struct scheduler *scheduler) {
-  struct moves *moves = &scheduler->moves;
-  int present = 0;
-  for (int rank = 0; rank < scheduler->servers.count; rank++)
-    present += !scheduler->servers.holders[rank]->node.lost;
-  bool lacks_server = moves->planner.replicas > 1 && present == 1;
-  if (lacks_server && !moves->has_warned)
-    log_write(scheduler->log, PSLITE_LOG_WARNING,
-              "PSLITE_REPLICAS is 2, but the job has only one server, so no key has a replica.\n"
-              "  The job continues, and makes replicas when a server joins: pslite serve --join");
-  moves->has_warned = lacks_server;
-}
-
-void moves_start(struct scheduler *scheduler) {
-  if (scheduler->moves.planner.replicas < 2)
-    return;
-  describe_servers(scheduler);
-  planner_place_first_replicas(&scheduler->moves.planner);
-  renew_plan(scheduler);
-  warn_of_single_server(scheduler);
-}
 
 /* Whether there is a move, and each of its givers has copied its shards, or has also sealed them.
  */
@@ -168,7 +23,7 @@ static bool are_givers_ready(const struct scheduler *scheduler, bool must_have_s
          (must_have_sealed && !scheduler->servers.holders[rank]->progress.has_sealed)))
       return false;
   }
-  return is_moving(planner);
+  return planner_is_moving(planner);
 }
 
 static void seal(struct scheduler *scheduler) {
@@ -180,26 +35,15 @@ static void seal(struct scheduler *scheduler) {
     scheduler->servers.holders[rank]->progress.has_sealed = false;
 }
 
-static void forget_failures(struct server_progress *progress) {
-  progress->failures = 0;
-  progress->retry_at = 0;
-  failure_clear(&progress->refusal);
-}
-
-void moves_forget_failures(struct scheduler *scheduler) {
-  for (int rank = 0; rank < scheduler->servers.count; rank++)
-    forget_failures(&scheduler->servers.holders[rank]->progress);
-}
-
 static void hand_over(struct scheduler *scheduler) {
   struct planner *planner = &scheduler->moves.planner;
   for (int rank = 0; rank < scheduler->servers.count; rank++)
     if (planner->servers[rank].is_giving)
-      forget_failures(&scheduler->servers.holders[rank]->progress);
+      plans_forget_failures(&scheduler->servers.holders[rank]->progress);
   planner_hand_over(planner, scheduler->moves.next_epoch);
   log_write(scheduler->log, PSLITE_LOG_INFO, "shards have moved: %u servers own them in epoch %llu",
             planner->map->owner_count, (unsigned long long)planner->map->epoch);
-  publish_map(scheduler);
+  plans_publish_map(scheduler);
 }
 
 /* News that no server waits for is published when the last copy ends, so that the reports of many
@@ -207,12 +51,13 @@ static void hand_over(struct scheduler *scheduler) {
 void moves_review(struct scheduler *scheduler) {
   struct moves *moves = &scheduler->moves;
   struct planner *planner = &moves->planner;
-  if (scheduler->phase != JOB_RUNNING || moves->is_held)
+  moves->is_review_due = false;
+  if (scheduler->phase != JOB_RUNNING)
     return;
-  describe_servers(scheduler);
+  plans_describe_servers(scheduler);
   if (moves->seal_version && are_givers_ready(scheduler, true))
     hand_over(scheduler);
-  if (!is_moving(planner))
+  if (!planner_is_moving(planner))
     moves->seal_version = 0;
   moves->has_news |= planner_tidy(planner);
   moves->is_plan_due |= planner_advance(planner);
@@ -222,9 +67,8 @@ void moves_review(struct scheduler *scheduler) {
   for (int rank = 0; rank < scheduler->servers.count; rank++)
     is_copying |= planner->servers[rank].is_copying;
   if (moves->is_plan_due || (moves->has_news && !is_copying))
-    publish_plan(scheduler);
-  warn_of_single_server(scheduler);
-  drains_review(scheduler);
+    plans_publish_plan(scheduler);
+  plans_warn_of_single_server(scheduler);
 }
 
 /* ---- Failures ---- */
@@ -248,7 +92,7 @@ static struct member_record *find_joiner(const struct scheduler *scheduler,
 }
 
 /* Takes an owner out of the move, and pauses it. If more tries will not help, the join or the drain
- * that needs it fails. Call moves_review afterwards. */
+ * that needs it fails. */
 static void pause_owner(struct scheduler *scheduler, struct member_record *owner, uint32_t follower,
                         bool is_final, const char *reason) {
   struct server_progress *progress = &owner->progress;
@@ -320,7 +164,7 @@ bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
   if (report->kind == REPORT_COPIED && planner_set_copied(planner, rank, report->version)) {
     moves->has_news = true;
     if (!planner->servers[rank].is_giving)
-      forget_failures(&server->progress);
+      plans_forget_failures(&server->progress);
   } else if (report->kind == REPORT_SEALED) {
     server->progress.has_sealed |= moves->seal_version && report->version >= moves->seal_version;
   } else if (report->kind == REPORT_FOLLOWER_FAILED && report->follower < ANY_SERVER) {
@@ -332,7 +176,7 @@ bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
     (void)planner_withdraw(planner, rank);
     moves->is_plan_due = true;
   }
-  moves_review(scheduler);
+  moves->is_review_due = true;
   return true;
 }
 
@@ -341,7 +185,6 @@ void moves_tick(struct scheduler *scheduler) {
   if (scheduler->phase != JOB_RUNNING || !moves->planner.plan->version)
     return;
   bool is_overdue = moves->seal_version && scheduler->awake_time - moves->sealed_at >= SEAL_TIMEOUT;
-  uint64_t seal_version = moves->seal_version;
   moves->is_plan_due |= moves->has_news;
   for (int rank = 0; rank < scheduler->servers.count; rank++) {
     struct member_record *server = scheduler->servers.holders[rank];
@@ -349,64 +192,12 @@ void moves_tick(struct scheduler *scheduler) {
         scheduler->awake_time - server->progress.missed.reported_at >= CUT_WAIT &&
         !disputes_await_evidence(scheduler, server))
       drop_failed_follower(scheduler, server);
-    if (is_overdue && moves->seal_version == seal_version &&
-        moves->planner.servers[rank].is_giving && !server->progress.has_sealed)
+    if (is_overdue && moves->planner.servers[rank].is_giving && !server->progress.has_sealed)
       pause_owner(scheduler, server, NO_SERVER, false,
                   "it did not come to rest within 2 s. A handler, a save or a load may be "
                   "running there, or one of the servers may be frozen");
+    moves->is_review_due |=
+        server->progress.retry_at && server->progress.retry_at <= scheduler->awake_time;
   }
-  bool is_due = moves->is_plan_due;
-  for (int rank = 0; rank < scheduler->servers.count; rank++) {
-    int64_t retry_at = scheduler->servers.holders[rank]->progress.retry_at;
-    is_due |= retry_at && retry_at <= scheduler->awake_time;
-  }
-  if (is_due)
-    moves_review(scheduler);
-  else
-    drains_review(scheduler);
-}
-
-/* ---- Losses ---- */
-
-static void list_shards(const struct shard_map *map, uint32_t rank, struct error *message) {
-  unsigned runs = 0;
-  for (uint32_t first = 0, end = 0; first < map->shard_count; first = end) {
-    while (end < map->shard_count && map->servers[end] == map->servers[first])
-      end++;
-    if (map->servers[first] != rank || runs++ > MOST_LISTED_RUNS)
-      continue;
-    if (runs > MOST_LISTED_RUNS)
-      text_append(message->text, sizeof message->text, " and more");
-    else
-      text_append(message->text, sizeof message->text, "%s%u", runs > 1 ? ", " : "", first);
-    if (runs <= MOST_LISTED_RUNS && end - first > 1)
-      text_append(message->text, sizeof message->text, "-%u", end - 1);
-  }
-}
-
-void moves_remove_server(struct scheduler *scheduler, struct member_record *server,
-                         struct error *message) {
-  struct moves *moves = &scheduler->moves;
-  struct planner *planner = &moves->planner;
-  uint32_t rank = (uint32_t)server->node.server_rank, owned = job_owned_shards(scheduler, server);
-  for (int owner = 0; owner < scheduler->servers.count; owner++)
-    if (scheduler->servers.holders[owner]->progress.missed.follower == rank)
-      failure_clear(&scheduler->servers.holders[owner]->progress.missed.cause);
-  describe_servers(scheduler);
-  moves->is_plan_due |= planner_remove_server(planner, rank, moves->next_epoch);
-  moves_forget_failures(scheduler);
-  uint32_t lost = job_owned_shards(scheduler, server);
-  if (lost < owned)
-    publish_map(scheduler);
-  if (lost && planner->plan->version) {
-    text_append(message->text, sizeof message->text,
-                "\n  It had the only complete copy of %u of the job's %u shards, whose values are "
-                "lost: shards ",
-                lost, planner->map->shard_count);
-    list_shards(planner->map, rank, message);
-    text_append(message->text, sizeof message->text, ".");
-  } else if (!lost && !server->node.departed) {
-    text_append(message->text, sizeof message->text, "\n  No value is lost: %s.",
-                owned ? "other servers have taken its shards over" : "it owned no shard");
-  }
+  moves->is_review_due |= moves->is_plan_due;
 }

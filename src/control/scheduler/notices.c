@@ -85,7 +85,8 @@ bool notices_declare(struct scheduler *scheduler, struct member_record *worker,
   bool is_custom = strcmp(declaration->placement, CUSTOM_PLACEMENT) == 0;
   const struct declaration *first =
       is_custom ? NULL : declarations_find(&scheduler->declarations, declaration->app);
-  bool is_refused = !first && moves_accept_placement(scheduler, declaration->placement, &refusal);
+  bool is_refused =
+      !first && move_rules_accept_placement(scheduler, declaration->placement, &refusal);
   Ctl__Declaration answer = CTL__DECLARATION__INIT;
   answer.app = declaration->app;
   answer.refusal = refusal.text;

@@ -96,6 +96,13 @@ static bool count_if(struct planner *planner, bool has_changed) {
   return has_changed;
 }
 
+bool planner_is_moving(const struct planner *planner) {
+  for (uint32_t rank = 0; rank < planner->map->server_count; rank++)
+    if (planner->servers[rank].is_giving)
+      return true;
+  return false;
+}
+
 bool planner_holds_copy(const struct planner *planner, uint32_t server, uint32_t owner) {
   for (uint32_t shard = 0; shard < planner->map->shard_count; shard++)
     if (planner->map->servers[shard] == owner &&

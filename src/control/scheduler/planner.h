@@ -82,6 +82,8 @@ void planner_hand_over(struct planner *planner, uint64_t epoch);
  * shard gets a new owner, the map gets `epoch`. Returns whether the map or the plan has changed. */
 bool planner_remove_server(struct planner *planner, uint32_t rank, uint64_t epoch);
 
+bool planner_is_moving(const struct planner *planner);
+
 /* Whether `server`, as owner or follower, holds a copy of one of `owner`'s shards. */
 bool planner_holds_copy(const struct planner *planner, uint32_t server, uint32_t owner);
 

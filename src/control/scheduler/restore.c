@@ -150,7 +150,8 @@ static void restore_moves(struct scheduler *scheduler) {
     planner->plan->version = max_size(scheduler->recovery.plan_version, least & INT64_MAX);
   for (size_t i = 0; i < scheduler->declarations.count; i++) {
     struct error ignored = {0};
-    (void)moves_accept_placement(scheduler, scheduler->declarations.all[i].placement, &ignored);
+    (void)move_rules_accept_placement(scheduler, scheduler->declarations.all[i].placement,
+                                      &ignored);
   }
 }
 
@@ -267,8 +268,6 @@ void restore_job(struct scheduler *scheduler) {
   restore_moves(scheduler);
   settle_other_returners(scheduler);
   tell_nodes(scheduler);
-  scheduler->moves.is_held = true;
   lose_absent_members(scheduler);
-  scheduler->moves.is_held = false;
-  moves_review(scheduler);
+  scheduler->moves.is_review_due = true;
 }

@@ -89,6 +89,7 @@ static void on_leave(struct scheduler *scheduler, struct member_record *record,
   bool has_started = scheduler->phase == JOB_RUNNING;
   if (job_is_guest(record) && leave->cause == CTL__LEAVE__CAUSE__DEPARTED) {
     job_dismiss(scheduler, record->connection, CTL__DISMISSAL__CAUSE__REFUSED, PSLITE_OK, NULL);
+    disputes_forget(scheduler, record);
     guests_remove(scheduler, record, true);
   } else if (leave->cause == CTL__LEAVE__CAUSE__TIMED_OUT && !has_started) {
     startup_time_out(scheduler, leave->start_timeout);
@@ -196,6 +197,14 @@ static void handle_outsider(struct scheduler *scheduler, struct connection *conn
   }
 }
 
+/* Every entry point ends with this, so that the shards move on without waiting for a tick. */
+static void take_steps(struct scheduler *scheduler) {
+  while (scheduler->moves.is_review_due) {
+    moves_review(scheduler);
+    drains_review(scheduler);
+  }
+}
+
 void scheduler_receive(struct scheduler *scheduler, struct connection *connection,
                        const void *bytes, size_t size) {
   struct decoding decoding;
@@ -211,6 +220,7 @@ void scheduler_receive(struct scheduler *scheduler, struct connection *connectio
     liveness_lose(scheduler, connection->record, "it broke the control protocol (message %d)",
                   (int)message->kind_case);
   codec_release(&decoding);
+  take_steps(scheduler);
 }
 
 void scheduler_closed(struct scheduler *scheduler, struct connection *connection) {
@@ -220,6 +230,7 @@ void scheduler_closed(struct scheduler *scheduler, struct connection *connection
   job_set_connection_state(scheduler, connection, CONNECTION_DONE);
   if (record)
     liveness_lose_connection(scheduler, record);
+  take_steps(scheduler);
 }
 
 void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time) {
@@ -229,7 +240,10 @@ void scheduler_tick(struct scheduler *scheduler, int64_t now, int64_t awake_time
   recovery_review(scheduler);
   disputes_review(scheduler);
   moves_tick(scheduler);
+  take_steps(scheduler);
+  drains_review(scheduler);
   admission_review(scheduler);
+  take_steps(scheduler);
   startup_review(scheduler);
   startup_tell_progress(scheduler);
   notices_tell_finishers(scheduler);

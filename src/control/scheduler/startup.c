@@ -168,13 +168,13 @@ void startup_welcome(struct scheduler *scheduler, struct member_record *record) 
   }
   job_send(scheduler, record, TO_NODE(WELCOME, welcome, &message));
   startup_send_roster(scheduler, record);
-  moves_introduce(scheduler, record);
+  plans_introduce(scheduler, record);
 }
 
 static void publish_roster(struct scheduler *scheduler) {
   ranks_assign(scheduler);
   job_set_phase(scheduler, JOB_LINKING);
-  moves_start(scheduler);
+  plans_start(scheduler);
   for (uint32_t index = 0; index < scheduler->record_count; index++)
     startup_welcome(scheduler, scheduler->records[index]);
 }

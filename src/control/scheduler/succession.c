@@ -86,9 +86,9 @@ pslite_status succession_admit(struct scheduler *scheduler, struct member_record
                              ? check_identity(scheduler, candidate, predecessor, error)
                              : PSLITE_OK;
   if (!status && needs_move)
-    status = moves_check_placement(scheduler, error);
+    status = move_rules_check_placement(scheduler, error);
   if (!status && (needs_move || scheduler->moves.planner.plan->version))
-    status = moves_check_threads(scheduler, candidate, error);
+    status = move_rules_check_threads(scheduler, candidate, error);
   if (!status && !predecessor)
     status = add_rank(scheduler, candidate, error);
   if (status)
@@ -102,8 +102,8 @@ pslite_status succession_admit(struct scheduler *scheduler, struct member_record
   startup_introduce_replacement(scheduler, candidate);
   if (candidate->node.roles & PSLITE_SERVER) {
     guests_introduce(scheduler, candidate);
-    moves_forget_failures(scheduler);
-    moves_review(scheduler);
+    plans_forget_all_failures(scheduler);
+    scheduler->moves.is_review_due = true;
   }
   return PSLITE_OK;
 }

@@ -54,7 +54,10 @@ PSLITE_API pslite_status pslite_load(pslite_node *node, const pslite_snapshot_op
 
 /* Makes a server load its own keys from a snapshot, and blocks until it has. The other servers take
  * no part. On a replacement, this ends PSLITE_VALUES_LOST. `progress` runs on the calling thread,
- * and `callback` must be NULL. Callbacks and handlers can't call this function. */
+ * and `callback` must be NULL. Callbacks and handlers can't call this function.
+ *
+ * A server that has joined a running job loads nothing before it serves, because the other servers
+ * give it newer values. */
 PSLITE_API pslite_status pslite_load_own_shards(pslite_node *node,
                                                 const pslite_snapshot_options *options);
 
@@ -139,7 +142,11 @@ typedef struct pslite_shard_options {
 
 /* Gives an application's handler its shard operations, for the life of the node. Call this before
  * pslite_serve. Between the two calls, pslite_load_own_shards can fill the handler before any
- * request reaches it. */
+ * request reaches it.
+ *
+ * The operations also let the handler's shards move and have replicas. The handler then gets the
+ * pushes to the shards that its server follows too. A push must have the same effect on every
+ * server, and must be answered without waiting for another request. */
 PSLITE_API pslite_status pslite_serve_shards(pslite_node *node,
                                              const pslite_shard_options *options);
 

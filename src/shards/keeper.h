@@ -110,8 +110,10 @@ bool keeper_find_applied(struct keeper *keeper, struct change_id id, unsigned la
 
 /* Between these two, the keeper calls no operation of a source except `follow`, and gives no shard
  * away. The server can still gain shards, when their owner is lost. The first waits for a copy that
- * is under way. The second may be called on another thread. */
-void keeper_reserve_sources(struct keeper *keeper);
+ * is under way. It returns false, and reserves nothing, if the server is sealed: the move may be
+ * waiting for another server that the same save has reserved. The second may be called on another
+ * thread. */
+bool keeper_reserve_sources(struct keeper *keeper);
 void keeper_release_sources(struct keeper *keeper);
 
 /* Between those two: whether the sources may have records of shards that another server owns. */
@@ -120,8 +122,9 @@ bool keeper_holds_copies(struct keeper *keeper);
 /* Before keeper_release_sources: says that shards of this server have changed without a request. */
 void keeper_note_load(struct keeper *keeper);
 
-/* After keeper_release_sources: waits until the replicas have what was loaded, or until the job has
- * no server on which to make them. */
-pslite_status keeper_await_replicas(struct keeper *keeper, struct error *error);
+/* After keeper_release_sources: waits until no follower that has missed the load can be promoted.
+ * With `awaits_copies`, it also waits until the replicas have what was loaded, or until the job has
+ * no server on which to make them. A follower takes no copy while its own sources are reserved. */
+pslite_status keeper_await_replicas(struct keeper *keeper, bool awaits_copies, struct error *error);
 
 #endif

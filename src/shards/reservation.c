@@ -1,15 +1,18 @@
 /* Lets a save or a load have the sources to itself. */
 #include "shards/state.h"
 
-void keeper_reserve_sources(struct keeper *keeper) {
+bool keeper_reserve_sources(struct keeper *keeper) {
   pthread_mutex_lock(&keeper->lock);
   keeper->reserve_waiters++;
-  while (!keeper->is_stopped &&
-         (keeper->is_working || keeper->is_reserved || keeper->seal >= SEAL_FLUSHING))
+  while (!keeper->is_stopped && (keeper->is_working || keeper->is_reserved))
     pthread_cond_wait(&keeper->changed, &keeper->lock);
   keeper->reserve_waiters--;
-  keeper->is_reserved = true;
+  bool is_granted = keeper->is_stopped || keeper->seal == SEAL_NONE;
+  keeper->is_reserved |= is_granted;
+  if (!is_granted)
+    keeper_wake(keeper); /* work may have stood back for this caller */
   pthread_mutex_unlock(&keeper->lock);
+  return is_granted;
 }
 
 void keeper_release_sources(struct keeper *keeper) {
@@ -68,17 +71,18 @@ static bool lacks_replica(const struct keeper *keeper) {
 }
 
 /* After a copy has failed, the scheduler tries again by itself, and the load need not wait. */
-static bool must_wait(struct keeper *keeper) {
+static bool must_wait(struct keeper *keeper, bool awaits_copies) {
   if (!keeper->plan || has_scheduler_gone(keeper))
     return false;
-  return keeper->failed_streams ||
-         (keeper->has_replicas && keeper->failure_count == keeper->failures_at_load &&
-          lacks_replica(keeper) && has_other_server(keeper));
+  return keeper->failed_streams || (awaits_copies && keeper->has_replicas &&
+                                    keeper->failure_count == keeper->failures_at_load &&
+                                    lacks_replica(keeper) && has_other_server(keeper));
 }
 
-pslite_status keeper_await_replicas(struct keeper *keeper, struct error *error) {
+pslite_status keeper_await_replicas(struct keeper *keeper, bool awaits_copies,
+                                    struct error *error) {
   pthread_mutex_lock(&keeper->lock);
-  while (!keeper->is_stopped && must_wait(keeper))
+  while (!keeper->is_stopped && must_wait(keeper, awaits_copies))
     pthread_cond_wait(&keeper->changed, &keeper->lock);
   bool is_stopped = keeper->is_stopped;
   pthread_mutex_unlock(&keeper->lock);

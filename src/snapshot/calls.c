@@ -72,9 +72,11 @@ static pslite_status lead_load(struct snapshot_call *call, struct error *error) 
 
 /* A move shows as STATUS_MOVED, or as the loss of a server that has been drained. */
 static bool must_start_again(const struct snapshot_call *call, pslite_status status) {
-  return !call->has_fixed_map && leader_has_old_map(&call->leader) &&
-         (status == STATUS_MOVED || status == PSLITE_PEER_LOST || status == PSLITE_FINISHED ||
-          status == PSLITE_INVALID);
+  const struct work *work = &call->leader.work;
+  bool has_old_map = cluster_shard_map(work->node->cluster)->epoch > work->epoch;
+  bool may_have_left =
+      status == PSLITE_PEER_LOST || status == PSLITE_FINISHED || status == PSLITE_INVALID;
+  return status == STATUS_MOVED || (may_have_left && has_old_map && !call->has_fixed_map);
 }
 
 static void lead(struct task *task) {

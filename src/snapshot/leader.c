@@ -165,16 +165,6 @@ static pslite_status await_step(struct leader *leader, bool must_go_on, struct e
   return status == PSLITE_OK ? report_answers(leader, error) : status;
 }
 
-static pslite_status await_later_map(struct leader *leader, struct error *error) {
-  pslite_status status = PSLITE_OK;
-  while (status == PSLITE_OK && !leader_has_old_map(leader)) {
-    nanosleep(&(struct timespec){.tv_nsec = MILLISECOND}, NULL);
-    if ((status = poll_servers(leader, error)) == PSLITE_OK)
-      status = check_cancel(leader, error);
-  }
-  return status == PSLITE_OK ? STATUS_MOVED : status;
-}
-
 pslite_status leader_run(struct leader *leader, enum step step, const json_t *request,
                          struct error *error) {
   const struct shard_map *map = leader->work.map;
@@ -197,7 +187,7 @@ pslite_status leader_run(struct leader *leader, enum step step, const json_t *re
   else if (step == STEP_REPLACE)
     error_set(error, "%s\n  Some servers may hold the snapshot's values now. Load it again",
               error->text);
-  return status == STATUS_MOVED ? await_later_map(leader, error) : status;
+  return status;
 }
 
 void leader_end(struct leader *leader) {

@@ -32,14 +32,9 @@ pslite_status leader_begin(struct leader *leader, struct error *error);
 
 /* Sends a step to the servers that it is for, and waits for the answers. `request` may be NULL. It
  * returns at the first failure or a cancel, except from the steps that change what is stored:
- * STEP_COMMIT and STEP_REPLACE. A server's STATUS_MOVED is returned only once this node has a later
- * map too. */
+ * STEP_COMMIT and STEP_REPLACE. */
 pslite_status leader_run(struct leader *leader, enum step step, const json_t *request,
                          struct error *error);
-
-static inline bool leader_has_old_map(const struct leader *leader) {
-  return cluster_shard_map(leader->work.node->cluster)->epoch > leader->work.epoch;
-}
 
 /* Ends the servers' sessions. */
 void leader_end(struct leader *leader);

@@ -481,7 +481,7 @@ static pslite_status replicate_first_state(struct handler_source *handler, struc
   if (may_hold_keys(&handler->source, &work.shards))
     keeper_note_load(node->keeper);
   sources_end_turn(&work);
-  return PSLITE_OK;
+  return keeper_await_replicas(node->keeper, false, error);
 }
 
 pslite_status handler_source_admit(pslite_node *node, const pslite_server_options *options,

@@ -348,7 +348,7 @@ pslite_status load_replace(struct load *load, struct work *work, struct error *e
   keeper_note_load(work->node->keeper);
   sources_end_turn(work);
   load->has_turn = false;
-  return status == PSLITE_OK ? keeper_await_replicas(work->node->keeper, error) : status;
+  return status;
 }
 
 void load_end(struct load *load, struct work *work) {

@@ -40,7 +40,7 @@ void load_release(struct load *load, struct work *work);
 /* Makes the tables that are missing, and checks that everything fits. */
 pslite_status load_prepare(struct load *load, struct work *work, struct error *error);
 
-/* It returns when the replicas have the new values too. */
+/* It ends the turn. The replicas lack the new values until keeper_await_replicas returns. */
 pslite_status load_replace(struct load *load, struct work *work, struct error *error);
 
 /* May follow any step. */

@@ -1,5 +1,6 @@
 #include "snapshot/server/own_load.h"
 
+#include "shards/keeper.h"
 #include "snapshot/server/load.h"
 #include "snapshot/server/sources.h"
 #include "transport/server/services.h"
@@ -33,8 +34,8 @@ static bool precedes_serving(const struct work *work) {
 static bool has_nothing_to_load(const struct work *work) {
   int rank = pslite_rank(work->node, PSLITE_SERVER);
   struct member self = cluster_member(work->node->cluster, PSLITE_SERVER, rank);
-  bool has_joined = self.incarnation > 0 || rank >= work->node->settings.server_count;
-  return !is_owner(work->map, rank) || (has_joined && !self.lacks_values && precedes_serving(work));
+  return !is_owner(work->map, rank) ||
+         (self.is_added && !self.lacks_values && precedes_serving(work));
 }
 
 static pslite_status load_by_latest_map(struct work *work, const pslite_snapshot_options *options,
@@ -64,7 +65,11 @@ static pslite_status run(struct work *work, const pslite_snapshot_options *optio
   while ((status = load_by_latest_map(work, options, error)) == STATUS_MOVED)
     continue;
   sources_end_own_load(work->node);
-  return status;
+  /* A worker's save or load may have reserved the followers, and be waiting for this server to
+   * serve. */
+  bool awaits_copies = !precedes_serving(work);
+  return status == PSLITE_OK ? keeper_await_replicas(work->node->keeper, awaits_copies, error)
+                             : status;
 }
 
 pslite_status own_load(pslite_node *node, const pslite_snapshot_options *given, bool adds_tables,

@@ -3,8 +3,8 @@
  *
  * The steps go to the owners of one shard map (see owners.h). The first owner takes part in one
  * save or load at a time, and is always asked first. So all servers see them in the same order. A
- * server that has a later map answers STATUS_MOVED, and the worker starts again. A server gives up
- * when the worker or the scheduler is gone. */
+ * server that has a later map, or is giving shards away, answers STATUS_MOVED, and the worker
+ * starts again. A server gives up when the worker or the scheduler is gone. */
 #ifndef PSLITE_SNAPSHOT_SERVER_PROTOCOL_H
 #define PSLITE_SNAPSHOT_SERVER_PROTOCOL_H
 

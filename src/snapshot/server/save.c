@@ -61,15 +61,18 @@ static pslite_status begin_export(struct save *save, struct work *work, struct s
   return name_source(source, status, error);
 }
 
+pslite_status save_take_turn(struct save *save, struct work *work, struct error *error) {
+  pslite_status status = await_sources(work, error);
+  if (status == PSLITE_OK)
+    status = sources_take_turn(work, error);
+  save->has_turn = status == PSLITE_OK;
+  return status;
+}
+
 pslite_status save_begin(struct save *save, struct work *work, const struct commit *commit,
                          struct error *error) {
   list_init(&save->exports);
   pslite_status status = open_folder(save, work, error);
-  if (status == PSLITE_OK)
-    status = await_sources(work, error);
-  if (status == PSLITE_OK)
-    status = sources_take_turn(work, error);
-  save->has_turn = status == PSLITE_OK;
   if (status == PSLITE_OK)
     status = commit_check_sources(commit, work, error);
   if (status == PSLITE_OK)
@@ -138,7 +141,7 @@ pslite_status save_write(struct save *save, struct work *work, json_t **items,
   return status;
 }
 
-void save_end(struct save *save, struct work *work) {
+void save_end(struct save *save) {
   if (save->sinks) {
     file_sinks_give_up(save->sinks);
     LIST_EACH (entry, &save->exports) {
@@ -148,7 +151,5 @@ void save_end(struct save *save, struct work *work) {
     }
     file_sinks_destroy(save->sinks);
   }
-  if (save->has_turn)
-    sources_end_turn(work);
   folder_close(&save->folder);
 }

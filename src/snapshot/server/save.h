@@ -13,6 +13,9 @@ struct save {
   struct list exports;
 };
 
+/* Waits for the sources, and takes the turn. The caller ends it if `has_turn` is set. */
+pslite_status save_take_turn(struct save *save, struct work *work, struct error *error);
+
 /* Fixes the state of every source that the work covers. `commit` is open only on the first owner.
  */
 pslite_status save_begin(struct save *save, struct work *work, const struct commit *commit,
@@ -23,6 +26,6 @@ pslite_status save_begin(struct save *save, struct work *work, const struct comm
 pslite_status save_write(struct save *save, struct work *work, json_t **items, struct error *error);
 
 /* May follow any step. It removes the files unless save_write has written them all. */
-void save_end(struct save *save, struct work *work);
+void save_end(struct save *save);
 
 #endif

@@ -174,7 +174,11 @@ pslite_status sources_take_turn(struct work *work, struct error *error) {
     status = work_pause(work, error);
   if (status != PSLITE_OK)
     return status;
-  keeper_reserve_sources(work->node->keeper);
+  if (!keeper_reserve_sources(work->node->keeper)) {
+    atomic_store(&sources->is_in_use, false);
+    status = work_pause(work, error);
+    return status == PSLITE_OK ? FAIL(error, STATUS_MOVED, "shards are moving") : status;
+  }
   if ((status = work_await_map(work, error)) != PSLITE_OK ||
       (status = choose_shards(work, error)) != PSLITE_OK)
     sources_end_turn(work);

@@ -25,8 +25,8 @@ pslite_status sources_make_table(struct work *work, const struct item *item, boo
                                  struct error *error);
 
 /* Waits until no other save or load uses the sources, and no shard is being copied. It then sets
- * the work's `shards`, which the server keeps until the turn ends. It fails as work_await_map does.
- * sources_end_turn must follow a success. */
+ * the work's `shards`, which the server keeps until the turn ends. It fails with STATUS_MOVED if
+ * shards have moved or are about to. sources_end_turn must follow a success. */
 pslite_status sources_take_turn(struct work *work, struct error *error);
 void sources_end_turn(struct work *work);
 

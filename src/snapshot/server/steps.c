@@ -1,6 +1,7 @@
 #include "snapshot/server/steps.h"
 
 #include "base/text.h"
+#include "shards/keeper.h"
 #include "snapshot/server/sources.h"
 
 bool step_is_first(enum step step, bool is_first_owner) {
@@ -83,10 +84,13 @@ pslite_status steps_run(struct steps *steps, struct work *work, enum step step, 
     status = check_path(work, error);
   else if (!may_follow(steps, step))
     status = FAIL(error, PSLITE_PROTOCOL, "it got a step out of order");
-  if (status == PSLITE_OK && (step == STEP_BEGIN_SAVE || step == STEP_VERIFY))
+  bool begins_save = !steps->has_begun && (step == STEP_OPEN_SAVE || step == STEP_BEGIN_SAVE);
+  if (status == PSLITE_OK && (begins_save || step == STEP_VERIFY))
     status = sources_await_own_loads(work, error);
   if (status == PSLITE_OK && !steps->has_begun)
     status = work_await_map(work, error);
+  if (status == PSLITE_OK && begins_save)
+    status = save_take_turn(&steps->save, work, error);
   if (status != PSLITE_OK)
     return status;
   steps->has_begun = true;
@@ -108,12 +112,17 @@ pslite_status steps_run(struct steps *steps, struct work *work, enum step step, 
   case STEP_PREPARE:
     return load_prepare(&steps->load, work, error);
   default:
-    return load_replace(&steps->load, work, error);
+    status = load_replace(&steps->load, work, error);
+    return status == PSLITE_OK ? keeper_await_replicas(work->node->keeper, true, error) : status;
   }
 }
 
+/* A save's turn outlasts its lock on the folder. A server that was drained meanwhile would still
+ * hold that lock when the worker starts again without it. */
 void steps_end(struct steps *steps, struct work *work) {
   load_end(&steps->load, work);
-  save_end(&steps->save, work);
+  save_end(&steps->save);
   commit_close(&steps->commit);
+  if (steps->save.has_turn)
+    sources_end_turn(work);
 }

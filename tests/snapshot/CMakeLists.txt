@@ -6,7 +6,7 @@ foreach(call openat pwrite pread fsync close renameat unlinkat sync_file_range)
   target_link_options(snapshot_rig INTERFACE -Wl,--wrap=${call})
 endforeach()
 
-foreach(name damage durability failed_loads folders handlers summing)
+foreach(name damage durability failed_loads folders handlers moves summing)
   pslite_suite_program(${name} ONCE)
   target_link_libraries(suite_snapshot_${name} PRIVATE snapshot_rig)
 endforeach()

@@ -26,14 +26,16 @@ pslite_status export_shards(void *context, pslite_shard_call *call) {
     return PSLITE_PENDING;
   if (values->fails && call->cursor > 10)
     return pslite_shard_fail(call, "the cat is on the keyboard");
-  uint64_t key = spread_key(call->cursor++);
-  pslite_shard_piece piece = {sizeof piece,          &key, 1, value_of(values, call->thread, key),
-                              WIDTH * sizeof(float), NULL};
-  piece.values_size -= values->ignores_a_refusal && call->cursor == 5;
-  if (piece.values_size % sizeof(float))
-    expect(pslite_shard_put(call, &piece) == PSLITE_INVALID);
-  else if (*(const float *)piece.values != 0)
-    expect_ok(pslite_shard_put(call, &piece));
+  do {
+    uint64_t key = spread_key(call->cursor++);
+    pslite_shard_piece piece = {sizeof piece,          &key, 1, value_of(values, call->thread, key),
+                                WIDTH * sizeof(float), NULL};
+    piece.values_size -= values->ignores_a_refusal && call->cursor == 5;
+    if (piece.values_size % sizeof(float))
+      expect(pslite_shard_put(call, &piece) == PSLITE_INVALID);
+    else if (*(const float *)piece.values != 0)
+      expect_ok(pslite_shard_put(call, &piece));
+  } while (call->cursor % (KEY_COUNT / 2));
   return call->cursor < KEY_COUNT ? PSLITE_PENDING : PSLITE_OK;
 }
 

@@ -50,9 +50,10 @@ static inline size_t thread_of(const pslite_request *request) {
   return request->thread % MAX_SERVER_THREADS;
 }
 
-/* Whether the node is closing its links, so that a request that breaks off is no worker's fault. */
-static inline bool is_leaving(const struct summing_server *server) {
-  return atomic_load(&server->node->server->is_closing);
+/* Whether a request may break off because the job has gone on without this server, which need not
+ * know that yet. */
+static inline bool may_be_superseded(const struct summing_server *server) {
+  return cluster_replicas(server->node->cluster) > 1;
 }
 
 /* Whether the sender of a request has chosen this server by the map that the server has now. */

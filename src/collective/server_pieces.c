@@ -231,10 +231,7 @@ static void arrived(struct summing_server *server, struct chunked_request *chunk
 static void abandoned(struct summing_server *server, struct chunked_request *chunked,
                       struct error *error) {
   struct thread_pieces *thread = lock_thread(server->pieces, chunked);
-  pslite_status status =
-      is_leaving(server)
-          ? FAIL(error, PSLITE_PEER_LOST, "server %d is leaving the job", server->loss.server_rank)
-          : PSLITE_LINK_BROKEN;
+  pslite_status status = may_be_superseded(server) ? PSLITE_PEER_LOST : PSLITE_LINK_BROKEN;
   if (chunked->piece)
     fail_piece(server->pieces, chunked->piece, status, error);
   pthread_mutex_unlock(&thread->lock);

@@ -471,8 +471,8 @@ static void abandoned(struct summing_server *server, struct chunked_request *chu
                       struct error *error) {
   struct rounds *rounds = server->rounds;
   pthread_mutex_lock(&rounds->lock);
-  /* The round of a server that leaves must not fail, because its replicas can still complete it. */
-  if (is_current(rounds, chunked) && !is_leaving(server))
+  /* Replicas may still complete the round. If not, the worker aborts it, or is lost. */
+  if (is_current(rounds, chunked) && !may_be_superseded(server))
     end_round(rounds, PSLITE_LINK_BROKEN, error);
   pthread_mutex_unlock(&rounds->lock);
 }

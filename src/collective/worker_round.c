@@ -103,7 +103,9 @@ static size_t plan_attempt(const pslite_group *group, struct round *round,
   count_keys(group, round);
   round->accepting_servers = 0;
   round->has_moved = false;
-  return round->unanswered = 1 + (size_t)map->owner_count;
+  size_t count = 1 + (size_t)map->owner_count;
+  round->unanswered = count;
+  return count;
 }
 
 static void free_arrays(struct round *round) {

@@ -2,6 +2,7 @@
 
 import enum
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeAlias
 
@@ -94,6 +95,9 @@ class ShardOperations(Protocol):
         """Forgets every key in `shards`."""
 
 
+_SKIPPING_SECONDS = 0.002
+
+
 class _Operation(enum.IntEnum):
     EXPORT = 0
     ABANDON = 1
@@ -141,16 +145,26 @@ class ShardCalls:
     def _export_piece(self, call: int) -> bool:
         if self._pieces is None:
             self._pieces = iter(self._operations.export_shards(self._shards))
-        piece = next(self._pieces, None)
-        if piece is None:
-            return False
+        # Each call costs two switches between threads, and a move asks for only a few shards at a
+        # time. One call therefore passes over many pieces that have no key of those shards.
+        deadline = time.monotonic() + _SKIPPING_SECONDS
+        while (piece := next(self._pieces, None)) is not None:
+            if self._put(call, piece) or time.monotonic() > deadline:
+                return True
+        return False
+
+    def _put(self, call: int, piece: Piece) -> bool:
+        """Returns whether the piece has a key of the exported shards."""
         is_piece = isinstance(piece, tuple | list) and len(piece) in (2, 3)
         if not is_piece or isinstance(piece[1], int):
             raise TypeError(
                 "each piece of export_shards must be (keys, values) or (keys, values, lengths). "
                 "Write `yield keys, values`, not `return keys, values`"
             )
-        keys = span_of(as_uint64(piece[0], "keys"), "keys")
+        key_array = as_uint64(piece[0], "keys")
+        if key_array.size and not self._shards.contains(key_array).any():
+            return False
+        keys = span_of(key_array, "keys")
         values = self._element.span(piece[1], "values", None)
         if values.stream is not None:
             raise TypeError("the exported values are on a GPU. Give a copy in host memory")

@@ -98,6 +98,7 @@ foreach(name cancel model order server ticket worker)
     endforeach()
   endforeach()
 endforeach()
+gpu_test(resizing.shm.plain suite_kv_resizing full PSLITE_TEST_VAN=shm PSLITE_TEST_MEMORY=plain)
 
 if(PSLITE_HAVE_RDMA)
   # It needs a device, so tests/vm/run-rdma runs it.

@@ -21,6 +21,6 @@ foreach(function malloc calloc realloc aligned_alloc posix_memalign mmap)
 endforeach()
 
 # These also run on GPU buffers: see tests/gpu/CMakeLists.txt.
-foreach(name cancel flow model order server ticket worker)
+foreach(name cancel flow model order resizing server ticket worker)
   target_link_libraries(suite_kv_${name} PRIVATE suite_shadow)
 endforeach()

@@ -116,22 +116,23 @@ static struct request *prepare(const struct routing *routing, enum answer_way wa
   size_t size = (size_t)(end - values);
   request->values = (struct piece){values, size};
   request->out = (struct piece){calloc(1, size), size};
-  request->call = (struct call){
-      .route = client_find_route(pair.client, OLD_SERVER, 0),
-      .routing = routing,
-      .request = {.wire = {.head = {WIRE_REQUEST, WIRE_PUSH | WIRE_PULL | WIRE_LENGTHS},
-                           .command = version,
-                           .key_count = KEY_COUNT,
-                           .value_size = size},
-                  .keys = test.keys,
-                  .lengths = request->lengths,
-                  .values = {&request->values, 0}},
-      .out = way == INTO_BUFFER ? NULL : &request->out,
-      .out_size = size,
-      .out_lengths = way == ANY_LENGTHS ? NULL : request->lengths,
-      .any_lengths = way == ANY_LENGTHS,
-      .deadline = NEVER,
-      .done = note_end};
+  request->call =
+      (struct call){.route = client_find_route(pair.client, OLD_SERVER, 0),
+                    .routing = routing,
+                    .request = {.wire = {.head = {.type = WIRE_REQUEST,
+                                                  .flags = WIRE_PUSH | WIRE_PULL | WIRE_LENGTHS},
+                                         .command = version,
+                                         .key_count = KEY_COUNT,
+                                         .value_size = size},
+                                .keys = test.keys,
+                                .lengths = request->lengths,
+                                .values = {&request->values, 0}},
+                    .out = way == INTO_BUFFER ? NULL : &request->out,
+                    .out_size = size,
+                    .out_lengths = way == ANY_LENGTHS ? NULL : request->lengths,
+                    .any_lengths = way == ANY_LENGTHS,
+                    .deadline = NEVER,
+                    .done = note_end};
   return request;
 }
 

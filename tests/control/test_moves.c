@@ -113,6 +113,16 @@ static void a_restarted_server_waits_for_its_rank_to_be_drained(void **state) {
   assert_int_equal(scripted_status()->unreplicated_shards, 0);
 }
 
+static void a_drain_keeps_the_replicas_of_a_server_that_has_died_unnoticed(void **state) {
+  (void)state;
+  scripted_start(2, 2);
+  SERVER(0)->is_frozen = true;
+  scripted_drain(SERVER(1));
+  scripted_wait(2 * SCRIPTED_PEER_TIMEOUT);
+  expect_text(SERVER(1)->drain_refusal, "last server");
+  assert_int_equal(owned_by(1), 128);
+}
+
 static void no_server_waits_when_all_are_drained_at_once(void **state) {
   (void)state;
   scripted_start(3, 1);
@@ -414,6 +424,7 @@ int main(void) {
       TEST(shards_move_only_after_the_copy_and_the_seal),
       TEST(a_drained_server_stays_until_no_call_can_be_at_it),
       TEST(a_restarted_server_waits_for_its_rank_to_be_drained),
+      TEST(a_drain_keeps_the_replicas_of_a_server_that_has_died_unnoticed),
       TEST(no_server_waits_when_all_are_drained_at_once),
       TEST(a_seal_that_takes_too_long_is_lifted_and_at_last_fails_the_drain),
       TEST(a_refusal_fails_the_drain_or_the_join_and_is_not_tried_again),

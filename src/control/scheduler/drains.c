@@ -130,6 +130,7 @@ void drains_on_request(struct scheduler *scheduler, struct connection *connectio
     refuse(scheduler, server, &error);
   } else {
     log_write(scheduler->log, PSLITE_LOG_INFO, "draining %s", node_info_name(&server->node).text);
+    server->progress.drain_arrival = ++scheduler->arrivals;
     tell_server(scheduler, server, PSLITE_OK, NULL);
   }
   scheduler->moves.is_review_due = true;

@@ -83,6 +83,7 @@ struct missed_change {
 /* How a server's copies and handovers are going. */
 struct server_progress {
   bool is_draining;
+  uint64_t drain_arrival; /* the scheduler's `arrivals` when the drain was asked for */
   bool has_sealed;
   unsigned failures;      /* in a row */
   int64_t retry_at;       /* in awake time; 0 unless it is paused after a failure */

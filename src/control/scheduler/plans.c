@@ -62,6 +62,20 @@ void plans_publish_map(struct scheduler *scheduler) {
 
 /* ---- The servers ---- */
 
+/* A drain may give up replicas. So it waits for a sign of life from a server that stays, which
+ * could otherwise have died unnoticed and need them. */
+static bool may_drain(struct scheduler *scheduler, const struct member_record *server) {
+  if (!server->progress.is_draining || scheduler->moves.planner.replicas < 2)
+    return server->progress.is_draining;
+  for (int rank = 0; rank < scheduler->servers.count; rank++) {
+    struct member_record *other = scheduler->servers.holders[rank];
+    if (other->connection && !other->progress.is_draining &&
+        job_has_answered(scheduler, other, server->progress.drain_arrival))
+      return true;
+  }
+  return false;
+}
+
 void plans_describe_servers(struct scheduler *scheduler) {
   struct moves *moves = &scheduler->moves;
   for (int rank = 0; rank < scheduler->servers.count; rank++) {
@@ -70,7 +84,7 @@ void plans_describe_servers(struct scheduler *scheduler) {
     if (record->progress.retry_at <= scheduler->awake_time)
       record->progress.retry_at = 0;
     server->use = !record->connection            ? USE_NONE
-                  : record->progress.is_draining ? USE_DRAINING
+                  : may_drain(scheduler, record) ? USE_DRAINING
                                                  : USE_ACTIVE;
     server->is_paused = record->progress.retry_at || record->progress.missed.cause.status ||
                         *moves->fixed_placement;

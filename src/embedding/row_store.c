@@ -293,10 +293,12 @@ static inline char *use_row(struct application *application, struct stored_shard
 }
 
 static void import_row(struct application *application, struct row_set *set, uint64_t id,
-                       size_t index) {
+                       size_t index, size_t position) {
   const struct row_store *store = application->store;
   const void *const *column = application->action->records->columns + 1;
-  size_t count = set->count, position = row_set_add(set, id);
+  size_t count = set->count;
+  if (position == ROW_ABSENT)
+    position = row_set_add(set, id);
   for (size_t offset = 0, size; offset < store->row_size; offset += size) {
     size = row_store_part_size(store, offset);
     memcpy(row_set_row(set, position) + offset, (const char *)*column++ + index * size, size);
@@ -336,7 +338,7 @@ static void apply_run(struct application *application, const struct access *acce
       application->update_row(use_row(application, run->shard, id, positions[i]),
                               action->values + i * application->values_size, &application->update);
     else if (action->kind == ACTION_IMPORT)
-      import_row(application, set, id, i);
+      import_row(application, set, id, i, positions[i]);
     else if (action->kind == ACTION_FILL)
       memcpy(use_row(application, run->shard, id, positions[i]),
              action->values + i * application->values_size, application->values_size);
@@ -421,6 +423,10 @@ struct records row_store_copy_rows(struct row_store *store, const struct access 
     const struct row_set *set = &run->shard->set;
     pthread_mutex_lock(&run->shard->lock);
     for (size_t i = run->first; i < run->first + run->count; i++) {
+      if (!only_absent && run->layout == set->layout &&
+          i + PREFETCH_DISTANCE < run->first + run->count)
+        prefetch_row(set, positions_of(access)[i + PREFETCH_DISTANCE],
+                     min_size(store->row_size, PREFETCH_SIZE));
       uint32_t position = positions_of(access)[i];
       bool is_placed = position != ROW_ABSENT;
       if ((only_absent && is_placed) || ((!is_placed || run->layout != set->layout) &&

@@ -69,7 +69,7 @@ struct stored_shard *row_store_next(const struct row_store *store,
                                     const struct stored_shard *shard);
 
 #define EACH_STORED_SHARD(shard, store)                                                            \
-  for (struct stored_shard *shard = NULL; ((shard) = row_store_next(store, shard));)
+  for (struct stored_shard * (shard) = NULL; ((shard) = row_store_next(store, shard));)
 
 static inline uint64_t row_store_steps(const struct row_store *store, uint32_t number) {
   return atomic_load(&store->steps[number]);

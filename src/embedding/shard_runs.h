@@ -16,8 +16,8 @@ struct shard_runs {
 
 #define EACH_SHARD(number, runs)                                                                   \
   for (size_t number##_run = 0; number##_run < (runs).count; number##_run++)                       \
-    for (uint32_t number = (runs).all[number##_run].first; number < (runs).all[number##_run].end;  \
-         number++)
+    for (uint32_t number = (runs).all[number##_run].first;                                         \
+         (number) < (runs).all[number##_run].end; (number)++)
 
 static inline size_t shard_runs_total(struct shard_runs runs) {
   size_t total = 0;

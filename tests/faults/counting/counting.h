@@ -41,9 +41,9 @@ bool complete(const struct stream *stream, pslite_status issued, pslite_ticket *
 void rest(const struct stream *stream);
 void hurry(long milliseconds);
 
-/* The threads' functions. The first is for PUSHES and TABLE_PUSHES. The second is for the kinds
+/* The threads' functions, which take a stream. The first is for PUSHES and TABLE_PUSHES. The second is for the kinds
  * that all workers do together, and ends when any of the workers is stopping. */
-void *count_alone(void *stream);
-void *count_together(void *stream);
+void *count_alone(void *argument);
+void *count_together(void *argument);
 
 #endif

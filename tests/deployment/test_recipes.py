@@ -53,7 +53,11 @@ class Systemd:
         return await_ready
 
 
-@pytest.mark.parametrize("system", [Kubernetes(), Systemd()], ids=["kubernetes", "systemd"])
+@pytest.mark.parametrize(
+    "system",
+    [Kubernetes(), pytest.param(Systemd(), marks=pytest.mark.full)],
+    ids=["kubernetes", "systemd"],
+)
 def test_restarts_lose_nothing(job, system):
     settings = {name: value for name, value in system.settings if name not in LOCAL_SETTINGS}
     servers = int(settings.pop("DMLC_NUM_SERVER"))

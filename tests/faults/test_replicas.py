@@ -14,14 +14,16 @@ from faults.process import wait_until
 
 MAIN_VANS = ("shm", "tcp")
 SEED = int(os.environ.get("PSLITE_TEST_SEED") or random.randrange(1 << 30))
-# In all. Each van gets half, and of that the long freezes get a fiftieth.
-FAULTS = int(os.environ.get("PSLITE_TEST_FAULTS") or (1000 if FULL else 24))
+# The sum over both vans. The long freezes get a fiftieth. Without FULL, the other two cases run on
+# one van each, and so apply about half of that number.
+FAULTS = int(os.environ.get("PSLITE_TEST_FAULTS") or (1000 if FULL else 40))
 
 
 @case(
     "With replicas, a server is killed, and later another",
     "No request fails, and each push is applied once. The job makes new replicas after the first "
     "loss, and so survives the second. It can finish without an error.",
+    once=not FULL,
 )
 def test_two_kills(job):
     load = Load(job, 3, **REPLICAS).start()
@@ -86,7 +88,7 @@ def test_both_copies_lost(job):
     "With replicas, random servers join, are drained, are killed and freeze briefly, and the "
     "scheduler is restarted, also during moves",
     "No push, round or call on a table fails, is lost or is applied twice.",
-    vans=MAIN_VANS,
+    vans=MAIN_VANS if FULL else ("shm",),
 )
 def test_random_faults(job):
     checker.run(job, "everything", FAULTS * 49 // 200, SEED)
@@ -95,7 +97,7 @@ def test_random_faults(job):
 @case(
     "With replicas, the workers' links also break at random",
     "No push or pull fails, is lost or is applied twice.",
-    vans=MAIN_VANS,
+    vans=MAIN_VANS if FULL else ("tcp",),
 )
 def test_random_faults_and_cuts(job):
     checker.run(job, "cuts", FAULTS * 49 // 200, SEED)

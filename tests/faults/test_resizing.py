@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from faults.cases import case
+from faults.cases import FULL, case
 from faults.load import EVERYTHING, PUSHES, REPLICAS, Load
 from faults.process import wait_until
 
@@ -27,6 +27,7 @@ def assert_ended_by_sigterm(server):
     "A server joins, one is drained, and one gets SIGTERM",
     "The shards are spread evenly after each step. No request fails or is applied twice, and "
     "rounds and all-reduces go on. The servers that leave exit with status 0.",
+    once=not FULL,
 )
 def test_join_and_drain(job):
     load = Load(job, 2).start(EVERYTHING)

@@ -41,8 +41,8 @@ bool complete(const struct stream *stream, pslite_status issued, pslite_ticket *
 void rest(const struct stream *stream);
 void hurry(long milliseconds);
 
-/* The threads' functions, which take a stream. The first is for PUSHES and TABLE_PUSHES. The second is for the kinds
- * that all workers do together, and ends when any of the workers is stopping. */
+/* The threads' functions, which take a stream. The first is for PUSHES and TABLE_PUSHES. The second
+ * is for the kinds that all workers do together, and ends when any of the workers is stopping. */
 void *count_alone(void *argument);
 void *count_together(void *argument);
 

@@ -169,13 +169,27 @@ static pslite_status read_failure(pslite_status status, struct error *error) {
               strncmp(message, start, strlen(start)) == 0 ? message + strlen(start) : message);
 }
 
+/* Without replicas a push has no sequence, so a server could not tell that it comes again. */
+static bool could_apply_twice(const struct operation_part *part, pslite_ticket *ticket) {
+  const struct table_operation *operation = part->operation;
+  pslite_fate fate = PSLITE_FATE_NOT_HANDLED;
+  if (operation->exchange.command == TABLE_PUSH && !operation->sequence.number)
+    (void)pslite_get_fate(ticket, (int)(part - operation->parts), &fate);
+  return fate == PSLITE_FATE_UNKNOWN;
+}
+
 /* After a failure, the worker can't know what credit the server still honours. */
 static void note_answer(void *context, pslite_ticket *ticket, pslite_status status) {
   struct operation_part *part = context;
   struct table_operation *operation = part->operation;
   struct error error;
   part->has_moved = status == STATUS_MOVED;
-  if (LIKELY(!part->has_moved)) {
+  if (UNLIKELY(part->has_moved) && could_apply_twice(part, ticket)) {
+    part->has_moved = false;
+    table_operation_fail(operation, PSLITE_PEER_LOST,
+                         "a server gave its shards away, and was lost before it had answered. The "
+                         "push may have been applied");
+  } else if (LIKELY(!part->has_moved)) {
     status = status == PSLITE_OK ? read_reply(part, ticket, &error) : read_failure(status, &error);
     table_operation_fail(operation, status, error.text);
   }

@@ -359,6 +359,34 @@ static void a_call_to_an_owner_ends_as_moved_once_there_is_a_newer_map(void **st
   }
 }
 
+static void a_server_without_shards_may_leave_only_when_its_answers_have_come(void **state) {
+  (void)state;
+  start(false, false, 8);
+  test.defers[0] = true;
+  issue(&to_owner);
+  pair_settle();
+  send_map(1, true);
+  pair_settle();
+  assert_int_equal(pair.reported_epoch, 0);
+  answer(test.deferred);
+  test.deferred = NULL;
+  pair_settle();
+  assert_int_equal(pair.reported_epoch, 1);
+  assert_all_succeeded();
+  end();
+}
+
+static void a_new_link_to_a_rank_whose_shards_have_moved_fails_no_call(void **state) {
+  (void)state;
+  start(false, true, 8);
+  struct request *request = issue(&to_owner);
+  memory_van_cut();
+  send_map(1, true);
+  pair_advance(100 * MILLISECOND);
+  assert_failed(request, STATUS_MOVED, PSLITE_FATE_UNKNOWN, "");
+  end();
+}
+
 static void with_replicas_pushes_are_repeated_in_order_on_a_new_link(void **state) {
   (void)state;
   for (unsigned passes = 0; passes < 12; passes++) {
@@ -438,6 +466,8 @@ int main(void) {
       cmocka_unit_test(a_call_to_a_rank_goes_there_again),
       cmocka_unit_test(an_open_call_for_a_shard_that_stays_does_not_delay_the_map),
       cmocka_unit_test(a_call_to_an_owner_ends_as_moved_once_there_is_a_newer_map),
+      cmocka_unit_test(a_server_without_shards_may_leave_only_when_its_answers_have_come),
+      cmocka_unit_test(a_new_link_to_a_rank_whose_shards_have_moved_fails_no_call),
       cmocka_unit_test(with_replicas_pushes_are_repeated_in_order_on_a_new_link),
       cmocka_unit_test(with_replicas_calls_wait_for_the_verdict_on_their_server),
       cmocka_unit_test(closing_ends_the_calls_that_wait_for_a_map),

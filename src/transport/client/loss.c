@@ -78,9 +78,12 @@ void calls_lose_route(struct client_route *route, pslite_status status, const ch
 
 /* ---- Losing the link ---- */
 
+/* The route may now lead to a new holder of the rank, whose predecessor's shards have moved. */
 void calls_end_unlinked(struct client_route *route) {
   LIST_EACH (entry, &route->unlinked) {
-    call_end(CONTAINER_OF(entry, struct call, entry));
+    struct call *call = CONTAINER_OF(entry, struct call, entry);
+    if (!has_replicas(call) || !call_is_routed(call, ROUTING_TO_OWNER) || !outlasts_server(call))
+      call_end(call);
   }
 }
 

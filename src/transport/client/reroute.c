@@ -27,13 +27,16 @@ static struct client_route *next_route(const struct client_lane *lane, uint32_t 
 /* ---- Holding ---- */
 
 /* A call by shard may wait at its server for other workers' calls, which may be held in turn. So it
- * is awaited only if its shard has moved, when the server must refuse it. */
+ * is awaited only if its shard has moved, when the server must refuse it. A server that has no
+ * shard left answers every call to an owner, and may leave once the client has taken the map. */
 static bool must_be_awaited(const struct call *call, const struct shard_map *map) {
+  uint32_t rank = (uint32_t)call_route(call)->peer->rank;
+  if (call->routing->kind == ROUTING_TO_OWNER)
+    return rank < map->server_count && !map->ranks[rank].shard_count;
   if (call->routing->kind != ROUTING_BY_SHARD)
     return call->routing->kind == ROUTING_BY_KEY;
   for (size_t i = 0; i < call->request.wire.key_count; i++)
-    if ((int)routing_find_server(call->routing, map, call->request.keys[i]) !=
-        call_route(call)->peer->rank)
+    if (routing_find_server(call->routing, map, call->request.keys[i]) != rank)
       return true;
   return false;
 }

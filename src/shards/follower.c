@@ -2,6 +2,7 @@
  * whether a message can be taken yet, and on which thread. follower_serve then applies it. */
 #include "shards/state.h"
 #include "transport/server/arrival.h"
+#include "transport/transport.h"
 
 #include <inttypes.h>
 
@@ -100,6 +101,22 @@ static enum gate_verdict check_change(struct keeper *keeper, struct served *serv
   return await(served, is_finishing || is_served, "shard operations", message.app);
 }
 
+/* Without replicas, a shard is out of reach for a worker that cannot reach its owner. So a server
+ * takes its first shards only when every worker has a link with it. A worker that cannot make one
+ * tells the scheduler, which then sends this server away. */
+static bool awaits_worker(const struct keeper *keeper) {
+  if (keeper->has_replicas ||
+      shard_map_owned(cluster_shard_map(keeper->cluster), (int)keeper->rank))
+    return false;
+  for (int rank = 0; rank < cluster_count(keeper->cluster, PSLITE_WORKER); rank++) {
+    struct member worker = cluster_member(keeper->cluster, PSLITE_WORKER, rank);
+    if (worker.state == MEMBER_ALIVE && !worker.has_finished &&
+        !transport_van(keeper->config.server, PSLITE_WORKER, rank))
+      return true;
+  }
+  return false;
+}
+
 enum gate_verdict follower_check(struct guard *guard, struct served *served) {
   struct keeper *keeper = CONTAINER_OF(guard, struct keeper, guard);
   struct stream_reader *reader = served->hold.reader = find_reader(keeper, served);
@@ -116,6 +133,8 @@ enum gate_verdict follower_check(struct guard *guard, struct served *served) {
     verdict = check_push(served, is_finishing);
   else if (served->request.command == FOLLOW_CHANGE)
     verdict = check_change(keeper, served, is_finishing);
+  else if (served->request.command == FOLLOW_CLEAR && awaits_worker(keeper))
+    verdict = GATE_PARK;
   if (verdict == GATE_PASS)
     reader->expected = position_next(position);
   return verdict;

@@ -2,15 +2,21 @@
  * commands and the finish. */
 #include "pslite/inspect.h"
 #include "support/harness.h"
+#include "support/requests.h"
 #include "support/resizing.h"
 
-static pslite_status request_drain(struct job *job, int rank) {
-  char port[40];
-  (void)snprintf(port, sizeof port, "DMLC_PS_ROOT_PORT=%d", job->port);
-  const char *settings[] = {port, "DMLC_PS_ROOT_URI=127.0.0.1", NULL};
-  pslite_options options = {
+/* For a program that is no node of the job. */
+static const pslite_options *from_outside(struct job *job) {
+  static char port[40];
+  static const char *settings[] = {port, "DMLC_PS_ROOT_URI=127.0.0.1", NULL};
+  static const pslite_options options = {
       .struct_size = sizeof options, .settings = settings, .flags = PSLITE_IGNORE_ENVIRONMENT};
-  return pslite_request_drain(&options, rank, patience());
+  (void)snprintf(port, sizeof port, "DMLC_PS_ROOT_PORT=%d", job->port);
+  return &options;
+}
+
+static pslite_status request_drain(struct job *job, int rank) {
+  return pslite_request_drain(from_outside(job), rank, patience());
 }
 
 static void note_refusal(void *context, const char *reason) {
@@ -63,6 +69,41 @@ static void barriers_wait_neither_for_joiners_nor_for_vacant_ranks(void) {
   job_finish(job);
 }
 
+struct stall {
+  atomic_bool has_begun, may_end;
+};
+
+static void stall_thread(void *context, pslite_ticket *ticket, pslite_status status) {
+  (void)ticket;
+  (void)status;
+  struct stall *stall = context;
+  stall->has_begun = true;
+  wait_at_gate(&stall->may_end);
+}
+
+/* The worker makes no link while a callback occupies its only thread. */
+static void a_joiner_gets_no_shard_until_the_workers_have_reached_it(void) {
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1, .settings = {"PSLITE_THREADS=1"}));
+  const pslite_aggregate_options sums = {.struct_size = sizeof sums};
+  assert_ok(pslite_aggregate(job->servers[0]->node, &sums));
+  struct stall *stall = job_memory(job, sizeof *stall);
+  static const float value = 1;
+  assert_ok(pslite_push(
+      job_open_worker(job, 0, 0, 0),
+      TRANSFER(KEY(0), VALUES(&value, sizeof value), .callback = stall_thread, .context = stall),
+      NULL));
+  await(stall->has_begun);
+  assert_ok(pslite_aggregate(job_add_server(job)->node, &sums));
+  sleep_for(4 * A_MOMENT);
+  pslite_job_report *report = NULL;
+  assert_ok(pslite_inspect_job(from_outside(job), patience(), &report));
+  expect(report->map_epoch == 0);
+  pslite_free_report(report);
+  stall->may_end = true;
+  job_await_shards(job);
+  job_finish(job);
+}
+
 static void reply_at_once(void *context, pslite_message *request) {
   (void)context;
   expect_ok(pslite_reply_command(request, NULL, 0));
@@ -87,6 +128,7 @@ int main(int argc, char **argv) {
                                TEST(a_server_drains_itself_unless_it_is_the_last),
                                TEST(a_joint_node_cannot_be_drained),
                                TEST(barriers_wait_neither_for_joiners_nor_for_vacant_ranks),
+                               TEST(a_joiner_gets_no_shard_until_the_workers_have_reached_it),
                                TEST(a_command_to_every_server_skips_vacant_ranks)};
   return run_suite(argc, argv, tests, COUNT(tests));
 }

@@ -62,8 +62,13 @@ static void refresh(struct lane *lane) {
 
 static void on_greeted(struct link *link, const struct van_frame *frame) {
   accept_greeted(link, frame);
-  if (link->route)
-    server_link_of(link)->client_incarnation = link->route->incarnation;
+  if (!link->route)
+    return;
+  server_link_of(link)->client_incarnation = link->route->incarnation;
+  /* The first copy to a server without shards may be parked until the workers have their links. */
+  struct transport *transport = link_transport(link);
+  if (!shard_map_owned(cluster_shard_map(transport->config.cluster), transport->rank))
+    lanes_announce_news(transport);
 }
 
 static void on_ended(struct link *link) {

@@ -32,7 +32,7 @@ struct shard_plan {
 enum shard_report_kind {
   /* Every follower that plan `version` added to this server's shards is complete. */
   REPORT_COPIED,
-  REPORT_SEALED, /* as plan `version` asked */
+  REPORT_SEALED, /* as plan `version` asked. It counts only until the next plan. */
   /* `follower` has missed a change, as `text` explains. The owner holds its answers back until a
    * plan no longer has any of that follower's entries from plan `version` or earlier. */
   REPORT_FOLLOWER_FAILED,

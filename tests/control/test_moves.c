@@ -79,6 +79,23 @@ static void shards_move_only_after_the_copy_and_the_seal(void **state) {
   assert_int_equal(map_of(join_guest())->ranks[0].oldest_epoch, 1);
 }
 
+static void a_seal_counts_only_for_the_latest_plan(void **state) {
+  (void)state;
+  scripted_start(3, 1);
+  for (int rank = 0; rank < 3; rank++)
+    SERVER(rank)->withholds_seal = true;
+  scripted_add_server();
+  uint64_t version = SERVER(0)->plan->version;
+  scripted_report(SERVER(0), REPORT_SEALED, NO_SERVER, "");
+  scripted_report(SERVER(2), REPORT_CHANGED, NO_SERVER, "");
+  assert_true(SERVER(0)->plan->is_sealed && SERVER(0)->plan->version > version);
+  shards_report(&SERVER(0)->client, &(struct shard_report){REPORT_SEALED, version, NO_SERVER, ""});
+  scripted_report(SERVER(1), REPORT_SEALED, NO_SERVER, "");
+  assert_int_equal(owned_by(3), 0);
+  scripted_report(SERVER(0), REPORT_SEALED, NO_SERVER, "");
+  assert_int_equal(owned_by(3), 32);
+}
+
 static void a_drained_server_stays_until_no_call_can_be_at_it(void **state) {
   (void)state;
   scripted_start(2, 1);
@@ -304,6 +321,18 @@ static void a_server_that_is_cut_off_costs_no_other_though_it_reports_first(void
   assert_int_equal(owned_by(2), 96);
 }
 
+static void further_reports_of_a_server_that_is_cut_off_leave_its_replica(void **state) {
+  (void)state;
+  scripted_start(3, 2);
+  SERVER(1)->withholds_copies = true;
+  scripted_add_server();
+  scripted_report(SERVER(1), REPORT_FOLLOWER_FAILED, 2, "the link broke");
+  scripted_report(SERVER(1), REPORT_FOLLOWER_FAILED, 3, "the link broke");
+  scripted_report(SERVER(1), REPORT_FOLLOWER_FAILED, 2, "the link broke");
+  scripted_cut(WORKER(0), PSLITE_SERVER, 1);
+  expect_spared(1);
+}
+
 static void one_of_two_servers_that_cannot_reach_each_other_leaves(void **state) {
   (void)state;
   scripted_start(2, 2);
@@ -422,6 +451,7 @@ int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(a_job_that_never_changes_has_no_plan),
       TEST(shards_move_only_after_the_copy_and_the_seal),
+      TEST(a_seal_counts_only_for_the_latest_plan),
       TEST(a_drained_server_stays_until_no_call_can_be_at_it),
       TEST(a_restarted_server_waits_for_its_rank_to_be_drained),
       TEST(a_drain_keeps_the_replicas_of_a_server_that_has_died_unnoticed),
@@ -439,6 +469,7 @@ int main(void) {
       TEST(a_worker_that_is_cut_off_costs_only_one_server),
       TEST(a_cut_never_costs_the_only_copy_of_a_shard),
       TEST(a_server_that_is_cut_off_costs_no_other_though_it_reports_first),
+      TEST(further_reports_of_a_server_that_is_cut_off_leave_its_replica),
       TEST(one_of_two_servers_that_cannot_reach_each_other_leaves),
       TEST(a_guest_that_cannot_reach_a_server_is_dismissed),
       TEST(a_links_verdict_counts_only_when_the_scheduler_is_gone),

@@ -84,7 +84,7 @@ struct missed_change {
 struct server_progress {
   bool is_draining;
   uint64_t drain_arrival; /* the scheduler's `arrivals` when the drain was asked for */
-  bool has_sealed;
+  bool has_sealed;        /* as the latest plan asks */
   unsigned failures;      /* in a row */
   int64_t retry_at;       /* in awake time; 0 unless it is paused after a failure */
   struct failure refusal; /* why the scheduler has stopped asking it, or asks it only rarely */

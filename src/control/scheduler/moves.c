@@ -31,8 +31,6 @@ static void seal(struct scheduler *scheduler) {
   moves->seal_version = moves->planner.plan->version + 1;
   moves->sealed_at = scheduler->awake_time;
   moves->is_plan_due = true;
-  for (int rank = 0; rank < scheduler->servers.count; rank++)
-    scheduler->servers.holders[rank]->progress.has_sealed = false;
 }
 
 static void hand_over(struct scheduler *scheduler) {
@@ -126,9 +124,11 @@ static void on_refusal(struct scheduler *scheduler, struct member_record *owner,
   scheduler->moves.is_plan_due |= planner_drop_incomplete(planner, rank, report->version);
 }
 
-static void drop_failed_follower(struct scheduler *scheduler, struct member_record *owner) {
-  struct missed_change missed = owner->progress.missed;
-  owner->progress.missed = (struct missed_change){0};
+/* Acts on a report of a failed follower, and empties it. */
+static void drop_failed_follower(struct scheduler *scheduler, struct member_record *owner,
+                                 struct missed_change *report) {
+  struct missed_change missed = *report;
+  *report = (struct missed_change){0};
   if (missed.cause.status &&
       planner_drop(&scheduler->moves.planner, (uint32_t)owner->node.server_rank, missed.follower,
                    missed.version))
@@ -138,17 +138,25 @@ static void drop_failed_follower(struct scheduler *scheduler, struct member_reco
 }
 
 /* The owner holds its answers back, so a replica that has missed a change can still take over. It
- * is kept for a moment, in case it is the owner that is cut off. */
+ * is kept for a moment, in case it is the owner that is cut off. Such an owner also reports its
+ * other followers, and repeats its reports after each plan. Neither shortens that moment. */
 static void on_follower_failure(struct scheduler *scheduler, struct member_record *owner,
                                 const Ctl__ShardReport *report, const char *reason) {
   const struct planner *planner = &scheduler->moves.planner;
-  struct missed_change *missed = &owner->progress.missed;
-  drop_failed_follower(scheduler, owner);
-  *missed = (struct missed_change){{0}, report->follower, report->version, scheduler->awake_time};
-  failure_record(&missed->cause, PSLITE_PEER_LOST, reason);
-  if (planner->replicas < 2 ||
-      !planner_holds_replica(planner, report->follower, (uint32_t)owner->node.server_rank))
-    drop_failed_follower(scheduler, owner);
+  struct missed_change *kept = &owner->progress.missed;
+  if (kept->cause.status && kept->follower == report->follower) {
+    kept->version = report->version;
+    return;
+  }
+  struct missed_change missed = {{0}, report->follower, report->version, scheduler->awake_time};
+  failure_record(&missed.cause, PSLITE_PEER_LOST, reason);
+  if (planner->replicas > 1 &&
+      planner_holds_replica(planner, report->follower, (uint32_t)owner->node.server_rank)) {
+    drop_failed_follower(scheduler, owner, kept);
+    *kept = missed;
+  } else {
+    drop_failed_follower(scheduler, owner, &missed);
+  }
 }
 
 bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
@@ -166,7 +174,7 @@ bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
     if (!planner->servers[rank].is_giving)
       plans_forget_failures(&server->progress);
   } else if (report->kind == REPORT_SEALED) {
-    server->progress.has_sealed |= moves->seal_version && report->version >= moves->seal_version;
+    server->progress.has_sealed |= moves->seal_version && report->version == planner->plan->version;
   } else if (report->kind == REPORT_FOLLOWER_FAILED && report->follower < ANY_SERVER) {
     on_follower_failure(scheduler, server, report, reason);
   } else if (report->kind == REPORT_REFUSED) {
@@ -191,7 +199,7 @@ void moves_tick(struct scheduler *scheduler) {
     if (server->progress.missed.cause.status &&
         scheduler->awake_time - server->progress.missed.reported_at >= CUT_WAIT &&
         !disputes_await_evidence(scheduler, server))
-      drop_failed_follower(scheduler, server);
+      drop_failed_follower(scheduler, server, &server->progress.missed);
     if (is_overdue && moves->planner.servers[rank].is_giving && !server->progress.has_sealed)
       pause_owner(scheduler, server, NO_SERVER, false,
                   "it did not come to rest within 2 s. A handler, a save or a load may be "

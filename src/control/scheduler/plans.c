@@ -39,10 +39,13 @@ void plans_introduce(struct scheduler *scheduler, struct member_record *record) 
     job_send_packet(scheduler, record, scheduler->moves.plan);
 }
 
+/* A sealed server may serve requests while it takes a new plan up, and then seals again. */
 void plans_publish_plan(struct scheduler *scheduler) {
   renew_plan(scheduler);
-  for (int rank = 0; rank < scheduler->servers.count; rank++)
+  for (int rank = 0; rank < scheduler->servers.count; rank++) {
+    scheduler->servers.holders[rank]->progress.has_sealed = false;
     plans_introduce(scheduler, scheduler->servers.holders[rank]);
+  }
 }
 
 /* Without memory for the map, the nodes could not go on. */

@@ -29,7 +29,8 @@ static inline pslite_status route_of(const struct request *request, uint64_t key
   uint32_t server = 0;
   pslite_status status =
       worker->options.placement ? place(request, key, &server, error) : PSLITE_OK;
-  if (routing_follows_map(&worker->routing) || worker->routing.divides_by_key)
+  if (request->table->server_count > 1 &&
+      (routing_follows_map(&worker->routing) || worker->routing.divides_by_key))
     server = routing_find_server(&worker->routing, request->map, key);
   struct server_routes routes = request->table->servers[server];
   *route = routes.first + (routes.count > 1 ? lane_of_key(key, routes.count) : 0);

@@ -73,8 +73,10 @@ void plan_note_followers(struct keeper *keeper) {
   gate_use_guard(keeper->config.server, has_followers || keeper->has_replicas);
 }
 
-/* Under the lock. */
+/* Under the lock. The scheduler may still count a seal that was reported for an earlier plan, so
+ * that seal stays, and is reported again. */
 static void switch_plan(struct keeper *keeper, struct shard_plan *plan) {
+  bool keeps_seal = keeper->seal >= SEAL_FLUSHING && plan->map == keeper_map(keeper);
   free(keeper->plan);
   keeper->plan = plan;
   plan_take_map(keeper, plan->map);
@@ -85,7 +87,7 @@ static void switch_plan(struct keeper *keeper, struct shard_plan *plan) {
   for (uint32_t shard = 0; shard < keeper->shard_count; shard++)
     attach_complete_followers(keeper, shard);
   plan_note_followers(keeper);
-  keeper->seal = plan->is_sealed ? SEAL_WANTED : SEAL_NONE;
+  keeper->seal = !plan->is_sealed ? SEAL_NONE : keeps_seal ? SEAL_FLUSHING : SEAL_WANTED;
   keeper->drop_at = clock_now() + DROP_DELAY;
   pthread_cond_broadcast(&keeper->changed);
   keeper_wake(keeper);
@@ -140,12 +142,13 @@ static bool take_up(struct keeper *keeper, struct shard_plan *plan) {
   }
   pthread_mutex_lock(&keeper->lock);
   switch_plan(keeper, plan);
+  bool stays_sealed = keeper->seal == SEAL_FLUSHING;
   streams_unlock_and_answer(keeper);
   if (changes_map)
     tell_handlers(keeper, map);
   if (moves_gate)
     gate_set_epochs(keeper->config.server, map->epoch, oldest_epoch(keeper, map));
-  plan_set_gate(keeper, false);
+  plan_set_gate(keeper, stays_sealed);
   return true;
 }
 

@@ -292,10 +292,14 @@ static void offer_view(struct served *served) {
 bool arrival_run_handler(struct served *served) {
   if (served->incoming.view)
     offer_view(served);
-  if (UNLIKELY(served->failure.status != PSLITE_OK))
-    return false;
-  run_handler(served);
-  return true;
+  if (LIKELY(served->failure.status == PSLITE_OK)) {
+    run_handler(served);
+    return true;
+  }
+  /* The guard answers such a request, so it never gets to arrival_abandon. */
+  if (served->gating.is_guarded && served->service->abandon)
+    served->service->abandon(served->service->context, &served->request);
+  return false;
 }
 
 static void run_guard(struct served *served) {
@@ -312,6 +316,8 @@ static void return_from_executor(struct task *task) {
   struct served *served = CONTAINER_OF(task, struct served, handling);
   credit_remove_backlog(served->link, backlog_of(served));
   frames_schedule_flush(served->link);
+  if (UNLIKELY(served->gating.is_pull_due))
+    loop_defer(&served->lane->loop, &served->answer.task);
   after_handler(served);
 }
 
@@ -473,14 +479,21 @@ static void pull_next(struct served *served) {
   served_put_buffer(served, &served->scratch);
   atomic_store(&served->stage, SERVED_ARRIVING);
   describe_request(served, &served->incoming.wire);
+  served->request.operation = PSLITE_PULL;
+  served->request.lengths = NULL;
+  served->request.values_size = 0;
   served->incoming.view = NULL;
   served->was_seen = false;
   park(served);
   arrival_review_parked(served->lane);
 }
 
+/* The executor may not have handed the request back yet, and the pull needs the same task. */
 static void defer_pull(struct task *task) {
-  pull_next(CONTAINER_OF(task, struct served, answer.task));
+  struct served *served = CONTAINER_OF(task, struct served, answer.task);
+  served->gating.is_pull_due = served->gating.handlings > 0;
+  if (!served->gating.is_pull_due)
+    pull_next(served);
 }
 
 static void send_held(struct task *task) {

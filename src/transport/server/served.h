@@ -43,6 +43,7 @@ struct served_gating {
   bool has_arrived;
   bool is_guarded;
   bool has_backlog; /* it counts in its link's, until the guard has let go of its answer */
+  bool is_pull_due; /* the pull of `hold.pulls_next` waits for the handler's return */
 };
 
 /* The guard owns this, from its first sight of a request until the answer is sent. */

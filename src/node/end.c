@@ -91,6 +91,7 @@ void node_destroy(pslite_node *node, const char *reason) {
   if (node->executor)
     executor_drain(node->executor);
   node_each_transport(node, transport_stop);
+  shard_keeping_stop_links(node);
   executor_stop(node->peer_executor);
   executor_stop(node->executor);
   run_end_callbacks(node); /* a lent thread may be inside the library until these have returned */

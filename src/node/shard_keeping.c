@@ -117,11 +117,17 @@ void shard_keeping_close(pslite_node *node) {
     keeper_close(node->keeper);
 }
 
-void shard_keeping_destroy(pslite_node *node) {
+/* The last callbacks of the links may have queued more for the server, which has stopped. */
+void shard_keeping_stop_links(pslite_node *node) {
   struct transport *peers = atomic_load(&node->peers);
-  if (peers)
-    transport_stop(peers);
-  transport_destroy(peers);
+  if (!peers)
+    return;
+  transport_stop(peers);
+  transport_stop(node->server);
+}
+
+void shard_keeping_destroy(pslite_node *node) {
+  transport_destroy(atomic_load(&node->peers));
   keeper_destroy(node->keeper);
   free(node->shard_keeping);
 }

@@ -14,9 +14,11 @@ pslite_status shard_keeping_create(pslite_node *node, const struct transport_con
 void shard_keeping_take_plan(pslite_node *node, struct shard_plan *plan);
 
 /* The steps of the node's end. They do nothing on a node without a keeper. The first follows
- * control_stop, the second the closing of the server's transport, and the third its destruction. */
+ * control_stop, and the others follow the closing, the stop and the destruction of the server's
+ * transport. */
 void shard_keeping_stop(pslite_node *node);
 void shard_keeping_close(pslite_node *node);
+void shard_keeping_stop_links(pslite_node *node);
 void shard_keeping_destroy(pslite_node *node);
 
 #endif

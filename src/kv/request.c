@@ -270,7 +270,11 @@ static void clear_unused_fields(pslite_transfer *transfer, unsigned operation) {
   }
 }
 
-static bool goes_to_own_node(const struct request *request) {
+/* With replicas, another server's answer may wait for this node, which follows some of its shards.
+ */
+static bool needs_own_node(const struct request *request) {
+  if (cluster_replicas(request->worker->node->cluster) > 1)
+    return true;
   int rank = pslite_rank(request->worker->node, PSLITE_SERVER);
   for (size_t i = 0; i < request->part_count; i++)
     if (request->parts[i].server == rank)
@@ -316,7 +320,7 @@ static inline pslite_status issue(pslite_worker *worker, unsigned operation,
   request->ticket.on_callback_thread =
       transfer->callback && (worker->options.flags & PSLITE_CALLBACK_THREAD);
   if (worker->node->server && UNLIKELY(worker_blocks_own_handler(worker)))
-    request->ticket.needs_callback_thread = goes_to_own_node(request);
+    request->ticket.needs_callback_thread = needs_own_node(request);
   request->has_ticket_or_callback = ticket || transfer->callback;
   /* These stores may be relaxed, because call_issue publishes them to the other threads. */
   atomic_store_explicit(&request->is_cancelled, false, memory_order_relaxed);

@@ -235,13 +235,23 @@ static void leave_sources(struct keeper *keeper) {
   keeper_end_work(keeper);
 }
 
-static pslite_status export_piece(struct keeper *keeper, struct error *error) {
+/* Whether a push could reach the follower before its key's record, which has taken another lane. */
+static bool may_overtake_export(struct keeper *keeper) {
+  const struct source *source = atomic_load(&keeper->sources);
+  while (source && !(source->has_loose_export && source->part_count < keeper->lane_count))
+    source = source->next_kept;
+  return source && keeper->copy_backlog;
+}
+
+static pslite_status export_piece(struct keeper *keeper, int64_t *due_at, struct error *error) {
   struct copy *copy = &keeper->copy;
   bool is_paused = copy->stage == COPY_BEGINNING;
   pthread_mutex_unlock(&keeper->lock);
   pslite_status status = exports_advance(copy, is_paused, error);
   pthread_mutex_lock(&keeper->lock);
-  if (status == PSLITE_OK && is_paused) {
+  if (status == PSLITE_OK && is_paused && may_overtake_export(keeper)) {
+    *due_at = NEVER;
+  } else if (status == PSLITE_OK && is_paused) {
     resume_requests(keeper);
   } else if (status == PSLITE_OK) {
     leave_sources(keeper);
@@ -286,7 +296,7 @@ static pslite_status advance(struct keeper *keeper, int64_t *due_at, struct erro
   case COPY_BEGINNING:
   case COPY_EXPORTING:
     if (keeper->copy_backlog < MAX_BACKLOG)
-      return export_piece(keeper, error);
+      return export_piece(keeper, due_at, error);
     *due_at = NEVER;
     return PSLITE_OK;
   case COPY_ENDING:

@@ -43,10 +43,12 @@ static pslite_status import_shards(void *context, pslite_shard_call *call,
                                    const pslite_shard_piece *piece) {
   if (((struct values *)context)->fails)
     return pslite_shard_fail(call, "the cat is on the keyboard");
-  for (size_t i = 0; i < piece->key_count; i++)
+  for (size_t i = 0; i < piece->key_count; i++) {
+    float *value = value_of(context, call->thread, piece->keys[i]);
+    ((struct values *)context)->overwritten += *value != 0;
     if (expect(piece->lengths[i] == WIDTH * sizeof(float)))
-      memcpy(value_of(context, call->thread, piece->keys[i]),
-             (const float *)piece->values + i * WIDTH, piece->lengths[i]);
+      memcpy(value, (const float *)piece->values + i * WIDTH, piece->lengths[i]);
+  }
   return PSLITE_OK;
 }
 

@@ -14,6 +14,7 @@ struct values {
   bool uses_one_part;
   atomic_bool fails, never_ends, ignores_a_refusal;
   atomic_int abandoned;
+  atomic_int overwritten; /* imports of a key that had a value */
 };
 
 /* The `context` of these two is a struct values. */

@@ -2,6 +2,8 @@
 #include "snapshot/handler.h"
 #include "support/resizing.h"
 
+#include <time.h>
+
 static const uint32_t thread_flags[] = {0, PSLITE_CALLBACK_THREAD};
 
 static struct job *handler_job(const struct job_plan *plan, uint32_t flags) {
@@ -38,6 +40,90 @@ static void a_handler_keeps_its_values_through_joins_drains_and_losses(void) {
     assert_numbered(worker, KEY_COUNT, WIDTH, 2);
     job_finish(job);
   }
+}
+
+/* These operations keep the first thread of a follower busy at the start of each group's copy. */
+static pslite_status export_one_key(void *context, pslite_shard_call *call) {
+  (void)context;
+  uint64_t key = 0;
+  while (key < 10000 && !pslite_shard_has_key(call, key))
+    key++;
+  pslite_shard_piece piece = {sizeof piece, &key, 1, &key, sizeof key, NULL};
+  return call->thread ? PSLITE_OK : pslite_shard_put(call, &piece);
+}
+
+static pslite_status import_slowly(void *context, pslite_shard_call *call,
+                                   const pslite_shard_piece *piece) {
+  (void)context;
+  (void)call;
+  (void)piece;
+  nanosleep(&(struct timespec){.tv_nsec = 3000000}, NULL);
+  return PSLITE_OK;
+}
+
+static pslite_status drop_nothing(void *context, pslite_shard_call *call) {
+  (void)context;
+  (void)call;
+  return PSLITE_OK;
+}
+
+/* On the callback thread, a handler exports the keys of every lane together. */
+static void a_push_does_not_overtake_the_copy_of_its_key(void) {
+  struct job *job = job_start(PLAN(.servers = 2, .workers = 1, .settings = {"PSLITE_THREADS=2"}));
+  pslite_shard_options slow = {sizeof slow, 1,    0,   export_one_key, import_slowly, drop_nothing,
+                               NULL,        NULL, NULL};
+  struct values *values = NULL;
+  for (int rank = 0; rank < 2; rank++) {
+    values = serve(job, rank, PSLITE_CALLBACK_THREAD, NULL, NULL);
+    assert_ok(pslite_serve_shards(job->servers[rank]->node, &slow));
+  }
+  pslite_worker *worker = open_app(job, 0, 0, NULL);
+  push_numbered(worker, KEY_COUNT, WIDTH, 1);
+  struct job_member *leaver = job->servers[0];
+  assert_ok(pslite_begin_drain(leaver->node, NULL, NULL));
+  member_begin_finish(leaver);
+  while (!leaver->returned)
+    push_numbered(worker, KEY_COUNT, WIDTH, 2);
+  assert_ok(member_join(leaver));
+  assert_int_equal(values->overwritten, 0);
+  job_finish(job);
+}
+
+struct waiter {
+  pslite_worker *worker;
+  uint64_t key;
+  pslite_ticket *push;
+};
+
+static const float any_value[WIDTH];
+
+static void push_and_wait(void *context, pslite_ticket *ticket, pslite_status status) {
+  struct waiter *waiter = context;
+  (void)ticket;
+  expect_ok(status);
+  expect_ok(pslite_push(
+      waiter->worker,
+      TRANSFER(.keys = &waiter->key, .key_count = 1, VALUES(any_value, sizeof any_value)),
+      &waiter->push));
+  expect_fails(pslite_wait(waiter->push, PSLITE_FOREVER), PSLITE_DEADLOCK, "");
+}
+
+static void a_callback_cannot_wait_for_the_replica_on_its_own_thread(void) {
+  struct job *job =
+      handler_job(PLAN(.joints = 2, .settings = {WITH_REPLICAS}), PSLITE_CALLBACK_THREAD);
+  struct waiter waiter = {open_app(job, 0, 0, NULL), spread_key(0), NULL};
+  int own = pslite_rank(job->workers[0]->node, PSLITE_SERVER);
+  for (size_t i = 1; pslite_place_by_hash(NULL, waiter.key, 2) == own; i++)
+    waiter.key = spread_key(i);
+  pslite_worker *outer = NULL;
+  assert_ok(
+      pslite_worker_open(job->workers[0]->node,
+                         &(pslite_worker_options){.struct_size = sizeof(pslite_worker_options),
+                                                  .flags = PSLITE_CALLBACK_THREAD},
+                         &outer));
+  assert_ok(perform(pslite_push, outer, TRANSFER(.callback = push_and_wait, .context = &waiter)));
+  assert_ok(settle(waiter.push));
+  job_finish(job);
 }
 
 static void a_handler_without_the_operations_is_refused_where_shards_are_copied(void) {
@@ -228,6 +314,8 @@ static void a_save_that_loses_a_server_fails_despite_replicas(void) {
 int main(int argc, char **argv) {
   static const struct test tests[] = {
       TEST(a_handler_keeps_its_values_through_joins_drains_and_losses),
+      TEST(a_push_does_not_overtake_the_copy_of_its_key),
+      TEST(a_callback_cannot_wait_for_the_replica_on_its_own_thread),
       TEST(a_handler_without_the_operations_is_refused_where_shards_are_copied),
       TEST(what_a_handler_holds_before_it_serves_reaches_its_replicas),
       TEST(a_job_with_a_vacant_first_rank_saves_and_loads),

@@ -146,9 +146,10 @@ static void pass_on(struct keeper *keeper, struct stream *stream, const pslite_r
   struct push_filter filter = {push, stream->bits, keeper->shard_count, false};
   struct passed_push part =
       stream->shard_count == keeper->owned_count ? *push : push_part_measure(&filter);
-  if (!part.key_count)
-    return;
   bool is_whole = part.key_count == push->key_count;
+  /* A follower would accept the part of a rejected push that lacks the faulty key. */
+  if (!part.key_count || (was_rejected && !is_whole))
+    return;
   struct entry *entry = entry_create(keeper, stream, is_whole ? 0 : push_part_size(&part), false);
   if (entry && !is_whole)
     push_part_gather(&filter, &entry->buffer, &part);

@@ -107,7 +107,7 @@ uint64_t spread_key(size_t index) {
   return index * UINT64_C(0x9e3779b97f4a7c15);
 }
 
-static pslite_transfer numbered(size_t count, size_t width, float base) {
+pslite_transfer numbered(size_t count, size_t width, float base) {
   uint64_t *keys = test_memory(count * sizeof *keys);
   float *values = test_memory(count * width * sizeof *values);
   for (size_t i = 0; i < count; i++) {

@@ -32,6 +32,7 @@ pslite_status save(struct job *job, const pslite_snapshot_options *options);
 pslite_status load(struct job *job, const pslite_snapshot_options *options);
 
 /* These use `count` keys that are spread over all 64 bits. Number j of key i is `base` + i + j. */
+pslite_transfer numbered(size_t count, size_t width, float base);
 void push_numbered(pslite_worker *worker, size_t count, size_t width, float base);
 void assert_numbered(pslite_worker *worker, size_t count, size_t width, float base);
 uint64_t spread_key(size_t index);

@@ -164,6 +164,24 @@ static void what_a_handler_holds_before_it_serves_reaches_its_replicas(void) {
   job_finish(job);
 }
 
+/* The drained server has two followers. Only one of them gets the key whose length is wrong. */
+static void no_follower_applies_a_part_of_a_rejected_push(void) {
+  struct job *job = summing_job(
+      PLAN(.servers = 3, .workers = 1, .settings = {"PSLITE_LOG_LEVEL=info"}), SUMMING());
+  pslite_worker *worker = open_app(job, 0, 0, NULL);
+  push_numbered(worker, 1, WIDTH + 1, 1);
+  pslite_transfer push = numbered(KEY_COUNT, WIDTH, 1);
+  struct job_member *server = job->servers[pslite_place_by_hash(NULL, push.keys[0], 3)];
+  assert_ok(pslite_begin_drain(server->node, NULL, NULL));
+  member_begin_finish(server);
+  do {
+    assert_fails(perform(pslite_push, worker, &push), PSLITE_REJECTED, "keeps its length");
+    assert_int_equal(member_logged(&job->members[0], "could not pass its shards on"), 0);
+  } while (!server->returned);
+  assert_ok(member_join(server));
+  job_finish(job);
+}
+
 /* ---- Snapshots ---- */
 
 static void note_item(void *context, const pslite_snapshot_item *item) {
@@ -318,6 +336,7 @@ int main(int argc, char **argv) {
       TEST(a_callback_cannot_wait_for_the_replica_on_its_own_thread),
       TEST(a_handler_without_the_operations_is_refused_where_shards_are_copied),
       TEST(what_a_handler_holds_before_it_serves_reaches_its_replicas),
+      TEST(no_follower_applies_a_part_of_a_rejected_push),
       TEST(a_job_with_a_vacant_first_rank_saves_and_loads),
       TEST(replicas_are_not_saved_and_have_a_load_when_it_completes),
       TEST(a_job_with_replicas_starts_from_a_snapshot),

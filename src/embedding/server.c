@@ -184,14 +184,17 @@ static pslite_status check_shards(const struct hosted_table *table,
   return others ? FAIL(error, PSLITE_INVALID, "a shard belongs to another server") : PSLITE_OK;
 }
 
+/* A request that only reads takes the keeper's lock too. It could otherwise see a change on another
+ * thread, and be answered before the followers have that change. */
 static pslite_status serve(struct hosted_table *table, struct table_message *message,
                            struct error *error) {
-  bool may_change = may_change_rows(message->command);
-  message->has_followers = may_change && keeper_begin_change(table->node->keeper, &table->source);
+  bool uses_rows = message->command != TABLE_SHARE;
+  bool has_followers = uses_rows && keeper_begin_change(table->node->keeper, &table->source);
+  message->has_followers = has_followers && may_change_rows(message->command);
   pslite_status status = check_shards(table, message, error);
   if (status == PSLITE_OK)
     status = serve_command(table, message, error);
-  if (may_change)
+  if (uses_rows)
     keeper_end_change(&table->source);
   return status;
 }

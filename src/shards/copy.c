@@ -14,6 +14,7 @@
 /* An export waits while this much of it is unanswered, because later changes queue behind it. */
 #define MAX_BACKLOG (2 * MIB)
 #define WANTED_PAUSE (20 * MILLISECOND)
+#define SERVING_POLL_TIME (5 * MILLISECOND)
 
 pslite_status copy_check_handlers(struct keeper *keeper, struct error *error) {
   const struct server_transport *server = server_of(keeper->config.server);
@@ -26,6 +27,15 @@ pslite_status copy_check_handlers(struct keeper *keeper, struct error *error) {
                   "node.serve as `shards`)",
                   server->services[i]->options.app);
   return PSLITE_OK;
+}
+
+bool copy_awaits_serving(struct keeper *keeper) {
+  struct transport *server = keeper->config.server;
+  const struct source *source = atomic_load(&keeper->sources);
+  while (source &&
+         (source->kind == SOURCE_TABLE || services_find(server, PSLITE_WORKER, source->app)))
+    source = source->next_kept;
+  return source && !atomic_load(&server->is_finishing);
 }
 
 /* ---- The ledger's notes. These run under the lock. ---- */
@@ -113,6 +123,8 @@ static int64_t choose(struct keeper *keeper) {
     }
     return NEVER;
   }
+  if (copy_awaits_serving(keeper))
+    return clock_now() + SERVING_POLL_TIME;
   if (!(copy->stream = stream_get(keeper, follower->server))) {
     keeper_lack_memory(keeper);
     return NEVER;

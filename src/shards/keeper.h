@@ -119,7 +119,8 @@ void keeper_release_sources(struct keeper *keeper);
 /* Between those two: whether the sources may have records of shards that another server owns. */
 bool keeper_holds_copies(struct keeper *keeper);
 
-/* Before keeper_release_sources: says that shards of this server have changed without a request. */
+/* Says that shards of this server have changed without a request, or are about to. Call it before
+ * keeper_release_sources, or while a source is not served yet. */
 void keeper_note_load(struct keeper *keeper);
 
 /* After keeper_release_sources: waits until no follower that has missed the load can be promoted.

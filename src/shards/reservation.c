@@ -74,9 +74,10 @@ static bool lacks_replica(const struct keeper *keeper) {
 static bool must_wait(struct keeper *keeper, bool awaits_copies) {
   if (!keeper->plan || has_scheduler_gone(keeper))
     return false;
-  return keeper->failed_streams || (awaits_copies && keeper->has_replicas &&
-                                    keeper->failure_count == keeper->failures_at_load &&
-                                    lacks_replica(keeper) && has_other_server(keeper));
+  return keeper->failed_streams ||
+         (awaits_copies && keeper->has_replicas &&
+          keeper->failure_count == keeper->failures_at_load && lacks_replica(keeper) &&
+          has_other_server(keeper) && !copy_awaits_serving(keeper));
 }
 
 pslite_status keeper_await_replicas(struct keeper *keeper, bool awaits_copies,

@@ -282,6 +282,9 @@ void copy_abandon(struct keeper *keeper);
 /* Fails if a handler of this server prevents moves and replicas. */
 pslite_status copy_check_handlers(struct keeper *keeper, struct error *error);
 
+/* Whether a source is not served yet. It may still be loaded, so no copy begins meanwhile. */
+bool copy_awaits_serving(struct keeper *keeper);
+
 int64_t cleanup_work(struct keeper *keeper);
 
 /* Takes a FOLLOW_CLEAR, whose values have been kept. */

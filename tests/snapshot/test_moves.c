@@ -250,6 +250,36 @@ static void a_job_with_replicas_starts_from_a_snapshot(void) {
   job_finish(job);
 }
 
+static const char *save_numbered(void) {
+  const char *folder = new_folder();
+  struct job *job = summing_job(PLAN(.servers = 1, .workers = 1), SUMMING());
+  push_numbered(open_app(job, 0, 0, NULL), KEY_COUNT, WIDTH, 1);
+  assert_ok(save(job, AT(folder)));
+  job_finish(job);
+  return folder;
+}
+
+static void no_empty_replica_replaces_a_server_whose_first_load_failed(void) {
+  const char *folder = save_numbered();
+  struct job *job = job_start(PLAN(.servers = 2, .workers = 1, .settings = {WITH_REPLICAS}));
+  assert_ok(pslite_aggregate(job->servers[0]->node, &SUMMING(.snapshot = folder)));
+  assert_true(pslite_aggregate(job->servers[1]->node, &SUMMING(.snapshot = new_folder())));
+  pslite_worker *worker = open_app(job, 0, 0, NULL);
+  member_leave(job->servers[1], "a test");
+  pslite_transfer push = numbered(KEY_COUNT, WIDTH, 1);
+  assert_fails(perform(pslite_push, worker, &push), PSLITE_PEER_LOST, "server 1");
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
+static void a_first_load_is_refused_after_shards_have_gone_to_a_new_server(void) {
+  const char *folder = save_numbered();
+  struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
+  add_summing_server(job, folder);
+  assert_fails(pslite_aggregate(job->servers[0]->node, &SUMMING(.snapshot = folder)),
+               PSLITE_INVALID, "server 1 has joined the job");
+  job_finish(job);
+}
+
 static void saves_and_loads_succeed_while_shards_move(void) {
   const char *folder = new_folder();
   struct job *job = summing_job(PLAN(.servers = 3, .workers = 1), SUMMING());
@@ -340,6 +370,8 @@ int main(int argc, char **argv) {
       TEST(a_job_with_a_vacant_first_rank_saves_and_loads),
       TEST(replicas_are_not_saved_and_have_a_load_when_it_completes),
       TEST(a_job_with_replicas_starts_from_a_snapshot),
+      TEST(no_empty_replica_replaces_a_server_whose_first_load_failed),
+      TEST(a_first_load_is_refused_after_shards_have_gone_to_a_new_server),
       TEST(saves_and_loads_succeed_while_shards_move),
       TEST(a_server_that_joins_loads_nothing_before_it_serves),
       TEST(a_job_that_grew_from_one_server_saves_as_one_server),

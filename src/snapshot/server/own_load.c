@@ -38,6 +38,23 @@ static bool has_nothing_to_load(const struct work *work) {
          (self.is_added && !self.lacks_values && precedes_serving(work));
 }
 
+/* A server that has joined loads nothing, so the shards that it got from this one stay empty. */
+static pslite_status check_for_early_join(const struct work *work, struct error *error) {
+  struct cluster *cluster = work->node->cluster;
+  int own_rank = pslite_rank(work->node, PSLITE_SERVER);
+  if (!work->map->ranks[own_rank].oldest_epoch ||
+      cluster_member(cluster, PSLITE_SERVER, own_rank).lacks_values)
+    return PSLITE_OK;
+  for (int rank = 0; rank < (int)work->map->server_count; rank++)
+    if (is_owner(work->map, rank) && cluster_member(cluster, PSLITE_SERVER, rank).is_added)
+      return FAIL(error, PSLITE_INVALID,
+                  "server %d has joined the job and taken shards before this load, so it would "
+                  "lack their values.\n  Add servers only when the others serve, or let a worker "
+                  "load the snapshot",
+                  rank);
+  return PSLITE_OK;
+}
+
 static pslite_status load_by_latest_map(struct work *work, const pslite_snapshot_options *options,
                                         struct error *error) {
   struct load load = {0};
@@ -46,7 +63,13 @@ static pslite_status load_by_latest_map(struct work *work, const pslite_snapshot
   pslite_status status = work_await_map(work, error);
   if (status != PSLITE_OK || has_nothing_to_load(work))
     return status;
-  status = load_open(&load, work, error);
+  if (precedes_serving(work)) {
+    /* The replicas are empty, and must not take over if the load fails or the server dies. */
+    keeper_note_load(work->node->keeper);
+    status = check_for_early_join(work, error);
+  }
+  if (status == PSLITE_OK)
+    status = load_open(&load, work, error);
   if (status == PSLITE_OK)
     status = load_verify(&load, work, &placement, error);
   if (status == PSLITE_OK)
@@ -67,9 +90,11 @@ static pslite_status run(struct work *work, const pslite_snapshot_options *optio
   sources_end_own_load(work->node);
   /* A worker's save or load may have reserved the followers, and be waiting for this server to
    * serve. */
-  bool awaits_copies = !precedes_serving(work);
-  return status == PSLITE_OK ? keeper_await_replicas(work->node->keeper, awaits_copies, error)
-                             : status;
+  if (status == PSLITE_OK)
+    return keeper_await_replicas(work->node->keeper, !precedes_serving(work), error);
+  struct error ignored;
+  (void)keeper_await_replicas(work->node->keeper, false, &ignored);
+  return status;
 }
 
 pslite_status own_load(pslite_node *node, const pslite_snapshot_options *given, bool adds_tables,

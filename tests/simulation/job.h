@@ -50,8 +50,10 @@ extern struct job {
   bool may_finish;
 } job;
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name being declared
 #define EACH_NODE(name)                                                                            \
   for (struct node *name = job.nodes; (name) < job.nodes + job.node_count; (name)++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* What the runs so far have done, to show that they reach what they are meant to. */
 extern struct totals {

@@ -44,9 +44,11 @@ static struct {
   struct scheduler_work work;
 } job;
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name being declared
 #define EACH_LIVE_NODE(name)                                                                       \
   for (struct node *name = job.nodes; (name) < job.nodes + job.node_count; (name)++)               \
     if ((name)->is_alive)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* ---- The scheduler's side ---- */
 

@@ -51,10 +51,12 @@ static struct {
   int next_port;
 } network;
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name being declared
 #define EACH_SOCKET(name)                                                                          \
   for (struct socket *name = CONTAINER_OF(network.sockets.next, struct socket, entry);             \
        &(name)->entry != &network.sockets;                                                         \
        (name) = CONTAINER_OF((name)->entry.next, struct socket, entry))
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* ---- Segments ---- */
 
@@ -406,7 +408,7 @@ void network_cut(unsigned from, unsigned to, int64_t time) {
   network.cut_until[from][to] = time;
 }
 
-/* One end hears of it at once, and the other when it next sends. */
+/* One end hears of it at once, and the other later. */
 unsigned network_reset(unsigned host, unsigned other) {
   unsigned count = 0;
   EACH_SOCKET(socket) {
@@ -416,8 +418,7 @@ unsigned network_reset(unsigned host, unsigned other) {
     fail_socket(socket);
     if (socket->peer->state == SOCKET_OPEN)
       drop_all(socket->peer, &socket->peer->coming);
-    if (!world_one_in(4))
-      send_segment(socket->peer, SEGMENT_RESET, 0);
+    send_segment(socket->peer, SEGMENT_RESET, 0)->due += world_random_time(SECOND / 2);
     count++;
   }
   return count;

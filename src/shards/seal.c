@@ -32,7 +32,8 @@ static void flush(struct keeper *keeper) {
               "must answer each request without waiting for another",
               app);
     refuse_seal(keeper, error.text);
-  } else if (is_quiet && streams_have_reached(keeper, keeper->last_number)) {
+  } else if (is_quiet && !keeper->copy_backlog &&
+             streams_have_reached(keeper, keeper->last_number)) {
     keeper->seal = SEAL_REPORTED;
     keeper_report(keeper, REPORT_SEALED, keeper->plan->version, NO_SERVER, "");
   }

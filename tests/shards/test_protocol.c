@@ -33,8 +33,10 @@ static char *encode(size_t *size) {
       values[count++] = (int32_t)key;
   struct records records = {
       KEY_COUNT, {keys, lengths, values}, .values_size = count * sizeof *values};
-  struct source_change change = {0, &records, keys, KEY_COUNT,
-                                 &(struct fields){1, {{"step", "9"}}}};
+  struct source_change change = {.records = &records,
+                                 .removed_keys = keys,
+                                 .removed_count = KEY_COUNT,
+                                 .state = &(struct fields){1, {{"step", "9"}}}};
   struct change_parts parts = {&ragged,          &change,      SHARD_COUNT, &even_shards,
                                {5, 6, 4, false}, &even_shards, true};
   *size = change_encode(&parts, NULL);

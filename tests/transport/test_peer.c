@@ -78,7 +78,8 @@ static void a_route_comes_back_with_the_servers_replacement(void **state) {
 
 static void a_server_gives_up_a_doubting_worker_only_if_no_link_comes(void **state) {
   (void)state;
-  struct cut doubt = {PSLITE_WORKER, 0, 0, "it timed out", true, 0, 1};
+  struct cut doubt = {
+      .role = PSLITE_WORKER, .reason = "it timed out", .is_doubt = true, .attempt = 1};
   cut_for_good();
   transport_hear_cut(pair.server, &doubt);
   pair_advance(SECOND);

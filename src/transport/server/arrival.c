@@ -376,9 +376,11 @@ static void view_buffered_values(struct served *served) {
   served->incoming.view = served->kept.address;
 }
 
-pslite_status arrival_keep_view(struct served *served, unsigned reach, struct error *error) {
-  if (!served->incoming.view || served->kept.address)
-    return PSLITE_OK;
+static bool has_passing_view(const struct served *served) {
+  return served->incoming.view && !served->kept.address;
+}
+
+static pslite_status copy_view(struct served *served, unsigned reach, struct error *error) {
   struct memory *memory = lane_memory(served->lane);
   size_t size = served->request.values_size;
   bool is_pooled = reach && size > served->link->terms.max_head &&
@@ -390,16 +392,36 @@ pslite_status arrival_keep_view(struct served *served, unsigned reach, struct er
   return status;
 }
 
+/* A client that has reset its link may have changed the values while they were being copied. */
+static pslite_status check_copy(struct link *link, struct error *error) {
+  return !link->credit.delivery.is_in_place || link_check_intact(link)
+             ? PSLITE_OK
+             : FAIL(error, PSLITE_LINK_BROKEN, "its link was reset while its values were read");
+}
+
+/* Only the driver has a view that passes, and only the driver begins a delivery. */
+pslite_status arrival_keep_view(struct served *served, unsigned reach, struct error *error) {
+  if (!has_passing_view(served))
+    return PSLITE_OK;
+  pslite_status status = copy_view(served, reach, error);
+  if (status != PSLITE_OK || !served->link->credit.delivery.is_in_place)
+    return status;
+  loop_lock(&served->lane->loop);
+  status = check_copy(served->link, error);
+  loop_unlock(&served->lane->loop);
+  return status;
+}
+
 /* For a request that leaves the driver's hands before its handler runs. */
 static bool keep_view(struct served *served) {
-  struct link *link = served->link;
-  bool is_in_place =
-      served->incoming.view && !served->kept.address && link->credit.delivery.is_in_place;
+  if (!has_passing_view(served))
+    return true;
   struct error error;
-  failure_record(&served->failure, arrival_keep_view(served, 0, &error), error.text);
-  if (is_in_place && !link_check_intact(link))
-    failure_record(&served->failure, PSLITE_LINK_BROKEN, "its link was reset");
-  return served->failure.status == PSLITE_OK;
+  pslite_status status = copy_view(served, 0, &error);
+  if (status == PSLITE_OK)
+    status = check_copy(served->link, &error);
+  failure_record(&served->failure, status, error.text);
+  return status == PSLITE_OK;
 }
 
 static void pass_gate(struct served *served) {

@@ -97,6 +97,12 @@ static void work(struct node *node) {
     world_sleep(10 * MILLISECOND);
 }
 
+/* A server that comes back from a pause may stay, in place of a server that has given it up. */
+static bool may_be_expelled(const struct node *node) {
+  return node->may_fail || (node->role == PSLITE_SERVER && job.may_lose_servers &&
+                            strstr(pslite_last_error(), "cannot reach each other"));
+}
+
 static void *run_node(void *context) {
   struct node *node = context;
   world_wait(NULL, node->starts_at);
@@ -108,7 +114,8 @@ static void *run_node(void *context) {
   if (status == PSLITE_OK)
     status = pslite_finish(node->node);
   world_trace(1, "has ended: %s", status == PSLITE_OK ? "OK" : pslite_last_error());
-  CHECK(status == PSLITE_OK || node->may_fail || job.may_lose_shards, "%s", pslite_last_error());
+  CHECK(status == PSLITE_OK || may_be_expelled(node) || job.may_lose_shards, "%s",
+        pslite_last_error());
   totals.drains += status == PSLITE_OK && !job.may_finish && !node->process.is_killed;
   model_destroy(node->model);
   node->model = NULL;

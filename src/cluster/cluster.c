@@ -179,9 +179,9 @@ struct worker_summary cluster_summarize_workers(struct cluster *cluster) {
   struct worker_summary summary = {cluster->worker_epoch, -1, -1};
   for (int rank = cluster_count(cluster, PSLITE_WORKER) - 1; rank >= 0; rank--) {
     const struct member *member = &record_of(cluster, PSLITE_WORKER, rank)->member;
-    if (member->state != MEMBER_ALIVE && member->reported_state != MEMBER_DEPARTED)
+    if (member_counts_as_gone(member) && member->reported_state != MEMBER_DEPARTED)
       summary.lost = rank;
-    else if (member->state != MEMBER_ALIVE || member->has_finished)
+    else if (member_counts_as_gone(member) || member->has_finished)
       summary.finished = rank;
   }
   pthread_mutex_unlock(&cluster->lock);
@@ -311,7 +311,7 @@ static void count_worker(struct cluster *cluster, struct record *record) {
   const struct member *member = &record->member;
   if (member->role != PSLITE_WORKER)
     return;
-  bool is_missing = member->state != MEMBER_ALIVE || member->has_finished;
+  bool is_missing = member_counts_as_gone(member) || member->has_finished;
   cluster->missing_workers += is_missing - record->is_missing;
   record->is_missing = is_missing;
   if (member->joined_in > cluster->worker_epoch)
@@ -343,6 +343,8 @@ static bool is_new_holder(const struct record *record, uint32_t incarnation) {
 
 /* Whether the job may go on without a member that a link has given up. */
 static bool may_be_spared(const struct cluster *cluster, const struct member *member) {
+  if (member->role == PSLITE_WORKER)
+    return cluster->replicas > 1;
   return member->role == PSLITE_SERVER && (cluster->replicas > 1 || cluster->is_only_server ||
                                            !shard_map_owned(cluster->shard_map, member->rank));
 }
@@ -459,10 +461,12 @@ static void announce_gone(struct cluster *cluster, const struct record *record) 
 }
 
 /* Once the scheduler is gone, a link's verdict is the last. */
-static void review_verdict(struct cluster *cluster, struct member *member) {
+static void review_verdict(struct cluster *cluster, struct record *record) {
+  struct member *member = &record->member;
   member->awaits_verdict = record_of(cluster, PSLITE_SCHEDULER, 0)->member.state == MEMBER_ALIVE;
   if (!member->awaits_verdict)
     member->reported_state = member->state;
+  count_worker(cluster, record);
 }
 
 bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation,
@@ -471,7 +475,7 @@ bool cluster_set_gone(struct cluster *cluster, unsigned role, int rank, uint32_t
   struct record *record = record_of(cluster, role, rank);
   bool is_news = set_gone(cluster, record, incarnation, state, message);
   if (is_news && may_be_spared(cluster, &record->member))
-    review_verdict(cluster, &record->member);
+    review_verdict(cluster, record);
   if (is_news)
     announce_gone(cluster, record);
   pthread_mutex_unlock(&cluster->lock);
@@ -550,18 +554,22 @@ static bool set_reported_gone(struct cluster *cluster, struct record *record,
   bool overrules_link = member->awaits_verdict || (is_spared && member->state == MEMBER_LOST);
   member->reported_state = is_spared ? MEMBER_DEPARTED : state;
   member->awaits_verdict = false;
-  if (overrules_link)
+  if (overrules_link) {
     set_loss(record, member->reported_state, message);
+    count_worker(cluster, record);
+  }
   return set_gone(cluster, record, member->incarnation, member->reported_state, message) ||
          overrules_link;
 }
 
 static void end_verdicts(struct cluster *cluster) {
-  for (int rank = 0; rank < cluster_count(cluster, PSLITE_SERVER); rank++) {
-    struct record *record = record_of(cluster, PSLITE_SERVER, rank);
-    if (record->member.awaits_verdict) {
-      review_verdict(cluster, &record->member);
-      announce_gone(cluster, record);
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    for (int rank = 0; rank < cluster_count(cluster, role); rank++) {
+      struct record *record = record_of(cluster, role, rank);
+      if (record->member.awaits_verdict) {
+        review_verdict(cluster, record);
+        announce_gone(cluster, record);
+      }
     }
   }
 }

@@ -34,9 +34,9 @@ struct member {
   enum member_state state;
   /* What the scheduler has said. It differs from `state` when a link found the loss first. */
   enum member_state reported_state;
-  /* Of a server that a link has given up, if the job has replicas, or it owns no shard, or this
-   * node sends it no requests. That is no failure until the scheduler says so, or is itself gone.
-   */
+  /* A link has given it up, but that is no failure until the scheduler says so, or is itself gone.
+   * That holds for servers and workers if the job has replicas, and for a server that owns no shard
+   * or to which this node sends no requests. */
   bool awaits_verdict;
   bool is_added;     /* see struct node_info */
   bool has_finished; /* of a worker: it has called pslite_finish */
@@ -48,6 +48,10 @@ struct member {
   unsigned threads;
   char host[HOST_CAPACITY]; /* numeric */
 };
+
+static inline bool member_counts_as_gone(const struct member *member) {
+  return member->state != MEMBER_ALIVE && !member->awaits_verdict;
+}
 
 enum member_change {
   CHANGE_LOST,

@@ -22,6 +22,6 @@ pslite_status membership_check_worker(pslite_node *node, uint64_t epoch, int ran
                                       struct error *error) {
   struct member worker = cluster_member(node->cluster, PSLITE_WORKER, rank);
   bool takes_part =
-      worker.state == MEMBER_ALIVE && !worker.has_finished && worker.joined_in <= epoch;
+      !member_counts_as_gone(&worker) && !worker.has_finished && worker.joined_in <= epoch;
   return takes_part ? PSLITE_OK : membership_check(node, epoch, error);
 }

@@ -67,7 +67,7 @@ pslite_status pslite_barrier(pslite_node *node, unsigned roles) {
 static pslite_peer_state peer_state_of(const pslite_node *node, const struct member *member) {
   if (member->reported_state == MEMBER_DEPARTED)
     return PSLITE_PEER_STATE_FINISHED;
-  if (member->state != MEMBER_ALIVE && !member->awaits_verdict)
+  if (member_counts_as_gone(member))
     return PSLITE_PEER_STATE_LOST;
   /* Only servers are told of every worker that finishes. */
   return member->has_finished && node->server ? PSLITE_PEER_STATE_FINISHED

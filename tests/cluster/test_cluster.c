@@ -9,7 +9,11 @@ static bool had_all_workers; /* of epoch 1, when the observer last heard of a se
 
 static void hear(void *context, const struct member *member, enum member_change change) {
   (void)context;
-  static const char *const names[] = {"lost", "departed", "replaced", "finished"};
+  static const char *const names[] = {[CHANGE_LOST] = "lost",
+                                      [CHANGE_DEPARTED] = "departed",
+                                      [CHANGE_REPLACED] = "replaced",
+                                      [CHANGE_FINISHED] = "finished",
+                                      [CHANGE_SUSPECTED] = "suspected"};
   text_append(heard, sizeof heard, "%s %d %s;", role_name(member->role), member->rank,
               names[change]);
   if (member->role == PSLITE_SERVER)
@@ -156,12 +160,27 @@ static void the_summary_of_the_workers_ignores_servers(void **state) {
   assert_workers(2, -1, 0);
 }
 
+static void with_replicas_only_the_scheduler_can_end_a_workers_rounds(void **state) {
+  (void)state;
+  cluster_set_replicas(cluster, 2);
+  for (int rank = 0; rank < 2; rank++)
+    assert_true(cluster_set_gone(cluster, PSLITE_WORKER, rank, 0, MEMBER_LOST, "it was silent"));
+  assert_true(cluster_has_all_workers(cluster, 0));
+  cluster_set_reported_gone(cluster, PSLITE_WORKER, 1, MEMBER_LOST, "it died");
+  assert_workers(0, 1, -1);
+  cluster_set_reported_gone(cluster, PSLITE_SCHEDULER, 0, MEMBER_LOST, "it died too");
+  assert_workers(0, 0, -1);
+  assert_string_equal(
+      heard, "worker 0 suspected;worker 1 suspected;worker 1 lost;scheduler 0 lost;worker 0 lost;");
+}
+
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
   const struct CMUnitTest tests[] = {
       TEST(a_loss_is_news_once_and_keeps_its_first_message),
       TEST(a_departure_is_no_failure),
+      TEST(with_replicas_only_the_scheduler_can_end_a_workers_rounds),
       TEST(the_summary_of_the_workers_ignores_servers),
       TEST(a_replacement_begins_an_epoch_and_outdates_news_of_its_predecessor),
       TEST(news_from_a_link_may_come_before_the_schedulers),

@@ -255,7 +255,7 @@ pslite_status pslite_table_open(pslite_node *node, const pslite_table_options *g
     status = check_node(node, error);
   if (status == PSLITE_OK && !find_table(node, &declaration))
     status = create_table(node, &declaration, error);
-  pslite_table_call call = {.deadline = (double)node->settings.peer_timeout / SECOND,
+  pslite_table_call call = {.deadline = (double)node_hosting_timeout(node) / SECOND,
                             .callback = options.callback,
                             .context = options.context};
   pslite_ticket *own = NULL;

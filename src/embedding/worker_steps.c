@@ -49,7 +49,7 @@ static void end_declaration(struct table_operation *operation) {
       text_append(error.text, sizeof error.text, "called pslite_finish");
     else
       text_append(error.text, sizeof error.text, "not answered for %s (PSLITE_PEER_TIMEOUT)",
-                  duration_text(node->settings.peer_timeout).text);
+                  duration_text(node_hosting_timeout(node)).text);
     failure_clear(&operation->failure);
     failure_format(&operation->failure, PSLITE_UNAVAILABLE, "%s.\n  " TABLE_HOSTING_FIX,
                    error.text);

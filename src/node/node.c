@@ -56,6 +56,12 @@ void node_each_transport(pslite_node *node, void (*act)(struct transport *transp
     act(node->server);
 }
 
+int64_t node_hosting_timeout(const pslite_node *node) {
+  const struct settings *settings = &node->settings;
+  return cluster_replicas(node->cluster) > 1 ? 3 * settings->peer_timeout + settings->rejoin_timeout
+                                             : settings->peer_timeout;
+}
+
 pslite_stats node_stats(pslite_node *node) {
   pslite_stats stats = {.struct_size = sizeof stats};
   memory_get_stats(node->memory, &stats);

@@ -94,6 +94,10 @@ void node_begin_blocking(const pslite_node *node, struct interrupt *interrupt);
 pslite_status node_end_blocking(struct interrupt *interrupt, pslite_status status, const char *call,
                                 struct error *error);
 
+/* How long a server may leave a first request unanswered, before it is taken to lack the handler.
+ * With replicas, that includes the time in which a silent server is found and succeeded. */
+int64_t node_hosting_timeout(const pslite_node *node);
+
 pslite_stats node_stats(pslite_node *node);
 
 /* Adds a part, which the node then finishes and destroys when it ends. Any thread may call. */

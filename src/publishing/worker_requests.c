@@ -52,7 +52,7 @@ static void fail_by_request(struct publishing_operation *operation, pslite_statu
     status = FAIL(&error, PSLITE_UNAVAILABLE,
                   "%.*s has not answered for %s (PSLITE_PEER_TIMEOUT).\n  " PUBLISHING_HOSTING_FIX,
                   server_length, error.text,
-                  duration_text(operation->client->node->settings.peer_timeout).text);
+                  duration_text(node_hosting_timeout(operation->client->node)).text);
   publishing_fail(operation, status == PSLITE_REFUSED ? PSLITE_INVALID : status, error.text);
 }
 
@@ -147,7 +147,7 @@ static void send_order(struct publishing_operation *operation, pslite_transfer *
   struct publishing_client *client = operation->client;
   int64_t timeout = transfer->command == HOME_WAIT || atomic_load(&client->has_found_hosts)
                         ? NEVER
-                        : clock_now() + client->node->settings.peer_timeout;
+                        : clock_now() + node_hosting_timeout(client->node);
   operation->has_hosting_timeout = timeout < operation->deadline;
   transfer->deadline = seconds_until(clock_earlier(timeout, operation->deadline));
   pslite_ticket *ticket = issue(operation, pslite_push_pull, transfer);

@@ -36,6 +36,7 @@ struct cluster {
   struct machine_id machine;
   struct shard_map *_Atomic shard_map;
   int replicas;
+  atomic_bool has_left;
   bool is_only_server; /* this node has no other role */
 
   pthread_mutex_t lock; /* guards the rest */
@@ -227,6 +228,10 @@ bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t 
   bool is_gone = incarnation < record_of(cluster, role, rank)->gone_below;
   pthread_mutex_unlock(&cluster->lock);
   return is_gone;
+}
+
+bool cluster_has_left(const struct cluster *cluster) {
+  return cluster->has_left;
 }
 
 bool cluster_has_scheduler(struct cluster *cluster) {
@@ -527,6 +532,10 @@ const struct shard_map *cluster_set_shard_map(struct cluster *cluster, struct sh
   }
   pthread_mutex_unlock(&cluster->lock);
   return latest;
+}
+
+void cluster_set_left(struct cluster *cluster) {
+  cluster->has_left = true;
 }
 
 void cluster_set_scheduler_absent(struct cluster *cluster, bool is_absent) {

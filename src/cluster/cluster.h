@@ -156,6 +156,10 @@ struct member_name cluster_member_name(struct cluster *cluster, unsigned role, i
  * scheduler is gone, whatever the incarnation, once this node no longer waits for it. */
 bool cluster_is_gone(struct cluster *cluster, unsigned role, int rank, uint32_t incarnation);
 
+/* Whether this node has resigned, or has been declared lost. It then counts all others as lost,
+ * which says nothing about them. The call takes no lock. */
+bool cluster_has_left(const struct cluster *cluster);
+
 /* Whether a scheduler watches the members at the moment. It is neither gone nor absent. */
 bool cluster_has_scheduler(struct cluster *cluster);
 
@@ -197,6 +201,8 @@ void cluster_set_replicas(struct cluster *cluster, int replicas);
 /* Makes `map` the latest, and takes it over. It is ignored unless its epoch is higher. Returns the
  * latest map. The cluster has every rank that the map names. */
 const struct shard_map *cluster_set_shard_map(struct cluster *cluster, struct shard_map *map);
+
+void cluster_set_left(struct cluster *cluster);
 
 /* The scheduler is absent while this node waits for it to be restarted. */
 void cluster_set_scheduler_absent(struct cluster *cluster, bool is_absent);

@@ -91,10 +91,16 @@ static struct served *send_first_lane(struct served *first) {
   return others;
 }
 
+/* A server that has left the job fails its rounds, which its replicas can still complete. So it
+ * gives no answer until its links have ended. */
+static bool may_answer(const struct keeper *keeper, const struct served *served) {
+  return keeper->is_closed || (streams_have_reached(keeper, served->hold.position) &&
+                               !(keeper->has_replicas && cluster_has_left(keeper->cluster)));
+}
+
 void streams_unlock_and_answer(struct keeper *keeper) {
   struct served *first = keeper->first_held, *last = NULL;
-  while (keeper->first_held &&
-         (keeper->is_closed || streams_have_reached(keeper, keeper->first_held->hold.position))) {
+  while (keeper->first_held && may_answer(keeper, keeper->first_held)) {
     last = keeper->first_held;
     keeper->first_held = last->hold.next;
   }

@@ -275,6 +275,8 @@ void membership_lose_all(struct client *client, unsigned roles, bool includes_se
                          const char *message) {
   struct cluster *cluster = client->config.cluster;
   bool has_logged = false;
+  if (roles == EVERY_ROLE)
+    cluster_set_left(cluster);
   for (unsigned role = PSLITE_SCHEDULER; role <= PSLITE_WORKER; role <<= 1) {
     bool has_departed =
         client->has_job_finished || (role == PSLITE_SCHEDULER && client->has_scheduler_departed);

@@ -416,6 +416,45 @@ static void the_replicas_of_a_server_that_died_with_the_scheduler_take_over(void
   assert_int_equal(scripted_status()->unreplicated_shards, 0);
 }
 
+static bool has_first_replica(void) {
+  return SERVER(0)->plan->followers[0][0].is_complete;
+}
+
+/* Server 1 follows server 0, misses a change, and hears nothing more from the scheduler. */
+static void cut_replica_off(void) {
+  SERVER(1)->is_frozen = SERVER(0)->withholds_copies = true;
+  scripted_report(SERVER(0), REPORT_FOLLOWER_FAILED, 1, "a link broke");
+  scripted_wait(SECOND);
+}
+
+static void lose_owner_and_scheduler(void) {
+  SERVER(0)->is_dead = true;
+  scripted_restart_scheduler();
+  scripted_wait(SCRIPTED_PEER_TIMEOUT);
+}
+
+static void a_restart_never_promotes_a_replica_that_its_owner_has_left_behind(void **state) {
+  (void)state;
+  scripted_start(2, 2);
+  cut_replica_off();
+  assert_false(has_first_replica());
+  lose_owner_and_scheduler();
+  struct error error;
+  assert_int_equal(cluster_check(WORKER(0)->cluster, PSLITE_SERVER, &error), PSLITE_PEER_LOST);
+  expect_text(error.text, "whose values are lost");
+  assert_int_equal(owned_by(1), 64);
+}
+
+static void an_owner_keeps_its_replica_until_another_member_knows(void **state) {
+  (void)state;
+  scripted_start(2, 2);
+  WORKER(0)->is_frozen = WORKER(1)->is_frozen = true;
+  cut_replica_off();
+  assert_true(has_first_replica());
+  lose_owner_and_scheduler();
+  expect_spared(0);
+}
+
 /* ---- Messages ---- */
 
 static void malformed_maps_and_plans_are_refused(void **state) {
@@ -476,6 +515,8 @@ int main(void) {
       TEST(a_restart_lifts_the_seal_and_the_drain_goes_on),
       TEST(a_map_that_only_one_node_has_heard_of_wins),
       TEST(the_replicas_of_a_server_that_died_with_the_scheduler_take_over),
+      TEST(a_restart_never_promotes_a_replica_that_its_owner_has_left_behind),
+      TEST(an_owner_keeps_its_replica_until_another_member_knows),
       TEST(malformed_maps_and_plans_are_refused)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

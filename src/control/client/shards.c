@@ -45,8 +45,8 @@ pslite_status shards_on_plan(struct client *client, const Ctl__ToNode *message,
                              struct error *error) {
   struct cluster *cluster = client->config.cluster;
   const Ctl__ShardPlan *sent = message->plan;
-  if (!client_has_joined(client) || !(client->job.self.roles & PSLITE_SERVER) ||
-      sent->version <= client->plan_version || sent->map_epoch != cluster_shard_map(cluster)->epoch)
+  if (!client_has_joined(client) || sent->version <= client->plan_version ||
+      sent->map_epoch != cluster_shard_map(cluster)->epoch)
     return FAIL(error, PSLITE_PROTOCOL, "the plan for the shards is out of order");
   struct shard_plan *plan;
   pslite_status status =
@@ -59,7 +59,7 @@ pslite_status shards_on_plan(struct client *client, const Ctl__ToNode *message,
   codec_free(client->plan);
   client->plan = codec_encode(&message->base);
   client->plan_version = sent->version;
-  if (!client->plan || !client->config.events->plan) {
+  if (!client->plan || !client->config.events->plan || !(client->job.self.roles & PSLITE_SERVER)) {
     free(plan);
     return client->plan ? PSLITE_OK
                         : FAIL(error, PSLITE_NO_MEMORY, "no memory for the scheduler's plan");

@@ -120,6 +120,8 @@ struct member_record {
   uint64_t own_host_id;
   bool adds_server; /* it has PSLITE_JOIN */
   struct server_progress progress;
+  uint64_t plan_version;                     /* of the latest plan that it has been sent */
+  uint64_t plan_arrival;                     /* the scheduler's `arrivals` at that time */
   uint64_t routed_epoch;                     /* see control_report_epoch */
   const struct member_record *awaited_drain; /* the server whose drain it has asked for, or NULL */
   int64_t spared_until;                      /* a server was removed for its sake; see disputes.c */
@@ -192,6 +194,7 @@ struct moves {
   int64_t changed_at;    /* when the map last changed, in awake time */
   uint64_t seal_version; /* of the plan that sealed the givers; 0 while they are not sealed */
   int64_t sealed_at;
+  bool awaits_witness;                      /* a server has yet to be sent the plan */
   bool is_review_due;                       /* something has happened that may allow a step */
   bool has_warned;                          /* that there is no server for replicas */
   char fixed_placement[PLACEMENT_CAPACITY]; /* a declared one that rules moves out, or "" */
@@ -385,6 +388,9 @@ void plans_introduce(struct scheduler *scheduler, struct member_record *record);
 /* A new map makes a new plan due. No server may be introduced between the two. */
 void plans_publish_map(struct scheduler *scheduler);
 void plans_publish_plan(struct scheduler *scheduler);
+
+/* Sends the plan to the servers that had to wait for a witness, if there is one now. */
+void plans_review_witnesses(struct scheduler *scheduler);
 
 /* Tells the planner which servers it may use now. */
 void plans_describe_servers(struct scheduler *scheduler);

@@ -64,8 +64,9 @@ void moves_review(struct scheduler *scheduler) {
   bool is_copying = false;
   for (int rank = 0; rank < scheduler->servers.count; rank++)
     is_copying |= planner->servers[rank].is_copying;
-  if (moves->is_plan_due || (moves->has_news && !is_copying))
+  if (moves->is_plan_due || (moves->has_news && (!is_copying || moves->awaits_witness)))
     plans_publish_plan(scheduler);
+  plans_review_witnesses(scheduler);
   plans_warn_of_single_server(scheduler);
 }
 
@@ -207,5 +208,5 @@ void moves_tick(struct scheduler *scheduler) {
     moves->is_review_due |=
         server->progress.retry_at && server->progress.retry_at <= scheduler->awake_time;
   }
-  moves->is_review_due |= moves->is_plan_due;
+  moves->is_review_due |= moves->is_plan_due || moves->awaits_witness;
 }

@@ -217,19 +217,25 @@ static unsigned rate_follower(const struct planner *planner, uint32_t shard, uin
          2U * (server->use == USE_ACTIVE) + (server->host != owner->host);
 }
 
+static void remove_entry(struct planner *planner, uint32_t shard, struct follower *entry) {
+  planner->servers[planner->map->servers[shard]].has_lost_follower |= entry->is_complete;
+  *entry = no_follower;
+}
+
 /* A draining server keeps a replica until another server has one, unless there is no other. */
 static bool tidy_shard(struct planner *planner, uint32_t shard) {
   struct follower *entries = planner->plan->followers[shard];
   const struct planner_server *owner = owner_of(planner, shard);
   bool has_changed = planner->replicas > 1 && count_complete(planner, shard) > 1;
   if (has_changed)
-    entries[rate_follower(planner, shard, entries[0].server) >=
-            rate_follower(planner, shard, entries[1].server)] = no_follower;
+    remove_entry(planner, shard,
+                 &entries[rate_follower(planner, shard, entries[0].server) >=
+                          rate_follower(planner, shard, entries[1].server)]);
   for (size_t i = 0; i < MAX_FOLLOWERS; i++) {
     if (entries[i].server != NO_SERVER &&
         (planner->replicas < 2 || (owner->replica == NO_SERVER && owner->use == USE_ACTIVE &&
                                    planner->servers[entries[i].server].use == USE_DRAINING))) {
-      entries[i] = no_follower;
+      remove_entry(planner, shard, &entries[i]);
       has_changed = true;
     }
   }
@@ -370,7 +376,7 @@ static bool drop_entries(struct planner *planner, uint32_t shard, uint32_t follo
       continue;
     if (planner->targets[shard] == entry->server)
       planner->targets[shard] = NO_SERVER;
-    *entry = no_follower;
+    remove_entry(planner, shard, entry);
     has_dropped = true;
   }
   return has_dropped;

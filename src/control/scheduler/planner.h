@@ -29,6 +29,9 @@ struct planner_server {
   bool is_copying;       /* a follower of one of its shards is not complete */
   bool is_giving;        /* one of its shards has a target */
 
+  /* The planner sets this when it removes a complete follower. The caller clears it. */
+  bool has_lost_follower;
+
   /* The planner's working space. */
   uint32_t replica; /* the server that should follow its shards, or NO_SERVER */
   uint32_t votes;

@@ -1,5 +1,10 @@
 /* Publishes the map to every node and the plan to the servers, and keeps the planner's picture of
- * the servers up to date as they come and go. */
+ * the servers up to date as they come and go.
+ *
+ * An owner that loses a complete follower goes on to complete pushes which that follower lacks. If
+ * the owner and the scheduler then died as the only nodes that knew, a restarted scheduler would
+ * make the follower the owner. So such an owner gets the plan only after a witness, which is
+ * another member, has shown that it has the plan. */
 #include "control/scheduler/job.h"
 
 #include "control/protocol/shard_messages.h"
@@ -7,6 +12,7 @@
 #include <stdlib.h>
 
 #define MOST_LISTED_RUNS 8
+#define WITNESSES_PER_ROLE 2 /* so many are asked, because one may be frozen */
 
 static struct packet *encode_plan(const struct scheduler *scheduler) {
   const struct planner *planner = &scheduler->moves.planner;
@@ -34,17 +40,63 @@ static void renew_plan(struct scheduler *scheduler) {
   moves->plan = encode_plan(scheduler);
 }
 
+static void send_plan(struct scheduler *scheduler, struct member_record *record) {
+  if (record->plan_version == scheduler->moves.planner.plan->version)
+    return;
+  record->plan_version = scheduler->moves.planner.plan->version;
+  record->plan_arrival = ++scheduler->arrivals;
+  job_send_packet(scheduler, record, scheduler->moves.plan);
+}
+
 void plans_introduce(struct scheduler *scheduler, struct member_record *record) {
-  if ((record->node.roles & PSLITE_SERVER) && scheduler->moves.planner.plan->version)
-    job_send_packet(scheduler, record, scheduler->moves.plan);
+  if (record->node.roles & PSLITE_SERVER)
+    send_plan(scheduler, record);
+}
+
+static bool needs_witness(const struct scheduler *scheduler, const struct member_record *record) {
+  return (record->node.roles & PSLITE_SERVER) &&
+         scheduler->moves.planner.servers[record->node.server_rank].has_lost_follower;
 }
 
 /* A sealed server may serve requests while it takes a new plan up, and then seals again. */
 void plans_publish_plan(struct scheduler *scheduler) {
   renew_plan(scheduler);
   for (int rank = 0; rank < scheduler->servers.count; rank++) {
-    scheduler->servers.holders[rank]->progress.has_sealed = false;
-    plans_introduce(scheduler, scheduler->servers.holders[rank]);
+    struct member_record *server = scheduler->servers.holders[rank];
+    server->progress.has_sealed = false;
+    if (needs_witness(scheduler, server))
+      scheduler->moves.awaits_witness = true;
+    else
+      send_plan(scheduler, server);
+  }
+}
+
+/* Also returns true if no member could be one. */
+static bool has_witness(struct scheduler *scheduler) {
+  bool has_asked = false;
+  for (unsigned role = PSLITE_SERVER; role <= PSLITE_WORKER; role <<= 1) {
+    const struct ranks *ranks = job_ranks(scheduler, role);
+    for (int rank = 0, asked = 0; rank < ranks->count && asked < WITNESSES_PER_ROLE; rank++) {
+      struct member_record *record = ranks->holders[rank];
+      if (!record->connection || needs_witness(scheduler, record))
+        continue;
+      send_plan(scheduler, record);
+      if (job_has_answered(scheduler, record, record->plan_arrival))
+        return true;
+      has_asked = true;
+      asked++;
+    }
+  }
+  return !has_asked;
+}
+
+void plans_review_witnesses(struct scheduler *scheduler) {
+  if (!scheduler->moves.awaits_witness || !has_witness(scheduler))
+    return;
+  scheduler->moves.awaits_witness = false;
+  for (int rank = 0; rank < scheduler->servers.count; rank++) {
+    scheduler->moves.planner.servers[rank].has_lost_follower = false;
+    send_plan(scheduler, scheduler->servers.holders[rank]);
   }
 }
 

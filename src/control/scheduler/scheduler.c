@@ -131,8 +131,8 @@ static bool handle_member(struct scheduler *scheduler, struct member_record *rec
       record->last_answered_ping = record->last_ping;
     if (message->ping->number)
       disputes_review(scheduler);
-    if (message->ping->number && (record->node.roles & PSLITE_SERVER))
-      scheduler->moves.is_review_due = true; /* a drain may be waiting for it */
+    if (message->ping->number && ((record->node.roles & PSLITE_SERVER) || record->plan_version))
+      scheduler->moves.is_review_due = true; /* a drain or a plan may be waiting for it */
     return true;
   case CTL__TO_SCHEDULER__KIND_LEAVE:
     on_leave(scheduler, record, message->leave);

@@ -114,7 +114,7 @@ static int64_t choose(struct keeper *keeper) {
   struct copy *copy = &keeper->copy;
   uint64_t newest = 0;
   const struct follower *follower = keeper->plan ? find_work(keeper, &newest) : NULL;
-  if (keeper->failed_streams || (follower && follower->since <= keeper->given_up_version))
+  if (keeper->failed_streams || keeper->has_scheduler_gone)
     return NEVER;
   if (!follower) {
     if (newest > keeper->copied_reported && !keeper->is_reserved) {
@@ -129,6 +129,8 @@ static int64_t choose(struct keeper *keeper) {
     keeper_lack_memory(keeper);
     return NEVER;
   }
+  if (follower->since <= copy->stream->given_up_version)
+    return NEVER; /* until a plan removes that follower */
   copy->since = follower->since;
   for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {
     copy->group[shard] = false;
@@ -336,7 +338,7 @@ static void abandon(struct keeper *keeper) {
 static void give_up(struct keeper *keeper, pslite_status status, bool is_own, const char *reason) {
   struct copy *copy = &keeper->copy;
   bool is_final = is_own ? status != PSLITE_NO_MEMORY : status == PSLITE_REFUSED;
-  keeper->given_up_version = copy->since;
+  copy->stream->given_up_version = copy->since;
   keeper->failure_count++;
   keeper_report(keeper, is_final ? REPORT_REFUSED : REPORT_FOLLOWER_FAILED, keeper->plan->version,
                 is_final && is_own ? NO_SERVER : copy->stream->rank, reason);

@@ -175,7 +175,7 @@ static void outlive_scheduler(struct keeper *keeper) {
     return;
   bool is_behind = gate_has_early_request(keeper->config.server);
   pthread_mutex_lock(&keeper->lock);
-  keeper->given_up_version = UINT64_MAX;
+  keeper->has_scheduler_gone = true;
   if (scheduler.state == MEMBER_DEPARTED)
     go_on_alone(keeper);
   else if (keeper->seal != SEAL_REPORTED)

@@ -33,10 +33,6 @@ bool keeper_holds_copies(struct keeper *keeper) {
   return has_any;
 }
 
-static bool has_scheduler_gone(struct keeper *keeper) {
-  return keeper->given_up_version == UINT64_MAX;
-}
-
 /* The first plan has followers that count as complete, so it must have been taken up. */
 void keeper_note_load(struct keeper *keeper) {
   pthread_mutex_lock(&keeper->lock);
@@ -72,7 +68,7 @@ static bool lacks_replica(const struct keeper *keeper) {
 
 /* After a copy has failed, the scheduler tries again by itself, and the load need not wait. */
 static bool must_wait(struct keeper *keeper, bool awaits_copies) {
-  if (!keeper->plan || has_scheduler_gone(keeper))
+  if (!keeper->plan || keeper->has_scheduler_gone)
     return false;
   return keeper->failed_streams ||
          (awaits_copies && keeper->has_replicas &&

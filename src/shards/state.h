@@ -29,12 +29,13 @@ enum { CLOSED_FOR_PLAN = 1, CLOSED_FOR_COPY = 2 };
 struct stream {
   struct stream *next;
   uint32_t rank;
-  uint64_t generation;    /* rises when it gets a shard after having had none */
-  uint32_t shard_count;   /* how many shards are attached, which means that it gets their changes */
-  uint64_t *bits;         /* those shards */
-  uint64_t *since;        /* for each attached shard, the plan that added the follower */
-  uint64_t *copied;       /* the attached shards that it has whole */
-  struct failure failure; /* it has missed a change; answers wait until it has no shard */
+  uint64_t generation;  /* rises when it gets a shard after having had none */
+  uint32_t shard_count; /* how many shards are attached, which means that it gets their changes */
+  uint64_t *bits;       /* those shards */
+  uint64_t *since;      /* for each attached shard, the plan that added the follower */
+  uint64_t *copied;     /* the attached shards that it has whole */
+  uint64_t given_up_version; /* no copy to it is tried for this plan, or an earlier one */
+  struct failure failure;    /* it has missed a change; answers wait until it has no shard */
   bool is_failure_reported;
   bool has_missed_load; /* that is the failure */
   struct {
@@ -126,13 +127,13 @@ struct keeper {
   pthread_cond_t changed;
   struct shard_plan *plan, *next_plan;
   enum seal_state seal;
-  uint64_t copied_reported;  /* the plan of the latest REPORT_COPIED */
-  uint64_t given_up_version; /* no copy is tried for this plan, or an earlier one */
+  uint64_t copied_reported; /* the plan of the latest REPORT_COPIED */
   uint64_t *owned;
   uint64_t *scratch_bits; /* two sets, one after the other */
   uint32_t owned_count;
   struct ledger ledger;
   bool is_started, is_stopped, is_closed;
+  bool has_scheduler_gone; /* for good, so no copy is of use */
 
   /* Who may call the operations of sources. */
   bool is_working, is_reserved;

@@ -279,6 +279,16 @@ static void a_cut_costs_the_server_once_the_worker_has_answered(void **state) {
   expect_spared(1);
 }
 
+static void a_cut_costs_no_server_whose_partner_has_died_unnoticed(void **state) {
+  (void)state;
+  scripted_start(2, 2);
+  SERVER(0)->is_frozen = true;
+  scripted_cut(WORKER(1), PSLITE_SERVER, 1);
+  scripted_wait(SCRIPTED_PEER_TIMEOUT + SECOND);
+  assert_int_equal(SERVER(1)->client.phase, CLIENT_RUNNING);
+  assert_int_equal(owned_by(1), 128);
+}
+
 static void a_frozen_worker_costs_no_server(void **state) {
   (void)state;
   scripted_start(2, 2);
@@ -504,6 +514,7 @@ int main(void) {
       TEST(a_loss_names_the_shards_that_had_no_other_copy),
       TEST(a_follower_that_has_failed_is_dropped_and_added_again_later),
       TEST(a_cut_costs_the_server_once_the_worker_has_answered),
+      TEST(a_cut_costs_no_server_whose_partner_has_died_unnoticed),
       TEST(a_frozen_worker_costs_no_server),
       TEST(a_worker_that_is_cut_off_costs_only_one_server),
       TEST(a_cut_never_costs_the_only_copy_of_a_shard),

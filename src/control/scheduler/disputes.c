@@ -67,6 +67,20 @@ bool disputes_await_evidence(struct scheduler *scheduler, const struct member_re
   return false;
 }
 
+/* Whether each server that shares a shard with this one has answered. If one of them had died
+ * unnoticed, this one would have the only copy. */
+static bool are_partners_alive(struct scheduler *scheduler, const struct dispute *dispute,
+                               const struct member_record *server) {
+  const struct planner *planner = &scheduler->moves.planner;
+  uint32_t own = (uint32_t)server->node.server_rank;
+  bool are_alive = true;
+  for (uint32_t rank = 0; rank < (uint32_t)scheduler->servers.count; rank++)
+    if (rank != own && scheduler->servers.holders[rank]->connection &&
+        (planner_holds_replica(planner, rank, own) || planner_holds_replica(planner, own, rank)))
+      are_alive &= job_has_answered(scheduler, scheduler->servers.holders[rank], dispute->ping);
+  return are_alive;
+}
+
 /* Returns the node to remove now, or NULL. Two servers that both have the only copy of a shard stay
  * until one of them has none. A worker waits a while for a server that is making its replicas. */
 static struct member_record *find_loser(struct scheduler *scheduler,
@@ -96,7 +110,8 @@ static bool review(struct scheduler *scheduler, struct dispute *dispute) {
     return true;
   }
   struct member_record *loser = find_loser(scheduler, dispute);
-  if (!loser)
+  if (!loser ||
+      ((loser->node.roles & PSLITE_SERVER) && !are_partners_alive(scheduler, dispute, loser)))
     return false;
   struct member_record *kept = loser == dispute->other ? dispute->reporter : dispute->other;
   if (job_owned_shards(scheduler, loser))

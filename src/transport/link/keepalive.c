@@ -4,12 +4,14 @@
 #include "net/local.h"
 #include "transport/link/frame_writer.h"
 
-static void send_if_idle(struct link *link, int64_t now) {
+/* What was sent since the last tick may be as old as that tick, as after a pause of the process. */
+static void send_if_idle(struct link *link, int64_t last_tick, int64_t now) {
   struct keepalive *keepalive = &link->keepalive;
   if (keepalive->has_sent) {
-    keepalive->sent_at = now;
+    keepalive->sent_at = last_tick;
     keepalive->has_sent = false;
-  } else if (now - keepalive->sent_at >= link->terms.shorter_timeout / 8) {
+  }
+  if (now - keepalive->sent_at >= link->terms.shorter_timeout / 8) {
     credit_settle(link, (struct frame_debt){.wants_ack = true});
     frames_schedule_flush(link);
   }
@@ -35,15 +37,15 @@ static void break_if_silent(struct link *link, int64_t listened, int64_t timeout
  * callback, or while its process was frozen. */
 void keepalive_tick(struct lane *lane) {
   int64_t timeout = lane->transport->config.settings->peer_timeout;
-  int64_t now = clock_now();
+  int64_t now = clock_now(), last_tick = lane->tick.time;
   bool was_listening = lane->loop.passes != lane->tick.passes || atomic_load(&lane->loop.is_asleep);
-  int64_t listened = was_listening ? clock_earlier(now - lane->tick.time, timeout / 4) : 0;
+  int64_t listened = was_listening ? clock_earlier(now - last_tick, timeout / 4) : 0;
   lane->tick.passes = lane->loop.passes;
   lane->tick.time = now;
   LIST_EACH (entry, &lane->links) {
     struct link *link = CONTAINER_OF(entry, struct link, entry);
     if (link->state == LINK_UP) {
-      send_if_idle(link, now);
+      send_if_idle(link, last_tick, now);
       break_if_silent(link, listened, timeout);
     }
   }

@@ -76,12 +76,14 @@ static void check_value(struct request *request, size_t position) {
   unsigned index = request->keys[position] & 0xff;
   struct key *key = &counters.keys[index];
   const int32_t *value = request->out + position * job.width;
+  /* An earlier push may have failed, although its callback has not run yet. */
+  bool is_in_doubt = job.may_lose_shards && request->worker->requests.next != &request->entry;
   for (int rank = 0; rank < job.worker_count; rank++) {
     int32_t count = read_count(&value[rank]), least = request->least[position][rank];
     CHECK(count <= key->issued[rank],
           "key %u has %d of %d pushes of worker %d: one was applied twice", index, count,
           key->issued[rank], rank);
-    if (key->has_failed)
+    if (key->has_failed || (is_in_doubt && rank == request->worker->node->rank))
       continue;
     CHECK(count >= least, "key %u has %d of %d pushes of worker %d: one was lost", index, count,
           least, rank);

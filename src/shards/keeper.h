@@ -123,6 +123,9 @@ bool keeper_holds_copies(struct keeper *keeper);
  * keeper_release_sources, or while a source is not served yet. */
 void keeper_note_load(struct keeper *keeper);
 
+/* The same, for a load that precedes serving. Returns false if the map is no longer `map`. */
+bool keeper_note_first_load(struct keeper *keeper, const struct shard_map *map);
+
 /* After keeper_release_sources: waits until no follower that has missed the load can be promoted.
  * With `awaits_copies`, it also waits until the replicas have what was loaded, or until the job has
  * no server on which to make them. A follower takes no copy while its own sources are reserved. */

@@ -3,6 +3,7 @@
 
 /* The messages that were on their way to a former follower get this long to arrive. */
 #define DROP_DELAY SECOND
+#define FIRST_PLAN 1
 
 void plan_take_map(struct keeper *keeper, const struct shard_map *map) {
   memset(keeper->owned, 0, bits_size(keeper->shard_count));
@@ -124,6 +125,19 @@ static void tell_handlers(struct keeper *keeper, const struct shard_map *map) {
   }
 }
 
+/* Under the lock. A load ends the replicas of the job's first plan. So if one of those gives this
+ * server a shard, its owner has not begun the load that this server has made. */
+static bool gains_unloaded_shard(const struct keeper *keeper, const struct shard_map *map) {
+  if (!keeper->has_loaded_first || !keeper->has_replicas)
+    return false;
+  for (uint32_t shard = 0; shard < keeper->shard_count; shard++) {
+    const struct follower *own = plan_find_follower(keeper->plan, shard, keeper->rank);
+    if (map->servers[shard] == keeper->rank && own && own->since == FIRST_PLAN)
+      return true;
+  }
+  return false;
+}
+
 /* Returns false if the gate must become quiet first. */
 static bool take_up(struct keeper *keeper, struct shard_plan *plan) {
   const struct shard_map *map = plan->map;
@@ -141,6 +155,14 @@ static bool take_up(struct keeper *keeper, struct shard_plan *plan) {
       return false;
   }
   pthread_mutex_lock(&keeper->lock);
+  if (gains_unloaded_shard(keeper, map)) {
+    pthread_mutex_unlock(&keeper->lock);
+    keeper->config.resign(keeper->config.context,
+                          "it was given the shards of a server that had left before it loaded the "
+                          "snapshot, so their values are missing.\n  Start the job again");
+    free(plan);
+    return true;
+  }
   switch_plan(keeper, plan);
   bool stays_sealed = keeper->seal == SEAL_FLUSHING;
   streams_unlock_and_answer(keeper);

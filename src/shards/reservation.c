@@ -46,6 +46,15 @@ void keeper_note_load(struct keeper *keeper) {
   pthread_mutex_unlock(&keeper->lock);
 }
 
+bool keeper_note_first_load(struct keeper *keeper, const struct shard_map *map) {
+  keeper_note_load(keeper);
+  pthread_mutex_lock(&keeper->lock);
+  bool is_current = keeper_map(keeper)->epoch == map->epoch;
+  keeper->has_loaded_first |= is_current;
+  pthread_mutex_unlock(&keeper->lock);
+  return is_current;
+}
+
 static bool has_other_server(struct keeper *keeper) {
   for (int rank = 0; rank < cluster_count(keeper->cluster, PSLITE_SERVER); rank++)
     if ((uint32_t)rank != keeper->rank &&

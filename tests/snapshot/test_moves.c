@@ -271,6 +271,26 @@ static void no_empty_replica_replaces_a_server_whose_first_load_failed(void) {
   job_finish_with(job, PSLITE_PEER_LOST);
 }
 
+static void no_empty_replica_replaces_a_server_that_left_before_its_load(void) {
+  const char *folder = save_numbered();
+  struct job *job = job_start(PLAN(.servers = 2, .workers = 1, .settings = {WITH_REPLICAS}));
+  assert_ok(pslite_aggregate(job->servers[0]->node, &SUMMING(.snapshot = folder)));
+  pslite_worker *worker = open_app(job, 0, 0, NULL);
+  member_leave(job->servers[1], "a test");
+  pslite_transfer push = numbered(KEY_COUNT, WIDTH, 1);
+  assert_fails(perform(pslite_push, worker, &push), PSLITE_PEER_LOST, "before it loaded");
+  job_finish_with(job, PSLITE_PEER_LOST);
+}
+
+static void a_replica_loads_the_shards_of_a_server_that_left_before_any_load(void) {
+  const char *folder = save_numbered();
+  struct job *job = job_start(PLAN(.servers = 2, .workers = 1, .settings = {WITH_REPLICAS}));
+  job_lose_server(job, 1);
+  assert_ok(pslite_aggregate(job->servers[0]->node, &SUMMING(.snapshot = folder)));
+  assert_numbered(open_app(job, 0, 0, NULL), KEY_COUNT, WIDTH, 1);
+  job_finish(job);
+}
+
 static void a_first_load_is_refused_after_shards_have_gone_to_a_new_server(void) {
   const char *folder = save_numbered();
   struct job *job = job_start(PLAN(.servers = 1, .workers = 1));
@@ -371,6 +391,8 @@ int main(int argc, char **argv) {
       TEST(replicas_are_not_saved_and_have_a_load_when_it_completes),
       TEST(a_job_with_replicas_starts_from_a_snapshot),
       TEST(no_empty_replica_replaces_a_server_whose_first_load_failed),
+      TEST(no_empty_replica_replaces_a_server_that_left_before_its_load),
+      TEST(a_replica_loads_the_shards_of_a_server_that_left_before_any_load),
       TEST(a_first_load_is_refused_after_shards_have_gone_to_a_new_server),
       TEST(saves_and_loads_succeed_while_shards_move),
       TEST(a_server_that_joins_loads_nothing_before_it_serves),

@@ -65,7 +65,8 @@ static pslite_status load_by_latest_map(struct work *work, const pslite_snapshot
     return status;
   if (precedes_serving(work)) {
     /* The replicas are empty, and must not take over if the load fails or the server dies. */
-    keeper_note_load(work->node->keeper);
+    if (!keeper_note_first_load(work->node->keeper, work->map))
+      return STATUS_MOVED;
     status = check_for_early_join(work, error);
   }
   if (status == PSLITE_OK)

@@ -27,7 +27,7 @@ static const void *bytes_of(const struct served *served) {
 }
 
 static uint64_t position_of(const struct served *served) {
-  return served->incoming.wire.extension.epoch & ~POSITION_WAS_REJECTED;
+  return position_of_epoch(served->incoming.wire.extension.epoch);
 }
 
 /* ---- Deciding ---- */
@@ -260,9 +260,10 @@ static bool repeat_push(struct keeper *keeper, struct served *served) {
     return true;
   if (extension->sequence) {
     pthread_mutex_lock(&keeper->lock);
-    owner_note_push(
+    (void)owner_note_push(
         keeper, &served->request,
-        (struct change_id){extension->origin, extension->sequence, extension->settled, false});
+        (struct change_id){extension->origin, extension->sequence, extension->settled, false},
+        shards_of_epoch(extension->epoch));
     pthread_mutex_unlock(&keeper->lock);
   }
   return false;

@@ -53,17 +53,32 @@ static void note(struct keeper *keeper, const struct note *note, uint64_t settle
     keeper_lack_memory(keeper);
 }
 
-void owner_note_push(struct keeper *keeper, const pslite_request *request, struct change_id id) {
-  uint32_t shard_count = keeper->shard_count;
+/* A large push usually has every shard that it can have among its first keys. */
+static uint32_t find_shards(const pslite_request *request, uint32_t shard_count,
+                            uint32_t most_shards, uint64_t *bits) {
+  uint32_t found = 0;
+  for (size_t i = 0; i < request->key_count; i++) {
+    uint32_t shard = shard_of_key(request->keys[i], shard_count);
+    if (bits_have(bits, shard))
+      continue;
+    bits_add(bits, shard);
+    if (++found == most_shards)
+      break;
+  }
+  return found;
+}
+
+uint32_t owner_note_push(struct keeper *keeper, const pslite_request *request, struct change_id id,
+                         uint32_t most_shards) {
+  uint32_t shard_count = keeper->shard_count, found = 1;
   struct note applied = {id.client, id.sequence, request->thread,
                          shard_of_key(request->keys[0], shard_count), NULL};
   if (request->key_count > 1) {
-    uint64_t *bits = memset(keeper->scratch_bits, 0, bits_size(shard_count));
-    for (size_t i = 0; i < request->key_count; i++)
-      bits_add(bits, shard_of_key(request->keys[i], shard_count));
-    applied.bits = bits;
+    applied.bits = memset(keeper->scratch_bits, 0, bits_size(shard_count));
+    found = find_shards(request, shard_count, most_shards, keeper->scratch_bits);
   }
   note(keeper, &applied, id.settled);
+  return found;
 }
 
 /* Under the lock: leaves the shards that have had the change in `scratch_bits`. */
@@ -142,19 +157,19 @@ static pslite_status remove_applied(struct keeper *keeper, struct served *served
 /* ---- Serving ---- */
 
 static void pass_on(struct keeper *keeper, struct stream *stream, const pslite_request *request,
-                    const struct passed_push *push, struct change_id id, bool was_rejected) {
+                    const struct passed_push *push, struct change_id id, uint64_t marks) {
   struct push_filter filter = {push, stream->bits, keeper->shard_count, false};
   struct passed_push part =
       stream->shard_count == keeper->owned_count ? *push : push_part_measure(&filter);
   bool is_whole = part.key_count == push->key_count;
   /* A follower would accept the part of a rejected push that lacks the faulty key. */
-  if (!part.key_count || (was_rejected && !is_whole))
+  if (!part.key_count || ((marks & POSITION_WAS_REJECTED) && !is_whole))
     return;
   struct entry *entry = entry_create(keeper, stream, is_whole ? 0 : push_part_size(&part), false);
   if (entry && !is_whole)
     push_part_gather(&filter, &entry->buffer, &part);
   if (entry)
-    entry_send_push(entry, request, is_whole ? push : &part, id, was_rejected);
+    entry_send_push(entry, request, is_whole ? push : &part, id, marks);
 }
 
 /* With several lanes, a round that ends on another must not come between a push's effect and its
@@ -177,11 +192,13 @@ static void serve_push(struct keeper *keeper, struct served *served, struct chan
     keeper_answer(served, served->failure.status, "");
   bool was_rejected = atomic_load(&served->hold.events) & WAS_REJECTED;
   pthread_mutex_lock(&keeper->lock);
-  if (id.sequence && !was_rejected)
-    owner_note_push(keeper, request, id);
+  uint64_t shards =
+      id.sequence && !was_rejected ? owner_note_push(keeper, request, id, keeper->owned_count) : 0;
+  uint64_t marks = (was_rejected ? POSITION_WAS_REJECTED : 0) |
+                   (shards <= POSITION_MOST_SHARDS ? shards << POSITION_BITS : 0);
   for (struct stream *stream = keeper->streams; stream && has_run; stream = stream->next)
     if (stream_is_live(stream) && request->command != PSLITE_COMMAND_ACCEPT_LOSS)
-      pass_on(keeper, stream, request, &push, id, was_rejected);
+      pass_on(keeper, stream, request, &push, id, marks);
   if (locked)
     pthread_rwlock_unlock(&locked->change_lock);
 }

@@ -28,12 +28,24 @@ struct note_head {
 };
 #define SEVERAL_SHARDS UINT32_MAX
 
-/* A position has the stream's generation above a count from 0, which may wrap. */
-#define POSITION_COUNT_BITS 36
-#define POSITION_WAS_REJECTED (UINT64_C(1) << 63) /* by the owner's handler */
+/* A position has the stream's generation above a count from 0, which may wrap. The bits above the
+ * position describe a worker's push: how many shards its keys have, or 0 if that is not said, and
+ * whether the owner's handler has rejected it. */
+#define POSITION_COUNT_BITS 24
+#define POSITION_BITS 51
+#define POSITION_MOST_SHARDS 4095
+#define POSITION_WAS_REJECTED (UINT64_C(1) << 63)
+
+static inline uint64_t position_of_epoch(uint64_t epoch) {
+  return epoch & ((UINT64_C(1) << POSITION_BITS) - 1);
+}
+
+static inline uint32_t shards_of_epoch(uint64_t epoch) {
+  return epoch >> POSITION_BITS & POSITION_MOST_SHARDS;
+}
 
 static inline uint64_t position_generation(uint64_t position) {
-  return (position & ~POSITION_WAS_REJECTED) >> POSITION_COUNT_BITS;
+  return position >> POSITION_COUNT_BITS;
 }
 
 static inline uint64_t position_first(uint64_t generation) {

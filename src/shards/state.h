@@ -240,9 +240,9 @@ struct entry *entry_create(struct keeper *keeper, struct stream *stream, size_t 
                            bool is_of_copy);
 
 /* These send an entry, and take it over. The arrays of `push` must last until it has been answered.
- * The second sends `size` bytes of the entry's buffer. */
+ * `marks` has the bits above the position. The second sends `size` bytes of the entry's buffer. */
 void entry_send_push(struct entry *entry, const pslite_request *request,
-                     const struct passed_push *push, struct change_id id, bool was_rejected);
+                     const struct passed_push *push, struct change_id id, uint64_t marks);
 void entry_send(struct entry *entry, unsigned lane, enum follower_command command, size_t size);
 
 /* Encodes a change, and sends it unless it says nothing. */
@@ -264,8 +264,10 @@ void streams_free(struct keeper *keeper);
 void owner_serve(struct keeper *keeper, struct served *served);
 void owner_hold_answer(struct guard *guard, struct served *served);
 
-/* Under the lock: notes in the ledger that the shards of a push's keys have had it. */
-void owner_note_push(struct keeper *keeper, const pslite_request *request, struct change_id id);
+/* Under the lock: notes in the ledger that the shards of a push's keys have had it, and returns
+ * their number. `most_shards` is an upper limit of that number, or 0. */
+uint32_t owner_note_push(struct keeper *keeper, const pslite_request *request, struct change_id id,
+                         uint32_t most_shards);
 
 /* ---- follower.c: the guard's operations for the requests of other servers ---- */
 

@@ -257,11 +257,11 @@ static void describe(struct entry *entry, uint32_t app, int32_t command,
 }
 
 void entry_send_push(struct entry *entry, const pslite_request *request,
-                     const struct passed_push *push, struct change_id id, bool was_rejected) {
+                     const struct passed_push *push, struct change_id id, uint64_t marks) {
   describe(entry, request->app, request->command, push,
            (struct wire_extension){.tag = request->tag,
-                                   .epoch = was_rejected ? POSITION_WAS_REJECTED : 0,
-                                   .sequence = was_rejected ? 0 : id.sequence,
+                                   .epoch = marks,
+                                   .sequence = marks & POSITION_WAS_REJECTED ? 0 : id.sequence,
                                    .settled = id.settled,
                                    .origin = id.client});
   issue(entry, request->thread);

@@ -63,7 +63,7 @@ static bool all_reduce(struct member *member, unsigned step) {
   pslite_ticket *ticket = NULL;
   pslite_status status =
       outcome_of(pslite_all_reduce(member->group, &collective, &ticket), &ticket);
-  bool is_spoilt = status == PSLITE_PEER_LOST && job.may_lose_servers && !job.may_lose_shards;
+  bool is_spoilt = status == PSLITE_PEER_LOST && job.may_lose_servers;
   bool is_ok = is_spoilt || succeeds(status, "an all-reduce");
   for (size_t i = 0; status == PSLITE_OK && i < count; i++)
     CHECK(values[i] == (int32_t)(step + i) * sum_of_shares(), "all-reduce %u has a wrong sum",

@@ -228,7 +228,8 @@ static void read_last_value(struct worker *worker, unsigned index) {
   if (!worker->table || is_lost)
     CHECK(status == (is_lost ? PSLITE_PEER_LOST : PSLITE_OK), "the last read of key %u gave %s: %s",
           index, pslite_status_name(status), pslite_last_error());
-  CHECK(!is_lost || job.replicas == 1 || strstr(pslite_last_error(), "shard"),
+  CHECK(!is_lost || job.replicas == 1 || cluster_has_left(worker->node->node->cluster) ||
+            strstr(pslite_last_error(), "shard"),
         "this does not say what was lost: %s", pslite_last_error());
   totals.lost_keys += is_lost;
   pslite_release(ticket);

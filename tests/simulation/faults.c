@@ -296,7 +296,7 @@ static void risk_shards(void) {
   EACH_NODE(node)
   while (node_is_alive(node) && !node->node)
     world_sleep(MILLISECOND);
-  job.may_lose_shards = true;
+  job.may_lose_shards = job.may_lose_servers = true;
   for (int kills = 0; kills < job.replicas && count_alive(PSLITE_SERVER); kills++) {
     kill_node(pick(PSLITE_SERVER));
     world_sleep(world_random_time(SECOND));

@@ -48,7 +48,15 @@ static void a_version_and_a_wait_outlive_every_server(void) {
   }
 }
 
-/* The server that has seen the call's earlier requests owns no shard when the call goes on. */
+static bool has_link_from_worker(pslite_node *server, int rank) {
+  pslite_peer_info worker = {.struct_size = sizeof worker};
+  assert_ok(pslite_get_peer(server, PSLITE_WORKER, rank, &worker));
+  return worker.van != NULL;
+}
+
+/* The server that has seen the call's earlier requests owns no shard when the call goes on. A
+ * paused worker makes no link, so the new server joins before the pause, and serves only after it.
+ */
 static void a_call_goes_on_whichever_step_a_move_interrupts(void) {
   static const int32_t commands[] = {STRIPE_OPEN, LATER_PIECE, STRIPE_SEAL, HOME_COMMIT,
                                      LATER_PIECE};
@@ -58,11 +66,14 @@ static void a_call_goes_on_whichever_step_a_move_interrupts(void) {
   for (uint64_t i = 0; i < COUNT(commands); i++) {
     bool fetches = i + 1 == COUNT(commands);
     stamp_model(other, i + 1);
+    pslite_node *joiner = job_add_server(job)->node;
+    await(has_link_from_worker(joiner, 1));
     pause_before(disturbed, commands[i]);
     pslite_ticket *ticket = fetches ? start_fetch(disturbed, FETCH(INTO(other)))
                                     : start_publish(disturbed, PUBLISH(FROM(other)));
     await(pause_is_reached());
-    add_server(job);
+    assert_ok(pslite_aggregate(joiner, NULL));
+    job_await_shards(job);
     int rank = (int)i % 2;
     assert_ok(pslite_begin_drain(job->servers[rank]->node, NULL, NULL));
     member_begin_finish(job->servers[rank]);

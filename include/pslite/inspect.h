@@ -76,6 +76,7 @@ typedef struct pslite_node_report {
   pslite_server_state server_state;
   uint32_t owned_shards;
   uint32_t followed_shards; /* of which it holds a replica, or is receiving a copy */
+  const char *copy_failure; /* why it cannot copy its shards to another server, or NULL */
 } pslite_node_report;
 
 typedef struct pslite_job_report {

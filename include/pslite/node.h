@@ -163,6 +163,9 @@ typedef struct pslite_peer_info {
   /* 0 for the first node that held this rank, 1 for its first replacement, and so on. */
   uint32_t incarnation;
   char address[256]; /* the address by which the job knows the peer's host */
+  /* Not 0 for a server that started in place of one whose values were lost. It is 0 if the earlier
+   * server was drained, or if replicas took its shards over. */
+  int lacks_values;
 } pslite_peer_info;
 
 /* Fills `info` with a description of one node of the job. That node may be the calling node. */

@@ -117,7 +117,8 @@ class Node:
     def rank(self, role: Role = Role.WORKER) -> int:
         """Returns this node's rank in `role`. Ranks start at 0."""
         if role not in self._rank_and_count or self._rank_and_count[role][0] < 0:
-            raise ValueError(f"this node is {self.roles!r}, and has no rank as {role!r}")
+            own = " or ".join(f"Role.{each.name}" for each in Role if each in self.roles)
+            raise ValueError(f"this node has no rank as {role!r}. Give rank() the role {own}")
         return self._rank_and_count[role][0]
 
     def count(self, role: Role = Role.WORKER) -> int:
@@ -472,6 +473,8 @@ class Node:
         Without `rank`, a server drains itself. It may do so while it waits in finish(), from a
         signal handler or from another thread. A KeyboardInterrupt makes this node leave the job.
         """
+        if rank is None and not self.is_server:
+            raise ValueError("this node is not a server, so drain() needs the rank of one")
         rank = self.rank(Role.SERVER) if rank is None else operator.index(rank)
         with self._leaving_if_interrupted():
             _core.drain(self._handle, rank)

@@ -28,6 +28,8 @@ class Peer(NamedTuple):
     """One of "alive", "lost" and "finished"."""
     incarnation: int
     """0 for the first node of that rank, 1 for its first replacement, and so on."""
+    lacks_values: bool = False
+    """Whether the node is a server that started in place of one whose values were lost."""
 
 
 def make_watcher(

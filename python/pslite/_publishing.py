@@ -281,7 +281,13 @@ def fetch(
         fetched, data = Fetched(), np.frombuffer(allocation[1], np.uint8)
         fetched.version = int(version[0])
         for key, dtype, shape, offset, size in allocation[0]:
-            fetched[key] = convert(dtype, list(array.array("q", shape)), data[offset:][:size])
+            lengths = list(array.array("q", shape))
+            try:
+                fetched[key] = convert(dtype, lengths, data[offset:][:size])
+            except (ValueError, RuntimeError) as error:
+                raise ValueError(
+                    f"the tensor {key!r} was published as {dtype}{lengths}, but with {size} bytes"
+                ) from error
         return fetched
 
     ticket = _VersionTicket(context, (listed.owners, version), finish, callback)

@@ -58,7 +58,8 @@ static PyObject *peer(PyObject *module, PyObject *arguments) {
   node_exit(node);
   if (status != PSLITE_OK)
     return check_status(status);
-  return Py_BuildValue("szsI", info.address, info.van, state_name(info.state), info.incarnation);
+  return Py_BuildValue("szsIN", info.address, info.van, state_name(info.state), info.incarnation,
+                       PyBool_FromLong(info.lacks_values));
 }
 
 PyMethodDef peer_functions[] = {

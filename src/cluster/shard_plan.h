@@ -41,7 +41,9 @@ enum shard_report_kind {
   REPORT_REFUSED,
   /* This server's shards have changed in a way that their followers cannot repeat, such as a load.
    * All their entries from plan `version` or earlier must be removed, or added anew. */
-  REPORT_CHANGED
+  REPORT_CHANGED,
+  /* A load, or an accepted loss, may have removed the cause of this server's earlier refusals. */
+  REPORT_RECOVERED
 };
 
 /* A server repeats its reports to a restarted scheduler, so any report may come twice or late. */

@@ -22,7 +22,8 @@ static pslite_status select_keys(struct summing_server *server, struct store *st
                                  struct error *error) {
   bool pushes = request->operation & PSLITE_PUSH;
   if (UNLIKELY(request->command == PSLITE_COMMAND_ACCEPT_LOSS) && pushes && !request->values_size) {
-    atomic_store(&server->loss.is_pending, false);
+    if (atomic_exchange(&server->loss.is_pending, false) && server->keeper)
+      keeper_note_recovery(server->keeper);
     selection->count = 0;
     return request->operation == PSLITE_PUSH
                ? PSLITE_OK

@@ -41,7 +41,8 @@ static pslite_status begin_export(struct source *source, const struct shard_set 
   struct summing_server *server = server_of_source(source);
   if (atomic_load(&server->loss.is_pending))
     return FAIL(error, PSLITE_VALUES_LOST,
-                "its values were lost, so a snapshot would lack some.\n  Load a snapshot first, or "
+                "its values were lost, so a snapshot or a copy would lack some.\n  Load a snapshot "
+                "first, or "
                 "accept the loss with node.worker(%" PRIu32 ").accept_loss(), or in C with "
                 "pslite_accept_loss(node, %" PRIu32 ", -1). A program that uses only tables must "
                 "do that too, because the server can't tell that it held no values",

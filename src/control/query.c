@@ -33,7 +33,7 @@ static pslite_status explain_end(const struct query *query, int number, struct e
   if (number && number != ECONNRESET && number != EPIPE)
     return FAIL(error, PSLITE_PEER_LOST,
                 "no scheduler can be reached at %s: the job has not started, has ended, or is "
-                "elsewhere",
+                "elsewhere, or its scheduler has not been restarted yet",
                 query->address.text);
   return FAIL(error, PSLITE_PEER_LOST,
               "%s closed the connection without an answer: its job has just ended, or it is not a "

@@ -117,7 +117,8 @@ static const pslite_node_report *read_node(struct report_storage *storage,
       .silence = seconds(from->silence),
       .server_state = (pslite_server_state)min_size(from->server_state, PSLITE_SERVER_VACANT),
       .owned_shards = from->owned_shards,
-      .followed_shards = from->followed_shards};
+      .followed_shards = from->followed_shards,
+      .copy_failure = copy_message(storage, from->copy_failure)};
   if (from->roles == PSLITE_GUEST) {
     node->worker_rank = (int)min_size(from->incarnation, INT32_MAX);
     node->incarnation = 0;

@@ -152,7 +152,8 @@ static pslite_status serve_command(struct hosted_table *table, const struct tabl
     table_release(table, message->request->worker, false);
     break;
   case TABLE_ACCEPT_LOSS:
-    atomic_store(&table->has_lost_rows, false);
+    if (atomic_exchange(&table->has_lost_rows, false))
+      keeper_note_recovery(table->node->keeper);
     break;
   default:
     return table_serve_rows(table, message, error);

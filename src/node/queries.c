@@ -85,7 +85,8 @@ pslite_status pslite_get_peer(pslite_node *node, unsigned role, int rank,
   struct member member = cluster_member(node->cluster, role, rank);
   pslite_peer_info info = {.struct_size = sizeof info,
                            .state = peer_state_of(node, &member),
-                           .incarnation = member.incarnation};
+                           .incarnation = member.incarnation,
+                           .lacks_values = role == PSLITE_SERVER && member.lacks_values};
   (void)snprintf(info.address, sizeof info.address, "%s", member.host);
   struct transport *transport = role == PSLITE_SERVER ? node->worker : node->server;
   if (transport && role != PSLITE_SCHEDULER)

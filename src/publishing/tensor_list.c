@@ -277,6 +277,9 @@ pslite_status tensor_list_match(struct tensor_list *published, const struct tens
   } else {
     status = FAIL(error, PSLITE_NO_MEMORY, "out of memory");
   }
+  if (differences.count > MAX_NAMED_DIFFERENCES)
+    text_append(differences.text, sizeof differences.text, "\n  and %zu more",
+                differences.count - MAX_NAMED_DIFFERENCES);
   if (differences.count)
     status = FAIL(error, PSLITE_WRONG_SIZE,
                   "`out` differs from the version in %zu tensor%s, so nothing was written.%s",

@@ -109,6 +109,14 @@ static const struct follower *find_work(struct keeper *keeper, uint64_t *newest)
   return NULL;
 }
 
+/* It is sent between copies, so that it follows the refusal of any copy that began before. */
+static void report_recovery(struct keeper *keeper) {
+  if (!keeper->has_recovered || !keeper->plan)
+    return;
+  keeper->has_recovered = false;
+  keeper_report(keeper, REPORT_RECOVERED, keeper->plan->version, NO_SERVER, "");
+}
+
 /* A save or a load would delay the seal that follows the report, so the report waits for it. */
 static int64_t choose(struct keeper *keeper) {
   struct copy *copy = &keeper->copy;
@@ -320,6 +328,7 @@ static pslite_status advance(struct keeper *keeper, int64_t *due_at, struct erro
       end_group(keeper);
     return PSLITE_OK;
   case COPY_NONE:
+    report_recovery(keeper);
     *due_at = choose(keeper);
     return PSLITE_OK;
   }

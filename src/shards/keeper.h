@@ -123,7 +123,12 @@ bool keeper_holds_copies(struct keeper *keeper);
  * keeper_release_sources, or while a source is not served yet. */
 void keeper_note_load(struct keeper *keeper);
 
-/* The same, for a load that precedes serving. Returns false if the map is no longer `map`. */
+/* Says that a source which refused to be exported may now agree, because a loss has been accepted.
+ * The caller may hold the source's locks. */
+void keeper_note_recovery(struct keeper *keeper);
+
+/* Like keeper_note_load, for a load that precedes serving. Returns false if the map is no longer
+ * `map`. */
 bool keeper_note_first_load(struct keeper *keeper, const struct shard_map *map);
 
 /* After keeper_release_sources: waits until no follower that has missed the load can be promoted.

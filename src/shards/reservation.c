@@ -33,6 +33,14 @@ bool keeper_holds_copies(struct keeper *keeper) {
   return has_any;
 }
 
+void keeper_note_recovery(struct keeper *keeper) {
+  pthread_mutex_lock(&keeper->lock);
+  keeper->has_recovered = true;
+  if (keeper->plan)
+    keeper_wake(keeper);
+  pthread_mutex_unlock(&keeper->lock);
+}
+
 /* The first plan has followers that count as complete, so it must have been taken up. */
 void keeper_note_load(struct keeper *keeper) {
   pthread_mutex_lock(&keeper->lock);
@@ -44,6 +52,7 @@ void keeper_note_load(struct keeper *keeper) {
   }
   keeper->failures_at_load = keeper->failure_count;
   pthread_mutex_unlock(&keeper->lock);
+  keeper_note_recovery(keeper);
 }
 
 bool keeper_note_first_load(struct keeper *keeper, const struct shard_map *map) {

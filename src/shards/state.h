@@ -133,6 +133,7 @@ struct keeper {
   uint32_t owned_count;
   struct ledger ledger;
   bool is_started, is_stopped, is_closed;
+  bool has_recovered;      /* REPORT_RECOVERED is due */
   bool has_loaded_first;   /* it has loaded its own shards before it served them */
   bool has_scheduler_gone; /* for good, so no copy is of use */
 

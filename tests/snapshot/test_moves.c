@@ -2,6 +2,7 @@
 #include "snapshot/handler.h"
 #include "support/resizing.h"
 
+#include <string.h>
 #include <time.h>
 
 static const uint32_t thread_flags[] = {0, PSLITE_CALLBACK_THREAD};
@@ -271,6 +272,53 @@ static void no_empty_replica_replaces_a_server_whose_first_load_failed(void) {
   job_finish_with(job, PSLITE_PEER_LOST);
 }
 
+static bool has_copy_failure(struct job *job) {
+  pslite_job_report *report = job_inspect(job);
+  bool has_one = false;
+  for (size_t i = 0; i < report->node_count; i++)
+    has_one |= report->nodes[i]->copy_failure &&
+               strstr(report->nodes[i]->copy_failure, "its values were lost");
+  pslite_free_report(report);
+  return has_one;
+}
+
+static bool lacks_values(struct job *job, int rank) {
+  pslite_peer_info info = {.struct_size = sizeof info};
+  assert_ok(pslite_get_peer(job->servers[rank]->node, PSLITE_SERVER, rank, &info));
+  assert_true(info.incarnation > 0);
+  return info.lacks_values;
+}
+
+/* Server 1 fails its load, so it leaves no replica behind. */
+static void a_replacement_gets_replicas_after_a_load_or_an_accepted_loss(void) {
+  const char *folder = save_numbered();
+  for (int loads = 0; loads <= 1; loads++) {
+    struct job *job = job_start(
+        PLAN(.servers = 2, .workers = 1, .settings = {WITH_REPLICAS, "PSLITE_REJOIN_TIMEOUT=60"}));
+    assert_ok(pslite_aggregate(job->servers[0]->node, &SUMMING(.snapshot = folder)));
+    struct job_member *replaced = job->servers[1];
+    assert_true(pslite_aggregate(replaced->node, &SUMMING(.snapshot = new_folder())));
+    member_leave(replaced, "a test");
+    replaced->setting = "PSLITE_RANK=1";
+    member_begin_start(replaced);
+    assert_ok(member_join(replaced));
+    await(job->workers[0]->replacements);
+    assert_ok(pslite_aggregate(replaced->node, &SUMMING()));
+    assert_true(lacks_values(job, 1));
+    await(has_copy_failure(job));
+
+    assert_ok(loads ? load(job, AT(folder)) : pslite_accept_loss(job->workers[0]->node, 0, -1));
+    job_await_shards(job);
+    assert_false(has_copy_failure(job));
+    job_lose_server(job, 1);
+    if (loads)
+      assert_numbered(open_app(job, 0, 0, NULL), KEY_COUNT, WIDTH, 1);
+    add_summing_server(job, NULL);
+    assert_false(lacks_values(job, 1));
+    job_finish(job);
+  }
+}
+
 static void no_empty_replica_replaces_a_server_that_left_before_its_load(void) {
   const char *folder = save_numbered();
   struct job *job = job_start(PLAN(.servers = 2, .workers = 1, .settings = {WITH_REPLICAS}));
@@ -391,6 +439,7 @@ int main(int argc, char **argv) {
       TEST(replicas_are_not_saved_and_have_a_load_when_it_completes),
       TEST(a_job_with_replicas_starts_from_a_snapshot),
       TEST(no_empty_replica_replaces_a_server_whose_first_load_failed),
+      TEST(a_replacement_gets_replicas_after_a_load_or_an_accepted_loss),
       TEST(no_empty_replica_replaces_a_server_that_left_before_its_load),
       TEST(a_replica_loads_the_shards_of_a_server_that_left_before_any_load),
       TEST(a_first_load_is_refused_after_shards_have_gone_to_a_new_server),

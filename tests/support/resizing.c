@@ -28,7 +28,7 @@ void job_lose_server(struct job *job, int rank) {
   job_await_shards(job);
 }
 
-static bool has_settled(struct job *job) {
+pslite_job_report *job_inspect(struct job *job) {
   char port[40];
   (void)snprintf(port, sizeof port, "DMLC_PS_ROOT_PORT=%d", job->port);
   const char *settings[] = {port, "DMLC_PS_ROOT_URI=127.0.0.1", "PSLITE_JOB_ID=suite", NULL};
@@ -36,6 +36,11 @@ static bool has_settled(struct job *job) {
       .struct_size = sizeof options, .settings = settings, .flags = PSLITE_IGNORE_ENVIRONMENT};
   pslite_job_report *report = NULL;
   assert_ok(pslite_inspect_job(&options, patience(), &report));
+  return report;
+}
+
+static bool has_settled(struct job *job) {
+  pslite_job_report *report = job_inspect(job);
   int running = 0, owners = 0;
   for (int rank = 0; rank < job->server_count; rank++)
     running += job->servers[rank]->node != NULL;

@@ -20,4 +20,7 @@ void job_lose_server(struct job *job, int rank);
  * it can have. */
 void job_await_shards(struct job *job);
 
+/* The caller frees the report. */
+pslite_job_report *job_inspect(struct job *job);
+
 #endif

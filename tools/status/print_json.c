@@ -69,6 +69,7 @@ static json_t *node_to_json(const pslite_node_report *node) {
   add_json_member(object, "loss", text_to_json(node->loss));
   add_json_member(object, "shards", json_integer(node->owned_shards));
   add_json_member(object, "followed_shards", json_integer(node->followed_shards));
+  add_json_member(object, "copy_failure", text_to_json(node->copy_failure));
   add_json_member(object, "vans", vans_to_json(node));
   add_json_member(object, "steps_down", steps_to_json(node));
   add_json_member(object, "rates", node->stats ? rates_to_json(node) : json_null());

@@ -177,9 +177,16 @@ static void print_shards(const pslite_job_report *job) {
     return;
   printf("\nEpoch %" PRIu64 ": %" PRIu32 " shards, %s.\n", job->map_epoch, job->shard_count,
          job->replicas > 1 ? "2 replicas of each" : "no replicas");
+  size_t servers = 0;
+  for (size_t i = 0; i < job->node_count; i++)
+    servers += job->nodes[i]->server_rank >= 0 && job->nodes[i]->phase != PSLITE_PHASE_LOST &&
+               job->nodes[i]->server_state != PSLITE_SERVER_VACANT;
   if (job->unreplicated_shards)
     printf("  Shards with only one complete copy: %" PRIu32 ".%s\n", job->unreplicated_shards,
-           job->move_count ? "" : " A second copy needs another server: pslite serve --join");
+           servers > 1 ? "" : " A second copy needs another server: pslite serve --join");
+  for (size_t i = 0; i < job->node_count; i++)
+    if (job->nodes[i]->copy_failure)
+      printf("  %s\n", job->nodes[i]->copy_failure);
   if (job->lost_shards)
     printf("  Lost shards: %" PRIu32 ". They wait for a replacement of their server.\n",
            job->lost_shards);

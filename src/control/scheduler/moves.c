@@ -165,7 +165,7 @@ bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
   struct moves *moves = &scheduler->moves;
   struct planner *planner = &moves->planner;
   uint32_t rank = (uint32_t)server->node.server_rank;
-  if (!(server->node.roles & PSLITE_SERVER) || report->kind > REPORT_CHANGED ||
+  if (!(server->node.roles & PSLITE_SERVER) || report->kind > REPORT_RECOVERED ||
       report->version > planner->plan->version)
     return false;
   char reason[MAX_REASON_SIZE];
@@ -180,6 +180,8 @@ bool moves_on_report(struct scheduler *scheduler, struct member_record *server,
     on_follower_failure(scheduler, server, report, reason);
   } else if (report->kind == REPORT_REFUSED) {
     on_refusal(scheduler, server, report, reason);
+  } else if (report->kind == REPORT_RECOVERED) {
+    plans_forget_failures(&server->progress);
   } else if (report->kind == REPORT_CHANGED &&
              planner_drop(planner, rank, ANY_SERVER, report->version)) {
     (void)planner_withdraw(planner, rank);

@@ -9,6 +9,8 @@ void shard_status_describe_server(const struct scheduler *scheduler,
                                   const struct member_record *server, Ctl__NodeStatus *status) {
   status->owned_shards = job_owned_shards(scheduler, server);
   status->followed_shards = scheduler->moves.planner.servers[server->node.server_rank].followed;
+  if (server->progress.refusal.message && server->connection)
+    status->copy_failure = server->progress.refusal.message;
   if (server->state == RECORD_VACANT)
     status->server_state = PSLITE_SERVER_VACANT;
   else if (server->progress.is_draining)

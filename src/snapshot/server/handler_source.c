@@ -321,10 +321,10 @@ static pslite_status drop(struct source *source, const struct shard_set *shards,
 
 static void end_load(struct source *source, enum load_outcome outcome, const struct fields *state) {
   (void)state;
-  handler_of(source)->loss =
-      outcome == LOAD_COMPLETE
-          ? NULL
-          : "a load failed halfway, so a snapshot would lack some keys.\n  Load a snapshot first";
+  handler_of(source)->loss = outcome == LOAD_COMPLETE
+                                 ? NULL
+                                 : "a load failed halfway, so a snapshot or a copy would lack some "
+                                   "keys.\n  Load a snapshot first";
 }
 
 /* ---- Setting up ---- */
@@ -399,7 +399,7 @@ static pslite_status add_handler(pslite_node *node, const pslite_shard_options *
   if (cluster_member(node->cluster, PSLITE_SERVER, pslite_rank(node, PSLITE_SERVER)).lacks_values &&
       !(options->flags & PSLITE_ACCEPT_LOSS))
     handler->loss =
-        "the server was restarted, so a snapshot would lack its earlier keys.\n  Load a "
+        "the server was restarted, so a snapshot or a copy would lack its earlier keys.\n  Load a "
         "snapshot first, or give pslite_serve_shards the flag PSLITE_ACCEPT_LOSS (in "
         "Python, give node.serve accept_loss=True)";
   describe(&handler->source, options);

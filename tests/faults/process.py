@@ -63,7 +63,8 @@ class Node:
         self._unread = []
         self._changed = threading.Condition()
         self._silent = False
-        kept = {k: v for k, v in os.environ.items() if k in INHERITED or k.endswith("SAN_OPTIONS")}
+        names = list(os.environ)  # pytest changes a variable of its own meanwhile
+        kept = {k: os.environ[k] for k in names if k in INHERITED or k.endswith("SAN_OPTIONS")}
         self.inherited = kept
         self.process = subprocess.Popen(
             [*prefix, *command],

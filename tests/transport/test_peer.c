@@ -76,6 +76,32 @@ static void a_route_comes_back_with_the_servers_replacement(void **state) {
   assert_succeeded(late);
 }
 
+/* The setting stays, so its test comes last. */
+static int start_with_long_timeout(void **state) {
+  pair_settings[0] = "PSLITE_PEER_TIMEOUT=30";
+  return start_on_stream_van(state);
+}
+
+/* The server accepts no connection meanwhile, like a frozen one on RDMA. */
+static struct issued *push_to_silent_replacement(uint32_t incarnation, int64_t silence) {
+  memory_van.is_silent[0] = true;
+  pair.server->incarnation = incarnation;
+  pair_set_member(pair.client, PSLITE_SERVER, 0, incarnation);
+  pair_settle();
+  struct issued *push = issue((struct request_spec){.push_size = 8});
+  pair_advance_client(silence);
+  memory_van.is_silent[0] = false;
+  pair_advance(SECOND);
+  return push;
+}
+
+static void a_first_link_in_a_running_job_is_tried_for_the_peer_timeout(void **state) {
+  (void)state;
+  assert_succeeded(push_to_silent_replacement(1, 25 * SECOND));
+  assert_failed(push_to_silent_replacement(2, 35 * SECOND), PSLITE_PEER_LOST,
+                PSLITE_FATE_NOT_HANDLED, "was not answered in time");
+}
+
 static void a_server_gives_up_a_doubting_worker_only_if_no_link_comes(void **state) {
   (void)state;
   struct cut doubt = {
@@ -167,6 +193,8 @@ int main(void) {
       ON_STREAM_VAN(a_changed_greeting_is_refused),
       ON_STREAM_VAN(a_greeting_of_another_version_is_refused),
       ON_STREAM_VAN(a_repeated_greeting_is_refused),
-      ON_STREAM_VAN(a_replacement_may_greet_before_the_scheduler_announces_it)};
+      ON_STREAM_VAN(a_replacement_may_greet_before_the_scheduler_announces_it),
+      cmocka_unit_test_setup_teardown(a_first_link_in_a_running_job_is_tried_for_the_peer_timeout,
+                                      start_with_long_timeout, end_traffic)};
   return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -128,6 +128,7 @@ static void attempt_failed(struct dialer *dialer, enum link_cause cause, const c
     skip_absent_van(dialer, "the server is on another host, or in another network namespace",
                     false);
   } else if (cause == CAUSE_SILENT || dialer->failures == ATTEMPTS_PER_VAN) {
+    dialer->has_met_silence |= cause == CAUSE_SILENT;
     skip_van(dialer, reason, true);
   }
   schedule_attempt(dialer);
@@ -160,11 +161,30 @@ static bool try_van(struct dialer *dialer) {
   return status == PSLITE_OK;
 }
 
+static void return_to_first_van(struct dialer *dialer) {
+  dialer->van = 0;
+  dialer->absent_vans = 0;
+  dialer->failures = 0;
+  dialer->must_warn = dialer->has_met_silence = false;
+  dial_clear(dialer);
+  schedule_attempt(dialer);
+}
+
+/* In a running job, a server may pause for as long before its first link as after it. */
+static bool may_have_paused(const struct dialer *dialer) {
+  return dialer->has_met_silence && !dialer->is_starting && !dialer->good_attempt &&
+         clock_now() - dialer->began_at < dialer_config(dialer)->settings->peer_timeout;
+}
+
 static void attempt(struct timer *timer) {
   struct dialer *dialer = CONTAINER_OF(timer, struct dialer, route.timer);
   while (dialer->van < vans_count(dialer_config(dialer)->vans))
     if (try_van(dialer))
       return;
+  if (may_have_paused(dialer)) {
+    return_to_first_van(dialer);
+    return;
+  }
   struct error error;
   error_set(&error,
             "no van in PSLITE_VAN reaches it. Fix one, or add another (tcp needs only the "
@@ -176,14 +196,10 @@ static void attempt(struct timer *timer) {
 /* Starts from the first van again, for a new holder of the server's rank. */
 static void start_over(struct dialer *dialer, uint32_t incarnation) {
   dialer->route.incarnation = incarnation;
-  dialer->van = 0;
-  dialer->absent_vans = 0;
   dialer->probe.rounds = 0;
   dialer->good_attempt = 0;
-  dialer->failures = 0;
-  dialer->must_warn = false;
-  dial_clear(dialer);
-  schedule_attempt(dialer);
+  dialer->began_at = clock_now();
+  return_to_first_van(dialer);
 }
 
 void dial_start(struct dialer *dialer) {

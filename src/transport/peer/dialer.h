@@ -52,6 +52,8 @@ struct dialer {
   unsigned failures;     /* in a row */
   char *skipped_vans;    /* for each van that has failed since the latest link, a line on why */
   bool must_warn;        /* of those */
+  bool has_met_silence;  /* on one of those, before the first link */
+  int64_t began_at;      /* when it first tried to reach this holder of the rank */
 };
 
 static inline struct dialer *dialer_of(const struct link *link) {

@@ -368,17 +368,17 @@ static void measure(struct job_member *server, int64_t counters[COUNTERS]) {
   counters[HEAP] = test_van_is("rdma") ? 0 : (int64_t)heap_bytes();
 }
 
-/* One heap block for each guest would exceed 16 bytes a guest. */
+/* One heap block for each guest would exceed 16 bytes a guest. libfabric keeps each address. */
 static bool leave_something(struct job *job, struct job_member *guest, struct host *host,
                             size_t count) {
-  int64_t before[COUNTERS], growth[COUNTERS];
+  int64_t before[COUNTERS], growth[COUNTERS], allowance = test_van_is("fabric") ? 128 : 16;
   measure(job->servers[0], before);
   visit(job, guest, host, count);
   measure(job->servers[0], growth);
   bool has_grown = false;
   for (size_t i = 0; i < COUNTERS; i++) {
     growth[i] -= before[i];
-    has_grown |= growth[i] > (i == HEAP ? 16 * (int64_t)count : 0);
+    has_grown |= growth[i] > (i == HEAP ? allowance * (int64_t)count : 0);
   }
   print_message("%zu guests left %" PRId64 " heap bytes, %" PRId64 " descriptors, %" PRId64
                 " mappings, %" PRId64 " held and %" PRId64 " pinned bytes\n",

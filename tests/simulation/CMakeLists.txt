@@ -1,10 +1,11 @@
-pslite_unit_test(scale)
-target_sources(test_simulation_scale PRIVATE large_job.c)
-
-# The simulation has one real thread, and changes stacks behind ThreadSanitizer's back.
+# These tests have one real thread, and the second changes stacks behind ThreadSanitizer's back.
 if(PSLITE_SANITIZE MATCHES thread)
   return()
 endif()
+
+pslite_unit_test(scale)
+target_sources(test_simulation_scale PRIVATE large_job.c)
+set_tests_properties(simulation.scale PROPERTIES TIMEOUT 300)
 
 set(sources world.c threads.c descriptors.c network.c job.c model.c counters.c collectives.c
             faults.c test_job.c)

@@ -74,11 +74,13 @@ void row_export_put(const struct row_store *store, struct stored_shard *shard, s
 
 bool row_export_piece(struct row_store *store) {
   struct stored_shard *shard = NULL;
-  while (store->exported_shards < store->shard_count &&
-         (!(shard = row_store_shard(store, store->exported_shards)) || !shard->unexported))
-    store->exported_shards++;
-  if (store->exported_shards == store->shard_count)
-    return false;
+  for (;; store->exported_shards++) {
+    if (store->exported_shards >= store->shard_count)
+      return false;
+    shard = row_store_shard(store, store->exported_shards);
+    if (shard && shard->unexported)
+      break;
+  }
   pthread_mutex_lock(&shard->lock);
   size_t first = store->export_position;
   size_t end = min_size(first + PIECE_SIZE / store->row_cost + 1, shard->unexported_end);

@@ -191,7 +191,7 @@ static void expect(struct source *source, uint64_t count) {
   for (uint32_t number = 0; number < store->shard_count; number++)
     owned_count += owns(table, number);
   struct error ignored;
-  uint64_t shard_rows = min_size(count / store->shard_count, UINT32_MAX);
+  uint64_t shard_rows = min_size(count / max_size(store->shard_count, 1), UINT32_MAX);
   uint64_t size = 0;
   bool fits = !__builtin_mul_overflow(2 * shard_rows * owned_count, store->row_cost, &size) &&
               allowance_promise(store->allowance, size, &ignored) == PSLITE_OK;

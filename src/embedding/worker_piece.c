@@ -48,6 +48,7 @@ static pslite_status read_ids(struct table_operation *operation, size_t first, s
     given = copy;
   }
   for (size_t i = 0; given != wide && i < count && status == PSLITE_OK; i++)
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): `provide` has set the address
     wide[i] = given ? (uint64_t)(int64_t)((const int32_t *)given)[i] : first + i;
   return status;
 }

@@ -220,7 +220,8 @@ void homes_recheck(struct homes *homes, int rank) {
 /* The worker sends each wait again, to the home's new owner. */
 static void end_calls(struct homes *homes, struct home *home, struct list *ended) {
   LIST_EACH (entry, &home->uploads)
-    free_call(call_at(entry));
+    free(call_at(entry));
+  list_init(&home->uploads);
   LIST_EACH (entry, &home->waits)
     end_wait(homes, home, call_at(entry), STATUS_MOVED, ended);
 }

@@ -40,7 +40,10 @@ class Job:
 
     def _await_server(self, rank, *wanted):
         deadline = time.monotonic() + PATIENCE
-        while self.node.peer(self._pslite.Role.SERVER, rank)[2:] != wanted:
+        while True:
+            peer = self.node.peer(self._pslite.Role.SERVER, rank)
+            if (peer.state, peer.incarnation) == wanted:
+                return
             assert time.monotonic() < deadline
             time.sleep(0.01)
 

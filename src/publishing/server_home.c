@@ -221,9 +221,9 @@ void homes_recheck(struct homes *homes, int rank) {
 static void end_calls(struct homes *homes, struct home *home, struct list *ended) {
   LIST_EACH (entry, &home->uploads)
     free(call_at(entry));
+  list_init(&home->uploads);
   LIST_EACH (entry, &home->waits)
     end_wait(homes, home, call_at(entry), STATUS_MOVED, ended);
-  list_init(&home->uploads);
   list_init(&home->waits);
 }
 

@@ -5,6 +5,9 @@
 #include "publishing/rig.h"
 #include "support/resizing.h"
 
+#include <inttypes.h>
+#include <stdio.h>
+
 static void add_server(struct job *job) {
   assert_ok(pslite_aggregate(job_add_server(job)->node, NULL));
   job_await_shards(job);
@@ -108,10 +111,18 @@ static void *publish_until_stopped(void *context) {
 static void *fetch_until_stopped(void *context) {
   struct caller_loop *loop = context;
   struct model *model = loop->model;
-  for (uint64_t seen = 0; !loop->stops; seen = model->version)
-    if (!expect_ok(fetch(loop->node, FETCH(INTO(model), .newer_than = seen))) ||
-        !expect(model->version > seen && stamp_of(model->tensors, model->count) == model->version))
+  for (uint64_t seen = 0; !loop->stops; seen = model->version) {
+    if (!expect_ok(fetch(loop->node, FETCH(INTO(model), .newer_than = seen))))
       break;
+    uint64_t stamp = stamp_of(model->tensors, model->count);
+    if (!expect(model->version > seen && stamp == model->version)) {
+      fprintf(stderr,
+              "after version %" PRIu64 " came version %" PRIu64 " with the stamp %" PRIu64
+              " (0 is a mixture)\n",
+              seen, model->version, stamp);
+      break;
+    }
+  }
   return NULL;
 }
 
